@@ -1,0 +1,37 @@
+"""A compiled Penzai or Equinox model that you can still take apart."""
+
+import importlib as _importlib
+import typing as _typing
+
+from ._config import config, set_config
+from ._events import watch
+from ._inspect.explain import explain
+from ._inspect.lower import lower
+from ._inspect.verify import verify
+from ._jitted import Jitted
+from ._program.cache import cache_info, clear_cache
+from ._program.disk import use_disk_cache
+from ._wrapper import unwrap
+
+__all__ = [
+    "Jitted",
+    "cache_info",
+    "clear_cache",
+    "config",
+    "explain",
+    "lower",
+    "set_config",
+    "unwrap",
+    "use_disk_cache",
+    "verify",
+    "watch",
+]
+
+if _typing.TYPE_CHECKING:
+    from . import v1 as v1
+else:
+
+    def __getattr__(name: str) -> _typing.Any:
+        if name == "v1":  # Penzai's V1 is loaded only for those who use it.
+            return _importlib.import_module(".v1", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,11 @@
+"""Every undocumented attribute that we rely on. `tests/test_internals.py` pins them."""
+
+import operator
+
+# `var.value = x` maps `jnp.asarray` over `x`, which costs more than a small model's
+# decode step once a KV cache has a few dozen variables.
+RAW_VALUE = "_raw_value"
+raw_value = operator.attrgetter(RAW_VALUE)
+
+# Equal to `jax.typeof(x)` and over ten times faster. It runs once per weight per call.
+aval_of = operator.attrgetter("aval")

@@ -1,0 +1,96 @@
+"""Notices in-place changes to the objects that a capture has read."""
+
+import operator
+from collections.abc import Callable, Collection, Mapping
+from itertools import chain, repeat
+from typing import Any
+
+MISSING: Any = object()
+
+
+class Watch:
+    """A record of mutable objects that can say whether all are as they were.
+
+    The check runs on every call over thousands of items, so they are stored in columns
+    and compared by identity in `map` pipelines that never enter the interpreter.
+    """
+
+    def __init__(self) -> None:
+        self._sized: list[Collection[Any]] = []
+        self._lengths: list[int] = []
+        self._iterables: list[Collection[Any]] = []
+        self._items: list[Any] = []
+        self._namespaces: list[dict[str, Any]] = []
+        self._keys: list[str] = []
+        self._bound: list[Any] = []
+        self._owners: list[Any] = []
+        self._names: list[str] = []
+        self._attributes: list[Any] = []
+        self._probes: list[Callable[[], bool]] = []
+
+    def length(self, container: Collection[Any]) -> None:
+        self._sized.append(container)
+        self._lengths.append(len(container))
+
+    def items(self, container: Collection[Any]) -> tuple[Any, ...]:
+        """Watches a list, set or deque, and returns what it holds now."""
+        items = tuple(container)
+        self._sized.append(container)
+        self._lengths.append(len(items))
+        if items:
+            self._iterables.append(container)
+            self._items += items
+        return items
+
+    def mapping(
+        self, mapping: Mapping[Any, Any]
+    ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """Watches a mapping, order included, and returns its keys and values."""
+        pairs = tuple(mapping.items())
+        self._sized.append(mapping)
+        self._lengths.append(len(pairs))
+        if not pairs:
+            return (), ()
+        keys, values = zip(*pairs, strict=True)
+        self._iterables += (mapping, mapping.values())
+        self._items += keys + values
+        return keys, values
+
+    def binding(self, namespace: dict[str, Any], key: str) -> Any:
+        """Watches one entry of a dict, and returns it or `MISSING`."""
+        value = namespace.get(key, MISSING)
+        self._namespaces.append(namespace)
+        self._keys.append(key)
+        self._bound.append(value)
+        return value
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        """Watches one attribute, and returns it or `MISSING`."""
+        value = getattr(owner, name, MISSING)
+        self._owners.append(owner)
+        self._names.append(name)
+        self._attributes.append(value)
+        return value
+
+    def probe(self, still_holds: Callable[[], bool]) -> None:
+        self._probes.append(still_holds)
+
+    def holds(self) -> bool:
+        if self._sized:
+            if list(map(len, self._sized)) != self._lengths:
+                return False
+            items = chain.from_iterable(self._iterables)
+            if any(map(operator.is_not, items, self._items)):
+                return False
+        if self._keys:
+            bound = map(dict.get, self._namespaces, self._keys, repeat(MISSING))
+            if any(map(operator.is_not, bound, self._bound)):
+                return False
+        if self._names:
+            attributes = map(getattr, self._owners, self._names, repeat(MISSING))
+            try:
+                if any(map(operator.is_not, attributes, self._attributes)):
+                    return False
+            except ValueError:  # A closure cell was emptied by `del`.
+                return False
+        return not self._probes or all(map(operator.call, self._probes))

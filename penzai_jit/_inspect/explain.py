@@ -1,0 +1,43 @@
+"""Says whether a call would trace, and why."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from .. import _config, _engine
+from .._program import cache, history
+from .request import capture_request
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation:
+    """What a call would do.
+
+    Attributes:
+        will_trace: Whether it would trace. Only a trace can lead to a new program.
+        reasons: What differs from the most similar call that was traced lately.
+    """
+
+    will_trace: bool
+    reasons: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        verdict = f"This call will {'trace' if self.will_trace else 'not trace'}"
+        return "\n  ".join([verdict + (":" if self.reasons else "."), *self.reasons])
+
+
+def explain(
+    layer: Any, /, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None
+) -> Explanation:
+    """Says whether `layer(*args, **kwargs)` would trace, and why. It runs nothing.
+
+    A `jax.ShapeDtypeStruct` may stand in for any array.
+    """
+    call = capture_request("explain", layer, args, kwargs, abstract=True)
+    if not _config.current().enabled or jax.config.jax_disable_jit:
+        return Explanation(False, ("jitting is turned off, so the body runs eagerly",))
+    if cache.search(call):
+        return Explanation(False)
+    return Explanation(True, history.cause_of(call, _engine.ROOT).reasons())

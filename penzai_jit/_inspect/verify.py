@@ -1,0 +1,200 @@
+"""Compares a wrapper's answer with its body's."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from penzai import pz
+
+from .. import _config, _engine
+from .._capture import nodes, variables
+from .._capture.call import Call
+from .._capture.context import is_transformed
+from .._capture.flatten import JAX_ARRAYS, is_numpy
+from .._capture.snapshot import Snapshot
+from .._program import regions, scope
+from .._program.sandbox import Sandbox
+from .._wrapper import Wrapper, unwrap
+from .request import capture_request
+
+# By the size of the float in bytes. Compiled code fuses and reorders operations, and a
+# deep model compounds the rounding.
+_TOLERANCES = {1: 0.25, 2: 5e-2, 4: 1e-4, 8: 1e-9}
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Verification:
+    """The outcome of `verify`.
+
+    Attributes:
+        ok: Whether the results and the new values of all variables agree.
+        max_error: The largest absolute difference, or infinity if there is no number
+            to give: the structures differ, or one side has a NaN.
+        path: The first region that differs when given its eager inputs, ".body" if none
+            does on its own, or None if `ok`.
+        detail: The first value that differs, or None if `ok`.
+    """
+
+    ok: bool
+    max_error: float
+    path: str | None = None
+    detail: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        error = f"largest error {self.max_error:.3g}"
+        if self.ok:
+            return f"Matches the unwrapped model ({error})."
+        return (
+            f"Differs from the unwrapped model at {self.path}: {self.detail} ({error})."
+        )
+
+
+def verify(
+    layer: Any,
+    /,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Verification:
+    """Compares `layer(*args, **kwargs)` with the unwrapped model. It changes no variable.
+
+    Integers, bools and random keys must be equal. Floats must satisfy
+    `abs(ours - eager) <= atol + rtol * abs(eager)`.
+
+    Args:
+        layer: A `Jitted`.
+        args: The positional arguments, as a tuple.
+        kwargs: The keyword arguments.
+        rtol: By default 1e-4 for float32, 1e-9 for float64 and 0.05 for 16-bit floats.
+        atol: By default that same figure times the largest magnitude in the array.
+    """
+    for name, value in (("rtol", rtol), ("atol", atol)):
+        if value is not None and not value >= 0:
+            raise ValueError(f"{name} must be None or at least 0, not {value!r}.")
+    call = capture_request("verify", layer, args, kwargs)
+    outcome = _compare(call, rtol, atol)
+    if outcome.ok:
+        return outcome
+    return dataclasses.replace(outcome, path=_first_bad_region(call, rtol, atol))
+
+
+def _compare(call: Call, rtol: float | None, atol: float | None) -> Verification:
+    with _config.config(enabled=True, on_retrace="allow", post_hook=None):
+        trace = _engine.trace_for(call)
+        outputs = _engine.execute(call, trace, _engine.Memory(), donate=False)
+    result, writes = trace.results.build(call, outputs)
+    written = {id(var): value for _, var, value in writes}
+
+    sandbox = Sandbox(call, call.arrays)
+    with _config.config(enabled=False, post_hook=None):
+        pairs = [("result", result, sandbox.run())]
+    for var, value in zip(call.variables(), sandbox.values, strict=True):
+        if id(var) in written or value.was_written():
+            ours = written.get(id(var), value.first())
+            name = f"variable {getattr(var, 'label', '')!r}"
+            pairs.append((name, ours, value.kind.read(value.var)))
+
+    errors = [
+        error
+        for name, ours, eager in pairs
+        for error in _errors(name, unwrap(ours), unwrap(eager), rtol, atol)
+    ]
+    bad = next((name for name, _, ok in errors if not ok), None)
+    max_error = max((error for _, error, _ in errors), default=0.0)
+    return Verification(bad is None, max_error, None, bad)
+
+
+def _errors(
+    name: str, ours: Any, eager: Any, rtol: float | None, atol: float | None
+) -> Iterator[tuple[str, float, bool]]:
+    """For each pair of leaves: its name, its error and whether that is acceptable."""
+    if isinstance(ours, variables.Variable) and isinstance(eager, variables.Variable):
+        return  # Their values are compared on their own.
+    if pz.nx.is_namedarray(ours) and pz.nx.is_namedarray(eager):
+        if ours.named_shape == eager.named_shape:
+            ours = ours.order_like(eager)
+    our_parts, parts = nodes.split(ours), nodes.split(eager)
+    if _is_array(ours) and _is_array(eager):
+        yield name, *_array_error(ours, eager, rtol, atol)
+    elif not (our_parts and parts):
+        same = _same_static(ours, eager)
+        yield name, 0.0 if same else math.inf, same
+    elif our_parts[0] is parts[0] and _same_static(
+        (our_parts[1], len(our_parts[2])), (parts[1], len(parts[2]))
+    ):
+        steps = nodes.child_steps(parts[0], parts[1], len(parts[2]))
+        for step, a, b in zip(steps, our_parts[2], parts[2], strict=True):
+            yield from _errors(name + step, a, b, rtol, atol)
+    else:
+        yield name, math.inf, False
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, JAX_ARRAYS) or is_numpy(value)
+
+
+def _same_static(a: Any, b: Any) -> bool:
+    return Snapshot([a], (), {}, None).key is Snapshot([b], (), {}, None).key
+
+
+def _array_error(
+    ours: Any, eager: Any, rtol: float | None, atol: float | None
+) -> tuple[float, bool]:
+    ours, eager = jnp.asarray(ours), jnp.asarray(eager)
+    if (ours.shape, ours.dtype) != (eager.shape, eager.dtype):
+        return math.inf, False
+    if jax.dtypes.issubdtype(eager.dtype, jax.dtypes.prng_key):
+        ours, eager = jax.random.key_data(ours), jax.random.key_data(eager)
+    wide = np.complex128 if jnp.iscomplexobj(eager) else np.float64
+    a, b = np.asarray(ours).astype(wide), np.asarray(eager).astype(wide)
+    with np.errstate(invalid="ignore"):
+        agree = (a == b) | (np.isnan(a) & np.isnan(b))
+        gaps = np.nan_to_num(
+            np.where(agree, 0, abs(a - b)), nan=math.inf, posinf=math.inf
+        )
+    error = float(gaps.max(initial=0))
+    if not jnp.issubdtype(eager.dtype, jnp.inexact):
+        return error, np.array_equal(ours, eager)
+    default = _TOLERANCES[jnp.finfo(eager.dtype).dtype.itemsize]
+    sizes = np.where(np.isfinite(b), abs(b), 0)
+    allowed = default * sizes.max(initial=0) if atol is None else atol
+    return error, bool(
+        (gaps <= allowed + (default if rtol is None else rtol) * sizes).all()
+    )
+
+
+def _first_bad_region(call: Call, rtol: float | None, atol: float | None) -> str:
+    """Runs the body eagerly and checks each region on the inputs that it gets there."""
+    sites = regions.choose(call.body.tree, call.body.regions or "auto", wrappers=True)
+    sandbox = Sandbox(call, call.arrays, sites)
+    found = []
+
+    def check(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        path, layer = inside.path + inside.path_of(layer), scope.plain(layer)
+        if not found and not is_transformed():
+            is_wrapper = isinstance(layer, Wrapper)
+            body, option = (
+                (layer.body, layer.regions) if is_wrapper else (layer, regions.NESTED)
+            )
+            part = _engine.capture(
+                _engine.Memory(), body, option, args, kwargs, call.extra_key
+            )
+            if not _compare(part, rtol, atol).ok:
+                found.append(
+                    path + (_first_bad_region(part, rtol, atol) if is_wrapper else "")
+                )
+        return layer(*args, **kwargs)
+
+    inside = scope.Scope(sandbox.body, _engine.ROOT, sites, check)
+    with _config.config(enabled=False, post_hook=None), inside.entered():
+        sandbox.run()
+    return found[0] if found else _engine.ROOT

@@ -1,0 +1,42 @@
+"""The `Jitted` layer."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from penzai import pz
+
+from . import _engine
+from ._program.regions import Regions
+from ._wrapper import Wrapper, memory_of
+
+
+@pz.pytree_dataclass
+class Jitted(Wrapper, pz.nn.Layer):
+    """Runs `body` compiled, and stays a model that can be inspected and edited.
+
+    Call it as you would call the body. Attributes that it lacks are read from the body.
+
+    Attributes:
+        body: A pure Penzai layer, Equinox module, bound method or function.
+        regions: The parts that are compiled on their own and shared with equal parts.
+            "auto" finds the repeated blocks. A type, a tuple of types or a predicate
+            on layers chooses others. None compiles one fused program.
+        donate_state: Whether to update written state variables in place. That makes
+            their old values, and any reference you kept to them, unusable.
+    """
+
+    body: Callable[..., Any]
+    regions: Regions = dataclasses.field(
+        default="auto", kw_only=True, metadata={"pytree_node": False}
+    )
+    donate_state: bool = dataclasses.field(
+        default=False, kw_only=True, metadata={"pytree_node": False}
+    )
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _engine.apply(self, memory_of(self), args, kwargs)
+
+
+# Pickles name the class by this, so they survive a change of our private layout.
+Jitted.__module__ = "penzai_jit"

@@ -1,0 +1,1 @@
+"""From a captured call to running code: trace, link, cache."""

@@ -1,0 +1,94 @@
+"""Finds a trace's host callbacks, and the containers that only they use."""
+
+import collections
+import functools
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.extend import core as jex_core
+
+from .._capture import code
+from .._capture.keys import Identity
+from .._capture.snapshot import Callbacks
+
+_CONTAINERS = (list, dict, set, collections.deque)
+_MAX_WRAPPERS = 6
+
+
+def _callback_params(eqns: Sequence[Any], seen: set[int]) -> Iterator[Any]:
+    for eqn in eqns:
+        if "callback" in eqn.params:
+            yield eqn.params["callback"]
+        for jaxpr in jex_core.jaxprs_in_params(eqn.params):
+            if id(jaxpr) not in seen:
+                seen.add(id(jaxpr))
+                yield from _callback_params(jaxpr.eqns, seen)
+
+
+def _cell_contents(function: Any) -> list[Any]:
+    cells = [cell for _, cell in code.closure_of(function)]
+    return [cell.cell_contents for cell in cells if code.is_filled(cell)]
+
+
+class HostCode:
+    """The user's code among the callbacks of some equations."""
+
+    def __init__(self, eqns: Sequence[Any]) -> None:
+        self.found = False
+        self._code: set[types.CodeType] = set()
+        self._sinks: list[Any] = []
+        self._owners: list[Any] = []
+        for callback in _callback_params(eqns, set()):
+            self.found = True
+            self._unwrap(callback, 0)
+
+    def _unwrap(self, item: Any, depth: int) -> None:
+        inner: Sequence[Any] = ()
+        if depth > _MAX_WRAPPERS or not callable(item) or isinstance(item, type):
+            return
+        if isinstance(item, types.FunctionType):
+            if code.is_user_namespace(item.__globals__):
+                self._code.add(item.__code__)
+                self._owners += _cell_contents(item)
+            else:
+                inner = _cell_contents(item)
+        elif isinstance(item, types.BuiltinMethodType):
+            if isinstance(item.__self__, _CONTAINERS):
+                self._sinks.append(item.__self__)
+        elif isinstance(item, types.MethodType):
+            self._owners.append(item.__self__)
+            inner = [item.__func__]
+        elif isinstance(item, functools.partial):
+            bound = [*item.args, *item.keywords.values()]
+            self._sinks += [value for value in bound if isinstance(value, _CONTAINERS)]
+            inner = [item.func]
+        elif code.is_user_class(type(item)):
+            self._owners.append(item)
+            inner = [type(item).__call__]
+        else:
+            inner = list(getattr(item, "__dict__", {}).values())
+        for part in inner:
+            self._unwrap(part, depth + 1)
+
+    def callbacks(self, traced_attributes: set[str] | None = None) -> Callbacks:
+        """What a snapshot should leave out.
+
+        Args:
+            traced_attributes: The attribute names that all other code loads, once
+                known. A container like `self.log` is a sink if its name is not one.
+        """
+        sinks = list(self._sinks)
+        if traced_attributes is not None:
+            names = {
+                name
+                for body in self._code
+                for loaded in code.nested_names(body)
+                for name in loaded.attributes - traced_attributes
+            }
+            for owner in self._owners:
+                state = getattr(owner, "__dict__", {})
+                sinks += [
+                    state[n] for n in names if isinstance(state.get(n), _CONTAINERS)
+                ]
+        return Callbacks(frozenset(self._code), frozenset(map(Identity, sinks)))

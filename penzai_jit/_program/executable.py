@@ -1,0 +1,99 @@
+"""Compiled programs, shared by what they compute."""
+
+import collections
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._events import PROGRAM_PREFIX
+from . import floats
+from .fingerprint import Fingerprint
+from .graph import Graph
+
+MAX_RECENT = 128
+
+
+def jit(name: str, function: Callable[..., Any], donated: int = 0) -> Any:
+    function.__name__ = function.__qualname__ = PROGRAM_PREFIX + name
+    return jax.jit(function, donate_argnums=tuple(range(donated)))
+
+
+class Executable:
+    """A graph under `jax.jit`, which compiles it once per placement of its inputs.
+
+    Attributes:
+        function: Takes the inputs in the order `order`, then the packed floats if
+            `takes_floats`.
+        compiled: The output shardings for each context and placement compiled ahead.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        mark: Fingerprint,
+        donated: Sequence[int],
+        takes_floats: bool,
+    ) -> None:
+        count = len(graph.invars)
+        self.order = [*donated, *(i for i in range(count) if i not in donated)]
+        self.fingerprint = mark
+        self.takes_floats = takes_floats
+        self.out_avals = [var.aval for var in graph.outvars]
+        self.compiled: dict[Hashable, Any] = {}
+        graph = graph._replace(invars=[graph.invars[i] for i in self.order])
+
+        def program(*args: Any) -> list[Any]:
+            if not takes_floats:
+                return graph.evaluate(*args)
+            constants = floats.unpack(mark.constants, args[count:])
+            return floats.evaluate(graph, args[:count], iter(constants))
+
+        self.function = jit("program", program, len(donated))
+
+
+# Traces keep their executables alive. The recent ones outlive them, so that a cell that
+# is run again, with new functions and classes, finds its programs.
+_shared: "weakref.WeakValueDictionary[Hashable, Executable]" = (
+    weakref.WeakValueDictionary()
+)
+_recent: collections.OrderedDict[Executable, None] = collections.OrderedDict()
+_lock = threading.Lock()
+
+
+def executable_for(
+    graph: Graph, mark: Fingerprint, donated: tuple[int, ...]
+) -> tuple[Executable, list[np.ndarray]]:
+    """The executable of a graph, and the packed floats that it must be given.
+
+    The first graph of a shape keeps its floats as constants, which XLA can fold. All
+    later ones with other floats share a second executable that takes them as inputs.
+    """
+    with _lock:
+        first = _shared.get((mark.shape, donated, False))
+        takes_floats = (
+            first is not None and first.fingerprint.constants != mark.constants
+        )
+        key = (mark.shape, donated, takes_floats)
+        found = _shared.get(key)
+        if found is None:
+            found = _shared[key] = Executable(graph, mark, donated, takes_floats)
+        for used in filter(None, (first, found)):
+            _recent[used] = None
+            _recent.move_to_end(used)
+        while len(_recent) > MAX_RECENT:
+            _recent.popitem(last=False)
+    return found, floats.pack(mark.constants) if takes_floats else []
+
+
+def count() -> int:
+    return len(set(_shared.values()))
+
+
+def clear() -> None:
+    with _lock:
+        _shared.clear()
+        _recent.clear()

@@ -1,0 +1,143 @@
+"""What a trace returned and wrote, and how to make it again from new arrays."""
+
+import copy
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._capture import paths
+from .._capture.call import Call
+from .._capture.flatten import Builder, Flattener
+from .._capture.keys import Spec
+from .._capture.snapshot import Location, Snapshot
+from .sandbox import Sandbox
+
+Write = tuple[Callable[[Any, Any], None], Any, Any]
+"""A function to call with a variable and its new value."""
+
+
+class EscapedTracerError(TypeError):
+    """A result holds a traced array where we cannot put the real one back."""
+
+
+class _Reference:
+    """Stands for an object of the call, which a later call may have an equal of."""
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+
+    def __call__(self) -> None:
+        """Lets this take a function's place in a copy of a `functools.partial`."""
+
+
+class _ResultFlattener(Flattener):
+    def __init__(self, call: Call, sandbox: Sandbox) -> None:
+        known = {id(value.var): index for index, value in enumerate(sandbox.values)}
+        known |= {id(var): index for index, var in enumerate(call.variables())}
+        super().__init__(known, len(sandbox.values))
+        self._snapshot = call.last_snapshot
+
+    def variable(self, var: Any) -> Spec:
+        return self.static(var) if self._snapshot.locate(var) else super().variable(var)
+
+
+class Results:
+    """The layout of a trace's outputs: first the written variables, then the result.
+
+    Attributes:
+        donations: For an input that holds written state, the output that replaces it.
+        state_outputs: The outputs that go into state variables.
+        locations: The objects of the call that the results refer to.
+    """
+
+    def __init__(self) -> None:
+        self.writes: list[tuple[int, Callable[[Any, Any], None], Spec]] = []
+        self.donations: dict[int, int] = {}
+        self.state_outputs: list[int] = []
+        self.locations: list[Location] = []
+        self.labels: list[Any] = []
+        self._spec: Spec = ()
+        self._statics: list[Any] = []
+        self._references: list[_Reference] = []
+        self._uncopied: list[Any] | None = None
+
+    def flatten(
+        self, call: Call, sandbox: Sandbox, inputs: Sequence[Any], result: Any
+    ) -> list[Any]:
+        """Records the layout at the end of a trace, and returns the trace's outputs."""
+        flat = _ResultFlattener(call, sandbox)
+        positions = {id(array): position for position, array in enumerate(inputs)}
+        for index, value in enumerate(sandbox.values):
+            if not value.was_written():
+                continue
+            start = len(flat.arrays)
+            spec = flat.value(value.var, value.kind.read(value.var))
+            self.writes.append((index, value.kind.write, spec))
+            if value.kind.is_state:
+                outputs = list(range(start, len(flat.arrays)))
+                self.state_outputs += outputs
+                for old in value.flat.arrays:
+                    fits = (i for i in outputs if _same_size(flat.arrays[i], old))
+                    if (output := next(fits, None)) is not None:
+                        outputs.remove(output)
+                        self.donations[positions[id(old)]] = output
+        self._spec = flat.tree(result)
+        self._statics, self.labels = flat.statics, flat.labels
+        return flat.arrays
+
+    def detach(self, call: Call, path: str) -> None:
+        """Lets go of the call's own objects, once its last snapshot has been taken.
+
+        A static that came in with the call is returned as the next call's counterpart.
+        A mutable one that the trace made is copied each time, as the caller may edit it.
+        """
+        if not self._statics:
+            return
+        made = Snapshot(self._statics, (), {}, None, call.last_snapshot)
+        for source in made.tracer_sources:
+            if isinstance(source, int) or source.startswith("closure"):
+                raise self._escaped_tracer(source, path)
+        references = {
+            key: _Reference(location)
+            for key, location in made.borrowed.items()
+            if not isinstance(
+                call.last_snapshot.fetch(location), (type, types.ModuleType)
+            )
+        }
+        self._references = list(references.values())
+        self.locations = [reference.location for reference in self._references]
+        uncopied = {id(item): item for item in made.by_identity}
+        if references or any(
+            id(item) not in uncopied for item in made.objects.values()
+        ):
+            self._uncopied = made.by_identity
+            self._statics = copy.deepcopy(self._statics, uncopied | references)
+
+    def _escaped_tracer(self, source: int | str, path: str) -> EscapedTracerError:
+        what = source
+        if isinstance(source, int):
+            roots = [("a variable's new value", spec) for _, _, spec in self.writes]
+            place = paths.static_paths([*roots, ("result", self._spec)])[source]
+            what = f"{place}, a {type(self._statics[source]).__name__},"
+        return EscapedTracerError(
+            f"The layer at {path} returned an array where JAX cannot find it: {what} "
+            "is not a pytree.\nReturn arrays in a tuple, a dict or a pytree dataclass "
+            "(`@pz.pytree_dataclass`, `eqx.Module`)."
+        )
+
+    def build(self, call: Call, outputs: Sequence[Any]) -> tuple[Any, list[Write]]:
+        """The result, and the writes that are due."""
+        statics = self._statics
+        if self._uncopied is not None:
+            memo = {id(item): item for item in self._uncopied}
+            for reference in self._references:
+                memo[id(reference)] = call.last_snapshot.fetch(reference.location)
+            statics = copy.deepcopy(statics, memo)
+        builder = Builder(outputs, statics, self.labels, call.variables())
+        variables, build = builder.variables, builder.build
+        writes = [(write, variables[i], build(spec)) for i, write, spec in self.writes]
+        return build(self._spec), writes
+
+
+def _same_size(new: Any, old: Any) -> bool:
+    return new.shape == old.shape and new.dtype == old.dtype

@@ -1,0 +1,129 @@
+"""A private copy of a call, which can be run without touching the user's variables."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .._capture import nodes, variables
+from .._capture.call import Call
+from .._capture.flatten import Builder, Flattener
+from .._capture.keys import Spec
+from .._capture.snapshot import Source
+from .._capture.watch import Watch
+from .regions import Site
+from .scope import with_stand_ins
+
+
+class _Value:
+    """What a variable held when the run began."""
+
+    def __init__(self, var: Any, kind: variables.VariableKind) -> None:
+        self.var, self.kind = var, kind
+        self.flat = Flattener()
+        self._spec = self.flat.tree(kind.read(var))
+
+    def first(self) -> Any:
+        flat = self.flat
+        return Builder(flat.arrays, flat.statics, flat.labels).build(self._spec)
+
+    def was_written(self) -> bool:
+        now = Flattener()
+        return (
+            now.tree(self.kind.read(self.var)) != self._spec
+            or now.labels != self.flat.labels
+            or _ids(now.arrays + now.statics)
+            != _ids(self.flat.arrays + self.flat.statics)
+        )
+
+
+def _ids(items: Sequence[Any]) -> list[int]:
+    return list(map(id, items))
+
+
+class _SandboxBuilder(Builder):
+    """Also watches the containers that it makes, outside variables."""
+
+    def __init__(self, *leaves: Any) -> None:
+        super().__init__(*leaves)
+        self.watch = Watch()
+        self._in_variable = False
+
+    def variable(self, spec: Spec) -> Any:
+        outer, self._in_variable = self._in_variable, True
+        var = super().variable(spec)
+        self._in_variable = outer
+        return var
+
+    def node(self, spec: Spec) -> Any:
+        node, kind = super().node(spec), spec[1]
+        if kind.mutable and not self._in_variable:
+            if kind is nodes.LIST:
+                self.watch.items(node)
+            elif kind.keyed:
+                self.watch.mapping(node)
+            # Equinox empties a `State` that has been used, only to catch a second use.
+            elif hasattr(node, "__dict__") and not kind.cls.__module__.startswith(
+                "equinox"
+            ):
+                self.watch.mapping(vars(node))
+        return node
+
+
+class Sandbox:
+    """The body and arguments of `call`, rebuilt around `arrays` and new variables.
+
+    Attributes:
+        values: For each of the call's variables, its copy and first value.
+        hidden_writes: The variables outside the call's trees that the run tried to
+            write, and where they were found. They keep their values.
+        containers: Tells whether the run edited a list or dict that it was given.
+    """
+
+    def __init__(
+        self, call: Call, arrays: Sequence[Any], sites: Sequence[Site] = ()
+    ) -> None:
+        body, flat = call.body, call.flat
+        builder = _SandboxBuilder(
+            arrays, body.tree_statics + flat.statics, body.label_list + flat.labels
+        )
+        self.body = builder.build(with_stand_ins(body.spec, sites))
+        count, keywords, specs = call.arguments
+        arguments = [builder.build(spec) for spec in specs]
+        self.args = arguments[:count]
+        self.kwargs = dict(zip(keywords, arguments[count:], strict=True))
+        self.containers = builder.watch
+        self.values = [_Value(var, variables.kind_of(var)) for var in builder.variables]
+
+        self.hidden_writes: list[tuple[Any, Source]] = []
+        self._redirects: list[tuple[Any, Any]] = []
+        self._hidden: list[tuple[_Value, _Value, Source]] = []
+        for snapshot in call.snapshots():
+            for index, var in snapshot.shared.items():
+                if variables.is_standard(var):
+                    self._redirects.append((var, builder.variables[index]))
+                else:
+                    self._guard(var, "a global or closure")
+            for var, source in snapshot.hidden:
+                self._guard(var, source)
+
+    def _guard(self, var: Any, source: Source) -> None:
+        kind, meta, _ = variables.split_variable(var)
+        original = used = _Value(var, kind)
+        if variables.is_standard(var):
+            used = _Value(kind.join(meta, [original.first()]), kind)
+            self._redirects.append((var, used.var))
+        self._hidden.append((original, used, source))
+
+    def run(self) -> Any:
+        try:
+            with variables.redirect(self._redirects):
+                return self.body(*self.args, **self.kwargs)
+        finally:
+            for original, used, source in self._hidden:
+                if used.was_written():
+                    self.hidden_writes.append((original.var, source))
+                    if used is original:
+                        original.kind.write(original.var, original.first())
+
+    def read_stale_variable(self) -> bool:
+        """Whether another thread has set a hidden variable since the run read it."""
+        return any(original.was_written() for original, _, _ in self._hidden)

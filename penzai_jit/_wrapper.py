@@ -1,0 +1,73 @@
+"""What the V1 and V2 wrappers share, and how to take them off."""
+
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from . import _engine
+from ._capture import nodes
+from ._program import regions
+
+_creating = threading.Lock()
+
+
+class Wrapper(regions.Boundary):
+    """Base of the layers that run a `body` some other way."""
+
+    # A slot, so that `vars`, pickles, copies and tree operations never see it.
+    __slots__ = ("_memory",)
+
+    def __post_init__(self) -> None:
+        _engine.check_callable(self.body, _engine.ROOT)
+        regions.check(self.regions)
+        if not isinstance(self.donate_state, bool):
+            raise TypeError(
+                f"donate_state must be True or False, not {self.donate_state!r}."
+            )
+
+    def __getattr__(self, name: str) -> Any:
+        state = self.__dict__
+        if name.startswith("_") or "body" not in state:
+            raise AttributeError(
+                f"{type(self).__name__!r} object has no attribute {name!r}"
+            )
+        return getattr(state["body"], name)
+
+    def __dir__(self) -> Iterable[str]:
+        forwarded = (name for name in dir(self.body) if not name.startswith("_"))
+        return {*super().__dir__(), *forwarded}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(self.__dict__)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A field that is newer than the pickle gets its default.
+        for name, field in self.__dataclass_fields__.items():
+            self.__dict__[name] = state.get(name, field.default)
+
+
+def memory_of(wrapper: Wrapper) -> _engine.Memory:
+    try:
+        return wrapper._memory
+    except AttributeError:
+        with _creating:
+            if not hasattr(wrapper, "_memory"):
+                object.__setattr__(wrapper, "_memory", _engine.Memory())
+        return wrapper._memory
+
+
+def unwrap(tree: Any) -> Any:
+    """Returns `tree` with every `Jitted` in it replaced by its body.
+
+    The result shares its variables and arrays with `tree`, which is not changed.
+    """
+    if isinstance(tree, Wrapper):
+        return unwrap(tree.body)
+    parts = nodes.split(tree)
+    if parts is None:
+        return tree
+    kind, meta, children = parts
+    unwrapped = [unwrap(child) for child in children]
+    if all(new is old for new, old in zip(unwrapped, children, strict=True)):
+        return tree
+    return kind.join(meta, unwrapped)

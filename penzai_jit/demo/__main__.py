@@ -1,0 +1,110 @@
+"""Wraps a transformer, knocks out a head, and checks each answer against eager."""
+
+import argparse
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from penzai import pz
+from penzai.models.transformer import model_parts, sampling_mode, simple_decoding_loop
+
+import penzai_jit as pj
+
+from ._models import build_transformer, knock_out_head
+from ._pretrained import import_transformers, load_pretrained
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m penzai_jit.demo", description=__doc__)
+    parser.add_argument(
+        "--model",
+        help="a Llama or GPT-NeoX model, by hub name or folder (default: a built-in "
+        "transformer with random weights)",
+    )
+    parser.add_argument(
+        "--prompt",
+        default="The capital of France is",
+        help="the text that --model continues (default: %(default)r)",
+    )
+    return parser.parse_args(argv)
+
+
+def _timed(title: str, layer: Any, tokens: Any) -> Any:
+    with pj.watch() as log:
+        start = time.perf_counter()
+        logits = jax.block_until_ready(layer(tokens))
+        seconds = time.perf_counter() - start
+    print(f"  {title:<34}{seconds * 1e3:9.1f} ms   compiles: {log.compiles}")
+    return logits
+
+
+def _checked(layer: Any, tokens: Any) -> None:
+    outcome = pj.verify(layer, (tokens,))
+    print(f"  {outcome}")
+    if not outcome.ok:
+        sys.exit(1)
+
+
+def _show_edits(model: Any, tokens: Any) -> None:
+    jitted = pj.Jitted(model)
+    print("Wrap it: pj.Jitted(model)")
+    _timed("first call", jitted, tokens)
+    before = _timed("second call", jitted, tokens)
+    _checked(jitted, tokens)
+    _timed("the unwrapped model, warm", model, tokens)
+
+    blocks = pz.select(model).at_instances_of(model_parts.TransformerBlock).count()
+    for block in dict.fromkeys([blocks // 2, blocks - 1]):
+        print(f"Knock out head 0 of block {block}")
+        edited = knock_out_head(jitted, block, head=0)
+        after = _timed("first call", edited, tokens)
+        _checked(edited, tokens)
+        moved = np.abs((after - before).data_array).max()
+        print(f"  The edit moved the logits by up to {moved:.3g}.")
+
+
+def _generate(model: Any, tokens: Any, tokenizer: Any, steps: int = 20) -> str:
+    cached = sampling_mode.KVCachingTransformerLM.from_uncached(
+        model, cache_len=tokens.named_shape["seq"] + steps, batch_axes={}, pad_id=-1
+    )
+    sampled = simple_decoding_loop.temperature_sample_pyloop(
+        pj.Jitted(cached, donate_state=True),
+        tokens,
+        jax.random.key(0),
+        temperature=1e-4,  # As good as greedy.
+        max_sampling_steps=steps,
+    )
+    ids = sampled.unwrap("seq").tolist()
+    if tokenizer.eos_token_id in ids:
+        ids = ids[: ids.index(tokenizer.eos_token_id)]
+    return tokenizer.decode(ids)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = _parse(argv)
+    if options.model is None:
+        print("A 24-block transformer with random weights, on 16 tokens")
+        _show_edits(build_transformer(), pz.nx.wrap(jnp.arange(16), "seq"))
+        return
+
+    try:
+        model = load_pretrained(options.model)
+        tokenizer = import_transformers().AutoTokenizer.from_pretrained(options.model)
+    except (ImportError, OSError, ValueError) as error:
+        sys.exit(f"Cannot load {options.model}: {error}")
+    ids = tokenizer(options.prompt)["input_ids"]
+    if not ids:
+        sys.exit("--prompt has no tokens. Give it some text to continue.")
+    tokens = pz.nx.wrap(jnp.array(ids), "seq")
+    print(f"{options.model}, on {len(ids)} tokens")
+    _show_edits(model, tokens)
+    print("Generate with a KV cache")
+    print(f"  {options.prompt}{_generate(model, tokens, tokenizer)}")
+
+
+if __name__ == "__main__":
+    main()

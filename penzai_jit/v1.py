@@ -1,0 +1,44 @@
+"""`Jitted` for Penzai's V1 API (`penzai.deprecated.v1`)."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from penzai.deprecated.v1 import pz
+
+from . import _engine
+from ._program.regions import Regions
+from ._wrapper import Wrapper, memory_of
+
+__all__ = ["Jitted"]
+
+
+@pz.pytree_dataclass
+class Jitted(Wrapper, pz.Layer):
+    """`penzai_jit.Jitted` as a V1 layer, with its body's input and output structure."""
+
+    body: Callable[[Any], Any]
+    regions: Regions = dataclasses.field(
+        default="auto", kw_only=True, metadata={"pytree_node": False}
+    )
+    donate_state: bool = dataclasses.field(
+        default=False, kw_only=True, metadata={"pytree_node": False}
+    )
+
+    @pz.unchecked_layer_call  # The body checks itself, while it is traced.
+    def __call__(self, argument: Any, /) -> Any:
+        return _engine.apply(self, memory_of(self), (argument,), {})
+
+    def input_structure(self) -> Any:
+        return (
+            self.body.input_structure()
+            if isinstance(self.body, pz.Layer)
+            else pz.chk.ANY
+        )
+
+    def output_structure(self) -> Any:
+        return (
+            self.body.output_structure()
+            if isinstance(self.body, pz.Layer)
+            else pz.chk.ANY
+        )
