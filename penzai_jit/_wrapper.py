@@ -6,6 +6,7 @@ from typing import Any
 
 from . import _engine
 from ._capture import nodes
+from ._capture.call import ROOT, check_callable
 from ._program import regions
 
 _creating = threading.Lock()
@@ -18,7 +19,7 @@ class Wrapper(regions.Boundary):
     __slots__ = ("_memory",)
 
     def __post_init__(self) -> None:
-        _engine.check_callable(self.body, _engine.ROOT)
+        check_callable(self.body, ROOT)
         regions.check(self.regions)
         if not isinstance(self.donate_state, bool):
             raise TypeError(

@@ -16,7 +16,7 @@ from .snapshot import Callbacks, Snapshot
 from .variables import is_redirecting, is_standard, kind_of
 from .watch import Watch
 
-_data_of = operator.attrgetter("data_array")
+_named_data = operator.attrgetter(f"{RAW_VALUE}.data_array")
 _axes_of = operator.attrgetter("named_axes")
 _ONLY_NAMED = frozenset({pz.nx.NamedArray})
 
@@ -198,9 +198,10 @@ class Body:
         return cls(tree, regions, flat), tuple(flat.arrays)
 
     def arrays(self) -> tuple[Any, ...] | None:
-        """The body's current arrays, or None if anything but their values changed."""
-        if not self._watch.holds():
-            return None
+        """The body's current arrays, or None if one has another type than before.
+
+        They are the right ones only if `is_current`.
+        """
         pool = self._fixed.copy()
         try:
             if self._bare.holders:
@@ -209,13 +210,8 @@ class Body:
                     return None
                 pool += arrays
             if self._named.holders:
-                values = list(map(raw_value, self._named.holders))
-                arrays = list(map(_data_of, values))
-                if (
-                    not _ONLY_NAMED.issuperset(map(type, values))
-                    or list(map(aval_of, arrays)) != self._named.avals
-                    or list(map(tuple, map(_axes_of, values))) != self._axis_names
-                ):
+                arrays = list(map(_named_data, self._named.holders))
+                if list(map(aval_of, arrays)) != self._named.avals:
                     return None
                 pool += arrays
         except AttributeError:  # A variable now holds something else than an array.
@@ -231,6 +227,17 @@ class Body:
                 return None
             pool += chain.from_iterable(filter(None, found))
         return self._in_order(pool)
+
+    def is_current(self) -> bool:
+        """Whether the body still has the structure that was captured."""
+        if self._named.holders:
+            values = list(map(raw_value, self._named.holders))
+            if (
+                not _ONLY_NAMED.issuperset(map(type, values))
+                or list(map(tuple, map(_axes_of, values))) != self._axis_names
+            ):
+                return False
+        return self._watch.holds()
 
     def current_snapshot(self, callbacks: Callbacks | None) -> Snapshot:
         """A snapshot of the body's statics and of what its code names, as of now."""

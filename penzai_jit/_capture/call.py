@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 from . import paths
 from .body import Body
 from .context import Context, current_context
-from .flatten import Flattener
+from .flatten import BadLeafError, Flattener
 from .keys import Key, Spec
 from .snapshot import Callbacks, Snapshot
+
+ROOT = ".body"
 
 Arguments = tuple[int, tuple[str, ...], tuple[Spec, ...]]
 """How many are positional, the keywords of the rest, and the spec of each."""
@@ -118,3 +120,35 @@ class Call:
 
     def variables(self) -> list[Any]:
         return self.body.variables + self.flat.variables
+
+
+def check_callable(body: Any, path: str) -> None:
+    if not callable(body):
+        raise TypeError(
+            f"{path} must be callable, but it is a {type(body).__name__}.\nWrap the "
+            "layer or function itself and call the wrapper: `pj.Jitted(layer)(x)`."
+        )
+
+
+def capture(
+    tree: Any,
+    regions: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    extra_key: Hashable,
+    path: str = ROOT,
+    *,
+    known: Body | None = None,
+    abstract: bool = False,
+) -> Call:
+    """Captures a call of `tree`, reusing the `known` capture if that is current."""
+    try:
+        body = known
+        arrays = body.arrays() if body and body.is_current() else None
+        if body is None or arrays is None:
+            check_callable(tree, path)
+            body, arrays = Body.capture(tree, regions, abstract)
+        return Call(body, arrays, args, kwargs, extra_key, abstract)
+    except BadLeafError as bad:
+        place = paths.path_to(bad.leaf, paths.call_roots(path, tree, args, kwargs))
+        raise bad.explain(place) from None

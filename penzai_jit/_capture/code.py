@@ -3,6 +3,7 @@
 import dataclasses
 import dis
 import functools
+import itertools
 import os
 import sys
 import sysconfig
@@ -104,7 +105,7 @@ def names_in(code: types.CodeType) -> Names:
 
 
 def _becomes_text(following: list[dis.Instruction]) -> bool:
-    for call, after in zip(following, following[1:], strict=False):
+    for call, after in itertools.pairwise(following):
         if call.opname == "CALL":
             return after.opname.startswith("FORMAT") or (
                 after.opname == "LOAD_ATTR" and after.argval in _TYPE_AS_TEXT

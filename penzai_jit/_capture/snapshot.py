@@ -62,7 +62,18 @@ _PARTS: dict[type, tuple[str, ...]] = {
 }
 # Hashable objects from these packages are values, and their own `==` can be trusted.
 _VALUE_PACKAGES = frozenset(
-    ["datetime", "decimal", "fractions", "jax", "jaxlib", "numpy", "pathlib", "re", "types", "typing"]
+    [
+        "datetime",
+        "decimal",
+        "fractions",
+        "jax",
+        "jaxlib",
+        "numpy",
+        "pathlib",
+        "re",
+        "types",
+        "typing",
+    ]
 )
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8

@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 
-from .. import _config, _engine
+from .. import _config
+from .._capture.call import ROOT
 from .._program import cache, history
 from .request import capture_request
 
@@ -40,4 +41,4 @@ def explain(
         return Explanation(False, ("jitting is turned off, so the body runs eagerly",))
     if cache.search(call):
         return Explanation(False)
-    return Explanation(True, history.cause_of(call, _engine.ROOT).reasons())
+    return Explanation(True, history.cause_of(call, ROOT).reasons())

@@ -4,8 +4,9 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .. import _engine
+from .._capture.call import ROOT
 from .._program.compile import Job, compile_all, jobs_of
+from .._program.tracing import trace_for
 from .request import capture_request
 
 
@@ -88,6 +89,6 @@ def lower(
     A `jax.ShapeDtypeStruct` may stand in for any array, in the arguments or the layer.
     """
     call = capture_request("lower", layer, args, kwargs, abstract=True)
-    trace = _engine.trace_for(call)
+    trace = trace_for(call)
     plan, _ = trace.linked(layer.donate_state)
-    return Lowering(layer, jobs_of(plan, trace.inputs(call), _engine.ROOT))
+    return Lowering(layer, jobs_of(plan, trace.inputs(call), ROOT))

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .. import _config, _engine
-from .._capture.call import Call
+from .. import _config
+from .._capture.call import Call, capture
 from .._wrapper import Wrapper
 
 
@@ -26,8 +26,7 @@ def capture_request(
             f"kwargs must be a dict of the keyword arguments, not a "
             f'{type(kwargs).__name__}.\nWrite `pj.{tool}(layer, (x,), {{"name": value}})`.'
         )
-    return _engine.capture(
-        _engine.Memory(),
+    return capture(
         layer.body,
         layer.regions,
         args,

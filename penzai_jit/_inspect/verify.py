@@ -10,14 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from penzai import pz
 
-from .. import _config, _engine
+from .. import _config
 from .._capture import nodes, variables
-from .._capture.call import Call
+from .._capture.call import ROOT, Call, capture
 from .._capture.context import is_transformed
 from .._capture.flatten import JAX_ARRAYS, is_numpy
 from .._capture.snapshot import Snapshot
 from .._program import regions, scope
 from .._program.sandbox import Sandbox
+from .._program.tracing import trace_for
 from .._wrapper import Wrapper, unwrap
 from .request import capture_request
 
@@ -89,8 +90,8 @@ def verify(
 
 def _compare(call: Call, rtol: float | None, atol: float | None) -> Verification:
     with _config.config(enabled=True, on_retrace="allow", post_hook=None):
-        trace = _engine.trace_for(call)
-        outputs = _engine.execute(call, trace, _engine.Memory(), donate=False)
+        trace = trace_for(call)
+        outputs = trace.run(call)
     result, writes = trace.results.build(call, outputs)
     written = {id(var): value for _, var, value in writes}
 
@@ -185,16 +186,14 @@ def _first_bad_region(call: Call, rtol: float | None, atol: float | None) -> str
             body, option = (
                 (layer.body, layer.regions) if is_wrapper else (layer, regions.NESTED)
             )
-            part = _engine.capture(
-                _engine.Memory(), body, option, args, kwargs, call.extra_key
-            )
+            part = capture(body, option, args, kwargs, call.extra_key)
             if not _compare(part, rtol, atol).ok:
                 found.append(
                     path + (_first_bad_region(part, rtol, atol) if is_wrapper else "")
                 )
         return layer(*args, **kwargs)
 
-    inside = scope.Scope(sandbox.body, _engine.ROOT, sites, check)
+    inside = scope.Scope(sandbox.body, ROOT, sites, check)
     with _config.config(enabled=False, post_hook=None), inside.entered():
         sandbox.run()
-    return found[0] if found else _engine.ROOT
+    return found[0] if found else ROOT

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from .._capture.body import picker
+from .plan import Plan
 
 
 def _buffer_of(array: Any) -> Hashable:
@@ -17,28 +18,29 @@ def _buffer_of(array: Any) -> Hashable:
     return array.addressable_data(0).unsafe_buffer_pointer()
 
 
-def unshare(
-    inputs: Sequence[Any], donated: Sequence[int], ours: set[int]
-) -> Sequence[Any]:
-    """The inputs, with a copy in place of each donated one that shares its buffer.
+class Donor:
+    """Runs plans that donate, first copying each donated input that is shared."""
 
-    Args:
-        inputs: All of the call's arrays, whether the program reads them or not.
-        donated: The positions of those to be donated.
-        ours: The ids of the last call's outputs. Each had a new buffer, so in a loop
-            comparing ids is enough. Comparing addresses would wait for the device.
-    """
-    given = picker(donated)(inputs)
-    if ours.issuperset(map(id, given)):
-        buffers: list[Hashable] = list(map(id, inputs))
-    else:
-        shapes = {array.shape for array in given}
-        buffers = [_buffer_of(x) if x.shape in shapes else id(x) for x in inputs]
-    if len(set(buffers)) == len(buffers):
-        return inputs
-    counts = collections.Counter(buffers)
-    inputs = list(inputs)
-    for position in donated:
-        if counts[buffers[position]] > 1:
-            inputs[position] = jax.device_put(inputs[position], may_alias=False)
-    return inputs
+    def __init__(self) -> None:
+        self._last_outputs: set[int] = set()
+
+    def run(
+        self, plan: Plan, inputs: Sequence[Any], donated: Sequence[int]
+    ) -> Sequence[Any]:
+        given = picker(donated)(inputs)
+        if self._last_outputs.issuperset(map(id, given)):
+            # Each of those had a new buffer, so in a loop comparing ids is enough.
+            # Comparing addresses would wait for the device.
+            buffers: list[Hashable] = list(map(id, inputs))
+        else:
+            shapes = {array.shape for array in given}
+            buffers = [_buffer_of(x) if x.shape in shapes else id(x) for x in inputs]
+        if len(set(buffers)) < len(buffers):
+            counts = collections.Counter(buffers)
+            inputs = list(inputs)
+            for position in donated:
+                if counts[buffers[position]] > 1:
+                    inputs[position] = jax.device_put(inputs[position], may_alias=False)
+        outputs = plan.run(inputs)
+        self._last_outputs = set(map(id, outputs))
+        return outputs

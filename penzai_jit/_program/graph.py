@@ -46,6 +46,19 @@ class Graph(NamedTuple):
                 live.update(variables_in(eqn.invars))
         return self._replace(eqns=kept[::-1])
 
+    def is_pure_and_finite(self) -> bool:
+        """Whether it has no effect and no loop whose length depends on its inputs."""
+        pending, seen = list(self.eqns), set()
+        while pending:
+            eqn = pending.pop()
+            if eqn.effects or eqn.primitive.name in ("while", "ffi_call"):
+                return False
+            for jaxpr in jex_core.jaxprs_in_params(eqn.params):
+                if id(jaxpr) not in seen:
+                    seen.add(id(jaxpr))
+                    pending += jaxpr.eqns
+        return True
+
     def evaluate(self, *args: Any) -> list[Any]:
         jaxpr = jex_core.Jaxpr(
             (), self.invars, self.outvars, self.eqns, debug_info=DEBUG_INFO

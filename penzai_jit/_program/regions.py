@@ -24,7 +24,17 @@ NESTED: Any = "nested"
 
 # Library classes that only group other layers, so their type says nothing about them.
 _GROUPING = frozenset(
-    ["BranchAndAddTogether", "BranchAndMultiplyTogether", "CheckedSequential", "Checkpointed", "MLP", "DropoutMLP", "NamedGroup", "Residual", "Sequential"]
+    [
+        "BranchAndAddTogether",
+        "BranchAndMultiplyTogether",
+        "CheckedSequential",
+        "Checkpointed",
+        "MLP",
+        "DropoutMLP",
+        "NamedGroup",
+        "Residual",
+        "Sequential",
+    ]
 )
 _MIN_SIMILARITY = 0.75
 
@@ -75,6 +85,7 @@ def choose(
     """
     if regions is None or regions is NESTED:
         return []
+    check(regions)
     is_auto = isinstance(regions, str)
     chosen = regions if not (is_auto or _is_types(regions)) else None
     sites = []

@@ -138,6 +138,13 @@ class Results:
         writes = [(write, variables[i], build(spec)) for i, write, spec in self.writes]
         return build(self._spec), writes
 
+    def deliver(self, call: Call, outputs: Sequence[Any]) -> Any:
+        """Writes the variables and returns the result."""
+        result, writes = self.build(call, outputs)
+        for write, var, value in writes:
+            write(var, value)
+        return result
+
 
 def _same_size(new: Any, old: Any) -> bool:
     return new.shape == old.shape and new.dtype == old.dtype

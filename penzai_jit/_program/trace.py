@@ -9,10 +9,11 @@ import jax
 import numpy as np
 
 from .._capture import paths
-from .._capture.call import Call
+from .._capture.call import ROOT, Call
 from .._capture.snapshot import Callbacks, Location, Snapshot, Source
-from . import blame, link
+from . import blame, donation, link
 from .callbacks import HostCode
+from .compile import compile_all, jobs_of
 from .graph import Graph
 from .plan import Plan
 from .regions import Site
@@ -156,6 +157,24 @@ class Trace:
     def staged(self) -> Plan:
         """The plan to run under a JAX transformation."""
         return link.stage(self.graph, self._cut)
+
+    @functools.cached_property
+    def is_harmless(self) -> bool:
+        """Whether running it in error only wastes time: it has no effect, and it ends."""
+        return (
+            not self.callbacks and not self.borrowed and self.graph.is_pure_and_finite()
+        )
+
+    def run(self, call: Call, donor: donation.Donor | None = None) -> Sequence[Any]:
+        """Runs on real arrays, and returns as soon as the work is queued."""
+        plan, donated = self.linked(donor is not None)
+        inputs = self.inputs(call)
+        if not plan.is_compiled:
+            compile_all(jobs_of(plan, inputs, ROOT))
+            plan.is_compiled = True
+        if donor is not None and donated:
+            return donor.run(plan, inputs, donated)
+        return plan.run(inputs)
 
     def linked(self, donate: bool) -> tuple[Plan, list[int]]:
         """The plan to run on real arrays, and the inputs that it donates."""

@@ -1,0 +1,143 @@
+"""Finds a call's trace, or makes it and says why."""
+
+import sys
+import time
+import warnings
+from typing import Any
+
+from .. import _config, _events
+from .._capture.call import ROOT, Call, capture
+from .._capture.context import is_transformed
+from .._capture.flatten import BadLeafError
+from . import blame, cache, history, link, regions, scope
+from .results import EscapedTracerError
+from .trace import Trace
+
+_WARN_AFTER_CHANGES = 5
+
+
+class _NotARegionError(Exception):
+    """A region cannot be traced apart from its caller with the same outcome."""
+
+
+def trace_for(call: Call, path: str = ROOT) -> Trace:
+    """The cached trace of a call, or a new one."""
+    trace = cache.find(call)
+    if trace is None:
+        with cache.gate(call):
+            trace = cache.search(call)
+            if trace is None:
+                return _new_trace(call, path)
+    cache.note_hit(trace)
+    return trace
+
+
+def _new_trace(call: Call, path: str) -> Trace:
+    is_outermost = scope.active.scope is None
+    cause = (
+        history.cause_of(call, path)
+        if is_outermost or _events.logs
+        else history.Cause()
+    )
+    if is_outermost and not cause.is_first:
+        _guard_retrace(cause)
+
+    start = time.perf_counter()
+    statics_before = call.body_snapshot.key
+    try:
+        trace = _trace_with_regions(call, path)
+    except BadLeafError as bad:
+        raise bad.explain(f"the result of {path}") from None
+    cache.add(call, trace, statics_before)
+    history.remember(call, cause.streak)
+    _events.record(
+        _events.Event("trace", path, str(cause), time.perf_counter() - start)
+    )
+    if cause.streak.length == _WARN_AFTER_CHANGES and is_outermost:
+        _warn_of_changing_static(cause, trace)
+    return trace
+
+
+def _trace_with_regions(call: Call, path: str) -> Trace:
+    body = call.body
+    # To `type(layer)` a region is a subclass, so code that asks gets no regions.
+    asks_type = any(snapshot.search.reads_exact_types for snapshot in call.snapshots())
+    sites = regions.choose(body.tree, body.regions, only_under_libraries=asks_type)
+    if asks_type and _events.logs and sites != regions.choose(body.tree, body.regions):
+        reason = "its code calls `type`, which would tell a region from its layer"
+        _events.record(_events.Event("fuse", path, reason, 0.0))
+    if not sites:
+        return Trace(call, path, (), _call_region, body.regions is not regions.NESTED)
+
+    start = time.perf_counter()
+    try:
+        return Trace(call, path, sites, _call_region, name_inputs=False)
+    except (_NotARegionError, *blame.TRACER_ERRORS) as error:
+        # A block may need a NumPy value that its caller has, and the boundary traced.
+        reason = str(error).partition("\n")[0]
+    seconds = time.perf_counter() - start
+    call.snapshot(None)
+    trace = Trace(call, path, (), _call_region, name_inputs=True)
+    _events.record(_events.Event("fuse", path, reason, seconds))
+    return trace
+
+
+def _call_region(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    outer = scope.active.scope
+    assert outer is not None
+    step = outer.path_of(layer)
+    path = outer.path + step
+    settings = _config.current()
+    if not settings.enabled or not is_transformed():
+        return scope.plain(layer)(*args, **kwargs)
+    try:
+        call = capture(layer, regions.NESTED, args, kwargs, settings.extra_key, path)
+        call.snapshot(None)
+        last = call.last_snapshot
+        if last is not call.body_snapshot and last.has_opaque_state:
+            raise _NotARegionError(f"{path} is given an object whose state is hidden")
+        trace = trace_for(call, path)
+    except (blame.HiddenWriteError, EscapedTracerError, OverflowError) as error:
+        raise _NotARegionError(str(error)) from None
+    if trace.leak:
+        raise _NotARegionError(f"{path} {trace.leak}")
+    with link.region_scope(step):
+        return trace.results.deliver(call, trace.staged.run(trace.inputs(call)))
+
+
+def _warn(message: str) -> None:
+    """Warns in the name of the nearest caller outside this package."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(
+        "penzai_jit."
+    ):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
+
+
+def _guard_retrace(cause: history.Cause) -> None:
+    action = _config.current().on_retrace
+    message = (
+        f"This call must be traced again, and on_retrace is {action!r}: {cause}\nKeep that "
+        "the same from call to call, or make such a call once before the guarded block."
+    )
+    if action == "raise":
+        raise RuntimeError(message)
+    if action == "warn":
+        _warn(message)
+
+
+def _warn_of_changing_static(cause: history.Cause, trace: Trace) -> None:
+    if all(change.about == "float" for change in cause.changes):
+        # Sweeping a float is supported, as long as it leaves the programs' shape alone.
+        plan, _ = trace.linked(donate=False)
+        if is_transformed() or all(
+            s.executable and s.executable.compiled for s in plan.steps
+        ):
+            return
+    _warn(
+        f"{cause.streak.path} has changed for {_WARN_AFTER_CHANGES} traces in a row "
+        f"({cause.changes[0]}). It is static, so each new value costs a trace and perhaps "
+        "a compile. If it is data, make it an array (`jnp.asarray(value)`) in a pytree "
+        "field, a variable or an argument."
+    )
