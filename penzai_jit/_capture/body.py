@@ -2,23 +2,18 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from itertools import chain
 from typing import Any
 
 import jax
-from penzai import pz
 
 from . import nodes
-from .flatten import Flattener, from_numpy
-from .internals import RAW_VALUE, aval_of, raw_value
-from .keys import ARRAY, NAMED, Spec, atom, intern
+from .flatten import Flattener
+from .internals import RAW_VALUE
+from .keys import NAMED, Spec, intern
 from .snapshot import Callbacks, Snapshot
-from .variables import is_redirecting, is_standard, kind_of
+from .sources import NumpyLeaves, Source, same, source_for
+from .variables import is_redirecting, is_standard
 from .watch import Watch
-
-_named_data = operator.attrgetter(f"{RAW_VALUE}.data_array")
-_axes_of = operator.attrgetter("named_axes")
-_ONLY_NAMED = frozenset({pz.nx.NamedArray})
 
 
 def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
@@ -31,61 +26,13 @@ def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]
     return lambda _: ()
 
 
-def _same(new: Any, old: Any) -> bool:
-    """Identity, except for the containers that a flatten function makes afresh."""
-    if new is old:
-        return True
-    if type(new) is not type(old):
-        return False
-    if type(new) is dict:
-        return _same(tuple(new.items()), tuple(old.items()))
-    if type(new) in (tuple, list):
-        return len(new) == len(old) and all(map(_same, new, old))
-    token = atom(new)
-    return token is not None and token == atom(old)
-
-
-class _Column:
-    """Holders of one array each, and where those arrays go among the body's."""
-
-    def __init__(self) -> None:
-        self.holders: list[Any] = []
-        self.positions: list[int] = []
-        self.avals: list[Any] = []
-
-    def add(self, holder: Any, position: int, aval: Any) -> None:
-        self.holders.append(holder)
-        self.positions.append(position)
-        self.avals.append(aval)
-
-
-class _TreeValue:
-    """A variable whose value is not one array, so it is flattened on every call."""
-
-    def __init__(self, var: Any, spec: Spec, flat: Flattener) -> None:
-        self._var, self._read, self._spec = var, kind_of(var).read, spec
-        self._statics, self._labels = flat.statics, flat.labels
-
-    def arrays(self) -> list[Any] | None:
-        flat = Flattener()
-        unchanged = (
-            flat.value(self._var, self._read(self._var)) == self._spec
-            and flat.labels == self._labels
-            and _same(flat.statics, self._statics)
-        )
-        return flat.arrays if unchanged else None
-
-
 class _Recorder(Flattener):
     """Flattens a body and notes each place where it could change."""
 
     def __init__(self, abstract: bool) -> None:
         super().__init__(abstract=abstract)
         self.watch = Watch()
-        self.bare, self.named, self.host = _Column(), _Column(), _Column()
-        self.axis_names: list[tuple[str, ...]] = []
-        self.trees: list[_TreeValue] = []
-        self.tree_positions: list[int] = []
+        self.sources: dict[type[Source], Source] = {}
 
     def node(self, node: Any, parts: nodes.Parts) -> Spec:
         kind, meta, children = parts
@@ -99,13 +46,12 @@ class _Recorder(Flattener):
             )
             meta = (*factory, *keys)
         elif kind.mutable:
-            self.watch.probe(lambda: _same(nodes.split(node), parts))
+            self.watch.probe(lambda: same(nodes.split(node), parts))
         return super().node(node, (kind, meta, children))
 
     def numpy(self, value: Any) -> Spec:
-        spec = super().numpy(value)
-        self.host.add(value, len(self.arrays) - 1, spec[1])
-        return spec
+        flat = Flattener()
+        return self._take(NumpyLeaves, value, flat.numpy(value), flat)
 
     def named_array(self, array: Any) -> Spec | None:
         spec = super().named_array(array)
@@ -126,18 +72,14 @@ class _Recorder(Flattener):
         return super().variable(var)
 
     def value(self, var: Any, value: Any) -> Spec:
-        # The value itself is not kept: it would pin weights that have been replaced.
         flat = Flattener(abstract=self._abstract)
         spec = flat.value(var, value)
-        position = len(self.arrays)
-        if is_standard(var) and spec[0] is ARRAY:
-            self.bare.add(var, position, spec[1])
-        elif is_standard(var) and spec[0] is NAMED:
-            self.named.add(var, position, spec[1])
-            self.axis_names.append(tuple(value.named_axes))
-        else:
-            self.trees.append(_TreeValue(var, spec, flat))
-            self.tree_positions += range(position, position + len(flat.arrays))
+        return self._take(source_for(var, spec), var, spec, flat)
+
+    def _take(self, sort: type[Source], holder: Any, spec: Spec, flat: Flattener) -> Spec:
+        if sort not in self.sources:
+            self.sources[sort] = sort()
+        self.sources[sort].add(holder, spec, flat, len(self.arrays))
         self.arrays += flat.arrays
         self.statics += flat.statics
         self.labels += flat.labels
@@ -174,15 +116,8 @@ class Body:
         self._last_arguments: tuple[list[Any], Snapshot | None] = ([], None)
 
         self._watch = flat.watch
-        self._bare, self._named, self._host = flat.bare, flat.named, flat.host
-        self._axis_names = flat.axis_names
-        self._trees = flat.trees
-        read = [
-            *flat.bare.positions,
-            *flat.named.positions,
-            *flat.host.positions,
-            *flat.tree_positions,
-        ]
+        self._sources = list(flat.sources.values())
+        read = [position for source in self._sources for position in source.positions]
         fixed = sorted(set(range(len(flat.arrays))).difference(read))
         self._fixed = [flat.arrays[position] for position in fixed]
         pool = fixed + read
@@ -203,39 +138,20 @@ class Body:
         They are the right ones only if `is_current`.
         """
         pool = self._fixed.copy()
-        try:
-            if self._bare.holders:
-                arrays = list(map(raw_value, self._bare.holders))
-                if list(map(aval_of, arrays)) != self._bare.avals:
-                    return None
-                pool += arrays
-            if self._named.holders:
-                arrays = list(map(_named_data, self._named.holders))
-                if list(map(aval_of, arrays)) != self._named.avals:
-                    return None
-                pool += arrays
-        except AttributeError:  # A variable now holds something else than an array.
-            return None
-        if self._host.holders:
-            arrays = list(map(from_numpy, self._host.holders))
-            if list(map(jax.typeof, arrays)) != self._host.avals:
+        for source in self._sources:
+            try:
+                arrays = source.read()
+            except AttributeError:  # A variable now holds something else than an array.
+                return None
+            if arrays is None:
                 return None
             pool += arrays
-        if self._trees:
-            found = [tree.arrays() for tree in self._trees]
-            if any(arrays is None for arrays in found):
-                return None
-            pool += chain.from_iterable(filter(None, found))
         return self._in_order(pool)
 
     def is_current(self) -> bool:
         """Whether the body still has the structure that was captured."""
-        if self._named.holders:
-            values = list(map(raw_value, self._named.holders))
-            if (
-                not _ONLY_NAMED.issuperset(map(type, values))
-                or list(map(tuple, map(_axes_of, values))) != self._axis_names
-            ):
+        for source in self._sources:
+            if not source.is_current():
                 return False
         return self._watch.holds()
 
