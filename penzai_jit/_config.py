@@ -57,7 +57,8 @@ def _check(options: Options) -> None:
         raise TypeError(f"enabled must be True or False, not {settings.enabled!r}.")
     if settings.on_retrace not in ("allow", "warn", "raise"):
         raise ValueError(
-            f'on_retrace must be "allow", "warn" or "raise", not {settings.on_retrace!r}.'
+            'on_retrace must be "allow", "warn" or "raise", not '
+            f"{settings.on_retrace!r}."
         )
     if settings.post_hook is not None and not callable(settings.post_hook):
         raise TypeError(
@@ -85,7 +86,7 @@ def config(**options: Unpack[Options]) -> contextlib.AbstractContextManager[None
     """Overrides settings on this thread, inside a `with` block. Blocks nest.
 
     Args:
-        enabled: If False, every wrapper runs its body eagerly, so a debugger sees values.
+        enabled: If False, wrappers run their bodies eagerly, so a debugger sees values.
         on_retrace: "allow", "warn" or "raise": what to do when a call must trace a
             class or function that has been traced before.
         post_hook: Called with `(layer, result)` after each call, except for calls

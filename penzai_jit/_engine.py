@@ -6,12 +6,10 @@ import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import jax
-
 from . import _config, _events
 from ._capture.body import Body
 from ._capture.call import ROOT, Call, capture, check_callable
-from ._capture.context import is_transformed
+from ._capture.context import is_jit_disabled, is_transformed
 from ._program import cache, link, scope
 from ._program.donation import Donor
 from ._program.trace import Trace
@@ -98,7 +96,7 @@ def apply(layer: Any, memory: Memory, args: Args, kwargs: Kwargs) -> Any:
     if _events.logs and scope.active.scope is None:
         _events.count_call()
     transformed = is_transformed()
-    if not settings.enabled or jax.config.jax_disable_jit:
+    if not settings.enabled or is_jit_disabled():
         check_callable(layer.body, ROOT)
         result = layer.body(*args, **kwargs)
     elif transformed:

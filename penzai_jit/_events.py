@@ -11,6 +11,8 @@ import jax
 PROGRAM_PREFIX = "penzai_jit_"
 """Starts the name of every function that we hand to `jax.jit`."""
 
+Kind = Literal["trace", "compile", "load", "fuse"]
+
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 _DISK_HIT_EVENT = "/jax/compilation_cache/cache_retrieval_time_sec"
 
@@ -27,7 +29,7 @@ class Event:
         seconds: How long it took. A trace includes the traces inside it.
     """
 
-    kind: Literal["trace", "compile", "load", "fuse"]
+    kind: Kind
     path: str
     reason: str
     seconds: float
@@ -96,7 +98,7 @@ def _on_jax_event(event: str, duration_secs: float, **details: Any) -> None:
     if event == _DISK_HIT_EVENT:
         _compiling.from_disk = True
     elif event == _COMPILE_EVENT:
-        kind = "load" if _compiling.from_disk else "compile"
+        kind: Kind = "load" if _compiling.from_disk else "compile"
         _compiling.from_disk = False
         if PROGRAM_PREFIX in details.get("fun_name", ""):
             record(Event(kind, *_compiling.subject, duration_secs))

@@ -76,7 +76,9 @@ class _Recorder(Flattener):
         spec = flat.value(var, value)
         return self._take(source_for(var, spec), var, spec, flat)
 
-    def _take(self, sort: type[Source], holder: Any, spec: Spec, flat: Flattener) -> Spec:
+    def _take(
+        self, sort: type[Source], holder: Any, spec: Spec, flat: Flattener
+    ) -> Spec:
         if sort not in self.sources:
             self.sources[sort] = sort()
         self.sources[sort].add(holder, spec, flat, len(self.arrays))

@@ -25,7 +25,7 @@ def package_of(module_name: Any) -> str:
 
 
 def is_user_namespace(namespace: dict[str, Any]) -> bool:
-    """Whether these are the globals of a notebook, a script or an uninstalled module."""
+    """Whether these are the globals of a notebook, script or uninstalled module."""
     file = namespace.get("__file__")
     if file is None:  # A namespace package has folders in place of a file.
         file = next(iter(namespace.get("__path__", ())), None)

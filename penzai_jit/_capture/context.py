@@ -17,7 +17,11 @@ class Context:
     """Stands for one combination of the settings that JAX keys its traces by."""
 
     def __init__(self) -> None:
-        self.settings: dict[str, Any] = dict(jax.config.values)
+        self.settings: dict[str, Any] = {}
+
+    def note_settings(self) -> None:
+        """Records all settings, traced or not, to say later what has changed."""
+        self.settings = dict(jax.config.values)
 
 
 @linear_util.cache
@@ -25,7 +29,7 @@ def _context(_: Any) -> Context:
     # This decorator is the public route to JAX's trace context: it memoises on it, so
     # we follow whichever settings each JAX release decides to include.
     if next(_serials) % _MAX_CONTEXTS == 0:
-        _context.cache_clear()  # type: ignore[attr-defined]
+        _context.cache_clear()
     return Context()
 
 
@@ -38,6 +42,10 @@ with jax.core.eval_context():
 def current_context() -> Context:
     """The same object for as long as a trace made now would stay valid."""
     return _context(_PROBE)
+
+
+def is_jit_disabled() -> bool:
+    return jax.config.jax_disable_jit  # type: ignore[attr-defined]
 
 
 def is_transformed() -> bool:

@@ -48,7 +48,7 @@ class Change:
 
 
 def changes(old: Signature, new: Signature, path: str) -> list[Change]:
-    """What differs between two calls of the layer at `path`, the likeliest cause first."""
+    """What differs between two calls of the layer at `path`."""
     found = list(_context_changes(old.context, new.context))
     (old_body, old_regions), (new_body, new_regions) = old.body.value, new.body.value
     found += _part_changes(

@@ -42,7 +42,7 @@ _array_types: set[type] = set()
 
 
 class BadLeafError(Exception):
-    """A leaf cannot be captured. Whoever knows the root turns this into a real error."""
+    """A leaf cannot be captured. Whoever knows its path makes this a real error."""
 
     def __init__(self, leaf: Any, explain: Callable[[str], Exception]) -> None:
         self.leaf = leaf

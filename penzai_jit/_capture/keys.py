@@ -55,6 +55,7 @@ class Identity:
     def __init__(self, obj: Any) -> None:
         self._id = id(obj)
         self.type_name = type(obj).__name__
+        self._weak: weakref.ref[Any] | None
         try:
             self._weak, self._strong = weakref.ref(obj), None
         except TypeError:

@@ -104,7 +104,7 @@ def is_module_type(cls: type) -> bool:
 
 def split(node: Any) -> Parts | None:
     """A node's kind, static values and children, or None for a leaf."""
-    cls = type(node)
+    cls: Any = type(node)
     splitter = _splitters.get(cls)
     if splitter is None:
         if node is None or not jax.tree_util.is_tree_node(cls):
@@ -136,7 +136,7 @@ def _field_splitter(cls: type) -> Callable[[Any], Parts]:
     @functools.cache
     def kind_of(static: tuple[str, ...], children: tuple[str, ...]) -> Kind:
         def join(meta: Sequence[Any], values: Sequence[Any]) -> Any:
-            node = object.__new__(cls)
+            node: Any = object.__new__(cls)
             state = object.__getattribute__(node, "__dict__")
             state.update(zip(static, meta, strict=True))
             state.update(zip(children, values, strict=True))
@@ -186,7 +186,8 @@ def _registered_kind(cls: type, steps: tuple[str, ...]) -> Kind:
 def _split_registered(node: Any) -> Parts:
     keyed, aux = jax.tree_util.flatten_one_level_with_keys(node)
     keyed = list(keyed)
-    kind = _registered_kind(type(node), tuple(str(key) for key, _ in keyed))
+    cls: Any = type(node)
+    kind = _registered_kind(cls, tuple(str(key) for key, _ in keyed))
     return kind, (aux,), [child for _, child in keyed]
 
 

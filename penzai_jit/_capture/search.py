@@ -1,6 +1,7 @@
 """Follows the user's code to the globals, cells and class attributes that it names."""
 
 import collections
+import functools
 import sys
 import types
 from collections.abc import Container, Iterator
@@ -12,6 +13,17 @@ from .watch import MISSING, Watch
 Finding = tuple[str, Any]
 
 _READS_ANY_ATTRIBUTE = frozenset({"getattr", "vars", "globals"})
+
+
+def _is_empty(cell: types.CellType) -> bool:
+    return not code.is_filled(cell)
+
+
+def _is_handwritten_method(value: Any) -> bool:
+    if isinstance(value, types.FunctionType):
+        # That is where `dataclasses` defines the methods it generates.
+        return not value.__code__.co_qualname.startswith("__create_fn__")
+    return callable(value) or isinstance(value, property)
 
 
 class CodeSearch:
@@ -59,7 +71,7 @@ class CodeSearch:
     def _class(self, cls: type) -> Iterator[Finding]:
         for name, value in zip(*self._watch.mapping(vars(cls)), strict=True):
             if name.startswith("__") and name.endswith("__"):
-                if not callable(value) and not isinstance(value, property):
+                if not _is_handwritten_method(value):
                     continue
             elif name == "_abc_impl" or type(value) is types.MemberDescriptorType:
                 continue
@@ -100,7 +112,7 @@ class CodeSearch:
                 value = self._watch.attribute(cell, "cell_contents")
                 yield f"closure variable {name} of {title}", value
             else:
-                self._watch.probe(lambda cell=cell: not code.is_filled(cell))
+                self._watch.probe(functools.partial(_is_empty, cell))
 
     def _global(self, namespace: dict[str, Any], name: str) -> Iterator[Finding]:
         if (id(namespace), name) not in self._seen_globals:

@@ -131,7 +131,7 @@ class Snapshot:
         self.shared: dict[int, Any] = {}
         """Variables of the tree that are reached that way too, by index."""
         self.borrowed: dict[int, Location] = {}
-        """The parents' objects that were met again, by id."""
+        """Where the parent finds those of its objects that were met again, by id."""
         self.tracer_sources: list[Source] = []
         self.has_arrays = False
         self.has_opaque_state = False
@@ -186,7 +186,7 @@ class Snapshot:
                 return (ALIAS, index)
         if location := self.locate(value):
             if location[0]:
-                self.borrowed[id(value)] = location
+                self.borrowed[id(value)] = (location[0] - 1, location[1])
             return (SAME, location)
         if depth >= MAX_DEPTH:
             return self._identity(value)
@@ -329,7 +329,7 @@ class Snapshot:
         return (GROUP, head, tuple(parts), tuple(parts.values()))
 
     def _attributes_of(self, value: Any, cls: type) -> list[tuple[Any, Any]]:
-        found = []
+        found: list[tuple[Any, Any]] = []
         if cls.__dictoffset__:
             state = object.__getattribute__(value, "__dict__")
             if nodes.is_module_type(cls):
@@ -365,7 +365,7 @@ class Snapshot:
         return self._identity(function)
 
     def _wrapper(self, wrapper: Any, contents: Sequence[Any], depth: int) -> Spec:
-        """A library's callable. Its own state is its business, but not what it wraps."""
+        """A library's callable. What it wraps is followed, its own state is not."""
         wrapped = [
             item
             for item in (*contents, *getattr(wrapper, "__dict__", {}).values())

@@ -53,7 +53,7 @@ def _standard_kind(cls: type, *attributes: str) -> tuple[VariableKind, list[str]
     names = [name for name in attributes if name != RAW_VALUE]
 
     def join(meta: Sequence[Any], children: Sequence[Any]) -> Any:
-        var = object.__new__(cls)
+        var: Any = object.__new__(cls)
         for name, value in zip(names, meta, strict=True):
             setattr(var, name, value)
         _set_raw_value(var, children[0])

@@ -4,10 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-
 from .. import _config
 from .._capture.call import ROOT
+from .._capture.context import is_jit_disabled
 from .._program import cache, history
 from .request import capture_request
 
@@ -37,7 +36,7 @@ def explain(
     A `jax.ShapeDtypeStruct` may stand in for any array.
     """
     call = capture_request("explain", layer, args, kwargs, abstract=True)
-    if not _config.current().enabled or jax.config.jax_disable_jit:
+    if not _config.current().enabled or is_jit_disabled():
         return Explanation(False, ("jitting is turned off, so the body runs eagerly",))
     if cache.search(call):
         return Explanation(False)

@@ -71,7 +71,7 @@ class Lowering:
         return dict(totals)
 
     def compile(self) -> Any:
-        """Compiles the programs and returns the layer, whose call then compiles nothing."""
+        """Compiles the programs ahead of the call, and returns the layer."""
         compile_all(self._jobs)
         return self._layer
 

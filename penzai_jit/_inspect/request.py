@@ -24,7 +24,8 @@ def capture_request(
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise TypeError(
             f"kwargs must be a dict of the keyword arguments, not a "
-            f'{type(kwargs).__name__}.\nWrite `pj.{tool}(layer, (x,), {{"name": value}})`.'
+            f"{type(kwargs).__name__}.\n"
+            f'Write `pj.{tool}(layer, (x,), {{"name": value}})`.'
         )
     return capture(
         layer.body,

@@ -66,7 +66,7 @@ def verify(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> Verification:
-    """Compares `layer(*args, **kwargs)` with the unwrapped model. It changes no variable.
+    """Compares `layer(*args, **kwargs)` with the unwrapped model, changing no state.
 
     Integers, bools and random keys must be equal. Floats must satisfy
     `abs(ours - eager) <= atol + rtol * abs(eager)`.
@@ -166,7 +166,7 @@ def _array_error(
     if not jnp.issubdtype(eager.dtype, jnp.inexact):
         return error, np.array_equal(ours, eager)
     default = _TOLERANCES[jnp.finfo(eager.dtype).dtype.itemsize]
-    sizes = np.where(np.isfinite(b), abs(b), 0)
+    sizes = np.where(np.isfinite(b), np.abs(b), 0)
     allowed = default * sizes.max(initial=0) if atol is None else atol
     return error, bool(
         (gaps <= allowed + (default if rtol is None else rtol) * sizes).all()
@@ -177,7 +177,7 @@ def _first_bad_region(call: Call, rtol: float | None, atol: float | None) -> str
     """Runs the body eagerly and checks each region on the inputs that it gets there."""
     sites = regions.choose(call.body.tree, call.body.regions or "auto", wrappers=True)
     sandbox = Sandbox(call, call.arrays, sites)
-    found = []
+    found: list[str] = []
 
     def check(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         path, layer = inside.path + inside.path_of(layer), scope.plain(layer)

@@ -20,8 +20,8 @@ bool, which stays static. To debug with real values, call it inside \
 `with pj.config(enabled=False):`."""
 _UNBOUND = """\
 The variable at {path} is an unbound slot.
-Bind the variables first, with `pz.bind_variables(model, variables)`, or build the model \
-with an `init_base_rng`."""
+Bind the variables first, with `pz.bind_variables(model, variables)`, or build the \
+model with an `init_base_rng`."""
 _MARK = "_penzai_jit_path"
 
 
@@ -68,7 +68,7 @@ def hidden_write(call: Call, var: Any, source: Source, path: str) -> HiddenWrite
     label = getattr(var, "label", None) or var.get_slot()
     return HiddenWriteError(
         f"The layer at {path} wrote the variable {label!r}, which it reaches only "
-        f"through {source}. Jitted cannot carry that write out of the compiled program, "
-        "and has left the variable as it was.\nMake the variable a field of a layer, or "
-        "pass it as an argument."
+        f"through {source}. Jitted cannot carry that write out of the compiled "
+        "program, and has left the variable as it was.\nMake the variable a field of a "
+        "layer, or pass it as an argument."
     )

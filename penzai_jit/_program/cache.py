@@ -65,7 +65,7 @@ def note_hit(trace: Trace) -> None:
 def find(call: Call) -> Trace | None:
     """The trace for a call, looked up as the body's last one was."""
     kept = call.body.snapshot
-    call.snapshot(kept and kept.callbacks)
+    call.snapshot(kept.callbacks if kept else None)
     return _lookup(call)
 
 

@@ -1,6 +1,7 @@
 """Finds a trace's host callbacks, and the containers that only they use."""
 
 import collections
+import dataclasses
 import functools
 import types
 from collections.abc import Iterator, Sequence
@@ -66,6 +67,8 @@ class HostCode:
         elif code.is_user_class(type(item)):
             self._owners.append(item)
             inner = [type(item).__call__]
+        elif dataclasses.is_dataclass(item):
+            inner = [getattr(item, field.name) for field in dataclasses.fields(item)]
         else:
             inner = list(getattr(item, "__dict__", {}).values())
         for part in inner:

@@ -46,7 +46,7 @@ class Job:
             reason += f", used in {len(self.paths)} places"
         with _events.compiling(self.paths[0], reason):
             compiled = self.lowered.compile()
-        self.executable.compiled[self.key] = compiled.output_shardings
+        self.executable.compiled[self.key] = compiled
         return compiled
 
 
@@ -92,15 +92,17 @@ def jobs_of(plan: Plan, inputs: Sequence[Any], path: str) -> list[Job]:
         job.paths.append(path + step.path)
 
         committed = set(filter(None, placed))
-        if (
+        is_placed_by_xla = (
             has_mesh
             or executable.fingerprint.places_data
             or any(type(s) is not jax.sharding.SingleDeviceSharding for s in committed)
-        ):
+        )
+        # JAX cannot report the output shardings of a program that takes a reference.
+        if is_placed_by_xla and not any(isinstance(x, jax.Ref) for x in job.operands):
             with _lock:
                 if not job.is_compiled:
                     job.compile()
-            placements += executable.compiled[key]
+            placements += executable.compiled[key].output_shardings
         else:
             placements += [next(iter(committed), None)] * len(executable.out_avals)
         values += executable.out_avals

@@ -40,16 +40,16 @@ def _prepare(folder: pathlib.Path) -> str | None:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         warnings.warn(
-            f"Cannot write to the disk cache {folder} ({error}), so new programs will be "
-            "compiled in each process. Pass a folder that you can write to.",
+            f"Cannot write to the disk cache {folder} ({error}), so new programs will "
+            "be compiled in each process. Pass a folder that you can write to.",
             stacklevel=3,
         )
     if not os.path.isdir(folder):
         return None
     if os.name == "posix" and folder.stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         warnings.warn(
-            f"Other users can write to the disk cache {folder}, which lets them run code "
-            "in this process. Make it private with `chmod 700`.",
+            f"Other users can write to the disk cache {folder}, which lets them run "
+            "code in this process. Make it private with `chmod 700`.",
             stacklevel=3,
         )
     return str(folder)

@@ -28,7 +28,7 @@ class Executable:
     Attributes:
         function: Takes the inputs in the order `order`, then the packed floats if
             `takes_floats`.
-        compiled: The output shardings for each context and placement compiled ahead.
+        compiled: What was compiled ahead of a run, by context and placement.
     """
 
     def __init__(

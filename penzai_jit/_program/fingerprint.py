@@ -18,7 +18,7 @@ from . import floats
 from .graph import Graph, is_jaxpr
 
 # A compiled program only ever runs forward. Transformations use the trace it came from,
-# which is not shared this way, so derivative rules and names do not tell programs apart.
+# which is not shared this way, so rules and names need not tell programs apart.
 _IGNORED_PARAMS = {
     "jit": {"name"},
     "custom_jvp_call": {"jvp_jaxpr_fun"},
@@ -93,7 +93,7 @@ def fingerprint(graph: Graph) -> Fingerprint:
     return Fingerprint(intern(tuple(lines)), tuple(constants), size, places_data)
 
 
-def _value(value: Any, lifted: bool = False, depth: int = 0) -> Hashable:
+def _value(value: Any, lifted: bool = False, depth: int = 0) -> Any:
     """The token of a parameter or constant. When in doubt, its identity."""
     if token := atom(value):
         return token

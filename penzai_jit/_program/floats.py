@@ -87,10 +87,11 @@ def evaluate(graph: Graph, args: Sequence[Any], constants: Iterator[Any]) -> lis
             return values[atom]
         if not is_liftable(atom):
             return atom.val
+        aval: Any = atom.aval
         return primitives.convert_element_type_p.bind(
             next(constants),
-            new_dtype=atom.aval.dtype,
-            weak_type=atom.aval.weak_type,
+            new_dtype=aval.dtype,
+            weak_type=aval.weak_type,
             sharding=None,
         )
 

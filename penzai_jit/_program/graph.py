@@ -30,7 +30,7 @@ class Graph(NamedTuple):
 
     @classmethod
     def computing(cls, eqns: Sequence[Any], outvars: Sequence[Any]) -> "Graph":
-        """The graph whose inputs are what these equations need, in order of first use."""
+        """A graph whose inputs are what the equations need, in order of first use."""
         made = {var for eqn in eqns for var in eqn.outvars}
         used = variables_in([*(var for eqn in eqns for var in eqn.invars), *outvars])
         return cls(

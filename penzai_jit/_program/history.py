@@ -9,6 +9,7 @@ from typing import Any
 
 from .._capture import diff
 from .._capture.call import Call, Signature
+from .._capture.snapshot import Callbacks
 
 _MAX_FAMILIES = 64
 _MAX_PER_FAMILY = 8
@@ -49,7 +50,7 @@ class Cause:
         return "; ".join(reasons[:3]) + more
 
 
-Entry = tuple[Signature, Streak]
+Entry = tuple[Signature, Callbacks | None, Streak]
 
 _families: collections.OrderedDict[Hashable, collections.deque[Entry]]
 _families = collections.OrderedDict()
@@ -65,16 +66,21 @@ def _family(body: Any) -> Hashable:
 
 
 def cause_of(call: Call, path: str) -> Cause:
+    call.context.note_settings()
     with _lock:
         known = list(_families.get(_family(call.body.tree), ()))
-    signature = call.signature(with_labels=call.may_read_labels())
     best: tuple[list[diff.Change], Streak] | None = None
-    for old, streak in reversed(known):
+    for old, callbacks, streak in reversed(known):
+        if callbacks != call.body_snapshot.callbacks:
+            call.snapshot(callbacks)
+        signature = call.signature(with_labels=call.may_read_labels())
         changes = diff.changes(old, signature, path)
         if best is None or len(changes) < len(best[0]):
             best = changes, streak
         if len(changes) <= 1:
             break
+    if call.body_snapshot.callbacks:
+        call.snapshot(None)
     if best is None:
         return Cause()
     changes, streak = best
@@ -87,13 +93,14 @@ def cause_of(call: Call, path: str) -> Cause:
 
 
 def remember(call: Call, streak: Streak) -> None:
+    call.context.note_settings()
     signature = call.signature(with_labels=call.may_read_labels())
     family = _family(call.body.tree)
     with _lock:
         entries = _families.setdefault(
             family, collections.deque(maxlen=_MAX_PER_FAMILY)
         )
-        entries.append((signature, streak))
+        entries.append((signature, call.body_snapshot.callbacks, streak))
         _families.move_to_end(family)
         if len(_families) > _MAX_FAMILIES:
             _families.popitem(last=False)

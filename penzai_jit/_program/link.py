@@ -40,7 +40,7 @@ def _region_path(eqn: Any) -> str:
 
 
 def stage(graph: Graph, cut: bool) -> Plan:
-    """The plan for use under a transformation: one inner `jit`, which marks a region."""
+    """The plan for use under a transformation: one `jit`, which marks a region."""
     registers = {var: index for index, var in enumerate(graph.invars)}
     computed = [
         var for var in graph.outvars if _is_literal(var) or var not in registers

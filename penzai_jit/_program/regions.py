@@ -131,7 +131,7 @@ def choose(
 
 
 def _runs_in_sequence(owner: Any, path: str) -> bool:
-    """Whether the container at `path` holds layers that `owner` runs one after another."""
+    """Whether the container at `path` holds layers that `owner` runs in turn."""
     if code.package_of(type(owner).__module__) == "penzai":
         return path.endswith(".sublayers")
     return True

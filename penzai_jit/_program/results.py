@@ -5,6 +5,9 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+import numpy as np
+
 from .._capture import paths
 from .._capture.call import Call
 from .._capture.flatten import Builder, Flattener
@@ -76,7 +79,7 @@ class Results:
             if value.kind.is_state:
                 outputs = list(range(start, len(flat.arrays)))
                 self.state_outputs += outputs
-                for old in value.flat.arrays:
+                for old in filter(_is_worth_donating, value.flat.arrays):
                     fits = (i for i in outputs if _same_size(flat.arrays[i], old))
                     if (output := next(fits, None)) is not None:
                         outputs.remove(output)
@@ -89,7 +92,7 @@ class Results:
         """Lets go of the call's own objects, once its last snapshot has been taken.
 
         A static that came in with the call is returned as the next call's counterpart.
-        A mutable one that the trace made is copied each time, as the caller may edit it.
+        A mutable one that the trace made is copied each time, as callers may edit it.
         """
         if not self._statics:
             return
@@ -144,6 +147,11 @@ class Results:
         for write, var, value in writes:
             write(var, value)
         return result
+
+
+def _is_worth_donating(array: Any) -> bool:
+    # Callers keep counters and positions, as Penzai's sampler keeps its first index.
+    return bool(array.shape) or not jax.dtypes.issubdtype(array.dtype, np.integer)
 
 
 def _same_size(new: Any, old: Any) -> bool:

@@ -36,7 +36,7 @@ class Trace:
 
     Attributes:
         side_effects: The statics, globals and cells that tracing changed.
-        leak: What the body did that its caller would miss were it a region, if anything.
+        leak: What the body did, if anything, that a region's caller would miss.
         is_reusable: False if the graph is good for this call alone.
         last_used: The cache's clock at the last hit.
     """
@@ -160,7 +160,7 @@ class Trace:
 
     @functools.cached_property
     def is_harmless(self) -> bool:
-        """Whether running it in error only wastes time: it has no effect, and it ends."""
+        """Whether running it by mistake would only waste some time."""
         return (
             not self.callbacks and not self.borrowed and self.graph.is_pure_and_finite()
         )

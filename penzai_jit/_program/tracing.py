@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import _config, _events
 from .._capture.call import ROOT, Call, capture
-from .._capture.context import is_transformed
+from .._capture.context import is_jit_disabled, is_transformed
 from .._capture.flatten import BadLeafError
 from . import blame, cache, history, link, regions, scope
 from .results import EscapedTracerError
@@ -88,7 +88,7 @@ def _call_region(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     step = outer.path_of(layer)
     path = outer.path + step
     settings = _config.current()
-    if not settings.enabled or not is_transformed():
+    if not settings.enabled or is_jit_disabled() or not is_transformed():
         return scope.plain(layer)(*args, **kwargs)
     try:
         call = capture(layer, regions.NESTED, args, kwargs, settings.extra_key, path)
@@ -118,8 +118,9 @@ def _warn(message: str) -> None:
 def _guard_retrace(cause: history.Cause) -> None:
     action = _config.current().on_retrace
     message = (
-        f"This call must be traced again, and on_retrace is {action!r}: {cause}\nKeep that "
-        "the same from call to call, or make such a call once before the guarded block."
+        f"This call must be traced again, and on_retrace is {action!r}: {cause}\n"
+        "Keep that the same from call to call, or make such a call once before the "
+        "guarded block."
     )
     if action == "raise":
         raise RuntimeError(message)
@@ -137,7 +138,8 @@ def _warn_of_changing_static(cause: history.Cause, trace: Trace) -> None:
             return
     _warn(
         f"{cause.streak.path} has changed for {_WARN_AFTER_CHANGES} traces in a row "
-        f"({cause.changes[0]}). It is static, so each new value costs a trace and perhaps "
-        "a compile. If it is data, make it an array (`jnp.asarray(value)`) in a pytree "
-        "field, a variable or an argument."
+        f"({cause.changes[0]}). It is static, so each new value costs a trace and "
+        "perhaps a compile. If it is data, make it an array (`jnp.asarray(value)`) in "
+        "a pytree field, a variable or an argument. If it is a function, define it "
+        "once, outside the loop."
     )

@@ -33,12 +33,15 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+def _line(title: str, start: float) -> str:
+    return f"  {title:<28}{(time.perf_counter() - start) * 1e3:9.1f} ms"
+
+
 def _timed(title: str, layer: Any, tokens: Any) -> Any:
     with pj.watch() as log:
         start = time.perf_counter()
         logits = jax.block_until_ready(layer(tokens))
-        seconds = time.perf_counter() - start
-    print(f"  {title:<34}{seconds * 1e3:9.1f} ms   compiles: {log.compiles}")
+        print(f"{_line(title, start)}   compiles: {log.compiles}")
     return logits
 
 
@@ -55,7 +58,9 @@ def _show_edits(model: Any, tokens: Any) -> None:
     _timed("first call", jitted, tokens)
     before = _timed("second call", jitted, tokens)
     _checked(jitted, tokens)
-    _timed("the unwrapped model, warm", model, tokens)
+    start = time.perf_counter()
+    jax.block_until_ready(model(tokens))
+    print(_line("the unwrapped model, warm", start))
 
     blocks = pz.select(model).at_instances_of(model_parts.TransformerBlock).count()
     for block in dict.fromkeys([blocks // 2, blocks - 1]):

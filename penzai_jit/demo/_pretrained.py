@@ -71,8 +71,8 @@ def _check(name: str, config: Any) -> None:
         }
     else:
         raise ValueError(
-            f"{name} is a {config.model_type} model, but only Llama and GPT-NeoX models "
-            "can be loaded. Try HuggingFaceTB/SmolLM2-135M-Instruct or "
+            f"{name} is a {config.model_type} model, but only Llama and GPT-NeoX "
+            "models can be loaded. Try HuggingFaceTB/SmolLM2-135M-Instruct or "
             "EleutherAI/pythia-14m."
         )
     supported["rope_type"] = ("default",)
@@ -81,6 +81,7 @@ def _check(name: str, config: Any) -> None:
         if settings.get(key, allowed[0]) not in allowed:
             scaled = " (scaled RoPE)" if key == "rope_type" else ""
             raise ValueError(
-                f"{name} has {key}={settings[key]!r}{scaled}, which Penzai's transformer "
-                f"does not implement. Choose a model with {key}={allowed[0]!r}."
+                f"{name} has {key}={settings[key]!r}{scaled}, which Penzai's "
+                "transformer does not implement. Choose a model with "
+                f"{key}={allowed[0]!r}."
             )

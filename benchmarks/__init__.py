@@ -1,0 +1,1 @@
+"""Speed and memory figures. Run `python -m benchmarks`, or `make bench`."""

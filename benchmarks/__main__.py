@@ -1,0 +1,52 @@
+"""Runs the benchmarks and prints them as Markdown. Exits 1 if a target is missed."""
+
+import argparse
+import importlib.metadata
+import os
+import platform
+import sys
+
+# The cold benchmarks start other processes, which need room on the GPU too.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+from . import cold, harness, memory, scale, warm
+
+SECTIONS = {
+    "warm": warm.small,
+    "decode": warm.decode,
+    "linear": warm.linear,
+    "real": warm.real,
+    "cold": cold.small,
+    "real-cold": cold.real,
+    "depth": scale.depth,
+    "weights": memory.weights,
+    "activations": memory.activations,
+    "edits": memory.edits,
+    "import": scale.imports,
+    "gpu": warm.gpu,
+    "gpu-cold": cold.gpu,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(SECTIONS)}")
+    chosen = parser.parse_args().sections or list(SECTIONS)
+    if unknown := set(chosen) - set(SECTIONS):
+        parser.error(
+            f"unknown sections {sorted(unknown)}; choose from {list(SECTIONS)}"
+        )
+    versions = [
+        f"{n} {importlib.metadata.version(n)}" for n in ("jax", "penzai", "equinox")
+    ]
+    print(
+        f"{os.cpu_count()} cores, Python {platform.python_version()}, {', '.join(versions)}"
+    )
+    for name in chosen:
+        SECTIONS[name]()
+    if harness.missed:
+        sys.exit(f"\nMissed: {'; '.join(harness.missed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+import os
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+import penzai_jit as pj
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+_common = {
+    "deadline": None,
+    "database": None,
+    "suppress_health_check": list(HealthCheck),
+}
+settings.register_profile("quick", max_examples=25, derandomize=True, **_common)
+settings.register_profile("thorough", max_examples=400, **_common)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(autouse=True)
+def empty_cache():
+    pj.clear_cache()
