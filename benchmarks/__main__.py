@@ -39,9 +39,8 @@ def main() -> None:
     versions = [
         f"{n} {importlib.metadata.version(n)}" for n in ("jax", "penzai", "equinox")
     ]
-    print(
-        f"{os.cpu_count()} cores, Python {platform.python_version()}, {', '.join(versions)}"
-    )
+    machine = f"{os.cpu_count()} cores, Python {platform.python_version()}"
+    print(", ".join([machine, *versions]))
     for name in chosen:
         SECTIONS[name]()
     if harness.missed:

@@ -57,6 +57,10 @@ def _placement(value: Any) -> Any:
     return value.sharding if isinstance(value, jax.ShapeDtypeStruct) else None
 
 
+def _is_on_a_mesh(sharding: Any) -> bool:
+    return isinstance(sharding, jax.NamedSharding) or len(sharding.device_set) > 1
+
+
 def _stand_in(aval: Any, sharding: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(
         aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type
@@ -95,7 +99,7 @@ def jobs_of(plan: Plan, inputs: Sequence[Any], path: str) -> list[Job]:
         is_placed_by_xla = (
             has_mesh
             or executable.fingerprint.places_data
-            or any(type(s) is not jax.sharding.SingleDeviceSharding for s in committed)
+            or any(map(_is_on_a_mesh, committed))
         )
         # JAX cannot report the output shardings of a program that takes a reference.
         if is_placed_by_xla and not any(isinstance(x, jax.Ref) for x in job.operands):
