@@ -3,7 +3,10 @@
 import importlib as _importlib
 import typing as _typing
 
+from ._capture.effects import EffectBoundaryError, register_effect
 from ._config import config, set_config
+from ._effects.report import effect_report
+from ._effects.select import enclose_handlers, handlers_around, handlers_inside
 from ._events import watch
 from ._inspect.explain import explain
 from ._inspect.lower import lower
@@ -14,12 +17,18 @@ from ._program.disk import use_disk_cache
 from ._wrapper import unwrap
 
 __all__ = [
+    "EffectBoundaryError",
     "Jitted",
     "cache_info",
     "clear_cache",
     "config",
+    "effect_report",
+    "enclose_handlers",
     "explain",
+    "handlers_around",
+    "handlers_inside",
     "lower",
+    "register_effect",
     "set_config",
     "unwrap",
     "use_disk_cache",

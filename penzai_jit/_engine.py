@@ -19,7 +19,7 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 _FIRST_PATIENCE = 2
-_NO_LOCK = contextlib.nullcontext()
+_NOTHING = contextlib.nullcontext()
 
 
 class Guess:
@@ -83,10 +83,17 @@ class Memory:
     ) -> Call:
         known = self.body if self.body and self.body.tree is layer.body else None
         call = capture(
-            layer.body, layer.regions, args, kwargs, extra_key, path, known=known
+            layer.body,
+            layer.regions,
+            args,
+            kwargs,
+            extra_key,
+            path,
+            known=known,
+            effect_mode=layer.effects,
         )
         if call.body is not known:
-            self.body = None if call.body.holds_tracers else call.body
+            self.body = None if call.body.is_transient else call.body
         return call
 
 
@@ -117,7 +124,7 @@ def _stage(
     path = ROOT if outer is None else outer.path + step
     call = memory.capture(layer, args, kwargs, extra_key, path)
     trace = trace_for(call, path)
-    with _NO_LOCK if outer is None else link.region_scope(step):
+    with _NOTHING if outer is None else link.region_scope(step):
         return trace.results.deliver(call, trace.staged.run(trace.inputs(call)))
 
 
@@ -126,7 +133,7 @@ def _run(
 ) -> Any:
     # Calls that write take turns, so that none reads state that another is replacing.
     is_locked = memory.writes_variables
-    with memory.lock if is_locked else _NO_LOCK:
+    with memory.lock if is_locked else _NOTHING:
         if memory.guess.is_firm and (
             early := _run_early(layer, memory, args, kwargs, extra_key)
         ):

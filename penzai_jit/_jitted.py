@@ -1,14 +1,13 @@
 """The `Jitted` layer."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from penzai import pz
 
 from . import _engine
 from ._program.regions import Regions
-from ._wrapper import Wrapper, memory_of
+from ._wrapper import Wrapper, memory_of, option
 
 
 @pz.pytree_dataclass
@@ -22,17 +21,16 @@ class Jitted(Wrapper, pz.nn.Layer):
         regions: The parts that are compiled on their own and shared with equal parts.
             "auto" finds the repeated blocks. A type, a tuple of types or a predicate
             on layers chooses others. None compiles one fused program.
+        effects: What to do with a V1 effect whose handler is outside: "carry" it across
+            the boundary, or raise an "error".
         donate_state: Whether to update written state variables in place. That makes
             their old values, and any reference you kept to them, unusable.
     """
 
     body: Callable[..., Any]
-    regions: Regions = dataclasses.field(
-        default="auto", kw_only=True, metadata={"pytree_node": False}
-    )
-    donate_state: bool = dataclasses.field(
-        default=False, kw_only=True, metadata={"pytree_node": False}
-    )
+    regions: Regions = option("auto")
+    effects: Literal["carry", "error"] = option("carry")
+    donate_state: bool = option(False)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return _engine.apply(self, memory_of(self), args, kwargs)

@@ -1,5 +1,6 @@
 """What the V1 and V2 wrappers share, and how to take them off."""
 
+import dataclasses
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -12,6 +13,12 @@ from ._program import regions
 _creating = threading.Lock()
 
 
+def option(default: Any) -> Any:
+    """A wrapper's static, keyword-only field."""
+    metadata = {"pytree_node": False}
+    return dataclasses.field(default=default, kw_only=True, metadata=metadata)
+
+
 class Wrapper(regions.Boundary):
     """Base of the layers that run a `body` some other way."""
 
@@ -21,6 +28,10 @@ class Wrapper(regions.Boundary):
     def __post_init__(self) -> None:
         check_callable(self.body, ROOT)
         regions.check(self.regions)
+        if self.effects not in ("carry", "error"):
+            raise ValueError(
+                f'effects must be "carry" or "error", not {self.effects!r}.'
+            )
         if not isinstance(self.donate_state, bool):
             raise TypeError(
                 f"donate_state must be True or False, not {self.donate_state!r}."

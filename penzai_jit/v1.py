@@ -1,14 +1,13 @@
 """`Jitted` for Penzai's V1 API (`penzai.deprecated.v1`)."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from penzai.deprecated.v1 import pz
 
 from . import _engine
 from ._program.regions import Regions
-from ._wrapper import Wrapper, memory_of
+from ._wrapper import Wrapper, memory_of, option
 
 __all__ = ["Jitted"]
 
@@ -18,12 +17,9 @@ class Jitted(Wrapper, pz.Layer):
     """`penzai_jit.Jitted` as a V1 layer, with its body's input and output structure."""
 
     body: Callable[[Any], Any]
-    regions: Regions = dataclasses.field(
-        default="auto", kw_only=True, metadata={"pytree_node": False}
-    )
-    donate_state: bool = dataclasses.field(
-        default=False, kw_only=True, metadata={"pytree_node": False}
-    )
+    regions: Regions = option("auto")
+    effects: Literal["carry", "error"] = option("carry")
+    donate_state: bool = option(False)
 
     @pz.unchecked_layer_call  # The body checks itself, while it is traced.
     def __call__(self, argument: Any, /) -> Any:

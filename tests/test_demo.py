@@ -30,7 +30,7 @@ def test_the_built_in_demo(capsys):
     main([])
     out = capsys.readouterr().out
     assert out.count("Matches the unwrapped model") == 3
-    assert re.findall(r"compiles: (\d+)", out) == ["4", "0", "1", "0"]
+    assert re.findall(r"compiles: (\d+)", out) == ["3", "0", "1", "0"]
 
 
 def test_a_missing_extra_is_named(monkeypatch):

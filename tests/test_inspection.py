@@ -55,10 +55,9 @@ def test_the_log_agrees_with_jax():
     assert {event.path for event in outer.events} == {
         ".body",
         ".body.body.sublayers[1]",
-        ".body.body.sublayers[2]",
     }
     assert all(event.reason and event.seconds > 0 for event in outer.events)
-    assert str(outer).startswith("calls: 2, traces: 3, compiles: 4\n  trace")
+    assert str(outer).startswith("calls: 2, traces: 3, compiles: 3\n  trace")
     jitted(tokens(2))
     assert outer.calls == 2
 
@@ -256,7 +255,7 @@ def test_lower_takes_abstract_shapes_and_compiles_ahead():
         lowering = pj.lower(abstract[0], (abstract[1],))
         assert "dot_general" in lowering.as_text()
     assert seen.count == 0
-    assert [len(program.paths) for program in lowering.programs] == [1, 1, 3, 1]
+    assert [len(program.paths) for program in lowering.programs] == [1, 4, 1]
     assert not any(program.is_compiled for program in lowering.programs)
     assert lowering.compile() is abstract[0]
     with compiles() as seen, pj.watch() as log:

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from penzai import pz
+from penzai.deprecated.v1 import pz as pz1
 
 from penzai_jit._capture import internals
 
@@ -28,3 +29,26 @@ def test_aval_is_typeof():
         assert_agrees(x)
     jax.jit(assert_agrees)(1.0)
     jax.vmap(assert_agrees)(jnp.ones(2))
+
+
+def test_what_v1_effect_implementations_hold():
+    seen = []
+
+    @pz1.pytree_dataclass
+    class Spy(pz1.Layer):
+        rng: object
+        out: object
+
+        def __call__(self, x):
+            stream = internals.stream_of(self.rng)
+            self.rng.next_key()
+            seen.extend([stream.base_key, stream.next_offset, stream.state])
+            seen.append(vars(self.out)[internals.IMPL_TAG])
+
+    key = jax.random.key(0)
+    spy = Spy(pz1.de.RandomRequest(), pz1.de.SideOutputRequest("tag"))
+    model = pz1.de.CollectingSideOutputs.handling(
+        pz1.de.WithRandomKeyFromArg.handling(spy)
+    )
+    model((None, key))
+    assert seen == [key, 1, "active", "tag"]

@@ -9,12 +9,18 @@ from .helpers import (
 
 def test_the_exported_names():
     assert pj.__all__ == [
+        "EffectBoundaryError",
         "Jitted",
         "cache_info",
         "clear_cache",
         "config",
+        "effect_report",
+        "enclose_handlers",
         "explain",
+        "handlers_around",
+        "handlers_inside",
         "lower",
+        "register_effect",
         "set_config",
         "unwrap",
         "use_disk_cache",
@@ -42,7 +48,10 @@ def test_importing_and_calling_loads_little_and_changes_nothing():
         import penzai_jit as pj
         assert state() == before
         from tests.helpers import tokens, transformer
-        pj.Jitted(transformer(2))(tokens())
+        jitted = pj.Jitted(transformer(2))
+        jitted(tokens())
+        pj.effect_report(jitted), pj.handlers_around(jitted)
+        pj.enclose_handlers(jitted)
         heavy = "torch scipy numba cupy transformers equinox penzai.deprecated.v1"
         print([name for name in heavy.split() if name in sys.modules])
     """)

@@ -32,6 +32,7 @@ from .helpers import (
     static,
     tokens,
     transformer,
+    values,
     vector,
 )
 
@@ -54,7 +55,7 @@ def at_blocks(model):
 
 
 def test_the_compile_count_does_not_grow_with_depth():
-    assert cost(pj.Jitted(transformer(3)), tokens()) == 4
+    assert cost(pj.Jitted(transformer(3)), tokens()) == 3
     assert cost(pj.Jitted(transformer(9)), tokens()) == 0
 
 
@@ -67,6 +68,7 @@ def test_edits_to_a_transformer():
         assert cost(pj.Jitted(transformer(5, seed=1)), x) == 0
     assert log.traces == 0
     assert cost(knock_out_head(jitted, 4, 0), x) == 0
+    assert cost(knock_out_head(jitted, 0, 0), x) == 0
     assert cost(knock_out_head(knock_out_head(jitted, 1, 1), 3, 0), x) == 0
     undone = pz.select(knock_out_head(jitted, 2, 0)).at_subtrees_where(
         lambda node: type(node).__name__ == "KnockOutAttentionHeads"
@@ -252,6 +254,9 @@ class Uses(pz.nn.Layer):
         return self.use(x, thing)
 
 
+KNOWN = jnp.array(True)
+
+
 def collect(layers, x):
     found = []
     for layer in layers:
@@ -278,8 +283,8 @@ def given(make):
         (collect, lambda x, found: found.append(x) or x * 2, "edits a list"),
         (collect_in_object, lambda x, box: setattr(box, "last", x), "stores a traced"),
         (
-            given(lambda: np.ones(2)),
-            lambda x, m: x if m.all() else -x,
+            given(lambda: KNOWN),
+            lambda x, m: x if m else -x,
             "needs the value",
         ),
         (given(itertools.count), lambda x, counter: x * next(counter), "hidden"),
@@ -288,7 +293,6 @@ def given(make):
             lambda x, seen: seen.add(len(seen)) or len(seen),
             "changes an object",
         ),
-        (given(lambda: np.int64(2**40)), lambda x, big: x * bool(big), "does not fit"),
         (
             lambda layers, x: [layer(x, None).y for layer in layers],
             lambda x, _: types.SimpleNamespace(y=x * 2),
@@ -371,7 +375,7 @@ def test_decoding_compiles_each_shape_once():
     with compiles() as seen:
         for _ in range(4):
             jitted(token)
-    assert seen.count == 4
+    assert seen.count == 3
 
 
 @pytest.mark.parametrize("transform", [jax.jit, jax.vmap, jax.jacrev])
@@ -464,3 +468,45 @@ def test_intermediates_are_freed_after_their_last_use():
     plan = Plan(1, (), [Step(double, [register]) for register in range(12)], [12])
     assert_same(plan.run([x]), (x * 2**12,))
     assert max(live) == 2
+
+
+def test_numpy_values_stay_numpy_between_regions():
+    def use(x, shape):
+        assert isinstance(shape, np.ndarray)
+        return x.reshape(shape), np.prod(shape)
+
+    def run(layers, x):
+        for layer in layers:
+            y, size = layer(x, np.array([2, 2]))
+            x = y.reshape(size) * 2
+        return x
+
+    jitted = pj.Jitted(Loop([Uses(use), Uses(use)], run))
+    with pj.watch() as log:
+        check(jitted, ones())
+    assert "fuse" not in [event.kind for event in log.events]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Apply(lambda x, *_: pz.nx.wrap(x.data_array.cumsum(0), "a", "b")),
+        lambda: pz.nn.StochasticDropout(drop_rate=0.5),
+        pz.nn.Identity,
+        save_intermediates.SaveIntermediate,
+    ],
+)
+def test_the_order_of_axes_is_changed_only_where_it_cannot_show(make):
+    def run(wrap):
+        weights = pz.ParameterValue("w", pz.nx.wrap(jnp.eye(3), "b", "c"))
+        linear = pz.nn.Linear(weights, ("b",), ("c",))
+        swap = [linear, pz.nn.RenameAxes(old="c", new="b")]
+        groups = [pz.nn.Sequential([make(), *swap]) for _ in range(3)]
+        model = pz.nn.Sequential(groups)
+        stream = pz.RandomStream.from_base_key(jax.random.key(0))
+        x = pz.nx.wrap(jnp.arange(9.0).reshape(3, 3), "b", "a")
+        result = wrap(model)(x, random_stream=stream)
+        assert list(result.named_axes) == ["a", "b"]
+        return result, values(model)
+
+    assert_same(run(pj.Jitted), run(lambda model: model))

@@ -447,3 +447,17 @@ def test_a_stale_program_with_effects_is_never_started():
         jitted(jnp.array(1))
         jax.effects_barrier()
     assert seen == [1] * 6 + [2]
+
+
+def test_subclasses_and_factories(monkeypatch):
+    partial = jax.tree_util.Partial(steer)
+    change = functools.partial(monkeypatch.setitem, globals(), "SCALE", 3.0)
+    assert_follows(pj.Jitted(lambda x: partial(x)), change)
+
+    masked = np.ma.array([1, 2], mask=[False, False])
+    jitted = pj.Jitted(lambda x: x * int(masked.sum()))
+    assert_follows(jitted, lambda: masked.__setitem__(0, np.ma.masked))
+
+    for factory in (int, float):
+        table = collections.defaultdict(factory)
+        check(pj.Jitted(Apply(lambda x, _, t: t.copy()["k"], None, table)), ones())

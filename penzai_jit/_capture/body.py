@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from . import nodes
-from .flatten import Flattener
+from .flatten import BadLeafError, Flattener, Mode
 from .internals import RAW_VALUE
 from .keys import NAMED, Spec, intern
 from .snapshot import Callbacks, Snapshot
@@ -26,11 +26,18 @@ def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]
     return lambda _: ()
 
 
+def _nested_variable_error(path: str) -> Exception:
+    return TypeError(
+        f"The variable at {path} holds another variable or an effect in its value.\n"
+        "Make each of them a field of a layer."
+    )
+
+
 class _Recorder(Flattener):
     """Flattens a body and notes each place where it could change."""
 
-    def __init__(self, abstract: bool) -> None:
-        super().__init__(abstract=abstract)
+    def __init__(self, mode: Mode) -> None:
+        super().__init__(mode=mode)
         self.watch = Watch()
         self.sources: dict[type[Source], Source] = {}
 
@@ -72,8 +79,10 @@ class _Recorder(Flattener):
         return super().variable(var)
 
     def value(self, var: Any, value: Any) -> Spec:
-        flat = Flattener(abstract=self._abstract)
+        flat = Flattener(mode=self.mode)
         spec = flat.value(var, value)
+        if flat.variables:
+            raise BadLeafError(var, _nested_variable_error)
         return self._take(source_for(var, spec), var, spec, flat)
 
     def _take(
@@ -96,9 +105,11 @@ class Body:
         key: The body's spec and that of its `regions` option, interned.
         labels: The labels in the body, interned.
         label_pattern: Only which of the labels are equal, interned.
+        is_transient: Whether it serves one call only, as a region's does, and any that
+            holds tracers or V1 effects.
     """
 
-    def __init__(self, tree: Any, regions: Any, flat: _Recorder) -> None:
+    def __init__(self, tree: Any, regions: Any, flat: Flattener) -> None:
         self.tree = tree
         self.regions = regions
         self.spec = flat.tree(tree)
@@ -106,6 +117,7 @@ class Body:
         self.key = intern((self.spec, flat.static(regions)))
         self.statics = flat.statics
         self.variables = flat.variables
+        self.effects = flat.effects
         self.variable_indices = flat.indices
         self.classes = [kind.cls for kind in flat.kinds]
         self.label_list = flat.labels
@@ -117,6 +129,11 @@ class Body:
         self.snapshot: Snapshot | None = None
         self._last_arguments: tuple[list[Any], Snapshot | None] = ([], None)
 
+        self.is_transient = True
+        if isinstance(flat, _Recorder):
+            self._prepare_for_reuse(flat)
+
+    def _prepare_for_reuse(self, flat: _Recorder) -> None:
         self._watch = flat.watch
         self._sources = list(flat.sources.values())
         read = [position for source in self._sources for position in source.positions]
@@ -124,14 +141,16 @@ class Body:
         self._fixed = [flat.arrays[position] for position in fixed]
         pool = fixed + read
         self._in_order = picker(sorted(range(len(pool)), key=pool.__getitem__))
-        self.holds_tracers = any(isinstance(x, jax.core.Tracer) for x in self._fixed)
+        self.is_transient = bool(self.effects) or any(
+            isinstance(x, jax.core.Tracer) for x in self._fixed
+        )
 
     @classmethod
     def capture(
-        cls, tree: Any, regions: Any, abstract: bool = False
+        cls, tree: Any, regions: Any, mode: Mode
     ) -> tuple["Body", tuple[Any, ...]]:
         """A new capture of `tree`, and its arrays."""
-        flat = _Recorder(abstract)
+        flat = Flattener(mode=mode) if mode is Mode.REGION else _Recorder(mode)
         return cls(tree, regions, flat), tuple(flat.arrays)
 
     def arrays(self) -> tuple[Any, ...] | None:

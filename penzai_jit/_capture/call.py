@@ -3,12 +3,12 @@
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from . import paths
+from . import effects, paths
 from .body import Body
 from .context import Context, current_context
-from .flatten import BadLeafError, Flattener
+from .flatten import BadLeafError, Flattener, Mode
 from .keys import Key, Spec
-from .snapshot import Callbacks, Snapshot
+from .snapshot import Callbacks, Snapshot, Source
 
 ROOT = ".body"
 
@@ -63,14 +63,12 @@ class Call:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         extra_key: Hashable,
-        abstract: bool = False,
+        mode: Mode = Mode.CALL,
     ) -> None:
         self.body, self.args, self.kwargs = body, args, kwargs
         self.extra_key = extra_key
         self.context = current_context()
-        flat = self.flat = Flattener(
-            body.variable_indices, len(body.variables), abstract
-        )
+        flat = self.flat = Flattener(body.variable_indices, len(body.variables), mode)
         values = (*args, *kwargs.values()) if kwargs else args
         self.arguments = (len(args), tuple(kwargs), tuple(map(flat.tree, values)))
         self.arrays = (*body_arrays, *flat.arrays)
@@ -94,8 +92,8 @@ class Call:
         last, first = self.last_snapshot, self.body_snapshot
         return [first] if last is first else [last, first]
 
-    def may_read_labels(self) -> bool:
-        return self.body_snapshot.may_read_labels or self.last_snapshot.may_read_labels
+    def runs_user_code(self) -> bool:
+        return self.body_snapshot.runs_user_code or self.last_snapshot.runs_user_code
 
     def signature(self, with_labels: bool) -> Signature:
         """With the labels themselves, or with only the pattern of which are equal."""
@@ -118,6 +116,15 @@ class Call:
             self.extra_key,
         )
 
+    def describe(self, snapshot: Snapshot, source: Source, path: str) -> str:
+        """Words for a source of one of our snapshots, if the body is at `path`."""
+        if isinstance(source, str):
+            return source
+        roots = [(path, self.body.spec), ("regions", self.body.key.value[1])]
+        if snapshot is not self.body_snapshot:
+            roots = self.signature(with_labels=True).argument_roots()
+        return f"the static value at {paths.static_paths(roots)[source]}"
+
     def variables(self) -> list[Any]:
         return self.body.variables + self.flat.variables
 
@@ -139,7 +146,8 @@ def capture(
     path: str = ROOT,
     *,
     known: Body | None = None,
-    abstract: bool = False,
+    mode: Mode = Mode.CALL,
+    effect_mode: str = "carry",
 ) -> Call:
     """Captures a call of `tree`, reusing the `known` capture if that is current."""
     try:
@@ -147,8 +155,13 @@ def capture(
         arrays = body.arrays() if body and body.is_current() else None
         if body is None or arrays is None:
             check_callable(tree, path)
-            body, arrays = Body.capture(tree, regions, abstract)
-        return Call(body, arrays, args, kwargs, extra_key, abstract)
+            body, arrays = Body.capture(tree, regions, mode)
+        call = Call(body, arrays, args, kwargs, extra_key, mode)
     except BadLeafError as bad:
         place = paths.path_to(bad.leaf, paths.call_roots(path, tree, args, kwargs))
         raise bad.explain(place) from None
+    if body.effects or call.flat.effects:
+        roots = paths.call_roots(path, tree, args, kwargs)
+        impls = body.effects + call.flat.effects
+        effects.check(impls, effect_mode, lambda: paths.descend_all(roots))
+    return call

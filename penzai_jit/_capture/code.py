@@ -15,8 +15,8 @@ from typing import Any
 _KNOWN_LIBRARIES = frozenset(
     {"equinox", "jax", "jaxlib", "numpy", "penzai", "penzai_jit", "treescope"}
 )
-# None of these computes anything from a variable's label or a group's name.
-_LABEL_BLIND = _KNOWN_LIBRARIES | sys.stdlib_module_names | {"ml_dtypes"}
+# None of these computes from a label, a group's name or the order of named axes.
+_STOCK = _KNOWN_LIBRARIES | sys.stdlib_module_names | {"ml_dtypes"}
 _STDLIB = os.path.join(os.path.realpath(sysconfig.get_path("stdlib")), "")
 
 
@@ -56,8 +56,8 @@ def _is_user(name: Any, file: str | None) -> bool:
     return not installed and not os.path.realpath(file).startswith(_STDLIB)
 
 
-def is_label_blind(module_name: Any) -> bool:
-    return package_of(module_name) in _LABEL_BLIND
+def is_stock(module_name: Any) -> bool:
+    return package_of(module_name) in _STOCK
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,3 +133,9 @@ def is_filled(cell: types.CellType) -> bool:
     except ValueError:
         return False
     return True
+
+
+def cell_contents(function: Any) -> list[Any]:
+    return [
+        cell.cell_contents for cell in function.__closure__ or () if is_filled(cell)
+    ]

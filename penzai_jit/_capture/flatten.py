@@ -1,7 +1,7 @@
 """From a tree to its spec and its leaves, and back."""
 
 import collections
-import sys
+import enum
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from penzai import pz
 from penzai.core import variables as pz_variables
 
-from . import nodes
+from . import effects, nodes
 from .internals import aval_of
 from .keys import (
     ALIAS,
@@ -27,7 +27,7 @@ from .keys import (
     atom,
     float_value,
 )
-from .variables import Variable, split_variable
+from .variables import Variable, VariableKind, split_variable
 
 JAX_ARRAYS = (jax.Array, jax.core.Tracer, jax.Ref)
 
@@ -39,6 +39,13 @@ _INT = frozenset({int})
 
 # `isinstance(x, jax.Array)` goes through a metaclass, so its answers are remembered.
 _array_types: set[type] = set()
+
+
+class Mode(enum.Enum):
+    CALL = "JAX and NumPy arrays"
+    ABSTRACT = "those, and each `jax.ShapeDtypeStruct`"
+    # The user drew no boundary at a region, so what was NumPy must stay NumPy.
+    REGION = "only JAX arrays"
 
 
 class BadLeafError(Exception):
@@ -74,42 +81,31 @@ def from_numpy(value: Any) -> np.ndarray:
     return copy
 
 
-def _refuse_effect(leaf: Any) -> None:
-    effects = sys.modules.get("penzai.deprecated.v1.data_effects.effect_base")
-    if effects is not None and isinstance(leaf, effects.EffectRuntimeImpl):
-        raise BadLeafError(
-            leaf,
-            lambda path: TypeError(
-                f"The effect at {path} has its handler outside this Jitted.\n"
-                "Wrap the handler as well."
-            ),
-        )
-
-
 class Flattener:
     """Walks trees, returning a spec for each and collecting their leaves in order.
 
     Args:
         known: Variables that an earlier walk has numbered, from id to index.
         first_index: The index to give the first new variable.
-        abstract: Whether a `jax.ShapeDtypeStruct` stands for an array.
+        mode: What counts as an array.
     """
 
     def __init__(
         self,
         known: dict[int, int] | None = None,
         first_index: int = 0,
-        abstract: bool = False,
+        mode: Mode = Mode.CALL,
     ) -> None:
         self.arrays: list[Any] = []
         self.statics: list[Any] = []
         self.labels: list[Any] = []
         self.variables: list[Any] = []
+        self.effects: list[Any] = []
         self.indices: dict[int, int] = {}
         self.kinds: dict[nodes.Kind, None] = {}
         self._known = known or self.indices
         self._first_index = first_index
-        self._abstract = abstract
+        self.mode = mode
 
     def tree(self, tree: Any) -> Spec:
         cls = type(tree)
@@ -120,22 +116,20 @@ class Flattener:
             if spec := self.named_array(tree):
                 return spec
         if parts := nodes.split(tree):
-            return self.node(tree, parts)
+            return self.effect(tree) if parts[0].is_effect else self.node(tree, parts)
         if spec := atom(tree):
             return spec
         if isinstance(tree, Variable):
-            index = self._known.get(id(tree), self.indices.get(id(tree)))
-            return self.variable(tree) if index is None else (ALIAS, index)
+            return self._alias(tree) or self.variable(tree)
         if isinstance(tree, JAX_ARRAYS):
             _array_types.add(cls)
             return self.tree(tree)
-        if is_numpy(tree):
+        if self.mode is not Mode.REGION and is_numpy(tree):
             return self.numpy(tree)
-        if self._abstract and cls is jax.ShapeDtypeStruct:
+        if self.mode is Mode.ABSTRACT and cls is jax.ShapeDtypeStruct:
             self.arrays.append(tree)
             return (ARRAY, jax.typeof(tree))
-        _refuse_effect(tree)
-        return self.static(tree)
+        return self.effect(tree) if nodes.is_effect_type(cls) else self.static(tree)
 
     def static(self, value: Any) -> Spec:
         if spec := atom(value):
@@ -162,9 +156,9 @@ class Flattener:
         if type(data) in _array_types or isinstance(data, JAX_ARRAYS):
             self.arrays.append(data)
             aval = aval_of(data)
-        elif self._abstract and type(data) is jax.ShapeDtypeStruct:
+        elif self.mode is Mode.ABSTRACT and type(data) is jax.ShapeDtypeStruct:
             aval = self.tree(data)[1]
-        elif is_numpy(data):
+        elif self.mode is not Mode.REGION and is_numpy(data):
             aval = self.numpy(data)[1]
         else:
             return None
@@ -179,12 +173,33 @@ class Flattener:
         meta_specs = self._meta(kind, meta) if meta else ()
         return (NODE, kind, meta_specs, tuple([self.tree(c) for c in children]))
 
-    def variable(self, var: Any) -> Spec:
-        kind, meta, value = split_variable(var)
-        self.indices[id(var)] = self._first_index + len(self.variables)
+    def _alias(self, owner: Any) -> Spec | None:
+        index = self._known.get(id(owner), self.indices.get(id(owner)))
+        return None if index is None else (ALIAS, index)
+
+    def _number(self, var: Any, owner: Any, kind: VariableKind) -> None:
+        self.indices[id(owner)] = self._first_index + len(self.variables)
         self.variables.append(var)
         self.kinds[kind] = None
+
+    def variable(self, var: Any) -> Spec:
+        kind, meta, value = split_variable(var)
+        self._number(var, var, kind)
         return (VARIABLE, kind, self._meta(kind, meta), (self.value(var, value),))
+
+    def effect(self, impl: Any) -> Spec:
+        """The caller decides afterwards whether those in `effects` may cross."""
+        self.effects.append(impl)
+        kind = effects.kind_of(impl)
+        if kind is None:
+            parts = nodes.split(impl)
+            return self.node(impl, parts) if parts else self.static(impl)
+        owner = kind.owner(impl) if kind.owner else impl
+        if alias := self._alias(owner):
+            return alias
+        self._number(impl, owner, kind)
+        meta = self._meta(kind, [impl.handler_id()] if kind.static_steps else [])
+        return (VARIABLE, kind, meta, (Flattener.value(self, impl, kind.read(impl)),))
 
     def value(self, var: Any, value: Any) -> Spec:
         try:

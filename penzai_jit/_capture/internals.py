@@ -9,3 +9,10 @@ raw_value = operator.attrgetter(RAW_VALUE)
 
 # Equal to `jax.typeof(x)` and over ten times faster. It runs once per weight per call.
 aval_of = operator.attrgetter("aval")
+
+# A V1 `RandomEffectImpl` only offers `next_key`. Its stream lets a program derive the
+# keys itself, however many it turns out to need, in place of one eager call per key.
+stream_of = operator.attrgetter("_stream")
+
+# The only place where a V1 `SideOutputEffectImpl` has its tag, which reports show.
+IMPL_TAG = "_tag"

@@ -32,6 +32,7 @@ class Kind:
     mutable: bool = False
     label_at: int = -1
     """Which static value is a label that Penzai's own layers do not compute from."""
+    is_effect: bool = False
 
 
 Parts = tuple[Kind, Sequence[Any], Sequence[Any]]
@@ -74,6 +75,12 @@ METHOD = Kind(
 )
 
 _LABELLED = (variables.LabeledVariableValue, variables.AbstractVariableSlot)
+_NAMED = {
+    ("penzai.nn.grouping", "NamedGroup"),
+    ("penzai.deprecated.v1.nn.grouping", "NamedGroup"),
+    ("penzai.deprecated.v1.nn.parameters", "Parameter"),
+    ("penzai.deprecated.v1.nn.parameters", "FrozenParameter"),
+}
 _LEAF = jax.tree_util.tree_structure(0)
 
 _splitters: dict[type, Callable[[Any], Parts]] = {
@@ -100,6 +107,12 @@ def is_module_type(cls: type) -> bool:
     # until someone else has imported it.
     module = getattr(sys.modules.get("equinox"), "Module", pz.Struct)
     return issubclass(cls, (pz.Struct, module))
+
+
+def is_effect_type(cls: type) -> bool:
+    """Whether `cls` implements a V1 effect. This does not import V1."""
+    base = sys.modules.get("penzai.deprecated.v1.data_effects.effect_base")
+    return issubclass(cls, getattr(base, "EffectRuntimeImpl", ()))
 
 
 def split(node: Any) -> Parts | None:
@@ -130,7 +143,7 @@ def _field_splitter(cls: type) -> Callable[[Any], Parts]:
         and not field.metadata.get("static", False)
     ]
     label = "label" if issubclass(cls, _LABELLED) else None
-    if cls is pz.nn.NamedGroup:
+    if (cls.__module__, cls.__name__) in _NAMED:
         label = "name"
 
     @functools.cache
@@ -148,6 +161,7 @@ def _field_splitter(cls: type) -> Callable[[Any], Parts]:
             static_steps=tuple(f".{name}" for name in static),
             child_steps=tuple(f".{name}" for name in children),
             label_at=static.index(label) if label in static else -1,
+            is_effect=is_effect_type(cls),
         )
 
     @functools.cache
@@ -180,7 +194,14 @@ def _registered_kind(cls: type, steps: tuple[str, ...]) -> Kind:
         )
         return treedef.unflatten(children)
 
-    return Kind(cls, join, ("<static data>",), steps, mutable=True)
+    return Kind(
+        cls,
+        join,
+        ("<static data>",),
+        steps,
+        mutable=True,
+        is_effect=is_effect_type(cls),
+    )
 
 
 def _split_registered(node: Any) -> Parts:

@@ -48,7 +48,7 @@ Location = tuple[int, Address]
 other snapshot that has the same key."""
 
 _SEQUENCES = (list, set, collections.deque)
-_BUFFERS = (np.ndarray, np.generic, bytearray, array.array)
+_BUFFERS = (np.ndarray, bytearray, array.array)
 _PARTS: dict[type, tuple[str, ...]] = {
     complex: ("real", "imag"),
     slice: ("start", "stop", "step"),
@@ -75,6 +75,7 @@ _VALUE_PACKAGES = frozenset(
         "typing",
     ]
 )
+_NAMES_AND_SIZES = frozenset({str, int})
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
 
@@ -91,6 +92,12 @@ class Callbacks:
     code: frozenset[types.CodeType]
     sinks: frozenset[Identity]
     """Containers that only the callbacks use. Their content is ignored."""
+
+
+@functools.lru_cache(maxsize=256)
+def _axes_token(keys: tuple[Any, ...], values: tuple[Any, ...]) -> Spec:
+    """A shortcut for dicts like `{"embedding": 64}`, of which a model has hundreds."""
+    return (GROUP, dict, tuple(map(atom, keys)), tuple(map(atom, values)))
 
 
 def buffer_token(value: Any) -> Spec:
@@ -128,6 +135,8 @@ class Snapshot:
         self.by_identity: list[Any] = []
         self.hidden: list[tuple[Any, Source]] = []
         """Variables that only a global, a cell or a static object leads to."""
+        self.effects: list[tuple[Any, Source]] = []
+        """Changeable V1 effect implementations that are reached that way."""
         self.shared: dict[int, Any] = {}
         """Variables of the tree that are reached that way too, by index."""
         self.borrowed: dict[int, Location] = {}
@@ -135,7 +144,8 @@ class Snapshot:
         self.tracer_sources: list[Source] = []
         self.has_arrays = False
         self.has_opaque_state = False
-        self.may_read_labels = False
+        self.runs_user_code = False
+        """Whether there is code besides that of the libraries that we know."""
 
         self._parent = parent
         self._tree_variables = tree_variables
@@ -148,8 +158,8 @@ class Snapshot:
         for cls in classes:
             if code.is_user_class(cls):
                 self._enter(f"class {cls.__qualname__}", cls)
-            elif not code.is_label_blind(cls.__module__):
-                self.may_read_labels = True
+            elif not code.is_stock(cls.__module__):
+                self.runs_user_code = True
         for source, value in self.search.run():
             self._enter(source, value)
         self.key = intern(tuple(self.entries.items()))
@@ -190,7 +200,7 @@ class Snapshot:
             return (SAME, location)
         if depth >= MAX_DEPTH:
             return self._identity(value)
-        if token := self._value_token(value, depth + 1):
+        if cls is not dict and (token := self._value_token(value, depth + 1)):
             return token
 
         address = self._source, self._count
@@ -262,7 +272,7 @@ class Snapshot:
             return self._identity(value)
         if isinstance(value, variables.Variable):
             return self._hidden_variable(value, depth)
-        if isinstance(value, _BUFFERS):
+        if cls is np.ndarray:
             return self._buffer(value, depth)
         if isinstance(value, (enum.Enum, logging.Logger)) or cls is object:
             self._token(cls, depth)
@@ -274,6 +284,8 @@ class Snapshot:
 
     def _mapping(self, mapping: Any, depth: int) -> Spec:
         keys, values = self.watch.mapping(mapping)
+        if len(keys) < 8 and _NAMES_AND_SIZES.issuperset(map(type, keys + values)):
+            return _axes_token(keys, values)
         return (GROUP, dict, self._tokens(keys, depth), self._tokens(values, depth))
 
     def _buffer(self, value: Any, depth: int) -> Spec:
@@ -298,6 +310,8 @@ class Snapshot:
 
     def _instance(self, value: Any, depth: int) -> Spec:
         cls = value.__class__ if isinstance(value, nodes.StandIn) else type(value)
+        if nodes.is_effect_type(cls) and not _is_read_only(cls):
+            self.effects.append((value, self._source))
         is_record = (
             dataclasses.is_dataclass(cls)
             or jax.tree_util.is_tree_node(cls)
@@ -312,6 +326,14 @@ class Snapshot:
         base = next(c for c in cls.__mro__ if not _is_defined_in_python(c))
         if isinstance(value, dict):
             parts[""] = self._mapping(value, depth)
+            if isinstance(value, collections.defaultdict):
+                factory = self.watch.attribute(value, "default_factory")
+                parts[".default_factory"] = self._token(factory, depth)
+        elif isinstance(value, _BUFFERS):
+            parts[""] = self._buffer(value, depth)
+        elif base in _PARTS:
+            for name in _PARTS[base]:
+                parts[f".{name}"] = self._token(getattr(value, name), depth)
         elif isinstance(value, (*_SEQUENCES, tuple, frozenset)):
             items = self._tokens(self.watch.items(value), depth)
             parts[""] = (GROUP, base, None, items)
@@ -348,19 +370,17 @@ class Snapshot:
     def _class(self, cls: type) -> Spec:
         if code.is_user_class(cls):
             self.search.add(cls)
-            self.may_read_labels = True
-        elif not code.is_label_blind(cls.__module__):
-            self.may_read_labels = True
+            self.runs_user_code = True
+        elif not code.is_stock(cls.__module__):
+            self.runs_user_code = True
         return self._identity(cls)
 
     def _function(self, function: Any, depth: int) -> Spec:
         if not code.is_user_namespace(function.__globals__):
-            if not code.is_label_blind(function.__globals__.get("__name__")):
-                self.may_read_labels = True
-            cells = [cell for _, cell in code.closure_of(function)]
-            contents = [cell.cell_contents for cell in cells if code.is_filled(cell)]
-            return self._wrapper(function, contents, depth)
-        self.may_read_labels = True
+            if not code.is_stock(function.__globals__.get("__name__")):
+                self.runs_user_code = True
+            return self._wrapper(function, code.cell_contents(function), depth)
+        self.runs_user_code = True
         self.search.add(function)
         return self._identity(function)
 
@@ -373,6 +393,10 @@ class Snapshot:
             or isinstance(item, variables.Variable)
         ]
         return (GROUP, self._identity(wrapper), None, self._tokens(wrapped, depth))
+
+
+def _is_read_only(impl_type: Any) -> bool:
+    return impl_type.effect_protocol().__name__ == "SideInputEffect"
 
 
 def _is_defined_in_python(cls: type) -> bool:

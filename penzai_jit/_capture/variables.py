@@ -14,15 +14,28 @@ from .internals import RAW_VALUE, raw_value
 from .nodes import Kind
 
 Variable = pz_variables.AbstractVariable
+Update = tuple[int, Any]
+"""A time, by which the updates of a call are put in order, and a value."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class VariableKind(Kind):
-    """The kind of an object whose one child may be replaced by a call."""
+    """The kind of an object that a call may change: a variable or a V1 effect.
+
+    Attributes:
+        read: Gives its value, which is its one child.
+        write: Applies an update to it.
+        is_state: Whether `donate_state` may donate its value.
+        updates: Gives the updates that a traced copy has collected. By default there
+            is one, the copy's value, if that has changed.
+        owner: Gives the object that holds its state, if several can share one.
+    """
 
     read: Callable[[Any], Any]
     write: Callable[[Any, Any], None]
     is_state: bool
+    updates: Callable[[Any], Sequence[Update]] | None = None
+    owner: Callable[[Any], Any] | None = None
 
 
 def is_standard(var: Any) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 from .. import _config
 from .._capture.call import Call, capture
+from .._capture.flatten import Mode
 from .._wrapper import Wrapper
 
 
@@ -33,5 +34,6 @@ def capture_request(
         args,
         dict(kwargs or {}),
         _config.current().extra_key,
-        abstract=abstract,
+        mode=Mode.ABSTRACT if abstract else Mode.CALL,
+        effect_mode=layer.effects,
     )

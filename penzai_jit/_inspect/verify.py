@@ -93,16 +93,19 @@ def _compare(call: Call, rtol: float | None, atol: float | None) -> Verification
         trace = trace_for(call)
         outputs = trace.run(call)
     result, writes = trace.results.build(call, outputs)
-    written = {id(var): value for _, var, value in writes}
 
     sandbox = Sandbox(call, call.arrays)
     with _config.config(enabled=False, post_hook=None):
         pairs = [("result", result, sandbox.run())]
     for var, value in zip(call.variables(), sandbox.values, strict=True):
-        if id(var) in written or value.was_written():
-            ours = written.get(id(var), value.first())
-            name = f"variable {getattr(var, 'label', '')!r}"
-            pairs.append((name, ours, value.kind.read(value.var)))
+        ours = [update for _, written, update in writes if written is var]
+        eager = [update for _, update in value.updates()]
+        name = f"variable {getattr(var, 'label', type(var).__name__)!r}"
+        if value.kind.updates:
+            pairs.append((name, ours, eager))
+        elif ours or eager:
+            unchanged = [value.first()]
+            pairs.append((name, (ours or unchanged)[0], (eager or unchanged)[0]))
 
     errors = [
         error

@@ -7,9 +7,8 @@ from typing import Any
 import jax
 from penzai.core import variables as pz_variables
 
-from .._capture import paths
+from .._capture import effects, paths
 from .._capture.call import Call
-from .._capture.snapshot import Source
 
 TRACER_ERRORS = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
@@ -59,12 +58,20 @@ def annotate(error: Exception, roots: Sequence[paths.Root]) -> None:
     setattr(error, _MARK, path)
 
 
-def hidden_write(call: Call, var: Any, source: Source, path: str) -> HiddenWriteError:
-    if isinstance(source, int):
-        in_body = any(var is found for found, _ in call.body_snapshot.hidden)
-        body_roots = [(path, call.body.spec), ("regions", call.body.key.value[1])]
-        roots = body_roots if in_body else call.signature(True).argument_roots()
-        source = f"the static value at {paths.static_paths(roots)[source]}"
+def check_hidden_effects(call: Call, path: str) -> None:
+    found = [
+        (call.describe(snapshot, source, path), impl)
+        for snapshot in call.snapshots()
+        for impl, source in snapshot.effects
+    ]
+    if found:
+        raise effects.boundary_error(
+            found,
+            "Make the layer that has the effect the body or an argument of Jitted.",
+        )
+
+
+def hidden_write(var: Any, source: str, path: str) -> HiddenWriteError:
     label = getattr(var, "label", None) or var.get_slot()
     return HiddenWriteError(
         f"The layer at {path} wrote the variable {label!r}, which it reaches only "

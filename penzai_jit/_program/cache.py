@@ -49,7 +49,7 @@ _counts = _Counts()
 
 def _lookup(call: Call) -> Trace | None:
     found = None
-    if not call.may_read_labels():
+    if not call.runs_user_code():
         found = _traces.get(call.signature(with_labels=False))
     if found is None:
         found = _traces.get(call.signature(with_labels=True))
@@ -111,7 +111,7 @@ def add(call: Call, trace: Trace, statics_before: Key) -> None:
     _counts.misses += 1
     if not trace.is_reusable:
         return
-    with_labels = call.may_read_labels() or bool(trace.results.labels)
+    with_labels = call.runs_user_code() or bool(trace.results.labels)
     signature = call.signature(with_labels)
     if trace.side_effects:
         _follow_side_effects(trace, statics_before, signature.body_statics)

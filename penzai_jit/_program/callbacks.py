@@ -4,45 +4,30 @@ import collections
 import dataclasses
 import functools
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-from jax.extend import core as jex_core
 
 from .._capture import code
 from .._capture.keys import Identity
 from .._capture.snapshot import Callbacks
+from .graph import Graph
 
 _CONTAINERS = (list, dict, set, collections.deque)
 _MAX_WRAPPERS = 6
 
 
-def _callback_params(eqns: Sequence[Any], seen: set[int]) -> Iterator[Any]:
-    for eqn in eqns:
-        if "callback" in eqn.params:
-            yield eqn.params["callback"]
-        for jaxpr in jex_core.jaxprs_in_params(eqn.params):
-            if id(jaxpr) not in seen:
-                seen.add(id(jaxpr))
-                yield from _callback_params(jaxpr.eqns, seen)
-
-
-def _cell_contents(function: Any) -> list[Any]:
-    cells = [cell for _, cell in code.closure_of(function)]
-    return [cell.cell_contents for cell in cells if code.is_filled(cell)]
-
-
 class HostCode:
-    """The user's code among the callbacks of some equations."""
+    """The user's code among the callbacks of a graph."""
 
-    def __init__(self, eqns: Sequence[Any]) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.found = False
         self._code: set[types.CodeType] = set()
         self._sinks: list[Any] = []
         self._owners: list[Any] = []
-        for callback in _callback_params(eqns, set()):
-            self.found = True
-            self._unwrap(callback, 0)
+        for eqn in graph.all_eqns():
+            if "callback" in eqn.params:
+                self.found = True
+                self._unwrap(eqn.params["callback"], 0)
 
     def _unwrap(self, item: Any, depth: int) -> None:
         inner: Sequence[Any] = ()
@@ -51,9 +36,9 @@ class HostCode:
         if isinstance(item, types.FunctionType):
             if code.is_user_namespace(item.__globals__):
                 self._code.add(item.__code__)
-                self._owners += _cell_contents(item)
+                self._owners += code.cell_contents(item)
             else:
-                inner = _cell_contents(item)
+                inner = code.cell_contents(item)
         elif isinstance(item, types.BuiltinMethodType):
             if isinstance(item.__self__, _CONTAINERS):
                 self._sinks.append(item.__self__)

@@ -40,8 +40,8 @@ class Job:
         """`jax.jit` finds the outcome in its own cache when the step is run."""
         size = self.executable.fingerprint.size
         reason = f"a new program of {size} operations"
-        if self.executable.takes_floats:
-            reason = "a float changed, so floats are now inputs of this program"
+        if self.executable.lifted != "none":
+            reason = "a constant changed, so constants are now inputs of this program"
         if len(self.paths) > 1:
             reason += f", used in {len(self.paths)} places"
         with _events.compiling(self.paths[0], reason):

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from .._events import PROGRAM_PREFIX
-from . import floats
+from . import scalars
 from .fingerprint import Fingerprint
 from .graph import Graph
 
@@ -26,8 +26,7 @@ class Executable:
     """A graph under `jax.jit`, which compiles it once per placement of its inputs.
 
     Attributes:
-        function: Takes the inputs in the order `order`, then the packed floats if
-            `takes_floats`.
+        function: Takes the inputs in the order `order`, then the packed constants.
         compiled: What was compiled ahead of a run, by context and placement.
     """
 
@@ -36,21 +35,21 @@ class Executable:
         graph: Graph,
         mark: Fingerprint,
         donated: Sequence[int],
-        takes_floats: bool,
+        lifted: scalars.Lifted,
     ) -> None:
         count = len(graph.invars)
         self.order = [*donated, *(i for i in range(count) if i not in donated)]
         self.fingerprint = mark
-        self.takes_floats = takes_floats
+        self.lifted = lifted
         self.out_avals = [var.aval for var in graph.outvars]
         self.compiled: dict[Hashable, Any] = {}
         graph = graph._replace(invars=[graph.invars[i] for i in self.order])
 
         def program(*args: Any) -> list[Any]:
-            if not takes_floats:
+            if lifted == "none":
                 return graph.evaluate(*args)
-            constants = floats.unpack(mark.constants, args[count:])
-            return floats.evaluate(graph, args[:count], iter(constants))
+            constants = scalars.unpack(mark.constants, lifted, args[count:])
+            return scalars.evaluate(graph, args[:count], iter(constants))
 
         self.function = jit("program", program, len(donated))
 
@@ -67,26 +66,31 @@ _lock = threading.Lock()
 def executable_for(
     graph: Graph, mark: Fingerprint, donated: tuple[int, ...]
 ) -> tuple[Executable, list[np.ndarray]]:
-    """The executable of a graph, and the packed floats that it must be given.
+    """The executable of a graph, and the packed constants that it must be given.
 
-    The first graph of a shape keeps its floats as constants, which XLA can fold. All
-    later ones with other floats share a second executable that takes them as inputs.
+    The first graph of a shape keeps its scalars as constants, which XLA can fold. Later
+    ones with other floats share an executable that takes floats as inputs, and those
+    with other integers share one that takes every scalar.
     """
     with _lock:
-        first = _shared.get((mark.shape, donated, False))
-        takes_floats = (
-            first is not None and first.fingerprint.constants != mark.constants
-        )
-        key = (mark.shape, donated, takes_floats)
+        first = _shared.get((mark.shape, donated, "none", None))
+        lifted: scalars.Lifted = "none"
+        integers = None
+        if first is not None and first.fingerprint.constants != mark.constants:
+            integers = tuple(scalars.integers(mark.constants))
+            lifted = "floats"
+            if integers != tuple(scalars.integers(first.fingerprint.constants)):
+                lifted, integers = "all", None
+        key = (mark.shape, donated, lifted, integers)
         found = _shared.get(key)
         if found is None:
-            found = _shared[key] = Executable(graph, mark, donated, takes_floats)
+            found = _shared[key] = Executable(graph, mark, donated, lifted)
         for used in filter(None, (first, found)):
             _recent[used] = None
             _recent.move_to_end(used)
         while len(_recent) > MAX_RECENT:
             _recent.popitem(last=False)
-    return found, floats.pack(mark.constants) if takes_floats else []
+    return found, scalars.pack(mark.constants, lifted)
 
 
 def count() -> int:

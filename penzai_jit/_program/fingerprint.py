@@ -14,7 +14,7 @@ from jax.extend import core as jex_core
 from .._capture import code
 from .._capture.keys import Identity, Key, atom, intern
 from .._capture.snapshot import buffer_token
-from . import floats
+from . import scalars
 from .graph import Graph, is_jaxpr
 
 # A compiled program only ever runs forward. Transformations use the trace it came from,
@@ -34,14 +34,14 @@ class Fingerprint:
     """Two graphs compute the same thing if `shape` and `constants` are both equal.
 
     Attributes:
-        shape: Everything but the float scalars that could be made inputs.
+        shape: Everything but the scalar constants that could be made inputs.
         constants: Those scalars.
         size: The number of equations, inner ones included.
         places_data: Whether the graph itself says where results go.
     """
 
     shape: Key
-    constants: tuple[floats.Constant, ...]
+    constants: tuple[scalars.Constant, ...]
     size: int
     places_data: bool
 
@@ -58,21 +58,21 @@ def _inner_fingerprint(jaxpr: Any) -> Fingerprint:
 
 def fingerprint(graph: Graph) -> Fingerprint:
     numbers = {var: number for number, var in enumerate(graph.invars)}
-    constants: list[floats.Constant] = []
+    constants: list[scalars.Constant] = []
     size, places_data = len(graph.eqns), False
 
     def operand(item: Any) -> Hashable:
         if not isinstance(item, jex_core.Literal):
             return numbers[item]
-        if floats.is_liftable(item):
-            constants.append(floats.constant_of(item))
+        if scalars.is_liftable(item):
+            constants.append(scalars.constant_of(item))
             return item.aval
         return item.aval, _value(item.val)
 
     lines: list[Hashable] = [tuple([var.aval for var in graph.invars])]
     for eqn in graph.eqns:
         operands = tuple(map(operand, eqn.invars))
-        lifted = floats.inner_jaxprs(eqn)
+        lifted = scalars.inner_jaxprs(eqn)
         for jaxpr in lifted:
             constants += _inner_fingerprint(jaxpr).constants
         for inner in map(_inner_fingerprint, jex_core.jaxprs_in_params(eqn.params)):
@@ -133,10 +133,8 @@ def _callable(function: Any, depth: int) -> Hashable:
         is_plain = all(map(atom, [*function.args, *function.keywords.values()]))
         return _value(parts, depth=depth) if is_plain else Identity(function)
     if cls is types.FunctionType:
-        cells = [cell for _, cell in code.closure_of(function)]
-        in_jax = code.package_of(function.__globals__.get("__name__")) == "jax"
-        if in_jax and all(map(code.is_filled, cells)):
-            contents = [cell.cell_contents for cell in cells]
+        if code.package_of(function.__globals__.get("__name__")) == "jax":
+            contents = code.cell_contents(function)
             contents = [list(c.items()) if type(c) is dict else c for c in contents]
             parts = [contents, function.__defaults__]
             return Identity(function.__code__), _value(parts, depth=depth)

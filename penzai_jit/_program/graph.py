@@ -1,6 +1,6 @@
 """A jaxpr without constants: the form in which traces are kept and cut."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -46,18 +46,16 @@ class Graph(NamedTuple):
                 live.update(variables_in(eqn.invars))
         return self._replace(eqns=kept[::-1])
 
-    def is_pure_and_finite(self) -> bool:
-        """Whether it has no effect and no loop whose length depends on its inputs."""
+    def all_eqns(self) -> Iterator[Any]:
+        """Its equations and those of inner jaxprs, each jaxpr once."""
         pending, seen = list(self.eqns), set()
         while pending:
             eqn = pending.pop()
-            if eqn.effects or eqn.primitive.name in ("while", "ffi_call"):
-                return False
+            yield eqn
             for jaxpr in jex_core.jaxprs_in_params(eqn.params):
                 if id(jaxpr) not in seen:
                     seen.add(id(jaxpr))
                     pending += jaxpr.eqns
-        return True
 
     def evaluate(self, *args: Any) -> list[Any]:
         jaxpr = jex_core.Jaxpr(

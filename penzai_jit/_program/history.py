@@ -73,7 +73,7 @@ def cause_of(call: Call, path: str) -> Cause:
     for old, callbacks, streak in reversed(known):
         if callbacks != call.body_snapshot.callbacks:
             call.snapshot(callbacks)
-        signature = call.signature(with_labels=call.may_read_labels())
+        signature = call.signature(with_labels=call.runs_user_code())
         changes = diff.changes(old, signature, path)
         if best is None or len(changes) < len(best[0]):
             best = changes, streak
@@ -94,7 +94,7 @@ def cause_of(call: Call, path: str) -> Cause:
 
 def remember(call: Call, streak: Streak) -> None:
     call.context.note_settings()
-    signature = call.signature(with_labels=call.may_read_labels())
+    signature = call.signature(with_labels=call.runs_user_code())
     family = _family(call.body.tree)
     with _lock:
         entries = _families.setdefault(

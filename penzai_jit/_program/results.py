@@ -37,7 +37,7 @@ class _ResultFlattener(Flattener):
     def __init__(self, call: Call, sandbox: Sandbox) -> None:
         known = {id(value.var): index for index, value in enumerate(sandbox.values)}
         known |= {id(var): index for index, var in enumerate(call.variables())}
-        super().__init__(known, len(sandbox.values))
+        super().__init__(known, len(sandbox.values), call.flat.mode)
         self._snapshot = call.last_snapshot
 
     def variable(self, var: Any) -> Spec:
@@ -59,7 +59,7 @@ class Results:
         self.state_outputs: list[int] = []
         self.locations: list[Location] = []
         self.labels: list[Any] = []
-        self._spec: Spec = ()
+        self.spec: Spec = ()
         self._statics: list[Any] = []
         self._references: list[_Reference] = []
         self._uncopied: list[Any] | None = None
@@ -70,11 +70,14 @@ class Results:
         """Records the layout at the end of a trace, and returns the trace's outputs."""
         flat = _ResultFlattener(call, sandbox)
         positions = {id(array): position for position, array in enumerate(inputs)}
-        for index, value in enumerate(sandbox.values):
-            if not value.was_written():
-                continue
-            start = len(flat.arrays)
-            spec = flat.value(value.var, value.kind.read(value.var))
+        updates = [
+            (time, index, update)
+            for index, value in enumerate(sandbox.values)
+            for time, update in value.updates()
+        ]
+        for _, index, update in sorted(updates, key=lambda item: item[0]):
+            value, start = sandbox.values[index], len(flat.arrays)
+            spec = flat.value(value.var, update)
             self.writes.append((index, value.kind.write, spec))
             if value.kind.is_state:
                 outputs = list(range(start, len(flat.arrays)))
@@ -84,7 +87,7 @@ class Results:
                     if (output := next(fits, None)) is not None:
                         outputs.remove(output)
                         self.donations[positions[id(old)]] = output
-        self._spec = flat.tree(result)
+        self.spec = flat.tree(result)
         self._statics, self.labels = flat.statics, flat.labels
         return flat.arrays
 
@@ -120,7 +123,7 @@ class Results:
         what = source
         if isinstance(source, int):
             roots = [("a variable's new value", spec) for _, _, spec in self.writes]
-            place = paths.static_paths([*roots, ("result", self._spec)])[source]
+            place = paths.static_paths([*roots, ("result", self.spec)])[source]
             what = f"{place}, a {type(self._statics[source]).__name__},"
         return EscapedTracerError(
             f"The layer at {path} returned an array where JAX cannot find it: {what} "
@@ -139,7 +142,10 @@ class Results:
         builder = Builder(outputs, statics, self.labels, call.variables())
         variables, build = builder.variables, builder.build
         writes = [(write, variables[i], build(spec)) for i, write, spec in self.writes]
-        return build(self._spec), writes
+        return build(self.spec), writes
+
+    def has_layout_of(self, other: "Results") -> bool:
+        return (self.spec, self.writes) == (other.spec, other.writes)
 
     def deliver(self, call: Call, outputs: Sequence[Any]) -> Any:
         """Writes the variables and returns the result."""

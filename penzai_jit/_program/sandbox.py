@@ -7,10 +7,12 @@ from .._capture import nodes, variables
 from .._capture.call import Call
 from .._capture.flatten import Builder, Flattener
 from .._capture.keys import Spec
-from .._capture.snapshot import Source
+from .._capture.snapshot import Snapshot, Source
 from .._capture.watch import Watch
 from .regions import Site
 from .scope import with_stand_ins
+
+Origin = tuple[Snapshot, Source]
 
 
 class _Value:
@@ -19,7 +21,7 @@ class _Value:
     def __init__(self, var: Any, kind: variables.VariableKind) -> None:
         self.var, self.kind = var, kind
         self.flat = Flattener()
-        self._spec = self.flat.tree(kind.read(var))
+        self._spec = () if kind.updates else self.flat.tree(kind.read(var))
 
     def first(self) -> Any:
         flat = self.flat
@@ -34,6 +36,11 @@ class _Value:
             != _ids(self.flat.arrays + self.flat.statics)
         )
 
+    def updates(self) -> Sequence[variables.Update]:
+        if self.kind.updates:
+            return self.kind.updates(self.var)
+        return [(0, self.kind.read(self.var))] if self.was_written() else []
+
 
 def _ids(items: Sequence[Any]) -> list[int]:
     return list(map(id, items))
@@ -45,10 +52,13 @@ class _SandboxBuilder(Builder):
     def __init__(self, *leaves: Any) -> None:
         super().__init__(*leaves)
         self.watch = Watch()
+        self.kinds: list[variables.VariableKind] = []
         self._in_variable = False
 
     def variable(self, spec: Spec) -> Any:
-        outer, self._in_variable = self._in_variable, True
+        self.kinds.append(spec[1])
+        # A side input's value is the handler's own object, and never written back.
+        outer, self._in_variable = self._in_variable, spec[1].updates is None
         var = super().variable(spec)
         self._in_variable = outer
         return var
@@ -91,21 +101,21 @@ class Sandbox:
         self.args = arguments[:count]
         self.kwargs = dict(zip(keywords, arguments[count:], strict=True))
         self.containers = builder.watch
-        self.values = [_Value(var, variables.kind_of(var)) for var in builder.variables]
+        self.values = list(map(_Value, builder.variables, builder.kinds))
 
-        self.hidden_writes: list[tuple[Any, Source]] = []
+        self.hidden_writes: list[tuple[Any, Origin]] = []
         self._redirects: list[tuple[Any, Any]] = []
-        self._hidden: list[tuple[_Value, _Value, Source]] = []
+        self._hidden: list[tuple[_Value, _Value, Origin]] = []
         for snapshot in call.snapshots():
             for index, var in snapshot.shared.items():
                 if variables.is_standard(var):
                     self._redirects.append((var, builder.variables[index]))
                 else:
-                    self._guard(var, "a global or closure")
+                    self._guard(var, (snapshot, "a global or closure"))
             for var, source in snapshot.hidden:
-                self._guard(var, source)
+                self._guard(var, (snapshot, source))
 
-    def _guard(self, var: Any, source: Source) -> None:
+    def _guard(self, var: Any, source: Origin) -> None:
         kind, meta, _ = variables.split_variable(var)
         original = used = _Value(var, kind)
         if variables.is_standard(var):

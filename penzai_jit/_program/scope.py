@@ -16,6 +16,8 @@ from . import regions
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
+_PATH = "_region_path"
+
 
 class Scope:
     """The body that this thread is running, and what to do with its regions' calls.
@@ -34,10 +36,14 @@ class Scope:
         self.handler = handler
         self._body = body
         self._has_all_paths = False
-        self._paths = {id(regions.follow(body, s.route)): s.path for s in sites}
+        self._paths: dict[int, str] = {}
+        for site in sites:
+            _set_path(regions.follow(body, site.route), site.path)
 
     def path_of(self, layer: Any) -> str:
         """The path from the body, or "" for a layer that the body made or copied."""
+        if isinstance(layer, nodes.StandIn):
+            return _get_path(layer)
         if id(layer) not in self._paths and not self._has_all_paths:
             self._has_all_paths = True
             for path, node in nodes.descend(self._body, ""):
@@ -101,6 +107,7 @@ def _stand_in_class(cls: Any) -> type:
         "__qualname__": cls.__qualname__,
         "__class__": property(lambda _: cls),
         "__call__": _call_region,
+        "__slots__": (_PATH,),
     }
     stand_in = types.new_class(
         cls.__name__,
@@ -108,13 +115,34 @@ def _stand_in_class(cls: Any) -> type:
         exec_body=lambda body: body.update(namespace),
     )
     if not jax.tree_util.is_tree_node(stand_in):  # Equinox registers its own.
-        jax.tree_util.register_pytree_with_keys(
-            stand_in,
-            cls.tree_flatten_with_keys,
-            lambda aux, children: _as(stand_in, cls.tree_unflatten(aux, children)),
-            cls.tree_flatten,
-        )
+
+        def flatten(layer: Any) -> tuple[Any, _Static]:
+            children, data = layer.tree_flatten_with_keys()
+            return children, _Static(data, _get_path(layer))
+
+        def unflatten(static: _Static, children: Any) -> Any:
+            layer = _as(stand_in, cls.tree_unflatten(static.data, children))
+            _set_path(layer, static.path)
+            return layer
+
+        jax.tree_util.register_pytree_with_keys(stand_in, flatten, unflatten)
     return stand_in
+
+
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    """Keeps a region's path when a parent, such as a V1 handler, rebuilds the tree."""
+
+    data: Any
+    path: str = dataclasses.field(compare=False)
+
+
+def _get_path(layer: Any) -> str:
+    return getattr(layer, _PATH, "")
+
+
+def _set_path(layer: Any, path: str) -> None:
+    object.__setattr__(layer, _PATH, path)
 
 
 def _as(cls: type, layer: Any) -> Any:

@@ -49,6 +49,7 @@ class Trace:
         handler: Handler,
         name_inputs: bool,
     ) -> None:
+        blame.check_hidden_effects(call, path)
         self.results = Results()
         self.leak: str | None = None
         self.is_reusable = True
@@ -93,7 +94,7 @@ class Trace:
             )
             raise
         for var, source in sandbox.hidden_writes:
-            raise blame.hidden_write(call, var, source, path)
+            raise blame.hidden_write(var, call.describe(*source, path), path)
         if sandbox.read_stale_variable():
             self.is_reusable = False
         if not sandbox.containers.holds():
@@ -115,7 +116,7 @@ class Trace:
             () if old is new else (s for s in old | new if old.get(s) != new.get(s))
         )
 
-        host = HostCode(graph.eqns)
+        host = HostCode(graph)
         if host.found:
             call.snapshot(host.callbacks())
             traced = set().union(*(s.search.attributes for s in call.snapshots()))
@@ -160,9 +161,13 @@ class Trace:
 
     @functools.cached_property
     def is_harmless(self) -> bool:
-        """Whether running it by mistake would only waste some time."""
-        return (
-            not self.callbacks and not self.borrowed and self.graph.is_pure_and_finite()
+        """Whether running it by mistake would only waste some time.
+
+        A `while` loop might not end, and a foreign call might do anything.
+        """
+        return not (self.callbacks or self.borrowed) and not any(
+            eqn.effects or eqn.primitive.name in ("while", "ffi_call")
+            for eqn in self.graph.all_eqns()
         )
 
     def run(self, call: Call, donor: donation.Donor | None = None) -> Sequence[Any]:

@@ -8,12 +8,21 @@ from typing import Any
 from .. import _config, _events
 from .._capture.call import ROOT, Call, capture
 from .._capture.context import is_jit_disabled, is_transformed
-from .._capture.flatten import BadLeafError
-from . import blame, cache, history, link, regions, scope
+from .._capture.effects import EffectBoundaryError
+from .._capture.flatten import BadLeafError, Mode
+from . import blame, cache, history, layout, link, regions, scope
 from .results import EscapedTracerError
 from .trace import Trace
 
 _WARN_AFTER_CHANGES = 5
+
+# The user's mistake at a wrapper, but not at a region, whose boundary we chose.
+_BOUNDARY_ERRORS = (
+    blame.HiddenWriteError,
+    EffectBoundaryError,
+    EscapedTracerError,
+    OverflowError,
+)
 
 
 class _NotARegionError(Exception):
@@ -90,14 +99,25 @@ def _call_region(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     settings = _config.current()
     if not settings.enabled or is_jit_disabled() or not is_transformed():
         return scope.plain(layer)(*args, **kwargs)
-    try:
-        call = capture(layer, regions.NESTED, args, kwargs, settings.extra_key, path)
+
+    def traced(*arguments: Any) -> tuple[Call, Trace]:
+        key = settings.extra_key
+        call = capture(
+            layer, regions.NESTED, arguments, kwargs, key, path, mode=Mode.REGION
+        )
         call.snapshot(None)
         last = call.last_snapshot
         if last is not call.body_snapshot and last.has_opaque_state:
             raise _NotARegionError(f"{path} is given an object whose state is hidden")
-        trace = trace_for(call, path)
-    except (blame.HiddenWriteError, EscapedTracerError, OverflowError) as error:
+        return call, trace_for(call, path)
+
+    try:
+        call, trace = traced(*args)
+        if (reordered := layout.in_result_order(call, trace)) is not None:
+            usual = traced(reordered)
+            if usual[1].results.has_layout_of(trace.results):
+                call, trace = usual
+    except _BOUNDARY_ERRORS as error:
         raise _NotARegionError(str(error)) from None
     if trace.leak:
         raise _NotARegionError(f"{path} {trace.leak}")

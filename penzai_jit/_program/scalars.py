@@ -1,12 +1,13 @@
-"""Evaluates a graph with its float constants taken from inputs.
+"""Evaluates a graph with its scalar constants taken from inputs.
 
 `fingerprint` lists the constants and `evaluate` replaces them. Both visit an equation's
 operands, then its inner jaxprs, and a graph's outputs last.
 """
 
 import collections
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +18,25 @@ from jax.extend.core import primitives
 from .graph import Graph
 
 Constant = tuple[np.dtype, bytes]
+Lifted = Literal["none", "floats", "all"]
+"""Which constants are inputs. XLA can fold the others."""
+
+
+_INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
+
+
+@functools.cache
+def is_float(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+def integers(constants: Sequence[Constant]) -> list[Constant]:
+    return [constant for constant in constants if not is_float(constant[0])]
 
 
 def is_liftable(literal: Any) -> bool:
     aval = literal.aval
-    return aval.shape == () and jnp.issubdtype(aval.dtype, jnp.floating)
+    return aval.shape == () and (is_float(aval.dtype) or aval.dtype in _INTEGERS)
 
 
 def constant_of(literal: Any) -> Constant:
@@ -30,24 +45,27 @@ def constant_of(literal: Any) -> Constant:
         return dtype, np.asarray(literal.val).astype(dtype).tobytes()
 
 
-def _by_dtype(constants: Sequence[Constant]) -> dict[np.dtype, list[bytes]]:
+def _by_dtype(constants: Sequence[Constant], lifted: Lifted) -> dict[Any, list[bytes]]:
     groups = collections.defaultdict(list)
-    for dtype, bits in constants:
-        groups[dtype].append(bits)
+    for dtype, bits in () if lifted == "none" else constants:
+        if lifted == "all" or is_float(dtype):
+            groups[dtype].append(bits)
     return groups
 
 
-def pack(constants: Sequence[Constant]) -> list[np.ndarray]:
+def pack(constants: Sequence[Constant], lifted: Lifted) -> list[np.ndarray]:
     """One vector for each dtype, as hundreds of scalar arguments would be slow."""
-    groups = _by_dtype(constants)
+    groups = _by_dtype(constants, lifted)
     return [np.frombuffer(b"".join(bits), dtype) for dtype, bits in groups.items()]
 
 
-def unpack(constants: Sequence[Constant], vectors: Sequence[Any]) -> list[Any]:
-    items = dict(
-        zip(_by_dtype(constants), map(iter, map(jnp.unstack, vectors)), strict=True)
-    )
-    return [next(items[dtype]) for dtype, _ in constants]
+def unpack(
+    constants: Sequence[Constant], lifted: Lifted, vectors: Sequence[Any]
+) -> list[Any]:
+    """For each constant its input, or None if it stays in the program."""
+    scalars = [iter(jnp.unstack(vector)) for vector in vectors]
+    items = dict(zip(_by_dtype(constants, lifted), scalars, strict=True))
+    return [next(items[dtype]) if dtype in items else None for dtype, _ in constants]
 
 
 def inner_jaxprs(eqn: Any) -> Sequence[Any]:
@@ -85,11 +103,11 @@ def evaluate(graph: Graph, args: Sequence[Any], constants: Iterator[Any]) -> lis
     def read(atom: Any) -> Any:
         if not isinstance(atom, jex_core.Literal):
             return values[atom]
-        if not is_liftable(atom):
+        if not is_liftable(atom) or (constant := next(constants)) is None:
             return atom.val
         aval: Any = atom.aval
         return primitives.convert_element_type_p.bind(
-            next(constants),
+            constant,
             new_dtype=aval.dtype,
             weak_type=aval.weak_type,
             sharding=None,
