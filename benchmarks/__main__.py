@@ -6,16 +6,18 @@ import os
 import platform
 import sys
 
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 # The cold benchmarks start other processes, which need room on the GPU too.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-from . import cold, harness, memory, scale, warm
+from . import cold, effects, harness, memory, scale, warm
 
 SECTIONS = {
     "warm": warm.small,
     "decode": warm.decode,
     "linear": warm.linear,
     "real": warm.real,
+    "effects": effects.gemma,
     "cold": cold.small,
     "real-cold": cold.real,
     "depth": scale.depth,

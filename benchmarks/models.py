@@ -16,6 +16,8 @@ from penzai_jit.demo import load_pretrained
 from penzai_jit.demo._models import build_transformer
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# "The quick brown fox jumps over the lazy dog and runs away"
+SENTENCE = [504, 2365, 6354, 16438, 27003, 690, 260, 23790, 2767, 284, 7313, 2025]
 OURS, FUSED, PENZAI = "pj.Jitted", "pj.Jitted, regions=None", "Penzai Jitted"
 PER_BLOCK = "Penzai Jitted per block"
 
@@ -29,7 +31,7 @@ def load(name: str) -> tuple[Any, Any]:
     if name == "small":
         return build_transformer(), tokens(16)
     if name == "real":
-        return load_pretrained(REAL), tokens(12)
+        return load_pretrained(REAL), pz.nx.wrap(jnp.array(SENTENCE), "seq")
     model = build_transformer(
         embedding_dim=2048,
         num_kv_heads=16,
@@ -48,7 +50,7 @@ def torch_model() -> tuple[Any, Callable[[], Any]]:
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(REAL, dtype="float32")
-    ids = torch.arange(1, 13)[None]
+    ids = torch.tensor([SENTENCE])
 
     def call() -> Any:
         with torch.inference_mode():

@@ -1,5 +1,6 @@
 """Ten times the blocks, and the cost of importing."""
 
+import functools
 import statistics
 import subprocess
 import sys
@@ -23,6 +24,9 @@ from .harness import (
     table,
 )
 
+DEPTHS = (24, 240)
+MEMORY = "MiB kept by the first call"
+
 
 def cold_at(blocks: int) -> Figures:
     model, x = build_transformer(blocks), models.tokens(16)
@@ -35,7 +39,7 @@ def cold_at(blocks: int) -> Figures:
     return {
         "first call": first,
         "moved edit": statistics.median(times[1:]),
-        "MiB": held,
+        MEMORY: held,
     }
 
 
@@ -49,27 +53,49 @@ class _Idle(pz.nn.Layer):
         return x
 
 
-def depth() -> None:
-    x, calls = models.tokens(16), {}
-    for blocks in (24, 240):
+def _warm_at_both_depths() -> dict[int, Figures]:
+    x, calls, idle = models.tokens(16), {}, {}
+    for blocks in DEPTHS:
         model = build_transformer(blocks)
-        calls[f"warm call {blocks}"] = lambda layer=pj.Jitted(model): layer(x)  # noqa: B008
-        calls[f"overhead {blocks}"] = lambda layer=pj.Jitted(_Idle(model)): layer(x)  # noqa: B008
-    warm = interleaved(calls, rounds=20, burst=10)
-    runs = [{n: in_fresh_process(cold_at, n) for n in (24, 240)} for _ in range(3)]
-    few, many = (
-        medians([run[n] for run in runs])
-        | {name: warm[f"{name} {n}"] for name in ("warm call", "overhead")}
-        for n in (24, 240)
-    )
+        calls[f"floor {blocks}"] = models.floor(model, x)
+        calls[f"warm call {blocks}"] = functools.partial(pj.Jitted(model), x)
+        idle[blocks] = functools.partial(pj.Jitted(_Idle(model)), x)
+    times = interleaved(calls, rounds=20, burst=5)
+
+    # Running the model first leaves the processor's caches as a real call finds them.
+    overheads: dict[int, list[float]] = {blocks: [] for blocks in DEPTHS}
+    for _ in range(100):
+        for blocks in DEPTHS:
+            seconds(idle[blocks])
+            seconds(calls[f"floor {blocks}"])
+            overheads[blocks].append(seconds(idle[blocks]))
+    return {
+        blocks: {name: times[f"{name} {blocks}"] for name in ("floor", "warm call")}
+        | {"overhead": statistics.median(overheads[blocks])}
+        for blocks in DEPTHS
+    }
+
+
+def depth() -> None:
+    warm = _warm_at_both_depths()
+    runs = [{n: in_fresh_process(cold_at, n) for n in DEPTHS} for _ in range(3)]
+    few, many = (warm[n] | medians([run[n] for run in runs]) for n in DEPTHS)
+    growth = {name: many[name] / few[name] for name in few}
 
     def show(name: str, value: float) -> str:
-        return f"{value:.0f}" if name == "MiB" else duration(value)
+        return f"{value:.0f}" if name == MEMORY else duration(value)
 
-    rows = [(name, show(name, few[name]), show(name, many[name])) for name in few]
-    table("Small model by depth", ("", "24 blocks", "240 blocks"), rows)
-    for name in few:
-        at_most(f"Growth, {name}", many[name] / few[name], 10)
+    rows = [
+        (name, show(name, few[name]), show(name, many[name]), f"{growth[name]:.1f}x")
+        for name in few
+    ]
+    table("Small model by depth", ("", "24 blocks", "240 blocks", "growth"), rows)
+    for name in ("overhead", "first call", "moved edit", MEMORY):
+        at_most(f"Growth of the {name}", growth[name], 10)
+    # Ten times the weights no longer fit in the caches, which slows the floor too.
+    at_most(
+        "Warm call at 240, times the floor", many["warm call"] / many["floor"], 1.25
+    )
 
 
 def imports() -> None:

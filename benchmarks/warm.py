@@ -95,7 +95,7 @@ def real() -> None:
     model, x = models.load("real")
     calls = models.peers(model, x)
     calls["PyTorch eager"] = models.torch_model()[1]
-    times = interleaved(calls, rounds=12, burst=3)
+    times = interleaved(calls, rounds=30, burst=2)
     timing_table(f"{models.REAL}, warm call", times)
     at_most("Times the floor", times[OURS] / times["floor"], 1.1)
     logits = calls[OURS]().unwrap("seq", "vocabulary")

@@ -65,12 +65,13 @@ def _family(body: Any) -> Hashable:
     return getattr(named, "__module__", None), named.__qualname__
 
 
-def cause_of(call: Call, path: str) -> Cause:
+def cause_of(call: Call, path: str, candidates: int = _MAX_PER_FAMILY) -> Cause:
+    """Compares a call with the last few that were traced for such a body."""
     call.context.note_settings()
     with _lock:
         known = list(_families.get(_family(call.body.tree), ()))
     best: tuple[list[diff.Change], Streak] | None = None
-    for old, callbacks, streak in reversed(known):
+    for old, callbacks, streak in reversed(known[-candidates:]):
         if callbacks != call.body_snapshot.callbacks:
             call.snapshot(callbacks)
         signature = call.signature(with_labels=call.runs_user_code())

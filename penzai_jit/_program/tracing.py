@@ -43,11 +43,12 @@ def trace_for(call: Call, path: str = ROOT) -> Trace:
 
 def _new_trace(call: Call, path: str) -> Trace:
     is_outermost = scope.active.scope is None
-    cause = (
-        history.cause_of(call, path)
-        if is_outermost or _events.logs
-        else history.Cause()
-    )
+    if _events.logs or (is_outermost and _config.current().on_retrace != "allow"):
+        cause = history.cause_of(call, path)
+    elif is_outermost:  # Nobody will read it, unless a static keeps changing.
+        cause = history.cause_of(call, path, candidates=1)
+    else:
+        cause = history.Cause()
     if is_outermost and not cause.is_first:
         _guard_retrace(cause)
 
