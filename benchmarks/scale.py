@@ -34,11 +34,13 @@ def cold_at(blocks: int) -> Figures:
     jitted, before = pj.Jitted(model), memory.resident()
     first = seconds(lambda: jitted(x))
     held = memory.resident() - before
-    edits = [knock_out_head(jitted, block, head=0) for block in (4, 9, 14, 19)]
+    edits = [knock_out_head(jitted, block, head=0) for block in range(4, 21)]
     times = [seconds(lambda edited=edited: edited(x)) for edited in edits]
     return {
         "first call": first,
-        "moved edit": statistics.median(times[1:]),
+        "moved edit": statistics.mean(
+            times[1:]
+        ),  # The mean counts garbage collections.
         MEMORY: held,
     }
 

@@ -272,3 +272,13 @@ def test_lower_gives_cost_and_memory():
     assert program.cost_analysis()["flops"] == 2 * 8**3
     assert lowering.cost_analysis()["flops"] == 3 * 2 * 8**3
     assert program.memory_analysis().output_size_in_bytes == 8 * 8 * 4
+
+
+def test_verify_refuses_a_reference():
+    def bump(ref):
+        ref[...] += 1
+        return ref[...]
+
+    with pytest.raises(TypeError, match="new_ref"):
+        pj.verify(pj.Jitted(bump), (jax.new_ref(ones()),))
+    assert pj.verify(pj.Jitted(lambda x: bump(jax.new_ref(x))), (ones(),)).ok

@@ -303,6 +303,11 @@ def given(make):
             lambda x, _: x,
             "calls `type`",
         ),
+        (
+            lambda layers, x: jax.tree.map(max, layers[0], Uses(layers[0].use))(x, 0),
+            lambda x, _: x,
+            "",
+        ),
     ],
 )
 def test_blocks_that_cannot_be_regions_are_fused_and_logged(run, use, reason):

@@ -192,3 +192,28 @@ def test_operand_order_separates_programs():
         lambda a, b: (b - a, a),
     ):
         check(pj.Jitted(fn), x, y)
+
+
+@given(
+    data=st.data(),
+    summed=st.lists(st.integers(0, 3), max_size=2),
+    dtype=st.sampled_from(["float32", "int32"]),
+)
+def test_products_of_any_layout(data, summed, dtype):
+    """On a CPU these are rewritten to spare XLA a copy."""
+    operands, contracted = [], []
+    for _ in "ab":
+        sizes = summed + data.draw(st.lists(st.integers(1, 3), max_size=2))
+        order = data.draw(st.permutations(range(len(sizes))))
+        shape = [sizes[axis] for axis in order]
+        operands.append(np.arange(np.prod(shape), dtype=dtype).reshape(shape) % 7)
+        contracted.append(tuple(order.index(axis) for axis in range(len(summed))))
+    check(pj.Jitted(jax.lax.dot_general), *operands, (tuple(contracted), ((), ())))
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="about XLA's CPU compiler")
+def test_a_product_does_not_copy_its_weights():
+    weights, x = jnp.ones((4, 64, 256)), jnp.ones((8, 256))
+    jitted = pj.Jitted(lambda x, w: jnp.einsum("se,hpe->shp", x, w))
+    (program,) = pj.lower(jitted, (x, weights)).programs
+    assert program.memory_analysis().temp_size_in_bytes < weights.nbytes / 4

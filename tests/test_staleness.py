@@ -1,11 +1,13 @@
 """A change that alters the eager answer alters ours."""
 
 import collections
+import contextvars
 import dataclasses
 import enum
 import functools
 import logging
 import sys
+import threading
 import types
 
 import equinox as eqx
@@ -461,3 +463,11 @@ def test_subclasses_and_factories(monkeypatch):
     for factory in (int, float):
         table = collections.defaultdict(factory)
         check(pj.Jitted(Apply(lambda x, _, t: t.copy()["k"], None, table)), ones())
+
+
+def test_thread_locals_and_context_variables():
+    local, variable = threading.local(), contextvars.ContextVar("k", default=2)
+    local.k = 2
+    jitted = pj.Jitted(lambda x: x * local.k + variable.get())
+    assert_follows(jitted, lambda: setattr(local, "k", 3))
+    assert_follows(jitted, lambda: variable.set(3))

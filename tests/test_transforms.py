@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 from penzai import pz
+from penzai.toolshed import jit_wrapper
 
 import penzai_jit as pj
 
@@ -199,3 +201,30 @@ def test_on_a_gpu():
     with jax.default_matmul_precision("highest"):
         result = check(pj.Jitted(transformer()), tokens())
     assert {device.platform for device in result.data_array.devices()} == {"gpu"}
+
+
+def test_checkify():
+    def positive(x):
+        checkify.check(x.sum() > 0, "not positive")
+        return x
+
+    inside = pj.Jitted(checkify.checkify(positive))
+    for checked in (inside, inside, checkify.checkify(pj.Jitted(positive))):
+        assert "not positive" in checked(-ones())[0].get()
+        assert checked(ones())[0].get() is None
+
+
+def test_inside_a_layer_stack_and_beside_penzais_wrapper():
+    def build(init_base_rng):
+        axes = {"x": 4}
+        return pj.Jitted(pz.nn.Linear.from_config("l", init_base_rng, axes, axes))
+
+    stack = pz.nn.LayerStack.from_sublayer_builder(build, "s", 3, jax.random.key(0), {})
+    x = pz.nx.wrap(ones(), "x")
+    expected = pj.unwrap(stack)(x)
+    for layer in (
+        stack,
+        jit_wrapper.Jitted(stack),
+        pj.Jitted(jit_wrapper.Jitted(stack)),
+    ):
+        assert_same(layer(x), expected)

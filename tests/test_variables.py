@@ -40,7 +40,7 @@ def pointer(array):
 @pytest.mark.parametrize("donate", [False, True])
 def test_variables_that_were_only_read_are_the_same_objects(donate):
     unused = pz.Parameter(
-        value=jax.device_put(ones(), jax.devices()[1]), label="unused"
+        value=jax.device_put(ones(), jax.devices("cpu")[1]), label="unused"
     )
     read = pz.StateVariable(ones())
     model = pz.nn.Sequential(
@@ -55,7 +55,7 @@ def test_variables_that_were_only_read_are_the_same_objects(donate):
     after = values(model)
     assert [a is b for a, b in zip(before, after, strict=True)] == [True] * 3 + [False]
     assert not any(array.is_deleted() for array in after)
-    assert unused.value.devices() == {jax.devices()[1]}
+    assert unused.value.devices() == {jax.devices("cpu")[1]}
 
 
 def test_a_variable_may_change_structure():
@@ -280,6 +280,7 @@ def test_nothing_is_donated_under_a_transformation():
         lambda model: check_often(
             pj.Jitted(Apply(lambda x, _, m: m(x), None, model)), ones()
         ),
+        lambda model: pj.Jitted(lambda x: jax.debug.callback(id, model(x)))(ones()),
         lambda model: jax.grad(lambda x: pj.Jitted(model)(x).sum())(ones()),
     ],
 )

@@ -10,7 +10,8 @@ from . import nodes
 from .flatten import BadLeafError, Flattener, Mode
 from .internals import RAW_VALUE
 from .keys import NAMED, Spec, intern
-from .snapshot import Callbacks, Snapshot
+from .search import Callbacks
+from .snapshot import Snapshot
 from .sources import NumpyLeaves, Source, same, source_for
 from .variables import is_redirecting, is_standard
 from .watch import Watch

@@ -7,8 +7,9 @@ from . import effects, paths
 from .body import Body
 from .context import Context, current_context
 from .flatten import BadLeafError, Flattener, Mode
-from .keys import Key, Spec
-from .snapshot import Callbacks, Snapshot, Source
+from .keys import Key, Source, Spec
+from .search import Callbacks
+from .snapshot import Snapshot
 
 ROOT = ".body"
 

@@ -171,7 +171,12 @@ class Flattener:
         kind, meta, children = parts
         self.kinds[kind] = None
         meta_specs = self._meta(kind, meta) if meta else ()
-        return (NODE, kind, meta_specs, tuple([self.tree(c) for c in children]))
+        specs: list[Spec] = []
+        for child in children:
+            spec = self.tree(child)
+            # Repeated blocks share one spec, which spares the garbage collector.
+            specs.append(specs[-1] if specs and spec == specs[-1] else spec)
+        return (NODE, kind, meta_specs, tuple(specs))
 
     def _alias(self, owner: Any) -> Spec | None:
         index = self._known.get(id(owner), self.indices.get(id(owner)))
@@ -274,8 +279,8 @@ class Builder:
         return view
 
     def node(self, spec: Spec) -> Any:
-        meta = [self.build(part) for part in spec[2]]
-        return spec[1].join(meta, [self.build(part) for part in spec[3]])
+        meta = list(map(self.build, spec[2]))
+        return spec[1].join(meta, list(map(self.build, spec[3])))
 
     def variable(self, spec: Spec) -> Any:
         return Builder.node(self, spec)

@@ -1,10 +1,13 @@
 """The hashable tokens that signatures are made of."""
 
+import hashlib
 import struct
 import threading
 import weakref
 from collections.abc import Hashable
 from typing import Any
+
+import numpy as np
 
 # Tags of a tree's spec. A spec is both a cache key and the plan to rebuild the tree.
 ARRAY = "array"  # (tag, aval)
@@ -28,6 +31,15 @@ BUFFER = "buffer"  # (tag, dtype, shape, bytes or their digest)
 
 Spec = tuple[Any, ...]
 
+_MAX_VERBATIM_BYTES = 1 << 16
+
+Source = int | str
+"""Where a value came from: the index of a static, or the name of a global or cell."""
+Address = tuple[Source, int]
+Location = tuple[int, Address]
+"""A parent's generation and an address in it. Finds the corresponding object in any
+other snapshot that has the same key."""
+
 _ATOM_TYPES = frozenset({type(None), bool, int, str, bytes})
 _ONLY_STR = frozenset({str})
 _DOUBLE = struct.Struct("d")
@@ -45,6 +57,14 @@ def atom(value: Any) -> Spec | None:
 
 def float_value(token: Spec) -> float:
     return _DOUBLE.unpack(token[1])[0]
+
+
+def buffer_token(value: Any) -> Spec:
+    data = np.asarray(value)
+    content = data.tobytes()
+    if len(content) > _MAX_VERBATIM_BYTES:
+        content = hashlib.sha256(content).digest()
+    return (BUFFER, data.dtype, data.shape, content)
 
 
 class Identity:

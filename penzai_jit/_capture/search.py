@@ -1,6 +1,7 @@
 """Follows the user's code to the globals, cells and class attributes that it names."""
 
 import collections
+import dataclasses
 import functools
 import sys
 import types
@@ -8,11 +9,26 @@ from collections.abc import Container, Iterator
 from typing import Any
 
 from . import code
+from .keys import Identity
 from .watch import MISSING, Watch
 
 Finding = tuple[str, Any]
 
 _READS_ANY_ATTRIBUTE = frozenset({"getattr", "vars", "globals"})
+
+
+@dataclasses.dataclass(frozen=True)
+class Callbacks:
+    """The host callbacks of a program.
+
+    They run on every call, so what they read cannot go stale, and what they write must
+    not cause a new trace. Their presence also makes every mutable object compare by
+    identity as well as content: a callback writes to one list, not to its equals.
+    """
+
+    code: frozenset[types.CodeType]
+    sinks: frozenset[Identity]
+    """Containers that only the callbacks use. Their content is ignored."""
 
 
 def _is_empty(cell: types.CellType) -> bool:

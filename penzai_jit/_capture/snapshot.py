@@ -3,11 +3,12 @@
 import array
 import collections
 import contextlib
+import contextvars
 import dataclasses
 import enum
 import functools
-import hashlib
 import logging
+import threading
 import types
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -21,31 +22,25 @@ from .internals import RAW_VALUE
 from .keys import (
     ALIAS,
     ATOM,
-    BUFFER,
     GROUP,
     IDENTITY,
     SAME,
+    Address,
     Identity,
+    Location,
+    Source,
     Spec,
     atom,
+    buffer_token,
     intern,
 )
-from .search import CodeSearch
+from .search import Callbacks, CodeSearch
 from .watch import Watch
 
 # Objects nested deeper than this compare by identity. An instance of a library's class
 # counts as many levels, because it tends to lead on to the library's own bookkeeping.
 MAX_DEPTH = 64
 _LIBRARY_OBJECT_DEPTH = 12
-
-_MAX_VERBATIM_BYTES = 1 << 16
-
-Source = int | str
-"""Where a value came from: the index of a static, or the name of a global or cell."""
-Address = tuple[Source, int]
-Location = tuple[int, Address]
-"""A parent's generation and an address in it. Finds the corresponding object in any
-other snapshot that has the same key."""
 
 _SEQUENCES = (list, set, collections.deque)
 _BUFFERS = (np.ndarray, bytearray, array.array)
@@ -62,50 +57,18 @@ _PARTS: dict[type, tuple[str, ...]] = {
 }
 # Hashable objects from these packages are values, and their own `==` can be trusted.
 _VALUE_PACKAGES = frozenset(
-    [
-        "datetime",
-        "decimal",
-        "fractions",
-        "jax",
-        "jaxlib",
-        "numpy",
-        "pathlib",
-        "re",
-        "types",
-        "typing",
-    ]
+    {"datetime", "decimal", "fractions", "pathlib", "re", "types", "typing"}
+    | {"jax", "jaxlib", "numpy"}
 )
 _NAMES_AND_SIZES = frozenset({str, int})
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
 
 
-@dataclasses.dataclass(frozen=True)
-class Callbacks:
-    """The host callbacks of a program.
-
-    They run on every call, so what they read cannot go stale, and what they write must
-    not cause a new trace. Their presence also makes every mutable object compare by
-    identity as well as content: a callback writes to one list, not to its equals.
-    """
-
-    code: frozenset[types.CodeType]
-    sinks: frozenset[Identity]
-    """Containers that only the callbacks use. Their content is ignored."""
-
-
 @functools.lru_cache(maxsize=256)
 def _axes_token(keys: tuple[Any, ...], values: tuple[Any, ...]) -> Spec:
     """A shortcut for dicts like `{"embedding": 64}`, of which a model has hundreds."""
     return (GROUP, dict, tuple(map(atom, keys)), tuple(map(atom, values)))
-
-
-def buffer_token(value: Any) -> Spec:
-    data = np.asarray(value)
-    content = data.tobytes()
-    if len(content) > _MAX_VERBATIM_BYTES:
-        content = hashlib.sha256(content).digest()
-    return (BUFFER, data.dtype, data.shape, content)
 
 
 class Snapshot:
@@ -133,6 +96,7 @@ class Snapshot:
         self.objects: dict[Address, Any] = {}
         self.addresses: dict[int, Address] = {}
         self.by_identity: list[Any] = []
+        self.by_equality: list[Any] = []
         self.hidden: list[tuple[Any, Source]] = []
         """Variables that only a global, a cell or a static object leads to."""
         self.effects: list[tuple[Any, Source]] = []
@@ -246,6 +210,7 @@ class Snapshot:
         ):
             with contextlib.suppress(TypeError):
                 hash(value)
+                self.by_equality.append(value)
                 return (ATOM, cls, value)
         return None
 
@@ -331,6 +296,10 @@ class Snapshot:
                 parts[".default_factory"] = self._token(factory, depth)
         elif isinstance(value, _BUFFERS):
             parts[""] = self._buffer(value, depth)
+        elif base is contextvars.ContextVar:
+            current = value.get(None)
+            self.watch.probe(lambda: value.get(None) is current)
+            parts[".get()"], is_ours = self._token(current, depth), False
         elif base in _PARTS:
             for name in _PARTS[base]:
                 parts[f".{name}"] = self._token(getattr(value, name), depth)
@@ -352,8 +321,8 @@ class Snapshot:
 
     def _attributes_of(self, value: Any, cls: type) -> list[tuple[Any, Any]]:
         found: list[tuple[Any, Any]] = []
-        if cls.__dictoffset__:
-            state = object.__getattribute__(value, "__dict__")
+        if cls.__dictoffset__ or isinstance(value, threading.local):
+            state = value.__dict__
             if nodes.is_module_type(cls):
                 return sorted(state.items())
             if type(state) is dict:

@@ -82,6 +82,11 @@ def verify(
         if value is not None and not value >= 0:
             raise ValueError(f"{name} must be None or at least 0, not {value!r}.")
     call = capture_request("verify", layer, args, kwargs)
+    if any(isinstance(array, jax.Ref) for array in call.arrays):
+        raise TypeError(
+            "pj.verify cannot take a `jax.Ref`: both runs would write to it.\n"
+            "Verify a function that makes the reference itself, with `jax.new_ref`."
+        )
     outcome = _compare(call, rtol, atol)
     if outcome.ok:
         return outcome

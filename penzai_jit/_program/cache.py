@@ -9,7 +9,7 @@ from collections.abc import Hashable
 
 from .._capture.call import Call, Signature
 from .._capture.keys import Key
-from .._capture.snapshot import Callbacks
+from .._capture.search import Callbacks
 from . import executable, history
 from .trace import Trace
 
@@ -129,7 +129,7 @@ def add(call: Call, trace: Trace, statics_before: Key) -> None:
     for snapshot in call.snapshots():
         for item in snapshot.by_identity:
             with contextlib.suppress(TypeError):
-                trace.watchers.append(weakref.ref(item, forget))
+                trace.keepsakes.append(weakref.ref(item, forget))
 
     if len(_traces) > MAX_TRACES:
         oldest, _ = min(list(_traces.items()), key=lambda item: item[1].last_used)

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._capture import code
 from .._capture.keys import Identity
-from .._capture.snapshot import Callbacks
+from .._capture.search import Callbacks
 from .graph import Graph
 
 _CONTAINERS = (list, dict, set, collections.deque)

@@ -13,6 +13,7 @@ from .._events import PROGRAM_PREFIX
 from . import scalars
 from .fingerprint import Fingerprint
 from .graph import Graph
+from .matmul import with_plain_matrices
 
 MAX_RECENT = 128
 
@@ -47,9 +48,11 @@ class Executable:
 
         def program(*args: Any) -> list[Any]:
             if lifted == "none":
-                return graph.evaluate(*args)
+                return with_plain_matrices(graph).evaluate(*args)
             constants = scalars.unpack(mark.constants, lifted, args[count:])
-            return scalars.evaluate(graph, args[:count], iter(constants))
+            return scalars.evaluate(
+                with_plain_matrices(graph), args[:count], iter(constants)
+            )
 
         self.function = jit("program", program, len(donated))
 

@@ -12,8 +12,7 @@ import numpy as np
 from jax.extend import core as jex_core
 
 from .._capture import code
-from .._capture.keys import Identity, Key, atom, intern
-from .._capture.snapshot import buffer_token
+from .._capture.keys import Identity, Key, atom, buffer_token, intern
 from . import scalars
 from .graph import Graph, is_jaxpr
 

@@ -4,12 +4,13 @@ import collections
 import dataclasses
 import functools
 import threading
-from collections.abc import Hashable
+import weakref
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from .._capture import diff
 from .._capture.call import Call, Signature
-from .._capture.snapshot import Callbacks
+from .._capture.search import Callbacks
 
 _MAX_FAMILIES = 64
 _MAX_PER_FAMILY = 8
@@ -50,9 +51,16 @@ class Cause:
         return "; ".join(reasons[:3]) + more
 
 
-Entry = tuple[Signature, Callbacks | None, Streak]
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    signature: Signature
+    callbacks: Callbacks | None
+    streak: Streak
 
-_families: collections.OrderedDict[Hashable, collections.deque[Entry]]
+
+_families: collections.OrderedDict[
+    Hashable, collections.deque[Callable[[], Entry | None]]
+]
 _families = collections.OrderedDict()
 _lock = threading.Lock()
 
@@ -71,13 +79,13 @@ def cause_of(call: Call, path: str, candidates: int = _MAX_PER_FAMILY) -> Cause:
     with _lock:
         known = list(_families.get(_family(call.body.tree), ()))
     best: tuple[list[diff.Change], Streak] | None = None
-    for old, callbacks, streak in reversed(known[-candidates:]):
-        if callbacks != call.body_snapshot.callbacks:
-            call.snapshot(callbacks)
+    for old in filter(None, [get() for get in reversed(known[-candidates:])]):
+        if old.callbacks != call.body_snapshot.callbacks:
+            call.snapshot(old.callbacks)
         signature = call.signature(with_labels=call.runs_user_code())
-        changes = diff.changes(old, signature, path)
+        changes = diff.changes(old.signature, signature, path)
         if best is None or len(changes) < len(best[0]):
-            best = changes, streak
+            best = changes, old.streak
         if len(changes) <= 1:
             break
     if call.body_snapshot.callbacks:
@@ -93,18 +101,24 @@ def cause_of(call: Call, path: str, candidates: int = _MAX_PER_FAMILY) -> Cause:
     return Cause(tuple(changes), False, streak)
 
 
-def remember(call: Call, streak: Streak) -> None:
+def remember(call: Call, streak: Streak) -> Entry:
+    """Notes a traced call. Its trace must keep the entry that this returns."""
     call.context.note_settings()
     signature = call.signature(with_labels=call.runs_user_code())
+    entry = Entry(signature, call.body_snapshot.callbacks, streak)
+    # With callbacks a signature holds lists and dicts themselves, and so perhaps
+    # weights. Such an entry lasts no longer than its trace.
+    get = weakref.ref(entry) if entry.callbacks else lambda: entry
     family = _family(call.body.tree)
     with _lock:
         entries = _families.setdefault(
             family, collections.deque(maxlen=_MAX_PER_FAMILY)
         )
-        entries.append((signature, call.body_snapshot.callbacks, streak))
+        entries.append(get)
         _families.move_to_end(family)
         if len(_families) > _MAX_FAMILIES:
             _families.popitem(last=False)
+    return entry
 
 
 def clear() -> None:

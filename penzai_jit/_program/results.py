@@ -10,9 +10,9 @@ import numpy as np
 
 from .._capture import paths
 from .._capture.call import Call
-from .._capture.flatten import Builder, Flattener
-from .._capture.keys import Spec
-from .._capture.snapshot import Location, Snapshot
+from .._capture.flatten import Builder, Flattener, Mode
+from .._capture.keys import Location, Spec
+from .._capture.snapshot import Snapshot
 from .sandbox import Sandbox
 
 Write = tuple[Callable[[Any, Any], None], Any, Any]
@@ -37,7 +37,8 @@ class _ResultFlattener(Flattener):
     def __init__(self, call: Call, sandbox: Sandbox) -> None:
         known = {id(value.var): index for index, value in enumerate(sandbox.values)}
         known |= {id(var): index for index, var in enumerate(call.variables())}
-        super().__init__(known, len(sandbox.values), call.flat.mode)
+        mode = Mode.REGION if call.flat.mode is Mode.REGION else Mode.CALL
+        super().__init__(known, len(sandbox.values), mode)
         self._snapshot = call.last_snapshot
 
     def variable(self, var: Any) -> Spec:
@@ -82,7 +83,7 @@ class Results:
             if value.kind.is_state:
                 outputs = list(range(start, len(flat.arrays)))
                 self.state_outputs += outputs
-                for old in filter(_is_worth_donating, value.flat.arrays):
+                for old in filter(_is_worth_donating, value.first_arrays()):
                     fits = (i for i in outputs if _same_size(flat.arrays[i], old))
                     if (output := next(fits, None)) is not None:
                         outputs.remove(output)
@@ -112,11 +113,11 @@ class Results:
         }
         self._references = list(references.values())
         self.locations = [reference.location for reference in self._references]
-        uncopied = {id(item): item for item in made.by_identity}
+        uncopied = {id(item): item for item in made.by_identity + made.by_equality}
         if references or any(
             id(item) not in uncopied for item in made.objects.values()
         ):
-            self._uncopied = made.by_identity
+            self._uncopied = list(uncopied.values())
             self._statics = copy.deepcopy(self._statics, uncopied | references)
 
     def _escaped_tracer(self, source: int | str, path: str) -> EscapedTracerError:

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+from penzai import pz
+
 from .._capture import nodes, variables
 from .._capture.call import Call
 from .._capture.flatten import Builder, Flattener
-from .._capture.keys import Spec
-from .._capture.snapshot import Snapshot, Source
+from .._capture.keys import Source, Spec
+from .._capture.snapshot import Snapshot
 from .._capture.watch import Watch
 from .regions import Site
 from .scope import with_stand_ins
@@ -15,25 +18,44 @@ from .scope import with_stand_ins
 Origin = tuple[Snapshot, Source]
 
 
+def _flattened(value: Any) -> tuple[Spec, Flattener]:
+    flat = Flattener()
+    return flat.tree(value), flat
+
+
 class _Value:
     """What a variable held when the run began."""
 
+    __slots__ = ("_flat", "_value", "kind", "var")
+
     def __init__(self, var: Any, kind: variables.VariableKind) -> None:
         self.var, self.kind = var, kind
-        self.flat = Flattener()
-        self._spec = () if kind.updates else self.flat.tree(kind.read(var))
+        self._value = None if kind.updates else kind.read(var)
+        # An array cannot change in place, and most are never looked at again.
+        is_array = isinstance(self._value, (pz.nx.NamedArray, jax.core.Tracer))
+        self._flat = None if is_array else _flattened(self._value)
+
+    def first_arrays(self) -> list[Any]:
+        return (self._flat or _flattened(self._value))[1].arrays
 
     def first(self) -> Any:
-        flat = self.flat
-        return Builder(flat.arrays, flat.statics, flat.labels).build(self._spec)
+        if self._flat is None:
+            return self._value
+        spec, flat = self._flat
+        return Builder(flat.arrays, flat.statics, flat.labels).build(spec)
 
     def was_written(self) -> bool:
-        now = Flattener()
+        value = self.kind.read(self.var)
+        if self._flat is None and value is self._value:
+            return False
+        (spec, flat), (new_spec, new) = (
+            self._flat or _flattened(self._value),
+            _flattened(value),
+        )
         return (
-            now.tree(self.kind.read(self.var)) != self._spec
-            or now.labels != self.flat.labels
-            or _ids(now.arrays + now.statics)
-            != _ids(self.flat.arrays + self.flat.statics)
+            new_spec != spec
+            or new.labels != flat.labels
+            or _ids(new.arrays + new.statics) != _ids(flat.arrays + flat.statics)
         )
 
     def updates(self) -> Sequence[variables.Update]:

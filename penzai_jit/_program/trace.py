@@ -10,7 +10,9 @@ import numpy as np
 
 from .._capture import paths
 from .._capture.call import ROOT, Call
-from .._capture.snapshot import Callbacks, Location, Snapshot, Source
+from .._capture.keys import Location, Source
+from .._capture.search import Callbacks
+from .._capture.snapshot import Snapshot
 from . import blame, donation, link
 from .callbacks import HostCode
 from .compile import compile_all, jobs_of
@@ -39,6 +41,7 @@ class Trace:
         leak: What the body did, if anything, that a region's caller would miss.
         is_reusable: False if the graph is good for this call alone.
         last_used: The cache's clock at the last hit.
+        keepsakes: Others' objects that should live as long as this trace.
     """
 
     def __init__(
@@ -54,7 +57,7 @@ class Trace:
         self.leak: str | None = None
         self.is_reusable = True
         self.last_used = 0
-        self.watchers: list[Any] = []
+        self.keepsakes: list[Any] = []
         self._cut = call.body.regions is not None
         self._linked: dict[bool, tuple[Plan, list[int]]] = {}
 

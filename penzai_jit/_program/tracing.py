@@ -59,7 +59,7 @@ def _new_trace(call: Call, path: str) -> Trace:
     except BadLeafError as bad:
         raise bad.explain(f"the result of {path}") from None
     cache.add(call, trace, statics_before)
-    history.remember(call, cause.streak)
+    trace.keepsakes.append(history.remember(call, cause.streak))
     _events.record(
         _events.Event("trace", path, str(cause), time.perf_counter() - start)
     )
@@ -82,8 +82,10 @@ def _trace_with_regions(call: Call, path: str) -> Trace:
     start = time.perf_counter()
     try:
         return Trace(call, path, sites, _call_region, name_inputs=False)
-    except (_NotARegionError, *blame.TRACER_ERRORS) as error:
-        # A block may need a NumPy value that its caller has, and the boundary traced.
+    except (_NotARegionError, TypeError, ValueError, *blame.TRACER_ERRORS) as error:
+        # A region can be the cause: its block may need the value of a constant that the
+        # boundary has traced, or its parent may match its tree against an unmarked one.
+        # If the error is real, the second attempt raises it.
         reason = str(error).partition("\n")[0]
     seconds = time.perf_counter() - start
     call.snapshot(None)
