@@ -5,15 +5,9 @@ import typing as _typing
 
 from ._capture.effects import EffectBoundaryError, register_effect
 from ._config import config, set_config
-from ._effects.report import effect_report
-from ._effects.select import enclose_handlers, handlers_around, handlers_inside
 from ._events import watch
-from ._inspect.explain import explain
-from ._inspect.lower import lower
-from ._inspect.verify import verify
 from ._jitted import Jitted
 from ._program.cache import cache_info, clear_cache
-from ._program.disk import use_disk_cache
 from ._wrapper import unwrap
 
 __all__ = [
@@ -38,9 +32,31 @@ __all__ = [
 
 if _typing.TYPE_CHECKING:
     from . import v1 as v1
+    from ._effects.report import effect_report
+    from ._effects.select import enclose_handlers, handlers_around, handlers_inside
+    from ._inspect.explain import explain
+    from ._inspect.lower import lower
+    from ._inspect.verify import verify
+    from ._program.disk import use_disk_cache
 else:
+    # What a plain call does not need is loaded on first use, to keep the import short.
+    _LAZY = {
+        "effect_report": "._effects.report",
+        "enclose_handlers": "._effects.select",
+        "explain": "._inspect.explain",
+        "handlers_around": "._effects.select",
+        "handlers_inside": "._effects.select",
+        "lower": "._inspect.lower",
+        "use_disk_cache": "._program.disk",
+        "verify": "._inspect.verify",
+    }
 
     def __getattr__(name: str) -> _typing.Any:
-        if name == "v1":  # Penzai's V1 is loaded only for those who use it.
+        if name == "v1":
             return _importlib.import_module(".v1", __name__)
+        if name in _LAZY:
+            return getattr(_importlib.import_module(_LAZY[name], __name__), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY, "v1"})

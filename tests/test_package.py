@@ -27,9 +27,10 @@ def test_the_exported_names():
         "verify",
         "watch",
     ]
-    assert {n for n in vars(pj) if not n.startswith("_")} - {"v1", "demo"} == set(
+    assert {n for n in dir(pj) if not n.startswith("_")} - {"v1", "demo"} == set(
         pj.__all__
     )
+    assert all(callable(getattr(pj, name)) for name in pj.__all__)
     assert pj.v1.__all__ == ["Jitted"]
     assert importlib.resources.files(pj).joinpath("py.typed").is_file()
 

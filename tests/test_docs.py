@@ -1,0 +1,38 @@
+"""The examples in the README and the docs run, and their links lead somewhere."""
+
+import pathlib
+import re
+
+import pytest
+
+import penzai_jit as pj
+
+ROOT = pathlib.Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", list(filter(examples, PAGES)), ids=lambda page: page.name
+)
+def test_examples(page):
+    with pj.watch() as log:
+        exec(compile("\n".join(examples(page)), page, "exec"), {"__name__": "__main__"})
+    assert log.calls
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for file, anchor in re.findall(r"\]\(([\w/.]+\.md)#?([\w-]*)\)", page.read_text()):
+        headings = re.findall(
+            r"^#+ (.*)", (page.parent / file).read_text(), re.MULTILINE
+        )
+        assert anchor in ["", *(h.lower().replace(" ", "-") for h in headings)]
+
+
+def test_the_reference_names_every_export():
+    text = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in pj.__all__ if name not in text] == []
