@@ -46,14 +46,13 @@ class Watch:
         self, mapping: Mapping[Any, Any]
     ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Watches a mapping, order included, and returns its keys and values."""
-        pairs = tuple(mapping.items())
+        # Not `items()`: that allocates, and a collection could then edit a weak dict.
+        keys, values = tuple(mapping), tuple(mapping.values())
         self._sized.append(mapping)
-        self._lengths.append(len(pairs))
-        if not pairs:
-            return (), ()
-        keys, values = zip(*pairs, strict=True)
-        self._iterables += (mapping, mapping.values())
-        self._items += keys + values
+        self._lengths.append(len(keys))
+        if keys:
+            self._iterables += (mapping, mapping.values())
+            self._items += keys + values
         return keys, values
 
     def binding(self, namespace: dict[str, Any], key: str) -> Any:

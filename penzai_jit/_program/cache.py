@@ -41,7 +41,8 @@ class _Counts:
 
 
 # Reads take no lock, and the garbage collector may remove an entry at any moment, so
-# every operation on this dict is a single step and every loop runs over a copy.
+# every operation on this dict is a single step and every loop runs over a `copy()`.
+# `list(items())` is not one step: it allocates, which can start a collection.
 _traces: dict[Signature, Trace] = {}
 _clock = itertools.count(1)
 _counts = _Counts()
@@ -76,7 +77,7 @@ def search(call: Call) -> Trace | None:
     """
     known: dict[Callbacks | None, None] = {
         trace.callbacks: None
-        for signature, trace in list(_traces.items())
+        for signature, trace in _traces.copy().items()
         if trace.callbacks and signature.body is call.body.key
     }
     for callbacks in [*known, None]:
@@ -122,7 +123,7 @@ def add(call: Call, trace: Trace, statics_before: Key) -> None:
     weak_trace = weakref.ref(trace)
 
     def forget(_: object) -> None:
-        for key, value in list(_traces.items()):
+        for key, value in _traces.copy().items():
             if value is weak_trace():
                 _traces.pop(key, None)
 
@@ -132,7 +133,7 @@ def add(call: Call, trace: Trace, statics_before: Key) -> None:
                 trace.keepsakes.append(weakref.ref(item, forget))
 
     if len(_traces) > MAX_TRACES:
-        oldest, _ = min(list(_traces.items()), key=lambda item: item[1].last_used)
+        oldest, _ = min(_traces.copy().items(), key=lambda item: item[1].last_used)
         _traces.pop(oldest, None)
 
 
@@ -142,7 +143,7 @@ def _follow_side_effects(new: Trace, before: Key, after: Key) -> None:
     A body that counts its traces in a global would otherwise undo the trace for one
     shape with the trace for another, for ever.
     """
-    for signature, old in list(_traces.items()):
+    for signature, old in _traces.copy().items():
         used = {address[0] for _, address in old.borrowed + old.results.locations}
         if (
             signature.body_statics is before

@@ -97,7 +97,8 @@ def executable_for(
 
 
 def count() -> int:
-    return len(set(_shared.values()))
+    with _lock:
+        return len(_shared)
 
 
 def clear() -> None:
