@@ -86,7 +86,7 @@ def _generate(model: Any, tokens: Any, tokenizer: Any, steps: int = 20) -> str:
     ids = sampled.unwrap("seq").tolist()
     if tokenizer.eos_token_id in ids:
         ids = ids[: ids.index(tokenizer.eos_token_id)]
-    return tokenizer.decode(ids)
+    return tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
