@@ -53,16 +53,13 @@ def register_effect(
         if not callable(value):
             raise TypeError(f"{name} must be a function, not {value!r}.")
 
-    def write(impl: Any, state: Any) -> None:
-        commit(impl, state)
-
     _registered[impl_type] = VariableKind(
         impl_type,
         lambda _, children: rebuild(children[0]),
         child_steps=("<exported state>",),
         is_effect=True,
         read=export,
-        write=write,
+        write=commit,
         is_state=False,
     )
 

@@ -109,10 +109,14 @@ def is_module_type(cls: type) -> bool:
     return issubclass(cls, (pz.Struct, module))
 
 
+def v1_effect_base() -> Any:
+    """The module with V1's effect classes, or None if nobody has imported it."""
+    return sys.modules.get("penzai.deprecated.v1.data_effects.effect_base")
+
+
 def is_effect_type(cls: type) -> bool:
-    """Whether `cls` implements a V1 effect. This does not import V1."""
-    base = sys.modules.get("penzai.deprecated.v1.data_effects.effect_base")
-    return issubclass(cls, getattr(base, "EffectRuntimeImpl", ()))
+    """Whether `cls` implements a V1 effect."""
+    return issubclass(cls, getattr(v1_effect_base(), "EffectRuntimeImpl", ()))
 
 
 def split(node: Any) -> Parts | None:

@@ -32,7 +32,7 @@ class VariableKind(Kind):
     """
 
     read: Callable[[Any], Any]
-    write: Callable[[Any, Any], None]
+    write: Callable[[Any, Any], object]
     is_state: bool
     updates: Callable[[Any], Sequence[Update]] | None = None
     owner: Callable[[Any], Any] | None = None

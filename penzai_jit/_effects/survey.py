@@ -1,13 +1,13 @@
 """Walks a tree and relates each use of an effect to its handler and to wrappers."""
 
 import dataclasses
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 from penzai.core import tree_util
 
+from .._capture.nodes import v1_effect_base
 from .._wrapper import Wrapper
 
 KeyPath = tuple[Any, ...]
@@ -23,7 +23,7 @@ class V1(NamedTuple):
 
 
 def v1() -> V1:
-    base = sys.modules.get("penzai.deprecated.v1.data_effects.effect_base")
+    base = v1_effect_base()
     if base is None:
         return V1()
     return V1(

@@ -144,12 +144,10 @@ def _follow_side_effects(new: Trace, before: Key, after: Key) -> None:
     shape with the trace for another, for ever.
     """
     for signature, old in _traces.copy().items():
+        if signature.body_statics is not before:
+            continue
         used = {address[0] for _, address in old.borrowed + old.results.locations}
-        if (
-            signature.body_statics is before
-            and new.side_effects <= old.side_effects
-            and new.side_effects.isdisjoint(used)
-        ):
+        if new.side_effects <= old.side_effects and new.side_effects.isdisjoint(used):
             _traces.pop(signature, None)
             _traces[signature._replace(body_statics=after)] = old
 

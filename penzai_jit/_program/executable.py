@@ -47,12 +47,11 @@ class Executable:
         graph = graph._replace(invars=[graph.invars[i] for i in self.order])
 
         def program(*args: Any) -> list[Any]:
+            plain = with_plain_matrices(graph)
             if lifted == "none":
-                return with_plain_matrices(graph).evaluate(*args)
+                return plain.evaluate(*args)
             constants = scalars.unpack(mark.constants, lifted, args[count:])
-            return scalars.evaluate(
-                with_plain_matrices(graph), args[:count], iter(constants)
-            )
+            return scalars.evaluate(plain, args[:count], iter(constants))
 
         self.function = jit("program", program, len(donated))
 

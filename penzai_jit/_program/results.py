@@ -15,7 +15,7 @@ from .._capture.keys import Location, Spec
 from .._capture.snapshot import Snapshot
 from .sandbox import Sandbox
 
-Write = tuple[Callable[[Any, Any], None], Any, Any]
+Write = tuple[Callable[[Any, Any], object], Any, Any]
 """A function to call with a variable and its new value."""
 
 
@@ -51,19 +51,22 @@ class Results:
     Attributes:
         donations: For an input that holds written state, the output that replaces it.
         state_outputs: The outputs that go into state variables.
-        locations: The objects of the call that the results refer to.
     """
 
     def __init__(self) -> None:
-        self.writes: list[tuple[int, Callable[[Any, Any], None], Spec]] = []
+        self.writes: list[tuple[int, Callable[[Any, Any], object], Spec]] = []
         self.donations: dict[int, int] = {}
         self.state_outputs: list[int] = []
-        self.locations: list[Location] = []
         self.labels: list[Any] = []
         self.spec: Spec = ()
         self._statics: list[Any] = []
         self._references: list[_Reference] = []
         self._uncopied: list[Any] | None = None
+
+    @property
+    def locations(self) -> list[Location]:
+        """The objects of the call that the results refer to."""
+        return [reference.location for reference in self._references]
 
     def flatten(
         self, call: Call, sandbox: Sandbox, inputs: Sequence[Any], result: Any
@@ -112,7 +115,6 @@ class Results:
             )
         }
         self._references = list(references.values())
-        self.locations = [reference.location for reference in self._references]
         uncopied = {id(item): item for item in made.by_identity + made.by_equality}
         if references or any(
             id(item) not in uncopied for item in made.objects.values()

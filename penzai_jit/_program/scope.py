@@ -35,7 +35,6 @@ class Scope:
         self.path = path
         self.handler = handler
         self._body = body
-        self._has_all_paths = False
         self._paths: dict[int, str] = {}
         for site in sites:
             _set_path(regions.follow(body, site.route), site.path)
@@ -44,8 +43,7 @@ class Scope:
         """The path from the body, or "" for a layer that the body made or copied."""
         if isinstance(layer, nodes.StandIn):
             return _get_path(layer)
-        if id(layer) not in self._paths and not self._has_all_paths:
-            self._has_all_paths = True
+        if not self._paths:
             for path, node in nodes.descend(self._body, ""):
                 self._paths.setdefault(id(node), path)
         return self._paths.get(id(layer), "")
