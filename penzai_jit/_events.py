@@ -11,7 +11,7 @@ import jax
 PROGRAM_PREFIX = "penzai_jit_"
 """Starts the name of every function that we hand to `jax.jit`."""
 
-Kind = Literal["trace", "compile", "load", "fuse"]
+Kind = Literal["trace", "compile", "load", "fuse", "lower"]
 
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 _DISK_HIT_EVENT = "/jax/compilation_cache/cache_retrieval_time_sec"
@@ -22,8 +22,9 @@ class Event:
     """One piece of slow work.
 
     Attributes:
-        kind: "trace", "compile", "load" for a program read from the disk cache, or
-            "fuse" for regions that had to be given up.
+        kind: "trace", "compile", "load" for a program read from the disk cache,
+            "fuse" for regions that had to be given up, or "lower" for a program
+            written for another array library.
         path: The layer concerned, starting from the outermost wrapper.
         reason: Why the work was needed.
         seconds: How long it took. A trace includes the traces inside it.

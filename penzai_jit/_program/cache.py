@@ -5,7 +5,8 @@ import dataclasses
 import itertools
 import threading
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, MutableMapping
+from typing import Any
 
 from .._capture.call import Call, Signature
 from .._capture.keys import Key
@@ -46,6 +47,9 @@ class _Counts:
 _traces: dict[Signature, Trace] = {}
 _clock = itertools.count(1)
 _counts = _Counts()
+
+program_stores: list[MutableMapping[Any, Any]] = []
+"""Where other backends keep their programs."""
 
 
 def _lookup(call: Call) -> Trace | None:
@@ -154,8 +158,8 @@ def _follow_side_effects(new: Trace, before: Key, after: Key) -> None:
 
 def cache_info() -> CacheInfo:
     """How full the cache is, and how often it has helped since it was last cleared."""
-    size = len(_traces)
-    return CacheInfo(_counts.hits, _counts.misses, MAX_TRACES, size, executable.count())
+    programs = executable.count() + sum(map(len, program_stores))
+    return CacheInfo(_counts.hits, _counts.misses, MAX_TRACES, len(_traces), programs)
 
 
 def clear_cache() -> None:
@@ -163,4 +167,6 @@ def clear_cache() -> None:
     _traces.clear()
     executable.clear()
     history.clear()
+    for store in program_stores:
+        store.clear()
     _counts.hits = _counts.misses = 0

@@ -8,6 +8,9 @@ from jax.extend import core as jex_core
 
 from .._capture.context import DEBUG_INFO
 
+HOST_CALL = "penzai_jit_host_call"
+"""The primitive that runs another library's code. Its `call` may have a `graph`."""
+
 
 def variables_in(atoms: Iterable[Any]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, jex_core.Literal)]
@@ -52,6 +55,8 @@ class Graph(NamedTuple):
         while pending:
             eqn = pending.pop()
             yield eqn
+            if eqn.primitive.name == HOST_CALL and eqn.params["call"].graph:
+                pending += eqn.params["call"].graph.eqns
             for jaxpr in jex_core.jaxprs_in_params(eqn.params):
                 if id(jaxpr) not in seen:
                     seen.add(id(jaxpr))

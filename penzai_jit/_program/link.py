@@ -33,7 +33,7 @@ def region_scope(path: str) -> Any:
     return jax.named_scope(_SCOPE_PREFIX + path)
 
 
-def _region_path(eqn: Any) -> str:
+def region_path(eqn: Any) -> str:
     names = [scope.name for scope in eqn.source_info.name_stack.stack]
     ours = [name for name in names if name.startswith(_SCOPE_PREFIX)]
     return ours[-1].removeprefix(_SCOPE_PREFIX) if ours else ""
@@ -62,7 +62,7 @@ def _is_literal(atom: Any) -> bool:
     return isinstance(atom, jex_core.Literal)
 
 
-def _is_region(eqn: Any) -> bool:
+def is_region(eqn: Any) -> bool:
     return (
         eqn.primitive.name == "jit"
         and eqn.params["name"] in _REGION_NAMES
@@ -93,14 +93,14 @@ class _Region:
 _regions: "weakref.WeakKeyDictionary[Any, _Region]" = weakref.WeakKeyDictionary()
 
 
-def _region_of(jaxpr: Any) -> _Region:
+def region_of(jaxpr: Any) -> _Region:
     found = _regions.get(jaxpr)
     if found is None:
         whole = Graph.of(jaxpr)
         graph = Graph.computing(whole.eqns, whole.outvars)
         positions = {var: index for index, var in enumerate(whole.invars)}
         operands = [positions[var] for var in graph.invars]
-        has_regions = any(map(_is_region, whole.eqns))
+        has_regions = any(map(is_region, whole.eqns))
         found = _Region(whole, graph, fingerprint(graph), operands, has_regions)
         _regions[jaxpr] = found
     return found
@@ -112,7 +112,7 @@ def _segments(graph: Graph) -> tuple[list[list[Any]], list[Any]]:
     regions = []
     early = set(graph.invars)
     for eqn in graph.eqns:
-        if _is_region(eqn):
+        if is_region(eqn):
             regions.append(eqn)
             glue.append([])
         elif not regions or (
@@ -183,12 +183,12 @@ class _Linker:
             if index < len(regions):
                 eqn = regions[index]
                 operands = [registers[id(atom)] for atom in eqn.invars]
-                results = self._region(eqn, operands, path + _region_path(eqn))
+                results = self._region(eqn, operands, path + region_path(eqn))
                 registers.update(zip(map(id, eqn.outvars), results, strict=True))
         return [registers[id(atom)] for atom in graph.outvars]
 
     def _region(self, eqn: Any, operands: list[int], path: str) -> Sequence[int]:
-        region = _region_of(eqn.params["jaxpr"])
+        region = region_of(eqn.params["jaxpr"])
         if region.has_regions and eqn.params["name"] == PROGRAM_PREFIX + _LINKED:
             return self.cut(region.whole, operands, path, cut=True)
         inputs = [operands[position] for position in region.operands]

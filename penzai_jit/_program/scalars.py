@@ -153,13 +153,18 @@ def _apply(
     return functions[0](*operands)
 
 
+def scan_counts(params: Any) -> tuple[int, int]:
+    """How many of a scan's operands are fixed, and how many after those are carried."""
+    if "num_carry" in params:
+        return params["num_consts"], params["num_carry"]
+    fixed, carried, _ = map(len, params["ft_in"].unpack())  # JAX 0.11 and later.
+    return fixed, carried
+
+
 def _scan(
     body: Callable[..., list[Any]], operands: list[Any], params: Any
 ) -> list[Any]:
-    if "num_carry" in params:
-        fixed, carried = params["num_consts"], params["num_carry"]
-    else:  # JAX 0.11 and later.
-        fixed, carried, _ = map(len, params["ft_in"].unpack())
+    fixed, carried = scan_counts(params)
 
     def step(carry: list[Any], items: list[Any]) -> tuple[list[Any], list[Any]]:
         results = body(*operands[:fixed], *carry, *items)

@@ -1,0 +1,217 @@
+"""What the rules need from an array library, and how values are stored in one.
+
+A stored array has its JAX value's shape. Its dtype differs in three cases: a random key
+is one int64, `float0` is bool, and an unsigned type that the library cannot compute
+with is the signed type of that width, with the same bits.
+"""
+
+import abc
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.extend.core import primitives
+
+Array = Any
+Axes = tuple[int, ...]
+T = TypeVar("T")
+
+_THREEFRY = "key<fry>"
+
+
+class UnsupportedError(Exception):
+    """A library cannot do something. The text completes "no rule for primitive..."."""
+
+
+def is_key(dtype: Any) -> bool:
+    return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(
+        dtype, jax.dtypes.prng_key
+    )
+
+
+def plain_dtype(dtype: Any) -> np.dtype:
+    """The NumPy dtype that stands for a JAX dtype."""
+    if isinstance(dtype, np.dtype):
+        return np.dtype(bool) if dtype == jax.dtypes.float0 else dtype
+    if str(dtype) != _THREEFRY:
+        raise UnsupportedError(f"on {dtype}; of random keys only threefry2x32 works")
+    return np.dtype(np.int64)
+
+
+def is_narrow_float(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, np.floating) and dtype.itemsize < 4
+
+
+class Library(abc.ABC):
+    """An array library on one device. No method changes an array that it is given.
+
+    Attributes:
+        name: The backend's name.
+        xp: Its namespace, for the functions that all libraries name alike.
+        gpu: The index of its GPU, or None if its arrays are elsewhere.
+    """
+
+    name: str
+    xp: Any
+    gpu: int | None = None
+
+    # What it can compute with.
+
+    @abc.abstractmethod
+    def dtype(self, dtype: Any) -> Any:
+        """The library's dtype in which values of a JAX dtype are stored."""
+
+    def lacks(self, dtype: Any) -> bool:
+        """Whether `dtype` is unsigned and stored as signed."""
+        return False
+
+    def widens(self, dtype: Any) -> bool:
+        """Whether arithmetic on `dtype` has to be done in float32."""
+        return is_narrow_float(dtype)
+
+    @abc.abstractmethod
+    def special(self, name: str) -> Callable[..., Array]:
+        """The function that has this name in `scipy.special`."""
+
+    @abc.abstractmethod
+    def linalg(self, name: str) -> Callable[..., Sequence[Array]]:
+        """A function of `lapack.py`, extended over leading axes."""
+
+    def shortcut(self, name: str) -> Callable[..., Array] | None:
+        """The library's own function for something that a rule could also compose."""
+        return None
+
+    # Running.
+
+    def running(self) -> contextlib.AbstractContextManager[Any]:
+        """The settings under which rules give JAX's answers."""
+        return contextlib.nullcontext()
+
+    def isolated(self, function: Callable[[], T]) -> T:
+        """Calls a function whose arrays must outlive the caller's modes."""
+        return function()
+
+    def on_stream(self, stream: int) -> contextlib.AbstractContextManager[Any]:
+        """Queues GPU work on one of XLA's streams."""
+        raise NotImplementedError
+
+    # Operations.
+
+    @abc.abstractmethod
+    def cast(self, x: Array, stored: Any) -> Array: ...
+
+    @abc.abstractmethod
+    def copy(self, x: Array) -> Array:
+        """A new, dense array in row-major order."""
+
+    @abc.abstractmethod
+    def zeros(self, shape: Axes, stored: Any) -> Array: ...
+
+    @abc.abstractmethod
+    def arange(self, size: int) -> Array:
+        """In int64."""
+
+    @abc.abstractmethod
+    def permute(self, x: Array, order: Axes) -> Array: ...
+
+    @abc.abstractmethod
+    def complex(self, real: Array, imag: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def take(self, x: Array, indices: Array, axis: int) -> Array: ...
+
+    @abc.abstractmethod
+    def take_along(self, x: Array, indices: Array, axis: int) -> Array: ...
+
+    @abc.abstractmethod
+    def combine_rows(self, x: Array, rows: Array, updates: Array, how: str) -> Array:
+        """A matrix after each update has met its row: "add", "mul", "min" or "max"."""
+
+    @abc.abstractmethod
+    def argsort(self, x: Array, axis: int) -> Array:
+        """Stable, with NaN last."""
+
+    @abc.abstractmethod
+    def reducer(self, name: str, axes: Axes) -> Callable[[Array], Array]:
+        """For "sum", "prod", "max", "min", "all" or "any". It keeps the dtype."""
+
+    @abc.abstractmethod
+    def windows(self, x: Array, axis: int, size: int) -> Array:
+        """A view with one window at each position of `axis`, along a new last axis."""
+
+    # Conversion.
+
+    @abc.abstractmethod
+    def from_numpy(self, array: np.ndarray) -> Array:
+        """The stored form of an array of a plain dtype. It may share memory."""
+
+    @abc.abstractmethod
+    def to_numpy(self, x: Array, dtype: np.dtype) -> np.ndarray:
+        """The inverse of `from_numpy`."""
+
+    def exposed(self, x: Array, dtype: Any) -> Array:
+        """A stored array as users' code should see it. A key is two uint32."""
+        if is_key(dtype):
+            pair = self.copy(x).reshape((*x.shape, 1)).view(self.dtype(_UINT32))
+            return self.exposed(pair, _UINT32)
+        return x
+
+    def stored(self, x: Array, dtype: Any) -> Array:
+        """The inverse of `exposed`."""
+        if is_key(dtype):
+            return self.copy(x).view(self.dtype(dtype)).reshape(x.shape[:-1])
+        return x
+
+    @abc.abstractmethod
+    def dtype_of(self, x: Any) -> np.dtype | None:
+        """The NumPy dtype of an exposed array, or None if `x` is not one."""
+
+    def from_jax(self, x: Any) -> Array:
+        """The stored form of a JAX or NumPy array. It may share memory."""
+        if is_key(x.dtype):
+            return self.stored(self.from_jax(jax.random.key_data(x)), x.dtype)
+        if x.dtype == jax.dtypes.float0:
+            return self.zeros(x.shape, self.dtype(x.dtype))
+        if isinstance(x, jax.Array) and x.size and self.shares(x.devices()):
+            return self.stored(self.xp.from_dlpack(x), x.dtype)
+        return self.from_numpy(np.asarray(x))
+
+    def shares(self, devices: Any) -> bool:
+        """Whether these JAX devices are this library's GPU and nothing else."""
+        return self.gpu is not None and [
+            (device.platform, device.local_hardware_id) for device in devices
+        ] == [("gpu", self.gpu)]
+
+    def to_jax(self, x: Array, aval: Any, device: Any = None) -> Any:
+        """A JAX array of type `aval` that shares no memory with `x`."""
+        dtype = aval.dtype
+        if dtype == jax.dtypes.float0:
+            return np.zeros(aval.shape, dtype)
+        if is_key(dtype):
+            data = jax.core.ShapedArray((*aval.shape, 2), _UINT32)
+            x = self.to_jax(self.stored(self.exposed(x, dtype), _UINT32), data, device)
+            return jax.random.wrap_key_data(x, impl="threefry2x32")
+        if aval.size and self.shares([device or jax.local_devices()[0]]):
+            result = jax.dlpack.from_dlpack(self.exposed(self.copy(x), dtype))
+        else:
+            host: Any = np.array(self.to_numpy(x, dtype))
+            if aval.weak_type and not aval.shape:
+                if jax.dtypes.result_type(type(host.item())) == dtype:
+                    host = host.item()  # A weak type that costs no compile.
+            result = jax.device_put(host, device)
+        if aval.weak_type and not result.weak_type:
+            return primitives.convert_element_type_p.bind(
+                result, new_dtype=dtype, weak_type=True, sharding=None
+            )
+        return result
+
+    def adopt(self, x: Array, source: "Library", dtype: Any) -> Array:
+        """The stored form here of what another library has stored."""
+        if source is self:
+            return x
+        return self.from_numpy(source.to_numpy(x, plain_dtype(dtype)))
+
+
+_UINT32 = np.dtype(np.uint32)

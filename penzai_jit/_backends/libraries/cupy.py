@@ -1,0 +1,82 @@
+"""CuPy, which differs from NumPy in where arrays are and in its linear algebra."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from . import require
+from .base import Array, Axes, UnsupportedError
+from .numpy import Numpy, over_batch
+
+
+class Cupy(Numpy):
+    name = "cupy"
+
+    def __init__(self, cupy: Any, gpu: int) -> None:
+        self.xp, self.gpu = cupy, gpu
+
+    def dtype(self, dtype: Any) -> np.dtype:
+        stored = super().dtype(dtype)
+        if stored.isbuiltin != 1:
+            raise UnsupportedError(f"on {dtype}")
+        return stored
+
+    def special(self, name: str) -> Callable[..., Array]:
+        return getattr(require("cupyx.scipy.special", "cupy"), name)
+
+    def linalg(self, name: str) -> Callable[..., Sequence[Array]]:
+        cupy, scipy = self.xp, require("cupyx.scipy.linalg", "cupy")
+
+        def svd(a: Array, *, full: bool, vectors: bool) -> Sequence[Array]:
+            if not vectors:
+                return [cupy.linalg.svd(a, compute_uv=False)]
+            u, s, vh = cupy.linalg.svd(a, full_matrices=full)
+            return s, u, vh
+
+        functions: dict[str, Callable[..., Sequence[Array]]] = {
+            "solve_triangular": lambda a, b, lower, unit: [
+                scipy.solve_triangular(
+                    a, b, lower=lower, unit_diagonal=unit, check_finite=False
+                )
+            ],
+            "cholesky": lambda a: [cupy.linalg.cholesky(a)],
+            "lu": lambda a: scipy.lu_factor(a, check_finite=False),
+            "qr": lambda a, full: cupy.linalg.qr(a, "complete" if full else "reduced"),
+            "svd": svd,
+            "eigh": lambda a, lower: cupy.linalg.eigh(a, "L" if lower else "U")[::-1],
+        }
+        if name not in functions:
+            raise UnsupportedError("")
+        return over_batch(cupy, functions[name])
+
+    def running(self) -> contextlib.AbstractContextManager[Any]:
+        return self.xp.cuda.Device(self.gpu)
+
+    def on_stream(self, stream: int) -> contextlib.AbstractContextManager[Any]:
+        return self.xp.cuda.ExternalStream(stream)
+
+    def combine_rows(self, x: Array, rows: Array, updates: Array, how: str) -> Array:
+        if how != "mul" and x.dtype.kind in "iuf" and x.dtype.itemsize >= 4:
+            return super().combine_rows(x, rows, updates, how)
+        # The GPU has no atomic operation for these.
+        name = {"add": "add", "mul": "multiply", "min": "minimum", "max": "maximum"}
+        result, combine = self.copy(x), getattr(self.xp, name[how])
+        for row, update in zip(rows.tolist(), updates, strict=True):
+            result[row] = combine(result[row], update)
+        return result
+
+    def argsort(self, x: Array, axis: int) -> Array:
+        return self.xp.argsort(x, axis)  # It is always stable.
+
+    def reducer(self, name: str, axes: Axes) -> Callable[[Array], Array]:
+        reduce = getattr(self.xp, name)
+        return lambda x: reduce(x, axes).astype(x.dtype, copy=False)
+
+    def from_numpy(self, array: np.ndarray) -> Array:
+        with self.running():
+            return self.xp.asarray(array)
+
+    def to_numpy(self, x: Array, dtype: np.dtype) -> np.ndarray:
+        return self.xp.asnumpy(x)

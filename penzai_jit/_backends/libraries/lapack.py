@@ -1,0 +1,104 @@
+"""Factorisations of one matrix, by LAPACK.
+
+This file sets the conventions for every library. As in JAX, a factorisation that fails
+gives NaN and raises nothing.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+Matrix = np.ndarray
+Results = Sequence[np.ndarray]
+
+
+def _call(name: str, *arrays: Any, **options: Any) -> Any:
+    return scipy.linalg.get_lapack_funcs(name, arrays[:1])(*arrays, **options)
+
+
+def _checked(ok: Any, *results: Any) -> Results:
+    return results if ok else [np.full_like(result, np.nan) for result in results]
+
+
+def _finite(a: Matrix) -> tuple[bool, Matrix]:
+    """Iterative routines may hang or print on input that is not finite."""
+    ok = bool(np.isfinite(a).all())
+    return ok, a if ok else np.zeros_like(a)
+
+
+def solve_triangular(a: Matrix, b: Matrix, *, lower: bool, unit: bool) -> Results:
+    """The `x` in `a @ x == b`."""
+    trsm = scipy.linalg.get_blas_funcs("trsm", [a])
+    return [trsm(1, a, b, lower=lower, diag=unit)]
+
+
+def cholesky(a: Matrix) -> Results:
+    """The lower factor, from the lower triangle."""
+    factor, info = _call("potrf", a, lower=True)
+    return _checked(info == 0, factor)
+
+
+def lu(a: Matrix) -> Results:
+    """Both factors in one matrix, and the row swaps, counted from 0."""
+    return _call("getrf", a)[:2]
+
+
+def geqrf(a: Matrix) -> Results:
+    """The triangle and the reflectors in one matrix, and the reflectors' scales."""
+    return _call("geqrf", a)[:2]
+
+
+def geqp3(a: Matrix) -> Results:
+    """As `geqrf` with pivoting, followed by the order of the columns."""
+    packed, columns, scales = _call("geqp3", a)[:3]
+    return packed, scales, columns - 1
+
+
+def householder_product(a: Matrix, scales: np.ndarray) -> Results:
+    return _call("ungqr" if np.iscomplexobj(a) else "orgqr", a, scales)[:1]
+
+
+def svd(a: Matrix, *, full: bool, vectors: bool) -> Results:
+    """The singular values and, if wanted, `u` and the adjoint of `v`."""
+    ok, a = _finite(a)
+    u, s, vh, info = _call("gesdd", a, compute_uv=vectors, full_matrices=full)
+    return _checked(ok and info == 0, *([s, u, vh] if vectors else [s]))
+
+
+def eigh(a: Matrix, *, lower: bool) -> Results:
+    """The eigenvectors, then the eigenvalues in ascending order."""
+    ok, a = _finite(np.tril(a) if lower else np.triu(a))
+    w, v, info = _call("heevd" if np.iscomplexobj(a) else "syevd", a, lower=lower)
+    return _checked(ok and info == 0, v, w)
+
+
+def eig(a: Matrix, *, left: bool, right: bool) -> Results:
+    """The eigenvalues, then the left and right eigenvectors if wanted, all complex."""
+    ok, a = _finite(a)
+    results = scipy.linalg.eig(a, left=left, right=right, check_finite=False)
+    dtype = np.result_type(a, np.complex64)
+    return _checked(
+        ok, *(part.astype(dtype) for part in (results if left or right else [results]))
+    )
+
+
+def schur(a: Matrix) -> Results:
+    """The Schur form and the Schur vectors."""
+    ok, a = _finite(a)
+    return _checked(ok, *scipy.linalg.schur(a, check_finite=False))
+
+
+def hessenberg(a: Matrix) -> Results:
+    """The Hessenberg form and the reflectors in one matrix, and their scales."""
+    if len(a) < 2:
+        return a, np.zeros(0, a.dtype)
+    return _call("gehrd", a)[:2]
+
+
+def tridiagonal(a: Matrix, *, lower: bool) -> Results:
+    """The packed reduction, the diagonal, the off-diagonal and the scales."""
+    if len(a) < 2:
+        return a, a[0].real, a[0, :0].real, a[0, :0]
+    return _call("hetrd" if np.iscomplexobj(a) else "sytrd", a, lower=lower)[:4]

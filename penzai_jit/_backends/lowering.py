@@ -1,0 +1,257 @@
+"""Turns a graph into a Python function over another library's arrays."""
+
+import collections
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core as jex_core
+from jax.extend import source_info_util
+
+from .. import _events
+from .._program import cache, link
+from .._program.executable import MAX_RECENT
+from .._program.fingerprint import Fingerprint, fingerprint
+from .._program.graph import Graph
+from . import registry, rules
+from .libraries.base import Library, UnsupportedError, plain_dtype
+from .source import Value, Writer
+from .table import Inline, Op, Recipe, Rewrite, View
+
+Function = Callable[..., list[Any]]
+
+# A larger constant is made on each call, so that the cache does not hold it.
+_MAX_FOLDED_SIZE = 1 << 18
+
+_shared: collections.OrderedDict[Hashable, Function] = collections.OrderedDict()
+_lock = threading.RLock()
+cache.program_stores.append(_shared)
+
+
+class MissingRuleError(NotImplementedError):
+    """A trace uses primitives that a library has no rule for."""
+
+
+def lower(
+    graph: Graph, consts: Sequence[Any], lib: Library, compile: bool, path: str
+) -> Function:
+    """The function of a graph whose first inputs have the values `consts`."""
+
+    def work() -> Function:
+        lowering = _Lowering(lib, compile)
+        with _lock, _tracing_rewrites(), lib.running():
+            if consts:
+                function = lowering.program(graph, consts, path)
+            else:
+                function = lowering.shared(graph, fingerprint(graph), path)
+        if lowering.missing:
+            raise MissingRuleError(
+                f"The layer at {path} cannot run on {lib.name}, which has no rule for:\n"
+                + "".join(f"  {line}\n" for line in dict.fromkeys(lowering.missing))
+                + f'Add one with `pj.register_primitive(name, "{lib.name}", rule)`, '
+                "or keep that part of the model outside the adapter."
+            )
+        return function
+
+    return lib.isolated(work)
+
+
+@contextlib.contextmanager
+def _tracing_rewrites() -> Iterator[None]:
+    with (
+        jax.core.eval_context(),
+        jax.enable_x64(True),
+        jax.disable_jit(False),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
+
+
+class _Lowering:
+    """What the functions of one graph have in common."""
+
+    def __init__(self, lib: Library, compile: bool) -> None:
+        self.lib, self.compile = lib, compile
+        self.missing: list[str] = []
+
+    def shared(self, graph: Graph, mark: Fingerprint, path: str) -> Function:
+        key = (mark.shape, mark.constants, self.lib, self.compile)
+        function = _shared.get(key) or self.program(graph, (), path)
+        if not self.missing:
+            _shared[key] = function
+            _shared.move_to_end(key)
+            if len(_shared) > MAX_RECENT:
+                _shared.popitem(last=False)
+        return function
+
+    def program(self, graph: Graph, consts: Sequence[Any], path: str) -> Function:
+        start = time.perf_counter()
+        builder = _Builder(self, path)
+        function = builder.function(graph, consts)
+        reason = f"a new program for {self.lib.name}"
+        seconds = time.perf_counter() - start
+        _events.record(_events.Event("lower", path, reason, seconds))
+        if self.compile and not builder.has_regions:
+            return _compiled(self.lib.xp.compile(function, dynamic=False), path)
+        return function
+
+
+def _compiled(function: Function, path: str) -> Function:
+    """Logs the first call, in which `torch.compile` does its work."""
+    is_first = True
+
+    def run(*arrays: Any) -> list[Any]:
+        nonlocal is_first
+        start = time.perf_counter()
+        results = function(*arrays)
+        if is_first:
+            is_first, seconds = False, time.perf_counter() - start
+            _events.record(_events.Event("compile", path, "torch.compile", seconds))
+        return results
+
+    return run
+
+
+class _Builder:
+    """Writes one function."""
+
+    def __init__(self, lowering: _Lowering, path: str) -> None:
+        self.has_regions = False
+        self._lowering, self._lib, self._path = lowering, lowering.lib, path
+        self._writer = Writer(lowering.lib)
+        self._known: dict[Hashable, list[Value]] = {}
+        self._in_rewrite = False
+
+    def function(self, graph: Graph, consts: Sequence[Any]) -> Function:
+        inputs = [Value(var.aval.shape) for var in graph.invars[len(consts) :]]
+        return self._writer.function(inputs, self._inline(graph, consts, inputs))
+
+    def _inner_function(self, jaxpr: Any) -> Function:
+        builder = _Builder(self._lowering, self._path)
+        function = builder.function(Graph.of(jaxpr), getattr(jaxpr, "consts", ()))
+        self.has_regions |= builder.has_regions
+        return function
+
+    def _constant(self, value: Any, aval: Any) -> Value:
+        if not isinstance(value, jax.Array) and aval.dtype != jax.dtypes.float0:
+            value = np.asarray(value).astype(aval.dtype)
+            if not aval.shape:
+                key = (aval.dtype, value.tobytes())
+                if key not in self._known:
+                    self._known[key] = [Value((), self._lib.from_jax(value))]
+                return self._known[key][0]
+        return Value(aval.shape, self._lib.from_jax(value))
+
+    def _inline(
+        self, graph: Graph, consts: Sequence[Any], inputs: Sequence[Value]
+    ) -> list[Value]:
+        known = [
+            self._constant(value, var.aval)
+            for value, var in zip(consts, graph.invars, strict=False)
+        ]
+        values = dict(zip(graph.invars, [*known, *inputs], strict=True))
+
+        def read(atom: Any) -> Value:
+            if isinstance(atom, jex_core.Literal):
+                return self._constant(atom.val, atom.aval)
+            return values[atom]
+
+        for eqn in graph.without_dead_code().eqns:
+            try:
+                results = self._once(eqn, list(map(read, eqn.invars)))
+            except UnsupportedError as error:
+                if self._in_rewrite:  # The user's equation takes the blame.
+                    raise
+                place = source_info_util.summarize(eqn.source_info) or self._path
+                what = f"{eqn.primitive.name} {error}".strip()
+                self._lowering.missing.append(f"{what}, used at {place}")
+                results = [Value(getattr(v.aval, "shape", ())) for v in eqn.outvars]
+            values.update(zip(eqn.outvars, results, strict=True))
+        return list(map(read, graph.outvars))
+
+    def _once(self, eqn: Any, operands: list[Value]) -> list[Value]:
+        """Reuses the results of an equal equation on the same operands."""
+        key: Any = (eqn.primitive, *operands, *eqn.params.items(), eqn.ctx)
+        try:
+            hash(key)
+        except TypeError:
+            key = None
+        # Floats can be equal and differ, as 0.0 and -0.0 do.
+        floats = (isinstance(x, (float, np.floating)) for x in eqn.params.values())
+        if key is None or eqn.effects or any(floats):
+            return self._equation(eqn, operands)
+        if key not in self._known:
+            self._known[key] = self._equation(eqn, operands)
+        return self._known[key]
+
+    def _equation(self, eqn: Any, operands: list[Value]) -> list[Value]:
+        lib, writer = self._lib, self._writer
+        if link.is_region(eqn):
+            return self._region(eqn, operands)
+        op = Op(lib, eqn, [value.layout for value in operands], self._inner_function)
+        custom = registry.find(op)
+        if custom is None and op.name not in rules.RULES:
+            raise UnsupportedError("")
+        for aval in op.ins + op.outs:
+            if type(aval) is not jax.core.ShapedArray:
+                raise UnsupportedError(f"on {aval}")
+            lib.dtype(aval.dtype)
+        if op.outs and not (eqn.effects or any(aval.size for aval in op.outs)):
+            return [Value(a.shape, lib.zeros(a.shape, lib.dtype(a.dtype))) for a in op.outs]
+
+        recipe: Recipe = custom or rules.RULES[op.name](op)
+        if isinstance(recipe, View):
+            value = operands[0]
+            if recipe.order is not None:
+                value = writer.permute(value, tuple(recipe.order))
+            return [writer.reshape(value, op.out.shape)]
+        if isinstance(recipe, Inline):
+            if recipe.operands is not None:
+                operands = [operands[position] for position in recipe.operands]
+            consts = getattr(recipe.jaxpr, "consts", ())
+            return self._inline(Graph.of(recipe.jaxpr), consts, operands)
+        if isinstance(recipe, Rewrite):
+            return self._rewritten(op, recipe, operands)
+        is_small = all(aval.size <= _MAX_FOLDED_SIZE for aval in op.outs)
+        return writer.call(
+            recipe,
+            operands,
+            [aval.shape for aval in op.outs],
+            unpacks=eqn.primitive.multiple_results,
+            folds=is_small and not custom and op.name not in rules.RUN_EVERY_TIME,
+            has_effects=bool(eqn.effects),
+        )
+
+    def _region(self, eqn: Any, operands: list[Value]) -> list[Value]:
+        self.has_regions = True
+        region = link.region_of(eqn.params["jaxpr"])
+        path = self._path + link.region_path(eqn)
+        return self._writer.call(
+            self._lowering.shared(region.graph, region.mark, path),
+            [operands[position] for position in region.operands],
+            [var.aval.shape for var in eqn.outvars],
+            unpacks=True,
+            folds=False,
+            has_effects=bool(eqn.effects),
+        )
+
+    def _rewritten(self, op: Op, recipe: Rewrite, operands: list[Value]) -> list[Value]:
+        def seen(aval: Any) -> tuple[Any, Any]:
+            return aval.shape, aval.dtype if recipe.keeps_keys else plain_dtype(aval.dtype)
+
+        with op.eqn.ctx.manager:
+            closed = jax.make_jaxpr(recipe.function)(
+                *(jax.ShapeDtypeStruct(*seen(aval)) for aval in op.ins)
+            )
+        made = list(map(seen, closed.out_avals))
+        assert made == list(map(seen, op.outs)), (op.eqn, made)
+        outer, self._in_rewrite = self._in_rewrite, True
+        try:
+            return self._inline(Graph.of(closed), closed.consts, operands)
+        finally:
+            self._in_rewrite = outer

@@ -1,0 +1,90 @@
+"""Changes of dtype."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..libraries.base import is_narrow_float
+from ..table import Op, Recipe, Rewrite, View, native, rule
+from .common import as_signed, as_unsigned, bits_of, kind
+
+
+@rule("convert_element_type")
+def _convert(op: Op) -> Recipe:
+    lib, old, new = op.lib, op.dtype, op.out.dtype
+    stored = lib.dtype(new)
+    if old == new:
+        return View()
+    if new == bool:
+        return Rewrite(lambda x: x != 0)
+    if kind(old) == "c" and kind(new) != "c":
+        return Rewrite(lambda x: x.real.astype(new))
+    if is_narrow_float(old) and new != np.float32:
+        return Rewrite(lambda x: x.astype(np.float32).astype(new))
+    if kind(old) == "f" and kind(new) in "iu":
+        return Rewrite(lambda x: _saturated(op, x))
+    if lib.lacks(old) and not (kind(new) in "iu" and new.itemsize <= old.itemsize):
+        return Rewrite(lambda x: _from_unsigned(x, new))
+    return lambda x: lib.cast(x, stored)
+
+
+def _saturated(op: Op, x: Any) -> Any:
+    """XLA clamps a float to the integers' range and turns NaN into 0."""
+    lib, new = op.lib, op.out.dtype
+    info, int64 = np.iinfo(new), lib.dtype(np.dtype(np.int64))
+    too_high, too_low = x >= float(info.max + 1), x <= float(info.min)
+    safe = jnp.where(too_high | too_low | (x != x), 0, x)
+    if new == np.uint64:
+        safe = jnp.where(safe >= 2.0**63, safe - 2.0**64, safe)
+    whole = native(lambda x: lib.cast(x, int64), x.shape, np.int64, safe).astype(new)
+    low, high = np.array(info.min, new), np.array(info.max, new)
+    return jnp.where(too_high, high, jnp.where(too_low, low, whole))
+
+
+def _from_unsigned(x: Any, new: Any) -> Any:
+    signed = as_signed(x)
+    if x.dtype != np.uint64:
+        return (signed.astype(np.int64) & int(np.iinfo(x.dtype).max)).astype(new)
+    # Keeping the lowest bit makes the half round as the whole would.
+    half = as_signed((x >> 1) | (x & 1)).astype(new)
+    return jnp.where(signed < 0, half + half, signed.astype(new))
+
+
+@rule("bitcast_convert_type random_wrap random_unwrap")
+def _bitcast(op: Op) -> Recipe:
+    lib, shape = op.lib, op.out.shape
+    stored = lib.dtype(op.out.dtype)
+    if stored == lib.dtype(op.dtype):
+        return View()
+    if shape == op.ins[0].shape:
+        return lambda x: x.view(stored)
+    return lambda x: lib.copy(x.reshape(-1)).view(stored).reshape(shape)
+
+
+@rule("reduce_precision")
+def _reduce_precision(op: Op) -> Recipe:
+    info = jnp.finfo(op.dtype)
+    dropped = info.nmant - op["mantissa_bits"]
+
+    def reduce(x: Any) -> Any:
+        bits = as_unsigned(x)
+
+        def constant(value: int) -> Any:
+            return np.array(value % 2 ** bits_of(x.dtype), bits.dtype)
+
+        if dropped > 0:  # Rounds to nearest, and a tie to even.
+            bias = constant(2 ** (dropped - 1) - 1) + ((bits >> dropped) & 1)
+            bits = (bits + bias) & constant(-(2**dropped))
+        if op["exponent_bits"] < info.nexp:
+            exponents = constant((2**info.nexp - 1) << info.nmant)
+            sign = bits & constant(2 ** (bits_of(x.dtype) - 1))
+            middle = 2 ** (info.nexp - 1) - 1
+            reach = 2 ** (op["exponent_bits"] - 1) - 1
+            exponent = (bits & exponents) >> info.nmant
+            bits = jnp.where(exponent > middle + reach, sign | exponents, bits)
+            bits = jnp.where(exponent <= middle - reach, sign, bits)
+        return jnp.where(x != x, x, lax.bitcast_convert_type(bits, x.dtype))
+
+    return Rewrite(reduce)

@@ -1,0 +1,79 @@
+"""JAX functions that several rewrites share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..._program.graph import Graph
+from ..libraries.base import is_narrow_float
+from ..table import Op
+
+
+def kind(dtype: Any) -> str:
+    """NumPy's letter for a dtype's kind, which is "f" for every float."""
+    return "f" if is_narrow_float(dtype) else getattr(dtype, "kind", "key")
+
+
+def bits_of(dtype: Any) -> int:
+    return 8 * dtype.itemsize
+
+
+def as_signed(x: Any) -> Any:
+    return lax.bitcast_convert_type(x, np.dtype(f"i{x.dtype.itemsize}"))
+
+
+def as_unsigned(x: Any) -> Any:
+    return lax.bitcast_convert_type(x, np.dtype(f"u{x.dtype.itemsize}"))
+
+
+def ordered(x: Any) -> Any:
+    """Signed integers in the order of `x`. For floats that is IEEE's total order."""
+    if kind(x.dtype) in "bi":
+        return x.astype(np.int8) if x.dtype == bool else x
+    signed = as_signed(x)
+    info = np.iinfo(signed.dtype)
+    if kind(x.dtype) == "u":
+        return signed ^ info.min
+    return jnp.where(signed < 0, signed ^ info.max, signed)
+
+
+def in_signed_order(op: Op, *operands: Any) -> Any:
+    """An operation that only compares and picks, for unsigned or boolean operands."""
+    result = op.bind(*(ordered(x) if x.dtype == op.dtype else x for x in operands))
+    if op.dtype == bool:
+        return result.astype(op.out.dtype)
+    if op.out.dtype != op.dtype:
+        return result
+    return lax.bitcast_convert_type(result ^ np.iinfo(result.dtype).min, op.dtype)
+
+
+def extreme(dtype: Any, largest: bool) -> np.ndarray:
+    if kind(dtype) in "iu":
+        return np.array(np.iinfo(dtype).max if largest else np.iinfo(dtype).min, dtype)
+    infinity = np.inf if largest else -np.inf
+    return np.array(largest if dtype == bool else infinity, dtype)
+
+
+def elementwise(jaxpr: Any, consts: Sequence[Any], rank: int) -> Callable[..., Any]:
+    """A jaxpr over scalars as a function over arrays of one shape."""
+    graph = Graph.of(jaxpr)
+
+    def function(*scalars: Any) -> list[Any]:
+        return graph.evaluate(*consts, *scalars)
+
+    for _ in range(rank):
+        function = jax.vmap(function)
+    return function
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def others(rank: int, *taken: Sequence[int]) -> list[int]:
+    """The axes that are in none of `taken`."""
+    return [axis for axis in range(rank) if not any(axis in axes for axes in taken)]

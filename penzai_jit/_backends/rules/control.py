@@ -1,0 +1,115 @@
+"""Calls, branches and loops."""
+
+from typing import Any
+
+import numpy as np
+
+from ..._program.scalars import scan_counts
+from ..libraries.base import Array, UnsupportedError
+from ..table import Inline, Op, Recipe, Rewrite, rule
+
+
+@rule(
+    "jit closed_call eval_jaxpr remat2 composite custom_jvp_call custom_vjp_call "
+    "custom_vmap_call"
+)
+def _call(op: Op) -> Recipe:
+    """Derivatives are taken before a graph is lowered, so their rules can go."""
+    return Inline(op.get("call_jaxpr") or op.get("jaxpr") or op["call"])
+
+
+rule("linear_call")(lambda op: Inline(op["callee"]))
+
+
+@rule("remat_opt")
+def _remat_opt(op: Op) -> Recipe:
+    return Inline(op["fwd_jaxpr"])
+
+
+@rule("custom_linear_solve")
+def _linear_solve(op: Op) -> Recipe:
+    counts, solve = op["const_lengths"], op["jaxprs"].solve
+    start, stop = counts.matvec + counts.vecmat, sum(counts)
+    own = [*range(start, start + counts.solve), *range(stop, len(op.ins))]
+    return Inline(solve, own)
+
+
+@rule("call_hi_primitive")
+def _high_level(op: Op) -> Recipe:
+    expand = op.eqn.primitive.to_lojax
+    return Rewrite(lambda *args: expand(*args, **op.eqn.params), keeps_keys=True)
+
+
+def _generic_branch(platforms: Any) -> int:
+    """The branch of `lax.platform_dependent` that needs no particular hardware."""
+    for index, names in reversed(list(enumerate(platforms))):
+        if names is None:
+            return index
+    for index, names in enumerate(platforms):
+        if "cpu" in names:
+            return index
+    raise UnsupportedError("without a default or CPU branch")
+
+
+@rule("platform_index")
+def _platform_index(op: Op) -> Recipe:
+    return Rewrite(lambda: np.int32(_generic_branch(op["platforms"])))
+
+
+@rule("cond")
+def _cond(op: Op) -> Recipe:
+    if platforms := op.get("branches_platforms"):
+        branch = op["branches"][_generic_branch(platforms)]
+        return Inline(branch, range(1, len(op.ins)))
+    branches = list(map(op.lower, op["branches"]))
+
+    def switch(index: Array, *operands: Array) -> list[Array]:
+        chosen = int(index)
+        return branches[chosen if 0 <= chosen < len(branches) else -1](*operands)
+
+    return switch
+
+
+@rule("while")
+def _while(op: Op) -> Recipe:
+    test, body = op.lower(op["cond_jaxpr"]), op.lower(op["body_jaxpr"])
+    first = op["cond_nconsts"]
+    second = first + op["body_nconsts"]
+    # Under `vmap` each element has its own test, and stops when that fails.
+    batch, where = op["cond_jaxpr"].out_avals[0].shape, op.lib.xp.where
+    shapes = [batch + (1,) * (aval.ndim - len(batch)) for aval in op.outs]
+
+    def loop(*operands: Array) -> list[Array]:
+        carry = list(operands[second:])
+        while (running := test(*operands[:first], *carry)[0]).any():
+            new = body(*operands[first:second], *carry)
+            if batch:
+                triples = zip(shapes, new, carry, strict=True)
+                new = [where(running.reshape(s), x, old) for s, x, old in triples]
+            carry = new
+        return carry
+
+    return loop
+
+
+@rule("scan")
+def _scan(op: Op) -> Recipe:
+    lib, body = op.lib, op.lower(op["jaxpr"])
+    fixed, carried = scan_counts(op.eqn.params)
+    direction = -1 if op["reverse"] else 1
+    steps = range(op["length"])[::direction]
+    stacked = [(aval.shape, lib.dtype(aval.dtype)) for aval in op.outs[carried:]]
+
+    def scan(*operands: Array) -> list[Array]:
+        carry, rows = list(operands[fixed : fixed + carried]), []
+        for step in steps:
+            items = [x[step] for x in operands[fixed + carried :]]
+            results = body(*operands[:fixed], *carry, *items)
+            carry = results[:carried]
+            rows.append(results[carried:])
+        if not rows:
+            return carry + [lib.zeros(shape, dtype) for shape, dtype in stacked]
+        rows = rows[::direction]
+        return carry + [lib.xp.stack([r[i] for r in rows]) for i in range(len(stacked))]
+
+    return scan

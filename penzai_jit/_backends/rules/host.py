@@ -1,0 +1,56 @@
+"""Callbacks, and other libraries' code."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..._program.graph import HOST_CALL
+from .. import libraries
+from ..libraries.base import Array
+from ..registry import checked
+from ..table import Op, Recipe, rule
+
+_CALLBACKS = "debug_callback debug_print pure_callback io_callback"
+PRIMITIVES = (*_CALLBACKS.split(), HOST_CALL)
+
+
+@rule(_CALLBACKS)
+def _callback(op: Op) -> Recipe:
+    """As under XLA, a callback is given JAX arrays."""
+    lib, ins, outs, numpy = op.lib, op.ins, op.outs, libraries.get("numpy")
+    callback: Callable[..., Sequence[Any]] = op.get("callback") or op.bind
+    who = f"The function given to {op.name}"
+
+    def call(*arrays: Array) -> list[Array]:
+        with jax.core.eval_context():
+            results = callback(*map(lib.to_jax, arrays, ins)) if arrays else callback()
+        if not outs:
+            return []
+        arrays = tuple(np.array(x, jax.dtypes.result_type(x)) for x in results)
+        return [
+            lib.from_numpy(checked(numpy, x, aval, who))
+            for x, aval in zip(arrays, outs, strict=True)
+        ]
+
+    return call
+
+
+@rule(HOST_CALL)
+def _host_call(op: Op) -> Recipe:
+    """An adapter or a foreign layer. Its own library's arrays reach it as they are."""
+    lib, ins, outs, call = op.lib, op.ins, op.outs, op["call"]
+    theirs = lib if call.follows(lib) else call.library
+    function = call.function(theirs)
+    if theirs is lib:
+        return function
+
+    def across(*arrays: Array) -> list[Array]:
+        given = zip(arrays, ins, strict=True)
+        with theirs.running():
+            results = function(*(theirs.adopt(x, lib, a.dtype) for x, a in given))
+        made = zip(results, outs, strict=True)
+        return [lib.adopt(x, theirs, aval.dtype) for x, aval in made]
+
+    return across

@@ -1,0 +1,140 @@
+"""Random numbers. JAX's own threefry code is traced down to the cipher."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.random import threefry_prng_impl as threefry
+
+from ..libraries.base import UnsupportedError
+from ..table import Op, Recipe, Rewrite, rewrite, rule
+
+# From Salmon et al., "Parallel random numbers: as easy as 1, 2, 3" (2011).
+_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+_PARITY = np.uint32(0x1BD11BDA)
+_ROUNDS = 20
+
+
+def _threefry2x32(key0: Any, key1: Any, left: Any, right: Any) -> list[Any]:
+    keys = (key0, key1, lax.bitwise_xor(lax.bitwise_xor(key0, key1), _PARITY))
+    left, right = lax.add(left, key0), lax.add(right, key1)
+    for done in range(1, _ROUNDS + 1):
+        distance = _ROTATIONS[(done - 1) % len(_ROTATIONS)]
+        left = lax.add(left, right)
+        rotated = lax.bitwise_or(
+            lax.shift_left(right, np.uint32(distance)),
+            lax.shift_right_logical(right, np.uint32(32 - distance)),
+        )
+        right = lax.bitwise_xor(left, rotated)
+        if done % 4 == 0:
+            turn = done // 4
+            left = lax.add(left, keys[turn % 3])
+            right = lax.add(right, lax.add(keys[(turn + 1) % 3], np.uint32(turn)))
+    return [left, right]
+
+
+rewrite("threefry2x32", _threefry2x32)
+
+
+@rule("iota_2x32_shape")
+def _counters(op: Op) -> Recipe:
+    def halves() -> list[Any]:
+        counts = lax.iota(np.int64, op.out.size).reshape(op.out.shape)
+        return [(counts >> 32).astype(np.uint32), counts.astype(np.uint32)]
+
+    return Rewrite(halves)
+
+
+def _words(keys: Any) -> Any:
+    return lax.bitcast_convert_type(keys, np.uint32)
+
+
+def _packed(words: Any) -> Any:
+    return lax.bitcast_convert_type(words, np.int64)
+
+
+def _each(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
+    for _ in range(rank):
+        function = jax.vmap(function)
+    return function
+
+
+@rule("random_seed")
+def _seed(op: Op) -> Recipe:
+    return Rewrite(lambda seeds: _packed(_each(threefry.seed, seeds.ndim)(seeds)))
+
+
+@rule("random_split")
+def _split(op: Op) -> Recipe:
+    split = _each(lambda words: threefry.split(words, op["shape"]), op.ins[0].ndim)
+    return Rewrite(lambda keys: _packed(split(_words(keys))))
+
+
+@rule("random_fold_in")
+def _fold_in(op: Op) -> Recipe:
+    def fold_in(keys: Any, data: Any) -> Any:
+        keys, data = jnp.broadcast_arrays(keys, data)
+        return _packed(_each(threefry.fold_in, keys.ndim)(_words(keys), data))
+
+    return Rewrite(fold_in)
+
+
+@rule("random_bits raw_bits")
+def _bits(op: Op) -> Recipe:
+    impl: Any = threefry  # Several streams at once are new in JAX 0.12.
+    shape, dtype = op["shape"], op.out.dtype
+
+    def bits(words: Any) -> Any:
+        if len(op.outs) == 1:
+            return impl.random_bits(words, op["bit_width"], shape)
+        if len(op.outs) * max(dtype.itemsize, 4) == 8:
+            return [x.astype(dtype) for x in impl.raw_bits(words, shape)]
+        if (len(op.outs), dtype) != (2, np.uint64):
+            raise UnsupportedError(f"for {len(op.outs)} streams")
+        pairs = [impl.raw_bits(key, shape) for key in impl.split(words, (2,))]
+        return [(high.astype(dtype) << 32) | low.astype(dtype) for high, low in pairs]
+
+    return Rewrite(lambda keys: _each(bits, keys.ndim)(_words(keys)))
+
+
+def _gamma_sample(key: Any, alpha: Any, log_space: bool) -> Any:
+    """Marsaglia and Tsang's method (2000), spending keys in the order that JAX does."""
+    dtype, is_small = alpha.dtype, ~(alpha >= 1)
+    d = jnp.where(is_small, alpha + 1, alpha) - 1 / 3
+    c = (1 / 3) / lax.sqrt(d)
+
+    def draw_normal(state: Any) -> Any:
+        key, fresh = jax.random.split(state[0])
+        return key, jax.random.normal(fresh, (), dtype)
+
+    def attempt(state: Any) -> Any:
+        key, normal_key, uniform_key = jax.random.split(state[0], 3)
+        first = draw_normal([normal_key])
+        _, x = lax.while_loop(lambda s: 1 + s[1] * c <= 0, draw_normal, first)
+        v, u = (1 + x * c) ** 3, jax.random.uniform(uniform_key, (), dtype)
+        rejected = u >= 1 - 0.0331 * (x * x) ** 2
+        rejected &= lax.log(u) >= x * x / 2 + d * (1 - v + lax.log(v))
+        return key, v, rejected
+
+    key, boost_key = jax.random.split(key)
+    _, v, _ = lax.while_loop(lambda s: s[2], attempt, (key, jnp.ones_like(d), True))
+    u = jax.random.uniform(boost_key, (), dtype)
+    if log_space:
+        boost = jnp.where(is_small & (u > 0), lax.log1p(-u) / alpha, 0)
+        return lax.log(d) + lax.log(v) + boost
+    return d * v * jnp.where(is_small, (1 - u) ** (1 / alpha), 1)
+
+
+@rule("random_gamma")
+def _gamma(op: Op) -> Recipe:
+    def gamma(keys: Any, alpha: Any) -> Any:
+        count = math.prod(alpha.shape[keys.ndim :])
+        keys = jax.vmap(lambda key: jax.random.split(key, count))(keys.reshape(-1))
+        sample = jax.vmap(lambda key, a: _gamma_sample(key, a, op["log_space"]))
+        return sample(keys.reshape(-1), alpha.reshape(-1)).reshape(alpha.shape)
+
+    return Rewrite(gamma, keeps_keys=True)

@@ -1,0 +1,139 @@
+"""Reductions and cumulative operations."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..libraries.base import Array, UnsupportedError
+from ..table import Op, Recipe, Rewrite, View, rewrite, rule
+from .common import elementwise, extreme, in_signed_order, kind, ordered, others
+
+_BINARY = {
+    "sum": lax.add,
+    "prod": lax.mul,
+    "max": lax.max,
+    "min": lax.min,
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+    "xor": lax.bitwise_xor,
+    "logsumexp": jnp.logaddexp,
+}
+
+
+def fold(
+    combine: Callable[..., Sequence[Any]],
+    arrays: Sequence[Any],
+    initial: Sequence[Any],
+    axes: Sequence[int],
+) -> Sequence[Any]:
+    """Reduces neighbours pairwise, in order. `combine` is given matrices."""
+    shape = arrays[0].shape
+    kept = others(len(shape), axes)
+    result = [shape[axis] for axis in kept]
+    size, length = math.prod(result), math.prod(shape[axis] for axis in axes)
+    rows = [
+        lax.concatenate(
+            [lax.full((1, size), first), x.transpose(*axes, *kept).reshape(length, size)],
+            0,
+        )
+        for x, first in zip(arrays, initial, strict=True)
+    ]
+    while (count := len(rows[0])) > 1:
+        even = count - count % 2
+        evens, odds = ([lax.slice_in_dim(x, i, even, 2) for x in rows] for i in (0, 1))
+        pairs = zip(combine(*evens, *odds), rows, strict=True)
+        rows = [lax.concatenate([new, x[even:]], 0) for new, x in pairs]
+    return [x.reshape(result) for x in rows]
+
+
+def _identity(name: str, dtype: Any) -> np.ndarray:
+    if name in ("max", "min"):
+        return extreme(dtype, largest=name == "min")
+    zero = np.zeros((), dtype)
+    return ~zero if name == "and" else np.ones((), dtype) if name == "prod" else zero
+
+
+@rule("reduce_max reduce_min", widen="if needed")
+@rule("reduce_sum reduce_prod", widen="always")
+@rule("reduce_and reduce_or reduce_xor")
+def _reduce(op: Op) -> Recipe:
+    name, axes = op.name.removeprefix("reduce_"), tuple(map(int, op["axes"]))
+    compares = name in ("max", "min")
+
+    def folded(x: Any) -> Any:
+        first = _identity(name, op.dtype)
+        return fold(lambda a, b: [_BINARY[name](a, b)], [x], [first], axes)
+
+    if op.ins[0].size == op.out.size:
+        return View()
+    if not op.ins[0].size or (compares and kind(op.dtype) == "c"):
+        return Rewrite(folded)
+    if compares and op.lib.lacks(op.dtype):
+        return Rewrite(lambda x: in_signed_order(op, x))
+    if name in ("and", "or") and op.dtype == bool:
+        return op.lib.reducer("all" if name == "and" else "any", axes)
+    if name in ("and", "or", "xor"):
+        return Rewrite(folded)
+    return op.lib.reducer(name, axes)
+
+
+@rule("reduce")
+def _reduce_by_jaxpr(op: Op) -> Recipe:
+    combine, count = elementwise(op["jaxpr"], op["jaxpr"].consts, 2), len(op.outs)
+    return Rewrite(lambda *xs: fold(combine, xs[:count], xs[count:], op["dimensions"]))
+
+
+@rule("psum pmax pmin")
+def _collective(op: Op) -> Recipe:
+    """`vmap` turns its axis's name into a position."""
+    axes = tuple(op["axes"])
+    if not all(isinstance(axis, int) for axis in axes):
+        raise UnsupportedError(f"over the mesh axes {axes}")
+    reduce = getattr(lax, f"reduce_{op.name[1:]}")
+    return Rewrite(lambda *operands: [reduce(x, axes) for x in operands])
+
+
+# Equinox's.
+rewrite("unvmap_all", jnp.all)
+rewrite("unvmap_any", jnp.any)
+rewrite("unvmap_max", jnp.max)
+
+
+@rule("argmax argmin", widen="if needed")
+def _position(op: Op) -> Recipe:
+    lib, (axis,) = op.lib, op["axes"]
+    if op.dtype == bool or lib.lacks(op.dtype):
+        wanted = op.out.dtype
+        return Rewrite(lambda x: op.bind(ordered(x)).astype(wanted))
+    find, stored = getattr(lib.xp, op.name), lib.dtype(op.out.dtype)
+    return lambda x: lib.cast(find(x, axis), stored)
+
+
+@rule("cumsum cumprod cummax cummin cumlogsumexp", widen="always")
+def _cumulative(op: Op) -> Recipe:
+    name, axis = op.name.removeprefix("cum"), op["axis"]
+
+    def by_doubling(x: Any) -> Any:
+        size, reach = x.shape[axis], 1
+        while reach < size:
+            done, rest = lax.split(x, [reach, size - reach], axis)
+            earlier = lax.slice_in_dim(x, 0, size - reach, axis=axis)
+            x = lax.concatenate([done, _BINARY[name](earlier, rest)], axis)
+            reach *= 2
+        return x
+
+    def accumulate(x: Array) -> Array:
+        return function(x, axis, dtype=x.dtype)
+
+    if op["reverse"]:
+        return Rewrite(
+            lambda x: lax.rev(op.bind(lax.rev(x, [axis]), reverse=False), [axis])
+        )
+    if name not in ("sum", "prod"):
+        return Rewrite(by_doubling)
+    function = getattr(op.lib.xp, op.name)
+    return accumulate

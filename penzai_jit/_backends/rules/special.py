@@ -1,0 +1,119 @@
+"""Special functions and Fourier transforms."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..libraries.base import UnsupportedError
+from ..table import Op, Recipe, Rewrite, native, rewrite, rule
+
+_SCIPY_NAMES = {
+    "erf": "erf",
+    "erfc": "erfc",
+    "erf_inv": "erfinv",
+    "lgamma": "gammaln",
+    "digamma": "digamma",
+    "igamma": "gammainc",
+    "igammac": "gammaincc",
+    "bessel_i0e": "i0e",
+    "bessel_i1e": "i1e",
+    "zeta": "zeta",
+}
+_BETA_TERMS = 300
+
+
+@rule(" ".join(_SCIPY_NAMES), widen="always")
+def _special(op: Op) -> Recipe:
+    function, out = op.lib.special(_SCIPY_NAMES[op.name]), op.out
+
+    def mended(x: Any) -> Any:
+        result = native(function, out.shape, out.dtype, x)
+        if op.name == "digamma":
+            return jnp.where(x == 0, np.nan, result)
+        return jnp.where(jnp.isinf(x), np.inf, result)
+
+    return Rewrite(mended) if op.name in ("digamma", "lgamma") else function
+
+
+def _in_float64(function: Any) -> Any:
+    def wide(*args: Any) -> Any:
+        operands = jnp.broadcast_arrays(*(x.astype(np.float64) for x in args))
+        return function(*operands).astype(args[-1].dtype)
+
+    return wide
+
+
+def _polygamma(order: Any, x: Any) -> Any:
+    sign = jnp.where(order % 2 == 0, -1, 1)
+    value = sign * lax.exp(lax.lgamma(order + 1)) * lax.zeta(order + 1, x)
+    is_valid = (order >= 0) & (order == lax.floor(order))
+    return jnp.where(is_valid, jnp.where(order == 0, lax.digamma(x), value), np.nan)
+
+
+def _igamma_grad_a(a: Any, x: Any) -> Any:
+    """Differentiates the sum over n of x^(a+n) e^-x / (a+n)! term by term."""
+    is_valid = (a > 0) & (x >= 0)
+    # The terms have the shape of a Poisson distribution around `a + n == x`.
+    spread = 10 * lax.sqrt(x) + 50
+    matters = is_valid & (x > 0) & (x - spread < a) & jnp.isfinite(a)
+    a, x = jnp.where(matters, a, 1), jnp.where(matters, x, 1)
+
+    def add_term(n: Any, total: Any) -> Any:
+        size = lax.exp((a + n) * lax.log(x) - x - lax.lgamma(a + n + 1))
+        return total + size * (lax.log(x) - lax.digamma(a + n + 1))
+
+    count = 2 * jnp.where(matters, spread, 0).max().astype(np.int64)
+    total = lax.fori_loop(0, count, add_term, jnp.zeros_like(x))
+    return jnp.where(matters, total, jnp.where(is_valid, 0, np.nan))
+
+
+def _gamma_sample_grad(a: Any, x: Any) -> Any:
+    density = lax.exp((a - 1) * lax.log(x) - x - lax.lgamma(a))
+    return jnp.where(x == 0, 0, -_igamma_grad_a(a, x) / density)
+
+
+def _incomplete_beta(a: Any, b: Any, x: Any) -> Any:
+    """The continued fraction of DLMF 8.17.22, summed from its tail."""
+    is_valid = (a >= 0) & (b >= 0) & (a + b > 0) & (x >= 0) & (x <= 1)
+    is_zero = (b == 0) & (x < 1) | (x == 0) & (a > 0)
+    is_one = (a == 0) & (x > 0) | (x == 1) & (b > 0)
+    mirrored = x > (a + 1) / (a + b + 2)
+    a, b = jnp.where(mirrored, b, a), jnp.where(mirrored, a, b)
+    x = jnp.where(mirrored, 1 - x, x)
+
+    def two_terms(step: Any, tail: Any) -> Any:
+        m = _BETA_TERMS - 1 - step
+        even = (m + 1) * (b - m - 1) * x / ((a + 2 * m + 1) * (a + 2 * m + 2))
+        odd = -(a + m) * (a + b + m) * x / ((a + 2 * m) * (a + 2 * m + 1))
+        return 1 + odd / (1 + even / tail)
+
+    fraction = lax.fori_loop(0, _BETA_TERMS, two_terms, jnp.ones_like(x))
+    log_beta = lax.lgamma(a) + lax.lgamma(b) - lax.lgamma(a + b)
+    value = lax.exp(a * lax.log(x) + b * lax.log1p(-x) - log_beta) / (a * fraction)
+    value = jnp.where(mirrored, 1 - value, value)
+    return jnp.where(is_valid, jnp.where(is_zero, 0, jnp.where(is_one, 1, value)), np.nan)
+
+
+rewrite("polygamma", _in_float64(_polygamma))
+rewrite("igamma_grad_a", _in_float64(_igamma_grad_a))
+rewrite("random_gamma_grad", _in_float64(_gamma_sample_grad))
+
+
+@rule("regularized_incomplete_beta", widen="always")
+def _betainc(op: Op) -> Recipe:
+    try:
+        return op.lib.special("betainc")
+    except UnsupportedError:
+        return Rewrite(_in_float64(_incomplete_beta))
+
+
+@rule("fft")
+def _fft(op: Op) -> Recipe:
+    lib, lengths = op.lib, tuple(op["fft_lengths"])
+    if not op.ins[0].size:
+        return Rewrite(lambda _: jnp.zeros(op.out.shape, op.out.dtype))
+    transform = getattr(lib.xp.fft, op["fft_type"].name.lower() + "n")
+    axes, stored = tuple(range(-len(lengths), 0)), lib.dtype(op.out.dtype)
+    return lambda x: lib.cast(transform(x, lengths, axes), stored)
