@@ -13,9 +13,15 @@ from ._wrapper import unwrap
 __all__ = [
     "EffectBoundaryError",
     "Jitted",
+    "OnCupy",
+    "OnNumpy",
+    "OnTorch",
+    "as_torch_module",
+    "backend_of",
     "cache_info",
     "clear_cache",
     "config",
+    "convert",
     "effect_report",
     "enclose_handlers",
     "explain",
@@ -23,7 +29,9 @@ __all__ = [
     "handlers_inside",
     "lower",
     "register_effect",
+    "register_primitive",
     "set_config",
+    "swap_backend",
     "unwrap",
     "use_disk_cache",
     "verify",
@@ -31,7 +39,12 @@ __all__ = [
 ]
 
 if _typing.TYPE_CHECKING:
+    from . import array_api as array_api
     from . import v1 as v1
+    from ._backends.adapters import OnCupy, OnNumpy, OnTorch, swap_backend
+    from ._backends.convert import backend_of, convert
+    from ._backends.export import as_torch_module
+    from ._backends.registry import register_primitive
     from ._effects.report import effect_report
     from ._effects.select import enclose_handlers, handlers_around, handlers_inside
     from ._inspect.explain import explain
@@ -40,23 +53,32 @@ if _typing.TYPE_CHECKING:
     from ._program.disk import use_disk_cache
 else:
     # What a plain call does not need is loaded on first use, to keep the import short.
+    _MODULES = ("array_api", "v1")
     _LAZY = {
+        "OnCupy": "._backends.adapters",
+        "OnNumpy": "._backends.adapters",
+        "OnTorch": "._backends.adapters",
+        "as_torch_module": "._backends.export",
+        "backend_of": "._backends.convert",
+        "convert": "._backends.convert",
         "effect_report": "._effects.report",
         "enclose_handlers": "._effects.select",
         "explain": "._inspect.explain",
         "handlers_around": "._effects.select",
         "handlers_inside": "._effects.select",
         "lower": "._inspect.lower",
+        "register_primitive": "._backends.registry",
+        "swap_backend": "._backends.adapters",
         "use_disk_cache": "._program.disk",
         "verify": "._inspect.verify",
     }
 
     def __getattr__(name: str) -> _typing.Any:
-        if name == "v1":
-            return _importlib.import_module(".v1", __name__)
+        if name in _MODULES:
+            return _importlib.import_module(f".{name}", __name__)
         if name in _LAZY:
             return getattr(_importlib.import_module(_LAZY[name], __name__), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *_LAZY, "v1"})
+        return sorted({*globals(), *_LAZY, *_MODULES})

@@ -4,12 +4,13 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from . import _config, _events
 from ._capture.body import Body
 from ._capture.call import ROOT, Call, capture, check_callable
 from ._capture.context import is_jit_disabled, is_transformed
+from ._capture.flatten import Mode
 from ._program import cache, link, scope
 from ._program.donation import Donor
 from ._program.trace import Trace
@@ -20,6 +21,14 @@ Kwargs = dict[str, Any]
 
 _FIRST_PATIENCE = 2
 _NOTHING = contextlib.nullcontext()
+
+
+class Executor(Protocol):
+    """Gives a trace's outputs by other means than XLA."""
+
+    def run(self, trace: Trace, call: Call) -> Sequence[Any]: ...
+
+    def stage(self, trace: Trace, call: Call, path: str) -> Sequence[Any]: ...
 
 
 class Guess:
@@ -64,13 +73,15 @@ class Guess:
 class Memory:
     """What one wrapper keeps between calls. It lives outside the pytree."""
 
-    __slots__ = ("body", "donor", "guess", "lock", "writes_variables")
+    __slots__ = ("body", "donor", "guess", "lock", "weights", "writes_variables")
 
     def __init__(self) -> None:
         self.body: Body | None = None
         self.guess = Guess()
         self.donor = Donor()
         self.lock = threading.RLock()
+        self.weights: Any = None
+        """An adapter's converted arrays."""
         self.writes_variables = False
 
     def capture(
@@ -80,6 +91,7 @@ class Memory:
         kwargs: Kwargs,
         extra_key: Hashable,
         path: str = ROOT,
+        mode: Mode = Mode.CALL,
     ) -> Call:
         known = self.body if self.body and self.body.tree is layer.body else None
         call = capture(
@@ -90,6 +102,7 @@ class Memory:
             extra_key,
             path,
             known=known,
+            mode=mode,
             effect_mode=layer.effects,
         )
         if call.body is not known:
@@ -97,7 +110,7 @@ class Memory:
         return call
 
 
-def apply(layer: Any, memory: Memory, args: Args, kwargs: Kwargs) -> Any:
+def apply(layer: Any, memory: Memory, args: Args, kwargs: Kwargs, executor: Executor | None = None) -> Any:
     """Calls a wrapper."""
     settings = _config.current()
     if _events.logs and scope.active.scope is None:
@@ -107,16 +120,16 @@ def apply(layer: Any, memory: Memory, args: Args, kwargs: Kwargs) -> Any:
         check_callable(layer.body, ROOT)
         result = layer.body(*args, **kwargs)
     elif transformed:
-        result = _stage(layer, memory, args, kwargs, settings.extra_key)
+        result = _stage(layer, memory, args, kwargs, settings.extra_key, executor)
     else:
-        result = _run(layer, memory, args, kwargs, settings.extra_key)
+        result = _run(layer, memory, args, kwargs, settings.extra_key, executor)
     if settings.post_hook is not None and not transformed:
         settings.post_hook(layer, result)
     return result
 
 
 def _stage(
-    layer: Any, memory: Memory, args: Args, kwargs: Kwargs, extra_key: Hashable
+    layer: Any, memory: Memory, args: Args, kwargs: Kwargs, extra_key: Hashable, executor: Executor | None
 ) -> Any:
     """Adds the call to an outer trace, which may be another wrapper's."""
     outer = scope.active.scope
@@ -124,12 +137,14 @@ def _stage(
     path = ROOT if outer is None else outer.path + step
     call = memory.capture(layer, args, kwargs, extra_key, path)
     trace = trace_for(call, path)
+    if executor:
+        return trace.results.deliver(call, executor.stage(trace, call, path))
     with _NOTHING if outer is None else link.region_scope(step):
         return trace.results.deliver(call, trace.staged.run(trace.inputs(call)))
 
 
 def _run(
-    layer: Any, memory: Memory, args: Args, kwargs: Kwargs, extra_key: Hashable
+    layer: Any, memory: Memory, args: Args, kwargs: Kwargs, extra_key: Hashable, executor: Executor | None
 ) -> Any:
     # Calls that write take turns, so that none reads state that another is replacing.
     is_locked = memory.writes_variables
@@ -144,8 +159,11 @@ def _run(
         if trace.results.writes and not is_locked:
             memory.writes_variables = True
             # The variables were read without the lock, so start again with it.
-            return _run(layer, memory, args, kwargs, extra_key)
-        if layer.donate_state and trace.results.writes:
+            return _run(layer, memory, args, kwargs, extra_key, executor)
+        if executor:
+            return trace.results.deliver(call, executor.run(trace, call))
+        # A host call may raise, and then the old state must still be there.
+        if layer.donate_state and trace.results.writes and not trace.has_host_calls:
             return trace.results.deliver(call, trace.run(call, memory.donor))
         outputs = trace.run(call)
         memory.guess.observe(call, trace)

@@ -1,9 +1,9 @@
-"""What the V1 and V2 wrappers share, and how to take them off."""
+"""What all wrappers share, and how to take them off."""
 
 import dataclasses
 import threading
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
 
 from . import _engine
 from ._capture import nodes
@@ -24,6 +24,11 @@ class Wrapper(regions.Boundary):
 
     # A slot, so that `vars`, pickles, copies and tree operations never see it.
     __slots__ = ("_memory",)
+    _backend: ClassVar[str] = "jax"
+
+    def _executor(self) -> _engine.Executor | None:
+        """What runs its traces, unless XLA does."""
+        return None
 
     def __post_init__(self) -> None:
         check_callable(self.body, ROOT)
@@ -68,18 +73,23 @@ def memory_of(wrapper: Wrapper) -> _engine.Memory:
         return wrapper._memory
 
 
-def unwrap(tree: Any) -> Any:
-    """Returns `tree` with every `Jitted` in it replaced by its body.
-
-    The result shares its variables and arrays with `tree`, which is not changed.
-    """
+def replace_wrappers(tree: Any, replace: Callable[[Any, Any], Any]) -> Any:
+    """Puts `replace(wrapper, its new body)` for each wrapper, the innermost first."""
     if isinstance(tree, Wrapper):
-        return unwrap(tree.body)
+        return replace(tree, replace_wrappers(tree.body, replace))
     parts = nodes.split(tree)
     if parts is None:
         return tree
     kind, meta, children = parts
-    unwrapped = [unwrap(child) for child in children]
-    if all(new is old for new, old in zip(unwrapped, children, strict=True)):
+    replaced = [replace_wrappers(child, replace) for child in children]
+    if all(new is old for new, old in zip(replaced, children, strict=True)):
         return tree
-    return kind.join(meta, unwrapped)
+    return kind.join(meta, replaced)
+
+
+def unwrap(tree: Any) -> Any:
+    """Returns `tree` with every `Jitted` and adapter in it replaced by its body.
+
+    The result shares its variables and arrays with `tree`, which is not changed.
+    """
+    return replace_wrappers(tree, lambda _, body: body)

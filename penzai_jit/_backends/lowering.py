@@ -28,7 +28,7 @@ Function = Callable[..., list[Any]]
 _MAX_FOLDED_SIZE = 1 << 18
 
 _shared: collections.OrderedDict[Hashable, Function] = collections.OrderedDict()
-_lock = threading.RLock()
+_lock = threading.Lock()
 cache.program_stores.append(_shared)
 
 
@@ -43,7 +43,7 @@ def lower(
 
     def work() -> Function:
         lowering = _Lowering(lib, compile)
-        with _lock, _tracing_rewrites(), lib.running():
+        with _tracing_rewrites(), lib.running():
             if consts:
                 function = lowering.program(graph, consts, path)
             else:
@@ -83,10 +83,11 @@ class _Lowering:
         key = (mark.shape, mark.constants, self.lib, self.compile)
         function = _shared.get(key) or self.program(graph, (), path)
         if not self.missing:
-            _shared[key] = function
-            _shared.move_to_end(key)
-            if len(_shared) > MAX_RECENT:
-                _shared.popitem(last=False)
+            with _lock:
+                _shared.pop(key, None)
+                _shared[key] = function
+                if len(_shared) > MAX_RECENT:
+                    _shared.popitem(last=False)
         return function
 
     def program(self, graph: Graph, consts: Sequence[Any], path: str) -> Function:

@@ -106,5 +106,6 @@ def _enclose(node: Any, outer_ids: frozenset[str], classes: V1) -> _Moved:
     if travelling and not open_ids:
         from ..v1 import Jitted
 
-        return _Moved(Jitted(**vars(travelling[0]) | {"body": node}))
+        cls: Any = Jitted if travelling[0]._backend == "jax" else type(travelling[0])
+        return _Moved(cls(**vars(travelling[0]) | {"body": node}))
     return _Moved(node, open_ids, travelling)

@@ -89,6 +89,11 @@ def lower(
     A `jax.ShapeDtypeStruct` may stand in for any array, in the arguments or the layer.
     """
     call = capture_request("lower", layer, args, kwargs, abstract=True)
+    if layer._backend != "jax":
+        raise TypeError(
+            f"pj.lower shows XLA's programs, and {type(layer).__name__} has none.\n"
+            'Pass `pj.swap_backend(layer, "jax")`.'
+        )
     trace = trace_for(call)
     plan, _ = trace.linked(layer.donate_state)
     return Lowering(layer, jobs_of(plan, trace.inputs(call), ROOT))

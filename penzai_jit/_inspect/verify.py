@@ -16,6 +16,7 @@ from .._capture.call import ROOT, Call, capture
 from .._capture.context import is_transformed
 from .._capture.flatten import JAX_ARRAYS, is_numpy
 from .._capture.snapshot import Snapshot
+from .._engine import Executor
 from .._program import regions, scope
 from .._program.sandbox import Sandbox
 from .._program.tracing import trace_for
@@ -72,7 +73,7 @@ def verify(
     `abs(ours - eager) <= atol + rtol * abs(eager)`.
 
     Args:
-        layer: A `Jitted`.
+        layer: A `Jitted` or an adapter.
         args: The positional arguments, as a tuple.
         kwargs: The keyword arguments.
         rtol: By default 1e-4 for float32, 1e-9 for float64 and 0.05 for 16-bit floats.
@@ -87,16 +88,17 @@ def verify(
             "pj.verify cannot take a `jax.Ref`: both runs would write to it.\n"
             "Verify a function that makes the reference itself, with `jax.new_ref`."
         )
-    outcome = _compare(call, rtol, atol)
+    executor = layer._executor()
+    outcome = _compare(call, executor, rtol, atol)
     if outcome.ok:
         return outcome
-    return dataclasses.replace(outcome, path=_first_bad_region(call, rtol, atol))
+    return dataclasses.replace(outcome, path=_first_bad_region(call, executor, rtol, atol))
 
 
-def _compare(call: Call, rtol: float | None, atol: float | None) -> Verification:
+def _compare(call: Call, executor: Executor | None, rtol: float | None, atol: float | None) -> Verification:
     with _config.config(enabled=True, on_retrace="allow", post_hook=None):
         trace = trace_for(call)
-        outputs = trace.run(call)
+        outputs = executor.run(trace, call) if executor else trace.run(call)
     result, writes = trace.results.build(call, outputs)
 
     sandbox = Sandbox(call, call.arrays)
@@ -181,7 +183,7 @@ def _array_error(
     )
 
 
-def _first_bad_region(call: Call, rtol: float | None, atol: float | None) -> str:
+def _first_bad_region(call: Call, executor: Executor | None, rtol: float | None, atol: float | None) -> str:
     """Runs the body eagerly and checks each region on the inputs that it gets there."""
     sites = regions.choose(call.body.tree, call.body.regions or "auto", wrappers=True)
     sandbox = Sandbox(call, call.arrays, sites)
@@ -195,10 +197,11 @@ def _first_bad_region(call: Call, rtol: float | None, atol: float | None) -> str
                 (layer.body, layer.regions) if is_wrapper else (layer, regions.NESTED)
             )
             part = capture(body, option, args, kwargs, call.extra_key)
-            if not _compare(part, rtol, atol).ok:
-                found.append(
-                    path + (_first_bad_region(part, rtol, atol) if is_wrapper else "")
-                )
+            runner = (is_wrapper and layer._executor()) or executor
+            if not _compare(part, runner, rtol, atol).ok:
+                if is_wrapper:
+                    path += _first_bad_region(part, runner, rtol, atol)
+                found.append(path)
         return layer(*args, **kwargs)
 
     inside = scope.Scope(sandbox.body, ROOT, sites, check)

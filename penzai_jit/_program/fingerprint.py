@@ -14,7 +14,7 @@ from jax.extend import core as jex_core
 from .._capture import code
 from .._capture.keys import Identity, Key, atom, buffer_token, intern
 from . import scalars
-from .graph import Graph, is_jaxpr
+from .graph import HOST_CALL, Graph, is_jaxpr
 
 # A compiled program only ever runs forward. Transformations use the trace it came from,
 # which is not shared this way, so rules and names need not tell programs apart.
@@ -37,12 +37,14 @@ class Fingerprint:
         constants: Those scalars.
         size: The number of equations, inner ones included.
         places_data: Whether the graph itself says where results go.
+        calls_host: Whether it calls another library.
     """
 
     shape: Key
     constants: tuple[scalars.Constant, ...]
     size: int
     places_data: bool
+    calls_host: bool
 
 
 _of_jaxpr: "weakref.WeakKeyDictionary[Any, Fingerprint]" = weakref.WeakKeyDictionary()
@@ -58,7 +60,7 @@ def _inner_fingerprint(jaxpr: Any) -> Fingerprint:
 def fingerprint(graph: Graph) -> Fingerprint:
     numbers = {var: number for number, var in enumerate(graph.invars)}
     constants: list[scalars.Constant] = []
-    size, places_data = len(graph.eqns), False
+    size, places_data, calls_host = len(graph.eqns), False, False
 
     def operand(item: Any) -> Hashable:
         if not isinstance(item, jex_core.Literal):
@@ -77,6 +79,8 @@ def fingerprint(graph: Graph) -> Fingerprint:
         for inner in map(_inner_fingerprint, jex_core.jaxprs_in_params(eqn.params)):
             size += inner.size
             places_data |= inner.places_data
+            calls_host |= inner.calls_host
+        calls_host |= eqn.primitive.name == HOST_CALL
         places_data |= eqn.primitive.name in _PLACING
         ignored = _IGNORED_PARAMS.get(eqn.primitive.name, ())
         params = [
@@ -89,7 +93,8 @@ def fingerprint(graph: Graph) -> Fingerprint:
         results = tuple([var.aval for var in eqn.outvars])
         lines.append((eqn.primitive, operands, tuple(params), results, eqn.ctx))
     lines.append(tuple(map(operand, graph.outvars)))
-    return Fingerprint(intern(tuple(lines)), tuple(constants), size, places_data)
+    shape = intern(tuple(lines))
+    return Fingerprint(shape, tuple(constants), size, places_data, calls_host)
 
 
 def _value(value: Any, lifted: bool = False, depth: int = 0) -> Any:

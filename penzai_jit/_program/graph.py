@@ -62,6 +62,9 @@ class Graph(NamedTuple):
                     seen.add(id(jaxpr))
                     pending += jaxpr.eqns
 
+    def has_host_calls(self) -> bool:
+        return any(eqn.primitive.name == HOST_CALL for eqn in self.all_eqns())
+
     def evaluate(self, *args: Any) -> list[Any]:
         jaxpr = jex_core.Jaxpr(
             (), self.invars, self.outvars, self.eqns, debug_info=DEBUG_INFO

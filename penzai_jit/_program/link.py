@@ -14,6 +14,7 @@ import jax
 from jax.extend import core as jex_core
 
 from .._events import PROGRAM_PREFIX
+from . import failures
 from .executable import executable_for, jit
 from .fingerprint import Fingerprint, fingerprint
 from .graph import Graph, variables_in
@@ -273,7 +274,7 @@ def link(
 
     steps = [
         Step(
-            executable.function,
+            failures.waiting(executable.function) if piece.mark.calls_host else executable.function,
             [*(shifted(piece.inputs[i]) for i in executable.order), *vectors],
             piece.path,
             executable,

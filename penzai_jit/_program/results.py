@@ -51,12 +51,14 @@ class Results:
     Attributes:
         donations: For an input that holds written state, the output that replaces it.
         state_outputs: The outputs that go into state variables.
+        written_count: How many outputs go into variables of any kind.
     """
 
     def __init__(self) -> None:
         self.writes: list[tuple[int, Callable[[Any, Any], object], Spec]] = []
         self.donations: dict[int, int] = {}
         self.state_outputs: list[int] = []
+        self.written_count = 0
         self.labels: list[Any] = []
         self.spec: Spec = ()
         self._statics: list[Any] = []
@@ -91,6 +93,7 @@ class Results:
                     if (output := next(fits, None)) is not None:
                         outputs.remove(output)
                         self.donations[positions[id(old)]] = output
+        self.written_count = len(flat.arrays)
         self.spec = flat.tree(result)
         self._statics, self.labels = flat.statics, flat.labels
         return flat.arrays

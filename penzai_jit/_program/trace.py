@@ -16,7 +16,7 @@ from .._capture.snapshot import Snapshot
 from . import blame, donation, link
 from .callbacks import HostCode
 from .compile import compile_all, jobs_of
-from .graph import Graph
+from .graph import HOST_CALL, Graph
 from .plan import Plan
 from .regions import Site
 from .results import Results
@@ -42,6 +42,7 @@ class Trace:
         is_reusable: False if the graph is good for this call alone.
         last_used: The cache's clock at the last hit.
         keepsakes: Others' objects that should live as long as this trace.
+        on_backends: What other backends have made of the graph.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Trace:
         self.is_reusable = True
         self.last_used = 0
         self.keepsakes: list[Any] = []
+        self.on_backends: dict[Any, Any] = {}
         self._cut = call.body.regions is not None
         self._linked: dict[bool, tuple[Plan, list[int]]] = {}
 
@@ -169,9 +171,13 @@ class Trace:
         A `while` loop might not end, and a foreign call might do anything.
         """
         return not (self.callbacks or self.borrowed) and not any(
-            eqn.effects or eqn.primitive.name in ("while", "ffi_call")
+            eqn.effects or eqn.primitive.name in ("while", "ffi_call", HOST_CALL)
             for eqn in self.graph.all_eqns()
         )
+
+    @functools.cached_property
+    def has_host_calls(self) -> bool:
+        return self.graph.has_host_calls()
 
     def run(self, call: Call, donor: donation.Donor | None = None) -> Sequence[Any]:
         """Runs on real arrays, and returns as soon as the work is queued."""

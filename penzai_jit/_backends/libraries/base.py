@@ -50,11 +50,13 @@ class Library(abc.ABC):
     Attributes:
         name: The backend's name.
         xp: Its namespace, for the functions that all libraries name alike.
+        device: For torch, its device.
         gpu: The index of its GPU, or None if its arrays are elsewhere.
     """
 
     name: str
     xp: Any
+    device: Any = None
     gpu: int | None = None
 
     # What it can compute with.
@@ -92,6 +94,10 @@ class Library(abc.ABC):
     def isolated(self, function: Callable[[], T]) -> T:
         """Calls a function whose arrays must outlive the caller's modes."""
         return function()
+
+    def lasting(self) -> contextlib.AbstractContextManager[Any]:
+        """Makes converted arrays fit for later calls too, whatever their modes."""
+        return contextlib.nullcontext()
 
     def on_stream(self, stream: int) -> contextlib.AbstractContextManager[Any]:
         """Queues GPU work on one of XLA's streams."""

@@ -60,6 +60,24 @@ class _Writable:
         self.__array_interface__ = interface | {"data": (interface["data"][0], False)}
 
 
+class Codec:
+    """`stored` and `exposed` for one JAX dtype, in code that Dynamo can trace."""
+
+    def __init__(self, dtype: Any) -> None:
+        self.is_key = is_key(dtype)
+        self.dtype = torch.uint32 if self.is_key else TORCH_DTYPES.get(dtype, torch.bool)
+
+    def stored(self, x: Array) -> Array:
+        if self.is_key:
+            return x.clone(memory_format=torch.contiguous_format).view(torch.int64)[..., 0]
+        return x.view(_SIGNED[x.dtype]) if x.dtype in _SIGNED else x
+
+    def exposed(self, x: Array) -> Array:
+        if self.is_key:
+            x = x.reshape(-1).clone().view(torch.int32).reshape((*x.shape, 2))
+        return x.view(self.dtype) if self.dtype in _SIGNED else x
+
+
 class _Isolation(threading.local):
     is_active = False
 
@@ -117,6 +135,9 @@ class Torch(Library):
             return function()
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             return pool.submit(run).result()
+
+    def lasting(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.inference_mode(False)
 
     def on_stream(self, stream: int) -> contextlib.AbstractContextManager[Any]:
         return torch.cuda.stream(torch.cuda.ExternalStream(stream, self.device))
@@ -191,14 +212,10 @@ class Torch(Library):
         return x.numpy(force=True).view(dtype)
 
     def exposed(self, x: Array, dtype: Any) -> Array:
-        if self.lacks(dtype):
-            return x.view(TORCH_DTYPES[dtype])
-        return super().exposed(x, dtype)
+        return Codec(dtype).exposed(x)
 
     def stored(self, x: Array, dtype: Any) -> Array:
-        if x.dtype in _SIGNED:
-            x = x.view(_SIGNED[x.dtype])
-        return super().stored(x, dtype) if is_key(dtype) else x
+        return Codec(dtype).stored(x)
 
     def dtype_of(self, x: Any) -> np.dtype | None:
         return NUMPY_DTYPES.get(x.dtype) if isinstance(x, torch.Tensor) else None

@@ -1,0 +1,198 @@
+"""A graph that runs on another library, and the graphs of its derivatives."""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+from jax.interpreters import batching
+
+from .._program.graph import Graph
+from .host import Arrays, Function, HostCall, chosen, is_inexact, keep_alive, spread
+from .libraries.base import Library
+from .lowering import lower
+
+T = TypeVar("T")
+Mask = tuple[bool, ...]
+
+
+class Target(NamedTuple):
+    """How to run a graph."""
+
+    library: Library
+    compile: bool = False
+
+
+class Computation(HostCall):
+    """A graph on a target.
+
+    As a host call it leaves out the graph's outputs that are just inputs, such as the
+    weights that a backward pass needs. `outputs` puts them back.
+
+    Args:
+        graph: What to compute.
+        consts: The values of its first inputs.
+        target: Where.
+        path: The path of the adapter's body.
+    """
+
+    graph: Graph
+
+    def __init__(
+        self, graph: Graph, consts: Sequence[Any], target: Target, path: str
+    ) -> None:
+        inputs = graph.invars[len(consts) :]
+        positions = {id(var): position for position, var in enumerate(inputs)}
+        self._sources = [positions.get(id(atom)) for atom in graph.outvars]
+        self._is_computed = [source is None for source in self._sources]
+        self.graph = graph._replace(outvars=chosen(self._is_computed, graph.outvars))
+        self.in_avals = [var.aval for var in inputs]
+        self.out_avals = [atom.aval for atom in self.graph.outvars]
+        self.library, self.title = target.library, f"The adapter around {path}"
+
+        effects = {effect for eqn in graph.eqns for effect in eqn.effects}
+        self._axis_effects = {e for e in effects if "NamedAxis" in type(e).__name__}
+        self.effects = frozenset(self._axis_effects)
+        if effects - self._axis_effects:
+            self.effects |= keep_alive()
+
+        self._consts, self._target, self._path = consts, target, path
+        self._x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+        self._derived: dict[Hashable, Any] = {}
+        self._lock = threading.RLock()
+
+    def outputs(self, inputs: Arrays, computed: Arrays) -> list[Any]:
+        """All outputs of the graph that this was made from."""
+        fresh = iter(computed)
+        return [next(fresh) if i is None else inputs[i] for i in self._sources]
+
+    def stage(self, *inputs: Any) -> list[Any]:
+        """All outputs, as a host call from JAX."""
+        return self.outputs(inputs, self.bind(*inputs))
+
+    def _evaluate(self, *inputs: Any) -> list[Any]:
+        return self.graph.evaluate(*self._consts, *inputs)
+
+    def _once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._derived:
+            with self._lock, jax.enable_x64(self._x64):
+                if key not in self._derived:
+                    self._derived[key] = make()
+        return self._derived[key]
+
+    def _from(self, closed: Any) -> "Computation":
+        graph = Graph.of(closed).without_dead_code()
+        return Computation(graph, closed.consts, self._target, self._path)
+
+    def _derive(self, function: Callable[..., Any], *avals: Any) -> "Computation":
+        return self._from(jax.make_jaxpr(function)(*avals))
+
+    def function(self, lib: Library) -> Function:
+        return self._once(
+            "function",
+            lambda: lower(self.graph, self._consts, *self._target, self._path),
+        )
+
+    def linearized(self, active: Mask) -> tuple["Computation", "Computation"]:
+        """Its derivative with respect to the `active` inputs, in two parts.
+
+        The first gives the results, then residuals. The second maps the residuals and
+        the active inputs' tangents to the tangents of the inexact results.
+        """
+        inexact = list(map(is_inexact, self.out_avals))
+        structure = None
+
+        def forward(*inputs: Any) -> Any:
+            def of_active(*values: Any) -> Any:
+                results = self._evaluate(*spread(active, values, inputs))
+                return chosen(inexact, results), results
+
+            nonlocal structure
+            _, linear, results = jax.linearize(
+                of_active, *chosen(active, inputs), has_aux=True
+            )
+            residuals, structure = jax.tree.flatten(linear)
+            return results, residuals
+
+        def make() -> tuple[Computation, Computation]:
+            closed = jax.make_jaxpr(forward)(*self.in_avals)
+            return self._from(closed), self._derive(
+                lambda saved, tangents: jax.tree.unflatten(structure, saved)(*tangents),
+                closed.out_avals[len(self.out_avals) :],
+                chosen(active, self.in_avals),
+            )
+
+        return self._once(("linearized", active), make)
+
+    def transposed(self, linear: Mask, whole: bool = False) -> "Computation":
+        """From the other inputs and the results' cotangents to the `linear` inputs'.
+
+        With `whole`, the results are all of `outputs`.
+        """
+        fixed = [not flag for flag in linear]
+
+        def backward(known: Arrays, cotangents: Arrays) -> Any:
+            def of_linear(*values: Any) -> Any:
+                inputs = spread(linear, values, spread(fixed, known))
+                results = self._evaluate(*inputs)
+                return self.outputs(inputs, results) if whole else results
+
+            avals = chosen(linear, self.in_avals)
+            return jax.linear_transpose(of_linear, *avals)(list(cotangents))
+
+        outs = self.outputs(self.in_avals, self.out_avals) if whole else self.out_avals
+        return self._once(
+            ("transposed", linear, whole),
+            lambda: self._derive(backward, chosen(fixed, self.in_avals), outs),
+        )
+
+    def backward(self, active: Mask) -> "Computation":
+        """From the residuals of `linearized` and the cotangents to the gradients."""
+        _, linear = self.linearized(active)
+        residuals = len(linear.in_avals) - sum(active)
+        return linear.transposed((False,) * residuals + (True,) * sum(active), True)
+
+    def gradient(self, active: Mask) -> "Computation":
+        """As `backward`, but from the inputs, so that it can be differentiated."""
+
+        def both(inputs: Arrays, cotangents: Arrays) -> Any:
+            saved = forward.outputs(inputs, forward._evaluate(*inputs))
+            given = [*saved[len(self.out_avals) :], *cotangents]
+            return backward.outputs(given, backward._evaluate(*given))
+
+        forward, backward = self.linearized(active)[0], self.backward(active)
+        cotangents = list(filter(is_inexact, self.out_avals))
+        return self._once(
+            ("gradient", active), lambda: self._derive(both, self.in_avals, cotangents)
+        )
+
+    def jvp(self, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        active, count = tuple(x is not None for x in tangents), len(self.out_avals)
+        forward, linear = self.linearized(active)
+        saved = forward.stage(*primals)
+        found = linear.stage(*saved[count:], *chosen(active, tangents))
+        return saved[:count], spread(list(map(is_inexact, self.out_avals)), found)
+
+    def transpose(self, cotangents: Arrays, operands: Arrays) -> Arrays:
+        known = [x for x in operands if x is not None]
+        backward = self.transposed(tuple(x is None for x in operands))
+        return backward.stage(*known, *cotangents)
+
+    def batch(
+        self, axis: Any, operands: Arrays, dims: Sequence[int | None]
+    ) -> tuple[Arrays, Sequence[int | None]]:
+        def make() -> tuple[Computation, list[int | None]]:
+            closed, is_batched = batching.batch_jaxpr_axes(
+                jax.make_jaxpr(self._evaluate)(*self.in_avals),
+                axis,
+                list(dims),
+                [batching.zero_if_mapped] * len(self.out_avals),
+            )
+            return self._from(closed), [0 if flag else None for flag in is_batched]
+
+        if not self._axis_effects and all(dim is None for dim in dims):
+            return self.bind(*operands), [None] * len(self.out_avals)
+        batched, out_dims = self._once(("batched", axis.name, axis.size, *dims), make)
+        return batched.stage(*operands), out_dims
+
+

@@ -1,0 +1,93 @@
+"""Calls a wrapper on torch tensors, and answers with torch tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import torch
+
+from .. import _config, _events
+
+from .._capture.flatten import Mode
+from .._engine import Memory
+from .._program.tracing import trace_for
+from . import libraries, trees
+from .autograd import Step, Tensor, wanted_gradients
+from .computation import Target
+from .executor import Executor, computation_of
+from .libraries.torch import NUMPY_DTYPES, TORCH_DTYPES
+
+_DOUBLE = (torch.float64, torch.complex128)
+
+
+def needs_x64(dtypes: Sequence[Any]) -> bool:
+    """Double precision is asked for by passing it. int64 is merely torch's default."""
+    enabled = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+    return enabled or any(dtype in _DOUBLE for dtype in dtypes)
+
+
+def placeholder(shape: Sequence[int], dtype: Any, place: str) -> Any:
+    """What a tensor is traced as, in the current 64-bit mode."""
+    if dtype not in NUMPY_DTYPES:
+        raise TypeError(
+            f"The tensor at {place} has the dtype {dtype}, which JAX lacks.\n"
+            "Cast it, for instance with `.float()`."
+        )
+    canonical = jax.dtypes.canonicalize_dtype(NUMPY_DTYPES[dtype])
+    return jax.ShapeDtypeStruct(tuple(shape), canonical)
+
+
+def narrowed(x: Tensor, dtype: Any, place: str) -> Tensor:
+    """A tensor in the torch dtype of its placeholder."""
+    if x.dtype == dtype:
+        return x
+    result = x.to(dtype)
+    if not torch.compiler.is_compiling() and not torch.equal(result.to(x.dtype), x):
+        raise OverflowError(
+            f"The {x.dtype} tensor at {place} holds a value that does not fit in {dtype}, "
+            "the widest type that JAX uses while 64-bit mode is off.\nTurn it on with "
+            'jax.config.update("jax_enable_x64", True), or cast the tensor yourself.'
+        )
+    return result
+
+
+def call_with_tensors(
+    layer: Any, memory: Memory, tensors: Sequence[Tensor], args: Any, kwargs: Any
+) -> Any:
+    """Calls an `OnTorch` whose arguments hold `tensors`."""
+    device = tensors[0].device if layer.device is None else layer.device
+    lib = libraries.get("torch", device)
+    executor = Executor(Target(lib, layer.compile), layer._weights())
+    settings, given = _config.current(), {}
+
+    def abstract(path: str, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        place = f"args{path[3:]}" if path.startswith("[0]") else f"kwargs{path[3:]}"
+        stand_in = placeholder(leaf.shape, leaf.dtype, place)
+        tensor = narrowed(leaf.to(lib.device), TORCH_DTYPES[stand_in.dtype], place)
+        given[id(stand_in)] = lib.stored(tensor.resolve_conj(), stand_in.dtype)
+        return stand_in
+
+    _events.count_call()
+    with jax.enable_x64(needs_x64([x.dtype for x in tensors])), memory.lock:
+        args, kwargs = trees.map_leaves(abstract, (args, kwargs), enter_variables=False)
+        call = memory.capture(layer, args, kwargs, settings.extra_key, mode=Mode.ABSTRACT)
+        trace = trace_for(call)
+        inputs = executor.stored_inputs(trace, call, given)
+        computation = computation_of(trace, executor.target)
+        outputs = Step(computation, wanted_gradients(inputs)).run(inputs)
+
+        # State stays JAX's, so that the model goes on working outside torch.
+        borrowed = set(map(id, inputs)).difference(map(id, given.values()))
+        results = []
+        for index, (x, atom) in enumerate(zip(outputs, trace.graph.outvars, strict=True)):
+            if index < trace.results.written_count:
+                results.append(lib.to_jax(x, atom.aval))
+            else:
+                x = x.clone() if id(x) in borrowed else x
+                results.append(lib.exposed(x, atom.aval.dtype))
+        result = trace.results.deliver(call, results)
+    if settings.post_hook is not None:
+        settings.post_hook(layer, result)
+    return result

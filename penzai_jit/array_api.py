@@ -1,0 +1,201 @@
+"""Compiles an array-API function for whichever library its arguments belong to."""
+
+import functools
+import inspect
+import sys
+import threading
+import types
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ._backends.libraries import require
+from ._capture import nodes
+from ._jitted import Jitted
+
+__all__ = ["jit"]
+
+_Function = Callable[..., Any]
+
+_NAMES = ("numpy", "jax", "torch", "cupy", "dask")
+_PLAIN = (bool, int, float, complex, str, type(None), type)
+
+
+def jit(
+    decorator: _Function | Mapping[str, _Function] | None = None,
+    /,
+    *,
+    fail_on_error: bool = False,
+    rerun_on_error: bool = False,
+    decorator_args: Mapping[str, Sequence[Any]] | None = None,
+    decorator_kwargs: Mapping[str, Mapping[str, Any]] | None = None,
+) -> Any:
+    """Decorates a function so that it is compiled for the library of its arguments.
+
+    Use it as `@jit` or `@jit(...)`. By default JAX arrays get `jax.jit` and tensors get
+    `torch.compile`. NumPy, CuPy and Dask get nothing, and any other namespace gets its
+    own `jit` if it has one. A call without arrays runs the function as it is.
+
+    Args:
+        decorator: Other decorators, by library: "numpy", "jax", "torch", "cupy", "dask"
+            or the name of another array-API module.
+        fail_on_error: Whether a decorator that cannot be applied raises a
+            `RuntimeError`. By default it warns, and the function runs as it is.
+        rerun_on_error: Whether a compiled call that fails is run again as it is. If that
+            succeeds there is one warning, and such calls are not compiled again.
+        decorator_args: By library, what to pass to its decorator after the function.
+        decorator_kwargs: By library, the keywords to pass to its decorator.
+    """
+    is_bare = callable(decorator)
+    options = {
+        "decorator": None if is_bare else decorator,
+        "decorator_args": decorator_args,
+        "decorator_kwargs": decorator_kwargs,
+    }
+    checked = [_by_library(*item) for item in options.items()]
+
+    def decorate(function: _Function) -> _Function:
+        dispatch = _Dispatcher(function, *checked, fail_on_error, rerun_on_error)  # type: ignore[call-arg, arg-type]
+
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return dispatch(args, kwargs)
+
+        return wrapper
+
+    return decorate(decorator) if callable(decorator) else decorate
+
+
+def _by_library(what: str, mapping: Any) -> dict[str, Any]:
+    if not isinstance(mapping, (Mapping, type(None))):
+        raise TypeError(
+            f'{what} must be a dict from library to option, such as {{"jax": ...}}, not '
+            f"{mapping!r}."
+        )
+    for name in mapping or ():
+        module = sys.modules.get(name)
+        if name not in _NAMES and not hasattr(module, "__array_api_version__"):
+            raise ValueError(
+                f"{what} has the key {name!r}, which names no array library.\nUse one of "
+                f"{', '.join(map(repr, _NAMES))}, or the name of an array-API module that "
+                "has been imported."
+            )
+    return dict(mapping or {})
+
+
+class _Dispatcher:
+    def __init__(
+        self,
+        function: _Function,
+        decorators: dict[str, Any],
+        args: dict[str, Any],
+        kwargs: dict[str, Any],
+        fail_on_error: bool,
+        rerun_on_error: bool,
+    ) -> None:
+        self._function = function
+        self._title = getattr(function, "__qualname__", repr(function))
+        self._decorators, self._args, self._kwargs = decorators, args, kwargs
+        self._fail_on_error, self._rerun_on_error = fail_on_error, rerun_on_error
+        self._compiled: dict[str, _Function] = {}
+        self._lock = threading.RLock()
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        function, namespace = self._function, _namespace_of((args, kwargs))
+        if namespace is None:
+            return function(*args, **kwargs)
+        name = _name_of(namespace)
+        with self._lock:
+            if name not in self._compiled:
+                self._compiled[name] = self._decorated(name, namespace)
+        compiled = self._compiled[name]
+        if compiled is function or not self._rerun_on_error:
+            return compiled(*args, **kwargs)
+        try:
+            return compiled(*args, **kwargs)
+        except Exception as error:
+            reason = _first_line(error)
+        result = function(*args, **kwargs)  # If this raises too, the error is real.
+        self._compiled[name] = function
+        self._warn(f"{self._title} failed when compiled for {name} ({reason})")
+        return result
+
+    def _decorated(self, name: str, namespace: Any) -> _Function:
+        decorator = self._decorators.get(name) or _default_decorator(name, namespace)
+        args, kwargs = self._args.get(name, ()), self._kwargs.get(name, {})
+        try:
+            if decorator is None:
+                if args or kwargs:
+                    raise TypeError("it has options, but no decorator to give them to")
+                return self._function
+            compiled = decorator(self._function, *args, **kwargs)
+        except Exception as error:
+            problem = f"{self._title} cannot be compiled for {name} ({_first_line(error)})"
+            if self._fail_on_error:
+                raise RuntimeError(f"{problem}.") from error
+            self._warn(problem)
+            return self._function
+        if "numba" in sys.modules:
+            _teach_numba()
+        return compiled
+
+    def _warn(self, problem: str) -> None:
+        frames = inspect.stack(0)
+        level = next(i for i, f in enumerate(frames) if f.filename != __file__) + 1
+        warnings.warn(f"{problem}, so it runs uncompiled.", RuntimeWarning, level)
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0]
+
+
+def _arrays_in(tree: Any, compat: Any) -> list[Any]:
+    if isinstance(tree, _PLAIN) and not isinstance(tree, np.generic):
+        return []
+    if parts := nodes.split(tree):
+        return [array for child in parts[2] for array in _arrays_in(child, compat)]
+    return [tree] if compat.is_array_api_obj(tree) else []
+
+
+def _namespace_of(tree: Any) -> Any:
+    compat = require("array_api_compat", "array-api")
+    arrays = _arrays_in(tree, compat)
+    # NumPy's scalars and arrays also serve as constants beside other libraries' arrays.
+    others = [x for x in arrays if not isinstance(x, (np.ndarray, np.generic))]
+    return compat.array_namespace(*others or arrays) if arrays else None
+
+
+def _name_of(namespace: types.ModuleType) -> str:
+    name = namespace.__name__.removeprefix("array_api_compat.")
+    package = name.partition(".")[0]
+    return package if package in _NAMES else name
+
+
+def _default_decorator(name: str, namespace: Any) -> _Function | None:
+    if name == "jax":
+        return _jax_jit
+    if name == "torch":
+        return sys.modules["torch"].compile
+    return None if name in _NAMES else getattr(namespace, "jit", None)
+
+
+def _jax_jit(function: _Function, *args: Any, **kwargs: Any) -> _Function:
+    """`jax.jit`. Without options it takes any argument, and keeps non-arrays static."""
+    if args or kwargs:
+        return sys.modules["jax"].jit(function, *args, **kwargs)
+    return Jitted(function, regions=None)
+
+
+@functools.cache
+def _teach_numba() -> None:
+    """Makes `array_namespace(...)` mean NumPy inside a function that numba compiles."""
+    from numba.extending import overload
+
+    @overload(sys.modules["array_api_compat"].array_namespace)
+    def _array_namespace(*arrays: Any) -> _Function:
+        def numpy(*arrays: Any) -> Any:
+            return np
+
+        return numpy

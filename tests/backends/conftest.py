@@ -1,0 +1,29 @@
+import importlib.util
+
+import pytest
+
+import penzai_jit as pj
+
+
+def has_gpu_cupy():
+    if importlib.util.find_spec("cupy") is None:
+        return False
+    import cupy
+
+    return cupy.is_available()
+
+
+ADAPTERS = [
+    pytest.param(pj.OnNumpy, id="numpy"),
+    pytest.param(pj.OnTorch, id="torch", marks=pytest.mark.torch),
+    pytest.param(
+        pj.OnCupy,
+        id="cupy",
+        marks=pytest.mark.skipif(not has_gpu_cupy(), reason="needs CuPy and a GPU"),
+    ),
+]
+
+
+@pytest.fixture(params=ADAPTERS, scope="session")
+def adapter(request):
+    return request.param
