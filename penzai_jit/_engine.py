@@ -110,7 +110,13 @@ class Memory:
         return call
 
 
-def apply(layer: Any, memory: Memory, args: Args, kwargs: Kwargs, executor: Executor | None = None) -> Any:
+def apply(
+    layer: Any,
+    memory: Memory,
+    args: Args,
+    kwargs: Kwargs,
+    executor: Executor | None = None,
+) -> Any:
     """Calls a wrapper."""
     settings = _config.current()
     if _events.logs and scope.active.scope is None:
@@ -129,7 +135,12 @@ def apply(layer: Any, memory: Memory, args: Args, kwargs: Kwargs, executor: Exec
 
 
 def _stage(
-    layer: Any, memory: Memory, args: Args, kwargs: Kwargs, extra_key: Hashable, executor: Executor | None
+    layer: Any,
+    memory: Memory,
+    args: Args,
+    kwargs: Kwargs,
+    extra_key: Hashable,
+    executor: Executor | None,
 ) -> Any:
     """Adds the call to an outer trace, which may be another wrapper's."""
     outer = scope.active.scope
@@ -144,7 +155,12 @@ def _stage(
 
 
 def _run(
-    layer: Any, memory: Memory, args: Args, kwargs: Kwargs, extra_key: Hashable, executor: Executor | None
+    layer: Any,
+    memory: Memory,
+    args: Args,
+    kwargs: Kwargs,
+    extra_key: Hashable,
+    executor: Executor | None,
 ) -> Any:
     # Calls that write take turns, so that none reads state that another is replacing.
     is_locked = memory.writes_variables

@@ -132,7 +132,9 @@ class _Dispatcher:
                 return self._function
             compiled = decorator(self._function, *args, **kwargs)
         except Exception as error:
-            problem = f"{self._title} cannot be compiled for {name} ({_first_line(error)})"
+            problem = (
+                f"{self._title} cannot be compiled for {name} ({_first_line(error)})"
+            )
             if self._fail_on_error:
                 raise RuntimeError(f"{problem}.") from error
             self._warn(problem)

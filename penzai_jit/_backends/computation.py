@@ -194,5 +194,3 @@ class Computation(HostCall):
             return self.bind(*operands), [None] * len(self.out_avals)
         batched, out_dims = self._once(("batched", axis.name, axis.size, *dims), make)
         return batched.stage(*operands), out_dims
-
-

@@ -137,7 +137,9 @@ def _on_host(x: Any, source: str, dtype: np.dtype) -> np.ndarray:
 def _gpu_of(x: Any, source: str) -> int | None:
     if source == "jax" and not isinstance(x, jax.core.Tracer):
         device, *rest = x.devices()
-        return device.local_hardware_id if device.platform == "gpu" and not rest else None
+        return (
+            device.local_hardware_id if device.platform == "gpu" and not rest else None
+        )
     return _library_for(x, source).gpu if source in ("torch", "cupy") else None
 
 
@@ -154,6 +156,8 @@ def _between_gpu_libraries(x: Any, source: str, name: str, gpu: int) -> Any:
     x = x.detach() if source == "torch" else x
     if name == "jax":
         on_gpu = jax.default_backend() == "gpu"
-        return jax.dlpack.from_dlpack(_library_for(x, source).copy(x)) if on_gpu else None
+        return (
+            jax.dlpack.from_dlpack(_library_for(x, source).copy(x)) if on_gpu else None
+        )
     lib = _library_near(name, gpu)
     return lib.copy(lib.xp.from_dlpack(x)) if lib.gpu == gpu else None

@@ -72,13 +72,16 @@ class Executor:
     def stage(self, trace: Trace, call: Call, path: str) -> Sequence[Any]:
         return computation_of(trace, self.target, path).stage(*trace.inputs(call))
 
-    def stored_inputs(self, trace: Trace, call: Call, given: dict[int, Array]) -> Arrays:
+    def stored_inputs(
+        self, trace: Trace, call: Call, given: dict[int, Array]
+    ) -> Arrays:
         """The trace's inputs. `given` has those of some arguments already, by id."""
         lib, inputs, end = self.target.library, trace.inputs(call), len(call.arrays)
         start = end - len(call.flat.arrays)
         kept = self._weights.convert((*inputs[:start], *inputs[end:]), lib)
         arguments = [
-            given[id(x)] if id(x) in given else lib.from_jax(x) for x in inputs[start:end]
+            given[id(x)] if id(x) in given else lib.from_jax(x)
+            for x in inputs[start:end]
         ]
         return [*kept[:start], *arguments, *kept[start:]]
 

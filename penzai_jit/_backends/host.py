@@ -87,7 +87,9 @@ def chosen(mask: Sequence[bool], items: Sequence[Any]) -> list[Any]:
     return [item for item, keep in zip(items, mask, strict=True) if keep]
 
 
-def spread(mask: Sequence[bool], items: Arrays, rest: Arrays | None = None) -> list[Any]:
+def spread(
+    mask: Sequence[bool], items: Arrays, rest: Arrays | None = None
+) -> list[Any]:
     """The inverse of `chosen`. The gaps are filled from `rest`, or else with None."""
     source = iter(items)
     return [
@@ -131,7 +133,9 @@ def _jvp(primals: Arrays, tangents: Arrays, *, call: HostCall) -> tuple[Arrays, 
 
 def _transpose(cotangents: Arrays, *operands: Any, call: HostCall) -> Arrays:
     is_linear = list(map(ad.is_undefined_primal, operands))
-    known = [None if linear else x for x, linear in zip(operands, is_linear, strict=True)]
+    known = [
+        None if linear else x for x, linear in zip(operands, is_linear, strict=True)
+    ]
     found = call.transpose(list(map(ad.instantiate_zeros, cotangents)), known)
     return spread(is_linear, found)
 

@@ -177,7 +177,8 @@ class _Builder:
 
     def _once(self, eqn: Any, operands: list[Value]) -> list[Value]:
         """Reuses the results of an equal equation on the same operands."""
-        key: Any = (eqn.primitive, *operands, *eqn.params.items(), eqn.ctx)
+        avals = (atom.aval for atom in eqn.invars)  # A bitcast may keep its `Value`.
+        key: Any = (eqn.primitive, *operands, *avals, *eqn.params.items(), eqn.ctx)
         try:
             hash(key)
         except TypeError:
@@ -203,7 +204,9 @@ class _Builder:
                 raise UnsupportedError(f"on {aval}")
             lib.dtype(aval.dtype)
         if op.outs and not (eqn.effects or any(aval.size for aval in op.outs)):
-            return [Value(a.shape, lib.zeros(a.shape, lib.dtype(a.dtype))) for a in op.outs]
+            return [
+                Value(a.shape, lib.zeros(a.shape, lib.dtype(a.dtype))) for a in op.outs
+            ]
 
         recipe: Recipe = custom or rules.RULES[op.name](op)
         if isinstance(recipe, View):
@@ -243,7 +246,9 @@ class _Builder:
 
     def _rewritten(self, op: Op, recipe: Rewrite, operands: list[Value]) -> list[Value]:
         def seen(aval: Any) -> tuple[Any, Any]:
-            return aval.shape, aval.dtype if recipe.keeps_keys else plain_dtype(aval.dtype)
+            return aval.shape, aval.dtype if recipe.keeps_keys else plain_dtype(
+                aval.dtype
+            )
 
         with op.eqn.ctx.manager:
             closed = jax.make_jaxpr(recipe.function)(

@@ -6,6 +6,7 @@ it: a function of stored arrays, a `Rewrite` into simpler primitives, a `View` o
 """
 
 import dataclasses
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -89,6 +90,8 @@ Recipe = Callable[..., Any] | Rewrite | View | Inline
 Rule = Callable[[Op], Recipe]
 
 RULES: dict[str, Rule] = {}
+TOPICS: dict[str, str] = {}
+"""For each primitive, the module that entered its rule. The docs group them by it."""
 
 
 def rule(
@@ -110,10 +113,18 @@ def rule(
 
         for name in names.split():
             assert name not in RULES, name
+            TOPICS[name] = _entering_module()
             RULES[name] = function if widen == "never" else widening
         return function
 
     return enter
+
+
+def _entering_module() -> str:
+    frame = sys._getframe()
+    while frame.f_code.co_name != "<module>" and frame.f_back:
+        frame = frame.f_back
+    return frame.f_globals["__name__"]
 
 
 def _in_float32(op: Op, args: Sequence[Any]) -> list[Any]:

@@ -72,7 +72,9 @@ def call_with_tensors(
     _events.count_call()
     with jax.enable_x64(needs_x64([x.dtype for x in tensors])), memory.lock:
         args, kwargs = trees.map_leaves(abstract, (args, kwargs), enter_variables=False)
-        call = memory.capture(layer, args, kwargs, settings.extra_key, mode=Mode.ABSTRACT)
+        call = memory.capture(
+            layer, args, kwargs, settings.extra_key, mode=Mode.ABSTRACT
+        )
         trace = trace_for(call)
         inputs = executor.stored_inputs(trace, call, given)
         computation = computation_of(trace, executor.target)
@@ -81,7 +83,9 @@ def call_with_tensors(
         # State stays JAX's, so that the model goes on working outside torch.
         borrowed = set(map(id, inputs)).difference(map(id, given.values()))
         results = []
-        for index, (x, atom) in enumerate(zip(outputs, trace.graph.outvars, strict=True)):
+        for index, (x, atom) in enumerate(
+            zip(outputs, trace.graph.outvars, strict=True)
+        ):
             if index < trace.results.written_count:
                 results.append(lib.to_jax(x, atom.aval))
             else:

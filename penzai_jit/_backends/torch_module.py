@@ -71,7 +71,9 @@ class JaxModule(torch.nn.Module):
         if role == "buffer":
             owner.register_buffer(last, tensor)
         else:
-            owner.register_parameter(last, torch.nn.Parameter(tensor, role == "trained"))
+            owner.register_parameter(
+                last, torch.nn.Parameter(tensor, role == "trained")
+            )
         self._names.append([*route, last])
 
     def _tensors(self) -> list[Tensor]:
@@ -95,7 +97,9 @@ class JaxModule(torch.nn.Module):
 
     def _placeholders(self, dtypes: Sequence[Any] | None = None) -> list[Any]:
         found = []
-        for i, (x, (key, weak)) in enumerate(zip(self._tensors(), self._types, strict=True)):
+        for i, (x, (key, weak)) in enumerate(
+            zip(self._tensors(), self._types, strict=True)
+        ):
             if key:
                 found.append(jax.ShapeDtypeStruct(tuple(x.shape[:-1]), _KEY))
             else:
@@ -129,7 +133,9 @@ class JaxModule(torch.nn.Module):
     ) -> "_Program":
         _events.count_call()
         layer = self._template
-        target = Target(libraries.get("torch", device), _option(layer, "compile", False))
+        target = Target(
+            libraries.get("torch", device), _option(layer, "compile", False)
+        )
         with jax.enable_x64(needs_x64(dtypes)):
             stand_ins = self._placeholders(dtypes)
             filled = put_weights(layer, stand_ins.__getitem__)
@@ -149,7 +155,9 @@ class JaxModule(torch.nn.Module):
                 effects="carry",
             )
             extra_key = _config.current().extra_key
-            call = Memory().capture(wrapper, args, kwargs, extra_key, ROOT, Mode.ABSTRACT)
+            call = Memory().capture(
+                wrapper, args, kwargs, extra_key, ROOT, Mode.ABSTRACT
+            )
             return _Program(call, trace_for(call), target, stand_ins, active)
 
     def extra_repr(self) -> str:
@@ -165,7 +173,12 @@ def _option(layer: Any, name: str, default: Any) -> Any:
 
 
 def _is_marker(node: Any) -> bool:
-    return type(node) is tuple and len(node) == 3 and type(node[0]) is str and node[0] == _TENSOR
+    return (
+        type(node) is tuple
+        and len(node) == 3
+        and type(node[0]) is str
+        and node[0] == _TENSOR
+    )
 
 
 def _map(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -207,10 +220,14 @@ class _Program:
 
         avals = [atom.aval for atom in trace.graph.outvars]
         self.out_codecs = [Codec(aval.dtype) for aval in avals]
-        self.result, writes = trace.results.build(call, list(map(Slot, range(len(avals)))))
+        self.result, writes = trace.results.build(
+            call, list(map(Slot, range(len(avals))))
+        )
         self.writes: list[tuple[int, int]] = []
         for _, var, value in writes:
-            old = [x for _, x in trees.leaves(kind_of(var).read(var)) if id(x) in positions]
+            old = [
+                x for _, x in trees.leaves(kind_of(var).read(var)) if id(x) in positions
+            ]
             new = [x.index for _, x in trees.leaves(value) if type(x) is Slot]
             if [x.shape for x in old] != [avals[index].shape for index in new]:
                 raise ValueError(

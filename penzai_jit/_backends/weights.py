@@ -75,7 +75,9 @@ def take_weights(layer: Any) -> tuple[Any, list[Weight]]:
             (name, role), is_labelled = label, True
         elif not is_labelled and nodes.is_module_type(type(node)):
             # Equinox trains every float array. Penzai marks what it trains.
-            is_fixed = isinstance(node, pz.Struct) or type(node).__name__ == "StateIndex"
+            is_fixed = (
+                isinstance(node, pz.Struct) or type(node).__name__ == "StateIndex"
+            )
             role = "buffer" if is_fixed else "trained"
         adds_step = not (label or isinstance(node, (Wrapper, pz.nx.NamedArrayBase)))
         steps = nodes.child_steps(parts[0], parts[1], len(parts[2]))

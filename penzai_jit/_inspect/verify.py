@@ -92,10 +92,14 @@ def verify(
     outcome = _compare(call, executor, rtol, atol)
     if outcome.ok:
         return outcome
-    return dataclasses.replace(outcome, path=_first_bad_region(call, executor, rtol, atol))
+    return dataclasses.replace(
+        outcome, path=_first_bad_region(call, executor, rtol, atol)
+    )
 
 
-def _compare(call: Call, executor: Executor | None, rtol: float | None, atol: float | None) -> Verification:
+def _compare(
+    call: Call, executor: Executor | None, rtol: float | None, atol: float | None
+) -> Verification:
     with _config.config(enabled=True, on_retrace="allow", post_hook=None):
         trace = trace_for(call)
         outputs = executor.run(trace, call) if executor else trace.run(call)
@@ -183,7 +187,9 @@ def _array_error(
     )
 
 
-def _first_bad_region(call: Call, executor: Executor | None, rtol: float | None, atol: float | None) -> str:
+def _first_bad_region(
+    call: Call, executor: Executor | None, rtol: float | None, atol: float | None
+) -> str:
     """Runs the body eagerly and checks each region on the inputs that it gets there."""
     sites = regions.choose(call.body.tree, call.body.regions or "auto", wrappers=True)
     sandbox = Sandbox(call, call.arrays, sites)

@@ -274,7 +274,9 @@ def link(
 
     steps = [
         Step(
-            failures.waiting(executable.function) if piece.mark.calls_host else executable.function,
+            failures.waiting(executable.function)
+            if piece.mark.calls_host
+            else executable.function,
             [*(shifted(piece.inputs[i]) for i in executable.order), *vectors],
             piece.path,
             executable,

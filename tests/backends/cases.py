@@ -1,4 +1,4 @@
-"""Random uses of each primitive: a function and its arguments, drawn by Hypothesis."""
+"""Random uses of each primitive: a function and its arguments."""
 
 import functools
 
@@ -8,7 +8,6 @@ import jax.ad_checkpoint
 import jax.experimental
 import jax.numpy as jnp
 import numpy as np
-from hypothesis import strategies as st
 from jax import lax
 from jax.extend.random import threefry_2x32
 
@@ -28,17 +27,15 @@ CASES = {}
 
 
 class Draw:
-    """Shapes and options come from Hypothesis, and values from a seed that it draws."""
+    """Draws from a seed, because Hypothesis's few examples would favour simple ones."""
 
-    def __init__(self, data):
-        self._draw = data.draw
-        self.rng = np.random.default_rng(self.int(0, 2**16))
+    def __init__(self, seed):
+        self.rng = np.random.default_rng(seed)
 
     def int(self, low, high):
-        return self._draw(st.integers(low, high))
+        return int(self.rng.integers(low, high + 1))
 
     def one(self, choices):
-        # By the seed, as Hypothesis's few examples would favour the first choices.
         return choices[self.rng.integers(len(choices))]
 
     def flag(self):
@@ -227,7 +224,11 @@ def reduce_precision(d):
 @case
 def rearrange(d):
     shape = d.shape(1, 4)
-    order, axes, axis = d.order(len(shape)), d.axes(len(shape)), d.int(0, len(shape) - 1)
+    order, axes, axis = (
+        d.order(len(shape)),
+        d.axes(len(shape)),
+        d.int(0, len(shape) - 1),
+    )
     cut, repeats = d.int(0, shape[axis]), [d.int(0, 2) for _ in shape]
 
     def function(x):
@@ -296,7 +297,9 @@ def windows_of(d):
     batched = [axis for axis, role in enumerate(roles) if role == "batch"]
     collapsed = [axis for axis, role in enumerate(roles) if role == "collapsed"]
     indexed = [a for a in d.order(len(shape)) if a not in batched and d.int(0, 3)]
-    sizes = [d.int(1, n) if r == "window" else 1 for n, r in zip(shape, roles, strict=True)]
+    sizes = [
+        d.int(1, n) if r == "window" else 1 for n, r in zip(shape, roles, strict=True)
+    ]
     free = d.shape(0, 2)
     batch = (*free, *(shape[axis] for axis in batched))
     kept = [n for n, role in zip(sizes, roles, strict=True) if role == "window"]
@@ -328,7 +331,9 @@ def scatter(name, dtypes, d):
         updates = np.full_like(updates, 3)
     if name == "scatter_mul":
         updates = np.sign(updates).astype(updates.dtype)
-    function = functools.partial(getattr(lax, name), dimension_numbers=numbers, mode=mode)
+    function = functools.partial(
+        getattr(lax, name), dimension_numbers=numbers, mode=mode
+    )
     return function, d.tame(dtype, shape), indices, updates
 
 
@@ -488,12 +493,16 @@ def convolution(d):
         "batch_group_count": batches,
     }
     pairs = zip(shapes, specs, strict=False)
-    operands = [d.tame(dtype, shape).transpose(np.argsort(spec)) for shape, spec in pairs]
+    operands = [
+        d.tame(dtype, shape).transpose(np.argsort(spec)) for shape, spec in pairs
+    ]
     return functools.partial(lax.conv_general_dilated, **options), *operands
 
 
 def pooling_options(d, rank, dilated):
-    sizes, strides, *dilations = ([d.int(1, n) for _ in range(rank)] for n in (3, 2, 2, 2))
+    sizes, strides, *dilations = (
+        [d.int(1, n) for _ in range(rank)] for n in (3, 2, 2, 2)
+    )
     padding = [(d.int(0, size - 1), d.int(0, size - 1)) for size in sizes]
     return sizes, strides, padding, *(dilations if dilated else ())
 
@@ -503,12 +512,19 @@ def pooling(d):
     shape, dtype = d.shape(1), jnp.dtype(d.one(REAL))
     options = pooling_options(d, len(shape), dilated=True)
     is_integer = dtype.kind in "iu"
-    low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if is_integer else (-np.inf, np.inf)
+    low, high = (
+        (np.iinfo(dtype).min, np.iinfo(dtype).max) if is_integer else (-np.inf, np.inf)
+    )
 
     def function(x):
         kinds = (0, lax.add), (low, lax.max), (high, lax.min), (1, lax.mul)
         return [
-            lax.reduce_window(lax.sign(x) if first == 1 else x, np.array(first, dtype), combine, *options)
+            lax.reduce_window(
+                lax.sign(x) if first == 1 else x,
+                np.array(first, dtype),
+                combine,
+                *options,
+            )
             for first, combine in kinds
         ]
 
@@ -525,8 +541,10 @@ def pooling_derivatives(d):
         def pool(x):
             return lax.reduce_window(x, np.float32(first), combine, *options)
 
+        # Going forward, XLA leaves open which of two equal elements is chosen.
+        distinct = x + jnp.arange(x.size, dtype=x.dtype).reshape(x.shape) / 1024
         y, pull = jax.vjp(pool, x)
-        return pull(y), jax.jvp(pool, (x,), (tangent,))
+        return pull(y), jax.jvp(pool, (distinct,), (tangent,))
 
     return function, d.tame("float32", shape), d.tame("float32", shape)
 
@@ -556,7 +574,9 @@ def random_bits(d):
             return keys, jax.random.bits(again, shape, dtype)
 
         with jax.threefry_partitionable(partitionable):
-            return jax.vmap(one)(seeds), threefry_2x32(jnp.stack([data, data]), data[None])
+            return jax.vmap(one)(seeds), threefry_2x32(
+                jnp.stack([data, data]), data[None]
+            )
 
     return function, d.wild(d.one(["int32", "int64"]), (2,)), d.wild("uint32", ())
 
@@ -567,7 +587,9 @@ def control_flow(d):
 
     def function(index, x, limits):
         def count(limit):
-            return lax.while_loop(lambda c: c[0] < limit, lambda c: (c[0] + 1, c[1] + x), (0, x))
+            return lax.while_loop(
+                lambda c: c[0] < limit, lambda c: (c[0] + 1, c[1] + x), (0, x)
+            )
 
         def step(total, item):
             return total + item, (total * 2, item)
@@ -593,8 +615,10 @@ def calls(d):
 
     def function(x):
         x = jax.checkpoint(jax.jit(jax.nn.relu))(doubled(batched(x)))
-        x = lax.composite(lambda x: x - 1, name="less")(x)
-        x = jax.custom_derivatives.linear_call(lambda r, x: r * x, lambda r, g: r * g, x, x)
+        x = lax.composite(lambda x: x - 1, name="tests.less")(x)
+        x = jax.custom_derivatives.linear_call(
+            lambda r, x: r * x, lambda r, g: r * g, x, x
+        )
         return x, jax.grad(lambda x: (doubled(x) * x).sum())(x)
 
     return function, d.tame(d.one(FLOATS), d.shape())

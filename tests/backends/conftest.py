@@ -1,3 +1,4 @@
+import functools
 import importlib.util
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 import penzai_jit as pj
 
 
+@functools.cache
 def has_gpu_cupy():
     if importlib.util.find_spec("cupy") is None:
         return False
@@ -22,6 +24,11 @@ ADAPTERS = [
         marks=pytest.mark.skipif(not has_gpu_cupy(), reason="needs CuPy and a GPU"),
     ),
 ]
+
+
+def available_adapters():
+    has_torch = importlib.util.find_spec("torch") is not None
+    return [pj.OnNumpy] + [pj.OnTorch] * has_torch + [pj.OnCupy] * has_gpu_cupy()
 
 
 @pytest.fixture(params=ADAPTERS, scope="session")

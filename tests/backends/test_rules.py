@@ -4,38 +4,124 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, note, settings
 from hypothesis import strategies as st
+from jax import lax
+
+import penzai_jit as pj
+from penzai_jit._backends import rules
+from penzai_jit._program.graph import Graph
 
 from .cases import CASES, Draw
-
-TOLERANCES = {"bfloat16": 4e-2, "float16": 5e-3, "float32": 3e-5, "float64": 1e-9}
-
-
-def assert_close(ours, theirs, scale=1):
-    assert jax.tree.structure(ours) == jax.tree.structure(theirs)
-    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
-        assert isinstance(a, jax.Array)
-        assert jax.typeof(a).str_short() == jax.typeof(b).str_short()
-        if jax.dtypes.issubdtype(b.dtype, jax.dtypes.prng_key):
-            a, b = jax.random.key_data(a), jax.random.key_data(b)
-        a, b = np.asarray(a), np.asarray(b)
-        if jnp.issubdtype(b.dtype, jnp.inexact):
-            tol = scale * TOLERANCES[jnp.finfo(b.dtype).dtype.name]
-            wide = np.complex128 if np.iscomplexobj(b) else np.float64
-            np.testing.assert_allclose(a.astype(wide), b.astype(wide), tol, tol)
-        else:
-            np.testing.assert_array_equal(a, b)
-
-
-# XLA compiles each example, so the backends are checked against one result.
-_expected = {}
+from .conftest import available_adapters
+from .helpers import assert_close
 
 
 @pytest.mark.parametrize("name", CASES)
-@settings(max_examples=max(8, settings().max_examples // 3))
-@given(data=st.data())
-def test_rule(adapter, name, data):
+@settings(max_examples=settings().max_examples // 4)
+@given(seed=st.integers(0, 2**32))
+def test_rule(name, seed):
+    pj.clear_cache()
     with jax.enable_x64(True):
-        function, *args = CASES[name](Draw(data))
-        assert_close(adapter(function)(*args), jax.jit(function)(*args))
+        function, *args = CASES[name](Draw(seed))
+        expected = jax.jit(function)(*args)  # The slow part, so the backends share it.
+        for adapter in available_adapters():
+            note(adapter.__name__)
+            assert_close(adapter(function)(*args), expected)
+
+
+def traps():
+    ones = np.ones(1000, jnp.bfloat16)
+    ints = np.array([7, -7, 0, -(2**31)], np.int32)
+    floats = np.array([1e20, -1e20, np.nan, -2.7], np.float32)
+    return {
+        "relu at zero": (jax.grad(jax.nn.relu), np.float32(0)),
+        "bfloat16 sum": (lambda x: (x.sum(), lax.reduce_sum(x, [0]), x @ x), ones),
+        "by zero": (lambda x: (lax.div(x, x * 0), x % (x * 0), x // -1), ints),
+        "out of range": (lambda x: (x.astype(int), x.astype("uint8")), floats),
+        "no axes": (lambda x: (x.sum(()), x.max(()), lax.reduce_sum(x, [])), ints),
+        "repeats": (lambda i: jnp.zeros(3).at[i].add(1), np.array([0, 0, 9])),
+        "long sum": (lambda x: x.sum(0), np.full((200_000, 2), 0.1, np.float32)),
+    }
+
+
+@pytest.mark.parametrize("name", traps())
+def test_where_libraries_differ_from_jax(adapter, name):
+    function, x = traps()[name]
+    assert_close(adapter(function)(x), function(jnp.asarray(x)))
+
+
+def test_distributions_draw_what_jax_draws(adapter):
+    def draw(key):
+        r, x = jax.random, jnp.linspace(0.2, 3, 6)
+        exact = r.uniform(key, (7,)), r.bernoulli(key, 0.3, (9,))
+        exact += r.randint(key, (9,), -5, 1000), r.permutation(key, 20)
+        exact += r.categorical(key, x, shape=(9,)), r.choice(key, 9, (4,), False)
+        close = r.normal(key, (9,)), r.truncated_normal(key, -1, 2, (9,))
+        close += r.gamma(key, x), r.beta(key, x, 2.0), r.exponential(key, (3,))
+        return exact, close
+
+    for key in jax.random.key(5), jax.random.PRNGKey(6):
+        (exact, close), expected = adapter(draw)(key), jax.jit(draw)(key)
+        assert_close(exact, expected[0], scale=0)
+        assert_close(close, expected[1])
+
+
+def everyday(x, i):
+    nn, special = jax.nn, jax.scipy.special
+    unary = [nn.gelu, nn.softplus, nn.elu, nn.silu, nn.log_softmax, nn.standardize]
+    unary += [
+        jnp.std,
+        jnp.median,
+        jnp.nanmax,
+        jnp.argsort,
+        jnp.tril,
+        jnp.diag,
+        jnp.sinc,
+    ]
+    unary += [jnp.frexp, jnp.modf, jnp.signbit, jnp.cov, jnp.gradient, jnp.i0, jnp.diff]
+    unary += [special.logsumexp, special.log_ndtr, special.ndtri, special.gamma]
+    return [f(x) for f in unary] + [
+        (jnp.roll(x, i[0]), jnp.take_along_axis(x, i[None], 1), nn.one_hot(i, 4)),
+        (jnp.unique(i, size=3), jnp.bincount(i, length=5), jnp.nonzero(i, size=2)),
+        (jnp.interp(x[0], jnp.sort(x[1]), x[2]), jnp.convolve(x[0], x[1])),
+        (jnp.histogram(x, 3), jnp.quantile(x, 0.3, 0), jnp.pad(x, 2, "reflect")),
+        (jnp.einsum("ii,ij,kj->k", x, x, x), jnp.kron(x, x), jnp.gcd(i, 6), i**2),
+        (jnp.repeat(x, i, 0, total_repeat_length=5), jnp.partition(x, 1), x % 0.3),
+        jax.image.resize(x, (3, 7), "cubic"),
+        jax.ops.segment_max(x, i, 4),
+        nn.dot_product_attention(*[x.reshape(4, 2, 2)] * 3, is_causal=True),
+        lax.associative_scan(jnp.maximum, x),
+    ]
+
+
+def test_everyday_functions_and_their_gradients(adapter):
+    def total(x, i):
+        leaves = jax.tree.leaves(everyday(x, i))
+        return sum(y.sum() for y in leaves if y.dtype == x.dtype), leaves
+
+    x = np.random.default_rng(0).uniform(0.1, 0.9, (4, 4)).astype(np.float32)
+    function, i = jax.grad(total, has_aux=True), np.array([3, 0, 1, 1])
+    assert_close(adapter(function)(x, i), jax.jit(function)(x, i), scale=10)
+
+
+# Tested by name in other files, or made only by transformations and by other rules.
+ELSEWHERE = {
+    *(name for name, topic in rules.TOPICS.items() if topic.endswith("linalg")),
+    *("penzai_jit_host_call", "penzai_jit_native", "custom_linear_solve"),
+    *("random_gamma", "iota_2x32_shape", "raw_bits", "eq_to", "remat_opt"),
+    *("closed_call", "eval_jaxpr", "empty2", "select_if_vmap", "call_hi_primitive"),
+    *("sharding_constraint", "layout_constraint", "reshard"),
+}
+
+
+def test_every_rule_has_a_case():
+    used = set()
+    with jax.enable_x64(True):
+        for case in CASES.values():
+            for seed in range(4):
+                function, *args = case(Draw(seed))
+                graph = Graph.of(jax.make_jaxpr(function)(*args))
+                used |= {eqn.primitive.name for eqn in graph.all_eqns()}
+    known = {name for name in rules.RULES if hasattr(lax, f"{name}_p")}
+    assert known - used - ELSEWHERE == set()

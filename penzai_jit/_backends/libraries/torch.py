@@ -65,11 +65,15 @@ class Codec:
 
     def __init__(self, dtype: Any) -> None:
         self.is_key = is_key(dtype)
-        self.dtype = torch.uint32 if self.is_key else TORCH_DTYPES.get(dtype, torch.bool)
+        self.dtype = (
+            torch.uint32 if self.is_key else TORCH_DTYPES.get(dtype, torch.bool)
+        )
 
     def stored(self, x: Array) -> Array:
         if self.is_key:
-            return x.clone(memory_format=torch.contiguous_format).view(torch.int64)[..., 0]
+            return x.clone(memory_format=torch.contiguous_format).view(torch.int64)[
+                ..., 0
+            ]
         return x.view(_SIGNED[x.dtype]) if x.dtype in _SIGNED else x
 
     def exposed(self, x: Array) -> Array:

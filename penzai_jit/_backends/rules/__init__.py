@@ -1,7 +1,7 @@
 """The built-in rules. Importing a module enters its rules in the table."""
 
-from ..table import RULES
-from . import (
+from ..table import RULES, TOPICS
+from . import (  # noqa: F401
     casts,
     contractions,
     control,
@@ -16,23 +16,6 @@ from . import (
     sorting,
     special,
     windows,
-)
-
-TOPICS = (
-    elementwise,
-    integers,
-    special,
-    casts,
-    shapes,
-    indexing,
-    reductions,
-    sorting,
-    contractions,
-    windows,
-    linalg,
-    random,
-    control,
-    host,
 )
 
 RUN_EVERY_TIME = frozenset([*host.PRIMITIVES, "cond", "scan", "while"])

@@ -116,7 +116,9 @@ def _nextafter(op: Op) -> Recipe:
 @rule("atan2", widen="if needed")
 def _atan2(op: Op) -> Recipe:
     if kind(op.dtype) == "c":
-        return Rewrite(lambda y, x: -1j * lax.log((x + 1j * y) / lax.sqrt(x*x + y*y)))
+        return Rewrite(
+            lambda y, x: -1j * lax.log((x + 1j * y) / lax.sqrt(x * x + y * y))
+        )
     return op.lib.xp.arctan2
 
 

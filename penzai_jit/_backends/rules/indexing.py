@@ -87,7 +87,8 @@ def _starts(indices: Any, axes: Sequence[int], batching: Any) -> dict[int, Any]:
     """The starts that the indices of a gather or scatter give, by operand axis."""
     batch, indices = indices.shape[:-1], _index(indices)
     starts = {
-        axis: lax.index_in_dim(indices, i, -1).reshape(-1) for i, axis in enumerate(axes)
+        axis: lax.index_in_dim(indices, i, -1).reshape(-1)
+        for i, axis in enumerate(axes)
     }
     for axis, source in zip(*batching, strict=True):
         starts[axis] = lax.broadcasted_iota(np.int64, batch, source).reshape(-1)

@@ -37,7 +37,10 @@ def fold(
     size, length = math.prod(result), math.prod(shape[axis] for axis in axes)
     rows = [
         lax.concatenate(
-            [lax.full((1, size), first), x.transpose(*axes, *kept).reshape(length, size)],
+            [
+                lax.full((1, size), first),
+                x.transpose(*axes, *kept).reshape(length, size),
+            ],
             0,
         )
         for x, first in zip(arrays, initial, strict=True)

@@ -93,7 +93,9 @@ def _incomplete_beta(a: Any, b: Any, x: Any) -> Any:
     log_beta = lax.lgamma(a) + lax.lgamma(b) - lax.lgamma(a + b)
     value = lax.exp(a * lax.log(x) + b * lax.log1p(-x) - log_beta) / (a * fraction)
     value = jnp.where(mirrored, 1 - value, value)
-    return jnp.where(is_valid, jnp.where(is_zero, 0, jnp.where(is_one, 1, value)), np.nan)
+    return jnp.where(
+        is_valid, jnp.where(is_zero, 0, jnp.where(is_one, 1, value)), np.nan
+    )
 
 
 rewrite("polygamma", _in_float64(_polygamma))

@@ -60,7 +60,9 @@ def _window_axes(op: Op) -> tuple[int, ...]:
 @rule("reduce_window_sum reduce_window_max reduce_window_min")
 def _pool(op: Op) -> Recipe:
     name = op.name.removeprefix("reduce_window_")
-    value = np.zeros((), op.dtype) if name == "sum" else extreme(op.dtype, name == "min")
+    value = (
+        np.zeros((), op.dtype) if name == "sum" else extreme(op.dtype, name == "min")
+    )
     reduce = getattr(lax, f"reduce_{name}")
     return Rewrite(lambda x: reduce(_pooled(op, x, value), _window_axes(op)))
 
