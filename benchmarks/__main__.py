@@ -10,7 +10,7 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 # The cold benchmarks start other processes, which need room on the GPU too.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-from . import cold, effects, harness, memory, scale, warm
+from . import backends, cold, effects, harness, memory, scale, warm
 
 SECTIONS = {
     "warm": warm.small,
@@ -18,6 +18,8 @@ SECTIONS = {
     "linear": warm.linear,
     "real": warm.real,
     "effects": effects.gemma,
+    "numpy": backends.numpy,
+    "torch": backends.torch,
     "cold": cold.small,
     "real-cold": cold.real,
     "depth": scale.depth,

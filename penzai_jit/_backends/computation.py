@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import numpy as np
+from jax.extend import core as jex_core
 from jax.interpreters import batching
 
 from .._program.graph import Graph
@@ -182,15 +184,35 @@ class Computation(HostCall):
         self, axis: Any, operands: Arrays, dims: Sequence[int | None]
     ) -> tuple[Arrays, Sequence[int | None]]:
         def make() -> tuple[Computation, list[int | None]]:
-            closed, is_batched = batching.batch_jaxpr_axes(
-                jax.make_jaxpr(self._evaluate)(*self.in_avals),
-                axis,
-                list(dims),
-                [batching.zero_if_mapped] * len(self.out_avals),
-            )
-            return self._from(closed), [0 if flag else None for flag in is_batched]
+            out_dims: list[int | None] = []
+
+            def batched(*inputs: Any) -> Arrays:
+                results, out_dims[:] = _vmapped(self._evaluate, axis, inputs, dims)
+                return results
+
+            return self._derive(batched, *map(jax.typeof, operands)), out_dims
 
         if not self._axis_effects and all(dim is None for dim in dims):
             return self.bind(*operands), [None] * len(self.out_avals)
         batched, out_dims = self._once(("batched", axis.name, axis.size, *dims), make)
         return batched.stage(*operands), out_dims
+
+
+_peek_p = jex_core.Primitive("penzai_jit_peek")
+_peek_p.multiple_results = True
+batching.fancy_primitive_batchers[_peek_p] = lambda _, values, dims, *, seen: (
+    seen.extend([values, dims]) or ([], [])
+)
+
+
+def _vmapped(
+    function: Callable[..., Arrays], axis: Any, inputs: Arrays, dims: Sequence[Any]
+) -> list[Any]:
+    """The results of `vmap` and their axes. One that needs no batch axis gets none."""
+    seen: list[Any] = []
+    jax.vmap(
+        lambda marker, *xs: _peek_p.bind(marker, *function(*xs), seen=seen),
+        in_axes=(0, *dims),
+        axis_name=axis.name,
+    )(np.zeros(axis.size, bool), *inputs)
+    return [part[1:] for part in seen]

@@ -230,7 +230,7 @@ def _by_copies(
             return tuple(np.array(lib.to_numpy(x, aval.dtype)) for x, aval in results)
 
     return _copying_p.bind(
-        *args, function=on_host, types=tuple(types), effects=call.effects
+        *args, function=on_host, types=tuple(types), kept=call.effects
     )
 
 
@@ -243,7 +243,7 @@ def _lower_copying(ctx: Any, *operands: Any, function: Any, **params: Any) -> An
         list(operands),
         ctx.avals_in,
         ctx.avals_out,
-        has_side_effect=bool(params["effects"]),
+        has_side_effect=bool(params["kept"]),
     )[0]
 
 
@@ -261,6 +261,6 @@ mlir.register_lowering(_host_call_p, _lower, cacheable=False)
 _copying_p = jex_core.Primitive("penzai_jit_copying_callback")
 _copying_p.multiple_results = True
 _copying_p.def_effectful_abstract_eval(
-    lambda *_, function, types, effects: (list(types), effects)
+    lambda *_, function, types, kept: (list(types), kept)
 )
 mlir.register_lowering(_copying_p, _lower_copying, cacheable=False)

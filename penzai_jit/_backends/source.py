@@ -92,7 +92,7 @@ class Writer:
         self, inputs: Sequence[Value], outputs: Sequence[Value]
     ) -> Callable[..., list[Any]]:
         """The lines that matter. Each intermediate is freed after its last use."""
-        namespace: dict[str, Any] = {"__name__": __name__}
+        namespace: dict[str, Any] = {}
         names: dict[Value, str] = {}
         numbers = itertools.count()
 

@@ -4,6 +4,7 @@
 is plain Python over tensors, and everything that involves JAX is in `_prepare`.
 """
 
+import itertools
 import operator
 import types
 from collections.abc import Callable, Sequence
@@ -31,6 +32,7 @@ from .libraries.torch import TORCH_DTYPES, Codec
 from .tensors import narrowed, needs_x64, placeholder
 from .weights import Slot, put_weights, take_weights
 
+_serials = itertools.count()
 _TENSOR = "<penzai_jit tensor>"
 _KEY = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32")).dtype
 
@@ -44,6 +46,7 @@ class JaxModule(torch.nn.Module):
         super().__init__()
         self._template, weights = take_weights(layer)
         self._axes = {"in_axes": in_axes, "out_axes": out_axes}
+        self._compiled = _Programs()
         self._names: list[list[str]] = []
         self._types: list[tuple[bool, bool]] = []
         """For each weight, whether it is a random key and whether it is weakly typed."""
@@ -119,15 +122,24 @@ class JaxModule(torch.nn.Module):
 
         arguments = _map(abstract, (args, kwargs))
         wants = torch.is_grad_enabled() and not torch.compiler.is_exporting()
-        program = self._prepare(
+        request = (
             arguments,
             tuple([x.dtype for x in tensors]),
             tuple([wants and x.requires_grad for x in tensors]),
             tensors[0].device if tensors else torch.device("cpu"),
         )
-        return program.run(tensors)
+        if torch.compiler.is_dynamo_compiling():
+            name = self._prepare_for_dynamo(*request)
+            return getattr(self._compiled, name).run(tensors)
+        return self._prepare(*request).run(tensors)
 
     @torch.compiler.assume_constant_result
+    def _prepare_for_dynamo(self, *request: Any) -> str:
+        """Dynamo can guard an object only if an attribute leads to it."""
+        name = f"program{next(_serials)}"
+        setattr(self._compiled, name, self._prepare(*request))
+        return name
+
     def _prepare(
         self, arguments: Any, dtypes: Sequence[Any], active: Sequence[bool], device: Any
     ) -> "_Program":
@@ -162,6 +174,13 @@ class JaxModule(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return type(self._template).__name__
+
+
+class _Programs:
+    """Those that `torch.compile` has traced. A copy or pickle starts without any."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Programs, ()
 
 
 class _Group(torch.nn.Module):

@@ -5,32 +5,35 @@ import pytest
 
 import penzai_jit as pj
 
+ADAPTERS = {"numpy": pj.OnNumpy, "torch": pj.OnTorch, "cupy": pj.OnCupy}
+
 
 @functools.cache
-def has_gpu_cupy():
-    if importlib.util.find_spec("cupy") is None:
+def is_available(backend):
+    if importlib.util.find_spec(backend) is None:
         return False
-    import cupy
-
-    return cupy.is_available()
-
-
-ADAPTERS = [
-    pytest.param(pj.OnNumpy, id="numpy"),
-    pytest.param(pj.OnTorch, id="torch", marks=pytest.mark.torch),
-    pytest.param(
-        pj.OnCupy,
-        id="cupy",
-        marks=pytest.mark.skipif(not has_gpu_cupy(), reason="needs CuPy and a GPU"),
-    ),
-]
+    return backend != "cupy" or importlib.import_module("cupy").is_available()
 
 
 def available_adapters():
-    has_torch = importlib.util.find_spec("torch") is not None
-    return [pj.OnNumpy] + [pj.OnTorch] * has_torch + [pj.OnCupy] * has_gpu_cupy()
+    return [adapter for name, adapter in ADAPTERS.items() if is_available(name)]
 
 
-@pytest.fixture(params=ADAPTERS, scope="session")
-def adapter(request):
+NEEDS_GPU = pytest.mark.skipif(not is_available("cupy"), reason="needs CuPy and a GPU")
+
+
+@pytest.fixture(
+    scope="session",
+    params=[
+        "numpy",
+        pytest.param("torch", marks=pytest.mark.torch),
+        pytest.param("cupy", marks=NEEDS_GPU),
+    ],
+)
+def backend(request):
     return request.param
+
+
+@pytest.fixture
+def adapter(backend):
+    return ADAPTERS[backend]

@@ -55,7 +55,7 @@ def sines(adapter, register):
 def test_it_stays_a_model(adapter):
     wrapped, x = adapter(linear()), vector()
     check(wrapped, x)
-    assert wrapped.weights is wrapped.body.weights
+    assert wrapped.sublayers is wrapped.body.sublayers
     assert pj.unwrap(wrapped) is wrapped.body
     for other in pickle.loads(pickle.dumps(wrapped)), copy.deepcopy(wrapped):
         assert type(other) is adapter

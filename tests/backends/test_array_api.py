@@ -28,10 +28,12 @@ def recording(seen):
 @pytest.mark.parametrize("decorator", [jit, jit()])
 def test_defaults(decorator):
     function, x = decorator(norm), ones()
+    array_namespace(x)
     assert (function.__name__, function.__doc__) == ("norm", "The length.")
     with compiles() as seen:
         results = [function(x), function(x)]
-    assert (seen.count, results) == (1, [2, 2])
+    assert seen.count == 1
+    assert results == [2, 2]
     for xp in np, dask.array, array_api_strict:
         result = function(xp.ones(4))
         assert array_namespace(result) is array_namespace(xp.ones(1))

@@ -11,6 +11,7 @@ from jax.lax import linalg
 import penzai_jit as pj
 
 from .cases import Draw
+from .conftest import ADAPTERS
 from .helpers import assert_close
 
 LACKING = {
@@ -161,7 +162,8 @@ NAMES = [
 @pytest.mark.parametrize("name", NAMES)
 @settings(max_examples=settings().max_examples // 4)
 @given(seed=st.integers(0, 2**32))
-def test_decomposition(adapter, name, seed):
+def test_decomposition(backend, name, seed):
+    adapter = ADAPTERS[backend]
     pj.clear_cache()
     with jax.enable_x64(True):
         problem = Problem(adapter, seed)
@@ -171,8 +173,8 @@ def test_decomposition(adapter, name, seed):
             with pytest.raises(NotImplementedError, match="no rule for"):
                 list(getattr(problem, name)())
             return
-        tol = 2e-3 if problem.dtype in ("float32", "complex64") else 1e-9
         for a, b in getattr(problem, name)():
+            tol = 2e-3 if problem.dtype in ("float32", "complex64") else 1e-9
             np.testing.assert_allclose(*np.broadcast_arrays(a, b), tol, tol)
 
 

@@ -25,7 +25,9 @@ def neox(**options):
         rope_subset_size=4,
         rope_wavelength=10_000,
         layernorm_epsilon=1e-5,
-        activation_fn=jax.nn.gelu,
+        activation_fn="gelu_exact",
+        parameter_dtype=jnp.float32,
+        activation_dtype=jnp.float32,
         **options,
     )
     return gpt_neox.build_gpt_neox_transformer(config, jax.random.key(0))
@@ -101,7 +103,6 @@ def equinox_layers():
         "Identity": (nn.Identity(), (4,)),
         "Lambda": (nn.Lambda(jax.nn.relu), (4,)),
         "Sequential": (nn.Sequential([nn.MLP(4, 4, 4, 1, key=k)] * 2), (4,)),
-        "PReLU": (nn.PReLU(), (4,)),
         "Dropout": (nn.Dropout(), (9,)),
         "LayerNorm": (nn.LayerNorm(4), (4,)),
         "RMSNorm": (nn.RMSNorm(4), (4,)),
@@ -127,6 +128,7 @@ def equinox_layers():
     tied = nn.Linear(4, 4, key=k), nn.Linear(4, 4, key=k)
     return cases | {
         "Embedding": (nn.Embedding(5, 4, key=k), (4,), lambda m, x: m(x.argmax())),
+        "PReLU": (nn.PReLU(), (4,), lambda m, x: m(x)),
         "GRUCell": (nn.GRUCell(4, 4, key=k), (4,), lambda m, x: m(x, x)),
         "LSTMCell": (nn.LSTMCell(4, 4, key=k), (4,), lambda m, x: m(x, (x, x))),
         "MultiheadAttention": (

@@ -34,7 +34,7 @@ def close(tensor, array, tol=2e-5):
 
 
 def mlp():
-    return simple_mlp.MLP.from_config("mlp", jax.random.key(0), [4, 8, 2])
+    return simple_mlp.MLP.from_config(jax.random.key(0), [4, 8, 2])
 
 
 def batch():
@@ -114,7 +114,7 @@ def test_named_arrays_of_tensors_and_other_dtypes():
 
 
 def test_bad_input():
-    with pytest.raises(OverflowError, match=r"args\[0\].*jax_enable_x64"):
+    with pytest.raises(OverflowError, match=r"(?s)args\[0\].*jax_enable_x64"):
         pj.OnTorch(abs)(torch.tensor(2**33))
     with pytest.raises(TypeError, match="pj.OnTorch"):
         pj.OnNumpy(abs)(torch.ones(1))

@@ -44,6 +44,11 @@ def is_narrow_float(dtype: Any) -> bool:
     return jax.dtypes.issubdtype(dtype, np.floating) and dtype.itemsize < 4
 
 
+def is_extension(dtype: np.dtype) -> bool:
+    """Whether a dtype, such as bfloat16, is one that `ml_dtypes` adds to NumPy."""
+    return dtype.type.__module__ != "numpy"
+
+
 class Library(abc.ABC):
     """An array library on one device. No method changes an array that it is given.
 

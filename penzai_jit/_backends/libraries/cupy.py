@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from . import require
-from .base import Array, Axes, UnsupportedError
+from .base import Array, Axes, UnsupportedError, is_extension
 from .numpy import Numpy, over_batch
 
 
@@ -19,7 +19,7 @@ class Cupy(Numpy):
 
     def dtype(self, dtype: Any) -> np.dtype:
         stored = super().dtype(dtype)
-        if stored.isbuiltin != 1:
+        if is_extension(stored):
             raise UnsupportedError(f"on {dtype}")
         return stored
 

@@ -12,7 +12,16 @@ import numpy as np
 import torch
 
 from . import torch_linalg
-from .base import Array, Axes, Library, T, UnsupportedError, is_key, plain_dtype
+from .base import (
+    Array,
+    Axes,
+    Library,
+    T,
+    UnsupportedError,
+    is_extension,
+    is_key,
+    plain_dtype,
+)
 
 _NAMES = (
     "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float8_e4m3fn float8_e5m2 "
@@ -201,7 +210,7 @@ class Torch(Library):
             return self.zeros(array.shape, stored)
         if any(step < 0 or step % array.itemsize for step in array.strides):
             array = array.copy()
-        if array.dtype.isbuiltin != 1 or self.lacks(array.dtype):
+        if is_extension(array.dtype) or self.lacks(array.dtype):
             array = array.view(f"i{array.itemsize}")
         if not array.flags.writeable:
             array = np.asarray(_Writable(array))
@@ -211,7 +220,7 @@ class Torch(Library):
         )
 
     def to_numpy(self, x: Array, dtype: np.dtype) -> np.ndarray:
-        if dtype.isbuiltin != 1:
+        if is_extension(dtype):
             x = x.detach().view(torch.int16 if dtype.itemsize == 2 else torch.int8)
         return x.numpy(force=True).view(dtype)
 

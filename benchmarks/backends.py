@@ -1,0 +1,71 @@
+"""Models on other array libraries."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+import penzai_jit as pj
+
+from . import models
+from .harness import (
+    Figures,
+    at_least,
+    at_most,
+    duration,
+    in_fresh_process,
+    interleaved,
+    medians,
+    seconds,
+    table,
+)
+
+HUGGING_FACE = "Hugging Face, eager PyTorch"
+
+
+def _first_call(name: str) -> Figures:
+    model, x = models.load("small")
+    return {name: seconds(functools.partial(getattr(pj, name)(model), x))}
+
+
+def numpy() -> None:
+    model, x = models.load("small")
+    layers = {"OnNumpy": pj.OnNumpy(model), "Jitted": pj.Jitted(model), "eager": model}
+    calls = {name: functools.partial(layer, x) for name, layer in layers.items()}
+    warm = interleaved(calls, rounds=5, burst=3)
+    first = medians(
+        [
+            in_fresh_process(_first_call, "OnNumpy")
+            | in_fresh_process(_first_call, "Jitted")
+            for _ in range(3)
+        ]
+    )
+    rows = [
+        (name, duration(first[name]) if name in first else "", duration(warm[name]))
+        for name in layers
+    ]
+    table("Small model on NumPy", ("", "first call", "warm call"), rows)
+    at_most("First call, of Jitted's", first["OnNumpy"] / first["Jitted"], 1)
+    at_least("Times faster than eager Penzai", warm["eager"] / warm["OnNumpy"], 20)
+
+
+def logit_error(layer: Any, x: Any, expected: np.ndarray) -> float:
+    return float(np.abs(layer(x).unwrap("seq", "vocabulary") - expected).max())
+
+
+def torch() -> None:
+    (model, x), (_, reference) = models.load("real"), models.torch_model()
+    layers = {
+        "OnTorch": pj.OnTorch(model),
+        "OnTorch, compile=True": pj.OnTorch(model, compile=True),
+    }
+    calls = {name: functools.partial(layer, x) for name, layer in layers.items()}
+    first = {name: duration(seconds(call)) for name, call in calls.items()}
+    warm = interleaved(calls | {HUGGING_FACE: reference}, rounds=10, burst=3)
+    rows = [
+        (name, first.get(name, ""), duration(value)) for name, value in warm.items()
+    ]
+    table("Real model on torch", ("", "first call", "warm call"), rows)
+    at_most("Of Hugging Face's time", warm["OnTorch"] / warm[HUGGING_FACE], 1.25)
+    errors = [logit_error(layer, x, reference()) for layer in layers.values()]
+    at_most("Largest difference from its logits", max(errors), 1e-3)
