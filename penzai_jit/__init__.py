@@ -12,6 +12,8 @@ from ._wrapper import unwrap
 
 __all__ = [
     "EffectBoundaryError",
+    "FromNumpy",
+    "FromTorch",
     "Jitted",
     "OnCupy",
     "OnNumpy",
@@ -47,6 +49,8 @@ if _typing.TYPE_CHECKING:
     from ._backends.registry import register_primitive
     from ._effects.report import effect_report
     from ._effects.select import enclose_handlers, handlers_around, handlers_inside
+    from ._foreign.from_numpy import FromNumpy
+    from ._foreign.from_torch import FromTorch
     from ._inspect.explain import explain
     from ._inspect.lower import lower
     from ._inspect.verify import verify
@@ -55,6 +59,8 @@ else:
     # What a plain call does not need is loaded on first use, to keep the import short.
     _MODULES = ("array_api", "v1")
     _LAZY = {
+        "FromNumpy": "._foreign.from_numpy",
+        "FromTorch": "._foreign.from_torch",
         "OnCupy": "._backends.adapters",
         "OnNumpy": "._backends.adapters",
         "OnTorch": "._backends.adapters",

@@ -67,6 +67,28 @@ def buffer_token(value: Any) -> Spec:
     return (BUFFER, data.dtype, data.shape, content)
 
 
+class Sealed:
+    """Holds code that runs on the host on every call, so a signature never looks inside.
+
+    Two are the same if they hold the same object. So is a copy.
+    """
+
+    def __init__(self, content: Any) -> None:
+        self.__wrapped__ = content
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sealed) and other.__wrapped__ is self.__wrapped__
+
+    def __hash__(self) -> int:
+        return id(self.__wrapped__)
+
+    def __deepcopy__(self, memo: Any) -> "Sealed":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.__wrapped__,)
+
+
 class Identity:
     """Compares an object by identity without keeping it alive, if its type allows."""
 

@@ -28,6 +28,7 @@ from .keys import (
     Address,
     Identity,
     Location,
+    Sealed,
     Source,
     Spec,
     atom,
@@ -220,6 +221,9 @@ class Snapshot:
             return self._mapping(value, depth)
         if cls in _SEQUENCES:
             return (GROUP, cls, None, self._tokens(self.watch.items(value), depth))
+        if isinstance(value, Sealed):
+            self.runs_user_code = True
+            return self._identity(value.__wrapped__)
         if cls is types.FunctionType:
             return self._function(value, depth)
         if cls is types.CodeType or cls is types.BuiltinFunctionType:

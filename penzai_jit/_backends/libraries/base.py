@@ -104,6 +104,10 @@ class Library(abc.ABC):
         """Makes converted arrays fit for later calls too, whatever their modes."""
         return contextlib.nullcontext()
 
+    def opaque(self, function: Callable[..., T], title: str) -> Callable[..., T]:
+        """Keeps the library's own tracers out of a function that needs real values."""
+        return function
+
     def on_stream(self, stream: int) -> contextlib.AbstractContextManager[Any]:
         """Queues GPU work on one of XLA's streams."""
         raise NotImplementedError

@@ -152,6 +152,20 @@ class Torch(Library):
     def lasting(self) -> contextlib.AbstractContextManager[Any]:
         return torch.inference_mode(False)
 
+    def opaque(self, function: Callable[..., T], title: str) -> Callable[..., T]:
+        def run(*arrays: Array) -> T:
+            if torch.compiler.is_exporting():
+                raise NotImplementedError(
+                    f"{title} cannot be exported with `torch.export`: it runs Python on "
+                    "real values.\nExport a model without it."
+                )
+            is_traced = torch.compiler.is_compiling()
+            return (torch.compiler.disable(function) if is_traced else function)(
+                *arrays
+            )
+
+        return run
+
     def on_stream(self, stream: int) -> contextlib.AbstractContextManager[Any]:
         return torch.cuda.stream(torch.cuda.ExternalStream(stream, self.device))
 

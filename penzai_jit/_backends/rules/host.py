@@ -34,7 +34,7 @@ def _callback(op: Op) -> Recipe:
             for x, aval in zip(arrays, outs, strict=True)
         ]
 
-    return call
+    return lib.opaque(call, op.name)
 
 
 @rule(HOST_CALL)
@@ -44,7 +44,7 @@ def _host_call(op: Op) -> Recipe:
     theirs = lib if call.follows(lib) else call.library
     function = call.function(theirs)
     if theirs is lib:
-        return function
+        return function if call.graph else lib.opaque(function, call.title)
 
     def across(*arrays: Array) -> list[Array]:
         given = zip(arrays, ins, strict=True)
@@ -53,4 +53,4 @@ def _host_call(op: Op) -> Recipe:
         made = zip(results, outs, strict=True)
         return [lib.adopt(x, theirs, aval.dtype) for x, aval in made]
 
-    return across
+    return lib.opaque(across, call.title)

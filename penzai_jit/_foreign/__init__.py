@@ -1,0 +1,1 @@
+"""torch modules and NumPy functions as layers of a JAX model."""

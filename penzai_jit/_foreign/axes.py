@@ -1,0 +1,244 @@
+"""Turns named arrays into what foreign code sees, and its results back."""
+
+import collections
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from penzai import pz
+
+from .._backends.export import Names, axis_names
+from .._backends.weights import Slot, put_weights
+from .._capture import nodes
+from .._capture.flatten import JAX_ARRAYS, BadLeafError, Flattener, from_numpy, is_numpy
+from .calls import with_shape
+from .results import Promise, is_result_leaf, take_leaves
+
+
+def _is_names(spec: Any) -> bool:
+    is_sequence = isinstance(spec, (tuple, list))
+    return isinstance(spec, str) or (
+        is_sequence and all(isinstance(x, str) for x in spec)
+    )
+
+
+def checked_out_axes(spec: Any) -> Any:
+    """Names, or a tuple, list or dict of such specifications, or None."""
+    if isinstance(spec, dict):
+        return {key: checked_out_axes(item) for key, item in spec.items()}
+    if isinstance(spec, (tuple, list)) and not _is_names(spec):
+        return tuple(map(checked_out_axes, spec))
+    return None if spec is None else axis_names(spec, "out_axes")
+
+
+def checked_out_like(out_like: Any) -> Any:
+    """The same tree with types in place of arrays, or a function as it is."""
+
+    def abstract(x: Any) -> Any:
+        if not (hasattr(x, "shape") and hasattr(x, "dtype")):
+            raise TypeError(
+                f"out_like holds a {type(x).__name__}, which has no shape and dtype.\n"
+                "Use arrays or `jax.ShapeDtypeStruct(shape, dtype)`."
+            )
+        dtype = str(x.dtype).removeprefix("torch.")
+        return jax.ShapeDtypeStruct(tuple(x.shape), jnp.dtype(dtype))
+
+    if out_like is None or callable(out_like):
+        return out_like
+    template, leaves = take_leaves(out_like, is_result_leaf)
+    return put_weights(template, lambda index: abstract(leaves[index][1]))
+
+
+def _is_input(node: Any) -> bool:
+    return pz.nx.is_namedarray(node) or isinstance(node, JAX_ARRAYS) or is_numpy(node)
+
+
+class Arguments:
+    """A layer's arguments as plain arrays.
+
+    An array shows its axes in this order: the batch axis if it has one, those of `axes`,
+    its positional ones. The batch axis is all other named axes, flattened.
+
+    Attributes:
+        template: `(args, kwargs)` with a `Slot` for each array.
+        arrays: The arrays.
+        has_axis: For each, whether it has the batch axis.
+        size: The length of that axis.
+        is_looped: Whether the foreign code is called for each index along it.
+    """
+
+    def __init__(self, layer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._layer = layer
+        self.template, leaves = take_leaves((args, kwargs), _is_input)
+        named = [x for _, x in leaves if pz.nx.is_namedarray(x)]
+        sizes: dict[Any, int] = {}
+        for x in named:
+            sizes |= x.named_shape
+        self._positional = max((len(x.positional_shape) for x in named), default=0)
+        self._seen = layer.axes
+        if self._seen is None:
+            self._seen = () if self._positional else tuple(sorted(sizes, key=str))
+        if named and (missing := [name for name in self._seen if name not in sizes]):
+            raise ValueError(
+                f"{layer._title} has the axes {self._seen}, but its input has no "
+                f"{missing[0]!r}.\nChoose `axes` from {tuple(sizes)}."
+            )
+        self._batch = {
+            n: sizes[n] for n in sorted(sizes, key=str) if n not in self._seen
+        }
+        self.size = math.prod(self._batch.values())
+        self.is_looped = bool(self._batch) and not layer.batched
+        self._names: list[Names | None] = []
+        self.has_axis: list[bool] = []
+        self._declared_names: list[Names | None] = []
+        self.arrays = [self._plain(x, path) for path, x in leaves]
+
+    def _plain(self, x: Any, path: str) -> Any:
+        if not pz.nx.is_namedarray(x):
+            self._names.append(None)
+            self.has_axis.append(False)
+            try:
+                return jnp.asarray(from_numpy(x)) if is_numpy(x) else x
+            except BadLeafError as bad:
+                raise bad.explain(f"args{path[3:]} of {self._layer._title}") from None
+        own = tuple(name for name in self._seen if name in x.named_shape)
+        has_axis = self._layer.batched or any(n in x.named_shape for n in self._batch)
+        self._names.append(own)
+        self.has_axis.append(has_axis)
+        batch, count = self._batch if has_axis else {}, len(x.positional_shape)
+        x = x.broadcast_to(x.positional_shape, batch).order_as(*batch, *own).data_array
+        x = jnp.moveaxis(x, range(count), range(-count, 0)) if count else jnp.asarray(x)
+        return x.reshape(self.size, *x.shape[len(batch) :]) if has_axis else x
+
+    @property
+    def avals(self) -> list[Any]:
+        """The arrays' types in one call of the foreign code."""
+        return [
+            with_shape(x, x.shape[1:] if has_axis and self.is_looped else x.shape)
+            for x, has_axis in zip(self.arrays, self.has_axis, strict=True)
+        ]
+
+    @property
+    def key(self) -> Any:
+        """All but the arrays' values, or None if there are objects that might change."""
+        flat = Flattener()
+        spec = flat.tree(self.template)
+        if flat.variables or any(type(x) is not Slot for x in flat.statics):
+            return None
+        shapes = tuple((x.shape, x.dtype) for x in self.arrays)
+        x64 = jax.dtypes.canonicalize_dtype(float)
+        return spec, shapes, tuple(self.has_axis), self.is_looped, x64
+
+    def declared(self) -> Promise | None:
+        """What `out_like` says."""
+        out_like = self._layer.out_like
+        if out_like is None:
+            return None
+        if callable(out_like):
+            types = [
+                jax.ShapeDtypeStruct(x.shape[has_axis:], x.dtype)
+                for x, has_axis in zip(self.arrays, self.has_axis, strict=True)
+            ]
+            args, _ = put_weights(self.template, types.__getitem__)
+            out_like = checked_out_like(out_like(*args))
+        template, leaves = take_leaves(
+            out_like, lambda x: pz.nx.is_namedarray(x) or is_result_leaf(x)
+        )
+        lead = (self.size,) if any(self.has_axis) and not self.is_looped else ()
+        avals = []
+        for (_, x), names in zip(leaves, self._given_names(template), strict=True):
+            if pz.nx.is_namedarray(x):
+                order = dict.fromkeys([*(names or self._seen), *x.named_shape])
+                names = tuple(
+                    n for n in order if n in x.named_shape and n not in self._batch
+                )
+                shape = (*(x.named_shape[name] for name in names), *x.positional_shape)
+            else:
+                shape = x.shape
+            self._declared_names.append(names)
+            dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+            avals.append(jax.core.ShapedArray((*lead, *shape), dtype))
+        advice = "Make the result agree with `out_like`, or correct `out_like`."
+        return Promise(template, avals, advice, [x.dtype for _, x in leaves])
+
+    def batched_avals(self, promise: Promise) -> list[Any]:
+        """The results' types over the whole batch."""
+        if self.is_looped:
+            return [with_shape(a, (self.size, *a.shape)) for a in promise.avals]
+        for aval in promise.avals:
+            if any(self.has_axis) and aval.shape[:1] != (self.size,):
+                raise ValueError(
+                    f"{self._layer._title} was given a batch of {self.size}, but returns "
+                    f"the shape {aval.shape}.\nKeep the first axis, or pass batched=False."
+                )
+        return list(promise.avals)
+
+    def _given_names(self, template: Any) -> list[Names | None]:
+        return list(_names_by_slot(self._layer.out_axes, template, self._layer._title))
+
+    def named_result(self, promise: Promise, results: Sequence[Any]) -> Any:
+        given = self._declared_names or self._given_names(promise.template)
+        has_axis, named = any(self.has_axis), []
+        for index, (x, names) in enumerate(zip(results, given, strict=True)):
+            shape = x.shape[has_axis:]
+            if names is None and self._layer.out_axes is None:
+                names = self._default_names(shape, index, len(results))
+            if names is None and not self._batch:
+                named.append(x.reshape(shape))
+                continue
+            names = names or ()
+            if len(names) > len(shape) or not self._batch.keys().isdisjoint(names):
+                raise ValueError(
+                    f"{self._layer._title} returns the shape {shape}, batched over "
+                    f"{tuple(self._batch)}, which cannot have the axes {names}.\nGive "
+                    "`out_axes` one new name for each axis of the result."
+                )
+            x = x.reshape((*self._batch.values(), *shape))
+            count = len(self._batch) + len(names)
+            if count < x.ndim:
+                x = jnp.moveaxis(x, range(count), range(-count, 0))
+            named.append(_tagged(x, [*self._batch, *names]))
+        return put_weights(promise.template, named.__getitem__)
+
+    def _default_names(self, shape: Any, index: int, count: int) -> Names | None:
+        if all(names is None for names in self._names):
+            return None
+        if count == len(self.arrays):  # A result like its argument has the same names.
+            if shape == self.arrays[index].shape[self.has_axis[index] :]:
+                return self._names[index]
+        if not shape or not self._seen:
+            return ()
+        if 0 <= len(shape) - len(self._seen) <= self._positional:
+            return self._seen
+        raise ValueError(
+            f"{self._layer._title} returns the shape {shape}, which does not match its "
+            f"axes {self._seen}.\nName the result's axes with `out_axes`."
+        )
+
+
+def _tagged(x: Any, names: Sequence[Any]) -> Any:
+    """Names the last axes."""
+    sizes = zip(names, x.shape[x.ndim - len(names) :], strict=True)
+    return pz.nx.NamedArray(collections.OrderedDict(sizes), x)
+
+
+def _names_by_slot(spec: Any, template: Any, title: str) -> Iterator[Names | None]:
+    if spec is None or _is_names(spec):
+        yield from (spec for _, x in nodes.descend(template, "") if type(x) is Slot)
+        return
+    is_dict = isinstance(template, dict)
+    if is_dict and isinstance(spec, dict) and spec.keys() == template.keys():
+        spec, template = [spec[key] for key in template], list(template.values())
+    if (
+        isinstance(spec, dict)
+        or not isinstance(template, (tuple, list))
+        or len(spec) != len(template)
+    ):
+        raise ValueError(
+            f"The out_axes of {title} do not have the structure of its result.\nGive one "
+            "tuple of names for all arrays, or one for each part of the result."
+        )
+    for part, child in zip(spec, template, strict=True):
+        yield from _names_by_slot(part, child, title)

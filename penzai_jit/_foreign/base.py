@@ -1,0 +1,49 @@
+"""What `FromNumpy` and `FromTorch` share."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._backends.export import axis_names
+from .axes import Arguments, checked_out_axes, checked_out_like
+from .calls import ForeignCall, Loop, Task
+
+
+def normalise_options(layer: Any) -> None:
+    if not isinstance(layer.batched, bool):
+        raise TypeError(f"batched must be True or False, not {layer.batched!r}.")
+    vars(layer).update(
+        axes=None if layer.axes is None else axis_names(layer.axes, "axes"),
+        out_axes=checked_out_axes(layer.out_axes),
+        out_like=checked_out_like(layer.out_like),
+    )
+
+
+def keywords_of(function: Callable[..., Any]) -> frozenset[str]:
+    """The keywords that a function names. Other side inputs are not meant for it."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return frozenset()
+    kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+    return frozenset(p.name for p in parameters if p.kind in kinds)
+
+
+def foreign_call(
+    layer: Any,
+    task: Task,
+    arguments: Arguments,
+    extra_looped: Sequence[bool],
+    **details: Any,
+) -> ForeignCall:
+    """The call of a task on the arguments' arrays, followed by some of the layer's."""
+    has_axis = any(arguments.has_axis)
+    if arguments.is_looped:
+        task = Loop(task, [*arguments.has_axis, *extra_looped], arguments.size)
+    batchable = []
+    if layer.batched and not details.get("state_count"):
+        batchable = [flag or not has_axis for flag in arguments.has_axis]
+        batchable += [False] * len(extra_looped)
+    return ForeignCall(
+        task, layer._title, batchable=batchable, has_batch_axis=has_axis, **details
+    )

@@ -1,0 +1,211 @@
+"""Foreign code as a host call, with its loops and its backward pass."""
+
+import abc
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._backends import libraries
+from .._backends.host import Arrays, Function, HostCall, chosen, is_inexact, spread
+from .._backends.libraries.base import Library
+
+Mask = Sequence[bool]
+
+
+class Task(abc.ABC):
+    """Foreign code over flat, stored arrays, which it must leave as they are."""
+
+    @abc.abstractmethod
+    def run(self, lib: Library, arrays: Arrays, avals: Arrays) -> Arrays:
+        """Results of the types `avals`."""
+
+    def pull(
+        self, lib: Library, arrays: Arrays, cotangents: Arrays, active: Mask
+    ) -> Arrays:
+        """The gradients of the `active` arrays. A result's cotangent may be None."""
+        raise NotImplementedError
+
+
+@contextlib.contextmanager
+def blamed_on(title: str) -> Iterator[None]:
+    """Adds the layer's name to an exception's message, keeping its type."""
+    try:
+        yield
+    except Exception as error:
+        if title not in str(error):
+            note = f"Raised in {title}."
+            if error.args == (str(error),):
+                error.args = (f"{error}\n{note}",)
+            else:
+                error.add_note(note)
+        raise
+
+
+def with_shape(aval: Any, shape: Sequence[int]) -> Any:
+    return jax.core.ShapedArray(tuple(shape), aval.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop(Task):
+    """A task for each index along the first axis of the `looped` arrays."""
+
+    task: Task
+    looped: Mask
+    size: int
+
+    def _example(self, arrays: Arrays, index: int) -> Arrays:
+        pairs = zip(arrays, self.looped, strict=True)
+        return [x[index, ...] if looped else x for x, looped in pairs]
+
+    def run(self, lib: Library, arrays: Arrays, avals: Arrays) -> Arrays:
+        if not self.size:
+            return [lib.zeros(aval.shape, lib.dtype(aval.dtype)) for aval in avals]
+        each = [with_shape(aval, aval.shape[1:]) for aval in avals]
+        rows = [
+            self.task.run(lib, self._example(arrays, i), each) for i in range(self.size)
+        ]
+        return [lib.xp.stack(column) for column in zip(*rows, strict=True)]
+
+    def pull(
+        self, lib: Library, arrays: Arrays, cotangents: Arrays, active: Mask
+    ) -> Arrays:
+        totals = [lib.zeros(tuple(x.shape), x.dtype) for x in chosen(active, arrays)]
+        for i in range(self.size):
+            own = [None if x is None else x[i, ...] for x in cotangents]
+            found = self.task.pull(lib, self._example(arrays, i), own, active)
+            for total, x, looped in zip(
+                totals, found, chosen(active, self.looped), strict=True
+            ):
+                total[i if looped else ...] += x
+        return totals
+
+
+@dataclasses.dataclass(frozen=True)
+class _Backward(Task):
+    """Runs the code again, so that nothing is kept on the host between the passes."""
+
+    task: Task
+    active: Mask
+    differentiable: Mask
+
+    def run(self, lib: Library, arrays: Arrays, avals: Arrays) -> Arrays:
+        count = len(self.active)
+        cotangents = spread(self.differentiable, arrays[count:])
+        return self.task.pull(lib, arrays[:count], cotangents, self.active)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class ForeignCall(HostCall):
+    """A task that JAX can call, batch and differentiate once in reverse mode.
+
+    Attributes:
+        backend: The name of the code's library.
+        state_count: How many of the last results are new state, which has no gradient.
+        no_gradient: Why it cannot be differentiated, if so.
+        batchable: The operands to which a leading axis can be added, all together.
+        has_batch_axis: Whether they have one already.
+    """
+
+    task: Task
+    title: str
+    backend: str
+    out_avals: Sequence[Any]
+    effects: frozenset[Any] = frozenset()
+    state_count: int = 0
+    no_gradient: str | None = None
+    batchable: Mask = ()
+    has_batch_axis: bool = False
+
+    @property
+    def library(self) -> Library:  # type: ignore[override]
+        return libraries.get(self.backend)
+
+    def follows(self, lib: Library) -> bool:
+        return lib.name == self.backend
+
+    def function(self, lib: Library) -> Function:
+        def run(*arrays: Any) -> Arrays:
+            with blamed_on(self.title):
+                return self.task.run(lib, arrays, self.out_avals)
+
+        return run
+
+    def jvp(self, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        if self.no_gradient:
+            raise NotImplementedError(f"{self.title} {self.no_gradient}")
+        count = len(self.out_avals) - self.state_count
+        mask = [i < count and is_inexact(aval) for i, aval in enumerate(self.out_avals)]
+        active = [tangent is not None for tangent in tangents]
+        backward = ForeignCall(
+            _Backward(self.task, active, mask),
+            self.title,
+            self.backend,
+            [with_shape(x, x.shape) for x in map(jax.typeof, chosen(active, primals))],
+            no_gradient="cannot be differentiated twice: its backward pass is opaque.",
+        )
+        linear = _Tangent(backward, chosen(mask, self.out_avals))
+        results = self.bind(*primals)
+        return results, spread(mask, linear.bind(*primals, *chosen(active, tangents)))
+
+    def batch(
+        self, axis: Any, operands: Arrays, dims: Sequence[int | None]
+    ) -> tuple[Arrays, Sequence[int | None]]:
+        mapped, size = [dim is not None for dim in dims], axis.size
+        if not any(mapped):
+            return self.bind(*operands), [None] * len(self.out_avals)
+        operands = [
+            x if dim is None else jnp.moveaxis(x, dim, 0)
+            for x, dim in zip(operands, dims, strict=True)
+        ]
+        avals = [with_shape(aval, (size, *aval.shape)) for aval in self.out_avals]
+        if self.batchable and all(chosen(mapped, self.batchable)):
+            results = self._in_one_call(operands, mapped, avals, size)
+        else:
+            task = Loop(self.task, mapped, size)
+            call = dataclasses.replace(self, task=task, out_avals=avals, batchable=())
+            results = call.bind(*operands)
+        return results, [0] * len(avals)
+
+    def _in_one_call(
+        self, operands: Arrays, mapped: Mask, avals: Arrays, size: int
+    ) -> Arrays:
+        def merged(shape: Sequence[int]) -> Sequence[int]:
+            return (size * shape[1], *shape[2:]) if self.has_batch_axis else shape
+
+        arrays = []
+        for x, is_mapped, batchable in zip(
+            operands, mapped, self.batchable, strict=True
+        ):
+            if batchable:
+                x = x if is_mapped else jnp.broadcast_to(x, (size, *x.shape))
+                x = x.reshape(merged(x.shape))
+            arrays.append(x)
+        wide = [with_shape(aval, merged(aval.shape)) for aval in avals]
+        call = dataclasses.replace(self, out_avals=wide, has_batch_axis=True)
+        return [
+            x.reshape(a.shape) for x, a in zip(call.bind(*arrays), avals, strict=True)
+        ]
+
+
+class _Tangent(HostCall):
+    """The linear part of a call. It can only be transposed."""
+
+    def __init__(self, backward: ForeignCall, out_avals: Sequence[Any]) -> None:
+        self._backward, self.out_avals = backward, out_avals
+        self.title, self.library = backward.title, backward.library
+
+    def _refuse(self, *_: Any) -> Any:
+        raise NotImplementedError(
+            f"{self.title} has no forward-mode derivative, which `jax.jvp`, `jax.jacfwd` "
+            "and `jax.hessian` need.\nUse `jax.grad`, `jax.vjp` or `jax.jacrev`."
+        )
+
+    function = jvp = batch = _refuse
+
+    def transpose(self, cotangents: Arrays, operands: Arrays) -> Arrays:
+        primals = [x for x in operands if x is not None]
+        return self._backward.bind(*primals, *cotangents)

@@ -1,0 +1,181 @@
+"""Runs a torch module, forward and backward, on weights that it is handed."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from .._backends import libraries
+from .._backends.host import Arrays, chosen
+from .._backends.libraries.base import Library
+from .._backends.weights import put_weights
+from .axes import Arguments
+from .calls import Mask, Task
+from .results import Promise, to_stored
+
+if TYPE_CHECKING:
+    from .skeleton import Skeleton
+
+_TRIALS = 3
+
+# Dropout can only draw from torch's global generators.
+_generators_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def _own_generators(lib: Library) -> Iterator[list[Any]]:
+    gpus = [] if lib.gpu is None else [lib.gpu]
+    with _generators_lock, torch.random.fork_rng(gpus):
+        yield [
+            torch.default_generator,
+            *(torch.cuda.default_generators[i] for i in gpus),
+        ]
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+class TorchTask(Task):
+    """Takes the arguments' arrays, the weights and, if `is_random`, a seed.
+
+    Its results are the module's, followed by the buffers in `written`. What it needs to
+    know comes from a trial run on zeros: the meta device fails for too many modules.
+    """
+
+    promise: Promise
+    written: list[str]
+    is_random: bool
+
+    def __init__(
+        self,
+        skeleton: "Skeleton",
+        arguments: Arguments,
+        weights: Mapping[str, Any],
+        buffers: set[str],
+        training: bool,
+        declared: Promise | None,
+    ) -> None:
+        self._skeleton, self._training = skeleton, training
+        self._template, self._count = arguments.template, len(arguments.arrays)
+        self._names, self._buffers = list(weights), [n for n in weights if n in buffers]
+        avals = [*arguments.avals, *weights.values()]
+        self._dtypes = [aval.dtype for aval in avals]
+        lib = libraries.get("torch")
+        try:
+            result = self._try_out(lib, [aval.shape for aval in avals])
+        except Exception as error:
+            if declared is None:
+                error.add_note(
+                    "That was a trial run on zeros, to learn the result's shape. If only "
+                    "those values are at fault, declare the result with `out_like`."
+                )
+                raise
+            self.written, self.is_random = self._buffers * training, False
+        self.promise = declared or Promise.like(lib, result)
+
+    def _try_out(self, lib: Library, shapes: Arrays) -> Any:
+        arrays = []
+        names = [None] * self._count + [*self._names]
+        for name, shape, dtype in zip(names, shapes, self._dtypes, strict=True):
+            zeros = lib.zeros((), lib.dtype(dtype))
+            # A running mean of zeros must be seen to move.
+            is_statistic = name in self._buffers and zeros.is_floating_point()
+            arrays.append((zeros + 1 if is_statistic else zeros).expand(shape))
+        for _ in range(_TRIALS):  # Another thread may be the one that drew.
+            with _own_generators(lib) as generators, torch.no_grad(), lib.running():
+                before = [generator.get_state() for generator in generators]
+                module = self._skeleton.fresh(self._training)
+                result, after = self._call(module, self._private(lib, arrays))
+                states = (generator.get_state() for generator in generators)
+                self.is_random = not all(map(torch.equal, before, states))
+            if not self.is_random:
+                break
+        self.written = self._changed(lib, arrays, after)
+        return result
+
+    def _private(self, lib: Library, arrays: Arrays) -> list[Any]:
+        """Copies, as a module may change any tensor in place, with torch's integers."""
+        tensors = []
+        for index, (x, dtype) in enumerate(zip(arrays, self._dtypes, strict=False)):
+            is_argument = index < self._count
+            if dtype == np.int32:
+                name = None if is_argument else self._names[index - self._count]
+                x = x.to(self._skeleton.dtypes.get(name, torch.int64))
+            tensors.append(lib.exposed(lib.copy(x), dtype))
+        return tensors
+
+    def _call(self, module: Any, tensors: Arrays) -> tuple[Any, dict[str, Any]]:
+        """The result, and the weights afterwards."""
+        args, kwargs = put_weights(self._template, tensors.__getitem__)
+        weights = dict(zip(self._names, tensors[self._count :], strict=True))
+        by_name = {
+            name: weights[owner] for name, owner in self._skeleton.owners.items()
+        }
+        result = torch.func.functional_call(
+            module, by_name, args, kwargs, tie_weights=False
+        )
+        return result, by_name
+
+    def _changed(
+        self, lib: Library, arrays: Arrays, after: dict[str, Any]
+    ) -> list[str]:
+        before = dict(zip(self._names, arrays[self._count :], strict=False))
+        return [
+            n for n in self._buffers if not _same(before[n], lib.stored(after[n], bool))
+        ]
+
+    @contextlib.contextmanager
+    def _module(self, lib: Library, arrays: Arrays) -> Iterator[Any]:
+        with contextlib.ExitStack() as stack:
+            if self.is_random:
+                high, low = (word % 2**32 for word in arrays[-1].tolist())
+                for generator in stack.enter_context(_own_generators(lib)):
+                    generator.manual_seed(high << 32 | low)
+            stack.enter_context(torch.inference_mode(False))
+            yield stack.enter_context(self._skeleton.borrowed(self._training))
+
+    def run(self, lib: Library, arrays: Arrays, avals: Arrays) -> Arrays:
+        with self._module(lib, arrays) as module, torch.no_grad():
+            result, after = self._call(module, self._private(lib, arrays))
+        for name in set(self._changed(lib, arrays, after)).difference(self.written):
+            raise RuntimeError(
+                f"The buffer {name!r} changed in this call, but not in a trial run on "
+                "zeros, so the change cannot be kept.\nUpdate it on every call, or keep "
+                "that state in a `pz.StateVariable` outside the module."
+            )
+        count, advice = len(avals) - len(self.written), "A buffer must keep its type."
+        return self.promise.check(lib, result, avals[:count]) + [
+            to_stored(lib, after[name], aval, f"buffer {name!r}", advice)
+            for name, aval in zip(self.written, avals[count:], strict=True)
+        ]
+
+    def pull(
+        self, lib: Library, arrays: Arrays, cotangents: Arrays, active: Mask
+    ) -> Arrays:
+        with self._module(lib, arrays) as module, torch.enable_grad():
+            tensors = self._private(lib, [x.detach() for x in arrays])
+            leaves = [
+                x.requires_grad_() for x in chosen(active[: len(tensors)], tensors)
+            ]
+            # A leaf cannot be changed in place, as the arguments may be.
+            tensors[: self._count] = [x.clone() for x in tensors[: self._count]]
+            result, _ = self._call(module, tensors)
+            # torch's complex gradients are the conjugates of JAX's.
+            pairs = [
+                (y, g.conj().to(y.dtype))
+                for (_, y), g in zip(
+                    self.promise.leaves(result), cotangents, strict=False
+                )
+                if g is not None and getattr(y, "requires_grad", False)
+            ]
+            if not pairs:
+                return [torch.zeros_like(x) for x in leaves]
+            outputs, grads = zip(*pairs, strict=True)
+            found = torch.autograd.grad(outputs, leaves, grads, materialize_grads=True)
+        return [
+            (x.to_dense() if x.is_sparse else x).conj().resolve_conj() for x in found
+        ]
