@@ -20,6 +20,7 @@ SECTIONS = {
     "effects": effects.gemma,
     "numpy": backends.numpy,
     "torch": backends.torch,
+    "foreign": backends.foreign,
     "cold": cold.small,
     "real-cold": cold.real,
     "depth": scale.depth,

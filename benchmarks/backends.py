@@ -4,6 +4,8 @@ import functools
 from typing import Any
 
 import numpy as np
+from penzai import pz
+from penzai.models.transformer import model_parts
 
 import penzai_jit as pj
 
@@ -69,3 +71,22 @@ def torch() -> None:
     at_most("Of Hugging Face's time", warm["OnTorch"] / warm[HUGGING_FACE], 1.25)
     errors = [logit_error(layer, x, reference()) for layer in layers.values()]
     at_most("Largest difference from its logits", max(errors), 1e-3)
+
+
+def foreign() -> None:
+    (model, x), (theirs, reference) = models.load("real"), models.torch_model()
+    mlp = pj.FromTorch.from_module(
+        theirs.model.layers[15].mlp, "mlp", axes=("seq", "embedding")
+    )
+    mlps = pz.select(model).at_instances_of(model_parts.TransformerFeedForward)
+    layers = {
+        "Jitted": pj.Jitted(model),
+        "with one torch MLP": pj.Jitted(mlps.pick_nth_selected(15).set(mlp)),
+    }
+    calls = {name: functools.partial(layer, x) for name, layer in layers.items()}
+    times = interleaved(calls, rounds=20, burst=3)
+    rows = [(name, duration(value)) for name, value in times.items()]
+    table("Real model with a foreign layer", ("", "warm call"), rows)
+    at_most("Of the plain model's time", times["with one torch MLP"] / times["Jitted"], 1.2)
+    error = logit_error(layers["with one torch MLP"], x, reference())
+    at_most("Largest difference from Hugging Face's logits", error, 1e-3)

@@ -76,7 +76,8 @@ class FromTorch(pz.nn.Layer):
         from .skeleton import Skeleton
 
         def variables(kind: Any, tensors: Any) -> dict[str, Any]:
-            arrays = convert(dict(tensors), "jax").items()
+            # Sorted, as any edit by JAX's tree functions would leave them.
+            arrays = sorted(convert(dict(tensors), "jax").items())
             return {key: kind(value=x, label=f"{name}/{key}") for key, x in arrays}
 
         skeleton = Skeleton.of(module, name)
@@ -123,7 +124,9 @@ class FromTorch(pz.nn.Layer):
                 "once for each element of the axes that it does not see.\nAdd them to "
                 "`axes`, pass batched=True, or set `training` to False."
             )
-        seeds = self._seeds(key, side_inputs, arguments) if task.is_random else []
+        has_key = key is not None or "random_stream" in side_inputs
+        is_random = has_key if task.is_random is None else task.is_random
+        seeds = self._seeds(key, side_inputs, arguments) if is_random else []
         state = [
             with_shape(weights[name], weights[name].shape) for name in task.written
         ]

@@ -40,7 +40,7 @@ def _same(a: Any, b: Any) -> bool:
 
 
 class TorchTask(Task):
-    """Takes the arguments' arrays, the weights and, if `is_random`, a seed.
+    """Takes the arguments' arrays, the weights and perhaps a seed.
 
     Its results are the module's, followed by the buffers in `written`. What it needs to
     know comes from a trial run on zeros: the meta device fails for too many modules.
@@ -48,7 +48,8 @@ class TorchTask(Task):
 
     promise: Promise
     written: list[str]
-    is_random: bool
+    is_random: bool | None
+    """None if the trial run failed."""
 
     def __init__(
         self,
@@ -74,7 +75,7 @@ class TorchTask(Task):
                     "those values are at fault, declare the result with `out_like`."
                 )
                 raise
-            self.written, self.is_random = self._buffers * training, False
+            self.written, self.is_random = self._buffers * training, None
         self.promise = declared or Promise.like(lib, result)
 
     def _try_out(self, lib: Library, shapes: Arrays) -> Any:
@@ -131,7 +132,7 @@ class TorchTask(Task):
     @contextlib.contextmanager
     def _module(self, lib: Library, arrays: Arrays) -> Iterator[Any]:
         with contextlib.ExitStack() as stack:
-            if self.is_random:
+            if len(arrays) > len(self._dtypes):
                 high, low = (word % 2**32 for word in arrays[-1].tolist())
                 for generator in stack.enter_context(_own_generators(lib)):
                     generator.manual_seed(high << 32 | low)

@@ -56,9 +56,9 @@ def test_shapes_are_inferred(way):
     x = jnp.eye(4) + 0.1
 
     def function(x):
-        return {"z": x @ table, "a": (np.linalg.cholesky(x).sum(), x.argmax(0), None)}
+        return {"a": x @ table, "b": (np.linalg.cholesky(x).sum(), x.argmax(0), None)}
 
-    expected = {"z": x @ table, "a": (jnp.linalg.cholesky(x).sum(), x.argmax(0), None)}
+    expected = {"a": x @ table, "b": (jnp.linalg.cholesky(x).sum(), x.argmax(0), None)}
     assert_same(way(pj.FromNumpy(function))(x), expected)
     reduce = functools.partial(scipy.special.logsumexp, axis=0)
     assert_same(way(pj.FromNumpy(reduce))(x), jax.nn.logsumexp(x, 0))

@@ -315,7 +315,7 @@ def test_four_threads_make_a_thousand_calls():
         model = pz.nn.Sequential([layer, pj.FromNumpy(np.tanh), sine])
         scaled = pz.select(model).at_instances_of(pz.Parameter)
         models = [
-            pj.Jitted(scaled.apply(lambda p: pz.Parameter(p.value * i, label=p.label)))
+            pj.Jitted(scaled.apply(lambda p: pz.Parameter(value=p.value * i, label=p.label)))
             for i in range(1, 5)
         ]
         keys = list(jax.random.split(jax.random.key(0), 5))
