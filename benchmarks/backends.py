@@ -87,6 +87,8 @@ def foreign() -> None:
     times = interleaved(calls, rounds=20, burst=3)
     rows = [(name, duration(value)) for name, value in times.items()]
     table("Real model with a foreign layer", ("", "warm call"), rows)
-    at_most("Of the plain model's time", times["with one torch MLP"] / times["Jitted"], 1.2)
+    at_most(
+        "Of the plain model's time", times["with one torch MLP"] / times["Jitted"], 1.2
+    )
     error = logit_error(layers["with one torch MLP"], x, reference())
     at_most("Largest difference from Hugging Face's logits", error, 1e-3)

@@ -43,8 +43,8 @@ def jit(
             or the name of another array-API module.
         fail_on_error: Whether a decorator that cannot be applied raises a
             `RuntimeError`. By default it warns, and the function runs as it is.
-        rerun_on_error: Whether a compiled call that fails is run again as it is. If that
-            succeeds there is one warning, and such calls are not compiled again.
+        rerun_on_error: Whether a compiled call that fails is run again as it is. If
+            that succeeds there is one warning, and such calls are not compiled again.
         decorator_args: By library, what to pass to its decorator after the function.
         decorator_kwargs: By library, the keywords to pass to its decorator.
     """
@@ -71,16 +71,17 @@ def jit(
 def _by_library(what: str, mapping: Any) -> dict[str, Any]:
     if not isinstance(mapping, (Mapping, type(None))):
         raise TypeError(
-            f'{what} must be a dict from library to option, such as {{"jax": ...}}, not '
+            f'{what} must be a dict from library to option, such as {{"jax": ...}}, '
+            "not "
             f"{mapping!r}."
         )
     for name in mapping or ():
         module = sys.modules.get(name)
         if name not in _NAMES and not hasattr(module, "__array_api_version__"):
             raise ValueError(
-                f"{what} has the key {name!r}, which names no array library.\nUse one of "
-                f"{', '.join(map(repr, _NAMES))}, or the name of an array-API module that "
-                "has been imported."
+                f"{what} has the key {name!r}, which names no array library.\nUse one "
+                f"of {', '.join(map(repr, _NAMES))}, or the name of an array-API "
+                "module that has been imported."
             )
     return dict(mapping or {})
 

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import pytest
 from penzai import pz
 from penzai.deprecated.v1 import pz as pz1
 
@@ -52,3 +53,13 @@ def test_what_v1_effect_implementations_hold():
     )
     model((None, key))
     assert seen == [key, 1, "active", "tag"]
+
+
+@pytest.mark.torch
+def test_a_tensor_counts_writes_to_it():
+    import torch
+
+    x = torch.zeros(2)
+    assert internals.writes_to(x) == 0
+    x.detach()[0] *= 2
+    assert internals.writes_to(x) > 0

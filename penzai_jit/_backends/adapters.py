@@ -140,8 +140,8 @@ for _cls in _CLASSES.values():
 def swap_backend(tree: Any, name: str) -> Any:
     """Returns `tree` with each of its wrappers exchanged for that of another backend.
 
-    `regions` and `effects` carry over. A wrapper that has that backend already keeps all
-    its options. The result shares its variables and arrays with `tree`.
+    `regions` and `effects` carry over. A wrapper that has that backend already keeps
+    all its options. The result shares its variables and arrays with `tree`.
 
     Args:
         tree: A wrapper, or a model with wrappers in it.
@@ -159,7 +159,9 @@ def swap_backend(tree: Any, name: str) -> Any:
         cls = _CLASSES[name]
         v1_layers = sys.modules.get("penzai.deprecated.v1.core.layer")
         if name == "jax" and isinstance(body, getattr(v1_layers, "Layer", ())):
-            from ..v1 import Jitted as cls  # type: ignore[no-redef]
+            from .. import v1
+
+            cls = v1.Jitted
         return cls(body, regions=wrapper.regions, effects=wrapper.effects)
 
     swapped = replace_wrappers(tree, swap)

@@ -21,7 +21,7 @@ def wanted_gradients(tensors: Sequence[Tensor]) -> Mask:
 
 
 class Step:
-    """Everything that running a computation needs, made ahead so Dynamo can trace it."""
+    """What running a computation needs, made ahead so that Dynamo can trace it."""
 
     def __init__(self, computation: Computation, active: Mask) -> None:
         self.computation, self.active = computation, active

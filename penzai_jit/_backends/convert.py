@@ -55,10 +55,11 @@ def convert(tree: Any, name: str, *, bits: int | None = None) -> Any:
     libraries.check_name(name, "name", _NAMES)
     if bits not in (None, 32, 64) or isinstance(bits, float):
         raise ValueError(f"bits must be 32, 64 or None, not {bits!r}.")
-    if (name, bits) == ("jax", 64) and jax.dtypes.canonicalize_dtype(float) != float:
+    if (name, bits) == ("jax", 64) and jax.dtypes.result_type(float).itemsize < 8:
         raise ValueError(
             "JAX cannot hold 64-bit arrays while 64-bit mode is off.\n"
-            'Turn it on with jax.config.update("jax_enable_x64", True), or pass bits=32.'
+            'Turn it on with jax.config.update("jax_enable_x64", True), or pass '
+            "bits=32."
         )
 
     def leaf(path: str, value: Any) -> Any:
@@ -117,9 +118,9 @@ def _convert(x: Any, source: str, name: str, bits: int | None, path: str) -> Any
         copy = host.astype(wanted, order="C")
     if narrows and (copy != host).any():
         raise OverflowError(
-            f"The {dtype} array at tree{path} holds {host[copy != host].flat[0]}, which "
-            f"does not fit in {wanted}.\nKeep 64 bits (for JAX, turn on jax_enable_x64), "
-            "or bring the values into range."
+            f"The {dtype} array at tree{path} holds {host[copy != host].flat[0]}, "
+            f"which does not fit in {wanted}.\nKeep 64 bits (for JAX, turn on "
+            "jax_enable_x64), or bring the values into range."
         )
     if name == "jax":
         return jax.device_put(copy)

@@ -1,7 +1,7 @@
 """The one way in which a JAX program calls another library: a primitive of our own.
 
-A primitive, unlike a `custom_vjp`, can be batched and differentiated any number of times
-in any order, and another backend can recognise it and make the call directly.
+A primitive, unlike a `custom_vjp`, can be batched and differentiated any number of
+times in any order, and another backend can recognise it and make the call directly.
 """
 
 import abc
@@ -196,7 +196,7 @@ def _as_typed(x: Any, aval: Any) -> Any:
 def _by_buffers(
     call: HostCall, run: Function, types: Arrays, args: Arrays, on_cpu: bool
 ) -> Arrays:
-    """Works on XLA's own buffers. Our only use of the experimental `buffer_callback`."""
+    """Works on XLA's own buffers. `buffer_callback` is experimental, so only here."""
     lib = call.library
 
     def on_host(_: Any, outputs: Arrays, *inputs: Any) -> None:

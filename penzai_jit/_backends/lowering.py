@@ -50,7 +50,8 @@ def lower(
                 function = lowering.shared(graph, fingerprint(graph), path)
         if lowering.missing:
             raise MissingRuleError(
-                f"The layer at {path} cannot run on {lib.name}, which has no rule for:\n"
+                f"The layer at {path} cannot run on {lib.name}, which has no rule "
+                "for:\n"
                 + "".join(f"  {line}\n" for line in dict.fromkeys(lowering.missing))
                 + f'Add one with `pj.register_primitive(name, "{lib.name}", rule)`, '
                 "or keep that part of the model outside the adapter."

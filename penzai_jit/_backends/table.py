@@ -1,8 +1,8 @@
 """The table from primitive to rule, and the terms in which rules are written.
 
-A rule runs once, when a graph is lowered. It is given an `Op` and returns how to compute
-it: a function of stored arrays, a `Rewrite` into simpler primitives, a `View` or an
-`Inline`. So whatever depends on shapes and dtypes alone costs nothing per call.
+A rule runs once, when a graph is lowered. It is given an `Op` and returns how to
+compute it: a function of stored arrays, a `Rewrite` into simpler primitives, a `View`
+or an `Inline`. So whatever depends on shapes and dtypes alone costs nothing per call.
 """
 
 import dataclasses
@@ -45,7 +45,8 @@ class Op:
     """One equation on one library.
 
     Attributes:
-        layouts: For each operand, its axes in the order that they likely have in memory.
+        layouts: For each operand, its axes in the order that they likely have in
+            memory.
         lower: Turns an inner jaxpr into a function that returns a list.
     """
 

@@ -7,7 +7,6 @@ import jax
 import torch
 
 from .. import _config, _events
-
 from .._capture.flatten import Mode
 from .._engine import Memory
 from .._program.tracing import trace_for
@@ -44,8 +43,9 @@ def narrowed(x: Tensor, dtype: Any, place: str) -> Tensor:
     result = x.to(dtype)
     if not torch.compiler.is_compiling() and not torch.equal(result.to(x.dtype), x):
         raise OverflowError(
-            f"The {x.dtype} tensor at {place} holds a value that does not fit in {dtype}, "
-            "the widest type that JAX uses while 64-bit mode is off.\nTurn it on with "
+            f"The {x.dtype} tensor at {place} holds a value that does not fit in "
+            f"{dtype}, the widest type that JAX uses while 64-bit mode is off.\nTurn "
+            "it on with "
             'jax.config.update("jax_enable_x64", True), or cast the tensor yourself.'
         )
     return result

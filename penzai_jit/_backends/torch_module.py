@@ -49,7 +49,7 @@ class JaxModule(torch.nn.Module):
         self._compiled = _Programs()
         self._names: list[list[str]] = []
         self._types: list[tuple[bool, bool]] = []
-        """For each weight, whether it is a random key and whether it is weakly typed."""
+        """For each weight, whether it is a random key and whether its type is weak."""
         lib = libraries.get("torch", _option(layer, "device", "cpu"))
         for weight in weights:
             array = weight.array
@@ -89,7 +89,7 @@ class JaxModule(torch.nn.Module):
         return found
 
     def to_layer(self) -> Any:
-        """A new layer like the one given, with copies of the module's current values."""
+        """A new layer like the one given, with copies of the current weights."""
         arrays = []
         for tensor, aval in zip(self._tensors(), self._placeholders(), strict=True):
             lib = libraries.get("torch", tensor.device)
@@ -251,8 +251,8 @@ class _Program:
             if [x.shape for x in old] != [avals[index].shape for index in new]:
                 raise ValueError(
                     f"The variable {getattr(var, 'label', var)!r} changes its shape or "
-                    "structure in this call, which a module's buffer cannot do.\nGive it "
-                    "a first value like the later ones, or call `pj.OnTorch(layer)`."
+                    "structure in this call, which a module's buffer cannot do.\nGive "
+                    "it a first value like the later ones, or call `pj.OnTorch(layer)`."
                 )
             self.writes += zip(new, (positions[id(x)] for x in old), strict=True)
         self.written = [position for _, position in self.writes]

@@ -16,3 +16,7 @@ stream_of = operator.attrgetter("_stream")
 
 # The only place where a V1 `SideOutputEffectImpl` has its tag, which reports show.
 IMPL_TAG = "_tag"
+
+# How often a tensor was changed in place. Its values do not always tell, and a module
+# that never writes to its parameters can be lent JAX's arrays in place of copies.
+writes_to = operator.attrgetter("_version")

@@ -68,7 +68,7 @@ def buffer_token(value: Any) -> Spec:
 
 
 class Sealed:
-    """Holds code that runs on the host on every call, so a signature never looks inside.
+    """Holds code that runs on the host on every call. No signature looks inside.
 
     Two are the same if they hold the same object. So is a copy.
     """

@@ -58,8 +58,8 @@ def _is_input(node: Any) -> bool:
 class Arguments:
     """A layer's arguments as plain arrays.
 
-    An array shows its axes in this order: the batch axis if it has one, those of `axes`,
-    its positional ones. The batch axis is all other named axes, flattened.
+    An array shows its axes in this order: the batch axis if it has one, those of
+    `axes`, its positional ones. The batch axis is all other named axes, flattened.
 
     Attributes:
         template: `(args, kwargs)` with a `Slot` for each array.
@@ -122,7 +122,7 @@ class Arguments:
 
     @property
     def key(self) -> Any:
-        """All but the arrays' values, or None if there are objects that might change."""
+        """All but the arrays' values, or None if an object in it might change."""
         flat = Flattener()
         spec = flat.tree(self.template)
         if flat.variables or any(type(x) is not Slot for x in flat.statics):
@@ -170,8 +170,9 @@ class Arguments:
         for aval in promise.avals:
             if any(self.has_axis) and aval.shape[:1] != (self.size,):
                 raise ValueError(
-                    f"{self._layer._title} was given a batch of {self.size}, but returns "
-                    f"the shape {aval.shape}.\nKeep the first axis, or pass batched=False."
+                    f"{self._layer._title} was given a batch of {self.size}, but "
+                    f"returns the shape {aval.shape}.\nKeep the first axis, or pass "
+                    "batched=False."
                 )
         return list(promise.avals)
 
@@ -237,8 +238,8 @@ def _names_by_slot(spec: Any, template: Any, title: str) -> Iterator[Names | Non
         or len(spec) != len(template)
     ):
         raise ValueError(
-            f"The out_axes of {title} do not have the structure of its result.\nGive one "
-            "tuple of names for all arrays, or one for each part of the result."
+            f"The out_axes of {title} do not have the structure of its result.\nGive "
+            "one tuple of names for all arrays, or one for each part of the result."
         )
     for part, child in zip(spec, template, strict=True):
         yield from _names_by_slot(part, child, title)

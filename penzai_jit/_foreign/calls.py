@@ -200,11 +200,12 @@ class _Tangent(HostCall):
 
     def _refuse(self, *_: Any) -> Any:
         raise NotImplementedError(
-            f"{self.title} has no forward-mode derivative, which `jax.jvp`, `jax.jacfwd` "
-            "and `jax.hessian` need.\nUse `jax.grad`, `jax.vjp` or `jax.jacrev`."
+            f"{self.title} has no forward-mode derivative, which `jax.jvp`, "
+            "`jax.jacfwd` and `jax.hessian` need.\nUse `jax.grad`, `jax.vjp` or "
+            "`jax.jacrev`."
         )
 
-    function = jvp = batch = _refuse
+    function = jvp = batch = _refuse  # type: ignore[assignment]
 
     def transpose(self, cotangents: Arrays, operands: Arrays) -> Arrays:
         primals = [x for x in operands if x is not None]

@@ -23,14 +23,17 @@ from .rehearsal import twin_of
 from .results import Promise, matched, to_stored
 
 _NO_VJP = (
-    "cannot be differentiated, because it has no `vjp`.\nPass `vjp=`, a function from the "
-    "arguments and the result's cotangent to the arguments' cotangents, or apply "
+    "cannot be differentiated, because it has no `vjp`.\nPass `vjp=`, a function from "
+    "the arguments and the result's cotangent to the arguments' cotangents, or apply "
     "`jax.lax.stop_gradient` to its input."
 )
 
 
 class HostFunction(Sealed):
-    """A function whose globals and closure are no part of a signature."""
+    """A function whose globals and closure are no part of a signature.
+
+    Pickles name this class.
+    """
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
@@ -73,7 +76,7 @@ class FromNumpy(pz.nn.Layer):
                     f"{name} must be a function of arrays, not {function!r}."
                 )
             if not isinstance(function, HostFunction):
-                vars(self)[name] = HostFunction(function)
+                object.__setattr__(self, name, HostFunction(function))
         normalise_options(self)
 
     @property
@@ -152,8 +155,8 @@ class _NumpyTask(Task):
             except Exception:  # If that is real, the call with real values will say so.
                 pass
         advice = (
-            "The function could not be tried ahead, so its result was assumed to be like "
-            "its first argument. Declare it with `out_like`."
+            "The function could not be tried ahead, so its result was assumed to be "
+            "like its first argument. Declare it with `out_like`."
         )
         assumed = Promise.like(lib, self._call(lambda *_, **__: None, lib, arrays))
         return dataclasses.replace(assumed, advice=advice)
@@ -187,8 +190,8 @@ class _NumpyTask(Task):
         leaves = list(matched(template, found, "result of vjp", advice))
         if any(active[len(leaves) :]):
             raise NotImplementedError(
-                "A keyword argument needs a gradient, which `vjp` does not give.\nPass it "
-                "by position, or apply `jax.lax.stop_gradient` to it."
+                "A keyword argument needs a gradient, which `vjp` does not give.\nPass "
+                "it by position, or apply `jax.lax.stop_gradient` to it."
             )
         return [
             lib.zeros(x.shape, x.dtype)

@@ -120,9 +120,9 @@ class FromTorch(pz.nn.Layer):
             )
         if task.written and arguments.is_looped:
             raise ValueError(
-                f"{self._title} updates its buffer {task.written[0]!r}, but would be called "
-                "once for each element of the axes that it does not see.\nAdd them to "
-                "`axes`, pass batched=True, or set `training` to False."
+                f"{self._title} updates its buffer {task.written[0]!r}, but would be "
+                "called once for each element of the axes that it does not see.\nAdd "
+                "them to `axes`, pass batched=True, or set `training` to False."
             )
         has_key = key is not None or "random_stream" in side_inputs
         is_random = has_key if task.is_random is None else task.is_random
@@ -155,9 +155,10 @@ class FromTorch(pz.nn.Layer):
             key = side_inputs["random_stream"].next_key()
         if key is None:
             raise ValueError(
-                f"{self._title} draws random numbers, as dropout does in training mode, and "
-                "was given no key.\nCall it with `key=jax.random.key(0)` or "
-                "`random_stream=...`, or call `.eval()` on the module before converting it."
+                f"{self._title} draws random numbers, as dropout does in training "
+                "mode, and was given no key.\nCall it with `key=jax.random.key(0)` or "
+                "`random_stream=...`, or call `.eval()` on the module before "
+                "converting it."
             )
         shape = (arguments.size, 2) if arguments.is_looped else (2,)
         return [jax.random.bits(key, shape, np.uint32)]

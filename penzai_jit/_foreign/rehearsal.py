@@ -1,7 +1,7 @@
 """Makes a twin of a function that can be tried on made-up values, unnoticed.
 
-Tracing needs the shapes of a result, and a hook must only ever see real values. The twin
-has its own copies of the globals, cells and containers that the function names.
+Tracing needs the shapes of a result, and a hook must only ever see real values. The
+twin has its own copies of the globals, cells and containers that the function names.
 """
 
 import builtins
@@ -20,8 +20,25 @@ from .._capture.keys import atom
 _COMPUTING = frozenset({"numpy", "scipy", "math", "ml_dtypes", "operator", "_operator"})
 # Names by which code reaches the world outside its own objects.
 _OUTWARD = frozenset(
-    "breakpoint open input exec eval globals __import__ save savez savez_compressed "
-    "savetxt savemat tofile dump memmap random rvs".split()
+    [
+        "breakpoint",
+        "open",
+        "input",
+        "exec",
+        "eval",
+        "globals",
+        "__import__",
+        "save",
+        "savez",
+        "savez_compressed",
+        "savetxt",
+        "savemat",
+        "tofile",
+        "dump",
+        "memmap",
+        "random",
+        "rvs",
+    ]
 )
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque)
 _MAX_OBJECTS = 10_000

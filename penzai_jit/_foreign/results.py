@@ -87,8 +87,8 @@ def to_stored(
     if tuple(x.shape) != aval.shape or not fits:
         error = TypeError if tuple(x.shape) == aval.shape else ValueError
         raise error(
-            f"The {path} has the shape {tuple(x.shape)} and dtype {actual}, but the shape "
-            f"{aval.shape} and dtype {wanted} were expected.\n{advice}"
+            f"The {path} has the shape {tuple(x.shape)} and dtype {actual}, but the "
+            f"shape {aval.shape} and dtype {wanted} were expected.\n{advice}"
         )
     x = lib.stored(x, aval.dtype)
     narrow = lib.cast(x, lib.dtype(aval.dtype))
@@ -121,8 +121,8 @@ class Promise:
         template, leaves = take_leaves(result, is_result_leaf, "result")
         avals = [type_of(lib, as_array(lib, x, path)) for path, x in leaves]
         advice = (
-            "That was learned from an earlier or trial run. The types of the result may "
-            "depend only on those of the arguments; `out_like` can declare them."
+            "That was learned from an earlier or trial run. The types of the result "
+            "may depend only on those of the arguments; `out_like` can declare them."
         )
         return cls(template, avals, advice)
 
@@ -152,7 +152,8 @@ def matched(
     if actual is None or expected.keys() != actual.keys():
         found = f"a {type(tree).__name__}" if actual is None else f"{list(actual)}"
         raise ValueError(
-            f"The {path} should have the parts {list(expected)}, but is {found}.\n{advice}"
+            f"The {path} should have the parts {list(expected)}, but is "
+            f"{found}.\n{advice}"
         )
     for step, child in expected.items():
         yield from matched(child, actual[step], path + step, advice)

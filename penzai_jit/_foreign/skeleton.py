@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .._capture import code
 from .._capture.keys import Sealed
 from .axes import Arguments
 from .base import keywords_of
@@ -43,11 +44,14 @@ def _copy_with(module: Any, replace: Callable[[str, Any], Any]) -> Any:
 
 
 class Skeleton(Sealed):
-    """Holds a private copy whose weights are on the meta device. Pickles name this class."""
+    """A private copy with its weights on the meta device. Pickles name this class."""
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self.keywords = keywords_of(module.forward)
+        packages = {code.package_of(type(part).__module__) for part in module.modules()}
+        self.is_stock = packages <= {"torch", "transformers"}
+        """Whether a trial run tells for certain if it writes to its parameters."""
         self.dtypes = {name: x.dtype for name, x in _tensors(module)}
         first = {id(x): name for name, x in _tensors(module)}
         self.owners = {name: first[id(x)] for name, x in _tensors(module, False)}
@@ -60,8 +64,9 @@ class Skeleton(Sealed):
         for name, x in _tensors(module):
             if torch.nn.parameter.is_lazy(x) or x.is_meta:
                 raise ValueError(
-                    f"The weight {name!r} of {title!r} has no value yet.\nLoad the module's "
-                    "weights, or call a lazy module once, before converting it."
+                    f"The weight {name!r} of {title!r} has no value yet.\nLoad the "
+                    "module's weights, or call a lazy module once, before converting "
+                    "it."
                 )
         return cls(_copy_with(module, lambda _, x: torch.empty_like(x, device="meta")))
 
@@ -87,14 +92,17 @@ class Skeleton(Sealed):
 
     @contextlib.contextmanager
     def borrowed(self, training: bool) -> Iterator[Any]:
-        """A copy that no other thread uses: `functional_call` changes it as it runs."""
+        """A copy, and a dict for its spare tensors, that no other thread uses.
+
+        `functional_call` changes a module while it runs.
+        """
         idle = self._idle[training]
         try:
-            module = idle.pop()
+            pair = idle.pop()
         except IndexError:
-            module = self.fresh(training)
-        yield module
-        idle.append(module)
+            pair = self.fresh(training), {}
+        yield pair
+        idle.append(pair)
 
     def task(
         self,

@@ -12,6 +12,7 @@ from .._backends import libraries
 from .._backends.host import Arrays, chosen
 from .._backends.libraries.base import Library
 from .._backends.weights import put_weights
+from .._capture.internals import writes_to
 from .axes import Arguments
 from .calls import Mask, Task
 from .results import Promise, to_stored
@@ -33,6 +34,10 @@ def _own_generators(lib: Library) -> Iterator[list[Any]]:
             torch.default_generator,
             *(torch.cuda.default_generators[i] for i in gpus),
         ]
+
+
+def _type_of(x: Any) -> tuple[Any, ...]:
+    return x.shape, x.dtype, x.device
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -65,14 +70,16 @@ class TorchTask(Task):
         self._names, self._buffers = list(weights), [n for n in weights if n in buffers]
         avals = [*arguments.avals, *weights.values()]
         self._dtypes = [aval.dtype for aval in avals]
+        self._read_only: set[int] = set()
         lib = libraries.get("torch")
         try:
             result = self._try_out(lib, [aval.shape for aval in avals])
         except Exception as error:
             if declared is None:
                 error.add_note(
-                    "That was a trial run on zeros, to learn the result's shape. If only "
-                    "those values are at fault, declare the result with `out_like`."
+                    "That was a trial run on zeros, to learn the result's shape. If "
+                    "only those values are at fault, declare the result with "
+                    "`out_like`."
                 )
                 raise
             self.written, self.is_random = self._buffers * training, None
@@ -90,23 +97,41 @@ class TorchTask(Task):
             with _own_generators(lib) as generators, torch.no_grad(), lib.running():
                 before = [generator.get_state() for generator in generators]
                 module = self._skeleton.fresh(self._training)
-                result, after = self._call(module, self._private(lib, arrays))
+                result, after = self._call(module, self._private(lib, arrays, {}))
                 states = (generator.get_state() for generator in generators)
                 self.is_random = not all(map(torch.equal, before, states))
             if not self.is_random:
                 break
         self.written = self._changed(lib, arrays, after)
+        if self._skeleton.is_stock:
+            self._read_only = {
+                index
+                for index, name in enumerate(self._names, self._count)
+                if name not in self._buffers and not writes_to(after[name])
+            }
         return result
 
-    def _private(self, lib: Library, arrays: Arrays) -> list[Any]:
-        """Copies, as a module may change any tensor in place, with torch's integers."""
+    def _private(
+        self, lib: Library, arrays: Arrays, spare: dict[Any, Any]
+    ) -> list[Any]:
+        """Copies, as a module may change any tensor in place, with torch's integers.
+
+        Parameters are copied into `spare` tensors, as new memory is ten times slower.
+        """
         tensors = []
         for index, (x, dtype) in enumerate(zip(arrays, self._dtypes, strict=False)):
-            is_argument = index < self._count
+            name = "" if index < self._count else self._names[index - self._count]
+            x = x.detach()
             if dtype == np.int32:
-                name = None if is_argument else self._names[index - self._count]
                 x = x.to(self._skeleton.dtypes.get(name, torch.int64))
-            tensors.append(lib.exposed(lib.copy(x), dtype))
+            if not name or name in self._buffers:
+                x = lib.copy(x)
+            elif index not in self._read_only:
+                old = spare.get(name)
+                fits = old is not None and _type_of(old) == _type_of(x)
+                spare[name] = spare[name].copy_(x) if fits else lib.copy(x)
+                x = spare[name].detach()
+            tensors.append(lib.exposed(x, dtype))
         return tensors
 
     def _call(self, module: Any, tensors: Arrays) -> tuple[Any, dict[str, Any]]:
@@ -140,16 +165,21 @@ class TorchTask(Task):
             yield stack.enter_context(self._skeleton.borrowed(self._training))
 
     def run(self, lib: Library, arrays: Arrays, avals: Arrays) -> Arrays:
-        with self._module(lib, arrays) as module, torch.no_grad():
-            result, after = self._call(module, self._private(lib, arrays))
+        with self._module(lib, arrays) as (module, spare), torch.no_grad():
+            result, after = self._call(module, self._private(lib, arrays, spare))
+            count = len(avals) - len(self.written)
+            # A result may be a view of a parameter, or a tensor that the module keeps.
+            results = list(
+                map(lib.copy, self.promise.check(lib, result, avals[:count]))
+            )
         for name in set(self._changed(lib, arrays, after)).difference(self.written):
             raise RuntimeError(
                 f"The buffer {name!r} changed in this call, but not in a trial run on "
-                "zeros, so the change cannot be kept.\nUpdate it on every call, or keep "
-                "that state in a `pz.StateVariable` outside the module."
+                "zeros, so the change cannot be kept.\nUpdate it on every call, or "
+                "keep that state in a `pz.StateVariable` outside the module."
             )
-        count, advice = len(avals) - len(self.written), "A buffer must keep its type."
-        return self.promise.check(lib, result, avals[:count]) + [
+        advice = "A buffer must keep its type."
+        return results + [
             to_stored(lib, after[name], aval, f"buffer {name!r}", advice)
             for name, aval in zip(self.written, avals[count:], strict=True)
         ]
@@ -157,8 +187,8 @@ class TorchTask(Task):
     def pull(
         self, lib: Library, arrays: Arrays, cotangents: Arrays, active: Mask
     ) -> Arrays:
-        with self._module(lib, arrays) as module, torch.enable_grad():
-            tensors = self._private(lib, [x.detach() for x in arrays])
+        with self._module(lib, arrays) as (module, spare), torch.enable_grad():
+            tensors = self._private(lib, arrays, spare)
             leaves = [
                 x.requires_grad_() for x in chosen(active[: len(tensors)], tensors)
             ]

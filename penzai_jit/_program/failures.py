@@ -10,8 +10,8 @@ from typing import Any
 
 import jax
 
-# XLA keeps only an exception's text, so the text holds a ticket for the exception. Under
-# a plain `jax.jit` nobody comes for it, so few are kept.
+# XLA keeps only an exception's text, so the text holds a ticket for the exception.
+# Under a plain `jax.jit` nobody comes for it, so few are kept.
 _waiting: collections.deque[tuple[str, BaseException]] = collections.deque(maxlen=16)
 _numbers = itertools.count(1)
 _lock = threading.Lock()

@@ -62,7 +62,7 @@ class Draw:
         return np.asarray(x if dtype.kind in "iub" else x / 2).astype(dtype)
 
     def wild(self, dtype, shape):
-        """With the extremes of integers, and the zeros, infinities and NaN of floats."""
+        """With integers' extremes, and floats' zeros, infinities and NaN."""
         dtype = jnp.dtype(dtype)
         if dtype.kind == "b":
             return self.tame(dtype, shape)

@@ -218,7 +218,7 @@ def test_callbacks_run_on_every_call_in_order(adapter):
 
 def test_export_is_refused(adapter):
     with pytest.raises(
-        NotImplementedError, match="adapter around .body cannot be export"
+        NotImplementedError, match=r"adapter around .body cannot be export"
     ):
         jax.export.export(jax.jit(lambda x: adapter(block())(x)))(ones())
 
@@ -280,7 +280,7 @@ def test_swap_backend(adapter):
 
 def test_bad_input():
     with pytest.raises(
-        ValueError, match='"jax", "torch", "numpy", "cupy", not .pytorch'
+        ValueError, match=r'"jax", "torch", "numpy", "cupy", not .pytorch'
     ):
         pj.swap_backend(pj.Jitted(block()), "pytorch")
     with pytest.raises(ValueError, match=r"pj.OnNumpy\(model\)"):

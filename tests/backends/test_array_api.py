@@ -119,7 +119,7 @@ def test_a_decorator_that_cannot_be_applied():
 
 def test_an_unknown_key_lists_the_names():
     for options in [{"pytorch": abs}], []:
-        with pytest.raises(ValueError, match="'pytorch'.*\n.*'numpy', 'jax', 'torch'"):
+        with pytest.raises(ValueError, match=r"'pytorch'.*\n.*'numpy', 'jax', 'torch'"):
             jit(*options, decorator_kwargs={"pytorch": {}})
 
 

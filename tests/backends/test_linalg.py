@@ -63,7 +63,7 @@ class Problem:
         return zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True)
 
     def triangular_solve(self):
-        names = "left_side lower transpose_a conjugate_a unit_diagonal".split()
+        names = ["left_side", "lower", "transpose_a", "conjugate_a", "unit_diagonal"]
         options = {name: self.d.flag() for name in names}
         b = self.wide.swapaxes(-1, -2) if options["left_side"] else self.wide
         return self.as_jax(linalg.triangular_solve, self.positive / 4, b, **options)

@@ -116,7 +116,7 @@ def test_named_arrays_of_tensors_and_other_dtypes():
 def test_bad_input():
     with pytest.raises(OverflowError, match=r"(?s)args\[0\].*jax_enable_x64"):
         pj.OnTorch(abs)(torch.tensor(2**33))
-    with pytest.raises(TypeError, match="pj.OnTorch"):
+    with pytest.raises(TypeError, match=r"pj.OnTorch"):
         pj.OnNumpy(abs)(torch.ones(1))
     with pytest.raises(ValueError, match="cannot use the device"):
         pj.OnTorch(abs, device="abacus")

@@ -177,6 +177,20 @@ def test_changes_in_place_stay_inside(way):
     np.testing.assert_array_equal(layer.parameters["weight"].value, before)
 
 
+class Decaying(nn.Linear):
+    def forward(self, x):
+        self.weight.data.mul_(0.5)
+        return super().forward(x)
+
+
+def test_a_module_of_the_users_own_gets_copies_of_large_weights(way):
+    module = Decaying(256, 256)
+    layer, x = pj.FromTorch.from_module(module, "m"), jnp.ones(256)
+    gradient = jax.grad(lambda x: way(layer)(x).sum())(x)
+    close(layer.parameters["weight"].value, module.weight, 0)
+    close(gradient, module.weight.sum(0) / 2)
+
+
 def test_dropout_has_one_mask_from_a_jax_key(way):
     layer, x = way(pj.FromTorch.from_module(nn.Dropout(0.5), "drop")), jnp.ones(64)
     state, key = torch.get_rng_state(), jax.random.key(0)
@@ -217,7 +231,7 @@ def test_only_written_buffers_are_written_and_not_after_an_exception(way):
     layer = pj.FromTorch.from_module(Counting(), "counter")
     offset, call = layer.buffers["offset"].value, way(layer)
     call(ones())
-    with pytest.raises(KeyError, match="(?s)negative.*FromTorch 'counter'"):
+    with pytest.raises(KeyError, match=r"(?s)negative.*FromTorch 'counter'"):
         call(-ones())
     call(ones())
     assert layer.buffers["calls"].value == 2
@@ -272,7 +286,7 @@ class Inverse(nn.Module):
 
 
 def test_a_module_that_fails_on_zeros_needs_out_like(way):
-    with pytest.raises(RuntimeError, match="(?s)singular.*FromTorch 'm'.*`out_like`"):
+    with pytest.raises(RuntimeError, match=r"(?s)singular.*FromTorch 'm'.*`out_like`"):
         way(pj.FromTorch.from_module(Inverse(), "m"))(jnp.eye(2))
     layer = pj.FromTorch.from_module(Inverse(), "m", out_like=torch.eye(2))
     assert_same(way(layer)(jnp.eye(2) * 2), jnp.eye(2) / 2)
@@ -288,17 +302,17 @@ def test_through_as_torch_module_and_beside_numpy():
         call(x).sum().backward()
     torch.testing.assert_close(outer.get_parameter("m/weight").grad, module.weight.grad)
     with pytest.raises(
-        NotImplementedError, match="cannot be exported with `torch.export`"
+        NotImplementedError, match=r"cannot be exported with `torch.export`"
     ):
         torch.export.export(outer, (x,))
 
 
 def test_bad_input():
-    with pytest.raises(TypeError, match="must be a torch.nn.Module"):
+    with pytest.raises(TypeError, match=r"must be a torch.nn.Module"):
         pj.FromTorch.from_module(torch.sin, "m")
     with pytest.raises(ValueError, match="'weight' of 'm' has no value yet"):
         pj.FromTorch.from_module(nn.Linear(2, 2, device="meta"), "m")
-    with pytest.raises(RuntimeError, match="(?s)cannot be multiplied.*FromTorch 'm'"):
+    with pytest.raises(RuntimeError, match=r"(?s)cannot be multiplied.*FromTorch 'm'"):
         pj.FromTorch.from_module(nn.Linear(2, 2), "m")(ones())
 
 
@@ -315,8 +329,8 @@ def test_four_threads_make_a_thousand_calls():
         model = pz.nn.Sequential([layer, pj.FromNumpy(np.tanh), sine])
         scaled = pz.select(model).at_instances_of(pz.Parameter)
         models = [
-            pj.Jitted(scaled.apply(lambda p: pz.Parameter(value=p.value * i, label=p.label)))
-            for i in range(1, 5)
+            pj.Jitted(scaled.apply(lambda p: pz.Parameter(value=p.value * i,
+            label=p.label))) for i in range(1, 5)
         ]
         keys = list(jax.random.split(jax.random.key(0), 5))
         x = jnp.ones(8)
@@ -325,8 +339,8 @@ def test_four_threads_make_a_thousand_calls():
         def work(thread):
             call = models[thread]
             return sum(
-                np.allclose(call(x, key=keys[i % 5]), expected[thread][i % 5], atol=1e-6)
-                for i in range(250)
+                np.allclose(call(x, key=keys[i % 5]), expected[thread][i % 5],
+                atol=1e-6) for i in range(250)
             )
 
         with concurrent.futures.ThreadPoolExecutor(4) as pool:

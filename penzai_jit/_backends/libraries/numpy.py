@@ -135,7 +135,8 @@ _DOUBLED = {np.dtype("float32"): np.float64, np.dtype("complex64"): np.complex12
 
 
 def _sum(axes: Axes, x: Array) -> Array:
-    # NumPy sums pairwise only along a dense axis. Along others, error grows with length.
+    # NumPy sums pairwise only along a dense axis. Along others, error grows with
+    # length.
     if x.size > _LONG and x.dtype in _DOUBLED:
         if np.prod([x.shape[axis] for axis in axes]) > _LONG:
             return np.add.reduce(x, axes, _DOUBLED[x.dtype]).astype(x.dtype)

@@ -156,8 +156,8 @@ class Torch(Library):
         def run(*arrays: Array) -> T:
             if torch.compiler.is_exporting():
                 raise NotImplementedError(
-                    f"{title} cannot be exported with `torch.export`: it runs Python on "
-                    "real values.\nExport a model without it."
+                    f"{title} cannot be exported with `torch.export`: it runs Python "
+                    "on real values.\nExport a model without it."
                 )
             is_traced = torch.compiler.is_compiling()
             return (torch.compiler.disable(function) if is_traced else function)(

@@ -17,7 +17,7 @@ def _convert(op: Op) -> Recipe:
     stored = lib.dtype(new)
     if old == new:
         return View()
-    if new == bool:
+    if new == np.bool_:
         return Rewrite(lambda x: x != 0)
     if kind(old) == "c" and kind(new) != "c":
         return Rewrite(lambda x: x.real.astype(new))

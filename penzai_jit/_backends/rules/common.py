@@ -33,7 +33,7 @@ def as_unsigned(x: Any) -> Any:
 def ordered(x: Any) -> Any:
     """Signed integers in the order of `x`. For floats that is IEEE's total order."""
     if kind(x.dtype) in "bi":
-        return x.astype(np.int8) if x.dtype == bool else x
+        return x.astype(np.int8) if x.dtype == np.bool_ else x
     signed = as_signed(x)
     info = np.iinfo(signed.dtype)
     if kind(x.dtype) == "u":
@@ -44,7 +44,7 @@ def ordered(x: Any) -> Any:
 def in_signed_order(op: Op, *operands: Any) -> Any:
     """An operation that only compares and picks, for unsigned or boolean operands."""
     result = op.bind(*(ordered(x) if x.dtype == op.dtype else x for x in operands))
-    if op.dtype == bool:
+    if op.dtype == np.bool_:
         return result.astype(op.out.dtype)
     if op.out.dtype != op.dtype:
         return result
@@ -55,7 +55,7 @@ def extreme(dtype: Any, largest: bool) -> np.ndarray:
     if kind(dtype) in "iu":
         return np.array(np.iinfo(dtype).max if largest else np.iinfo(dtype).min, dtype)
     infinity = np.inf if largest else -np.inf
-    return np.array(largest if dtype == bool else infinity, dtype)
+    return np.array(largest if dtype == np.bool_ else infinity, dtype)
 
 
 def elementwise(jaxpr: Any, consts: Sequence[Any], rank: int) -> Callable[..., Any]:

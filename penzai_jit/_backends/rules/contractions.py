@@ -16,7 +16,7 @@ from .common import inverse, kind
 def working_dtype(op: Op) -> Any:
     """The dtype in which a product's terms are multiplied and summed."""
     out, dtypes = op.out.dtype, {aval.dtype for aval in op.ins[:2]}
-    if out == bool:
+    if out == np.bool_:
         return np.dtype(np.float32)
     if is_narrow_float(out) and (op.lib.widens(out) or dtypes != {out}):
         return np.dtype(np.float32)

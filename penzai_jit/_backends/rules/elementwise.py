@@ -192,7 +192,7 @@ def _select(op: Op) -> Recipe:
     where = op.lib.xp.where
     if op.name == "select_if_vmap":  # Equinox's. Under `vmap` it becomes `select_n`.
         return lambda _, chosen, other: chosen
-    if op.dtype == bool and len(op.ins) == 3:
+    if op.dtype == np.bool_ and len(op.ins) == 3:
         return lambda which, no, yes: where(which, yes, no)
     return Rewrite(choose)
 
@@ -221,7 +221,7 @@ def _fma(x: Any, y: Any, z: Any) -> Any:
     return (x.astype(wide) * y.astype(wide) + z.astype(wide)).astype(x.dtype)
 
 
-for _name, _formula in {
+_FORMULAS: dict[str, Any] = {
     "sinpi": _sinpi,
     "cospi": _cospi,
     "tanpi": lambda x: _sinpi(x) / (_cospi(x) + 0),
@@ -236,5 +236,6 @@ for _name, _formula in {
     "one_minus_square": lambda x: (1 - x) * (1 + x),
     "polynomial": _polynomial,
     "fma fmuladd": _fma,
-}.items():
+}
+for _name, _formula in _FORMULAS.items():
     rewrite(_name, _formula, widen="always")

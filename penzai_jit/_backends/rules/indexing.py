@@ -218,7 +218,7 @@ def _scatter_combining(op: Op) -> Recipe:
     compares = how in ("min", "max")
 
     def scatter(x: Any, indices: Any, updates: Any) -> Any:
-        if compares and (op.dtype == bool or op.lib.lacks(op.dtype)):
+        if compares and (op.dtype == np.bool_ or op.lib.lacks(op.dtype)):
             return in_signed_order(op, x, _index(indices), updates)
         if kind(op.dtype) == "f" and op.dtype.itemsize < 4:
             x, updates = x.astype(np.float32), updates.astype(np.float32)

@@ -25,7 +25,8 @@ def _call(op: Op, name: str, outs: Sequence[Any], *args: Any, **options: Any) ->
 
 
 def _identities(aval: Any) -> Any:
-    return jnp.broadcast_to(jnp.eye(*aval.shape[-2:], dtype=aval.dtype), aval.shape)
+    *_, rows, columns = aval.shape
+    return jnp.broadcast_to(jnp.eye(rows, columns, dtype=aval.dtype), aval.shape)
 
 
 @rule("triangular_solve", widen="always")

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..libraries.base import Array, UnsupportedError
+from ..libraries.base import UnsupportedError
 from ..table import Op, Recipe, Rewrite, View, rewrite, rule
 from .common import elementwise, extreme, in_signed_order, kind, ordered, others
 
-_BINARY = {
+_BINARY: dict[str, Callable[..., Any]] = {
     "sum": lax.add,
     "prod": lax.mul,
     "max": lax.max,
@@ -77,7 +77,7 @@ def _reduce(op: Op) -> Recipe:
         return Rewrite(folded)
     if compares and op.lib.lacks(op.dtype):
         return Rewrite(lambda x: in_signed_order(op, x))
-    if name in ("and", "or") and op.dtype == bool:
+    if name in ("and", "or") and op.dtype == np.bool_:
         return op.lib.reducer("all" if name == "and" else "any", axes)
     if name in ("and", "or", "xor"):
         return Rewrite(folded)
@@ -109,7 +109,7 @@ rewrite("unvmap_max", jnp.max)
 @rule("argmax argmin", widen="if needed")
 def _position(op: Op) -> Recipe:
     lib, (axis,) = op.lib, op["axes"]
-    if op.dtype == bool or lib.lacks(op.dtype):
+    if op.dtype == np.bool_ or lib.lacks(op.dtype):
         wanted = op.out.dtype
         return Rewrite(lambda x: op.bind(ordered(x)).astype(wanted))
     find, stored = getattr(lib.xp, op.name), lib.dtype(op.out.dtype)
@@ -129,14 +129,11 @@ def _cumulative(op: Op) -> Recipe:
             reach *= 2
         return x
 
-    def accumulate(x: Array) -> Array:
-        return function(x, axis, dtype=x.dtype)
-
     if op["reverse"]:
         return Rewrite(
             lambda x: lax.rev(op.bind(lax.rev(x, [axis]), reverse=False), [axis])
         )
     if name not in ("sum", "prod"):
         return Rewrite(by_doubling)
-    function = getattr(op.lib.xp, op.name)
-    return accumulate
+    accumulate = getattr(op.lib.xp, op.name)
+    return lambda x: accumulate(x, axis, dtype=x.dtype)

@@ -17,7 +17,9 @@ from .sorting import take_along
 
 
 def _padded(x: Any, value: Any, padding: Any, dilation: Sequence[int]) -> Any:
-    config = [(*ends, step - 1) for ends, step in zip(padding, dilation, strict=True)]
+    config: list[Any] = [
+        (*ends, step - 1) for ends, step in zip(padding, dilation, strict=True)
+    ]
     return lax.pad(x, value, [(0, 0, 0)] * (x.ndim - len(config)) + config)
 
 
