@@ -15,9 +15,12 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "page", list(filter(examples, PAGES)), ids=lambda page: page.name
-)
+def with_marks(page):
+    needs_torch = any("import torch" in example for example in examples(page))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.torch] * needs_torch)
+
+
+@pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if examples(page)])
 def test_examples(page):
     with pj.watch() as log:
         exec(compile("\n".join(examples(page)), page, "exec"), {"__name__": "__main__"})

@@ -10,10 +10,18 @@ from .helpers import (
 def test_the_exported_names():
     assert pj.__all__ == [
         "EffectBoundaryError",
+        "FromNumpy",
+        "FromTorch",
         "Jitted",
+        "OnCupy",
+        "OnNumpy",
+        "OnTorch",
+        "as_torch_module",
+        "backend_of",
         "cache_info",
         "clear_cache",
         "config",
+        "convert",
         "effect_report",
         "enclose_handlers",
         "explain",
@@ -21,15 +29,19 @@ def test_the_exported_names():
         "handlers_inside",
         "lower",
         "register_effect",
+        "register_primitive",
         "set_config",
+        "swap_backend",
         "unwrap",
         "use_disk_cache",
         "verify",
         "watch",
     ]
-    assert {n for n in dir(pj) if not n.startswith("_")} - {"v1", "demo"} == set(
-        pj.__all__
-    )
+    assert {n for n in dir(pj) if not n.startswith("_")} - {
+        "array_api",
+        "v1",
+        "demo",
+    } == set(pj.__all__)
     assert all(callable(getattr(pj, name)) for name in pj.__all__)
     assert pj.v1.__all__ == ["Jitted"]
     assert importlib.resources.files(pj).joinpath("py.typed").is_file()

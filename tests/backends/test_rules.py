@@ -109,7 +109,8 @@ def test_everyday_functions_and_their_gradients(adapter):
 ELSEWHERE = {
     *(name for name, topic in rules.TOPICS.items() if topic.endswith("linalg")),
     *("penzai_jit_host_call", "penzai_jit_native", "custom_linear_solve"),
-    *("random_gamma", "iota_2x32_shape", "raw_bits", "eq_to", "remat_opt"),
+    *("random_gamma", "iota_2x32_shape", "raw_bits", "remat_opt"),
+    *("eq_to", "lt_to", "le_to"),
     *("closed_call", "eval_jaxpr", "empty2", "select_if_vmap", "call_hi_primitive"),
     *("sharding_constraint", "layout_constraint", "reshard"),
 }

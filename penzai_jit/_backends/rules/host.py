@@ -1,4 +1,4 @@
-"""Callbacks, and other libraries' code."""
+"""Callbacks. Also the calls of adapters and foreign layers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
