@@ -10,7 +10,7 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 # The cold benchmarks start other processes, which need room on the GPU too.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-from . import backends, cold, effects, harness, memory, scale, warm
+from . import backends, cold, effects, harness, memory, scale, sweeps, warm
 
 SECTIONS = {
     "warm": warm.small,
@@ -23,6 +23,7 @@ SECTIONS = {
     "foreign": backends.foreign,
     "cold": cold.small,
     "real-cold": cold.real,
+    "sweep": sweeps.heads,
     "depth": scale.depth,
     "weights": memory.weights,
     "activations": memory.activations,

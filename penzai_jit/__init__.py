@@ -34,6 +34,7 @@ __all__ = [
     "register_primitive",
     "set_config",
     "swap_backend",
+    "sweep",
     "unwrap",
     "use_disk_cache",
     "verify",
@@ -55,6 +56,7 @@ if _typing.TYPE_CHECKING:
     from ._inspect.lower import lower
     from ._inspect.verify import verify
     from ._program.disk import use_disk_cache
+    from ._sweep.sweep import sweep
 else:
     # What a plain call does not need is loaded on first use, to keep the import short.
     _MODULES = ("array_api", "v1")
@@ -75,6 +77,7 @@ else:
         "lower": "._inspect.lower",
         "register_primitive": "._backends.registry",
         "swap_backend": "._backends.adapters",
+        "sweep": "._sweep.sweep",
         "use_disk_cache": "._program.disk",
         "verify": "._inspect.verify",
     }

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 from . import _config, _events
@@ -73,11 +73,21 @@ class Guess:
 class Memory:
     """What one wrapper keeps between calls. It lives outside the pytree."""
 
-    __slots__ = ("body", "donor", "guess", "lock", "weights", "writes_variables")
+    __slots__ = (
+        "body",
+        "donor",
+        "guess",
+        "last_trace",
+        "lock",
+        "weights",
+        "writes_variables",
+    )
 
     def __init__(self) -> None:
         self.body: Body | None = None
         self.guess = Guess()
+        self.last_trace: Callable[[], Trace | None] = lambda: None
+        """What it last ran or compiled ahead, for display."""
         self.donor = Donor()
         self.lock = threading.RLock()
         self.weights: Any = None
@@ -177,12 +187,14 @@ def _run(
             # The variables were read without the lock, so start again with it.
             return _run(layer, memory, args, kwargs, extra_key, executor)
         if executor:
-            return trace.results.deliver(call, executor.run(trace, call))
+            outputs = executor.run(trace, call)
         # A host call may raise, and then the old state must still be there.
-        if layer.donate_state and trace.results.writes and not trace.has_host_calls:
-            return trace.results.deliver(call, trace.run(call, memory.donor))
-        outputs = trace.run(call)
-        memory.guess.observe(call, trace)
+        elif layer.donate_state and trace.results.writes and not trace.has_host_calls:
+            outputs = trace.run(call, memory.donor)
+        else:
+            outputs = trace.run(call)
+            memory.guess.observe(call, trace)
+        memory.last_trace = weakref.ref(trace)
         return trace.results.deliver(call, outputs)
 
 

@@ -3,10 +3,13 @@
 import contextlib
 import dataclasses
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any, Literal
 
 import jax
+
+from ._tables import Table, Tabular
 
 PROGRAM_PREFIX = "penzai_jit_"
 """Starts the name of every function that we hand to `jax.jit`."""
@@ -34,12 +37,15 @@ class Event:
     path: str
     reason: str
     seconds: float
+    _ended: float = dataclasses.field(
+        default_factory=time.perf_counter, init=False, repr=False, compare=False
+    )
 
     def __str__(self) -> str:
         return f"{self.kind:<7} {self.seconds:7.3f} s  {self.path}  {self.reason}"
 
 
-class Log:
+class Log(Tabular):
     """What happened inside a `watch` block, on any thread."""
 
     def __init__(self) -> None:
@@ -54,11 +60,26 @@ class Log:
     def compiles(self) -> int:
         return sum(event.kind == "compile" for event in self.events)
 
+    def _totals(self) -> str:
+        return f"calls: {self.calls}, traces: {self.traces}, compiles: {self.compiles}"
+
     def __repr__(self) -> str:
-        totals = (
-            f"calls: {self.calls}, traces: {self.traces}, compiles: {self.compiles}"
+        return "\n".join([self._totals(), *(f"  {event}" for event in self.events)])
+
+    def _table(self) -> Table:
+        events = sorted(self.events, key=lambda event: event._ended - event.seconds)
+        times = [(event._ended - event.seconds, event._ended) for event in events]
+        first = times[0][0] if times else 0
+        length = max((end - first for _, end in times), default=0) or 1
+        return Table(
+            self._totals(),
+            ("kind", "seconds", "path", "reason"),
+            [(e.kind, f"{e.seconds:.3f}", e.path, e.reason) for e in events],
+            [
+                ((start - first) / length, (end - first) / length)
+                for start, end in times
+            ],
         )
-        return "\n".join([totals, *(f"  {event}" for event in self.events)])
 
 
 class _Compiling(threading.local):

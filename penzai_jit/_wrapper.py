@@ -54,6 +54,11 @@ class Wrapper(regions.Boundary):
         forwarded = (name for name in dir(self.body) if not name.startswith("_"))
         return {*super().__dir__(), *forwarded}
 
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
+        from ._inspect.render import render
+
+        return render(self, path, subtree_renderer)
+
     def __getstate__(self) -> dict[str, Any]:
         return dict(self.__dict__)
 

@@ -17,6 +17,7 @@ from .._program import cache, link
 from .._program.executable import MAX_RECENT
 from .._program.fingerprint import Fingerprint, fingerprint
 from .._program.graph import Graph
+from .._progress import progress
 from . import registry, rules
 from .libraries.base import Library, UnsupportedError, plain_dtype
 from .source import Value, Writer
@@ -99,21 +100,23 @@ class _Lowering:
         seconds = time.perf_counter() - start
         _events.record(_events.Event("lower", path, reason, seconds))
         if self.compile and not builder.has_regions:
-            return _compiled(self.lib.xp.compile(function, dynamic=False), path)
+            return _compiled(self.lib.xp, function, path)
         return function
 
 
-def _compiled(function: Function, path: str) -> Function:
-    """Logs the first call, in which `torch.compile` does its work."""
-    is_first = True
+def _compiled(xp: Any, function: Function, path: str) -> Function:
+    """`torch.compile`, which does its work in the first call."""
+    function, is_first = xp.compile(function, dynamic=False), True
 
     def run(*arrays: Any) -> list[Any]:
         nonlocal is_first
+        if not is_first or xp.compiler.is_compiling():
+            return function(*arrays)
         start = time.perf_counter()
-        results = function(*arrays)
-        if is_first:
-            is_first, seconds = False, time.perf_counter() - start
-            _events.record(_events.Event("compile", path, "torch.compile", seconds))
+        with progress("Compiling with torch", 1, "program"):
+            results = function(*arrays)
+        is_first, seconds = False, time.perf_counter() - start
+        _events.record(_events.Event("compile", path, "torch.compile", seconds))
         return results
 
     return run

@@ -1,5 +1,6 @@
 """Calls a wrapper on torch tensors, and answers with torch tensors."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -91,6 +92,7 @@ def call_with_tensors(
             else:
                 x = x.clone() if id(x) in borrowed else x
                 results.append(lib.exposed(x, atom.aval.dtype))
+        memory.last_trace = weakref.ref(trace)
         result = trace.results.deliver(call, results)
     if settings.post_hook is not None:
         settings.post_hook(layer, result)

@@ -8,6 +8,7 @@ from penzai import pz
 
 from .._capture.internals import IMPL_TAG
 from .._program import regions
+from .._tables import Table, Tabular
 from .._wrapper import Wrapper
 from .survey import V1, Place, survey, v1
 
@@ -54,7 +55,7 @@ class Entry:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class EffectReport(Sequence[Entry]):
+class EffectReport(Sequence[Entry], Tabular):
     """A sequence of entries in tree order. Printed, it shows the problems first."""
 
     entries: tuple[Entry, ...]
@@ -74,28 +75,12 @@ class EffectReport(Sequence[Entry]):
         counts = [f"{statuses.count(s)} {s}" for s in _URGENCY if s in statuses]
         return f"Effects: {', '.join(counts) or 'none'}"
 
-    def _table(self, limit: int | None) -> list[str]:
+    def _table(self) -> Table:
         entries = sorted(self.entries, key=lambda entry: _URGENCY[entry.status])
-        rows = [_HEADER, *(entry._cells() for entry in entries[:limit])]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        hidden = len(entries) - (len(rows) - 1)
-        return (lines if entries else []) + ([f"and {hidden} more"] if hidden else [])
+        return Table(self._summary(), _HEADER, [entry._cells() for entry in entries])
 
     def __repr__(self) -> str:
-        return "\n  ".join([self._summary(), *self._table(_MAX_ROWS)])
-
-    def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
-        from treescope import rendering_parts as parts
-
-        rows = parts.indented_children([parts.text(line) for line in self._table(None)])
-        return parts.build_custom_foldable_tree_node(
-            parts.siblings(
-                parts.text(self._summary()), parts.fold_condition(expanded=rows)
-            ),
-            path=path,
-            expand_state=parts.ExpandState.EXPANDED,
-        )
+        return self._table().text(_MAX_ROWS)
 
 
 def effect_report(tree: Any) -> EffectReport:

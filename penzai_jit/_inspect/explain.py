@@ -8,11 +8,12 @@ from .. import _config
 from .._capture.call import ROOT
 from .._capture.context import is_jit_disabled
 from .._program import cache, history
+from .._tables import Table, Tabular
 from .request import capture_request
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Explanation:
+class Explanation(Tabular):
     """What a call would do.
 
     Attributes:
@@ -23,9 +24,13 @@ class Explanation:
     will_trace: bool
     reasons: tuple[str, ...] = ()
 
-    def __repr__(self) -> str:
+    def _table(self) -> Table:
         verdict = f"This call will {'trace' if self.will_trace else 'not trace'}"
-        return "\n  ".join([verdict + (":" if self.reasons else "."), *self.reasons])
+        title = verdict + (":" if self.reasons else ".")
+        return Table(title, ["reason"], [[reason] for reason in self.reasons])
+
+    def __repr__(self) -> str:
+        return "\n  ".join([self._table().title, *self.reasons])
 
 
 def explain(

@@ -1,12 +1,15 @@
 """Shows the programs behind a call."""
 
 import collections
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._capture.call import ROOT
 from .._program.compile import Job, compile_all, jobs_of
+from .._program.trace import Trace
 from .._program.tracing import trace_for
+from .._wrapper import memory_of
 from .request import capture_request
 
 
@@ -53,8 +56,8 @@ class Lowering:
         programs: The distinct ones, in the order of their first use.
     """
 
-    def __init__(self, layer: Any, jobs: Sequence[Job]) -> None:
-        self._layer, self._jobs = layer, jobs
+    def __init__(self, layer: Any, trace: Trace, jobs: Sequence[Job]) -> None:
+        self._layer, self._trace, self._jobs = layer, trace, jobs
         self.programs = tuple(map(Program, jobs))
 
     def as_text(self) -> str:
@@ -73,6 +76,7 @@ class Lowering:
     def compile(self) -> Any:
         """Compiles the programs ahead of the call, and returns the layer."""
         compile_all(self._jobs)
+        memory_of(self._layer).last_trace = weakref.ref(self._trace)
         return self._layer
 
     def __repr__(self) -> str:
@@ -96,4 +100,4 @@ def lower(
         )
     trace = trace_for(call)
     plan, _ = trace.linked(layer.donate_state)
-    return Lowering(layer, jobs_of(plan, trace.inputs(call), ROOT))
+    return Lowering(layer, trace, jobs_of(plan, trace.inputs(call), ROOT))

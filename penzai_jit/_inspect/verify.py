@@ -20,6 +20,7 @@ from .._engine import Executor
 from .._program import regions, scope
 from .._program.sandbox import Sandbox
 from .._program.tracing import trace_for
+from .._tables import Table, Tabular
 from .._wrapper import Wrapper, unwrap
 from .request import capture_request
 
@@ -29,7 +30,7 @@ _TOLERANCES = {1: 0.25, 2: 5e-2, 4: 1e-4, 8: 1e-9}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Verification:
+class Verification(Tabular):
     """The outcome of `verify`.
 
     Attributes:
@@ -48,6 +49,13 @@ class Verification:
 
     def __bool__(self) -> bool:
         return self.ok
+
+    def _table(self) -> Table:
+        if self.ok:
+            return Table(repr(self))
+        header = ("first region", "first value", "largest error")
+        row = (str(self.path), str(self.detail), f"{self.max_error:.3g}")
+        return Table("Differs from the unwrapped model:", header, [row])
 
     def __repr__(self) -> str:
         error = f"largest error {self.max_error:.3g}"

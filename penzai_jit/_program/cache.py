@@ -62,6 +62,10 @@ def _lookup(call: Call) -> Trace | None:
     return found if found and found.callbacks == call.body_snapshot.callbacks else None
 
 
+def holds(trace: Trace) -> bool:
+    return trace in _traces.copy().values()
+
+
 def note_hit(trace: Trace) -> None:
     trace.last_used = next(_clock)
     _counts.hits += 1

@@ -12,6 +12,7 @@ import jax
 
 from .. import _events
 from .._capture.context import current_context
+from .._progress import Progress, progress
 from .executable import Executable
 from .plan import Plan
 
@@ -103,9 +104,7 @@ def jobs_of(plan: Plan, inputs: Sequence[Any], path: str) -> list[Job]:
         )
         # JAX cannot report the output shardings of a program that takes a reference.
         if is_placed_by_xla and not any(isinstance(x, jax.Ref) for x in job.operands):
-            with _lock:
-                if not job.is_compiled:
-                    job.compile()
+            compile_all([job])
             placements += executable.compiled[key].output_shardings
         else:
             placements += [next(iter(committed), None)] * len(executable.out_avals)
@@ -117,13 +116,16 @@ def compile_all(jobs: Sequence[Job]) -> None:
     with _lock:
         todo = [job for job in jobs if not job.is_compiled]
         todo.sort(key=lambda job: -job.executable.fingerprint.size)
-        if len(todo) == 1:
-            todo[0].compile()
-        elif todo:
-            _compile_concurrently(todo)
+        if not todo:
+            return
+        with progress("Compiling", len(todo), "program") as bar:
+            if len(todo) == 1:
+                todo[0].compile()
+            else:
+                _compile_concurrently(todo, bar)
 
 
-def _compile_concurrently(jobs: Sequence[Job]) -> None:
+def _compile_concurrently(jobs: Sequence[Job], bar: Progress) -> None:
     pool = concurrent.futures.ThreadPoolExecutor(
         min(os.cpu_count() or 1, 8), "penzai_jit"
     )
@@ -133,7 +135,8 @@ def _compile_concurrently(jobs: Sequence[Job]) -> None:
             # Lowering reads this thread's JAX settings. Compiling releases the GIL.
             _ = job.lowered
             futures.append(pool.submit(job.compile))
-        for future in futures:
+        for future in concurrent.futures.as_completed(futures):
             future.result()
+            bar.done += 1
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

@@ -72,7 +72,9 @@ def is_region(eqn: Any) -> bool:
 
 
 @dataclasses.dataclass
-class _Piece:
+class Piece:
+    """A graph to compile, and the registers that it reads and fills."""
+
     graph: Graph
     mark: Fingerprint
     inputs: list[int]
@@ -107,7 +109,7 @@ def region_of(jaxpr: Any) -> _Region:
     return found
 
 
-def _segments(graph: Graph) -> tuple[list[list[Any]], list[Any]]:
+def _segments(graph: Graph, hoist: bool) -> tuple[list[list[Any]], list[Any]]:
     """The glue before each region and after the last, and the regions."""
     glue: list[list[Any]] = [[]]
     regions = []
@@ -117,7 +119,8 @@ def _segments(graph: Graph) -> tuple[list[list[Any]], list[Any]]:
             regions.append(eqn)
             glue.append([])
         elif not regions or (
-            not eqn.effects
+            hoist
+            and not eqn.effects
             and early.issuperset(variables_in(eqn.invars))
             and all(_is_small(var.aval) for var in eqn.outvars)
         ):
@@ -125,7 +128,7 @@ def _segments(graph: Graph) -> tuple[list[list[Any]], list[Any]]:
             early.update(eqn.outvars)
         else:
             glue[-1].append(eqn)
-    if len(regions) > 1:
+    if hoist and len(regions) > 1:
         _sink_into_last(glue, regions, graph)
     return glue, regions
 
@@ -152,8 +155,9 @@ def _is_array(aval: Any) -> bool:
 
 
 class _Linker:
-    def __init__(self, input_count: int) -> None:
-        self.pieces: list[_Piece] = []
+    def __init__(self, input_count: int, hoist: bool = True) -> None:
+        self._hoist = hoist
+        self.pieces: list[Piece] = []
         self.next_register = input_count
 
     def emit(
@@ -161,14 +165,16 @@ class _Linker:
     ) -> range:
         outputs = range(self.next_register, self.next_register + len(graph.outvars))
         self.next_register = outputs.stop
-        self.pieces.append(_Piece(graph, mark, inputs, outputs, path))
+        self.pieces.append(Piece(graph, mark, inputs, outputs, path))
         return outputs
 
     def cut(
         self, graph: Graph, inputs: Sequence[int], path: str, cut: bool
     ) -> list[int]:
         """Emits a graph's pieces and returns the registers of its outputs."""
-        glue, regions = _segments(graph) if cut else ([list(graph.eqns)], [])
+        glue, regions = (
+            _segments(graph, self._hoist) if cut else ([list(graph.eqns)], [])
+        )
         exports = _exports(graph, glue, regions)
         if not all(_is_array(atom.aval) for atoms in exports for atom in atoms) and cut:
             # A mutable reference or a token cannot pass from one executable to another.
@@ -218,6 +224,13 @@ def _exports(
         if index < len(regions):
             use(regions[index].invars, None, 0)
     return [list(atoms.values()) for atoms in exports]
+
+
+def pieces_of(graph: Graph, cut: bool, hoist: bool) -> tuple[list[Piece], list[int]]:
+    """A graph's pieces in order, and the registers of its outputs."""
+    linker = _Linker(len(graph.invars), hoist)
+    outputs = linker.cut(graph, range(len(graph.invars)), "", cut)
+    return linker.pieces, outputs
 
 
 def link(

@@ -29,27 +29,27 @@ class _NotARegionError(Exception):
     """A region cannot be traced apart from its caller with the same outcome."""
 
 
-def trace_for(call: Call, path: str = ROOT) -> Trace:
-    """The cached trace of a call, or a new one."""
+def trace_for(call: Call, path: str = ROOT, is_expected: bool = False) -> Trace:
+    """The cached trace of a call, or a new one. One that `is_expected` is no retrace."""
     trace = cache.find(call)
     if trace is None:
         with cache.gate(call):
             trace = cache.search(call)
             if trace is None:
-                return _new_trace(call, path)
+                return _new_trace(call, path, is_expected)
     cache.note_hit(trace)
     return trace
 
 
-def _new_trace(call: Call, path: str) -> Trace:
-    is_outermost = scope.active.scope is None
-    if _events.logs or (is_outermost and _config.current().on_retrace != "allow"):
+def _new_trace(call: Call, path: str, is_expected: bool) -> Trace:
+    is_guarded = scope.active.scope is None and not is_expected
+    if _events.logs or (is_guarded and _config.current().on_retrace != "allow"):
         cause = history.cause_of(call, path)
-    elif is_outermost:  # Nobody will read it, unless a static keeps changing.
+    elif is_guarded:  # Nobody will read it, unless a static keeps changing.
         cause = history.cause_of(call, path, candidates=1)
     else:
         cause = history.Cause()
-    if is_outermost and not cause.is_first:
+    if is_guarded and not cause.is_first:
         _guard_retrace(cause)
 
     start = time.perf_counter()
@@ -63,7 +63,7 @@ def _new_trace(call: Call, path: str) -> Trace:
     _events.record(
         _events.Event("trace", path, str(cause), time.perf_counter() - start)
     )
-    if cause.streak.length == _WARN_AFTER_CHANGES and is_outermost:
+    if cause.streak.length == _WARN_AFTER_CHANGES and is_guarded:
         _warn_of_changing_static(cause, trace)
     return trace
 

@@ -130,12 +130,17 @@ elementwise("bitwise_not", BITS)
 elementwise("bitwise_and bitwise_or bitwise_xor", BITS, 2)
 elementwise("shift_left shift_right_logical shift_right_arithmetic", INTEGERS, 2)
 elementwise("population_count clz", INTEGERS)
-elementwise("mulhi", ["int32", "uint32", "int16", "uint8"], 2)
 elementwise("nextafter", FLOATS, 2, [(0.1, 9), (-9, 9)])
 elementwise("igamma igammac", FLOATS, 2, [(0.1, 9), (0, 20)])
 elementwise("igamma_grad_a random_gamma_grad", FLOATS[:2], 2, [(0.3, 9), (0.1, 9)])
 elementwise("zeta", FLOATS[:2], 2, [(1.2, 6), (0.5, 9)])
 elementwise("betainc", FLOATS[:2], 3, [(0.2, 30), (0.2, 30), (0, 1)])
+
+
+@case
+def mulhi(d):
+    dtype = d.one(["int32", "uint32", "int16", "uint8"])
+    return lax.mulhi, d.wild(dtype, (8,)), d.wild(dtype, (8,))
 
 
 @case
@@ -300,7 +305,7 @@ def windows_of(d):
     sizes = [
         d.int(1, n) if r == "window" else 1 for n, r in zip(shape, roles, strict=True)
     ]
-    free = d.shape(0, 2)
+    free = d.shape(0, 2) if indexed else ()  # XLA applies only one such update.
     batch = (*free, *(shape[axis] for axis in batched))
     kept = [n for n, role in zip(sizes, roles, strict=True) if role == "window"]
     offsets = sorted(d.order(len(batch) + len(kept))[: len(kept)])

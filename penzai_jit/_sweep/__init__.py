@@ -1,0 +1,1 @@
+"""One edit, tried at many sites and with many values."""

@@ -1,0 +1,93 @@
+"""Reports as tables: in plain text, in HTML and in treescope. Every cell is text."""
+
+import abc
+import dataclasses
+import html
+from collections.abc import Sequence
+from typing import Any
+
+_BAR_WIDTH = 24
+_CELL_STYLE = "text-align:left;padding:1px 8px;font-family:monospace"
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """A title over some rows.
+
+    Attributes:
+        spans: For each row, where its bar starts and ends, from 0 to 1, if it has one.
+    """
+
+    title: str
+    header: Sequence[str] = ()
+    rows: Sequence[Sequence[str]] = ()
+    spans: Sequence[tuple[float, float]] = ()
+
+    def lines(self, limit: int | None = None, bars: bool = False) -> list[str]:
+        if not self.rows:
+            return []
+        rows = [list(self.header), *map(list, self.rows[:limit])]
+        if bars and self.spans:
+            cells = ["timeline", *map(_text_bar, self.spans)]
+            rows = [[cell, *row] for cell, row in zip(cells, rows, strict=False)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        hidden = len(self.rows) - (len(rows) - 1)
+        return lines + ([f"and {hidden} more"] if hidden else [])
+
+    def text(self, limit: int | None = None) -> str:
+        return "\n  ".join([self.title, *self.lines(limit)])
+
+    def html(self) -> str:
+        def row(tag: str, cells: Sequence[str], first: str) -> str:
+            contents = [first] * bool(self.spans) + list(map(html.escape, cells))
+            made = (f'<{tag} style="{_CELL_STYLE}">{x}</{tag}>' for x in contents)
+            return f"<tr>{''.join(made)}</tr>"
+
+        title = f'<div style="font-family:monospace">{html.escape(self.title)}</div>'
+        if not self.rows:
+            return title
+        bars = list(map(_html_bar, self.spans)) or [""] * len(self.rows)
+        body = "".join(row("td", *pair) for pair in zip(self.rows, bars, strict=True))
+        return (
+            f'{title}<div style="max-height:24em;overflow:auto"><table>'
+            f"<thead>{row('th', self.header, 'timeline')}</thead><tbody>{body}</tbody>"
+            "</table></div>"
+        )
+
+
+def _text_bar(span: tuple[float, float]) -> str:
+    start = min(int(span[0] * _BAR_WIDTH), _BAR_WIDTH - 1)
+    end = max(round(span[1] * _BAR_WIDTH), start + 1)
+    return ("·" * start + "█" * (end - start)).ljust(_BAR_WIDTH, "·")
+
+
+def _html_bar(span: tuple[float, float]) -> str:
+    start, end = span
+    return (
+        f'<div style="width:12em;background:#8882"><div style="margin-left:{start:.1%};'
+        f'width:{end - start:.1%};min-width:2px;height:0.9em;background:#3b82c4"></div></div>'
+    )
+
+
+class Tabular(abc.ABC):
+    """Base of the reports that show as a table in a notebook."""
+
+    @abc.abstractmethod
+    def _table(self) -> Table: ...
+
+    def _repr_html_(self) -> str:
+        return self._table().html()
+
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
+        from treescope import rendering_parts as parts
+
+        table = self._table()
+        rows = parts.indented_children(list(map(parts.text, table.lines(bars=True))))
+        return parts.build_custom_foldable_tree_node(
+            parts.siblings(
+                parts.text(table.title), parts.fold_condition(expanded=rows)
+            ),
+            path=path,
+            expand_state=parts.ExpandState.EXPANDED,
+        )
