@@ -66,7 +66,8 @@ def _html_bar(span: tuple[float, float]) -> str:
     start, end = span
     return (
         f'<div style="width:12em;background:#8882"><div style="margin-left:{start:.1%};'
-        f'width:{end - start:.1%};min-width:2px;height:0.9em;background:#3b82c4"></div></div>'
+        f'width:{end - start:.1%};min-width:2px;height:0.9em;background:#3b82c4">'
+        "</div></div>"
     )
 
 
@@ -76,8 +77,9 @@ class Tabular(abc.ABC):
     @abc.abstractmethod
     def _table(self) -> Table: ...
 
-    def _repr_html_(self) -> str:
-        return self._table().html()
+    # With `_repr_html_`, treescope would show the table twice.
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        return {"text/plain": repr(self), "text/html": self._table().html()}
 
     def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
         from treescope import rendering_parts as parts

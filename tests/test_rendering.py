@@ -86,6 +86,10 @@ def test_rendering_runs_nothing_and_keeps_the_weights():
     assert all(a is b for a, b in zip(values(model), before, strict=True))
 
 
+def as_html(report):
+    return report._repr_mimebundle_(include=None, exclude=None)["text/html"]
+
+
 def reports():
     state = Accumulate(pz.StateVariable(ones(), label=NASTY))
     model = pj.Jitted(Apply(lambda x, leaf, _: leaf[NASTY](x), {NASTY: state}, "a"))
@@ -104,9 +108,9 @@ def test_reports_are_tables_and_labels_stay_text():
     for report in reports():
         assert NASTY in repr(report)
         assert NASTY in shown(report)
-        assert "<table>" in report._repr_html_()
+        assert "<table>" in as_html(report)
         for page in (
-            report._repr_html_(),
+            as_html(report),
             treescope.render_to_html(report, compressed=False),
         ):
             assert "&lt;img" in page
@@ -118,9 +122,9 @@ def test_a_log_has_a_timeline():
     bars = [line.split()[0] for line in shown(log).splitlines()[2:]]
     assert len(bars) == len(log.events) == 3
     assert bars[0][0] == bars[-1][-1] == "█"
-    assert log._repr_html_().count("margin-left") == 3
+    assert as_html(log).count("margin-left") == 3
     with pj.watch() as empty:
-        assert "<table>" not in empty._repr_html_()
+        assert "<table>" not in as_html(empty)
 
 
 @pytest.fixture
@@ -222,7 +226,7 @@ def test_autoreload_and_redefinitions_take_effect_on_the_next_call(tmp_path):
         def show():
             x = jnp.array(1)
             found = [[int(m(x)) for _ in range(4)][-1] for m in models]
-            assert found == [int(m.body(x)) for m in models]
+            assert found == [int(m.body(x)) for m in models], found
             print(found)
         show()""".replace("\\n        ", "\\n"))
         for version in (3, 1, "helper(x) * SCALE"), (3, 2, "helper(x) - SCALE"):

@@ -31,8 +31,9 @@ def batch():
 
 def sharded(tree, mesh):
     unbound, variables = pz.unbind_variables(tree, freeze=True)
-    unbound, variables = sharding_util.name_to_name_device_put(
-        (unbound, variables), mesh, axis_name_to_mesh_name=AXES
+    named = pz.select((unbound, variables)).at_instances_of(pz.nx.NamedArrayBase)
+    unbound, variables = named.apply(
+        lambda x: sharding_util.name_to_name_device_put(x, mesh, AXES)
     )
     return pz.bind_variables(unbound, variables, unfreeze_as_copy=True)
 
@@ -162,12 +163,14 @@ def test_two_processes():
         from tests.test_sharding import batch, mesh_of, sharded
 
         def build():
-            total = pz.StateVariable(pz.nx.zeros({"batch": 4, "seq": 5, "vocabulary":
-            32})) return pz.nn.Sequential([transformer(3), Accumulate(total)])
+            zeros = pz.nx.zeros({"batch": 4, "seq": 5, "vocabulary": 32})
+            total = Accumulate(pz.StateVariable(zeros))
+            return pz.nn.Sequential([transformer(3), total])
 
         mesh, plain = mesh_of("Auto"), pj.Jitted(build())
-        model, x = pj.Jitted(sharded(build(), mesh), donate_state=True),
-        sharded(batch(), mesh) for _ in range(5):
+        model = pj.Jitted(sharded(build(), mesh), donate_state=True)
+        x = sharded(batch(), mesh)
+        for _ in range(5):
             y, expected = model(x), plain(batch())
             assert not y.data_array.is_fully_addressable
             whole = multihost_utils.process_allgather(y.data_array, tiled=True)

@@ -30,7 +30,7 @@ class _NotARegionError(Exception):
 
 
 def trace_for(call: Call, path: str = ROOT, is_expected: bool = False) -> Trace:
-    """The cached trace of a call, or a new one. One that `is_expected` is no retrace."""
+    """A call's cached trace, or a new one, which is no retrace if it `is_expected`."""
     trace = cache.find(call)
     if trace is None:
         with cache.gate(call):

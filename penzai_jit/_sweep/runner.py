@@ -43,7 +43,7 @@ def _has_effects(graph: Graph) -> bool:
 
 
 class Runner:
-    """Each value has a token that says how it was computed, and equal tokens are reused.
+    """Reuses a value if its token, which says how it was computed, is known.
 
     Only what the last run computed without a batch axis is kept.
     """

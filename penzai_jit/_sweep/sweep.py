@@ -1,7 +1,6 @@
 """`pj.sweep`."""
 
 import collections
-import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -35,7 +34,7 @@ def sweep(
     values: Any = None,
     batch_size: int | None = None,
 ) -> Any:
-    """Tries one edit at each selected site and with each value, and measures the output.
+    """Tries an edit at each selected site, with each value, and measures the output.
 
     Every run starts from the model's current state, and none writes to it. The work
     before the edited region is reused. Edits that differ only in arrays run as a batch.
@@ -96,7 +95,7 @@ def _check(selection: Any, edit: Any, measure: Any, batch_size: Any) -> None:
     for name, function in ("edit", edit), ("measure", measure):
         if not callable(function):
             raise TypeError(f"{name} must be a function, not {function!r}.")
-    is_count = isinstance(batch_size, numbers.Integral) and batch_size > 0
+    is_count = isinstance(batch_size, (int, np.integer)) and batch_size > 0
     if not (batch_size is None or is_count):
         raise ValueError(f"batch_size must be None or at least 1, not {batch_size!r}.")
     if is_transformed():

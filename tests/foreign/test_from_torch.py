@@ -327,20 +327,20 @@ def test_four_threads_make_a_thousand_calls():
         layer = pj.FromTorch.from_module(module, "m")
         sine = pj.OnTorch(pz.nn.Elementwise(jnp.sin))
         model = pz.nn.Sequential([layer, pj.FromNumpy(np.tanh), sine])
-        scaled = pz.select(model).at_instances_of(pz.Parameter)
+        weights = pz.select(model).at_instances_of(pz.Parameter)
         models = [
-            pj.Jitted(scaled.apply(lambda p: pz.Parameter(value=p.value * i,
-            label=p.label))) for i in range(1, 5)
+            weights.apply(lambda p: pz.Parameter(value=p.value * i, label=p.label))
+            for i in range(1, 5)
         ]
         keys = list(jax.random.split(jax.random.key(0), 5))
         x = jnp.ones(8)
-        expected = [[m.body(x, key=key) for key in keys] for m in models]
+        expected = [[m(x, key=key) for key in keys] for m in models]
 
         def work(thread):
-            call = models[thread]
+            call, answers = pj.Jitted(models[thread]), expected[thread]
             return sum(
-                np.allclose(call(x, key=keys[i % 5]), expected[thread][i % 5],
-                atol=1e-6) for i in range(250)
+                np.allclose(call(x, key=keys[i % 5]), answers[i % 5], atol=1e-6)
+                for i in range(250)
             )
 
         with concurrent.futures.ThreadPoolExecutor(4) as pool:
