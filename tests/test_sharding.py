@@ -79,11 +79,13 @@ def test_a_sharded_cache_stays_sharded_and_compiles_no_more():
         pj.Jitted(sharded(cached(), mesh), donate_state=True),
         sharded(batch(), mesh),
     )
-    for _ in range(3):
+    index = model.cache_end_index
+    index.value = jax.device_put(index.value, jax.NamedSharding(mesh, jax.P()))
+    for step in range(3):
         with pj.watch() as log:
             y = model(x)
         assert_same(y, plain(batch()))
-    assert log.compiles == 0
+        assert log.compiles == (0 if step else 3)
     caches = [
         x for x in jax.tree.leaves(values(model)) if 16 in x.shape and x.ndim == 4
     ]

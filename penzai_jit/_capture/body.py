@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from . import nodes
+from . import code, nodes
 from .flatten import BadLeafError, Flattener, Mode
 from .internals import RAW_VALUE
 from .keys import NAMED, Spec, intern
@@ -44,6 +44,8 @@ class _Recorder(Flattener):
 
     def node(self, node: Any, parts: nodes.Parts) -> Spec:
         kind, meta, children = parts
+        if code.is_user_class(kind.cls):  # `%autoreload` gives it a new class.
+            self.watch.attribute(node, "__class__")
         if kind is nodes.LIST:
             children = self.watch.items(node)
         elif kind.keyed:

@@ -286,7 +286,10 @@ class Snapshot:
             or jax.tree_util.is_tree_node(cls)
             or cls.__name__ in ("SimpleNamespace", "Namespace")
         )
-        is_ours = is_record or code.is_user_class(cls)
+        is_ours = is_record
+        if code.is_user_class(cls):
+            is_ours = True
+            self.watch.attribute(value, "__class__")  # `%autoreload` replaces it.
         if not is_ours:
             depth += _LIBRARY_OBJECT_DEPTH
         parts = {".__class__": self._token(cls, depth)}

@@ -88,7 +88,7 @@ def _array_count(spec: Spec) -> int:
 
 
 def _positions(own: Spec, whole: Spec, start: int) -> Iterator[int]:
-    """Where the arrays of `own` are in a call, given the node's spec and start there."""
+    """Where the arrays of `own` are in a call, given its spec and start there."""
     if own[0] is NODE or own[0] is VARIABLE:
         for part, counterpart in zip(own[3], whole[3], strict=True):
             yield from _positions(part, counterpart, start)

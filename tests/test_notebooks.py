@@ -1,0 +1,69 @@
+"""The notebooks run, and a browser can unfold what they show."""
+
+import pathlib
+import shutil
+import sys
+
+import pytest
+import treescope
+
+import penzai_jit as pj
+
+from .helpers import blocks, ones
+
+pytestmark = pytest.mark.notebook
+
+FOLDER = pathlib.Path(__file__).parent.parent / "notebooks"
+BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")
+# Without these, Chromium calls home as it starts.
+QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+def with_marks(path):
+    text = path.read_text()
+    marks = [pytest.mark.torch] * ("torch" in text)
+    marks += [pytest.mark.hub] * ("load_pretrained" in text)
+    return pytest.param(path, id=path.stem, marks=marks)
+
+
+@pytest.mark.parametrize("path", list(map(with_marks, sorted(FOLDER.glob("*.ipynb")))))
+def test_a_notebook_runs(path):
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(path, 4)
+    assert "pip" in notebook.cells[0].source
+    assert not any(cell.get("outputs") for cell in notebook.cells)
+    notebook.cells.append(nbformat.v4.new_code_cell("print(sys.executable)"))
+    nbclient.execute(notebook, cwd=FOLDER, timeout=600)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert outputs[-1].text.strip() == sys.executable
+    assert any("text/html" in output.get("data", ()) for output in outputs)
+
+
+@pytest.mark.skipif(BROWSER is None, reason="needs Chromium on the PATH")
+def test_a_browser_unfolds_a_jitted():
+    from playwright.sync_api import expect, sync_playwright
+
+    model = pj.Jitted(blocks(12))
+    model(ones())
+    with treescope.active_expansion_strategy.set_scoped(
+        lambda part: treescope.layout_algorithms.expand_to_depth(part, 0)
+    ):
+        html = treescope.render_to_html(model)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=BROWSER, args=QUIET)
+        page = browser.new_page()
+        page.set_content(f'<meta charset="utf-8">{html}')
+        summary = page.get_by_text("jax, 12 regions, compiled")
+        regions = page.get_by_text("each of .body.sublayers[0:12]")
+        expect(page.get_by_text("Jitted").first).to_be_visible()
+        expect(regions).to_be_hidden()
+        page.get_by_text("Jitted").first.click()
+        expect(summary).to_be_visible()
+        expect(regions).to_be_visible()
+        browser.close()
