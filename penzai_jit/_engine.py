@@ -70,6 +70,10 @@ class Guess:
         self._patience *= 4
 
 
+def never() -> None:
+    """Stands for a weak reference that has not been made yet."""
+
+
 class Memory:
     """What one wrapper keeps between calls. It lives outside the pytree."""
 
@@ -86,7 +90,7 @@ class Memory:
     def __init__(self) -> None:
         self.body: Body | None = None
         self.guess = Guess()
-        self.last_trace: Callable[[], Trace | None] = lambda: None
+        self.last_trace: Callable[[], Trace | None] = never
         """What it last ran or compiled ahead, for display."""
         self.donor = Donor()
         self.lock = threading.RLock()

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import jax
 
-from ._tables import Table, Tabular
+from ._tables import Table, Tabular, change_first
 
 PROGRAM_PREFIX = "penzai_jit_"
 """Starts the name of every function that we hand to `jax.jit`."""
@@ -74,7 +74,10 @@ class Log(Tabular):
         return Table(
             self._totals(),
             ("kind", "seconds", "path", "reason"),
-            [(e.kind, f"{e.seconds:.3f}", e.path, e.reason) for e in events],
+            [
+                (e.kind, f"{e.seconds:.3f}", e.path, change_first(e.reason))
+                for e in events
+            ],
             [
                 ((start - first) / length, (end - first) / length)
                 for start, end in times

@@ -3,10 +3,11 @@
 import abc
 import dataclasses
 import html
+import re
 from collections.abc import Sequence
 from typing import Any
 
-_BAR_WIDTH = 24
+_BAR_WIDTH = 16
 _CELL_STYLE = "text-align:left;padding:1px 8px;font-family:monospace"
 
 
@@ -54,6 +55,12 @@ class Table:
             f"<thead>{row('th', self.header, 'timeline')}</thead><tbody>{body}</tbody>"
             "</table></div>"
         )
+
+
+def change_first(reason: str) -> str:
+    """Moves a reason's path to its end, as a long one would push the rest out of view."""
+    found = re.fullmatch(r"(\.[^\s]+): ([^;]*)", reason)
+    return f"{found[2]}, at {found[1]}" if found else reason
 
 
 def _text_bar(span: tuple[float, float]) -> str:

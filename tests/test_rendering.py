@@ -43,7 +43,7 @@ def first_line(wrapper):
 
 def test_a_wrapper_shows_its_backend_regions_and_state():
     model = pj.Jitted(blocks(3))
-    assert first_line(model) == "jax, 3 regions, not compiled yet"
+    assert first_line(model) == "jax, 3 regions, not called yet"
     assert "# region: each of .body.sublayers[0:3]" in shown(model)
     assert shown(model).count("Block(") == 3
     model(ones())
@@ -53,12 +53,12 @@ def test_a_wrapper_shows_its_backend_regions_and_state():
     pj.lower(model, (ones(),)).compile()
     model(ones())
     pj.clear_cache()
-    assert first_line(model) == "jax, 2 regions, not compiled yet"
+    assert first_line(model) == "jax, 2 regions, no longer compiled"
 
     adapter = pj.OnNumpy(block())
     adapter(ones())
     assert first_line(adapter) == "numpy, no regions, lowered"
-    assert first_line(pj.OnCupy(block())) == "cupy, no regions, not lowered yet"
+    assert first_line(pj.OnCupy(block())) == "cupy, no regions, not called yet"
     assert "# jax" in shown(pj.v1.Jitted(abs))
 
 

@@ -1,5 +1,6 @@
 """A graph that runs on another library, and the graphs of its derivatives."""
 
+import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -9,6 +10,8 @@ import numpy as np
 from jax.extend import core as jex_core
 from jax.interpreters import batching
 
+from .._capture.keys import Identity
+from .._program.fingerprint import fingerprint
 from .._program.graph import Graph
 from .host import Arrays, Function, HostCall, chosen, is_inexact, keep_alive, spread
 from .libraries.base import Library
@@ -71,6 +74,12 @@ class Computation(HostCall):
     def stage(self, *inputs: Any) -> list[Any]:
         """All outputs, as a host call from JAX."""
         return self.outputs(inputs, self.bind(*inputs))
+
+    @functools.cached_property
+    def token(self) -> Hashable:
+        """Blocks whose adapters compute the same thing share a program."""
+        mark = fingerprint(self.graph)
+        return mark.shape, mark.constants, self._target, *map(Identity, self._consts)
 
     def _evaluate(self, *inputs: Any) -> list[Any]:
         return self.graph.evaluate(*self._consts, *inputs)

@@ -6,7 +6,7 @@ times in any order, and another backend can recognise it and make the call direc
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -62,6 +62,11 @@ class HostCall(abc.ABC):
         self, axis: Any, operands: Arrays, dims: Sequence[int | None]
     ) -> tuple[Arrays, Sequence[int | None]]:
         """The results for a batch of operands, and their batch axes."""
+
+    @property
+    def token(self) -> Hashable:
+        """Equal for calls that give the same results. Derivatives may still differ."""
+        return self
 
     def bind(self, *operands: Any) -> list[Any]:
         """Makes the call from JAX, traced or not."""

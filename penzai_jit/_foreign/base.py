@@ -39,7 +39,7 @@ def foreign_call(
     """The call of a task on the arguments' arrays, followed by some of the layer's."""
     has_axis = any(arguments.has_axis)
     if arguments.is_looped:
-        task = Loop(task, [*arguments.has_axis, *extra_looped], arguments.size)
+        task = Loop(task, (*arguments.has_axis, *extra_looped), arguments.size)
     batchable = []
     if layer.batched and not details.get("state_count"):
         batchable = [flag or not has_axis for flag in arguments.has_axis]

@@ -98,9 +98,11 @@ class _Backward(Task):
         return self.task.pull(lib, arrays[:count], cotangents, self.active)
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@dataclasses.dataclass(frozen=True, repr=False)
 class ForeignCall(HostCall):
     """A task that JAX can call, batch and differentiate once in reverse mode.
+
+    Equal calls let blocks share a program, so every sequence here is a tuple.
 
     Attributes:
         backend: The name of the code's library.
@@ -119,6 +121,11 @@ class ForeignCall(HostCall):
     no_gradient: str | None = None
     batchable: Mask = ()
     has_batch_axis: bool = False
+
+    def __post_init__(self) -> None:
+        vars(self).update(
+            out_avals=tuple(self.out_avals), batchable=tuple(self.batchable)
+        )
 
     @property
     def library(self) -> Library:  # type: ignore[override]
@@ -141,7 +148,7 @@ class ForeignCall(HostCall):
         mask = [i < count and is_inexact(aval) for i, aval in enumerate(self.out_avals)]
         active = [tangent is not None for tangent in tangents]
         backward = ForeignCall(
-            _Backward(self.task, active, mask),
+            _Backward(self.task, tuple(active), tuple(mask)),
             self.title,
             self.backend,
             [with_shape(x, x.shape) for x in map(jax.typeof, chosen(active, primals))],
@@ -165,7 +172,7 @@ class ForeignCall(HostCall):
         if self.batchable and all(chosen(mapped, self.batchable)):
             results = self._in_one_call(operands, mapped, avals, size)
         else:
-            task = Loop(self.task, mapped, size)
+            task = Loop(self.task, tuple(mapped), size)
             call = dataclasses.replace(self, task=task, out_avals=avals, batchable=())
             results = call.bind(*operands)
         return results, [0] * len(avals)

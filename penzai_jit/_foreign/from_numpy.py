@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -121,6 +121,17 @@ class _NumpyTask(Task):
         self._template = arguments.template
         self._dtypes = [x.dtype for x in arguments.arrays]
         self._ready: list[Any] = []
+        self._key = arguments.key or object()
+
+    @functools.cached_property
+    def _token(self) -> Hashable:
+        return Sealed(self._function), self._vjp, self._key, repr(self.promise)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _NumpyTask) and other._token == self._token
+
+    def __hash__(self) -> int:
+        return hash(self._token)
 
     def _arguments(self, lib: Library, arrays: Arrays) -> Any:
         pairs = zip(arrays, self._dtypes, strict=True)

@@ -8,7 +8,7 @@ from .. import _config
 from .._capture.call import ROOT
 from .._capture.context import is_jit_disabled
 from .._program import cache, history
-from .._tables import Table, Tabular
+from .._tables import Table, Tabular, change_first
 from .request import capture_request
 
 
@@ -27,7 +27,9 @@ class Explanation(Tabular):
     def _table(self) -> Table:
         verdict = f"This call will {'trace' if self.will_trace else 'not trace'}"
         title = verdict + (":" if self.reasons else ".")
-        return Table(title, ["reason"], [[reason] for reason in self.reasons])
+        return Table(
+            title, ["reason"], [[change_first(reason)] for reason in self.reasons]
+        )
 
     def __repr__(self) -> str:
         return "\n  ".join([self._table().title, *self.reasons])

@@ -9,6 +9,7 @@ from treescope import formatting_util
 from treescope import rendering_parts as parts
 
 from .._capture.call import ROOT
+from .._engine import never
 from .._program import cache, regions
 from .._wrapper import Wrapper, memory_of
 
@@ -57,7 +58,9 @@ def _state(wrapper: Wrapper) -> str:
     )
     trace = memory.last_trace()
     if trace is None or not cache.holds(trace):
-        return f"not {made} yet"
+        return (
+            f"no longer {made}" if memory.last_trace is not never else "not called yet"
+        )
     body = memory.body
     snapshot = body and body.snapshot
     if body and not (body.is_current() and (not snapshot or snapshot.watch.holds())):

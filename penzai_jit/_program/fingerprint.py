@@ -88,6 +88,8 @@ def fingerprint(graph: Graph) -> Fingerprint:
             for name, value in eqn.params.items()
             if name not in ignored
         ]
+        if eqn.primitive.name == HOST_CALL:
+            params = [("call", eqn.params["call"].token)]
         for var in eqn.outvars:
             numbers[var] = len(numbers)
         results = tuple([var.aval for var in eqn.outvars])

@@ -309,6 +309,26 @@ def test_it_splices_into_a_transformer_and_moves_without_a_compile():
     assert seen.count == 0
 
 
+@pytest.mark.parametrize("wrap", [pj.FromNumpy, lambda _: pj.OnNumpy(pz.nn.Identity())])
+def test_one_hook_in_every_block_is_one_program(wrap):
+    seen = []
+    softmaxes = pz.select(pj.Jitted(transformer(6))).at_instances_of(pz.nn.Softmax)
+    hooked = softmaxes.insert_after(
+        pz.nn.Sequential([wrap(seen.append), pj.FromNumpy(abs)])
+    )
+    with pj.watch() as log:
+        hooked(tokens())
+    assert log.compiles <= 4
+    assert len(seen) == (6 if wrap is pj.FromNumpy else 0)
+
+
+def test_other_functions_are_other_programs():
+    first, second = [], []
+    for hook in first.append, second.append:
+        pj.Jitted(pj.FromNumpy(hook))(ones())
+    assert len(first) == len(second) == 1
+
+
 def test_it_stays_a_layer():
     layer = pj.FromNumpy(np.tanh, out_like=np.ones(4, "float32"))
     for other in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
