@@ -58,7 +58,7 @@ class Table:
 
 
 def change_first(reason: str) -> str:
-    """Moves a reason's path to its end, as a long one would push the rest out of view."""
+    """Moves a reason's path to the end, where a long one hides nothing."""
     found = re.fullmatch(r"(\.[^\s]+): ([^;]*)", reason)
     return f"{found[2]}, at {found[1]}" if found else reason
 
