@@ -29,6 +29,8 @@ def test_examples(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
+    for target in re.findall(r"\]\(([\w/.]+\.(?:png|ipynb))\)", page.read_text()):
+        assert (page.parent / target).is_file()
     for file, anchor in re.findall(r"\]\(([\w/.]+\.md)#?([\w-]*)\)", page.read_text()):
         headings = re.findall(
             r"^#+ (.*)", (page.parent / file).read_text(), re.MULTILINE

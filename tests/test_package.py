@@ -1,50 +1,77 @@
 import importlib.resources
+import inspect
+import operator
 
 import penzai_jit as pj
+import penzai_jit.demo
 
 from .helpers import (
     run_python,
 )
 
 
+def signature_of(function):
+    signature = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    return str(signature.replace(parameters=bare, return_annotation=signature.empty))
+
+
+# Users' programs rely on each of these. A release may add to them, and nothing else.
+SIGNATURES = {
+    'FromNumpy': '(*args, **kwargs)',
+    'FromTorch': '(*args, **kwargs)',
+    'FromTorch.from_module': (
+        "(module, name, *, axes=None, out_axes=None, out_like=None, batched=False)"
+    ),
+    'FromTorch.to_module': '(self)',
+    'Jitted': '(*args, **kwargs)',
+    'OnCupy': '(*args, **kwargs)',
+    'OnNumpy': '(*args, **kwargs)',
+    'OnTorch': '(*args, **kwargs)',
+    'array_api.jit': (
+        "(decorator=None, /, *, fail_on_error=False, rerun_on_error=False, decorator_args=None, decorator_kwargs=None)"
+    ),
+    'as_torch_module': '(layer, *, in_axes=None, out_axes=None)',
+    'backend_of': '(tree)',
+    'cache_info': '()',
+    'clear_cache': '()',
+    'config': '(**options)',
+    'convert': '(tree, name, *, bits=None)',
+    'demo.load_pretrained': '(name)',
+    'effect_report': '(tree)',
+    'enclose_handlers': '(tree)',
+    'explain': '(layer, /, args, kwargs=None)',
+    'handlers_around': '(tree, *, effect=None)',
+    'handlers_inside': '(tree, *, effect=None)',
+    'lower': '(layer, /, args, kwargs=None)',
+    'register_effect': '(impl_type, *, export, rebuild, commit)',
+    'register_primitive': '(primitive, backend, rule)',
+    'set_config': '(**options)',
+    'swap_backend': '(tree, name)',
+    'sweep': (
+        "(selection, edit, /, *, measure, args, kwargs=None, values=None, batch_size=None)"
+    ),
+    'unwrap': '(tree)',
+    'use_disk_cache': '(path)',
+    'v1.Jitted': '(*args, **kwargs)',
+    'verify': '(layer, /, args, kwargs=None, *, rtol=None, atol=None)',
+    'watch': '()',
+}
+
+
 def test_the_exported_names():
-    assert pj.__all__ == [
-        "EffectBoundaryError",
-        "FromNumpy",
-        "FromTorch",
-        "Jitted",
-        "OnCupy",
-        "OnNumpy",
-        "OnTorch",
-        "as_torch_module",
-        "backend_of",
-        "cache_info",
-        "clear_cache",
-        "config",
-        "convert",
-        "effect_report",
-        "enclose_handlers",
-        "explain",
-        "handlers_around",
-        "handlers_inside",
-        "lower",
-        "register_effect",
-        "register_primitive",
-        "set_config",
-        "swap_backend",
-        "unwrap",
-        "use_disk_cache",
-        "verify",
-        "watch",
-    ]
-    assert {n for n in dir(pj) if not n.startswith("_")} - {
-        "array_api",
-        "v1",
-        "demo",
-    } == set(pj.__all__)
-    assert all(callable(getattr(pj, name)) for name in pj.__all__)
-    assert pj.v1.__all__ == ["Jitted"]
+    expected = [name for name in SIGNATURES if "." not in name]
+    assert sorted(pj.__all__) == sorted([*expected, "EffectBoundaryError"])
+    public = {name for name in dir(pj) if not name.startswith("_")}
+    assert public - {"array_api", "demo", "v1"} == set(pj.__all__)
+    assert issubclass(pj.EffectBoundaryError, TypeError)
+    assert (pj.v1.__all__, pj.array_api.__all__) == (["Jitted"], ["jit"])
     assert importlib.resources.files(pj).joinpath("py.typed").is_file()
+
+
+def test_their_signatures():
+    found = {name: signature_of(operator.attrgetter(name)(pj)) for name in SIGNATURES}
+    assert found == SIGNATURES
 
 
 def test_importing_and_calling_loads_little_and_changes_nothing():
