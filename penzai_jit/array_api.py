@@ -180,7 +180,7 @@ def _default_decorator(name: str, namespace: Any) -> _Function | None:
     if name == "jax":
         return _jax_jit
     if name == "torch":
-        return sys.modules["torch"].compile
+        return _torch_compile
     return None if name in _NAMES else getattr(namespace, "jit", None)
 
 
@@ -189,6 +189,22 @@ def _jax_jit(function: _Function, *args: Any, **kwargs: Any) -> _Function:
     if args or kwargs:
         return sys.modules["jax"].jit(function, *args, **kwargs)
     return Jitted(function, regions=None)
+
+
+def _torch_compile(function: _Function, *args: Any, **kwargs: Any) -> _Function:
+    """`torch.compile`, without its warnings about the caches in `array_namespace`."""
+    compiled, is_first = sys.modules["torch"].compile(function, *args, **kwargs), True
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        nonlocal is_first
+        if not is_first:
+            return compiled(*args, **kwargs)
+        is_first = False
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Dynamo .*lru_cache.*'_helpers\.py")
+            return compiled(*args, **kwargs)
+
+    return run
 
 
 @functools.cache

@@ -1,3 +1,4 @@
+import functools
 import importlib.resources
 import inspect
 import operator
@@ -11,6 +12,8 @@ from .helpers import (
 
 
 def signature_of(function):
+    if isinstance(function, type):  # Penzai's metaclass hides the constructor's.
+        function = functools.partial(function.__init__, None)
     signature = inspect.signature(function)
     bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
     return str(signature.replace(parameters=bare, return_annotation=signature.empty))
@@ -18,44 +21,53 @@ def signature_of(function):
 
 # Users' programs rely on each of these. A release may add to them, and nothing else.
 SIGNATURES = {
-    'FromNumpy': '(*args, **kwargs)',
-    'FromTorch': '(*args, **kwargs)',
-    'FromTorch.from_module': (
+    "FromNumpy": (
+        "(fn, *, vjp=None, axes=None, out_axes=None, out_like=None, batched=False)"
+    ),
+    "FromTorch": (
+        "(parameters, buffers, *, name, module, training, axes=None, out_axes=None, "
+        "out_like=None, batched=False)"
+    ),
+    "FromTorch.from_module": (
         "(module, name, *, axes=None, out_axes=None, out_like=None, batched=False)"
     ),
-    'FromTorch.to_module': '(self)',
-    'Jitted': '(*args, **kwargs)',
-    'OnCupy': '(*args, **kwargs)',
-    'OnNumpy': '(*args, **kwargs)',
-    'OnTorch': '(*args, **kwargs)',
-    'array_api.jit': (
-        "(decorator=None, /, *, fail_on_error=False, rerun_on_error=False, decorator_args=None, decorator_kwargs=None)"
+    "FromTorch.to_module": "(self)",
+    "Jitted": "(body, *, regions='auto', effects='carry', donate_state=False)",
+    "OnCupy": "(body, *, regions='auto', effects='carry')",
+    "OnNumpy": "(body, *, regions='auto', effects='carry')",
+    "OnTorch": (
+        "(body, *, compile=False, device=None, regions='auto', effects='carry')"
     ),
-    'as_torch_module': '(layer, *, in_axes=None, out_axes=None)',
-    'backend_of': '(tree)',
-    'cache_info': '()',
-    'clear_cache': '()',
-    'config': '(**options)',
-    'convert': '(tree, name, *, bits=None)',
-    'demo.load_pretrained': '(name)',
-    'effect_report': '(tree)',
-    'enclose_handlers': '(tree)',
-    'explain': '(layer, /, args, kwargs=None)',
-    'handlers_around': '(tree, *, effect=None)',
-    'handlers_inside': '(tree, *, effect=None)',
-    'lower': '(layer, /, args, kwargs=None)',
-    'register_effect': '(impl_type, *, export, rebuild, commit)',
-    'register_primitive': '(primitive, backend, rule)',
-    'set_config': '(**options)',
-    'swap_backend': '(tree, name)',
-    'sweep': (
-        "(selection, edit, /, *, measure, args, kwargs=None, values=None, batch_size=None)"
+    "array_api.jit": (
+        "(decorator=None, /, *, fail_on_error=False, rerun_on_error=False, "
+        "decorator_args=None, decorator_kwargs=None)"
     ),
-    'unwrap': '(tree)',
-    'use_disk_cache': '(path)',
-    'v1.Jitted': '(*args, **kwargs)',
-    'verify': '(layer, /, args, kwargs=None, *, rtol=None, atol=None)',
-    'watch': '()',
+    "as_torch_module": "(layer, *, in_axes=None, out_axes=None)",
+    "backend_of": "(tree)",
+    "cache_info": "()",
+    "clear_cache": "()",
+    "config": "(**options)",
+    "convert": "(tree, name, *, bits=None)",
+    "demo.load_pretrained": "(name)",
+    "effect_report": "(tree)",
+    "enclose_handlers": "(tree)",
+    "explain": "(layer, /, args, kwargs=None)",
+    "handlers_around": "(tree, *, effect=None)",
+    "handlers_inside": "(tree, *, effect=None)",
+    "lower": "(layer, /, args, kwargs=None)",
+    "register_effect": "(impl_type, *, export, rebuild, commit)",
+    "register_primitive": "(primitive, backend, rule)",
+    "set_config": "(**options)",
+    "swap_backend": "(tree, name)",
+    "sweep": (
+        "(selection, edit, /, *, measure, args, kwargs=None, values=None, "
+        "batch_size=None)"
+    ),
+    "unwrap": "(tree)",
+    "use_disk_cache": "(path)",
+    "v1.Jitted": "(body, *, regions='auto', effects='carry', donate_state=False)",
+    "verify": "(layer, /, args, kwargs=None, *, rtol=None, atol=None)",
+    "watch": "()",
 }
 
 

@@ -147,6 +147,18 @@ def test_sweeping_a_sharded_model(kind):
         np.testing.assert_allclose(sweep(*mlps(putter(mesh))), expected, 1e-4)
 
 
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_other_libraries_get_whole_arrays_once(kind):
+    seen = []
+    with jax.set_mesh(mesh := mesh_of(kind)):
+        model, x = mlps(putter(mesh))
+        first, *rest = model.sublayers
+        layers = [pj.OnNumpy(first), pj.FromNumpy(seen.append), *rest]
+        y = pj.Jitted(pz.nn.Sequential(layers))(x)
+        np.testing.assert_allclose(y, model(x), 1e-5, 1e-5)
+    assert [x.shape for x in seen] == [(8, 8)]
+
+
 def test_two_processes():
     program = """
         import sys

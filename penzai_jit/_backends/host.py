@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 from jax.extend import core as jex_core
 from jax.interpreters import ad, batching, mlir
@@ -159,6 +160,8 @@ def _lower(ctx: Any, *operands: Any, call: HostCall) -> Any:
     function, in_avals = call.function(lib), ctx.avals_in
     on_cpu = tuple(ctx.module_context.platforms) == ("cpu",)
     route = _by_buffers if on_cpu or lib.gpu is not None else _by_copies
+    if getattr(ctx.module_context.axis_context, "num_devices", 1) > 1:
+        route = _by_gathering
 
     def run(*arrays: Array) -> list[Array]:
         given = zip(arrays, in_avals, strict=True)
@@ -227,16 +230,27 @@ def _by_copies(
     call: HostCall, run: Function, types: Arrays, args: Arrays, on_cpu: bool
 ) -> Arrays:
     """Has XLA copy an accelerator's arrays to the host and back."""
-    lib = call.library
-
-    def on_host(*inputs: np.ndarray) -> tuple[np.ndarray, ...]:
-        with failures.ticketed():
-            results = zip(run(*map(lib.from_numpy, inputs)), types, strict=True)
-            return tuple(np.array(lib.to_numpy(x, aval.dtype)) for x, aval in results)
-
+    function = functools.partial(_on_copies, call.library, run, types)
     return _copying_p.bind(
-        *args, function=on_host, types=tuple(types), kept=call.effects
+        *args, function=function, types=tuple(types), kept=call.effects
     )
+
+
+def _by_gathering(
+    call: HostCall, run: Function, types: Arrays, args: Arrays, on_cpu: bool
+) -> Arrays:
+    """Makes one call for all devices, which only JAX's own callbacks can arrange."""
+    callback: Any = io_callback if call.effects else jax.pure_callback
+    function = functools.partial(_on_copies, call.library, run, types)
+    # Without the barrier a result would stay on the first device, outside the mesh.
+    return jax.lax.optimization_barrier(callback(function, tuple(types), *args))
+
+
+def _on_copies(lib: Library, run: Function, types: Arrays, *inputs: Any) -> Arrays:
+    with failures.ticketed():
+        results = run(*(lib.from_numpy(np.asarray(x)) for x in inputs))
+        pairs = zip(results, types, strict=True)
+        return tuple(np.array(lib.to_numpy(x, aval.dtype)) for x, aval in pairs)
 
 
 def _lower_copying(ctx: Any, *operands: Any, function: Any, **params: Any) -> Any:

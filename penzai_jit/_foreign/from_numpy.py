@@ -41,6 +41,9 @@ class HostFunction(Sealed):
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
 
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
+        return subtree_renderer(self.__wrapped__, path=path)
+
 
 @pz.pytree_dataclass
 class FromNumpy(pz.nn.Layer):

@@ -118,6 +118,13 @@ class FromTorch(pz.nn.Layer):
             task = self.module.task(
                 arguments, weights, set(self.buffers), self.training
             )
+        for name in task.written:
+            if not isinstance(self.buffers[name], pz.StateVariable):
+                raise TypeError(
+                    f"{self._title} updates its buffer {name!r}, which is "
+                    "frozen.\nFreeze only parameters, with `pz.freeze_params`, or set "
+                    "`training` to False."
+                )
         if task.written and arguments.is_looped:
             raise ValueError(
                 f"{self._title} updates its buffer {task.written[0]!r}, but would be "

@@ -6,6 +6,7 @@ twin has its own copies of the globals, cells and containers that the function n
 
 import builtins
 import collections
+import copy
 import functools
 import types
 from collections.abc import Callable
@@ -17,7 +18,9 @@ import numpy as np
 from .._capture import code
 from .._capture.keys import atom
 
-_COMPUTING = frozenset({"numpy", "scipy", "math", "ml_dtypes", "operator", "_operator"})
+_COMPUTING = frozenset(
+    {"numpy", "scipy", "sklearn", "math", "ml_dtypes", "operator", "_operator"}
+)
 # Names by which code reaches the world outside its own objects.
 _OUTWARD = frozenset(
     [
@@ -52,7 +55,7 @@ def twin_of(function: Callable[..., Any]) -> Callable[..., Any] | None:
     """None if the function names anything that we cannot copy or vouch for."""
     try:
         return _Twins().of(function)
-    except (_NoTwinError, RecursionError):
+    except (_NoTwinError, RecursionError, TypeError):  # The last is from `deepcopy`.
         return None
 
 
@@ -96,6 +99,11 @@ class _Twins:
             owner, (types.ModuleType, type(None))
         ):
             return getattr(self.of(owner), value.__name__)
+        if cls is types.MethodType:
+            return getattr(self.of(owner), _vouched(value.__func__).__name__)
+        if code.package_of(cls.__module__) in ("scipy", "sklearn"):
+            _vouched(cls)  # An object such as a fitted model, a spline or a tree.
+            return copy.deepcopy(value)
         return _vouched(value)
 
     def _function(self, function: Any) -> Any:
@@ -124,7 +132,7 @@ def _vouched(value: Any) -> Any:
         module = value.__name__
     elif isinstance(value, np.ufunc):
         return value
-    elif callable(value) and not isinstance(value, types.MethodType):
+    elif callable(value):
         module = getattr(value, "__module__", None) or ""
     else:
         raise _NoTwinError

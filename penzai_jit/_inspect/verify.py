@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from .._capture.flatten import JAX_ARRAYS, is_numpy
 from .._capture.snapshot import Snapshot
 from .._engine import Executor
 from .._program import regions, scope
+from .._program.graph import Graph
 from .._program.sandbox import Sandbox
 from .._program.tracing import trace_for
 from .._tables import Table, Tabular
@@ -84,7 +85,8 @@ def verify(
         layer: A `Jitted` or an adapter.
         args: The positional arguments, as a tuple.
         kwargs: The keyword arguments.
-        rtol: By default 1e-4 for float32, 1e-9 for float64 and 0.05 for 16-bit floats.
+        rtol: By default 1e-4 for float32, 1e-9 for float64 and 0.05 for 16-bit floats,
+            going by the narrowest that the model computes with.
         atol: By default that same figure times the largest magnitude in the array.
     """
     for name, value in (("rtol", rtol), ("atol", atol)):
@@ -126,18 +128,37 @@ def _compare(
             unchanged = [value.first()]
             pairs.append((name, (ours or unchanged)[0], (eager or unchanged)[0]))
 
+    least = _coarsest_tolerance(trace.graph)
     errors = [
         error
         for name, ours, eager in pairs
-        for error in _errors(name, unwrap(ours), unwrap(eager), rtol, atol)
+        for error in _errors(
+            name, unwrap(ours), unwrap(eager), _Tolerance(rtol, atol, least)
+        )
     ]
     bad = next((name for name, _, ok in errors if not ok), None)
     max_error = max((error for _, error, _ in errors), default=0.0)
     return Verification(bad is None, max_error, None, bad)
 
 
+class _Tolerance(NamedTuple):
+    rtol: float | None
+    atol: float | None
+    least: float
+    """A lower bound on the default."""
+
+
+def _coarsest_tolerance(graph: Graph) -> float:
+    """Float32 logits that were computed in bfloat16 are only that exact."""
+    dtypes = {
+        getattr(v.aval, "dtype", None) for e in graph.all_eqns() for v in e.outvars
+    }
+    floats = [x for x in dtypes if x is not None and jnp.issubdtype(x, jnp.floating)]
+    return max((_TOLERANCES[x.itemsize] for x in floats if x.itemsize > 1), default=0)
+
+
 def _errors(
-    name: str, ours: Any, eager: Any, rtol: float | None, atol: float | None
+    name: str, ours: Any, eager: Any, tolerance: _Tolerance
 ) -> Iterator[tuple[str, float, bool]]:
     """For each pair of leaves: its name, its error and whether that is acceptable."""
     if isinstance(ours, variables.Variable) and isinstance(eager, variables.Variable):
@@ -147,7 +168,7 @@ def _errors(
             ours = ours.order_like(eager)
     our_parts, parts = nodes.split(ours), nodes.split(eager)
     if _is_array(ours) and _is_array(eager):
-        yield name, *_array_error(ours, eager, rtol, atol)
+        yield name, *_array_error(ours, eager, tolerance)
     elif not (our_parts and parts):
         same = _same_static(ours, eager)
         yield name, 0.0 if same else math.inf, same
@@ -156,7 +177,7 @@ def _errors(
     ):
         steps = nodes.child_steps(parts[0], parts[1], len(parts[2]))
         for step, a, b in zip(steps, our_parts[2], parts[2], strict=True):
-            yield from _errors(name + step, a, b, rtol, atol)
+            yield from _errors(name + step, a, b, tolerance)
     else:
         yield name, math.inf, False
 
@@ -169,9 +190,7 @@ def _same_static(a: Any, b: Any) -> bool:
     return Snapshot([a], (), {}, None).key is Snapshot([b], (), {}, None).key
 
 
-def _array_error(
-    ours: Any, eager: Any, rtol: float | None, atol: float | None
-) -> tuple[float, bool]:
+def _array_error(ours: Any, eager: Any, tolerance: _Tolerance) -> tuple[float, bool]:
     ours, eager = jnp.asarray(ours), jnp.asarray(eager)
     if (ours.shape, ours.dtype) != (eager.shape, eager.dtype):
         return math.inf, False
@@ -187,7 +206,8 @@ def _array_error(
     error = float(gaps.max(initial=0))
     if not jnp.issubdtype(eager.dtype, jnp.inexact):
         return error, np.array_equal(ours, eager)
-    default = _TOLERANCES[jnp.finfo(eager.dtype).dtype.itemsize]
+    rtol, atol, least = tolerance
+    default = max(_TOLERANCES[jnp.finfo(eager.dtype).dtype.itemsize], least)
     sizes = np.where(np.isfinite(b), np.abs(b), 0)
     allowed = default * sizes.max(initial=0) if atol is None else atol
     return error, bool(

@@ -10,6 +10,8 @@ from typing import Any
 
 import jax
 
+from .graph import Graph
+
 # XLA keeps only an exception's text, so the text holds a ticket for the exception.
 # Under a plain `jax.jit` nobody comes for it, so few are kept.
 _waiting: collections.deque[tuple[str, BaseException]] = collections.deque(maxlen=16)
@@ -44,13 +46,17 @@ def _harmless_effect() -> Callable[[], None]:
     return jax.jit(lambda: jax.debug.callback(lambda: None))
 
 
-def waiting(function: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
-    """Makes a program wait for its host calls, and raise what they raised."""
+def waiting(
+    function: Callable[..., list[Any]], graph: Graph
+) -> Callable[..., list[Any]]:
+    """Makes a graph's program wait for its host calls, and raise what they raised."""
+    has_effects = any(eqn.effects for eqn in graph.eqns)
 
     def run(*args: Any) -> list[Any]:
         try:
             results = jax.block_until_ready(function(*args))
-            jax.effects_barrier()
+            if has_effects:
+                jax.effects_barrier()
             return results
         except Exception as error:
             original = _claim(str(error))

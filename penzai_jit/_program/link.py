@@ -287,7 +287,7 @@ def link(
 
     steps = [
         Step(
-            failures.waiting(executable.function)
+            failures.waiting(executable.function, piece.graph)
             if piece.mark.calls_host
             else executable.function,
             [*(shifted(piece.inputs[i]) for i in executable.order), *vectors],

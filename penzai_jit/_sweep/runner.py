@@ -148,7 +148,7 @@ def _call(graph: Graph, mark: Fingerprint, operands: Sequence[Any], path: str) -
     executable, vectors = executable_for(graph, mark, ())
     function = executable.function
     with _events.compiling(ROOT + path, "a new program for a sweep"):
-        return (failures.waiting(function) if mark.calls_host else function)(
+        return (failures.waiting(function, graph) if mark.calls_host else function)(
             *operands, *vectors
         )
 

@@ -139,5 +139,5 @@ def test_torch_compile_with_options():
 
     graphs = []
     options = {"backend": lambda graph, _: graphs.append(graph) or graph.forward}
-    function = jit(decorator_kwargs={"torch": options})(lambda x: (x * x).sum())
-    assert (function(torch.ones(4)), len(graphs)) == (4, 1)
+    function = jit(decorator_kwargs={"torch": options})(norm)
+    assert (function(torch.ones(4)), len(graphs)) == (2, 1)

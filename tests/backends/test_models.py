@@ -82,6 +82,13 @@ def test_sampling_with_a_kv_cache(adapter, name, stacked):
     assert_same(sample(adapter), sample(pj.Jitted))
 
 
+def test_a_bfloat16_model_verifies(adapter):
+    if adapter is pj.OnCupy:
+        pytest.skip("CuPy has no bfloat16")
+    dtypes = {"parameter_dtype": jnp.bfloat16, "activation_dtype": jnp.bfloat16}
+    assert pj.verify(adapter(transformer(1, **dtypes)), (tokens(),)).ok
+
+
 def test_a_call_compiles_nothing_and_equal_blocks_are_lowered_once(adapter):
     model, x = transformer(6), tokens()
     with compiles() as seen, pj.watch() as log:

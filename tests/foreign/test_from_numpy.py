@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.spatial
 import scipy.special
 from penzai import pz
 
@@ -60,6 +61,8 @@ def test_shapes_are_inferred(way):
 
     expected = {"a": x @ table, "b": (jnp.linalg.cholesky(x).sum(), x.argmax(0), None)}
     assert_same(way(pj.FromNumpy(function))(x), expected)
+    tree = scipy.spatial.KDTree(np.eye(4))
+    assert way(pj.FromNumpy(tree.query))(x)[1].tolist() == [0, 1, 2, 3]
     reduce = functools.partial(scipy.special.logsumexp, axis=0)
     assert_same(way(pj.FromNumpy(reduce))(x), jax.nn.logsumexp(x, 0))
 

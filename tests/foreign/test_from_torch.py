@@ -308,6 +308,9 @@ def test_through_as_torch_module_and_beside_numpy():
 
 
 def test_bad_input():
+    frozen = pz.freeze_variables(pj.FromTorch.from_module(Counting(), "m"))
+    with pytest.raises(TypeError, match="'calls', which is frozen"):
+        frozen(ones())
     with pytest.raises(TypeError, match=r"must be a torch.nn.Module"):
         pj.FromTorch.from_module(torch.sin, "m")
     with pytest.raises(ValueError, match="'weight' of 'm' has no value yet"):
