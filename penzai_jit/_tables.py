@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import html
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -40,6 +39,8 @@ class Table:
         return "\n  ".join([self.title, *self.lines(limit)])
 
     def html(self) -> str:
+        import html  # It would add to the package's import time.
+
         def row(tag: str, cells: Sequence[str], first: str) -> str:
             contents = [first] * bool(self.spans) + list(map(html.escape, cells))
             made = (f'<{tag} style="{_CELL_STYLE}">{x}</{tag}>' for x in contents)

@@ -9,46 +9,13 @@ import jax
 import jax.numpy as jnp
 from penzai import pz
 
-from .._backends.export import Names, axis_names
+from .._backends.export import Names
 from .._backends.weights import Slot, put_weights
 from .._capture import nodes
 from .._capture.flatten import JAX_ARRAYS, BadLeafError, Flattener, from_numpy, is_numpy
 from .calls import with_shape
+from .options import checked_out_like, is_names
 from .results import Promise, is_result_leaf, take_leaves
-
-
-def _is_names(spec: Any) -> bool:
-    is_sequence = isinstance(spec, (tuple, list))
-    return isinstance(spec, str) or (
-        is_sequence and all(isinstance(x, str) for x in spec)
-    )
-
-
-def checked_out_axes(spec: Any) -> Any:
-    """Names, or a tuple, list or dict of such specifications, or None."""
-    if isinstance(spec, dict):
-        return {key: checked_out_axes(item) for key, item in spec.items()}
-    if isinstance(spec, (tuple, list)) and not _is_names(spec):
-        return tuple(map(checked_out_axes, spec))
-    return None if spec is None else axis_names(spec, "out_axes")
-
-
-def checked_out_like(out_like: Any) -> Any:
-    """The same tree with types in place of arrays, or a function as it is."""
-
-    def abstract(x: Any) -> Any:
-        if not (hasattr(x, "shape") and hasattr(x, "dtype")):
-            raise TypeError(
-                f"out_like holds a {type(x).__name__}, which has no shape and dtype.\n"
-                "Use arrays or `jax.ShapeDtypeStruct(shape, dtype)`."
-            )
-        dtype = str(x.dtype).removeprefix("torch.")
-        return jax.ShapeDtypeStruct(tuple(x.shape), jnp.dtype(dtype))
-
-    if out_like is None or callable(out_like):
-        return out_like
-    template, leaves = take_leaves(out_like, is_result_leaf)
-    return put_weights(template, lambda index: abstract(leaves[index][1]))
 
 
 def _is_input(node: Any) -> bool:
@@ -226,7 +193,7 @@ def _tagged(x: Any, names: Sequence[Any]) -> Any:
 
 
 def _names_by_slot(spec: Any, template: Any, title: str) -> Iterator[Names | None]:
-    if spec is None or _is_names(spec):
+    if spec is None or is_names(spec):
         yield from (spec for _, x in nodes.descend(template, "") if type(x) is Slot)
         return
     is_dict = isinstance(template, dict)

@@ -1,22 +1,11 @@
-"""What `FromNumpy` and `FromTorch` share."""
+"""The steps of a call that `FromNumpy` and `FromTorch` share."""
 
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._backends.export import axis_names
-from .axes import Arguments, checked_out_axes, checked_out_like
+from .axes import Arguments
 from .calls import ForeignCall, Loop, Task
-
-
-def normalise_options(layer: Any) -> None:
-    if not isinstance(layer.batched, bool):
-        raise TypeError(f"batched must be True or False, not {layer.batched!r}.")
-    vars(layer).update(
-        axes=None if layer.axes is None else axis_names(layer.axes, "axes"),
-        out_axes=checked_out_axes(layer.out_axes),
-        out_like=checked_out_like(layer.out_like),
-    )
 
 
 def keywords_of(function: Callable[..., Any]) -> frozenset[str]:
@@ -41,7 +30,8 @@ def foreign_call(
     if arguments.is_looped:
         task = Loop(task, (*arguments.has_axis, *extra_looped), arguments.size)
     batchable = []
-    if layer.batched and not details.get("state_count"):
+    # State and seeds are per element of a `vmap`, so one call cannot serve them all.
+    if layer.batched and not (details.get("state_count") or any(extra_looped)):
         batchable = [flag or not has_axis for flag in arguments.has_axis]
         batchable += [False] * len(extra_looped)
     return ForeignCall(

@@ -49,6 +49,11 @@ def with_shape(aval: Any, shape: Sequence[int]) -> Any:
     return jax.core.ShapedArray(tuple(shape), aval.dtype)
 
 
+def example(arrays: Arrays, looped: Mask, index: int) -> list[Any]:
+    pairs = zip(arrays, looped, strict=True)
+    return [x[index, ...] if is_looped else x for x, is_looped in pairs]
+
+
 @dataclasses.dataclass(frozen=True)
 class Loop(Task):
     """A task for each index along the first axis of the `looped` arrays."""
@@ -57,16 +62,13 @@ class Loop(Task):
     looped: Mask
     size: int
 
-    def _example(self, arrays: Arrays, index: int) -> Arrays:
-        pairs = zip(arrays, self.looped, strict=True)
-        return [x[index, ...] if looped else x for x, looped in pairs]
-
     def run(self, lib: Library, arrays: Arrays, avals: Arrays) -> Arrays:
         if not self.size:
             return [lib.zeros(aval.shape, lib.dtype(aval.dtype)) for aval in avals]
         each = [with_shape(aval, aval.shape[1:]) for aval in avals]
         rows = [
-            self.task.run(lib, self._example(arrays, i), each) for i in range(self.size)
+            self.task.run(lib, example(arrays, self.looped, i), each)
+            for i in range(self.size)
         ]
         return [lib.xp.stack(column) for column in zip(*rows, strict=True)]
 
@@ -76,7 +78,7 @@ class Loop(Task):
         totals = [lib.zeros(tuple(x.shape), x.dtype) for x in chosen(active, arrays)]
         for i in range(self.size):
             own = [None if x is None else x[i, ...] for x in cotangents]
-            found = self.task.pull(lib, self._example(arrays, i), own, active)
+            found = self.task.pull(lib, example(arrays, self.looped, i), own, active)
             for total, x, looped in zip(
                 totals, found, chosen(active, self.looped), strict=True
             ):

@@ -17,8 +17,9 @@ from .._capture.context import is_transformed
 from .._capture.keys import Sealed
 from .._wrapper import option
 from .axes import Arguments
-from .base import foreign_call, keywords_of, normalise_options
-from .calls import Mask, Task, blamed_on, with_shape
+from .base import foreign_call, keywords_of
+from .calls import Mask, Task, blamed_on, example, with_shape
+from .options import normalise_options
 from .rehearsal import twin_of
 from .results import Promise, matched, to_stored
 
@@ -84,7 +85,7 @@ class FromNumpy(pz.nn.Layer):
 
     @property
     def _function(self) -> Callable[..., Any]:
-        return getattr(self.fn, "__wrapped__", self.fn)
+        return self.fn.__wrapped__  # type: ignore[attr-defined]
 
     @property
     def _title(self) -> str:
@@ -124,6 +125,7 @@ class _NumpyTask(Task):
         self._template = arguments.template
         self._dtypes = [x.dtype for x in arguments.arrays]
         self._ready: list[Any] = []
+        self._errors: Any = np.geterr()
         self._key = arguments.key or object()
 
     @functools.cached_property
@@ -143,7 +145,7 @@ class _NumpyTask(Task):
 
     def _call(self, function: Any, lib: Library, arrays: Arrays) -> Any:
         args, kwargs = self._arguments(lib, arrays)
-        with np.errstate(**_NUMPY_DEFAULTS):  # Our own rules run with these silenced.
+        with np.errstate(**self._errors):  # Our own rules run with these silenced.
             result = function(*args, **kwargs)
         return self._arguments(lib, arrays)[0][0] if result is None and args else result
 
@@ -151,21 +153,17 @@ class _NumpyTask(Task):
         lib = libraries.get("numpy")
         if not is_transformed() and arguments.size:
             # The first call is due anyway, so its result is kept for `run`.
-            arrays = [
-                lib.from_jax(x)[0, ...]
-                if has_axis and arguments.is_looped
-                else lib.from_jax(x)
-                for x, has_axis in zip(
-                    arguments.arrays, arguments.has_axis, strict=True
-                )
-            ]
+            arrays = list(map(lib.from_jax, arguments.arrays))
+            if arguments.is_looped:
+                arrays = example(arrays, arguments.has_axis, 0)
             self._ready.append(self._call(self._function, lib, arrays))
             return Promise.like(lib, self._ready[0])
 
         arrays = [_made_up(aval, lib) for aval in arguments.avals]
         if twin := twin_of(self._function):
             try:
-                return Promise.like(lib, self._call(_quiet(twin), lib, arrays))
+                quiet = np.errstate(all="ignore")(twin)
+                return Promise.like(lib, self._call(quiet, lib, arrays))
             except Exception:  # If that is real, the call with real values will say so.
                 pass
         advice = (
@@ -216,20 +214,12 @@ class _NumpyTask(Task):
         ]
 
 
-_NUMPY_DEFAULTS: dict[str, Any] = {"divide": "warn", "over": "warn", "invalid": "warn"}
-
-
-def _quiet(function: Callable[..., Any]) -> Callable[..., Any]:
-    return np.errstate(all="ignore")(function)
-
-
 def _made_up(aval: Any, lib: Library) -> np.ndarray:
     """Values in the domain of most functions: valid indices, and regular matrices."""
     if not jax.dtypes.issubdtype(aval.dtype, np.inexact):
         return lib.zeros(aval.shape, lib.dtype(aval.dtype))
     values = np.random.default_rng(0).uniform(0.25, 0.75, aval.shape)
     if aval.ndim > 1 and aval.shape[-1] == aval.shape[-2]:
-        values = (values + values.mT) / (4 * max(aval.shape[-1], 1)) + np.eye(
-            aval.shape[-1]
-        ) / 2
+        size = aval.shape[-1]
+        values = (values + values.mT) / (4 * size + 1) + np.eye(size) / 2
     return np.asarray(values).astype(aval.dtype)

@@ -14,8 +14,9 @@ from .._backends.convert import convert
 from .._backends.libraries.base import is_key
 from .._wrapper import option
 from .axes import Arguments
-from .base import foreign_call, normalise_options
+from .base import foreign_call
 from .calls import blamed_on, with_shape
+from .options import normalise_options
 
 _REQUIRED = dataclasses.MISSING
 

@@ -73,7 +73,8 @@ class TorchTask(Task):
         self._read_only: set[int] = set()
         lib = libraries.get("torch")
         try:
-            result = self._try_out(lib, [aval.shape for aval in avals])
+            with torch.inference_mode(False):
+                result = self._try_out(lib, [aval.shape for aval in avals])
         except Exception as error:
             if declared is None:
                 error.add_note(
@@ -126,7 +127,7 @@ class TorchTask(Task):
                 x = x.to(self._skeleton.dtypes.get(name, torch.int64))
             if not name or name in self._buffers:
                 x = lib.copy(x)
-            elif index not in self._read_only:
+            elif index not in self._read_only or x.is_inference():
                 old = spare.get(name)
                 fits = old is not None and _type_of(old) == _type_of(x)
                 spare[name] = spare[name].copy_(x) if fits else lib.copy(x)

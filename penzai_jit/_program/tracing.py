@@ -59,7 +59,10 @@ def _new_trace(call: Call, path: str, is_expected: bool) -> Trace:
     except BadLeafError as bad:
         raise bad.explain(f"the result of {path}") from None
     cache.add(call, trace, statics_before)
-    trace.keepsakes.append(history.remember(call, cause.streak))
+    if (
+        not is_expected
+    ):  # A sweep would push out the calls that `explain` compares with.
+        trace.keepsakes.append(history.remember(call, cause.streak))
     _events.record(
         _events.Event("trace", path, str(cause), time.perf_counter() - start)
     )

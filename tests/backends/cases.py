@@ -614,7 +614,7 @@ def control_flow(d):
 @case
 def calls(d):
     doubled = jax.custom_vjp(lambda x: x * 2)
-    doubled.defvjp(lambda x: (x * 2, None), lambda _, g: (g * 3,))
+    doubled.defvjp(lambda x: (x * 2, None), lambda _, g: (g * 3,), optimize_remat=True)
     batched = jax.custom_batching.custom_vmap(lambda x: x + 1)
     batched.def_vmap(lambda size, is_batched, x: (x + 1, True))
 

@@ -1,5 +1,7 @@
 """Whole models on each backend."""
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ from penzai.models.transformer.variants import gpt_neox
 import penzai_jit as pj
 
 from ..helpers import assert_same, check, compiles, tokens, transformer, values
+from .conftest import available_adapters
 
 
 def neox(**options):
@@ -46,30 +49,31 @@ def gemma(**options):
     )
 
 
-MODELS = {"llama": transformer, "gemma": gemma, "neox": neox}
+MODELS = {"llama": functools.partial(transformer, 2), "gemma": gemma, "neox": neox}
 
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("stacked", [False, True])
-def test_transformers_and_their_gradients(adapter, name, stacked):
+def test_transformers_and_their_gradients(name, stacked):
     model, x = MODELS[name](use_layer_stack=stacked), tokens()
-    check(adapter(model), x)
+    params = pz.unbind_params(model, freeze=True)[1]
 
     def gradient(layer):
-        unbound, params = pz.unbind_params(layer, freeze=True)
-
         def loss(params):
-            return jnp.tanh(pz.bind_variables(unbound, params)(x).data_array).mean()
+            logits = pz.bind_variables(pz.unbind_params(layer)[0], params)(x)
+            return jnp.tanh(logits.data_array).mean(), logits
 
-        return jax.grad(loss), params
+        return jax.grad(loss, has_aux=True)
 
-    ours, params = gradient(adapter(model))
-    assert_same(ours(params), jax.jit(gradient(model)[0])(params))
+    expected = jax.jit(gradient(model))(params)
+    for adapter in available_adapters():
+        assert_same(adapter(model)(x), expected[1])
+        assert_same(gradient(adapter(model))(params), expected)
 
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("stacked", [False, True])
-def test_sampling_with_a_kv_cache(adapter, name, stacked):
+def test_sampling_with_a_kv_cache(name, stacked):
     def sample(wrap):
         model = sampling_mode.KVCachingTransformerLM.from_uncached(
             MODELS[name](use_layer_stack=stacked), cache_len=8, batch_axes={}
@@ -79,7 +83,9 @@ def test_sampling_with_a_kv_cache(adapter, name, stacked):
         )
         return drawn, values(model)
 
-    assert_same(sample(adapter), sample(pj.Jitted))
+    expected = sample(pj.Jitted)
+    for adapter in available_adapters():
+        assert_same(sample(adapter), expected)
 
 
 def test_a_bfloat16_model_verifies(adapter):
@@ -151,14 +157,7 @@ def equinox_layers():
     }
 
 
-def test_the_equinox_layers_are_all_listed():
-    classes = {n for n, c in vars(eqx.nn).items() if isinstance(c, type)}
-    bases = {"Conv", "ConvTranspose", "Pool", "AdaptivePool", "StatefulLayer"}
-    stateful = {"BatchNorm", "SpectralNorm", "State", "StateIndex"}
-    assert classes - bases - stateful == set(equinox_layers())
-
-
-def test_equinox_layers_and_their_gradients(adapter):
+def test_every_equinox_layer_and_its_gradient():
     def both(layer, x, call):
         def loss(inputs):
             y = call(*inputs)
@@ -177,9 +176,15 @@ def test_equinox_layers_and_their_gradients(adapter):
     inputs = {
         n: rng.normal(size=case[1]).astype("float32") for n, case in cases.items()
     }
-    ours = adapter(everything)(layers, inputs)
-    for name, expected in eqx.filter_jit(everything)(layers, inputs).items():
-        assert_same(ours[name], expected, tol=1e-4)
+    expected = eqx.filter_jit(everything)(layers, inputs)
+    for adapter in available_adapters():
+        for name, ours in adapter(everything)(layers, inputs).items():
+            assert_same(ours, expected[name], tol=1e-4)
+
+    classes = {n for n, c in vars(eqx.nn).items() if isinstance(c, type)}
+    bases = {"Conv", "ConvTranspose", "Pool", "AdaptivePool", "StatefulLayer"}
+    stateful = {"BatchNorm", "SpectralNorm", "State", "StateIndex"}
+    assert classes - bases - stateful == set(cases)
 
 
 def test_stateful_equinox_layers(adapter):

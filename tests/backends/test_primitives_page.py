@@ -9,9 +9,9 @@ PAGE = pathlib.Path(__file__).parents[2] / "docs" / "primitives.md"
 INTRODUCTION = """\
 # Supported primitives
 
-Every backend has a rule for each of these, with [a few
-exceptions](backends.md#primitives). Some exist only in newer releases of JAX, and a few
-are Equinox's.
+Every backend has a rule for each of these, with
+[a few exceptions](backends.md#primitives). Some exist only in newer releases of JAX,
+and a few are Equinox's.
 
 This page is generated from the table of rules by
 `python -m tests.backends.test_primitives_page`.

@@ -51,20 +51,25 @@ def test_where_libraries_differ_from_jax(adapter, name):
     assert_close(adapter(function)(x), function(jnp.asarray(x)))
 
 
-def test_distributions_draw_what_jax_draws(adapter):
+def test_distributions_draw_what_jax_draws():
     def draw(key):
         r, x = jax.random, jnp.linspace(0.2, 3, 6)
-        exact = r.uniform(key, (7,)), r.bernoulli(key, 0.3, (9,))
+        exact = r.uniform(r.key_data(key), (7,)), r.bernoulli(key, 0.3, (9,))
         exact += r.randint(key, (9,), -5, 1000), r.permutation(key, 20)
         exact += r.categorical(key, x, shape=(9,)), r.choice(key, 9, (4,), False)
+        exact += (
+            r.poisson(key, jnp.append(x**4, jnp.array([0, -1, jnp.nan])), (5, 9)),
+        )
         close = r.normal(key, (9,)), r.truncated_normal(key, -1, 2, (9,))
         close += r.gamma(key, x), r.beta(key, x, 2.0), r.exponential(key, (3,))
         return exact, close
 
-    for key in jax.random.key(5), jax.random.PRNGKey(6):
-        (exact, close), expected = adapter(draw)(key), jax.jit(draw)(key)
-        assert_close(exact, expected[0], scale=0)
-        assert_close(close, expected[1])
+    for key in jax.random.key(5), jax.random.key(6):
+        expected = jax.jit(draw)(key)
+        for adapter in available_adapters():
+            exact, close = adapter(draw)(key)
+            assert_close(exact, expected[0], scale=0)
+            assert_close(close, expected[1])
 
 
 def everyday(x, i):
@@ -95,14 +100,16 @@ def everyday(x, i):
     ]
 
 
-def test_everyday_functions_and_their_gradients(adapter):
+def test_everyday_functions_and_their_gradients():
     def total(x, i):
         leaves = jax.tree.leaves(everyday(x, i))
         return sum(y.sum() for y in leaves if y.dtype == x.dtype), leaves
 
     x = np.random.default_rng(0).uniform(0.1, 0.9, (4, 4)).astype(np.float32)
     function, i = jax.grad(total, has_aux=True), np.array([3, 0, 1, 1])
-    assert_close(adapter(function)(x, i), jax.jit(function)(x, i), scale=10)
+    expected = jax.jit(function)(x, i)
+    for adapter in available_adapters():
+        assert_close(adapter(function)(x, i), expected, scale=10)
 
 
 # Tested by name in other files, or made only by transformations and by other rules.

@@ -58,16 +58,16 @@ def extreme(dtype: Any, largest: bool) -> np.ndarray:
     return np.array(largest if dtype == np.bool_ else infinity, dtype)
 
 
-def elementwise(jaxpr: Any, consts: Sequence[Any], rank: int) -> Callable[..., Any]:
-    """A jaxpr over scalars as a function over arrays of one shape."""
-    graph = Graph.of(jaxpr)
-
-    def function(*scalars: Any) -> list[Any]:
-        return graph.evaluate(*consts, *scalars)
-
+def over_axes(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
+    """`function`, mapped over `rank` leading axes."""
     for _ in range(rank):
         function = jax.vmap(function)
     return function
+
+
+def elementwise(jaxpr: Any, consts: Sequence[Any], rank: int) -> Callable[..., Any]:
+    """A jaxpr over scalars as a function over arrays of one shape."""
+    return over_axes(lambda *scalars: Graph.of(jaxpr).evaluate(*consts, *scalars), rank)
 
 
 def inverse(order: Sequence[int]) -> list[int]:

@@ -1,10 +1,7 @@
 """Random numbers. JAX's own threefry code is traced down to the cipher."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -12,6 +9,7 @@ from jax.extend.random import threefry_prng_impl as threefry
 
 from ..libraries.base import UnsupportedError
 from ..table import Op, Recipe, Rewrite, rewrite, rule
+from .common import over_axes
 
 # From Salmon et al., "Parallel random numbers: as easy as 1, 2, 3" (2011).
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
@@ -57,20 +55,14 @@ def _packed(words: Any) -> Any:
     return lax.bitcast_convert_type(words, np.int64)
 
 
-def _each(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
-    for _ in range(rank):
-        function = jax.vmap(function)
-    return function
-
-
 @rule("random_seed")
 def _seed(op: Op) -> Recipe:
-    return Rewrite(lambda seeds: _packed(_each(threefry.seed, seeds.ndim)(seeds)))
+    return Rewrite(lambda seeds: _packed(over_axes(threefry.seed, seeds.ndim)(seeds)))
 
 
 @rule("random_split")
 def _split(op: Op) -> Recipe:
-    split = _each(lambda words: threefry.split(words, op["shape"]), op.ins[0].ndim)
+    split = over_axes(lambda words: threefry.split(words, op["shape"]), op.ins[0].ndim)
     return Rewrite(lambda keys: _packed(split(_words(keys))))
 
 
@@ -78,7 +70,7 @@ def _split(op: Op) -> Recipe:
 def _fold_in(op: Op) -> Recipe:
     def fold_in(keys: Any, data: Any) -> Any:
         keys, data = jnp.broadcast_arrays(keys, data)
-        return _packed(_each(threefry.fold_in, keys.ndim)(_words(keys), data))
+        return _packed(over_axes(threefry.fold_in, keys.ndim)(_words(keys), data))
 
     return Rewrite(fold_in)
 
@@ -98,43 +90,4 @@ def _bits(op: Op) -> Recipe:
         pairs = [impl.raw_bits(key, shape) for key in impl.split(words, (2,))]
         return [(high.astype(dtype) << 32) | low.astype(dtype) for high, low in pairs]
 
-    return Rewrite(lambda keys: _each(bits, keys.ndim)(_words(keys)))
-
-
-def _gamma_sample(key: Any, alpha: Any, log_space: bool) -> Any:
-    """Marsaglia and Tsang's method (2000), spending keys in the order that JAX does."""
-    dtype, is_small = alpha.dtype, ~(alpha >= 1)
-    d = jnp.where(is_small, alpha + 1, alpha) - 1 / 3
-    c = (1 / 3) / lax.sqrt(d)
-
-    def draw_normal(state: Any) -> Any:
-        key, fresh = jax.random.split(state[0])
-        return key, jax.random.normal(fresh, (), dtype)
-
-    def attempt(state: Any) -> Any:
-        key, normal_key, uniform_key = jax.random.split(state[0], 3)
-        first = draw_normal([normal_key])
-        _, x = lax.while_loop(lambda s: 1 + s[1] * c <= 0, draw_normal, first)
-        v, u = (1 + x * c) ** 3, jax.random.uniform(uniform_key, (), dtype)
-        rejected = u >= 1 - 0.0331 * (x * x) ** 2
-        rejected &= lax.log(u) >= x * x / 2 + d * (1 - v + lax.log(v))
-        return key, v, rejected
-
-    key, boost_key = jax.random.split(key)
-    _, v, _ = lax.while_loop(lambda s: s[2], attempt, (key, jnp.ones_like(d), True))
-    u = jax.random.uniform(boost_key, (), dtype)
-    if log_space:
-        boost = jnp.where(is_small & (u > 0), lax.log1p(-u) / alpha, 0)
-        return lax.log(d) + lax.log(v) + boost
-    return d * v * jnp.where(is_small, (1 - u) ** (1 / alpha), 1)
-
-
-@rule("random_gamma")
-def _gamma(op: Op) -> Recipe:
-    def gamma(keys: Any, alpha: Any) -> Any:
-        count = math.prod(alpha.shape[keys.ndim :])
-        keys = jax.vmap(lambda key: jax.random.split(key, count))(keys.reshape(-1))
-        sample = jax.vmap(lambda key, a: _gamma_sample(key, a, op["log_space"]))
-        return sample(keys.reshape(-1), alpha.reshape(-1)).reshape(alpha.shape)
-
-    return Rewrite(gamma, keeps_keys=True)
+    return Rewrite(lambda keys: over_axes(bits, keys.ndim)(_words(keys)))

@@ -1,0 +1,54 @@
+"""Checks the options that `FromNumpy` and `FromTorch` share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._backends.export import axis_names
+from .._backends.weights import put_weights
+from .results import is_result_leaf, take_leaves
+
+
+def normalise_options(layer: Any) -> None:
+    if not isinstance(layer.batched, bool):
+        raise TypeError(f"batched must be True or False, not {layer.batched!r}.")
+    vars(layer).update(
+        axes=None if layer.axes is None else axis_names(layer.axes, "axes"),
+        out_axes=_checked_out_axes(layer.out_axes),
+        out_like=checked_out_like(layer.out_like),
+    )
+
+
+def is_names(spec: Any) -> bool:
+    is_sequence = isinstance(spec, (tuple, list))
+    return isinstance(spec, str) or (
+        is_sequence and all(isinstance(x, str) for x in spec)
+    )
+
+
+def _checked_out_axes(spec: Any) -> Any:
+    """Names, or a tuple, list or dict of such specifications, or None."""
+    if isinstance(spec, dict):
+        return {key: _checked_out_axes(item) for key, item in spec.items()}
+    if isinstance(spec, (tuple, list)) and not is_names(spec):
+        return tuple(map(_checked_out_axes, spec))
+    return None if spec is None else axis_names(spec, "out_axes")
+
+
+def checked_out_like(out_like: Any) -> Any:
+    """The same tree with types in place of arrays, or a function as it is."""
+
+    def abstract(x: Any) -> Any:
+        if not (hasattr(x, "shape") and hasattr(x, "dtype")):
+            raise TypeError(
+                f"out_like holds a {type(x).__name__}, which has no shape and dtype.\n"
+                "Use arrays or `jax.ShapeDtypeStruct(shape, dtype)`."
+            )
+        dtype = str(x.dtype).removeprefix("torch.")
+        return jax.ShapeDtypeStruct(tuple(x.shape), jnp.dtype(dtype))
+
+    if out_like is None or callable(out_like):
+        return out_like
+    template, leaves = take_leaves(out_like, is_result_leaf)
+    return put_weights(template, lambda index: abstract(leaves[index][1]))
