@@ -80,6 +80,16 @@ class _Lowering:
     def __init__(self, lib: Library, compile: bool) -> None:
         self.lib, self.compile = lib, compile
         self.missing: list[str] = []
+        self.stack: list[Any] = []
+        """The equation being lowered, after those that it is inside."""
+
+    def note_missing(self, error: UnsupportedError, path: str) -> None:
+        # Inside one of JAX's own jitted functions, no line of the caller is recorded.
+        lines = (
+            source_info_util.summarize(eqn.source_info) for eqn in self.stack[::-1]
+        )
+        what = f"{self.stack[-1].primitive.name} {error}".strip()
+        self.missing.append(f"{what}, used at {next(filter(None, lines), path)}")
 
     def shared(self, graph: Graph, mark: Fingerprint, path: str) -> Function:
         key = (mark.shape, mark.constants, self.lib, self.compile)
@@ -167,15 +177,16 @@ class _Builder:
             return values[atom]
 
         for eqn in graph.without_dead_code().eqns:
+            self._lowering.stack.append(eqn)
             try:
                 results = self._once(eqn, list(map(read, eqn.invars)))
             except UnsupportedError as error:
                 if self._in_rewrite:  # The user's equation takes the blame.
                     raise
-                place = source_info_util.summarize(eqn.source_info) or self._path
-                what = f"{eqn.primitive.name} {error}".strip()
-                self._lowering.missing.append(f"{what}, used at {place}")
+                self._lowering.note_missing(error, self._path)
                 results = [Value(getattr(v.aval, "shape", ())) for v in eqn.outvars]
+            finally:
+                self._lowering.stack.pop()
             values.update(zip(eqn.outvars, results, strict=True))
         return list(map(read, graph.outvars))
 

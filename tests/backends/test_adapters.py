@@ -254,8 +254,10 @@ def test_a_missing_rule_is_named_before_anything_runs_and_can_be_added(
 
 
 def test_other_random_generators_are_missing_rules(adapter):
-    with pytest.raises(NotImplementedError, match="only threefry2x32"):
-        adapter(lambda: jax.random.uniform(jax.random.key(0, impl="rbg")))()
+    with pytest.raises(
+        NotImplementedError, match=r"random_bits .*only threefry2x32.*adapters.py"
+    ):
+        adapter(lambda key: jax.random.uniform(key))(jax.random.key(0, impl="rbg"))
 
 
 def test_verify_finds_the_region_with_a_wrong_rule(adapter, register):

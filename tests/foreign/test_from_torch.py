@@ -350,3 +350,22 @@ def test_four_threads_make_a_thousand_calls():
             print(sum(pool.map(work, range(4))))
     """)
     assert done.stdout.strip() == "1000"
+
+
+@pytest.mark.skipif(
+    jax.default_backend() != "gpu" or not torch.cuda.is_available(),
+    reason="needs a GPU",
+)
+def test_on_a_gpu():
+    module, x = nn.Linear(4, 4), torch.ones(4, requires_grad=True)
+    layers = [
+        pj.FromTorch.from_module(module, "m"),
+        pj.OnTorch(jnp.tanh, device="cuda"),
+    ]
+    model = pj.Jitted(pz.nn.Sequential(layers))
+    y, gradient = jax.value_and_grad(lambda x: model(x).sum())(ones())
+    (expected := module(x).tanh().sum()).backward()
+    close(y, expected, 1e-2), close(gradient, x.grad, 1e-2)
+    assert pj.convert(gradient, "torch").is_cuda
+    assert pj.FromNumpy(np.sin)(gradient).devices() == gradient.devices()
+    assert pj.Jitted(pj.FromNumpy(np.sin))(gradient).devices() == gradient.devices()
