@@ -217,7 +217,8 @@ class _Builder:
         for aval in op.ins + op.outs:
             if type(aval) is not jax.core.ShapedArray:
                 raise UnsupportedError(f"on {aval}")
-            lib.dtype(aval.dtype)
+            if op.name != "jit":  # What is inside says more.
+                lib.dtype(aval.dtype)
         if op.outs and not (eqn.effects or any(aval.size for aval in op.outs)):
             return [
                 Value(a.shape, lib.zeros(a.shape, lib.dtype(a.dtype))) for a in op.outs
