@@ -145,6 +145,16 @@ def test_results_equal_the_plain_loops(edit, choices, order, batch_size, regions
     )
 
 
+def test_an_edit_may_reuse_a_numpy_buffer():
+    buffer = np.zeros(4, np.float32)
+
+    def edit(node, value):
+        buffer[:] = value
+        return steer(dataclasses.replace(node, scale=value), buffer)
+
+    check(each_block(pj.Jitted(blocks(2))), edit, [1, 2])
+
+
 def runs_of(monkeypatch):
     """The path and batch size of each piece that is run."""
     seen, call = [], runner._call

@@ -20,7 +20,7 @@ from .._program.tracing import trace_for
 from .._progress import progress
 from .._wrapper import Wrapper
 from .runner import Runner
-from .variants import Group, Route, groups_of, replaced, route_to
+from .variants import Group, Route, groups_of, replaced, route_to, varies
 
 
 def sweep(
@@ -145,7 +145,10 @@ def _outputs(
         base.extra_key,
         effect_mode=model.effects,
     )
-    columns, count = group.varying(call, route), len(group.indices)
+    columns, count = group.columns(call, route), len(group.indices)
+    # A NumPy array counts as it was when its edit was made. A later one may reuse it.
+    call.arrays = tuple(columns.get(i, [x])[0] for i, x in enumerate(call.arrays))
+    columns = {position: xs for position, xs in columns.items() if varies(xs)}
     if not _config.current().enabled or is_jit_disabled():
         call.snapshot(None)
         for index in range(count):

@@ -58,22 +58,18 @@ class Group:
     indices: list[int] = dataclasses.field(default_factory=list)
     arrays: list[list[Any]] = dataclasses.field(default_factory=list)
 
-    def varying(self, call: Call, route: Route) -> dict[int, list[Any]]:
-        """The arrays that differ, by position among those of a call with `node`."""
+    def columns(self, call: Call, route: Route) -> dict[int, list[Any]]:
+        """Each of the edits' arrays, by position among those of a call with `node`."""
         spec, start = call.body.spec, 0
         for index in route:
             start += sum(map(_array_count, spec[3][:index]))
             spec = spec[3][index]
-        pairs = zip(
-            _positions(self.spec, spec, start),
-            zip(*self.arrays, strict=True),
-            strict=True,
-        )
-        return {
-            position: list(column)
-            for position, column in pairs
-            if not all(_is_same(x, column[0]) for x in column)
-        }
+        columns = map(list, zip(*self.arrays, strict=True))
+        return dict(zip(_positions(self.spec, spec, start), columns, strict=True))
+
+
+def varies(column: Sequence[Any]) -> bool:
+    return not all(_is_same(x, column[0]) for x in column)
 
 
 def _is_same(a: Any, b: Any) -> bool:
