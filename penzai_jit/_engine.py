@@ -124,13 +124,7 @@ class Memory:
         return call
 
 
-def apply(
-    layer: Any,
-    memory: Memory,
-    args: Args,
-    kwargs: Kwargs,
-    executor: Executor | None = None,
-) -> Any:
+def apply(layer: Any, memory: Memory, args: Args, kwargs: Kwargs) -> Any:
     """Calls a wrapper."""
     settings = _config.current()
     if _events.logs and scope.active.scope is None:
@@ -140,21 +134,16 @@ def apply(
         check_callable(layer.body, ROOT)
         result = layer.body(*args, **kwargs)
     elif transformed:
-        result = _stage(layer, memory, args, kwargs, settings.extra_key, executor)
+        result = _stage(layer, memory, args, kwargs, settings.extra_key)
     else:
-        result = _run(layer, memory, args, kwargs, settings.extra_key, executor)
+        result = _run(layer, memory, args, kwargs, settings.extra_key)
     if settings.post_hook is not None and not transformed:
         settings.post_hook(layer, result)
     return result
 
 
 def _stage(
-    layer: Any,
-    memory: Memory,
-    args: Args,
-    kwargs: Kwargs,
-    extra_key: Hashable,
-    executor: Executor | None,
+    layer: Any, memory: Memory, args: Args, kwargs: Kwargs, extra_key: Hashable
 ) -> Any:
     """Adds the call to an outer trace, which may be another wrapper's."""
     outer = scope.active.scope
@@ -162,19 +151,14 @@ def _stage(
     path = ROOT if outer is None else outer.path + step
     call = memory.capture(layer, args, kwargs, extra_key, path)
     trace = trace_for(call, path)
-    if executor:
+    if executor := layer._executor():
         return trace.results.deliver(call, executor.stage(trace, call, path))
     with _NOTHING if outer is None else link.region_scope(step):
         return trace.results.deliver(call, trace.staged.run(trace.inputs(call)))
 
 
 def _run(
-    layer: Any,
-    memory: Memory,
-    args: Args,
-    kwargs: Kwargs,
-    extra_key: Hashable,
-    executor: Executor | None,
+    layer: Any, memory: Memory, args: Args, kwargs: Kwargs, extra_key: Hashable
 ) -> Any:
     # Calls that write take turns, so that none reads state that another is replacing.
     is_locked = memory.writes_variables
@@ -189,8 +173,8 @@ def _run(
         if trace.results.writes and not is_locked:
             memory.writes_variables = True
             # The variables were read without the lock, so start again with it.
-            return _run(layer, memory, args, kwargs, extra_key, executor)
-        if executor:
+            return _run(layer, memory, args, kwargs, extra_key)
+        if executor := layer._executor():
             outputs = executor.run(trace, call)
         # A host call may raise, and then the old state must still be there.
         elif layer.donate_state and trace.results.writes and not trace.has_host_calls:

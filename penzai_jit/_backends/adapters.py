@@ -38,7 +38,7 @@ class Adapter(Wrapper):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if "torch" in sys.modules and (tensors := _tensors_in(args, kwargs)):
             return self._call_with_tensors(tensors, args, kwargs)
-        return _engine.apply(self, memory_of(self), args, kwargs, self._executor())
+        return _engine.apply(self, memory_of(self), args, kwargs)
 
     def _call_with_tensors(self, tensors: list[Any], args: Any, kwargs: Any) -> Any:
         raise TypeError(

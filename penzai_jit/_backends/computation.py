@@ -49,8 +49,8 @@ class Computation(HostCall):
         inputs = graph.invars[len(consts) :]
         positions = {id(var): position for position, var in enumerate(inputs)}
         self._sources = [positions.get(id(atom)) for atom in graph.outvars]
-        self._is_computed = [source is None for source in self._sources]
-        self.graph = graph._replace(outvars=chosen(self._is_computed, graph.outvars))
+        is_computed = [source is None for source in self._sources]
+        self.graph = graph._replace(outvars=chosen(is_computed, graph.outvars))
         self.in_avals = [var.aval for var in inputs]
         self.out_avals = [atom.aval for atom in self.graph.outvars]
         self.library, self.title = target.library, f"The adapter around {path}"

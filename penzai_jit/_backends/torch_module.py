@@ -6,7 +6,6 @@ is plain Python over tensors, and everything that involves JAX is in `_prepare`.
 
 import itertools
 import operator
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,10 +14,9 @@ import torch
 
 from .. import _config, _events
 from .._capture import nodes
-from .._capture.call import ROOT, Call
+from .._capture.call import Call, capture
 from .._capture.flatten import Mode, from_numpy
 from .._capture.variables import kind_of
-from .._engine import Memory
 from .._program.trace import Trace
 from .._program.tracing import trace_for
 from .._wrapper import Wrapper
@@ -161,14 +159,13 @@ class JaxModule(torch.nn.Module):
             args, kwargs = _map(restore, arguments)
             while isinstance(filled, Wrapper):
                 filled = filled.body
-            wrapper = types.SimpleNamespace(
-                body=WithoutNames(filled, **self._axes),
-                regions=_option(layer, "regions", "auto"),
-                effects="carry",
-            )
-            extra_key = _config.current().extra_key
-            call = Memory().capture(
-                wrapper, args, kwargs, extra_key, ROOT, Mode.ABSTRACT
+            call = capture(
+                WithoutNames(filled, **self._axes),
+                _option(layer, "regions", "auto"),
+                args,
+                kwargs,
+                _config.current().extra_key,
+                mode=Mode.ABSTRACT,
             )
             return _Program(call, trace_for(call), target, stand_ins, active)
 

@@ -24,7 +24,7 @@ def library_of(value: Any) -> str | None:
     return None
 
 
-def _parts(node: Any, enter_variables: bool) -> nodes.Parts | None:
+def split(node: Any, enter_variables: bool) -> nodes.Parts | None:
     if enter_variables and isinstance(node, Variable):
         kind, meta, value = split_variable(node)
         return kind, meta, [value]
@@ -33,7 +33,7 @@ def _parts(node: Any, enter_variables: bool) -> nodes.Parts | None:
 
 def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """The leaves of `tree` and of its variables' values, with their paths."""
-    parts = _parts(tree, enter_variables=True)
+    parts = split(tree, enter_variables=True)
     if parts is None:
         yield path, tree
         return
@@ -56,7 +56,7 @@ def map_leaves(
     def visit(node: Any, path: str) -> Any:
         if id(node) in done:
             return done[id(node)][1]
-        parts = _parts(node, enter_variables)
+        parts = split(node, enter_variables)
         if parts is None:
             new = function(path, node)
         else:

@@ -10,7 +10,7 @@ import numpy as np
 from penzai import pz
 
 from .._capture import nodes
-from .._capture.variables import Variable, split_variable
+from .._capture.variables import Variable
 from .._wrapper import Wrapper
 from . import trees
 
@@ -63,11 +63,7 @@ def take_weights(layer: Any) -> tuple[Any, list[Weight]]:
             return tied[name, id(node)]
         if id(node) in variables:
             return variables[id(node)]
-        if isinstance(node, Variable):
-            kind, meta, value = split_variable(node)
-            parts: nodes.Parts | None = kind, meta, [value]
-        else:
-            parts = nodes.split(node)
+        parts = trees.split(node, enter_variables=True)
         if parts is None:
             return node
         label = None if is_labelled else _labelled(node)

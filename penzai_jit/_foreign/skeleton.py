@@ -116,10 +116,10 @@ class Skeleton(Sealed):
         make = functools.partial(
             TorchTask, self, arguments, weights, buffers, training, declared
         )
-        if arguments.key is None:
+        if (arguments_key := arguments.key) is None:
             return make()
         types = [(name, x.shape, x.dtype) for name, x in weights.items()]
-        key = (arguments.key, *types, training, repr(declared))
+        key = (arguments_key, *types, training, repr(declared))
         if len(self._tasks) >= _MAX_TASKS:
             self._tasks.clear()
         return self._tasks.get(key) or self._tasks.setdefault(key, make())

@@ -103,7 +103,7 @@ class TorchTask(Task):
                 self.is_random = not all(map(torch.equal, before, states))
             if not self.is_random:
                 break
-        self.written = self._changed(lib, arrays, after)
+        self.written = self._changed(lib, arrays, after, self._buffers)
         if self._skeleton.is_stock:
             self._read_only = {
                 index
@@ -148,12 +148,10 @@ class TorchTask(Task):
         return result, by_name
 
     def _changed(
-        self, lib: Library, arrays: Arrays, after: dict[str, Any]
+        self, lib: Library, arrays: Arrays, after: dict[str, Any], names: list[str]
     ) -> list[str]:
         before = dict(zip(self._names, arrays[self._count :], strict=False))
-        return [
-            n for n in self._buffers if not _same(before[n], lib.stored(after[n], bool))
-        ]
+        return [n for n in names if not _same(before[n], lib.stored(after[n], bool))]
 
     @contextlib.contextmanager
     def _module(self, lib: Library, arrays: Arrays) -> Iterator[Any]:
@@ -173,7 +171,8 @@ class TorchTask(Task):
             results = list(
                 map(lib.copy, self.promise.check(lib, result, avals[:count]))
             )
-        for name in set(self._changed(lib, arrays, after)).difference(self.written):
+        unwritten = [name for name in self._buffers if name not in self.written]
+        for name in self._changed(lib, arrays, after, unwritten):
             raise RuntimeError(
                 f"The buffer {name!r} changed in this call, but not in a trial run on "
                 "zeros, so the change cannot be kept.\nUpdate it on every call, or "

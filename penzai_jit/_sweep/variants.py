@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._capture import nodes, paths, variables
+from .._capture import nodes, variables
 from .._capture.call import Call
 from .._capture.flatten import Flattener
 from .._capture.keys import ALIAS, ARRAY, NAMED, NODE, VARIABLE, VIEW, Spec
@@ -130,7 +130,7 @@ class _Guard:
     """Undoes what an edit did in place to a node's variables, lists and dicts."""
 
     def __init__(self, node: Any) -> None:
-        found = [part for _, part in paths.descend_all([("", node)])]
+        found = [part for _, part in nodes.descend(node, "")]
         self._variables = [
             (var, kind, kind.read(var))
             for var in found

@@ -8,7 +8,7 @@ import numpy as np
 
 from . import require
 from .base import Array, Axes, UnsupportedError, is_extension
-from .numpy import Numpy, over_batch
+from .numpy import UFUNCS, Numpy, over_batch
 
 
 class Cupy(Numpy):
@@ -61,8 +61,7 @@ class Cupy(Numpy):
         if how != "mul" and x.dtype.kind in "iuf" and x.dtype.itemsize >= 4:
             return super().combine_rows(x, rows, updates, how)
         # The GPU has no atomic operation for these.
-        name = {"add": "add", "mul": "multiply", "min": "minimum", "max": "maximum"}
-        result, combine = self.copy(x), getattr(self.xp, name[how])
+        result, combine = self.copy(x), getattr(self.xp, UFUNCS[how])
         for row, update in zip(rows.tolist(), updates, strict=True):
             result[row] = combine(result[row], update)
         return result

@@ -11,7 +11,7 @@ import numpy as np
 from . import require
 from .base import Array, Axes, Library, UnsupportedError, plain_dtype
 
-_UFUNCS = {
+UFUNCS = {
     "add": "add",
     "sum": "add",
     "mul": "multiply",
@@ -99,7 +99,7 @@ class Numpy(Library):
         width = x.shape[1]
         places = (rows[:, None] * width + self.arange(width)).reshape(-1)
         result = self.copy(x)
-        ufunc = getattr(self.xp, _UFUNCS[how])
+        ufunc = getattr(self.xp, UFUNCS[how])
         ufunc.at(result.reshape(-1), places, updates.reshape(-1))
         return result
 
@@ -107,7 +107,7 @@ class Numpy(Library):
         return self.xp.argsort(x, axis, kind="stable")
 
     def reducer(self, name: str, axes: Axes) -> Callable[[Array], Array]:
-        reduce = getattr(np, _UFUNCS[name]).reduce
+        reduce = getattr(np, UFUNCS[name]).reduce
         if name != "sum":
             return lambda x: reduce(x, axes, x.dtype)
         return functools.partial(_sum, axes)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from ..._program.graph import Graph
-from ..libraries.base import Array, Library, UnsupportedError, is_key
+from ..libraries.base import Array, Library, UnsupportedError, is_key, is_narrow_float
 from ..table import Op, Recipe, Rewrite, View, native, rule
 from .common import elementwise, in_signed_order, inverse, kind, others
 
@@ -220,7 +220,7 @@ def _scatter_combining(op: Op) -> Recipe:
     def scatter(x: Any, indices: Any, updates: Any) -> Any:
         if compares and (op.dtype == np.bool_ or op.lib.lacks(op.dtype)):
             return in_signed_order(op, x, _index(indices), updates)
-        if kind(op.dtype) == "f" and op.dtype.itemsize < 4:
+        if is_narrow_float(op.dtype):
             x, updates = x.astype(np.float32), updates.astype(np.float32)
         if how == "sub":
             return _scattered(op, "add", x, indices, -updates).astype(op.dtype)
