@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,14 +26,21 @@ _TRIALS = 3
 _generators_lock = threading.RLock()
 
 
+def _generators(lib: Library) -> list[Any]:
+    gpu = [] if lib.gpu is None else [torch.cuda.default_generators[lib.gpu]]
+    return [torch.default_generator, *gpu]
+
+
 @contextlib.contextmanager
-def _own_generators(lib: Library) -> Iterator[list[Any]]:
-    gpus = [] if lib.gpu is None else [lib.gpu]
-    with _generators_lock, torch.random.fork_rng(gpus):
-        yield [
-            torch.default_generator,
-            *(torch.cuda.default_generators[i] for i in gpus),
-        ]
+def _own_generators(lib: Library) -> Iterator[None]:
+    with _generators_lock, torch.random.fork_rng([] if lib.gpu is None else [lib.gpu]):
+        yield
+
+
+def _watch_generators(lib: Library) -> Callable[[], bool]:
+    """A test of whether any thread has drawn since now."""
+    states = [(generator, generator.get_state()) for generator in _generators(lib)]
+    return lambda: not all(torch.equal(g.get_state(), old) for g, old in states)
 
 
 def _type_of(x: Any) -> tuple[Any, ...]:
@@ -71,6 +78,7 @@ class TorchTask(Task):
         avals = [*arguments.avals, *weights.values()]
         self._dtypes = [aval.dtype for aval in avals]
         self._read_only: set[int] = set()
+        self._trusts_trial = skeleton.is_stock and not training
         lib = libraries.get("torch")
         try:
             with torch.inference_mode(False):
@@ -95,12 +103,11 @@ class TorchTask(Task):
             is_statistic = name in self._buffers and zeros.is_floating_point()
             arrays.append((zeros + 1 if is_statistic else zeros).expand(shape))
         for _ in range(_TRIALS):  # Another thread may be the one that drew.
-            with _own_generators(lib) as generators, torch.no_grad(), lib.running():
-                before = [generator.get_state() for generator in generators]
+            with _own_generators(lib), torch.no_grad(), lib.running():
+                has_drawn = _watch_generators(lib)
                 module = self._skeleton.fresh(self._training)
                 result, after = self._call(module, self._private(lib, arrays, {}))
-                states = (generator.get_state() for generator in generators)
-                self.is_random = not all(map(torch.equal, before, states))
+                self.is_random = has_drawn()
             if not self.is_random:
                 break
         self.written = self._changed(lib, arrays, after, self._buffers)
@@ -153,17 +160,37 @@ class TorchTask(Task):
         before = dict(zip(self._names, arrays[self._count :], strict=False))
         return [n for n in names if not _same(before[n], lib.stored(after[n], bool))]
 
+    def _is_seeded(self, arrays: Arrays) -> bool:
+        return len(arrays) > len(self._dtypes)
+
     @contextlib.contextmanager
     def _module(self, lib: Library, arrays: Arrays) -> Iterator[Any]:
         with contextlib.ExitStack() as stack:
-            if len(arrays) > len(self._dtypes):
+            if self._is_seeded(arrays):
                 high, low = (word % 2**32 for word in arrays[-1].tolist())
-                for generator in stack.enter_context(_own_generators(lib)):
+                stack.enter_context(_own_generators(lib))
+                for generator in _generators(lib):
                     generator.manual_seed(high << 32 | low)
             stack.enter_context(torch.inference_mode(False))
             yield stack.enter_context(self._skeleton.borrowed(self._training))
 
     def run(self, lib: Library, arrays: Arrays, avals: Arrays) -> Arrays:
+        if self._is_seeded(arrays) or self._trusts_trial:
+            return self._forward(lib, arrays, avals)
+        has_drawn = _watch_generators(lib)
+        results = self._forward(lib, arrays, avals)
+        # Another thread may be the one that drew. Then a second run agrees.
+        if has_drawn() and not all(
+            map(_same, results, self._forward(lib, arrays, avals))
+        ):
+            raise RuntimeError(
+                "The module drew random numbers that no JAX key controls, as a trial "
+                "run on zeros did not show that it would.\nStart its `forward` with "
+                "`torch.rand(())` and pass `key=...`, or set `training` to False."
+            )
+        return results
+
+    def _forward(self, lib: Library, arrays: Arrays, avals: Arrays) -> Arrays:
         with self._module(lib, arrays) as (module, spare), torch.no_grad():
             result, after = self._call(module, self._private(lib, arrays, spare))
             count = len(avals) - len(self.written)

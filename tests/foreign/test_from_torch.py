@@ -1,6 +1,7 @@
 import copy
 import dataclasses
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import pytest
 from penzai import pz
 
 import penzai_jit as pj
+from penzai_jit._backends import libraries
 
 from ..helpers import assert_same, compiles, ones, run_python
 
@@ -208,6 +210,43 @@ def test_dropout_has_one_mask_from_a_jax_key(way):
     assert_same(way(dataclasses.replace(pj.unwrap(layer), training=False))(x), x)
 
 
+class Sometimes(nn.Module):
+    """Calls `before`, and then drops out unless its input is zero."""
+
+    def __init__(self, before):
+        super().__init__()
+        self.before = before
+
+    def forward(self, x):
+        self.before()
+        return nn.functional.dropout(x, 0.5, self.training) if x.any() else x
+
+
+def test_dropout_that_the_trial_run_missed_is_an_error(way):
+    x, key = jnp.ones(64), jax.random.key(0)
+    layer = pj.FromTorch.from_module(Sometimes(int), "m")
+    with pytest.raises(RuntimeError, match="no JAX key controls"):
+        way(layer)(x, key=key)
+    assert_same(way(dataclasses.replace(layer, training=False))(x), x)
+
+    mended = way(pj.FromTorch.from_module(Sometimes(lambda: torch.rand(())), "m"))
+    assert_same(jax.grad(lambda x: mended(x, key=key).sum())(x), mended(x, key=key))
+
+
+def test_another_threads_draw_is_not_the_modules():
+    draws = []
+
+    def let_another_thread_draw():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(torch.rand, len(draws)).result()
+
+    module, x = Sometimes(let_another_thread_draw).eval(), jnp.ones(64)
+    layer = pj.FromTorch.from_module(module, "m")
+    layer(x)
+    draws.append(1)
+    assert_same(layer(x), x)
+
+
 def test_each_element_of_a_batch_has_its_own_mask():
     layer = pj.FromTorch.from_module(nn.Dropout(0.5), "m", axes="x")
     y = layer(pz.nx.ones({"b": 2, "x": 64}), key=jax.random.key(0)).unwrap("b", "x")
@@ -305,6 +344,15 @@ def test_through_as_torch_module_and_beside_numpy():
         NotImplementedError, match=r"cannot be exported with `torch.export`"
     ):
         torch.export.export(outer, (x,))
+
+
+def test_inside_on_torch_it_is_called_directly(monkeypatch):
+    module, x = nn.Linear(4, 2), torch.ones(4)
+    layer = pj.OnTorch(pj.FromTorch.from_module(module, "m"))
+    monkeypatch.setattr(libraries.get("torch"), "to_numpy", None)
+    with compiles() as xla:
+        torch.testing.assert_close(layer(x), module(x))
+    assert xla.count == 0
 
 
 def test_bad_input():
