@@ -9,7 +9,10 @@ import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.random import threefry_2x32
+from jax.experimental import hijax
+from jax.experimental.layout import Layout, with_layout_constraint
+from jax.extend import core, linear_util
+from jax.extend.random import threefry_2x32, threefry_prng_impl
 
 FLOATS = ["float32", "float64", "bfloat16", "float16"]
 COMPLEX = ["complex64", "complex128"]
@@ -638,3 +641,113 @@ def callbacks(d):
         return jax.experimental.io_callback(np.flip, x, x)
 
     return function, d.tame(d.one(NUMBERS), d.shape(1, empty=False))
+
+
+@case
+def bare_calls(d):
+    class Twice(getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive):
+        def __init__(self, aval):
+            self.in_avals, self.out_aval, self.params = (aval,), aval, {}
+            super().__init__()
+
+        def expand(self, x):
+            return x + x
+
+    def function(x):
+        x = Twice(jax.typeof(x))(x)
+        square = jax.make_jaxpr(lambda x: x * x)(x)
+        options = {"call_jaxpr": square}
+        if core.primitives.closed_call_p.name == "closed_call":  # Later `eval_jaxpr`.
+            run = core.jaxpr_as_fun(square)
+            info = square.jaxpr.debug_info
+            options["subfuns"] = (linear_util.wrap_init(run, debug_info=info),)
+        return core.primitives.closed_call_p.bind(x, **options)
+
+    return function, d.tame(d.one(NUMBERS), d.shape())
+
+
+@case
+def placement(d):
+    shape, device = d.shape(), jax.devices()[0]
+    order, kinds = d.order(len(shape)), jax.sharding.AxisType
+
+    def on(kind):
+        mesh = jax.make_mesh((1,), ("i",), (kind,), devices=[device])
+        return jax.NamedSharding(mesh, jax.P())
+
+    def function(x):
+        x = with_layout_constraint(x, Layout(order))
+        return lax.with_sharding_constraint(x, on(kinds.Auto))
+
+    def resharded(x):
+        return jax.sharding.reshard(x, on(kinds.Explicit))
+
+    return d.one([function, resharded]), d.wild(d.one(ALL), shape)
+
+
+@case
+def total_order(d):
+    dtype, shape = d.one(ORDERED), d.shape()
+    tests = lax.eq_to_p, lax.lt_to_p, lax.le_to_p
+    x, y = d.wild(dtype, shape), d.wild(dtype, shape)
+    return lambda x, y: [p.bind(x, z) for p in tests for z in (x, y)], x, y
+
+
+@case
+def parts_of_loops(d):
+    def function(x, y, flag):
+        options = {"dtype": x.dtype, "memory_space": jax.typeof(x).memory_space}
+        blank = core.primitives.empty2_p.bind(**options)
+        return jnp.where(flag | True, x, blank), eqxi.select_if_vmap_p.bind(flag, x, y)
+
+    dtype, shape = d.one(ALL), d.shape()
+    return function, d.wild(dtype, shape), d.wild(dtype, shape), np.bool_(d.flag())
+
+
+@case
+def linear_solves(d):
+    def function(scale, b):
+        def solve(_, b):
+            return b / scale
+
+        def solved(b):
+            return lax.custom_linear_solve(lambda x: scale * x, b, solve, solve)
+
+        return jax.linear_transpose(solved, b)(solved(b))
+
+    dtype, shape = d.one(INEXACT), d.shape()
+    return function, d.between(1, 2, dtype, shape), d.tame(dtype, shape)
+
+
+@case
+def gamma(d):
+    sample = d.one([jax.random.gamma, jax.random.loggamma])
+
+    def function(key, alpha):
+        y, pull = jax.vjp(lambda a: sample(key, a, dtype=a.dtype), alpha)
+        return y, pull(jnp.ones_like(y))
+
+    alpha = d.between(0.3, d.one([2, 20]), d.one(FLOATS[:2]), d.shape())
+    return function, jax.random.key(d.int(0, 999)), alpha
+
+
+@case
+def poisson(d):
+    rate = d.between(0, d.one([5, 40]), d.one(FLOATS[:2]), d.shape())
+    function = functools.partial(jax.random.poisson, dtype=d.one(SIGNED))
+    return function, jax.random.key(d.int(0, 999)), rate
+
+
+if jax.__version_info__ >= (0, 12):
+
+    @case
+    def random_streams(d):
+        options = {"shape": d.shape(), "dtype": d.one(UNSIGNED)}
+        bits = functools.partial(jax.random.bits, num_streams=d.one([2, 4]), **options)
+        return bits, jax.random.key(d.int(0, 999))
+
+
+@case
+def counters(d):
+    shape, impl = d.shape(1), threefry_prng_impl
+    return lambda words: impl.random_bits(words, 32, shape), d.wild("uint32", (2,))

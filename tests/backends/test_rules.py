@@ -112,15 +112,10 @@ def test_everyday_functions_and_their_gradients():
         assert_close(adapter(function)(x, i), expected, scale=10)
 
 
-# Tested by name in other files, or made only by transformations and by other rules.
-ELSEWHERE = {
-    *(name for name, topic in rules.TOPICS.items() if topic.endswith("linalg")),
-    *("penzai_jit_host_call", "penzai_jit_native", "custom_linear_solve"),
-    *("random_gamma", "iota_2x32_shape", "raw_bits", "remat_opt"),
-    *("eq_to", "lt_to", "le_to"),
-    *("closed_call", "eval_jaxpr", "empty2", "select_if_vmap", "call_hi_primitive"),
-    *("sharding_constraint", "layout_constraint", "reshard"),
-}
+# Property-tested in test_linalg.py.
+LINALG = {name for name, topic in rules.TOPICS.items() if topic.endswith("linalg")}
+# Ours: the host call has tests of its own, and other rules are written with the second.
+OWN = {"penzai_jit_host_call", "penzai_jit_native"}
 
 
 def test_every_rule_has_a_case():
@@ -131,5 +126,8 @@ def test_every_rule_has_a_case():
                 function, *args = case(Draw(seed))
                 graph = Graph.of(jax.make_jaxpr(function)(*args))
                 used |= {eqn.primitive.name for eqn in graph.all_eqns()}
-    known = {name for name in rules.RULES if hasattr(lax, f"{name}_p")}
-    assert known - used - ELSEWHERE == set()
+    unused = set(rules.RULES) - used - LINALG - OWN
+    if jax.__version_info__ < (0, 12):  # It lacks the newer primitives.
+        assert {name for name in unused if hasattr(lax, f"{name}_p")} == set()
+    else:
+        assert unused == {"closed_call"}  # Now called `eval_jaxpr`.

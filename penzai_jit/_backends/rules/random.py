@@ -7,7 +7,6 @@ import numpy as np
 from jax import lax
 from jax.extend.random import threefry_prng_impl as threefry
 
-from ..libraries.base import UnsupportedError
 from ..table import Op, Recipe, Rewrite, rewrite, rule
 from .common import over_axes
 
@@ -75,7 +74,7 @@ def _fold_in(op: Op) -> Recipe:
     return Rewrite(fold_in)
 
 
-@rule("random_bits raw_bits")
+@rule("random_bits")
 def _bits(op: Op) -> Recipe:
     impl: Any = threefry  # Several streams at once are new in JAX 0.12.
     shape, dtype = op["shape"], op.out.dtype
@@ -83,11 +82,13 @@ def _bits(op: Op) -> Recipe:
     def bits(words: Any) -> Any:
         if len(op.outs) == 1:
             return impl.random_bits(words, op["bit_width"], shape)
-        if len(op.outs) * max(dtype.itemsize, 4) == 8:
-            return [x.astype(dtype) for x in impl.raw_bits(words, shape)]
-        if (len(op.outs), dtype) != (2, np.uint64):
-            raise UnsupportedError(f"for {len(op.outs)} streams")
-        pairs = [impl.raw_bits(key, shape) for key in impl.split(words, (2,))]
-        return [(high.astype(dtype) << 32) | low.astype(dtype) for high, low in pairs]
+        # A key gives two words, which are two narrow streams or one of 64 bits.
+        is_wide = dtype.itemsize == 8
+        count = len(op.outs) if is_wide else len(op.outs) // 2
+        keys = impl.split(words, (count,)) if count > 1 else [words]
+        pairs = [[x.astype(dtype) for x in impl.raw_bits(key, shape)] for key in keys]
+        if is_wide:
+            return [(high << 32) | low for high, low in pairs]
+        return [x for pair in pairs for x in pair]
 
     return Rewrite(lambda keys: over_axes(bits, keys.ndim)(_words(keys)))
