@@ -4,6 +4,7 @@ import dataclasses
 import re
 import sys
 import threading
+from html.parser import HTMLParser
 
 import jax
 import pytest
@@ -115,6 +116,17 @@ def test_reports_are_tables_and_labels_stay_text():
         ):
             assert "&lt;img" in page
             assert "<img" not in page
+
+
+def test_a_regions_path_stays_text():
+    model = pj.Jitted(Apply(abs, {NASTY: block(0), "other": block(1)}))
+    # Parsed, as treescope's copy buttons hold the path in a quoted attribute.
+    parser, tags, texts = HTMLParser(), [], []
+    parser.handle_starttag = lambda tag, _: tags.append(tag)
+    parser.handle_data = texts.append
+    parser.feed(treescope.render_to_html(model, compressed=False))
+    assert f"# region: .body.leaf[{NASTY!r}]" in texts
+    assert "img" not in tags
 
 
 def test_a_log_has_a_timeline():

@@ -83,6 +83,19 @@ def test_first_and_second_derivatives_by_finite_differences(dtype):
     assert torch.autograd.gradgradcheck(call, args)
 
 
+def test_a_warm_call_is_a_matmul_with_its_constants_folded():
+    def function(x, w):
+        return jnp.einsum("bi,oi->bo", x, w) + jnp.cos(jnp.arange(3.0))
+
+    layer, x, w = pj.OnTorch(function), torch.ones(2, 4), torch.ones(3, 4)
+    layer(x, w)
+    with torch.profiler.profile(acc_events=True) as profile:
+        layer(x, w)
+    used = {event.name.removeprefix("aten::") for event in profile.events()}
+    assert {"matmul", "add"} <= used
+    assert used.isdisjoint({"cos", "arange", "mul", "sum"})
+
+
 def test_results_are_the_callers_to_change():
     weight = jnp.ones(2)
     layer = pj.OnTorch(

@@ -1,6 +1,7 @@
 import copy
 import functools
 import pickle
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -323,6 +324,27 @@ def test_one_hook_in_every_block_is_one_program(wrap):
         hooked(tokens())
     assert log.compiles <= 4
     assert len(seen) == (6 if wrap is pj.FromNumpy else 0)
+
+
+def test_a_breakpoint_stops_once_per_call_with_real_values(monkeypatch):
+    def look(x):
+        breakpoint()
+
+    seen = []
+    monkeypatch.setattr(
+        sys, "breakpointhook", lambda: seen.append(sys._getframe(1).f_locals["x"])
+    )
+    model = pj.Jitted(pz.nn.Sequential([pz.nn.Elementwise(abs), pj.FromNumpy(look)]))
+    for value in 1.0, 2.0:
+        assert model(jnp.array([-value])) == value
+    assert [x.tolist() for x in seen] == [[1], [2]]
+
+
+def test_inside_on_numpy_it_is_called_directly():
+    seen, x = [], ones()
+    with compiles() as xla:
+        pj.OnNumpy(pz.nn.Sequential([block(), pj.FromNumpy(seen.append)]))(x)
+    assert (xla.count, len(seen)) == (0, 1)
 
 
 def test_other_functions_are_other_programs():
