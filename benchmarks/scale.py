@@ -1,10 +1,10 @@
 """Ten times the blocks, and the cost of importing."""
 
+import compileall
 import functools
 import statistics
 import subprocess
 import sys
-import time
 
 import jax
 from penzai import pz
@@ -100,15 +100,22 @@ def depth() -> None:
     )
 
 
+_TIMED_IMPORTS = """
+import time
+start = time.perf_counter()
+from penzai import pz
+print(time.perf_counter() - start)
+import penzai_jit
+print(time.perf_counter() - start)
+"""
+
+
 def imports() -> None:
-    statements = ("from penzai import pz", "import penzai_jit")
-    samples: dict[str, list[float]] = {statement: [] for statement in statements}
-    for _ in range(15):
-        for statement in statements:
-            start = time.perf_counter()
-            subprocess.run([sys.executable, "-c", statement], check=True)
-            samples[statement].append(time.perf_counter() - start)
-    base, ours = (statistics.median(times) for times in samples.values())
-    rows = zip(statements, map(duration, (base, ours)), strict=True)
-    table("Import", ("", "whole process"), rows)
-    at_most("Times Penzai's import", ours / base, 1.1)
+    compileall.compile_dir(pj.__path__[0], quiet=1)  # As pip did for Penzai.
+    command = [sys.executable, "-c", _TIMED_IMPORTS]
+    runs = [[*map(float, subprocess.check_output(command).split())] for _ in range(15)]
+    times = [duration(statistics.median(column)) for column in zip(*runs, strict=True)]
+    rows = zip(("from penzai import pz", "and import penzai_jit"), times, strict=True)
+    table("Import", ("", "time so far"), rows)
+    ratio = statistics.median(both / penzai for penzai, both in runs)
+    at_most("Times Penzai's import", ratio, 1.1)
