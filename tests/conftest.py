@@ -13,6 +13,7 @@ _common = {
     "database": None,
     "suppress_health_check": list(HealthCheck),
 }
+settings.register_profile("brief", max_examples=12, derandomize=True, **_common)
 settings.register_profile("quick", max_examples=25, derandomize=True, **_common)
 settings.register_profile("thorough", max_examples=400, **_common)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
