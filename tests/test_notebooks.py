@@ -31,10 +31,12 @@ def with_marks(path):
 
 
 @pytest.mark.parametrize("path", list(map(with_marks, sorted(FOLDER.glob("*.ipynb")))))
-def test_a_notebook_runs(path):
+def test_a_notebook_runs(path, request, monkeypatch):
     import nbclient
     import nbformat
 
+    if request.node.get_closest_marker("hub"):  # A real model repays its compile time.
+        monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS", raising=False)
     notebook = nbformat.read(path, 4)
     assert "pip" in notebook.cells[0].source
     assert not any(cell.get("outputs") for cell in notebook.cells)
