@@ -64,8 +64,8 @@ class Wrapper(regions.Boundary):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A field that is newer than the pickle gets its default.
-        for name, field in self.__dataclass_fields__.items():
-            self.__dict__[name] = state.get(name, field.default)
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+            self.__dict__[field.name] = state.get(field.name, field.default)
 
 
 def memory_of(wrapper: Wrapper) -> _engine.Memory:

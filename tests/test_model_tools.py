@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import io
-import pathlib
 import pickle
 
 import cloudpickle
@@ -14,7 +13,6 @@ import optax
 import pytest
 import treescope
 from penzai import pz
-from penzai.deprecated.v1 import pz as pz1
 from penzai.models.transformer import sampling_mode, simple_decoding_loop
 from penzai.toolshed import basic_training, isolate_submodel, lora, save_intermediates
 
@@ -95,16 +93,6 @@ def test_copies(jitted):
     weights_of(twin).value *= 2
     assert (check(twin, vector()) != check(jitted, vector())).data_array.any()
     assert_same(copy.copy(jitted)(vector()), jitted(vector()))
-
-
-def test_a_pickle_of_the_first_release_opens():
-    path = pathlib.Path(__file__).parent / "data" / "wrappers-0.1.0.pickle"
-    current, old = pickle.loads(path.read_bytes())
-    assert current == pj.Jitted(
-        pz.nn.ConstantRescale(2.0), regions=None, donate_state=True
-    )
-    assert old == pj.v1.Jitted(pz1.nn.Sequential([pz1.nn.Identity()]))
-    check(current, vector()), check(old, vector())
 
 
 def test_saved_weights_load_into_another_model(jitted):

@@ -1,0 +1,171 @@
+"""What users stored with an earlier release still opens, whole.
+
+The files in `data` were written by the release in their name, and are never written
+again. A new format gets new files.
+"""
+
+import dataclasses
+import operator
+import pathlib
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from penzai import pz
+from penzai.deprecated.v1 import pz as pz1
+
+import penzai_jit as pj
+import penzai_jit.demo
+
+from .helpers import assert_same, check, run_python, vector
+
+DATA = pathlib.Path(__file__).parent / "data"
+
+
+@pytest.fixture(params=["as stored", "stored again"])
+def load(request):
+    def load(name):
+        found = pickle.loads((DATA / f"{name}-0.1.0.pickle").read_bytes())
+        if request.param == "as stored":
+            return found
+        return pickle.loads(pickle.dumps(found))
+
+    return load
+
+
+def stored_body(x):
+    """What the Penzai layer in the files computes. It adds one parameter twice."""
+    return (x + 0.5) * 3 + 0.5
+
+
+def test_wrappers(load):
+    current, old = load("wrappers")
+    assert current == pj.Jitted(
+        pz.nn.ConstantRescale(2.0), regions=None, donate_state=True
+    )
+    assert old == pj.v1.Jitted(pz1.nn.Sequential([pz1.nn.Identity()]))
+    check(current, vector()), check(old, vector())
+
+
+def test_adapters_and_numpy_functions(load):
+    *adapters, function = load("adapters")
+    body = pz.nn.ConstantRescale(2.0)
+    assert adapters == [
+        pj.OnNumpy(body, regions=None),
+        pj.OnTorch(body, compile=True),
+        pj.OnCupy(body),
+    ]
+    check(adapters[0], vector())
+    assert_same(pj.Jitted(function)(vector()), -vector())
+
+
+def test_every_option_of_a_wrapper(load):
+    found = load("options")
+    body, bias, rescale = found["type"].body, pz.nn.AddBias, pz.nn.ConstantRescale
+    assert body.sublayers[0].bias is body.sublayers[2].bias
+    strict = {"regions": None, "effects": "error"}
+    runnable = {
+        "type": pj.Jitted(body, regions=bias, effects="error", donate_state=True),
+        "types": pj.Jitted(body, regions=(bias, rescale)),
+        "union": pj.Jitted(body, regions=bias | rescale),
+        "predicate": pj.Jitted(body, regions=dataclasses.is_dataclass),
+        "nested": pj.Jitted(pz.nn.Sequential([pj.OnNumpy(body, **strict)])),
+        "numpy": pj.OnNumpy(body, regions=bias, effects="error"),
+    }
+    for name, expected in runnable.items():
+        assert found[name] == expected
+        assert_same(found[name](vector()), stored_body(vector()))
+    assert found["cupy"] == pj.OnCupy(body, **strict)
+    assert type(found["torch"]) is pj.OnTorch
+    options = {"body": body, "compile": True, "device": "cpu", **strict}
+    assert vars(found["torch"]) == options
+    assert found["v1"] == pj.v1.Jitted(found["v1"].body, donate_state=True, **strict)
+    assert_same(found["v1"](vector()), vector() * 3)
+
+
+def test_every_option_of_a_numpy_function(load):
+    layer = load("options")["function"]
+    assert (layer.axes, layer.out_axes, layer.batched) == (("x",), ("y",), True)
+    assert layer.out_like == jax.ShapeDtypeStruct((4,), np.float32)
+    assert_same(pj.Jitted(layer)(vector()), vector().untag("x").tag("y") * 2)
+    gradient = jax.grad(lambda x: layer(x).data_array.sum())(vector())
+    assert_same(gradient, vector() + 1)  # Its `vjp` adds the cotangent to the argument.
+
+
+def test_reports(load):
+    found = load("reports")
+    log, (entry,) = found["log"], found["effects"]
+    assert (log.calls, log.traces, log.compiles) == (1, 1, 1)
+    assert "first call" in log._repr_mimebundle_()["text/html"]
+    assert found["verification"] == pj.verify(pj.Jitted(abs), (jnp.ones(1),))
+    assert found["explanation"].reasons == ("argument axes: ('x',) -> ('x', 'b')",)
+    assert dataclasses.astuple(found["cache"]) == (1, 1, 512, 1, 1)
+    assert (entry.path, entry.status) == (".body.sublayers[1].saved", "crossing")
+
+
+def test_references_to_public_names(load):
+    found = load("exports")
+    assert len(found) == 30
+    assert found == {name: operator.attrgetter(name)(pj) for name in found}
+
+
+def test_a_process_that_has_not_imported_us_opens_them():
+    program = """
+        import pickle, sys
+        print(pickle.load(open(sys.argv[1], "rb"))["verification"])
+    """
+    assert "Matches" in run_python(program, DATA / "reports-0.1.0.pickle").stdout
+
+
+@pytest.mark.torch
+def test_torch_layers_and_modules(load):
+    import torch
+
+    layer, module = load("torch")
+    assert pj.Jitted(layer)(jnp.ones(1)) == 3
+    assert layer.to_module().weight == 2
+    assert list(module.state_dict()) == ["add.bias"]
+    assert module(torch.ones(4)).tolist() == [2] * 4
+    assert_same(module.to_layer()(vector()), vector() + 1)
+
+
+@pytest.mark.torch
+def test_tied_torch_weights_and_buffers(load):
+    found = load("torch-options")
+    tied, norm = found["tied"], found["buffers"]
+    assert (list(tied.parameters), tied.training) == (["0.weight"], False)
+    assert_same(pj.Jitted(tied)(vector()), vector().untag("x").tag("y") * 4)
+    module = tied.to_module()
+    assert module[0].weight is module[1].weight
+
+    pj.Jitted(norm)(pz.nx.ones({"batch": 2, "x": 4}))
+    assert_same(norm.buffers["running_mean"].value, jnp.full(4, 0.1, np.float32))
+
+
+@pytest.mark.torch
+def test_every_option_of_a_torch_module(load):
+    import torch
+
+    found, ones = load("torch-options"), torch.ones(4)
+    assert found["named"](torch.ones(2, 4)).tolist() == [[stored_body(1)] * 2] * 4
+    layer = found["named"].to_layer()
+    assert layer == pj.OnTorch(layer.body, regions=None, device="cpu")
+    assert not found["frozen"](ones).requires_grad
+    assert found["state"](ones).tolist() == found["state"].saved.tolist() == [5] * 4
+    found["equinox"](ones).sum().backward()
+    gradients = {name: x.grad.sum() for name, x in found["equinox"].named_parameters()}
+    assert gradients == {"layers.0.weight": 16, "layers.0.bias": 4}
+
+
+@pytest.mark.torch
+def test_a_file_that_torch_saved():
+    import torch
+
+    found = torch.load(DATA / "module-0.1.0.pt", weights_only=False)
+    assert found["module"](torch.ones(1, 4)).tolist() == [[stored_body(1)]] * 4
+    fresh = pj.as_torch_module(found["module"].to_layer(), in_axes=["x"])
+    torch.nn.init.zeros_(fresh.tied)
+    fresh.load_state_dict(found["weights"])
+    assert fresh(torch.ones(4)).tolist() == [stored_body(1)] * 4
