@@ -3,12 +3,13 @@
 import importlib as _importlib
 import typing as _typing
 
-from ._capture.effects import EffectBoundaryError, register_effect
-from ._config import config, set_config
-from ._events import watch
-from ._jitted import Jitted
-from ._program.cache import cache_info, clear_cache
-from ._wrapper import unwrap
+from . import stored as stored
+from ._base.events import watch
+from ._base.settings import config, set_config
+from ._layers.jitted import Jitted
+from ._layers.wrapper import unwrap
+from ._trace.cache import cache_info, clear_cache
+from ._tree.effects import EffectBoundaryError, register_effect
 
 __all__ = [
     "EffectBoundaryError",
@@ -44,45 +45,45 @@ __all__ = [
 if _typing.TYPE_CHECKING:
     from . import array_api as array_api
     from . import v1 as v1
-    from ._backends.adapters import OnCupy, OnNumpy, OnTorch, swap_backend
-    from ._backends.convert import backend_of, convert
-    from ._backends.export import as_torch_module
-    from ._backends.registry import register_primitive
-    from ._effects.report import effect_report
-    from ._effects.select import enclose_handlers, handlers_around, handlers_inside
-    from ._foreign.from_numpy import FromNumpy
-    from ._foreign.from_torch import FromTorch
-    from ._inspect.explain import explain
-    from ._inspect.lower import lower
-    from ._inspect.verify import verify
-    from ._program.disk import use_disk_cache
-    from ._sweep.sweep import sweep
+    from ._backends.adapter import OnCupy, OnNumpy, OnTorch, swap_backend
+    from ._backends.pytorch.export import as_torch_module
+    from ._backends.user_rules import register_primitive
+    from ._foreign.numpy_layer import FromNumpy
+    from ._foreign.torch_layer import FromTorch
+    from ._interop.convert import backend_of, convert
+    from ._tools.effects.enclose import enclose_handlers
+    from ._tools.effects.report import effect_report
+    from ._tools.effects.select import handlers_around, handlers_inside
+    from ._tools.explain import explain
+    from ._tools.lower import lower
+    from ._tools.sweep.sweep import sweep
+    from ._tools.verify import verify
+    from ._xla.disk import use_disk_cache
 else:
     # What a plain call does not need is loaded on first use, to keep the import short.
     _MODULES = ("array_api", "v1")
     _LAZY = {
-        "FromNumpy": "._foreign.from_numpy",
-        "FromTorch": "._foreign.from_torch",
-        "OnCupy": "._backends.adapters",
-        "OnNumpy": "._backends.adapters",
-        "OnTorch": "._backends.adapters",
-        "as_torch_module": "._backends.export",
-        "backend_of": "._backends.convert",
-        "convert": "._backends.convert",
-        "effect_report": "._effects.report",
-        "enclose_handlers": "._effects.select",
-        "explain": "._inspect.explain",
-        "handlers_around": "._effects.select",
-        "handlers_inside": "._effects.select",
-        "lower": "._inspect.lower",
-        "register_primitive": "._backends.registry",
-        "swap_backend": "._backends.adapters",
-        "sweep": "._sweep.sweep",
-        "use_disk_cache": "._program.disk",
-        "verify": "._inspect.verify",
+        name: module
+        for module, names in {
+            "._backends.adapter": "OnCupy OnNumpy OnTorch swap_backend",
+            "._backends.pytorch.export": "as_torch_module",
+            "._backends.user_rules": "register_primitive",
+            "._foreign.numpy_layer": "FromNumpy",
+            "._foreign.torch_layer": "FromTorch",
+            "._interop.convert": "backend_of convert",
+            "._tools.effects.enclose": "enclose_handlers",
+            "._tools.effects.report": "effect_report",
+            "._tools.effects.select": "handlers_around handlers_inside",
+            "._tools.explain": "explain",
+            "._tools.lower": "lower",
+            "._tools.sweep.sweep": "sweep",
+            "._tools.verify": "verify",
+            "._xla.disk": "use_disk_cache",
+        }.items()
+        for name in names.split()
     }
 
-    def __getattr__(name: str) -> _typing.Any:
+    def __getattr__(name: str) -> object:
         if name in _MODULES:
             return _importlib.import_module(f".{name}", __name__)
         if name in _LAZY:

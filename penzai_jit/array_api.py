@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ._backends.libraries import require
-from ._capture import nodes
-from ._jitted import Jitted
+from ._interop.libraries import require
+from ._layers.jitted import Jitted
+from ._tree import nodes
 
 __all__ = ["jit"]
 

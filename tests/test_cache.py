@@ -9,7 +9,8 @@ import pytest
 from penzai import pz
 
 import penzai_jit as pj
-from penzai_jit._program import cache, executable
+from penzai_jit._trace import cache
+from penzai_jit._xla import executable
 
 from .helpers import (
     Accumulate,

@@ -6,7 +6,7 @@ import pytest
 from penzai import pz
 from penzai.deprecated.v1 import pz as pz1
 
-from penzai_jit._capture import internals
+from penzai_jit._base import internals
 
 
 def test_a_variable_keeps_its_value_in_one_plain_attribute():

@@ -15,7 +15,7 @@ from penzai.models.transformer import model_parts, sampling_mode
 from penzai.toolshed import gradient_checkpointing, lora, save_intermediates
 
 import penzai_jit as pj
-from penzai_jit._program.plan import Plan, Step
+from penzai_jit._graph.plan import Plan, Step
 from penzai_jit.demo._models import knock_out_head
 
 from .helpers import (

@@ -12,8 +12,8 @@ import treescope
 from penzai import pz
 
 import penzai_jit as pj
-from penzai_jit import _progress
-from penzai_jit._program import compile as compiling
+from penzai_jit._base import progress
+from penzai_jit._xla import compile as compiling
 
 from .helpers import (
     Accumulate,
@@ -149,10 +149,10 @@ def slow_compiles(monkeypatch):
     )
 
     def wait_and_compile(job):
-        drawn.wait(30 if _progress.is_interactive() else 0)
+        drawn.wait(30 if progress.is_interactive() else 0)
         return compile_job(job)
 
-    monkeypatch.setattr(_progress, "DELAY", 0)
+    monkeypatch.setattr(progress, "DELAY", 0)
     monkeypatch.setattr(compiling.Job, "compile", wait_and_compile)
     monkeypatch.setattr(sys.stderr, "write", lambda text: (drawn.set(), write(text))[1])
 
@@ -162,21 +162,21 @@ def test_a_slow_compile_shows_progress_when_interactive(
     capsys, request, monkeypatch, is_interactive
 ):
     request.getfixturevalue("slow_compiles")
-    monkeypatch.setattr(_progress, "is_interactive", lambda: is_interactive)
+    monkeypatch.setattr(progress, "is_interactive", lambda: is_interactive)
     pj.Jitted(blocks(2))(ones())
     assert ("Compiling" in capsys.readouterr().err) == is_interactive
 
 
 def test_a_quick_compile_shows_nothing(capsys, monkeypatch):
-    monkeypatch.setattr(_progress, "is_interactive", lambda: True)
-    monkeypatch.setattr(_progress, "DELAY", 600)
+    monkeypatch.setattr(progress, "is_interactive", lambda: True)
+    monkeypatch.setattr(progress, "DELAY", 600)
     pj.Jitted(blocks(2))(ones())
     assert capsys.readouterr().err == ""
 
 
 def test_a_sweep_shows_one_bar(capsys, request, monkeypatch):
-    monkeypatch.setattr(_progress, "is_interactive", lambda: True)
-    monkeypatch.setattr(_progress, "DELAY", 0)
+    monkeypatch.setattr(progress, "is_interactive", lambda: True)
+    monkeypatch.setattr(progress, "DELAY", 0)
     text = []
 
     def measure(y):

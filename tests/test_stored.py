@@ -8,6 +8,7 @@ import dataclasses
 import operator
 import pathlib
 import pickle
+import re
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +31,9 @@ def load(request):
         found = pickle.loads((DATA / f"{name}-0.1.0.pickle").read_bytes())
         if request.param == "as stored":
             return found
-        return pickle.loads(pickle.dumps(found))
+        data = pickle.dumps(found)
+        assert not re.search(rb"penzai_jit[a-z.]*\._", data)
+        return pickle.loads(data)
 
     return load
 

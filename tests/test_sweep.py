@@ -15,7 +15,7 @@ from penzai.models.transformer import model_parts
 from penzai.toolshed.model_rewiring import KnockOutAttentionHeads
 
 import penzai_jit as pj
-from penzai_jit._sweep import runner, variants
+from penzai_jit._tools.sweep import runner, variants
 
 from .helpers import (
     Accumulate,

@@ -1,1 +1,1 @@
-"""Runs traces on other array libraries, and moves arrays between libraries."""
+"""Runs traces on other array libraries."""

@@ -10,11 +10,19 @@ import numpy as np
 from jax.extend import core as jex_core
 from jax.interpreters import batching
 
-from .._capture.keys import Identity
-from .._program.fingerprint import fingerprint
-from .._program.graph import Graph
-from .host import Arrays, Function, HostCall, chosen, is_inexact, keep_alive, spread
-from .libraries.base import Library
+from .._graph.fingerprint import fingerprint
+from .._graph.graph import Graph
+from .._interop.host import (
+    Arrays,
+    Function,
+    HostCall,
+    chosen,
+    is_inexact,
+    keep_alive,
+    spread,
+)
+from .._interop.libraries.base import Library
+from .._tree.specs import Identity
 from .lowering import lower
 
 T = TypeVar("T")

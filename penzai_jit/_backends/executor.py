@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 
-from .._capture.call import ROOT, Call
-from .._program.trace import Trace
+from .._interop.host import Arrays, device_of
+from .._interop.libraries.base import Array, Library
+from .._signature.call import ROOT, Call
+from .._trace.trace import Trace
 from .computation import Computation, Target
-from .host import Arrays, device_of
-from .libraries.base import Array, Library
 
 
 def computation_of(trace: Trace, target: Target, path: str = ROOT) -> Computation:

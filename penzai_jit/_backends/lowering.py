@@ -12,16 +12,17 @@ import numpy as np
 from jax.extend import core as jex_core
 from jax.extend import source_info_util
 
-from .. import _events
-from .._program import cache, link
-from .._program.executable import MAX_RECENT
-from .._program.fingerprint import Fingerprint, fingerprint
-from .._program.graph import Graph
-from .._progress import progress
-from . import registry, rules
-from .libraries.base import Library, UnsupportedError, plain_dtype
-from .source import Value, Writer
+from .._base import events
+from .._base.progress import progress
+from .._graph.fingerprint import Fingerprint, fingerprint
+from .._graph.graph import Graph
+from .._interop.libraries.base import Library, UnsupportedError, plain_dtype
+from .._trace import cache
+from .._xla import link
+from .._xla.executable import MAX_RECENT
+from . import rules, user_rules
 from .table import Inline, Op, Recipe, Rewrite, View
+from .writer import Value, Writer
 
 Function = Callable[..., list[Any]]
 
@@ -108,7 +109,7 @@ class _Lowering:
         function = builder.function(graph, consts)
         reason = f"a new program for {self.lib.name}"
         seconds = time.perf_counter() - start
-        _events.record(_events.Event("lower", path, reason, seconds))
+        events.record(events.Event("lower", path, reason, seconds))
         if self.compile and not builder.has_regions:
             return _compiled(self.lib.xp, function, path)
         return function
@@ -126,7 +127,7 @@ def _compiled(xp: Any, function: Function, path: str) -> Function:
         with progress("Compiling with torch", 1, "program"):
             results = function(*arrays)
         is_first, seconds = False, time.perf_counter() - start
-        _events.record(_events.Event("compile", path, "torch.compile", seconds))
+        events.record(events.Event("compile", path, "torch.compile", seconds))
         return results
 
     return run
@@ -211,7 +212,7 @@ class _Builder:
         if link.is_region(eqn):
             return self._region(eqn, operands)
         op = Op(lib, eqn, [value.layout for value in operands], self._inner_function)
-        custom = registry.find(op)
+        custom = user_rules.find(op)
         if custom is None and op.name not in rules.RULES:
             raise UnsupportedError("")
         for aval in op.ins + op.outs:

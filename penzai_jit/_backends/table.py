@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.extend import core as jex_core
 
-from .libraries.base import Axes, Library, is_narrow_float
+from .._interop.libraries.base import Axes, Library, is_narrow_float
 
 
 class Rewrite(NamedTuple):

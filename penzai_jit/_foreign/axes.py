@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 from penzai import pz
 
-from .._backends.export import Names
-from .._backends.weights import Slot, put_weights
-from .._capture import nodes
-from .._capture.flatten import JAX_ARRAYS, BadLeafError, Flattener, from_numpy, is_numpy
+from .._backends.pytorch.export import Names
+from .._backends.pytorch.weights import Slot, put_weights
+from .._tree import nodes
+from .._tree.flatten import JAX_ARRAYS, BadLeafError, Flattener, from_numpy, is_numpy
 from .calls import with_shape
 from .options import checked_out_like, is_names
-from .results import Promise, is_result_leaf, take_leaves
+from .promise import Promise, is_result_leaf, take_leaves
 
 
 def _is_input(node: Any) -> bool:

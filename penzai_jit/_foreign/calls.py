@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._backends import libraries
-from .._backends.host import Arrays, Function, HostCall, chosen, is_inexact, spread
-from .._backends.libraries.base import Library
+from .._interop import libraries
+from .._interop.host import Arrays, Function, HostCall, chosen, is_inexact, spread
+from .._interop.libraries.base import Library
 
 Mask = Sequence[bool]
 

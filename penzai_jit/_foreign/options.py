@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._backends.export import axis_names
-from .._backends.weights import put_weights
-from .results import is_result_leaf, take_leaves
+from .._backends.pytorch.export import axis_names
+from .._backends.pytorch.weights import put_weights
+from .promise import is_result_leaf, take_leaves
 
 
 def normalise_options(layer: Any) -> None:

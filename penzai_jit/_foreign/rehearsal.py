@@ -15,8 +15,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._capture import code
-from .._capture.keys import atom
+from .._signature import code
+from .._tree.specs import atom
 
 _COMPUTING = frozenset(
     {"numpy", "scipy", "sklearn", "math", "ml_dtypes", "operator", "_operator"}

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from .._backends import libraries
-from .._backends.host import Arrays, chosen
-from .._backends.libraries.base import Library
-from .._backends.weights import put_weights
-from .._capture.internals import writes_to
+from .._backends.pytorch.weights import put_weights
+from .._base.internals import writes_to
+from .._interop import libraries
+from .._interop.host import Arrays, chosen
+from .._interop.libraries.base import Library
 from .axes import Arguments
 from .calls import Mask, Task
-from .results import Promise, to_stored
+from .promise import Promise, to_stored
 
 if TYPE_CHECKING:
-    from .skeleton import Skeleton
+    from .torch_skeleton import Skeleton
 
 _TRIALS = 3
 

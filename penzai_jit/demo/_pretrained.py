@@ -6,6 +6,8 @@ from typing import Any
 
 from penzai.models.transformer.variants import gpt_neox, llamalike_common
 
+from .._base.exports import named_in
+
 
 def import_transformers() -> Any:
     try:
@@ -20,6 +22,7 @@ def import_transformers() -> Any:
     return transformers
 
 
+@named_in("penzai_jit.demo")
 def load_pretrained(name: str | os.PathLike[str]) -> Any:
     """Loads a Llama or GPT-NeoX checkpoint as a float32 Penzai `TransformerLM`.
 

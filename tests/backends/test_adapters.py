@@ -14,7 +14,8 @@ from jax.extend import core as jex_core
 from penzai import pz
 
 import penzai_jit as pj
-from penzai_jit._backends import host, libraries, registry
+from penzai_jit._backends import user_rules
+from penzai_jit._interop import host, libraries
 
 from ..helpers import (
     Accumulate,
@@ -38,7 +39,7 @@ def name_of(adapter):
 
 @pytest.fixture
 def register(monkeypatch):
-    monkeypatch.setattr(registry, "_rules", {})
+    monkeypatch.setattr(user_rules, "_rules", {})
     return pj.register_primitive
 
 

@@ -10,7 +10,7 @@ from jax import lax
 
 import penzai_jit as pj
 from penzai_jit._backends import rules
-from penzai_jit._program.graph import Graph
+from penzai_jit._graph.graph import Graph
 
 from .cases import CASES, Draw
 from .conftest import available_adapters

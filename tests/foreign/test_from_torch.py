@@ -11,7 +11,7 @@ import pytest
 from penzai import pz
 
 import penzai_jit as pj
-from penzai_jit._backends import libraries
+from penzai_jit._interop import libraries
 
 from ..helpers import assert_same, compiles, ones, run_python
 

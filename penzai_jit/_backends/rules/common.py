@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._program.graph import Graph
-from ..libraries.base import is_narrow_float
+from ..._graph.graph import Graph
+from ..._interop.libraries.base import is_narrow_float
 from ..table import Op
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..libraries.base import Library, UnsupportedError, is_narrow_float
+from ..._interop.libraries.base import Library, UnsupportedError, is_narrow_float
 from ..table import Op, Recipe, Rewrite, native, rule
 from .common import inverse, kind
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._program.scalars import scan_counts
-from ..libraries.base import Array, UnsupportedError
+from ..._graph.scalars import scan_counts
+from ..._interop.libraries.base import Array, UnsupportedError
 from ..table import Inline, Op, Recipe, Rewrite, rule
 
 

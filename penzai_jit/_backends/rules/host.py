@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..._program.graph import HOST_CALL
-from .. import libraries
-from ..libraries.base import Array
-from ..registry import checked
+from ..._graph.graph import HOST_CALL
+from ..._interop import libraries
+from ..._interop.libraries.base import Array
 from ..table import Op, Recipe, rule
+from ..user_rules import checked
 
 _CALLBACKS = "debug_callback debug_print pure_callback io_callback"
 PRIMITIVES = (*_CALLBACKS.split(), HOST_CALL)

@@ -11,8 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._program.graph import Graph
-from ..libraries.base import Array, Library, UnsupportedError, is_key, is_narrow_float
+from ..._graph.graph import Graph
+from ..._interop.libraries.base import (
+    Array,
+    Library,
+    UnsupportedError,
+    is_key,
+    is_narrow_float,
+)
 from ..table import Op, Recipe, Rewrite, View, native, rule
 from .common import elementwise, in_signed_order, inverse, kind, others
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..libraries.base import UnsupportedError
+from ..._interop.libraries.base import UnsupportedError
 from ..table import Op, Recipe, Rewrite, native, rewrite, rule
 from .common import as_signed, as_unsigned, bits_of, kind
 

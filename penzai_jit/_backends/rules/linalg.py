@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..libraries.base import Array, UnsupportedError
+from ..._interop.libraries.base import Array, UnsupportedError
 from ..table import Op, Recipe, Rewrite, natives, rule
 from .sorting import take_along
 

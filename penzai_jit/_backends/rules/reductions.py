@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..libraries.base import UnsupportedError
+from ..._interop.libraries.base import UnsupportedError
 from ..table import Op, Recipe, Rewrite, View, rewrite, rule
 from .common import elementwise, extreme, in_signed_order, kind, ordered, others
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..libraries.base import Array, plain_dtype
+from ..._interop.libraries.base import Array, plain_dtype
 from ..table import Op, Recipe, Rewrite, View, native, rewrite, rule
 
 # Hints to JAX, XLA or Equinox, which leave their operands as they are.

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from ..libraries.base import Library, is_narrow_float
+from ..._interop.libraries.base import Library, is_narrow_float
 from ..table import Op, Recipe, Rewrite, native, rule
 from .common import kind, ordered
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..libraries.base import Array, Library
+from ..._interop.libraries.base import Array, Library
 from ..table import Op, Recipe, Rewrite, native, rule
 from .common import elementwise, extreme, inverse, kind
 from .contractions import working_dtype

@@ -1,0 +1,176 @@
+"""The layers that run a JAX layer on another array library."""
+
+import dataclasses
+import sys
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
+
+from penzai import pz
+
+from .._base.context import is_transformed
+from .._base.exports import public
+from .._interop import libraries
+from .._layers import engine
+from .._layers.jitted import Jitted
+from .._layers.wrapper import Wrapper, memory_of, option, replace_wrappers
+from .._trace.regions import Regions
+from .._tree import nodes
+from .computation import Target
+from .executor import Executor, Weights
+
+
+class Adapter(Wrapper):
+    """Base of the wrappers that do their arithmetic outside XLA."""
+
+    __slots__ = ()
+    donate_state: ClassVar[bool] = False
+
+    def _target(self) -> Target:
+        return Target(libraries.get(self._backend))
+
+    def _weights(self) -> Weights:
+        memory = memory_of(self)
+        memory.weights = memory.weights or Weights()
+        return memory.weights
+
+    def _executor(self) -> Executor:
+        return Executor(self._target(), self._weights())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if "torch" in sys.modules and (tensors := _tensors_in(args, kwargs)):
+            return self._call_with_tensors(tensors, args, kwargs)
+        return engine.apply(self, memory_of(self), args, kwargs)
+
+    def _call_with_tensors(self, tensors: list[Any], args: Any, kwargs: Any) -> Any:
+        raise TypeError(
+            f"{type(self).__name__} was given a torch tensor.\nUse `pj.OnTorch`, or "
+            'convert the argument with `pj.convert(x, "jax")`.'
+        )
+
+
+def _tensors_in(args: Any, kwargs: Any) -> list[Any]:
+    cls = getattr(sys.modules["torch"], "Tensor", ())
+    found = nodes.descend((args, kwargs), "")
+    return [node for _, node in found if isinstance(node, cls)]
+
+
+@public
+@pz.pytree_dataclass
+class OnTorch(Adapter, pz.nn.Layer):
+    """Runs a JAX layer with PyTorch's operations.
+
+    Given JAX arrays it returns JAX arrays. Given any torch tensor it returns tensors,
+    with autograd. In other ways it is like `Jitted`.
+
+    Attributes:
+        body: A pure Penzai layer, Equinox module, bound method or function.
+        compile: Whether to run each region through `torch.compile`.
+        device: A torch device or its name. By default that of the first tensor given,
+            or else the GPU if both JAX and torch use one.
+        regions: The parts that are lowered once and shared, as for `Jitted`.
+        effects: As for `Jitted`.
+    """
+
+    body: Callable[..., Any]
+    compile: bool = option(False)
+    device: Any = option(None)
+    regions: Regions = option("auto")
+    effects: Literal["carry", "error"] = option("carry")
+
+    _backend: ClassVar[str] = "torch"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.compile, bool):
+            raise TypeError(f"compile must be True or False, not {self.compile!r}.")
+        if self.device is not None:
+            # A name compares by value, and pickles without torch.
+            object.__setattr__(self, "device", str(self._target().library.device))
+
+    def _target(self) -> Target:
+        return Target(libraries.get("torch", self.device), self.compile)
+
+    def _call_with_tensors(self, tensors: list[Any], args: Any, kwargs: Any) -> Any:
+        from .pytorch.tensors import call_with_tensors
+
+        if is_transformed():
+            raise TypeError(
+                "OnTorch was given a torch tensor under a JAX transformation.\n"
+                'Convert the argument with `pj.convert(x, "jax")`.'
+            )
+        return call_with_tensors(self, memory_of(self), tensors, args, kwargs)
+
+
+@public
+@pz.pytree_dataclass
+class OnNumpy(Adapter, pz.nn.Layer):
+    """Runs a JAX layer with NumPy's operations, so that XLA compiles nothing.
+
+    It takes and returns JAX arrays. Its attributes are as for `Jitted`.
+    """
+
+    body: Callable[..., Any]
+    regions: Regions = option("auto")
+    effects: Literal["carry", "error"] = option("carry")
+
+    _backend: ClassVar[str] = "numpy"
+
+
+@public
+@pz.pytree_dataclass
+class OnCupy(Adapter, pz.nn.Layer):
+    """Runs a JAX layer with CuPy's operations, on CuPy's current GPU.
+
+    It takes and returns JAX arrays. Its attributes are as for `Jitted`.
+    """
+
+    body: Callable[..., Any]
+    regions: Regions = option("auto")
+    effects: Literal["carry", "error"] = option("carry")
+
+    _backend: ClassVar[str] = "cupy"
+
+
+_CLASSES: dict[str, Any] = {
+    "jax": Jitted,
+    "torch": OnTorch,
+    "numpy": OnNumpy,
+    "cupy": OnCupy,
+}
+
+
+@public
+def swap_backend(tree: Any, name: str) -> Any:
+    """Returns `tree` with each of its wrappers exchanged for that of another backend.
+
+    `regions` and `effects` carry over. A wrapper that has that backend already keeps
+    all its options. The result shares its variables and arrays with `tree`.
+
+    Args:
+        tree: A wrapper, or a model with wrappers in it.
+        name: "jax", "torch", "numpy" or "cupy".
+    """
+    libraries.check_name(name, "name", tuple(_CLASSES))
+    count = 0
+
+    def swap(wrapper: Any, body: Any) -> Any:
+        nonlocal count
+        count += 1
+        if wrapper._backend == name:
+            is_same = body is wrapper.body
+            return wrapper if is_same else dataclasses.replace(wrapper, body=body)
+        cls = _CLASSES[name]
+        v1_layers = sys.modules.get("penzai.deprecated.v1.core.layer")
+        if name == "jax" and isinstance(body, getattr(v1_layers, "Layer", ())):
+            from .._layers import v1_jitted
+
+            cls = v1_jitted.Jitted
+        return cls(body, regions=wrapper.regions, effects=wrapper.effects)
+
+    swapped = replace_wrappers(tree, swap)
+    if not count:
+        raise ValueError(
+            f"This {type(tree).__name__} holds no Jitted or adapter to exchange.\n"
+            f"Wrap it: `pj.{_CLASSES[name].__name__}(model)`."
+        )
+    return swapped

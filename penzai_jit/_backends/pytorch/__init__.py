@@ -1,0 +1,1 @@
+"""JAX layers in PyTorch programs: on tensors, in autograd and as modules."""

@@ -1,0 +1,277 @@
+"""A JAX layer as a `torch.nn.Module`.
+
+`torch.compile` traces `forward` and what it calls, except for `_prepare`. So that code
+is plain Python over tensors, and everything that involves JAX is in `_prepare`.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import torch
+
+from ..._base import events, settings
+from ..._base.exports import stored
+from ..._interop import libraries
+from ..._interop.libraries.base import Library, is_key
+from ..._interop.libraries.torch import TORCH_DTYPES, Codec
+from ..._layers.wrapper import Wrapper
+from ..._signature.call import Call, capture
+from ..._trace.lookup import trace_for
+from ..._trace.trace import Trace
+from ..._tree import nodes, trees
+from ..._tree.flatten import Mode, from_numpy
+from ..._tree.variables import kind_of
+from ..computation import Target
+from ..executor import computation_of
+from .autograd import Step, Tensor
+from .export import Names, WithoutNames
+from .tensors import narrowed, needs_x64, placeholder
+from .weights import Slot, put_weights, take_weights
+
+_serials = itertools.count()
+_TENSOR = "<penzai_jit tensor>"
+_KEY = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32")).dtype
+
+
+@stored
+class JaxModule(torch.nn.Module):
+    """What `as_torch_module` returns."""
+
+    def __init__(
+        self, layer: Any, in_axes: dict[int | str, Names], out_axes: Names | None
+    ) -> None:
+        super().__init__()
+        self._template, weights = take_weights(layer)
+        self._axes = {"in_axes": in_axes, "out_axes": out_axes}
+        self._compiled = Programs()
+        self._names: list[list[str]] = []
+        self._types: list[tuple[bool, bool]] = []
+        """For each weight, whether it is a random key and whether its type is weak."""
+        lib = libraries.get("torch", _option(layer, "device", "cpu"))
+        for weight in weights:
+            array = weight.array
+            array = array if isinstance(array, jax.Array) else from_numpy(array)
+            tensor = lib.exposed(lib.copy(lib.from_jax(array)), array.dtype)
+            self._types.append((is_key(array.dtype), jax.typeof(array).weak_type))
+            self._register(weight.name, weight.role, tensor)
+
+    def _register(self, name: str, role: str, tensor: Tensor) -> None:
+        """A dot in a name leads to a submodule, so that `state_dict` has that name."""
+        owner, route = self, []
+        *parents, last = name.split(".")
+        for part in parents:
+            while (
+                not part or type(getattr(owner, part, WeightGroup())) is not WeightGroup
+            ):
+                part += "_"
+            if not hasattr(owner, part):
+                owner.add_module(part, WeightGroup())
+            owner = getattr(owner, part)
+            route.append(part)
+        while not last or hasattr(owner, last):
+            last += "_"
+        if role == "buffer":
+            owner.register_buffer(last, tensor)
+        else:
+            owner.register_parameter(
+                last, torch.nn.Parameter(tensor, role == "trained")
+            )
+        self._names.append([*route, last])
+
+    def _tensors(self) -> list[Tensor]:
+        found = []
+        for route in self._names:
+            item = self
+            for name in route:
+                item = getattr(item, name)
+            found.append(item)
+        return found
+
+    def to_layer(self) -> Any:
+        """A new layer like the one given, with copies of the current weights."""
+        arrays = []
+        for tensor, aval in zip(self._tensors(), self._placeholders(), strict=True):
+            lib = libraries.get("torch", tensor.device)
+            if not is_key(aval.dtype):
+                tensor = tensor.to(TORCH_DTYPES[aval.dtype])
+            arrays.append(lib.to_jax(lib.stored(tensor.detach(), aval.dtype), aval))
+        return put_weights(self._template, arrays.__getitem__)
+
+    def _placeholders(self, dtypes: Sequence[Any] | None = None) -> list[Any]:
+        found = []
+        for i, (x, (key, weak)) in enumerate(
+            zip(self._tensors(), self._types, strict=True)
+        ):
+            if key:
+                found.append(jax.ShapeDtypeStruct(tuple(x.shape[:-1]), _KEY))
+            else:
+                dtype = x.dtype if dtypes is None else dtypes[i]
+                plain = placeholder(x.shape, dtype, ".".join(self._names[i]))
+                found.append(plain.update(weak_type=weak))
+        return found
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        tensors = self._tensors()
+
+        def abstract(leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor):
+                return leaf
+            tensors.append(leaf)
+            return _TENSOR, len(tensors) - 1, tuple(map(operator.index, leaf.shape))
+
+        arguments = _map(abstract, (args, kwargs))
+        wants = torch.is_grad_enabled() and not torch.compiler.is_exporting()
+        request = (
+            arguments,
+            tuple([x.dtype for x in tensors]),
+            tuple([wants and x.requires_grad for x in tensors]),
+            tensors[0].device if tensors else torch.device("cpu"),
+        )
+        if torch.compiler.is_dynamo_compiling():
+            name = self._prepare_for_dynamo(*request)
+            return getattr(self._compiled, name).run(tensors)
+        return self._prepare(*request).run(tensors)
+
+    @torch.compiler.assume_constant_result
+    def _prepare_for_dynamo(self, *request: Any) -> str:
+        """Dynamo can guard an object only if an attribute leads to it."""
+        name = f"program{next(_serials)}"
+        setattr(self._compiled, name, self._prepare(*request))
+        return name
+
+    def _prepare(
+        self, arguments: Any, dtypes: Sequence[Any], active: Sequence[bool], device: Any
+    ) -> "_Program":
+        events.count_call()
+        layer = self._template
+        target = Target(
+            libraries.get("torch", device), _option(layer, "compile", False)
+        )
+        with jax.enable_x64(needs_x64(dtypes)):
+            stand_ins = self._placeholders(dtypes)
+            filled = put_weights(layer, stand_ins.__getitem__)
+
+            def restore(leaf: Any) -> Any:
+                if not _is_marker(leaf):
+                    return leaf
+                stand_ins.append(placeholder(leaf[2], dtypes[leaf[1]], "an argument"))
+                return stand_ins[-1]
+
+            args, kwargs = _map(restore, arguments)
+            while isinstance(filled, Wrapper):
+                filled = filled.body
+            call = capture(
+                WithoutNames(filled, **self._axes),
+                _option(layer, "regions", "auto"),
+                args,
+                kwargs,
+                settings.current().extra_key,
+                mode=Mode.ABSTRACT,
+            )
+            return _Program(call, trace_for(call), target, stand_ins, active)
+
+    def extra_repr(self) -> str:
+        return type(self._template).__name__
+
+
+@stored
+class Programs:
+    """Those that `torch.compile` has traced. A copy or pickle starts without any."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Programs, ()
+
+
+@stored
+class WeightGroup(torch.nn.Module):
+    """Holds the weights whose names have one prefix."""
+
+
+def _option(layer: Any, name: str, default: Any) -> Any:
+    return vars(layer).get(name, default) if isinstance(layer, Wrapper) else default
+
+
+def _is_marker(node: Any) -> bool:
+    return (
+        type(node) is tuple
+        and len(node) == 3
+        and type(node[0]) is str
+        and node[0] == _TENSOR
+    )
+
+
+def _map(function: Callable[[Any], Any], tree: Any) -> Any:
+    """A map over leaves that `torch.compile` can follow, for built-in containers."""
+    if isinstance(tree, (torch.Tensor, Slot, int, float, str)) or _is_marker(tree):
+        return function(tree)
+    if type(tree) in (tuple, list):
+        return type(tree)([_map(function, item) for item in tree])
+    if type(tree) is dict:
+        return {key: _map(function, item) for key, item in tree.items()}
+    if tree is not None and (parts := nodes.split(tree)):
+        return parts[0].join(parts[1], [_map(function, child) for child in parts[2]])
+    return tree
+
+
+class _Program:
+    """One trace, wired to a list of tensors: the weights, then the arguments."""
+
+    def __init__(
+        self,
+        call: Call,
+        trace: Trace,
+        target: Target,
+        stand_ins: Sequence[Any],
+        active: Sequence[bool],
+    ) -> None:
+        lib: Library = target.library
+        positions = {id(x): position for position, x in enumerate(stand_ins)}
+        inputs = trace.inputs(call)
+        self.sources = [positions.get(id(x), -1) for x in inputs]
+        self.in_codecs = [Codec(x.dtype) for x in inputs]
+
+        def constants() -> list[Any]:
+            return [None if id(x) in positions else lib.from_jax(x) for x in inputs]
+
+        self.constants = lib.isolated(constants) if -1 in self.sources else []
+        mask = tuple(source >= 0 and active[source] for source in self.sources)
+        self.step = Step(computation_of(trace, target), mask)
+
+        avals = [atom.aval for atom in trace.graph.outvars]
+        self.out_codecs = [Codec(aval.dtype) for aval in avals]
+        self.result, writes = trace.results.build(
+            call, list(map(Slot, range(len(avals))))
+        )
+        self.writes: list[tuple[int, int]] = []
+        for _, var, value in writes:
+            old = [
+                x for _, x in trees.leaves(kind_of(var).read(var)) if id(x) in positions
+            ]
+            new = [x.index for _, x in trees.leaves(value) if type(x) is Slot]
+            if [x.shape for x in old] != [avals[index].shape for index in new]:
+                raise ValueError(
+                    f"The variable {getattr(var, 'label', var)!r} changes its shape or "
+                    "structure in this call, which a module's buffer cannot do.\nGive "
+                    "it a first value like the later ones, or call `pj.OnTorch(layer)`."
+                )
+            self.writes += zip(new, (positions[id(x)] for x in old), strict=True)
+        self.written = [position for _, position in self.writes]
+
+    def run(self, tensors: Sequence[Tensor]) -> Any:
+        inputs = []
+        for i, source in enumerate(self.sources):
+            if source < 0:
+                inputs.append(self.constants[i])
+                continue
+            x = narrowed(tensors[source], self.in_codecs[i].dtype, "an argument")
+            x = x.clone() if source in self.written else x
+            inputs.append(self.in_codecs[i].stored(x))
+        results = self.step.run(inputs)
+        outputs = [codec.exposed(results[i]) for i, codec in enumerate(self.out_codecs)]
+        with torch.no_grad():
+            for output, position in self.writes:
+                tensors[position].copy_(outputs[output])
+        return _map(lambda x: outputs[x.index] if type(x) is Slot else x, self.result)

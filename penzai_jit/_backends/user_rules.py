@@ -1,0 +1,76 @@
+"""The rules that users have registered."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax.extend import core as jex_core
+
+from .._base.exports import public
+from .._interop import libraries
+from .._interop.libraries.base import Array, Library, is_key
+from .._trace import cache
+from .table import Op
+
+_rules: dict[tuple[Any, str], Callable[..., Any]] = {}
+
+
+@public
+def register_primitive(
+    primitive: jex_core.Primitive | str, backend: str, rule: Callable[..., Any]
+) -> None:
+    """Teaches a backend a primitive, or replaces the rule that it has.
+
+    This clears the cache, so that no program keeps an earlier rule.
+
+    Args:
+        primitive: The primitive, or its name.
+        backend: "torch", "numpy" or "cupy".
+        rule: Called as `rule(*arrays, **params)` with that library's arrays, which it
+            must not change. It returns an array of the primitive's shape and dtype, or
+            a sequence of them if the primitive has multiple results.
+    """
+    if not isinstance(primitive, (jex_core.Primitive, str)):
+        raise TypeError(
+            f"primitive must be a JAX primitive or its name, not {primitive!r}.\n"
+            "Pass one such as `jax.lax.sin_p`, or the name in the missing rule's error."
+        )
+    libraries.check_name(backend, "backend", libraries.NAMES)
+    if not callable(rule):
+        raise TypeError(f"rule must be a function of arrays, not {rule!r}.")
+    _rules[primitive, backend] = rule
+    cache.clear_cache()
+
+
+def find(op: Op) -> Callable[..., Any] | None:
+    """The user's rule for an equation, as a function of stored arrays."""
+    lib, primitive, params = op.lib, op.eqn.primitive, op.eqn.params
+    rule = _rules.get((primitive, lib.name)) or _rules.get((op.name, lib.name))
+    if rule is None:
+        return None
+    ins, outs, who = op.ins, op.outs, f"The {lib.name} rule for {op.name}"
+
+    def run(*arrays: Array) -> Any:
+        exposed = [lib.exposed(x, a.dtype) for x, a in zip(arrays, ins, strict=True)]
+        results = rule(*exposed, **params)
+        if not primitive.multiple_results:
+            return checked(lib, results, outs[0], who)
+        if not isinstance(results, (list, tuple)) or len(results) != len(outs):
+            raise TypeError(f"{who} must return a list of {len(outs)} arrays.")
+        return [checked(lib, x, a, who) for x, a in zip(results, outs, strict=True)]
+
+    return run
+
+
+def checked(lib: Library, x: Any, aval: Any, who: str) -> Array:
+    """The stored form of what a user's function returned, if it has the right type."""
+    shape, dtype = aval.shape, aval.dtype
+    if is_key(dtype):
+        shape, dtype = (*shape, 2), "uint32"
+    actual = lib.dtype_of(x)
+    if actual is None or (tuple(x.shape), actual) != (shape, dtype):
+        found = type(x).__name__ if actual is None else f"{actual}{list(x.shape)}"
+        raise TypeError(
+            f"{who} returned {found}, but it must return a {lib.name} array of type "
+            f"{dtype}{list(shape)}.\nReshape or cast the result."
+        )
+    return lib.stored(x, aval.dtype)

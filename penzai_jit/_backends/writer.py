@@ -1,0 +1,129 @@
+"""Writes a straight line of calls as one Python function.
+
+Every name in the source is generated. Functions and constants are its globals.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from .._interop.libraries.base import Axes, Library
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Value:
+    """An array in the function being written.
+
+    Attributes:
+        constant: The array itself, if it is known already.
+        reshaped: The value that this one is a reshape of.
+        permuted: The value that this one is a permutation of, and the order.
+    """
+
+    shape: Axes
+    constant: Any = None
+    reshaped: "Value | None" = None
+    permuted: "tuple[Value, Axes] | None" = None
+
+    @property
+    def layout(self) -> Axes:
+        axes = range(len(self.shape))
+        if self.permuted is None:
+            return tuple(axes)
+        return tuple(sorted(axes, key=self.permuted[1].__getitem__))
+
+
+class _Line(NamedTuple):
+    function: Callable[..., Any]
+    operands: Sequence[Value]
+    results: Sequence[Value]
+    unpacks: bool
+    has_effects: bool
+
+
+class Writer:
+    def __init__(self, lib: Library) -> None:
+        self._lib = lib
+        self._lines: list[_Line] = []
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        operands: Sequence[Value],
+        shapes: Sequence[Axes],
+        *,
+        unpacks: bool = False,
+        folds: bool = True,
+        has_effects: bool = False,
+    ) -> list[Value]:
+        """Adds a call or, if it `folds` and its operands are known, makes it now."""
+        if folds and all(value.constant is not None for value in operands):
+            known = function(*(value.constant for value in operands))
+            return list(map(Value, shapes, known if unpacks else [known]))
+        results = list(map(Value, shapes))
+        self._lines.append(_Line(function, operands, results, unpacks, has_effects))
+        return results
+
+    def reshape(self, value: Value, shape: Axes) -> Value:
+        if value.shape == shape:
+            return value
+        base = value.reshaped or value
+        if base.shape == shape:
+            return base
+        (result,) = self.call(lambda x: x.reshape(shape), [base], [shape])
+        result.reshaped = base
+        return result
+
+    def permute(self, value: Value, order: Axes) -> Value:
+        shape = tuple(value.shape[axis] for axis in order)
+        if value.permuted:
+            value, first = value.permuted
+            order = tuple(first[axis] for axis in order)
+        moved = [axis for axis in order if value.shape[axis] != 1]
+        if moved == sorted(moved):
+            return self.reshape(value, shape)
+        permute = self._lib.permute
+        (result,) = self.call(lambda x: permute(x, order), [value], [shape])
+        result.permuted = value, order
+        return result
+
+    def function(
+        self, inputs: Sequence[Value], outputs: Sequence[Value]
+    ) -> Callable[..., list[Any]]:
+        """The lines that matter. Each intermediate is freed after its last use."""
+        namespace: dict[str, Any] = {}
+        names: dict[Value, str] = {}
+        numbers = itertools.count()
+
+        def name(value: Value) -> str:
+            if value not in names:
+                names[value] = f"v{next(numbers)}"
+                if value.constant is not None:
+                    namespace[names[value]] = value.constant
+            return names[value]
+
+        def listed(values: Sequence[Value]) -> str:
+            return ", ".join(map(name, values))
+
+        live, given = set(outputs), set(inputs)
+        code = [f"return [{listed(outputs)}]"]
+        for line in reversed(self._lines):
+            if not line.has_effects and live.isdisjoint(line.results):
+                continue
+            dying = [
+                value
+                for value in dict.fromkeys([*line.operands, *line.results])
+                if value not in live and value not in given and value.constant is None
+            ]
+            if dying:
+                code.append(f"del {listed(dying)}")
+            live.update(line.operands)
+            callee = f"f{next(numbers)}"
+            namespace[callee] = line.function
+            target = listed(line.results)
+            target = f"[{target}]" if line.unpacks else target
+            code.append(f"{target} = {callee}({listed(line.operands)})")
+        code.append(f"def program({listed(inputs)}):")
+        exec(compile("\n    ".join(reversed(code)), "<penzai_jit>", "exec"), namespace)
+        return namespace["program"]

@@ -1,0 +1,1 @@
+"""What every other folder uses. It knows nothing of models."""

@@ -1,1 +1,0 @@
-"""Capture: from a body and its arguments to a signature and flat arrays."""

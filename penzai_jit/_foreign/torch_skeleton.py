@@ -1,0 +1,127 @@
+"""A torch module without its weights."""
+
+import contextlib
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from .._base.exports import stored
+from .._signature import code
+from .._tree.specs import Sealed
+from .axes import Arguments
+from .base import keywords_of
+from .torch_task import TorchTask
+
+_MAX_TASKS = 64
+
+
+def _tensors(module: Any, remove_duplicate: bool = True) -> Iterator[tuple[str, Any]]:
+    return itertools.chain(
+        module.named_parameters(remove_duplicate=remove_duplicate),
+        module.named_buffers(remove_duplicate=remove_duplicate),
+    )
+
+
+def _copy_with(module: Any, replace: Callable[[str, Any], Any]) -> Any:
+    """A deep copy with other weights. Tied ones stay tied."""
+    memo = {
+        id(x): x.detach().clone()  # `deepcopy` refuses a tensor that was computed.
+        for part in module.modules()
+        for x in vars(part).values()
+        if isinstance(x, torch.Tensor) and not x.is_leaf
+    }
+    with torch.inference_mode(False):
+        for name, old in _tensors(module):
+            new = replace(name, old)
+            is_parameter = isinstance(old, torch.nn.Parameter)
+            memo[id(old)] = (
+                torch.nn.Parameter(new, old.requires_grad) if is_parameter else new
+            )
+        return copy.deepcopy(module, memo)
+
+
+@stored
+class Skeleton(Sealed):
+    """A private copy with its weights on the meta device."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.keywords = keywords_of(module.forward)
+        packages = {code.package_of(type(part).__module__) for part in module.modules()}
+        self.is_stock = packages <= {"torch", "transformers"}
+        """Whether a trial run tells for certain if it writes to its parameters."""
+        self.dtypes = {name: x.dtype for name, x in _tensors(module)}
+        first = {id(x): name for name, x in _tensors(module)}
+        self.owners = {name: first[id(x)] for name, x in _tensors(module, False)}
+        """For each name of a weight, the name under which the layer has it."""
+        self._idle: dict[bool, list[Any]] = {False: [], True: []}
+        self._tasks: dict[Hashable, TorchTask] = {}
+
+    @classmethod
+    def of(cls, module: Any, title: str) -> "Skeleton":
+        for name, x in _tensors(module):
+            if torch.nn.parameter.is_lazy(x) or x.is_meta:
+                raise ValueError(
+                    f"The weight {name!r} of {title!r} has no value yet.\nLoad the "
+                    "module's weights, or call a lazy module once, before converting "
+                    "it."
+                )
+        return cls(_copy_with(module, lambda _, x: torch.empty_like(x, device="meta")))
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def _in_mode(self, module: Any, training: bool) -> Any:
+        """Submodules keep their own modes, unless the layer's has been changed."""
+        return module if module.training == training else module.train(training)
+
+    def filled(self, weights: Mapping[str, Any], training: bool) -> Any:
+        def fill(name: str, old: Any) -> Any:
+            # Only the narrowing that JAX did is undone. A cast by the user stays.
+            x = weights[name]
+            was_narrowed = old.dtype.itemsize == 2 * x.dtype.itemsize >= 8
+            return x.to(old.dtype) if was_narrowed else x
+
+        return self._in_mode(_copy_with(self.__wrapped__, fill), training)
+
+    def fresh(self, training: bool) -> Any:
+        with torch.inference_mode(False):
+            return self._in_mode(copy.deepcopy(self.__wrapped__), training)
+
+    @contextlib.contextmanager
+    def borrowed(self, training: bool) -> Iterator[Any]:
+        """A copy, and a dict for its spare tensors, that no other thread uses.
+
+        `functional_call` changes a module while it runs.
+        """
+        idle = self._idle[training]
+        try:
+            pair = idle.pop()
+        except IndexError:
+            pair = self.fresh(training), {}
+        yield pair
+        idle.append(pair)
+
+    def task(
+        self,
+        arguments: Arguments,
+        weights: Mapping[str, Any],
+        buffers: set[str],
+        training: bool,
+    ) -> TorchTask:
+        """The task for such a call. Making one takes a trial run."""
+        declared = arguments.declared()
+        make = functools.partial(
+            TorchTask, self, arguments, weights, buffers, training, declared
+        )
+        if (arguments_key := arguments.key) is None:
+            return make()
+        types = [(name, x.shape, x.dtype) for name, x in weights.items()]
+        key = (arguments_key, *types, training, repr(declared))
+        if len(self._tasks) >= _MAX_TASKS:
+            self._tasks.clear()
+        return self._tasks.get(key) or self._tasks.setdefault(key, make())

@@ -1,0 +1,1 @@
+"""Traced computations, and what can be learned or made from one alone."""

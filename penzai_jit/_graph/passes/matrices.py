@@ -1,0 +1,81 @@
+"""Spares XLA's CPU compiler a copy of the weights in each matrix product.
+
+A weight with the axes `(heads, projection, embedding)` is already a matrix in memory,
+but XLA transposes any operand of over two axes on every run. A fused model hides those
+copies behind other work. A region has no other work, and would run a tenth slower.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from ..graph import Graph
+
+
+def _as_matrix(
+    aval: Any, contracted: Sequence[int]
+) -> tuple[tuple[int, int], int] | None:
+    """The shape and contracted axis of an operand as a matrix, if no data must move."""
+    shape, count = aval.shape, len(contracted)
+    if list(contracted) == list(range(count)):
+        return (math.prod(shape[:count]), math.prod(shape[count:])), 0
+    free = len(shape) - count
+    if list(contracted) == list(range(free, len(shape))):
+        return (math.prod(shape[:free]), math.prod(shape[free:])), 1
+    return None
+
+
+def _rewrite(eqn: Any) -> list[Any]:
+    if eqn.primitive.name != "dot_general":
+        return [eqn]
+    contracted, batch = eqn.params["dimension_numbers"]
+    avals = [atom.aval for atom in eqn.invars]
+    big = max((0, 1), key=lambda side: avals[side].size)
+    order = sorted(range(len(contracted[big])), key=contracted[big].__getitem__)
+    contracted = [[axes[i] for i in order] for axes in contracted]
+    if (
+        batch[0]
+        or not contracted[0]
+        or avals[big].ndim <= 2
+        or _as_matrix(avals[big], contracted[big]) is None
+        or any(not aval.sharding.mesh.empty for aval in avals)
+    ):
+        return [eqn]
+
+    def product(*operands: Any) -> Any:
+        matrices, axes = [], []
+        for operand, aval, summed in zip(operands, avals, contracted, strict=True):
+            form = _as_matrix(aval, summed)
+            if form is None:  # The smaller operand, which is cheap to move.
+                free = [axis for axis in range(aval.ndim) if axis not in summed]
+                operand = jax.lax.transpose(operand, [*free, *summed])
+                form = _as_matrix(operand, range(len(free), aval.ndim))
+                assert form is not None
+            matrices.append(jax.lax.reshape(operand, form[0]))
+            axes.append((form[1],))
+        params = eqn.params | {"dimension_numbers": (tuple(axes), ((), ()))}
+        result = eqn.primitive.bind(*matrices, **params)
+        return jax.lax.reshape(result, eqn.outvars[0].aval.shape)
+
+    with eqn.ctx.manager:
+        new = Graph.of(jax.make_jaxpr(product)(*avals))
+    renamed = dict(
+        zip([*new.invars, *new.outvars], [*eqn.invars, *eqn.outvars], strict=True)
+    )
+    return [
+        step.replace(
+            invars=[renamed.get(var, var) for var in step.invars],
+            outvars=[renamed.get(var, var) for var in step.outvars],
+            source_info=eqn.source_info,
+        )
+        for step in new.eqns
+    ]
+
+
+def with_plain_matrices(graph: Graph) -> Graph:
+    """The same computation, with the operands of products reshaped to two axes."""
+    if jax.default_backend() != "cpu":
+        return graph
+    return graph._replace(eqns=[new for eqn in graph.eqns for new in _rewrite(eqn)])

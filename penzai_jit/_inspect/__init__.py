@@ -1,1 +1,0 @@
-"""Tools that look at a call and change no variable."""

@@ -1,0 +1,1 @@
+"""Moves arrays between libraries, and lets JAX call another library."""

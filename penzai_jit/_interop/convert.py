@@ -1,0 +1,168 @@
+"""Moves the arrays of a tree from one library to another."""
+
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._base.exports import public
+from .._tree import trees
+from . import libraries
+from .libraries.base import Library, UnsupportedError, is_key
+
+_NAMES = ("jax", *libraries.NAMES)
+
+
+@public
+def backend_of(tree: Any) -> str:
+    """Names the library of a tree's arrays: "jax", "torch", "numpy" or "cupy".
+
+    NumPy arrays beside those of one other library do not count, as in the array API's
+    usual practice for constants. Two other libraries, or no arrays, are a `ValueError`.
+    """
+    found: dict[str | None, str] = {}
+    for path, leaf in trees.leaves(tree):
+        found.setdefault(trees.library_of(leaf), path)
+    names = [name for name in found if name not in (None, "numpy")]
+    if len(names) > 1:
+        places = " and ".join(f"{name} at tree{found[name]}" for name in names)
+        raise ValueError(
+            f"The tree mixes array libraries: {places}.\n"
+            f'Move them to one, for instance with `pj.convert(tree, "{names[0]}")`.'
+        )
+    if not names and "numpy" not in found:
+        raise ValueError(
+            "The tree holds no JAX, torch, NumPy or CuPy array, so it has no backend.\n"
+            "Pass a tree with at least one."
+        )
+    return str(names[0]) if names else "numpy"
+
+
+@public
+def convert(tree: Any, name: str, *, bits: int | None = None) -> Any:
+    """Returns `tree` with its arrays in another library. `tree` is not changed.
+
+    A converted array shares no memory with its source, and no autograd history. Arrays
+    that need no change, and other leaves, are kept. A random key leaves JAX as its two
+    uint32 words.
+
+    Args:
+        tree: Any pytree. A variable whose value changes is replaced by a new one.
+        name: "jax", "torch", "numpy" or "cupy".
+        bits: 32 or 64, the width of all floats and integers, and of each half of a
+            complex number. By default widths stay, as far as JAX's 64-bit mode allows.
+
+    Raises:
+        OverflowError: If an integer does not fit.
+    """
+    libraries.check_name(name, "name", _NAMES)
+    if bits not in (None, 32, 64) or isinstance(bits, float):
+        raise ValueError(f"bits must be 32, 64 or None, not {bits!r}.")
+    if (name, bits) == ("jax", 64) and jax.dtypes.result_type(float).itemsize < 8:
+        raise ValueError(
+            "JAX cannot hold 64-bit arrays while 64-bit mode is off.\n"
+            'Turn it on with jax.config.update("jax_enable_x64", True), or pass '
+            "bits=32."
+        )
+
+    def leaf(path: str, value: Any) -> Any:
+        source = trees.library_of(value)
+        try:
+            return _convert(value, source, name, bits, path) if source else value
+        except UnsupportedError:
+            raise TypeError(
+                f"The {source} array at tree{path} has the dtype {value.dtype}, which "
+                f"cannot be moved to {name}.\nCast it first, or pass `bits`."
+            ) from None
+
+    return trees.map_leaves(leaf, tree, enter_variables=True)
+
+
+def _with_bits(dtype: np.dtype, bits: int | None) -> np.dtype:
+    if bits is None or dtype == np.bool_:
+        return dtype
+    if dtype.kind == "c":
+        return np.dtype(f"complex{2 * bits}")
+    is_unsigned = jax.dtypes.issubdtype(dtype, np.unsignedinteger)
+    if jax.dtypes.issubdtype(dtype, np.integer):
+        return np.dtype(f"{'uint' if is_unsigned else 'int'}{bits}")
+    return np.dtype(f"float{bits}")
+
+
+def _library_for(x: Any, source: str) -> Library:
+    return libraries.get(source, x.device if source == "torch" else None)
+
+
+def _convert(x: Any, source: str, name: str, bits: int | None, path: str) -> Any:
+    if source == "jax" and is_key(x.dtype):
+        if name == "jax":
+            return x
+        x, bits = jax.random.key_data(x), None
+    dtype = _library_for(x, source).dtype_of(x) if source == "torch" else x.dtype
+    if dtype is None:
+        raise UnsupportedError
+    wanted = _with_bits(dtype.newbyteorder("="), bits)
+    if name == "jax":
+        wanted = jax.dtypes.canonicalize_dtype(wanted)
+    if source == name and dtype == wanted:
+        return x
+    narrows = wanted.kind in "iu" and wanted.itemsize < dtype.itemsize
+    if source == name != "numpy" and not narrows:  # Stays in its graph, on its device.
+        if name == "torch":
+            return x.to(getattr(sys.modules["torch"], wanted.name))
+        return x.astype(wanted)
+
+    device = _gpu_of(x, source)
+    if device is not None and dtype == wanted and name != "numpy":
+        if (moved := _between_gpu_libraries(x, source, name, device)) is not None:
+            return moved
+    host = _on_host(x, source, dtype)
+    with np.errstate(over="ignore"):
+        copy = host.astype(wanted, order="C")
+    if narrows and (copy != host).any():
+        raise OverflowError(
+            f"The {dtype} array at tree{path} holds {host[copy != host].flat[0]}, "
+            f"which does not fit in {wanted}.\nKeep 64 bits (for JAX, turn on "
+            "jax_enable_x64), or bring the values into range."
+        )
+    if name == "jax":
+        return jax.device_put(copy)
+    lib = _library_for(x, source) if source == name else _library_near(name, device)
+    lib.dtype(wanted)
+    return lib.exposed(lib.from_numpy(copy), wanted)
+
+
+def _on_host(x: Any, source: str, dtype: np.dtype) -> np.ndarray:
+    if source in ("jax", "numpy"):
+        return np.asarray(x)
+    return _library_for(x, source).to_numpy(x, dtype)
+
+
+def _gpu_of(x: Any, source: str) -> int | None:
+    if source == "jax" and not isinstance(x, jax.core.Tracer):
+        device, *rest = x.devices()
+        return (
+            device.local_hardware_id if device.platform == "gpu" and not rest else None
+        )
+    return _library_for(x, source).gpu if source in ("torch", "cupy") else None
+
+
+def _library_near(name: str, gpu: int | None) -> Library:
+    """Data stays on its GPU if the library can follow it there."""
+    if name != "torch":
+        return libraries.get(name)
+    follows = gpu is not None and libraries.require(name, name).cuda.is_available()
+    return libraries.get(name, f"cuda:{gpu}" if follows else "cpu")
+
+
+def _between_gpu_libraries(x: Any, source: str, name: str, gpu: int) -> Any:
+    """A copy that never visits the host, or None if the target is not on that GPU."""
+    x = x.detach() if source == "torch" else x
+    if name == "jax":
+        on_gpu = jax.default_backend() == "gpu"
+        return (
+            jax.dlpack.from_dlpack(_library_for(x, source).copy(x)) if on_gpu else None
+        )
+    lib = _library_near(name, gpu)
+    return lib.copy(lib.xp.from_dlpack(x)) if lib.gpu == gpu else None

@@ -1,0 +1,1 @@
+"""The wrappers that users hold, and the driver of their calls."""

@@ -1,0 +1,38 @@
+"""The `Jitted` layer."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from penzai import pz
+
+from .._base.exports import public
+from .._trace.regions import Regions
+from . import engine
+from .wrapper import Wrapper, memory_of, option
+
+
+@public
+@pz.pytree_dataclass
+class Jitted(Wrapper, pz.nn.Layer):
+    """Runs `body` compiled, and stays a model that can be inspected and edited.
+
+    Call it as you would call the body. Attributes that it lacks are read from the body.
+
+    Attributes:
+        body: A pure Penzai layer, Equinox module, bound method or function.
+        regions: The parts that are compiled on their own and shared with equal parts.
+            "auto" finds the repeated blocks. A type, a tuple of types or a predicate
+            on layers chooses others. None compiles one fused program.
+        effects: What to do with a V1 effect whose handler is outside: "carry" it across
+            the boundary, or raise an "error".
+        donate_state: Whether to update written state variables in place. That makes
+            their old values, and any reference you kept to them, unusable.
+    """
+
+    body: Callable[..., Any]
+    regions: Regions = option("auto")
+    effects: Literal["carry", "error"] = option("carry")
+    donate_state: bool = option(False)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return engine.apply(self, memory_of(self), args, kwargs)

@@ -1,0 +1,40 @@
+"""The V1 `Jitted`. Importing it imports Penzai's V1 API, which is slow."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from penzai.deprecated.v1 import pz
+
+from .._base.exports import named_in
+from .._trace.regions import Regions
+from . import engine
+from .wrapper import Wrapper, memory_of, option
+
+
+@named_in("penzai_jit.v1")
+@pz.pytree_dataclass
+class Jitted(Wrapper, pz.Layer):
+    """`penzai_jit.Jitted` as a V1 layer, with its body's input and output structure."""
+
+    body: Callable[[Any], Any]
+    regions: Regions = option("auto")
+    effects: Literal["carry", "error"] = option("carry")
+    donate_state: bool = option(False)
+
+    @pz.unchecked_layer_call  # The body checks itself, while it is traced.
+    def __call__(self, argument: Any, /) -> Any:
+        return engine.apply(self, memory_of(self), (argument,), {})
+
+    def input_structure(self) -> Any:
+        return (
+            self.body.input_structure()
+            if isinstance(self.body, pz.Layer)
+            else pz.chk.ANY
+        )
+
+    def output_structure(self) -> Any:
+        return (
+            self.body.output_structure()
+            if isinstance(self.body, pz.Layer)
+            else pz.chk.ANY
+        )

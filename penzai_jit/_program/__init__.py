@@ -1,1 +1,0 @@
-"""From a captured call to running code: trace, link, cache."""

@@ -1,0 +1,153 @@
+"""Follows the user's code to the globals, cells and class attributes that it names."""
+
+import collections
+import dataclasses
+import functools
+import sys
+import types
+from collections.abc import Container, Iterator
+from typing import Any
+
+from .._tree.specs import Identity
+from . import code
+from .tripwire import MISSING, Watch
+
+Finding = tuple[str, Any]
+
+_READS_ANY_ATTRIBUTE = frozenset({"getattr", "vars", "globals"})
+
+
+@dataclasses.dataclass(frozen=True)
+class Callbacks:
+    """The host callbacks of a program.
+
+    They run on every call, so what they read cannot go stale, and what they write must
+    not cause a new trace. Their presence also makes every mutable object compare by
+    identity as well as content: a callback writes to one list, not to its equals.
+    """
+
+    code: frozenset[types.CodeType]
+    sinks: frozenset[Identity]
+    """Containers that only the callbacks use. Their content is ignored."""
+
+
+def _is_empty(cell: types.CellType) -> bool:
+    return not code.is_filled(cell)
+
+
+def _is_handwritten_method(value: Any) -> bool:
+    if isinstance(value, types.FunctionType):
+        # That is where `dataclasses` defines the methods it generates.
+        return not value.__code__.co_qualname.startswith("__create_fn__")
+    return callable(value) or isinstance(value, property)
+
+
+class CodeSearch:
+    """A work list of functions, classes and modules that grows as it is read.
+
+    The search is static, so it includes branches and methods that never run. That
+    costs a needless trace at worst, and it finds derivative rules, which run late.
+
+    Args:
+        watch: Told about every place that is read.
+        skip: Code that is not searched, because it runs on the host on every call.
+    """
+
+    def __init__(self, watch: Watch, skip: Container[types.CodeType]) -> None:
+        self.attributes: set[str] = set()
+        """Every attribute name that the searched code loads."""
+        self.reads_exact_types = False
+        self._watch = watch
+        self._skip = skip
+        self._pending: collections.deque[Any] = collections.deque()
+        self._modules: dict[int, dict[str, Any]] = {}
+        self._seen_globals: set[tuple[int, str]] = set()
+        self._reads_any_attribute = False
+
+    def add(self, function_or_class: Any) -> None:
+        self._pending.append(function_or_class)
+
+    def add_module(self, namespace: dict[str, Any]) -> None:
+        if id(namespace) not in self._modules:
+            self._modules[id(namespace)] = namespace
+            self._watch.length(namespace)
+
+    def run(self) -> Iterator[Finding]:
+        """Names and values. The consumer adds whatever code it meets in the values."""
+        while self._pending or self._modules:
+            while self._pending:
+                item = self._pending.popleft()
+                search = self._class if isinstance(item, type) else self._function
+                yield from search(item)
+            found = list(self._module_attributes())
+            if not found:
+                return
+            yield from found
+
+    def _class(self, cls: type) -> Iterator[Finding]:
+        for name, value in zip(*self._watch.mapping(vars(cls)), strict=True):
+            if name.startswith("__") and name.endswith("__"):
+                if not _is_handwritten_method(value):
+                    continue
+            elif name == "_abc_impl" or type(value) is types.MemberDescriptorType:
+                continue
+            yield f"{cls.__qualname__}.{name}", value
+        for base in filter(code.is_user_class, cls.__bases__):
+            yield f"class {base.__qualname__}", base
+
+    def _function(self, function: Any) -> Iterator[Finding]:
+        if function.__code__ in self._skip:
+            return
+        title = function.__qualname__
+        body = self._watch.attribute(function, "__code__")
+        yield f"code of {title}", body
+        for name in ("__defaults__", "__kwdefaults__"):
+            if defaults := self._watch.attribute(function, name):
+                yield f"{title}.{name}", defaults
+        for name, value in zip(*self._watch.mapping(vars(function)), strict=True):
+            yield f"{title}.{name}", value
+
+        namespace = function.__globals__
+        cells: set[str] = set()
+        for names in code.nested_names(body, self._skip):
+            cells |= names.cells
+            self.attributes |= names.attributes
+            self.reads_exact_types |= names.reads_exact_type
+            if not _READS_ANY_ATTRIBUTE.isdisjoint(names.globals):
+                self._reads_any_attribute = True
+            if "globals" in names.globals:
+                self.add_module(namespace)
+            for name in names.imports:
+                self._import(name, namespace.get("__package__"))
+            for name in names.globals:
+                yield from self._global(namespace, name)
+        for name, cell in code.closure_of(function):
+            if name not in cells:
+                continue
+            if code.is_filled(cell):
+                value = self._watch.attribute(cell, "cell_contents")
+                yield f"closure variable {name} of {title}", value
+            else:
+                self._watch.probe(functools.partial(_is_empty, cell))
+
+    def _global(self, namespace: dict[str, Any], name: str) -> Iterator[Finding]:
+        if (id(namespace), name) not in self._seen_globals:
+            self._seen_globals.add((id(namespace), name))
+            value = self._watch.binding(namespace, name)
+            if value is not MISSING:
+                yield f"global {name}", value
+
+    def _import(self, name: str, package: str | None) -> None:
+        for candidate in (name, code.package_of(name), package, f"{package}.{name}"):
+            module = sys.modules.get(candidate or "")
+            if module is not None and code.is_user_namespace(vars(module)):
+                self.add_module(vars(module))
+
+    def _module_attributes(self) -> Iterator[Finding]:
+        """What an expression like `config.SCALE` may refer to."""
+        for namespace in self._modules.values():
+            for name in list(namespace):
+                if name in self.attributes or (
+                    self._reads_any_attribute and not name.startswith("_")
+                ):
+                    yield from self._global(namespace, name)

@@ -1,0 +1,53 @@
+"""Says whether a call would trace, and why."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from .._base import settings
+from .._base.context import is_jit_disabled
+from .._base.exports import public, stored
+from .._base.tables import Table, Tabular, change_first
+from .._signature.call import ROOT
+from .._trace import cache, history
+from .request import capture_request
+
+
+@stored
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation(Tabular):
+    """What a call would do.
+
+    Attributes:
+        will_trace: Whether it would trace. Only a trace can lead to a new program.
+        reasons: What differs from the most similar call that was traced lately.
+    """
+
+    will_trace: bool
+    reasons: tuple[str, ...] = ()
+
+    def _table(self) -> Table:
+        verdict = f"This call will {'trace' if self.will_trace else 'not trace'}"
+        title = verdict + (":" if self.reasons else ".")
+        return Table(
+            title, ["reason"], [[change_first(reason)] for reason in self.reasons]
+        )
+
+    def __repr__(self) -> str:
+        return "\n  ".join([self._table().title, *self.reasons])
+
+
+@public
+def explain(
+    layer: Any, /, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None
+) -> Explanation:
+    """Says whether `layer(*args, **kwargs)` would trace, and why. It runs nothing.
+
+    A `jax.ShapeDtypeStruct` may stand in for any array.
+    """
+    call = capture_request("explain", layer, args, kwargs, abstract=True)
+    if not settings.current().enabled or is_jit_disabled():
+        return Explanation(False, ("jitting is turned off, so the body runs eagerly",))
+    if cache.search(call):
+        return Explanation(False)
+    return Explanation(True, history.cause_of(call, ROOT).reasons())

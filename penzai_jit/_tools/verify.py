@@ -1,0 +1,247 @@
+"""Compares a wrapper's answer with its body's."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from penzai import pz
+
+from .._base import settings
+from .._base.context import is_transformed
+from .._base.exports import public, stored
+from .._base.tables import Table, Tabular
+from .._graph.graph import Graph
+from .._layers.engine import Executor
+from .._layers.wrapper import Wrapper, unwrap
+from .._signature.call import ROOT, Call, capture
+from .._signature.snapshot import Snapshot
+from .._trace import regions, scope
+from .._trace.lookup import trace_for
+from .._trace.sandbox import Sandbox
+from .._tree import nodes, variables
+from .._tree.flatten import JAX_ARRAYS, is_numpy
+from .request import capture_request
+
+# By the size of the float in bytes. Compiled code fuses and reorders operations, and a
+# deep model compounds the rounding.
+_TOLERANCES = {1: 0.25, 2: 5e-2, 4: 1e-4, 8: 1e-9}
+
+
+@stored
+@dataclasses.dataclass(frozen=True, repr=False)
+class Verification(Tabular):
+    """The outcome of `verify`.
+
+    Attributes:
+        ok: Whether the results and the new values of all variables agree.
+        max_error: The largest absolute difference, or infinity if there is no number
+            to give: the structures differ, or one side has a NaN.
+        path: The first region that differs when given its eager inputs, ".body" if none
+            does on its own, or None if `ok`.
+        detail: The first value that differs, or None if `ok`.
+    """
+
+    ok: bool
+    max_error: float
+    path: str | None = None
+    detail: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def _table(self) -> Table:
+        if self.ok:
+            return Table(repr(self))
+        header = ("first region", "first value", "largest error")
+        row = (str(self.path), str(self.detail), f"{self.max_error:.3g}")
+        return Table("Differs from the unwrapped model:", header, [row])
+
+    def __repr__(self) -> str:
+        error = f"largest error {self.max_error:.3g}"
+        if self.ok:
+            return f"Matches the unwrapped model ({error})."
+        return (
+            f"Differs from the unwrapped model at {self.path}: {self.detail} ({error})."
+        )
+
+
+@public
+def verify(
+    layer: Any,
+    /,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Verification:
+    """Compares `layer(*args, **kwargs)` with the unwrapped model, changing no state.
+
+    Integers, bools and random keys must be equal. Floats must satisfy
+    `abs(ours - eager) <= atol + rtol * abs(eager)`.
+
+    Args:
+        layer: A `Jitted` or an adapter.
+        args: The positional arguments, as a tuple.
+        kwargs: The keyword arguments.
+        rtol: By default 1e-4 for float32, 1e-9 for float64 and 0.05 for 16-bit floats,
+            going by the narrowest that the model computes with.
+        atol: By default that same figure times the largest magnitude in the array.
+    """
+    for name, value in (("rtol", rtol), ("atol", atol)):
+        if value is not None and not value >= 0:
+            raise ValueError(f"{name} must be None or at least 0, not {value!r}.")
+    call = capture_request("verify", layer, args, kwargs)
+    if any(isinstance(array, jax.Ref) for array in call.arrays):
+        raise TypeError(
+            "pj.verify cannot take a `jax.Ref`: both runs would write to it.\n"
+            "Verify a function that makes the reference itself, with `jax.new_ref`."
+        )
+    executor = layer._executor()
+    outcome = _compare(call, executor, rtol, atol)
+    if outcome.ok:
+        return outcome
+    return dataclasses.replace(
+        outcome, path=_first_bad_region(call, executor, rtol, atol)
+    )
+
+
+def _compare(
+    call: Call, executor: Executor | None, rtol: float | None, atol: float | None
+) -> Verification:
+    with settings.config(enabled=True, on_retrace="allow", post_hook=None):
+        trace = trace_for(call)
+        outputs = executor.run(trace, call) if executor else trace.run(call)
+    result, writes = trace.results.build(call, outputs)
+
+    sandbox = Sandbox(call, call.arrays)
+    with settings.config(enabled=False, post_hook=None):
+        pairs = [("result", result, sandbox.run())]
+    for var, value in zip(call.variables(), sandbox.values, strict=True):
+        ours = [update for _, written, update in writes if written is var]
+        eager = [update for _, update in value.updates()]
+        name = f"variable {getattr(var, 'label', type(var).__name__)!r}"
+        if value.kind.updates:
+            pairs.append((name, ours, eager))
+        elif ours or eager:
+            unchanged = [value.first()]
+            pairs.append((name, (ours or unchanged)[0], (eager or unchanged)[0]))
+
+    least = _coarsest_tolerance(trace.graph)
+    errors = [
+        error
+        for name, ours, eager in pairs
+        for error in _errors(
+            name, unwrap(ours), unwrap(eager), _Tolerance(rtol, atol, least)
+        )
+    ]
+    bad = next((name for name, _, ok in errors if not ok), None)
+    max_error = max((error for _, error, _ in errors), default=0.0)
+    return Verification(bad is None, max_error, None, bad)
+
+
+class _Tolerance(NamedTuple):
+    rtol: float | None
+    atol: float | None
+    least: float
+    """A lower bound on the default."""
+
+
+def _coarsest_tolerance(graph: Graph) -> float:
+    """Float32 logits that were computed in bfloat16 are only that exact."""
+    dtypes = {
+        getattr(v.aval, "dtype", None) for e in graph.all_eqns() for v in e.outvars
+    }
+    floats = [x for x in dtypes if x is not None and jnp.issubdtype(x, jnp.floating)]
+    return max((_TOLERANCES[x.itemsize] for x in floats if x.itemsize > 1), default=0)
+
+
+def _errors(
+    name: str, ours: Any, eager: Any, tolerance: _Tolerance
+) -> Iterator[tuple[str, float, bool]]:
+    """For each pair of leaves: its name, its error and whether that is acceptable."""
+    if isinstance(ours, variables.Variable) and isinstance(eager, variables.Variable):
+        return  # Their values are compared on their own.
+    if pz.nx.is_namedarray(ours) and pz.nx.is_namedarray(eager):
+        if ours.named_shape == eager.named_shape:
+            ours = ours.order_like(eager)
+    our_parts, parts = nodes.split(ours), nodes.split(eager)
+    if _is_array(ours) and _is_array(eager):
+        yield name, *_array_error(ours, eager, tolerance)
+    elif not (our_parts and parts):
+        same = _same_static(ours, eager)
+        yield name, 0.0 if same else math.inf, same
+    elif our_parts[0] is parts[0] and _same_static(
+        (our_parts[1], len(our_parts[2])), (parts[1], len(parts[2]))
+    ):
+        steps = nodes.child_steps(parts[0], parts[1], len(parts[2]))
+        for step, a, b in zip(steps, our_parts[2], parts[2], strict=True):
+            yield from _errors(name + step, a, b, tolerance)
+    else:
+        yield name, math.inf, False
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, JAX_ARRAYS) or is_numpy(value)
+
+
+def _same_static(a: Any, b: Any) -> bool:
+    return Snapshot([a], (), {}, None).key is Snapshot([b], (), {}, None).key
+
+
+def _array_error(ours: Any, eager: Any, tolerance: _Tolerance) -> tuple[float, bool]:
+    ours, eager = jnp.asarray(ours), jnp.asarray(eager)
+    if (ours.shape, ours.dtype) != (eager.shape, eager.dtype):
+        return math.inf, False
+    if jax.dtypes.issubdtype(eager.dtype, jax.dtypes.prng_key):
+        ours, eager = jax.random.key_data(ours), jax.random.key_data(eager)
+    wide = np.complex128 if jnp.iscomplexobj(eager) else np.float64
+    a, b = np.asarray(ours).astype(wide), np.asarray(eager).astype(wide)
+    with np.errstate(invalid="ignore"):
+        agree = (a == b) | (np.isnan(a) & np.isnan(b))
+        gaps = np.nan_to_num(
+            np.where(agree, 0, abs(a - b)), nan=math.inf, posinf=math.inf
+        )
+    error = float(gaps.max(initial=0))
+    if not jnp.issubdtype(eager.dtype, jnp.inexact):
+        return error, np.array_equal(ours, eager)
+    rtol, atol, least = tolerance
+    default = max(_TOLERANCES[jnp.finfo(eager.dtype).dtype.itemsize], least)
+    sizes = np.where(np.isfinite(b), np.abs(b), 0)
+    allowed = default * sizes.max(initial=0) if atol is None else atol
+    return error, bool(
+        (gaps <= allowed + (default if rtol is None else rtol) * sizes).all()
+    )
+
+
+def _first_bad_region(
+    call: Call, executor: Executor | None, rtol: float | None, atol: float | None
+) -> str:
+    """Runs the body eagerly and checks each region on the inputs that it gets there."""
+    sites = regions.choose(call.body.tree, call.body.regions or "auto", wrappers=True)
+    sandbox = Sandbox(call, call.arrays, sites)
+    found: list[str] = []
+
+    def check(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        path, layer = inside.path + inside.path_of(layer), scope.plain(layer)
+        if not found and not is_transformed():
+            is_wrapper = isinstance(layer, Wrapper)
+            body, option = (
+                (layer.body, layer.regions) if is_wrapper else (layer, regions.NESTED)
+            )
+            part = capture(body, option, args, kwargs, call.extra_key)
+            runner = (is_wrapper and layer._executor()) or executor
+            if not _compare(part, runner, rtol, atol).ok:
+                if is_wrapper:
+                    path += _first_bad_region(part, runner, rtol, atol)
+                found.append(path)
+        return layer(*args, **kwargs)
+
+    inside = scope.Scope(sandbox.body, ROOT, sites, check)
+    with settings.config(enabled=False, post_hook=None), inside.entered():
+        sandbox.run()
+    return found[0] if found else ROOT

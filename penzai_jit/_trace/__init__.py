@@ -1,0 +1,1 @@
+"""From a call to its graph, made once for each signature."""

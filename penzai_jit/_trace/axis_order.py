@@ -1,0 +1,36 @@
+"""Lets a model's first block share the program of the others.
+
+An embedding hands over its named axes in another order than a block does, which would
+make the first block, and any edit to it, a program of its own.
+"""
+
+from typing import Any
+
+from penzai import pz
+
+from .._signature.call import Call
+from .._tree.specs import NAMED
+from .trace import Trace
+
+
+def in_result_order(call: Call, trace: Trace) -> Any | None:
+    """The call's one argument with its axes ordered as the result's, if that is safe.
+
+    It is None if the order already agrees or could matter. It could to the user's code,
+    which may look at the underlying array, and to random numbers, which fill one.
+    """
+    count, _, specs = call.arguments
+    result = trace.results.spec
+    if count != 1 or specs[0][0] is not NAMED or result[0] is not NAMED:
+        return None
+    given, returned = specs[0][2], result[2]
+    if given == returned or dict(given) != dict(returned) or call.runs_user_code():
+        return None
+    if any(eqn.effects or _is_random(eqn) for eqn in trace.graph.all_eqns()):
+        return None
+    argument: pz.nx.NamedArray = call.args[0]
+    return argument.order_as(*dict(returned))
+
+
+def _is_random(eqn: Any) -> bool:
+    return eqn.primitive.name.startswith(("random_", "threefry", "rng_"))

@@ -1,0 +1,170 @@
+"""Finds a call's trace, or makes it and says why."""
+
+import sys
+import time
+import warnings
+from typing import Any
+
+from .._base import events, settings
+from .._base.context import is_jit_disabled, is_transformed
+from .._signature.call import ROOT, Call, capture
+from .._tree.effects import EffectBoundaryError
+from .._tree.flatten import BadLeafError, Mode
+from .._xla import link
+from . import axis_order, blame, cache, history, regions, scope
+from .results import EscapedTracerError
+from .trace import Trace
+
+_WARN_AFTER_CHANGES = 5
+
+# The user's mistake at a wrapper, but not at a region, whose boundary we chose.
+_BOUNDARY_ERRORS = (
+    blame.HiddenWriteError,
+    EffectBoundaryError,
+    EscapedTracerError,
+    OverflowError,
+)
+
+
+class _NotARegionError(Exception):
+    """A region cannot be traced apart from its caller with the same outcome."""
+
+
+def trace_for(call: Call, path: str = ROOT, is_expected: bool = False) -> Trace:
+    """A call's cached trace, or a new one, which is no retrace if it `is_expected`."""
+    trace = cache.find(call)
+    if trace is None:
+        with cache.gate(call):
+            trace = cache.search(call)
+            if trace is None:
+                return _new_trace(call, path, is_expected)
+    cache.note_hit(trace)
+    return trace
+
+
+def _new_trace(call: Call, path: str, is_expected: bool) -> Trace:
+    is_guarded = scope.active.scope is None and not is_expected
+    if events.logs or (is_guarded and settings.current().on_retrace != "allow"):
+        cause = history.cause_of(call, path)
+    elif is_guarded:  # Nobody will read it, unless a static keeps changing.
+        cause = history.cause_of(call, path, candidates=1)
+    else:
+        cause = history.Cause()
+    if is_guarded and not cause.is_first:
+        _guard_retrace(cause)
+
+    start = time.perf_counter()
+    statics_before = call.body_snapshot.key
+    try:
+        trace = _trace_with_regions(call, path)
+    except BadLeafError as bad:
+        raise bad.explain(f"the result of {path}") from None
+    cache.add(call, trace, statics_before)
+    if (
+        not is_expected
+    ):  # A sweep would push out the calls that `explain` compares with.
+        trace.keepsakes.append(history.remember(call, cause.streak))
+    events.record(events.Event("trace", path, str(cause), time.perf_counter() - start))
+    if cause.streak.length == _WARN_AFTER_CHANGES and is_guarded:
+        _warn_of_changing_static(cause, trace)
+    return trace
+
+
+def _trace_with_regions(call: Call, path: str) -> Trace:
+    body = call.body
+    # To `type(layer)` a region is a subclass, so code that asks gets no regions.
+    asks_type = any(snapshot.search.reads_exact_types for snapshot in call.snapshots())
+    sites = regions.choose(body.tree, body.regions, only_under_libraries=asks_type)
+    if asks_type and events.logs and sites != regions.choose(body.tree, body.regions):
+        reason = "its code calls `type`, which would tell a region from its layer"
+        events.record(events.Event("fuse", path, reason, 0.0))
+    if not sites:
+        return Trace(call, path, (), _call_region, body.regions is not regions.NESTED)
+
+    start = time.perf_counter()
+    try:
+        return Trace(call, path, sites, _call_region, name_inputs=False)
+    except (_NotARegionError, TypeError, ValueError, *blame.TRACER_ERRORS) as error:
+        # A region can be the cause: its block may need the value of a constant that the
+        # boundary has traced, or its parent may match its tree against an unmarked one.
+        # If the error is real, the second attempt raises it.
+        reason = str(error).partition("\n")[0]
+    seconds = time.perf_counter() - start
+    call.snapshot(None)
+    trace = Trace(call, path, (), _call_region, name_inputs=True)
+    events.record(events.Event("fuse", path, reason, seconds))
+    return trace
+
+
+def _call_region(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    outer = scope.active.scope
+    assert outer is not None
+    step = outer.path_of(layer)
+    path = outer.path + step
+    options = settings.current()
+    if not options.enabled or is_jit_disabled() or not is_transformed():
+        return scope.plain(layer)(*args, **kwargs)
+
+    def traced(*arguments: Any) -> tuple[Call, Trace]:
+        key = options.extra_key
+        call = capture(
+            layer, regions.NESTED, arguments, kwargs, key, path, mode=Mode.REGION
+        )
+        call.snapshot(None)
+        last = call.last_snapshot
+        if last is not call.body_snapshot and last.has_opaque_state:
+            raise _NotARegionError(f"{path} is given an object whose state is hidden")
+        return call, trace_for(call, path)
+
+    try:
+        call, trace = traced(*args)
+        if (reordered := axis_order.in_result_order(call, trace)) is not None:
+            usual = traced(reordered)
+            if usual[1].results.has_layout_of(trace.results):
+                call, trace = usual
+    except _BOUNDARY_ERRORS as error:
+        raise _NotARegionError(str(error)) from None
+    if trace.leak:
+        raise _NotARegionError(f"{path} {trace.leak}")
+    with link.region_scope(step):
+        return trace.results.deliver(call, trace.staged.run(trace.inputs(call)))
+
+
+def _warn(message: str) -> None:
+    """Warns in the name of the nearest caller outside this package."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(
+        "penzai_jit."
+    ):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
+
+
+def _guard_retrace(cause: history.Cause) -> None:
+    action = settings.current().on_retrace
+    message = (
+        f"This call must be traced again, and on_retrace is {action!r}: {cause}\n"
+        "Keep that the same from call to call, or make such a call once before the "
+        "guarded block."
+    )
+    if action == "raise":
+        raise RuntimeError(message)
+    if action == "warn":
+        _warn(message)
+
+
+def _warn_of_changing_static(cause: history.Cause, trace: Trace) -> None:
+    if all(change.about == "float" for change in cause.changes):
+        # Sweeping a float is supported, as long as it leaves the programs' shape alone.
+        plan, _ = trace.linked(donate=False)
+        if is_transformed() or all(
+            s.executable and s.executable.compiled for s in plan.steps
+        ):
+            return
+    _warn(
+        f"{cause.streak.path} has changed for {_WARN_AFTER_CHANGES} traces in a row "
+        f"({cause.changes[0]}). It is static, so each new value costs a trace and "
+        "perhaps a compile. If it is data, make it an array (`jnp.asarray(value)`) in "
+        "a pytree field, a variable or an argument. If it is a function, define it "
+        "once, outside the loop."
+    )

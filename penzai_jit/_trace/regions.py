@@ -1,0 +1,201 @@
+"""Chooses the layers that are traced and compiled on their own."""
+
+import collections
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+from penzai import pz
+
+from .._signature import code
+from .._tree import nodes
+from .._tree.variables import Variable
+
+Regions = (
+    Literal["auto"]
+    | type
+    | types.UnionType
+    | tuple[type, ...]
+    | Callable[[Any], bool]
+    | None
+)
+
+NESTED: Any = "nested"
+"""The option of a region's own trace: only the wrappers inside it are regions."""
+
+# Library classes that only group other layers, so their type says nothing about them.
+_GROUPING = frozenset(
+    [
+        "BranchAndAddTogether",
+        "BranchAndMultiplyTogether",
+        "CheckedSequential",
+        "Checkpointed",
+        "MLP",
+        "DropoutMLP",
+        "NamedGroup",
+        "Residual",
+        "Sequential",
+    ]
+)
+_MIN_SIMILARITY = 0.75
+
+
+class Boundary:
+    """Base of our wrappers. Each is a region already and chooses the regions inside."""
+
+    __slots__ = ()
+
+
+class Site(NamedTuple):
+    route: tuple[int, ...]
+    """The index of the child to take at each level."""
+    path: str
+
+
+def check(regions: Any) -> None:
+    if regions is None or (isinstance(regions, str) and regions == "auto"):
+        return
+    if not (_is_types(regions) or callable(regions)):
+        error = ValueError if isinstance(regions, str) else TypeError
+        raise error(
+            'regions must be "auto", None, a type, a tuple of types or a function from '
+            f"a layer to a bool, not {regions!r}."
+        )
+
+
+def _is_types(regions: Any) -> bool:
+    if isinstance(regions, tuple):
+        return all(map(_is_types, regions))
+    return isinstance(regions, (type, types.UnionType))
+
+
+def _is_layer(node: Any) -> bool:
+    return callable(node) and nodes.is_module_type(type(node))
+
+
+def choose(
+    body: Any, regions: Any, only_under_libraries: bool = False, wrappers: bool = False
+) -> list[Site]:
+    """The outermost regions below `body`.
+
+    Args:
+        body: The tree to search. It is never a region of itself.
+        regions: A wrapper's option of that name.
+        only_under_libraries: Whether to leave alone the children of the user's classes.
+        wrappers: Whether to list the wrappers in `body` too.
+    """
+    if regions is None or regions is NESTED:
+        return []
+    check(regions)
+    is_auto = isinstance(regions, str)
+    chosen = regions if not (is_auto or _is_types(regions)) else None
+    sites = []
+
+    def matches(node: Any, block_types: frozenset[type]) -> bool:
+        if is_auto:
+            return type(node) in block_types
+        return bool(chosen(node)) if chosen else isinstance(node, regions)
+
+    def visit(node: Any, site: Site, owner: Any, block_types: frozenset[type]) -> None:
+        parts = None if isinstance(node, Boundary) else nodes.split(node)
+        if parts is None or not parts[2]:
+            return
+        kind, meta, children = parts
+        if kind.cls in (list, tuple, dict):
+            is_sequence = is_auto and _runs_in_sequence(owner, site.path)
+        elif only_under_libraries and (
+            kind is nodes.METHOD or code.is_user_class(kind.cls)
+        ):
+            return
+        else:
+            owner, is_sequence = node, False
+        if is_sequence:
+            block_types |= _block_types(children)
+        follows_block = False
+        steps = nodes.child_steps(kind, meta, len(children))
+        for index, (step, child) in enumerate(zip(steps, children, strict=True)):
+            below = Site((*site.route, index), site.path + step)
+            if isinstance(child, Boundary):
+                sites.extend([below] if wrappers else [])
+                follows_block = False
+            elif _is_layer(child) and (
+                matches(child, block_types) or (follows_block and _is_hook(child))
+            ):
+                sites.append(below)
+                follows_block = is_sequence
+            else:
+                follows_block = False
+                visit(child, below, owner, block_types)
+
+    visit(body, Site((), ""), None, frozenset())
+    return sites
+
+
+def _runs_in_sequence(owner: Any, path: str) -> bool:
+    """Whether the container at `path` holds layers that `owner` runs in turn."""
+    if code.package_of(type(owner).__module__) == "penzai":
+        return path.endswith(".sublayers")
+    return True
+
+
+def _block_types(layers: Sequence[Any]) -> frozenset[type]:
+    by_type = collections.defaultdict(list)
+    for layer in filter(_is_layer, layers):
+        by_type[type(layer)].append(layer)
+    return frozenset(cls for cls, group in by_type.items() if _are_blocks(cls, group))
+
+
+def _are_blocks(cls: type, layers: Sequence[Any]) -> bool:
+    """Whether layers of one type and one container are a model's repeated blocks."""
+    if code.package_of(cls.__module__) not in ("penzai", "equinox"):
+        return len(layers) > 1
+    if cls.__name__.endswith("TransformerBlock"):
+        return True
+    if cls.__name__ not in _GROUPING:  # A single operation is not worth a dispatch.
+        return False
+    seen: list[collections.Counter[Any]] = []
+    for layer in layers:
+        parts = _inventory(layer)
+        if any(_are_similar(parts, other) for other in seen):
+            return True
+        seen.append(parts)
+    return False
+
+
+def _contents(tree: Any) -> Iterator[Any]:
+    yield tree
+    if isinstance(tree, Variable):
+        yield from _contents(tree.freeze())
+    elif parts := nodes.split(tree):
+        for child in parts[2]:
+            yield from _contents(child)
+
+
+def _inventory(layer: Any) -> collections.Counter[Any]:
+    """The shapes of a layer's arrays, or the types of its parts if it has none."""
+    contents = list(_contents(layer))
+    shapes = [x.shape for x in contents if not callable(x) and hasattr(x, "shape")]
+    return collections.Counter(shapes or map(type, contents))
+
+
+def _are_similar(a: collections.Counter[Any], b: collections.Counter[Any]) -> bool:
+    # Measured against the smaller one, so that adding to a block keeps it a block.
+    return (a & b).total() >= _MIN_SIMILARITY * min(a.total(), b.total())
+
+
+def _is_hook(layer: Any) -> bool:
+    """Whether a layer that follows a block looks like an edit: it has no parameters.
+
+    As a region it is the same program after the last block as after any other.
+    """
+    return isinstance(layer, pz.Struct) and not any(
+        "Parameter" in type(part).__name__ for part in _contents(layer)
+    )
+
+
+def follow(tree: Any, route: Sequence[int]) -> Any:
+    for index in route:
+        parts = nodes.split(tree)
+        assert parts is not None
+        tree = parts[2][index]
+    return tree

@@ -1,0 +1,170 @@
+"""What a trace returned and wrote, and how to make it again from new arrays."""
+
+import copy
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._signature.call import Call
+from .._signature.snapshot import Snapshot
+from .._tree import paths
+from .._tree.flatten import Builder, Flattener, Mode
+from .._tree.specs import Location, Spec
+from .sandbox import Sandbox
+
+Write = tuple[Callable[[Any, Any], object], Any, Any]
+"""A function to call with a variable and its new value."""
+
+
+class EscapedTracerError(TypeError):
+    """A result holds a traced array where we cannot put the real one back."""
+
+
+class _Reference:
+    """Stands for an object of the call, which a later call may have an equal of."""
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+
+    def __call__(self) -> None:
+        """Lets this take a function's place in a copy of a `functools.partial`."""
+
+
+class _ResultFlattener(Flattener):
+    def __init__(self, call: Call, sandbox: Sandbox) -> None:
+        known = {id(value.var): index for index, value in enumerate(sandbox.values)}
+        known |= {id(var): index for index, var in enumerate(call.variables())}
+        mode = Mode.REGION if call.flat.mode is Mode.REGION else Mode.CALL
+        super().__init__(known, len(sandbox.values), mode)
+        self._snapshot = call.last_snapshot
+
+    def variable(self, var: Any) -> Spec:
+        return self.static(var) if self._snapshot.locate(var) else super().variable(var)
+
+
+class Results:
+    """The layout of a trace's outputs: first the written variables, then the result.
+
+    Attributes:
+        donations: For an input that holds written state, the output that replaces it.
+        state_outputs: The outputs that go into state variables.
+        written_count: How many outputs go into variables of any kind.
+    """
+
+    def __init__(self) -> None:
+        self.writes: list[tuple[int, Callable[[Any, Any], object], Spec]] = []
+        self.donations: dict[int, int] = {}
+        self.state_outputs: list[int] = []
+        self.written_count = 0
+        self.labels: list[Any] = []
+        self.spec: Spec = ()
+        self._statics: list[Any] = []
+        self._references: list[_Reference] = []
+        self._uncopied: list[Any] | None = None
+
+    @property
+    def locations(self) -> list[Location]:
+        """The objects of the call that the results refer to."""
+        return [reference.location for reference in self._references]
+
+    def flatten(
+        self, call: Call, sandbox: Sandbox, inputs: Sequence[Any], result: Any
+    ) -> list[Any]:
+        """Records the layout at the end of a trace, and returns the trace's outputs."""
+        flat = _ResultFlattener(call, sandbox)
+        positions = {id(array): position for position, array in enumerate(inputs)}
+        updates = [
+            (time, index, update)
+            for index, value in enumerate(sandbox.values)
+            for time, update in value.updates()
+        ]
+        for _, index, update in sorted(updates, key=lambda item: item[0]):
+            value, start = sandbox.values[index], len(flat.arrays)
+            spec = flat.value(value.var, update)
+            self.writes.append((index, value.kind.write, spec))
+            if value.kind.is_state:
+                outputs = list(range(start, len(flat.arrays)))
+                self.state_outputs += outputs
+                for old in filter(_is_worth_donating, value.first_arrays()):
+                    fits = (i for i in outputs if _same_size(flat.arrays[i], old))
+                    if (output := next(fits, None)) is not None:
+                        outputs.remove(output)
+                        self.donations[positions[id(old)]] = output
+        self.written_count = len(flat.arrays)
+        self.spec = flat.tree(result)
+        self._statics, self.labels = flat.statics, flat.labels
+        return flat.arrays
+
+    def detach(self, call: Call, path: str) -> None:
+        """Lets go of the call's own objects, once its last snapshot has been taken.
+
+        A static that came in with the call is returned as the next call's counterpart.
+        A mutable one that the trace made is copied each time, as callers may edit it.
+        """
+        if not self._statics:
+            return
+        made = Snapshot(self._statics, (), {}, None, call.last_snapshot)
+        for source in made.tracer_sources:
+            if isinstance(source, int) or source.startswith("closure"):
+                raise self._escaped_tracer(source, path)
+        references = {
+            key: _Reference(location)
+            for key, location in made.borrowed.items()
+            if not isinstance(
+                call.last_snapshot.fetch(location), (type, types.ModuleType)
+            )
+        }
+        self._references = list(references.values())
+        uncopied = {id(item): item for item in made.by_identity + made.by_equality}
+        if references or any(
+            id(item) not in uncopied for item in made.objects.values()
+        ):
+            self._uncopied = list(uncopied.values())
+            self._statics = copy.deepcopy(self._statics, uncopied | references)
+
+    def _escaped_tracer(self, source: int | str, path: str) -> EscapedTracerError:
+        what = source
+        if isinstance(source, int):
+            roots = [("a variable's new value", spec) for _, _, spec in self.writes]
+            place = paths.static_paths([*roots, ("result", self.spec)])[source]
+            what = f"{place}, a {type(self._statics[source]).__name__},"
+        return EscapedTracerError(
+            f"The layer at {path} returned an array where JAX cannot find it: {what} "
+            "is not a pytree.\nReturn arrays in a tuple, a dict or a pytree dataclass "
+            "(`@pz.pytree_dataclass`, `eqx.Module`)."
+        )
+
+    def build(self, call: Call, outputs: Sequence[Any]) -> tuple[Any, list[Write]]:
+        """The result, and the writes that are due."""
+        statics = self._statics
+        if self._uncopied is not None:
+            memo = {id(item): item for item in self._uncopied}
+            for reference in self._references:
+                memo[id(reference)] = call.last_snapshot.fetch(reference.location)
+            statics = copy.deepcopy(statics, memo)
+        builder = Builder(outputs, statics, self.labels, call.variables())
+        variables, build = builder.variables, builder.build
+        writes = [(write, variables[i], build(spec)) for i, write, spec in self.writes]
+        return build(self.spec), writes
+
+    def has_layout_of(self, other: "Results") -> bool:
+        return (self.spec, self.writes) == (other.spec, other.writes)
+
+    def deliver(self, call: Call, outputs: Sequence[Any]) -> Any:
+        """Writes the variables and returns the result."""
+        result, writes = self.build(call, outputs)
+        for write, var, value in writes:
+            write(var, value)
+        return result
+
+
+def _is_worth_donating(array: Any) -> bool:
+    # Callers keep counters and positions, as Penzai's sampler keeps its first index.
+    return bool(array.shape) or not jax.dtypes.issubdtype(array.dtype, np.integer)
+
+
+def _same_size(new: Any, old: Any) -> bool:
+    return new.shape == old.shape and new.dtype == old.dtype

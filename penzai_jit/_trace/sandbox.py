@@ -1,0 +1,161 @@
+"""A private copy of a call, which can be run without touching the user's variables."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from penzai import pz
+
+from .._signature.call import Call
+from .._signature.snapshot import Snapshot
+from .._signature.tripwire import Watch
+from .._tree import nodes, variables
+from .._tree.flatten import Builder, Flattener
+from .._tree.specs import Source, Spec
+from .regions import Site
+from .scope import with_stand_ins
+
+Origin = tuple[Snapshot, Source]
+
+
+def _flattened(value: Any) -> tuple[Spec, Flattener]:
+    flat = Flattener()
+    return flat.tree(value), flat
+
+
+class _Value:
+    """What a variable held when the run began."""
+
+    __slots__ = ("_flat", "_value", "kind", "var")
+
+    def __init__(self, var: Any, kind: variables.VariableKind) -> None:
+        self.var, self.kind = var, kind
+        self._value = None if kind.updates else kind.read(var)
+        # An array cannot change in place, and most are never looked at again.
+        is_array = isinstance(self._value, (pz.nx.NamedArray, jax.core.Tracer))
+        self._flat = None if is_array else _flattened(self._value)
+
+    def first_arrays(self) -> list[Any]:
+        return (self._flat or _flattened(self._value))[1].arrays
+
+    def first(self) -> Any:
+        if self._flat is None:
+            return self._value
+        spec, flat = self._flat
+        return Builder(flat.arrays, flat.statics, flat.labels).build(spec)
+
+    def was_written(self) -> bool:
+        value = self.kind.read(self.var)
+        if self._flat is None and value is self._value:
+            return False
+        (spec, flat), (new_spec, new) = (
+            self._flat or _flattened(self._value),
+            _flattened(value),
+        )
+        return (
+            new_spec != spec
+            or new.labels != flat.labels
+            or _ids(new.arrays + new.statics) != _ids(flat.arrays + flat.statics)
+        )
+
+    def updates(self) -> Sequence[variables.Update]:
+        if self.kind.updates:
+            return self.kind.updates(self.var)
+        return [(0, self.kind.read(self.var))] if self.was_written() else []
+
+
+def _ids(items: Sequence[Any]) -> list[int]:
+    return list(map(id, items))
+
+
+class _SandboxBuilder(Builder):
+    """Also watches the containers that it makes, outside variables."""
+
+    def __init__(self, *leaves: Any) -> None:
+        super().__init__(*leaves)
+        self.watch = Watch()
+        self.kinds: list[variables.VariableKind] = []
+        self._in_variable = False
+
+    def variable(self, spec: Spec) -> Any:
+        self.kinds.append(spec[1])
+        # A side input's value is the handler's own object, and never written back.
+        outer, self._in_variable = self._in_variable, spec[1].updates is None
+        var = super().variable(spec)
+        self._in_variable = outer
+        return var
+
+    def node(self, spec: Spec) -> Any:
+        node, kind = super().node(spec), spec[1]
+        if kind.mutable and not self._in_variable:
+            if kind is nodes.LIST:
+                self.watch.items(node)
+            elif kind.keyed:
+                self.watch.mapping(node)
+            # Equinox empties a `State` that has been used, only to catch a second use.
+            elif hasattr(node, "__dict__") and not kind.cls.__module__.startswith(
+                "equinox"
+            ):
+                self.watch.mapping(vars(node))
+        return node
+
+
+class Sandbox:
+    """The body and arguments of `call`, rebuilt around `arrays` and new variables.
+
+    Attributes:
+        values: For each of the call's variables, its copy and first value.
+        hidden_writes: The variables outside the call's trees that the run tried to
+            write, and where they were found. They keep their values.
+        containers: Tells whether the run edited a list or dict that it was given.
+    """
+
+    def __init__(
+        self, call: Call, arrays: Sequence[Any], sites: Sequence[Site] = ()
+    ) -> None:
+        body, flat = call.body, call.flat
+        builder = _SandboxBuilder(
+            arrays, body.tree_statics + flat.statics, body.label_list + flat.labels
+        )
+        self.body = builder.build(with_stand_ins(body.spec, sites))
+        count, keywords, specs = call.arguments
+        arguments = [builder.build(spec) for spec in specs]
+        self.args = arguments[:count]
+        self.kwargs = dict(zip(keywords, arguments[count:], strict=True))
+        self.containers = builder.watch
+        self.values = list(map(_Value, builder.variables, builder.kinds))
+
+        self.hidden_writes: list[tuple[Any, Origin]] = []
+        self._redirects: list[tuple[Any, Any]] = []
+        self._hidden: list[tuple[_Value, _Value, Origin]] = []
+        for snapshot in call.snapshots():
+            for index, var in snapshot.shared.items():
+                if variables.is_standard(var):
+                    self._redirects.append((var, builder.variables[index]))
+                else:
+                    self._guard(var, (snapshot, "a global or closure"))
+            for var, source in snapshot.hidden:
+                self._guard(var, (snapshot, source))
+
+    def _guard(self, var: Any, source: Origin) -> None:
+        kind, meta, _ = variables.split_variable(var)
+        original = used = _Value(var, kind)
+        if variables.is_standard(var):
+            used = _Value(kind.join(meta, [original.first()]), kind)
+            self._redirects.append((var, used.var))
+        self._hidden.append((original, used, source))
+
+    def run(self) -> Any:
+        try:
+            with variables.redirect(self._redirects):
+                return self.body(*self.args, **self.kwargs)
+        finally:
+            for original, used, source in self._hidden:
+                if used.was_written():
+                    self.hidden_writes.append((original.var, source))
+                    if used is original:
+                        original.kind.write(original.var, original.first())
+
+    def read_stale_variable(self) -> bool:
+        """Whether another thread has set a hidden variable since the run read it."""
+        return any(original.was_written() for original, _, _ in self._hidden)

@@ -1,0 +1,149 @@
+"""Intercepts the calls of regions while a private copy of a body runs."""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from .._tree import nodes
+from .._tree.specs import Spec
+from . import regions
+
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+_PATH = "_region_path"
+
+
+class Scope:
+    """The body that this thread is running, and what to do with its regions' calls.
+
+    Args:
+        body: A copy that was built from `with_stand_ins(spec, sites)`.
+        path: The body's path from the outermost wrapper.
+        sites: The regions.
+        handler: Called in place of a region, with the layer and its arguments.
+    """
+
+    def __init__(
+        self, body: Any, path: str, sites: Sequence[regions.Site], handler: Handler
+    ) -> None:
+        self.path = path
+        self.handler = handler
+        self._body = body
+        self._paths: dict[int, str] = {}
+        for site in sites:
+            _set_path(regions.follow(body, site.route), site.path)
+
+    def path_of(self, layer: Any) -> str:
+        """The path from the body, or "" for a layer that the body made or copied."""
+        if isinstance(layer, nodes.StandIn):
+            return _get_path(layer)
+        if not self._paths:
+            for path, node in nodes.descend(self._body, ""):
+                self._paths.setdefault(id(node), path)
+        return self._paths.get(id(layer), "")
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        outer, active.scope = active.scope, self
+        try:
+            yield
+        finally:
+            active.scope = outer
+
+
+class _Active(threading.local):
+    scope: Scope | None = None
+
+
+active = _Active()
+
+
+def with_stand_ins(spec: Spec, sites: Sequence[regions.Site]) -> Spec:
+    """A spec that builds the layers at `sites` as stand-ins."""
+    for site in sites:
+        spec = _mark(spec, site.route)
+    return spec
+
+
+def _mark(spec: Spec, route: Sequence[int]) -> Spec:
+    tag, kind, meta, children = spec
+    if not route:
+        return tag, _stand_in_kind(kind), meta, children
+    at = route[0]
+    marked = _mark(children[at], route[1:])
+    return tag, kind, meta, (*children[:at], marked, *children[at + 1 :])
+
+
+@functools.cache
+def _stand_in_kind(kind: nodes.Kind) -> nodes.Kind:
+    cls = _stand_in_class(kind.cls)
+    return dataclasses.replace(kind, join=lambda *parts: _as(cls, kind.join(*parts)))
+
+
+def plain(layer: Any) -> Any:
+    """A region as its own class again."""
+    return _as(layer.__class__, layer)
+
+
+def _call_region(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if active.scope is None:  # A derivative rule has kept the layer and calls it later.
+        return plain(self)(*args, **kwargs)
+    return active.scope.handler(self, args, kwargs)
+
+
+@functools.cache
+def _stand_in_class(cls: Any) -> type:
+    """A subclass, so that a parent's `isinstance` checks and attribute reads hold."""
+    namespace = {
+        "__module__": cls.__module__,
+        "__qualname__": cls.__qualname__,
+        "__class__": property(lambda _: cls),
+        "__call__": _call_region,
+        "__slots__": (_PATH,),
+    }
+    stand_in = types.new_class(
+        cls.__name__,
+        (nodes.StandIn, cls),
+        exec_body=lambda body: body.update(namespace),
+    )
+    if not jax.tree_util.is_tree_node(stand_in):  # Equinox registers its own.
+
+        def flatten(layer: Any) -> tuple[Any, _Static]:
+            children, data = layer.tree_flatten_with_keys()
+            return children, _Static(data, _get_path(layer))
+
+        def unflatten(static: _Static, children: Any) -> Any:
+            layer = _as(stand_in, cls.tree_unflatten(static.data, children))
+            _set_path(layer, static.path)
+            return layer
+
+        jax.tree_util.register_pytree_with_keys(stand_in, flatten, unflatten)
+    return stand_in
+
+
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    """Keeps a region's path when a parent, such as a V1 handler, rebuilds the tree."""
+
+    data: Any
+    path: str = dataclasses.field(compare=False)
+
+
+def _get_path(layer: Any) -> str:
+    return getattr(layer, _PATH, "")
+
+
+def _set_path(layer: Any, path: str) -> None:
+    object.__setattr__(layer, _PATH, path)
+
+
+def _as(cls: type, layer: Any) -> Any:
+    copy: Any = object.__new__(cls)
+    vars(copy).update(vars(layer))
+    return copy

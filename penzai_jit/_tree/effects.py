@@ -1,0 +1,118 @@
+"""Which V1 effect implementations can cross the boundary, and how.
+
+To the rest of capture, an implementation that can cross is one more kind of variable.
+"""
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._base.exports import public
+from . import nodes
+from .variables import VariableKind
+
+_MAX_GROUPS = 4
+_MAX_PATHS = 4
+
+_registered: dict[type, VariableKind] = {}
+
+
+@public
+class EffectBoundaryError(TypeError):
+    """An effect is used inside a `Jitted` and handled outside, and cannot cross."""
+
+
+@public
+def register_effect(
+    impl_type: type,
+    *,
+    export: Callable[[Any], Any],
+    rebuild: Callable[[Any], Any],
+    commit: Callable[[Any, Any], object],
+) -> None:
+    """Lets a custom V1 effect cross `Jitted`.
+
+    Args:
+        impl_type: The `EffectRuntimeImpl` class that the handler puts into its body.
+            Subclasses need their own registration.
+        export: `export(impl)` returns the implementation's state as a pytree, and
+            changes nothing. Arrays in it are traced and the rest is static.
+        rebuild: `rebuild(state)` returns a new `impl_type` with that state, for the
+            traced body to use.
+        commit: `commit(impl, state)` gives the handler's own implementation the state
+            that the rebuilt one had at the end. It is skipped if nothing changed.
+    """
+    if not (isinstance(impl_type, type) and nodes.is_effect_type(impl_type)):
+        raise TypeError(
+            "impl_type must be a subclass of pz.de.EffectRuntimeImpl, not "
+            f"{impl_type!r}.\nPass the class that the handler puts in place of its "
+            "references."
+        )
+    for name, value in (("export", export), ("rebuild", rebuild), ("commit", commit)):
+        if not callable(value):
+            raise TypeError(f"{name} must be a function, not {value!r}.")
+
+    _registered[impl_type] = VariableKind(
+        impl_type,
+        lambda _, children: rebuild(children[0]),
+        child_steps=("<exported state>",),
+        is_effect=True,
+        read=export,
+        write=commit,
+        is_state=False,
+    )
+
+
+@functools.cache
+def _built_in() -> dict[type, VariableKind]:
+    from . import v1_effects
+
+    return v1_effects.KINDS
+
+
+def kind_of(impl: Any) -> VariableKind | None:
+    """How an implementation crosses, or None if nobody has said."""
+    return _registered.get(type(impl)) or _built_in().get(type(impl))
+
+
+def is_plain_data(impl: Any) -> bool:
+    """Whether an implementation is an immutable pytree, and so crosses as data."""
+    parts = [nodes.split(node) for _, node in nodes.descend(impl, "")]
+    return bool(parts[0]) and not any(part[0].mutable for part in parts if part)
+
+
+def boundary_error(found: Sequence[tuple[str, Any]], fix: str) -> EffectBoundaryError:
+    """The error for some paths and implementations, short enough for one screen."""
+    groups = collections.defaultdict(list)
+    for path, impl in found:
+        groups[impl.effect_protocol().__name__, impl.handler_id()].append(path)
+    plural = "" if len(found) == 1 else "s"
+    lines = [f"{len(found)} effect{plural} cannot cross this Jitted."]
+    for (effect, handler), places in list(groups.items())[:_MAX_GROUPS]:
+        lines.append(f"  {effect}, handler {handler!r}:")
+        lines += [f"    {path}" for path in places[:_MAX_PATHS]]
+        if len(places) > _MAX_PATHS:
+            lines.append(f"    and {len(places) - _MAX_PATHS} more")
+    if len(groups) > _MAX_GROUPS:
+        more = len(groups) - _MAX_GROUPS
+        lines.append(f"  and {more} more handlers; pj.effect_report(model) lists all")
+    return EffectBoundaryError("\n".join([*lines, fix]))
+
+
+def check(impls: Sequence[Any], mode: str, places: Callable[[], Any]) -> None:
+    """Raises if any of a call's implementations may not cross.
+
+    Args:
+        impls: The implementations.
+        mode: The wrapper's `effects` option.
+        places: Returns the path of everything in the call, paired with it.
+    """
+    stuck = {id(i) for i in impls if kind_of(i) is None and not is_plain_data(i)}
+    refused = set(map(id, impls)) if mode == "error" else stuck
+    if refused:
+        other = "call pj.register_effect" if stuck else 'pass effects="carry"'
+        raise boundary_error(
+            [(path, node) for path, node in places() if id(node) in refused],
+            f"Move the handler inside with pj.enclose_handlers(model), or {other}.",
+        )

@@ -1,0 +1,143 @@
+"""Carries Penzai's four built-in V1 effects. Imported when the first one is met."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from penzai.deprecated.v1.data_effects import (
+    effect_base,
+    local_state,
+    random,
+    side_input,
+    side_output,
+)
+
+from .._base.internals import stream_of
+from .variables import Update, VariableKind
+
+# Orders the outputs of all side-output implementations, which may share one list.
+_clock = itertools.count(1)
+
+
+@dataclasses.dataclass(eq=False)
+class _TracedKeys(effect_base.EffectRuntimeImpl):
+    """A random stream inside a trace. Its position is a sum of arrays, plus `drawn`."""
+
+    base_key: Any
+    offsets: tuple[Any, ...]
+    handler: str
+    drawn: int = 0
+
+    def next_key(self) -> jax.Array:
+        # Counting in Python leaves no tracer here if the caller is inside a `scan`.
+        offset = sum(jnp.reshape(part, ()).astype(np.uint32) for part in self.offsets)
+        self.drawn += 1
+        return jax.random.fold_in(self.base_key, offset + np.uint32(self.drawn - 1))
+
+    def handler_id(self) -> str:
+        return self.handler
+
+    @classmethod
+    def effect_protocol(cls) -> type:
+        return random.RandomEffect
+
+
+@dataclasses.dataclass(eq=False)
+class _TracedOutputs(effect_base.EffectRuntimeImpl):
+    """Keeps side outputs for the handler's own implementation, which labels them."""
+
+    handler: str
+    told: list[Update] = dataclasses.field(default_factory=list)
+
+    def tell(self, value: Any, /) -> None:
+        self.told.append((next(_clock), value))
+
+    def handler_id(self) -> str:
+        return self.handler
+
+    @classmethod
+    def effect_protocol(cls) -> type:
+        return side_output.SideOutputEffect
+
+
+def _as_input(offset: Any) -> Any:
+    # An outer trace would write a scalar into its program, but takes a vector as input.
+    if isinstance(offset, jax.Array):
+        return offset
+    with jax.core.eval_context():
+        return jax.device_put(np.array([offset], np.uint32))
+
+
+def _read_keys(impl: Any) -> tuple[Any, ...]:
+    if isinstance(impl, _TracedKeys):
+        return impl.base_key, *impl.offsets, _as_input(impl.drawn)
+    stream = stream_of(impl)
+    return stream.base_key, _as_input(stream.next_offset)
+
+
+def _advance(impl: Any, count: int) -> None:
+    if isinstance(impl, _TracedKeys):
+        impl.drawn += count
+        return
+    stream = stream_of(impl)
+    if stream.state != "active":
+        stream.next_key()  # Raises Penzai's own error.
+    stream.next_offset = stream.next_offset + count
+
+
+def _kind(cls: type, make: Callable[[Any, str], Any], **access: Any) -> VariableKind:
+    def join(meta: Sequence[Any], children: Sequence[Any]) -> Any:
+        return make(children[0], meta[0])
+
+    return VariableKind(
+        cls,
+        join,
+        static_steps=(".handler_id()",),
+        child_steps=("<state>",),
+        label_at=0,
+        is_effect=True,
+        # V1 state belongs to the caller, or is the model's initial state: never donate.
+        is_state=False,
+        **access,
+    )
+
+
+_RANDOM = _kind(
+    random.RandomEffectImpl,
+    lambda state, handler: _TracedKeys(state[0], state[1:], handler),
+    read=_read_keys,
+    updates=lambda impl: [(0, impl.drawn)] if impl.drawn else [],
+    write=_advance,
+    owner=lambda impl: impl if isinstance(impl, _TracedKeys) else stream_of(impl),
+)
+_SIDE_OUTPUT = _kind(
+    side_output.SideOutputEffectImpl,
+    lambda _, handler: _TracedOutputs(handler),
+    read=lambda _: None,
+    updates=lambda impl: impl.told,
+    write=lambda impl, value: impl.tell(value),
+)
+
+KINDS: dict[type, VariableKind] = {
+    random.RandomEffectImpl: _RANDOM,
+    _TracedKeys: _RANDOM,
+    side_output.SideOutputEffectImpl: _SIDE_OUTPUT,
+    _TracedOutputs: _SIDE_OUTPUT,
+    side_input.SideInputEffectImpl: _kind(
+        side_input.SideInputEffectImpl,
+        side_input.SideInputEffectImpl,
+        read=lambda impl: impl.ask(),
+        updates=lambda _: [],
+        write=lambda *_: None,
+    ),
+    local_state.LocalStateEffectImpl: _kind(
+        local_state.LocalStateEffectImpl,
+        local_state.LocalStateEffectImpl,
+        read=lambda impl: impl.get(),
+        write=lambda impl, value: impl.set(value),
+    ),
+}

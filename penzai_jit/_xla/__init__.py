@@ -1,0 +1,1 @@
+"""Runs traces as XLA programs, one for each distinct region."""

@@ -1,0 +1,142 @@
+"""Compiles a plan's steps ahead of its first run, the distinct ones side by side."""
+
+import concurrent.futures
+import dataclasses
+import functools
+import os
+import threading
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+
+from .._base import events
+from .._base.context import current_context
+from .._base.progress import Progress, progress
+from .._graph.plan import Plan
+from .executable import Executable
+
+# Held while compiling, so that threads that miss together compile once.
+_lock = threading.RLock()
+
+
+@dataclasses.dataclass
+class Job:
+    """One executable for one placement of its inputs, and the steps that call it."""
+
+    executable: Executable
+    key: Hashable
+    operands: Sequence[Any]
+    paths: list[str]
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.key in self.executable.compiled
+
+    @functools.cached_property
+    def lowered(self) -> jax.stages.Lowered:
+        return self.executable.function.lower(*self.operands)
+
+    def compile(self) -> jax.stages.Compiled:
+        """`jax.jit` finds the outcome in its own cache when the step is run."""
+        size = self.executable.fingerprint.size
+        reason = f"a new program of {size} operations"
+        if self.executable.lifted != "none":
+            reason = "a constant changed, so constants are now inputs of this program"
+        if len(self.paths) > 1:
+            reason += f", used in {len(self.paths)} places"
+        with events.compiling(self.paths[0], reason):
+            compiled = self.lowered.compile()
+        self.executable.compiled[self.key] = compiled
+        return compiled
+
+
+def _placement(value: Any) -> Any:
+    """The sharding that a value is committed to, or None if it may go anywhere."""
+    if isinstance(value, jax.Array):
+        return value.sharding if value.committed else None
+    return value.sharding if isinstance(value, jax.ShapeDtypeStruct) else None
+
+
+def _is_on_a_mesh(sharding: Any) -> bool:
+    return isinstance(sharding, jax.NamedSharding) or len(sharding.device_set) > 1
+
+
+def _stand_in(aval: Any, sharding: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(
+        aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type
+    )
+
+
+def jobs_of(plan: Plan, inputs: Sequence[Any], path: str) -> list[Job]:
+    """The distinct programs of a plan, in order of first use.
+
+    On several devices XLA decides where results go, so there a step is compiled at once
+    to learn the next one's inputs.
+    """
+    context = current_context()
+    has_mesh = not jax.sharding.get_abstract_mesh().empty
+    values = [*inputs, *plan.constants]
+    placements = list(map(_placement, values))
+    made_at = len(values)
+    jobs: dict[Hashable, Job] = {}
+    for step in plan.steps:
+        executable = step.executable
+        assert executable is not None
+        placed = tuple([placements[register] for register in step.inputs])
+        key = (context, placed)
+        job = jobs.get((executable, key))
+        if job is None:
+            operands = [
+                values[reg]
+                if reg < made_at
+                else _stand_in(values[reg], placements[reg])
+                for reg in step.inputs
+            ]
+            job = jobs[executable, key] = Job(executable, key, operands, [])
+        job.paths.append(path + step.path)
+
+        committed = set(filter(None, placed))
+        is_placed_by_xla = (
+            has_mesh
+            or executable.fingerprint.places_data
+            or any(map(_is_on_a_mesh, committed))
+        )
+        # JAX cannot report the output shardings of a program that takes a reference.
+        if is_placed_by_xla and not any(isinstance(x, jax.Ref) for x in job.operands):
+            compile_all([job])
+            placements += executable.compiled[key].output_shardings
+        else:
+            placements += [next(iter(committed), None)] * len(executable.out_avals)
+        values += executable.out_avals
+    return list(jobs.values())
+
+
+def compile_all(jobs: Sequence[Job]) -> None:
+    with _lock:
+        todo = [job for job in jobs if not job.is_compiled]
+        todo.sort(key=lambda job: -job.executable.fingerprint.size)
+        if not todo:
+            return
+        with progress("Compiling", len(todo), "program") as bar:
+            if len(todo) == 1:
+                todo[0].compile()
+            else:
+                _compile_concurrently(todo, bar)
+
+
+def _compile_concurrently(jobs: Sequence[Job], bar: Progress) -> None:
+    pool = concurrent.futures.ThreadPoolExecutor(
+        min(os.cpu_count() or 1, 8), "penzai_jit"
+    )
+    try:
+        futures = []
+        for job in jobs:
+            # Lowering reads this thread's JAX settings. Compiling releases the GIL.
+            _ = job.lowered
+            futures.append(pool.submit(job.compile))
+        for future in concurrent.futures.as_completed(futures):
+            future.result()
+            bar.done += 1
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

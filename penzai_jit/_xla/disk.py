@@ -1,0 +1,58 @@
+"""Turns on JAX's persistent compilation cache in a way that suits small regions."""
+
+import os
+import pathlib
+import stat
+import tempfile
+import warnings
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+from .._base.exports import public
+
+
+@public
+def use_disk_cache(path: str | os.PathLike[str] | None) -> None:
+    """Keeps compiled programs in a folder, so that a new process need not compile them.
+
+    This sets JAX's own cache, so it applies to all of the process's compiles. Whoever
+    can write to the folder can run code in this process: a new folder is created for
+    the owner alone, and one that others can write to gets a warning. A folder that
+    cannot be written gets a warning too, and is still read.
+
+    Args:
+        path: The folder, or None to stop using one.
+    """
+    folder = (
+        None if path is None else _prepare(pathlib.Path(path).expanduser().absolute())
+    )
+    jax.config.update("jax_compilation_cache_dir", folder)
+    if folder is not None:
+        jax.config.update("jax_enable_compilation_cache", True)
+        # By default JAX skips compiles of under a second, which is most regions.
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
+    # JAX decides at its first compile whether there is a cache, and does not ask again.
+    compilation_cache.reset_cache()
+
+
+def _prepare(folder: pathlib.Path) -> str | None:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        warnings.warn(
+            f"Cannot write to the disk cache {folder} ({error}), so new programs will "
+            "be compiled in each process. Pass a folder that you can write to.",
+            stacklevel=3,
+        )
+    if not os.path.isdir(folder):
+        return None
+    if os.name == "posix" and folder.stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        warnings.warn(
+            f"Other users can write to the disk cache {folder}, which lets them run "
+            "code in this process. Make it private with `chmod 700`.",
+            stacklevel=3,
+        )
+    return str(folder)

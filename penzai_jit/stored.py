@@ -1,0 +1,44 @@
+"""The classes that pickles name besides those of the API.
+
+These names stay for as long as pickles must open. Nothing here is meant to be called.
+"""
+
+import importlib
+import sys
+
+_MODULES = {
+    "CacheInfo": "._trace.cache",
+    "EffectReport": "._tools.effects.report",
+    "Entry": "._tools.effects.report",
+    "Event": "._base.events",
+    "Explanation": "._tools.explain",
+    "HostFunction": "._foreign.numpy_layer",
+    "JaxModule": "._backends.pytorch.module",
+    "Log": "._base.events",
+    "Programs": "._backends.pytorch.module",
+    "Skeleton": "._foreign.torch_skeleton",
+    "Slot": "._backends.pytorch.weights",
+    "Verification": "._tools.verify",
+    "WeightGroup": "._backends.pytorch.module",
+}
+
+# Release 0.1.0 pickled these classes, and the public functions, by private paths.
+_OLD_NAMES = {"_Group": "WeightGroup", "_Programs": "Programs"}
+_OLD_MODULES = """
+    _backends.adapters _backends.convert _backends.export _backends.registry
+    _backends.torch_module _backends.weights _capture _capture.effects _config _effects
+    _effects.report _effects.select _events _foreign.from_numpy _foreign.skeleton
+    _inspect _inspect.explain _inspect.lower _inspect.verify _program _program.cache
+    _program.disk _sweep _sweep.sweep _wrapper
+"""
+for _name in _OLD_MODULES.split():
+    sys.modules[f"{__package__}.{_name}"] = sys.modules[__name__]
+
+
+def __getattr__(name: str) -> object:
+    name, package = _OLD_NAMES.get(name, name), sys.modules[__package__]
+    if name in _MODULES:
+        return getattr(importlib.import_module(_MODULES[name], __package__), name)
+    if name in package.__all__:
+        return getattr(package, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
