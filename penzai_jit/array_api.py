@@ -1,7 +1,6 @@
 """Compiles an array-API function for whichever library its arguments belong to."""
 
 import functools
-import inspect
 import sys
 import threading
 import types
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ._interop.libraries import require
+from ._base.errors import expect, require, warn
 from ._layers.jitted import Jitted
 from ._tree import nodes
 
@@ -69,12 +68,8 @@ def jit(
 
 
 def _by_library(what: str, mapping: Any) -> dict[str, Any]:
-    if not isinstance(mapping, (Mapping, type(None))):
-        raise TypeError(
-            f'{what} must be a dict from library to option, such as {{"jax": ...}}, '
-            "not "
-            f"{mapping!r}."
-        )
+    expected = 'a dict from library to option, such as {"jax": ...}'
+    expect(mapping is None or isinstance(mapping, Mapping), what, expected, mapping)
     for name in mapping or ():
         module = sys.modules.get(name)
         if name not in _NAMES and not hasattr(module, "__array_api_version__"):
@@ -120,7 +115,7 @@ class _Dispatcher:
             reason = _first_line(error)
         result = function(*args, **kwargs)  # If this raises too, the error is real.
         self._compiled[name] = function
-        self._warn(f"{self._title} failed when compiled for {name} ({reason})")
+        _warn(f"{self._title} failed when compiled for {name} ({reason})")
         return result
 
     def _decorated(self, name: str, namespace: Any) -> _Function:
@@ -138,16 +133,15 @@ class _Dispatcher:
             )
             if self._fail_on_error:
                 raise RuntimeError(f"{problem}.") from error
-            self._warn(problem)
+            _warn(problem)
             return self._function
         if "numba" in sys.modules:
             _teach_numba()
         return compiled
 
-    def _warn(self, problem: str) -> None:
-        frames = inspect.stack(0)
-        level = next(i for i, f in enumerate(frames) if f.filename != __file__) + 1
-        warnings.warn(f"{problem}, so it runs uncompiled.", RuntimeWarning, level)
+
+def _warn(problem: str) -> None:
+    warn(f"{problem}, so it runs uncompiled.", RuntimeWarning)
 
 
 def _first_line(error: Exception) -> str:

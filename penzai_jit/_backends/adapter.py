@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 from penzai import pz
 
 from .._base.context import is_transformed
+from .._base.errors import expect, expect_one_of
 from .._base.exports import public
 from .._interop import libraries
 from .._layers import engine
@@ -81,8 +82,7 @@ class OnTorch(Adapter, pz.nn.Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.compile, bool):
-            raise TypeError(f"compile must be True or False, not {self.compile!r}.")
+        expect(isinstance(self.compile, bool), "compile", "True or False", self.compile)
         if self.device is not None:
             # A name compares by value, and pickles without torch.
             object.__setattr__(self, "device", str(self._target().library.device))
@@ -150,7 +150,7 @@ def swap_backend(tree: Any, name: str) -> Any:
         tree: A wrapper, or a model with wrappers in it.
         name: "jax", "torch", "numpy" or "cupy".
     """
-    libraries.check_name(name, "name", tuple(_CLASSES))
+    expect_one_of(tuple(_CLASSES), "name", name)
     count = 0
 
     def swap(wrapper: Any, body: Any) -> Any:

@@ -10,17 +10,10 @@ import numpy as np
 from jax.extend import core as jex_core
 from jax.interpreters import batching
 
+from .._base.sequences import chosen, spread
 from .._graph.fingerprint import fingerprint
 from .._graph.graph import Graph
-from .._interop.host import (
-    Arrays,
-    Function,
-    HostCall,
-    chosen,
-    is_inexact,
-    keep_alive,
-    spread,
-)
+from .._interop.host import Arrays, Function, HostCall, is_inexact, keep_alive
 from .._interop.libraries.base import Library
 from .._tree.specs import Identity
 from .lowering import lower

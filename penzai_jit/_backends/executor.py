@@ -1,12 +1,12 @@
 """Runs a wrapper's traces on another library, in place of linking and running them."""
 
-import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
+from .._base.sequences import are_identical
 from .._interop.host import Arrays, device_of
 from .._interop.libraries.base import Array, Library
 from .._signature.call import ROOT, Call
@@ -53,9 +53,8 @@ class Weights:
 
     def convert(self, arrays: Sequence[Any], lib: Library) -> list[Array]:
         last_lib, last, _, stored = self._last
-        if lib is last_lib and len(arrays) == len(last):
-            if all(map(operator.is_, arrays, last)):
-                return stored
+        if lib is last_lib and are_identical(arrays, last):
+            return stored
         with lib.lasting():
             entries = [_convert(array, lib) for array in arrays]
         stored = [entry.stored for entry in entries]

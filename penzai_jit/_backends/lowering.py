@@ -109,7 +109,7 @@ class _Lowering:
         function = builder.function(graph, consts)
         reason = f"a new program for {self.lib.name}"
         seconds = time.perf_counter() - start
-        events.record(events.Event("lower", path, reason, seconds))
+        events.record("lower", path, reason, seconds)
         if self.compile and not builder.has_regions:
             return _compiled(self.lib.xp, function, path)
         return function
@@ -127,7 +127,7 @@ def _compiled(xp: Any, function: Function, path: str) -> Function:
         with progress("Compiling with torch", 1, "program"):
             results = function(*arrays)
         is_first, seconds = False, time.perf_counter() - start
-        events.record(events.Event("compile", path, "torch.compile", seconds))
+        events.record("compile", path, "torch.compile", seconds)
         return results
 
     return run

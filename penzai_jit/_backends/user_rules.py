@@ -5,6 +5,7 @@ from typing import Any
 
 from jax.extend import core as jex_core
 
+from .._base.errors import expect, expect_one_of
 from .._base.exports import public
 from .._interop import libraries
 from .._interop.libraries.base import Array, Library, is_key
@@ -29,14 +30,11 @@ def register_primitive(
             must not change. It returns an array of the primitive's shape and dtype, or
             a sequence of them if the primitive has multiple results.
     """
-    if not isinstance(primitive, (jex_core.Primitive, str)):
-        raise TypeError(
-            f"primitive must be a JAX primitive or its name, not {primitive!r}.\n"
-            "Pass one such as `jax.lax.sin_p`, or the name in the missing rule's error."
-        )
-    libraries.check_name(backend, "backend", libraries.NAMES)
-    if not callable(rule):
-        raise TypeError(f"rule must be a function of arrays, not {rule!r}.")
+    fix = "Pass one such as `jax.lax.sin_p`, or the name in the missing rule's error."
+    ok = isinstance(primitive, (jex_core.Primitive, str))
+    expect(ok, "primitive", "a JAX primitive or its name", primitive, fix)
+    expect_one_of(libraries.NAMES, "backend", backend)
+    expect(callable(rule), "rule", "a function of arrays", rule)
     _rules[primitive, backend] = rule
     cache.clear_cache()
 

@@ -5,17 +5,18 @@ import dataclasses
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 
 from .exports import public, stored
 from .tables import Table, Tabular, change_first
+from .threads import PerThread
 
 PROGRAM_PREFIX = "penzai_jit_"
 """Starts the name of every function that we hand to `jax.jit`."""
 
-Kind = Literal["trace", "compile", "load", "fuse", "lower"]
+Work = Literal["trace", "compile", "load", "fuse", "lower"]
 
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 _DISK_HIT_EVENT = "/jax/compilation_cache/cache_retrieval_time_sec"
@@ -27,15 +28,17 @@ class Event:
     """One piece of slow work.
 
     Attributes:
-        kind: "trace", "compile", "load" for a program read from the disk cache,
-            "fuse" for regions that had to be given up, or "lower" for a program
-            written for another array library.
-        path: The layer concerned, starting from the outermost wrapper.
-        reason: Why the work was needed.
+        kind: "trace" for a wrapper or region; "compile" if XLA or `torch.compile`
+            compiled one of our programs, which an outer `jax.jit`'s is not; "load" for
+            a program from the disk cache; "lower" for one written for an adapter's
+            library; "fuse" if regions were given up to keep the answer right.
+        path: The layer concerned, to be pasted after the outermost wrapper's name.
+        reason: Why the work was needed. A call is compared with the most similar of the
+            last 8 traces of the same class or function.
         seconds: How long it took. A trace includes the traces inside it.
     """
 
-    kind: Kind
+    kind: Work
     path: str
     reason: str
     seconds: float
@@ -49,7 +52,12 @@ class Event:
 
 @stored
 class Log(Tabular):
-    """What happened inside a `watch` block, on any thread."""
+    """What happened inside a `watch` block, on any thread. Print it.
+
+    Attributes:
+        calls: How often a wrapper was called, not counting calls inside another.
+        events: The slow work, in the order in which it ended.
+    """
 
     def __init__(self) -> None:
         self.calls = 0
@@ -88,15 +96,11 @@ class Log(Tabular):
         )
 
 
-class _Compiling(threading.local):
-    # What JAX compiles on its own, as it runs a function that we have traced before.
-    subject = (".body", "new devices, shardings or outer transformation")
-    from_disk = False
-
-
 logs: list[Log] = []
 _lock = threading.Lock()
-_compiling = _Compiling()
+# By default, JAX is compiling on its own as it runs a function that we traced before.
+_subject = PerThread((".body", "new devices, shardings or outer transformation"))
+_is_from_disk = PerThread(False)
 
 
 def count_call() -> None:
@@ -105,31 +109,27 @@ def count_call() -> None:
             log.calls += 1
 
 
-def record(event: Event) -> None:
+def record(kind: Work, path: str, reason: str, seconds: float) -> None:
+    event = Event(kind, path, reason, seconds)
     with _lock:
         for log in logs:
             log.events.append(event)
 
 
-@contextlib.contextmanager
-def compiling(path: str, reason: str) -> Iterator[None]:
+def compiling(path: str, reason: str) -> contextlib.AbstractContextManager[None]:
     """Says what this thread's compiles are for."""
-    _compiling.subject = (path, reason)
-    try:
-        yield
-    finally:
-        del _compiling.subject
+    return _subject.holding((path, reason))
 
 
-def _on_jax_event(event: str, duration_secs: float, **details: Any) -> None:
+def _on_jax_event(event: str, duration_secs: float, **details: str | int) -> None:
     # Compiles are taken from JAX's own reports, so the log cannot miss or invent one.
     if event == _DISK_HIT_EVENT:
-        _compiling.from_disk = True
+        _is_from_disk.value = True
     elif event == _COMPILE_EVENT:
-        kind: Kind = "load" if _compiling.from_disk else "compile"
-        _compiling.from_disk = False
-        if PROGRAM_PREFIX in details.get("fun_name", ""):
-            record(Event(kind, *_compiling.subject, duration_secs))
+        kind: Work = "load" if _is_from_disk.value else "compile"
+        _is_from_disk.value = False
+        if PROGRAM_PREFIX in str(details.get("fun_name")):
+            record(kind, *_subject.value, duration_secs)
 
 
 @public
@@ -137,9 +137,11 @@ def _on_jax_event(event: str, duration_secs: float, **details: Any) -> None:
 def watch() -> Iterator[Log]:
     """Records what every wrapper does inside a `with` block.
 
-    Yields:
-        A log with the integers `calls`, `traces` and `compiles`, and a list `events`
-        whose items have a `kind`, a `path`, a `reason` and `seconds`. Print it.
+    Examples:
+        >>> with pj.watch() as log:
+        ...     y, again = pj.Jitted(mlp)(x), pj.Jitted(mlp)(x)
+        >>> log.calls, log.traces, log.compiles
+        (2, 1, 1)
     """
     log = Log()
     with _lock:

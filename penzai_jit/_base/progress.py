@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import importlib
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
+
+from .errors import warn
+from .threads import PerThread
 
 DELAY = 2.0
 _REFRESH = 0.25
@@ -21,16 +24,12 @@ def is_interactive() -> bool:
 
 
 @functools.cache
-def _tqdm() -> Any:
+def _tqdm() -> ModuleType | None:
     try:
-        from tqdm import tqdm
+        return importlib.import_module("tqdm")
     except ImportError:
-        warnings.warn(
-            'A progress bar needs tqdm: `pip install "penzai-jit[notebook]"`.',
-            stacklevel=1,
-        )
+        warn('A progress bar needs tqdm: `pip install "penzai-jit[notebook]"`.')
         return None
-    return tqdm
 
 
 class Progress:
@@ -39,18 +38,14 @@ class Progress:
     done = 0
 
 
-class _Showing(threading.local):
-    is_active = False
-
-
-_showing = _Showing()
+_is_showing = PerThread(False)
 
 
 @contextlib.contextmanager
 def progress(title: str, total: int, unit: str) -> Iterator[Progress]:
     """Shows a bar after `DELAY` seconds. One inside another shows none of its own."""
     state = Progress()
-    if _showing.is_active or not is_interactive():
+    if _is_showing.value or not is_interactive():
         yield state
         return
     finished, started = threading.Event(), time.time()
@@ -59,7 +54,7 @@ def progress(title: str, total: int, unit: str) -> Iterator[Progress]:
     def draw() -> None:
         if finished.wait(DELAY) or (tqdm := _tqdm()) is None:
             return
-        with tqdm(desc=title, total=total, unit=unit, leave=False) as bar:
+        with tqdm.tqdm(desc=title, total=total, unit=unit, leave=False) as bar:
             bar.start_t = started
             while not finished.is_set():
                 bar.n = state.done
@@ -69,9 +64,8 @@ def progress(title: str, total: int, unit: str) -> Iterator[Progress]:
     thread = threading.Thread(target=draw, name="penzai_jit_progress", daemon=True)
     thread.start()
     try:
-        _showing.is_active = True
-        yield state
+        with _is_showing.holding(True):
+            yield state
     finally:
-        _showing.is_active = False
         finished.set()
         thread.join()

@@ -1,74 +1,48 @@
 """Settings: global ones, and each thread's overrides."""
 
 import contextlib
-import dataclasses
-import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal, TypedDict, Unpack
 
+from .context import is_jit_disabled
+from .errors import expect
 from .exports import public
-
-OnRetrace = Literal["allow", "warn", "raise"]
+from .threads import PerThread
 
 
 class Options(TypedDict, total=False):
     enabled: bool
-    on_retrace: OnRetrace
+    on_retrace: Literal["allow", "warn", "raise"]
     post_hook: Callable[[Any, Any], object] | None
     extra_key: Hashable
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    enabled: bool = True
-    on_retrace: OnRetrace = "allow"
-    post_hook: Callable[[Any, Any], object] | None = None
-    extra_key: Hashable = None
+_global = Options(enabled=True, on_retrace="allow", post_hook=None, extra_key=None)
+_overrides = PerThread(Options())
 
 
-class _Overrides(threading.local):
-    options: Options | None = None
-    merged: tuple[Settings, Settings] | None = None
-    """The global settings that the overrides were last applied to, and the outcome."""
+def current() -> Options:
+    return _global | _overrides.value
 
 
-_global = Settings()
-_global_lock = threading.Lock()
-_overrides = _Overrides()
-
-
-def current() -> Settings:
-    base, options = _global, _overrides.options
-    if options is None:
-        return base
-    merged = _overrides.merged
-    if merged is None or merged[0] is not base:
-        merged = _overrides.merged = base, dataclasses.replace(base, **options)
-    return merged[1]
+def runs_eagerly() -> bool:
+    return not current()["enabled"] or is_jit_disabled()
 
 
 def _check(options: Options) -> None:
-    known = list(Options.__annotations__)
-    for name in options:
-        if name not in known:
-            raise TypeError(
-                f"Unknown option {name!r}. The options are {', '.join(known)}."
-            )
-    settings = Settings(**options)
-    if not isinstance(settings.enabled, bool):
-        raise TypeError(f"enabled must be True or False, not {settings.enabled!r}.")
-    if settings.on_retrace not in ("allow", "warn", "raise"):
-        raise ValueError(
-            'on_retrace must be "allow", "warn" or "raise", not '
-            f"{settings.on_retrace!r}."
-        )
-    if settings.post_hook is not None and not callable(settings.post_hook):
-        raise TypeError(
-            "post_hook must be a function of (layer, result) or None, not "
-            f"{settings.post_hook!r}."
-        )
+    for name in options.keys() - _global.keys():
+        known = ", ".join(_global)
+        raise TypeError(f"Unknown option {name!r}. The options are {known}.")
+    options = _global | options
+    enabled, action = options["enabled"], options["on_retrace"]
+    expect(isinstance(enabled, bool), "enabled", "True or False", enabled)
+    is_known = action in ("allow", "warn", "raise")
+    expect(is_known, "on_retrace", '"allow", "warn" or "raise"', action, "", ValueError)
+    if (hook := options["post_hook"]) is not None:
+        expected = "a function of (layer, result) or None"
+        expect(callable(hook), "post_hook", expected, hook)
     try:
-        hash(settings.extra_key)
+        hash(options["extra_key"])
     except TypeError as error:
         raise TypeError(
             f"extra_key must be hashable ({error}). Pass a number, a string or a tuple "
@@ -78,25 +52,34 @@ def _check(options: Options) -> None:
 
 @public
 def set_config(**options: Unpack[Options]) -> None:
-    """Changes settings for every thread. `config` lists the options."""
-    global _global
+    """Changes settings for every thread. `config` lists the options.
+
+    Examples:
+        >>> pj.set_config(on_retrace="warn")
+        >>> pj.set_config(on_retrace="allow")
+    """
     _check(options)
-    with _global_lock:
-        _global = dataclasses.replace(_global, **options)
+    _global.update(options)
 
 
 @public
 def config(**options: Unpack[Options]) -> contextlib.AbstractContextManager[None]:
     """Overrides settings on this thread, inside a `with` block. Blocks nest.
 
-    Args:
-        enabled: If False, wrappers run their bodies eagerly, so a debugger sees values.
-        on_retrace: "allow", "warn" or "raise": what to do when a call must trace a
-            class or function that has been traced before.
-        post_hook: Called with `(layer, result)` after each call, except for calls
-            inside another `Jitted` or a JAX transformation, which have no values yet.
-        extra_key: Any hashable value. It joins the signature, so a new one forces a new
-            trace. Use it for state that is compared by identity or not seen at all.
+    Keyword Args:
+        enabled (bool): True by default. If False, wrappers run their bodies eagerly, as
+            under `jax.disable_jit()`, so a debugger sees values.
+        on_retrace (str): "allow" (the default), "warn" or "raise" a `RuntimeError`
+            before tracing a class or function that has been traced before.
+        post_hook (Callable): Called with `(layer, result)` once a call has written its
+            variables, except inside another wrapper or a JAX transformation.
+        extra_key (Hashable): Joins the signature, so a new one forces a new trace. Use
+            it for state that is compared by identity or not seen at all.
+
+    Examples:
+        >>> with pj.config(enabled=False):
+        ...     pj.Jitted(float)(jnp.array(2))
+        2.0
     """
     _check(options)
     return _overridden(options)
@@ -104,10 +87,5 @@ def config(**options: Unpack[Options]) -> contextlib.AbstractContextManager[None
 
 @contextlib.contextmanager
 def _overridden(options: Options) -> Iterator[None]:
-    outer = _overrides.options
-    _overrides.options = {**(outer or {}), **options}
-    _overrides.merged = None
-    try:
+    with _overrides.holding(_overrides.value | options):
         yield
-    finally:
-        _overrides.options, _overrides.merged = outer, None

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from .._base.sequences import chosen, spread
 from .._interop import libraries
-from .._interop.host import Arrays, Function, HostCall, chosen, is_inexact, spread
+from .._interop.host import Arrays, Function, HostCall, is_inexact
 from .._interop.libraries.base import Library
 
 Mask = Sequence[bool]

@@ -11,6 +11,7 @@ from penzai import pz
 
 from .._backends.pytorch.weights import Slot, put_weights
 from .._base.context import is_transformed
+from .._base.errors import expect
 from .._base.exports import public, stored
 from .._interop import libraries
 from .._interop.host import Arrays, keep_alive
@@ -75,10 +76,7 @@ class FromNumpy(pz.nn.Layer):
     def __post_init__(self) -> None:
         for name in ["fn"] + ["vjp"] * (self.vjp is not None):
             function = getattr(self, name)
-            if not callable(function):
-                raise TypeError(
-                    f"{name} must be a function of arrays, not {function!r}."
-                )
+            expect(callable(function), name, "a function of arrays", function)
             if not isinstance(function, HostFunction):
                 object.__setattr__(self, name, HostFunction(function))
         normalise_options(self)

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 
 from .._backends.pytorch.export import axis_names
 from .._backends.pytorch.weights import put_weights
+from .._base.errors import expect
 from .promise import is_result_leaf, take_leaves
 
 
 def normalise_options(layer: Any) -> None:
-    if not isinstance(layer.batched, bool):
-        raise TypeError(f"batched must be True or False, not {layer.batched!r}.")
+    expect(isinstance(layer.batched, bool), "batched", "True or False", layer.batched)
     vars(layer).update(
         axes=None if layer.axes is None else axis_names(layer.axes, "axes"),
         out_axes=_checked_out_axes(layer.out_axes),

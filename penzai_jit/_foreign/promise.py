@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from .._backends.pytorch.weights import Slot
+from .._base.errors import TURN_ON_X64
 from .._interop.libraries.base import Array, Library
 from .._tree import nodes
 
@@ -95,7 +96,7 @@ def to_stored(
     if actual.kind in "iu" and actual != aval.dtype and (narrow != x).any():
         raise OverflowError(
             f"The {path} holds an integer that does not fit in {aval.dtype}.\nTurn on "
-            'jax.config.update("jax_enable_x64", True), or bring it into range.'
+            f"{TURN_ON_X64}, or bring it into range."
         )
     return narrow
 

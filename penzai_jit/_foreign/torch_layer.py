@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from penzai import pz
 
+from .._base.errors import expect, require
 from .._base.exports import public
-from .._interop import libraries
 from .._interop.convert import convert
 from .._interop.libraries.base import is_key
 from .._layers.wrapper import option
@@ -68,14 +68,13 @@ class FromTorch(pz.nn.Layer):
 
         The module is not changed, now or later, and later changes to it have no effect.
         """
-        torch = libraries.require("torch", "torch")
+        torch = require("torch", "torch")
         if not isinstance(module, torch.nn.Module):
             raise TypeError(
                 f"module must be a torch.nn.Module, not a {type(module).__name__}.\n"
                 "Put a function of tensors in the `forward` of one."
             )
-        if not isinstance(name, str):
-            raise TypeError(f"name must be a string, not {name!r}.")
+        expect(isinstance(name, str), "name", "a string", name)
         from .torch_skeleton import Skeleton
 
         def variables(kind: Any, tensors: Any) -> dict[str, Any]:

@@ -10,8 +10,9 @@ import torch
 
 from .._backends.pytorch.weights import put_weights
 from .._base.internals import writes_to
+from .._base.sequences import chosen
 from .._interop import libraries
-from .._interop.host import Arrays, chosen
+from .._interop.host import Arrays
 from .._interop.libraries.base import Library
 from .axes import Arguments
 from .calls import Mask, Task

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._signature.body import picker
+from .._base.sequences import picker
 from .._xla.executable import Executable
 
 

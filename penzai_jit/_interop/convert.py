@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._base.errors import TURN_ON_X64, expect, expect_one_of, require
 from .._base.exports import public
 from .._tree import trees
 from . import libraries
@@ -56,14 +57,13 @@ def convert(tree: Any, name: str, *, bits: int | None = None) -> Any:
     Raises:
         OverflowError: If an integer does not fit.
     """
-    libraries.check_name(name, "name", _NAMES)
-    if bits not in (None, 32, 64) or isinstance(bits, float):
-        raise ValueError(f"bits must be 32, 64 or None, not {bits!r}.")
+    expect_one_of(_NAMES, "name", name)
+    ok = bits in (None, 32, 64) and not isinstance(bits, float)
+    expect(ok, "bits", "32, 64 or None", bits, error=ValueError)
     if (name, bits) == ("jax", 64) and jax.dtypes.result_type(float).itemsize < 8:
         raise ValueError(
             "JAX cannot hold 64-bit arrays while 64-bit mode is off.\n"
-            'Turn it on with jax.config.update("jax_enable_x64", True), or pass '
-            "bits=32."
+            f"Turn it on with {TURN_ON_X64}, or pass bits=32."
         )
 
     def leaf(path: str, value: Any) -> Any:
@@ -152,7 +152,7 @@ def _library_near(name: str, gpu: int | None) -> Library:
     """Data stays on its GPU if the library can follow it there."""
     if name != "torch":
         return libraries.get(name)
-    follows = gpu is not None and libraries.require(name, name).cuda.is_available()
+    follows = gpu is not None and require(name, name).cuda.is_available()
     return libraries.get(name, f"cuda:{gpu}" if follows else "cpu")
 
 

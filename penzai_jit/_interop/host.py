@@ -17,6 +17,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.extend import core as jex_core
 from jax.interpreters import ad, batching, mlir
 
+from .._base.sequences import spread
 from .._graph.graph import HOST_CALL, Graph
 from .._xla import failures
 from .libraries.base import Array, Library, is_key, plain_dtype
@@ -87,21 +88,6 @@ def keep_alive() -> frozenset[Any]:
 
 def is_inexact(aval: Any) -> bool:
     return jax.dtypes.issubdtype(aval.dtype, np.inexact)
-
-
-def chosen(mask: Sequence[bool], items: Sequence[Any]) -> list[Any]:
-    return [item for item, keep in zip(items, mask, strict=True) if keep]
-
-
-def spread(
-    mask: Sequence[bool], items: Arrays, rest: Arrays | None = None
-) -> list[Any]:
-    """The inverse of `chosen`. The gaps are filled from `rest`, or else with None."""
-    source = iter(items)
-    return [
-        next(source) if keep else None if rest is None else rest[i]
-        for i, keep in enumerate(mask)
-    ]
 
 
 def device_of(arrays: Arrays) -> Any:

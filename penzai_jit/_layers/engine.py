@@ -128,18 +128,18 @@ class Memory:
 def apply(layer: Any, memory: Memory, args: Args, kwargs: Kwargs) -> Any:
     """Calls a wrapper."""
     options = settings.current()
-    if events.logs and scope.active.scope is None:
+    if events.logs and scope.active.value is None:
         events.count_call()
     transformed = is_transformed()
-    if not options.enabled or is_jit_disabled():
+    if not options["enabled"] or is_jit_disabled():
         check_callable(layer.body, ROOT)
         result = layer.body(*args, **kwargs)
     elif transformed:
-        result = _stage(layer, memory, args, kwargs, options.extra_key)
+        result = _stage(layer, memory, args, kwargs, options["extra_key"])
     else:
-        result = _run(layer, memory, args, kwargs, options.extra_key)
-    if options.post_hook is not None and not transformed:
-        options.post_hook(layer, result)
+        result = _run(layer, memory, args, kwargs, options["extra_key"])
+    if options["post_hook"] is not None and not transformed:
+        options["post_hook"](layer, result)
     return result
 
 
@@ -147,7 +147,7 @@ def _stage(
     layer: Any, memory: Memory, args: Args, kwargs: Kwargs, extra_key: Hashable
 ) -> Any:
     """Adds the call to an outer trace, which may be another wrapper's."""
-    outer = scope.active.scope
+    outer = scope.active.value
     step = "" if outer is None else outer.path_of(layer) + ROOT
     path = ROOT if outer is None else outer.path + step
     call = memory.capture(layer, args, kwargs, extra_key, path)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
+from .._base.errors import expect
 from .._base.exports import public
 from .._signature.call import ROOT, check_callable
 from .._trace import regions
@@ -34,14 +35,10 @@ class Wrapper(regions.Boundary):
     def __post_init__(self) -> None:
         check_callable(self.body, ROOT)
         regions.check(self.regions)
-        if self.effects not in ("carry", "error"):
-            raise ValueError(
-                f'effects must be "carry" or "error", not {self.effects!r}.'
-            )
-        if not isinstance(self.donate_state, bool):
-            raise TypeError(
-                f"donate_state must be True or False, not {self.donate_state!r}."
-            )
+        is_known = self.effects in ("carry", "error")
+        expect(is_known, "effects", '"carry" or "error"', self.effects, "", ValueError)
+        donates = self.donate_state
+        expect(isinstance(donates, bool), "donate_state", "True or False", donates)
 
     def __getattr__(self, name: str) -> Any:
         state = self.__dict__

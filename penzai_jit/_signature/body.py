@@ -1,31 +1,21 @@
 """The capture of a wrapper's body, kept between calls and checked on each."""
 
-import operator
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from .._base.internals import RAW_VALUE
+from .._base.sequences import are_identical, picker
 from .._tree import nodes
 from .._tree.flatten import BadLeafError, Flattener, Mode
+from .._tree.redirects import is_redirecting
 from .._tree.specs import NAMED, Spec, intern
-from .._tree.variables import is_redirecting, is_standard
+from .._tree.variables import is_standard
 from . import code
 from .readers import NumpyLeaves, Source, same, source_for
 from .search import Callbacks
 from .snapshot import Snapshot
 from .tripwire import Watch
-
-
-def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
-    """Like `itemgetter(*indices)`, but it gives a tuple for any number of indices."""
-    if len(indices) > 1:
-        return operator.itemgetter(*indices)
-    if indices:
-        (index,) = indices
-        return lambda items: (items[index],)
-    return lambda _: ()
 
 
 def _nested_variable_error(path: str) -> Exception:
@@ -198,12 +188,7 @@ class Body:
         """A snapshot of the arguments' statics. A loop tends to pass the same ones."""
         inputs = [parent, *flat.kinds, *flat.statics]
         kept_inputs, kept = self._last_arguments
-        if (
-            kept
-            and len(inputs) == len(kept_inputs)
-            and all(map(operator.is_, inputs, kept_inputs))
-            and kept.watch.holds()
-        ):
+        if kept and are_identical(inputs, kept_inputs) and kept.watch.holds():
             return kept
         classes = [kind.cls for kind in flat.kinds]
         snapshot = Snapshot(

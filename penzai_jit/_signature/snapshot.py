@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from .._base.internals import RAW_VALUE
-from .._tree import nodes, variables
+from .._tree import nodes, redirects, variables
 from .._tree.flatten import JAX_ARRAYS
 from .._tree.specs import (
     ALIAS,
@@ -156,7 +156,7 @@ class Snapshot:
         if cls is tuple and depth < MAX_DEPTH:
             return (GROUP, tuple, None, self._tokens(value, depth + 1))
         if cls is not dict and isinstance(value, variables.Variable):
-            value = variables.resolve(value)
+            value = redirects.resolve(value)
             if (index := self._tree_variables.get(id(value))) is not None:
                 self.shared[index] = value
                 return (ALIAS, index)

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._base import settings
-from .._base.context import is_jit_disabled
 from .._base.exports import public, stored
 from .._base.tables import Table, Tabular, change_first
 from .._signature.call import ROOT
@@ -46,7 +45,7 @@ def explain(
     A `jax.ShapeDtypeStruct` may stand in for any array.
     """
     call = capture_request("explain", layer, args, kwargs, abstract=True)
-    if not settings.current().enabled or is_jit_disabled():
+    if settings.runs_eagerly():
         return Explanation(False, ("jitting is turned off, so the body runs eagerly",))
     if cache.search(call):
         return Explanation(False)

@@ -33,7 +33,7 @@ def capture_request(
         layer.regions,
         args,
         dict(kwargs or {}),
-        settings.current().extra_key,
+        settings.current()["extra_key"],
         mode=Mode.ABSTRACT if abstract else Mode.CALL,
         effect_mode=layer.effects,
     )

@@ -12,6 +12,7 @@ from penzai import pz
 
 from .._base import settings
 from .._base.context import is_transformed
+from .._base.errors import expect
 from .._base.exports import public, stored
 from .._base.tables import Table, Tabular
 from .._graph.graph import Graph
@@ -93,8 +94,8 @@ def verify(
         atol: By default that same figure times the largest magnitude in the array.
     """
     for name, value in (("rtol", rtol), ("atol", atol)):
-        if value is not None and not value >= 0:
-            raise ValueError(f"{name} must be None or at least 0, not {value!r}.")
+        ok = value is None or value >= 0
+        expect(ok, name, "None or at least 0", value, error=ValueError)
     call = capture_request("verify", layer, args, kwargs)
     if any(isinstance(array, jax.Ref) for array in call.arrays):
         raise TypeError(
@@ -242,6 +243,6 @@ def _first_bad_region(
         return layer(*args, **kwargs)
 
     inside = scope.Scope(sandbox.body, ROOT, sites, check)
-    with settings.config(enabled=False, post_hook=None), inside.entered():
+    with settings.config(enabled=False, post_hook=None), scope.active.holding(inside):
         sandbox.run()
     return found[0] if found else ROOT

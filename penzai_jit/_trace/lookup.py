@@ -1,12 +1,11 @@
 """Finds a call's trace, or makes it and says why."""
 
-import sys
 import time
-import warnings
 from typing import Any
 
 from .._base import events, settings
 from .._base.context import is_jit_disabled, is_transformed
+from .._base.errors import warn
 from .._signature.call import ROOT, Call, capture
 from .._tree.effects import EffectBoundaryError
 from .._tree.flatten import BadLeafError, Mode
@@ -43,8 +42,8 @@ def trace_for(call: Call, path: str = ROOT, is_expected: bool = False) -> Trace:
 
 
 def _new_trace(call: Call, path: str, is_expected: bool) -> Trace:
-    is_guarded = scope.active.scope is None and not is_expected
-    if events.logs or (is_guarded and settings.current().on_retrace != "allow"):
+    is_guarded = scope.active.value is None and not is_expected
+    if events.logs or (is_guarded and settings.current()["on_retrace"] != "allow"):
         cause = history.cause_of(call, path)
     elif is_guarded:  # Nobody will read it, unless a static keeps changing.
         cause = history.cause_of(call, path, candidates=1)
@@ -64,7 +63,7 @@ def _new_trace(call: Call, path: str, is_expected: bool) -> Trace:
         not is_expected
     ):  # A sweep would push out the calls that `explain` compares with.
         trace.keepsakes.append(history.remember(call, cause.streak))
-    events.record(events.Event("trace", path, str(cause), time.perf_counter() - start))
+    events.record("trace", path, str(cause), time.perf_counter() - start)
     if cause.streak.length == _WARN_AFTER_CHANGES and is_guarded:
         _warn_of_changing_static(cause, trace)
     return trace
@@ -77,7 +76,7 @@ def _trace_with_regions(call: Call, path: str) -> Trace:
     sites = regions.choose(body.tree, body.regions, only_under_libraries=asks_type)
     if asks_type and events.logs and sites != regions.choose(body.tree, body.regions):
         reason = "its code calls `type`, which would tell a region from its layer"
-        events.record(events.Event("fuse", path, reason, 0.0))
+        events.record("fuse", path, reason, 0.0)
     if not sites:
         return Trace(call, path, (), _call_region, body.regions is not regions.NESTED)
 
@@ -92,21 +91,21 @@ def _trace_with_regions(call: Call, path: str) -> Trace:
     seconds = time.perf_counter() - start
     call.snapshot(None)
     trace = Trace(call, path, (), _call_region, name_inputs=True)
-    events.record(events.Event("fuse", path, reason, seconds))
+    events.record("fuse", path, reason, seconds)
     return trace
 
 
 def _call_region(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    outer = scope.active.scope
+    outer = scope.active.value
     assert outer is not None
     step = outer.path_of(layer)
     path = outer.path + step
     options = settings.current()
-    if not options.enabled or is_jit_disabled() or not is_transformed():
+    if not options["enabled"] or is_jit_disabled() or not is_transformed():
         return scope.plain(layer)(*args, **kwargs)
 
     def traced(*arguments: Any) -> tuple[Call, Trace]:
-        key = options.extra_key
+        key = options["extra_key"]
         call = capture(
             layer, regions.NESTED, arguments, kwargs, key, path, mode=Mode.REGION
         )
@@ -130,18 +129,8 @@ def _call_region(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         return trace.results.deliver(call, trace.staged.run(trace.inputs(call)))
 
 
-def _warn(message: str) -> None:
-    """Warns in the name of the nearest caller outside this package."""
-    level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(
-        "penzai_jit."
-    ):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, stacklevel=level)
-
-
 def _guard_retrace(cause: history.Cause) -> None:
-    action = settings.current().on_retrace
+    action = settings.current()["on_retrace"]
     message = (
         f"This call must be traced again, and on_retrace is {action!r}: {cause}\n"
         "Keep that the same from call to call, or make such a call once before the "
@@ -150,7 +139,7 @@ def _guard_retrace(cause: history.Cause) -> None:
     if action == "raise":
         raise RuntimeError(message)
     if action == "warn":
-        _warn(message)
+        warn(message)
 
 
 def _warn_of_changing_static(cause: history.Cause, trace: Trace) -> None:
@@ -161,7 +150,7 @@ def _warn_of_changing_static(cause: history.Cause, trace: Trace) -> None:
             s.executable and s.executable.compiled for s in plan.steps
         ):
             return
-    _warn(
+    warn(
         f"{cause.streak.path} has changed for {_WARN_AFTER_CHANGES} traces in a row "
         f"({cause.changes[0]}). It is static, so each new value costs a trace and "
         "perhaps a compile. If it is data, make it an array (`jnp.asarray(value)`) in "

@@ -52,12 +52,11 @@ class Site(NamedTuple):
     path: str
 
 
-def check(regions: Any) -> None:
-    if regions is None or (isinstance(regions, str) and regions == "auto"):
-        return
-    if not (_is_types(regions) or callable(regions)):
-        error = ValueError if isinstance(regions, str) else TypeError
-        raise error(
+def check(regions: object) -> None:
+    is_text = isinstance(regions, str)
+    ok = regions == "auto" if is_text else _is_types(regions) or callable(regions)
+    if not (ok or regions is None):
+        raise (ValueError if is_text else TypeError)(
             'regions must be "auto", None, a type, a tuple of types or a function from '
             f"a layer to a bool, not {regions!r}."
         )

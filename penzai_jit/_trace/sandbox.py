@@ -9,7 +9,7 @@ from penzai import pz
 from .._signature.call import Call
 from .._signature.snapshot import Snapshot
 from .._signature.tripwire import Watch
-from .._tree import nodes, variables
+from .._tree import nodes, redirects, variables
 from .._tree.flatten import Builder, Flattener
 from .._tree.specs import Source, Spec
 from .regions import Site
@@ -147,7 +147,7 @@ class Sandbox:
 
     def run(self) -> Any:
         try:
-            with variables.redirect(self._redirects):
+            with redirects.redirect(self._redirects):
                 return self.body(*self.args, **self.kwargs)
         finally:
             for original, used, source in self._hidden:

@@ -1,15 +1,14 @@
 """Intercepts the calls of regions while a private copy of a body runs."""
 
-import contextlib
 import dataclasses
 import functools
-import threading
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
+from .._base.threads import PerThread
 from .._tree import nodes
 from .._tree.specs import Spec
 from . import regions
@@ -48,20 +47,8 @@ class Scope:
                 self._paths.setdefault(id(node), path)
         return self._paths.get(id(layer), "")
 
-    @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
-        outer, active.scope = active.scope, self
-        try:
-            yield
-        finally:
-            active.scope = outer
 
-
-class _Active(threading.local):
-    scope: Scope | None = None
-
-
-active = _Active()
+active: PerThread[Scope | None] = PerThread(None)
 
 
 def with_stand_ins(spec: Spec, sites: Sequence[regions.Site]) -> Spec:
@@ -92,9 +79,9 @@ def plain(layer: Any) -> Any:
 
 
 def _call_region(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if active.scope is None:  # A derivative rule has kept the layer and calls it later.
+    if active.value is None:  # A derivative rule has kept the layer and calls it later.
         return plain(self)(*args, **kwargs)
-    return active.scope.handler(self, args, kwargs)
+    return active.value.handler(self, args, kwargs)
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from .._tree import paths
 from .._tree.specs import Location, Source
 from .._xla import donation, link
 from .._xla.compile import compile_all, jobs_of
-from . import blame
+from . import blame, scope
 from .callbacks import HostCode
 from .regions import Site
 from .results import Results
@@ -91,7 +91,7 @@ class Trace:
     ) -> list[Any]:
         sandbox = Sandbox(call, arrays, sites)
         try:
-            with Scope(sandbox.body, path, sites, handler).entered():
+            with scope.active.holding(Scope(sandbox.body, path, sites, handler)):
                 result = sandbox.run()
         except Exception as error:
             blame.annotate(

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .._base.errors import expect
 from .._base.exports import public
 from . import nodes
 from .variables import VariableKind
@@ -43,16 +44,11 @@ def register_effect(
         commit: `commit(impl, state)` gives the handler's own implementation the state
             that the rebuilt one had at the end. It is skipped if nothing changed.
     """
-    if not (isinstance(impl_type, type) and nodes.is_effect_type(impl_type)):
-        raise TypeError(
-            "impl_type must be a subclass of pz.de.EffectRuntimeImpl, not "
-            f"{impl_type!r}.\nPass the class that the handler puts in place of its "
-            "references."
-        )
+    ok = isinstance(impl_type, type) and nodes.is_effect_type(impl_type)
+    fix = "Pass the class that the handler puts in place of its references."
+    expect(ok, "impl_type", "a subclass of pz.de.EffectRuntimeImpl", impl_type, fix)
     for name, value in (("export", export), ("rebuild", rebuild), ("commit", commit)):
-        if not callable(value):
-            raise TypeError(f"{name} must be a function, not {value!r}.")
-
+        expect(callable(value), name, "a function", value)
     _registered[impl_type] = VariableKind(
         impl_type,
         lambda _, children: rebuild(children[0]),

@@ -10,6 +10,7 @@ import numpy as np
 from penzai import pz
 from penzai.core import variables as pz_variables
 
+from .._base.errors import TURN_ON_X64
 from .._base.internals import aval_of
 from . import effects, nodes
 from .specs import (
@@ -74,8 +75,7 @@ def from_numpy(value: Any) -> np.ndarray:
             lambda path: OverflowError(
                 f"The NumPy {value.dtype} at {path} holds {lost}, which does not fit "
                 f"in {dtype}, the widest type that JAX uses while 64-bit mode is off.\n"
-                'Turn it on with jax.config.update("jax_enable_x64", True), or cast '
-                "the array yourself."
+                f"Turn it on with {TURN_ON_X64}, or cast the array yourself."
             ),
         )
     return copy

@@ -1,11 +1,8 @@
-"""Reads, writes, copies and redirects Penzai variables."""
+"""Reads, writes and copies Penzai variables."""
 
-import collections
-import contextlib
 import dataclasses
 import functools
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from penzai.core import variables as pz_variables
@@ -95,85 +92,3 @@ def _protocol_kind(cls: type) -> VariableKind:
         write=lambda var, value: var.update(value),
         is_state=not issubclass(cls, pz_variables.Parameter),
     )
-
-
-# A trace works on copies of the variables in its tree. Code that reaches a variable
-# some other way, through a global or a closure, holds the original. For the length of
-# the trace, and on the tracing thread alone, such an original acts as its copy.
-
-
-class _Redirects(threading.local):
-    def __init__(self) -> None:
-        self.targets: dict[int, Any] = {}
-
-
-_redirects = _Redirects()
-_redirect_counts: collections.Counter[int] = collections.Counter()
-_redirect_lock = threading.Lock()
-
-
-# The subclass reports the original as its `__class__`, which hides the usual setter.
-_set_class = vars(object)["__class__"].__set__
-
-
-def _get_redirected(var: Any) -> Any:
-    target = _redirects.targets.get(id(var))
-    return vars(var)[RAW_VALUE] if target is None else raw_value(target)
-
-
-def _set_redirected(var: Any, value: Any) -> None:
-    target = _redirects.targets.get(id(var))
-    if target is None:
-        vars(var)[RAW_VALUE] = value
-    else:
-        _set_raw_value(target, value)
-
-
-@functools.cache
-def _redirected_class(cls: type) -> type:
-    namespace = {
-        "__slots__": (),
-        "__module__": cls.__module__,
-        "__class__": property(lambda _: cls),
-        RAW_VALUE: property(_get_redirected, _set_redirected),
-    }
-    return type(cls)(cls.__name__, (cls,), namespace)
-
-
-def is_redirecting() -> bool:
-    return bool(_redirects.targets)
-
-
-def resolve(var: Any) -> Any:
-    """The variable that `var` acts as on this thread."""
-    while (target := _redirects.targets.get(id(var))) is not None:
-        var = target
-    return var
-
-
-@contextlib.contextmanager
-def redirect(pairs: Sequence[tuple[Any, Any]]) -> Iterator[None]:
-    """Makes each `(original, copy)` act as its copy on this thread.
-
-    Other threads go on seeing the original's value, and may set it. Only
-    standard variables can be redirected.
-    """
-    if not pairs:
-        yield
-        return
-    outer = _redirects.targets
-    with _redirect_lock:
-        for var, _ in pairs:
-            _set_class(var, _redirected_class(var.__class__))
-            _redirect_counts[id(var)] += 1
-    try:
-        _redirects.targets = outer | {id(var): copy for var, copy in pairs}
-        yield
-    finally:
-        _redirects.targets = outer
-        with _redirect_lock:
-            for var, _ in pairs:
-                _redirect_counts[id(var)] -= 1
-                if not _redirect_counts[id(var)]:
-                    del _redirect_counts[id(var)]
-                    _set_class(var, var.__class__)

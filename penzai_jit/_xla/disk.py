@@ -4,11 +4,11 @@ import os
 import pathlib
 import stat
 import tempfile
-import warnings
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from .._base.errors import warn
 from .._base.exports import public
 
 
@@ -42,17 +42,15 @@ def _prepare(folder: pathlib.Path) -> str | None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        warnings.warn(
+        warn(
             f"Cannot write to the disk cache {folder} ({error}), so new programs will "
-            "be compiled in each process. Pass a folder that you can write to.",
-            stacklevel=3,
+            "be compiled in each process. Pass a folder that you can write to."
         )
     if not os.path.isdir(folder):
         return None
     if os.name == "posix" and folder.stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        warnings.warn(
+        warn(
             f"Other users can write to the disk cache {folder}, which lets them run "
-            "code in this process. Make it private with `chmod 700`.",
-            stacklevel=3,
+            "code in this process. Make it private with `chmod 700`."
         )
     return str(folder)

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
+from .._base.sequences import picker
 from .._graph.plan import Plan
-from .._signature.body import picker
 
 
 def _buffer_of(array: Any) -> Hashable:

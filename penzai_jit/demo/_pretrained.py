@@ -2,24 +2,18 @@
 
 import os
 import types
+from types import ModuleType
 from typing import Any
 
 from penzai.models.transformer.variants import gpt_neox, llamalike_common
 
+from .._base.errors import require
 from .._base.exports import named_in
 
 
-def import_transformers() -> Any:
-    try:
-        import torch  # noqa: F401
-        import transformers
-    except ImportError as error:
-        raise ImportError(
-            f"Pretrained models need {error.name}, which comes with the `pretrained` "
-            'extra. In a clone of penzai_jit, run: pip install ".[pretrained]"',
-            name=error.name,
-        ) from error
-    return transformers
+def import_transformers() -> ModuleType:
+    require("torch", "pretrained")
+    return require("transformers", "pretrained")
 
 
 @named_in("penzai_jit.demo")

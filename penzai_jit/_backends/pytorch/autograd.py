@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from ..._interop.host import chosen, is_inexact, spread
+from ..._base.sequences import chosen, spread
+from ..._interop.host import is_inexact
 from ..computation import Computation, Mask
 
 Tensor = Any

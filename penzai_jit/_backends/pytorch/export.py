@@ -6,8 +6,8 @@ from typing import Any
 
 from penzai import pz
 
+from ..._base.errors import expect, require
 from ..._base.exports import public
-from ..._interop import libraries
 from ..._layers.wrapper import option
 from ..._signature.call import check_callable
 from ..._tree import trees
@@ -45,7 +45,7 @@ def as_torch_module(
         given = dict(enumerate(in_axes))
     inputs = {k: axis_names(v, "in_axes") for k, v in given.items() if v is not None}
     outputs = None if out_axes is None else axis_names(out_axes, "out_axes")
-    libraries.require("torch", "torch")
+    require("torch", "torch")
     from .module import JaxModule
 
     return JaxModule(layer, inputs, outputs)
@@ -53,15 +53,9 @@ def as_torch_module(
 
 def axis_names(names: Any, what: str) -> Names:
     names = [names] if isinstance(names, str) else names
-    if (
-        not isinstance(names, (list, tuple))
-        or not all(isinstance(name, str) for name in names)
-        or len(set(names)) < len(names)
-    ):
-        raise TypeError(
-            f'{what} must be distinct axis names, such as ("seq", "embedding"), not '
-            f"{names!r}."
-        )
+    ok = isinstance(names, (list, tuple)) and all(isinstance(x, str) for x in names)
+    expected = 'distinct axis names, such as ("seq", "embedding")'
+    expect(ok and len(set(names)) == len(names), what, expected, names)
     return tuple(names)
 
 

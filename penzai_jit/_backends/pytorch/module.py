@@ -168,7 +168,7 @@ class JaxModule(torch.nn.Module):
                 _option(layer, "regions", "auto"),
                 args,
                 kwargs,
-                settings.current().extra_key,
+                settings.current()["extra_key"],
                 mode=Mode.ABSTRACT,
             )
             return _Program(call, trace_for(call), target, stand_ins, active)

@@ -8,6 +8,7 @@ import jax
 import torch
 
 from ..._base import events, settings
+from ..._base.errors import TURN_ON_X64
 from ..._interop import libraries
 from ..._interop.libraries.torch import NUMPY_DTYPES, TORCH_DTYPES
 from ..._layers.engine import Memory
@@ -46,9 +47,8 @@ def narrowed(x: Tensor, dtype: Any, place: str) -> Tensor:
     if not torch.compiler.is_compiling() and not torch.equal(result.to(x.dtype), x):
         raise OverflowError(
             f"The {x.dtype} tensor at {place} holds a value that does not fit in "
-            f"{dtype}, the widest type that JAX uses while 64-bit mode is off.\nTurn "
-            "it on with "
-            'jax.config.update("jax_enable_x64", True), or cast the tensor yourself.'
+            f"{dtype}, the widest type that JAX uses while 64-bit mode is off.\n"
+            f"Turn it on with {TURN_ON_X64}, or cast the tensor yourself."
         )
     return result
 
@@ -75,7 +75,7 @@ def call_with_tensors(
     with jax.enable_x64(needs_x64([x.dtype for x in tensors])), memory.lock:
         args, kwargs = trees.map_leaves(abstract, (args, kwargs), enter_variables=False)
         call = memory.capture(
-            layer, args, kwargs, options.extra_key, mode=Mode.ABSTRACT
+            layer, args, kwargs, options["extra_key"], mode=Mode.ABSTRACT
         )
         trace = trace_for(call)
         inputs = executor.stored_inputs(trace, call, given)
@@ -95,6 +95,6 @@ def call_with_tensors(
                 results.append(lib.exposed(x, atom.aval.dtype))
         memory.last_trace = weakref.ref(trace)
         result = trace.results.deliver(call, results)
-    if options.post_hook is not None:
-        options.post_hook(layer, result)
+    if options["post_hook"] is not None:
+        options["post_hook"](layer, result)
     return result

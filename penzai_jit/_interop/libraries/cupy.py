@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from . import require
+from ..._base.errors import require
 from .base import Array, Axes, UnsupportedError, is_extension
 from .numpy import UFUNCS, Numpy, over_batch
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from . import require
+from ..._base.errors import require
 from .base import Array, Axes, Library, UnsupportedError, plain_dtype
 
 UFUNCS = {

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from ..._base.threads import PerThread
 from . import torch_linalg
 from .base import (
     Array,
@@ -91,11 +91,7 @@ class Codec:
         return x.view(self.dtype) if self.dtype in _SIGNED else x
 
 
-class _Isolation(threading.local):
-    is_active = False
-
-
-_isolation = _Isolation()
+_is_isolated = PerThread(False)
 
 
 class Torch(Library):
@@ -141,10 +137,10 @@ class Torch(Library):
     def isolated(self, function: Callable[[], T]) -> T:
         # Inference mode, export's fake tensors and `torch.func` are all per thread.
         def run() -> T:
-            _isolation.is_active = True
+            _is_isolated.value = True
             return function()
 
-        if _isolation.is_active:
+        if _is_isolated.value:
             return function()
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             return pool.submit(run).result()

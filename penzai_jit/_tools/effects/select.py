@@ -6,20 +6,16 @@ from typing import Any
 
 from penzai import pz
 
+from ..._base.errors import expect
 from ..._base.exports import public
 from .survey import KeyPath, survey, v1
 
 
 def _protocol(effect: Any) -> type | None:
     effect = typing.get_origin(effect) or effect
-    classes = tuple(cls for cls in v1() if cls)
-    if effect is not None and (
-        not isinstance(effect, type) or issubclass(effect, classes)
-    ):
-        raise TypeError(
-            f"effect must be an effect's protocol or None, not {effect!r}.\n"
-            "Pass a class such as pz.de.RandomEffect."
-        )
+    is_protocol = isinstance(effect, type) and not issubclass(effect, v1())
+    ok, fix = effect is None or is_protocol, "Pass a class such as pz.de.RandomEffect."
+    expect(ok, "effect", "an effect's protocol or None", effect, fix)
     return effect
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from penzai import pz
 
 from ..._base import events, settings
-from ..._base.context import is_jit_disabled, is_transformed
+from ..._base.context import is_transformed
+from ..._base.errors import expect
 from ..._base.exports import public
 from ..._base.progress import progress
 from ..._layers.jitted import Jitted
@@ -95,11 +96,10 @@ def _check(selection: Any, edit: Any, measure: Any, batch_size: Any) -> None:
             "to see which types and paths it has."
         )
     for name, function in ("edit", edit), ("measure", measure):
-        if not callable(function):
-            raise TypeError(f"{name} must be a function, not {function!r}.")
-    is_count = isinstance(batch_size, (int, np.integer)) and batch_size > 0
-    if not (batch_size is None or is_count):
-        raise ValueError(f"batch_size must be None or at least 1, not {batch_size!r}.")
+        expect(callable(function), name, "a function", function)
+    if batch_size is not None:
+        is_count = isinstance(batch_size, (int, np.integer)) and batch_size > 0
+        expect(is_count, "batch_size", "None or at least 1", batch_size, "", ValueError)
     if is_transformed():
         raise TypeError(
             "pj.sweep cannot run under a JAX transformation.\nCall it outside, or "
@@ -151,7 +151,7 @@ def _outputs(
     # A NumPy array counts as it was when its edit was made. A later one may reuse it.
     call.arrays = tuple(columns.get(i, [x])[0] for i, x in enumerate(call.arrays))
     columns = {position: xs for position, xs in columns.items() if varies(xs)}
-    if not settings.current().enabled or is_jit_disabled():
+    if settings.runs_eagerly():
         call.snapshot(None)
         for index in range(count):
             arrays = [

@@ -1,0 +1,53 @@
+"""Errors and warnings that many places give in the same words."""
+
+import importlib
+import sys
+import types
+import warnings
+from collections.abc import Sequence
+from types import ModuleType
+
+TURN_ON_X64 = 'jax.config.update("jax_enable_x64", True)'
+
+
+def expect(
+    ok: object,
+    name: str,
+    expected: str,
+    value: object,
+    fix: str = "",
+    error: type[Exception] = TypeError,
+) -> None:
+    """Refuses the argument `name` unless it is `ok`."""
+    if not ok:
+        raise error(f"{name} must be {expected}, not {value!r}.\n{fix}".rstrip())
+
+
+def expect_one_of(choices: Sequence[str], name: str, value: object) -> None:
+    listed = ", ".join(f'"{choice}"' for choice in choices)
+    ok = isinstance(value, str) and value in choices
+    expect(ok, name, f"one of {listed}", value, error=ValueError)
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Imports an optional module, or says which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"This needs {module}, which could not be imported ({error}).\n"
+            f'Install it with `pip install "penzai-jit[{extra}]"`.',
+            name=error.name,
+        ) from error
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warns in the name of the nearest caller outside this package."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and is_ours(frame):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, level)
+
+
+def is_ours(frame: types.FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("penzai_jit.")

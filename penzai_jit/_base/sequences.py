@@ -1,0 +1,34 @@
+"""Picks items out of flat lists, and puts them back."""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from .aliases import Mask
+
+T = TypeVar("T")
+
+
+def picker(indices: Sequence[int]) -> Callable[[Sequence[T]], tuple[T, ...]]:
+    """Like `itemgetter(*indices)`, but it gives a tuple for any number of indices."""
+    if len(indices) > 1:
+        return operator.itemgetter(*indices)
+    if indices:
+        (index,) = indices
+        return lambda items: (items[index],)
+    return lambda _: ()
+
+
+def chosen(mask: Mask, items: Sequence[T]) -> list[T]:
+    return [item for item, keep in zip(items, mask, strict=True) if keep]
+
+
+def spread(mask: Mask, items: Iterable[T], rest: Sequence[T] = ()) -> list[Any]:
+    """The inverse of `chosen`. The gaps are filled from `rest`, or else with None."""
+    given = iter(items)
+    gaps: Sequence[object] = rest or [None] * len(mask)
+    return [next(given) if keep else gap for keep, gap in zip(mask, gaps, strict=True)]
+
+
+def are_identical(a: Sequence[object], b: Sequence[object]) -> bool:
+    return len(a) == len(b) and all(map(operator.is_, a, b))
