@@ -12,14 +12,13 @@ import numpy as np
 
 from ._base.errors import expect, require, warn
 from ._layers.jitted import Jitted
-from ._tree import nodes
+from ._tree.places import Place
 
 __all__ = ["jit"]
 
 _Function = Callable[..., Any]
 
 _NAMES = ("numpy", "jax", "torch", "cupy", "dask")
-_PLAIN = (bool, int, float, complex, str, type(None), type)
 
 
 def jit(
@@ -148,17 +147,10 @@ def _first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".partition("\n")[0]
 
 
-def _arrays_in(tree: Any, compat: Any) -> list[Any]:
-    if isinstance(tree, _PLAIN) and not isinstance(tree, np.generic):
-        return []
-    if parts := nodes.split(tree):
-        return [array for child in parts[2] for array in _arrays_in(child, compat)]
-    return [tree] if compat.is_array_api_obj(tree) else []
-
-
 def _namespace_of(tree: Any) -> Any:
     compat = require("array_api_compat", "array-api")
-    arrays = _arrays_in(tree, compat)
+    leaves = [place.node for place in Place(tree).leaves()]
+    arrays = [x for x in leaves if compat.is_array_api_obj(x)]
     # NumPy's scalars and arrays also serve as constants beside other libraries' arrays.
     others = [x for x in arrays if not isinstance(x, (np.ndarray, np.generic))]
     return compat.array_namespace(*others or arrays) if arrays else None

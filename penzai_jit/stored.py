@@ -17,7 +17,7 @@ _MODULES = {
     "Log": "._base.events",
     "Programs": "._backends.pytorch.module",
     "Skeleton": "._foreign.torch_skeleton",
-    "Slot": "._backends.pytorch.weights",
+    "Slot": "._tree.templates",
     "Verification": "._tools.verify",
     "WeightGroup": "._backends.pytorch.module",
 }

@@ -1,23 +1,26 @@
 """The layers that run a JAX layer on another array library."""
 
-import dataclasses
 import sys
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from penzai import pz
 
+from .._base.aliases import Args, Kwargs
 from .._base.context import is_transformed
 from .._base.errors import expect, expect_one_of
 from .._base.exports import public
 from .._interop import libraries
 from .._layers import engine
 from .._layers.jitted import Jitted
-from .._layers.wrapper import Wrapper, memory_of, option, replace_wrappers
+from .._layers.wrapper import Wrapper, memory_of, option
 from .._trace.regions import Regions
-from .._tree import nodes
+from .._tree.places import Place
 from .computation import Target
 from .executor import Executor, Weights
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Adapter(Wrapper):
@@ -49,10 +52,9 @@ class Adapter(Wrapper):
         )
 
 
-def _tensors_in(args: Any, kwargs: Any) -> list[Any]:
+def _tensors_in(args: Args, kwargs: Kwargs) -> list["torch.Tensor"]:
     cls = getattr(sys.modules["torch"], "Tensor", ())
-    found = nodes.descend((args, kwargs), "")
-    return [node for _, node in found if isinstance(node, cls)]
+    return [x.node for x in Place((args, kwargs)).walk() if isinstance(x.node, cls)]
 
 
 @public
@@ -151,24 +153,24 @@ def swap_backend(tree: Any, name: str) -> Any:
         name: "jax", "torch", "numpy" or "cupy".
     """
     expect_one_of(tuple(_CLASSES), "name", name)
-    count = 0
+    found: list[Wrapper] = []
 
-    def swap(wrapper: Any, body: Any) -> Any:
-        nonlocal count
-        count += 1
-        if wrapper._backend == name:
-            is_same = body is wrapper.body
-            return wrapper if is_same else dataclasses.replace(wrapper, body=body)
+    def swap(_: Place, node: object) -> object:
+        if not isinstance(node, Wrapper):
+            return node
+        found.append(node)
+        if node._backend == name:
+            return node
         cls = _CLASSES[name]
         v1_layers = sys.modules.get("penzai.deprecated.v1.core.layer")
-        if name == "jax" and isinstance(body, getattr(v1_layers, "Layer", ())):
+        if name == "jax" and isinstance(node.body, getattr(v1_layers, "Layer", ())):
             from .._layers import v1_jitted
 
             cls = v1_jitted.Jitted
-        return cls(body, regions=wrapper.regions, effects=wrapper.effects)
+        return cls(node.body, regions=node.regions, effects=node.effects)
 
-    swapped = replace_wrappers(tree, swap)
-    if not count:
+    swapped = Place(tree).rebuild(swap)
+    if not found:
         raise ValueError(
             f"This {type(tree).__name__} holds no Jitted or adapter to exchange.\n"
             f"Wrap it: `pj.{_CLASSES[name].__name__}(model)`."

@@ -10,16 +10,24 @@ import jax.numpy as jnp
 from penzai import pz
 
 from .._backends.pytorch.export import Names
-from .._backends.pytorch.weights import Slot, put_weights
-from .._tree import nodes
-from .._tree.flatten import JAX_ARRAYS, BadLeafError, Flattener, from_numpy, is_numpy
+from .._tree.flatten import (
+    BadLeafError,
+    Flattener,
+    from_numpy,
+    is_array,
+    is_numpy,
+)
+from .._tree.places import Place, until
+from .._tree.templates import Slot, filled, take_leaves
 from .calls import with_shape
 from .options import checked_out_like, is_names
-from .promise import Promise, is_result_leaf, take_leaves
+from .promise import Promise, split_result, take_results
+
+_SPLIT = until(pz.nx.is_namedarray, split_result)
 
 
 def _is_input(node: Any) -> bool:
-    return pz.nx.is_namedarray(node) or isinstance(node, JAX_ARRAYS) or is_numpy(node)
+    return pz.nx.is_namedarray(node) or is_array(node)
 
 
 class Arguments:
@@ -38,8 +46,9 @@ class Arguments:
 
     def __init__(self, layer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._layer = layer
-        self.template, leaves = take_leaves((args, kwargs), _is_input)
-        named = [x for _, x in leaves if pz.nx.is_namedarray(x)]
+        root = Place((args, kwargs), split=_SPLIT)
+        self.template, leaves = take_leaves(root, _is_input)
+        named = [x.node for x in leaves if pz.nx.is_namedarray(x.node)]
         sizes: dict[Any, int] = {}
         for x in named:
             sizes |= x.named_shape
@@ -60,7 +69,7 @@ class Arguments:
         self._names: list[Names | None] = []
         self.has_axis: list[bool] = []
         self._declared_names: list[Names | None] = []
-        self.arrays = [self._plain(x, path) for path, x in leaves]
+        self.arrays = [self._plain(leaf.node, leaf.path) for leaf in leaves]
 
     def _plain(self, x: Any, path: str) -> Any:
         if not pz.nx.is_namedarray(x):
@@ -108,14 +117,13 @@ class Arguments:
                 jax.ShapeDtypeStruct(x.shape[has_axis:], x.dtype)
                 for x, has_axis in zip(self.arrays, self.has_axis, strict=True)
             ]
-            args, _ = put_weights(self.template, types.__getitem__)
+            args, _ = filled(self.template, types)
             out_like = checked_out_like(out_like(*args))
-        template, leaves = take_leaves(
-            out_like, lambda x: pz.nx.is_namedarray(x) or is_result_leaf(x)
-        )
+        template, places = take_results(out_like, _SPLIT)
+        leaves = [place.node for place in places]
         lead = (self.size,) if any(self.has_axis) and not self.is_looped else ()
         avals = []
-        for (_, x), names in zip(leaves, self._given_names(template), strict=True):
+        for x, names in zip(leaves, self._given_names(template), strict=True):
             if pz.nx.is_namedarray(x):
                 order = dict.fromkeys([*(names or self._seen), *x.named_shape])
                 names = tuple(
@@ -128,7 +136,7 @@ class Arguments:
             dtype = jax.dtypes.canonicalize_dtype(x.dtype)
             avals.append(jax.core.ShapedArray((*lead, *shape), dtype))
         advice = "Make the result agree with `out_like`, or correct `out_like`."
-        return Promise(template, avals, advice, [x.dtype for _, x in leaves])
+        return Promise(template, avals, advice, [x.dtype for x in leaves])
 
     def batched_avals(self, promise: Promise) -> list[Any]:
         """The results' types over the whole batch."""
@@ -168,7 +176,7 @@ class Arguments:
             if count < x.ndim:
                 x = jnp.moveaxis(x, range(count), range(-count, 0))
             named.append(_tagged(x, [*self._batch, *names]))
-        return put_weights(promise.template, named.__getitem__)
+        return filled(promise.template, named)
 
     def _default_names(self, shape: Any, index: int, count: int) -> Names | None:
         if all(names is None for names in self._names):
@@ -194,7 +202,7 @@ def _tagged(x: Any, names: Sequence[Any]) -> Any:
 
 def _names_by_slot(spec: Any, template: Any, title: str) -> Iterator[Names | None]:
     if spec is None or is_names(spec):
-        yield from (spec for _, x in nodes.descend(template, "") if type(x) is Slot)
+        yield from (spec for x in Place(template).walk() if type(x.node) is Slot)
         return
     is_dict = isinstance(template, dict)
     if is_dict and isinstance(spec, dict) and spec.keys() == template.keys():

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from penzai import pz
 
-from .._backends.pytorch.weights import Slot, put_weights
 from .._base.context import is_transformed
 from .._base.errors import expect
 from .._base.exports import public, stored
@@ -18,6 +17,7 @@ from .._interop.host import Arrays, keep_alive
 from .._interop.libraries.base import Library
 from .._layers.wrapper import option
 from .._tree.specs import Sealed
+from .._tree.templates import Slot, filled
 from .axes import Arguments
 from .base import foreign_call, keywords_of
 from .calls import Mask, Task, blamed_on, example, with_shape
@@ -136,7 +136,7 @@ class _NumpyTask(Task):
     def _arguments(self, lib: Library, arrays: Arrays) -> Any:
         pairs = zip(arrays, self._dtypes, strict=True)
         copies = [lib.exposed(lib.copy(x), dtype) for x, dtype in pairs]
-        return put_weights(self._template, copies.__getitem__)
+        return filled(self._template, copies)
 
     def _call(self, function: Any, lib: Library, arrays: Arrays) -> Any:
         args, kwargs = self._arguments(lib, arrays)
@@ -182,9 +182,7 @@ class _NumpyTask(Task):
     ) -> Arrays:
         args, kwargs = self._arguments(lib, arrays)
         copies = [None if x is None else lib.copy(x) for x in cotangents]
-        found = self._vjp(
-            *args, put_weights(self.promise.template, copies.__getitem__), **kwargs
-        )
+        found = self._vjp(*args, filled(self.promise.template, copies), **kwargs)
         template = self._template[0]
         if len(args) == 1:
             is_wrapped = (
@@ -194,7 +192,7 @@ class _NumpyTask(Task):
             )
             template, found = template[0], found[0] if is_wrapped else found
         advice = "`vjp` must return one cotangent like each positional argument."
-        leaves = list(matched(template, found, "result of vjp", advice))
+        leaves = matched(template, found, "result of vjp", advice)
         if any(active[len(leaves) :]):
             raise NotImplementedError(
                 "A keyword argument needs a gradient, which `vjp` does not give.\nPass "
@@ -202,9 +200,11 @@ class _NumpyTask(Task):
             )
         return [
             lib.zeros(x.shape, x.dtype)
-            if g is None
-            else lib.copy(to_stored(lib, g, with_shape(x, x.shape), path, advice))
-            for (path, g), x, wanted in zip(leaves, arrays, active, strict=False)
+            if g.node is None
+            else lib.copy(
+                to_stored(lib, g.node, with_shape(x, x.shape), g.path, advice)
+            )
+            for g, x, wanted in zip(leaves, arrays, active, strict=False)
             if wanted
         ]
 

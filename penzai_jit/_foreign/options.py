@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from .._backends.pytorch.export import axis_names
-from .._backends.pytorch.weights import put_weights
 from .._base.errors import expect
-from .promise import is_result_leaf, take_leaves
+from .._tree.templates import filled
+from .promise import take_results
 
 
 def normalise_options(layer: Any) -> None:
@@ -50,5 +50,5 @@ def checked_out_like(out_like: Any) -> Any:
 
     if out_like is None or callable(out_like):
         return out_like
-    template, leaves = take_leaves(out_like, is_result_leaf)
-    return put_weights(template, lambda index: abstract(leaves[index][1]))
+    template, leaves = take_results(out_like)
+    return filled(template, [abstract(leaf.node) for leaf in leaves])

@@ -1,21 +1,23 @@
 """What foreign code is expected to return, and the check that it did."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from .._backends.pytorch.weights import Slot
 from .._base.errors import TURN_ON_X64
 from .._interop.libraries.base import Array, Library
 from .._tree import nodes
+from .._tree.nodes import Parts
+from .._tree.places import Place, Split
+from .._tree.templates import Slot, take_leaves
 
 _SCALARS = (bool, int, float, complex, np.generic)
 
 
-def _parts(node: Any) -> nodes.Parts | None:
+def split_result(node: object) -> Parts | None:
     """As `nodes.split`, also for Hugging Face's outputs and torch's named results."""
     if parts := nodes.split(node):
         return parts
@@ -24,28 +26,9 @@ def _parts(node: Any) -> nodes.Parts | None:
     return nodes.split(tuple(node)) if isinstance(node, tuple) else None
 
 
-def take_leaves(
-    tree: Any, is_leaf: Callable[[Any], bool], path: str = ""
-) -> tuple[Any, list[tuple[str, Any]]]:
-    """`tree` with a `Slot` for each chosen leaf, and those leaves with their paths."""
-    found: list[tuple[str, Any]] = []
-
-    def visit(node: Any, path: str) -> Any:
-        if is_leaf(node):
-            found.append((path, node))
-            return Slot(len(found) - 1)
-        if (parts := _parts(node)) is None:
-            return node
-        kind, meta, children = parts
-        steps = nodes.child_steps(kind, meta, len(children))
-        pairs = zip(children, steps, strict=True)
-        return kind.join(meta, [visit(child, path + step) for child, step in pairs])
-
-    return visit(tree, path), found
-
-
-def is_result_leaf(node: Any) -> bool:
-    return node is not None and _parts(node) is None
+def take_results(tree: object, split: Split = split_result) -> tuple[Any, list[Place]]:
+    """A template of what foreign code returned or will return, and its leaves."""
+    return take_leaves(Place(tree, "result", split), lambda leaf: leaf is not None)
 
 
 def as_array(lib: Library, x: Any, path: str) -> Array:
@@ -119,50 +102,47 @@ class Promise:
 
     @classmethod
     def like(cls, lib: Library, result: Any) -> "Promise":
-        template, leaves = take_leaves(result, is_result_leaf, "result")
-        avals = [type_of(lib, as_array(lib, x, path)) for path, x in leaves]
+        template, leaves = take_results(result)
+        avals = [type_of(lib, as_array(lib, x.node, x.path)) for x in leaves]
         advice = (
             "That was learned from an earlier or trial run. The types of the result "
             "may depend only on those of the arguments; `out_like` can declare them."
         )
         return cls(template, avals, advice)
 
-    def leaves(self, result: Any) -> list[tuple[str, Any]]:
-        """The result's leaves with their paths, in the order of the slots."""
-        return list(matched(self.template, result, "result", self.advice))
+    def leaves(self, result: object) -> list[Place]:
+        """The result's leaves, in the order of the slots."""
+        return matched(self.template, result, "result", self.advice)
 
     def check(self, lib: Library, result: Any, avals: Sequence[Any]) -> list[Array]:
         exact = self.declared or [None] * len(avals)
-        triples = zip(self.leaves(result), avals, exact, strict=True)
         return [
-            to_stored(lib, x, aval, path, self.advice, dtype)
-            for (path, x), aval, dtype in triples
+            to_stored(lib, leaf.node, aval, leaf.path, self.advice, dtype)
+            for leaf, aval, dtype in zip(self.leaves(result), avals, exact, strict=True)
         ]
 
 
-def matched(
-    template: Any, tree: Any, path: str, advice: str
-) -> Iterator[tuple[str, Any]]:
+def matched(template: object, tree: object, path: str, advice: str) -> list[Place]:
     """What `tree` has at each slot. Lists pass for tuples, and dicts in any order."""
-    if type(template) is Slot:
-        yield path, tree
-        return
-    expected, actual = _children(template), _children(tree)
-    if expected is None:
-        return
-    if actual is None or expected.keys() != actual.keys():
-        found = f"a {type(tree).__name__}" if actual is None else f"{list(actual)}"
-        raise ValueError(
-            f"The {path} should have the parts {list(expected)}, but is "
-            f"{found}.\n{advice}"
-        )
-    for step, child in expected.items():
-        yield from matched(child, actual[step], path + step, advice)
 
+    def split(node: object) -> Parts | None:
+        return split_result(tuple(node) if isinstance(node, tuple) else node)
 
-def _children(node: Any) -> dict[str, Any] | None:
-    parts = nodes.split(tuple(node)) if isinstance(node, tuple) else _parts(node)
-    if parts is None:
-        return None
-    steps = nodes.child_steps(parts[0], parts[1], len(parts[2]))
-    return dict(zip(steps, parts[2], strict=True))
+    def visit(expected: Place, actual: Place) -> Iterator[Place]:
+        if type(expected.node) is Slot:
+            yield actual
+        elif expected.parts:
+            steps = list(expected.parts.steps())
+            given = {child.step: child for child in actual.children()}
+            if actual.parts is None or given.keys() != set(steps):
+                found = (
+                    list(given) if actual.parts else f"a {type(actual.node).__name__}"
+                )
+                raise ValueError(
+                    f"The {actual.path} should have the parts {steps}, but is "
+                    f"{found}.\n{advice}"
+                )
+            for child in expected.children():
+                yield from visit(child, given[child.step])
+
+    return list(visit(Place(template, split=split), Place(tree, path, split)))

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from .._backends.pytorch.weights import put_weights
 from .._base.internals import writes_to
 from .._base.sequences import chosen
 from .._interop import libraries
 from .._interop.host import Arrays
 from .._interop.libraries.base import Library
+from .._tree.templates import filled
 from .axes import Arguments
 from .calls import Mask, Task
 from .promise import Promise, to_stored
@@ -145,7 +145,7 @@ class TorchTask(Task):
 
     def _call(self, module: Any, tensors: Arrays) -> tuple[Any, dict[str, Any]]:
         """The result, and the weights afterwards."""
-        args, kwargs = put_weights(self._template, tensors.__getitem__)
+        args, kwargs = filled(self._template, tensors)
         weights = dict(zip(self._names, tensors[self._count :], strict=True))
         by_name = {
             name: weights[owner] for name, owner in self._skeleton.owners.items()
@@ -223,12 +223,11 @@ class TorchTask(Task):
             # A leaf cannot be changed in place, as the arguments may be.
             tensors[: self._count] = [x.clone() for x in tensors[: self._count]]
             result, _ = self._call(module, tensors)
+            ys = [leaf.node for leaf in self.promise.leaves(result)]
             # torch's complex gradients are the conjugates of JAX's.
             pairs = [
                 (y, g.conj().to(y.dtype))
-                for (_, y), g in zip(
-                    self.promise.leaves(result), cotangents, strict=False
-                )
+                for y, g in zip(ys, cotangents, strict=False)
                 if g is not None and getattr(y, "requires_grad", False)
             ]
             if not pairs:

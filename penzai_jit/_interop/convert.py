@@ -8,11 +8,23 @@ import numpy as np
 
 from .._base.errors import TURN_ON_X64, expect, expect_one_of, require
 from .._base.exports import public
-from .._tree import trees
+from .._tree.flatten import is_array, is_numpy
+from .._tree.places import Place
+from .._tree.variables import split_with_values
 from . import libraries
 from .libraries.base import Library, UnsupportedError, is_key
 
 _NAMES = ("jax", *libraries.NAMES)
+
+
+def _library_of(value: object) -> str | None:
+    """The name of an array's library. An array exists only once that is imported."""
+    if is_array(value):
+        return "numpy" if is_numpy(value) else "jax"
+    for name, cls in (("torch", "Tensor"), ("cupy", "ndarray")):
+        if isinstance(value, getattr(sys.modules.get(name), cls, ())):
+            return name
+    return None
 
 
 @public
@@ -23,8 +35,8 @@ def backend_of(tree: Any) -> str:
     usual practice for constants. Two other libraries, or no arrays, are a `ValueError`.
     """
     found: dict[str | None, str] = {}
-    for path, leaf in trees.leaves(tree):
-        found.setdefault(trees.library_of(leaf), path)
+    for leaf in Place(tree, split=split_with_values).leaves():
+        found.setdefault(_library_of(leaf.node), leaf.path)
     names = [name for name in found if name not in (None, "numpy")]
     if len(names) > 1:
         places = " and ".join(f"{name} at tree{found[name]}" for name in names)
@@ -66,8 +78,8 @@ def convert(tree: Any, name: str, *, bits: int | None = None) -> Any:
             f"Turn it on with {TURN_ON_X64}, or pass bits=32."
         )
 
-    def leaf(path: str, value: Any) -> Any:
-        source = trees.library_of(value)
+    def moved(place: Place, value: Any) -> object:
+        source, path = _library_of(value), place.path
         try:
             return _convert(value, source, name, bits, path) if source else value
         except UnsupportedError:
@@ -76,7 +88,7 @@ def convert(tree: Any, name: str, *, bits: int | None = None) -> Any:
                 f"cannot be moved to {name}.\nCast it first, or pass `bits`."
             ) from None
 
-    return trees.map_leaves(leaf, tree, enter_variables=True)
+    return Place(tree, split=split_with_values).rebuild(moved)
 
 
 def _with_bits(dtype: np.dtype, bits: int | None) -> np.dtype:

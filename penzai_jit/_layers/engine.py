@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 from .._base import events, settings
+from .._base.aliases import Args, Kwargs
 from .._base.context import is_jit_disabled, is_transformed
 from .._signature.body import Body
 from .._signature.call import ROOT, Call, capture, check_callable
@@ -16,9 +17,6 @@ from .._trace.trace import Trace
 from .._tree.flatten import Mode
 from .._xla import link
 from .._xla.donation import Donor
-
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 
 _FIRST_PATIENCE = 2
 _NOTHING = contextlib.nullcontext()

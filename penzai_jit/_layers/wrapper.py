@@ -2,14 +2,14 @@
 
 import dataclasses
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from .._base.errors import expect
 from .._base.exports import public
 from .._signature.call import ROOT, check_callable
 from .._trace import regions
-from .._tree import nodes
+from .._tree.places import Place
 from . import engine
 
 _creating = threading.Lock()
@@ -76,24 +76,10 @@ def memory_of(wrapper: Wrapper) -> engine.Memory:
         return wrapper._memory
 
 
-def replace_wrappers(tree: Any, replace: Callable[[Any, Any], Any]) -> Any:
-    """Puts `replace(wrapper, its new body)` for each wrapper, the innermost first."""
-    if isinstance(tree, Wrapper):
-        return replace(tree, replace_wrappers(tree.body, replace))
-    parts = nodes.split(tree)
-    if parts is None:
-        return tree
-    kind, meta, children = parts
-    replaced = [replace_wrappers(child, replace) for child in children]
-    if all(new is old for new, old in zip(replaced, children, strict=True)):
-        return tree
-    return kind.join(meta, replaced)
-
-
 @public
 def unwrap(tree: Any) -> Any:
     """Returns `tree` with every `Jitted` and adapter in it replaced by its body.
 
     The result shares its variables and arrays with `tree`, which is not changed.
     """
-    return replace_wrappers(tree, lambda _, body: body)
+    return Place(tree).rebuild(lambda _, x: x.body if isinstance(x, Wrapper) else x)

@@ -8,6 +8,7 @@ from .._base.internals import RAW_VALUE
 from .._base.sequences import are_identical, picker
 from .._tree import nodes
 from .._tree.flatten import BadLeafError, Flattener, Mode
+from .._tree.nodes import Parts
 from .._tree.redirects import is_redirecting
 from .._tree.specs import NAMED, Spec, intern
 from .._tree.variables import is_standard
@@ -48,7 +49,7 @@ class _Recorder(Flattener):
             meta = (*factory, *keys)
         elif kind.mutable:
             self.watch.probe(lambda: same(nodes.split(node), parts))
-        return super().node(node, (kind, meta, children))
+        return super().node(node, Parts(kind, meta, children))
 
     def numpy(self, value: Any) -> Spec:
         flat = Flattener()

@@ -159,10 +159,10 @@ def capture(
             body, arrays = Body.capture(tree, regions, mode)
         call = Call(body, arrays, args, kwargs, extra_key, mode)
     except BadLeafError as bad:
-        place = paths.path_to(bad.leaf, paths.call_roots(path, tree, args, kwargs))
-        raise bad.explain(place) from None
+        places = paths.places_in_call(path, tree, args, kwargs)
+        found = (place.path for place in places if place.node is bad.leaf)
+        raise bad.explain(next(found, path)) from None
     if body.effects or call.flat.effects:
-        roots = paths.call_roots(path, tree, args, kwargs)
-        impls = body.effects + call.flat.effects
-        effects.check(impls, effect_mode, lambda: paths.descend_all(roots))
+        places = paths.places_in_call(path, tree, args, kwargs)
+        effects.check(body.effects + call.flat.effects, effect_mode, places)
     return call

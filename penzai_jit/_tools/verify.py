@@ -23,8 +23,9 @@ from .._signature.snapshot import Snapshot
 from .._trace import regions, scope
 from .._trace.lookup import trace_for
 from .._trace.sandbox import Sandbox
-from .._tree import nodes, variables
-from .._tree.flatten import JAX_ARRAYS, is_numpy
+from .._tree import variables
+from .._tree.flatten import is_array
+from .._tree.places import Place
 from .request import capture_request
 
 # By the size of the float in bytes. Compiled code fuses and reorders operations, and a
@@ -124,7 +125,7 @@ def _compare(
         pairs = [("result", result, sandbox.run())]
     for var, value in zip(call.variables(), sandbox.values, strict=True):
         ours = [update for _, written, update in writes if written is var]
-        eager = [update for _, update in value.updates()]
+        eager = [update.value for update in value.updates()]
         name = f"variable {getattr(var, 'label', type(var).__name__)!r}"
         if value.kind.updates:
             pairs.append((name, ours, eager))
@@ -132,17 +133,15 @@ def _compare(
             unchanged = [value.first()]
             pairs.append((name, (ours or unchanged)[0], (eager or unchanged)[0]))
 
-    least = _coarsest_tolerance(trace.graph)
-    errors = [
-        error
+    tolerance = _Tolerance(rtol, atol, _coarsest_tolerance(trace.graph))
+    gaps = [
+        gap
         for name, ours, eager in pairs
-        for error in _errors(
-            name, unwrap(ours), unwrap(eager), _Tolerance(rtol, atol, least)
-        )
+        for gap in _gaps(Place(unwrap(ours)), Place(unwrap(eager), name), tolerance)
     ]
-    bad = next((name for name, _, ok in errors if not ok), None)
-    max_error = max((error for _, error, _ in errors), default=0.0)
-    return Verification(bad is None, max_error, None, bad)
+    bad = next((gap.path for gap in gaps if not gap.is_ok), None)
+    largest = max((gap.size for gap in gaps), default=0.0)
+    return Verification(bad is None, largest, None, bad)
 
 
 class _Tolerance(NamedTuple):
@@ -161,33 +160,34 @@ def _coarsest_tolerance(graph: Graph) -> float:
     return max((_TOLERANCES[x.itemsize] for x in floats if x.itemsize > 1), default=0)
 
 
-def _errors(
-    name: str, ours: Any, eager: Any, tolerance: _Tolerance
-) -> Iterator[tuple[str, float, bool]]:
-    """For each pair of leaves: its name, its error and whether that is acceptable."""
-    if isinstance(ours, variables.Variable) and isinstance(eager, variables.Variable):
+class _Gap(NamedTuple):
+    """How far apart two leaves are."""
+
+    path: str
+    size: float
+    is_ok: bool
+
+
+def _gaps(ours: Place, eager: Place, tolerance: _Tolerance) -> Iterator[_Gap]:
+    a, b = ours.node, eager.node
+    if isinstance(a, variables.Variable) and isinstance(b, variables.Variable):
         return  # Their values are compared on their own.
-    if pz.nx.is_namedarray(ours) and pz.nx.is_namedarray(eager):
-        if ours.named_shape == eager.named_shape:
-            ours = ours.order_like(eager)
-    our_parts, parts = nodes.split(ours), nodes.split(eager)
-    if _is_array(ours) and _is_array(eager):
-        yield name, *_array_error(ours, eager, tolerance)
-    elif not (our_parts and parts):
-        same = _same_static(ours, eager)
-        yield name, 0.0 if same else math.inf, same
-    elif our_parts[0] is parts[0] and _same_static(
-        (our_parts[1], len(our_parts[2])), (parts[1], len(parts[2]))
+    if pz.nx.is_namedarray(a) and pz.nx.is_namedarray(b):
+        if a.named_shape == b.named_shape:
+            ours = Place(a.order_like(b))
+    if is_array(a) and is_array(b):
+        yield _Gap(eager.path, *_array_error(a, b, tolerance))
+    elif not (ours.parts and eager.parts):
+        same = _same_static(a, b)
+        yield _Gap(eager.path, 0.0 if same else math.inf, same)
+    elif ours.parts.kind is eager.parts.kind and _same_static(
+        (ours.parts.statics, len(ours.parts.children)),
+        (eager.parts.statics, len(eager.parts.children)),
     ):
-        steps = nodes.child_steps(parts[0], parts[1], len(parts[2]))
-        for step, a, b in zip(steps, our_parts[2], parts[2], strict=True):
-            yield from _errors(name + step, a, b, tolerance)
+        for pair in zip(ours.children(), eager.children(), strict=True):
+            yield from _gaps(*pair, tolerance)
     else:
-        yield name, math.inf, False
-
-
-def _is_array(value: Any) -> bool:
-    return isinstance(value, JAX_ARRAYS) or is_numpy(value)
+        yield _Gap(eager.path, math.inf, False)
 
 
 def _same_static(a: Any, b: Any) -> bool:

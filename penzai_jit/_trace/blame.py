@@ -1,14 +1,15 @@
 """Adds a path and a fix to the errors that tracing itself causes."""
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 from penzai.core import variables as pz_variables
 
 from .._signature.call import Call
-from .._tree import effects, paths
+from .._tree import effects
+from .._tree.places import Place
 
 TRACER_ERRORS = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
@@ -37,20 +38,18 @@ def _first_arguments(error: BaseException) -> list[Any]:
     ]
 
 
-def annotate(error: Exception, roots: Sequence[paths.Root]) -> None:
+def annotate(error: Exception, call: Iterable[Place]) -> None:
     """Extends the message in place, so that the type and the traceback stay."""
     is_unbound = isinstance(error, pz_variables.UnboundVariableError)
     if hasattr(error, _MARK) or not (is_unbound or isinstance(error, TRACER_ERRORS)):
         return
-    places = list(paths.descend_all(roots))
-    layers = {id(node): path for path, node in reversed(places) if callable(node)}
-    path = roots[0][0]
+    places = list(call)
+    layers = {id(x.node): x.path for x in reversed(places) if callable(x.node)}
+    path = places[0].path
     for owner in _first_arguments(error):
         if isinstance(owner, pz_variables.AbstractVariableSlot):
-            slots = (
-                p for p, node in places if type(node) is type(owner) and node == owner
-            )
-            path = next(slots, path)
+            slots = (x for x in places if type(x.node) is type(owner))
+            path = next((x.path for x in slots if x.node == owner), path)
         else:
             path = layers.get(id(owner), path)
     advice = (_UNBOUND if is_unbound else _NEEDS_VALUE).format(path=path)

@@ -2,14 +2,15 @@
 
 import collections
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from penzai import pz
 
 from .._signature import code
 from .._tree import nodes
-from .._tree.variables import Variable
+from .._tree.places import Place, Route
+from .._tree.variables import split_with_values
 
 Regions = (
     Literal["auto"]
@@ -47,8 +48,7 @@ class Boundary:
 
 
 class Site(NamedTuple):
-    route: tuple[int, ...]
-    """The index of the child to take at each level."""
+    route: Route
     path: str
 
 
@@ -95,38 +95,34 @@ def choose(
             return type(node) in block_types
         return bool(chosen(node)) if chosen else isinstance(node, regions)
 
-    def visit(node: Any, site: Site, owner: Any, block_types: frozenset[type]) -> None:
-        parts = None if isinstance(node, Boundary) else nodes.split(node)
-        if parts is None or not parts[2]:
+    def visit(place: Place, owner: object, block_types: frozenset[type]) -> None:
+        if place.parts is None or isinstance(place.node, Boundary):
             return
-        kind, meta, children = parts
+        kind, is_sequence = place.parts.kind, False
         if kind.cls in (list, tuple, dict):
-            is_sequence = is_auto and _runs_in_sequence(owner, site.path)
+            is_sequence = is_auto and _runs_in_sequence(owner, place.path)
         elif only_under_libraries and (
             kind is nodes.METHOD or code.is_user_class(kind.cls)
         ):
             return
         else:
-            owner, is_sequence = node, False
+            owner = place.node
         if is_sequence:
-            block_types |= _block_types(children)
+            block_types |= _block_types(place.parts.children)
         follows_block = False
-        steps = nodes.child_steps(kind, meta, len(children))
-        for index, (step, child) in enumerate(zip(steps, children, strict=True)):
-            below = Site((*site.route, index), site.path + step)
-            if isinstance(child, Boundary):
-                sites.extend([below] if wrappers else [])
-                follows_block = False
-            elif _is_layer(child) and (
-                matches(child, block_types) or (follows_block and _is_hook(child))
-            ):
-                sites.append(below)
-                follows_block = is_sequence
+        for child in place.children():
+            node = child.node
+            is_wrapper = isinstance(node, Boundary)
+            is_region = (not is_wrapper and _is_layer(node)) and (
+                matches(node, block_types) or (follows_block and _is_hook(node))
+            )
+            follows_block = is_region and is_sequence
+            if is_region or (is_wrapper and wrappers):
+                sites.append(Site(child.route, child.path))
             else:
-                follows_block = False
-                visit(child, below, owner, block_types)
+                visit(child, owner, block_types)
 
-    visit(body, Site((), ""), None, frozenset())
+    visit(Place(body), None, frozenset())
     return sites
 
 
@@ -161,18 +157,13 @@ def _are_blocks(cls: type, layers: Sequence[Any]) -> bool:
     return False
 
 
-def _contents(tree: Any) -> Iterator[Any]:
-    yield tree
-    if isinstance(tree, Variable):
-        yield from _contents(tree.freeze())
-    elif parts := nodes.split(tree):
-        for child in parts[2]:
-            yield from _contents(child)
+def _contents(tree: object) -> list[Any]:
+    return [place.node for place in Place(tree, split=split_with_values).walk()]
 
 
 def _inventory(layer: Any) -> collections.Counter[Any]:
     """The shapes of a layer's arrays, or the types of its parts if it has none."""
-    contents = list(_contents(layer))
+    contents = _contents(layer)
     shapes = [x.shape for x in contents if not callable(x) and hasattr(x, "shape")]
     return collections.Counter(shapes or map(type, contents))
 
@@ -190,11 +181,3 @@ def _is_hook(layer: Any) -> bool:
     return isinstance(layer, pz.Struct) and not any(
         "Parameter" in type(part).__name__ for part in _contents(layer)
     )
-
-
-def follow(tree: Any, route: Sequence[int]) -> Any:
-    for index in route:
-        parts = nodes.split(tree)
-        assert parts is not None
-        tree = parts[2][index]
-    return tree

@@ -77,9 +77,9 @@ class Results:
         flat = _ResultFlattener(call, sandbox)
         positions = {id(array): position for position, array in enumerate(inputs)}
         updates = [
-            (time, index, update)
+            (update.time, index, update.value)
             for index, value in enumerate(sandbox.values)
-            for time, update in value.updates()
+            for update in value.updates()
         ]
         for _, index, update in sorted(updates, key=lambda item: item[0]):
             value, start = sandbox.values[index], len(flat.arrays)

@@ -61,7 +61,9 @@ class _Value:
     def updates(self) -> Sequence[variables.Update]:
         if self.kind.updates:
             return self.kind.updates(self.var)
-        return [(0, self.kind.read(self.var))] if self.was_written() else []
+        return (
+            [variables.Update(self.kind.read(self.var))] if self.was_written() else []
+        )
 
 
 def _ids(items: Sequence[Any]) -> list[int]:
@@ -138,10 +140,10 @@ class Sandbox:
                 self._guard(var, (snapshot, source))
 
     def _guard(self, var: Any, source: Origin) -> None:
-        kind, meta, _ = variables.split_variable(var)
+        kind = variables.kind_of(var)
         original = used = _Value(var, kind)
         if variables.is_standard(var):
-            used = _Value(kind.join(meta, [original.first()]), kind)
+            used = _Value(variables.split_variable(var).join([original.first()]), kind)
             self._redirects.append((var, used.var))
         self._hidden.append((original, used, source))
 

@@ -10,8 +10,9 @@ import jax
 
 from .._base.threads import PerThread
 from .._tree import nodes
+from .._tree.places import Place, follow
 from .._tree.specs import Spec
-from . import regions
+from .regions import Site
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -29,29 +30,29 @@ class Scope:
     """
 
     def __init__(
-        self, body: Any, path: str, sites: Sequence[regions.Site], handler: Handler
+        self, body: Any, path: str, sites: Sequence[Site], handler: Handler
     ) -> None:
         self.path = path
         self.handler = handler
         self._body = body
         self._paths: dict[int, str] = {}
         for site in sites:
-            _set_path(regions.follow(body, site.route), site.path)
+            _set_path(follow(body, site.route), site.path)
 
     def path_of(self, layer: Any) -> str:
         """The path from the body, or "" for a layer that the body made or copied."""
         if isinstance(layer, nodes.StandIn):
             return _get_path(layer)
         if not self._paths:
-            for path, node in nodes.descend(self._body, ""):
-                self._paths.setdefault(id(node), path)
+            for place in Place(self._body).walk():
+                self._paths.setdefault(id(place.node), place.path)
         return self._paths.get(id(layer), "")
 
 
 active: PerThread[Scope | None] = PerThread(None)
 
 
-def with_stand_ins(spec: Spec, sites: Sequence[regions.Site]) -> Spec:
+def with_stand_ins(spec: Spec, sites: Sequence[Site]) -> Spec:
     """A spec that builds the layers at `sites` as stand-ins."""
     for site in sites:
         spec = _mark(spec, site.route)

@@ -94,10 +94,8 @@ class Trace:
             with scope.active.holding(Scope(sandbox.body, path, sites, handler)):
                 result = sandbox.run()
         except Exception as error:
-            blame.annotate(
-                error,
-                paths.call_roots(path, sandbox.body, sandbox.args, sandbox.kwargs),
-            )
+            given = sandbox.body, tuple(sandbox.args), sandbox.kwargs
+            blame.annotate(error, paths.places_in_call(path, *given))
             raise
         for var, source in sandbox.hidden_writes:
             raise blame.hidden_write(var, call.describe(*source, path), path)

@@ -5,12 +5,13 @@ To the rest of capture, an implementation that can cross is one more kind of var
 
 import collections
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .._base.errors import expect
 from .._base.exports import public
 from . import nodes
+from .places import Place
 from .variables import VariableKind
 
 _MAX_GROUPS = 4
@@ -74,8 +75,8 @@ def kind_of(impl: Any) -> VariableKind | None:
 
 def is_plain_data(impl: Any) -> bool:
     """Whether an implementation is an immutable pytree, and so crosses as data."""
-    parts = [nodes.split(node) for _, node in nodes.descend(impl, "")]
-    return bool(parts[0]) and not any(part[0].mutable for part in parts if part)
+    parts = [place.parts for place in Place(impl).walk()]
+    return bool(parts[0]) and not any(part.kind.mutable for part in parts if part)
 
 
 def boundary_error(found: Sequence[tuple[str, Any]], fix: str) -> EffectBoundaryError:
@@ -96,19 +97,19 @@ def boundary_error(found: Sequence[tuple[str, Any]], fix: str) -> EffectBoundary
     return EffectBoundaryError("\n".join([*lines, fix]))
 
 
-def check(impls: Sequence[Any], mode: str, places: Callable[[], Any]) -> None:
+def check(impls: Sequence[object], mode: str, places: Iterable[Place]) -> None:
     """Raises if any of a call's implementations may not cross.
 
     Args:
         impls: The implementations.
         mode: The wrapper's `effects` option.
-        places: Returns the path of everything in the call, paired with it.
+        places: Everything in the call. It is only read to word the error.
     """
     stuck = {id(i) for i in impls if kind_of(i) is None and not is_plain_data(i)}
     refused = set(map(id, impls)) if mode == "error" else stuck
     if refused:
         other = "call pj.register_effect" if stuck else 'pass effects="carry"'
         raise boundary_error(
-            [(path, node) for path, node in places() if id(node) in refused],
+            [(x.path, x.node) for x in places if id(x.node) in refused],
             f"Move the handler inside with pj.enclose_handlers(model), or {other}.",
         )

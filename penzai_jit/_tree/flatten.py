@@ -28,7 +28,7 @@ from .specs import (
     atom,
     float_value,
 )
-from .variables import Variable, VariableKind, split_variable
+from .variables import Variable, split_variable
 
 JAX_ARRAYS = (jax.Array, jax.core.Tracer, jax.Ref)
 
@@ -62,6 +62,10 @@ def is_numpy(value: Any) -> bool:
     return isinstance(value, (np.ndarray, np.generic)) and (
         value.dtype.kind in "biufc" or jax.dtypes.issubdtype(value.dtype, np.number)
     )
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, JAX_ARRAYS) or is_numpy(value)
 
 
 def from_numpy(value: Any) -> np.ndarray:
@@ -182,13 +186,13 @@ class Flattener:
         index = self._known.get(id(owner), self.indices.get(id(owner)))
         return None if index is None else (ALIAS, index)
 
-    def _number(self, var: Any, owner: Any, kind: VariableKind) -> None:
+    def _number(self, var: Any, owner: Any, kind: nodes.Kind) -> None:
         self.indices[id(owner)] = self._first_index + len(self.variables)
         self.variables.append(var)
         self.kinds[kind] = None
 
     def variable(self, var: Any) -> Spec:
-        kind, meta, value = split_variable(var)
+        kind, meta, (value,) = split_variable(var)
         self._number(var, var, kind)
         return (VARIABLE, kind, self._meta(kind, meta), (self.value(var, value),))
 

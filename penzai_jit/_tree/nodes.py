@@ -9,8 +9,8 @@ import dataclasses
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 from penzai import pz
@@ -35,7 +35,25 @@ class Kind:
     is_effect: bool = False
 
 
-Parts = tuple[Kind, Sequence[Any], Sequence[Any]]
+class Parts(NamedTuple):
+    """One node, taken apart."""
+
+    kind: Kind
+    statics: Sequence[Any]
+    children: Sequence[Any]
+
+    def steps(self) -> Sequence[str]:
+        """The path step to each child, written as a user would type it."""
+        kind, statics, children = self
+        if kind.child_steps is not None:
+            return kind.child_steps
+        count = len(children)
+        keys = statics[len(statics) - count :] if kind.keyed else range(count)
+        return [f"[{key!r}]" for key in keys]
+
+    def join(self, children: Sequence[object]) -> Any:
+        """A new node like it, with other children."""
+        return self.kind.join(self.statics, children)
 
 
 class StandIn:
@@ -47,22 +65,20 @@ class StandIn:
         """Keeps the layer's own hook from seeing a class that the user never wrote."""
 
 
-def _join_dict(keys: Sequence[Any], values: Sequence[Any]) -> Any:
-    return dict(zip(keys, values, strict=True))
+def _dict_kind(cls: type) -> Kind:
+    def join(keys: Sequence[Hashable], values: Sequence[object]) -> object:
+        return cls(zip(keys, values, strict=True))
+
+    return Kind(cls, join, keyed=True, mutable=True)
 
 
 LIST = Kind(list, lambda _, items: list(items), mutable=True)
 TUPLE = Kind(tuple, lambda _, items: tuple(items))
-DICT = Kind(dict, _join_dict, keyed=True, mutable=True)
-ORDERED_DICT = Kind(
-    collections.OrderedDict,
-    lambda keys, values: collections.OrderedDict(_join_dict(keys, values)),
-    keyed=True,
-    mutable=True,
-)
+DICT = _dict_kind(dict)
+ORDERED_DICT = _dict_kind(collections.OrderedDict)
 DEFAULT_DICT = Kind(
     collections.defaultdict,
-    lambda meta, values: collections.defaultdict(meta[0], _join_dict(meta[1:], values)),
+    lambda own, values: collections.defaultdict(own[0], DICT.join(own[1:], values)),
     static_steps=(".default_factory",),
     keyed=True,
     mutable=True,
@@ -84,20 +100,14 @@ _NAMED = {
 _LEAF = jax.tree_util.tree_structure(0)
 
 _splitters: dict[type, Callable[[Any], Parts]] = {
-    list: lambda node: (LIST, (), tuple(node)),
-    tuple: lambda node: (TUPLE, (), node),
-    dict: lambda node: (DICT, tuple(node), tuple(node.values())),
-    collections.OrderedDict: lambda node: (
-        ORDERED_DICT,
-        tuple(node),
-        tuple(node.values()),
+    list: lambda x: Parts(LIST, (), tuple(x)),
+    tuple: lambda x: Parts(TUPLE, (), x),
+    dict: lambda x: Parts(DICT, tuple(x), tuple(x.values())),
+    collections.OrderedDict: lambda x: Parts(ORDERED_DICT, tuple(x), tuple(x.values())),
+    collections.defaultdict: lambda x: Parts(
+        DEFAULT_DICT, (x.default_factory, *x), tuple(x.values())
     ),
-    collections.defaultdict: lambda node: (
-        DEFAULT_DICT,
-        (node.default_factory, *node),
-        tuple(node.values()),
-    ),
-    types.MethodType: lambda node: (METHOD, (node.__func__,), (node.__self__,)),
+    types.MethodType: lambda x: Parts(METHOD, (x.__func__,), (x.__self__,)),
 }
 
 
@@ -109,14 +119,15 @@ def is_module_type(cls: type) -> bool:
     return issubclass(cls, (pz.Struct, module))
 
 
-def v1_effect_base() -> Any:
-    """The module with V1's effect classes, or None if nobody has imported it."""
-    return sys.modules.get("penzai.deprecated.v1.data_effects.effect_base")
+def v1_class(name: str) -> type | tuple[()]:
+    """A base class of V1's effects, or `()` while V1 has not been imported."""
+    module = sys.modules.get("penzai.deprecated.v1.data_effects.effect_base")
+    return getattr(module, name, ())
 
 
 def is_effect_type(cls: type) -> bool:
     """Whether `cls` implements a V1 effect."""
-    return issubclass(cls, getattr(v1_effect_base(), "EffectRuntimeImpl", ()))
+    return issubclass(cls, v1_class("EffectRuntimeImpl"))
 
 
 def split(node: Any) -> Parts | None:
@@ -131,7 +142,7 @@ def split(node: Any) -> Parts | None:
         elif is_module_type(cls):
             splitter = _field_splitter(cls)
         elif issubclass(cls, tuple) and hasattr(cls, "_fields"):
-            return _namedtuple_kind(cls), (), node
+            return Parts(_namedtuple_kind(cls), (), node)
         else:
             splitter = _split_registered
         _splitters[cls] = splitter
@@ -139,7 +150,7 @@ def split(node: Any) -> Parts | None:
 
 
 @functools.cache
-def _field_splitter(cls: type) -> Callable[[Any], Parts]:
+def _field_splitter(cls: type) -> Callable[[object], Parts]:
     dynamic = [
         field.name
         for field in dataclasses.fields(cls)
@@ -152,8 +163,8 @@ def _field_splitter(cls: type) -> Callable[[Any], Parts]:
 
     @functools.cache
     def kind_of(static: tuple[str, ...], children: tuple[str, ...]) -> Kind:
-        def join(meta: Sequence[Any], values: Sequence[Any]) -> Any:
-            node: Any = object.__new__(cls)
+        def join(meta: Sequence[object], values: Sequence[object]) -> object:
+            node: object = object.__new__(cls)
             state = object.__getattribute__(node, "__dict__")
             state.update(zip(static, meta, strict=True))
             state.update(zip(children, values, strict=True))
@@ -175,11 +186,11 @@ def _field_splitter(cls: type) -> Callable[[Any], Parts]:
         static = tuple(sorted(set(names) - set(children)))
         return kind_of(static, children), static, children
 
-    def split_fields(node: Any) -> Parts:
+    def split_fields(node: object) -> Parts:
         state = object.__getattribute__(node, "__dict__")
         kind, static, children = layout(*state)
         get = state.__getitem__
-        return kind, tuple(map(get, static)), tuple(map(get, children))
+        return Parts(kind, tuple(map(get, static)), tuple(map(get, children)))
 
     return split_fields
 
@@ -192,7 +203,7 @@ def _namedtuple_kind(cls: Any) -> Kind:
 
 @functools.lru_cache(maxsize=1024)
 def _registered_kind(cls: type, steps: tuple[str, ...]) -> Kind:
-    def join(meta: Sequence[Any], children: Sequence[Any]) -> Any:
+    def join(meta: Sequence[object], children: Sequence[object]) -> object:
         treedef = jax.tree_util.PyTreeDef.from_node_data_and_children(
             jax.tree_util.default_registry, (cls, meta[0]), [_LEAF] * len(children)
         )
@@ -208,27 +219,16 @@ def _registered_kind(cls: type, steps: tuple[str, ...]) -> Kind:
     )
 
 
-def _split_registered(node: Any) -> Parts:
-    keyed, aux = jax.tree_util.flatten_one_level_with_keys(node)
-    keyed = list(keyed)
-    cls: Any = type(node)
+def _split_registered(node: object) -> Parts:
+    children, data = jax.tree_util.flatten_one_level_with_keys(node)
+    keyed = list(children)
+    cls: type = type(node)
     kind = _registered_kind(cls, tuple(str(key) for key, _ in keyed))
-    return kind, (aux,), [child for _, child in keyed]
+    return Parts(kind, (data,), [child for _, child in keyed])
 
 
-def child_steps(kind: Kind, meta: Sequence[Any], count: int) -> Sequence[str]:
-    """The path step to each child, written as a user would type it."""
-    if kind.child_steps is not None:
-        return kind.child_steps
-    keys = meta[len(meta) - count :] if kind.keyed else range(count)
-    return [f"[{key!r}]" for key in keys]
-
-
-def descend(tree: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """Every node and leaf of `tree` with its path, parents first."""
-    yield path, tree
-    if parts := split(tree):
-        kind, meta, children = parts
-        steps = child_steps(kind, meta, len(children))
-        for step, child in zip(steps, children, strict=True):
-            yield from descend(child, path + step)
+def split_as_jax_does(node: object) -> Parts | None:
+    """What a `pz.select` sees: dicts in sorted order, and a bound method as a leaf."""
+    if type(node) in (dict, collections.defaultdict):
+        return _split_registered(node)
+    return None if type(node) is types.MethodType else split(node)

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from . import nodes
+from .._base.aliases import Args, Kwargs
+from .nodes import Parts
+from .places import Place
 from .specs import (
     ARRAY,
     ATOM,
@@ -25,20 +27,13 @@ def argument_names(count: int, keywords: Sequence[str]) -> list[str]:
     return positional + [f"argument {name}" for name in keywords]
 
 
-def call_roots(path: str, body: Any, args: Sequence[Any], kwargs: Any) -> list[Root]:
-    names = argument_names(len(args), list(kwargs))
-    return [(path, body), *zip(names, [*args, *kwargs.values()], strict=True)]
-
-
-def descend_all(roots: Sequence[Root]) -> Iterator[tuple[str, Any]]:
-    for path, tree in roots:
-        yield from nodes.descend(tree, path)
-
-
-def path_to(target: Any, roots: Sequence[Root]) -> str:
-    """The first path to `target`, or the first root's if no root leads to it."""
-    found = (path for path, node in descend_all(roots) if node is target)
-    return next(found, roots[0][0])
+def places_in_call(
+    path: str, body: object, args: Args, kwargs: Kwargs
+) -> Iterator[Place]:
+    """Every place in the body, which is at `path`, and then in the arguments."""
+    names = [path, *argument_names(len(args), list(kwargs))]
+    for name, tree in zip(names, [body, *args, *kwargs.values()], strict=True):
+        yield from Place(tree, name).walk()
 
 
 class _Opaque:
@@ -60,7 +55,7 @@ def spec_parts(spec: Spec) -> tuple[list[tuple[str, Spec]], list[tuple[str, Spec
     static_steps = kind.static_steps + (".keys()",) * (
         len(meta) - len(kind.static_steps)
     )
-    steps = nodes.child_steps(kind, keys, len(children))
+    steps = Parts(kind, keys, children).steps()
     return (
         list(zip(static_steps, meta, strict=True)),
         list(zip(steps, children, strict=True)),

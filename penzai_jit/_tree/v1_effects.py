@@ -54,7 +54,7 @@ class _TracedOutputs(effect_base.EffectRuntimeImpl):
     told: list[Update] = dataclasses.field(default_factory=list)
 
     def tell(self, value: Any, /) -> None:
-        self.told.append((next(_clock), value))
+        self.told.append(Update(value, next(_clock)))
 
     def handler_id(self) -> str:
         return self.handler
@@ -110,7 +110,7 @@ _RANDOM = _kind(
     random.RandomEffectImpl,
     lambda state, handler: _TracedKeys(state[0], state[1:], handler),
     read=_read_keys,
-    updates=lambda impl: [(0, impl.drawn)] if impl.drawn else [],
+    updates=lambda impl: [Update(impl.drawn)] if impl.drawn else [],
     write=_advance,
     owner=lambda impl: impl if isinstance(impl, _TracedKeys) else stream_of(impl),
 )

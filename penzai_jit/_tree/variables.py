@@ -3,16 +3,21 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from penzai.core import variables as pz_variables
 
 from .._base.internals import RAW_VALUE, raw_value
-from .nodes import Kind
+from . import nodes
+from .nodes import Kind, Parts
 
-Variable = pz_variables.AbstractVariable
-Update = tuple[int, Any]
-"""A time, by which the updates of a call are put in order, and a value."""
+Variable: TypeAlias = pz_variables.AbstractVariable
+
+
+class Update(NamedTuple):
+    value: object
+    time: int = 0
+    """Puts in order the updates of side outputs, which may share one list."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True, kw_only=True)
@@ -28,33 +33,38 @@ class VariableKind(Kind):
         owner: Gives the object that holds its state, if several can share one.
     """
 
-    read: Callable[[Any], Any]
-    write: Callable[[Any, Any], object]
+    read: Callable[[Variable], object]
+    write: Callable[[Variable, Any], object]
     is_state: bool
-    updates: Callable[[Any], Sequence[Update]] | None = None
-    owner: Callable[[Any], Any] | None = None
+    updates: Callable[[Variable], Sequence[Update]] | None = None
+    owner: Callable[[Variable], object] | None = None
 
 
-def is_standard(var: Any) -> bool:
+def is_standard(var: Variable) -> bool:
     """Whether `var` keeps its value the way `Parameter` and `StateVariable` do."""
     return getattr(type(var), "value", None) is pz_variables.LabeledVariable.value
 
 
-def split_variable(var: Any) -> tuple[VariableKind, Sequence[Any], Any]:
-    """A variable's kind, static attributes and current value."""
+def split_variable(var: Variable) -> Parts:
+    """A variable as a node, whose one child is its current value."""
     cls = var.__class__
     if not is_standard(var):
-        return _protocol_kind(cls), (), var.freeze()
+        return Parts(_protocol_kind(cls), (), (var.freeze(),))
     state = vars(var)
     kind, names = _standard_kind(cls, *state)
-    return kind, [state[name] for name in names], raw_value(var)
+    return Parts(kind, [state[name] for name in names], (raw_value(var),))
 
 
-def kind_of(var: Any) -> VariableKind:
-    return split_variable(var)[0]
+def split_with_values(node: object) -> Parts | None:
+    """For a walk that goes on into the values of variables."""
+    return split_variable(node) if isinstance(node, Variable) else nodes.split(node)
 
 
-def _set_raw_value(var: Any, value: Any) -> None:
+def kind_of(var: Variable) -> VariableKind:
+    return cast(VariableKind, split_variable(var).kind)
+
+
+def _set_raw_value(var: Variable, value: object) -> None:
     setattr(var, RAW_VALUE, value)
 
 
@@ -62,8 +72,8 @@ def _set_raw_value(var: Any, value: Any) -> None:
 def _standard_kind(cls: type, *attributes: str) -> tuple[VariableKind, list[str]]:
     names = [name for name in attributes if name != RAW_VALUE]
 
-    def join(meta: Sequence[Any], children: Sequence[Any]) -> Any:
-        var: Any = object.__new__(cls)
+    def join(meta: Sequence[object], children: Sequence[object]) -> Variable:
+        var: Variable = object.__new__(cls)
         for name, value in zip(names, meta, strict=True):
             setattr(var, name, value)
         _set_raw_value(var, children[0])

@@ -10,7 +10,7 @@ from ..._base.errors import expect, require
 from ..._base.exports import public
 from ..._layers.wrapper import option
 from ..._signature.call import check_callable
-from ..._tree import trees
+from ..._tree.places import Place, until
 
 Names = tuple[str, ...]
 
@@ -72,7 +72,8 @@ class WithoutNames(pz.Struct):
             *(self._named(x, position) for position, x in enumerate(args)),
             **{keyword: self._named(x, keyword) for keyword, x in kwargs.items()},
         )
-        return trees.map_named(self._plain, result)
+        root = Place(result, split=until(pz.nx.is_namedarray))
+        return root.rebuild(lambda _, x: self._plain(x))
 
     def _named(self, x: Any, key: int | str) -> Any:
         names = self.in_axes.get(key)
@@ -87,6 +88,8 @@ class WithoutNames(pz.Struct):
         return pz.nx.wrap(x, *names)
 
     def _plain(self, x: Any) -> Any:
+        if not pz.nx.is_namedarray(x):
+            return x
         order = self.out_axes
         if order is None:
             known = [name for names in self.in_axes.values() for name in names]

@@ -21,15 +21,17 @@ from ..._layers.wrapper import Wrapper
 from ..._signature.call import Call, capture
 from ..._trace.lookup import trace_for
 from ..._trace.trace import Trace
-from ..._tree import nodes, trees
+from ..._tree import nodes
 from ..._tree.flatten import Mode, from_numpy
-from ..._tree.variables import kind_of
+from ..._tree.places import Place
+from ..._tree.templates import Slot, filled
+from ..._tree.variables import split_with_values
 from ..computation import Target
 from ..executor import computation_of
 from .autograd import Step, Tensor
 from .export import Names, WithoutNames
 from .tensors import narrowed, needs_x64, placeholder
-from .weights import Slot, put_weights, take_weights
+from .weights import take_weights
 
 _serials = itertools.count()
 _TENSOR = "<penzai_jit tensor>"
@@ -98,7 +100,7 @@ class JaxModule(torch.nn.Module):
             if not is_key(aval.dtype):
                 tensor = tensor.to(TORCH_DTYPES[aval.dtype])
             arrays.append(lib.to_jax(lib.stored(tensor.detach(), aval.dtype), aval))
-        return put_weights(self._template, arrays.__getitem__)
+        return filled(self._template, arrays)
 
     def _placeholders(self, dtypes: Sequence[Any] | None = None) -> list[Any]:
         found = []
@@ -152,7 +154,7 @@ class JaxModule(torch.nn.Module):
         )
         with jax.enable_x64(needs_x64(dtypes)):
             stand_ins = self._placeholders(dtypes)
-            filled = put_weights(layer, stand_ins.__getitem__)
+            body = filled(layer, stand_ins)
 
             def restore(leaf: Any) -> Any:
                 if not _is_marker(leaf):
@@ -161,10 +163,10 @@ class JaxModule(torch.nn.Module):
                 return stand_ins[-1]
 
             args, kwargs = _map(restore, arguments)
-            while isinstance(filled, Wrapper):
-                filled = filled.body
+            while isinstance(body, Wrapper):
+                body = body.body
             call = capture(
-                WithoutNames(filled, **self._axes),
+                WithoutNames(body, **self._axes),
                 _option(layer, "regions", "auto"),
                 args,
                 kwargs,
@@ -212,8 +214,12 @@ def _map(function: Callable[[Any], Any], tree: Any) -> Any:
     if type(tree) is dict:
         return {key: _map(function, item) for key, item in tree.items()}
     if tree is not None and (parts := nodes.split(tree)):
-        return parts[0].join(parts[1], [_map(function, child) for child in parts[2]])
+        return parts.join([_map(function, child) for child in parts.children])
     return tree
+
+
+def _leaves(tree: object) -> list[Any]:
+    return [place.node for place in Place(tree, split=split_with_values).leaves()]
 
 
 class _Program:
@@ -247,10 +253,8 @@ class _Program:
         )
         self.writes: list[tuple[int, int]] = []
         for _, var, value in writes:
-            old = [
-                x for _, x in trees.leaves(kind_of(var).read(var)) if id(x) in positions
-            ]
-            new = [x.index for _, x in trees.leaves(value) if type(x) is Slot]
+            old = [x for x in _leaves(var) if id(x) in positions]
+            new = [x.index for x in _leaves(value) if type(x) is Slot]
             if [x.shape for x in old] != [avals[index].shape for index in new]:
                 raise ValueError(
                     f"The variable {getattr(var, 'label', var)!r} changes its shape or "

@@ -13,8 +13,8 @@ from ..._interop import libraries
 from ..._interop.libraries.torch import NUMPY_DTYPES, TORCH_DTYPES
 from ..._layers.engine import Memory
 from ..._trace.lookup import trace_for
-from ..._tree import trees
 from ..._tree.flatten import Mode
+from ..._tree.places import Place
 from ..computation import Target
 from ..executor import Executor, computation_of
 from .autograd import Step, Tensor, wanted_gradients
@@ -62,10 +62,10 @@ def call_with_tensors(
     executor = Executor(Target(lib, layer.compile), layer._weights())
     options, given = settings.current(), {}
 
-    def abstract(path: str, leaf: Any) -> Any:
+    def abstract(at: Place, leaf: object) -> object:
         if not isinstance(leaf, torch.Tensor):
             return leaf
-        place = f"args{path[3:]}" if path.startswith("[0]") else f"kwargs{path[3:]}"
+        place = ("args" if at.route[0] == 0 else "kwargs") + at.path[3:]
         stand_in = placeholder(leaf.shape, leaf.dtype, place)
         tensor = narrowed(leaf.to(lib.device), TORCH_DTYPES[stand_in.dtype], place)
         given[id(stand_in)] = lib.stored(tensor.resolve_conj(), stand_in.dtype)
@@ -73,7 +73,7 @@ def call_with_tensors(
 
     events.count_call()
     with jax.enable_x64(needs_x64([x.dtype for x in tensors])), memory.lock:
-        args, kwargs = trees.map_leaves(abstract, (args, kwargs), enter_variables=False)
+        args, kwargs = Place((args, kwargs)).rebuild(abstract)
         call = memory.capture(
             layer, args, kwargs, options["extra_key"], mode=Mode.ABSTRACT
         )

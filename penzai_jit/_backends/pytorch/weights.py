@@ -1,18 +1,20 @@
-"""Takes the arrays out of a layer, names them, and puts others back."""
+"""Takes the arrays out of a layer, and names them as a torch module's weights."""
 
-import dataclasses
+import itertools
+import operator
 import re
-from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 from penzai import pz
 
-from ..._base.exports import stored
 from ..._layers.wrapper import Wrapper
-from ..._tree import nodes, trees
-from ..._tree.variables import Variable
+from ..._tree import nodes
+from ..._tree.flatten import is_array
+from ..._tree.places import Place
+from ..._tree.templates import Slot
+from ..._tree.variables import split_with_values
 
 Role = Literal["trained", "frozen", "buffer"]
 
@@ -25,80 +27,53 @@ _ROLES: dict[str, Role] = {
 }
 
 
-@stored
-@dataclasses.dataclass(frozen=True)
-class Slot:
-    """Stands for one of a list of arrays."""
-
-    index: int
-
-
-@dataclasses.dataclass(frozen=True)
-class Weight:
+class Weight(NamedTuple):
     name: str
     role: Role
-    array: Any
+    array: jax.Array | np.ndarray
 
 
-def _labelled(node: Any) -> tuple[str, Role] | None:
-    """The label and role of a Penzai parameter or variable, V1's included."""
-    for cls in type(node).__mro__:
-        if cls.__name__ in _ROLES and cls.__module__.startswith("penzai."):
-            label = node.label if hasattr(node, "label") else node.name
-            return str(label), _ROLES[cls.__name__]
-    return None
-
-
-def take_weights(layer: Any) -> tuple[Any, list[Weight]]:
+def take_weights(layer: object) -> tuple[object, list[Weight]]:
     """A copy of `layer` with a `Slot` for each array, and the arrays."""
     weights: list[Weight] = []
-    variables: dict[int, Any] = {}
     tied: dict[tuple[str, int], Slot] = {}
 
-    def visit(node: Any, name: str, role: Role, is_labelled: bool) -> Any:
-        if trees.library_of(node) in ("jax", "numpy"):
-            is_float = jax.dtypes.issubdtype(node.dtype, np.inexact)
-            if (name, id(node)) not in tied or role == "trained":
-                tied[name, id(node)] = Slot(len(weights))
-                weights.append(Weight(name, role if is_float else "buffer", node))
-            return tied[name, id(node)]
-        if id(node) in variables:
-            return variables[id(node)]
-        parts = trees.split(node, enter_variables=True)
-        if parts is None:
+    def take(place: Place, node: Any) -> object:
+        if not is_array(node):
             return node
-        label = None if is_labelled else _labelled(node)
-        if label:
-            (name, role), is_labelled = label, True
-        elif not is_labelled and nodes.is_module_type(type(node)):
+        name, role = _name_and_role(place)
+        if (name, id(node)) not in tied or role == "trained":
+            tied[name, id(node)] = Slot(len(weights))
+            is_float = jax.dtypes.issubdtype(node.dtype, np.inexact)
+            weights.append(Weight(name, role if is_float else "buffer", node))
+        return tied[name, id(node)]
+
+    return Place(layer, split=split_with_values).rebuild(take, fresh=True), weights
+
+
+def _name_and_role(leaf: Place) -> tuple[str, Role]:
+    """The outermost label above an array, or else the root, starts its name."""
+    words: list[str] = []
+    role: Role = "trained"
+    is_labelled = False
+    for above, place in itertools.pairwise(leaf.lineage()):
+        node = above.node
+        if not is_labelled and (own_role := _penzai_role(node)):
+            label = node.label if hasattr(node, "label") else node.name
+            words, role, is_labelled = [str(label)], own_role, True
+            continue
+        if not is_labelled and nodes.is_module_type(type(node)):
             # Equinox trains every float array. Penzai marks what it trains.
-            is_fixed = (
-                isinstance(node, pz.Struct) or type(node).__name__ == "StateIndex"
-            )
-            role = "buffer" if is_fixed else "trained"
-        adds_step = not (label or isinstance(node, (Wrapper, pz.nx.NamedArrayBase)))
-        steps = nodes.child_steps(parts[0], parts[1], len(parts[2]))
-        children = [
-            visit(child, _joined(name, step) if adds_step else name, role, is_labelled)
-            for step, child in zip(steps, parts[2], strict=True)
-        ]
-        made = parts[0].join(parts[1], children)
-        if isinstance(node, Variable):
-            variables[id(node)] = made
-        return made
-
-    return visit(layer, "", "trained", False), weights
+            is_state = type(node).__name__ == "StateIndex"
+            role = "buffer" if is_state or isinstance(node, pz.Struct) else "trained"
+        if not isinstance(node, (Wrapper, pz.nx.NamedArrayBase)):
+            words.append(re.sub(r"""^\.|^\[['"]?|['"]?\]$""", "", place.step))
+    return ".".join(itertools.dropwhile(operator.not_, words)), role
 
 
-def _joined(name: str, step: str) -> str:
-    word = re.sub(r"""^\.|^\[['"]?|['"]?\]$""", "", step)
-    return f"{name}.{word}" if name else word
-
-
-def put_weights(template: Any, array_at: Callable[[int], Any]) -> Any:
-    """A new layer, with new variables, from a template of `take_weights`."""
-    return trees.map_leaves(
-        lambda _, leaf: array_at(leaf.index) if type(leaf) is Slot else leaf,
-        template,
-        enter_variables=True,
-    )
+def _penzai_role(node: object) -> Role | None:
+    """The role of a Penzai parameter or variable, V1's included."""
+    for cls in type(node).__mro__:
+        if cls.__name__ in _ROLES and cls.__module__.startswith("penzai."):
+            return _ROLES[cls.__name__]
+    return None

@@ -3,16 +3,17 @@
 from typing import Any, NamedTuple
 
 from ..._base.exports import public
+from ..._base.sequences import are_identical
 from ..._layers.wrapper import Wrapper
-from ..._tree import nodes
-from .survey import V1, v1
+from ..._tree.places import Place
+from .survey import is_handler, is_reference
 
 
 class _Moved(NamedTuple):
-    tree: Any
+    tree: object
     open_ids: frozenset[str] = frozenset()
     """The handlers above `tree` that something in it refers to."""
-    travelling: tuple[Any, ...] = ()
+    travelling: tuple[Wrapper, ...] = ()
     """The wrappers that were taken out of `tree` and have yet to be put back."""
 
 
@@ -23,22 +24,20 @@ def enclose_handlers(tree: Any) -> Any:
     Wrappers that arrive at one handler merge, and keep the options of the first. `tree`
     is not changed.
     """
-    return _enclose(tree, frozenset(), v1()).tree
+    return _enclose(Place(tree), frozenset()).tree
 
 
-def _enclose(node: Any, outer_ids: frozenset[str], classes: V1) -> _Moved:
-    if isinstance(node, classes.reference):
+def _enclose(place: Place, outer_ids: frozenset[str]) -> _Moved:
+    node, parts = place.node, place.parts
+    if is_reference(node):
         return _Moved(node, outer_ids & {node.handler_id})
-    parts = nodes.split(node)
     if parts is None:
         return _Moved(node)
-    kind, meta, children = parts
-    own = {node.handler_id} if isinstance(node, classes.handler) else set()
-    steps = nodes.child_steps(kind, meta, len(children))
     moved, open_ids = [], frozenset[str]()
-    for step, child in zip(steps, children, strict=True):
-        handled = own if step == ".body" else set()
-        moved.append(_enclose(child, outer_ids | handled, classes))
+    for child in place.children():
+        is_handled = is_handler(node) and child.step == ".body"
+        handled = {place.node.handler_id} if is_handled else set()
+        moved.append(_enclose(child, outer_ids | handled))
         open_ids |= moved[-1].open_ids - handled
     travelling = tuple(wrapper for part in moved for wrapper in part.travelling)
     new = [part.tree for part in moved]
@@ -48,8 +47,8 @@ def _enclose(node: Any, outer_ids: frozenset[str], classes: V1) -> _Moved:
             return _Moved(new[0], open_ids, (node, *travelling))
         if isinstance(new[0], Wrapper) and not isinstance(node.body, Wrapper):
             new = [new[0].body]  # One arrived at the handler that this one holds.
-    if any(a is not b for a, b in zip(new, children, strict=True)):
-        node = kind.join(meta, new)
+    if not are_identical(new, parts.children):
+        node = parts.join(new)
     if travelling and not open_ids:
         from ..._layers.v1_jitted import Jitted
 

@@ -1,6 +1,7 @@
 """Lists a tree's effects, and the state in its jitted regions."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, overload
 
@@ -11,7 +12,11 @@ from ..._base.internals import IMPL_TAG
 from ..._base.tables import Table, Tabular
 from ..._layers.wrapper import Wrapper
 from ..._trace import regions
-from .survey import V1, Place, survey, v1
+from ..._tree import nodes
+from ..._tree.places import Place
+from .survey import handler_of, is_reference, survey, wrappers_above
+
+Status = Literal["contained", "crossing", "unhandled", "broken"]
 
 _MAX_ROWS = 20
 _HEADER = ("path", "effect", "tag", "handler", "status")
@@ -39,9 +44,9 @@ class Entry:
     path: str
     kind: str
     effect: type
-    tag: Any
+    tag: object
     handler: str | None
-    status: Literal["contained", "crossing", "unhandled", "broken"]
+    status: Status
     crosses: tuple[str, ...]
     region: str | None
 
@@ -96,57 +101,47 @@ def effect_report(tree: Any) -> EffectReport:
     return EffectReport(tuple(_entries(tree)))
 
 
-def _entries(tree: Any) -> Iterator[Entry]:
-    classes = v1()
+def _entries(tree: object) -> Iterator[Entry]:
     region_paths: set[str] = set()
-    streams: set[Any] = set()
     for place in survey(tree):
-        node = place.node
-        if isinstance(node, Wrapper):
+        if isinstance(node := place.node, Wrapper):
             sites = regions.choose(node.body, node.regions)
             region_paths |= {place.path, *(f"{place.path}.body{s.path}" for s in sites)}
-        elif isinstance(node, pz.RandomStream):
-            streams.add(place.keypath)
-        if not (isinstance(node, pz.StateVariable) and place.keypath[:-1] in streams):
-            if fields := _describe(place, classes):
-                region = _innermost(place, region_paths)
-                yield Entry(place.path, *fields, region=region)  # type: ignore[misc]
+        elif entry := _entry(place):
+            above = (x.path for x in place.lineage()[-2::-1] if x.path in region_paths)
+            yield dataclasses.replace(entry, region=next(above, None))
 
 
-def _innermost(place: Place, region_paths: set[str]) -> str | None:
-    prefixes = ["".join(map(str, place.keypath[:n])) for n in range(len(place.keypath))]
-    return next((path for path in reversed(prefixes) if path in region_paths), None)
-
-
-def _describe(place: Place, classes: V1) -> tuple[Any, ...] | None:
-    """An entry's fields from `kind` to `crosses`, or None if the node needs none."""
-    node = place.node
-    if isinstance(node, (pz.StateVariable, pz.RandomStream)) and place.wrappers:
+def _entry(place: Place) -> Entry | None:
+    """The entry of a place, but for its region, or None if it needs none."""
+    node, entry = place.node, functools.partial(Entry, place.path, region=None)
+    if isinstance(node, (pz.StateVariable, pz.RandomStream)):
+        crosses = wrappers_above(place)
+        if not crosses or isinstance(place.lineage()[-2].node, pz.RandomStream):
+            return None
         if isinstance(node, pz.StateVariable):
-            what = ("state variable", pz.StateVariable, node.label)
+            kind, cls, label = "state variable", pz.StateVariable, node.label
         else:
-            what = ("random stream", pz.RandomStream, node.offset.label)
-        return *what, None, "crossing", place.wrappers
-    if isinstance(node, classes.request):
-        return "request", node.effect_protocol(), _tag(node), None, "unhandled", ()
-    if isinstance(node, classes.reference):
-        kind, handler_id = "reference", node.handler_id
-    elif isinstance(node, classes.implementation):
+            kind, cls, label = "random stream", pz.RandomStream, node.offset.label
+        return entry(kind, cls, label, None, "crossing", crosses)
+    status: Status
+    if isinstance(node, nodes.v1_class("EffectRequest")):
+        kind, handler_id, crosses, status = "request", None, (), "unhandled"
+    elif is_reference(node):
+        kind, handler_id, handler = "reference", node.handler_id, handler_of(place)
+        crosses = wrappers_above(place, handler) if handler else ()
+        status = "crossing" if crosses else "contained" if handler else "broken"
+    elif nodes.is_effect_type(type(node)):
+        # Its handler is running, and so is outside the tree that we see.
         kind, handler_id = "implementation", node.handler_id()
+        crosses = wrappers_above(place)
+        status = "crossing" if crosses else "contained"
     else:
         return None
-    # An implementation's handler is running, so it is outside the tree that we see.
-    handler = place.handlers.get(handler_id) if kind == "reference" else None
-    if kind == "reference" and handler is None:
-        return kind, node.effect_protocol(), _tag(node), handler_id, "broken", ()
-    crosses = place.wrappers_below(handler)
-    status = "crossing" if crosses else "contained"
-    return kind, node.effect_protocol(), _tag(node), handler_id, status, crosses
+    effect = place.node.effect_protocol()
+    return entry(kind, effect, _tag(node), handler_id, status, crosses)
 
 
-def _tag(node: Any) -> Any:
-    fields = getattr(node, "__dict__", {})
-    return next(
-        (fields[n] for n in ("tag", "name", IMPL_TAG) if fields.get(n) is not None),
-        None,
-    )
+def _tag(node: object) -> object:
+    tags = map(getattr(node, "__dict__", {}).get, ("tag", "name", IMPL_TAG))
+    return next((tag for tag in tags if tag is not None), None)

@@ -1,27 +1,31 @@
 """Selects V1 effect handlers by where they stand relative to wrappers."""
 
 import typing
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from typing import Any
 
+import jax
 from penzai import pz
 
 from ..._base.errors import expect
 from ..._base.exports import public
-from .survey import KeyPath, survey, v1
+from ..._tree import nodes
+from .survey import handler_of, is_handler, is_reference, survey, wrappers_above
 
 
 def _protocol(effect: Any) -> type | None:
     effect = typing.get_origin(effect) or effect
-    is_protocol = isinstance(effect, type) and not issubclass(effect, v1())
+    names = "EffectRequest", "HandledEffectRef", "EffectRuntimeImpl", "EffectHandler"
+    bases = tuple(map(nodes.v1_class, names))
+    is_protocol = isinstance(effect, type) and not issubclass(effect, bases)
     ok, fix = effect is None or is_protocol, "Pass a class such as pz.de.RandomEffect."
     expect(ok, "effect", "an effect's protocol or None", effect, fix)
     return effect
 
 
-def _select(tree: Any, keypaths: Collection[KeyPath]) -> pz.Selection[Any]:
+def _select(tree: Any, paths: Container[str]) -> pz.Selection[Any]:
     return pz.select(tree).at_subtrees_where(
-        lambda keypath, _: keypath in keypaths, with_keypath=True
+        lambda keypath, _: jax.tree_util.keystr(keypath) in paths, with_keypath=True
     )
 
 
@@ -36,24 +40,23 @@ def handlers_around(tree: Any, *, effect: type | None = None) -> pz.Selection[An
         tree: The model.
         effect: A protocol such as `pz.de.RandomEffect`, to select only its handlers.
     """
-    effect, reference, found = _protocol(effect), v1().reference, set()
+    effect, found = _protocol(effect), set()
     for place in survey(tree):
-        if isinstance(place.node, reference):
-            handler = place.handlers.get(place.node.handler_id)
-            if handler and place.wrappers_below(handler):
-                if effect is None or place.node.effect_protocol() is effect:
-                    found.add(handler.keypath)
+        if is_reference(place.node) and (handler := handler_of(place)):
+            if effect is None or place.node.effect_protocol() is effect:
+                if wrappers_above(place, handler):
+                    found.add(handler.path)
     return _select(tree, found)
 
 
 @public
 def handlers_inside(tree: Any, *, effect: type | None = None) -> pz.Selection[Any]:
     """Selects the handlers within a `Jitted`. Otherwise as `handlers_around`."""
-    effect, handler, found = _protocol(effect), v1().handler, set()
+    effect, found = _protocol(effect), set()
     for place in survey(tree):
-        if isinstance(place.node, handler) and place.wrappers:
+        if is_handler(place.node) and wrappers_above(place):
             handled = place.node.effect_protocol()
             handled = handled if isinstance(handled, Collection) else [handled]
             if effect is None or effect in handled:
-                found.add(place.keypath)
+                found.add(place.path)
     return _select(tree, found)

@@ -18,11 +18,12 @@ from ..._layers.wrapper import Wrapper
 from ..._signature.call import Call, capture
 from ..._trace.lookup import trace_for
 from ..._trace.sandbox import Sandbox
-from ..._tree import nodes
 from ..._tree.flatten import BadLeafError
+from ..._tree.nodes import Parts
+from ..._tree.places import Place, until
 from ..request import capture_request
 from .runner import Runner
-from .variants import Group, Route, groups_of, replaced, route_to, varies
+from .variants import Group, groups_of, place_of, varies
 
 
 @public
@@ -59,11 +60,12 @@ def sweep(
     """
     _check(selection, edit, measure, batch_size)
     values, model = _listed(values), selection.deselect()
-    sites = [route_to(model, keypath) for keypath in selection.selected_by_path]
-    if isinstance(model, Wrapper) and model._backend == "jax" and sites[0][0]:
-        sites = [(route[1:], node) for route, node in sites]
+    keypaths = list(selection.selected_by_path)
+    if isinstance(model, Wrapper) and model._backend == "jax" and keypaths[0]:
+        keypaths = [keypath[1:] for keypath in keypaths]
     else:
         model = Jitted(model)
+    sites = [place_of(model.body, keypath) for keypath in keypaths]
     base = capture_request("sweep", model, args, kwargs)
     if any(isinstance(array, jax.Ref) for array in base.arrays):
         raise TypeError(
@@ -74,14 +76,16 @@ def sweep(
     runner = Runner(batch_size)
     table: list[list[Any]] = [[None] * len(values) for _ in sites]
     with progress("Sweeping", len(sites) * len(values), "run") as bar:
-        for row, (route, node) in zip(table, sites, strict=True):
-            for group in _groups(node, edit, values, base):
-                outputs = _outputs(model, base, route, group, runner)
+        for row, site in zip(table, sites, strict=True):
+            for group in _groups(site.node, edit, values, base):
+                outputs = _outputs(model, base, site, group, runner)
                 for index, output in zip(group.indices, outputs, strict=True):
                     events.count_call()
                     row[index] = measure(output)
                     bar.done += 1
-    return _stacked([x for row in table for x in row], len(sites), len(values), "")
+    split = until(pz.nx.is_namedarray)
+    found = [Place(x, split=split) for row in table for x in row]
+    return _stacked(found, len(sites), len(values))
 
 
 def _check(selection: Any, edit: Any, measure: Any, batch_size: Any) -> None:
@@ -136,9 +140,9 @@ def _groups(node: Any, edit: Any, values: Sequence[Any], base: Call) -> Iterator
 
 
 def _outputs(
-    model: Any, base: Call, route: Route, group: Group, runner: Runner
+    model: Any, base: Call, site: Place, group: Group, runner: Runner
 ) -> Iterator[Any]:
-    body = replaced(model.body, route, group.node)
+    body = site.root_with(group.node)
     call = capture(
         body,
         model.regions,
@@ -147,7 +151,7 @@ def _outputs(
         base.extra_key,
         effect_mode=model.effects,
     )
-    columns, count = group.columns(call, route), len(group.indices)
+    columns, count = group.columns(call, site.route), len(group.indices)
     # A NumPy array counts as it was when its edit was made. A later one may reuse it.
     call.arrays = tuple(columns.get(i, [x])[0] for i, x in enumerate(call.arrays))
     columns = {position: xs for position, xs in columns.items() if varies(xs)}
@@ -165,31 +169,17 @@ def _outputs(
         yield trace.results.build(call, outputs)[0]
 
 
-def _stacked(items: Sequence[Any], sites: int, values: int, path: str) -> Any:
+def _stacked(runs: Sequence[Place], sites: int, values: int) -> object:
     """One measurement for each site and value, as a tree of named arrays."""
-    first = items[0]
-    parts = [None if pz.nx.is_namedarray(x) else nodes.split(x) for x in items]
-    axes = dict(getattr(first, "named_shape", {}))
+    parts, path = runs[0].parts, runs[0].path
+    axes = dict(getattr(runs[0].node, "named_shape", {}))
     try:
-        if parts[0]:
-            kind, meta, children = parts[0]
-            steps = nodes.child_steps(kind, meta, len(children))
-            columns = zip(
-                steps,
-                *(p[2] if p and p[:2] == (kind, meta) else () for p in parts),
-                strict=True,
-            )
-            found = [(step, column) for step, *column in columns]
+        if parts:
+            rows = [x.children() if _is_like(x.parts, parts) else () for x in runs]
+            columns = list(zip(*rows, strict=True))
         else:
-            data = np.stack(
-                [
-                    x.order_as(*axes).data_array
-                    if axes
-                    else getattr(x, "data_array", x)
-                    for x in items
-                ],
-                -1,
-            )
+            arrays = [x.node.order_as(*axes) if axes else x.node for x in runs]
+            data = np.stack([getattr(x, "data_array", x) for x in arrays], -1)
             data = jax.device_put(data.reshape(*data.shape[:-1], sites, values))
     except (ValueError, TypeError, AttributeError) as error:
         raise ValueError(
@@ -197,8 +187,8 @@ def _stacked(items: Sequence[Any], sites: int, values: int, path: str) -> Any:
             f"({error}).\nReturn a number, an array or a tree of them, of one shape in "
             "every run."
         ) from None
-    if parts[0]:
-        return kind.join(meta, [_stacked(c, sites, values, path + s) for s, c in found])
+    if parts:
+        return parts.join([_stacked(column, sites, values) for column in columns])
     if clash := {"site", "value"}.intersection(axes):
         raise ValueError(
             f"What measure returns has an axis {clash.pop()!r} already.\nRename it "
@@ -206,3 +196,7 @@ def _stacked(items: Sequence[Any], sites: int, values: int, path: str) -> Any:
         )
     axes |= {"site": sites, "value": values}
     return pz.nx.NamedArray(collections.OrderedDict(axes), data)
+
+
+def _is_like(a: Parts | None, b: Parts) -> bool:
+    return a is not None and (a.kind, a.statics) == (b.kind, b.statics)

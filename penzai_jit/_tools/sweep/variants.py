@@ -8,38 +8,25 @@ import numpy as np
 
 from ..._signature.call import Call
 from ..._signature.snapshot import Snapshot
-from ..._tree import nodes, variables
+from ..._tree import variables
 from ..._tree.flatten import Flattener
+from ..._tree.places import Place, Route
 from ..._tree.specs import ALIAS, ARRAY, NAMED, NODE, VARIABLE, VIEW, Spec
 from .runner import MEMORY_BUDGET
 
-Route = tuple[int, ...]
 
-
-def route_to(tree: Any, keypath: Sequence[Any]) -> tuple[Route, Any]:
-    """The index of the child to take at each level, and the node there."""
-    route = []
-    for key in keypath:
-        parts = nodes.split(tree)
-        steps = nodes.child_steps(parts[0], parts[1], len(parts[2])) if parts else ()
-        if parts is None or str(key) not in steps:
+def place_of(tree: object, keypath: Sequence[object]) -> Place:
+    """The place that one of a selection's key paths leads to."""
+    place = Place(tree)
+    for key in map(str, keypath):
+        child = next((x for x in place.children() if x.step == key), None)
+        if child is None:
             raise ValueError(
-                f"pj.sweep cannot follow the step {key} into a {type(tree).__name__}.\n"
-                "Select a node that holds it."
+                f"pj.sweep cannot follow the step {key} into a "
+                f"{type(place.node).__name__}.\nSelect a node that holds it."
             )
-        route.append(steps.index(str(key)))
-        tree = parts[2][route[-1]]
-    return tuple(route), tree
-
-
-def replaced(tree: Any, route: Route, node: Any) -> Any:
-    """Rebuilds only what lies on the route, which a selection would not."""
-    if not route:
-        return node
-    kind, meta, children = nodes.split(tree)  # type: ignore[misc]
-    at = route[0]
-    child = replaced(children[at], route[1:], node)
-    return kind.join(meta, [*children[:at], child, *children[at + 1 :]])
+        place = child
+    return place
 
 
 @dataclasses.dataclass
@@ -130,7 +117,7 @@ class _Guard:
     """Undoes what an edit did in place to a node's variables, lists and dicts."""
 
     def __init__(self, node: Any) -> None:
-        found = [part for _, part in nodes.descend(node, "")]
+        found = [place.node for place in Place(node).walk()]
         self._variables = [
             (var, kind, kind.read(var))
             for var in found

@@ -1,0 +1,110 @@
+"""The one walker of trees: each node with its path, its parent and its children."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+from .._base.sequences import are_identical
+from . import nodes
+from .nodes import Parts
+from .variables import Variable
+
+Split = Callable[[Any], Parts | None]
+"""Takes a node apart, or gives None for one that the walk should treat as a leaf."""
+Route = tuple[int, ...]
+"""The position of the child to take at each level."""
+
+
+class Place:
+    """A node of a tree. `Place(tree)` is the root, from which the others are reached.
+
+    Attributes:
+        path: How a user would reach the node, such as `.layers[0]['bias']`.
+        parts: The node taken apart, or None if it is a leaf.
+    """
+
+    __slots__ = ("_position", "_split", "node", "parent", "parts", "path")
+
+    def __init__(
+        self,
+        node: Any,
+        path: str = "",
+        split: Split = nodes.split,
+        parent: "Place | None" = None,
+        position: int = 0,
+    ) -> None:
+        self.node, self.path, self.parts = node, path, split(node)
+        self.parent, self._position, self._split = parent, position, split
+
+    @property
+    def step(self) -> str:
+        """The last step of the path."""
+        return self.path[len(self.parent.path) :] if self.parent else ""
+
+    @property
+    def route(self) -> Route:
+        return tuple(place._position for place in self.lineage()[1:])
+
+    def lineage(self) -> list["Place"]:
+        """The places from the root down to this one."""
+        return [*self.parent.lineage(), self] if self.parent else [self]
+
+    def children(self) -> list["Place"]:
+        if self.parts is None:
+            return []
+        pairs = zip(self.parts.children, self.parts.steps(), strict=True)
+        return [
+            Place(child, self.path + step, self._split, self, position)
+            for position, (child, step) in enumerate(pairs)
+        ]
+
+    def walk(self) -> Iterator["Place"]:
+        """This place and all below it, parents first."""
+        yield self
+        for child in self.children():
+            yield from child.walk()
+
+    def leaves(self) -> list["Place"]:
+        return [place for place in self.walk() if place.parts is None]
+
+    def rebuild(
+        self, replace: Callable[["Place", Any], object], fresh: bool = False
+    ) -> Any:
+        """A tree with `replace(place, node)` for each node, the innermost first.
+
+        What did not change is kept, and a node that several places share is replaced
+        once. With `fresh`, all nodes are made anew and only variables stay shared.
+        """
+        done: dict[int, tuple[object, object]] = {}
+
+        def visit(place: Place) -> object:
+            old = new = place.node
+            if id(old) not in done or (fresh and not isinstance(old, Variable)):
+                if parts := place.parts:
+                    children = list(map(visit, place.children()))
+                    if fresh or not are_identical(children, parts.children):
+                        new = parts.join(children)
+                done[id(old)] = old, replace(place, new)  # `old` keeps its id in use.
+            return done[id(old)][1]
+
+        result = visit(self)
+        done.clear()  # `visit` is in a reference cycle, which would pin the arrays.
+        return result
+
+    def root_with(self, node: object) -> Any:
+        """A tree with `node` here. Only the nodes above this place are new."""
+        if self.parent is None or self.parent.parts is None:
+            return node
+        children = list(self.parent.parts.children)
+        children[self._position] = node
+        return self.parent.root_with(self.parent.parts.join(children))
+
+
+def until(is_leaf: Callable[[Any], bool], split: Split = nodes.split) -> Split:
+    """Makes a walk stop at some nodes."""
+    return lambda node: None if is_leaf(node) else split(node)
+
+
+def follow(tree: object, route: Route) -> Any:
+    for position in route:
+        tree = cast(Parts, nodes.split(tree)).children[position]
+    return tree
