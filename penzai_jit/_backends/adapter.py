@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from penzai import pz
 
-from .._base.aliases import Args, Kwargs
+from .._base.aliases import Args, EffectMode, Kwargs, Regions
 from .._base.context import is_transformed
 from .._base.errors import expect, expect_one_of
 from .._base.exports import public
@@ -14,7 +14,6 @@ from .._interop import libraries
 from .._layers import engine
 from .._layers.jitted import Jitted
 from .._layers.wrapper import Wrapper, memory_of, option
-from .._trace.regions import Regions
 from .._tree.places import Place
 from .computation import Target
 from .executor import Executor, Weights
@@ -78,7 +77,7 @@ class OnTorch(Adapter, pz.nn.Layer):
     compile: bool = option(False)
     device: Any = option(None)
     regions: Regions = option("auto")
-    effects: Literal["carry", "error"] = option("carry")
+    effects: EffectMode = option("carry")
 
     _backend: ClassVar[str] = "torch"
 
@@ -113,7 +112,7 @@ class OnNumpy(Adapter, pz.nn.Layer):
 
     body: Callable[..., Any]
     regions: Regions = option("auto")
-    effects: Literal["carry", "error"] = option("carry")
+    effects: EffectMode = option("carry")
 
     _backend: ClassVar[str] = "numpy"
 
@@ -128,7 +127,7 @@ class OnCupy(Adapter, pz.nn.Layer):
 
     body: Callable[..., Any]
     regions: Regions = option("auto")
-    effects: Literal["carry", "error"] = option("carry")
+    effects: EffectMode = option("carry")
 
     _backend: ClassVar[str] = "cupy"
 

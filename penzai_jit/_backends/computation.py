@@ -15,7 +15,7 @@ from .._graph.fingerprint import fingerprint
 from .._graph.graph import Graph
 from .._interop.host import Arrays, Function, HostCall, is_inexact, keep_alive
 from .._interop.libraries.base import Library
-from .._tree.specs import Identity
+from .._signature.stamps import Identity
 from .lowering import lower
 
 T = TypeVar("T")

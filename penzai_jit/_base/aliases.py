@@ -1,6 +1,8 @@
 """Short names for the types that every folder uses."""
 
-from collections.abc import Sequence
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import jax
 from jax.extend import core as jex_core
@@ -17,3 +19,14 @@ Aval = jax.core.ShapedArray
 Eqn = jex_core.JaxprEqn
 Jaxpr = jex_core.Jaxpr | jex_core.ClosedJaxpr
 Operand = jex_core.Var | jex_core.Literal
+
+Regions = (
+    Literal["auto"]
+    | type
+    | types.UnionType
+    | tuple[type, ...]
+    | Callable[[Any], bool]
+    | None
+)
+"""The `regions` option of a wrapper."""
+EffectMode = Literal["carry", "error"]

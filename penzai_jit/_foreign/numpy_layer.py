@@ -16,7 +16,7 @@ from .._interop import libraries
 from .._interop.host import Arrays, keep_alive
 from .._interop.libraries.base import Library
 from .._layers.wrapper import option
-from .._tree.specs import Sealed
+from .._signature.stamps import Sealed
 from .._tree.templates import Slot, filled
 from .axes import Arguments
 from .base import foreign_call, keywords_of

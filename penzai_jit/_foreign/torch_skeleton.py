@@ -11,7 +11,7 @@ import torch
 
 from .._base.exports import stored
 from .._signature import code
-from .._tree.specs import Sealed
+from .._signature.stamps import Sealed
 from .axes import Arguments
 from .base import keywords_of
 from .torch_task import TorchTask

@@ -12,7 +12,8 @@ import numpy as np
 from jax.extend import core as jex_core
 
 from .._signature import code
-from .._tree.specs import Identity, Key, atom, buffer_token, intern
+from .._signature.stamps import Buffer, Identity, Interned, intern
+from .._tree.specs import atom
 from . import scalars
 from .graph import HOST_CALL, Graph, is_jaxpr
 
@@ -40,7 +41,7 @@ class Fingerprint:
         calls_host: Whether it calls another library.
     """
 
-    shape: Key
+    shape: Interned
     constants: tuple[scalars.Constant, ...]
     size: int
     places_data: bool
@@ -113,7 +114,7 @@ def _value(value: Any, lifted: bool = False, depth: int = 0) -> Any:
     if isinstance(value, jax.Array):
         return Identity(value)
     if isinstance(value, (np.ndarray, np.generic, float, complex)):
-        return buffer_token(value)
+        return Buffer.of(value)
     if callable(value) and not isinstance(value, type):
         return _callable(value, depth + 1)
     try:

@@ -1,12 +1,12 @@
 """The `Jitted` layer."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 from penzai import pz
 
+from .._base.aliases import EffectMode, Regions
 from .._base.exports import public
-from .._trace.regions import Regions
 from . import engine
 from .wrapper import Wrapper, memory_of, option
 
@@ -31,7 +31,7 @@ class Jitted(Wrapper, pz.nn.Layer):
 
     body: Callable[..., Any]
     regions: Regions = option("auto")
-    effects: Literal["carry", "error"] = option("carry")
+    effects: EffectMode = option("carry")
     donate_state: bool = option(False)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

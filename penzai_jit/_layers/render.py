@@ -63,7 +63,9 @@ def _state(wrapper: Wrapper) -> str:
         )
     body = memory.body
     snapshot = body and body.snapshot
-    if body and not (body.is_current() and (not snapshot or snapshot.watch.holds())):
+    if body and not (
+        body.is_current() and (not snapshot or snapshot.tripwire.is_intact())
+    ):
         return f"changed since it was {made}"
     return made
 

@@ -1,12 +1,12 @@
 """The V1 `Jitted`. Importing it imports Penzai's V1 API, which is slow."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 from penzai.deprecated.v1 import pz
 
+from .._base.aliases import EffectMode, Regions
 from .._base.exports import named_in
-from .._trace.regions import Regions
 from . import engine
 from .wrapper import Wrapper, memory_of, option
 
@@ -18,7 +18,7 @@ class Jitted(Wrapper, pz.Layer):
 
     body: Callable[[Any], Any]
     regions: Regions = option("auto")
-    effects: Literal["carry", "error"] = option("carry")
+    effects: EffectMode = option("carry")
     donate_state: bool = option(False)
 
     @pz.unchecked_layer_call  # The body checks itself, while it is traced.

@@ -1,22 +1,27 @@
 """The capture of a wrapper's body, kept between calls and checked on each."""
 
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
+from penzai import pz
 
+from .._base.aliases import Arrays, Regions
 from .._base.internals import RAW_VALUE
 from .._base.sequences import are_identical, picker
-from .._tree import nodes
+from .._tree import nodes, paths
 from .._tree.flatten import BadLeafError, Flattener, Mode
 from .._tree.nodes import Parts
 from .._tree.redirects import is_redirecting
-from .._tree.specs import NAMED, Spec, intern
-from .._tree.variables import is_standard
+from .._tree.specs import ArraySpec, Spec
+from .._tree.variables import Variable, is_standard
 from . import code
-from .readers import NumpyLeaves, Source, same, source_for
+from .readers import NumpyLeaves, Reader, reader_for, same
 from .search import Callbacks
 from .snapshot import Snapshot
-from .tripwire import Watch
+from .stamps import intern
+from .tripwire import Tripwire
 
 
 def _nested_variable_error(path: str) -> Exception:
@@ -27,70 +32,78 @@ def _nested_variable_error(path: str) -> Exception:
 
 
 class _Recorder(Flattener):
-    """Flattens a body and notes each place where it could change."""
+    """Flattens a body and records each place where it could change."""
 
     def __init__(self, mode: Mode) -> None:
         super().__init__(mode=mode)
-        self.watch = Watch()
-        self.sources: dict[type[Source], Source] = {}
+        self.tripwire = Tripwire()
+        self.readers: dict[type[Reader], Reader] = {}
 
     def node(self, node: Any, parts: nodes.Parts) -> Spec:
-        kind, meta, children = parts
+        kind, statics, children = parts
         if code.is_user_class(kind.cls):  # `%autoreload` gives it a new class.
-            self.watch.attribute(node, "__class__")
+            self.tripwire.attribute(node, "__class__")
         if kind is nodes.LIST:
-            children = self.watch.items(node)
+            children = self.tripwire.items(node)
         elif kind.keyed:
-            keys, children = self.watch.mapping(node)
+            keys, children = self.tripwire.mapping(node)
             is_default = kind is nodes.DEFAULT_DICT
             factory = (
-                [self.watch.attribute(node, "default_factory")] if is_default else []
+                [self.tripwire.attribute(node, "default_factory")] if is_default else []
             )
-            meta = (*factory, *keys)
+            statics = (*factory, *keys)
         elif kind.mutable:
-            self.watch.probe(lambda: same(nodes.split(node), parts))
-        return super().node(node, Parts(kind, meta, children))
+            self.tripwire.probe(lambda: same(nodes.split(node), parts))
+        return super().node(node, Parts(kind, statics, children))
 
-    def numpy(self, value: Any) -> Spec:
+    def numpy(self, value: np.ndarray) -> ArraySpec:
         flat = Flattener()
-        return self._take(NumpyLeaves, value, flat.numpy(value), flat)
-
-    def named_array(self, array: Any) -> Spec | None:
-        spec = super().named_array(array)
-        if spec:
-            is_view = spec[0] is not NAMED
-            self.watch.mapping(
-                array.data_axis_for_name if is_view else array.named_axes
-            )
+        spec = flat.numpy(value)
+        self._take(NumpyLeaves, value, spec, flat)
         return spec
 
-    def variable(self, var: Any) -> Spec:
+    def named_array(self, array: pz.nx.NamedArrayBase) -> ArraySpec | None:
+        spec = super().named_array(array)
+        if spec:
+            axes = array.data_axis_for_name if spec.view else array.named_axes
+            self.tripwire.mapping(axes)
+        return spec
+
+    def variable(self, var: Variable) -> Spec:
         if is_standard(var):
             state = vars(var)
-            self.watch.length(state)
+            self.tripwire.length(state)
             for name in state:
                 if name != RAW_VALUE:
-                    self.watch.binding(state, name)
+                    self.tripwire.binding(state, name)
         return super().variable(var)
 
-    def value(self, var: Any, value: Any) -> Spec:
+    def value(self, var: Variable, value: object) -> Spec:
         flat = Flattener(mode=self.mode)
         spec = flat.value(var, value)
         if flat.variables:
             raise BadLeafError(var, _nested_variable_error)
-        return self._take(source_for(var, spec), var, spec, flat)
+        self._take(reader_for(var, spec), var, spec, flat)
+        return spec
 
     def _take(
-        self, sort: type[Source], holder: Any, spec: Spec, flat: Flattener
-    ) -> Spec:
-        if sort not in self.sources:
-            self.sources[sort] = sort()
-        self.sources[sort].add(holder, spec, flat, len(self.arrays))
+        self, sort: type[Reader], holder: object, spec: Spec, flat: Flattener
+    ) -> None:
+        if sort not in self.readers:
+            self.readers[sort] = sort()
+        self.readers[sort].add(holder, spec, flat, len(self.arrays))
         self.arrays += flat.arrays
         self.statics += flat.statics
         self.labels += flat.labels
         self.kinds.update(flat.kinds)
-        return spec
+
+
+class BodySpecs(NamedTuple):
+    tree: Spec
+    regions: Spec
+
+    def roots(self, path: str) -> paths.Roots:
+        return [(path, self.tree), ("regions", self.regions)]
 
 
 class Body:
@@ -104,34 +117,34 @@ class Body:
             holds tracers or V1 effects.
     """
 
-    def __init__(self, tree: Any, regions: Any, flat: Flattener) -> None:
+    def __init__(self, tree: object, regions: Regions, flat: Flattener) -> None:
         self.tree = tree
         self.regions = regions
         self.spec = flat.tree(tree)
         self.tree_statics = flat.statics.copy()
-        self.key = intern((self.spec, flat.static(regions)))
+        self.key = intern(BodySpecs(self.spec, flat.static(regions)))
         self.statics = flat.statics
         self.variables = flat.variables
         self.effects = flat.effects
         self.variable_indices = flat.indices
         self.classes = [kind.cls for kind in flat.kinds]
         self.label_list = flat.labels
-        self.label_numbers: dict[Any, int] = {}
+        self.label_numbers: dict[Hashable, int] = {}
         numbers = self.label_numbers
         pattern = [numbers.setdefault(label, len(numbers)) for label in flat.labels]
         self.labels = intern(("labels", *flat.labels))
         self.label_pattern = intern(("pattern", *pattern))
         self.snapshot: Snapshot | None = None
-        self._last_arguments: tuple[list[Any], Snapshot | None] = ([], None)
+        self._last_arguments: tuple[list[object], Snapshot | None] = ([], None)
 
         self.is_transient = True
         if isinstance(flat, _Recorder):
             self._prepare_for_reuse(flat)
 
     def _prepare_for_reuse(self, flat: _Recorder) -> None:
-        self._watch = flat.watch
-        self._sources = list(flat.sources.values())
-        read = [position for source in self._sources for position in source.positions]
+        self._tripwire = flat.tripwire
+        self._readers = list(flat.readers.values())
+        read = [position for reader in self._readers for position in reader.positions]
         fixed = sorted(set(range(len(flat.arrays))).difference(read))
         self._fixed = [flat.arrays[position] for position in fixed]
         pool = fixed + read
@@ -142,21 +155,21 @@ class Body:
 
     @classmethod
     def capture(
-        cls, tree: Any, regions: Any, mode: Mode
-    ) -> tuple["Body", tuple[Any, ...]]:
+        cls, tree: object, regions: Regions, mode: Mode
+    ) -> tuple["Body", Arrays]:
         """A new capture of `tree`, and its arrays."""
         flat = Flattener(mode=mode) if mode is Mode.REGION else _Recorder(mode)
         return cls(tree, regions, flat), tuple(flat.arrays)
 
-    def arrays(self) -> tuple[Any, ...] | None:
+    def arrays(self) -> Arrays | None:
         """The body's current arrays, or None if one has another type than before.
 
         They are the right ones only if `is_current`.
         """
         pool = self._fixed.copy()
-        for source in self._sources:
+        for reader in self._readers:
             try:
-                arrays = source.read()
+                arrays = reader.read()
             except AttributeError:  # A variable now holds something else than an array.
                 return None
             if arrays is None:
@@ -166,20 +179,20 @@ class Body:
 
     def is_current(self) -> bool:
         """Whether the body still has the structure that was captured."""
-        for source in self._sources:
-            if not source.is_current():
+        for reader in self._readers:
+            if not reader.is_current():
                 return False
-        return self._watch.holds()
+        return self._tripwire.is_intact()
 
     def current_snapshot(self, callbacks: Callbacks | None) -> Snapshot:
         """A snapshot of the body's statics and of what its code names, as of now."""
         kept = self.snapshot
-        if kept and kept.callbacks == callbacks and kept.watch.holds():
+        if kept and kept.callbacks == callbacks and kept.tripwire.is_intact():
             return kept
         snapshot = Snapshot(
             self.statics, self.classes, self.variable_indices, callbacks
         )
-        transient = snapshot.tracer_sources or is_redirecting()
+        transient = snapshot.tracer_origins or is_redirecting()
         self.snapshot = None if transient else snapshot
         return snapshot
 
@@ -189,7 +202,7 @@ class Body:
         """A snapshot of the arguments' statics. A loop tends to pass the same ones."""
         inputs = [parent, *flat.kinds, *flat.statics]
         kept_inputs, kept = self._last_arguments
-        if kept and are_identical(inputs, kept_inputs) and kept.watch.holds():
+        if kept and are_identical(inputs, kept_inputs) and kept.tripwire.is_intact():
             return kept
         classes = [kind.cls for kind in flat.kinds]
         snapshot = Snapshot(

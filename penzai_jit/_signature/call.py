@@ -1,36 +1,47 @@
 """The capture of one call: a body, its arguments and the signature of the two."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from .._base.aliases import Args, Arrays, EffectMode, Kwargs, Regions
 from .._base.context import Context, current_context
 from .._tree import effects, paths
 from .._tree.flatten import BadLeafError, Flattener, Mode
-from .._tree.specs import Key, Source, Spec
-from .body import Body
+from .._tree.specs import Spec
+from .._tree.variables import Variable
+from .body import Body, BodySpecs
 from .search import Callbacks
-from .snapshot import Snapshot
+from .snapshot import Snapshot, SnapshotKey
+from .stamps import Interned, Origin
 
 ROOT = ".body"
 
-Arguments = tuple[int, tuple[str, ...], tuple[Spec, ...]]
-"""How many are positional, the keywords of the rest, and the spec of each."""
+
+class ArgumentSpecs(NamedTuple):
+    """The spec of each argument, the positional ones first."""
+
+    specs: tuple[Spec, ...]
+    keywords: tuple[str, ...]
+
+    @property
+    def positional_count(self) -> int:
+        return len(self.specs) - len(self.keywords)
+
+    def roots(self) -> paths.Roots:
+        names = paths.argument_names(self.positional_count, self.keywords)
+        return list(zip(names, self.specs, strict=True))
 
 
 class Signature(NamedTuple):
     """Everything that a trace depends on. JAX adds devices and shardings to it."""
 
-    body: Key
-    body_statics: Key
-    arguments: Arguments
-    argument_statics: Key | None
-    labels: tuple[Key, tuple[Any, ...]]
+    body: Interned[BodySpecs]
+    body_statics: SnapshotKey
+    arguments: ArgumentSpecs
+    argument_statics: SnapshotKey | None
+    labels: Hashable
     context: Context
     extra_key: Hashable
-
-    def argument_roots(self) -> list[paths.Root]:
-        count, keywords, specs = self.arguments
-        return list(zip(paths.argument_names(count, keywords), specs, strict=True))
 
 
 class Call:
@@ -60,9 +71,9 @@ class Call:
     def __init__(
         self,
         body: Body,
-        body_arrays: tuple[Any, ...],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        body_arrays: Arrays,
+        args: Args,
+        kwargs: Kwargs,
         extra_key: Hashable,
         mode: Mode = Mode.CALL,
     ) -> None:
@@ -71,7 +82,7 @@ class Call:
         self.context = current_context()
         flat = self.flat = Flattener(body.variable_indices, len(body.variables), mode)
         values = (*args, *kwargs.values()) if kwargs else args
-        self.arguments = (len(args), tuple(kwargs), tuple(map(flat.tree, values)))
+        self.arguments = ArgumentSpecs(tuple(map(flat.tree, values)), tuple(kwargs))
         self.arrays = (*body_arrays, *flat.arrays)
 
     def snapshot(self, callbacks: Callbacks | None) -> None:
@@ -99,6 +110,7 @@ class Call:
     def signature(self, with_labels: bool) -> Signature:
         """With the labels themselves, or with only the pattern of which are equal."""
         body, labels = self.body, self.flat.labels
+        label_key: Hashable
         if with_labels:
             label_key = (body.labels, tuple(labels))
         elif labels:
@@ -117,20 +129,19 @@ class Call:
             self.extra_key,
         )
 
-    def describe(self, snapshot: Snapshot, source: Source, path: str) -> str:
-        """Words for a source of one of our snapshots, if the body is at `path`."""
-        if isinstance(source, str):
-            return source
-        roots = [(path, self.body.spec), ("regions", self.body.key.value[1])]
-        if snapshot is not self.body_snapshot:
-            roots = self.signature(with_labels=True).argument_roots()
-        return f"the static value at {paths.static_paths(roots)[source]}"
+    def describe(self, snapshot: Snapshot, origin: Origin, path: str) -> str:
+        """Words for an origin in one of the call's snapshots. `path` is the body's."""
+        if isinstance(origin, str):
+            return origin
+        is_body = snapshot is self.body_snapshot
+        roots = self.body.key.value.roots(path) if is_body else self.arguments.roots()
+        return f"the static value at {paths.static_paths(roots)[origin]}"
 
-    def variables(self) -> list[Any]:
+    def variables(self) -> list[Variable]:
         return self.body.variables + self.flat.variables
 
 
-def check_callable(body: Any, path: str) -> None:
+def check_callable(body: object, path: str) -> None:
     if not callable(body):
         raise TypeError(
             f"{path} must be callable, but it is a {type(body).__name__}.\nWrap the "
@@ -139,16 +150,16 @@ def check_callable(body: Any, path: str) -> None:
 
 
 def capture(
-    tree: Any,
-    regions: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    tree: object,
+    regions: Regions,
+    args: Args,
+    kwargs: Kwargs,
     extra_key: Hashable,
     path: str = ROOT,
     *,
     known: Body | None = None,
     mode: Mode = Mode.CALL,
-    effect_mode: str = "carry",
+    effect_mode: EffectMode = "carry",
 ) -> Call:
     """Captures a call of `tree`, reusing the `known` capture if that is current."""
     try:

@@ -20,7 +20,7 @@ _STOCK = _KNOWN_LIBRARIES | sys.stdlib_module_names | {"ml_dtypes"}
 _STDLIB = os.path.join(os.path.realpath(sysconfig.get_path("stdlib")), "")
 
 
-def package_of(module_name: Any) -> str:
+def package_of(module_name: object) -> str:
     return module_name.partition(".")[0] if isinstance(module_name, str) else ""
 
 
@@ -41,7 +41,7 @@ def is_user_class(cls: type) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_user(name: Any, file: str | None) -> bool:
+def _is_user(name: object, file: str | None) -> bool:
     package = package_of(name)
     if package == "__main__":
         return True
@@ -56,12 +56,12 @@ def _is_user(name: Any, file: str | None) -> bool:
     return not installed and not os.path.realpath(file).startswith(_STDLIB)
 
 
-def is_stock(module_name: Any) -> bool:
+def is_stock(module_name: object) -> bool:
     return package_of(module_name) in _STOCK
 
 
 @dataclasses.dataclass(frozen=True)
-class Names:
+class Loads:
     """What one code object loads, apart from the code nested in it."""
 
     globals: tuple[str, ...]
@@ -77,7 +77,7 @@ _TYPE_AS_TEXT = frozenset({"__name__", "__qualname__"})
 
 
 @functools.lru_cache(maxsize=4096)
-def names_in(code: types.CodeType) -> Names:
+def loads_in(code: types.CodeType) -> Loads:
     global_names: dict[str, None] = {}
     cells, imports = set(), []
     attributes = {const for const in code.co_consts if type(const) is str}
@@ -95,7 +95,7 @@ def names_in(code: types.CodeType) -> Names:
             attributes.add(name)
         elif op == "IMPORT_NAME":
             imports.append(name)
-    return Names(
+    return Loads(
         tuple(global_names),
         frozenset(cells),
         frozenset(attributes),
@@ -113,17 +113,17 @@ def _becomes_text(following: list[dis.Instruction]) -> bool:
     return False
 
 
-def nested_names(
+def nested_loads(
     code: types.CodeType, skip: Container[types.CodeType] = ()
-) -> Iterator[Names]:
-    """The names of `code` and of the lambdas and functions defined inside it."""
-    yield names_in(code)
+) -> Iterator[Loads]:
+    """The loads of `code` and of the lambdas and functions defined inside it."""
+    yield loads_in(code)
     for const in code.co_consts:
         if type(const) is types.CodeType and const not in skip:
-            yield from nested_names(const, skip)
+            yield from nested_loads(const, skip)
 
 
-def closure_of(function: Any) -> Iterator[tuple[str, types.CellType]]:
+def closure_of(function: types.FunctionType) -> Iterator[tuple[str, types.CellType]]:
     return zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
 
 
@@ -135,7 +135,7 @@ def is_filled(cell: types.CellType) -> bool:
     return True
 
 
-def cell_contents(function: Any) -> list[Any]:
+def cell_contents(function: types.FunctionType) -> list[object]:
     return [
         cell.cell_contents for cell in function.__closure__ or () if is_filled(cell)
     ]

@@ -1,47 +1,27 @@
 """Says in words how two signatures differ."""
 
-import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from .._base.context import Context
 from .._tree import paths
-from .._tree.specs import (
-    ALIAS,
-    ARRAY,
-    ATOM,
-    BUFFER,
-    FLOAT,
-    GROUP,
-    IDENTITY,
-    NAMED,
-    NODE,
-    SAME,
-    VARIABLE,
-    VIEW,
-    Key,
-    Spec,
-    float_value,
-)
+from .._tree.places import Place
+from .._tree.specs import Alias, ArraySpec, Atom, Blank, NodeSpec, Spec
 from .call import Signature
+from .snapshot import SnapshotKey
+from .stamps import Buffer, Composite, Identity, Location, Stamp
 
-_ARRAYS = (ARRAY, NAMED, VIEW)
 _SWITCHES = {"jax_enable_x64": "64-bit mode"}
 
 
-@dataclasses.dataclass(frozen=True)
-class Change:
-    """One difference.
-
-    Attributes:
-        about: "static", "float", "array", "structure", "sharing" or "other".
-    """
+class Change(NamedTuple):
+    """One difference."""
 
     path: str
     text: str
-    about: str
+    about: Literal["static", "float", "array", "structure", "sharing", "other"]
 
     def __str__(self) -> str:
         return f"{self.path}{self.text}"
@@ -50,19 +30,12 @@ class Change:
 def changes(old: Signature, new: Signature, path: str) -> list[Change]:
     """What differs between two calls of the layer at `path`."""
     found = list(_context_changes(old.context, new.context))
-    (old_body, old_regions), (new_body, new_regions) = old.body.value, new.body.value
-    found += _part_changes(
-        [(path, old_body), ("regions", old_regions)],
-        [(path, new_body), ("regions", new_regions)],
-        old.body_statics,
-        new.body_statics,
-    )
-    if old.arguments[:2] == new.arguments[:2]:
+    before, after = old.body.value.roots(path), new.body.value.roots(path)
+    found += _part_changes(before, after, old.body_statics, new.body_statics)
+    if _call_form(old) == _call_form(new):
+        before, after = old.arguments.roots(), new.arguments.roots()
         found += _part_changes(
-            old.argument_roots(),
-            new.argument_roots(),
-            old.argument_statics,
-            new.argument_statics,
+            before, after, old.argument_statics, new.argument_statics
         )
     else:
         text = f": {_call_form(old)} -> {_call_form(new)}"
@@ -79,16 +52,16 @@ def changes(old: Signature, new: Signature, path: str) -> list[Change]:
 
 
 def _call_form(signature: Signature) -> str:
-    count, keywords, _ = signature.arguments
+    count, keywords = signature.arguments.positional_count, signature.arguments.keywords
     return "(" + ", ".join(["_"] * count + [f"{name}=_" for name in keywords]) + ")"
 
 
-def _short(value: Any) -> str:
+def _short(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
 
 
-def _arrow(old: Any, new: Any) -> str:
+def _arrow(old: object, new: object) -> str:
     return f": {_short(old)} -> {_short(new)}"
 
 
@@ -110,10 +83,10 @@ def _context_changes(old: Context, new: Context) -> Iterator[Change]:
 
 
 def _part_changes(
-    old_roots: list[paths.Root],
-    new_roots: list[paths.Root],
-    old_statics: Key | None,
-    new_statics: Key | None,
+    old_roots: paths.Roots,
+    new_roots: paths.Roots,
+    old_statics: SnapshotKey | None,
+    new_statics: SnapshotKey | None,
 ) -> list[Change]:
     found = [
         change
@@ -125,103 +98,103 @@ def _part_changes(
     aligned = all(change.about != "structure" for change in found)
     old_entries = dict(old_statics.value if old_statics else ())
     static_paths: list[str] = []
-    for source, token in new_statics.value if new_statics else ():
-        if old_entries.get(source, token) == token:
+    for origin, stamp in new_statics.value if new_statics else ():
+        if old_entries.get(origin, stamp) == stamp:
             continue
-        if isinstance(source, str):
-            found += _changes(old_entries[source], token, source)
+        if isinstance(origin, str):
+            found += _changes(old_entries[origin], stamp, origin)
         elif aligned:
             static_paths = static_paths or paths.static_paths(new_roots)
-            found += _changes(old_entries[source], token, static_paths[source])
+            found += _changes(old_entries[origin], stamp, static_paths[origin])
     if not found:
         text = ": the globals or attributes that its code names have changed"
         found.append(Change(new_roots[0][0] if new_roots else "", text, "other"))
     return found
 
 
-def _describe(token: Spec) -> str:
-    tag = token[0]
-    if tag is ATOM:
-        return _short(token[2])
-    if tag is FLOAT:
-        return repr(float_value(token))
-    if tag is NODE or tag is VARIABLE:
-        return token[1].cls.__name__
-    if tag in _ARRAYS:
-        return ("" if tag is ARRAY else "named ") + token[1].str_short()
-    if tag is IDENTITY:
-        return f"a {token[1].type_name}"
-    if tag is BUFFER:
-        if token[2]:
-            return f"NumPy {token[1]}{list(token[2])}"
-        return repr(np.frombuffer(token[3], token[1])[0])
-    if tag is GROUP and isinstance(token[1], type):
-        return f"a {token[1].__name__} of {len(token[3])}"
+def _describe(key: Spec | Stamp) -> str:
+    match key:
+        case Atom():
+            return _short(key.value)
+        case NodeSpec():
+            return key.kind.cls.__name__
+        case ArraySpec():
+            return ("" if key.axes is None else "named ") + key.aval.str_short()
+        case Identity():
+            return f"a {key.type_name}"
+        case Buffer(shape=()):
+            return repr(np.frombuffer(key.content, key.dtype)[0])
+        case Buffer():
+            return f"NumPy {key.dtype}{list(key.shape)}"
+        case Composite(head=type() as cls):
+            return f"a {cls.__name__} of {len(key.parts)}"
     return "an object"
 
 
-def _changes(old: Spec, new: Spec, path: str) -> Iterator[Change]:
+def _changes(old: Spec | Stamp, new: Spec | Stamp, path: str) -> Iterator[Change]:
     if old == new:
         return
-    tag = new[0]
-    if {old[0], tag} & {ALIAS, SAME}:
-        yield Change(path, ": shared with other places than before", "sharing")
-    elif old[0] in _ARRAYS and tag in _ARRAYS:
-        yield from _array_changes(old, new, path)
-    elif tag is old[0] and tag in (NODE, VARIABLE) and old[1] is new[1]:
-        yield from _node_changes(old, new, path)
-    elif tag is old[0] is GROUP and old[1:3] == new[1:3] and len(old[3]) == len(new[3]):
-        steps = new[2] or range(len(new[3]))
-        for step, before, after in zip(steps, old[3], new[3], strict=True):
-            if not isinstance(step, str):
-                step = f"[{step if isinstance(step, int) else paths.key_value(step)!r}]"
-            yield from _changes(before, after, path + step)
+    match old, new:
+        case (Alias() | Location(), _) | (_, Alias() | Location()):
+            yield Change(path, ": shared with other places than before", "sharing")
+        case ArraySpec() as a, ArraySpec() as b:
+            yield from _array_changes(a, b, path)
+        case NodeSpec() as a, NodeSpec() as b if a.kind is b.kind:
+            yield from _node_changes(a, b, path)
+        case Composite() as a, Composite() as b if _are_aligned(a, b):
+            steps = b.steps or range(len(b.parts))
+            for step, before, after in zip(steps, a.parts, b.parts, strict=True):
+                if not isinstance(step, str):
+                    key = step if isinstance(step, int) else paths.key_value(step)
+                    step = f"[{key!r}]"
+                yield from _changes(before, after, path + step)
+        case _:
+            yield _replacement(old, new, path)
+
+
+def _are_aligned(a: Composite, b: Composite) -> bool:
+    return (a.head, a.steps, len(a.parts)) == (b.head, b.steps, len(b.parts))
+
+
+def _replacement(old: Spec | Stamp, new: Spec | Stamp, path: str) -> Change:
+    before, after = _describe(old), _describe(new)
+    if before != after:
+        text = f": {before} -> {after}"
+    elif isinstance(new, NodeSpec):
+        text = f": {after} was redefined"
     else:
-        before, after = _describe(old), _describe(new)
-        in_spec = {old[0], tag} - {ATOM, FLOAT, GROUP, IDENTITY, BUFFER}
-        about = "structure" if in_spec else "static"
-        if tag is old[0] is FLOAT:
-            about = "float"
-        if before != after:
-            yield Change(path, f": {before} -> {after}", about)
-        elif tag is NODE:
-            yield Change(path, f": {after} was redefined", about)
-        else:
-            verb = "was replaced" if tag is IDENTITY else "changed"
-            yield Change(path, f": {after} that {verb}", about)
+        text = (
+            f": {after} that {'was replaced' if type(new) is Identity else 'changed'}"
+        )
+    if any(isinstance(key, (ArraySpec, NodeSpec, Blank)) for key in (old, new)):
+        return Change(path, text, "structure")
+    are_floats = all(type(key) is Atom and key.cls is float for key in (old, new))
+    return Change(path, text, "float" if are_floats else "static")
 
 
-def _node_changes(old: Spec, new: Spec, path: str) -> Iterator[Change]:
-    (old_meta, old_children), (meta, children) = map(paths.spec_parts, (old, new))
-    if new[1].keyed and old[2] != new[2]:
-        keys = ([paths.key_value(key) for key in spec[2]] for spec in (old, new))
+def _node_changes(old: NodeSpec, new: NodeSpec, path: str) -> Iterator[Change]:
+    if new.kind.keyed and old.statics != new.statics:
+        keys = (list(map(paths.key_value, spec.statics)) for spec in (old, new))
         yield Change(f"{path}.keys()", _arrow(*keys), "structure")
         return
-    for (_, before), (step, after) in zip(old_meta, meta, strict=True):
+    for before, (step, after) in zip(old.statics, paths.statics_of(new), strict=True):
         yield from _changes(before, after, path + step)
-    if len(children) != len(old_children):
+    olds, news = (Place(x, path, paths.split_spec).children() for x in (old, new))
+    if len(olds) != len(news):
         # Line the two up from both ends, and report what is left in the middle.
-        while children and old_children and children[0][1] == old_children[0][1]:
-            del children[0], old_children[0]
-        while children and old_children and children[-1][1] == old_children[-1][1]:
-            del children[-1], old_children[-1]
-    for (_, before), (step, after) in zip(old_children, children, strict=False):
-        yield from _changes(before, after, path + step)
-    for step, spec in children[len(old_children) :]:
-        yield Change(path + step, f": {_describe(spec)} inserted", "structure")
-    for step, spec in old_children[len(children) :]:
-        yield Change(path + step, f": {_describe(spec)} removed", "structure")
+        for end in (0, -1):
+            while olds and news and olds[end].node == news[end].node:
+                del olds[end], news[end]
+    for a, b in zip(olds, news, strict=False):
+        yield from _changes(a.node, b.node, b.path)
+    for verb, extra in ("inserted", news[len(olds) :]), ("removed", olds[len(news) :]):
+        for place in extra:
+            yield Change(place.path, f": {_describe(place.node)} {verb}", "structure")
 
 
-def _axes(spec: Spec) -> dict[str, int]:
-    if spec[0] is VIEW:
-        return {name: spec[2][index] for name, index in spec[4]}
-    return dict(spec[2]) if spec[0] is NAMED else {}
-
-
-def _array_changes(old: Spec, new: Spec, path: str) -> Iterator[Change]:
-    before, after = old[1], new[1]
-    old_axes, axes = _axes(old), _axes(new)
+def _array_changes(old: ArraySpec, new: ArraySpec, path: str) -> Iterator[Change]:
+    before, after = old.aval, new.aval
+    old_axes, axes = old.named_shape(), new.named_shape()
     texts = []
     if old_axes.keys() != axes.keys():
         texts.append(" axes" + _arrow(tuple(old_axes), tuple(axes)))
@@ -231,7 +204,7 @@ def _array_changes(old: Spec, new: Spec, path: str) -> Iterator[Change]:
             for name, size in axes.items()
             if old_axes[name] != size
         ]
-    elif (old[0], *old[2:]) != (new[0], *new[2:]):
+    elif (old.axes, old.view) != (new.axes, new.view):
         texts.append(" axis order" + _arrow(tuple(old_axes), tuple(axes)))
     elif before.shape != after.shape:
         texts.append(" shape" + _arrow(before.shape, after.shape))

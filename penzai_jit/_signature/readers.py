@@ -1,23 +1,24 @@
 """Reads, on every call, the arrays of a body that can be replaced or changed.
 
-A source keeps the holders of some arrays and never the arrays, which would pin weights
-that have been replaced. It works on whole columns, for the same reason as `Watch`.
+A reader keeps the holders of some arrays and never the arrays, which would pin weights
+that have been replaced. It works on whole columns, in `map` pipelines, for speed.
 """
 
 import abc
 import operator
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import jax
 from penzai import pz
 
+from .._base.aliases import Arrays, Aval
 from .._base.internals import RAW_VALUE, aval_of, raw_value
 from .._tree import nodes
 from .._tree.flatten import Flattener, from_numpy
-from .._tree.specs import ARRAY, NAMED, NODE, Spec, atom
-from .._tree.variables import is_standard, kind_of
+from .._tree.specs import ArraySpec, NodeSpec, Spec, atom, is_named_array
+from .._tree.variables import Variable, is_standard, kind_of
 
 _data_of = operator.attrgetter("data_array")
 _named_data = operator.attrgetter(f"{RAW_VALUE}.data_array")
@@ -36,68 +37,68 @@ def same(new: Any, old: Any) -> bool:
         return same(tuple(new.items()), tuple(old.items()))
     if type(new) in (tuple, list):
         return len(new) == len(old) and all(map(same, new, old))
-    token = atom(new)
-    return token is not None and token == atom(old)
+    spec = atom(new)
+    return spec is not None and spec == atom(old)
 
 
-class Source(abc.ABC):
+class Reader(abc.ABC):
     """Holders of one sort, and where their arrays go among the body's."""
 
     def __init__(self) -> None:
         self.holders: list[Any] = []
         self.positions: list[int] = []
-        self.avals: list[Any] = []
+        self.avals: list[Aval] = []
 
-    def add(self, holder: Any, spec: Spec, flat: Flattener, position: int) -> None:
+    def add(self, holder: object, spec: Spec, flat: Flattener, position: int) -> None:
         """Adds a holder whose content has been flattened into `spec` and `flat`."""
         self.holders.append(holder)
         self.positions += range(position, position + len(flat.arrays))
         self.avals += map(jax.typeof, flat.arrays)
 
     @abc.abstractmethod
-    def read(self) -> list[Any] | None:
+    def read(self) -> Arrays | None:
         """The arrays, or None if their types have changed."""
 
     def is_current(self) -> bool:
         """Checks whatever `read` leaves unchecked."""
         return True
 
-    def _checked(self, arrays: list[Any]) -> list[Any] | None:
+    def _checked(self, arrays: Arrays) -> Arrays | None:
         return arrays if list(map(aval_of, arrays)) == self.avals else None
 
 
-class NumpyLeaves(Source):
+class NumpyLeaves(Reader):
     """NumPy arrays in the tree itself."""
 
-    def read(self) -> list[Any] | None:
-        arrays = list(map(from_numpy, self.holders))
+    def read(self) -> Arrays | None:
+        arrays: list[Any] = list(map(from_numpy, self.holders))
         return arrays if list(map(jax.typeof, arrays)) == self.avals else None
 
 
-class ArrayVariables(Source):
-    def read(self) -> list[Any] | None:
+class ArrayVariables(Reader):
+    def read(self) -> Arrays | None:
         return self._checked(list(map(raw_value, self.holders)))
 
 
-class NamedVariables(Source):
+class NamedVariables(Reader):
     """Variables that hold one named array: most of a Penzai model."""
 
     def __init__(self) -> None:
         super().__init__()
         self._axis_names: list[tuple[str, ...]] = []
 
-    def add(self, holder: Any, spec: Spec, flat: Flattener, position: int) -> None:
+    def add(self, holder: object, spec: Spec, flat: Flattener, position: int) -> None:
         super().add(holder, spec, flat, position)
-        for named in [spec] if spec[0] is NAMED else spec[3]:
-            self._axis_names.append(tuple([name for name, _ in named[2]]))
+        for named in spec.children if isinstance(spec, NodeSpec) else [spec]:
+            self._axis_names.append(tuple(dict(cast(ArraySpec, named).axes or ())))
 
-    def read(self) -> list[Any] | None:
+    def read(self) -> Arrays | None:
         return self._checked(list(map(_named_data, self.holders)))
 
     def is_current(self) -> bool:
         return self._have_their_axes(list(map(raw_value, self.holders)))
 
-    def _have_their_axes(self, values: Sequence[Any]) -> bool:
+    def _have_their_axes(self, values: Sequence[object]) -> bool:
         return (
             _ONLY_NAMED.issuperset(map(type, values))
             and list(map(tuple, map(_axes_of, values))) == self._axis_names
@@ -111,11 +112,11 @@ class NamedTupleVariables(NamedVariables):
         super().__init__()
         self._lengths: list[int] = []
 
-    def add(self, holder: Any, spec: Spec, flat: Flattener, position: int) -> None:
+    def add(self, holder: object, spec: Spec, flat: Flattener, position: int) -> None:
         super().add(holder, spec, flat, position)
         self._lengths.append(len(flat.arrays))
 
-    def read(self) -> list[Any] | None:
+    def read(self) -> Arrays | None:
         tuples = list(map(raw_value, self.holders))
         if not _ONLY_TUPLE.issuperset(map(type, tuples)):
             return None
@@ -130,14 +131,14 @@ class NamedTupleVariables(NamedVariables):
         return True
 
 
-class TreeVariables(Source):
+class TreeVariables(Reader):
     """Any other variables. Their values are flattened anew on every call."""
 
-    def add(self, holder: Any, spec: Spec, flat: Flattener, position: int) -> None:
+    def add(self, holder: object, spec: Spec, flat: Flattener, position: int) -> None:
         expected = (spec, flat.labels, flat.statics)
         super().add((holder, kind_of(holder).read, expected), spec, flat, position)
 
-    def read(self) -> list[Any] | None:
+    def read(self) -> Arrays | None:
         arrays = []
         for var, read, (spec, labels, statics) in self.holders:
             flat = Flattener()
@@ -149,14 +150,12 @@ class TreeVariables(Source):
         return arrays
 
 
-def source_for(var: Any, spec: Spec) -> type[Source]:
-    """The fastest source for a variable whose value has this spec."""
+def reader_for(var: Variable, spec: Spec) -> type[Reader]:
+    """The fastest reader for a variable whose value has this spec."""
     if is_standard(var):
-        if spec[0] is ARRAY:
-            return ArrayVariables
-        if spec[0] is NAMED:
-            return NamedVariables
-        if spec[0] is NODE and spec[1] is nodes.TUPLE:
-            if all(child[0] is NAMED for child in spec[3]):
+        if isinstance(spec, ArraySpec) and spec.view is None:
+            return ArrayVariables if spec.axes is None else NamedVariables
+        if isinstance(spec, NodeSpec) and spec.kind is nodes.TUPLE:
+            if all(map(is_named_array, spec.children)):
                 return NamedTupleVariables
     return TreeVariables

@@ -8,11 +8,12 @@ import types
 from collections.abc import Container, Iterator
 from typing import Any
 
-from .._tree.specs import Identity
 from . import code
-from .tripwire import MISSING, Watch
+from .stamps import Identity
+from .tripwire import MISSING, Tripwire
 
-Finding = tuple[str, Any]
+Finding = tuple[str, object]
+"""Words for a place that code reads, such as "global RATE", and its value."""
 
 _READS_ANY_ATTRIBUTE = frozenset({"getattr", "vars", "globals"})
 
@@ -35,7 +36,7 @@ def _is_empty(cell: types.CellType) -> bool:
     return not code.is_filled(cell)
 
 
-def _is_handwritten_method(value: Any) -> bool:
+def _is_handwritten_method(value: object) -> bool:
     if isinstance(value, types.FunctionType):
         # That is where `dataclasses` defines the methods it generates.
         return not value.__code__.co_qualname.startswith("__create_fn__")
@@ -49,43 +50,47 @@ class CodeSearch:
     costs a needless trace at worst, and it finds derivative rules, which run late.
 
     Args:
-        watch: Told about every place that is read.
+        tripwire: Told about every place that is read.
         skip: Code that is not searched, because it runs on the host on every call.
     """
 
-    def __init__(self, watch: Watch, skip: Container[types.CodeType]) -> None:
+    def __init__(self, tripwire: Tripwire, skip: Container[types.CodeType]) -> None:
         self.attributes: set[str] = set()
         """Every attribute name that the searched code loads."""
         self.reads_exact_types = False
-        self._watch = watch
+        self._tripwire = tripwire
         self._skip = skip
-        self._pending: collections.deque[Any] = collections.deque()
+        self._pending: collections.deque[types.FunctionType | type] = (
+            collections.deque()
+        )
         self._modules: dict[int, dict[str, Any]] = {}
         self._seen_globals: set[tuple[int, str]] = set()
         self._reads_any_attribute = False
 
-    def add(self, function_or_class: Any) -> None:
+    def add(self, function_or_class: types.FunctionType | type) -> None:
         self._pending.append(function_or_class)
 
     def add_module(self, namespace: dict[str, Any]) -> None:
         if id(namespace) not in self._modules:
             self._modules[id(namespace)] = namespace
-            self._watch.length(namespace)
+            self._tripwire.length(namespace)
 
     def run(self) -> Iterator[Finding]:
         """Names and values. The consumer adds whatever code it meets in the values."""
         while self._pending or self._modules:
             while self._pending:
                 item = self._pending.popleft()
-                search = self._class if isinstance(item, type) else self._function
-                yield from search(item)
+                if isinstance(item, type):
+                    yield from self._class(item)
+                else:
+                    yield from self._function(item)
             found = list(self._module_attributes())
             if not found:
                 return
             yield from found
 
     def _class(self, cls: type) -> Iterator[Finding]:
-        for name, value in zip(*self._watch.mapping(vars(cls)), strict=True):
+        for name, value in zip(*self._tripwire.mapping(vars(cls)), strict=True):
             if name.startswith("__") and name.endswith("__"):
                 if not _is_handwritten_method(value):
                     continue
@@ -95,21 +100,21 @@ class CodeSearch:
         for base in filter(code.is_user_class, cls.__bases__):
             yield f"class {base.__qualname__}", base
 
-    def _function(self, function: Any) -> Iterator[Finding]:
+    def _function(self, function: types.FunctionType) -> Iterator[Finding]:
         if function.__code__ in self._skip:
             return
         title = function.__qualname__
-        body = self._watch.attribute(function, "__code__")
+        body = self._tripwire.attribute(function, "__code__")
         yield f"code of {title}", body
         for name in ("__defaults__", "__kwdefaults__"):
-            if defaults := self._watch.attribute(function, name):
+            if defaults := self._tripwire.attribute(function, name):
                 yield f"{title}.{name}", defaults
-        for name, value in zip(*self._watch.mapping(vars(function)), strict=True):
+        for name, value in zip(*self._tripwire.mapping(vars(function)), strict=True):
             yield f"{title}.{name}", value
 
         namespace = function.__globals__
         cells: set[str] = set()
-        for names in code.nested_names(body, self._skip):
+        for names in code.nested_loads(body, self._skip):
             cells |= names.cells
             self.attributes |= names.attributes
             self.reads_exact_types |= names.reads_exact_type
@@ -125,15 +130,15 @@ class CodeSearch:
             if name not in cells:
                 continue
             if code.is_filled(cell):
-                value = self._watch.attribute(cell, "cell_contents")
+                value = self._tripwire.attribute(cell, "cell_contents")
                 yield f"closure variable {name} of {title}", value
             else:
-                self._watch.probe(functools.partial(_is_empty, cell))
+                self._tripwire.probe(functools.partial(_is_empty, cell))
 
     def _global(self, namespace: dict[str, Any], name: str) -> Iterator[Finding]:
         if (id(namespace), name) not in self._seen_globals:
             self._seen_globals.add((id(namespace), name))
-            value = self._watch.binding(namespace, name)
+            value = self._tripwire.binding(namespace, name)
             if value is not MISSING:
                 yield f"global {name}", value
 

@@ -5,35 +5,37 @@ from collections.abc import Callable, Collection, Mapping
 from itertools import chain, repeat
 from typing import Any
 
-MISSING: Any = object()
+from .._base.aliases import Args
+
+MISSING = object()
 
 
-class Watch:
-    """A record of mutable objects that can say whether all are as they were.
+class Tripwire:
+    """A record of mutable objects, which can say whether all are as they were.
 
     The check runs on every call over thousands of items, so they are stored in columns
     and compared by identity in `map` pipelines that never enter the interpreter.
     """
 
     def __init__(self) -> None:
-        self._sized: list[Collection[Any]] = []
+        self._sized: list[Collection[object]] = []
         self._lengths: list[int] = []
-        self._iterables: list[Collection[Any]] = []
-        self._items: list[Any] = []
-        self._namespaces: list[dict[str, Any]] = []
+        self._iterables: list[Collection[object]] = []
+        self._items: list[object] = []
+        self._namespaces: list[dict[str, object]] = []
         self._keys: list[str] = []
-        self._bound: list[Any] = []
-        self._owners: list[Any] = []
+        self._bound: list[object] = []
+        self._owners: list[object] = []
         self._names: list[str] = []
-        self._attributes: list[Any] = []
+        self._attributes: list[object] = []
         self._probes: list[Callable[[], bool]] = []
 
-    def length(self, container: Collection[Any]) -> None:
+    def length(self, container: Collection[object]) -> None:
         self._sized.append(container)
         self._lengths.append(len(container))
 
-    def items(self, container: Collection[Any]) -> tuple[Any, ...]:
-        """Watches a list, set or deque, and returns what it holds now."""
+    def items(self, container: Collection[object]) -> Args:
+        """Records a list, set or deque, and returns what it holds now."""
         items = tuple(container)
         self._sized.append(container)
         self._lengths.append(len(items))
@@ -42,10 +44,8 @@ class Watch:
             self._items += items
         return items
 
-    def mapping(
-        self, mapping: Mapping[Any, Any]
-    ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """Watches a mapping, order included, and returns its keys and values."""
+    def mapping(self, mapping: Mapping[Any, object]) -> tuple[tuple[Any, ...], Args]:
+        """Records a mapping, order included, and returns its keys and values."""
         # Not `items()`: that allocates, and a collection could then edit a weak dict.
         keys, values = tuple(mapping), tuple(mapping.values())
         self._sized.append(mapping)
@@ -55,16 +55,16 @@ class Watch:
             self._items += keys + values
         return keys, values
 
-    def binding(self, namespace: dict[str, Any], key: str) -> Any:
-        """Watches one entry of a dict, and returns it or `MISSING`."""
+    def binding(self, namespace: dict[str, object], key: str) -> Any:
+        """Records one entry of a dict, and returns it or `MISSING`."""
         value = namespace.get(key, MISSING)
         self._namespaces.append(namespace)
         self._keys.append(key)
         self._bound.append(value)
         return value
 
-    def attribute(self, owner: Any, name: str) -> Any:
-        """Watches one attribute, and returns it or `MISSING`."""
+    def attribute(self, owner: object, name: str) -> Any:
+        """Records one attribute, and returns it or `MISSING`."""
         value = getattr(owner, name, MISSING)
         self._owners.append(owner)
         self._names.append(name)
@@ -74,7 +74,7 @@ class Watch:
     def probe(self, still_holds: Callable[[], bool]) -> None:
         self._probes.append(still_holds)
 
-    def holds(self) -> bool:
+    def is_intact(self) -> bool:
         if self._sized:
             if list(map(len, self._sized)) != self._lengths:
                 return False

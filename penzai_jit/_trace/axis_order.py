@@ -9,27 +9,28 @@ from typing import Any
 from penzai import pz
 
 from .._signature.call import Call
-from .._tree.specs import NAMED
+from .._tree.specs import is_named_array
 from .trace import Trace
 
 
-def in_result_order(call: Call, trace: Trace) -> Any | None:
+def in_result_order(call: Call, trace: Trace) -> pz.nx.NamedArray | None:
     """The call's one argument with its axes ordered as the result's, if that is safe.
 
     It is None if the order already agrees or could matter. It could to the user's code,
     which may look at the underlying array, and to random numbers, which fill one.
     """
-    count, _, specs = call.arguments
-    result = trace.results.spec
-    if count != 1 or specs[0][0] is not NAMED or result[0] is not NAMED:
+    if len(call.args) != 1:
         return None
-    given, returned = specs[0][2], result[2]
-    if given == returned or dict(given) != dict(returned) or call.runs_user_code():
+    spec, result = call.arguments.specs[0], trace.results.spec
+    if not (is_named_array(spec) and is_named_array(result)):
+        return None
+    given, returned = spec.named_shape(), result.named_shape()
+    if spec.axes == result.axes or given != returned or call.runs_user_code():
         return None
     if any(eqn.effects or _is_random(eqn) for eqn in trace.graph.all_eqns()):
         return None
     argument: pz.nx.NamedArray = call.args[0]
-    return argument.order_as(*dict(returned))
+    return argument.order_as(*returned)
 
 
 def _is_random(eqn: Any) -> bool:

@@ -59,9 +59,9 @@ def annotate(error: Exception, call: Iterable[Place]) -> None:
 
 def check_hidden_effects(call: Call, path: str) -> None:
     found = [
-        (call.describe(snapshot, source, path), impl)
+        (call.describe(snapshot, origin, path), impl)
         for snapshot in call.snapshots()
-        for impl, source in snapshot.effects
+        for impl, origin in snapshot.effects
     ]
     if found:
         raise effects.boundary_error(
@@ -70,11 +70,11 @@ def check_hidden_effects(call: Call, path: str) -> None:
         )
 
 
-def hidden_write(var: Any, source: str, path: str) -> HiddenWriteError:
+def hidden_write(var: Any, origin: str, path: str) -> HiddenWriteError:
     label = getattr(var, "label", None) or var.get_slot()
     return HiddenWriteError(
         f"The layer at {path} wrote the variable {label!r}, which it reaches only "
-        f"through {source}. Jitted cannot carry that write out of the compiled "
+        f"through {origin}. Jitted cannot carry that write out of the compiled "
         "program, and has left the variable as it was.\nMake the variable a field of a "
         "layer, or pass it as an argument."
     )

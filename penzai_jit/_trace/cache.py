@@ -11,7 +11,7 @@ from typing import Any
 from .._base.exports import public, stored
 from .._signature.call import Call, Signature
 from .._signature.search import Callbacks
-from .._tree.specs import Key
+from .._signature.snapshot import SnapshotKey
 from .._xla import executable
 from . import history
 from .trace import Trace
@@ -119,7 +119,7 @@ def gate(call: Call) -> contextlib.AbstractContextManager[None]:
         return _gates.setdefault((call.body.key, call.arguments), _Gate())
 
 
-def add(call: Call, trace: Trace, statics_before: Key) -> None:
+def add(call: Call, trace: Trace, statics_before: SnapshotKey) -> None:
     _counts.misses += 1
     if not trace.is_reusable:
         return
@@ -148,7 +148,7 @@ def add(call: Call, trace: Trace, statics_before: Key) -> None:
         _traces.pop(oldest, None)
 
 
-def _follow_side_effects(new: Trace, before: Key, after: Key) -> None:
+def _follow_side_effects(new: Trace, before: SnapshotKey, after: SnapshotKey) -> None:
     """Keeps valid the traces that have the same side effects as a new one.
 
     A body that counts its traces in a global would otherwise undo the trace for one
@@ -157,7 +157,7 @@ def _follow_side_effects(new: Trace, before: Key, after: Key) -> None:
     for signature, old in _traces.copy().items():
         if signature.body_statics is not before:
             continue
-        used = {address[0] for _, address in old.borrowed + old.results.locations}
+        used = {x.origin for x in old.borrowed + old.results.locations}
         if new.side_effects <= old.side_effects and new.side_effects.isdisjoint(used):
             _traces.pop(signature, None)
             _traces[signature._replace(body_statics=after)] = old

@@ -10,7 +10,7 @@ from typing import Any
 from .._graph.graph import Graph
 from .._signature import code
 from .._signature.search import Callbacks
-from .._tree.specs import Identity
+from .._signature.stamps import Identity
 
 _CONTAINERS = (list, dict, set, collections.deque)
 _MAX_WRAPPERS = 6
@@ -71,7 +71,7 @@ class HostCode:
             names = {
                 name
                 for body in self._code
-                for loaded in code.nested_names(body)
+                for loaded in code.nested_loads(body)
                 for name in loaded.attributes - traced_attributes
             }
             for owner in self._owners:

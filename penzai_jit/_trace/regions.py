@@ -2,8 +2,8 @@
 
 import collections
 import types
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from penzai import pz
 
@@ -11,15 +11,6 @@ from .._signature import code
 from .._tree import nodes
 from .._tree.places import Place, Route
 from .._tree.variables import split_with_values
-
-Regions = (
-    Literal["auto"]
-    | type
-    | types.UnionType
-    | tuple[type, ...]
-    | Callable[[Any], bool]
-    | None
-)
 
 NESTED: Any = "nested"
 """The option of a region's own trace: only the wrappers inside it are regions."""

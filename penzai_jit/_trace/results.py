@@ -10,9 +10,10 @@ import numpy as np
 
 from .._signature.call import Call
 from .._signature.snapshot import Snapshot
+from .._signature.stamps import Location, Origin
 from .._tree import paths
 from .._tree.flatten import Builder, Flattener, Mode
-from .._tree.specs import Location, Spec
+from .._tree.specs import STATIC, Spec
 from .sandbox import Sandbox
 
 Write = tuple[Callable[[Any, Any], object], Any, Any]
@@ -60,7 +61,7 @@ class Results:
         self.state_outputs: list[int] = []
         self.written_count = 0
         self.labels: list[Any] = []
-        self.spec: Spec = ()
+        self.spec: Spec = STATIC
         self._statics: list[Any] = []
         self._references: list[_Reference] = []
         self._uncopied: list[Any] | None = None
@@ -107,9 +108,9 @@ class Results:
         if not self._statics:
             return
         made = Snapshot(self._statics, (), {}, None, call.last_snapshot)
-        for source in made.tracer_sources:
-            if isinstance(source, int) or source.startswith("closure"):
-                raise self._escaped_tracer(source, path)
+        for origin in made.tracer_origins:
+            if isinstance(origin, int) or origin.startswith("closure"):
+                raise self._escaped_tracer(origin, path)
         references = {
             key: _Reference(location)
             for key, location in made.borrowed.items()
@@ -125,12 +126,12 @@ class Results:
             self._uncopied = list(uncopied.values())
             self._statics = copy.deepcopy(self._statics, uncopied | references)
 
-    def _escaped_tracer(self, source: int | str, path: str) -> EscapedTracerError:
-        what = source
-        if isinstance(source, int):
+    def _escaped_tracer(self, origin: Origin, path: str) -> EscapedTracerError:
+        what = origin
+        if isinstance(origin, int):
             roots = [("a variable's new value", spec) for _, _, spec in self.writes]
-            place = paths.static_paths([*roots, ("result", self.spec)])[source]
-            what = f"{place}, a {type(self._statics[source]).__name__},"
+            place = paths.static_paths([*roots, ("result", self.spec)])[origin]
+            what = f"{place}, a {type(self._statics[origin]).__name__},"
         return EscapedTracerError(
             f"The layer at {path} returned an array where JAX cannot find it: {what} "
             "is not a pytree.\nReturn arrays in a tuple, a dict or a pytree dataclass "

@@ -1,21 +1,23 @@
 """A private copy of a call, which can be run without touching the user's variables."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 from penzai import pz
 
 from .._signature.call import Call
 from .._signature.snapshot import Snapshot
-from .._signature.tripwire import Watch
+from .._signature.stamps import Origin
+from .._signature.tripwire import Tripwire
 from .._tree import nodes, redirects, variables
 from .._tree.flatten import Builder, Flattener
-from .._tree.specs import Source, Spec
+from .._tree.specs import NodeSpec, Spec
+from .._tree.variables import Variable
 from .regions import Site
 from .scope import with_stand_ins
 
-Origin = tuple[Snapshot, Source]
+_Found = tuple[Snapshot, Origin]
 
 
 def _flattened(value: Any) -> tuple[Spec, Flattener]:
@@ -75,30 +77,31 @@ class _SandboxBuilder(Builder):
 
     def __init__(self, *leaves: Any) -> None:
         super().__init__(*leaves)
-        self.watch = Watch()
+        self.tripwire = Tripwire()
         self.kinds: list[variables.VariableKind] = []
         self._in_variable = False
 
-    def variable(self, spec: Spec) -> Any:
-        self.kinds.append(spec[1])
+    def variable(self, spec: NodeSpec) -> Variable:
+        kind = cast(variables.VariableKind, spec.kind)
+        self.kinds.append(kind)
         # A side input's value is the handler's own object, and never written back.
-        outer, self._in_variable = self._in_variable, spec[1].updates is None
+        outer, self._in_variable = self._in_variable, kind.updates is None
         var = super().variable(spec)
         self._in_variable = outer
         return var
 
-    def node(self, spec: Spec) -> Any:
-        node, kind = super().node(spec), spec[1]
+    def node(self, spec: NodeSpec) -> Any:
+        node, kind = super().node(spec), spec.kind
         if kind.mutable and not self._in_variable:
             if kind is nodes.LIST:
-                self.watch.items(node)
+                self.tripwire.items(node)
             elif kind.keyed:
-                self.watch.mapping(node)
+                self.tripwire.mapping(node)
             # Equinox empties a `State` that has been used, only to catch a second use.
             elif hasattr(node, "__dict__") and not kind.cls.__module__.startswith(
                 "equinox"
             ):
-                self.watch.mapping(vars(node))
+                self.tripwire.mapping(vars(node))
         return node
 
 
@@ -120,41 +123,43 @@ class Sandbox:
             arrays, body.tree_statics + flat.statics, body.label_list + flat.labels
         )
         self.body = builder.build(with_stand_ins(body.spec, sites))
-        count, keywords, specs = call.arguments
-        arguments = [builder.build(spec) for spec in specs]
+        arguments, count = (
+            tuple(map(builder.build, call.arguments.specs)),
+            len(call.args),
+        )
         self.args = arguments[:count]
-        self.kwargs = dict(zip(keywords, arguments[count:], strict=True))
-        self.containers = builder.watch
+        self.kwargs = dict(zip(call.kwargs, arguments[count:], strict=True))
+        self.containers = builder.tripwire
         self.values = list(map(_Value, builder.variables, builder.kinds))
 
-        self.hidden_writes: list[tuple[Any, Origin]] = []
+        self.hidden_writes: list[tuple[Any, _Found]] = []
         self._redirects: list[tuple[Any, Any]] = []
-        self._hidden: list[tuple[_Value, _Value, Origin]] = []
+        self._hidden: list[tuple[_Value, _Value, _Found]] = []
         for snapshot in call.snapshots():
             for index, var in snapshot.shared.items():
                 if variables.is_standard(var):
                     self._redirects.append((var, builder.variables[index]))
                 else:
                     self._guard(var, (snapshot, "a global or closure"))
-            for var, source in snapshot.hidden:
-                self._guard(var, (snapshot, source))
+            for var, found in snapshot.hidden:
+                self._guard(var, (snapshot, found))
 
-    def _guard(self, var: Any, source: Origin) -> None:
+    def _guard(self, var: Any, found: _Found) -> None:
         kind = variables.kind_of(var)
         original = used = _Value(var, kind)
         if variables.is_standard(var):
             used = _Value(variables.split_variable(var).join([original.first()]), kind)
             self._redirects.append((var, used.var))
-        self._hidden.append((original, used, source))
+        self._hidden.append((original, used, found))
 
     def run(self) -> Any:
         try:
             with redirects.redirect(self._redirects):
                 return self.body(*self.args, **self.kwargs)
         finally:
-            for original, used, source in self._hidden:
+            for original, used, found in self._hidden:
                 if used.was_written():
-                    self.hidden_writes.append((original.var, source))
+                    self.hidden_writes.append((original.var, found))
                     if used is original:
                         original.kind.write(original.var, original.first())
 

@@ -10,8 +10,8 @@ import jax
 
 from .._base.threads import PerThread
 from .._tree import nodes
-from .._tree.places import Place, follow
-from .._tree.specs import Spec
+from .._tree.places import Place, Route, follow
+from .._tree.specs import NodeSpec, Spec
 from .regions import Site
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -54,18 +54,16 @@ active: PerThread[Scope | None] = PerThread(None)
 
 def with_stand_ins(spec: Spec, sites: Sequence[Site]) -> Spec:
     """A spec that builds the layers at `sites` as stand-ins."""
-    for site in sites:
-        spec = _mark(spec, site.route)
-    return spec
+    return functools.reduce(_with_stand_in, [site.route for site in sites], spec)
 
 
-def _mark(spec: Spec, route: Sequence[int]) -> Spec:
-    tag, kind, meta, children = spec
+def _with_stand_in(spec: Spec, route: Route) -> Spec:
+    assert isinstance(spec, NodeSpec)
     if not route:
-        return tag, _stand_in_kind(kind), meta, children
-    at = route[0]
-    marked = _mark(children[at], route[1:])
-    return tag, kind, meta, (*children[:at], marked, *children[at + 1 :])
+        return spec._replace(kind=_stand_in_kind(spec.kind))
+    children = list(spec.children)
+    children[route[0]] = _with_stand_in(children[route[0]], route[1:])
+    return spec._replace(children=tuple(children))
 
 
 @functools.cache

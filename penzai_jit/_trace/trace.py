@@ -13,8 +13,8 @@ from .._graph.plan import Plan
 from .._signature.call import ROOT, Call
 from .._signature.search import Callbacks
 from .._signature.snapshot import Snapshot
+from .._signature.stamps import Location, Origin
 from .._tree import paths
-from .._tree.specs import Location, Source
 from .._xla import donation, link
 from .._xla.compile import compile_all, jobs_of
 from . import blame, scope
@@ -70,7 +70,7 @@ class Trace:
 
         inputs: Any = list(call.arrays)
         if name_inputs:
-            roots = [(path, call.body.spec), *call.signature(True).argument_roots()]
+            roots = [(path, call.body.spec), *call.arguments.roots()]
             names = _distinct(paths.array_paths(roots))
             inputs = collections.OrderedDict(zip(names, inputs, strict=True))
         closed = jax.make_jaxpr(apply)(inputs)
@@ -94,24 +94,24 @@ class Trace:
             with scope.active.holding(Scope(sandbox.body, path, sites, handler)):
                 result = sandbox.run()
         except Exception as error:
-            given = sandbox.body, tuple(sandbox.args), sandbox.kwargs
+            given = sandbox.body, sandbox.args, sandbox.kwargs
             blame.annotate(error, paths.places_in_call(path, *given))
             raise
         for var, source in sandbox.hidden_writes:
             raise blame.hidden_write(var, call.describe(*source, path), path)
         if sandbox.read_stale_variable():
             self.is_reusable = False
-        if not sandbox.containers.holds():
+        if not sandbox.containers.is_intact():
             self.leak = "edits a list or dict that its caller can see"
         return self.results.flatten(call, sandbox, arrays, result)
 
-    def _take_snapshot(self, call: Call, graph: Graph) -> frozenset[Source]:
+    def _take_snapshot(self, call: Call, graph: Graph) -> frozenset[Origin]:
         """Keys the trace by how it left things, so its side effects cause no other."""
         body_before, before = call.body_snapshot, call.last_snapshot
-        tracers_before = sum(len(s.tracer_sources) for s in call.snapshots())
-        edits_arguments = before is not body_before and not before.watch.holds()
+        tracers_before = sum(len(s.tracer_origins) for s in call.snapshots())
+        edits_arguments = before is not body_before and not before.tripwire.is_intact()
         call.snapshot(None)
-        if sum(len(s.tracer_sources) for s in call.snapshots()) > tracers_before:
+        if sum(len(s.tracer_origins) for s in call.snapshots()) > tracers_before:
             self.leak = "stores a traced array outside its result"
         elif edits_arguments:
             self.leak = "changes an object that it was given"

@@ -2,7 +2,7 @@
 
 import collections
 import enum
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -14,26 +14,21 @@ from .._base.errors import TURN_ON_X64
 from .._base.internals import aval_of
 from . import effects, nodes
 from .specs import (
-    ALIAS,
-    ARRAY,
-    ATOM,
-    FLOAT,
     LABEL,
-    NAMED,
-    NODE,
     STATIC,
-    VARIABLE,
-    VIEW,
+    Alias,
+    ArraySpec,
+    Atom,
+    Blank,
+    NodeSpec,
     Spec,
+    ViewLayout,
     atom,
-    float_value,
 )
-from .variables import Variable, split_variable
+from .variables import EffectImpl, Variable, VariableKind, split_variable
 
 JAX_ARRAYS = (jax.Array, jax.core.Tracer, jax.Ref)
 
-_STATIC: Spec = (STATIC,)
-_LABEL: Spec = (LABEL,)
 _LABEL_TYPES = (str, pz_variables.AutoStateVarLabel, pz_variables.ScopedStateVarLabel)
 _STR = frozenset({str})
 _INT = frozenset({int})
@@ -52,12 +47,12 @@ class Mode(enum.Enum):
 class BadLeafError(Exception):
     """A leaf cannot be captured. Whoever knows its path makes this a real error."""
 
-    def __init__(self, leaf: Any, explain: Callable[[str], Exception]) -> None:
+    def __init__(self, leaf: object, explain: Callable[[str], Exception]) -> None:
         self.leaf = leaf
         self.explain = explain
 
 
-def is_numpy(value: Any) -> bool:
+def is_numpy(value: object) -> bool:
     """Whether `value` is a NumPy array or scalar of a type that JAX computes with."""
     return isinstance(value, (np.ndarray, np.generic)) and (
         value.dtype.kind in "biufc" or jax.dtypes.issubdtype(value.dtype, np.number)
@@ -68,7 +63,7 @@ def is_array(value: object) -> bool:
     return isinstance(value, JAX_ARRAYS) or is_numpy(value)
 
 
-def from_numpy(value: Any) -> np.ndarray:
+def from_numpy(value: np.ndarray | np.generic) -> np.ndarray:
     """A copy in JAX's dtype. Programs run later, when the original may have changed."""
     dtype = jax.dtypes.canonicalize_dtype(value.dtype.newbyteorder("="))
     copy = np.asanyarray(value).astype(dtype)
@@ -101,10 +96,10 @@ class Flattener:
         mode: Mode = Mode.CALL,
     ) -> None:
         self.arrays: list[Any] = []
-        self.statics: list[Any] = []
-        self.labels: list[Any] = []
-        self.variables: list[Any] = []
-        self.effects: list[Any] = []
+        self.statics: list[object] = []
+        self.labels: list[Hashable] = []
+        self.variables: list[Variable] = []
+        self.effects: list[EffectImpl] = []
         self.indices: dict[int, int] = {}
         self.kinds: dict[nodes.Kind, None] = {}
         self._known = known or self.indices
@@ -115,10 +110,10 @@ class Flattener:
         cls = type(tree)
         if cls in _array_types:
             self.arrays.append(tree)
-            return (ARRAY, aval_of(tree))
+            return ArraySpec(aval_of(tree))
         if cls is pz.nx.NamedArray or cls is pz.nx.NamedArrayView:
-            if spec := self.named_array(tree):
-                return spec
+            if named := self.named_array(tree):
+                return named
         if parts := nodes.split(tree):
             return self.effect(tree) if parts[0].is_effect else self.node(tree, parts)
         if spec := atom(tree):
@@ -132,21 +127,21 @@ class Flattener:
             return self.numpy(tree)
         if self.mode is Mode.ABSTRACT and cls is jax.ShapeDtypeStruct:
             self.arrays.append(tree)
-            return (ARRAY, jax.typeof(tree))
+            return ArraySpec(jax.typeof(tree))
         return self.effect(tree) if nodes.is_effect_type(cls) else self.static(tree)
 
-    def static(self, value: Any) -> Spec:
+    def static(self, value: object) -> Spec:
         if spec := atom(value):
             return spec
         self.statics.append(value)
-        return _STATIC
+        return STATIC
 
-    def numpy(self, value: Any) -> Spec:
+    def numpy(self, value: np.ndarray) -> ArraySpec:
         array = from_numpy(value)
         self.arrays.append(array)
-        return (ARRAY, jax.typeof(array))
+        return ArraySpec(jax.typeof(array))
 
-    def named_array(self, array: Any) -> Spec | None:
+    def named_array(self, array: pz.nx.NamedArrayBase) -> ArraySpec | None:
         """A short spec for the usual named array. Any other is an ordinary node."""
         data = array.data_array
         is_view = type(array) is pz.nx.NamedArrayView
@@ -161,42 +156,46 @@ class Flattener:
             self.arrays.append(data)
             aval = aval_of(data)
         elif self.mode is Mode.ABSTRACT and type(data) is jax.ShapeDtypeStruct:
-            aval = self.tree(data)[1]
+            self.arrays.append(data)
+            aval = jax.typeof(data)
         elif self.mode is not Mode.REGION and is_numpy(data):
-            aval = self.numpy(data)[1]
+            aval = self.numpy(data).aval
         else:
             return None
+        view = None
         if is_view:
-            shape, positional = array.data_shape, array.data_axis_for_logical_axis
-            return (VIEW, aval, tuple(shape), tuple(positional), tuple(axes.items()))
-        return (NAMED, aval, tuple(axes.items()))
+            positional = array.data_axis_for_logical_axis
+            view = ViewLayout(tuple(array.data_shape), tuple(positional))
+        return ArraySpec(aval, tuple(axes.items()), view)
 
-    def node(self, node: Any, parts: nodes.Parts) -> Spec:
-        kind, meta, children = parts
+    def node(self, node: object, parts: nodes.Parts) -> Spec:
+        kind, statics, children = parts
         self.kinds[kind] = None
-        meta_specs = self._meta(kind, meta) if meta else ()
+        static_specs = self._statics_of(kind, statics) if statics else ()
         specs: list[Spec] = []
         for child in children:
             spec = self.tree(child)
             # Repeated blocks share one spec, which spares the garbage collector.
             specs.append(specs[-1] if specs and spec == specs[-1] else spec)
-        return (NODE, kind, meta_specs, tuple(specs))
+        return NodeSpec(kind, static_specs, tuple(specs))
 
-    def _alias(self, owner: Any) -> Spec | None:
+    def _alias(self, owner: object) -> Spec | None:
         index = self._known.get(id(owner), self.indices.get(id(owner)))
-        return None if index is None else (ALIAS, index)
+        return None if index is None else Alias(index)
 
-    def _number(self, var: Any, owner: Any, kind: nodes.Kind) -> None:
+    def _number(self, var: Variable, owner: object, kind: nodes.Kind) -> None:
         self.indices[id(owner)] = self._first_index + len(self.variables)
         self.variables.append(var)
         self.kinds[kind] = None
 
-    def variable(self, var: Any) -> Spec:
-        kind, meta, (value,) = split_variable(var)
+    def variable(self, var: Variable) -> Spec:
+        kind, statics, (value,) = split_variable(var)
         self._number(var, var, kind)
-        return (VARIABLE, kind, self._meta(kind, meta), (self.value(var, value),))
+        return NodeSpec(
+            kind, self._statics_of(kind, statics), (self.value(var, value),)
+        )
 
-    def effect(self, impl: Any) -> Spec:
+    def effect(self, impl: EffectImpl) -> Spec:
         """The caller decides afterwards whether those in `effects` may cross."""
         self.effects.append(impl)
         kind = effects.kind_of(impl)
@@ -207,23 +206,28 @@ class Flattener:
         if alias := self._alias(owner):
             return alias
         self._number(impl, owner, kind)
-        meta = self._meta(kind, [impl.handler_id()] if kind.static_steps else [])
-        return (VARIABLE, kind, meta, (Flattener.value(self, impl, kind.read(impl)),))
+        statics = self._statics_of(
+            kind, [impl.handler_id()] if kind.static_steps else []
+        )
+        # A subclass that remembers where values came from must not hold an effect.
+        return NodeSpec(kind, statics, (Flattener.value(self, impl, kind.read(impl)),))
 
-    def value(self, var: Any, value: Any) -> Spec:
+    def value(self, var: Variable, value: object) -> Spec:
         try:
             return self.tree(value)
         except BadLeafError as error:
             error.leaf = var
             raise
 
-    def _meta(self, kind: nodes.Kind, meta: Sequence[Any]) -> Spec:
+    def _statics_of(
+        self, kind: nodes.Kind, statics: Sequence[object]
+    ) -> tuple[Spec, ...]:
         at = kind.label_at
-        if at < 0 or type(meta[at]) not in _LABEL_TYPES:
-            return tuple([self.static(value) for value in meta])
-        self.labels.append(meta[at])
+        if at < 0 or type(statics[at]) not in _LABEL_TYPES:
+            return tuple([self.static(value) for value in statics])
+        self.labels.append(statics[at])
         return tuple(
-            [_LABEL if i == at else self.static(v) for i, v in enumerate(meta)]
+            [LABEL if i == at else self.static(v) for i, v in enumerate(statics)]
         )
 
 
@@ -235,10 +239,10 @@ class Builder:
 
     def __init__(
         self,
-        arrays: Iterable[Any],
-        statics: Iterable[Any] = (),
-        labels: Iterable[Any] = (),
-        variables: Iterable[Any] = (),
+        arrays: Iterable[object],
+        statics: Iterable[object] = (),
+        labels: Iterable[object] = (),
+        variables: Iterable[Variable] = (),
     ) -> None:
         self._arrays = iter(arrays)
         self._statics = iter(statics)
@@ -246,45 +250,38 @@ class Builder:
         self.variables = list(variables)
 
     def build(self, spec: Spec) -> Any:
-        tag = spec[0]
-        if tag is NAMED:
-            array = object.__new__(pz.nx.NamedArray)
-            state = array.__dict__
-            state["named_axes"] = collections.OrderedDict(spec[2])
-            state["data_array"] = next(self._arrays)
-            return array
-        if tag is ATOM:
-            return spec[2]
-        if tag is ARRAY:
-            return next(self._arrays)
-        if tag is NODE:
-            return self.node(spec)
-        if tag is STATIC:
-            return next(self._statics)
-        if tag is LABEL:
-            return next(self._labels)
-        if tag is VARIABLE:
-            index = len(self.variables)
-            self.variables.append(None)
-            self.variables[index] = self.variable(spec)
-            return self.variables[index]
-        if tag is FLOAT:
-            return float_value(spec)
-        if tag is ALIAS:
-            return self.variables[spec[1]]
-        assert tag is VIEW, spec
-        view = object.__new__(pz.nx.NamedArrayView)
-        view.__dict__.update(
-            data_shape=spec[2],
-            data_axis_for_logical_axis=spec[3],
-            data_axis_for_name=dict(spec[4]),
-            data_array=next(self._arrays),
-        )
-        return view
+        if isinstance(spec, ArraySpec):
+            data = next(self._arrays)
+            return data if spec.axes is None else _named(spec, data)
+        if isinstance(spec, Atom):
+            return spec.value
+        if isinstance(spec, Blank):
+            return next(self._statics if spec is STATIC else self._labels)
+        if isinstance(spec, Alias):
+            return self.variables[spec.number]
+        is_variable = type(spec.kind) is VariableKind
+        return self.variable(spec) if is_variable else self.node(spec)
 
-    def node(self, spec: Spec) -> Any:
-        meta = list(map(self.build, spec[2]))
-        return spec[1].join(meta, list(map(self.build, spec[3])))
+    def node(self, spec: NodeSpec) -> Any:
+        statics = list(map(self.build, spec.statics))
+        return spec.kind.join(statics, list(map(self.build, spec.children)))
 
-    def variable(self, spec: Spec) -> Any:
-        return Builder.node(self, spec)
+    def variable(self, spec: NodeSpec) -> Variable:
+        number = len(self.variables)
+        self.variables.append(None)  # It is numbered before any variable inside it.
+        self.variables[number] = Builder.node(self, spec)
+        return self.variables[number]
+
+
+def _named(spec: ArraySpec, data: object) -> pz.nx.NamedArrayBase:
+    """Skips Penzai's constructors, which are slow."""
+    axes, view = spec.axes or (), spec.view
+    array = object.__new__(pz.nx.NamedArrayView if view else pz.nx.NamedArray)
+    state = array.__dict__
+    if view:
+        state["data_shape"], state["data_axis_for_logical_axis"] = view
+        state["data_axis_for_name"] = dict(axes)
+    else:
+        state["named_axes"] = collections.OrderedDict(axes)
+    state["data_array"] = data
+    return array

@@ -85,7 +85,7 @@ DEFAULT_DICT = Kind(
 )
 METHOD = Kind(
     types.MethodType,
-    lambda meta, children: types.MethodType(meta[0], children[0]),
+    lambda statics, children: types.MethodType(statics[0], children[0]),
     static_steps=(".__func__",),
     child_steps=(".__self__",),
 )
@@ -163,10 +163,10 @@ def _field_splitter(cls: type) -> Callable[[object], Parts]:
 
     @functools.cache
     def kind_of(static: tuple[str, ...], children: tuple[str, ...]) -> Kind:
-        def join(meta: Sequence[object], values: Sequence[object]) -> object:
+        def join(statics: Sequence[object], values: Sequence[object]) -> object:
             node: object = object.__new__(cls)
             state = object.__getattribute__(node, "__dict__")
-            state.update(zip(static, meta, strict=True))
+            state.update(zip(static, statics, strict=True))
             state.update(zip(children, values, strict=True))
             return node
 
@@ -203,9 +203,9 @@ def _namedtuple_kind(cls: Any) -> Kind:
 
 @functools.lru_cache(maxsize=1024)
 def _registered_kind(cls: type, steps: tuple[str, ...]) -> Kind:
-    def join(meta: Sequence[object], children: Sequence[object]) -> object:
+    def join(statics: Sequence[object], children: Sequence[object]) -> object:
         treedef = jax.tree_util.PyTreeDef.from_node_data_and_children(
-            jax.tree_util.default_registry, (cls, meta[0]), [_LEAF] * len(children)
+            jax.tree_util.default_registry, (cls, statics[0]), [_LEAF] * len(children)
         )
         return treedef.unflatten(children)
 

@@ -1,28 +1,18 @@
-"""Names the places in a call the way a user would write them."""
+"""Names the places in a call and in its specs the way a user would write them."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
 from .._base.aliases import Args, Kwargs
 from .nodes import Parts
 from .places import Place
-from .specs import (
-    ARRAY,
-    ATOM,
-    FLOAT,
-    NAMED,
-    NODE,
-    STATIC,
-    VARIABLE,
-    VIEW,
-    Spec,
-    float_value,
-)
+from .specs import STATIC, ArraySpec, Atom, NodeSpec, Spec
 
-Root = tuple[str, Any]
+Roots = Sequence[tuple[str, Spec]]
+"""The path and the spec of each of a call's trees."""
 
 
-def argument_names(count: int, keywords: Sequence[str]) -> list[str]:
+def argument_names(count: int, keywords: Iterable[str]) -> list[str]:
     positional = ["argument"] if count == 1 else [f"argument {i}" for i in range(count)]
     return positional + [f"argument {name}" for name in keywords]
 
@@ -31,58 +21,50 @@ def places_in_call(
     path: str, body: object, args: Args, kwargs: Kwargs
 ) -> Iterator[Place]:
     """Every place in the body, which is at `path`, and then in the arguments."""
-    names = [path, *argument_names(len(args), list(kwargs))]
+    names = [path, *argument_names(len(args), kwargs)]
     for name, tree in zip(names, [body, *args, *kwargs.values()], strict=True):
         yield from Place(tree, name).walk()
 
 
-class _Opaque:
+class _Unknown:
     def __repr__(self) -> str:
         return "..."
 
 
-def key_value(token: Spec) -> Any:
-    """A dict key as far as its token tells."""
-    if token[0] is ATOM:
-        return token[2]
-    return float_value(token) if token[0] is FLOAT else _Opaque()
+def key_value(key: object) -> object:
+    """A dict key as far as its spec or stamp tells."""
+    return key.value if isinstance(key, Atom) else _Unknown()
 
 
-def spec_parts(spec: Spec) -> tuple[list[tuple[str, Spec]], list[tuple[str, Spec]]]:
-    """The steps and specs of a node's static values, and those of its children."""
-    _, kind, meta, children = spec
-    keys = [key_value(token) for token in meta] if kind.keyed else ()
-    static_steps = kind.static_steps + (".keys()",) * (
-        len(meta) - len(kind.static_steps)
-    )
-    steps = Parts(kind, keys, children).steps()
-    return (
-        list(zip(static_steps, meta, strict=True)),
-        list(zip(steps, children, strict=True)),
-    )
+def split_spec(spec: Spec) -> Parts | None:
+    """For a walk over a spec, with the paths of the tree that it describes."""
+    if not isinstance(spec, NodeSpec):
+        return None
+    return Parts(spec.kind, list(map(key_value, spec.statics)), spec.children)
 
 
-def walk(spec: Spec, path: str) -> Iterator[tuple[str, Spec]]:
-    """Every part of a spec with its path, in the order of flattening."""
-    yield path, spec
-    if spec[0] is NODE or spec[0] is VARIABLE:
-        for part in spec_parts(spec):
-            for step, child in part:
-                yield from walk(child, path + step)
+def statics_of(spec: NodeSpec) -> list[tuple[str, Spec]]:
+    """The path step and the spec of each of a node's statics."""
+    steps = itertools.chain(spec.kind.static_steps, itertools.repeat(".keys()"))
+    return list(zip(steps, spec.statics, strict=False))
 
 
-def _paths_of(roots: Sequence[Root], tags: tuple[str, ...]) -> list[str]:
+def _places(roots: Roots) -> list[Place]:
+    return [x for path, spec in roots for x in Place(spec, path, split_spec).walk()]
+
+
+def array_paths(roots: Roots) -> list[str]:
+    """The path of each array, in the order of flattening."""
+    return [x.path for x in _places(roots) if isinstance(x.node, ArraySpec)]
+
+
+def static_paths(roots: Roots) -> list[str]:
+    """The path of each static that is not an atom, in the order of flattening."""
     return [
-        path
-        for root, spec in roots
-        for path, part in walk(spec, root)
-        if part[0] in tags
+        place.path + step
+        for place in _places(roots)
+        for step, spec in (
+            statics_of(place.node) if place.parts else [("", place.node)]
+        )
+        if spec is STATIC
     ]
-
-
-def array_paths(roots: Sequence[Root]) -> list[str]:
-    return _paths_of(roots, (ARRAY, NAMED, VIEW))
-
-
-def static_paths(roots: Sequence[Root]) -> list[str]:
-    return _paths_of(roots, (STATIC,))

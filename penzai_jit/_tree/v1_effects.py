@@ -90,8 +90,8 @@ def _advance(impl: Any, count: int) -> None:
 
 
 def _kind(cls: type, make: Callable[[Any, str], Any], **access: Any) -> VariableKind:
-    def join(meta: Sequence[Any], children: Sequence[Any]) -> Any:
-        return make(children[0], meta[0])
+    def join(statics: Sequence[Any], children: Sequence[Any]) -> Any:
+        return make(children[0], statics[0])
 
     return VariableKind(
         cls,

@@ -3,15 +3,20 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 from penzai.core import variables as pz_variables
+from penzai.core.variables import AbstractVariable as Variable
 
 from .._base.internals import RAW_VALUE, raw_value
 from . import nodes
 from .nodes import Kind, Parts
 
-Variable: TypeAlias = pz_variables.AbstractVariable
+if TYPE_CHECKING:
+    from penzai.deprecated.v1.data_effects import effect_base
+
+EffectImpl: TypeAlias = "effect_base.EffectRuntimeImpl"
+"""What a V1 handler puts into its body while that runs."""
 
 
 class Update(NamedTuple):
@@ -72,9 +77,9 @@ def _set_raw_value(var: Variable, value: object) -> None:
 def _standard_kind(cls: type, *attributes: str) -> tuple[VariableKind, list[str]]:
     names = [name for name in attributes if name != RAW_VALUE]
 
-    def join(meta: Sequence[object], children: Sequence[object]) -> Variable:
+    def join(statics: Sequence[object], children: Sequence[object]) -> Variable:
         var: Variable = object.__new__(cls)
-        for name, value in zip(names, meta, strict=True):
+        for name, value in zip(names, statics, strict=True):
             setattr(var, name, value)
         _set_raw_value(var, children[0])
         return var

@@ -11,8 +11,8 @@ from ..._base import events
 from ..._graph.fingerprint import Fingerprint, fingerprint
 from ..._graph.graph import Graph, variables_in
 from ..._signature.call import ROOT, Call
+from ..._signature.stamps import Buffer, Identity, intern
 from ..._trace.trace import Trace
-from ..._tree.specs import Identity, buffer_token, intern
 from ..._xla import failures, link
 from ..._xla.executable import executable_for, jit
 
@@ -156,10 +156,10 @@ def _call(graph: Graph, mark: Fingerprint, operands: Sequence[Any], path: str) -
 def _token(x: Any, is_constant: bool) -> Hashable:
     """Each capture has its own copies of NumPy arrays, and each trace of constants."""
     if isinstance(x, np.ndarray):
-        return buffer_token(x)
+        return Buffer.of(x)
     is_plain = isinstance(x.dtype, np.dtype) and x.is_fully_addressable
     if is_constant and is_plain and x.size <= _MAX_HASHED_SIZE:
-        return buffer_token(np.asarray(x))
+        return Buffer.of(np.asarray(x))
     return Identity(x)
 
 

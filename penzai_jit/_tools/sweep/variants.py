@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from ..._signature.snapshot import Snapshot
 from ..._tree import variables
 from ..._tree.flatten import Flattener
 from ..._tree.places import Place, Route
-from ..._tree.specs import ALIAS, ARRAY, NAMED, NODE, VARIABLE, VIEW, Spec
+from ..._tree.specs import ArraySpec, NodeSpec, Spec
 from .runner import MEMORY_BUDGET
 
 
@@ -49,8 +49,9 @@ class Group:
         """Each of the edits' arrays, by position among those of a call with `node`."""
         spec, start = call.body.spec, 0
         for index in route:
-            start += sum(map(_array_count, spec[3][:index]))
-            spec = spec[3][index]
+            siblings = cast(NodeSpec, spec).children
+            start += sum(map(_array_count, siblings[:index]))
+            spec = siblings[index]
         columns = map(list, zip(*self.arrays, strict=True))
         return dict(zip(_positions(self.spec, spec, start), columns, strict=True))
 
@@ -65,18 +66,19 @@ def _is_same(a: Any, b: Any) -> bool:
 
 
 def _array_count(spec: Spec) -> int:
-    if spec[0] is NODE or spec[0] is VARIABLE:
-        return sum(map(_array_count, spec[3]))
-    return spec[0] in (ARRAY, NAMED, VIEW)
+    if isinstance(spec, NodeSpec):
+        return sum(map(_array_count, spec.children))
+    return isinstance(spec, ArraySpec)
 
 
 def _positions(own: Spec, whole: Spec, start: int) -> Iterator[int]:
     """Where the arrays of `own` are in a call, given its spec and start there."""
-    if own[0] is NODE or own[0] is VARIABLE:
-        for part, counterpart in zip(own[3], whole[3], strict=True):
+    if isinstance(own, NodeSpec):
+        counterparts = cast(NodeSpec, whole).children
+        for part, counterpart in zip(own.children, counterparts, strict=True):
             yield from _positions(part, counterpart, start)
             start += _array_count(counterpart)
-    elif own[0] is not ALIAS and _array_count(own):
+    elif isinstance(own, ArraySpec):
         yield start
 
 

@@ -1,0 +1,136 @@
+"""Stamps: hashable stand-ins for the content of static objects.
+
+A simple value's stamp is its `Atom`. Like specs, the tuples here carry no tag, and
+their first fields have types that are never equal.
+"""
+
+import hashlib
+import threading
+import weakref
+from collections.abc import Hashable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from .._base.aliases import Args, Axes
+from .._tree.specs import Alias, Atom
+
+T = TypeVar("T", bound=Hashable)
+
+_MAX_VERBATIM_BYTES = 1 << 16
+
+Origin = int | str
+"""Where a value came from: the index of a static, or the name of a global or cell."""
+
+
+class Location(NamedTuple):
+    """Finds an object in any snapshot with the same key. It stamps one met twice.
+
+    Attributes:
+        serial: How many objects were met before it under that origin.
+        level: How many parents up the snapshot is that met it.
+    """
+
+    origin: Origin
+    serial: int
+    level: int = 0
+
+
+class Composite(NamedTuple):
+    """An object with parts.
+
+    Attributes:
+        head: Its type, or its identity if that matters too.
+        steps: The path step or the dict key of each part, or None if they are indexed.
+    """
+
+    head: object
+    steps: "tuple[str | Stamp, ...] | None"
+    parts: "tuple[Stamp, ...]"
+
+
+class Buffer(NamedTuple):
+    content: bytes
+    """The data, or its digest if there is much."""
+    dtype: np.dtype
+    shape: Axes
+
+    @classmethod
+    def of(cls, value: object) -> "Buffer":
+        data = np.asarray(value)
+        content = data.tobytes()
+        if len(content) > _MAX_VERBATIM_BYTES:
+            content = hashlib.sha256(content).digest()
+        return cls(content, data.dtype, data.shape)
+
+
+class Sealed:
+    """Holds code that runs on the host on every call. No signature looks inside.
+
+    Two are the same if they hold the same object. So is a copy.
+    """
+
+    def __init__(self, content: Any) -> None:
+        self.__wrapped__ = content
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sealed) and other.__wrapped__ is self.__wrapped__
+
+    def __hash__(self) -> int:
+        return id(self.__wrapped__)
+
+    def __deepcopy__(self, memo: object) -> "Sealed":
+        return self
+
+    def __reduce__(self) -> tuple[type, Args]:
+        return type(self), (self.__wrapped__,)
+
+
+class Identity:
+    """Compares an object by identity without keeping it alive, if its type allows."""
+
+    __slots__ = ("_id", "_strong", "_weak", "type_name")
+
+    def __init__(self, obj: object) -> None:
+        self._id = id(obj)
+        self.type_name = type(obj).__name__
+        self._weak: weakref.ref[object] | None
+        try:
+            self._weak, self._strong = weakref.ref(obj), None
+        except TypeError:
+            self._weak, self._strong = None, obj
+
+    def get(self) -> object:
+        return self._strong if self._weak is None else self._weak()
+
+    def __hash__(self) -> int:
+        return self._id
+
+    def __eq__(self, other: object) -> bool:
+        # An id may be reused once its object has died.
+        return (
+            type(other) is Identity
+            and self._id == other._id
+            and self.get() is other.get() is not None
+        )
+
+
+Stamp = Atom | Alias | Location | Composite | Buffer | Identity
+
+
+class Interned(Generic[T]):
+    """A large key that hashes and compares by identity. `intern` makes them."""
+
+    __slots__ = ("__weakref__", "value")
+
+    def __init__(self, value: T) -> None:
+        self.value = value
+
+
+_interned = weakref.WeakValueDictionary[Hashable, Interned]()
+_intern_lock = threading.RLock()
+
+
+def intern(value: T) -> Interned[T]:
+    with _intern_lock:
+        return _interned.setdefault(value, Interned(value))
