@@ -207,7 +207,12 @@ def convert(d):
 def float8(d):
     dtype = d.one([jnp.float8_e4m3fn, jnp.float8_e5m2])
     x = d.tame("float32", d.shape())
-    return lambda x: (x.astype(dtype) * x.astype(dtype)).astype(x.dtype), x
+
+    def square(x):  # Without the barrier XLA may skip the rounding that eager does.
+        product = lax.optimization_barrier(x.astype(dtype) * x.astype(dtype))
+        return product.astype(x.dtype)
+
+    return square, x
 
 
 @case
