@@ -9,8 +9,8 @@ import pytest
 from penzai import pz
 
 import penzai_jit as pj
+from penzai_jit._graph import programs
 from penzai_jit._trace import cache
-from penzai_jit._xla import executable
 
 from .helpers import (
     Accumulate,
@@ -50,8 +50,8 @@ def test_it_survives_clearing_jaxs_caches():
 
 @pytest.mark.filterwarnings("ignore:.*traces in a row")
 def test_the_cache_is_bounded_and_keeps_what_is_used(monkeypatch):
-    monkeypatch.setattr(cache, "MAX_TRACES", 5)
-    monkeypatch.setattr(executable, "MAX_RECENT", 3)
+    monkeypatch.setattr(cache.traces, "maxsize", 5)
+    monkeypatch.setattr(programs.recent, "maxsize", 3)
     favourite, roll = pj.Jitted(block()), pj.Jitted(jnp.roll)
     with pj.watch() as log:
         for shift in range(20):

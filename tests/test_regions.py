@@ -15,7 +15,7 @@ from penzai.models.transformer import model_parts, sampling_mode
 from penzai.toolshed import gradient_checkpointing, lora, save_intermediates
 
 import penzai_jit as pj
-from penzai_jit._graph.plan import Plan, Step
+from penzai_jit._graph.plan import Instruction, Plan
 from penzai_jit.demo._models import knock_out_head
 
 from .helpers import (
@@ -470,7 +470,7 @@ def test_intermediates_are_freed_after_their_last_use():
         live.append(sum(other.shape == x.shape for other in jax.live_arrays()))
         return [array * 2]
 
-    plan = Plan(1, (), [Step(double, [register]) for register in range(12)], [12])
+    plan = Plan(1, [Instruction(double, [register]) for register in range(12)], [12])
     assert_same(plan.run([x]), (x * 2**12,))
     assert max(live) == 2
 

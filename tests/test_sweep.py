@@ -15,7 +15,7 @@ from penzai.models.transformer import model_parts
 from penzai.toolshed.model_rewiring import KnockOutAttentionHeads
 
 import penzai_jit as pj
-from penzai_jit._tools.sweep import runner, variants
+from penzai_jit._tools.sweep import executor, variants
 
 from .helpers import (
     Accumulate,
@@ -157,13 +157,13 @@ def test_an_edit_may_reuse_a_numpy_buffer():
 
 def runs_of(monkeypatch):
     """The path and batch size of each piece that is run."""
-    seen, call = [], runner._call
+    seen, call = [], executor._call
 
-    def spy(graph, mark, operands, path):
+    def spy(graph, operands, path):
         seen.append((path, graph.outvars[0].aval.shape[:-1]))
-        return call(graph, mark, operands, path)
+        return call(graph, operands, path)
 
-    monkeypatch.setattr(runner, "_call", spy)
+    monkeypatch.setattr(executor, "_call", spy)
     return seen
 
 
@@ -178,7 +178,7 @@ def test_earlier_work_is_reused_and_values_are_batched(monkeypatch):
 
 def test_memory_bounds_the_default_batch(monkeypatch):
     seen, sites = runs_of(monkeypatch), each_block(pj.Jitted(blocks(2)))
-    monkeypatch.setattr(runner, "MEMORY_BUDGET", 200)
+    monkeypatch.setattr(executor, "MEMORY_BUDGET", 200)
     check(sites, scale_weight, range(6))
     assert max(batch for _, batch in seen) == (2,)
     seen.clear()

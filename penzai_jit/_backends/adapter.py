@@ -11,47 +11,51 @@ from .._base.context import is_transformed
 from .._base.errors import expect, expect_one_of
 from .._base.exports import public
 from .._interop import libraries
-from .._layers import engine
 from .._layers.jitted import Jitted
-from .._layers.wrapper import Wrapper, memory_of, option
+from .._layers.wrapper import Wrapper, driver_of, option
+from .._trace.executor import Executor
 from .._tree.places import Place
 from .computation import Target
-from .executor import Executor, Weights
+from .executor import AdapterExecutor, ConvertedWeights
 
 if TYPE_CHECKING:
     import torch
+
+Tensors = list["torch.Tensor"]
 
 
 class Adapter(Wrapper):
     """Base of the wrappers that do their arithmetic outside XLA."""
 
-    __slots__ = ()
-    donate_state: ClassVar[bool] = False
+    __slots__ = ("_weights",)
+    donate_state = False
 
     def _target(self) -> Target:
         return Target(libraries.get(self._backend))
 
-    def _weights(self) -> Weights:
-        memory = memory_of(self)
-        memory.weights = memory.weights or Weights()
-        return memory.weights
+    def _converted(self) -> ConvertedWeights:
+        if not hasattr(self, "_weights"):
+            object.__setattr__(self, "_weights", ConvertedWeights())
+        return self._weights
 
     def _executor(self) -> Executor:
-        return Executor(self._target(), self._weights())
+        return AdapterExecutor(self._target(), self._converted())
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         if "torch" in sys.modules and (tensors := _tensors_in(args, kwargs)):
             return self._call_with_tensors(tensors, args, kwargs)
-        return engine.apply(self, memory_of(self), args, kwargs)
+        return self._call(args, kwargs)
 
-    def _call_with_tensors(self, tensors: list[Any], args: Any, kwargs: Any) -> Any:
+    def _call_with_tensors(
+        self, tensors: Tensors, args: Args, kwargs: Kwargs
+    ) -> object:
         raise TypeError(
             f"{type(self).__name__} was given a torch tensor.\nUse `pj.OnTorch`, or "
             'convert the argument with `pj.convert(x, "jax")`.'
         )
 
 
-def _tensors_in(args: Args, kwargs: Kwargs) -> list["torch.Tensor"]:
+def _tensors_in(args: Args, kwargs: Kwargs) -> Tensors:
     cls = getattr(sys.modules["torch"], "Tensor", ())
     return [x.node for x in Place((args, kwargs)).walk() if isinstance(x.node, cls)]
 
@@ -75,7 +79,7 @@ class OnTorch(Adapter, pz.nn.Layer):
 
     body: Callable[..., Any]
     compile: bool = option(False)
-    device: Any = option(None)
+    device: "torch.device | str | int | None" = option(None)
     regions: Regions = option("auto")
     effects: EffectMode = option("carry")
 
@@ -91,15 +95,20 @@ class OnTorch(Adapter, pz.nn.Layer):
     def _target(self) -> Target:
         return Target(libraries.get("torch", self.device), self.compile)
 
-    def _call_with_tensors(self, tensors: list[Any], args: Any, kwargs: Any) -> Any:
-        from .pytorch.tensors import call_with_tensors
+    def _call_with_tensors(
+        self, tensors: Tensors, args: Args, kwargs: Kwargs
+    ) -> object:
+        from .pytorch.tensors import TensorExecutor
 
         if is_transformed():
             raise TypeError(
                 "OnTorch was given a torch tensor under a JAX transformation.\n"
                 'Convert the argument with `pj.convert(x, "jax")`.'
             )
-        return call_with_tensors(self, memory_of(self), tensors, args, kwargs)
+        device = tensors[0].device if self.device is None else self.device
+        target = Target(libraries.get("torch", device), self.compile)
+        executor = TensorExecutor(target, self._converted(), tensors)
+        return driver_of(self).call(self, executor, *executor.abstract(args, kwargs))
 
 
 @public
@@ -132,7 +141,7 @@ class OnCupy(Adapter, pz.nn.Layer):
     _backend: ClassVar[str] = "cupy"
 
 
-_CLASSES: dict[str, Any] = {
+_CLASSES: dict[str, Callable[..., Wrapper]] = {
     "jax": Jitted,
     "torch": OnTorch,
     "numpy": OnNumpy,

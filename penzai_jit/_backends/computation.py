@@ -10,7 +10,10 @@ import numpy as np
 from jax.extend import core as jex_core
 from jax.interpreters import batching
 
+from .._base.context import is_x64_enabled
+from .._base.internals import is_axis_effect
 from .._base.sequences import chosen, spread
+from .._graph import passes
 from .._graph.fingerprint import fingerprint
 from .._graph.graph import Graph
 from .._interop.host import Arrays, Function, HostCall, is_inexact, keep_alive
@@ -51,19 +54,19 @@ class Computation(HostCall):
         positions = {id(var): position for position, var in enumerate(inputs)}
         self._sources = [positions.get(id(atom)) for atom in graph.outvars]
         is_computed = [source is None for source in self._sources]
-        self.graph = graph._replace(outvars=chosen(is_computed, graph.outvars))
+        self.graph = Graph(graph.invars, graph.eqns, chosen(is_computed, graph.outvars))
         self.in_avals = [var.aval for var in inputs]
         self.out_avals = [atom.aval for atom in self.graph.outvars]
         self.library, self.title = target.library, f"The adapter around {path}"
 
         effects = {effect for eqn in graph.eqns for effect in eqn.effects}
-        self._axis_effects = {e for e in effects if "NamedAxis" in type(e).__name__}
+        self._axis_effects = set(filter(is_axis_effect, effects))
         self.effects = frozenset(self._axis_effects)
         if effects - self._axis_effects:
             self.effects |= keep_alive()
 
         self._consts, self._target, self._path = consts, target, path
-        self._x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+        self._x64 = is_x64_enabled()
         self._derived: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
 
@@ -77,10 +80,9 @@ class Computation(HostCall):
         return self.outputs(inputs, self.bind(*inputs))
 
     @functools.cached_property
-    def token(self) -> Hashable:
+    def key(self) -> Hashable:
         """Blocks whose adapters compute the same thing share a program."""
-        mark = fingerprint(self.graph)
-        return mark.shape, mark.constants, self._target, *map(Identity, self._consts)
+        return fingerprint(self.graph), self._target, *map(Identity, self._consts)
 
     def _evaluate(self, *inputs: Any) -> list[Any]:
         return self.graph.evaluate(*self._consts, *inputs)
@@ -93,7 +95,7 @@ class Computation(HostCall):
         return self._derived[key]
 
     def _from(self, closed: Any) -> "Computation":
-        graph = Graph.of(closed).without_dead_code()
+        graph = passes.run(passes.AFTER_TRACE, Graph.of(closed))
         return Computation(graph, closed.consts, self._target, self._path)
 
     def _derive(self, function: Callable[..., Any], *avals: Any) -> "Computation":

@@ -4,22 +4,18 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-
 from .._base.sequences import are_identical
+from .._graph.plan import on_device
 from .._interop.host import Arrays, device_of
 from .._interop.libraries.base import Array, Library
 from .._signature.call import ROOT, Call
+from .._trace.executor import Executor
 from .._trace.trace import Trace
 from .computation import Computation, Target
 
 
 def computation_of(trace: Trace, target: Target, path: str = ROOT) -> Computation:
-    found = trace.on_backends.get(target)
-    if found is None:
-        made = Computation(trace.graph, (), target, path)
-        found = trace.on_backends.setdefault(target, made)
-    return found
+    return trace.product(target, lambda: Computation(trace.graph, (), target, path))
 
 
 class _Converted:
@@ -45,7 +41,7 @@ def _convert(array: Any, lib: Library) -> _Converted:
     return found
 
 
-class Weights:
+class ConvertedWeights:
     """The converted arrays of one wrapper's last call."""
 
     def __init__(self) -> None:
@@ -62,13 +58,13 @@ class Weights:
         return stored
 
 
-class Executor:
-    """What `_engine` calls for an adapter."""
+class AdapterExecutor(Executor):
+    """Runs traces on another library, from JAX arrays to JAX arrays."""
 
-    def __init__(self, target: Target, weights: Weights) -> None:
+    def __init__(self, target: Target, weights: ConvertedWeights) -> None:
         self.target, self._weights = target, weights
 
-    def stage(self, trace: Trace, call: Call, path: str) -> Sequence[Any]:
+    def stage(self, trace: Trace, call: Call, path: str) -> Arrays:
         return computation_of(trace, self.target, path).stage(*trace.inputs(call))
 
     def stored_inputs(
@@ -84,7 +80,7 @@ class Executor:
         ]
         return [*kept[:start], *arguments, *kept[start:]]
 
-    def run(self, trace: Trace, call: Call) -> Sequence[Any]:
+    def run(self, trace: Trace, call: Call) -> Arrays:
         lib, computation = self.target.library, computation_of(trace, self.target)
         function = computation.function(lib)
         with lib.running():
@@ -93,8 +89,4 @@ class Executor:
         device = device_of((*call.flat.arrays, *inputs[:1]))
         pairs = zip(results, computation.out_avals, strict=True)
         outputs = computation.outputs(inputs, [lib.to_jax(*p, device) for p in pairs])
-        return [x if isinstance(x, jax.Array) else _on_device(x) for x in outputs]
-
-
-def _on_device(x: Any) -> Any:
-    return x if x.dtype == jax.dtypes.float0 else jax.device_put(x)
+        return list(map(on_device, outputs))

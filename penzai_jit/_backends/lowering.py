@@ -1,25 +1,23 @@
 """Turns a graph into a Python function over another library's arrays."""
 
-import collections
 import contextlib
-import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core as jex_core
 from jax.extend import source_info_util
 
 from .._base import events
+from .._base.aliases import Eqn
+from .._base.internals import settings_of
 from .._base.progress import progress
-from .._graph.fingerprint import Fingerprint, fingerprint
-from .._graph.graph import Graph
+from .._graph import passes, programs
+from .._graph.fingerprint import fingerprint
+from .._graph.graph import Graph, avals_of, consts_of
+from .._graph.region_calls import Region, is_region
 from .._interop.libraries.base import Library, UnsupportedError, plain_dtype
-from .._trace import cache
-from .._xla import link
-from .._xla.executable import MAX_RECENT
 from . import rules, user_rules
 from .table import Inline, Op, Recipe, Rewrite, View
 from .writer import Value, Writer
@@ -28,10 +26,6 @@ Function = Callable[..., list[Any]]
 
 # A larger constant is made on each call, so that the cache does not hold it.
 _MAX_FOLDED_SIZE = 1 << 18
-
-_shared: collections.OrderedDict[Hashable, Function] = collections.OrderedDict()
-_lock = threading.Lock()
-cache.program_stores.append(_shared)
 
 
 class MissingRuleError(NotImplementedError):
@@ -49,7 +43,7 @@ def lower(
             if consts:
                 function = lowering.program(graph, consts, path)
             else:
-                function = lowering.shared(graph, fingerprint(graph), path)
+                function = lowering.shared(graph, path)
         if lowering.missing:
             raise MissingRuleError(
                 f"The layer at {path} cannot run on {lib.name}, which has no rule "
@@ -92,16 +86,10 @@ class _Lowering:
         what = f"{self.stack[-1].primitive.name} {error}".strip()
         self.missing.append(f"{what}, used at {next(filter(None, lines), path)}")
 
-    def shared(self, graph: Graph, mark: Fingerprint, path: str) -> Function:
-        key = (mark.shape, mark.constants, self.lib, self.compile)
-        function = _shared.get(key) or self.program(graph, (), path)
-        if not self.missing:
-            with _lock:
-                _shared.pop(key, None)
-                _shared[key] = function
-                if len(_shared) > MAX_RECENT:
-                    _shared.popitem(last=False)
-        return function
+    def shared(self, graph: Graph, path: str) -> Function:
+        key = (fingerprint(graph), self.lib, self.compile)
+        function = programs.find(key) or self.program(graph, (), path)
+        return function if self.missing else programs.keep(key, function)
 
     def program(self, graph: Graph, consts: Sequence[Any], path: str) -> Function:
         start = time.perf_counter()
@@ -144,12 +132,12 @@ class _Builder:
         self._in_rewrite = False
 
     def function(self, graph: Graph, consts: Sequence[Any]) -> Function:
-        inputs = [Value(var.aval.shape) for var in graph.invars[len(consts) :]]
+        inputs = [Value(x.shape) for x in avals_of(graph.invars[len(consts) :])]
         return self._writer.function(inputs, self._inline(graph, consts, inputs))
 
     def _inner_function(self, jaxpr: Any) -> Function:
         builder = _Builder(self._lowering, self._path)
-        function = builder.function(Graph.of(jaxpr), getattr(jaxpr, "consts", ()))
+        function = builder.function(Graph.of(jaxpr), consts_of(jaxpr))
         self.has_regions |= builder.has_regions
         return function
 
@@ -166,30 +154,24 @@ class _Builder:
     def _inline(
         self, graph: Graph, consts: Sequence[Any], inputs: Sequence[Value]
     ) -> list[Value]:
-        known = [
-            self._constant(value, var.aval)
-            for value, var in zip(consts, graph.invars, strict=False)
-        ]
-        values = dict(zip(graph.invars, [*known, *inputs], strict=True))
+        known = map(self._constant, consts, avals_of(graph.invars))
+        return passes.run(passes.BEFORE_LOWERING, graph).interpret(
+            [*known, *inputs],
+            lambda x: self._constant(x.val, *avals_of([x])),
+            self._apply,
+        )
 
-        def read(atom: Any) -> Value:
-            if isinstance(atom, jex_core.Literal):
-                return self._constant(atom.val, atom.aval)
-            return values[atom]
-
-        for eqn in graph.without_dead_code().eqns:
-            self._lowering.stack.append(eqn)
-            try:
-                results = self._once(eqn, list(map(read, eqn.invars)))
-            except UnsupportedError as error:
-                if self._in_rewrite:  # The user's equation takes the blame.
-                    raise
-                self._lowering.note_missing(error, self._path)
-                results = [Value(getattr(v.aval, "shape", ())) for v in eqn.outvars]
-            finally:
-                self._lowering.stack.pop()
-            values.update(zip(eqn.outvars, results, strict=True))
-        return list(map(read, graph.outvars))
+    def _apply(self, eqn: Eqn, operands: list[Value]) -> list[Value]:
+        self._lowering.stack.append(eqn)
+        try:
+            return self._once(eqn, operands)
+        except UnsupportedError as error:
+            if self._in_rewrite:  # The user's equation takes the blame.
+                raise
+            self._lowering.note_missing(error, self._path)
+            return [Value(getattr(var.aval, "shape", ())) for var in eqn.outvars]
+        finally:
+            self._lowering.stack.pop()
 
     def _once(self, eqn: Any, operands: list[Value]) -> list[Value]:
         """Reuses the results of an equal equation on the same operands."""
@@ -209,7 +191,7 @@ class _Builder:
 
     def _equation(self, eqn: Any, operands: list[Value]) -> list[Value]:
         lib, writer = self._lib, self._writer
-        if link.is_region(eqn):
+        if is_region(eqn):
             return self._region(eqn, operands)
         op = Op(lib, eqn, [value.layout for value in operands], self._inner_function)
         custom = user_rules.find(op)
@@ -234,8 +216,9 @@ class _Builder:
         if isinstance(recipe, Inline):
             if recipe.operands is not None:
                 operands = [operands[position] for position in recipe.operands]
-            consts = getattr(recipe.jaxpr, "consts", ())
-            return self._inline(Graph.of(recipe.jaxpr), consts, operands)
+            return self._inline(
+                Graph.of(recipe.jaxpr), consts_of(recipe.jaxpr), operands
+            )
         if isinstance(recipe, Rewrite):
             return self._rewritten(op, recipe, operands)
         is_small = all(aval.size <= _MAX_FOLDED_SIZE for aval in op.outs)
@@ -250,12 +233,11 @@ class _Builder:
 
     def _region(self, eqn: Any, operands: list[Value]) -> list[Value]:
         self.has_regions = True
-        region = link.region_of(eqn.params["jaxpr"])
-        path = self._path + link.region_path(eqn)
+        region = Region.of(eqn)
         return self._writer.call(
-            self._lowering.shared(region.graph, region.mark, path),
-            [operands[position] for position in region.operands],
-            [var.aval.shape for var in eqn.outvars],
+            self._lowering.shared(region.graph, self._path + region.path),
+            [operands[position] for position in region.positions],
+            [aval.shape for aval in avals_of(eqn.outvars)],
             unpacks=True,
             folds=False,
             has_effects=bool(eqn.effects),
@@ -267,7 +249,7 @@ class _Builder:
                 aval.dtype
             )
 
-        with op.eqn.ctx.manager:
+        with settings_of(op.eqn):
             closed = jax.make_jaxpr(recipe.function)(
                 *(jax.ShapeDtypeStruct(*seen(aval)) for aval in op.ins)
             )

@@ -8,8 +8,9 @@ from jax.extend import core as jex_core
 from .._base.errors import expect, expect_one_of
 from .._base.exports import public
 from .._interop import libraries
-from .._interop.libraries.base import Array, Library, is_key
+from .._interop.libraries.base import Array, Library
 from .._trace import cache
+from .._tree.flatten import is_key
 from .table import Op
 
 _rules: dict[tuple[Any, str], Callable[..., Any]] = {}

@@ -13,6 +13,7 @@ Arrays = Sequence[jax.Array]
 """Inputs may also be NumPy arrays or, if nothing is to run, `jax.ShapeDtypeStruct`s."""
 Mask = Sequence[bool]
 Axes = tuple[int, ...]
+AxisNames = tuple[str, ...]
 
 Aval = jax.core.ShapedArray
 """JAX's type of an array: its shape, dtype, weak type and sharding."""
@@ -30,3 +31,5 @@ Regions = (
 )
 """The `regions` option of a wrapper."""
 EffectMode = Literal["carry", "error"]
+Renderer = Callable[..., object]
+"""What treescope passes to a node, to render that node's children."""

@@ -1,7 +1,6 @@
 """JAX's own part of a call: its settings, named axes and transformations."""
 
 import itertools
-from typing import Any
 
 import jax
 from jax.extend import core as jex_core
@@ -17,7 +16,7 @@ class Context:
     """Stands for one combination of the settings that JAX keys its traces by."""
 
     def __init__(self) -> None:
-        self.settings: dict[str, Any] = {}
+        self.settings: dict[str, object] = {}
 
     def note_settings(self) -> None:
         """Records all settings, traced or not, to say later what has changed."""
@@ -25,7 +24,7 @@ class Context:
 
 
 @linear_util.cache
-def _context(_: Any) -> Context:
+def _context(_: object) -> Context:
     # This decorator is the public route to JAX's trace context: it memoises on it, so
     # we follow whichever settings each JAX release decides to include.
     if next(_serials) % _MAX_CONTEXTS == 0:
@@ -46,6 +45,10 @@ def current_context() -> Context:
 
 def is_jit_disabled() -> bool:
     return jax.config.jax_disable_jit  # type: ignore[attr-defined]
+
+
+def is_x64_enabled() -> bool:
+    return jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
 
 def is_transformed() -> bool:

@@ -6,6 +6,9 @@ import types
 import warnings
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
+
+from .aliases import AxisNames
 
 TURN_ON_X64 = 'jax.config.update("jax_enable_x64", True)'
 
@@ -27,6 +30,14 @@ def expect_one_of(choices: Sequence[str], name: str, value: object) -> None:
     listed = ", ".join(f'"{choice}"' for choice in choices)
     ok = isinstance(value, str) and value in choices
     expect(ok, name, f"one of {listed}", value, error=ValueError)
+
+
+def axis_names(names: Any, what: str) -> AxisNames:
+    names = [names] if isinstance(names, str) else names
+    ok = isinstance(names, (list, tuple)) and all(isinstance(x, str) for x in names)
+    expected = 'distinct axis names, such as ("seq", "embedding")'
+    expect(ok and len(set(names)) == len(names), what, expected, names)
+    return tuple(names)
 
 
 def require(module: str, extra: str) -> ModuleType:

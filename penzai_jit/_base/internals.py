@@ -1,6 +1,15 @@
-"""Every undocumented attribute that we rely on. `tests/test_internals.py` pins them."""
+"""Every undocumented attribute of another library that we read. Tests pin each."""
 
+import contextlib
 import operator
+from typing import NamedTuple
+
+import jax
+from jax.extend import core as jex_core
+from jax.extend.core import primitives
+from jax.interpreters import mlir
+
+from .aliases import Eqn
 
 # `var.value = x` maps `jnp.asarray` over `x`, which costs more than a small model's
 # decode step once a KV cache has a few dozen variables.
@@ -20,3 +29,50 @@ IMPL_TAG = "_tag"
 # How often a tensor was changed in place. Its values do not always tell, and a module
 # that never writes to its parameters can be lent JAX's arrays in place of copies.
 writes_to = operator.attrgetter("_version")
+
+
+def scope_names(eqn: Eqn) -> list[str]:
+    """The `jax.named_scope`s around an equation, the innermost last."""
+    return [scope.name for scope in eqn.source_info.name_stack.stack]
+
+
+def settings_of(eqn: Eqn) -> contextlib.AbstractContextManager[object]:
+    """Restores the settings, such as the mesh, that an equation was traced under."""
+    return eqn.ctx.manager
+
+
+def scan_counts(eqn: Eqn) -> tuple[int, int]:
+    """How many of a scan's operands are fixed, and how many after those are carried."""
+    if "num_carry" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    fixed, carried, _ = map(len, eqn.params["ft_in"].unpack())  # JAX 0.11 and later.
+    return fixed, carried
+
+
+def with_weak_type(x: jax.Array, is_weak: bool) -> jax.Array:
+    """JAX has no function that sets the weak type of an array."""
+    return primitives.convert_element_type_p.bind(
+        x, new_dtype=x.dtype, weak_type=is_weak, sharding=None
+    )
+
+
+def is_axis_effect(effect: jex_core.Effect) -> bool:
+    """Whether an effect only says that a named axis of `vmap` or a mesh is used."""
+    return "NamedAxis" in type(effect).__name__
+
+
+class Destination(NamedTuple):
+    """What a program is being lowered for."""
+
+    is_cpu: bool
+    device_count: int
+    is_export: bool
+
+
+def destination_of(ctx: mlir.LoweringRuleContext) -> Destination:
+    module = ctx.module_context
+    return Destination(
+        tuple(module.platforms) == ("cpu",),
+        getattr(module.axis_context, "num_devices", 1),
+        module.lowering_parameters.for_export,
+    )

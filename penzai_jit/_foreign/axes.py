@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from penzai import pz
 
-from .._backends.pytorch.export import Names
+from .._base.aliases import AxisNames
+from .._base.context import is_x64_enabled
 from .._tree.flatten import (
     BadLeafError,
     Flattener,
@@ -66,9 +67,9 @@ class Arguments:
         }
         self.size = math.prod(self._batch.values())
         self.is_looped = bool(self._batch) and not layer.batched
-        self._names: list[Names | None] = []
+        self._names: list[AxisNames | None] = []
         self.has_axis: list[bool] = []
-        self._declared_names: list[Names | None] = []
+        self._declared_names: list[AxisNames | None] = []
         self.arrays = [self._plain(leaf.node, leaf.path) for leaf in leaves]
 
     def _plain(self, x: Any, path: str) -> Any:
@@ -104,8 +105,7 @@ class Arguments:
         if flat.variables or any(type(x) is not Slot for x in flat.statics):
             return None
         shapes = tuple((x.shape, x.dtype) for x in self.arrays)
-        x64 = jax.dtypes.canonicalize_dtype(float)
-        return spec, shapes, tuple(self.has_axis), self.is_looped, x64
+        return spec, shapes, tuple(self.has_axis), self.is_looped, is_x64_enabled()
 
     def declared(self) -> Promise | None:
         """What `out_like` says."""
@@ -151,7 +151,7 @@ class Arguments:
                 )
         return list(promise.avals)
 
-    def _given_names(self, template: Any) -> list[Names | None]:
+    def _given_names(self, template: Any) -> list[AxisNames | None]:
         return list(_names_by_slot(self._layer.out_axes, template, self._layer._title))
 
     def named_result(self, promise: Promise, results: Sequence[Any]) -> Any:
@@ -178,7 +178,7 @@ class Arguments:
             named.append(_tagged(x, [*self._batch, *names]))
         return filled(promise.template, named)
 
-    def _default_names(self, shape: Any, index: int, count: int) -> Names | None:
+    def _default_names(self, shape: Any, index: int, count: int) -> AxisNames | None:
         if all(names is None for names in self._names):
             return None
         if count == len(self.arrays):  # A result like its argument has the same names.
@@ -200,7 +200,7 @@ def _tagged(x: Any, names: Sequence[Any]) -> Any:
     return pz.nx.NamedArray(collections.OrderedDict(sizes), x)
 
 
-def _names_by_slot(spec: Any, template: Any, title: str) -> Iterator[Names | None]:
+def _names_by_slot(spec: Any, template: Any, title: str) -> Iterator[AxisNames | None]:
     if spec is None or is_names(spec):
         yield from (spec for x in Place(template).walk() if type(x.node) is Slot)
         return

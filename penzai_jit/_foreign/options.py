@@ -5,8 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._backends.pytorch.export import axis_names
-from .._base.errors import expect
+from .._base.errors import axis_names, expect
 from .._tree.templates import filled
 from .promise import take_results
 

@@ -12,8 +12,8 @@ from penzai import pz
 from .._base.errors import expect, require
 from .._base.exports import public
 from .._interop.convert import convert
-from .._interop.libraries.base import is_key
 from .._layers.wrapper import option
+from .._tree.flatten import is_key
 from .axes import Arguments
 from .base import foreign_call
 from .calls import blamed_on, with_shape
@@ -108,6 +108,8 @@ class FromTorch(pz.nn.Layer):
         return {key: getattr(var, "value", var) for key, var in variables.items()}
 
     def __call__(self, /, *args: Any, **side_inputs: Any) -> Any:
+        from .torch_task import task_for
+
         key = side_inputs.get("key")
         if key is not None and self._is_random_key(key):
             del side_inputs["key"]
@@ -117,9 +119,8 @@ class FromTorch(pz.nn.Layer):
         arguments, weights = Arguments(self, args, kwargs), self._weights()
         weights = {name: jnp.asarray(x) for name, x in weights.items()}
         with blamed_on(self._title):
-            task = self.module.task(
-                arguments, weights, set(self.buffers), self.training
-            )
+            buffers = set(self.buffers)
+            task = task_for(self.module, arguments, weights, buffers, self.training)
         for name in task.written:
             if not isinstance(self.buffers[name], pz.StateVariable):
                 raise TypeError(

@@ -2,21 +2,18 @@
 
 import contextlib
 import copy
-import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
 
+from .._base.caches import BoundedCache
 from .._base.exports import stored
 from .._signature import code
 from .._signature.stamps import Sealed
-from .axes import Arguments
 from .base import keywords_of
-from .torch_task import TorchTask
-
-_MAX_TASKS = 64
+from .calls import Task
 
 
 def _tensors(module: Any, remove_duplicate: bool = True) -> Iterator[tuple[str, Any]]:
@@ -59,7 +56,7 @@ class Skeleton(Sealed):
         self.owners = {name: first[id(x)] for name, x in _tensors(module, False)}
         """For each name of a weight, the name under which the layer has it."""
         self._idle: dict[bool, list[Any]] = {False: [], True: []}
-        self._tasks: dict[Hashable, TorchTask] = {}
+        self.tasks = BoundedCache[Hashable, Task](64)
 
     @classmethod
     def of(cls, module: Any, title: str) -> "Skeleton":
@@ -105,23 +102,3 @@ class Skeleton(Sealed):
             pair = self.fresh(training), {}
         yield pair
         idle.append(pair)
-
-    def task(
-        self,
-        arguments: Arguments,
-        weights: Mapping[str, Any],
-        buffers: set[str],
-        training: bool,
-    ) -> TorchTask:
-        """The task for such a call. Making one takes a trial run."""
-        declared = arguments.declared()
-        make = functools.partial(
-            TorchTask, self, arguments, weights, buffers, training, declared
-        )
-        if (arguments_key := arguments.key) is None:
-            return make()
-        types = [(name, x.shape, x.dtype) for name, x in weights.items()]
-        key = (arguments_key, *types, training, repr(declared))
-        if len(self._tasks) >= _MAX_TASKS:
-            self._tasks.clear()
-        return self._tasks.get(key) or self._tasks.setdefault(key, make())

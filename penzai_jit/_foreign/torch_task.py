@@ -3,8 +3,9 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import jax
 import numpy as np
 import torch
 
@@ -17,9 +18,7 @@ from .._tree.templates import filled
 from .axes import Arguments
 from .calls import Mask, Task
 from .promise import Promise, to_stored
-
-if TYPE_CHECKING:
-    from .torch_skeleton import Skeleton
+from .torch_skeleton import Skeleton
 
 _TRIALS = 3
 
@@ -66,7 +65,7 @@ class TorchTask(Task):
 
     def __init__(
         self,
-        skeleton: "Skeleton",
+        skeleton: Skeleton,
         arguments: Arguments,
         weights: Mapping[str, Any],
         buffers: set[str],
@@ -237,3 +236,22 @@ class TorchTask(Task):
         return [
             (x.to_dense() if x.is_sparse else x).conj().resolve_conj() for x in found
         ]
+
+
+def task_for(
+    skeleton: Skeleton,
+    arguments: Arguments,
+    weights: Mapping[str, jax.Array],
+    buffers: set[str],
+    training: bool,
+) -> TorchTask:
+    """The task for such a call. Making one takes a trial run, so they are kept."""
+    declared, arguments_key = arguments.declared(), arguments.key
+    types = [(name, x.shape, x.dtype) for name, x in weights.items()]
+    key = (arguments_key, *types, training, repr(declared))
+    if isinstance(task := skeleton.tasks.get(key), TorchTask):
+        return task
+    task = TorchTask(skeleton, arguments, weights, buffers, training, declared)
+    if arguments_key is not None:
+        skeleton.tasks.put(key, task)
+    return task

@@ -3,19 +3,20 @@
 import dataclasses
 import functools
 import types
-import weakref
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend import core as jex_core
 
+from .._base.aliases import Jaxpr, Operand
+from .._base.caches import per_object
 from .._signature import code
 from .._signature.stamps import Buffer, Identity, Interned, intern
 from .._tree.specs import atom
-from . import scalars
-from .graph import HOST_CALL, Graph, is_jaxpr
+from .graph import HOST_CALL, Graph, consts_of
+from .scalars import Scalar, open_graphs, scalar_of
 
 # A compiled program only ever runs forward. Transformations use the trace it came from,
 # which is not shared this way, so rules and names need not tell programs apart.
@@ -25,92 +26,66 @@ _IGNORED_PARAMS = {
     "custom_vjp_call": {"fwd_jaxpr_thunk", "bwd", "out_trees"},
     "remat2": {"policy"},
 }
-_PLACING = frozenset({"device_put", "sharding_constraint", "shard_map", "reshard"})
 _MAX_WRAPPERS = 6
 
 
-@dataclasses.dataclass(frozen=True)
-class Fingerprint:
-    """Two graphs compute the same thing if `shape` and `constants` are both equal.
+class Fingerprint(NamedTuple):
+    """Equal for graphs that compute the same thing.
 
     Attributes:
-        shape: Everything but the scalar constants that could be made inputs.
-        constants: Those scalars.
-        size: The number of equations, inner ones included.
-        places_data: Whether the graph itself says where results go.
-        calls_host: Whether it calls another library.
+        form: Everything but the scalar constants that could be made inputs.
+        scalars: Those.
     """
 
-    shape: Interned
-    constants: tuple[scalars.Constant, ...]
-    size: int
-    places_data: bool
-    calls_host: bool
+    form: Interned
+    scalars: tuple[Scalar, ...]
 
 
-_of_jaxpr: "weakref.WeakKeyDictionary[Any, Fingerprint]" = weakref.WeakKeyDictionary()
-
-
-def _inner_fingerprint(jaxpr: Any) -> Fingerprint:
-    found = _of_jaxpr.get(jaxpr)
-    if found is None:
-        found = _of_jaxpr[jaxpr] = fingerprint(Graph.of(jaxpr))
-    return found
-
-
+@per_object
 def fingerprint(graph: Graph) -> Fingerprint:
     numbers = {var: number for number, var in enumerate(graph.invars)}
-    constants: list[scalars.Constant] = []
-    size, places_data, calls_host = len(graph.eqns), False, False
+    scalars: list[Scalar] = []
 
-    def operand(item: Any) -> Hashable:
+    def operand(item: Operand) -> Hashable:
         if not isinstance(item, jex_core.Literal):
             return numbers[item]
-        if scalars.is_liftable(item):
-            constants.append(scalars.constant_of(item))
+        if scalar := scalar_of(item):
+            scalars.append(scalar)
             return item.aval
         return item.aval, _value(item.val)
 
     lines: list[Hashable] = [tuple([var.aval for var in graph.invars])]
     for eqn in graph.eqns:
         operands = tuple(map(operand, eqn.invars))
-        lifted = scalars.inner_jaxprs(eqn)
-        for jaxpr in lifted:
-            constants += _inner_fingerprint(jaxpr).constants
-        for inner in map(_inner_fingerprint, jex_core.jaxprs_in_params(eqn.params)):
-            size += inner.size
-            places_data |= inner.places_data
-            calls_host |= inner.calls_host
-        calls_host |= eqn.primitive.name == HOST_CALL
-        places_data |= eqn.primitive.name in _PLACING
+        opened = open_graphs(eqn)
+        for inner in opened:
+            scalars += fingerprint(inner).scalars
         ignored = _IGNORED_PARAMS.get(eqn.primitive.name, ())
         params = [
-            (name, _value(value, lifted=bool(lifted)))
+            (name, _value(value, is_open=bool(opened)))
             for name, value in eqn.params.items()
             if name not in ignored
         ]
         if eqn.primitive.name == HOST_CALL:
-            params = [("call", eqn.params["call"].token)]
+            params = [("call", eqn.params["call"].key)]
         for var in eqn.outvars:
             numbers[var] = len(numbers)
         results = tuple([var.aval for var in eqn.outvars])
         lines.append((eqn.primitive, operands, tuple(params), results, eqn.ctx))
     lines.append(tuple(map(operand, graph.outvars)))
-    shape = intern(tuple(lines))
-    return Fingerprint(shape, tuple(constants), size, places_data, calls_host)
+    return Fingerprint(intern(tuple(lines)), tuple(scalars))
 
 
-def _value(value: Any, lifted: bool = False, depth: int = 0) -> Any:
-    """The token of a parameter or constant. When in doubt, its identity."""
-    if token := atom(value):
-        return token
-    cls = type(value)
+def _value(value: object, is_open: bool = False, depth: int = 0) -> Hashable:
+    """The key of a parameter or constant. When in doubt, its identity."""
+    if simple := atom(value):
+        return simple
+    cls: Any = type(value)
     if isinstance(value, (tuple, list)):
-        return cls, tuple([_value(item, lifted, depth) for item in value])
-    if is_jaxpr(value):
-        inner = _inner_fingerprint(value)
-        consts = _value(list(getattr(value, "consts", ())))
-        return inner.shape, None if lifted else inner.constants, consts
+        return cls, tuple([_value(item, is_open, depth) for item in value])
+    if isinstance(value, Jaxpr):
+        form, scalars = fingerprint(Graph.of(value))
+        return form, None if is_open else scalars, _value(list(consts_of(value)))
     if isinstance(value, jax.Array):
         return Identity(value)
     if isinstance(value, (np.ndarray, np.generic, float, complex)):

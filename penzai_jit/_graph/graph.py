@@ -1,72 +1,147 @@
-"""A jaxpr without constants: the form in which traces are kept and cut."""
+"""A jaxpr without constants: the form in which every backend is given a trace."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
+import numpy as np
 from jax.extend import core as jex_core
 
+from .._base.aliases import Arrays, Aval, Eqn, Jaxpr, Operand
+from .._base.caches import per_object
 from .._base.context import DEBUG_INFO
+from .._base.events import PROGRAM_PREFIX
+
+T = TypeVar("T")
 
 HOST_CALL = "penzai_jit_host_call"
 """The primitive that runs another library's code. Its `call` may have a `graph`."""
 
 
-def variables_in(atoms: Iterable[Any]) -> list[Any]:
-    return [atom for atom in atoms if not isinstance(atom, jex_core.Literal)]
+def variables_in(operands: Iterable[Operand]) -> list[jex_core.Var]:
+    return [x for x in operands if not isinstance(x, jex_core.Literal)]
 
 
-def is_jaxpr(value: Any) -> bool:
-    return isinstance(value, (jex_core.Jaxpr, jex_core.ClosedJaxpr))
+def avals_of(operands: Iterable[Operand]) -> list[Aval]:
+    return [cast(Aval, x.aval) for x in operands]
 
 
-class Graph(NamedTuple):
-    invars: Sequence[Any]
-    eqns: Sequence[Any]
-    outvars: Sequence[Any]
+def consts_of(jaxpr: Jaxpr) -> Arrays:
+    return getattr(jaxpr, "consts", ())
 
-    @classmethod
-    def of(cls, jaxpr: Any) -> "Graph":
-        """The graph of an open or closed jaxpr. Constants become the first inputs."""
-        jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-        return cls([*jaxpr.constvars, *jaxpr.invars], jaxpr.eqns, jaxpr.outvars)
 
-    @classmethod
-    def computing(cls, eqns: Sequence[Any], outvars: Sequence[Any]) -> "Graph":
+def jit(
+    name: str, function: Callable[..., object], donated: int = 0
+) -> jax.stages.Wrapped:
+    """`jax.jit`, under a name by which the log and the linker know it as ours."""
+    function.__name__ = function.__qualname__ = PROGRAM_PREFIX + name
+    return jax.jit(function, donate_argnums=tuple(range(donated)))
+
+
+class Traits(NamedTuple):
+    """What a graph holds, the graphs inside it included.
+
+    Attributes:
+        size: The number of equations, not counting those that another library runs.
+        callbacks: The Python functions that it calls while it runs.
+    """
+
+    size: int
+    primitives: set[str]
+    dtypes: set[np.dtype]
+    callbacks: list[object]
+    has_effects: bool
+
+    @property
+    def calls_host(self) -> bool:
+        return HOST_CALL in self.primitives
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Graph:
+    """Equations from inputs to outputs. A pass makes a new one, and never edits it."""
+
+    invars: Sequence[jex_core.Var]
+    eqns: Sequence[Eqn]
+    outvars: Sequence[Operand]
+
+    @staticmethod
+    def of(jaxpr: Jaxpr) -> "Graph":
+        """The one graph of a jaxpr. Constants become the first inputs."""
+        return _graph_of(getattr(jaxpr, "jaxpr", jaxpr))
+
+    @staticmethod
+    def computing(eqns: Sequence[Eqn], outvars: Sequence[Operand]) -> "Graph":
         """A graph whose inputs are what the equations need, in order of first use."""
         made = {var for eqn in eqns for var in eqn.outvars}
         used = variables_in([*(var for eqn in eqns for var in eqn.invars), *outvars])
-        return cls(
-            [var for var in dict.fromkeys(used) if var not in made], eqns, outvars
+        return Graph([x for x in dict.fromkeys(used) if x not in made], eqns, outvars)
+
+    @staticmethod
+    def traced(function: Callable[..., Arrays], examples: Sequence[object]) -> "Graph":
+        """The graph of a function, with no other inputs than its arguments."""
+        closed = jax.make_jaxpr(function)(*examples)
+        if closed.consts:  # An inner `jit` keeps them.
+            closed = jax.make_jaxpr(jit("closure", function))(*examples)
+        return Graph.of(closed)
+
+    def with_eqns(self, eqns: Sequence[Eqn]) -> "Graph":
+        return Graph(self.invars, eqns, self.outvars)
+
+    @functools.cached_property
+    def traits(self) -> Traits:
+        size, eqns = len(self.eqns), self.eqns
+        primitives = {eqn.primitive.name for eqn in eqns}
+        avals = [x.aval for eqn in eqns for x in eqn.outvars]
+        dtypes = {aval.dtype for aval in avals if hasattr(aval, "dtype")}
+        callbacks = [eqn.params["callback"] for eqn in eqns if "callback" in eqn.params]
+        inner: dict[Graph, None] = {}
+        for eqn in eqns:
+            for graph in _inner_graphs(eqn):
+                inner[graph] = None
+                size += 0 if eqn.primitive.name == HOST_CALL else graph.traits.size
+        for graph in inner:
+            primitives |= graph.traits.primitives
+            dtypes |= graph.traits.dtypes
+            callbacks += graph.traits.callbacks
+        has_effects = any(eqn.effects for eqn in eqns) or any(
+            graph.traits.has_effects for graph in inner
         )
+        return Traits(size, primitives, dtypes, callbacks, has_effects)
 
-    def without_dead_code(self) -> "Graph":
-        live = set(variables_in(self.outvars))
-        kept = []
-        for eqn in reversed(self.eqns):
-            if eqn.effects or not live.isdisjoint(eqn.outvars):
-                kept.append(eqn)
-                live.update(variables_in(eqn.invars))
-        return self._replace(eqns=kept[::-1])
-
-    def all_eqns(self) -> Iterator[Any]:
-        """Its equations and those of inner jaxprs, each jaxpr once."""
-        pending, seen = list(self.eqns), set()
-        while pending:
-            eqn = pending.pop()
-            yield eqn
-            if eqn.primitive.name == HOST_CALL and eqn.params["call"].graph:
-                pending += eqn.params["call"].graph.eqns
-            for jaxpr in jex_core.jaxprs_in_params(eqn.params):
-                if id(jaxpr) not in seen:
-                    seen.add(id(jaxpr))
-                    pending += jaxpr.eqns
-
-    def has_host_calls(self) -> bool:
-        return any(eqn.primitive.name == HOST_CALL for eqn in self.all_eqns())
-
-    def evaluate(self, *args: Any) -> list[Any]:
+    def evaluate(self, *args: object) -> list[jax.Array]:
+        """Runs it in JAX, which under a transformation adds it to that trace."""
         jaxpr = jex_core.Jaxpr(
             (), self.invars, self.outvars, self.eqns, debug_info=DEBUG_INFO
         )
         return jax.core.eval_jaxpr(jaxpr, (), *args)
+
+    def interpret(
+        self,
+        inputs: Iterable[T],
+        literal: Callable[[jex_core.Literal], T],
+        apply: Callable[[Eqn, list[T]], Iterable[T]],
+    ) -> list[T]:
+        """Runs it on values of any kind, given what literals and equations mean."""
+        values = dict(zip(self.invars, inputs, strict=True))
+
+        def read(x: Operand) -> T:
+            return literal(x) if isinstance(x, jex_core.Literal) else values[x]
+
+        for eqn in self.eqns:
+            results = apply(eqn, list(map(read, eqn.invars)))
+            values.update(zip(eqn.outvars, results, strict=True))
+        return list(map(read, self.outvars))
+
+
+@per_object
+def _graph_of(jaxpr: Any) -> Graph:
+    return Graph([*jaxpr.constvars, *jaxpr.invars], jaxpr.eqns, jaxpr.outvars)
+
+
+def _inner_graphs(eqn: Eqn) -> Iterable[Graph]:
+    if eqn.primitive.name == HOST_CALL:
+        return filter(None, [eqn.params["call"].graph])
+    return map(Graph.of, jex_core.jaxprs_in_params(eqn.params))

@@ -1,65 +1,53 @@
-"""A straight line of compiled steps, and the loop that runs it."""
+"""A straight line of calls, and the loop that runs it."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from .._base.sequences import picker
-from .._xla.executable import Executable
 
 
-@dataclasses.dataclass(frozen=True)
-class Step:
-    """One call. Its results go to the next free registers."""
+class Instruction(NamedTuple):
+    """One call on some registers. Its results go to the next free ones."""
 
-    function: Callable[..., list[Any]]
+    function: Callable[..., Iterable[object]]
     inputs: Sequence[int]
-    path: str = ""
-    """The region's path from the body, or "" for the code between regions."""
-    executable: Executable | None = None
 
 
 class Plan:
-    """Steps over registers. The first hold the inputs, then come the constants.
-
-    Attributes:
-        is_compiled: Whether the steps have been compiled ahead for some placement.
-    """
+    """Instructions over registers, the first of which hold the inputs."""
 
     def __init__(
-        self,
-        input_count: int,
-        constants: Sequence[Any],
-        steps: Sequence[Step],
-        outputs: Sequence[int],
+        self, input_count: int, code: Sequence[Instruction], outputs: Sequence[int]
     ) -> None:
-        self.constants = constants
-        self.steps = steps
-        self.is_compiled = False
-        given = input_count + len(constants)
-        last_use = {reg: i for i, step in enumerate(steps) for reg in step.inputs}
-        dead: list[list[int]] = [[] for _ in steps]
+        last_use = {reg: i for i, line in enumerate(code) for reg in line.inputs}
+        dead: list[list[int]] = [[] for _ in code]
         kept = set(outputs)
         for register, index in last_use.items():
-            if register >= given and register not in kept:
+            if register >= input_count and register not in kept:
                 dead[index].append(register)
         self._code = [
-            (step.function, picker(step.inputs), freed)
-            for step, freed in zip(steps, dead, strict=True)
+            (line.function, picker(line.inputs), freed)
+            for line, freed in zip(code, dead, strict=True)
         ]
         self._outputs = picker(outputs)
         self._forwarded = [reg for reg in kept if reg < input_count]
 
-    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        registers = [*inputs, *self.constants]
+    def run(self, inputs: Sequence[object]) -> Sequence[Any]:
+        """The outputs. Each intermediate is freed after its last use."""
+        registers = list(inputs)
         for function, operands, freed in self._code:
             registers += function(*operands(registers))
             for register in freed:
                 registers[register] = None
         for register in self._forwarded:
-            if isinstance(registers[register], np.ndarray):
-                registers[register] = jax.device_put(registers[register])
+            registers[register] = on_device(registers[register])
         return self._outputs(registers)
+
+
+def on_device(x: Any) -> jax.Array:
+    """An output that is only a NumPy input must still come back as a JAX array."""
+    is_numpy = isinstance(x, np.ndarray) and x.dtype != jax.dtypes.float0
+    return jax.device_put(x) if is_numpy else x

@@ -6,13 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._base.context import is_x64_enabled
 from .._base.errors import TURN_ON_X64, expect, expect_one_of, require
 from .._base.exports import public
-from .._tree.flatten import is_array, is_numpy
+from .._tree.flatten import is_array, is_key, is_numpy
 from .._tree.places import Place
 from .._tree.variables import split_with_values
 from . import libraries
-from .libraries.base import Library, UnsupportedError, is_key
+from .libraries.base import Library, UnsupportedError
 
 _NAMES = ("jax", *libraries.NAMES)
 
@@ -72,7 +73,7 @@ def convert(tree: Any, name: str, *, bits: int | None = None) -> Any:
     expect_one_of(_NAMES, "name", name)
     ok = bits in (None, 32, 64) and not isinstance(bits, float)
     expect(ok, "bits", "32, 64 or None", bits, error=ValueError)
-    if (name, bits) == ("jax", 64) and jax.dtypes.result_type(float).itemsize < 8:
+    if (name, bits) == ("jax", 64) and not is_x64_enabled():
         raise ValueError(
             "JAX cannot hold 64-bit arrays while 64-bit mode is off.\n"
             f"Turn it on with {TURN_ON_X64}, or pass bits=32."

@@ -17,10 +17,12 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.extend import core as jex_core
 from jax.interpreters import ad, batching, mlir
 
+from .._base.internals import destination_of
 from .._base.sequences import spread
 from .._graph.graph import HOST_CALL, Graph
+from .._tree.flatten import is_key
 from .._xla import failures
-from .libraries.base import Array, Library, is_key, plain_dtype
+from .libraries.base import Array, Library, plain_dtype
 
 Arrays = Sequence[Any]
 Function = Callable[..., Sequence[Array]]
@@ -66,7 +68,7 @@ class HostCall(abc.ABC):
         """The results for a batch of operands, and their batch axes."""
 
     @property
-    def token(self) -> Hashable:
+    def key(self) -> Hashable:
         """Equal for calls that give the same results. Derivatives may still differ."""
         return self
 
@@ -137,16 +139,17 @@ def _batch(axis: Any, operands: Arrays, dims: Sequence[Any], *, call: HostCall) 
 
 
 def _lower(ctx: Any, *operands: Any, call: HostCall) -> Any:
-    if ctx.module_context.lowering_parameters.for_export:
+    destination = destination_of(ctx)
+    if destination.is_export:
         raise NotImplementedError(
             f"{call.title} cannot be exported with `jax.export`: it calls "
             f"{call.library.name} in this process.\nExport a model without that layer."
         )
     lib = call.library
     function, in_avals = call.function(lib), ctx.avals_in
-    on_cpu = tuple(ctx.module_context.platforms) == ("cpu",)
+    on_cpu = destination.is_cpu
     route = _by_buffers if on_cpu or lib.gpu is not None else _by_copies
-    if getattr(ctx.module_context.axis_context, "num_devices", 1) > 1:
+    if destination.device_count > 1:
         route = _by_gathering
 
     def run(*arrays: Array) -> list[Array]:

@@ -7,8 +7,7 @@ from penzai import pz
 
 from .._base.aliases import EffectMode, Regions
 from .._base.exports import public
-from . import engine
-from .wrapper import Wrapper, memory_of, option
+from .wrapper import Wrapper, option
 
 
 @public
@@ -34,5 +33,5 @@ class Jitted(Wrapper, pz.nn.Layer):
     effects: EffectMode = option("carry")
     donate_state: bool = option(False)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return engine.apply(self, memory_of(self), args, kwargs)
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        return self._call(args, kwargs)

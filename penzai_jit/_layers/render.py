@@ -1,48 +1,47 @@
 """A wrapper in treescope. This only reads the tree and what the wrapper remembers."""
 
 import dataclasses
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from treescope import formatting_util
 from treescope import rendering_parts as parts
 
+from .._base.aliases import Renderer
 from .._signature.call import ROOT
 from .._trace import cache, regions
-from .engine import never
-from .wrapper import Wrapper, memory_of
+from .engine import Driver
 
 _INDEXED = re.compile(r"(.*)\[(\d+)\]")
 
 
-def render(wrapper: Wrapper, path: str | None, subtree_renderer: Any) -> Any:
-    # A selection puts markers in the tree that it shows, and a predicate may dislike
-    # them.
+def render(
+    wrapper: Any, backend: str, driver: Driver, path: str | None, renderer: Renderer
+) -> object:
+    # A selection puts markers in the tree, which a `regions` predicate may dislike.
     try:
         sites = regions.choose(wrapper.body, wrapper.regions, wrappers=True)
         count = f"{len(sites) or 'no'} region{'' if len(sites) == 1 else 's'}"
     except Exception as error:
         sites, count = [], f"regions unknown ({type(error).__name__})"
-    summary = f" # {wrapper._backend}, {count}, {_state(wrapper)}"
+    made = "compiled" if backend == "jax" else "lowered"
+    summary = f" # {backend}, {count}, {_state(driver, made)}"
     notes = [
         parts.fold_condition(
             expanded=parts.comment_color(parts.text(f"# region: {run}"))
         )
-        for run in _runs([ROOT + site.path for site in sites])
+        for run in _joined([ROOT + site.path for site in sites])
     ]
-    fields = parts.build_field_children(
-        wrapper,
-        path,
-        subtree_renderer,
-        dataclasses.fields(wrapper),  # type: ignore[arg-type]
-    )
+    fields = dataclasses.fields(wrapper)
+    children = parts.build_field_children(wrapper, path, renderer, fields)
     color, pattern = formatting_util.parse_simple_color_and_pattern_spec(
         wrapper.treescope_color(), type(wrapper).__name__
     )
     return parts.build_foldable_tree_node_from_children(
         prefix=parts.render_dataclass_constructor(wrapper),
-        children=[*notes, *fields],
+        children=[*notes, *children],
         suffix=")",
         path=path,
         background_color=color,
@@ -51,40 +50,26 @@ def render(wrapper: Wrapper, path: str | None, subtree_renderer: Any) -> Any:
     )
 
 
-def _state(wrapper: Wrapper) -> str:
-    memory, made = (
-        memory_of(wrapper),
-        "compiled" if wrapper._backend == "jax" else "lowered",
-    )
-    trace = memory.last_trace()
+def _state(driver: Driver, made: str) -> str:
+    if driver.last_trace is None:
+        return "not called yet"
+    trace, body = driver.last_trace(), driver.body
     if trace is None or not cache.holds(trace):
-        return (
-            f"no longer {made}" if memory.last_trace is not never else "not called yet"
-        )
-    body = memory.body
-    snapshot = body and body.snapshot
-    if body and not (
-        body.is_current() and (not snapshot or snapshot.tripwire.is_intact())
-    ):
-        return f"changed since it was {made}"
-    return made
+        return f"no longer {made}"
+    is_same = not body or body.is_current()
+    if is_same and body and body.snapshot:
+        is_same = body.snapshot.tripwire.is_intact()
+    return made if is_same else f"changed since it was {made}"
 
 
-def _runs(paths: Sequence[str]) -> list[str]:
+def _joined(paths: Sequence[str]) -> Iterator[str]:
     """Paths, with neighbours in one list joined into a slice."""
-    runs: list[list[Any]] = []
-    for path in paths:
-        match = _INDEXED.fullmatch(path)
-        stem, index = (match[1], int(match[2])) if match else (path, None)
-        if runs and index is not None and runs[-1][::2] == [stem, index]:
-            runs[-1][2] += 1
-        else:
-            runs.append([stem, index, None if index is None else index + 1])
-    return [
-        stem
-        if start is None
-        else f"{stem}[{start}]"
-        if stop == start + 1
-        else f"each of {stem}[{start}:{stop}]"
-        for stem, start, stop in runs
-    ]
+
+    def run_of(item: tuple[int, str]) -> Hashable:
+        match = _INDEXED.fullmatch(item[1])
+        return (match[1], int(match[2]) - item[0]) if match else item
+
+    for _, run in itertools.groupby(enumerate(paths), run_of):
+        first, *rest = (path for _, path in run)
+        stop = rest and int(rest[-1].rpartition("[")[2][:-1]) + 1
+        yield f"each of {first[:-1]}:{stop}]" if rest else first

@@ -1,14 +1,12 @@
 """The V1 `Jitted`. Importing it imports Penzai's V1 API, which is slow."""
 
-from collections.abc import Callable
 from typing import Any
 
 from penzai.deprecated.v1 import pz
 
 from .._base.aliases import EffectMode, Regions
 from .._base.exports import named_in
-from . import engine
-from .wrapper import Wrapper, memory_of, option
+from .wrapper import Wrapper, option
 
 
 @named_in("penzai_jit.v1")
@@ -16,25 +14,19 @@ from .wrapper import Wrapper, memory_of, option
 class Jitted(Wrapper, pz.Layer):
     """`penzai_jit.Jitted` as a V1 layer, with its body's input and output structure."""
 
-    body: Callable[[Any], Any]
+    body: Any
     regions: Regions = option("auto")
     effects: EffectMode = option("carry")
     donate_state: bool = option(False)
 
     @pz.unchecked_layer_call  # The body checks itself, while it is traced.
-    def __call__(self, argument: Any, /) -> Any:
-        return engine.apply(self, memory_of(self), (argument,), {})
+    def __call__(self, argument: object, /) -> Any:
+        return self._call((argument,), {})
 
-    def input_structure(self) -> Any:
-        return (
-            self.body.input_structure()
-            if isinstance(self.body, pz.Layer)
-            else pz.chk.ANY
-        )
+    def input_structure(self) -> object:
+        is_layer = isinstance(self.body, pz.Layer)
+        return self.body.input_structure() if is_layer else pz.chk.ANY
 
-    def output_structure(self) -> Any:
-        return (
-            self.body.output_structure()
-            if isinstance(self.body, pz.Layer)
-            else pz.chk.ANY
-        )
+    def output_structure(self) -> object:
+        is_layer = isinstance(self.body, pz.Layer)
+        return self.body.output_structure() if is_layer else pz.chk.ANY

@@ -5,17 +5,20 @@ import threading
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
+from .._base.aliases import Args, Kwargs, Renderer
 from .._base.errors import expect
 from .._base.exports import public
 from .._signature.call import ROOT, check_callable
 from .._trace import regions
+from .._trace.executor import Executor
 from .._tree.places import Place
-from . import engine
+from .._xla.executor import XLA
+from .engine import Driver
 
 _creating = threading.Lock()
 
 
-def option(default: Any) -> Any:
+def option(default: object) -> Any:
     """A wrapper's static, keyword-only field."""
     metadata = {"pytree_node": False}
     return dataclasses.field(default=default, kw_only=True, metadata=metadata)
@@ -25,12 +28,18 @@ class Wrapper(regions.Boundary):
     """Base of the layers that run a `body` some other way."""
 
     # A slot, so that `vars`, pickles, copies and tree operations never see it.
-    __slots__ = ("_memory",)
+    __slots__ = ("_driver",)
     _backend: ClassVar[str] = "jax"
+    donate_state: bool
 
-    def _executor(self) -> engine.Executor | None:
-        """What runs its traces, unless XLA does."""
-        return None
+    def _executor(self) -> Executor:
+        """What runs its traces, without donating."""
+        return XLA
+
+    def _call(self, args: Args, kwargs: Kwargs) -> Any:
+        driver = driver_of(self)
+        executor = driver.donor if self.donate_state else self._executor()
+        return driver.call(self, executor, args, kwargs)
 
     def __post_init__(self) -> None:
         check_callable(self.body, ROOT)
@@ -52,28 +61,30 @@ class Wrapper(regions.Boundary):
         forwarded = (name for name in dir(self.body) if not name.startswith("_"))
         return {*super().__dir__(), *forwarded}
 
-    def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
+    def __treescope_repr__(
+        self, path: str | None, subtree_renderer: Renderer
+    ) -> object:
         from .render import render
 
-        return render(self, path, subtree_renderer)
+        return render(self, self._backend, driver_of(self), path, subtree_renderer)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return dict(self.__dict__)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         # A field that is newer than the pickle gets its default.
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
             self.__dict__[field.name] = state.get(field.name, field.default)
 
 
-def memory_of(wrapper: Wrapper) -> engine.Memory:
+def driver_of(wrapper: Wrapper) -> Driver:
     try:
-        return wrapper._memory
+        return wrapper._driver
     except AttributeError:
         with _creating:
-            if not hasattr(wrapper, "_memory"):
-                object.__setattr__(wrapper, "_memory", engine.Memory())
-        return wrapper._memory
+            if not hasattr(wrapper, "_driver"):
+                object.__setattr__(wrapper, "_driver", Driver())
+        return wrapper._driver
 
 
 @public

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from .._base import settings
 from .._base.aliases import Args, Arrays, EffectMode, Kwargs, Regions
 from .._base.context import Context, current_context
 from .._tree import effects, paths
@@ -74,11 +75,10 @@ class Call:
         body_arrays: Arrays,
         args: Args,
         kwargs: Kwargs,
-        extra_key: Hashable,
         mode: Mode = Mode.CALL,
     ) -> None:
         self.body, self.args, self.kwargs = body, args, kwargs
-        self.extra_key = extra_key
+        self.extra_key = settings.current()["extra_key"]
         self.context = current_context()
         flat = self.flat = Flattener(body.variable_indices, len(body.variables), mode)
         values = (*args, *kwargs.values()) if kwargs else args
@@ -154,12 +154,10 @@ def capture(
     regions: Regions,
     args: Args,
     kwargs: Kwargs,
-    extra_key: Hashable,
     path: str = ROOT,
-    *,
-    known: Body | None = None,
     mode: Mode = Mode.CALL,
     effect_mode: EffectMode = "carry",
+    known: Body | None = None,
 ) -> Call:
     """Captures a call of `tree`, reusing the `known` capture if that is current."""
     try:
@@ -168,7 +166,7 @@ def capture(
         if body is None or arrays is None:
             check_callable(tree, path)
             body, arrays = Body.capture(tree, regions, mode)
-        call = Call(body, arrays, args, kwargs, extra_key, mode)
+        call = Call(body, arrays, args, kwargs, mode)
     except BadLeafError as bad:
         places = paths.places_in_call(path, tree, args, kwargs)
         found = (place.path for place in places if place.node is bad.leaf)

@@ -60,9 +60,7 @@ class CodeSearch:
         self.reads_exact_types = False
         self._tripwire = tripwire
         self._skip = skip
-        self._pending: collections.deque[types.FunctionType | type] = (
-            collections.deque()
-        )
+        self._pending = collections.deque[types.FunctionType | type]()
         self._modules: dict[int, dict[str, Any]] = {}
         self._seen_globals: set[tuple[int, str]] = set()
         self._reads_any_attribute = False

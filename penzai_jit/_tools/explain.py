@@ -9,6 +9,7 @@ from .._base.exports import public, stored
 from .._base.tables import Table, Tabular, change_first
 from .._signature.call import ROOT
 from .._trace import cache, history
+from .._tree.flatten import Mode
 from .request import capture_request
 
 
@@ -44,7 +45,7 @@ def explain(
 
     A `jax.ShapeDtypeStruct` may stand in for any array.
     """
-    call = capture_request("explain", layer, args, kwargs, abstract=True)
+    call = capture_request("explain", layer, args, kwargs, Mode.ABSTRACT)
     if settings.runs_eagerly():
         return Explanation(False, ("jitting is turned off, so the body runs eagerly",))
     if cache.search(call):

@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._base.exports import public
-from .._layers.wrapper import memory_of
+from .._layers.wrapper import driver_of
 from .._signature.call import ROOT
 from .._trace.lookup import trace_for
 from .._trace.trace import Trace
+from .._tree.flatten import Mode
 from .._xla.compile import Job, compile_all, jobs_of
+from .._xla.executor import XLA
 from .request import capture_request
 
 
@@ -46,7 +48,7 @@ class Program:
         paths = self.paths
         others = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
         state = "compiled" if self.is_compiled else "not compiled"
-        size = self._job.executable.fingerprint.size
+        size = self._job.executable.traits.size
         return f"{paths[0]}{others}: {size} operations, {state}"
 
 
@@ -77,7 +79,7 @@ class Lowering:
     def compile(self) -> Any:
         """Compiles the programs ahead of the call, and returns the layer."""
         compile_all(self._jobs)
-        memory_of(self._layer).last_trace = weakref.ref(self._trace)
+        driver_of(self._layer).last_trace = weakref.ref(self._trace)
         return self._layer
 
     def __repr__(self) -> str:
@@ -94,12 +96,12 @@ def lower(
 
     A `jax.ShapeDtypeStruct` may stand in for any array, in the arguments or the layer.
     """
-    call = capture_request("lower", layer, args, kwargs, abstract=True)
+    call = capture_request("lower", layer, args, kwargs, Mode.ABSTRACT)
     if layer._backend != "jax":
         raise TypeError(
             f"pj.lower shows XLA's programs, and {type(layer).__name__} has none.\n"
             'Pass `pj.swap_backend(layer, "jax")`.'
         )
-    trace = trace_for(call)
-    plan, _ = trace.linked(layer.donate_state)
-    return Lowering(layer, trace, jobs_of(plan, trace.inputs(call), ROOT))
+    executor = driver_of(layer).donor if layer.donate_state else XLA
+    trace = trace_for(call, ROOT, executor)
+    return Lowering(layer, trace, jobs_of(executor.linked(trace), trace.inputs(call)))

@@ -1,16 +1,14 @@
 """Checks and captures the `(layer, args, kwargs)` that every tool takes."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from .._base import settings
 from .._layers.wrapper import Wrapper
-from .._signature.call import Call, capture
+from .._signature.call import ROOT, Call, capture
 from .._tree.flatten import Mode
 
 
 def capture_request(
-    tool: str, layer: Any, args: Any, kwargs: Any, abstract: bool = False
+    tool: str, layer: object, args: object, kwargs: object, mode: Mode = Mode.CALL
 ) -> Call:
     if not isinstance(layer, Wrapper):
         raise TypeError(
@@ -28,12 +26,5 @@ def capture_request(
             f"{type(kwargs).__name__}.\n"
             f'Write `pj.{tool}(layer, (x,), {{"name": value}})`.'
         )
-    return capture(
-        layer.body,
-        layer.regions,
-        args,
-        dict(kwargs or {}),
-        settings.current()["extra_key"],
-        mode=Mode.ABSTRACT if abstract else Mode.CALL,
-        effect_mode=layer.effects,
-    )
+    keywords = dict(kwargs or {})
+    return capture(layer.body, layer.regions, args, keywords, ROOT, mode, layer.effects)

@@ -16,15 +16,15 @@ from .._base.errors import expect
 from .._base.exports import public, stored
 from .._base.tables import Table, Tabular
 from .._graph.graph import Graph
-from .._layers.engine import Executor
+from .._layers.engine import dry_runs
 from .._layers.wrapper import Wrapper, unwrap
 from .._signature.call import ROOT, Call, capture
 from .._signature.snapshot import Snapshot
 from .._trace import regions, scope
-from .._trace.lookup import trace_for
+from .._trace.executor import Executor
 from .._trace.sandbox import Sandbox
 from .._tree import variables
-from .._tree.flatten import is_array
+from .._tree.flatten import is_array, is_key
 from .._tree.places import Place
 from .request import capture_request
 
@@ -113,11 +113,10 @@ def verify(
 
 
 def _compare(
-    call: Call, executor: Executor | None, rtol: float | None, atol: float | None
+    call: Call, executor: Executor, rtol: float | None, atol: float | None
 ) -> Verification:
     with settings.config(enabled=True, on_retrace="allow", post_hook=None):
-        trace = trace_for(call)
-        outputs = executor.run(trace, call) if executor else trace.run(call)
+        ((_, trace, outputs),) = dry_runs(call, executor)
     result, writes = trace.results.build(call, outputs)
 
     sandbox = Sandbox(call, call.arrays)
@@ -153,10 +152,7 @@ class _Tolerance(NamedTuple):
 
 def _coarsest_tolerance(graph: Graph) -> float:
     """Float32 logits that were computed in bfloat16 are only that exact."""
-    dtypes = {
-        getattr(v.aval, "dtype", None) for e in graph.all_eqns() for v in e.outvars
-    }
-    floats = [x for x in dtypes if x is not None and jnp.issubdtype(x, jnp.floating)]
+    floats = [x for x in graph.traits.dtypes if jnp.issubdtype(x, jnp.floating)]
     return max((_TOLERANCES[x.itemsize] for x in floats if x.itemsize > 1), default=0)
 
 
@@ -198,7 +194,7 @@ def _array_error(ours: Any, eager: Any, tolerance: _Tolerance) -> tuple[float, b
     ours, eager = jnp.asarray(ours), jnp.asarray(eager)
     if (ours.shape, ours.dtype) != (eager.shape, eager.dtype):
         return math.inf, False
-    if jax.dtypes.issubdtype(eager.dtype, jax.dtypes.prng_key):
+    if is_key(eager.dtype):
         ours, eager = jax.random.key_data(ours), jax.random.key_data(eager)
     wide = np.complex128 if jnp.iscomplexobj(eager) else np.float64
     a, b = np.asarray(ours).astype(wide), np.asarray(eager).astype(wide)
@@ -220,7 +216,7 @@ def _array_error(ours: Any, eager: Any, tolerance: _Tolerance) -> tuple[float, b
 
 
 def _first_bad_region(
-    call: Call, executor: Executor | None, rtol: float | None, atol: float | None
+    call: Call, executor: Executor, rtol: float | None, atol: float | None
 ) -> str:
     """Runs the body eagerly and checks each region on the inputs that it gets there."""
     sites = regions.choose(call.body.tree, call.body.regions or "auto", wrappers=True)
@@ -234,8 +230,9 @@ def _first_bad_region(
             body, option = (
                 (layer.body, layer.regions) if is_wrapper else (layer, regions.NESTED)
             )
-            part = capture(body, option, args, kwargs, call.extra_key)
-            runner = (is_wrapper and layer._executor()) or executor
+            part = capture(body, option, args, kwargs)
+            is_adapter = is_wrapper and layer._backend != "jax"
+            runner = layer._executor() if is_adapter else executor
             if not _compare(part, runner, rtol, atol).ok:
                 if is_wrapper:
                     path += _first_bad_region(part, runner, rtol, atol)

@@ -4,13 +4,15 @@ An embedding hands over its named axes in another order than a block does, which
 make the first block, and any edit to it, a program of its own.
 """
 
-from typing import Any
+from typing import cast
 
 from penzai import pz
 
 from .._signature.call import Call
 from .._tree.specs import is_named_array
 from .trace import Trace
+
+_RANDOM = ("random_", "threefry", "rng_")
 
 
 def in_result_order(call: Call, trace: Trace) -> pz.nx.NamedArray | None:
@@ -27,11 +29,9 @@ def in_result_order(call: Call, trace: Trace) -> pz.nx.NamedArray | None:
     given, returned = spec.named_shape(), result.named_shape()
     if spec.axes == result.axes or given != returned or call.runs_user_code():
         return None
-    if any(eqn.effects or _is_random(eqn) for eqn in trace.graph.all_eqns()):
+    traits = trace.graph.traits
+    if traits.has_effects or any(
+        name.startswith(_RANDOM) for name in traits.primitives
+    ):
         return None
-    argument: pz.nx.NamedArray = call.args[0]
-    return argument.order_as(*returned)
-
-
-def _is_random(eqn: Any) -> bool:
-    return eqn.primitive.name.startswith(("random_", "threefry", "rng_"))
+    return cast(pz.nx.NamedArray, call.args[0]).order_as(*returned)

@@ -5,9 +5,7 @@ import dataclasses
 import functools
 import types
 from collections.abc import Sequence
-from typing import Any
 
-from .._graph.graph import Graph
 from .._signature import code
 from .._signature.search import Callbacks
 from .._signature.stamps import Identity
@@ -17,20 +15,17 @@ _MAX_WRAPPERS = 6
 
 
 class HostCode:
-    """The user's code among the callbacks of a graph."""
+    """The user's code behind the callbacks of a graph."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.found = False
+    def __init__(self, callbacks: Sequence[object]) -> None:
         self._code: set[types.CodeType] = set()
-        self._sinks: list[Any] = []
-        self._owners: list[Any] = []
-        for eqn in graph.all_eqns():
-            if "callback" in eqn.params:
-                self.found = True
-                self._unwrap(eqn.params["callback"], 0)
+        self._sinks: list[object] = []
+        self._owners: list[object] = []
+        for callback in callbacks:
+            self._unwrap(callback, 0)
 
-    def _unwrap(self, item: Any, depth: int) -> None:
-        inner: Sequence[Any] = ()
+    def _unwrap(self, item: object, depth: int) -> None:
+        inner: Sequence[object] = ()
         if depth > _MAX_WRAPPERS or not callable(item) or isinstance(item, type):
             return
         if isinstance(item, types.FunctionType):

@@ -1,31 +1,28 @@
 """Recent signatures, kept to say why a new one is new."""
 
-import collections
 import dataclasses
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
+from .._base.caches import BoundedCache
 from .._signature import diff
 from .._signature.call import Call, Signature
 from .._signature.search import Callbacks
 
-_MAX_FAMILIES = 64
 _MAX_PER_FAMILY = 8
+_NOT_KEPT = "its earlier trace was evicted, or closed over tracers and was not kept"
 
 
-@dataclasses.dataclass(frozen=True)
-class Streak:
+class Streak(NamedTuple):
     """How many traces in a row were caused by a change at one path."""
 
     path: str = ""
     length: int = 0
 
 
-@dataclasses.dataclass(frozen=True)
-class Cause:
+class Cause(NamedTuple):
     """How a call differs from the most similar one that was traced.
 
     Attributes:
@@ -40,10 +37,7 @@ class Cause:
     def reasons(self) -> tuple[str, ...]:
         if self.is_first:
             return ("first call",)
-        evicted = (
-            "its earlier trace was evicted, or closed over tracers and was not kept"
-        )
-        return tuple(map(str, self.changes)) or (evicted,)
+        return tuple(map(str, self.changes)) or (_NOT_KEPT,)
 
     def __str__(self) -> str:
         reasons = self.reasons()
@@ -52,17 +46,15 @@ class Cause:
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class Memento:
+    """What is remembered of one traced call."""
+
     signature: Signature
     callbacks: Callbacks | None
     streak: Streak
 
 
-_families: collections.OrderedDict[
-    Hashable, collections.deque[Callable[[], Entry | None]]
-]
-_families = collections.OrderedDict()
-_lock = threading.Lock()
+_families = BoundedCache[Hashable, tuple[Callable[[], Memento | None], ...]](64)
 
 
 def _family(body: Any) -> Hashable:
@@ -76,8 +68,7 @@ def _family(body: Any) -> Hashable:
 def cause_of(call: Call, path: str, candidates: int = _MAX_PER_FAMILY) -> Cause:
     """Compares a call with the last few that were traced for such a body."""
     call.context.note_settings()
-    with _lock:
-        known = list(_families.get(_family(call.body.tree), ()))
+    known = _families.get(_family(call.body.tree)) or ()
     best: tuple[list[diff.Change], Streak] | None = None
     for old in filter(None, [get() for get in reversed(known[-candidates:])]):
         if old.callbacks != call.body_snapshot.callbacks:
@@ -101,26 +92,18 @@ def cause_of(call: Call, path: str, candidates: int = _MAX_PER_FAMILY) -> Cause:
     return Cause(tuple(changes), False, streak)
 
 
-def remember(call: Call, streak: Streak) -> Entry:
-    """Notes a traced call. Its trace must keep the entry that this returns."""
+def remember(call: Call, streak: Streak) -> Memento:
+    """Notes a traced call. Its trace must keep the memento that this returns."""
     call.context.note_settings()
     signature = call.signature(with_labels=call.runs_user_code())
-    entry = Entry(signature, call.body_snapshot.callbacks, streak)
+    memento = Memento(signature, call.body_snapshot.callbacks, streak)
     # With callbacks a signature holds lists and dicts themselves, and so perhaps
-    # weights. Such an entry lasts no longer than its trace.
-    get = weakref.ref(entry) if entry.callbacks else lambda: entry
+    # weights. Such a memento lasts no longer than its trace.
+    get = weakref.ref(memento) if memento.callbacks else lambda: memento
     family = _family(call.body.tree)
-    with _lock:
-        entries = _families.setdefault(
-            family, collections.deque(maxlen=_MAX_PER_FAMILY)
-        )
-        entries.append(get)
-        _families.move_to_end(family)
-        if len(_families) > _MAX_FAMILIES:
-            _families.popitem(last=False)
-    return entry
+    _families.put(family, (*(_families.get(family) or ()), get)[-_MAX_PER_FAMILY:])
+    return memento
 
 
 def clear() -> None:
-    with _lock:
-        _families.clear()
+    _families.clear()

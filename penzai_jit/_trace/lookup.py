@@ -1,16 +1,17 @@
 """Finds a call's trace, or makes it and says why."""
 
 import time
-from typing import Any
 
 from .._base import events, settings
-from .._base.context import is_jit_disabled, is_transformed
+from .._base.aliases import Args, Kwargs
+from .._base.context import is_transformed
 from .._base.errors import warn
+from .._graph.region_calls import region_scope
 from .._signature.call import ROOT, Call, capture
 from .._tree.effects import EffectBoundaryError
 from .._tree.flatten import BadLeafError, Mode
-from .._xla import link
 from . import axis_order, blame, cache, history, regions, scope
+from .executor import Executor
 from .results import EscapedTracerError
 from .trace import Trace
 
@@ -29,19 +30,26 @@ class _NotARegionError(Exception):
     """A region cannot be traced apart from its caller with the same outcome."""
 
 
-def trace_for(call: Call, path: str = ROOT, is_expected: bool = False) -> Trace:
+def trace_for(
+    call: Call,
+    path: str = ROOT,
+    executor: Executor | None = None,
+    is_expected: bool = False,
+) -> Trace:
     """A call's cached trace, or a new one, which is no retrace if it `is_expected`."""
     trace = cache.find(call)
     if trace is None:
         with cache.gate(call):
             trace = cache.search(call)
             if trace is None:
-                return _new_trace(call, path, is_expected)
-    cache.note_hit(trace)
+                return _new_trace(call, path, executor, is_expected)
+    cache.counts["hits"] += 1
     return trace
 
 
-def _new_trace(call: Call, path: str, is_expected: bool) -> Trace:
+def _new_trace(
+    call: Call, path: str, executor: Executor | None, is_expected: bool
+) -> Trace:
     is_guarded = scope.active.value is None and not is_expected
     if events.logs or (is_guarded and settings.current()["on_retrace"] != "allow"):
         cause = history.cause_of(call, path)
@@ -59,13 +67,11 @@ def _new_trace(call: Call, path: str, is_expected: bool) -> Trace:
     except BadLeafError as bad:
         raise bad.explain(f"the result of {path}") from None
     cache.add(call, trace, statics_before)
-    if (
-        not is_expected
-    ):  # A sweep would push out the calls that `explain` compares with.
+    if not is_expected:  # A sweep would push out what `explain` compares with.
         trace.keepsakes.append(history.remember(call, cause.streak))
     events.record("trace", path, str(cause), time.perf_counter() - start)
     if cause.streak.length == _WARN_AFTER_CHANGES and is_guarded:
-        _warn_of_changing_static(cause, trace)
+        _warn_of_changing_static(cause, trace, executor)
     return trace
 
 
@@ -95,20 +101,16 @@ def _trace_with_regions(call: Call, path: str) -> Trace:
     return trace
 
 
-def _call_region(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_region(layer: object, args: Args, kwargs: Kwargs) -> object:
     outer = scope.active.value
     assert outer is not None
     step = outer.path_of(layer)
     path = outer.path + step
-    options = settings.current()
-    if not options["enabled"] or is_jit_disabled() or not is_transformed():
+    if settings.runs_eagerly() or not is_transformed():
         return scope.plain(layer)(*args, **kwargs)
 
-    def traced(*arguments: Any) -> tuple[Call, Trace]:
-        key = options["extra_key"]
-        call = capture(
-            layer, regions.NESTED, arguments, kwargs, key, path, mode=Mode.REGION
-        )
+    def traced(*arguments: object) -> tuple[Call, Trace]:
+        call = capture(layer, regions.NESTED, arguments, kwargs, path, Mode.REGION)
         call.snapshot(None)
         last = call.last_snapshot
         if last is not call.body_snapshot and last.has_opaque_state:
@@ -125,8 +127,8 @@ def _call_region(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         raise _NotARegionError(str(error)) from None
     if trace.leak:
         raise _NotARegionError(f"{path} {trace.leak}")
-    with link.region_scope(step):
-        return trace.results.deliver(call, trace.staged.run(trace.inputs(call)))
+    with region_scope(step):
+        return trace.results.deliver(call, trace.stage(call))
 
 
 def _guard_retrace(cause: history.Cause) -> None:
@@ -142,13 +144,12 @@ def _guard_retrace(cause: history.Cause) -> None:
         warn(message)
 
 
-def _warn_of_changing_static(cause: history.Cause, trace: Trace) -> None:
+def _warn_of_changing_static(
+    cause: history.Cause, trace: Trace, executor: Executor | None
+) -> None:
+    # Sweeping a float is supported, as long as it causes no more compiles.
     if all(change.about == "float" for change in cause.changes):
-        # Sweeping a float is supported, as long as it leaves the programs' shape alone.
-        plan, _ = trace.linked(donate=False)
-        if is_transformed() or all(
-            s.executable and s.executable.compiled for s in plan.steps
-        ):
+        if is_transformed() or (executor and executor.has_programs(trace)):
             return
     warn(
         f"{cause.streak.path} has changed for {_WARN_AFTER_CHANGES} traces in a row "

@@ -2,11 +2,12 @@
 
 import collections
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from penzai import pz
 
+from .._base.aliases import EffectMode, Regions
 from .._signature import code
 from .._tree import nodes
 from .._tree.places import Place, Route
@@ -36,6 +37,9 @@ class Boundary:
     """Base of our wrappers. Each is a region already and chooses the regions inside."""
 
     __slots__ = ()
+    body: Callable[..., Any]
+    regions: Regions
+    effects: EffectMode
 
 
 class Site(NamedTuple):
@@ -53,18 +57,21 @@ def check(regions: object) -> None:
         )
 
 
-def _is_types(regions: Any) -> bool:
+def _is_types(regions: object) -> bool:
     if isinstance(regions, tuple):
         return all(map(_is_types, regions))
     return isinstance(regions, (type, types.UnionType))
 
 
-def _is_layer(node: Any) -> bool:
+def _is_layer(node: object) -> bool:
     return callable(node) and nodes.is_module_type(type(node))
 
 
 def choose(
-    body: Any, regions: Any, only_under_libraries: bool = False, wrappers: bool = False
+    body: object,
+    regions: Any,
+    only_under_libraries: bool = False,
+    wrappers: bool = False,
 ) -> list[Site]:
     """The outermost regions below `body`.
 
@@ -81,7 +88,7 @@ def choose(
     chosen = regions if not (is_auto or _is_types(regions)) else None
     sites = []
 
-    def matches(node: Any, block_types: frozenset[type]) -> bool:
+    def matches(node: object, block_types: frozenset[type]) -> bool:
         if is_auto:
             return type(node) in block_types
         return bool(chosen(node)) if chosen else isinstance(node, regions)
@@ -117,21 +124,21 @@ def choose(
     return sites
 
 
-def _runs_in_sequence(owner: Any, path: str) -> bool:
+def _runs_in_sequence(owner: object, path: str) -> bool:
     """Whether the container at `path` holds layers that `owner` runs in turn."""
     if code.package_of(type(owner).__module__) == "penzai":
         return path.endswith(".sublayers")
     return True
 
 
-def _block_types(layers: Sequence[Any]) -> frozenset[type]:
+def _block_types(layers: Sequence[object]) -> frozenset[type]:
     by_type = collections.defaultdict(list)
     for layer in filter(_is_layer, layers):
         by_type[type(layer)].append(layer)
     return frozenset(cls for cls, group in by_type.items() if _are_blocks(cls, group))
 
 
-def _are_blocks(cls: type, layers: Sequence[Any]) -> bool:
+def _are_blocks(cls: type, layers: Sequence[object]) -> bool:
     """Whether layers of one type and one container are a model's repeated blocks."""
     if code.package_of(cls.__module__) not in ("penzai", "equinox"):
         return len(layers) > 1
@@ -139,7 +146,7 @@ def _are_blocks(cls: type, layers: Sequence[Any]) -> bool:
         return True
     if cls.__name__ not in _GROUPING:  # A single operation is not worth a dispatch.
         return False
-    seen: list[collections.Counter[Any]] = []
+    seen: list[collections.Counter[Hashable]] = []
     for layer in layers:
         parts = _inventory(layer)
         if any(_are_similar(parts, other) for other in seen):
@@ -152,19 +159,21 @@ def _contents(tree: object) -> list[Any]:
     return [place.node for place in Place(tree, split=split_with_values).walk()]
 
 
-def _inventory(layer: Any) -> collections.Counter[Any]:
+def _inventory(layer: object) -> collections.Counter[Hashable]:
     """The shapes of a layer's arrays, or the types of its parts if it has none."""
     contents = _contents(layer)
     shapes = [x.shape for x in contents if not callable(x) and hasattr(x, "shape")]
     return collections.Counter(shapes or map(type, contents))
 
 
-def _are_similar(a: collections.Counter[Any], b: collections.Counter[Any]) -> bool:
+def _are_similar(
+    a: collections.Counter[Hashable], b: collections.Counter[Hashable]
+) -> bool:
     # Measured against the smaller one, so that adding to a block keeps it a block.
     return (a & b).total() >= _MIN_SIMILARITY * min(a.total(), b.total())
 
 
-def _is_hook(layer: Any) -> bool:
+def _is_hook(layer: object) -> bool:
     """Whether a layer that follows a block looks like an edit: it has no parameters.
 
     As a region it is the same program after the last block as after any other.

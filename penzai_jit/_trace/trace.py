@@ -2,27 +2,30 @@
 
 import collections
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from .._graph.graph import HOST_CALL, Graph
+from .._base.aliases import Arrays
+from .._graph import passes
+from .._graph.graph import HOST_CALL, Graph, avals_of
 from .._graph.plan import Plan
-from .._signature.call import ROOT, Call
+from .._graph.region_calls import as_region_call
+from .._signature.call import Call
 from .._signature.search import Callbacks
 from .._signature.snapshot import Snapshot
 from .._signature.stamps import Location, Origin
 from .._tree import paths
-from .._xla import donation, link
-from .._xla.compile import compile_all, jobs_of
 from . import blame, scope
 from .callbacks import HostCode
 from .regions import Site
 from .results import Results
 from .sandbox import Sandbox
 from .scope import Handler, Scope
+
+T = TypeVar("T")
 
 
 class Trace:
@@ -41,9 +44,8 @@ class Trace:
         side_effects: The statics, globals and cells that tracing changed.
         leak: What the body did, if anything, that a region's caller would miss.
         is_reusable: False if the graph is good for this call alone.
-        last_used: The cache's clock at the last hit.
+        is_cut: Whether its regions get programs of their own.
         keepsakes: Others' objects that should live as long as this trace.
-        on_backends: What other backends have made of the graph.
     """
 
     def __init__(
@@ -58,13 +60,11 @@ class Trace:
         self.results = Results()
         self.leak: str | None = None
         self.is_reusable = True
-        self.last_used = 0
-        self.keepsakes: list[Any] = []
-        self.on_backends: dict[Any, Any] = {}
-        self._cut = call.body.regions is not None
-        self._linked: dict[bool, tuple[Plan, list[int]]] = {}
+        self.is_cut = call.body.regions is not None
+        self.keepsakes: list[object] = []
+        self._products: dict[Hashable, Any] = {}
 
-        def apply(inputs: Any) -> list[Any]:
+        def apply(inputs: Any) -> Arrays:
             arrays = list(inputs.values()) if name_inputs else inputs
             return self._apply(call, arrays, path, sites, handler)
 
@@ -74,7 +74,7 @@ class Trace:
             names = _distinct(paths.array_paths(roots))
             inputs = collections.OrderedDict(zip(names, inputs, strict=True))
         closed = jax.make_jaxpr(apply)(inputs)
-        graph = Graph.of(closed).without_dead_code()
+        graph = passes.run(passes.AFTER_TRACE, Graph.of(closed))
 
         self.side_effects = self._take_snapshot(call, graph)
         self.callbacks: Callbacks | None = call.body_snapshot.callbacks
@@ -84,11 +84,11 @@ class Trace:
     def _apply(
         self,
         call: Call,
-        arrays: list[Any],
+        arrays: Arrays,
         path: str,
         sites: Sequence[Site],
         handler: Handler,
-    ) -> list[Any]:
+    ) -> Arrays:
         sandbox = Sandbox(call, arrays, sites)
         try:
             with scope.active.holding(Scope(sandbox.body, path, sites, handler)):
@@ -120,15 +120,15 @@ class Trace:
             () if old is new else (s for s in old | new if old.get(s) != new.get(s))
         )
 
-        host = HostCode(graph)
-        if host.found:
+        if graph.traits.callbacks:
+            host = HostCode(graph.traits.callbacks)
             call.snapshot(host.callbacks())
             traced = set().union(*(s.search.attributes for s in call.snapshots()))
             call.snapshot(host.callbacks(traced))
         return changed
 
     def _hoist_constants(
-        self, graph: Graph, consts: Sequence[Any], snapshot: Snapshot
+        self, graph: Graph, consts: Sequence[object], snapshot: Snapshot
     ) -> Graph:
         """Makes constants inputs: the call's arrays, then ours, then the borrowed.
 
@@ -143,25 +143,33 @@ class Trace:
                 self.is_reusable = False
             elif not isinstance(value, (jax.Array, jax.Ref)):
                 with jax.core.eval_context():
-                    value = jax.device_put(np.array(value, var.aval.dtype))
+                    value = jax.device_put(np.array(value, avals_of([var])[0].dtype))
             elif location := snapshot.locate(value):
                 borrowed.append(var)
                 self.borrowed.append(location)
                 continue
             own.append(var)
             self._constants.append(value)
-        return graph._replace(invars=[*graph.invars[len(consts) :], *own, *borrowed])
+        invars = [*graph.invars[len(consts) :], *own, *borrowed]
+        return Graph(invars, graph.eqns, graph.outvars)
 
-    def inputs(self, call: Call) -> Sequence[Any]:
+    def inputs(self, call: Call) -> Arrays:
         if not self._constants and not self.borrowed:
             return call.arrays
         borrowed = map(call.last_snapshot.fetch, self.borrowed)
         return (*call.arrays, *self._constants, *borrowed)
 
+    def product(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What an executor needs to run this trace, made once for each `key`."""
+        return self._products.get(key) or self._products.setdefault(key, make())
+
+    def stage(self, call: Call) -> Arrays:
+        """The outputs under a JAX transformation, to which this adds a region call."""
+        return self._region_call.run(self.inputs(call))
+
     @functools.cached_property
-    def staged(self) -> Plan:
-        """The plan to run under a JAX transformation."""
-        return link.stage(self.graph, self._cut)
+    def _region_call(self) -> Plan:
+        return as_region_call(self.graph, self.is_cut)
 
     @functools.cached_property
     def is_harmless(self) -> bool:
@@ -169,36 +177,9 @@ class Trace:
 
         A `while` loop might not end, and a foreign call might do anything.
         """
-        return not (self.callbacks or self.borrowed) and not any(
-            eqn.effects or eqn.primitive.name in ("while", "ffi_call", HOST_CALL)
-            for eqn in self.graph.all_eqns()
-        )
-
-    @functools.cached_property
-    def has_host_calls(self) -> bool:
-        return self.graph.has_host_calls()
-
-    def run(self, call: Call, donor: donation.Donor | None = None) -> Sequence[Any]:
-        """Runs on real arrays, and returns as soon as the work is queued."""
-        plan, donated = self.linked(donor is not None)
-        inputs = self.inputs(call)
-        if not plan.is_compiled:
-            compile_all(jobs_of(plan, inputs, ROOT))
-            plan.is_compiled = True
-        if donor is not None and donated:
-            return donor.run(plan, inputs, donated)
-        return plan.run(inputs)
-
-    def linked(self, donate: bool) -> tuple[Plan, list[int]]:
-        """The plan to run on real arrays, and the inputs that it donates."""
-        found = self._linked.get(donate)
-        if found is None:
-            donations = self.results.donations if donate else {}
-            state = self.results.state_outputs if donate else []
-            with jax.core.eval_context():
-                found = link.link(self.graph, self._cut, donations, state)
-            self._linked[donate] = found
-        return found
+        traits = self.graph.traits
+        is_risky = not traits.primitives.isdisjoint(("while", "ffi_call", HOST_CALL))
+        return not (is_risky or traits.has_effects or self.callbacks or self.borrowed)
 
 
 def _distinct(names: Sequence[str]) -> list[str]:

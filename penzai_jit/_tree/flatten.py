@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 from penzai import pz
 from penzai.core import variables as pz_variables
 
@@ -57,6 +58,12 @@ def is_numpy(value: object) -> bool:
     return isinstance(value, (np.ndarray, np.generic)) and (
         value.dtype.kind in "biufc" or jax.dtypes.issubdtype(value.dtype, np.number)
     )
+
+
+def is_key(dtype: DTypeLike) -> bool:
+    """Whether this is the dtype of JAX's random keys."""
+    is_plain = isinstance(dtype, np.dtype)
+    return not is_plain and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def is_array(value: object) -> bool:

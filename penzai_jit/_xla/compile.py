@@ -1,4 +1,4 @@
-"""Compiles a plan's steps ahead of its first run, the distinct ones side by side."""
+"""Compiles a linked trace ahead of its first run, several programs at a time."""
 
 import concurrent.futures
 import dataclasses
@@ -6,15 +6,19 @@ import functools
 import os
 import threading
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
+from jax.sharding import Sharding
 
 from .._base import events
+from .._base.aliases import Arrays, Aval
 from .._base.context import current_context
 from .._base.progress import Progress, progress
-from .._graph.plan import Plan
+from .._signature.call import ROOT
 from .executable import Executable
+from .link import Linked
+
+_PLACING = frozenset({"device_put", "sharding_constraint", "shard_map", "reshard"})
 
 # Held while compiling, so that threads that miss together compile once.
 _lock = threading.RLock()
@@ -22,11 +26,11 @@ _lock = threading.RLock()
 
 @dataclasses.dataclass
 class Job:
-    """One executable for one placement of its inputs, and the steps that call it."""
+    """One executable for one placement of its inputs, and where it runs."""
 
     executable: Executable
     key: Hashable
-    operands: Sequence[Any]
+    operands: Sequence[object]
     paths: list[str]
 
     @property
@@ -38,9 +42,8 @@ class Job:
         return self.executable.function.lower(*self.operands)
 
     def compile(self) -> jax.stages.Compiled:
-        """`jax.jit` finds the outcome in its own cache when the step is run."""
-        size = self.executable.fingerprint.size
-        reason = f"a new program of {size} operations"
+        """`jax.jit` finds the outcome in its own cache when the program is run."""
+        reason = f"a new program of {self.executable.traits.size} operations"
         if self.executable.lifted != "none":
             reason = "a constant changed, so constants are now inputs of this program"
         if len(self.paths) > 1:
@@ -51,55 +54,50 @@ class Job:
         return compiled
 
 
-def _placement(value: Any) -> Any:
+def _placement(value: object) -> Sharding | None:
     """The sharding that a value is committed to, or None if it may go anywhere."""
     if isinstance(value, jax.Array):
         return value.sharding if value.committed else None
     return value.sharding if isinstance(value, jax.ShapeDtypeStruct) else None
 
 
-def _is_on_a_mesh(sharding: Any) -> bool:
+def _is_on_a_mesh(sharding: Sharding) -> bool:
     return isinstance(sharding, jax.NamedSharding) or len(sharding.device_set) > 1
 
 
-def _stand_in(aval: Any, sharding: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(
-        aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type
-    )
+def jobs_of(linked: Linked, inputs: Arrays) -> list[Job]:
+    """The distinct programs of a call, in order of first use.
 
-
-def jobs_of(plan: Plan, inputs: Sequence[Any], path: str) -> list[Job]:
-    """The distinct programs of a plan, in order of first use.
-
-    On several devices XLA decides where results go, so there a step is compiled at once
-    to learn the next one's inputs.
+    On several devices XLA decides where results go, so there a program is compiled at
+    once to learn the next one's inputs.
     """
     context = current_context()
     has_mesh = not jax.sharding.get_abstract_mesh().empty
-    values = [*inputs, *plan.constants]
-    placements = list(map(_placement, values))
-    made_at = len(values)
+    placements = list(map(_placement, inputs))
+    avals: list[Aval] = []
     jobs: dict[Hashable, Job] = {}
-    for step in plan.steps:
-        executable = step.executable
-        assert executable is not None
-        placed = tuple([placements[register] for register in step.inputs])
+
+    def operand(register: int) -> object:
+        if register < len(inputs):
+            return inputs[register]
+        aval, sharding = avals[register - len(inputs)], placements[register]
+        return jax.ShapeDtypeStruct(
+            aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type
+        )
+
+    for executable, registers, scalars, path in linked.launches:
+        placed = tuple([placements[register] for register in registers])
         key = (context, placed)
         job = jobs.get((executable, key))
         if job is None:
-            operands = [
-                values[reg]
-                if reg < made_at
-                else _stand_in(values[reg], placements[reg])
-                for reg in step.inputs
-            ]
+            operands = [*map(operand, registers), *scalars]
             job = jobs[executable, key] = Job(executable, key, operands, [])
-        job.paths.append(path + step.path)
+        job.paths.append(ROOT + path)
 
         committed = set(filter(None, placed))
         is_placed_by_xla = (
             has_mesh
-            or executable.fingerprint.places_data
+            or not _PLACING.isdisjoint(executable.traits.primitives)
             or any(map(_is_on_a_mesh, committed))
         )
         # JAX cannot report the output shardings of a program that takes a reference.
@@ -108,14 +106,14 @@ def jobs_of(plan: Plan, inputs: Sequence[Any], path: str) -> list[Job]:
             placements += executable.compiled[key].output_shardings
         else:
             placements += [next(iter(committed), None)] * len(executable.out_avals)
-        values += executable.out_avals
+        avals += executable.out_avals
     return list(jobs.values())
 
 
 def compile_all(jobs: Sequence[Job]) -> None:
     with _lock:
         todo = [job for job in jobs if not job.is_compiled]
-        todo.sort(key=lambda job: -job.executable.fingerprint.size)
+        todo.sort(key=lambda job: -job.executable.traits.size)
         if not todo:
             return
         with progress("Compiling", len(todo), "program") as bar:

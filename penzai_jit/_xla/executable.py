@@ -1,106 +1,74 @@
 """Compiled programs, shared by what they compute."""
 
-import collections
 import threading
-import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
-from .._base.events import PROGRAM_PREFIX
-from .._graph import scalars
-from .._graph.fingerprint import Fingerprint
-from .._graph.graph import Graph
-from .._graph.passes.matrices import with_plain_matrices
+from .._base.aliases import Arrays
+from .._graph import passes, programs
+from .._graph.fingerprint import fingerprint
+from .._graph.graph import Graph, avals_of, jit
+from .._graph.scalars import Lifted, Scalar, pack
+from . import failures
 
-MAX_RECENT = 128
-
-
-def jit(name: str, function: Callable[..., Any], donated: int = 0) -> Any:
-    function.__name__ = function.__qualname__ = PROGRAM_PREFIX + name
-    return jax.jit(function, donate_argnums=tuple(range(donated)))
+_lock = threading.Lock()
 
 
 class Executable:
     """A graph under `jax.jit`, which compiles it once per placement of its inputs.
 
     Attributes:
-        function: Takes the inputs in the order `order`, then the packed constants.
+        order: The graph's inputs as `function` takes them: the donated ones first.
+        function: Takes those inputs, and then the packed scalars.
+        run: The same, but it raises what a host call in the graph has raised.
         compiled: What was compiled ahead of a run, by context and placement.
     """
 
-    def __init__(
-        self,
-        graph: Graph,
-        mark: Fingerprint,
-        donated: Sequence[int],
-        lifted: scalars.Lifted,
-    ) -> None:
-        count = len(graph.invars)
-        self.order = [*donated, *(i for i in range(count) if i not in donated)]
-        self.fingerprint = mark
+    def __init__(self, graph: Graph, donated: Sequence[int], lifted: Lifted) -> None:
+        others = (i for i in range(len(graph.invars)) if i not in donated)
+        self.order = [*donated, *others]
+        self.traits, self.scalars = graph.traits, fingerprint(graph).scalars
         self.lifted = lifted
-        self.out_avals = [var.aval for var in graph.outvars]
-        self.compiled: dict[Hashable, Any] = {}
-        graph = graph._replace(invars=[graph.invars[i] for i in self.order])
+        self.out_avals = avals_of(graph.outvars)
+        self.compiled: dict[Hashable, jax.stages.Compiled] = {}
+        graph = Graph([graph.invars[i] for i in self.order], graph.eqns, graph.outvars)
 
-        def program(*args: Any) -> list[Any]:
-            plain = with_plain_matrices(graph)
-            if lifted == "none":
-                return plain.evaluate(*args)
-            constants = scalars.unpack(mark.constants, lifted, args[count:])
-            return scalars.evaluate(plain, args[:count], iter(constants))
+        def program(*args: jax.Array) -> Arrays:
+            return passes.run(passes.before_compile(lifted), graph).evaluate(*args)
 
         self.function = jit("program", program, len(donated))
-
-
-# Traces keep their executables alive. The recent ones outlive them, so that a cell that
-# is run again, with new functions and classes, finds its programs.
-_shared: "weakref.WeakValueDictionary[Hashable, Executable]" = (
-    weakref.WeakValueDictionary()
-)
-_recent: collections.OrderedDict[Executable, None] = collections.OrderedDict()
-_lock = threading.Lock()
+        self.run: Callable[..., Arrays] = self.function
+        if self.traits.calls_host:
+            self.run = failures.waiting(self.function, self.traits.has_effects)
 
 
 def executable_for(
-    graph: Graph, mark: Fingerprint, donated: tuple[int, ...]
+    graph: Graph, donated: tuple[int, ...] = ()
 ) -> tuple[Executable, list[np.ndarray]]:
-    """The executable of a graph, and the packed constants that it must be given.
+    """The executable of a graph, and the packed scalars that it must be given.
 
-    The first graph of a shape keeps its scalars as constants, which XLA can fold. Later
+    The first graph of a form keeps its scalars as constants, which XLA can fold. Later
     ones with other floats share an executable that takes floats as inputs, and those
     with other integers share one that takes every scalar.
     """
+    form, scalars = fingerprint(graph)
+
+    def find(lifted: Lifted) -> Executable:
+        fixed = () if lifted == "none" else _fixed(scalars, lifted)
+        key = (form, donated, lifted, fixed)
+        return programs.find(key) or programs.keep(
+            key, Executable(graph, donated, lifted)
+        )
+
     with _lock:
-        first = _shared.get((mark.shape, donated, "none", None))
-        lifted: scalars.Lifted = "none"
-        integers = None
-        if first is not None and first.fingerprint.constants != mark.constants:
-            integers = tuple(scalars.integers(mark.constants))
-            lifted = "floats"
-            if integers != tuple(scalars.integers(first.fingerprint.constants)):
-                lifted, integers = "all", None
-        key = (mark.shape, donated, lifted, integers)
-        found = _shared.get(key)
-        if found is None:
-            found = _shared[key] = Executable(graph, mark, donated, lifted)
-        for used in filter(None, (first, found)):
-            _recent[used] = None
-            _recent.move_to_end(used)
-        while len(_recent) > MAX_RECENT:
-            _recent.popitem(last=False)
-    return found, scalars.pack(mark.constants, lifted)
+        found = find("none")
+        if found.scalars != scalars:
+            are_floats = _fixed(found.scalars, "floats") == _fixed(scalars, "floats")
+            found = find("floats" if are_floats else "all")
+    return found, pack(scalars, found.lifted)
 
 
-def count() -> int:
-    with _lock:
-        return len(_shared)
-
-
-def clear() -> None:
-    with _lock:
-        _shared.clear()
-        _recent.clear()
+def _fixed(scalars: Sequence[Scalar], lifted: Lifted) -> tuple[Scalar, ...]:
+    return tuple(scalar for scalar in scalars if not scalar.is_input(lifted))

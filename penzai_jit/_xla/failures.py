@@ -1,22 +1,19 @@
 """Carries an exception from a host call, through XLA, to whoever ran the program."""
 
-import collections
 import contextlib
 import functools
 import itertools
-import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 
-from .._graph.graph import Graph
+from .._base.aliases import Arrays
+from .._base.caches import BoundedCache
 
 # XLA keeps only an exception's text, so the text holds a ticket for the exception.
 # Under a plain `jax.jit` nobody comes for it, so few are kept.
-_waiting: collections.deque[tuple[str, BaseException]] = collections.deque(maxlen=16)
+_waiting = BoundedCache[str, BaseException](16)
 _numbers = itertools.count(1)
-_lock = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -26,18 +23,16 @@ def ticketed() -> Iterator[None]:
         yield
     except BaseException as error:
         ticket = f"[host call failure {next(_numbers)}]"
-        with _lock:
-            _waiting.append((ticket, error))
+        _waiting.put(ticket, error)
         text = "\n".join([str(error), *getattr(error, "__notes__", ())])
         raise RuntimeError(f"{type(error).__name__}: {text} {ticket}") from None
 
 
 def _claim(text: str) -> BaseException | None:
-    with _lock:
-        for entry in _waiting:
-            if entry[0] in text:
-                _waiting.remove(entry)
-                return entry[1]
+    for ticket, error in _waiting.items():
+        if ticket in text:
+            _waiting.remove(ticket)
+            return error
     return None
 
 
@@ -47,12 +42,11 @@ def _harmless_effect() -> Callable[[], None]:
 
 
 def waiting(
-    function: Callable[..., list[Any]], graph: Graph
-) -> Callable[..., list[Any]]:
-    """Makes a graph's program wait for its host calls, and raise what they raised."""
-    has_effects = any(eqn.effects for eqn in graph.eqns)
+    function: Callable[..., Arrays], has_effects: bool
+) -> Callable[..., Arrays]:
+    """Makes a program wait for its host calls, and raise what they raised."""
 
-    def run(*args: Any) -> list[Any]:
+    def run(*args: jax.Array) -> Arrays:
         try:
             results = jax.block_until_ready(function(*args))
             if has_effects:

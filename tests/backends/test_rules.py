@@ -125,7 +125,7 @@ def test_every_rule_has_a_case():
             for seed in range(4):
                 function, *args = case(Draw(seed))
                 graph = Graph.of(jax.make_jaxpr(function)(*args))
-                used |= {eqn.primitive.name for eqn in graph.all_eqns()}
+                used |= graph.traits.primitives
     unused = set(rules.RULES) - used - LINALG - OWN
     if jax.__version_info__ < (0, 12):  # It lacks the newer primitives.
         assert {name for name in unused if hasattr(lax, f"{name}_p")} == set()

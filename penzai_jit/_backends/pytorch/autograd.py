@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..._base.sequences import chosen, spread
 from ..._interop.host import is_inexact
 from ..computation import Computation, Mask
-
-Tensor = Any
 
 
 def wanted_gradients(tensors: Sequence[Tensor]) -> Mask:
@@ -21,7 +20,7 @@ def wanted_gradients(tensors: Sequence[Tensor]) -> Mask:
     return tuple([enabled and x.requires_grad for x in tensors])
 
 
-class Step:
+class Autograd:
     """What running a computation needs, made ahead so that Dynamo can trace it."""
 
     def __init__(self, computation: Computation, active: Mask) -> None:
@@ -56,26 +55,26 @@ def _conjugated(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, step: Step, *inputs: Tensor) -> tuple[Tensor, ...]:
-        with step.library.running():
-            computed = step.run_forward(*[x.detach() for x in inputs])
-        saved = step.forward.outputs(inputs, computed)
-        results = [x.clone() for x in saved[: step.count]]
-        ctx.step = step
-        ctx.save_for_backward(*inputs, *saved[step.count :])
+    def forward(ctx: Any, autograd: Autograd, *inputs: Tensor) -> tuple[Tensor, ...]:
+        with autograd.library.running():
+            computed = autograd.run_forward(*[x.detach() for x in inputs])
+        saved = autograd.forward.outputs(inputs, computed)
+        results = [x.clone() for x in saved[: autograd.count]]
+        ctx.autograd = autograd
+        ctx.save_for_backward(*inputs, *saved[autograd.count :])
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        step, saved = ctx.step, ctx.saved_tensors
-        inputs, residuals = saved[: len(step.active)], saved[len(step.active) :]
-        cotangents = _conjugated(chosen(step.inexact, grads))
+        autograd, saved = ctx.autograd, ctx.saved_tensors
+        inputs, residuals = saved[: len(autograd.active)], saved[len(autograd.active) :]
+        cotangents = _conjugated(chosen(autograd.inexact, grads))
         if torch.is_grad_enabled():  # For `create_graph=True`.
             given = [*inputs, *cotangents]
-            gradient = step.computation.gradient(step.active)
-            found = Step(gradient, wanted_gradients(given)).run(given)
+            gradient = autograd.computation.gradient(autograd.active)
+            found = Autograd(gradient, wanted_gradients(given)).run(given)
         else:
             given = [*residuals, *cotangents]
-            with step.library.running():
-                found = step.backward.outputs(given, step.run_backward(*given))
-        return None, *spread(step.active, _conjugated(found))
+            with autograd.library.running():
+                found = autograd.backward.outputs(given, autograd.run_backward(*given))
+        return None, *spread(autograd.active, _conjugated(found))

@@ -11,25 +11,28 @@ from typing import Any
 
 import jax
 import torch
+from torch import Tensor
 
-from ..._base import events, settings
+from ..._base import events
+from ..._base.aliases import AxisNames
 from ..._base.exports import stored
+from ..._graph.graph import avals_of
 from ..._interop import libraries
-from ..._interop.libraries.base import Library, is_key
+from ..._interop.libraries.base import Library
 from ..._interop.libraries.torch import TORCH_DTYPES, Codec
 from ..._layers.wrapper import Wrapper
 from ..._signature.call import Call, capture
 from ..._trace.lookup import trace_for
 from ..._trace.trace import Trace
 from ..._tree import nodes
-from ..._tree.flatten import Mode, from_numpy
+from ..._tree.flatten import Mode, from_numpy, is_key
 from ..._tree.places import Place
 from ..._tree.templates import Slot, filled
 from ..._tree.variables import split_with_values
 from ..computation import Target
 from ..executor import computation_of
-from .autograd import Step, Tensor
-from .export import Names, WithoutNames
+from .autograd import Autograd
+from .names import WithoutNames
 from .tensors import narrowed, needs_x64, placeholder
 from .weights import take_weights
 
@@ -43,7 +46,10 @@ class JaxModule(torch.nn.Module):
     """What `as_torch_module` returns."""
 
     def __init__(
-        self, layer: Any, in_axes: dict[int | str, Names], out_axes: Names | None
+        self,
+        layer: Any,
+        in_axes: dict[int | str, AxisNames],
+        out_axes: AxisNames | None,
     ) -> None:
         super().__init__()
         self._template, weights = take_weights(layer)
@@ -165,14 +171,9 @@ class JaxModule(torch.nn.Module):
             args, kwargs = _map(restore, arguments)
             while isinstance(body, Wrapper):
                 body = body.body
-            call = capture(
-                WithoutNames(body, **self._axes),
-                _option(layer, "regions", "auto"),
-                args,
-                kwargs,
-                settings.current()["extra_key"],
-                mode=Mode.ABSTRACT,
-            )
+            regions = _option(layer, "regions", "auto")
+            plain = WithoutNames(body, **self._axes)
+            call = capture(plain, regions, args, kwargs, mode=Mode.ABSTRACT)
             return _Program(call, trace_for(call), target, stand_ins, active)
 
     def extra_repr(self) -> str:
@@ -244,9 +245,9 @@ class _Program:
 
         self.constants = lib.isolated(constants) if -1 in self.sources else []
         mask = tuple(source >= 0 and active[source] for source in self.sources)
-        self.step = Step(computation_of(trace, target), mask)
+        self.autograd = Autograd(computation_of(trace, target), mask)
 
-        avals = [atom.aval for atom in trace.graph.outvars]
+        avals = avals_of(trace.graph.outvars)
         self.out_codecs = [Codec(aval.dtype) for aval in avals]
         self.result, writes = trace.results.build(
             call, list(map(Slot, range(len(avals))))
@@ -273,7 +274,7 @@ class _Program:
             x = narrowed(tensors[source], self.in_codecs[i].dtype, "an argument")
             x = x.clone() if source in self.written else x
             inputs.append(self.in_codecs[i].stored(x))
-        results = self.step.run(inputs)
+        results = self.autograd.run(inputs)
         outputs = [codec.exposed(results[i]) for i, codec in enumerate(self.out_codecs)]
         with torch.no_grad():
             for output, position in self.writes:

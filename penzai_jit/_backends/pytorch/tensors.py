@@ -1,31 +1,33 @@
 """Calls a wrapper on torch tensors, and answers with torch tensors."""
 
-import weakref
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import torch
+from torch import Tensor
 
-from ..._base import events, settings
+from ..._base.aliases import Args, Kwargs
+from ..._base.context import is_x64_enabled
 from ..._base.errors import TURN_ON_X64
-from ..._interop import libraries
+from ..._graph.graph import avals_of
+from ..._interop.host import Arrays
 from ..._interop.libraries.torch import NUMPY_DTYPES, TORCH_DTYPES
-from ..._layers.engine import Memory
-from ..._trace.lookup import trace_for
+from ..._signature.call import Call
+from ..._trace.trace import Trace
 from ..._tree.flatten import Mode
 from ..._tree.places import Place
 from ..computation import Target
-from ..executor import Executor, computation_of
-from .autograd import Step, Tensor, wanted_gradients
+from ..executor import AdapterExecutor, ConvertedWeights, computation_of
+from .autograd import Autograd, wanted_gradients
 
 _DOUBLE = (torch.float64, torch.complex128)
 
 
 def needs_x64(dtypes: Sequence[Any]) -> bool:
     """Double precision is asked for by passing it. int64 is merely torch's default."""
-    enabled = jax.config.jax_enable_x64  # type: ignore[attr-defined]
-    return enabled or any(dtype in _DOUBLE for dtype in dtypes)
+    return is_x64_enabled() or any(dtype in _DOUBLE for dtype in dtypes)
 
 
 def placeholder(shape: Sequence[int], dtype: Any, place: str) -> Any:
@@ -53,48 +55,46 @@ def narrowed(x: Tensor, dtype: Any, place: str) -> Tensor:
     return result
 
 
-def call_with_tensors(
-    layer: Any, memory: Memory, tensors: Sequence[Tensor], args: Any, kwargs: Any
-) -> Any:
-    """Calls an `OnTorch` whose arguments hold `tensors`."""
-    device = tensors[0].device if layer.device is None else layer.device
-    lib = libraries.get("torch", device)
-    executor = Executor(Target(lib, layer.compile), layer._weights())
-    options, given = settings.current(), {}
+class TensorExecutor(AdapterExecutor):
+    """Runs one call whose arguments hold `tensors`, and answers with tensors."""
 
-    def abstract(at: Place, leaf: object) -> object:
-        if not isinstance(leaf, torch.Tensor):
-            return leaf
-        place = ("args" if at.route[0] == 0 else "kwargs") + at.path[3:]
-        stand_in = placeholder(leaf.shape, leaf.dtype, place)
-        tensor = narrowed(leaf.to(lib.device), TORCH_DTYPES[stand_in.dtype], place)
-        given[id(stand_in)] = lib.stored(tensor.resolve_conj(), stand_in.dtype)
-        return stand_in
+    mode = Mode.ABSTRACT
 
-    events.count_call()
-    with jax.enable_x64(needs_x64([x.dtype for x in tensors])), memory.lock:
-        args, kwargs = Place((args, kwargs)).rebuild(abstract)
-        call = memory.capture(
-            layer, args, kwargs, options["extra_key"], mode=Mode.ABSTRACT
-        )
-        trace = trace_for(call)
-        inputs = executor.stored_inputs(trace, call, given)
-        computation = computation_of(trace, executor.target)
-        outputs = Step(computation, wanted_gradients(inputs)).run(inputs)
+    def __init__(
+        self, target: Target, weights: ConvertedWeights, tensors: Sequence[Tensor]
+    ) -> None:
+        super().__init__(target, weights)
+        self._x64 = needs_x64([x.dtype for x in tensors])
+        self._given: dict[int, Tensor] = {}
 
+    def settings(self) -> contextlib.AbstractContextManager[object]:
+        return jax.enable_x64(self._x64)
+
+    def abstract(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """The arguments with a placeholder for each tensor, which is kept for `run`."""
+        lib = self.target.library
+
+        def replace(at: Place, x: object) -> object:
+            if not isinstance(x, Tensor):
+                return x
+            path = ("args" if at.route[0] == 0 else "kwargs") + at.path[3:]
+            made = placeholder(x.shape, x.dtype, path)
+            tensor = narrowed(x.to(lib.device), TORCH_DTYPES[made.dtype], path)
+            self._given[id(made)] = lib.stored(tensor.resolve_conj(), made.dtype)
+            return made
+
+        with self.settings():
+            return Place((args, kwargs)).rebuild(replace)
+
+    def run(self, trace: Trace, call: Call) -> Arrays:
+        lib, inputs = self.target.library, self.stored_inputs(trace, call, self._given)
+        computation = computation_of(trace, self.target)
+        outputs = Autograd(computation, wanted_gradients(inputs)).run(inputs)
+        weights = set(map(id, inputs)).difference(map(id, self._given.values()))
+        pairs = list(zip(outputs, avals_of(trace.graph.outvars), strict=True))
+        count = trace.results.written_count
         # State stays JAX's, so that the model goes on working outside torch.
-        borrowed = set(map(id, inputs)).difference(map(id, given.values()))
-        results = []
-        for index, (x, atom) in enumerate(
-            zip(outputs, trace.graph.outvars, strict=True)
-        ):
-            if index < trace.results.written_count:
-                results.append(lib.to_jax(x, atom.aval))
-            else:
-                x = x.clone() if id(x) in borrowed else x
-                results.append(lib.exposed(x, atom.aval.dtype))
-        memory.last_trace = weakref.ref(trace)
-        result = trace.results.deliver(call, results)
-    if options["post_hook"] is not None:
-        options["post_hook"](layer, result)
-    return result
+        return [lib.to_jax(x, aval) for x, aval in pairs[:count]] + [
+            lib.exposed(x.clone() if id(x) in weights else x, aval.dtype)
+            for x, aval in pairs[count:]
+        ]

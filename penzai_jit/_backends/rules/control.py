@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._graph.scalars import scan_counts
+from ..._base.internals import scan_counts
 from ..._interop.libraries.base import Array, UnsupportedError
 from ..table import Inline, Op, Recipe, Rewrite, rule
 
@@ -95,7 +95,7 @@ def _while(op: Op) -> Recipe:
 @rule("scan")
 def _scan(op: Op) -> Recipe:
     lib, body = op.lib, op.lower(op["jaxpr"])
-    fixed, carried = scan_counts(op.eqn.params)
+    fixed, carried = scan_counts(op.eqn)
     direction = -1 if op["reverse"] else 1
     steps = range(op["length"])[::direction]
     stacked = [(aval.shape, lib.dtype(aval.dtype)) for aval in op.outs[carried:]]

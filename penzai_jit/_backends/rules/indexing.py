@@ -12,17 +12,10 @@ import numpy as np
 from jax import lax
 
 from ..._graph.graph import Graph
-from ..._interop.libraries.base import (
-    Array,
-    Library,
-    UnsupportedError,
-    is_key,
-    is_narrow_float,
-)
+from ..._interop.libraries.base import Array, Library, UnsupportedError, is_narrow_float
+from ..._tree.flatten import is_key
 from ..table import Op, Recipe, Rewrite, View, native, rule
 from .common import elementwise, in_signed_order, inverse, kind, others
-
-Mode = lax.GatherScatterMode
 
 
 def _index(start: Any) -> Any:
@@ -150,7 +143,7 @@ def _gather(op: Op) -> Recipe:
         starts = _starts(indices, numbers.start_index_map, batching)
         where = _Windows(x.shape, sizes, starts, math.prod(batch))
         found = where.read(x)
-        if op["mode"] == Mode.FILL_OR_DROP:
+        if op["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
             fill = np.asarray(-1 if is_key(op.dtype) else op["fill_value"])
             fits = where.fits.reshape(-1, *[1] * x.ndim)
             found = jnp.where(fits, found, fill.astype(x.dtype))
@@ -180,7 +173,7 @@ def _scattered(op: Op, how: str, x: Any, indices: Any, updates: Any) -> Any:
     x, width = x.transpose(where.order), math.prod(where.rest)
     matrix = x.reshape(-1, width)
     height = len(matrix)
-    if op["mode"] != Mode.CLIP:  # A spare row takes what is dropped.
+    if op["mode"] != lax.GatherScatterMode.CLIP:  # A spare row takes what is dropped.
         rows = jnp.where(where.fits.reshape(-1, *[1] * len(where.axes)), rows, height)
         matrix = lax.concatenate([matrix, matrix[:1]], 0)
     updates = updates.transpose(*others(updates.ndim, window), *window)

@@ -11,14 +11,16 @@ from typing import Any
 
 import jax
 
-from ..graph import Graph
+from ..._base.aliases import Axes, Eqn, Operand
+from ..._base.internals import settings_of
+from ..graph import Graph, avals_of
 
 
 def _as_matrix(
-    aval: Any, contracted: Sequence[int]
+    shape: Axes, contracted: Sequence[int]
 ) -> tuple[tuple[int, int], int] | None:
     """The shape and contracted axis of an operand as a matrix, if no data must move."""
-    shape, count = aval.shape, len(contracted)
+    count = len(contracted)
     if list(contracted) == list(range(count)):
         return (math.prod(shape[:count]), math.prod(shape[count:])), 0
     free = len(shape) - count
@@ -27,11 +29,11 @@ def _as_matrix(
     return None
 
 
-def _rewrite(eqn: Any) -> list[Any]:
+def _rewrite(eqn: Eqn) -> list[Eqn]:
     if eqn.primitive.name != "dot_general":
         return [eqn]
     contracted, batch = eqn.params["dimension_numbers"]
-    avals = [atom.aval for atom in eqn.invars]
+    avals = avals_of(eqn.invars)
     big = max((0, 1), key=lambda side: avals[side].size)
     order = sorted(range(len(contracted[big])), key=contracted[big].__getitem__)
     contracted = [[axes[i] for i in order] for axes in contracted]
@@ -39,43 +41,42 @@ def _rewrite(eqn: Any) -> list[Any]:
         batch[0]
         or not contracted[0]
         or avals[big].ndim <= 2
-        or _as_matrix(avals[big], contracted[big]) is None
+        or _as_matrix(avals[big].shape, contracted[big]) is None
         or any(not aval.sharding.mesh.empty for aval in avals)
     ):
         return [eqn]
 
-    def product(*operands: Any) -> Any:
+    def product(*operands: jax.Array) -> jax.Array:
         matrices, axes = [], []
         for operand, aval, summed in zip(operands, avals, contracted, strict=True):
-            form = _as_matrix(aval, summed)
+            form = _as_matrix(aval.shape, summed)
             if form is None:  # The smaller operand, which is cheap to move.
                 free = [axis for axis in range(aval.ndim) if axis not in summed]
                 operand = jax.lax.transpose(operand, [*free, *summed])
-                form = _as_matrix(operand, range(len(free), aval.ndim))
+                form = _as_matrix(operand.shape, range(len(free), aval.ndim))
                 assert form is not None
             matrices.append(jax.lax.reshape(operand, form[0]))
             axes.append((form[1],))
         params = eqn.params | {"dimension_numbers": (tuple(axes), ((), ()))}
         result = eqn.primitive.bind(*matrices, **params)
-        return jax.lax.reshape(result, eqn.outvars[0].aval.shape)
+        return jax.lax.reshape(result, avals_of(eqn.outvars)[0].shape)
 
-    with eqn.ctx.manager:
+    with settings_of(eqn):
         new = Graph.of(jax.make_jaxpr(product)(*avals))
-    renamed = dict(
-        zip([*new.invars, *new.outvars], [*eqn.invars, *eqn.outvars], strict=True)
-    )
+    own, given = [*new.invars, *new.outvars], [*eqn.invars, *eqn.outvars]
+    renamed: dict[Operand, Any] = dict(zip(own, given, strict=True))
     return [
-        step.replace(
-            invars=[renamed.get(var, var) for var in step.invars],
-            outvars=[renamed.get(var, var) for var in step.outvars],
+        line.replace(
+            invars=[renamed.get(var, var) for var in line.invars],
+            outvars=[renamed.get(var, var) for var in line.outvars],
             source_info=eqn.source_info,
         )
-        for step in new.eqns
+        for line in new.eqns
     ]
 
 
-def with_plain_matrices(graph: Graph) -> Graph:
+def use_plain_matrices(graph: Graph) -> Graph:
     """The same computation, with the operands of products reshaped to two axes."""
     if jax.default_backend() != "cpu":
         return graph
-    return graph._replace(eqns=[new for eqn in graph.eqns for new in _rewrite(eqn)])
+    return graph.with_eqns([new for eqn in graph.eqns for new in _rewrite(eqn)])

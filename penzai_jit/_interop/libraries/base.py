@@ -12,7 +12,9 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import primitives
+
+from ..._base.internals import with_weak_type
+from ..._tree.flatten import is_key
 
 Array = Any
 Axes = tuple[int, ...]
@@ -23,12 +25,6 @@ _THREEFRY = "key<fry>"
 
 class UnsupportedError(Exception):
     """A library cannot do something. The text completes "no rule for primitive..."."""
-
-
-def is_key(dtype: Any) -> bool:
-    return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(
-        dtype, jax.dtypes.prng_key
-    )
 
 
 def plain_dtype(dtype: Any) -> np.dtype:
@@ -217,9 +213,7 @@ class Library(abc.ABC):
                     host = host.item()  # A weak type that costs no compile.
             result = jax.device_put(host, device)
         if aval.weak_type and not result.weak_type:
-            return primitives.convert_element_type_p.bind(
-                result, new_dtype=dtype, weak_type=True, sharding=None
-            )
+            return with_weak_type(result, True)
         return result
 
     def adopt(self, x: Array, source: "Library", dtype: Any) -> Array:

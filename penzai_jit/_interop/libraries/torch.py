@@ -11,17 +11,9 @@ import numpy as np
 import torch
 
 from ..._base.threads import PerThread
+from ..._tree.flatten import is_key
 from . import torch_linalg
-from .base import (
-    Array,
-    Axes,
-    Library,
-    T,
-    UnsupportedError,
-    is_extension,
-    is_key,
-    plain_dtype,
-)
+from .base import Array, Axes, Library, T, UnsupportedError, is_extension, plain_dtype
 
 _NAMES = (
     "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float8_e4m3fn float8_e5m2 "

@@ -13,16 +13,16 @@ from ..._base.context import is_transformed
 from ..._base.errors import expect
 from ..._base.exports import public
 from ..._base.progress import progress
+from ..._layers.engine import dry_runs
 from ..._layers.jitted import Jitted
 from ..._layers.wrapper import Wrapper
 from ..._signature.call import Call, capture
-from ..._trace.lookup import trace_for
 from ..._trace.sandbox import Sandbox
 from ..._tree.flatten import BadLeafError
 from ..._tree.nodes import Parts
 from ..._tree.places import Place, until
 from ..request import capture_request
-from .runner import Runner
+from .executor import Batcher, SweepExecutor
 from .variants import Group, groups_of, place_of, varies
 
 
@@ -73,12 +73,12 @@ def sweep(
             "Keep that state in a `pz.StateVariable`."
         )
 
-    runner = Runner(batch_size)
+    batcher = Batcher(batch_size)
     table: list[list[Any]] = [[None] * len(values) for _ in sites]
     with progress("Sweeping", len(sites) * len(values), "run") as bar:
         for row, site in zip(table, sites, strict=True):
             for group in _groups(site.node, edit, values, base):
-                outputs = _outputs(model, base, site, group, runner)
+                outputs = _outputs(model, base, site, group, batcher)
                 for index, output in zip(group.indices, outputs, strict=True):
                     events.count_call()
                     row[index] = measure(output)
@@ -140,17 +140,11 @@ def _groups(node: Any, edit: Any, values: Sequence[Any], base: Call) -> Iterator
 
 
 def _outputs(
-    model: Any, base: Call, site: Place, group: Group, runner: Runner
+    model: Any, base: Call, site: Place, group: Group, batcher: Batcher
 ) -> Iterator[Any]:
     body = site.root_with(group.node)
-    call = capture(
-        body,
-        model.regions,
-        base.args,
-        base.kwargs,
-        base.extra_key,
-        effect_mode=model.effects,
-    )
+    given = base.args, base.kwargs
+    call = capture(body, model.regions, *given, effect_mode=model.effects)
     columns, count = group.columns(call, site.route), len(group.indices)
     # A NumPy array counts as it was when its edit was made. A later one may reuse it.
     call.arrays = tuple(columns.get(i, [x])[0] for i, x in enumerate(call.arrays))
@@ -164,8 +158,8 @@ def _outputs(
             ]
             yield Sandbox(call, arrays).run()
         return
-    trace = trace_for(call, is_expected=True)
-    for outputs in runner.run(trace, call, columns, count):
+    executor = SweepExecutor(batcher, columns, count)
+    for _, trace, outputs in dry_runs(call, executor, count, is_expected=True):
         yield trace.results.build(call, outputs)[0]
 
 

@@ -12,7 +12,7 @@ from ..._tree import variables
 from ..._tree.flatten import Flattener
 from ..._tree.places import Place, Route
 from ..._tree.specs import ArraySpec, NodeSpec, Spec
-from .runner import MEMORY_BUDGET
+from .executor import MEMORY_BUDGET
 
 
 def place_of(tree: object, keypath: Sequence[object]) -> Place:

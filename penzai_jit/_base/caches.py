@@ -1,0 +1,67 @@
+"""The two kinds of cache: one with a size limit, and one tied to its keys' lives."""
+
+import dataclasses
+import itertools
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+_clock = itertools.count()
+
+
+@dataclasses.dataclass(slots=True)
+class _Kept(Generic[V]):
+    value: V
+    last_used: int
+
+
+class BoundedCache(Generic[K, V]):
+    """Keeps the `maxsize` most recently used values.
+
+    It takes no lock, because a finalizer may remove an entry at any moment, on any
+    thread. So each operation on the dict is one step, and loops run over a `copy()`.
+    `list(items())` is not one step: it allocates, which can start a collection.
+    """
+
+    def __init__(self, maxsize: int) -> None:
+        self.maxsize = maxsize
+        self._entries: dict[K, _Kept[V]] = {}
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def get(self, key: K) -> V | None:
+        if (kept := self._entries.get(key)) is None:
+            return None
+        kept.last_used = next(_clock)
+        return kept.value
+
+    def put(self, key: K, value: V) -> V:
+        self._entries[key] = _Kept(value, next(_clock))
+        if len(self._entries) > self.maxsize:
+            entries = self._entries.copy().items()
+            self.remove(min(entries, key=lambda item: item[1].last_used)[0])
+        return value
+
+    def remove(self, key: K) -> None:
+        self._entries.pop(key, None)
+
+    def items(self) -> list[tuple[K, V]]:
+        return [(key, kept.value) for key, kept in self._entries.copy().items()]
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+
+def per_object(function: Callable[[K], V]) -> Callable[[K], V]:
+    """Keeps each result while its argument lives, so it must not refer to that."""
+    results = weakref.WeakKeyDictionary[K, V]()
+
+    def cached(key: K) -> V:
+        found = results.get(key)
+        return results.setdefault(key, function(key)) if found is None else found
+
+    return cached

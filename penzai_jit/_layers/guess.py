@@ -1,0 +1,70 @@
+"""Lets a loop's program start before its model has been checked for edits."""
+
+import weakref
+from collections.abc import Hashable
+
+from .._base.aliases import Args, Kwargs
+from .._signature.body import Body
+from .._signature.call import Call
+from .._trace import cache
+from .._trace.executor import Executor, Run
+from .._trace.trace import Trace
+
+_FIRST_PATIENCE = 2
+
+
+class Guess:
+    """Expects a wrapper's next call to need the same trace as its last few did.
+
+    Checking a body for edits touches every object in it, which takes a quarter as long
+    as running a small model. Once the guess is firm, the program is started first and
+    the body is checked while it runs. If the check fails, the result is thrown away,
+    and the next guess takes four times as many equal calls.
+    """
+
+    __slots__ = ("_patience", "_repeats", "_shape", "_trace")
+
+    def __init__(self) -> None:
+        self._trace: weakref.ref[Trace] | None = None
+        self._shape: Hashable = None
+        self._repeats = 0
+        self._patience = _FIRST_PATIENCE
+
+    @property
+    def is_firm(self) -> bool:
+        return self._repeats >= self._patience
+
+    def observe(self, call: Call, trace: Trace) -> None:
+        if self._trace and self._trace() is trace:
+            self._repeats += trace.is_harmless
+        else:
+            self._repeats = 0
+            self._trace = weakref.ref(trace)
+            self._shape = _shape_of(call)
+
+    def run(
+        self, body: Body, executor: Executor, args: Args, kwargs: Kwargs
+    ) -> Run | None:
+        """Starts the expected trace, and returns its run if that was the right one."""
+        try:
+            if (arrays := body.arrays()) is None:
+                return None
+            call, trace = (
+                Call(body, arrays, args, kwargs),
+                self._trace and self._trace(),
+            )
+            if _shape_of(call) != self._shape or not (trace and trace.is_harmless):
+                return None
+            outputs = executor.run(trace, call)
+            if body.is_current() and cache.find(call) is trace:
+                cache.counts["hits"] += 1
+                return Run(call, trace, outputs)
+        except Exception:  # If the error is real, the ordinary way will meet it too.
+            pass
+        self._repeats = 0
+        self._patience *= 4
+        return None
+
+
+def _shape_of(call: Call) -> Hashable:
+    return call.body.key, call.arguments, call.context

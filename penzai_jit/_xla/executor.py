@@ -1,0 +1,83 @@
+"""Runs traces on XLA, with or without donating state."""
+
+import collections
+
+import jax
+
+from .._base.aliases import Arrays
+from .._base.sequences import picker
+from .._signature.call import Call
+from .._trace.executor import Executor
+from .._trace.trace import Trace
+from .._tree.flatten import is_key
+from .compile import compile_all, jobs_of
+from .link import Linked
+
+
+class Xla(Executor):
+    """Links and compiles a trace on its first run. A run returns once it is queued."""
+
+    def donates(self, trace: Trace) -> bool:
+        return False
+
+    def linked(self, trace: Trace) -> Linked:
+        donates = self.donates(trace)
+        return trace.product((Linked, donates), lambda: Linked(trace, donates))
+
+    def run(self, trace: Trace, call: Call) -> Arrays:
+        linked, inputs = self.linked(trace), trace.inputs(call)
+        if not linked.is_compiled:
+            compile_all(jobs_of(linked, inputs))
+            linked.is_compiled = True
+        return self._start(linked, inputs)
+
+    def _start(self, linked: Linked, inputs: Arrays) -> Arrays:
+        return linked.plan.run(inputs)
+
+    def has_programs(self, trace: Trace) -> bool:
+        return all(launch.executable.compiled for launch in self.linked(trace).launches)
+
+    def can_guess(self, trace: Trace) -> bool:
+        return not self.donates(trace)
+
+
+XLA = Xla()
+
+
+class DonatingXla(Xla):
+    """Updates one wrapper's state in place, first copying a buffer that is shared."""
+
+    def __init__(self) -> None:
+        self._last_outputs: set[int] = set()
+
+    def donates(self, trace: Trace) -> bool:
+        # A host call may raise, and then the old state must still be there.
+        return bool(trace.results.writes) and not trace.graph.traits.calls_host
+
+    def _start(self, linked: Linked, inputs: Arrays) -> Arrays:
+        if not linked.donated:
+            return linked.plan.run(inputs)
+        given = picker(linked.donated)(inputs)
+        if self._last_outputs.issuperset(map(id, given)):
+            # Each of those had a new buffer, so in a loop comparing ids is enough.
+            # Comparing addresses would wait for the device.
+            buffers = list(map(id, inputs))
+        else:
+            shapes = {array.shape for array in given}
+            buffers = [_buffer_of(x) if x.shape in shapes else id(x) for x in inputs]
+        if len(set(buffers)) < len(buffers):
+            counts, inputs = collections.Counter(buffers), list(inputs)
+            for position in linked.donated:
+                if counts[buffers[position]] > 1:
+                    inputs[position] = jax.device_put(inputs[position], may_alias=False)
+        outputs = linked.plan.run(inputs)
+        self._last_outputs = set(map(id, outputs))
+        return outputs
+
+
+def _buffer_of(array: jax.Array) -> int:
+    if not isinstance(array, jax.Array) or not array.size or array.is_deleted():
+        return id(array)
+    if is_key(array.dtype):
+        array = jax.random.key_data(array)
+    return array.addressable_data(0).unsafe_buffer_pointer()
