@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from . import stored as stored
+from . import pickled as pickled
 from ._base.events import watch
 from ._base.settings import config, set_config
 from ._layers.jitted import Jitted

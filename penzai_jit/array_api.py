@@ -3,13 +3,14 @@
 import functools
 import sys
 import threading
-import types
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ._base.aliases import Args, Kwargs
 from ._base.errors import expect, require, warn
 from ._layers.jitted import Jitted
 from ._tree.places import Place
@@ -27,8 +28,8 @@ def jit(
     *,
     fail_on_error: bool = False,
     rerun_on_error: bool = False,
-    decorator_args: Mapping[str, Sequence[Any]] | None = None,
-    decorator_kwargs: Mapping[str, Mapping[str, Any]] | None = None,
+    decorator_args: Mapping[str, Sequence[object]] | None = None,
+    decorator_kwargs: Mapping[str, Mapping[str, object]] | None = None,
 ) -> Any:
     """Decorates a function so that it is compiled for the library of its arguments.
 
@@ -46,22 +47,15 @@ def jit(
         decorator_args: By library, what to pass to its decorator after the function.
         decorator_kwargs: By library, the keywords to pass to its decorator.
     """
-    is_bare = callable(decorator)
-    options = {
-        "decorator": None if is_bare else decorator,
-        "decorator_args": decorator_args,
-        "decorator_kwargs": decorator_kwargs,
-    }
-    checked = [_by_library(*item) for item in options.items()]
+    libraries = _Libraries(
+        _by_library("decorator", None if callable(decorator) else decorator),
+        _by_library("decorator_args", decorator_args),
+        _by_library("decorator_kwargs", decorator_kwargs),
+    )
 
     def decorate(function: _Function) -> _Function:
-        dispatch = _Dispatcher(function, *checked, fail_on_error, rerun_on_error)  # type: ignore[call-arg, arg-type]
-
-        @functools.wraps(function)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return dispatch(args, kwargs)
-
-        return wrapper
+        dispatch = _Dispatcher(function, libraries, fail_on_error, rerun_on_error)
+        return functools.wraps(function)(lambda *args, **kwargs: dispatch(args, kwargs))
 
     return decorate(decorator) if callable(decorator) else decorate
 
@@ -80,24 +74,23 @@ def _by_library(what: str, mapping: Any) -> dict[str, Any]:
     return dict(mapping or {})
 
 
+class _Libraries(NamedTuple):
+    decorators: dict[str, _Function]
+    args: dict[str, Args]
+    kwargs: dict[str, Kwargs]
+
+
 class _Dispatcher:
     def __init__(
-        self,
-        function: _Function,
-        decorators: dict[str, Any],
-        args: dict[str, Any],
-        kwargs: dict[str, Any],
-        fail_on_error: bool,
-        rerun_on_error: bool,
+        self, function: _Function, libraries: _Libraries, fails: bool, reruns: bool
     ) -> None:
-        self._function = function
+        self._function, self._libraries = function, libraries
+        self._fail_on_error, self._rerun_on_error = fails, reruns
         self._title = getattr(function, "__qualname__", repr(function))
-        self._decorators, self._args, self._kwargs = decorators, args, kwargs
-        self._fail_on_error, self._rerun_on_error = fail_on_error, rerun_on_error
         self._compiled: dict[str, _Function] = {}
         self._lock = threading.RLock()
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, args: Args, kwargs: Kwargs) -> Any:
         function, namespace = self._function, _namespace_of((args, kwargs))
         if namespace is None:
             return function(*args, **kwargs)
@@ -117,9 +110,10 @@ class _Dispatcher:
         _warn(f"{self._title} failed when compiled for {name} ({reason})")
         return result
 
-    def _decorated(self, name: str, namespace: Any) -> _Function:
-        decorator = self._decorators.get(name) or _default_decorator(name, namespace)
-        args, kwargs = self._args.get(name, ()), self._kwargs.get(name, {})
+    def _decorated(self, name: str, namespace: ModuleType) -> _Function:
+        given = self._libraries
+        decorator = given.decorators.get(name) or _default_decorator(name, namespace)
+        args, kwargs = given.args.get(name, ()), given.kwargs.get(name, {})
         try:
             if decorator is None:
                 if args or kwargs:
@@ -127,9 +121,8 @@ class _Dispatcher:
                 return self._function
             compiled = decorator(self._function, *args, **kwargs)
         except Exception as error:
-            problem = (
-                f"{self._title} cannot be compiled for {name} ({_first_line(error)})"
-            )
+            reason = _first_line(error)
+            problem = f"{self._title} cannot be compiled for {name} ({reason})"
             if self._fail_on_error:
                 raise RuntimeError(f"{problem}.") from error
             _warn(problem)
@@ -147,7 +140,7 @@ def _first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".partition("\n")[0]
 
 
-def _namespace_of(tree: Any) -> Any:
+def _namespace_of(tree: object) -> ModuleType | None:
     compat = require("array_api_compat", "array-api")
     leaves = [place.node for place in Place(tree).leaves()]
     arrays = [x for x in leaves if compat.is_array_api_obj(x)]
@@ -156,13 +149,13 @@ def _namespace_of(tree: Any) -> Any:
     return compat.array_namespace(*others or arrays) if arrays else None
 
 
-def _name_of(namespace: types.ModuleType) -> str:
+def _name_of(namespace: ModuleType) -> str:
     name = namespace.__name__.removeprefix("array_api_compat.")
     package = name.partition(".")[0]
     return package if package in _NAMES else name
 
 
-def _default_decorator(name: str, namespace: Any) -> _Function | None:
+def _default_decorator(name: str, namespace: ModuleType) -> _Function | None:
     if name == "jax":
         return _jax_jit
     if name == "torch":
@@ -170,18 +163,18 @@ def _default_decorator(name: str, namespace: Any) -> _Function | None:
     return None if name in _NAMES else getattr(namespace, "jit", None)
 
 
-def _jax_jit(function: _Function, *args: Any, **kwargs: Any) -> _Function:
+def _jax_jit(function: _Function, *args: object, **kwargs: object) -> _Function:
     """`jax.jit`. Without options it takes any argument, and keeps non-arrays static."""
     if args or kwargs:
         return sys.modules["jax"].jit(function, *args, **kwargs)
     return Jitted(function, regions=None)
 
 
-def _torch_compile(function: _Function, *args: Any, **kwargs: Any) -> _Function:
+def _torch_compile(function: _Function, *args: object, **kwargs: object) -> _Function:
     """`torch.compile`, without its warnings about the caches in `array_namespace`."""
     compiled, is_first = sys.modules["torch"].compile(function, *args, **kwargs), True
 
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: object, **kwargs: object) -> object:
         nonlocal is_first
         if not is_first:
             return compiled(*args, **kwargs)
@@ -199,8 +192,8 @@ def _teach_numba() -> None:
     from numba.extending import overload
 
     @overload(sys.modules["array_api_compat"].array_namespace)
-    def _array_namespace(*arrays: Any) -> _Function:
-        def numpy(*arrays: Any) -> Any:
+    def _array_namespace(*arrays: object) -> _Function:
+        def numpy(*arrays: object) -> ModuleType:
             return np
 
         return numpy

@@ -75,7 +75,7 @@ def test_the_exported_names():
     expected = [name for name in SIGNATURES if "." not in name]
     assert sorted(pj.__all__) == sorted([*expected, "EffectBoundaryError"])
     public = {name for name in dir(pj) if not name.startswith("_")}
-    assert public - {"array_api", "demo", "stored", "v1"} == set(pj.__all__)
+    assert public - {"array_api", "demo", "pickled", "v1"} == set(pj.__all__)
     assert issubclass(pj.EffectBoundaryError, TypeError)
     assert (pj.v1.__all__, pj.array_api.__all__) == (["Jitted"], ["jit"])
     assert importlib.resources.files(pj).joinpath("py.typed").is_file()

@@ -150,7 +150,7 @@ _CLASSES: dict[str, Callable[..., Wrapper]] = {
 
 
 @public
-def swap_backend(tree: Any, name: str) -> Any:
+def swap_backend(tree: object, name: str) -> Any:
     """Returns `tree` with each of its wrappers exchanged for that of another backend.
 
     `regions` and `effects` carry over. A wrapper that has that backend already keeps

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -10,19 +10,27 @@ import numpy as np
 from jax.extend import core as jex_core
 from jax.interpreters import batching
 
+from .._base.aliases import Arrays, Mask
 from .._base.context import is_x64_enabled
 from .._base.internals import is_axis_effect
-from .._base.sequences import chosen, spread
+from .._base.sequences import chosen, present, spread
 from .._graph import passes
 from .._graph.fingerprint import fingerprint
-from .._graph.graph import Graph
-from .._interop.host import Arrays, Function, HostCall, is_inexact, keep_alive
+from .._graph.graph import Graph, avals_of
+from .._interop.host import (
+    BatchAxes,
+    BatchInfo,
+    Function,
+    HostCall,
+    Sparse,
+    is_inexact,
+    keep_alive,
+)
 from .._interop.libraries.base import Library
 from .._signature.stamps import Identity
 from .lowering import lower
 
 T = TypeVar("T")
-Mask = tuple[bool, ...]
 
 
 class Target(NamedTuple):
@@ -47,16 +55,14 @@ class Computation(HostCall):
 
     graph: Graph
 
-    def __init__(
-        self, graph: Graph, consts: Sequence[Any], target: Target, path: str
-    ) -> None:
+    def __init__(self, graph: Graph, consts: Arrays, target: Target, path: str) -> None:
         inputs = graph.invars[len(consts) :]
         positions = {id(var): position for position, var in enumerate(inputs)}
-        self._sources = [positions.get(id(atom)) for atom in graph.outvars]
-        is_computed = [source is None for source in self._sources]
+        self._forwarded = [positions.get(id(x)) for x in graph.outvars]
+        is_computed = [i is None for i in self._forwarded]
         self.graph = Graph(graph.invars, graph.eqns, chosen(is_computed, graph.outvars))
-        self.in_avals = [var.aval for var in inputs]
-        self.out_avals = [atom.aval for atom in self.graph.outvars]
+        self.in_avals = avals_of(inputs)
+        self.out_avals = avals_of(self.graph.outvars)
         self.library, self.title = target.library, f"The adapter around {path}"
 
         effects = {effect for eqn in graph.eqns for effect in eqn.effects}
@@ -70,12 +76,12 @@ class Computation(HostCall):
         self._derived: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
 
-    def outputs(self, inputs: Arrays, computed: Arrays) -> list[Any]:
+    def outputs(self, inputs: Sequence[T], computed: Iterable[T]) -> list[T]:
         """All outputs of the graph that this was made from."""
         fresh = iter(computed)
-        return [next(fresh) if i is None else inputs[i] for i in self._sources]
+        return [next(fresh) if i is None else inputs[i] for i in self._forwarded]
 
-    def stage(self, *inputs: Any) -> list[Any]:
+    def stage(self, *inputs: jax.Array) -> Arrays:
         """All outputs, as a host call from JAX."""
         return self.outputs(inputs, self.bind(*inputs))
 
@@ -84,7 +90,7 @@ class Computation(HostCall):
         """Blocks whose adapters compute the same thing share a program."""
         return fingerprint(self.graph), self._target, *map(Identity, self._consts)
 
-    def _evaluate(self, *inputs: Any) -> list[Any]:
+    def _evaluate(self, *inputs: jax.Array) -> Arrays:
         return self.graph.evaluate(*self._consts, *inputs)
 
     def _once(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -94,11 +100,11 @@ class Computation(HostCall):
                     self._derived[key] = make()
         return self._derived[key]
 
-    def _from(self, closed: Any) -> "Computation":
+    def _from(self, closed: jex_core.ClosedJaxpr) -> "Computation":
         graph = passes.run(passes.AFTER_TRACE, Graph.of(closed))
         return Computation(graph, closed.consts, self._target, self._path)
 
-    def _derive(self, function: Callable[..., Any], *avals: Any) -> "Computation":
+    def _derive(self, function: Callable[..., object], *avals: object) -> "Computation":
         return self._from(jax.make_jaxpr(function)(*avals))
 
     def function(self, lib: Library) -> Function:
@@ -116,8 +122,8 @@ class Computation(HostCall):
         inexact = list(map(is_inexact, self.out_avals))
         structure = None
 
-        def forward(*inputs: Any) -> Any:
-            def of_active(*values: Any) -> Any:
+        def forward(*inputs: jax.Array) -> object:
+            def of_active(*values: jax.Array) -> object:
                 results = self._evaluate(*spread(active, values, inputs))
                 return chosen(inexact, results), results
 
@@ -145,8 +151,8 @@ class Computation(HostCall):
         """
         fixed = [not flag for flag in linear]
 
-        def backward(known: Arrays, cotangents: Arrays) -> Any:
-            def of_linear(*values: Any) -> Any:
+        def backward(known: Arrays, cotangents: Arrays) -> object:
+            def of_linear(*values: jax.Array) -> object:
                 inputs = spread(linear, values, spread(fixed, known))
                 results = self._evaluate(*inputs)
                 return self.outputs(inputs, results) if whole else results
@@ -169,7 +175,7 @@ class Computation(HostCall):
     def gradient(self, active: Mask) -> "Computation":
         """As `backward`, but from the inputs, so that it can be differentiated."""
 
-        def both(inputs: Arrays, cotangents: Arrays) -> Any:
+        def both(inputs: Arrays, cotangents: Arrays) -> object:
             saved = forward.outputs(inputs, forward._evaluate(*inputs))
             given = [*saved[len(self.out_avals) :], *cotangents]
             return backward.outputs(given, backward._evaluate(*given))
@@ -180,25 +186,24 @@ class Computation(HostCall):
             ("gradient", active), lambda: self._derive(both, self.in_avals, cotangents)
         )
 
-    def jvp(self, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+    def jvp(self, primals: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
         active, count = tuple(x is not None for x in tangents), len(self.out_avals)
         forward, linear = self.linearized(active)
         saved = forward.stage(*primals)
-        found = linear.stage(*saved[count:], *chosen(active, tangents))
+        found = linear.stage(*saved[count:], *present(tangents))
         return saved[:count], spread(list(map(is_inexact, self.out_avals)), found)
 
-    def transpose(self, cotangents: Arrays, operands: Arrays) -> Arrays:
-        known = [x for x in operands if x is not None]
+    def transpose(self, cotangents: Arrays, operands: Sparse) -> Arrays:
         backward = self.transposed(tuple(x is None for x in operands))
-        return backward.stage(*known, *cotangents)
+        return backward.stage(*present(operands), *cotangents)
 
     def batch(
-        self, axis: Any, operands: Arrays, dims: Sequence[int | None]
-    ) -> tuple[Arrays, Sequence[int | None]]:
+        self, axis: BatchInfo, operands: Arrays, dims: BatchAxes
+    ) -> tuple[Arrays, BatchAxes]:
         def make() -> tuple[Computation, list[int | None]]:
             out_dims: list[int | None] = []
 
-            def batched(*inputs: Any) -> Arrays:
+            def batched(*inputs: jax.Array) -> Arrays:
                 results, out_dims[:] = _vmapped(self._evaluate, axis, inputs, dims)
                 return results
 
@@ -218,7 +223,7 @@ batching.fancy_primitive_batchers[_peek_p] = lambda _, values, dims, *, seen: (
 
 
 def _vmapped(
-    function: Callable[..., Arrays], axis: Any, inputs: Arrays, dims: Sequence[Any]
+    function: Callable[..., Arrays], axis: BatchInfo, inputs: Arrays, dims: BatchAxes
 ) -> list[Any]:
     """The results of `vmap` and their axes. One that needs no batch axis gets none."""
     seen: list[Any] = []

@@ -1,13 +1,16 @@
 """Runs a wrapper's traces on another library, in place of linking and running them."""
 
+import dataclasses
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
+import jax
+
+from .._base.aliases import Arrays
 from .._base.sequences import are_identical
 from .._graph.plan import on_device
-from .._interop.host import Arrays, device_of
-from .._interop.libraries.base import Array, Library
+from .._interop.host import device_of
+from .._interop.libraries.base import Library, Stored
 from .._signature.call import ROOT, Call
 from .._trace.executor import Executor
 from .._trace.trace import Trace
@@ -18,23 +21,20 @@ def computation_of(trace: Trace, target: Target, path: str = ROOT) -> Computatio
     return trace.product(target, lambda: Computation(trace.graph, (), target, path))
 
 
+@dataclasses.dataclass(eq=False)
 class _Converted:
     """A JAX array and its stored form. Holding the first keeps its id its own."""
 
-    __slots__ = ("__weakref__", "array", "stored")
-
-    def __init__(self, array: Any, stored: Array) -> None:
-        self.array, self.stored = array, stored
+    array: jax.Array
+    stored: Stored
 
 
 # An entry lives while some wrapper's last call used it, so an edited model finds the
 # weights that it shares with the original.
-_converted: "weakref.WeakValueDictionary[tuple[int, Library], _Converted]" = (
-    weakref.WeakValueDictionary()
-)
+_converted = weakref.WeakValueDictionary[tuple[int, Library], _Converted]()
 
 
-def _convert(array: Any, lib: Library) -> _Converted:
+def _convert(array: jax.Array, lib: Library) -> _Converted:
     found = _converted.get((id(array), lib))
     if found is None:
         found = _converted[id(array), lib] = _Converted(array, lib.from_jax(array))
@@ -45,9 +45,14 @@ class ConvertedWeights:
     """The converted arrays of one wrapper's last call."""
 
     def __init__(self) -> None:
-        self._last: tuple[Any, Arrays, list[_Converted], list[Array]] = None, (), [], []
+        self._last: tuple[Any, Arrays, list[_Converted], list[Stored]] = (
+            None,
+            (),
+            [],
+            [],
+        )
 
-    def convert(self, arrays: Sequence[Any], lib: Library) -> list[Array]:
+    def convert(self, arrays: Arrays, lib: Library) -> list[Stored]:
         last_lib, last, _, stored = self._last
         if lib is last_lib and are_identical(arrays, last):
             return stored
@@ -68,8 +73,8 @@ class AdapterExecutor(Executor):
         return computation_of(trace, self.target, path).stage(*trace.inputs(call))
 
     def stored_inputs(
-        self, trace: Trace, call: Call, given: dict[int, Array]
-    ) -> Arrays:
+        self, trace: Trace, call: Call, given: dict[int, Stored]
+    ) -> list[Stored]:
         """The trace's inputs. `given` has those of some arguments already, by id."""
         lib, inputs, end = self.target.library, trace.inputs(call), len(call.arrays)
         start = end - len(call.flat.arrays)
@@ -81,12 +86,8 @@ class AdapterExecutor(Executor):
         return [*kept[:start], *arguments, *kept[start:]]
 
     def run(self, trace: Trace, call: Call) -> Arrays:
-        lib, computation = self.target.library, computation_of(trace, self.target)
-        function = computation.function(lib)
-        with lib.running():
-            results = function(*self.stored_inputs(trace, call, {}))
-        inputs = trace.inputs(call)
+        computation, inputs = computation_of(trace, self.target), trace.inputs(call)
         device = device_of((*call.flat.arrays, *inputs[:1]))
-        pairs = zip(results, computation.out_avals, strict=True)
-        outputs = computation.outputs(inputs, [lib.to_jax(*p, device) for p in pairs])
+        results = computation.run_now(self.stored_inputs(trace, call, {}), device)
+        outputs = computation.outputs(inputs, results)
         return list(map(on_device, outputs))

@@ -2,7 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -10,19 +11,18 @@ import numpy as np
 from jax.extend import source_info_util
 
 from .._base import events
-from .._base.aliases import Eqn
+from .._base.aliases import Arrays, Aval, Axes, Eqn, Jaxpr
 from .._base.internals import settings_of
 from .._base.progress import progress
 from .._graph import passes, programs
 from .._graph.fingerprint import fingerprint
 from .._graph.graph import Graph, avals_of, consts_of
 from .._graph.region_calls import Region, is_region
-from .._interop.libraries.base import Library, UnsupportedError, plain_dtype
-from . import rules, user_rules
-from .table import Inline, Op, Recipe, Rewrite, View
+from .._interop.host import Function
+from .._interop.libraries.base import Library, Stored, UnsupportedError, plain_dtype
+from . import rules, user_rules  # noqa: F401  `rules` fills the table.
+from .table import RULES, RUN_EVERY_TIME, Inline, Op, Recipe, Rewrite, View
 from .writer import Value, Writer
-
-Function = Callable[..., list[Any]]
 
 # A larger constant is made on each call, so that the cache does not hold it.
 _MAX_FOLDED_SIZE = 1 << 18
@@ -33,12 +33,12 @@ class MissingRuleError(NotImplementedError):
 
 
 def lower(
-    graph: Graph, consts: Sequence[Any], lib: Library, compile: bool, path: str
+    graph: Graph, consts: Arrays, lib: Library, compile: bool, path: str
 ) -> Function:
     """The function of a graph whose first inputs have the values `consts`."""
 
     def work() -> Function:
-        lowering = _Lowering(lib, compile)
+        lowering = _Shared(lib, compile)
         with _tracing_rewrites(), lib.running():
             if consts:
                 function = lowering.program(graph, consts, path)
@@ -69,13 +69,13 @@ def _tracing_rewrites() -> Iterator[None]:
         yield
 
 
-class _Lowering:
+class _Shared:
     """What the functions of one graph have in common."""
 
     def __init__(self, lib: Library, compile: bool) -> None:
         self.lib, self.compile = lib, compile
         self.missing: list[str] = []
-        self.stack: list[Any] = []
+        self.stack: list[Eqn] = []
         """The equation being lowered, after those that it is inside."""
 
     def note_missing(self, error: UnsupportedError, path: str) -> None:
@@ -91,23 +91,23 @@ class _Lowering:
         function = programs.find(key) or self.program(graph, (), path)
         return function if self.missing else programs.keep(key, function)
 
-    def program(self, graph: Graph, consts: Sequence[Any], path: str) -> Function:
+    def program(self, graph: Graph, consts: Arrays, path: str) -> Function:
         start = time.perf_counter()
-        builder = _Builder(self, path)
-        function = builder.function(graph, consts)
+        inner = _Translator(self, path)
+        function = inner.function(graph, consts)
         reason = f"a new program for {self.lib.name}"
         seconds = time.perf_counter() - start
         events.record("lower", path, reason, seconds)
-        if self.compile and not builder.has_regions:
+        if self.compile and not inner.has_regions:
             return _compiled(self.lib.xp, function, path)
         return function
 
 
-def _compiled(xp: Any, function: Function, path: str) -> Function:
+def _compiled(xp: ModuleType, function: Function, path: str) -> Function:
     """`torch.compile`, which does its work in the first call."""
     function, is_first = xp.compile(function, dynamic=False), True
 
-    def run(*arrays: Any) -> list[Any]:
+    def run(*arrays: Stored) -> Sequence[Stored]:
         nonlocal is_first
         if not is_first or xp.compiler.is_compiling():
             return function(*arrays)
@@ -121,27 +121,27 @@ def _compiled(xp: Any, function: Function, path: str) -> Function:
     return run
 
 
-class _Builder:
+class _Translator:
     """Writes one function."""
 
-    def __init__(self, lowering: _Lowering, path: str) -> None:
+    def __init__(self, lowering: _Shared, path: str) -> None:
         self.has_regions = False
         self._lowering, self._lib, self._path = lowering, lowering.lib, path
         self._writer = Writer(lowering.lib)
         self._known: dict[Hashable, list[Value]] = {}
         self._in_rewrite = False
 
-    def function(self, graph: Graph, consts: Sequence[Any]) -> Function:
+    def function(self, graph: Graph, consts: Arrays) -> Function:
         inputs = [Value(x.shape) for x in avals_of(graph.invars[len(consts) :])]
         return self._writer.function(inputs, self._inline(graph, consts, inputs))
 
-    def _inner_function(self, jaxpr: Any) -> Function:
-        builder = _Builder(self._lowering, self._path)
-        function = builder.function(Graph.of(jaxpr), consts_of(jaxpr))
-        self.has_regions |= builder.has_regions
+    def _inner_function(self, jaxpr: Jaxpr) -> Function:
+        inner = _Translator(self._lowering, self._path)
+        function = inner.function(Graph.of(jaxpr), consts_of(jaxpr))
+        self.has_regions |= inner.has_regions
         return function
 
-    def _constant(self, value: Any, aval: Any) -> Value:
+    def _constant(self, value: Any, aval: Aval) -> Value:
         if not isinstance(value, jax.Array) and aval.dtype != jax.dtypes.float0:
             value = np.asarray(value).astype(aval.dtype)
             if not aval.shape:
@@ -152,7 +152,7 @@ class _Builder:
         return Value(aval.shape, self._lib.from_jax(value))
 
     def _inline(
-        self, graph: Graph, consts: Sequence[Any], inputs: Sequence[Value]
+        self, graph: Graph, consts: Arrays, inputs: Sequence[Value]
     ) -> list[Value]:
         known = map(self._constant, consts, avals_of(graph.invars))
         return passes.run(passes.BEFORE_LOWERING, graph).interpret(
@@ -173,10 +173,10 @@ class _Builder:
         finally:
             self._lowering.stack.pop()
 
-    def _once(self, eqn: Any, operands: list[Value]) -> list[Value]:
+    def _once(self, eqn: Eqn, operands: list[Value]) -> list[Value]:
         """Reuses the results of an equal equation on the same operands."""
-        avals = (atom.aval for atom in eqn.invars)  # A bitcast may keep its `Value`.
-        key: Any = (eqn.primitive, *operands, *avals, *eqn.params.items(), eqn.ctx)
+        avals = avals_of(eqn.invars)  # A bitcast may keep its `Value`.
+        key: Hashable = (eqn.primitive, *operands, *avals, *eqn.params.items(), eqn.ctx)
         try:
             hash(key)
         except TypeError:
@@ -189,13 +189,13 @@ class _Builder:
             self._known[key] = self._equation(eqn, operands)
         return self._known[key]
 
-    def _equation(self, eqn: Any, operands: list[Value]) -> list[Value]:
+    def _equation(self, eqn: Eqn, operands: list[Value]) -> list[Value]:
         lib, writer = self._lib, self._writer
         if is_region(eqn):
             return self._region(eqn, operands)
         op = Op(lib, eqn, [value.layout for value in operands], self._inner_function)
         custom = user_rules.find(op)
-        if custom is None and op.name not in rules.RULES:
+        if custom is None and op.name not in RULES:
             raise UnsupportedError("")
         for aval in op.ins + op.outs:
             if type(aval) is not jax.core.ShapedArray:
@@ -207,7 +207,7 @@ class _Builder:
                 Value(a.shape, lib.zeros(a.shape, lib.dtype(a.dtype))) for a in op.outs
             ]
 
-        recipe: Recipe = custom or rules.RULES[op.name](op)
+        recipe: Recipe = custom or RULES[op.name](op)
         if isinstance(recipe, View):
             value = operands[0]
             if recipe.order is not None:
@@ -227,11 +227,11 @@ class _Builder:
             operands,
             [aval.shape for aval in op.outs],
             unpacks=eqn.primitive.multiple_results,
-            folds=is_small and not custom and op.name not in rules.RUN_EVERY_TIME,
+            folds=is_small and not custom and op.name not in RUN_EVERY_TIME,
             has_effects=bool(eqn.effects),
         )
 
-    def _region(self, eqn: Any, operands: list[Value]) -> list[Value]:
+    def _region(self, eqn: Eqn, operands: list[Value]) -> list[Value]:
         self.has_regions = True
         region = Region.of(eqn)
         return self._writer.call(
@@ -244,10 +244,9 @@ class _Builder:
         )
 
     def _rewritten(self, op: Op, recipe: Rewrite, operands: list[Value]) -> list[Value]:
-        def seen(aval: Any) -> tuple[Any, Any]:
-            return aval.shape, aval.dtype if recipe.keeps_keys else plain_dtype(
-                aval.dtype
-            )
+        def seen(aval: Aval) -> tuple[Axes, np.dtype]:
+            dtype = aval.dtype
+            return aval.shape, dtype if recipe.keeps_keys else plain_dtype(dtype)
 
         with settings_of(op.eqn):
             closed = jax.make_jaxpr(recipe.function)(

@@ -6,15 +6,21 @@ or an `Inline`. So whatever depends on shapes and dtypes alone costs nothing per
 """
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 from jax.extend import core as jex_core
+from jax.typing import ArrayLike, DTypeLike
 
-from .._interop.libraries.base import Axes, Library, is_narrow_float
+from .._base.aliases import Arrays, Aval, Axes, Eqn, Jaxpr
+from .._graph.graph import HOST_CALL, avals_of
+from .._interop.host import Function
+from .._interop.libraries.base import Library, Stored, is_narrow_float
 
 
 class Rewrite(NamedTuple):
@@ -23,7 +29,7 @@ class Rewrite(NamedTuple):
     It sees a random key as one int64, unless `keeps_keys`.
     """
 
-    function: Callable[..., Any]
+    function: Callable[..., object]
     keeps_keys: bool = False
 
 
@@ -36,7 +42,7 @@ class View(NamedTuple):
 class Inline(NamedTuple):
     """A jaxpr to take the equation's place, given all operands or those listed."""
 
-    jaxpr: Any
+    jaxpr: Jaxpr
     operands: Sequence[int] | None = None
 
 
@@ -51,14 +57,14 @@ class Op:
     """
 
     lib: Library
-    eqn: Any
+    eqn: Eqn
     layouts: Sequence[Axes]
-    lower: Callable[[Any], Callable[..., list[Any]]]
+    lower: Callable[[Jaxpr], Function]
 
     def __getitem__(self, name: str) -> Any:
         return self.eqn.params[name]
 
-    def get(self, name: str, default: Any = None) -> Any:
+    def get(self, name: str, default: object = None) -> Any:
         return self.eqn.params.get(name, default)
 
     @property
@@ -66,38 +72,41 @@ class Op:
         return self.eqn.primitive.name
 
     @property
-    def ins(self) -> list[Any]:
-        return [atom.aval for atom in self.eqn.invars]
+    def ins(self) -> list[Aval]:
+        return avals_of(self.eqn.invars)
 
     @property
-    def outs(self) -> list[Any]:
-        return [var.aval for var in self.eqn.outvars]
+    def outs(self) -> list[Aval]:
+        return avals_of(self.eqn.outvars)
 
     @property
-    def out(self) -> Any:
-        return self.eqn.outvars[0].aval
+    def out(self) -> Aval:
+        return self.outs[0]
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         """The first operand's."""
-        return self.eqn.invars[0].aval.dtype
+        return self.ins[0].dtype
 
-    def bind(self, *operands: Any, **changes: Any) -> Any:
+    def bind(self, *operands: ArrayLike, **changes: object) -> Any:
         """For a `Rewrite`: the same primitive on other operands."""
         return self.eqn.primitive.bind(*operands, **self.eqn.params | changes)
 
 
-Recipe = Callable[..., Any] | Rewrite | View | Inline
+Recipe = Callable[..., object] | Rewrite | View | Inline
 Rule = Callable[[Op], Recipe]
+Widen = Literal["never", "if needed", "always"]
+
+CALLBACKS = "debug_callback debug_print pure_callback io_callback"
+RUN_EVERY_TIME = frozenset([*CALLBACKS.split(), HOST_CALL, "cond", "scan", "while"])
+"""What must not be computed ahead of a call, even from constants."""
 
 RULES: dict[str, Rule] = {}
 TOPICS: dict[str, str] = {}
 """For each primitive, the module that entered its rule. The docs group them by it."""
 
 
-def rule(
-    names: str, widen: Literal["never", "if needed", "always"] = "never"
-) -> Callable[[Rule], Rule]:
+def rule(names: str, widen: Widen = "never") -> Callable[[Rule], Rule]:
     """Enters a rule for each of some primitives, separated by spaces.
 
     Args:
@@ -128,15 +137,26 @@ def _entering_module() -> str:
     return frame.f_globals["__name__"]
 
 
-def _in_float32(op: Op, args: Sequence[Any]) -> list[Any]:
+def _in_float32(op: Op, args: Arrays) -> Arrays:
     wide = [x.astype(np.float32) if is_narrow_float(x.dtype) else x for x in args]
     results = jax.tree.leaves(op.bind(*wide))
     return [x.astype(aval.dtype) for x, aval in zip(results, op.outs, strict=True)]
 
 
-def rewrite(names: str, function: Callable[..., Any], **options: Any) -> None:
-    """Enters a `Rewrite` that needs no parameters."""
-    rule(names, **options)(lambda op: Rewrite(function))
+def rewrite(
+    names: str, widen: Widen = "never", keeps_keys: bool = False
+) -> Callable[[Callable[..., object]], Rule]:
+    """As `rule`, for a `Rewrite` that is given the `Op` and then the operands."""
+    return lambda function: rule(names, widen)(
+        lambda op: Rewrite(functools.partial(function, op), keeps_keys)
+    )
+
+
+def formula(
+    names: str, function: Callable[..., object], widen: Widen = "never"
+) -> None:
+    """Enters a `Rewrite` that needs only the operands."""
+    rule(names, widen)(lambda op: Rewrite(function))
 
 
 _native_p = jex_core.Primitive("penzai_jit_native")
@@ -145,14 +165,18 @@ _native_p.def_abstract_eval(lambda *_, function, avals: avals)
 rule(_native_p.name)(lambda op: op["function"])
 
 
-def natives(
-    function: Callable[..., Sequence[Any]], types: Sequence[tuple[Any, Any]], *args: Any
-) -> list[Any]:
-    """For a `Rewrite`: calls a library's function. `types` has shapes and dtypes."""
-    avals = tuple(jax.core.ShapedArray(tuple(s), np.dtype(d)) for s, d in types)
+def natives(function: Function, like: Sequence[Aval | Array], *args: Array) -> Arrays:
+    """For a `Rewrite`: calls a library's function, with results `like` these."""
+    avals = tuple(Aval(x.shape, x.dtype) for x in like)
     return _native_p.bind(*args, function=function, avals=avals)
 
 
-def native(function: Callable[..., Any], shape: Any, dtype: Any, *args: Any) -> Any:
+def native(
+    function: Callable[..., Stored],
+    shape: Sequence[int],
+    dtype: DTypeLike,
+    *args: Array,
+) -> Array:
     """As `natives`, for one result."""
-    return natives(lambda *arrays: [function(*arrays)], [(shape, dtype)], *args)[0]
+    like = Aval(tuple(shape), np.dtype(dtype))
+    return natives(lambda *arrays: [function(*arrays)], [like], *args)[0]

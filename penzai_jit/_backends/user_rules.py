@@ -5,15 +5,16 @@ from typing import Any
 
 from jax.extend import core as jex_core
 
+from .._base.aliases import Aval
 from .._base.errors import expect, expect_one_of
 from .._base.exports import public
 from .._interop import libraries
-from .._interop.libraries.base import Array, Library
+from .._interop.libraries.base import Library, Stored
 from .._trace import cache
 from .._tree.flatten import is_key
 from .table import Op
 
-_rules: dict[tuple[Any, str], Callable[..., Any]] = {}
+_rules: dict[tuple[jex_core.Primitive | str, str], Callable[..., Any]] = {}
 
 
 @public
@@ -40,7 +41,7 @@ def register_primitive(
     cache.clear_cache()
 
 
-def find(op: Op) -> Callable[..., Any] | None:
+def find(op: Op) -> Callable[..., object] | None:
     """The user's rule for an equation, as a function of stored arrays."""
     lib, primitive, params = op.lib, op.eqn.primitive, op.eqn.params
     rule = _rules.get((primitive, lib.name)) or _rules.get((op.name, lib.name))
@@ -48,7 +49,7 @@ def find(op: Op) -> Callable[..., Any] | None:
         return None
     ins, outs, who = op.ins, op.outs, f"The {lib.name} rule for {op.name}"
 
-    def run(*arrays: Array) -> Any:
+    def run(*arrays: Stored) -> object:
         exposed = [lib.exposed(x, a.dtype) for x, a in zip(arrays, ins, strict=True)]
         results = rule(*exposed, **params)
         if not primitive.multiple_results:
@@ -60,7 +61,7 @@ def find(op: Op) -> Callable[..., Any] | None:
     return run
 
 
-def checked(lib: Library, x: Any, aval: Any, who: str) -> Array:
+def checked(lib: Library, x: Any, aval: Aval, who: str) -> Stored:
     """The stored form of what a user's function returned, if it has the right type."""
     shape, dtype = aval.shape, aval.dtype
     if is_key(dtype):

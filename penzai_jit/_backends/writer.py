@@ -8,7 +8,9 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .._interop.libraries.base import Axes, Library
+from .._base.aliases import Axes
+from .._interop.host import Function
+from .._interop.libraries.base import Library, Stored
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -22,7 +24,7 @@ class Value:
     """
 
     shape: Axes
-    constant: Any = None
+    constant: Stored | None = None
     reshaped: "Value | None" = None
     permuted: "tuple[Value, Axes] | None" = None
 
@@ -88,9 +90,7 @@ class Writer:
         result.permuted = value, order
         return result
 
-    def function(
-        self, inputs: Sequence[Value], outputs: Sequence[Value]
-    ) -> Callable[..., list[Any]]:
+    def function(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Function:
         """The lines that matter. Each intermediate is freed after its last use."""
         namespace: dict[str, Any] = {}
         names: dict[Value, str] = {}

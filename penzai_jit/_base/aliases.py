@@ -17,6 +17,7 @@ AxisNames = tuple[str, ...]
 
 Aval = jax.core.ShapedArray
 """JAX's type of an array: its shape, dtype, weak type and sharding."""
+Effects = frozenset[jex_core.Effect]
 Eqn = jex_core.JaxprEqn
 Jaxpr = jex_core.Jaxpr | jex_core.ClosedJaxpr
 Operand = jex_core.Var | jex_core.Literal

@@ -9,7 +9,7 @@ from typing import Literal
 
 import jax
 
-from .exports import public, stored
+from .exports import pickled, public
 from .tables import Table, Tabular, change_first
 from .threads import PerThread
 
@@ -22,7 +22,7 @@ _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 _DISK_HIT_EVENT = "/jax/compilation_cache/cache_retrieval_time_sec"
 
 
-@stored
+@pickled
 @dataclasses.dataclass(frozen=True)
 class Event:
     """One piece of slow work.
@@ -50,7 +50,7 @@ class Event:
         return f"{self.kind:<7} {self.seconds:7.3f} s  {self.path}  {self.reason}"
 
 
-@stored
+@pickled
 class Log(Tabular):
     """What happened inside a `watch` block, on any thread. Print it.
 

@@ -17,4 +17,4 @@ def named_in(module: str) -> Callable[[T], T]:
 
 
 public = named_in("penzai_jit")
-stored = named_in("penzai_jit.stored")
+pickled = named_in("penzai_jit.pickled")

@@ -1,7 +1,9 @@
 """Every undocumented attribute of another library that we read. Tests pin each."""
 
 import contextlib
+import functools
 import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -30,6 +32,9 @@ IMPL_TAG = "_tag"
 # that never writes to its parameters can be lent JAX's arrays in place of copies.
 writes_to = operator.attrgetter("_version")
 
+# Both words of a threefry block. JAX 0.12 draws several streams at once from them.
+raw_bits_of = operator.attrgetter("raw_bits")
+
 
 def scope_names(eqn: Eqn) -> list[str]:
     """The `jax.named_scope`s around an equation, the innermost last."""
@@ -47,6 +52,11 @@ def scan_counts(eqn: Eqn) -> tuple[int, int]:
         return eqn.params["num_consts"], eqn.params["num_carry"]
     fixed, carried, _ = map(len, eqn.params["ft_in"].unpack())  # JAX 0.11 and later.
     return fixed, carried
+
+
+def expansion_of(eqn: Eqn) -> Callable[..., object]:
+    """What one of JAX's high-level primitives computes, in ordinary ones."""
+    return functools.partial(eqn.primitive.to_lojax, **eqn.params)
 
 
 def with_weak_type(x: jax.Array, is_weak: bool) -> jax.Array:

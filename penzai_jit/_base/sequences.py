@@ -23,6 +23,10 @@ def chosen(mask: Mask, items: Sequence[T]) -> list[T]:
     return [item for item, keep in zip(items, mask, strict=True) if keep]
 
 
+def present(items: Iterable[T | None]) -> list[T]:
+    return [item for item in items if item is not None]
+
+
 def spread(mask: Mask, items: Iterable[T], rest: Sequence[T] = ()) -> list[Any]:
     """The inverse of `chosen`. The gaps are filled from `rest`, or else with None."""
     given = iter(items)

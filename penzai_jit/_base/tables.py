@@ -4,7 +4,8 @@ import abc
 import dataclasses
 import re
 from collections.abc import Sequence
-from typing import Any
+
+from .aliases import Renderer
 
 _BAR_WIDTH = 16
 _CELL_STYLE = "text-align:left;padding:1px 8px;font-family:monospace"
@@ -86,10 +87,12 @@ class Tabular(abc.ABC):
     def _table(self) -> Table: ...
 
     # With `_repr_html_`, treescope would show the table twice.
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         return {"text/plain": repr(self), "text/html": self._table().html()}
 
-    def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
+    def __treescope_repr__(
+        self, path: str | None, subtree_renderer: Renderer
+    ) -> object:
         from treescope import rendering_parts as parts
 
         table = self._table()

@@ -2,14 +2,14 @@
 
 import collections
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from penzai import pz
 
-from .._base.aliases import AxisNames
+from .._base.aliases import Args, Arrays, Aval, Axes, AxisNames, Kwargs
 from .._base.context import is_x64_enabled
 from .._tree.flatten import (
     BadLeafError,
@@ -21,13 +21,13 @@ from .._tree.flatten import (
 from .._tree.places import Place, until
 from .._tree.templates import Slot, filled, take_leaves
 from .calls import with_shape
-from .options import checked_out_like, is_names
+from .options import ForeignLayer, checked_out_like, is_names
 from .promise import Promise, split_result, take_results
 
 _SPLIT = until(pz.nx.is_namedarray, split_result)
 
 
-def _is_input(node: Any) -> bool:
+def _is_input(node: object) -> bool:
     return pz.nx.is_namedarray(node) or is_array(node)
 
 
@@ -45,18 +45,17 @@ class Arguments:
         is_looped: Whether the foreign code is called for each index along it.
     """
 
-    def __init__(self, layer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def __init__(self, layer: ForeignLayer, args: Args, kwargs: Kwargs) -> None:
         self._layer = layer
         root = Place((args, kwargs), split=_SPLIT)
         self.template, leaves = take_leaves(root, _is_input)
         named = [x.node for x in leaves if pz.nx.is_namedarray(x.node)]
-        sizes: dict[Any, int] = {}
+        sizes: dict[str, int] = {}
         for x in named:
             sizes |= x.named_shape
         self._positional = max((len(x.positional_shape) for x in named), default=0)
-        self._seen = layer.axes
-        if self._seen is None:
-            self._seen = () if self._positional else tuple(sorted(sizes, key=str))
+        default = () if self._positional else sorted(sizes, key=str)
+        self._seen = tuple(default if layer.axes is None else layer.axes)
         if named and (missing := [name for name in self._seen if name not in sizes]):
             raise ValueError(
                 f"{layer._title} has the axes {self._seen}, but its input has no "
@@ -72,7 +71,7 @@ class Arguments:
         self._declared_names: list[AxisNames | None] = []
         self.arrays = [self._plain(leaf.node, leaf.path) for leaf in leaves]
 
-    def _plain(self, x: Any, path: str) -> Any:
+    def _plain(self, x: Any, path: str) -> jax.Array:
         if not pz.nx.is_namedarray(x):
             self._names.append(None)
             self.has_axis.append(False)
@@ -90,7 +89,7 @@ class Arguments:
         return x.reshape(self.size, *x.shape[len(batch) :]) if has_axis else x
 
     @property
-    def avals(self) -> list[Any]:
+    def avals(self) -> list[Aval]:
         """The arrays' types in one call of the foreign code."""
         return [
             with_shape(x, x.shape[1:] if has_axis and self.is_looped else x.shape)
@@ -98,7 +97,7 @@ class Arguments:
         ]
 
     @property
-    def key(self) -> Any:
+    def key(self) -> Hashable:
         """All but the arrays' values, or None if an object in it might change."""
         flat = Flattener()
         spec = flat.tree(self.template)
@@ -134,11 +133,11 @@ class Arguments:
                 shape = x.shape
             self._declared_names.append(names)
             dtype = jax.dtypes.canonicalize_dtype(x.dtype)
-            avals.append(jax.core.ShapedArray((*lead, *shape), dtype))
+            avals.append(Aval((*lead, *shape), dtype))
         advice = "Make the result agree with `out_like`, or correct `out_like`."
         return Promise(template, avals, advice, [x.dtype for x in leaves])
 
-    def batched_avals(self, promise: Promise) -> list[Any]:
+    def batched_avals(self, promise: Promise) -> list[Aval]:
         """The results' types over the whole batch."""
         if self.is_looped:
             return [with_shape(a, (self.size, *a.shape)) for a in promise.avals]
@@ -151,10 +150,10 @@ class Arguments:
                 )
         return list(promise.avals)
 
-    def _given_names(self, template: Any) -> list[AxisNames | None]:
+    def _given_names(self, template: object) -> list[AxisNames | None]:
         return list(_names_by_slot(self._layer.out_axes, template, self._layer._title))
 
-    def named_result(self, promise: Promise, results: Sequence[Any]) -> Any:
+    def named_result(self, promise: Promise, results: Arrays) -> object:
         given = self._declared_names or self._given_names(promise.template)
         has_axis, named = any(self.has_axis), []
         for index, (x, names) in enumerate(zip(results, given, strict=True)):
@@ -178,7 +177,7 @@ class Arguments:
             named.append(_tagged(x, [*self._batch, *names]))
         return filled(promise.template, named)
 
-    def _default_names(self, shape: Any, index: int, count: int) -> AxisNames | None:
+    def _default_names(self, shape: Axes, index: int, count: int) -> AxisNames | None:
         if all(names is None for names in self._names):
             return None
         if count == len(self.arrays):  # A result like its argument has the same names.
@@ -194,7 +193,7 @@ class Arguments:
         )
 
 
-def _tagged(x: Any, names: Sequence[Any]) -> Any:
+def _tagged(x: jax.Array, names: Sequence[Hashable]) -> pz.nx.NamedArray:
     """Names the last axes."""
     sizes = zip(names, x.shape[x.ndim - len(names) :], strict=True)
     return pz.nx.NamedArray(collections.OrderedDict(sizes), x)

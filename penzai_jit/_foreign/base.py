@@ -1,14 +1,16 @@
 """The steps of a call that `FromNumpy` and `FromTorch` share."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
+from .._base.aliases import Mask
 from .axes import Arguments
 from .calls import ForeignCall, Loop, Task
+from .options import ForeignLayer
 
 
-def keywords_of(function: Callable[..., Any]) -> frozenset[str]:
+def keywords_of(function: Callable[..., object]) -> frozenset[str]:
     """The keywords that a function names. Other side inputs are not meant for it."""
     try:
         parameters = inspect.signature(function).parameters.values()
@@ -19,10 +21,10 @@ def keywords_of(function: Callable[..., Any]) -> frozenset[str]:
 
 
 def foreign_call(
-    layer: Any,
+    layer: ForeignLayer,
     task: Task,
     arguments: Arguments,
-    extra_looped: Sequence[bool],
+    extra_looped: Mask,
     **details: Any,
 ) -> ForeignCall:
     """The call of a task on the arguments' arrays, followed by some of the layer's."""

@@ -4,30 +4,38 @@ import abc
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
 
-from .._base.sequences import chosen, spread
+from .._base.aliases import Arrays, Aval, Effects, Mask
+from .._base.sequences import chosen, present, spread
 from .._interop import libraries
-from .._interop.host import Arrays, Function, HostCall, is_inexact
-from .._interop.libraries.base import Library
+from .._interop.host import BatchAxes, BatchInfo, Function, HostCall, Sparse, is_inexact
+from .._interop.libraries.base import Library, Stored
 
-Mask = Sequence[bool]
+Cotangents = Sequence[Stored | None]
+"""One for each result. That of an integer or of new state is None."""
 
 
 class Task(abc.ABC):
     """Foreign code over flat, stored arrays, which it must leave as they are."""
 
     @abc.abstractmethod
-    def run(self, lib: Library, arrays: Arrays, avals: Arrays) -> Arrays:
+    def run(
+        self, lib: Library, arrays: Sequence[Stored], avals: Sequence[Aval]
+    ) -> Sequence[Stored]:
         """Results of the types `avals`."""
 
     def pull(
-        self, lib: Library, arrays: Arrays, cotangents: Arrays, active: Mask
-    ) -> Arrays:
-        """The gradients of the `active` arrays. A result's cotangent may be None."""
+        self,
+        lib: Library,
+        arrays: Sequence[Stored],
+        cotangents: Cotangents,
+        active: Mask,
+    ) -> Sequence[Stored]:
+        """The gradients of the `active` arrays."""
         raise NotImplementedError
 
 
@@ -46,11 +54,11 @@ def blamed_on(title: str) -> Iterator[None]:
         raise
 
 
-def with_shape(aval: Any, shape: Sequence[int]) -> Any:
-    return jax.core.ShapedArray(tuple(shape), aval.dtype)
+def with_shape(aval: Aval | jax.Array | Stored, shape: Sequence[int]) -> Aval:
+    return Aval(tuple(shape), aval.dtype)
 
 
-def example(arrays: Arrays, looped: Mask, index: int) -> list[Any]:
+def example(arrays: Sequence[Stored], looped: Mask, index: int) -> list[Stored]:
     pairs = zip(arrays, looped, strict=True)
     return [x[index, ...] if is_looped else x for x, is_looped in pairs]
 
@@ -63,7 +71,9 @@ class Loop(Task):
     looped: Mask
     size: int
 
-    def run(self, lib: Library, arrays: Arrays, avals: Arrays) -> Arrays:
+    def run(
+        self, lib: Library, arrays: Sequence[Stored], avals: Sequence[Aval]
+    ) -> Sequence[Stored]:
         if not self.size:
             return [lib.zeros(aval.shape, lib.dtype(aval.dtype)) for aval in avals]
         each = [with_shape(aval, aval.shape[1:]) for aval in avals]
@@ -74,8 +84,12 @@ class Loop(Task):
         return [lib.xp.stack(column) for column in zip(*rows, strict=True)]
 
     def pull(
-        self, lib: Library, arrays: Arrays, cotangents: Arrays, active: Mask
-    ) -> Arrays:
+        self,
+        lib: Library,
+        arrays: Sequence[Stored],
+        cotangents: Cotangents,
+        active: Mask,
+    ) -> Sequence[Stored]:
         totals = [lib.zeros(tuple(x.shape), x.dtype) for x in chosen(active, arrays)]
         for i in range(self.size):
             own = [None if x is None else x[i, ...] for x in cotangents]
@@ -95,7 +109,9 @@ class _Backward(Task):
     active: Mask
     differentiable: Mask
 
-    def run(self, lib: Library, arrays: Arrays, avals: Arrays) -> Arrays:
+    def run(
+        self, lib: Library, arrays: Sequence[Stored], avals: Sequence[Aval]
+    ) -> Sequence[Stored]:
         count = len(self.active)
         cotangents = spread(self.differentiable, arrays[count:])
         return self.task.pull(lib, arrays[:count], cotangents, self.active)
@@ -118,8 +134,8 @@ class ForeignCall(HostCall):
     task: Task
     title: str
     backend: str
-    out_avals: Sequence[Any]
-    effects: frozenset[Any] = frozenset()
+    out_avals: Sequence[Aval]
+    effects: Effects = frozenset()
     state_count: int = 0
     no_gradient: str | None = None
     batchable: Mask = ()
@@ -138,13 +154,13 @@ class ForeignCall(HostCall):
         return lib.name == self.backend
 
     def function(self, lib: Library) -> Function:
-        def run(*arrays: Any) -> Arrays:
+        def run(*arrays: Stored) -> Sequence[Stored]:
             with blamed_on(self.title):
                 return self.task.run(lib, arrays, self.out_avals)
 
         return run
 
-    def jvp(self, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+    def jvp(self, primals: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
         if self.no_gradient:
             raise NotImplementedError(f"{self.title} {self.no_gradient}")
         count = len(self.out_avals) - self.state_count
@@ -159,11 +175,11 @@ class ForeignCall(HostCall):
         )
         linear = _Tangent(backward, chosen(mask, self.out_avals))
         results = self.bind(*primals)
-        return results, spread(mask, linear.bind(*primals, *chosen(active, tangents)))
+        return results, spread(mask, linear.bind(*primals, *present(tangents)))
 
     def batch(
-        self, axis: Any, operands: Arrays, dims: Sequence[int | None]
-    ) -> tuple[Arrays, Sequence[int | None]]:
+        self, axis: BatchInfo, operands: Arrays, dims: BatchAxes
+    ) -> tuple[Arrays, BatchAxes]:
         mapped, size = [dim is not None for dim in dims], axis.size
         if not any(mapped):
             return self.bind(*operands), [None] * len(self.out_avals)
@@ -181,7 +197,7 @@ class ForeignCall(HostCall):
         return results, [0] * len(avals)
 
     def _in_one_call(
-        self, operands: Arrays, mapped: Mask, avals: Arrays, size: int
+        self, operands: Arrays, mapped: Mask, avals: Sequence[Aval], size: int
     ) -> Arrays:
         def merged(shape: Sequence[int]) -> Sequence[int]:
             return (size * shape[1], *shape[2:]) if self.has_batch_axis else shape
@@ -204,11 +220,11 @@ class ForeignCall(HostCall):
 class _Tangent(HostCall):
     """The linear part of a call. It can only be transposed."""
 
-    def __init__(self, backward: ForeignCall, out_avals: Sequence[Any]) -> None:
+    def __init__(self, backward: ForeignCall, out_avals: Sequence[Aval]) -> None:
         self._backward, self.out_avals = backward, out_avals
         self.title, self.library = backward.title, backward.library
 
-    def _refuse(self, *_: Any) -> Any:
+    def _refuse(self, *_: object) -> NoReturn:
         raise NotImplementedError(
             f"{self.title} has no forward-mode derivative, which `jax.jvp`, "
             "`jax.jacfwd` and `jax.hessian` need.\nUse `jax.grad`, `jax.vjp` or "
@@ -217,6 +233,5 @@ class _Tangent(HostCall):
 
     function = jvp = batch = _refuse  # type: ignore[assignment]
 
-    def transpose(self, cotangents: Arrays, operands: Arrays) -> Arrays:
-        primals = [x for x in operands if x is not None]
-        return self._backward.bind(*primals, *cotangents)
+    def transpose(self, cotangents: Arrays, operands: Sparse) -> Arrays:
+        return self._backward.bind(*present(operands), *cotangents)

@@ -9,19 +9,20 @@ import jax
 import numpy as np
 from penzai import pz
 
+from .._base.aliases import Aval, Mask, Renderer
 from .._base.context import is_transformed
 from .._base.errors import expect
-from .._base.exports import public, stored
+from .._base.exports import pickled, public
 from .._interop import libraries
-from .._interop.host import Arrays, keep_alive
-from .._interop.libraries.base import Library
+from .._interop.host import keep_alive
+from .._interop.libraries.base import Library, Stored
 from .._layers.wrapper import option
 from .._signature.stamps import Sealed
 from .._tree.templates import Slot, filled
 from .axes import Arguments
 from .base import foreign_call, keywords_of
-from .calls import Mask, Task, blamed_on, example, with_shape
-from .options import normalise_options
+from .calls import Cotangents, Task, blamed_on, example, with_shape
+from .options import ForeignLayer
 from .promise import Promise, matched, to_stored
 from .rehearsal import twin_of
 
@@ -32,23 +33,25 @@ _NO_VJP = (
 )
 
 
-@stored
+@pickled
 class HostFunction(Sealed):
     """A function whose globals and closure are no part of a signature."""
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self.__wrapped__(*args, **kwargs)
 
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
 
-    def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
+    def __treescope_repr__(
+        self, path: str | None, subtree_renderer: Renderer
+    ) -> object:
         return subtree_renderer(self.__wrapped__, path=path)
 
 
 @public
 @pz.pytree_dataclass
-class FromNumpy(pz.nn.Layer):
+class FromNumpy(ForeignLayer):
     """Calls a NumPy function, with real values, each time the model runs.
 
     The function gets copies of the layer's positional arguments, and those side inputs
@@ -69,8 +72,8 @@ class FromNumpy(pz.nn.Layer):
     fn: Callable[..., Any] = dataclasses.field(metadata={"pytree_node": False})
     vjp: Callable[..., Any] | None = option(None)
     axes: Sequence[str] | None = option(None)
-    out_axes: Any = option(None)
-    out_like: Any = option(None)
+    out_axes: object = option(None)
+    out_like: object = option(None)
     batched: bool = option(False)
 
     def __post_init__(self) -> None:
@@ -79,10 +82,10 @@ class FromNumpy(pz.nn.Layer):
             expect(callable(function), name, "a function of arrays", function)
             if not isinstance(function, HostFunction):
                 object.__setattr__(self, name, HostFunction(function))
-        normalise_options(self)
+        super().__post_init__()
 
     @property
-    def _function(self) -> Callable[..., Any]:
+    def _function(self) -> Callable[..., object]:
         return self.fn.__wrapped__  # type: ignore[attr-defined]
 
     @property
@@ -92,7 +95,7 @@ class FromNumpy(pz.nn.Layer):
             function = function.func
         return f"FromNumpy({getattr(function, '__name__', type(function).__name__)})"
 
-    def __call__(self, /, *args: Any, **side_inputs: Any) -> Any:
+    def __call__(self, /, *args: object, **side_inputs: object) -> Any:
         wanted = keywords_of(self._function) if side_inputs else ()
         kwargs = {name: x for name, x in side_inputs.items() if name in wanted}
         arguments = Arguments(self, args, kwargs)
@@ -115,30 +118,34 @@ class FromNumpy(pz.nn.Layer):
 class _NumpyTask(Task):
     promise: Promise
 
-    def __init__(self, function: Any, vjp: Any, arguments: Arguments) -> None:
+    def __init__(
+        self, function: Callable[..., object], vjp: Any, arguments: Arguments
+    ) -> None:
         self._function, self._vjp = function, vjp
         self._template = arguments.template
         self._dtypes = [x.dtype for x in arguments.arrays]
-        self._ready: list[Any] = []
+        self._ready: list[object] = []
         self._errors: Any = np.geterr()
         self._key = arguments.key or object()
 
     @functools.cached_property
-    def _token(self) -> Hashable:
+    def _identity(self) -> Hashable:
         return Sealed(self._function), self._vjp, self._key, repr(self.promise)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _NumpyTask) and other._token == self._token
+        return isinstance(other, _NumpyTask) and other._identity == self._identity
 
     def __hash__(self) -> int:
-        return hash(self._token)
+        return hash(self._identity)
 
-    def _arguments(self, lib: Library, arrays: Arrays) -> Any:
+    def _arguments(self, lib: Library, arrays: Sequence[Stored]) -> Any:
         pairs = zip(arrays, self._dtypes, strict=True)
         copies = [lib.exposed(lib.copy(x), dtype) for x, dtype in pairs]
         return filled(self._template, copies)
 
-    def _call(self, function: Any, lib: Library, arrays: Arrays) -> Any:
+    def _call(
+        self, function: Callable[..., object], lib: Library, arrays: Sequence[Stored]
+    ) -> Any:
         args, kwargs = self._arguments(lib, arrays)
         with np.errstate(**self._errors):  # Our own rules run with these silenced.
             result = function(*args, **kwargs)
@@ -168,7 +175,9 @@ class _NumpyTask(Task):
         assumed = Promise.like(lib, self._call(lambda *_, **__: None, lib, arrays))
         return dataclasses.replace(assumed, advice=advice)
 
-    def run(self, lib: Library, arrays: Arrays, avals: Arrays) -> Arrays:
+    def run(
+        self, lib: Library, arrays: Sequence[Stored], avals: Sequence[Aval]
+    ) -> Sequence[Stored]:
         result = (
             self._ready.pop()
             if self._ready
@@ -178,8 +187,12 @@ class _NumpyTask(Task):
         return list(map(lib.copy, self.promise.check(lib, result, avals)))
 
     def pull(
-        self, lib: Library, arrays: Arrays, cotangents: Arrays, active: Mask
-    ) -> Arrays:
+        self,
+        lib: Library,
+        arrays: Sequence[Stored],
+        cotangents: Cotangents,
+        active: Mask,
+    ) -> Sequence[Stored]:
         args, kwargs = self._arguments(lib, arrays)
         copies = [None if x is None else lib.copy(x) for x in cotangents]
         found = self._vjp(*args, filled(self.promise.template, copies), **kwargs)
@@ -209,7 +222,7 @@ class _NumpyTask(Task):
         ]
 
 
-def _made_up(aval: Any, lib: Library) -> np.ndarray:
+def _made_up(aval: Aval, lib: Library) -> np.ndarray:
     """Values in the domain of most functions: valid indices, and regular matrices."""
     if not jax.dtypes.issubdtype(aval.dtype, np.inexact):
         return lib.zeros(aval.shape, lib.dtype(aval.dtype))

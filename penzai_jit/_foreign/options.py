@@ -1,32 +1,47 @@
-"""Checks the options that `FromNumpy` and `FromTorch` share."""
+"""The options that `FromNumpy` and `FromTorch` share."""
 
-from typing import Any
+import abc
+from collections.abc import Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
+from penzai import pz
 
+from .._base.aliases import Args
 from .._base.errors import axis_names, expect
 from .._tree.templates import filled
 from .promise import take_results
 
 
-def normalise_options(layer: Any) -> None:
-    expect(isinstance(layer.batched, bool), "batched", "True or False", layer.batched)
-    vars(layer).update(
-        axes=None if layer.axes is None else axis_names(layer.axes, "axes"),
-        out_axes=_checked_out_axes(layer.out_axes),
-        out_like=checked_out_like(layer.out_like),
-    )
+class ForeignLayer(pz.nn.Layer):
+    """Base of the layers whose code is not JAX's. Subclasses declare the fields."""
+
+    axes: Sequence[str] | None
+    out_axes: object
+    out_like: object
+    batched: bool
+
+    @property
+    @abc.abstractmethod
+    def _title(self) -> str:
+        """Names the layer in errors."""
+
+    def __post_init__(self) -> None:
+        expect(isinstance(self.batched, bool), "batched", "True or False", self.batched)
+        self.__dict__.update(
+            axes=None if self.axes is None else axis_names(self.axes, "axes"),
+            out_axes=_checked_out_axes(self.out_axes),
+            out_like=checked_out_like(self.out_like),
+        )
 
 
-def is_names(spec: Any) -> bool:
-    is_sequence = isinstance(spec, (tuple, list))
-    return isinstance(spec, str) or (
-        is_sequence and all(isinstance(x, str) for x in spec)
-    )
+def is_names(spec: object) -> bool:
+    is_sequence = isinstance(spec, (str, tuple, list))
+    return is_sequence and all(isinstance(x, str) for x in cast(Args, spec))
 
 
-def _checked_out_axes(spec: Any) -> Any:
+def _checked_out_axes(spec: object) -> object:
     """Names, or a tuple, list or dict of such specifications, or None."""
     if isinstance(spec, dict):
         return {key: _checked_out_axes(item) for key, item in spec.items()}
@@ -35,10 +50,10 @@ def _checked_out_axes(spec: Any) -> Any:
     return None if spec is None else axis_names(spec, "out_axes")
 
 
-def checked_out_like(out_like: Any) -> Any:
+def checked_out_like(out_like: object) -> object:
     """The same tree with types in place of arrays, or a function as it is."""
 
-    def abstract(x: Any) -> Any:
+    def abstract(x: object) -> jax.ShapeDtypeStruct:
         if not (hasattr(x, "shape") and hasattr(x, "dtype")):
             raise TypeError(
                 f"out_like holds a {type(x).__name__}, which has no shape and dtype.\n"

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._base.aliases import Aval
 from .._base.errors import TURN_ON_X64
-from .._interop.libraries.base import Array, Library
+from .._interop.libraries.base import Library, Stored
 from .._tree import nodes
 from .._tree.nodes import Parts
 from .._tree.places import Place, Split
@@ -31,7 +32,7 @@ def take_results(tree: object, split: Split = split_result) -> tuple[Any, list[P
     return take_leaves(Place(tree, "result", split), lambda leaf: leaf is not None)
 
 
-def as_array(lib: Library, x: Any, path: str) -> Array:
+def as_array(lib: Library, x: Any, path: str) -> Stored:
     if isinstance(x, _SCALARS) or (lib.name == "numpy" and isinstance(x, jax.Array)):
         x = np.asarray(x)
         x = lib.exposed(lib.from_numpy(x), x.dtype)
@@ -44,17 +45,22 @@ def as_array(lib: Library, x: Any, path: str) -> Array:
     return x
 
 
-def type_of(lib: Library, x: Array) -> Any:
+def type_of(lib: Library, x: Stored) -> Aval:
     """The JAX type of an exposed array."""
     dtype = lib.dtype_of(x)
     assert dtype is not None
     canonical = jax.dtypes.canonicalize_dtype(dtype.newbyteorder("="))
-    return jax.core.ShapedArray(tuple(x.shape), canonical)
+    return Aval(tuple(x.shape), canonical)
 
 
 def to_stored(
-    lib: Library, x: Array, aval: Any, path: str, advice: str, exact: Any = None
-) -> Array:
+    lib: Library,
+    x: Stored,
+    aval: Aval,
+    path: str,
+    advice: str,
+    exact: np.dtype | None = None,
+) -> Stored:
     """Checks one array against `aval`, and narrows it to that dtype.
 
     Args:
@@ -95,13 +101,13 @@ class Promise:
         declared: Their exact dtypes, if the user gave them.
     """
 
-    template: Any
-    avals: Sequence[Any]
+    template: object
+    avals: Sequence[Aval]
     advice: str
-    declared: Sequence[Any] | None = None
+    declared: Sequence[np.dtype] | None = None
 
     @classmethod
-    def like(cls, lib: Library, result: Any) -> "Promise":
+    def like(cls, lib: Library, result: object) -> "Promise":
         template, leaves = take_results(result)
         avals = [type_of(lib, as_array(lib, x.node, x.path)) for x in leaves]
         advice = (
@@ -114,8 +120,10 @@ class Promise:
         """The result's leaves, in the order of the slots."""
         return matched(self.template, result, "result", self.advice)
 
-    def check(self, lib: Library, result: Any, avals: Sequence[Any]) -> list[Array]:
-        exact = self.declared or [None] * len(avals)
+    def check(
+        self, lib: Library, result: object, avals: Sequence[Aval]
+    ) -> list[Stored]:
+        exact: Sequence[np.dtype | None] = self.declared or (None,) * len(avals)
         return [
             to_stored(lib, leaf.node, aval, leaf.path, self.advice, dtype)
             for leaf, aval, dtype in zip(self.leaves(result), avals, exact, strict=True)

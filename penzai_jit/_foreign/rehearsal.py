@@ -22,27 +22,11 @@ _COMPUTING = frozenset(
     {"numpy", "scipy", "sklearn", "math", "ml_dtypes", "operator", "_operator"}
 )
 # Names by which code reaches the world outside its own objects.
-_OUTWARD = frozenset(
-    [
-        "breakpoint",
-        "open",
-        "input",
-        "exec",
-        "eval",
-        "globals",
-        "__import__",
-        "save",
-        "savez",
-        "savez_compressed",
-        "savetxt",
-        "savemat",
-        "tofile",
-        "dump",
-        "memmap",
-        "random",
-        "rvs",
-    ]
-)
+_OUTWARD_NAMES = """
+    breakpoint open input exec eval globals __import__ save savez savez_compressed
+    savetxt savemat tofile dump memmap random rvs
+"""
+_OUTWARD = frozenset(_OUTWARD_NAMES.split())
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque)
 _MAX_OBJECTS = 10_000
 
@@ -51,7 +35,7 @@ class _NoTwinError(Exception):
     pass
 
 
-def twin_of(function: Callable[..., Any]) -> Callable[..., Any] | None:
+def twin_of(function: Callable[..., object]) -> Callable[..., object] | None:
     """None if the function names anything that we cannot copy or vouch for."""
     try:
         return _Twins().of(function)
@@ -61,9 +45,9 @@ def twin_of(function: Callable[..., Any]) -> Callable[..., Any] | None:
 
 class _Twins:
     def __init__(self) -> None:
-        self._made: dict[int, Any] = {}
+        self._made: dict[int, object] = {}
 
-    def of(self, value: Any) -> Any:
+    def of(self, value: object) -> Any:
         if atom(value) or isinstance(
             value, (complex, slice, np.generic, np.dtype, jax.Array)
         ):
@@ -74,7 +58,7 @@ class _Twins:
             self._made[id(value)] = self._make(value)
         return self._made[id(value)]
 
-    def _make(self, value: Any) -> Any:
+    def _make(self, value: Any) -> object:
         cls = type(value)
         if cls is np.ndarray:
             return value.copy()
@@ -106,7 +90,7 @@ class _Twins:
             return copy.deepcopy(value)
         return _vouched(value)
 
-    def _function(self, function: Any) -> Any:
+    def _function(self, function: types.FunctionType) -> types.FunctionType:
         namespace = {"__builtins__": vars(builtins) | {"print": self.of(print)}}
         cells = tuple(types.CellType() for _ in function.__closure__ or ())
         twin = types.FunctionType(function.__code__, namespace, closure=cells)
@@ -126,7 +110,7 @@ class _Twins:
         return twin
 
 
-def _vouched(value: Any) -> Any:
+def _vouched(value: object) -> Any:
     """A module, function or type that only computes."""
     if isinstance(value, types.ModuleType):
         module = value.__name__

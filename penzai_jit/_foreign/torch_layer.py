@@ -1,30 +1,37 @@
 """A torch module as a layer. torch itself is loaded only with a module."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from penzai import pz
 
+from .._base.aliases import Arrays
 from .._base.errors import expect, require
 from .._base.exports import public
 from .._interop.convert import convert
 from .._layers.wrapper import option
 from .._tree.flatten import is_key
+from .._tree.variables import Variable
 from .axes import Arguments
 from .base import foreign_call
 from .calls import blamed_on, with_shape
-from .options import normalise_options
+from .options import ForeignLayer
+
+if TYPE_CHECKING:
+    import torch
+
+    from .torch_skeleton import Skeleton
 
 _REQUIRED = dataclasses.MISSING
 
 
 @public
 @pz.pytree_dataclass
-class FromTorch(pz.nn.Layer):
+class FromTorch(ForeignLayer):
     """Calls a torch module with weights that are Penzai variables.
 
     Make one with `from_module`. The module gets the layer's positional arguments, and
@@ -40,36 +47,32 @@ class FromTorch(pz.nn.Layer):
         axes: As for `FromNumpy`, and so are `out_axes`, `out_like` and `batched`.
     """
 
-    parameters: dict[str, Any]
-    buffers: dict[str, Any]
+    parameters: dict[str, Variable]
+    buffers: dict[str, Variable]
     name: str = option(_REQUIRED)
-    module: Any = option(_REQUIRED)
+    module: "Skeleton" = option(_REQUIRED)
     training: bool = option(_REQUIRED)
     axes: Sequence[str] | None = option(None)
-    out_axes: Any = option(None)
-    out_like: Any = option(None)
+    out_axes: object = option(None)
+    out_like: object = option(None)
     batched: bool = option(False)
-
-    def __post_init__(self) -> None:
-        normalise_options(self)
 
     @classmethod
     def from_module(
         cls,
-        module: Any,
+        module: "torch.nn.Module",
         name: str,
         *,
         axes: Sequence[str] | None = None,
-        out_axes: Any = None,
-        out_like: Any = None,
+        out_axes: object = None,
+        out_like: object = None,
         batched: bool = False,
     ) -> "FromTorch":
         """A layer with copies of a module's weights, in its current mode.
 
         The module is not changed, now or later, and later changes to it have no effect.
         """
-        torch = require("torch", "torch")
-        if not isinstance(module, torch.nn.Module):
+        if not isinstance(module, require("torch", "torch").nn.Module):
             raise TypeError(
                 f"module must be a torch.nn.Module, not a {type(module).__name__}.\n"
                 "Put a function of tensors in the `forward` of one."
@@ -77,7 +80,9 @@ class FromTorch(pz.nn.Layer):
         expect(isinstance(name, str), "name", "a string", name)
         from .torch_skeleton import Skeleton
 
-        def variables(kind: Any, tensors: Any) -> dict[str, Any]:
+        def variables(
+            kind: type, tensors: Iterable[tuple[str, object]]
+        ) -> dict[str, Variable]:
             # Sorted, as any edit by JAX's tree functions would leave them.
             arrays = sorted(convert(dict(tensors), "jax").items())
             return {key: kind(value=x, label=f"{name}/{key}") for key, x in arrays}
@@ -95,7 +100,7 @@ class FromTorch(pz.nn.Layer):
             batched=batched,
         )
 
-    def to_module(self) -> Any:
+    def to_module(self) -> "torch.nn.Module":
         """A new module with copies of the layer's current weights."""
         return self.module.filled(convert(self._weights(), "torch"), self.training)
 
@@ -103,11 +108,11 @@ class FromTorch(pz.nn.Layer):
     def _title(self) -> str:
         return f"FromTorch {self.name!r}"
 
-    def _weights(self) -> dict[str, Any]:
+    def _weights(self) -> dict[str, jax.Array]:
         variables = self.parameters | self.buffers
         return {key: getattr(var, "value", var) for key, var in variables.items()}
 
-    def __call__(self, /, *args: Any, **side_inputs: Any) -> Any:
+    def __call__(self, /, *args: object, **side_inputs: Any) -> Any:
         from .torch_task import task_for
 
         key = side_inputs.get("key")
@@ -160,7 +165,7 @@ class FromTorch(pz.nn.Layer):
         dtype = getattr(key, "dtype", np.dtype(bool))
         return is_key(dtype) or (dtype == np.uint32 and key.shape == (2,))
 
-    def _seeds(self, key: Any, side_inputs: Any, arguments: Arguments) -> list[Any]:
+    def _seeds(self, key: Any, side_inputs: Any, arguments: Arguments) -> Arrays:
         if key is None and "random_stream" in side_inputs:
             key = side_inputs["random_stream"].next_key()
         if key is None:

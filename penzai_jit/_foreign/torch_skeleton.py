@@ -4,26 +4,32 @@ import contextlib
 import copy
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import Module
 
 from .._base.caches import BoundedCache
-from .._base.exports import stored
+from .._base.exports import pickled
 from .._signature import code
 from .._signature.stamps import Sealed
 from .base import keywords_of
 from .calls import Task
 
+Borrowed = tuple[Module, dict[str, Tensor]]
+"""A copy of the module, and spare tensors for its parameters."""
 
-def _tensors(module: Any, remove_duplicate: bool = True) -> Iterator[tuple[str, Any]]:
+
+def _tensors(
+    module: Module, remove_duplicate: bool = True
+) -> Iterator[tuple[str, Tensor]]:
     return itertools.chain(
         module.named_parameters(remove_duplicate=remove_duplicate),
         module.named_buffers(remove_duplicate=remove_duplicate),
     )
 
 
-def _copy_with(module: Any, replace: Callable[[str, Any], Any]) -> Any:
+def _copy_with(module: Module, replace: Callable[[str, Tensor], Tensor]) -> Module:
     """A deep copy with other weights. Tied ones stay tied."""
     memo = {
         id(x): x.detach().clone()  # `deepcopy` refuses a tensor that was computed.
@@ -41,11 +47,11 @@ def _copy_with(module: Any, replace: Callable[[str, Any], Any]) -> Any:
         return copy.deepcopy(module, memo)
 
 
-@stored
+@pickled
 class Skeleton(Sealed):
     """A private copy with its weights on the meta device."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Module) -> None:
         super().__init__(module)
         self.keywords = keywords_of(module.forward)
         packages = {code.package_of(type(part).__module__) for part in module.modules()}
@@ -55,11 +61,11 @@ class Skeleton(Sealed):
         first = {id(x): name for name, x in _tensors(module)}
         self.owners = {name: first[id(x)] for name, x in _tensors(module, False)}
         """For each name of a weight, the name under which the layer has it."""
-        self._idle: dict[bool, list[Any]] = {False: [], True: []}
+        self._idle: dict[bool, list[Borrowed]] = {False: [], True: []}
         self.tasks = BoundedCache[Hashable, Task](64)
 
     @classmethod
-    def of(cls, module: Any, title: str) -> "Skeleton":
+    def of(cls, module: Module, title: str) -> "Skeleton":
         for name, x in _tensors(module):
             if torch.nn.parameter.is_lazy(x) or x.is_meta:
                 raise ValueError(
@@ -72,12 +78,12 @@ class Skeleton(Sealed):
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
 
-    def _in_mode(self, module: Any, training: bool) -> Any:
+    def _in_mode(self, module: Module, training: bool) -> Module:
         """Submodules keep their own modes, unless the layer's has been changed."""
         return module if module.training == training else module.train(training)
 
-    def filled(self, weights: Mapping[str, Any], training: bool) -> Any:
-        def fill(name: str, old: Any) -> Any:
+    def filled(self, weights: Mapping[str, Tensor], training: bool) -> Module:
+        def fill(name: str, old: Tensor) -> Tensor:
             # Only the narrowing that JAX did is undone. A cast by the user stays.
             x = weights[name]
             was_narrowed = old.dtype.itemsize == 2 * x.dtype.itemsize >= 8
@@ -85,13 +91,13 @@ class Skeleton(Sealed):
 
         return self._in_mode(_copy_with(self.__wrapped__, fill), training)
 
-    def fresh(self, training: bool) -> Any:
+    def fresh(self, training: bool) -> Module:
         with torch.inference_mode(False):
             return self._in_mode(copy.deepcopy(self.__wrapped__), training)
 
     @contextlib.contextmanager
-    def borrowed(self, training: bool) -> Iterator[Any]:
-        """A copy, and a dict for its spare tensors, that no other thread uses.
+    def borrowed(self, training: bool) -> Iterator[Borrowed]:
+        """A copy that no other thread uses.
 
         `functional_call` changes a module while it runs.
         """

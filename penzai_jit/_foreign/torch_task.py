@@ -2,23 +2,24 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
 import torch
+from torch import Tensor
 
+from .._base.aliases import Aval, Axes, Mask
 from .._base.internals import writes_to
 from .._base.sequences import chosen
 from .._interop import libraries
-from .._interop.host import Arrays
 from .._interop.libraries.base import Library
+from .._interop.libraries.torch import signed
 from .._tree.templates import filled
 from .axes import Arguments
-from .calls import Mask, Task
+from .calls import Cotangents, Task
 from .promise import Promise, to_stored
-from .torch_skeleton import Skeleton
+from .torch_skeleton import Borrowed, Skeleton
 
 _TRIALS = 3
 
@@ -26,7 +27,7 @@ _TRIALS = 3
 _generators_lock = threading.RLock()
 
 
-def _generators(lib: Library) -> list[Any]:
+def _generators(lib: Library) -> list[torch.Generator]:
     gpu = [] if lib.gpu is None else [torch.cuda.default_generators[lib.gpu]]
     return [torch.default_generator, *gpu]
 
@@ -37,17 +38,17 @@ def _own_generators(lib: Library) -> Iterator[None]:
         yield
 
 
-def _watch_generators(lib: Library) -> Callable[[], bool]:
+def _draw_detector(lib: Library) -> Callable[[], bool]:
     """A test of whether any thread has drawn since now."""
     states = [(generator, generator.get_state()) for generator in _generators(lib)]
     return lambda: not all(torch.equal(g.get_state(), old) for g, old in states)
 
 
-def _type_of(x: Any) -> tuple[Any, ...]:
+def _type_of(x: Tensor) -> Hashable:
     return x.shape, x.dtype, x.device
 
 
-def _same(a: Any, b: Any) -> bool:
+def _same(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
 
 
@@ -67,7 +68,7 @@ class TorchTask(Task):
         self,
         skeleton: Skeleton,
         arguments: Arguments,
-        weights: Mapping[str, Any],
+        weights: Mapping[str, jax.Array],
         buffers: set[str],
         training: bool,
         declared: Promise | None,
@@ -75,7 +76,7 @@ class TorchTask(Task):
         self._skeleton, self._training = skeleton, training
         self._template, self._count = arguments.template, len(arguments.arrays)
         self._names, self._buffers = list(weights), [n for n in weights if n in buffers]
-        avals = [*arguments.avals, *weights.values()]
+        avals: list[Aval | jax.Array] = [*arguments.avals, *weights.values()]
         self._dtypes = [aval.dtype for aval in avals]
         self._read_only: set[int] = set()
         self._trusts_trial = skeleton.is_stock and not training
@@ -94,23 +95,23 @@ class TorchTask(Task):
             self.written, self.is_random = self._buffers * training, None
         self.promise = declared or Promise.like(lib, result)
 
-    def _try_out(self, lib: Library, shapes: Arrays) -> Any:
+    def _try_out(self, lib: Library, shapes: Sequence[Axes]) -> object:
         arrays = []
         names = [None] * self._count + [*self._names]
         for name, shape, dtype in zip(names, shapes, self._dtypes, strict=True):
-            zeros = lib.zeros((), lib.dtype(dtype))
+            zeros: Tensor = lib.zeros((), lib.dtype(dtype))
             # A running mean of zeros must be seen to move.
             is_statistic = name in self._buffers and zeros.is_floating_point()
             arrays.append((zeros + 1 if is_statistic else zeros).expand(shape))
         for _ in range(_TRIALS):  # Another thread may be the one that drew.
             with _own_generators(lib), torch.no_grad(), lib.running():
-                has_drawn = _watch_generators(lib)
+                has_drawn = _draw_detector(lib)
                 module = self._skeleton.fresh(self._training)
                 result, after = self._call(module, self._private(lib, arrays, {}))
                 self.is_random = has_drawn()
             if not self.is_random:
                 break
-        self.written = self._changed(lib, arrays, after, self._buffers)
+        self.written = self._changed(arrays, after, self._buffers)
         if self._skeleton.is_stock:
             self._read_only = {
                 index
@@ -120,8 +121,8 @@ class TorchTask(Task):
         return result
 
     def _private(
-        self, lib: Library, arrays: Arrays, spare: dict[Any, Any]
-    ) -> list[Any]:
+        self, lib: Library, arrays: Sequence[Tensor], spare: dict[str, Tensor]
+    ) -> list[Tensor]:
         """Copies, as a module may change any tensor in place, with torch's integers.
 
         Parameters are copied into `spare` tensors, as new memory is ten times slower.
@@ -142,7 +143,9 @@ class TorchTask(Task):
             tensors.append(lib.exposed(x, dtype))
         return tensors
 
-    def _call(self, module: Any, tensors: Arrays) -> tuple[Any, dict[str, Any]]:
+    def _call(
+        self, module: torch.nn.Module, tensors: Sequence[Tensor]
+    ) -> tuple[object, dict[str, Tensor]]:
         """The result, and the weights afterwards."""
         args, kwargs = filled(self._template, tensors)
         weights = dict(zip(self._names, tensors[self._count :], strict=True))
@@ -155,16 +158,16 @@ class TorchTask(Task):
         return result, by_name
 
     def _changed(
-        self, lib: Library, arrays: Arrays, after: dict[str, Any], names: list[str]
+        self, arrays: Sequence[Tensor], after: dict[str, Tensor], names: list[str]
     ) -> list[str]:
         before = dict(zip(self._names, arrays[self._count :], strict=False))
-        return [n for n in names if not _same(before[n], lib.stored(after[n], bool))]
+        return [n for n in names if not _same(before[n], signed(after[n]))]
 
-    def _is_seeded(self, arrays: Arrays) -> bool:
+    def _is_seeded(self, arrays: Sequence[Tensor]) -> bool:
         return len(arrays) > len(self._dtypes)
 
     @contextlib.contextmanager
-    def _module(self, lib: Library, arrays: Arrays) -> Iterator[Any]:
+    def _module(self, lib: Library, arrays: Sequence[Tensor]) -> Iterator[Borrowed]:
         with contextlib.ExitStack() as stack:
             if self._is_seeded(arrays):
                 high, low = (word % 2**32 for word in arrays[-1].tolist())
@@ -174,10 +177,12 @@ class TorchTask(Task):
             stack.enter_context(torch.inference_mode(False))
             yield stack.enter_context(self._skeleton.borrowed(self._training))
 
-    def run(self, lib: Library, arrays: Arrays, avals: Arrays) -> Arrays:
+    def run(
+        self, lib: Library, arrays: Sequence[Tensor], avals: Sequence[Aval]
+    ) -> Sequence[Tensor]:
         if self._is_seeded(arrays) or self._trusts_trial:
             return self._forward(lib, arrays, avals)
-        has_drawn = _watch_generators(lib)
+        has_drawn = _draw_detector(lib)
         results = self._forward(lib, arrays, avals)
         # Another thread may be the one that drew. Then a second run agrees.
         if has_drawn() and not all(
@@ -190,7 +195,9 @@ class TorchTask(Task):
             )
         return results
 
-    def _forward(self, lib: Library, arrays: Arrays, avals: Arrays) -> Arrays:
+    def _forward(
+        self, lib: Library, arrays: Sequence[Tensor], avals: Sequence[Aval]
+    ) -> Sequence[Tensor]:
         with self._module(lib, arrays) as (module, spare), torch.no_grad():
             result, after = self._call(module, self._private(lib, arrays, spare))
             count = len(avals) - len(self.written)
@@ -199,7 +206,7 @@ class TorchTask(Task):
                 map(lib.copy, self.promise.check(lib, result, avals[:count]))
             )
         unwritten = [name for name in self._buffers if name not in self.written]
-        for name in self._changed(lib, arrays, after, unwritten):
+        for name in self._changed(arrays, after, unwritten):
             raise RuntimeError(
                 f"The buffer {name!r} changed in this call, but not in a trial run on "
                 "zeros, so the change cannot be kept.\nUpdate it on every call, or "
@@ -212,8 +219,12 @@ class TorchTask(Task):
         ]
 
     def pull(
-        self, lib: Library, arrays: Arrays, cotangents: Arrays, active: Mask
-    ) -> Arrays:
+        self,
+        lib: Library,
+        arrays: Sequence[Tensor],
+        cotangents: Cotangents,
+        active: Mask,
+    ) -> Sequence[Tensor]:
         with self._module(lib, arrays) as (module, spare), torch.enable_grad():
             tensors = self._private(lib, arrays, spare)
             leaves = [
@@ -225,7 +236,7 @@ class TorchTask(Task):
             ys = [leaf.node for leaf in self.promise.leaves(result)]
             # torch's complex gradients are the conjugates of JAX's.
             pairs = [
-                (y, g.conj().to(y.dtype))
+                (y, torch.conj(g).to(y.dtype))
                 for y, g in zip(ys, cotangents, strict=False)
                 if g is not None and getattr(y, "requires_grad", False)
             ]

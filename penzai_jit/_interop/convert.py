@@ -29,7 +29,7 @@ def _library_of(value: object) -> str | None:
 
 
 @public
-def backend_of(tree: Any) -> str:
+def backend_of(tree: object) -> str:
     """Names the library of a tree's arrays: "jax", "torch", "numpy" or "cupy".
 
     NumPy arrays beside those of one other library do not count, as in the array API's
@@ -54,7 +54,7 @@ def backend_of(tree: Any) -> str:
 
 
 @public
-def convert(tree: Any, name: str, *, bits: int | None = None) -> Any:
+def convert(tree: object, name: str, *, bits: int | None = None) -> Any:
     """Returns `tree` with its arrays in another library. `tree` is not changed.
 
     A converted array shares no memory with its source, and no autograd history. Arrays
@@ -62,7 +62,7 @@ def convert(tree: Any, name: str, *, bits: int | None = None) -> Any:
     uint32 words.
 
     Args:
-        tree: Any pytree. A variable whose value changes is replaced by a new one.
+        tree: object pytree. A variable whose value changes is replaced by a new one.
         name: "jax", "torch", "numpy" or "cupy".
         bits: 32 or 64, the width of all floats and integers, and of each half of a
             complex number. By default widths stay, as far as JAX's 64-bit mode allows.

@@ -88,7 +88,7 @@ def driver_of(wrapper: Wrapper) -> Driver:
 
 
 @public
-def unwrap(tree: Any) -> Any:
+def unwrap(tree: object) -> Any:
     """Returns `tree` with every `Jitted` and adapter in it replaced by its body.
 
     The result shares its variables and arrays with `tree`, which is not changed.

@@ -2,18 +2,19 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 from .._base import settings
-from .._base.exports import public, stored
+from .._base.aliases import Args
+from .._base.exports import pickled, public
 from .._base.tables import Table, Tabular, change_first
+from .._layers.wrapper import Wrapper
 from .._signature.call import ROOT
 from .._trace import cache, history
 from .._tree.flatten import Mode
 from .request import capture_request
 
 
-@stored
+@pickled
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation(Tabular):
     """What a call would do.
@@ -39,7 +40,7 @@ class Explanation(Tabular):
 
 @public
 def explain(
-    layer: Any, /, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None
+    layer: Wrapper, /, args: Args, kwargs: Mapping[str, object] | None = None
 ) -> Explanation:
     """Says whether `layer(*args, **kwargs)` would trace, and why. It runs nothing.
 

@@ -5,8 +5,9 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from .._base.aliases import Args
 from .._base.exports import public
-from .._layers.wrapper import driver_of
+from .._layers.wrapper import Wrapper, driver_of
 from .._signature.call import ROOT
 from .._trace.lookup import trace_for
 from .._trace.trace import Trace
@@ -59,7 +60,7 @@ class Lowering:
         programs: The distinct ones, in the order of their first use.
     """
 
-    def __init__(self, layer: Any, trace: Trace, jobs: Sequence[Job]) -> None:
+    def __init__(self, layer: Wrapper, trace: Trace, jobs: Sequence[Job]) -> None:
         self._layer, self._trace, self._jobs = layer, trace, jobs
         self.programs = tuple(map(Program, jobs))
 
@@ -76,7 +77,7 @@ class Lowering:
                 totals[name] += value * len(program.paths)
         return dict(totals)
 
-    def compile(self) -> Any:
+    def compile(self) -> Wrapper:
         """Compiles the programs ahead of the call, and returns the layer."""
         compile_all(self._jobs)
         driver_of(self._layer).last_trace = weakref.ref(self._trace)
@@ -90,7 +91,7 @@ class Lowering:
 
 @public
 def lower(
-    layer: Any, /, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None
+    layer: Wrapper, /, args: Args, kwargs: Mapping[str, object] | None = None
 ) -> Lowering:
     """Traces `layer(*args, **kwargs)` and returns its programs, without running them.
 

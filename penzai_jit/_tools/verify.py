@@ -11,9 +11,10 @@ import numpy as np
 from penzai import pz
 
 from .._base import settings
+from .._base.aliases import Args, Kwargs
 from .._base.context import is_transformed
 from .._base.errors import expect
-from .._base.exports import public, stored
+from .._base.exports import pickled, public
 from .._base.tables import Table, Tabular
 from .._graph.graph import Graph
 from .._layers.engine import dry_runs
@@ -33,7 +34,7 @@ from .request import capture_request
 _TOLERANCES = {1: 0.25, 2: 5e-2, 4: 1e-4, 8: 1e-9}
 
 
-@stored
+@pickled
 @dataclasses.dataclass(frozen=True, repr=False)
 class Verification(Tabular):
     """The outcome of `verify`.
@@ -73,10 +74,10 @@ class Verification(Tabular):
 
 @public
 def verify(
-    layer: Any,
+    layer: Wrapper,
     /,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any] | None = None,
+    args: Args,
+    kwargs: Mapping[str, object] | None = None,
     *,
     rtol: float | None = None,
     atol: float | None = None,
@@ -186,7 +187,7 @@ def _gaps(ours: Place, eager: Place, tolerance: _Tolerance) -> Iterator[_Gap]:
         yield _Gap(eager.path, math.inf, False)
 
 
-def _same_static(a: Any, b: Any) -> bool:
+def _same_static(a: object, b: object) -> bool:
     return Snapshot([a], (), {}, None).key is Snapshot([b], (), {}, None).key
 
 
@@ -223,7 +224,7 @@ def _first_bad_region(
     sandbox = Sandbox(call, call.arrays, sites)
     found: list[str] = []
 
-    def check(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def check(layer: Any, args: Args, kwargs: Kwargs) -> object:
         path, layer = inside.path + inside.path_of(layer), scope.plain(layer)
         if not found and not is_transformed():
             is_wrapper = isinstance(layer, Wrapper)

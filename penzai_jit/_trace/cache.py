@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from typing import Literal
 
 from .._base.caches import BoundedCache
-from .._base.exports import public, stored
+from .._base.exports import pickled, public
 from .._graph import programs
 from .._signature.call import Call, Signature
 from .._signature.search import Callbacks
@@ -18,7 +18,7 @@ from . import history
 from .trace import Trace
 
 
-@stored
+@pickled
 @dataclasses.dataclass(frozen=True)
 class CacheInfo:
     """The state of the cache.

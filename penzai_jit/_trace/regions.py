@@ -18,17 +18,8 @@ NESTED: Any = "nested"
 
 # Library classes that only group other layers, so their type says nothing about them.
 _GROUPING = frozenset(
-    [
-        "BranchAndAddTogether",
-        "BranchAndMultiplyTogether",
-        "CheckedSequential",
-        "Checkpointed",
-        "MLP",
-        "DropoutMLP",
-        "NamedGroup",
-        "Residual",
-        "Sequential",
-    ]
+    {"BranchAndAddTogether", "BranchAndMultiplyTogether", "Checkpointed", "DropoutMLP"}
+    | {"CheckedSequential", "MLP", "NamedGroup", "Residual", "Sequential"}
 )
 _MIN_SIMILARITY = 0.75
 

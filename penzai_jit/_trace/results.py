@@ -2,22 +2,35 @@
 
 import copy
 import types
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from .._base.aliases import Arrays
 from .._signature.call import Call
 from .._signature.snapshot import Snapshot
 from .._signature.stamps import Location, Origin
 from .._tree import paths
 from .._tree.flatten import Builder, Flattener, Mode
 from .._tree.specs import STATIC, Spec
+from .._tree.variables import Variable, VariableKind
 from .sandbox import Sandbox
 
-Write = tuple[Callable[[Any, Any], object], Any, Any]
-"""A function to call with a variable and its new value."""
+
+class Write(NamedTuple):
+    """A change that is due to a variable or an effect."""
+
+    kind: VariableKind
+    var: Variable
+    value: object
+
+
+class _Written(NamedTuple):
+    number: int
+    kind: VariableKind
+    spec: Spec
 
 
 class EscapedTracerError(TypeError):
@@ -42,7 +55,7 @@ class _ResultFlattener(Flattener):
         super().__init__(known, len(sandbox.values), mode)
         self._snapshot = call.last_snapshot
 
-    def variable(self, var: Any) -> Spec:
+    def variable(self, var: Variable) -> Spec:
         return self.static(var) if self._snapshot.locate(var) else super().variable(var)
 
 
@@ -56,15 +69,15 @@ class Results:
     """
 
     def __init__(self) -> None:
-        self.writes: list[tuple[int, Callable[[Any, Any], object], Spec]] = []
+        self.writes: list[_Written] = []
         self.donations: dict[int, int] = {}
         self.state_outputs: list[int] = []
         self.written_count = 0
-        self.labels: list[Any] = []
+        self.labels: list[Hashable] = []
         self.spec: Spec = STATIC
-        self._statics: list[Any] = []
+        self._statics: list[object] = []
         self._references: list[_Reference] = []
-        self._uncopied: list[Any] | None = None
+        self._uncopied: list[object] | None = None
 
     @property
     def locations(self) -> list[Location]:
@@ -72,8 +85,8 @@ class Results:
         return [reference.location for reference in self._references]
 
     def flatten(
-        self, call: Call, sandbox: Sandbox, inputs: Sequence[Any], result: Any
-    ) -> list[Any]:
+        self, call: Call, sandbox: Sandbox, inputs: Sequence[object], result: object
+    ) -> Arrays:
         """Records the layout at the end of a trace, and returns the trace's outputs."""
         flat = _ResultFlattener(call, sandbox)
         positions = {id(array): position for position, array in enumerate(inputs)}
@@ -85,7 +98,7 @@ class Results:
         for _, index, update in sorted(updates, key=lambda item: item[0]):
             value, start = sandbox.values[index], len(flat.arrays)
             spec = flat.value(value.var, update)
-            self.writes.append((index, value.kind.write, spec))
+            self.writes.append(_Written(index, value.kind, spec))
             if value.kind.is_state:
                 outputs = list(range(start, len(flat.arrays)))
                 self.state_outputs += outputs
@@ -129,7 +142,7 @@ class Results:
     def _escaped_tracer(self, origin: Origin, path: str) -> EscapedTracerError:
         what = origin
         if isinstance(origin, int):
-            roots = [("a variable's new value", spec) for _, _, spec in self.writes]
+            roots = [("a variable's new value", x.spec) for x in self.writes]
             place = paths.static_paths([*roots, ("result", self.spec)])[origin]
             what = f"{place}, a {type(self._statics[origin]).__name__},"
         return EscapedTracerError(
@@ -138,7 +151,9 @@ class Results:
             "(`@pz.pytree_dataclass`, `eqx.Module`)."
         )
 
-    def build(self, call: Call, outputs: Sequence[Any]) -> tuple[Any, list[Write]]:
+    def build(
+        self, call: Call, outputs: Sequence[object]
+    ) -> tuple[object, list[Write]]:
         """The result, and the writes that are due."""
         statics = self._statics
         if self._uncopied is not None:
@@ -148,24 +163,24 @@ class Results:
             statics = copy.deepcopy(statics, memo)
         builder = Builder(outputs, statics, self.labels, call.variables())
         variables, build = builder.variables, builder.build
-        writes = [(write, variables[i], build(spec)) for i, write, spec in self.writes]
+        writes = [Write(kind, variables[i], build(x)) for i, kind, x in self.writes]
         return build(self.spec), writes
 
     def has_layout_of(self, other: "Results") -> bool:
         return (self.spec, self.writes) == (other.spec, other.writes)
 
-    def deliver(self, call: Call, outputs: Sequence[Any]) -> Any:
+    def deliver(self, call: Call, outputs: Sequence[object]) -> object:
         """Writes the variables and returns the result."""
         result, writes = self.build(call, outputs)
-        for write, var, value in writes:
-            write(var, value)
+        for kind, var, value in writes:
+            kind.write(var, value)
         return result
 
 
-def _is_worth_donating(array: Any) -> bool:
+def _is_worth_donating(array: jax.Array) -> bool:
     # Callers keep counters and positions, as Penzai's sampler keeps its first index.
     return bool(array.shape) or not jax.dtypes.issubdtype(array.dtype, np.integer)
 
 
-def _same_size(new: Any, old: Any) -> bool:
+def _same_size(new: jax.Array, old: jax.Array) -> bool:
     return new.shape == old.shape and new.dtype == old.dtype

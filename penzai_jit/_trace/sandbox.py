@@ -1,11 +1,13 @@
 """A private copy of a call, which can be run without touching the user's variables."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import jax
 from penzai import pz
 
+from .._base.aliases import Arrays
+from .._base.sequences import are_identical
 from .._signature.call import Call
 from .._signature.snapshot import Snapshot
 from .._signature.stamps import Origin
@@ -20,27 +22,27 @@ from .scope import with_stand_ins
 _Found = tuple[Snapshot, Origin]
 
 
-def _flattened(value: Any) -> tuple[Spec, Flattener]:
+def _flattened(value: object) -> tuple[Spec, Flattener]:
     flat = Flattener()
     return flat.tree(value), flat
 
 
-class _Value:
+class _Tracked:
     """What a variable held when the run began."""
 
     __slots__ = ("_flat", "_value", "kind", "var")
 
-    def __init__(self, var: Any, kind: variables.VariableKind) -> None:
+    def __init__(self, var: Variable, kind: variables.VariableKind) -> None:
         self.var, self.kind = var, kind
         self._value = None if kind.updates else kind.read(var)
         # An array cannot change in place, and most are never looked at again.
         is_array = isinstance(self._value, (pz.nx.NamedArray, jax.core.Tracer))
         self._flat = None if is_array else _flattened(self._value)
 
-    def first_arrays(self) -> list[Any]:
+    def first_arrays(self) -> Arrays:
         return (self._flat or _flattened(self._value))[1].arrays
 
-    def first(self) -> Any:
+    def first(self) -> object:
         if self._flat is None:
             return self._value
         spec, flat = self._flat
@@ -57,7 +59,7 @@ class _Value:
         return (
             new_spec != spec
             or new.labels != flat.labels
-            or _ids(new.arrays + new.statics) != _ids(flat.arrays + flat.statics)
+            or not are_identical(new.arrays + new.statics, flat.arrays + flat.statics)
         )
 
     def updates(self) -> Sequence[variables.Update]:
@@ -68,14 +70,10 @@ class _Value:
         )
 
 
-def _ids(items: Sequence[Any]) -> list[int]:
-    return list(map(id, items))
-
-
 class _SandboxBuilder(Builder):
     """Also watches the containers that it makes, outside variables."""
 
-    def __init__(self, *leaves: Any) -> None:
+    def __init__(self, *leaves: Iterable[object]) -> None:
         super().__init__(*leaves)
         self.tripwire = Tripwire()
         self.kinds: list[variables.VariableKind] = []
@@ -115,9 +113,7 @@ class Sandbox:
         containers: Tells whether the run edited a list or dict that it was given.
     """
 
-    def __init__(
-        self, call: Call, arrays: Sequence[Any], sites: Sequence[Site] = ()
-    ) -> None:
+    def __init__(self, call: Call, arrays: Arrays, sites: Sequence[Site] = ()) -> None:
         body, flat = call.body, call.flat
         builder = _SandboxBuilder(
             arrays, body.tree_statics + flat.statics, body.label_list + flat.labels
@@ -130,11 +126,11 @@ class Sandbox:
         self.args = arguments[:count]
         self.kwargs = dict(zip(call.kwargs, arguments[count:], strict=True))
         self.containers = builder.tripwire
-        self.values = list(map(_Value, builder.variables, builder.kinds))
+        self.values = list(map(_Tracked, builder.variables, builder.kinds))
 
-        self.hidden_writes: list[tuple[Any, _Found]] = []
-        self._redirects: list[tuple[Any, Any]] = []
-        self._hidden: list[tuple[_Value, _Value, _Found]] = []
+        self.hidden_writes: list[tuple[Variable, _Found]] = []
+        self._redirects: list[tuple[Variable, Variable]] = []
+        self._hidden: list[tuple[_Tracked, _Tracked, _Found]] = []
         for snapshot in call.snapshots():
             for index, var in snapshot.shared.items():
                 if variables.is_standard(var):
@@ -144,15 +140,17 @@ class Sandbox:
             for var, found in snapshot.hidden:
                 self._guard(var, (snapshot, found))
 
-    def _guard(self, var: Any, found: _Found) -> None:
+    def _guard(self, var: Variable, found: _Found) -> None:
         kind = variables.kind_of(var)
-        original = used = _Value(var, kind)
+        original = used = _Tracked(var, kind)
         if variables.is_standard(var):
-            used = _Value(variables.split_variable(var).join([original.first()]), kind)
+            used = _Tracked(
+                variables.split_variable(var).join([original.first()]), kind
+            )
             self._redirects.append((var, used.var))
         self._hidden.append((original, used, found))
 
-    def run(self) -> Any:
+    def run(self) -> object:
         try:
             with redirects.redirect(self._redirects):
                 return self.body(*self.args, **self.kwargs)

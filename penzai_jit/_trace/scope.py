@@ -7,14 +7,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from penzai import pz
 
+from .._base.aliases import Args, Kwargs
 from .._base.threads import PerThread
 from .._tree import nodes
 from .._tree.places import Place, Route, follow
 from .._tree.specs import NodeSpec, Spec
 from .regions import Site
 
-Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+Handler = Callable[[Any, Args, Kwargs], object]
 
 _PATH = "_region_path"
 
@@ -30,7 +32,7 @@ class Scope:
     """
 
     def __init__(
-        self, body: Any, path: str, sites: Sequence[Site], handler: Handler
+        self, body: object, path: str, sites: Sequence[Site], handler: Handler
     ) -> None:
         self.path = path
         self.handler = handler
@@ -39,7 +41,7 @@ class Scope:
         for site in sites:
             _set_path(follow(body, site.route), site.path)
 
-    def path_of(self, layer: Any) -> str:
+    def path_of(self, layer: object) -> str:
         """The path from the body, or "" for a layer that the body made or copied."""
         if isinstance(layer, nodes.StandIn):
             return _get_path(layer)
@@ -72,12 +74,12 @@ def _stand_in_kind(kind: nodes.Kind) -> nodes.Kind:
     return dataclasses.replace(kind, join=lambda *parts: _as(cls, kind.join(*parts)))
 
 
-def plain(layer: Any) -> Any:
+def plain(layer: object) -> Any:
     """A region as its own class again."""
     return _as(layer.__class__, layer)
 
 
-def _call_region(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_region(self: object, /, *args: object, **kwargs: object) -> object:
     if active.value is None:  # A derivative rule has kept the layer and calls it later.
         return plain(self)(*args, **kwargs)
     return active.value.handler(self, args, kwargs)
@@ -100,11 +102,11 @@ def _stand_in_class(cls: Any) -> type:
     )
     if not jax.tree_util.is_tree_node(stand_in):  # Equinox registers its own.
 
-        def flatten(layer: Any) -> tuple[Any, _Static]:
+        def flatten(layer: pz.Struct) -> tuple[Any, _StandInData]:
             children, data = layer.tree_flatten_with_keys()
-            return children, _Static(data, _get_path(layer))
+            return children, _StandInData(data, _get_path(layer))
 
-        def unflatten(static: _Static, children: Any) -> Any:
+        def unflatten(static: _StandInData, children: object) -> object:
             layer = _as(stand_in, cls.tree_unflatten(static.data, children))
             _set_path(layer, static.path)
             return layer
@@ -114,22 +116,22 @@ def _stand_in_class(cls: Any) -> type:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Static:
+class _StandInData:
     """Keeps a region's path when a parent, such as a V1 handler, rebuilds the tree."""
 
-    data: Any
+    data: object
     path: str = dataclasses.field(compare=False)
 
 
-def _get_path(layer: Any) -> str:
+def _get_path(layer: object) -> str:
     return getattr(layer, _PATH, "")
 
 
-def _set_path(layer: Any, path: str) -> None:
+def _set_path(layer: object, path: str) -> None:
     object.__setattr__(layer, _PATH, path)
 
 
-def _as(cls: type, layer: Any) -> Any:
-    copy: Any = object.__new__(cls)
+def _as(cls: type, layer: object) -> Any:
+    copy: object = object.__new__(cls)
     vars(copy).update(vars(layer))
     return copy

@@ -12,7 +12,7 @@ from .._base.errors import expect
 from .._base.exports import public
 from . import nodes
 from .places import Place
-from .variables import VariableKind
+from .variables import EffectImpl, VariableKind
 
 _MAX_GROUPS = 4
 _MAX_PATHS = 4
@@ -68,18 +68,20 @@ def _built_in() -> dict[type, VariableKind]:
     return v1_effects.KINDS
 
 
-def kind_of(impl: Any) -> VariableKind | None:
+def kind_of(impl: EffectImpl) -> VariableKind | None:
     """How an implementation crosses, or None if nobody has said."""
     return _registered.get(type(impl)) or _built_in().get(type(impl))
 
 
-def is_plain_data(impl: Any) -> bool:
+def is_plain_data(impl: EffectImpl) -> bool:
     """Whether an implementation is an immutable pytree, and so crosses as data."""
     parts = [place.parts for place in Place(impl).walk()]
     return bool(parts[0]) and not any(part.kind.mutable for part in parts if part)
 
 
-def boundary_error(found: Sequence[tuple[str, Any]], fix: str) -> EffectBoundaryError:
+def boundary_error(
+    found: Sequence[tuple[str, EffectImpl]], fix: str
+) -> EffectBoundaryError:
     """The error for some paths and implementations, short enough for one screen."""
     groups = collections.defaultdict(list)
     for path, impl in found:
@@ -97,7 +99,7 @@ def boundary_error(found: Sequence[tuple[str, Any]], fix: str) -> EffectBoundary
     return EffectBoundaryError("\n".join([*lines, fix]))
 
 
-def check(impls: Sequence[object], mode: str, places: Iterable[Place]) -> None:
+def check(impls: Sequence[EffectImpl], mode: str, places: Iterable[Place]) -> None:
     """Raises if any of a call's implementations may not cross.
 
     Args:

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._base.exports import stored
+from .._base.exports import pickled
 from .places import Place
 from .variables import split_with_values
 
 
-@stored
+@pickled
 @dataclasses.dataclass(frozen=True)
 class Slot:
     """Stands for one of a list of arrays."""

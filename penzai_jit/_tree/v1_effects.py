@@ -16,8 +16,9 @@ from penzai.deprecated.v1.data_effects import (
     side_output,
 )
 
+from .._base.aliases import Arrays
 from .._base.internals import stream_of
-from .variables import Update, VariableKind
+from .variables import EffectImpl, Update, VariableKind
 
 # Orders the outputs of all side-output implementations, which may share one list.
 _clock = itertools.count(1)
@@ -27,8 +28,8 @@ _clock = itertools.count(1)
 class _TracedKeys(effect_base.EffectRuntimeImpl):
     """A random stream inside a trace. Its position is a sum of arrays, plus `drawn`."""
 
-    base_key: Any
-    offsets: tuple[Any, ...]
+    base_key: jax.Array
+    offsets: Arrays
     handler: str
     drawn: int = 0
 
@@ -53,7 +54,7 @@ class _TracedOutputs(effect_base.EffectRuntimeImpl):
     handler: str
     told: list[Update] = dataclasses.field(default_factory=list)
 
-    def tell(self, value: Any, /) -> None:
+    def tell(self, value: object, /) -> None:
         self.told.append(Update(value, next(_clock)))
 
     def handler_id(self) -> str:
@@ -64,7 +65,7 @@ class _TracedOutputs(effect_base.EffectRuntimeImpl):
         return side_output.SideOutputEffect
 
 
-def _as_input(offset: Any) -> Any:
+def _as_input(offset: jax.Array | int) -> jax.Array:
     # An outer trace would write a scalar into its program, but takes a vector as input.
     if isinstance(offset, jax.Array):
         return offset
@@ -72,14 +73,14 @@ def _as_input(offset: Any) -> Any:
         return jax.device_put(np.array([offset], np.uint32))
 
 
-def _read_keys(impl: Any) -> tuple[Any, ...]:
+def _read_keys(impl: EffectImpl) -> Arrays:
     if isinstance(impl, _TracedKeys):
         return impl.base_key, *impl.offsets, _as_input(impl.drawn)
     stream = stream_of(impl)
     return stream.base_key, _as_input(stream.next_offset)
 
 
-def _advance(impl: Any, count: int) -> None:
+def _advance(impl: EffectImpl, count: int) -> None:
     if isinstance(impl, _TracedKeys):
         impl.drawn += count
         return
@@ -89,8 +90,10 @@ def _advance(impl: Any, count: int) -> None:
     stream.next_offset = stream.next_offset + count
 
 
-def _kind(cls: type, make: Callable[[Any, str], Any], **access: Any) -> VariableKind:
-    def join(statics: Sequence[Any], children: Sequence[Any]) -> Any:
+def _kind(
+    cls: type, make: Callable[[Any, str], EffectImpl], **access: Any
+) -> VariableKind:
+    def join(statics: Sequence[Any], children: Sequence[object]) -> EffectImpl:
         return make(children[0], statics[0])
 
     return VariableKind(

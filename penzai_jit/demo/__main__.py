@@ -37,7 +37,9 @@ def _line(title: str, start: float) -> str:
     return f"  {title:<28}{(time.perf_counter() - start) * 1e3:9.1f} ms"
 
 
-def _timed(title: str, layer: Any, tokens: Any) -> Any:
+def _timed(
+    title: str, layer: pz.nn.Layer, tokens: pz.nx.NamedArray
+) -> pz.nx.NamedArray:
     with pj.watch() as log:
         start = time.perf_counter()
         logits = jax.block_until_ready(layer(tokens))
@@ -45,14 +47,14 @@ def _timed(title: str, layer: Any, tokens: Any) -> Any:
     return logits
 
 
-def _checked(layer: Any, tokens: Any) -> None:
+def _checked(layer: pz.nn.Layer, tokens: pz.nx.NamedArray) -> None:
     outcome = pj.verify(layer, (tokens,))
     print(f"  {outcome}")
     if not outcome.ok:
         sys.exit(1)
 
 
-def _show_edits(model: Any, tokens: Any) -> None:
+def _show_edits(model: pz.nn.Layer, tokens: pz.nx.NamedArray) -> None:
     jitted = pj.Jitted(model)
     print("Wrap it: pj.Jitted(model)")
     _timed("first call", jitted, tokens)
@@ -72,7 +74,9 @@ def _show_edits(model: Any, tokens: Any) -> None:
         print(f"  The edit moved the logits by up to {moved:.3g}.")
 
 
-def _generate(model: Any, tokens: Any, tokenizer: Any, steps: int = 20) -> str:
+def _generate(
+    model: pz.nn.Layer, tokens: pz.nx.NamedArray, tokenizer: Any, steps: int = 20
+) -> str:
     cached = sampling_mode.KVCachingTransformerLM.from_uncached(
         model, cache_len=tokens.named_shape["seq"] + steps, batch_axes={}, pad_id=-1
     )

@@ -1,7 +1,5 @@
 """A transformer that needs no download, and the edit that the demo makes."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from penzai import pz
@@ -10,7 +8,9 @@ from penzai.models.transformer.variants import llamalike_common
 from penzai.toolshed import model_rewiring
 
 
-def build_transformer(blocks: int = 24, *, seed: int = 0, **config: Any) -> Any:
+def build_transformer(
+    blocks: int = 24, *, seed: int = 0, **config: object
+) -> model_parts.TransformerLM:
     """A Llama-like transformer with random weights and 256 tokens.
 
     Args:
@@ -18,7 +18,7 @@ def build_transformer(blocks: int = 24, *, seed: int = 0, **config: Any) -> Any:
         seed: The seed of the weights.
         **config: Fields of Penzai's `LlamalikeTransformerConfig` to change.
     """
-    defaults: dict[str, Any] = {
+    defaults: dict[str, object] = {
         "num_decoder_blocks": blocks,
         "num_kv_heads": 4,
         "query_head_multiplier": 1,
@@ -35,7 +35,7 @@ def build_transformer(blocks: int = 24, *, seed: int = 0, **config: Any) -> Any:
     )
 
 
-def knock_out_head(model: Any, block: int, head: int) -> Any:
+def knock_out_head(model: pz.nn.Layer, block: int, head: int) -> pz.nn.Layer:
     """A copy of a Penzai transformer, wrapped or not, with one head knocked out.
 
     Args:
@@ -63,5 +63,5 @@ def knock_out_head(model: Any, block: int, head: int) -> Any:
     )
 
 
-def _has_metadata(node: Any) -> bool:
+def _has_metadata(node: object) -> bool:
     return isinstance(getattr(node, "metadata", None), model_parts.TransformerMetadata)

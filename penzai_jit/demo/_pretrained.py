@@ -5,8 +5,10 @@ import types
 from types import ModuleType
 from typing import Any
 
+from penzai.models.transformer.model_parts import TransformerLM
 from penzai.models.transformer.variants import gpt_neox, llamalike_common
 
+from .._base.aliases import Args
 from .._base.errors import require
 from .._base.exports import named_in
 
@@ -17,7 +19,7 @@ def import_transformers() -> ModuleType:
 
 
 @named_in("penzai_jit.demo")
-def load_pretrained(name: str | os.PathLike[str]) -> Any:
+def load_pretrained(name: str | os.PathLike[str]) -> TransformerLM:
     """Loads a Llama or GPT-NeoX checkpoint as a float32 Penzai `TransformerLM`.
 
     Args:
@@ -51,7 +53,7 @@ def load_pretrained(name: str | os.PathLike[str]) -> Any:
 
 
 def _check(name: str, config: Any) -> None:
-    supported: dict[str, tuple[Any, ...]]
+    supported: dict[str, Args]
     if config.model_type == "llama":
         supported = {
             "hidden_act": ("silu",),

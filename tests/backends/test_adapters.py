@@ -15,7 +15,8 @@ from penzai import pz
 
 import penzai_jit as pj
 from penzai_jit._backends import user_rules
-from penzai_jit._interop import host, libraries
+from penzai_jit._interop import libraries
+from penzai_jit._interop.bridge import Bridge
 
 from ..helpers import (
     Accumulate,
@@ -191,7 +192,7 @@ def test_keys_integers_and_state_pass_a_jitted(adapter):
 
 
 def test_the_route_by_copies_that_accelerators_take(monkeypatch):
-    monkeypatch.setattr(host, "_by_buffers", host._by_copies)
+    monkeypatch.setattr(Bridge, "_by_buffers", Bridge._by_copies)
     check(pj.Jitted(pj.OnNumpy(blocks(2))), ones())
 
 

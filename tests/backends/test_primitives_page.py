@@ -3,7 +3,7 @@
 import pathlib
 import sys
 
-from penzai_jit._backends import rules
+from penzai_jit._backends import rules, table  # noqa: F401
 
 PAGE = pathlib.Path(__file__).parents[2] / "docs" / "primitives.md"
 INTRODUCTION = """\
@@ -23,7 +23,7 @@ This page is generated from the table of rules by
 
 def page():
     rows = {}
-    for name, module in sorted(rules.TOPICS.items()):
+    for name, module in sorted(table.TOPICS.items()):
         if not name.startswith("penzai_jit"):
             topic = sys.modules[module].__doc__.split(".")[0]
             rows.setdefault(topic, []).append(f"`{name}`")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import penzai_jit as pj
-from penzai_jit._backends import rules
+from penzai_jit._backends import rules, table  # noqa: F401
 from penzai_jit._graph.graph import Graph
 
 from .cases import CASES, Draw
@@ -113,7 +113,7 @@ def test_everyday_functions_and_their_gradients():
 
 
 # Property-tested in test_linalg.py.
-LINALG = {name for name, topic in rules.TOPICS.items() if topic.endswith("linalg")}
+LINALG = {name for name, topic in table.TOPICS.items() if topic.endswith("linalg")}
 # Ours: the host call has tests of its own, and other rules are written with the second.
 OWN = {"penzai_jit_host_call", "penzai_jit_native"}
 
@@ -126,7 +126,7 @@ def test_every_rule_has_a_case():
                 function, *args = case(Draw(seed))
                 graph = Graph.of(jax.make_jaxpr(function)(*args))
                 used |= graph.traits.primitives
-    unused = set(rules.RULES) - used - LINALG - OWN
+    unused = set(table.RULES) - used - LINALG - OWN
     if jax.__version_info__ < (0, 12):  # It lacks the newer primitives.
         assert {name for name in unused if hasattr(lax, f"{name}_p")} == set()
     else:

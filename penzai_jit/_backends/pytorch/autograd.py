@@ -5,14 +5,15 @@ So JAX derives the backward pass, and that is lowered too.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
+from ..._base.aliases import Mask
 from ..._base.sequences import chosen, spread
 from ..._interop.host import is_inexact
-from ..computation import Computation, Mask
+from ..computation import Computation
 
 
 def wanted_gradients(tensors: Sequence[Tensor]) -> Mask:
@@ -44,7 +45,7 @@ class Autograd:
         else:
             with self.library.running():
                 given = [x.detach() if x.requires_grad else x for x in inputs]
-                results = [x.clone() for x in self.run_forward(*given)]
+                results = [torch.clone(x) for x in self.run_forward(*given)]
         return self.computation.outputs(inputs, results)
 
 
@@ -55,17 +56,19 @@ def _conjugated(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, autograd: Autograd, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: FunctionCtx, autograd: Autograd, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
         with autograd.library.running():
             computed = autograd.run_forward(*[x.detach() for x in inputs])
         saved = autograd.forward.outputs(inputs, computed)
-        results = [x.clone() for x in saved[: autograd.count]]
+        results = [torch.clone(x) for x in saved[: autograd.count]]
         ctx.autograd = autograd
         ctx.save_for_backward(*inputs, *saved[autograd.count :])
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: FunctionCtx, *grads: Tensor) -> tuple[Tensor | None, ...]:
         autograd, saved = ctx.autograd, ctx.saved_tensors
         inputs, residuals = saved[: len(autograd.active)], saved[len(autograd.active) :]
         cotangents = _conjugated(chosen(autograd.inexact, grads))

@@ -1,20 +1,23 @@
 """`as_torch_module`, apart from the module's class so that torch is loaded on use."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from ..._base.errors import axis_names, require
 from ..._base.exports import public
 from ..._signature.call import check_callable
 
+if TYPE_CHECKING:
+    from .module import JaxModule
+
 
 @public
 def as_torch_module(
-    layer: Any,
+    layer: Callable[..., object],
     *,
     in_axes: Sequence[Any] | Mapping[int | str, Any] | None = None,
     out_axes: Sequence[str] | None = None,
-) -> Any:
+) -> "JaxModule":
     """Returns a `torch.nn.Module` that computes what `layer` does, in torch.
 
     The module has its own copy of the weights, and `.to_layer()` returns a layer that

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from ..._base import events
-from ..._base.aliases import AxisNames
-from ..._base.exports import stored
+from ..._base.aliases import Args, AxisNames, Mask
+from ..._base.exports import pickled
 from ..._graph.graph import avals_of
 from ..._interop import libraries
 from ..._interop.libraries.base import Library
@@ -41,13 +41,13 @@ _TENSOR = "<penzai_jit tensor>"
 _KEY = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32")).dtype
 
 
-@stored
+@pickled
 class JaxModule(torch.nn.Module):
     """What `as_torch_module` returns."""
 
     def __init__(
         self,
-        layer: Any,
+        layer: object,
         in_axes: dict[int | str, AxisNames],
         out_axes: AxisNames | None,
     ) -> None:
@@ -108,7 +108,9 @@ class JaxModule(torch.nn.Module):
             arrays.append(lib.to_jax(lib.stored(tensor.detach(), aval.dtype), aval))
         return filled(self._template, arrays)
 
-    def _placeholders(self, dtypes: Sequence[Any] | None = None) -> list[Any]:
+    def _placeholders(
+        self, dtypes: Sequence[torch.dtype] | None = None
+    ) -> list[jax.ShapeDtypeStruct]:
         found = []
         for i, (x, (key, weak)) in enumerate(
             zip(self._tensors(), self._types, strict=True)
@@ -121,10 +123,10 @@ class JaxModule(torch.nn.Module):
                 found.append(plain.update(weak_type=weak))
         return found
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         tensors = self._tensors()
 
-        def abstract(leaf: Any) -> Any:
+        def abstract(leaf: object) -> object:
             if not isinstance(leaf, torch.Tensor):
                 return leaf
             tensors.append(leaf)
@@ -151,22 +153,28 @@ class JaxModule(torch.nn.Module):
         return name
 
     def _prepare(
-        self, arguments: Any, dtypes: Sequence[Any], active: Sequence[bool], device: Any
-    ) -> "_Program":
+        self,
+        arguments: object,
+        dtypes: Sequence[torch.dtype],
+        active: Mask,
+        device: torch.device,
+    ) -> "_Wiring":
         events.count_call()
         layer = self._template
         target = Target(
             libraries.get("torch", device), _option(layer, "compile", False)
         )
         with jax.enable_x64(needs_x64(dtypes)):
-            stand_ins = self._placeholders(dtypes)
-            body = filled(layer, stand_ins)
+            placeholders = self._placeholders(dtypes)
+            body = filled(layer, placeholders)
 
-            def restore(leaf: Any) -> Any:
+            def restore(leaf: Any) -> object:
                 if not _is_marker(leaf):
                     return leaf
-                stand_ins.append(placeholder(leaf[2], dtypes[leaf[1]], "an argument"))
-                return stand_ins[-1]
+                placeholders.append(
+                    placeholder(leaf[2], dtypes[leaf[1]], "an argument")
+                )
+                return placeholders[-1]
 
             args, kwargs = _map(restore, arguments)
             while isinstance(body, Wrapper):
@@ -174,30 +182,30 @@ class JaxModule(torch.nn.Module):
             regions = _option(layer, "regions", "auto")
             plain = WithoutNames(body, **self._axes)
             call = capture(plain, regions, args, kwargs, mode=Mode.ABSTRACT)
-            return _Program(call, trace_for(call), target, stand_ins, active)
+            return _Wiring(call, trace_for(call), target, placeholders, active)
 
     def extra_repr(self) -> str:
         return type(self._template).__name__
 
 
-@stored
+@pickled
 class Programs:
     """Those that `torch.compile` has traced. A copy or pickle starts without any."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, Args]:
         return Programs, ()
 
 
-@stored
+@pickled
 class WeightGroup(torch.nn.Module):
     """Holds the weights whose names have one prefix."""
 
 
-def _option(layer: Any, name: str, default: Any) -> Any:
+def _option(layer: object, name: str, default: object) -> Any:
     return vars(layer).get(name, default) if isinstance(layer, Wrapper) else default
 
 
-def _is_marker(node: Any) -> bool:
+def _is_marker(node: object) -> bool:
     return (
         type(node) is tuple
         and len(node) == 3
@@ -206,7 +214,7 @@ def _is_marker(node: Any) -> bool:
     )
 
 
-def _map(function: Callable[[Any], Any], tree: Any) -> Any:
+def _map(function: Callable[[Any], object], tree: Any) -> Any:
     """A map over leaves that `torch.compile` can follow, for built-in containers."""
     if isinstance(tree, (torch.Tensor, Slot, int, float, str)) or _is_marker(tree):
         return function(tree)
@@ -223,7 +231,7 @@ def _leaves(tree: object) -> list[Any]:
     return [place.node for place in Place(tree, split=split_with_values).leaves()]
 
 
-class _Program:
+class _Wiring:
     """One trace, wired to a list of tensors: the weights, then the arguments."""
 
     def __init__(
@@ -231,20 +239,20 @@ class _Program:
         call: Call,
         trace: Trace,
         target: Target,
-        stand_ins: Sequence[Any],
-        active: Sequence[bool],
+        placeholders: Sequence[object],
+        active: Mask,
     ) -> None:
         lib: Library = target.library
-        positions = {id(x): position for position, x in enumerate(stand_ins)}
+        positions = {id(x): position for position, x in enumerate(placeholders)}
         inputs = trace.inputs(call)
-        self.sources = [positions.get(id(x), -1) for x in inputs]
+        self.positions = [positions.get(id(x), -1) for x in inputs]
         self.in_codecs = [Codec(x.dtype) for x in inputs]
 
-        def constants() -> list[Any]:
+        def constants() -> list[Tensor | None]:
             return [None if id(x) in positions else lib.from_jax(x) for x in inputs]
 
-        self.constants = lib.isolated(constants) if -1 in self.sources else []
-        mask = tuple(source >= 0 and active[source] for source in self.sources)
+        self.constants = lib.isolated(constants) if -1 in self.positions else []
+        mask = tuple(position >= 0 and active[position] for position in self.positions)
         self.autograd = Autograd(computation_of(trace, target), mask)
 
         avals = avals_of(trace.graph.outvars)
@@ -265,14 +273,14 @@ class _Program:
             self.writes += zip(new, (positions[id(x)] for x in old), strict=True)
         self.written = [position for _, position in self.writes]
 
-    def run(self, tensors: Sequence[Tensor]) -> Any:
+    def run(self, tensors: Sequence[Tensor]) -> object:
         inputs = []
-        for i, source in enumerate(self.sources):
-            if source < 0:
+        for i, position in enumerate(self.positions):
+            if position < 0:
                 inputs.append(self.constants[i])
                 continue
-            x = narrowed(tensors[source], self.in_codecs[i].dtype, "an argument")
-            x = x.clone() if source in self.written else x
+            x = narrowed(tensors[position], self.in_codecs[i].dtype, "an argument")
+            x = x.clone() if position in self.written else x
             inputs.append(self.in_codecs[i].stored(x))
         results = self.autograd.run(inputs)
         outputs = [codec.exposed(results[i]) for i, codec in enumerate(self.out_codecs)]

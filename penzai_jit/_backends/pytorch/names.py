@@ -1,6 +1,7 @@
 """Lets a layer on named arrays be called on plain ones."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from penzai import pz
@@ -12,11 +13,11 @@ from ..._tree.places import Place, until
 
 @pz.pytree_dataclass
 class WithoutNames(pz.Struct):
-    layer: Any
+    layer: Callable[..., object]
     in_axes: dict[int | str, AxisNames] = option(dataclasses.MISSING)
     out_axes: AxisNames | None = option(None)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         result = self.layer(
             *(self._named(x, position) for position, x in enumerate(args)),
             **{keyword: self._named(x, keyword) for keyword, x in kwargs.items()},
@@ -24,7 +25,7 @@ class WithoutNames(pz.Struct):
         root = Place(result, split=until(pz.nx.is_namedarray))
         return root.rebuild(lambda _, x: self._plain(x))
 
-    def _named(self, x: Any, key: int | str) -> Any:
+    def _named(self, x: Any, key: int | str) -> object:
         names = self.in_axes.get(key)
         if names is None:
             return x
@@ -36,7 +37,7 @@ class WithoutNames(pz.Struct):
             )
         return pz.nx.wrap(x, *names)
 
-    def _plain(self, x: Any) -> Any:
+    def _plain(self, x: pz.nx.NamedArrayBase) -> object:
         if not pz.nx.is_namedarray(x):
             return x
         order = self.out_axes

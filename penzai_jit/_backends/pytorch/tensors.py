@@ -2,17 +2,15 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import torch
 from torch import Tensor
 
-from ..._base.aliases import Args, Kwargs
+from ..._base.aliases import Args, Arrays, Kwargs
 from ..._base.context import is_x64_enabled
 from ..._base.errors import TURN_ON_X64
 from ..._graph.graph import avals_of
-from ..._interop.host import Arrays
 from ..._interop.libraries.torch import NUMPY_DTYPES, TORCH_DTYPES
 from ..._signature.call import Call
 from ..._trace.trace import Trace
@@ -25,30 +23,32 @@ from .autograd import Autograd, wanted_gradients
 _DOUBLE = (torch.float64, torch.complex128)
 
 
-def needs_x64(dtypes: Sequence[Any]) -> bool:
+def needs_x64(dtypes: Sequence[torch.dtype]) -> bool:
     """Double precision is asked for by passing it. int64 is merely torch's default."""
     return is_x64_enabled() or any(dtype in _DOUBLE for dtype in dtypes)
 
 
-def placeholder(shape: Sequence[int], dtype: Any, place: str) -> Any:
+def placeholder(
+    shape: Sequence[int], dtype: torch.dtype, path: str
+) -> jax.ShapeDtypeStruct:
     """What a tensor is traced as, in the current 64-bit mode."""
     if dtype not in NUMPY_DTYPES:
         raise TypeError(
-            f"The tensor at {place} has the dtype {dtype}, which JAX lacks.\n"
+            f"The tensor at {path} has the dtype {dtype}, which JAX lacks.\n"
             "Cast it, for instance with `.float()`."
         )
     canonical = jax.dtypes.canonicalize_dtype(NUMPY_DTYPES[dtype])
     return jax.ShapeDtypeStruct(tuple(shape), canonical)
 
 
-def narrowed(x: Tensor, dtype: Any, place: str) -> Tensor:
+def narrowed(x: Tensor, dtype: torch.dtype, path: str) -> Tensor:
     """A tensor in the torch dtype of its placeholder."""
     if x.dtype == dtype:
         return x
     result = x.to(dtype)
     if not torch.compiler.is_compiling() and not torch.equal(result.to(x.dtype), x):
         raise OverflowError(
-            f"The {x.dtype} tensor at {place} holds a value that does not fit in "
+            f"The {x.dtype} tensor at {path} holds a value that does not fit in "
             f"{dtype}, the widest type that JAX uses while 64-bit mode is off.\n"
             f"Turn it on with {TURN_ON_X64}, or cast the tensor yourself."
         )

@@ -1,14 +1,12 @@
 """Changes of dtype."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from ..._interop.libraries.base import is_narrow_float
-from ..table import Op, Recipe, Rewrite, View, native, rule
-from .common import as_signed, as_unsigned, bits_of, kind
+from ..table import Op, Recipe, Rewrite, View, native, rewrite, rule
+from .common import as_signed, as_unsigned, bits_of, category
 
 
 @rule("convert_element_type")
@@ -19,18 +17,18 @@ def _convert(op: Op) -> Recipe:
         return View()
     if new == np.bool_:
         return Rewrite(lambda x: x != 0)
-    if kind(old) == "c" and kind(new) != "c":
+    if category(old) == "c" and category(new) != "c":
         return Rewrite(lambda x: x.real.astype(new))
     if is_narrow_float(old) and new != np.float32:
         return Rewrite(lambda x: x.astype(np.float32).astype(new))
-    if kind(old) == "f" and kind(new) in "iu":
+    if category(old) == "f" and category(new) in "iu":
         return Rewrite(lambda x: _saturated(op, x))
-    if lib.lacks(old) and not (kind(new) in "iu" and new.itemsize <= old.itemsize):
+    if lib.lacks(old) and not (category(new) in "iu" and new.itemsize <= old.itemsize):
         return Rewrite(lambda x: _from_unsigned(x, new))
     return lambda x: lib.cast(x, stored)
 
 
-def _saturated(op: Op, x: Any) -> Any:
+def _saturated(op: Op, x: Array) -> Array:
     """XLA clamps a float to the integers' range and turns NaN into 0."""
     lib, new = op.lib, op.out.dtype
     info, int64 = np.iinfo(new), lib.dtype(np.dtype(np.int64))
@@ -43,7 +41,7 @@ def _saturated(op: Op, x: Any) -> Any:
     return jnp.where(too_high, high, jnp.where(too_low, low, whole))
 
 
-def _from_unsigned(x: Any, new: Any) -> Any:
+def _from_unsigned(x: Array, new: np.dtype) -> Array:
     signed = as_signed(x)
     if x.dtype != np.uint64:
         return (signed.astype(np.int64) & int(np.iinfo(x.dtype).max)).astype(new)
@@ -63,28 +61,24 @@ def _bitcast(op: Op) -> Recipe:
     return lambda x: lib.copy(x.reshape(-1)).view(stored).reshape(shape)
 
 
-@rule("reduce_precision")
-def _reduce_precision(op: Op) -> Recipe:
+@rewrite("reduce_precision")
+def _reduce_precision(op: Op, x: Array) -> Array:
     info = jnp.finfo(op.dtype)
     dropped = info.nmant - op["mantissa_bits"]
+    bits = as_unsigned(x)
 
-    def reduce(x: Any) -> Any:
-        bits = as_unsigned(x)
+    def constant(value: int) -> np.ndarray:
+        return np.array(value % 2 ** bits_of(x.dtype), bits.dtype)
 
-        def constant(value: int) -> Any:
-            return np.array(value % 2 ** bits_of(x.dtype), bits.dtype)
-
-        if dropped > 0:  # Rounds to nearest, and a tie to even.
-            bias = constant(2 ** (dropped - 1) - 1) + ((bits >> dropped) & 1)
-            bits = (bits + bias) & constant(-(2**dropped))
-        if op["exponent_bits"] < info.nexp:
-            exponents = constant((2**info.nexp - 1) << info.nmant)
-            sign = bits & constant(2 ** (bits_of(x.dtype) - 1))
-            middle = 2 ** (info.nexp - 1) - 1
-            reach = 2 ** (op["exponent_bits"] - 1) - 1
-            exponent = (bits & exponents) >> info.nmant
-            bits = jnp.where(exponent > middle + reach, sign | exponents, bits)
-            bits = jnp.where(exponent <= middle - reach, sign, bits)
-        return jnp.where(x != x, x, lax.bitcast_convert_type(bits, x.dtype))
-
-    return Rewrite(reduce)
+    if dropped > 0:  # Rounds to nearest, and a tie to even.
+        bias = constant(2 ** (dropped - 1) - 1) + ((bits >> dropped) & 1)
+        bits = (bits + bias) & constant(-(2**dropped))
+    if op["exponent_bits"] < info.nexp:
+        exponents = constant((2**info.nexp - 1) << info.nmant)
+        sign = bits & constant(2 ** (bits_of(x.dtype) - 1))
+        middle = 2 ** (info.nexp - 1) - 1
+        reach = 2 ** (op["exponent_bits"] - 1) - 1
+        exponent = (bits & exponents) >> info.nmant
+        bits = jnp.where(exponent > middle + reach, sign | exponents, bits)
+        bits = jnp.where(exponent <= middle - reach, sign, bits)
+    return jnp.where(x != x, x, lax.bitcast_convert_type(bits, x.dtype))

@@ -1,11 +1,11 @@
 """Calls, branches and loops."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from ..._base.internals import scan_counts
-from ..._interop.libraries.base import Array, UnsupportedError
+from ..._base.internals import expansion_of, scan_counts
+from ..._interop.libraries.base import Stored, UnsupportedError
 from ..table import Inline, Op, Recipe, Rewrite, rule
 
 
@@ -19,11 +19,7 @@ def _call(op: Op) -> Recipe:
 
 
 rule("linear_call")(lambda op: Inline(op["callee"]))
-
-
-@rule("remat_opt")
-def _remat_opt(op: Op) -> Recipe:
-    return Inline(op["fwd_jaxpr"])
+rule("remat_opt")(lambda op: Inline(op["fwd_jaxpr"]))
 
 
 @rule("custom_linear_solve")
@@ -34,19 +30,16 @@ def _linear_solve(op: Op) -> Recipe:
     return Inline(solve, own)
 
 
-@rule("call_hi_primitive")
-def _high_level(op: Op) -> Recipe:
-    expand = op.eqn.primitive.to_lojax
-    return Rewrite(lambda *args: expand(*args, **op.eqn.params), keeps_keys=True)
+rule("call_hi_primitive")(lambda op: Rewrite(expansion_of(op.eqn), keeps_keys=True))
 
 
-def _generic_branch(platforms: Any) -> int:
+def _generic_branch(platforms: Sequence[Sequence[str] | None]) -> int:
     """The branch of `lax.platform_dependent` that needs no particular hardware."""
     for index, names in reversed(list(enumerate(platforms))):
         if names is None:
             return index
     for index, names in enumerate(platforms):
-        if "cpu" in names:
+        if names and "cpu" in names:
             return index
     raise UnsupportedError("without a default or CPU branch")
 
@@ -63,7 +56,7 @@ def _cond(op: Op) -> Recipe:
         return Inline(branch, range(1, len(op.ins)))
     branches = list(map(op.lower, op["branches"]))
 
-    def switch(index: Array, *operands: Array) -> list[Array]:
+    def switch(index: Stored, *operands: Stored) -> Sequence[Stored]:
         chosen = int(index)
         return branches[chosen if 0 <= chosen < len(branches) else -1](*operands)
 
@@ -79,8 +72,8 @@ def _while(op: Op) -> Recipe:
     batch, where = op["cond_jaxpr"].out_avals[0].shape, op.lib.xp.where
     shapes = [batch + (1,) * (aval.ndim - len(batch)) for aval in op.outs]
 
-    def loop(*operands: Array) -> list[Array]:
-        carry = list(operands[second:])
+    def loop(*operands: Stored) -> Sequence[Stored]:
+        carry: Sequence[Stored] = operands[second:]
         while (running := test(*operands[:first], *carry)[0]).any():
             new = body(*operands[first:second], *carry)
             if batch:
@@ -100,12 +93,12 @@ def _scan(op: Op) -> Recipe:
     steps = range(op["length"])[::direction]
     stacked = [(aval.shape, lib.dtype(aval.dtype)) for aval in op.outs[carried:]]
 
-    def scan(*operands: Array) -> list[Array]:
+    def scan(*operands: Stored) -> Sequence[Stored]:
         carry, rows = list(operands[fixed : fixed + carried]), []
         for step in steps:
             items = [x[step] for x in operands[fixed + carried :]]
             results = body(*operands[:fixed], *carry, *items)
-            carry = results[:carried]
+            carry = list(results[:carried])
             rows.append(results[carried:])
         if not rows:
             return carry + [lib.zeros(shape, dtype) for shape, dtype in stacked]

@@ -1,14 +1,14 @@
 """Arithmetic and comparison."""
 
-from typing import Any
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from ..table import Op, Recipe, Rewrite, View, native, rewrite, rule
+from ..table import Op, Recipe, Rewrite, View, formula, native, rewrite, rule
 from . import integers
-from .common import in_signed_order, kind, ordered
+from .common import category, in_signed_order, ordered
 
 _SAME = "sin cos tan sinh cosh tanh exp exp2 expm1 log log2 log1p sqrt floor ceil"
 _FUNCTIONS = {name: name for name in _SAME.split()} | {
@@ -30,7 +30,7 @@ _COMPARISONS |= {"ge": "greater_equal", "max": "maximum", "min": "minimum"}
 
 @rule(" ".join(_FUNCTIONS), widen="if needed")
 def _function(op: Op) -> Recipe:
-    if op.name in ("add", "sub") and kind(op.dtype) == "c":
+    if op.name in ("add", "sub") and category(op.dtype) == "c":
         # torch multiplies the second operand by one, which turns infinities into NaN.
         return Rewrite(
             lambda x, y: lax.complex(op.bind(x.real, y.real), op.bind(x.imag, y.imag))
@@ -49,7 +49,7 @@ def _mul(op: Op) -> Recipe:
 
 @rule("div rem", widen="if needed")
 def _divide(op: Op) -> Recipe:
-    if kind(op.dtype) in "iu":
+    if category(op.dtype) in "iu":
         return integers.divide(op)
     return op.lib.xp.divide if op.name == "div" else op.lib.xp.fmod
 
@@ -61,45 +61,42 @@ def _equality(op: Op) -> Recipe:
 
 @rule(" ".join(_COMPARISONS), widen="if needed")
 def _compare(op: Op) -> Recipe:
-    def of_complex(x: Any, y: Any) -> Any:
+    def of_complex(x: Array, y: Array) -> Array:
         test = lax.gt if op.name == "max" else lax.lt
         wins = jnp.where(x.real == y.real, test(x.imag, y.imag), test(x.real, y.real))
         return jnp.where(wins, x, y)
 
     if op.lib.lacks(op.dtype):
         return Rewrite(lambda x, y: in_signed_order(op, x, y))
-    if kind(op.dtype) == "c":
+    if category(op.dtype) == "c":
         return Rewrite(of_complex)
     return getattr(op.lib.xp, _COMPARISONS[op.name])
 
 
-rewrite("eq_to", lambda x, y: ordered(x) == ordered(y))
-rewrite("lt_to", lambda x, y: ordered(x) < ordered(y))
-rewrite("le_to", lambda x, y: ordered(x) <= ordered(y))
-rewrite("clamp", lambda low, x, high: lax.min(lax.max(low, x), high))
+formula("eq_to", lambda x, y: ordered(x) == ordered(y))
+formula("lt_to", lambda x, y: ordered(x) < ordered(y))
+formula("le_to", lambda x, y: ordered(x) <= ordered(y))
+formula("clamp", lambda low, x, high: lax.min(lax.max(low, x), high))
 
 
 @rule("abs", widen="if needed")
 def _abs(op: Op) -> Recipe:
-    return View() if kind(op.dtype) == "u" else op.lib.xp.abs
+    return View() if category(op.dtype) == "u" else op.lib.xp.abs
 
 
-@rule("sign")
-def _sign(op: Op) -> Recipe:
-    def sign(x: Any) -> Any:
-        if kind(op.dtype) == "c":
-            size = jnp.where(x == 0, 1, abs(x))
-            return lax.complex(x.real / size, x.imag / size)
-        # Zeros keep their sign, and NaN stays.
-        x = jnp.where(x > 0, 1, x)
-        return x if kind(op.dtype) == "u" else jnp.where(x < 0, -1, x)
-
-    return Rewrite(sign)
+@rewrite("sign")
+def _sign(op: Op, x: Array) -> Array:
+    if category(op.dtype) == "c":
+        size = jnp.where(x == 0, 1, abs(x))
+        return lax.complex(x.real / size, x.imag / size)
+    # Zeros keep their sign, and NaN stays.
+    x = jnp.where(x > 0, 1, x)
+    return x if category(op.dtype) == "u" else jnp.where(x < 0, -1, x)
 
 
 @rule("round", widen="if needed")
 def _round(op: Op) -> Recipe:
-    def away_from_zero(x: Any) -> Any:
+    def away_from_zero(x: Array) -> Array:
         whole = native(op.lib.xp.trunc, x.shape, x.dtype, x)
         return jnp.where(abs(x - whole) >= 0.5, whole + lax.sign(x), whole)
 
@@ -115,7 +112,7 @@ def _nextafter(op: Op) -> Recipe:
 
 @rule("atan2", widen="if needed")
 def _atan2(op: Op) -> Recipe:
-    if kind(op.dtype) == "c":
+    if category(op.dtype) == "c":
         return Rewrite(
             lambda y, x: -1j * lax.log((x + 1j * y) / lax.sqrt(x * x + y * y))
         )
@@ -131,7 +128,7 @@ def _pow(op: Op) -> Recipe:
 
 @rule("integer_pow", widen="if needed")
 def _integer_pow(op: Op) -> Recipe:
-    def power(x: Any, exponent: int) -> Any:
+    def power(x: Array, exponent: int) -> Array:
         if exponent < 2:
             return x if exponent else jnp.ones_like(x)
         half = power(lax.mul(x, x), exponent // 2)
@@ -160,7 +157,7 @@ def _logistic(op: Op) -> Recipe:
 
 @rule("cbrt", widen="always")
 def _cbrt(op: Op) -> Recipe:
-    def cbrt(x: Any) -> Any:
+    def cbrt(x: Array) -> Array:
         root = lax.sign(x) * abs(x) ** (1 / 3)
         # One Newton step makes up for a third not being a float.
         better = root - (root - x / (root * root)) / 3
@@ -176,14 +173,14 @@ rule("complex")(lambda op: op.lib.complex)
 
 @rule("conj")
 def _conj(op: Op) -> Recipe:
-    if kind(op.dtype) != "c":
+    if category(op.dtype) != "c":
         return Rewrite(lambda x: x.astype(op.out.dtype))
     return op.lib.shortcut("conj") or op.lib.xp.conj
 
 
 @rule("select_n select_if_vmap")
 def _select(op: Op) -> Recipe:
-    def choose(which: Any, *cases: Any) -> Any:
+    def choose(which: Array, *cases: Array) -> Array:
         result = cases[-1]
         for index in reversed(range(len(cases) - 1)):
             result = lax.select(which <= index, cases[index], result)
@@ -200,28 +197,28 @@ def _select(op: Op) -> Recipe:
 # The rest are primitives from JAX 0.12 on.
 
 
-def _sinpi(x: Any) -> Any:
+def _sinpi(x: Array) -> Array:
     nearest = jnp.round(x)
     return jnp.where(nearest % 2 == 0, 1, -1) * lax.sin((x - nearest) * np.pi)
 
 
-def _cospi(x: Any) -> Any:
+def _cospi(x: Array) -> Array:
     return _sinpi(0.5 - abs(x) % 2)
 
 
-def _polynomial(x: Any, *coefficients: Any) -> Any:
+def _polynomial(x: Array, *coefficients: Array) -> Array:
     total = jnp.zeros_like(x) + coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient
     return total
 
 
-def _fma(x: Any, y: Any, z: Any) -> Any:
+def _fma(x: Array, y: Array, z: Array) -> Array:
     wide = jnp.promote_types(x.dtype, np.float64)
     return (x.astype(wide) * y.astype(wide) + z.astype(wide)).astype(x.dtype)
 
 
-_FORMULAS: dict[str, Any] = {
+_FORMULAS: dict[str, Callable[..., Array]] = {
     "sinpi": _sinpi,
     "cospi": _cospi,
     "tanpi": lambda x: _sinpi(x) / (_cospi(x) + 0),
@@ -237,5 +234,5 @@ _FORMULAS: dict[str, Any] = {
     "polynomial": _polynomial,
     "fma fmuladd": _fma,
 }
-for _name, _formula in _FORMULAS.items():
-    rewrite(_name, _formula, widen="always")
+for _name, _definition in _FORMULAS.items():
+    formula(_name, _definition, widen="always")

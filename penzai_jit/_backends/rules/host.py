@@ -1,29 +1,26 @@
 """Callbacks. Also the calls of adapters and foreign layers."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
+from ..._base.aliases import Arrays
 from ..._graph.graph import HOST_CALL
 from ..._interop import libraries
-from ..._interop.libraries.base import Array
-from ..table import Op, Recipe, rule
+from ..._interop.libraries.base import Stored
+from ..table import CALLBACKS, Op, Recipe, rule
 from ..user_rules import checked
 
-_CALLBACKS = "debug_callback debug_print pure_callback io_callback"
-PRIMITIVES = (*_CALLBACKS.split(), HOST_CALL)
 
-
-@rule(_CALLBACKS)
+@rule(CALLBACKS)
 def _callback(op: Op) -> Recipe:
     """As under XLA, a callback is given JAX arrays."""
     lib, ins, outs, numpy = op.lib, op.ins, op.outs, libraries.get("numpy")
-    callback: Callable[..., Sequence[Any]] = op.get("callback") or op.bind
+    callback: Callable[..., Arrays] = op.get("callback") or op.bind
     who = f"The function given to {op.name}"
 
-    def call(*arrays: Array) -> list[Array]:
+    def call(*arrays: Stored) -> list[Stored]:
         with jax.core.eval_context():
             results = callback(*map(lib.to_jax, arrays, ins)) if arrays else callback()
         if not outs:
@@ -46,7 +43,7 @@ def _host_call(op: Op) -> Recipe:
     if theirs is lib:
         return function if call.graph else lib.opaque(function, call.title)
 
-    def across(*arrays: Array) -> list[Array]:
+    def across(*arrays: Stored) -> list[Stored]:
         given = zip(arrays, ins, strict=True)
         with theirs.running():
             results = function(*(theirs.adopt(x, lib, a.dtype) for x, a in given))

@@ -5,26 +5,31 @@ No rule reads an index back into Python, so none waits for a GPU or stops an exp
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
+from ..._base.aliases import Arrays, Axes
 from ..._graph.graph import Graph
-from ..._interop.libraries.base import Array, Library, UnsupportedError, is_narrow_float
+from ..._interop.libraries.base import (
+    Library,
+    Stored,
+    UnsupportedError,
+    is_narrow_float,
+)
 from ..._tree.flatten import is_key
-from ..table import Op, Recipe, Rewrite, View, native, rule
-from .common import elementwise, in_signed_order, inverse, kind, others
+from ..table import Op, Recipe, Rewrite, View, native, rewrite, rule
+from .common import category, elementwise, in_signed_order, inverse, others
 
 
-def _index(start: Any) -> Any:
+def _index(start: Array) -> Array:
     if start.dtype == np.uint64:
         start = lax.min(start, np.uint64(2**62))
     return start.astype(np.int64)
 
 
-def _clamped(start: Any, limit: int) -> Any:
+def _clamped(start: Array, limit: int) -> Array:
     return lax.clamp(np.int64(0), start, np.int64(limit))
 
 
@@ -49,7 +54,7 @@ class _Windows:
         self,
         shape: Sequence[int],
         sizes: Sequence[int],
-        starts: dict[int, Any],
+        starts: dict[int, Array],
         count: int,
     ) -> None:
         self.axes = [a for a in range(len(shape)) if sizes[a] != shape[a]]
@@ -70,7 +75,7 @@ class _Windows:
                 index = index + lax.broadcasted_iota(np.int64, line, position)
             self.indices.append(index)
 
-    def read(self, x: Any) -> Any:
+    def read(self, x: Array) -> Array:
         """The windows, along a new first axis."""
         if not self.axes:
             return jnp.broadcast_to(x, (self.grid[0], *x.shape))
@@ -78,11 +83,13 @@ class _Windows:
         found = native(lambda x, *index: x[index], shape, x.dtype, x, *self.indices)
         return found.transpose(0, *(1 + i for i in inverse(self.order)))
 
-    def arranged(self, windows: Any) -> Any:
+    def arranged(self, windows: Array) -> Array:
         return windows.transpose(0, *(1 + axis for axis in self.order))
 
 
-def _starts(indices: Any, axes: Sequence[int], batching: Any) -> dict[int, Any]:
+def _starts(
+    indices: Array, axes: Sequence[int], batching: tuple[Axes, Axes]
+) -> dict[int, Array]:
     """The starts that the indices of a gather or scatter give, by operand axis."""
     batch, indices = indices.shape[:-1], _index(indices)
     starts = {
@@ -94,8 +101,8 @@ def _starts(indices: Any, axes: Sequence[int], batching: Any) -> dict[int, Any]:
     return starts
 
 
-def _set(lib: Library, x: Any, indices: Sequence[Any], updates: Any) -> Any:
-    def assign(x: Array, updates: Array, *index: Array) -> Array:
+def _set(lib: Library, x: Array, indices: Arrays, updates: Array) -> Array:
+    def assign(x: Stored, updates: Stored, *index: Stored) -> Stored:
         result = lib.copy(x)
         result[index] = updates
         return result
@@ -103,25 +110,22 @@ def _set(lib: Library, x: Any, indices: Sequence[Any], updates: Any) -> Any:
     return native(assign, x.shape, x.dtype, x, updates, *indices)
 
 
-@rule("dynamic_slice")
-def _dynamic_slice(op: Op) -> Recipe:
-    def take(x: Any, axis: int, index: Any) -> Any:
+@rewrite("dynamic_slice")
+def _dynamic_slice(op: Op, x: Array, *starts: Array) -> Array:
+    def take(x: Array, axis: int, index: Array) -> Array:
         shape, lib = (*x.shape[:axis], len(index), *x.shape[axis + 1 :]), op.lib
         return native(lambda x, i: lib.take(x, i, axis), shape, x.dtype, x, index)
 
-    def dynamic_slice(x: Any, *starts: Any) -> Any:
-        for axis, size in enumerate(op.out.shape):
-            if size != x.shape[axis]:
-                start = _clamped(_index(starts[axis]), x.shape[axis] - size)
-                x = take(x, axis, lax.add(start, np.arange(size, dtype=np.int64)))
-        return x
-
-    return Rewrite(dynamic_slice)
+    for axis, size in enumerate(op.out.shape):
+        if size != x.shape[axis]:
+            start = _clamped(_index(starts[axis]), x.shape[axis] - size)
+            x = take(x, axis, lax.add(start, np.arange(size, dtype=np.int64)))
+    return x
 
 
 @rule("dynamic_update_slice")
 def _dynamic_update_slice(op: Op) -> Recipe:
-    def update_slice(x: Any, update: Any, *starts: Any) -> Any:
+    def update_slice(x: Array, update: Array, *starts: Array) -> Array:
         if update.shape == x.shape:
             return update
         vectors = {axis: _index(start)[None] for axis, start in enumerate(starts)}
@@ -133,29 +137,25 @@ def _dynamic_update_slice(op: Op) -> Recipe:
     return Rewrite(update_slice) if op.ins[1].size else View()
 
 
-@rule("gather")
-def _gather(op: Op) -> Recipe:
+@rewrite("gather")
+def _gather(op: Op, x: Array, indices: Array) -> Array:
     numbers, sizes = op["dimension_numbers"], op["slice_sizes"]
     batching = numbers.operand_batching_dims, numbers.start_indices_batching_dims
-
-    def gather(x: Any, indices: Any) -> Any:
-        batch = indices.shape[:-1]
-        starts = _starts(indices, numbers.start_index_map, batching)
-        where = _Windows(x.shape, sizes, starts, math.prod(batch))
-        found = where.read(x)
-        if op["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
-            fill = np.asarray(-1 if is_key(op.dtype) else op["fill_value"])
-            fits = where.fits.reshape(-1, *[1] * x.ndim)
-            found = jnp.where(fits, found, fill.astype(x.dtype))
-        kept = others(x.ndim, numbers.collapsed_slice_dims, batching[0])
-        found = found.reshape(*batch, *(sizes[axis] for axis in kept))
-        offsets = numbers.offset_dims
-        return found.transpose(inverse([*others(found.ndim, offsets), *offsets]))
-
-    return Rewrite(gather)
+    batch = indices.shape[:-1]
+    starts = _starts(indices, numbers.start_index_map, batching)
+    where = _Windows(x.shape, sizes, starts, math.prod(batch))
+    found = where.read(x)
+    if op["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+        fill = np.asarray(-1 if is_key(op.dtype) else op["fill_value"])
+        fits = where.fits.reshape(-1, *[1] * x.ndim)
+        found = jnp.where(fits, found, fill.astype(x.dtype))
+    kept = others(x.ndim, numbers.collapsed_slice_dims, batching[0])
+    found = found.reshape(*batch, *(sizes[axis] for axis in kept))
+    offsets = numbers.offset_dims
+    return found.transpose(inverse([*others(found.ndim, offsets), *offsets]))
 
 
-def _scattered(op: Op, how: str, x: Any, indices: Any, updates: Any) -> Any:
+def _scattered(op: Op, how: str, x: Array, indices: Array, updates: Array) -> Array:
     """Works on `x` as a matrix, with a row for each place that a window can start."""
     lib, numbers = op.lib, op["dimension_numbers"]
     batching = numbers.operand_batching_dims, numbers.scatter_indices_batching_dims
@@ -179,7 +179,7 @@ def _scattered(op: Op, how: str, x: Any, indices: Any, updates: Any) -> Any:
     updates = updates.transpose(*others(updates.ndim, window), *window)
     updates = where.arranged(updates.reshape(count, *sizes)).reshape(-1, width)
 
-    def combine(matrix: Array, rows: Array, updates: Array) -> Array:
+    def combine(matrix: Stored, rows: Stored, updates: Stored) -> Stored:
         return lib.combine_rows(matrix, rows, updates, how)
 
     rows = rows.reshape(-1)
@@ -192,7 +192,7 @@ def _scattered(op: Op, how: str, x: Any, indices: Any, updates: Any) -> Any:
 
 @rule("scatter")
 def _scatter(op: Op) -> Recipe:
-    def apply(x: Any, indices: Any, updates: Any) -> Any:
+    def apply(x: Array, indices: Array, updates: Array) -> Array:
         """`x.at[...].apply(f)`, which applies `f` once for each time a place is hit."""
         ones = jnp.ones(updates.shape, np.int64)
         hits = _scattered(op, "add", jnp.zeros(x.shape, np.int64), indices, ones)
@@ -216,7 +216,7 @@ def _scatter_combining(op: Op) -> Recipe:
     how = op.name.removeprefix("scatter-")
     compares = how in ("min", "max")
 
-    def scatter(x: Any, indices: Any, updates: Any) -> Any:
+    def scatter(x: Array, indices: Array, updates: Array) -> Array:
         if compares and (op.dtype == np.bool_ or op.lib.lacks(op.dtype)):
             return in_signed_order(op, x, _index(indices), updates)
         if is_narrow_float(op.dtype):
@@ -225,6 +225,6 @@ def _scatter_combining(op: Op) -> Recipe:
             return _scattered(op, "add", x, indices, -updates).astype(op.dtype)
         return _scattered(op, how, x, indices, updates).astype(op.dtype)
 
-    if compares and kind(op.dtype) == "c":
+    if compares and category(op.dtype) == "c":
         raise UnsupportedError(f"on {op.dtype}")
     return Rewrite(scatter) if op.ins[2].size else View()

@@ -1,14 +1,12 @@
 """Bits and integer division."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from ..._interop.libraries.base import UnsupportedError
-from ..table import Op, Recipe, Rewrite, native, rewrite, rule
-from .common import as_signed, as_unsigned, bits_of, kind
+from ..table import Op, Recipe, Rewrite, formula, native, rewrite, rule
+from .common import as_signed, as_unsigned, bits_of, category
 
 
 @rule("and or xor not")
@@ -26,7 +24,7 @@ def _shift_left(op: Op) -> Recipe:
 
 @rule("shift_right_arithmetic shift_right_logical")
 def _shift_right(op: Op) -> Recipe:
-    def masked(x: Any, count: Any) -> Any:
+    def masked(x: Array, count: Array) -> Array:
         x, count = as_signed(x), as_signed(count)
         sign = np.array(np.iinfo(x.dtype).min, x.dtype)
         copies = lax.shift_right_arithmetic(sign, count) << 1
@@ -34,7 +32,7 @@ def _shift_right(op: Op) -> Recipe:
         return lax.bitcast_convert_type((x >> count) & mask, op.dtype)
 
     is_logical = op.name == "shift_right_logical"
-    stored_unsigned = kind(op.dtype) == "u" and not op.lib.lacks(op.dtype)
+    stored_unsigned = category(op.dtype) == "u" and not op.lib.lacks(op.dtype)
     if is_logical == stored_unsigned:
         return lambda x, count: x >> count
     if is_logical:
@@ -46,7 +44,7 @@ def divide(op: Op) -> Recipe:
     """`div` or `rem`. As in XLA, `x / 0` has all bits set and `x % 0` is `x`."""
     xp = op.lib.xp
 
-    def exact(x: Any, y: Any) -> tuple[Any, Any]:
+    def exact(x: Array, y: Array) -> tuple[Array, Array]:
         if not op.lib.lacks(x.dtype):
             rest = native(xp.fmod, op.out.shape, x.dtype, x, y)
             return native(xp.floor_divide, rest.shape, x.dtype, x - rest, y), rest
@@ -57,9 +55,9 @@ def divide(op: Op) -> Recipe:
         quotient = guess + (x - guess * y >= y).astype(x.dtype)
         return quotient, x - quotient * y
 
-    def guarded(x: Any, y: Any) -> Any:
+    def guarded(x: Array, y: Array) -> Array:
         traps = y == 0
-        if kind(op.dtype) == "i":
+        if category(op.dtype) == "i":
             traps |= y == -1  # The lowest integer over -1 overflows.
         quotient, rest = exact(x, jnp.where(traps, 1, y))
         if op.name == "rem":
@@ -69,7 +67,7 @@ def divide(op: Op) -> Recipe:
     return Rewrite(guarded)
 
 
-def _population_count(x: Any) -> Any:
+def _population_count(x: Array) -> Array:
     counts, width, size = as_unsigned(x), bits_of(x.dtype), 1
     while size < width:  # Adds neighbouring fields of `size` bits.
         mask = np.array((2**width - 1) // (2**size + 1), counts.dtype)
@@ -78,7 +76,7 @@ def _population_count(x: Any) -> Any:
     return counts.astype(x.dtype)
 
 
-def _leading_zeros(x: Any) -> Any:
+def _leading_zeros(x: Array) -> Array:
     smeared, size = as_unsigned(x), 1
     while size < bits_of(x.dtype):
         smeared |= smeared >> size
@@ -86,16 +84,13 @@ def _leading_zeros(x: Any) -> Any:
     return _population_count(~smeared).astype(x.dtype)
 
 
-rewrite("population_count", _population_count)
-rewrite("clz", _leading_zeros)
+formula("population_count", _population_count)
+formula("clz", _leading_zeros)
 
 
-@rule("mulhi")
-def _mulhi(op: Op) -> Recipe:
-    def high_half(x: Any, y: Any) -> Any:
-        product = x.astype(np.int64) * y.astype(np.int64)
-        return (product >> bits_of(x.dtype)).astype(x.dtype)
-
+@rewrite("mulhi")
+def _mulhi(op: Op, x: Array, y: Array) -> Array:
     if op.dtype.itemsize > 4:
         raise UnsupportedError(f"on {op.dtype}")
-    return Rewrite(high_half)
+    product = x.astype(np.int64) * y.astype(np.int64)
+    return (product >> bits_of(x.dtype)).astype(x.dtype)

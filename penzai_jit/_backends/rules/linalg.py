@@ -1,47 +1,46 @@
 """Linear algebra."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from ..._interop.libraries.base import Array, UnsupportedError
-from ..table import Op, Recipe, Rewrite, natives, rule
+from ..._base.aliases import Arrays, Aval
+from ..._interop.libraries.base import Stored, UnsupportedError
+from ..table import Op, Recipe, Rewrite, natives, rewrite, rule
 from .sorting import take_along
 
 
-def _call(op: Op, name: str, outs: Sequence[Any], *args: Any, **options: Any) -> Any:
+def _call(
+    op: Op, name: str, outs: Sequence[Aval | Array], *args: Array, **options: bool
+) -> Arrays:
     """Calls a function of `libraries/lapack.py`. `outs` have the results' types."""
     lib, function = op.lib, op.lib.linalg(name)
     stored = [lib.dtype(out.dtype) for out in outs]
 
-    def run(*arrays: Array) -> list[Array]:
+    def run(*arrays: Stored) -> list[Stored]:
         results = function(*arrays, **options)
         return [lib.cast(results[i], dtype) for i, dtype in enumerate(stored)]
 
-    return natives(run, [(out.shape, out.dtype) for out in outs], *args)
+    return natives(run, outs, *args)
 
 
-def _identities(aval: Any) -> Any:
+def _identities(aval: Aval) -> Array:
     *_, rows, columns = aval.shape
     return jnp.broadcast_to(jnp.eye(rows, columns, dtype=aval.dtype), aval.shape)
 
 
-@rule("triangular_solve", widen="always")
-def _triangular_solve(op: Op) -> Recipe:
-    def solve(a: Any, b: Any) -> Any:
-        is_left, lower = op["left_side"], op["lower"]
-        a = a.conj() if op["conjugate_a"] else a
-        if op["transpose_a"] == is_left:
-            a, lower = a.mT, not lower
-        b = b if is_left else b.mT
-        unit = op["unit_diagonal"]
-        (x,) = _call(op, "solve_triangular", [b], a, b, lower=lower, unit=unit)
-        return x if is_left else x.mT
-
-    return Rewrite(solve)
+@rewrite("triangular_solve", widen="always")
+def _triangular_solve(op: Op, a: Array, b: Array) -> Array:
+    is_left, lower = op["left_side"], op["lower"]
+    a = a.conj() if op["conjugate_a"] else a
+    if op["transpose_a"] == is_left:
+        a, lower = a.mT, not lower
+    b = b if is_left else b.mT
+    unit = op["unit_diagonal"]
+    (x,) = _call(op, "solve_triangular", [b], a, b, lower=lower, unit=unit)
+    return x if is_left else x.mT
 
 
 @rule("cholesky geqrf hessenberg")
@@ -61,66 +60,54 @@ def _householder_product(op: Op) -> Recipe:
     return Rewrite(lambda a, scales: _call(op, op.name, op.outs, a, scales))
 
 
-@rule("ormqr")
-def _ormqr(op: Op) -> Recipe:
-    def multiply(a: Any, scales: Any, c: Any) -> Any:
-        q = _orthogonal(a, scales, a.shape[-2])
-        q = q.mT.conj() if op["transpose"] else q
-        return q @ c if op["left"] else c @ q
-
-    return Rewrite(multiply)
+@rewrite("ormqr")
+def _ormqr(op: Op, a: Array, scales: Array, c: Array) -> Array:
+    q = _orthogonal(a, scales, a.shape[-2])
+    q = q.mT.conj() if op["transpose"] else q
+    return q @ c if op["left"] else c @ q
 
 
-def _orthogonal(packed: Any, scales: Any, columns: int) -> Any:
+def _orthogonal(packed: Array, scales: Array, columns: int) -> Array:
     growth = [(0, 0, 0)] * (packed.ndim - 1) + [(0, columns - packed.shape[-1], 0)]
     packed = lax.pad(packed, np.zeros((), packed.dtype), growth)
     return lax.linalg.householder_product(packed, scales)
 
 
-@rule("qr")
-def _qr(op: Op) -> Recipe:
-    def qr(a: Any) -> Sequence[Any]:
-        q, r, *order = op.outs
-        scales = jnp.zeros((*a.shape[:-2], min(a.shape[-2:])), a.dtype)
-        if not a.size:
-            rest = [lax.broadcasted_iota(x.dtype, x.shape, x.ndim - 1) for x in order]
-            return _identities(q), jnp.zeros(r.shape, r.dtype), *rest
-        if op.lib.name == "cupy" and not order:  # It does not expose its reflectors.
-            return _call(op, "qr", op.outs, a, full=op["full_matrices"])
-        name = "geqp3" if order else "geqrf"
-        packed, scales, *order = _call(op, name, [a, scales, *order], a)
-        triangle = jnp.triu(packed[..., : r.shape[-2], :])
-        return _orthogonal(packed, scales, q.shape[-1]), triangle, *order
-
-    return Rewrite(qr)
+@rewrite("qr")
+def _qr(op: Op, a: Array) -> Arrays:
+    q, r, *pivots = op.outs
+    scales = jnp.zeros((*a.shape[:-2], min(a.shape[-2:])), a.dtype)
+    if not a.size:
+        rest = [lax.broadcasted_iota(x.dtype, x.shape, x.ndim - 1) for x in pivots]
+        return _identities(q), jnp.zeros(r.shape, r.dtype), *rest
+    if op.lib.name == "cupy" and not pivots:  # It does not expose its reflectors.
+        return _call(op, "qr", op.outs, a, full=op["full_matrices"])
+    name = "geqp3" if pivots else "geqrf"
+    packed, scales, *order = _call(op, name, [a, scales, *pivots], a)
+    triangle = jnp.triu(packed[..., : r.shape[-2], :])
+    return _orthogonal(packed, scales, q.shape[-1]), triangle, *order
 
 
-@rule("lu")
-def _lu(op: Op) -> Recipe:
-    def lu(a: Any) -> Sequence[Any]:
-        swaps = jnp.zeros(op.outs[1].shape, np.int32)
-        if a.size:
-            a, swaps = _call(op, "lu", op.outs[:2], a)
-        return a, swaps, lax.linalg.lu_pivots_to_permutation(swaps, a.shape[-2])
-
-    return Rewrite(lu)
+@rewrite("lu")
+def _lu(op: Op, a: Array) -> Arrays:
+    swaps = jnp.zeros(op.outs[1].shape, np.int32)
+    if a.size:
+        a, swaps = _call(op, "lu", op.outs[:2], a)
+    return a, swaps, lax.linalg.lu_pivots_to_permutation(swaps, a.shape[-2])
 
 
-@rule("lu_pivots_to_permutation")
-def _permutation(op: Op) -> Recipe:
-    def permutation(swaps: Any) -> Any:
-        last = swaps.ndim - 1
-        rows = lax.broadcasted_iota(np.int64, op.out.shape, last)
+@rewrite("lu_pivots_to_permutation")
+def _permutation(op: Op, swaps: Array) -> Array:
+    last = swaps.ndim - 1
+    rows = lax.broadcasted_iota(np.int64, op.out.shape, last)
 
-        def swap(order: Any, pair: Any) -> tuple[Any, None]:
-            i, j = pair[0], pair[1][..., None]
-            source = jnp.where(rows == i, j, jnp.where(rows == j, i, rows))
-            return take_along(op.lib, order, source, last), None
+    def swap(order: Array, pair: Arrays) -> tuple[Array, None]:
+        i, j = pair[0], pair[1][..., None]
+        source = jnp.where(rows == i, j, jnp.where(rows == j, i, rows))
+        return take_along(op.lib, order, source, last), None
 
-        pairs = jnp.arange(swaps.shape[-1]), jnp.moveaxis(swaps, -1, 0)
-        return lax.scan(swap, rows, pairs)[0].astype(op.out.dtype)
-
-    return Rewrite(permutation)
+    pairs = jnp.arange(swaps.shape[-1]), jnp.moveaxis(swaps, -1, 0)
+    return lax.scan(swap, rows, pairs)[0].astype(op.out.dtype)
 
 
 def _refuse_subsets(op: Op) -> None:
@@ -128,17 +115,14 @@ def _refuse_subsets(op: Op) -> None:
         raise UnsupportedError("with subset_by_index")
 
 
-@rule("svd")
-def _svd(op: Op) -> Recipe:
-    def svd(a: Any) -> Sequence[Any]:
-        if not a.size:
-            values = jnp.zeros(op.out.shape, op.out.dtype)
-            return values, *map(_identities, op.outs[1:])
-        full, vectors = op["full_matrices"], op["compute_uv"]
-        return _call(op, "svd", op.outs, a, full=full, vectors=vectors)
-
+@rewrite("svd")
+def _svd(op: Op, a: Array) -> Arrays:
     _refuse_subsets(op)
-    return Rewrite(svd)
+    if not a.size:
+        values = jnp.zeros(op.out.shape, op.out.dtype)
+        return values, *map(_identities, op.outs[1:])
+    full, vectors = op["full_matrices"], op["compute_uv"]
+    return _call(op, "svd", op.outs, a, full=full, vectors=vectors)
 
 
 @rule("eigh")
@@ -162,17 +146,16 @@ def _schur(op: Op) -> Recipe:
     return Rewrite(lambda a: _call(op, "schur", op.outs, a))
 
 
-@rule("tridiagonal_solve")
-def _tridiagonal_solve(op: Op) -> Recipe:
-    def solve(below: Any, diagonal: Any, above: Any, b: Any) -> Any:
-        bands, size = {-1: below, 0: diagonal, 1: above}, diagonal.shape[-1]
-        dense = sum(
-            jnp.where(np.eye(size, k=offset, dtype=bool), band[..., None], 0)
-            for offset, band in bands.items()
-        )
-        return jnp.linalg.solve(dense, b)
-
-    return Rewrite(solve)
+@rewrite("tridiagonal_solve")
+def _tridiagonal_solve(
+    op: Op, below: Array, diagonal: Array, above: Array, b: Array
+) -> Array:
+    bands, size = {-1: below, 0: diagonal, 1: above}, diagonal.shape[-1]
+    dense = sum(
+        jnp.where(np.eye(size, k=offset, dtype=bool), band[..., None], 0)
+        for offset, band in bands.items()
+    )
+    return jnp.linalg.solve(dense, b)
 
 
 @rule("symmetric_product")

@@ -1,13 +1,13 @@
 """Random numbers. JAX's own threefry code is traced down to the cipher."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.extend.random import threefry_prng_impl as threefry
 
-from ..table import Op, Recipe, Rewrite, rewrite, rule
+from ..._base.aliases import Arrays
+from ..._base.internals import raw_bits_of
+from ..table import Op, Recipe, Rewrite, formula, rewrite, rule
 from .common import over_axes
 
 # From Salmon et al., "Parallel random numbers: as easy as 1, 2, 3" (2011).
@@ -16,7 +16,7 @@ _PARITY = np.uint32(0x1BD11BDA)
 _ROUNDS = 20
 
 
-def _threefry2x32(key0: Any, key1: Any, left: Any, right: Any) -> list[Any]:
+def _threefry2x32(key0: Array, key1: Array, left: Array, right: Array) -> Arrays:
     keys = (key0, key1, lax.bitwise_xor(lax.bitwise_xor(key0, key1), _PARITY))
     left, right = lax.add(left, key0), lax.add(right, key1)
     for done in range(1, _ROUNDS + 1):
@@ -34,23 +34,22 @@ def _threefry2x32(key0: Any, key1: Any, left: Any, right: Any) -> list[Any]:
     return [left, right]
 
 
-rewrite("threefry2x32", _threefry2x32)
+formula("threefry2x32", _threefry2x32)
 
 
-@rule("iota_2x32_shape")
-def _counters(op: Op) -> Recipe:
-    def halves() -> list[Any]:
-        counts = lax.iota(np.int64, op.out.size).reshape(op.out.shape)
-        return [(counts >> 32).astype(np.uint32), counts.astype(np.uint32)]
+@rewrite("iota_2x32_shape")
+def _counters(
+    op: Op,
+) -> Arrays:
+    counts = lax.iota(np.int64, op.out.size).reshape(op.out.shape)
+    return [(counts >> 32).astype(np.uint32), counts.astype(np.uint32)]
 
-    return Rewrite(halves)
 
-
-def _words(keys: Any) -> Any:
+def _words(keys: Array) -> Array:
     return lax.bitcast_convert_type(keys, np.uint32)
 
 
-def _packed(words: Any) -> Any:
+def _packed(words: Array) -> Array:
     return lax.bitcast_convert_type(words, np.int64)
 
 
@@ -65,28 +64,25 @@ def _split(op: Op) -> Recipe:
     return Rewrite(lambda keys: _packed(split(_words(keys))))
 
 
-@rule("random_fold_in")
-def _fold_in(op: Op) -> Recipe:
-    def fold_in(keys: Any, data: Any) -> Any:
-        keys, data = jnp.broadcast_arrays(keys, data)
-        return _packed(over_axes(threefry.fold_in, keys.ndim)(_words(keys), data))
-
-    return Rewrite(fold_in)
+@rewrite("random_fold_in")
+def _fold_in(op: Op, keys: Array, data: Array) -> Array:
+    keys, data = jnp.broadcast_arrays(keys, data)
+    return _packed(over_axes(threefry.fold_in, keys.ndim)(_words(keys), data))
 
 
 @rule("random_bits")
 def _bits(op: Op) -> Recipe:
-    impl: Any = threefry  # Several streams at once are new in JAX 0.12.
     shape, dtype = op["shape"], op.out.dtype
 
-    def bits(words: Any) -> Any:
+    def bits(words: Array) -> Array | Arrays:
         if len(op.outs) == 1:
-            return impl.random_bits(words, op["bit_width"], shape)
+            return threefry.random_bits(words, op["bit_width"], shape)
         # A key gives two words, which are two narrow streams or one of 64 bits.
         is_wide = dtype.itemsize == 8
         count = len(op.outs) if is_wide else len(op.outs) // 2
-        keys = impl.split(words, (count,)) if count > 1 else [words]
-        pairs = [[x.astype(dtype) for x in impl.raw_bits(key, shape)] for key in keys]
+        keys = threefry.split(words, (count,)) if count > 1 else [words]
+        raw_bits = raw_bits_of(threefry)
+        pairs = [[x.astype(dtype) for x in raw_bits(key, shape)] for key in keys]
         if is_wide:
             return [(high << 32) | low for high, low in pairs]
         return [x for pair in pairs for x in pair]

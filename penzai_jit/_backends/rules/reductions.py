@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.typing import ArrayLike
 
+from ..._base.aliases import Arrays
 from ..._interop.libraries.base import UnsupportedError
-from ..table import Op, Recipe, Rewrite, View, rewrite, rule
-from .common import elementwise, extreme, in_signed_order, kind, ordered, others
+from ..table import Op, Recipe, Rewrite, View, formula, rule
+from .common import category, elementwise, extreme, in_signed_order, ordered, others
 
-_BINARY: dict[str, Callable[..., Any]] = {
+_BINARY: dict[str, Callable[..., Array]] = {
     "sum": lax.add,
     "prod": lax.mul,
     "max": lax.max,
@@ -25,11 +26,11 @@ _BINARY: dict[str, Callable[..., Any]] = {
 
 
 def fold(
-    combine: Callable[..., Sequence[Any]],
-    arrays: Sequence[Any],
-    initial: Sequence[Any],
+    combine: Callable[..., Arrays],
+    arrays: Arrays,
+    initial: Sequence[ArrayLike],
     axes: Sequence[int],
-) -> Sequence[Any]:
+) -> Arrays:
     """Reduces neighbours pairwise, in order. `combine` is given matrices."""
     shape = arrays[0].shape
     kept = others(len(shape), axes)
@@ -53,7 +54,7 @@ def fold(
     return [x.reshape(result) for x in rows]
 
 
-def _identity(name: str, dtype: Any) -> np.ndarray:
+def _identity(name: str, dtype: np.dtype) -> np.ndarray:
     if name in ("max", "min"):
         return extreme(dtype, largest=name == "min")
     zero = np.zeros((), dtype)
@@ -67,13 +68,13 @@ def _reduce(op: Op) -> Recipe:
     name, axes = op.name.removeprefix("reduce_"), tuple(map(int, op["axes"]))
     compares = name in ("max", "min")
 
-    def folded(x: Any) -> Any:
+    def folded(x: Array) -> Arrays:
         first = _identity(name, op.dtype)
         return fold(lambda a, b: [_BINARY[name](a, b)], [x], [first], axes)
 
     if op.ins[0].size == op.out.size:
         return View()
-    if not op.ins[0].size or (compares and kind(op.dtype) == "c"):
+    if not op.ins[0].size or (compares and category(op.dtype) == "c"):
         return Rewrite(folded)
     if compares and op.lib.lacks(op.dtype):
         return Rewrite(lambda x: in_signed_order(op, x))
@@ -101,9 +102,9 @@ def _collective(op: Op) -> Recipe:
 
 
 # Equinox's.
-rewrite("unvmap_all", jnp.all)
-rewrite("unvmap_any", jnp.any)
-rewrite("unvmap_max", jnp.max)
+formula("unvmap_all", jnp.all)
+formula("unvmap_any", jnp.any)
+formula("unvmap_max", jnp.max)
 
 
 @rule("argmax argmin", widen="if needed")
@@ -120,7 +121,7 @@ def _position(op: Op) -> Recipe:
 def _cumulative(op: Op) -> Recipe:
     name, axis = op.name.removeprefix("cum"), op["axis"]
 
-    def by_doubling(x: Any) -> Any:
+    def by_doubling(x: Array) -> Array:
         size, reach = x.shape[axis], 1
         while reach < size:
             done, rest = lax.split(x, [reach, size - reach], axis)

@@ -1,28 +1,28 @@
 """Distributions that are primitives. They spend keys in JAX's order."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from ..table import Op, Recipe, Rewrite, rule
+from ..._base.aliases import Arrays
+from ..table import Op, Recipe, Rewrite, rewrite, rule
 from .common import over_axes
 
 
-def _gamma_sample(key: Any, alpha: Any, log_space: bool) -> Any:
+def _gamma_sample(key: Array, alpha: Array, log_space: bool) -> Array:
     """Marsaglia and Tsang's method (2000)."""
     dtype, is_small = alpha.dtype, ~(alpha >= 1)
     d = jnp.where(is_small, alpha + 1, alpha) - 1 / 3
     c = (1 / 3) / lax.sqrt(d)
 
-    def draw_normal(state: Any) -> Any:
+    def draw_normal(state: Arrays) -> Arrays:
         key, fresh = jax.random.split(state[0])
         return key, jax.random.normal(fresh, (), dtype)
 
-    def attempt(state: Any) -> Any:
+    def attempt(state: Arrays) -> Arrays:
         key, normal_key, uniform_key = jax.random.split(state[0], 3)
         first = draw_normal([normal_key])
         _, x = lax.while_loop(lambda s: 1 + s[1] * c <= 0, draw_normal, first)
@@ -32,7 +32,8 @@ def _gamma_sample(key: Any, alpha: Any, log_space: bool) -> Any:
         return key, v, rejected
 
     key, boost_key = jax.random.split(key)
-    _, v, _ = lax.while_loop(lambda s: s[2], attempt, (key, jnp.ones_like(d), True))
+    first: Arrays = key, jnp.ones_like(d), jnp.array(True)
+    _, v, _ = lax.while_loop(lambda s: s[2], attempt, first)
     u = jax.random.uniform(boost_key, (), dtype)
     if log_space:
         boost = jnp.where(is_small & (u > 0), lax.log1p(-u) / alpha, 0)
@@ -40,37 +41,35 @@ def _gamma_sample(key: Any, alpha: Any, log_space: bool) -> Any:
     return d * v * jnp.where(is_small, (1 - u) ** (1 / alpha), 1)
 
 
-@rule("random_gamma")
-def _gamma(op: Op) -> Recipe:
-    def gamma(keys: Any, alpha: Any) -> Any:
-        count = math.prod(alpha.shape[keys.ndim :])
-        keys = jax.vmap(lambda key: jax.random.split(key, count))(keys.reshape(-1))
-        sample = jax.vmap(lambda key, a: _gamma_sample(key, a, op["log_space"]))
-        return sample(keys.reshape(-1), alpha.reshape(-1)).reshape(alpha.shape)
-
-    return Rewrite(gamma, keeps_keys=True)
+@rewrite("random_gamma", keeps_keys=True)
+def _gamma(op: Op, keys: Array, alpha: Array) -> Array:
+    count = math.prod(alpha.shape[keys.ndim :])
+    keys = jax.vmap(lambda key: jax.random.split(key, count))(keys.reshape(-1))
+    sample = jax.vmap(lambda key, a: _gamma_sample(key, a, op["log_space"]))
+    return sample(keys.reshape(-1), alpha.reshape(-1)).reshape(alpha.shape)
 
 
-def _count_arrivals(key: Any, rate: Any) -> Any:
+def _count_arrivals(key: Array, rate: Array) -> Array:
     """Knuth's method: how many exponential gaps fit into `rate`."""
 
-    def wait(state: Any) -> Any:
+    def wait(state: Arrays) -> Arrays:
         key, count, elapsed = state
         key, fresh = jax.random.split(key)
         elapsed -= lax.log(jax.random.uniform(fresh, rate.shape, np.float32))
         return key, count + (elapsed < rate), elapsed
 
-    first = key, jnp.zeros(rate.shape, np.int32), jnp.zeros(rate.shape, np.float32)
+    zeros = jnp.zeros(rate.shape, np.float32)
+    first: Arrays = key, zeros.astype(np.int32), zeros
     count = lax.while_loop(lambda state: (state[2] < rate).any(), wait, first)[1]
     return jnp.where(rate >= 0, count, -1)
 
 
-def _transformed_rejection(key: Any, rate: Any) -> Any:
+def _transformed_rejection(key: Array, rate: Array) -> Array:
     """Hörmann's PTRS (1993), for rates of 10 or more. -1 marks an unfinished sample."""
     b = 0.931 + 2.53 * lax.sqrt(rate)
     a = 0.02483 * b - 0.059
 
-    def propose(state: Any) -> Any:
+    def propose(state: Arrays) -> Arrays:
         key, *pair = jax.random.split(state[0], 3)
         u, v = (jax.random.uniform(k, rate.shape, rate.dtype) for k in pair)
         margin = 0.5 - abs(u - 0.5)
@@ -81,13 +80,13 @@ def _transformed_rejection(key: Any, rate: Any) -> Any:
         is_good = is_safe | (is_under & (k >= 0) & ((margin >= 0.013) | (v <= margin)))
         return key, jnp.where((state[1] < 0) & is_good, k, state[1])
 
-    first = key, jnp.full_like(rate, -1)
+    first: Arrays = key, jnp.full_like(rate, -1)
     return lax.while_loop(lambda state: (state[1] < 0).any(), propose, first)[1]
 
 
 @rule("random_poisson")
 def _poisson(op: Op) -> Recipe:
-    def sample(key: Any, rate: Any) -> Any:
+    def sample(key: Array, rate: Array) -> Array:
         is_large = jnp.isfinite(rate) & (rate >= 10)
         large = _transformed_rejection(key, jnp.where(is_large, rate, 1e5))
         small = _count_arrivals(key, jnp.where(rate < 10, rate, -1))

@@ -1,17 +1,16 @@
 """Moving data by positions that are known ahead."""
 
 import itertools
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from ..._interop.libraries.base import Array, plain_dtype
-from ..table import Op, Recipe, Rewrite, View, native, rewrite, rule
+from ..._interop.libraries.base import Stored, plain_dtype
+from ..table import Op, Recipe, Rewrite, View, formula, native, rewrite, rule
 
 # Hints to JAX, XLA or Equinox, which leave their operands as they are.
-rewrite(
+formula(
     "copy stop_gradient name device_put sharding_constraint reshard layout_constraint "
     "optimization_barrier random_clone nonbatchable nontraceable "
     "nondifferentiable_backward",
@@ -22,7 +21,7 @@ rule("reshape")(lambda op: View(op["dimensions"]))
 rule("transpose")(lambda op: View(op["permutation"]))
 
 
-def _along(axis: int, index: Any) -> tuple[Any, ...]:
+def _along(axis: int, index: int | slice) -> tuple[int | slice, ...]:
     return (slice(None),) * axis + (index,)
 
 
@@ -39,14 +38,13 @@ def _broadcast(op: Op) -> Recipe:
     return lambda x: broadcast_to(x.reshape(aligned), shape)
 
 
-@rule("iota")
-def _iota(op: Op) -> Recipe:
-    def iota() -> Any:
-        lib, size = op.lib, op.out.shape[op["dimension"]]
-        line = native(lambda: lib.arange(size), (size,), np.int64).astype(op.out.dtype)
-        return lax.broadcast_in_dim(line, op.out.shape, (op["dimension"],))
-
-    return Rewrite(iota)
+@rewrite("iota")
+def _iota(
+    op: Op,
+) -> Array:
+    lib, size = op.lib, op.out.shape[op["dimension"]]
+    line = native(lambda: lib.arange(size), (size,), np.int64).astype(op.out.dtype)
+    return lax.broadcast_in_dim(line, op.out.shape, (op["dimension"],))
 
 
 @rule("empty empty2")
@@ -109,7 +107,7 @@ def _pad(op: Op) -> Recipe:
         kept.append(slice(start - low, start + spread + high))
     shape, target, crop = tuple(sizes), tuple(inside), tuple(kept)
 
-    def pad(x: Array, value: Array) -> Array:
+    def pad(x: Stored, value: Stored) -> Stored:
         result = lib.copy(lib.xp.broadcast_to(value, shape))
         result[target] = x
         return result[crop]

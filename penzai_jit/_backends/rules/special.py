@@ -1,13 +1,13 @@
 """Special functions and Fourier transforms."""
 
-from typing import Any
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from ..._interop.libraries.base import UnsupportedError
-from ..table import Op, Recipe, Rewrite, native, rewrite, rule
+from ..table import Op, Recipe, Rewrite, formula, native, rule
 
 _SCIPY_NAMES = {
     "erf": "erf",
@@ -28,7 +28,7 @@ _BETA_TERMS = 300
 def _special(op: Op) -> Recipe:
     function, out = op.lib.special(_SCIPY_NAMES[op.name]), op.out
 
-    def mended(x: Any) -> Any:
+    def mended(x: Array) -> Array:
         result = native(function, out.shape, out.dtype, x)
         if op.name == "digamma":
             return jnp.where(x == 0, np.nan, result)
@@ -37,22 +37,22 @@ def _special(op: Op) -> Recipe:
     return Rewrite(mended) if op.name in ("digamma", "lgamma") else function
 
 
-def _in_float64(function: Any) -> Any:
-    def wide(*args: Any) -> Any:
+def _in_float64(function: Callable[..., Array]) -> Callable[..., Array]:
+    def wide(*args: Array) -> Array:
         operands = jnp.broadcast_arrays(*(x.astype(np.float64) for x in args))
         return function(*operands).astype(args[-1].dtype)
 
     return wide
 
 
-def _polygamma(order: Any, x: Any) -> Any:
+def _polygamma(order: Array, x: Array) -> Array:
     sign = jnp.where(order % 2 == 0, -1, 1)
     value = sign * lax.exp(lax.lgamma(order + 1)) * lax.zeta(order + 1, x)
     is_valid = (order >= 0) & (order == lax.floor(order))
     return jnp.where(is_valid, jnp.where(order == 0, lax.digamma(x), value), np.nan)
 
 
-def _igamma_grad_a(a: Any, x: Any) -> Any:
+def _igamma_grad_a(a: Array, x: Array) -> Array:
     """Differentiates the sum over n of x^(a+n) e^-x / (a+n)! term by term."""
     is_valid = (a > 0) & (x >= 0)
     # The terms have the shape of a Poisson distribution around `a + n == x`.
@@ -60,7 +60,7 @@ def _igamma_grad_a(a: Any, x: Any) -> Any:
     matters = is_valid & (x > 0) & (x - spread < a) & jnp.isfinite(a)
     a, x = jnp.where(matters, a, 1), jnp.where(matters, x, 1)
 
-    def add_term(n: Any, total: Any) -> Any:
+    def add_term(n: Array, total: Array) -> Array:
         size = lax.exp((a + n) * lax.log(x) - x - lax.lgamma(a + n + 1))
         return total + size * (lax.log(x) - lax.digamma(a + n + 1))
 
@@ -69,12 +69,12 @@ def _igamma_grad_a(a: Any, x: Any) -> Any:
     return jnp.where(matters, total, jnp.where(is_valid, 0, np.nan))
 
 
-def _gamma_sample_grad(a: Any, x: Any) -> Any:
+def _gamma_sample_grad(a: Array, x: Array) -> Array:
     density = lax.exp((a - 1) * lax.log(x) - x - lax.lgamma(a))
     return jnp.where(x == 0, 0, -_igamma_grad_a(a, x) / density)
 
 
-def _incomplete_beta(a: Any, b: Any, x: Any) -> Any:
+def _incomplete_beta(a: Array, b: Array, x: Array) -> Array:
     """The continued fraction of DLMF 8.17.22, summed from its tail."""
     is_valid = (a >= 0) & (b >= 0) & (a + b > 0) & (x >= 0) & (x <= 1)
     is_zero = (b == 0) & (x < 1) | (x == 0) & (a > 0)
@@ -83,7 +83,7 @@ def _incomplete_beta(a: Any, b: Any, x: Any) -> Any:
     a, b = jnp.where(mirrored, b, a), jnp.where(mirrored, a, b)
     x = jnp.where(mirrored, 1 - x, x)
 
-    def two_terms(step: Any, tail: Any) -> Any:
+    def two_terms(step: Array, tail: Array) -> Array:
         m = _BETA_TERMS - 1 - step
         even = (m + 1) * (b - m - 1) * x / ((a + 2 * m + 1) * (a + 2 * m + 2))
         odd = -(a + m) * (a + b + m) * x / ((a + 2 * m) * (a + 2 * m + 1))
@@ -98,9 +98,9 @@ def _incomplete_beta(a: Any, b: Any, x: Any) -> Any:
     )
 
 
-rewrite("polygamma", _in_float64(_polygamma))
-rewrite("igamma_grad_a", _in_float64(_igamma_grad_a))
-rewrite("random_gamma_grad", _in_float64(_gamma_sample_grad))
+formula("polygamma", _in_float64(_polygamma))
+formula("igamma_grad_a", _in_float64(_igamma_grad_a))
+formula("random_gamma_grad", _in_float64(_gamma_sample_grad))
 
 
 @rule("regularized_incomplete_beta", widen="always")

@@ -6,17 +6,21 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.typing import ArrayLike
 
-from ..._interop.libraries.base import Array, Library
-from ..table import Op, Recipe, Rewrite, native, rule
-from .common import elementwise, extreme, inverse, kind
+from ..._base.aliases import Arrays, Axes
+from ..._interop.libraries.base import Library, Stored
+from ..table import Op, Recipe, Rewrite, native, rewrite, rule
+from .common import category, elementwise, extreme, inverse
 from .contractions import working_dtype
 from .reductions import fold
 from .sorting import take_along
 
 
-def _padded(x: Any, value: Any, padding: Any, dilation: Sequence[int]) -> Any:
+def _padded(
+    x: Array, value: ArrayLike, padding: Sequence[Axes], dilation: Sequence[int]
+) -> Array:
     config: list[Any] = [
         (*ends, step - 1) for ends, step in zip(padding, dilation, strict=True)
     ]
@@ -25,11 +29,11 @@ def _padded(x: Any, value: Any, padding: Any, dilation: Sequence[int]) -> Any:
 
 def _patches(
     lib: Library,
-    x: Any,
+    x: Array,
     sizes: Sequence[int],
     strides: Sequence[int],
     dilation: Sequence[int],
-) -> Any:
+) -> Array:
     """A view of the windows over the last axes of `x`, which get as many more."""
     first = x.ndim - len(sizes)
     spans = [(int(n) - 1) * int(d) + 1 for n, d in zip(sizes, dilation, strict=True)]
@@ -37,9 +41,12 @@ def _patches(
         (length - span) // int(stride) + 1
         for length, span, stride in zip(x.shape[first:], spans, strides, strict=True)
     ]
-    steps = (..., *(slice(None, None, int(step)) for step in (*strides, *dilation)))
+    steps: Any = (
+        ...,
+        *(slice(None, None, int(step)) for step in (*strides, *dilation)),
+    )
 
-    def view(x: Array) -> Array:
+    def view(x: Stored) -> Stored:
         for axis, span in enumerate(spans, first):
             x = lib.windows(x, axis, span)
         return x[steps]
@@ -47,7 +54,7 @@ def _patches(
     return native(view, (*x.shape[:first], *counts, *sizes), x.dtype, x)
 
 
-def _pooled(op: Op, x: Any, value: Any) -> Any:
+def _pooled(op: Op, x: Array, value: ArrayLike) -> Array:
     """The windows of a pooling primitive."""
     ones = [1] * x.ndim
     x = _padded(x, value, op["padding"], op.get("base_dilation", ones))
@@ -69,18 +76,15 @@ def _pool(op: Op) -> Recipe:
     return Rewrite(lambda x: reduce(_pooled(op, x, value), _window_axes(op)))
 
 
-@rule("reduce_window")
-def _pool_by_jaxpr(op: Op) -> Recipe:
-    def pool(*operands: Any) -> Sequence[Any]:
-        arrays, initial = operands[: len(op.outs)], operands[len(op.outs) :]
-        windows = [_pooled(op, *pair) for pair in zip(arrays, initial, strict=True)]
-        combine = elementwise(op["jaxpr"], op["consts"], 2)
-        return fold(combine, windows, initial, _window_axes(op))
-
-    return Rewrite(pool)
+@rewrite("reduce_window")
+def _pool_by_jaxpr(op: Op, *operands: Array) -> Arrays:
+    arrays, initial = operands[: len(op.outs)], operands[len(op.outs) :]
+    windows = [_pooled(op, *pair) for pair in zip(arrays, initial, strict=True)]
+    combine = elementwise(op["jaxpr"], op["consts"], 2)
+    return fold(combine, windows, initial, _window_axes(op))
 
 
-def _at_winners(op: Op, x: Any, companion: Any, outside: Any) -> Any:
+def _at_winners(op: Op, x: Array, companion: Array, outside: int) -> Array:
     """What `companion` holds where each window of `x` has its extreme."""
     wants_max = op["select_prim"].name == "ge"
     contest, prizes = (
@@ -99,21 +103,18 @@ def _pool_tangent(op: Op) -> Recipe:
     return Rewrite(lambda tangent, x: _at_winners(op, x, tangent, 0))
 
 
-@rule("select_and_scatter_add")
-def _pool_cotangent(op: Op) -> Recipe:
-    def scatter(cotangent: Any, x: Any) -> Any:
-        total = jnp.zeros(x.size, cotangent.dtype)
-        if cotangent.size:
-            places = jnp.arange(x.size).reshape(x.shape)
-            winners = _at_winners(op, x, places, x.size)
-            total = total.at[winners].add(cotangent, mode="drop")
-        return total.reshape(x.shape)
-
-    return Rewrite(scatter)
+@rewrite("select_and_scatter_add")
+def _pool_cotangent(op: Op, cotangent: Array, x: Array) -> Array:
+    total = jnp.zeros(x.size, cotangent.dtype)
+    if cotangent.size:
+        places = jnp.arange(x.size).reshape(x.shape)
+        winners = _at_winners(op, x, places, x.size)
+        total = total.at[winners].add(cotangent, mode="drop")
+    return total.reshape(x.shape)
 
 
-@rule("conv_general_dilated")
-def _convolution(op: Op) -> Recipe:
+@rewrite("conv_general_dilated")
+def _convolution(op: Op, x: Array, kernel: Array) -> Array:
     numbers, batch_groups = op["dimension_numbers"], op["batch_group_count"]
     groups, rank = op["feature_group_count"] * batch_groups, op.out.ndim - 2
     strides = tuple(map(int, op["window_strides"]))
@@ -121,7 +122,7 @@ def _convolution(op: Op) -> Recipe:
     shape = [op.out.shape[axis] for axis in numbers.out_spec]
     dtype, fast = working_dtype(op), op.lib.shortcut(f"conv{rank}d")
 
-    def by_patches(x: Any, kernel: Any) -> Any:
+    def by_patches(x: Array, kernel: Array) -> Array:
         patches = _patches(op.lib, x, kernel.shape[2:], strides, dilation)
         patches = patches.reshape(len(x), groups, -1, *patches.shape[2:])
         kernel = kernel.reshape(groups, -1, *kernel.shape[1:])
@@ -129,23 +130,20 @@ def _convolution(op: Op) -> Recipe:
         product = lax.dot_general(patches, kernel, (summed, ([1], [0])))
         return product.transpose(1, 0, 2 + rank, *range(2, 2 + rank)).reshape(shape)
 
-    def by_library(x: Array, kernel: Array) -> Array:
+    def by_library(x: Stored, kernel: Stored) -> Stored:
         assert fast
         return fast(x, kernel, None, strides, 0, dilation, groups)
 
-    def convolve(x: Any, kernel: Any) -> Any:
-        if not kernel.size:
-            return jnp.zeros(op.out.shape, op.out.dtype)
-        x = x.astype(dtype).transpose(numbers.lhs_spec)
-        kernel = kernel.astype(dtype).transpose(numbers.rhs_spec)
-        x = _padded(x, np.zeros((), dtype), op["padding"], op["lhs_dilation"])
-        if batch_groups > 1:  # A group of the batch becomes a group of features.
-            x = x.reshape(batch_groups, shape[0], *x.shape[1:]).swapaxes(0, 1)
-            x = x.reshape(shape[0], -1, *x.shape[3:])
-        if fast and kind(dtype) == "f":
-            result = native(by_library, shape, dtype, x, kernel)
-        else:
-            result = by_patches(x, kernel)
-        return result.transpose(inverse(numbers.out_spec)).astype(op.out.dtype)
-
-    return Rewrite(convolve)
+    if not kernel.size:
+        return jnp.zeros(op.out.shape, op.out.dtype)
+    x = x.astype(dtype).transpose(numbers.lhs_spec)
+    kernel = kernel.astype(dtype).transpose(numbers.rhs_spec)
+    x = _padded(x, np.zeros((), dtype), op["padding"], op["lhs_dilation"])
+    if batch_groups > 1:  # A group of the batch becomes a group of features.
+        x = x.reshape(batch_groups, shape[0], *x.shape[1:]).swapaxes(0, 1)
+        x = x.reshape(shape[0], -1, *x.shape[3:])
+    if fast and category(dtype) == "f":
+        result = native(by_library, shape, dtype, x, kernel)
+    else:
+        result = by_patches(x, kernel)
+    return result.transpose(inverse(numbers.out_spec)).astype(op.out.dtype)

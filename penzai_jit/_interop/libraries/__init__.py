@@ -1,32 +1,29 @@
-"""The array libraries that a trace can run on. Each is imported on first use."""
+"""The array libraries that a trace can run on. torch and CuPy load on first use."""
 
-from typing import Any
+from collections.abc import Callable, Hashable
 
 from ..._base.errors import require
 from .base import Library
+from .cupy import Cupy
+from .numpy import Numpy
 
 NAMES = ("numpy", "torch", "cupy")
 
-_libraries: dict[tuple[str, Any], Library] = {}
+_libraries: dict[Hashable, Library] = {}
 
 
-def get(name: str, device: Any = None) -> Library:
+def get(name: str, device: object = None) -> Library:
     """The one `Library` for a name and, for torch, a device."""
-    library: Library
     if name == "torch":
         require("torch", "torch")
         from .torch import Torch, resolve_device
 
-        device = resolve_device(device)
-        library = _libraries.get((name, device)) or Torch(device)
-    elif name == "cupy":
+        return _only(Torch, resolve_device(device))
+    if name == "cupy":
         cupy = require("cupy", "cupy")
-        from .cupy import Cupy
+        return _only(Cupy, cupy, cupy.cuda.Device().id)
+    return _only(Numpy)
 
-        device = cupy.cuda.Device().id
-        library = _libraries.get((name, device)) or Cupy(cupy, device)
-    else:
-        from .numpy import Numpy
 
-        library = _libraries.get((name, device)) or Numpy()
-    return _libraries.setdefault((name, device), library)
+def _only(cls: Callable[..., Library], *args: Hashable) -> Library:
+    return _libraries.get((cls, args)) or _libraries.setdefault((cls, args), cls(*args))

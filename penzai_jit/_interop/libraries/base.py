@@ -7,17 +7,23 @@ with is the signed type of that width, with the same bits.
 
 import abc
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
 
 import jax
 import numpy as np
 
+from ..._base.aliases import Aval, Axes
 from ..._base.internals import with_weak_type
 from ..._tree.flatten import is_key
 
-Array = Any
-Axes = tuple[int, ...]
+if TYPE_CHECKING:
+    import cupy
+    import torch
+
+Stored: TypeAlias = Union[np.ndarray, "torch.Tensor", "cupy.ndarray"]
+StoredDtype: TypeAlias = Union[np.dtype, "torch.dtype"]
 T = TypeVar("T")
 
 _THREEFRY = "key<fry>"
@@ -27,7 +33,7 @@ class UnsupportedError(Exception):
     """A library cannot do something. The text completes "no rule for primitive..."."""
 
 
-def plain_dtype(dtype: Any) -> np.dtype:
+def plain_dtype(dtype: np.dtype) -> np.dtype:
     """The NumPy dtype that stands for a JAX dtype."""
     if isinstance(dtype, np.dtype):
         return np.dtype(bool) if dtype == jax.dtypes.float0 else dtype
@@ -36,7 +42,7 @@ def plain_dtype(dtype: Any) -> np.dtype:
     return np.dtype(np.int64)
 
 
-def is_narrow_float(dtype: Any) -> bool:
+def is_narrow_float(dtype: np.dtype) -> bool:
     return jax.dtypes.issubdtype(dtype, np.floating) and dtype.itemsize < 4
 
 
@@ -56,39 +62,39 @@ class Library(abc.ABC):
     """
 
     name: str
-    xp: Any
-    device: Any = None
+    xp: ModuleType
+    device: "torch.device | None" = None
     gpu: int | None = None
 
     # What it can compute with.
 
     @abc.abstractmethod
-    def dtype(self, dtype: Any) -> Any:
+    def dtype(self, dtype: np.dtype) -> StoredDtype:
         """The library's dtype in which values of a JAX dtype are stored."""
 
-    def lacks(self, dtype: Any) -> bool:
+    def lacks(self, dtype: np.dtype) -> bool:
         """Whether `dtype` is unsigned and stored as signed."""
         return False
 
-    def widens(self, dtype: Any) -> bool:
+    def widens(self, dtype: np.dtype) -> bool:
         """Whether arithmetic on `dtype` has to be done in float32."""
         return is_narrow_float(dtype)
 
     @abc.abstractmethod
-    def special(self, name: str) -> Callable[..., Array]:
+    def special(self, name: str) -> Callable[..., Stored]:
         """The function that has this name in `scipy.special`."""
 
     @abc.abstractmethod
-    def linalg(self, name: str) -> Callable[..., Sequence[Array]]:
+    def linalg(self, name: str) -> Callable[..., Sequence[Stored]]:
         """A function of `lapack.py`, extended over leading axes."""
 
-    def shortcut(self, name: str) -> Callable[..., Array] | None:
+    def shortcut(self, name: str) -> Callable[..., Stored] | None:
         """The library's own function for something that a rule could also compose."""
         return None
 
     # Running.
 
-    def running(self) -> contextlib.AbstractContextManager[Any]:
+    def running(self) -> contextlib.AbstractContextManager[object]:
         """The settings under which rules give JAX's answers."""
         return contextlib.nullcontext()
 
@@ -96,7 +102,7 @@ class Library(abc.ABC):
         """Calls a function whose arrays must outlive the caller's modes."""
         return function()
 
-    def lasting(self) -> contextlib.AbstractContextManager[Any]:
+    def lasting(self) -> contextlib.AbstractContextManager[object]:
         """Makes converted arrays fit for later calls too, whatever their modes."""
         return contextlib.nullcontext()
 
@@ -104,82 +110,84 @@ class Library(abc.ABC):
         """Keeps the library's own tracers out of a function that needs real values."""
         return function
 
-    def on_stream(self, stream: int) -> contextlib.AbstractContextManager[Any]:
+    def on_stream(self, stream: int) -> contextlib.AbstractContextManager[object]:
         """Queues GPU work on one of XLA's streams."""
         raise NotImplementedError
 
     # Operations.
 
     @abc.abstractmethod
-    def cast(self, x: Array, stored: Any) -> Array: ...
+    def cast(self, x: Stored, stored: StoredDtype) -> Stored: ...
 
     @abc.abstractmethod
-    def copy(self, x: Array) -> Array:
+    def copy(self, x: Stored) -> Stored:
         """A new, dense array in row-major order."""
 
     @abc.abstractmethod
-    def zeros(self, shape: Axes, stored: Any) -> Array: ...
+    def zeros(self, shape: Axes, stored: StoredDtype) -> Stored: ...
 
     @abc.abstractmethod
-    def arange(self, size: int) -> Array:
+    def arange(self, size: int) -> Stored:
         """In int64."""
 
     @abc.abstractmethod
-    def permute(self, x: Array, order: Axes) -> Array: ...
+    def permute(self, x: Stored, order: Axes) -> Stored: ...
 
     @abc.abstractmethod
-    def complex(self, real: Array, imag: Array) -> Array: ...
+    def complex(self, real: Stored, imag: Stored) -> Stored: ...
 
     @abc.abstractmethod
-    def take(self, x: Array, indices: Array, axis: int) -> Array: ...
+    def take(self, x: Stored, indices: Stored, axis: int) -> Stored: ...
 
     @abc.abstractmethod
-    def take_along(self, x: Array, indices: Array, axis: int) -> Array: ...
+    def take_along(self, x: Stored, indices: Stored, axis: int) -> Stored: ...
 
     @abc.abstractmethod
-    def combine_rows(self, x: Array, rows: Array, updates: Array, how: str) -> Array:
+    def combine_rows(
+        self, x: Stored, rows: Stored, updates: Stored, how: str
+    ) -> Stored:
         """A matrix after each update has met its row: "add", "mul", "min" or "max"."""
 
     @abc.abstractmethod
-    def argsort(self, x: Array, axis: int) -> Array:
+    def argsort(self, x: Stored, axis: int) -> Stored:
         """Stable, with NaN last."""
 
     @abc.abstractmethod
-    def reducer(self, name: str, axes: Axes) -> Callable[[Array], Array]:
+    def reducer(self, name: str, axes: Axes) -> Callable[[Stored], Stored]:
         """For "sum", "prod", "max", "min", "all" or "any". It keeps the dtype."""
 
     @abc.abstractmethod
-    def windows(self, x: Array, axis: int, size: int) -> Array:
+    def windows(self, x: Stored, axis: int, size: int) -> Stored:
         """A view with one window at each position of `axis`, along a new last axis."""
 
     # Conversion.
 
     @abc.abstractmethod
-    def from_numpy(self, array: np.ndarray) -> Array:
+    def from_numpy(self, array: np.ndarray) -> Stored:
         """The stored form of an array of a plain dtype. It may share memory."""
 
     @abc.abstractmethod
-    def to_numpy(self, x: Array, dtype: np.dtype) -> np.ndarray:
+    def to_numpy(self, x: Stored, dtype: np.dtype) -> np.ndarray:
         """The inverse of `from_numpy`."""
 
-    def exposed(self, x: Array, dtype: Any) -> Array:
+    def exposed(self, x: Stored, dtype: np.dtype) -> Stored:
         """A stored array as users' code should see it. A key is two uint32."""
         if is_key(dtype):
             pair = self.copy(x).reshape((*x.shape, 1)).view(self.dtype(_UINT32))
             return self.exposed(pair, _UINT32)
         return x
 
-    def stored(self, x: Array, dtype: Any) -> Array:
+    def stored(self, x: Stored, dtype: np.dtype) -> Stored:
         """The inverse of `exposed`."""
         if is_key(dtype):
             return self.copy(x).view(self.dtype(dtype)).reshape(x.shape[:-1])
         return x
 
     @abc.abstractmethod
-    def dtype_of(self, x: Any) -> np.dtype | None:
+    def dtype_of(self, x: object) -> np.dtype | None:
         """The NumPy dtype of an exposed array, or None if `x` is not one."""
 
-    def from_jax(self, x: Any) -> Array:
+    def from_jax(self, x: jax.Array | np.ndarray) -> Stored:
         """The stored form of a JAX or NumPy array. It may share memory."""
         if is_key(x.dtype):
             return self.stored(self.from_jax(jax.random.key_data(x)), x.dtype)
@@ -189,13 +197,15 @@ class Library(abc.ABC):
             return self.stored(self.xp.from_dlpack(x), x.dtype)
         return self.from_numpy(np.asarray(x))
 
-    def shares(self, devices: Any) -> bool:
+    def shares(self, devices: Iterable[Any]) -> bool:
         """Whether these JAX devices are this library's GPU and nothing else."""
         return self.gpu is not None and [
             (device.platform, device.local_hardware_id) for device in devices
         ] == [("gpu", self.gpu)]
 
-    def to_jax(self, x: Array, aval: Any, device: Any = None) -> Any:
+    def to_jax(
+        self, x: Stored, aval: Aval | jax.ShapeDtypeStruct, device: object = None
+    ) -> Any:
         """A JAX array of type `aval` that shares no memory with `x`."""
         dtype = aval.dtype
         if dtype == jax.dtypes.float0:
@@ -216,7 +226,7 @@ class Library(abc.ABC):
             return with_weak_type(result, True)
         return result
 
-    def adopt(self, x: Array, source: "Library", dtype: Any) -> Array:
+    def adopt(self, x: Stored, source: "Library", dtype: np.dtype) -> Stored:
         """The stored form here of what another library has stored."""
         if source is self:
             return x

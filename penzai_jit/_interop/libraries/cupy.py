@@ -2,40 +2,41 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
+from ..._base.aliases import Axes
 from ..._base.errors import require
-from .base import Array, Axes, UnsupportedError, is_extension
+from .base import Stored, UnsupportedError, is_extension
 from .numpy import UFUNCS, Numpy, over_batch
 
 
 class Cupy(Numpy):
     name = "cupy"
 
-    def __init__(self, cupy: Any, gpu: int) -> None:
+    def __init__(self, cupy: ModuleType, gpu: int) -> None:
         self.xp, self.gpu = cupy, gpu
 
-    def dtype(self, dtype: Any) -> np.dtype:
+    def dtype(self, dtype: np.dtype) -> np.dtype:
         stored = super().dtype(dtype)
         if is_extension(stored):
             raise UnsupportedError(f"on {dtype}")
         return stored
 
-    def special(self, name: str) -> Callable[..., Array]:
+    def special(self, name: str) -> Callable[..., Stored]:
         return getattr(require("cupyx.scipy.special", "cupy"), name)
 
-    def linalg(self, name: str) -> Callable[..., Sequence[Array]]:
+    def linalg(self, name: str) -> Callable[..., Sequence[Stored]]:
         cupy, scipy = self.xp, require("cupyx.scipy.linalg", "cupy")
 
-        def svd(a: Array, *, full: bool, vectors: bool) -> Sequence[Array]:
+        def svd(a: Stored, *, full: bool, vectors: bool) -> Sequence[Stored]:
             if not vectors:
                 return [cupy.linalg.svd(a, compute_uv=False)]
             u, s, vh = cupy.linalg.svd(a, full_matrices=full)
             return s, u, vh
 
-        functions: dict[str, Callable[..., Sequence[Array]]] = {
+        functions: dict[str, Callable[..., Sequence[Stored]]] = {
             "solve_triangular": lambda a, b, lower, unit: [
                 scipy.solve_triangular(
                     a, b, lower=lower, unit_diagonal=unit, check_finite=False
@@ -51,13 +52,15 @@ class Cupy(Numpy):
             raise UnsupportedError("")
         return over_batch(cupy, functions[name])
 
-    def running(self) -> contextlib.AbstractContextManager[Any]:
+    def running(self) -> contextlib.AbstractContextManager[object]:
         return self.xp.cuda.Device(self.gpu)
 
-    def on_stream(self, stream: int) -> contextlib.AbstractContextManager[Any]:
+    def on_stream(self, stream: int) -> contextlib.AbstractContextManager[object]:
         return self.xp.cuda.ExternalStream(stream)
 
-    def combine_rows(self, x: Array, rows: Array, updates: Array, how: str) -> Array:
+    def combine_rows(
+        self, x: Stored, rows: Stored, updates: Stored, how: str
+    ) -> Stored:
         if how != "mul" and x.dtype.kind in "iuf" and x.dtype.itemsize >= 4:
             return super().combine_rows(x, rows, updates, how)
         # The GPU has no atomic operation for these.
@@ -66,16 +69,16 @@ class Cupy(Numpy):
             result[row] = combine(result[row], update)
         return result
 
-    def argsort(self, x: Array, axis: int) -> Array:
+    def argsort(self, x: Stored, axis: int) -> Stored:
         return self.xp.argsort(x, axis)  # It is always stable.
 
-    def reducer(self, name: str, axes: Axes) -> Callable[[Array], Array]:
+    def reducer(self, name: str, axes: Axes) -> Callable[[Stored], Stored]:
         reduce = getattr(self.xp, name)
         return lambda x: reduce(x, axes).astype(x.dtype, copy=False)
 
-    def from_numpy(self, array: np.ndarray) -> Array:
+    def from_numpy(self, array: np.ndarray) -> Stored:
         with self.running():
             return self.xp.asarray(array)
 
-    def to_numpy(self, x: Array, dtype: np.dtype) -> np.ndarray:
+    def to_numpy(self, x: Stored, dtype: np.dtype) -> np.ndarray:
         return self.xp.asnumpy(x)

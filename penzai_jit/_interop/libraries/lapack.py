@@ -14,11 +14,11 @@ Matrix = np.ndarray
 Results = Sequence[np.ndarray]
 
 
-def _call(name: str, *arrays: Any, **options: Any) -> Any:
+def _call(name: str, *arrays: np.ndarray, **options: object) -> Any:
     return scipy.linalg.get_lapack_funcs(name, arrays[:1])(*arrays, **options)
 
 
-def _checked(ok: Any, *results: Any) -> Results:
+def _checked(ok: bool, *results: np.ndarray) -> Results:
     return results if ok else [np.full_like(result, np.nan) for result in results]
 
 

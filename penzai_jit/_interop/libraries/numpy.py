@@ -3,13 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import ModuleType
 
 import jax
 import numpy as np
 
+from ..._base.aliases import Axes
 from ..._base.errors import require
-from .base import Array, Axes, Library, UnsupportedError, plain_dtype
+from .base import Library, Stored, UnsupportedError, plain_dtype
 
 UFUNCS = {
     "add": "add",
@@ -24,11 +25,11 @@ UFUNCS = {
 
 
 def over_batch(
-    xp: Any, function: Callable[..., Sequence[Array]]
-) -> Callable[..., Sequence[Array]]:
+    xp: ModuleType, function: Callable[..., Sequence[Stored]]
+) -> Callable[..., Sequence[Stored]]:
     """Extends a function whose first argument is one matrix over leading axes."""
 
-    def batched(*arrays: Array, **options: Any) -> Sequence[Array]:
+    def batched(*arrays: Stored, **options: object) -> Sequence[Stored]:
         batch = arrays[0].shape[:-2]
         results = [
             function(*(array[index] for array in arrays), **options)
@@ -44,57 +45,59 @@ def over_batch(
 
 class Numpy(Library):
     name = "numpy"
-    xp: Any = np
+    xp = np
 
-    def dtype(self, dtype: Any) -> np.dtype:
+    def dtype(self, dtype: np.dtype) -> np.dtype:
         dtype = plain_dtype(dtype)
         if dtype.kind not in "iu" and jax.dtypes.issubdtype(dtype, np.integer):
             raise UnsupportedError(f"on {dtype}")
         return dtype
 
-    def special(self, name: str) -> Callable[..., Array]:
+    def special(self, name: str) -> Callable[..., Stored]:
         return getattr(require("scipy.special", "numpy"), name)
 
-    def linalg(self, name: str) -> Callable[..., Sequence[Array]]:
+    def linalg(self, name: str) -> Callable[..., Sequence[Stored]]:
         require("scipy.linalg", "numpy")
         from . import lapack
 
         return over_batch(np, getattr(lapack, name))
 
-    def shortcut(self, name: str) -> Callable[..., Array] | None:
+    def shortcut(self, name: str) -> Callable[..., Stored] | None:
         return {"cbrt": self.xp.cbrt, "conj": self.xp.conjugate}.get(name)
 
-    def running(self) -> contextlib.AbstractContextManager[Any]:
+    def running(self) -> contextlib.AbstractContextManager[object]:
         return np.errstate(all="ignore")
 
-    def cast(self, x: Array, stored: Any) -> Array:
+    def cast(self, x: Stored, stored: np.dtype) -> Stored:
         return x.astype(stored, copy=False)
 
-    def copy(self, x: Array) -> Array:
+    def copy(self, x: Stored) -> Stored:
         return self.xp.array(x, order="C")
 
-    def zeros(self, shape: Axes, stored: Any) -> Array:
+    def zeros(self, shape: Axes, stored: np.dtype) -> Stored:
         return self.xp.zeros(shape, stored)
 
-    def arange(self, size: int) -> Array:
+    def arange(self, size: int) -> Stored:
         return self.xp.arange(size, dtype=np.int64)
 
-    def permute(self, x: Array, order: Axes) -> Array:
+    def permute(self, x: Stored, order: Axes) -> Stored:
         return x.transpose(order)
 
-    def complex(self, real: Array, imag: Array) -> Array:
+    def complex(self, real: Stored, imag: Stored) -> Stored:
         shape = np.broadcast_shapes(real.shape, imag.shape)
         result = self.xp.empty(shape, np.result_type(real.dtype, np.complex64))
         result.real, result.imag = real, imag
         return result
 
-    def take(self, x: Array, indices: Array, axis: int) -> Array:
+    def take(self, x: Stored, indices: Stored, axis: int) -> Stored:
         return x[(slice(None),) * axis + (indices,)]
 
-    def take_along(self, x: Array, indices: Array, axis: int) -> Array:
+    def take_along(self, x: Stored, indices: Stored, axis: int) -> Stored:
         return self.xp.take_along_axis(x, indices, axis)
 
-    def combine_rows(self, x: Array, rows: Array, updates: Array, how: str) -> Array:
+    def combine_rows(
+        self, x: Stored, rows: Stored, updates: Stored, how: str
+    ) -> Stored:
         # With flat indices `at` has a fast path.
         width = x.shape[1]
         places = (rows[:, None] * width + self.arange(width)).reshape(-1)
@@ -103,30 +106,30 @@ class Numpy(Library):
         ufunc.at(result.reshape(-1), places, updates.reshape(-1))
         return result
 
-    def argsort(self, x: Array, axis: int) -> Array:
+    def argsort(self, x: Stored, axis: int) -> Stored:
         return self.xp.argsort(x, axis, kind="stable")
 
-    def reducer(self, name: str, axes: Axes) -> Callable[[Array], Array]:
+    def reducer(self, name: str, axes: Axes) -> Callable[[Stored], Stored]:
         reduce = getattr(np, UFUNCS[name]).reduce
         if name != "sum":
             return lambda x: reduce(x, axes, x.dtype)
         return functools.partial(_sum, axes)
 
-    def windows(self, x: Array, axis: int, size: int) -> Array:
+    def windows(self, x: Stored, axis: int, size: int) -> Stored:
         shape = (*x.shape[:axis], x.shape[axis] - size + 1, *x.shape[axis + 1 :], size)
         strides = (*x.strides, x.strides[axis])
         return self.xp.lib.stride_tricks.as_strided(x, shape, strides)
 
-    def from_numpy(self, array: np.ndarray) -> Array:
+    def from_numpy(self, array: np.ndarray) -> Stored:
         return array
 
-    def to_numpy(self, x: Array, dtype: np.dtype) -> np.ndarray:
+    def to_numpy(self, x: Stored, dtype: np.dtype) -> np.ndarray:
         return np.asarray(x)
 
-    def exposed(self, x: Array, dtype: Any) -> Array:
+    def exposed(self, x: Stored, dtype: np.dtype) -> Stored:
         return super().exposed(self.xp.asarray(x), dtype)
 
-    def dtype_of(self, x: Any) -> np.dtype | None:
+    def dtype_of(self, x: object) -> np.dtype | None:
         return x.dtype if isinstance(x, (self.xp.ndarray, np.generic)) else None
 
 
@@ -134,7 +137,7 @@ _LONG = 4096
 _DOUBLED = {np.dtype("float32"): np.float64, np.dtype("complex64"): np.complex128}
 
 
-def _sum(axes: Axes, x: Array) -> Array:
+def _sum(axes: Axes, x: Stored) -> Stored:
     # NumPy sums pairwise only along a dense axis. Along others, error grows with
     # length.
     if x.size > _LONG and x.dtype in _DOUBLED:

@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from torch import Tensor
 
+from ..._base.aliases import Axes
 from ..._base.threads import PerThread
 from ..._tree.flatten import is_key
 from . import torch_linalg
-from .base import Array, Axes, Library, T, UnsupportedError, is_extension, plain_dtype
+from .base import Library, T, UnsupportedError, is_extension, plain_dtype
 
 _NAMES = (
     "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float8_e4m3fn float8_e5m2 "
@@ -35,7 +37,7 @@ _SHORTCUTS = {
 }
 
 
-def resolve_device(device: Any) -> Any:
+def resolve_device(device: Any) -> torch.device:
     """A device with its index. None means the one where JAX puts arrays."""
     if device is None:
         on_gpu = jax.default_backend() == "gpu" and torch.cuda.is_available()
@@ -61,23 +63,26 @@ class _Writable:
         self.__array_interface__ = interface | {"data": (interface["data"][0], False)}
 
 
+def signed(x: Tensor) -> Tensor:
+    """The same bits, in a dtype that torch can compute with."""
+    return x.view(_SIGNED[x.dtype]) if x.dtype in _SIGNED else x
+
+
 class Codec:
     """`stored` and `exposed` for one JAX dtype, in code that Dynamo can trace."""
 
-    def __init__(self, dtype: Any) -> None:
+    def __init__(self, dtype: np.dtype) -> None:
         self.is_key = is_key(dtype)
-        self.dtype = (
-            torch.uint32 if self.is_key else TORCH_DTYPES.get(dtype, torch.bool)
-        )
+        otherwise = torch.uint32 if self.is_key else torch.bool  # Or it is `float0`.
+        self.dtype = TORCH_DTYPES.get(dtype, otherwise)
 
-    def stored(self, x: Array) -> Array:
+    def stored(self, x: Tensor) -> Tensor:
         if self.is_key:
-            return x.clone(memory_format=torch.contiguous_format).view(torch.int64)[
-                ..., 0
-            ]
-        return x.view(_SIGNED[x.dtype]) if x.dtype in _SIGNED else x
+            dense = x.clone(memory_format=torch.contiguous_format)
+            return dense.view(torch.int64)[..., 0]
+        return signed(x)
 
-    def exposed(self, x: Array) -> Array:
+    def exposed(self, x: Tensor) -> Tensor:
         if self.is_key:
             x = x.reshape(-1).clone().view(torch.int32).reshape((*x.shape, 2))
         return x.view(self.dtype) if self.dtype in _SIGNED else x
@@ -89,37 +94,38 @@ _is_isolated = PerThread(False)
 class Torch(Library):
     name = "torch"
     xp = torch
+    device: torch.device
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.device = device
         self.gpu = device.index if device.type == "cuda" else None
 
-    def dtype(self, dtype: Any) -> Any:
+    def dtype(self, dtype: np.dtype) -> torch.dtype:
         theirs = TORCH_DTYPES.get(plain_dtype(dtype))
         if theirs is None:
             raise UnsupportedError(f"on {dtype}")
         return _SIGNED.get(theirs, theirs)
 
-    def lacks(self, dtype: Any) -> bool:
+    def lacks(self, dtype: np.dtype) -> bool:
         return TORCH_DTYPES.get(dtype) in _SIGNED
 
-    def widens(self, dtype: Any) -> bool:
+    def widens(self, dtype: np.dtype) -> bool:
         return super().widens(dtype) and dtype.itemsize == 1
 
-    def special(self, name: str) -> Callable[..., Array]:
+    def special(self, name: str) -> Callable[..., Tensor]:
         if not hasattr(torch.special, name):
             raise UnsupportedError("")
         return getattr(torch.special, name)
 
-    def linalg(self, name: str) -> Callable[..., Sequence[Array]]:
+    def linalg(self, name: str) -> Callable[..., Sequence[Tensor]]:
         if not hasattr(torch_linalg, name):
             raise UnsupportedError("")
         return getattr(torch_linalg, name)
 
-    def shortcut(self, name: str) -> Callable[..., Array] | None:
+    def shortcut(self, name: str) -> Callable[..., Tensor] | None:
         return _SHORTCUTS.get(name)
 
-    def running(self) -> contextlib.AbstractContextManager[Any]:
+    def running(self) -> contextlib.AbstractContextManager[object]:
         # A trace fixes every dtype, and autocast would change them under the rules.
         kind = self.device.type
         if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
@@ -137,61 +143,62 @@ class Torch(Library):
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             return pool.submit(run).result()
 
-    def lasting(self) -> contextlib.AbstractContextManager[Any]:
+    def lasting(self) -> contextlib.AbstractContextManager[object]:
         return torch.inference_mode(False)
 
     def opaque(self, function: Callable[..., T], title: str) -> Callable[..., T]:
-        def run(*arrays: Array) -> T:
+        def run(*arrays: Tensor) -> T:
             if torch.compiler.is_exporting():
                 raise NotImplementedError(
                     f"{title} cannot be exported with `torch.export`: it runs Python "
                     "on real values.\nExport a model without it."
                 )
-            is_traced = torch.compiler.is_compiling()
-            return (torch.compiler.disable(function) if is_traced else function)(
-                *arrays
-            )
+            if torch.compiler.is_compiling():
+                return torch.compiler.disable(function)(*arrays)
+            return function(*arrays)
 
         return run
 
-    def on_stream(self, stream: int) -> contextlib.AbstractContextManager[Any]:
+    def on_stream(self, stream: int) -> contextlib.AbstractContextManager[object]:
         return torch.cuda.stream(torch.cuda.ExternalStream(stream, self.device))
 
-    def cast(self, x: Array, stored: Any) -> Array:
+    def cast(self, x: Tensor, stored: torch.dtype) -> Tensor:
         return x.to(stored)
 
-    def copy(self, x: Array) -> Array:
+    def copy(self, x: Tensor) -> Tensor:
         return x.clone(memory_format=torch.contiguous_format)
 
-    def zeros(self, shape: Axes, stored: Any) -> Array:
+    def zeros(self, shape: Axes, stored: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=stored, device=self.device)
 
-    def arange(self, size: int) -> Array:
+    def arange(self, size: int) -> Tensor:
         return torch.arange(size, device=self.device)
 
-    def permute(self, x: Array, order: Axes) -> Array:
+    def permute(self, x: Tensor, order: Axes) -> Tensor:
         return x.permute(order)
 
-    def complex(self, real: Array, imag: Array) -> Array:
+    def complex(self, real: Tensor, imag: Tensor) -> Tensor:
         return torch.complex(real, imag)
 
-    def take(self, x: Array, indices: Array, axis: int) -> Array:
+    def take(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
         return x.index_select(axis, indices)
 
-    def take_along(self, x: Array, indices: Array, axis: int) -> Array:
+    def take_along(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
         return x.gather(axis, indices)
 
-    def combine_rows(self, x: Array, rows: Array, updates: Array, how: str) -> Array:
+    def combine_rows(
+        self, x: Tensor, rows: Tensor, updates: Tensor, how: str
+    ) -> Tensor:
         if how == "add":
             return x.index_add(0, rows, updates)
         places = rows[:, None].expand(updates.shape)
         return x.scatter_reduce(0, places, updates, _REDUCTIONS[how])
 
-    def argsort(self, x: Array, axis: int) -> Array:
+    def argsort(self, x: Tensor, axis: int) -> Tensor:
         return torch.argsort(x, dim=axis, stable=True)
 
-    def reducer(self, name: str, axes: Axes) -> Callable[[Array], Array]:
-        def prod(x: Array) -> Array:
+    def reducer(self, name: str, axes: Axes) -> Callable[[Tensor], Tensor]:
+        def prod(x: Tensor) -> Tensor:
             for axis in sorted(axes, reverse=True):
                 x = x.prod(axis, dtype=x.dtype)
             return x
@@ -203,10 +210,10 @@ class Torch(Library):
         reduce = getattr(torch, _REDUCTIONS.get(name, name))
         return lambda x: reduce(x, axes)
 
-    def windows(self, x: Array, axis: int, size: int) -> Array:
+    def windows(self, x: Tensor, axis: int, size: int) -> Tensor:
         return x.unfold(axis, size, 1)
 
-    def from_numpy(self, array: np.ndarray) -> Array:
+    def from_numpy(self, array: np.ndarray) -> Tensor:
         stored = self.dtype(array.dtype)
         if not array.size:
             return self.zeros(array.shape, stored)
@@ -217,20 +224,19 @@ class Torch(Library):
         if not array.flags.writeable:
             array = np.asarray(_Writable(array))
         tensor = torch.from_numpy(array)
-        return (tensor if tensor.dtype == stored else tensor.view(stored)).to(
-            self.device
-        )
+        tensor = tensor if tensor.dtype == stored else tensor.view(stored)
+        return tensor.to(self.device)
 
-    def to_numpy(self, x: Array, dtype: np.dtype) -> np.ndarray:
+    def to_numpy(self, x: Tensor, dtype: np.dtype) -> np.ndarray:
         if is_extension(dtype):
             x = x.detach().view(torch.int16 if dtype.itemsize == 2 else torch.int8)
         return x.numpy(force=True).view(dtype)
 
-    def exposed(self, x: Array, dtype: Any) -> Array:
+    def exposed(self, x: Tensor, dtype: np.dtype) -> Tensor:
         return Codec(dtype).exposed(x)
 
-    def stored(self, x: Array, dtype: Any) -> Array:
+    def stored(self, x: Tensor, dtype: np.dtype) -> Tensor:
         return Codec(dtype).stored(x)
 
-    def dtype_of(self, x: Any) -> np.dtype | None:
-        return NUMPY_DTYPES.get(x.dtype) if isinstance(x, torch.Tensor) else None
+    def dtype_of(self, x: object) -> np.dtype | None:
+        return NUMPY_DTYPES.get(x.dtype) if isinstance(x, Tensor) else None

@@ -1,11 +1,10 @@
 """The functions of `lapack.py` that torch has, for batches of matrices."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from torch import Tensor
 
-Tensor = Any
 Results = Sequence[Tensor]
 
 

@@ -18,7 +18,7 @@ class _Moved(NamedTuple):
 
 
 @public
-def enclose_handlers(tree: Any) -> Any:
+def enclose_handlers(tree: object) -> Any:
     """Moves each `Jitted` outward until no effect crosses it, keeping the answers.
 
     Wrappers that arrive at one handler merge, and keep the options of the first. `tree`

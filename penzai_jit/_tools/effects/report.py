@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
 from penzai import pz
 
-from ..._base.exports import public, stored
+from ..._base.exports import pickled, public
 from ..._base.internals import IMPL_TAG
 from ..._base.tables import Table, Tabular
 from ..._layers.wrapper import Wrapper
@@ -23,7 +23,7 @@ _HEADER = ("path", "effect", "tag", "handler", "status")
 _URGENCY = {"broken": 0, "unhandled": 1, "crossing": 2, "contained": 3}
 
 
-@stored
+@pickled
 @dataclasses.dataclass(frozen=True)
 class Entry:
     """One use of an effect.
@@ -61,7 +61,7 @@ class Entry:
         )
 
 
-@stored
+@pickled
 @dataclasses.dataclass(frozen=True, repr=False)
 class EffectReport(Sequence[Entry], Tabular):
     """A sequence of entries in tree order. Printed, it shows the problems first."""
@@ -92,7 +92,7 @@ class EffectReport(Sequence[Entry], Tabular):
 
 
 @public
-def effect_report(tree: Any) -> EffectReport:
+def effect_report(tree: object) -> EffectReport:
     """Lists the effects in `tree`, and which of them cross a `Jitted`. It runs nothing.
 
     It lists every V1 request, reference and runtime implementation, and the state

@@ -23,14 +23,14 @@ def _protocol(effect: Any) -> type | None:
     return effect
 
 
-def _select(tree: Any, paths: Container[str]) -> pz.Selection[Any]:
+def _select(tree: object, paths: Container[str]) -> pz.Selection[Any]:
     return pz.select(tree).at_subtrees_where(
         lambda keypath, _: jax.tree_util.keystr(keypath) in paths, with_keypath=True
     )
 
 
 @public
-def handlers_around(tree: Any, *, effect: type | None = None) -> pz.Selection[Any]:
+def handlers_around(tree: object, *, effect: type | None = None) -> pz.Selection[Any]:
     """Selects the handlers whose effects cross a `Jitted`.
 
     A selection cannot hold one node inside another, so of nested handlers it holds the
@@ -50,7 +50,7 @@ def handlers_around(tree: Any, *, effect: type | None = None) -> pz.Selection[An
 
 
 @public
-def handlers_inside(tree: Any, *, effect: type | None = None) -> pz.Selection[Any]:
+def handlers_inside(tree: object, *, effect: type | None = None) -> pz.Selection[Any]:
     """Selects the handlers within a `Jitted`. Otherwise as `handlers_around`."""
     effect, found = _protocol(effect), set()
     for place in survey(tree):

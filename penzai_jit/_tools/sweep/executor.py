@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._base import events
+from ..._base.aliases import Arrays
 from ..._graph import passes
 from ..._graph.fingerprint import fingerprint
 from ..._graph.graph import Graph, avals_of, jit, variables_in
 from ..._graph.pieces import Piece, Pieces
 from ..._graph.plan import Instruction, Plan, on_device
-from ..._interop.host import Arrays
 from ..._signature.call import ROOT, Call
 from ..._signature.stamps import Buffer, Identity, intern
 from ..._trace.executor import Executor

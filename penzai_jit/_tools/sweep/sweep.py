@@ -9,6 +9,7 @@ import numpy as np
 from penzai import pz
 
 from ..._base import events, settings
+from ..._base.aliases import Args
 from ..._base.context import is_transformed
 from ..._base.errors import expect
 from ..._base.exports import public
@@ -23,18 +24,18 @@ from ..._tree.nodes import Parts
 from ..._tree.places import Place, until
 from ..request import capture_request
 from .executor import Batcher, SweepExecutor
-from .variants import Group, groups_of, place_of, varies
+from .variants import Edit, Group, groups_of, place_of, varies
 
 
 @public
 def sweep(
-    selection: Any,
-    edit: Callable[[Any, Any], Any],
+    selection: pz.Selection[Any],
+    edit: Edit,
     /,
     *,
-    measure: Callable[[Any], Any],
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any] | None = None,
+    measure: Callable[[Any], object],
+    args: Args,
+    kwargs: Mapping[str, object] | None = None,
     values: Any = None,
     batch_size: int | None = None,
 ) -> Any:
@@ -74,7 +75,7 @@ def sweep(
         )
 
     batcher = Batcher(batch_size)
-    table: list[list[Any]] = [[None] * len(values) for _ in sites]
+    table: list[list[object]] = [[None] * len(values) for _ in sites]
     with progress("Sweeping", len(sites) * len(values), "run") as bar:
         for row, site in zip(table, sites, strict=True):
             for group in _groups(site.node, edit, values, base):
@@ -88,7 +89,9 @@ def sweep(
     return _stacked(found, len(sites), len(values))
 
 
-def _check(selection: Any, edit: Any, measure: Any, batch_size: Any) -> None:
+def _check(
+    selection: pz.Selection[Any], edit: object, measure: object, batch_size: object
+) -> None:
     if not isinstance(selection, pz.Selection):
         raise TypeError(
             f"pj.sweep takes a selection, not a {type(selection).__name__}.\nMake one, "
@@ -111,7 +114,7 @@ def _check(selection: Any, edit: Any, measure: Any, batch_size: Any) -> None:
         )
 
 
-def _listed(values: Any) -> list[Any]:
+def _listed(values: Any) -> list[object]:
     if values is None:
         return [None]
     if pz.nx.is_namedarray(values) and "value" in values.named_shape:
@@ -132,7 +135,9 @@ def _listed(values: Any) -> list[Any]:
     return listed
 
 
-def _groups(node: Any, edit: Any, values: Sequence[Any], base: Call) -> Iterator[Group]:
+def _groups(
+    node: object, edit: Edit, values: Sequence[object], base: Call
+) -> Iterator[Group]:
     try:
         yield from groups_of(node, edit, values, base)
     except BadLeafError as bad:
@@ -140,8 +145,8 @@ def _groups(node: Any, edit: Any, values: Sequence[Any], base: Call) -> Iterator
 
 
 def _outputs(
-    model: Any, base: Call, site: Place, group: Group, batcher: Batcher
-) -> Iterator[Any]:
+    model: Wrapper, base: Call, site: Place, group: Group, batcher: Batcher
+) -> Iterator[object]:
     body = site.root_with(group.node)
     given = base.args, base.kwargs
     call = capture(body, model.regions, *given, effect_mode=model.effects)

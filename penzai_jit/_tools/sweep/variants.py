@@ -4,15 +4,22 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, cast
 
+import jax
 import numpy as np
 
+from ..._base.aliases import Arrays
+from ..._base.internals import RAW_VALUE
 from ..._signature.call import Call
 from ..._signature.snapshot import Snapshot
-from ..._tree import variables
+from ..._signature.stamps import Buffer
+from ..._signature.tripwire import Tripwire
 from ..._tree.flatten import Flattener
 from ..._tree.places import Place, Route
 from ..._tree.specs import ArraySpec, NodeSpec, Spec
-from .executor import MEMORY_BUDGET
+from ..._tree.variables import Variable, is_standard
+from .executor import MEMORY_BUDGET, Columns
+
+Edit = Callable[[Any, Any], object]
 
 
 def place_of(tree: object, keypath: Sequence[object]) -> Place:
@@ -40,12 +47,12 @@ class Group:
         arrays: The arrays of each.
     """
 
-    node: Any
+    node: object
     spec: Spec
     indices: list[int] = dataclasses.field(default_factory=list)
-    arrays: list[list[Any]] = dataclasses.field(default_factory=list)
+    arrays: list[list[jax.Array]] = dataclasses.field(default_factory=list)
 
-    def columns(self, call: Call, route: Route) -> dict[int, list[Any]]:
+    def columns(self, call: Call, route: Route) -> Columns:
         """Each of the edits' arrays, by position among those of a call with `node`."""
         spec, start = call.body.spec, 0
         for index in route:
@@ -56,13 +63,10 @@ class Group:
         return dict(zip(_positions(self.spec, spec, start), columns, strict=True))
 
 
-def varies(column: Sequence[Any]) -> bool:
-    return not all(_is_same(x, column[0]) for x in column)
-
-
-def _is_same(a: Any, b: Any) -> bool:
-    is_numpy = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
-    return a is b or (is_numpy and a.tobytes() == b.tobytes())
+def varies(column: Arrays) -> bool:
+    """Each edit's NumPy arrays are copies, so those are compared by content."""
+    keys = {Buffer.of(x) if isinstance(x, np.ndarray) else id(x) for x in column}
+    return len(keys) > 1
 
 
 def _array_count(spec: Spec) -> int:
@@ -83,7 +87,7 @@ def _positions(own: Spec, whole: Spec, start: int) -> Iterator[int]:
 
 
 def groups_of(
-    node: Any, edit: Callable[[Any, Any], Any], values: Sequence[Any], base: Call
+    node: object, edit: Edit, values: Sequence[object], base: Call
 ) -> Iterator[Group]:
     """Makes each edit, with the value as it was given."""
     known = {id(var): index for index, var in enumerate(base.variables())}
@@ -118,30 +122,25 @@ def groups_of(
 class _Guard:
     """Undoes what an edit did in place to a node's variables, lists and dicts."""
 
-    def __init__(self, node: Any) -> None:
+    def __init__(self, node: object) -> None:
+        wire = self._tripwire = Tripwire()
         found = [place.node for place in Place(node).walk()]
-        self._variables = [
-            (var, kind, kind.read(var))
+        self._values = [
+            (var, wire.attribute(var, RAW_VALUE))
             for var in found
-            if isinstance(var, variables.Variable) and variables.is_standard(var)
-            for kind in [variables.kind_of(var)]
+            if isinstance(var, Variable) and is_standard(var)
         ]
-        self._containers = [(x, x.copy()) for x in found if isinstance(x, (list, dict))]
+        self._lists = [(x, wire.items(x)) for x in found if isinstance(x, list)]
+        self._dicts = [(x, wire.mapping(x)) for x in found if isinstance(x, dict)]
 
     def restore(self) -> bool:
-        was_changed = False
-        for var, kind, value in self._variables:
-            if kind.read(var) is not value:
-                was_changed = True
-                kind.write(var, value)
-        for container, old in self._containers:
-            if _ids(container) != _ids(old):
-                was_changed = True
-                container.clear()
-                (container.extend if isinstance(old, list) else container.update)(old)  # type: ignore[union-attr]
-        return was_changed
-
-
-def _ids(container: Any) -> list[int]:
-    is_dict = isinstance(container, dict)
-    return list(map(id, [*container, *container.values()] if is_dict else container))
+        if self._tripwire.is_intact():
+            return False
+        for var, value in self._values:
+            setattr(var, RAW_VALUE, value)
+        for items, old in self._lists:
+            items[:] = old
+        for mapping, columns in self._dicts:
+            mapping.clear()
+            mapping.update(zip(*columns, strict=True))
+        return True

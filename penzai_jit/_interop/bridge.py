@@ -1,0 +1,121 @@
+"""How an XLA program hands its arrays to a host call, and gets the results."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import io_callback
+from jax.experimental.buffer_callback import buffer_callback
+from jax.extend import core as jex_core
+from jax.interpreters import mlir
+
+from .._base.aliases import Args, Arrays, Aval, Effects
+from .._base.internals import Destination
+from .._tree.flatten import is_key
+from .._xla import failures
+from .libraries.base import Library, Stored, plain_dtype
+
+
+@dataclasses.dataclass(eq=False)
+class Bridge:
+    """A JAX function that runs `function` on `lib`'s arrays, by the best route."""
+
+    lib: Library
+    function: Callable[..., Sequence[Stored]]
+    out_avals: Sequence[Aval]
+    effects: Effects
+    destination: Destination
+
+    def __call__(self, *args: jax.Array) -> Arrays:
+        self._dtypes = [x.dtype for x in args]
+        self._types = tuple(map(_plain_type, self.out_avals))
+        route = self._by_buffers
+        if self.destination.device_count > 1:
+            route = self._by_gathering
+        elif not self.destination.is_cpu and self.lib.gpu is None:
+            route = self._by_copies
+        return list(map(_as_typed, route(*map(_as_plain, args)), self.out_avals))
+
+    def _by_buffers(self, *args: jax.Array) -> Arrays:
+        """Works on XLA's own buffers, without copies."""
+        lib = self.lib
+
+        def on_host(_: object, outputs: Arrays, *inputs: object) -> None:
+            with failures.ticketed():
+                for output, x in zip(outputs, self._on_host(inputs), strict=True):
+                    np.asarray(output)[...] = x
+
+        def on_gpu(context: Any, outputs: Arrays, *inputs: jax.Array) -> None:
+            with failures.ticketed(), lib.on_stream(context.stream):
+                results = self._run(map(view, inputs))
+                for output, x in zip(outputs, results, strict=True):
+                    view(output)[...] = x
+
+        def view(buffer: jax.Array) -> Stored:
+            return lib.stored(lib.xp.from_dlpack(buffer), np.dtype(buffer.dtype))
+
+        callback = on_host if self.destination.is_cpu else on_gpu
+        is_kept = bool(self.effects)
+        return buffer_callback(callback, self._types, has_side_effect=is_kept)(*args)
+
+    def _by_copies(self, *args: jax.Array) -> Arrays:
+        """Has XLA copy an accelerator's arrays to the host and back."""
+        return _copying_p.bind(*args, bridge=self)
+
+    def _by_gathering(self, *args: jax.Array) -> Arrays:
+        """Makes one call for all devices, which only JAX's callbacks can arrange."""
+        call: Any = io_callback if self.effects else jax.pure_callback
+        # Without the barrier a result would stay on the first device, outside the mesh.
+        return jax.lax.optimization_barrier(call(self._on_copies, self._types, *args))
+
+    def _on_copies(self, *inputs: object) -> tuple[np.ndarray, ...]:
+        with failures.ticketed():
+            return tuple(map(np.array, self._on_host(inputs)))
+
+    def _on_host(self, inputs: Args) -> list[np.ndarray]:
+        results = self._run([self.lib.from_numpy(np.asarray(x)) for x in inputs])
+        return list(map(self.lib.to_numpy, results, [x.dtype for x in self._types]))
+
+    def _run(self, arrays: Iterable[Stored]) -> list[Stored]:
+        lib = self.lib
+        with lib.running():
+            results = self.function(*map(lib.stored, arrays, self._dtypes))
+        triples = zip(results, self.out_avals, self._types, strict=True)
+        return [lib.stored(lib.exposed(x, a.dtype), b.dtype) for x, a, b in triples]
+
+
+# A callback takes only NumPy's dtypes, which keys and `float0` are not.
+
+
+def _plain_type(aval: Aval) -> Aval:
+    if is_key(aval.dtype):
+        return Aval((*aval.shape, 2), np.uint32)
+    return Aval(aval.shape, plain_dtype(aval.dtype))
+
+
+def _as_plain(x: jax.Array) -> Any:
+    if x.dtype == jax.dtypes.float0:
+        return np.zeros(x.shape, bool)
+    return jax.random.key_data(x) if is_key(x.dtype) else x
+
+
+def _as_typed(x: jax.Array, aval: Aval) -> Any:
+    if aval.dtype == jax.dtypes.float0:
+        return np.zeros(aval.shape, aval.dtype)
+    return jax.random.wrap_key_data(x, impl="threefry2x32") if is_key(aval.dtype) else x
+
+
+def _lower_copying(ctx: Any, *operands: Any, bridge: Bridge) -> Any:
+    # `jax.pure_callback` would hand the arrays to JAX again, and then can deadlock.
+    given = ctx, bridge._on_copies, None, list(operands), ctx.avals_in, ctx.avals_out
+    return mlir.emit_python_callback(*given, has_side_effect=bool(bridge.effects))[0]
+
+
+_copying_p = jex_core.Primitive("penzai_jit_copying_callback")
+_copying_p.multiple_results = True
+_copying_p.def_effectful_abstract_eval(
+    lambda *_, bridge: ([*bridge._types], bridge.effects)
+)
+mlir.register_lowering(_copying_p, _lower_copying, cacheable=False)
