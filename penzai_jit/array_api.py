@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._base.aliases import Args, Kwargs
-from ._base.errors import expect, require, warn
+from ._base.errors import expect, require
+from ._base.tracebacks import warn
 from ._layers.jitted import Jitted
 from ._tree.places import Place
 
@@ -46,6 +47,10 @@ def jit(
             that succeeds there is one warning, and such calls are not compiled again.
         decorator_args: By library, what to pass to its decorator after the function.
         decorator_kwargs: By library, the keywords to pass to its decorator.
+
+    Examples:
+        >>> double = pj.array_api.jit(lambda a: a * 2)
+        >>> assert double(jnp.ones(())) == double(np.ones(())) == 2
     """
     libraries = _Libraries(
         _by_library("decorator", None if callable(decorator) else decorator),

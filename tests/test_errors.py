@@ -1,12 +1,15 @@
 """Bad input gets a path, a cause and a fix, and changes nothing. Each fix is run."""
 
+import traceback
 import types
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from penzai import pz
+from penzai.models.transformer.model_parts import TransformerBlock
 
 import penzai_jit as pj
 
@@ -20,6 +23,9 @@ from .helpers import (
     check_often,
     linear,
     ones,
+    static,
+    tokens,
+    transformer,
     vector,
 )
 
@@ -140,3 +146,94 @@ def test_an_array_in_a_result_that_is_no_pytree():
     with pytest.raises(TypeError, match="is not a pytree"):
         pj.Jitted(lambda x: lambda: x)(ones())
     check(pj.Jitted(lambda x: (x, {"y": x * 2})), ones())
+
+
+class BrokenError(Exception):
+    pass
+
+
+@pz.pytree_dataclass
+class Broken(pz.nn.Layer):
+    error: type = static(default=BrokenError)
+
+    def __call__(self, x, /, **side_inputs):
+        raise self.error("mine")
+
+
+class BrokenModule(eqx.Module):
+    is_broken: bool
+
+    def __call__(self, x, key=None):
+        if self.is_broken:
+            raise BrokenError("mine")
+        return x
+
+
+def in_a_block(error=BrokenError):
+    blocks = pz.select(transformer(2)).at_instances_of(TransformerBlock)
+    softmax = blocks.pick_nth_selected(1).at_instances_of(pz.nn.Softmax)
+    return softmax.insert_after(Broken(error))
+
+
+def raised(function, *args):
+    with pytest.raises((BrokenError, ValueError)) as caught:
+        function(*args)
+    return caught.value, traceback.extract_tb(caught.value.__traceback__)
+
+
+def place_of(error, model):
+    (note,) = [note for note in error.__notes__ if note.startswith("Raised in")]
+    return eval("model" + note.removeprefix("Raised in the layer at "))
+
+
+@pytest.mark.parametrize("error_type", [BrokenError, ValueError])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model, x: model(x),
+        lambda model, x: jax.vmap(lambda _: model(x))(ones()),
+        lambda model, x: pj.verify(model, (x,)),
+        lambda model, x: pj.lower(model, (x,)),
+        lambda model, x: pj.sweep(
+            pz.select(model).at_instances_of(Broken),
+            lambda node, _: node,
+            measure=abs,
+            args=(x,),
+        ),
+    ],
+)
+def test_an_error_in_a_layer_reads_as_the_users(call, error_type):
+    model = pj.Jitted(in_a_block(error_type))
+    error, frames = raised(call, model, tokens())
+    assert (type(error), str(error), error.__context__) == (error_type, "mine", None)
+    assert len(frames) <= 8
+    assert frames[-1].line == 'raise self.error("mine")'
+    assert place_of(error, model) == Broken(error_type)
+
+
+@pytest.mark.parametrize("wrapper", [pj.Jitted, pj.OnNumpy])
+def test_so_it_does_in_equinox_and_in_nested_wrappers(wrapper):
+    inner = wrapper(eqx.nn.Sequential([BrokenModule(False), BrokenModule(True)]))
+    for model in inner, pj.Jitted(pj.Jitted(inner)):
+        error, frames = raised(model, ones())
+        assert len(frames) <= 8
+        assert sum(x.filename.startswith(pj.__path__[0]) for x in frames) == 1
+        assert place_of(error, model).is_broken
+
+
+def test_the_penzai_layer_that_raised_stays_in_the_traceback():
+    model = pj.Jitted(pz.nn.Sequential([linear(), linear()]))
+    with pytest.raises(pz.chk.StructureMismatchError) as caught:
+        model(pz.nx.ones({"y": 4}))
+    assert any(entry.path.name == "linear_and_affine.py" for entry in caught.traceback)
+    assert isinstance(place_of(caught.value, model), pz.nn.Linear)
+
+
+def test_jaxs_setting_brings_our_frames_back():
+    before = jax.config.jax_traceback_filtering
+    jax.config.update("jax_traceback_filtering", "off")
+    try:
+        _, frames = raised(pj.Jitted(in_a_block()), tokens())
+    finally:
+        jax.config.update("jax_traceback_filtering", before)
+    assert {"trace_for", "_call_region"} <= {frame.name for frame in frames}

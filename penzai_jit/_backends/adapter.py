@@ -10,6 +10,7 @@ from .._base.aliases import Args, EffectMode, Kwargs, Regions
 from .._base.context import is_transformed
 from .._base.errors import expect, expect_one_of
 from .._base.exports import public
+from .._base.tracebacks import hiding_frames
 from .._interop import libraries
 from .._layers.jitted import Jitted
 from .._layers.wrapper import Wrapper, driver_of, option
@@ -75,6 +76,10 @@ class OnTorch(Adapter, pz.nn.Layer):
             or else the GPU if both JAX and torch use one.
         regions: The parts that are lowered once and shared, as for `Jitted`.
         effects: As for `Jitted`.
+
+    Examples:
+        >>> pj.OnTorch(jax.nn.relu)(torch.tensor([-1, 2]))
+        tensor([0, 2], dtype=torch.int32)
     """
 
     body: Callable[..., Any]
@@ -95,6 +100,7 @@ class OnTorch(Adapter, pz.nn.Layer):
     def _target(self) -> Target:
         return Target(libraries.get("torch", self.device), self.compile)
 
+    @hiding_frames
     def _call_with_tensors(
         self, tensors: Tensors, args: Args, kwargs: Kwargs
     ) -> object:
@@ -117,6 +123,9 @@ class OnNumpy(Adapter, pz.nn.Layer):
     """Runs a JAX layer with NumPy's operations, so that XLA compiles nothing.
 
     It takes and returns JAX arrays. Its attributes are as for `Jitted`.
+
+    Examples:
+        >>> y = pj.OnNumpy(mlp)(x)
     """
 
     body: Callable[..., Any]
@@ -132,6 +141,9 @@ class OnCupy(Adapter, pz.nn.Layer):
     """Runs a JAX layer with CuPy's operations, on CuPy's current GPU.
 
     It takes and returns JAX arrays. Its attributes are as for `Jitted`.
+
+    Examples:
+        >>> on_gpu = pj.OnCupy(mlp)
     """
 
     body: Callable[..., Any]
@@ -157,8 +169,11 @@ def swap_backend(tree: object, name: str) -> Any:
     all its options. The result shares its variables and arrays with `tree`.
 
     Args:
-        tree: A wrapper, or a model with wrappers in it.
+        tree: A wrapper, or a model with at least one in it.
         name: "jax", "torch", "numpy" or "cupy".
+
+    Examples:
+        >>> assert pj.swap_backend(pj.Jitted(mlp), "numpy") == pj.OnNumpy(mlp)
     """
     expect_one_of(tuple(_CLASSES), "name", name)
     found: list[Wrapper] = []

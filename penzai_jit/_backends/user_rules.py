@@ -31,6 +31,9 @@ def register_primitive(
         rule: Called as `rule(*arrays, **params)` with that library's arrays, which it
             must not change. It returns an array of the primitive's shape and dtype, or
             a sequence of them if the primitive has multiple results.
+
+    Examples:
+        >>> pj.register_primitive(jax.lax.cbrt_p, "numpy", lambda x, **_: np.cbrt(x))
     """
     fix = "Pass one such as `jax.lax.sin_p`, or the name in the missing rule's error."
     ok = isinstance(primitive, (jex_core.Primitive, str))

@@ -1,9 +1,6 @@
-"""Errors and warnings that many places give in the same words."""
+"""Errors that many places give in the same words."""
 
 import importlib
-import sys
-import types
-import warnings
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
@@ -50,15 +47,3 @@ def require(module: str, extra: str) -> ModuleType:
             f'Install it with `pip install "penzai-jit[{extra}]"`.',
             name=error.name,
         ) from error
-
-
-def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """Warns in the name of the nearest caller outside this package."""
-    level, frame = 1, sys._getframe()
-    while frame.f_back and is_ours(frame):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, category, level)
-
-
-def is_ours(frame: types.FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("penzai_jit.")

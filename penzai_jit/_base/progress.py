@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterator
 from types import ModuleType
 
-from .errors import warn
 from .threads import PerThread
+from .tracebacks import warn
 
 DELAY = 2.0
 _REFRESH = 0.25

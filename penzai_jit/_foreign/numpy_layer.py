@@ -67,6 +67,10 @@ class FromNumpy(ForeignLayer):
             the batch, or a function from the arguments' types to those.
         batched: Whether the function takes a whole batch along a first axis. Otherwise
             it is called for each element.
+
+    Examples:
+        >>> y = pj.Jitted(pj.FromNumpy(print, axes=["features"]))(x)
+        [1. 1. 1. 1. 1. 1. 1. 1.]
     """
 
     fn: Callable[..., Any] = dataclasses.field(metadata={"pytree_node": False})

@@ -45,6 +45,11 @@ class FromTorch(ForeignLayer):
         module: The module without its weights.
         training: Whether it runs in training mode.
         axes: As for `FromNumpy`, and so are `out_axes`, `out_like` and `batched`.
+
+    Examples:
+        >>> layer = pj.FromTorch.from_module(torch.nn.Linear(8, 3), "probe")
+        >>> pj.Jitted(layer)(x).named_shape
+        {'features': 3}
     """
 
     parameters: dict[str, Variable]

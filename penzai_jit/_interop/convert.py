@@ -34,6 +34,9 @@ def backend_of(tree: object) -> str:
 
     NumPy arrays beside those of one other library do not count, as in the array API's
     usual practice for constants. Two other libraries, or no arrays, are a `ValueError`.
+
+    Examples:
+        >>> assert pj.backend_of(mlp) == "jax"
     """
     found: dict[str | None, str] = {}
     for leaf in Place(tree, split=split_with_values).leaves():
@@ -69,6 +72,10 @@ def convert(tree: object, name: str, *, bits: int | None = None) -> Any:
 
     Raises:
         OverflowError: If an integer does not fit.
+
+    Examples:
+        >>> pj.convert({"a": jnp.ones(2)}, "numpy", bits=64)
+        {'a': array([1., 1.])}
     """
     expect_one_of(_NAMES, "name", name)
     ok = bits in (None, 32, 64) and not isinstance(bits, float)

@@ -15,7 +15,8 @@ from .wrapper import Wrapper, option
 class Jitted(Wrapper, pz.nn.Layer):
     """Runs `body` compiled, and stays a model that can be inspected and edited.
 
-    Call it as you would call the body. Attributes that it lacks are read from the body.
+    Call it as you would call the body. Public attributes that it lacks are read from
+    the body. A method read that way runs eagerly: compile one as `Jitted(body.encode)`.
 
     Attributes:
         body: A pure Penzai layer, Equinox module, bound method or function.
@@ -26,6 +27,10 @@ class Jitted(Wrapper, pz.nn.Layer):
             the boundary, or raise an "error".
         donate_state: Whether to update written state variables in place. That makes
             their old values, and any reference you kept to them, unusable.
+
+    Examples:
+        >>> pj.Jitted(mlp)(x).named_shape
+        {'features': 2}
     """
 
     body: Callable[..., Any]

@@ -12,7 +12,11 @@ from .wrapper import Wrapper, option
 @named_in("penzai_jit.v1")
 @pz.pytree_dataclass
 class Jitted(Wrapper, pz.Layer):
-    """`penzai_jit.Jitted` as a V1 layer, with its body's input and output structure."""
+    """`penzai_jit.Jitted` as a V1 layer, with its body's input and output structure.
+
+    Examples:
+        >>> model = pj.v1.Jitted(pz1.nn.Identity())
+    """
 
     body: Any
     regions: Regions = option("auto")

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from .._base.aliases import Args, Kwargs, Renderer
 from .._base.errors import expect
 from .._base.exports import public
+from .._base.tracebacks import hiding_frames
 from .._signature.call import ROOT, check_callable
 from .._trace import regions
 from .._trace.executor import Executor
@@ -36,6 +37,7 @@ class Wrapper(regions.Boundary):
         """What runs its traces, without donating."""
         return XLA
 
+    @hiding_frames
     def _call(self, args: Args, kwargs: Kwargs) -> Any:
         driver = driver_of(self)
         executor = driver.donor if self.donate_state else self._executor()
@@ -92,5 +94,8 @@ def unwrap(tree: object) -> Any:
     """Returns `tree` with every `Jitted` and adapter in it replaced by its body.
 
     The result shares its variables and arrays with `tree`, which is not changed.
+
+    Examples:
+        >>> assert pj.unwrap(pj.Jitted(mlp)) is mlp
     """
     return Place(tree).rebuild(lambda _, x: x.body if isinstance(x, Wrapper) else x)

@@ -45,6 +45,9 @@ def explain(
     """Says whether `layer(*args, **kwargs)` would trace, and why. It runs nothing.
 
     A `jax.ShapeDtypeStruct` may stand in for any array.
+
+    Examples:
+        >>> assert pj.explain(pj.Jitted(mlp), (x,)).reasons == ("first call",)
     """
     call = capture_request("explain", layer, args, kwargs, Mode.ABSTRACT)
     if settings.runs_eagerly():

@@ -7,6 +7,7 @@ from typing import Any
 
 from .._base.aliases import Args
 from .._base.exports import public
+from .._base.tracebacks import hiding_frames
 from .._layers.wrapper import Wrapper, driver_of
 from .._signature.call import ROOT
 from .._trace.lookup import trace_for
@@ -90,12 +91,17 @@ class Lowering:
 
 
 @public
+@hiding_frames
 def lower(
     layer: Wrapper, /, args: Args, kwargs: Mapping[str, object] | None = None
 ) -> Lowering:
     """Traces `layer(*args, **kwargs)` and returns its programs, without running them.
 
     A `jax.ShapeDtypeStruct` may stand in for any array, in the arguments or the layer.
+    On several devices this also compiles, to learn where results are left.
+
+    Examples:
+        >>> assert pj.lower(pj.Jitted(mlp), (x,)).cost_analysis()["flops"] > 0
     """
     call = capture_request("lower", layer, args, kwargs, Mode.ABSTRACT)
     if layer._backend != "jax":

@@ -16,6 +16,7 @@ from .._base.context import is_transformed
 from .._base.errors import expect
 from .._base.exports import pickled, public
 from .._base.tables import Table, Tabular
+from .._base.tracebacks import hiding_frames
 from .._graph.graph import Graph
 from .._layers.engine import dry_runs
 from .._layers.wrapper import Wrapper, unwrap
@@ -37,7 +38,7 @@ _TOLERANCES = {1: 0.25, 2: 5e-2, 4: 1e-4, 8: 1e-9}
 @pickled
 @dataclasses.dataclass(frozen=True, repr=False)
 class Verification(Tabular):
-    """The outcome of `verify`.
+    """The outcome of `verify`. It is truthy if `ok`.
 
     Attributes:
         ok: Whether the results and the new values of all variables agree.
@@ -73,6 +74,7 @@ class Verification(Tabular):
 
 
 @public
+@hiding_frames
 def verify(
     layer: Wrapper,
     /,
@@ -85,15 +87,18 @@ def verify(
     """Compares `layer(*args, **kwargs)` with the unwrapped model, changing no state.
 
     Integers, bools and random keys must be equal. Floats must satisfy
-    `abs(ours - eager) <= atol + rtol * abs(eager)`.
+    `abs(ours - eager) <= atol + rtol * abs(eager)`. Callbacks fire in both runs.
 
     Args:
         layer: A `Jitted` or an adapter.
         args: The positional arguments, as a tuple.
         kwargs: The keyword arguments.
         rtol: By default 1e-4 for float32, 1e-9 for float64 and 0.05 for 16-bit floats,
-            going by the narrowest that the model computes with.
+            going by the narrowest that the model computes with. 0.25 for 8-bit results.
         atol: By default that same figure times the largest magnitude in the array.
+
+    Examples:
+        >>> assert pj.verify(pj.Jitted(mlp), (x,)).ok
     """
     for name, value in (("rtol", rtol), ("atol", atol)):
         ok = value is None or value >= 0

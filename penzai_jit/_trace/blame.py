@@ -1,15 +1,16 @@
-"""Adds a path and a fix to the errors that tracing itself causes."""
+"""Adds the layer's path to an error, and a fix if tracing itself is the cause."""
 
 import traceback
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 from penzai.core import variables as pz_variables
 
+from .._base.tracebacks import RAISED_IN, has_path
 from .._signature.call import Call
 from .._tree import effects
 from .._tree.places import Place
+from .._tree.variables import Variable
 
 TRACER_ERRORS = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
@@ -22,14 +23,13 @@ _UNBOUND = """\
 The variable at {path} is an unbound slot.
 Bind the variables first, with `pz.bind_variables(model, variables)`, or build the \
 model with an `init_base_rng`."""
-_MARK = "_penzai_jit_path"
 
 
 class HiddenWriteError(ValueError):
     """The body wrote a variable that is not part of the call."""
 
 
-def _first_arguments(error: BaseException) -> list[Any]:
+def _first_arguments(error: BaseException) -> list[object]:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return [
         frame.f_locals.get(frame.f_code.co_varnames[0])
@@ -39,22 +39,23 @@ def _first_arguments(error: BaseException) -> list[Any]:
 
 
 def annotate(error: Exception, call: Iterable[Place]) -> None:
-    """Extends the message in place, so that the type and the traceback stay."""
-    is_unbound = isinstance(error, pz_variables.UnboundVariableError)
-    if hasattr(error, _MARK) or not (is_unbound or isinstance(error, TRACER_ERRORS)):
-        return
+    """Changes the error in place, so that its type and its traceback stay."""
+    if has_path(error):
+        return  # A region inside this layer has given a longer path.
     places = list(call)
     layers = {id(x.node): x.path for x in reversed(places) if callable(x.node)}
     path = places[0].path
-    for owner in _first_arguments(error):
-        if isinstance(owner, pz_variables.AbstractVariableSlot):
-            slots = (x for x in places if type(x.node) is type(owner))
-            path = next((x.path for x in slots if x.node == owner), path)
-        else:
-            path = layers.get(id(owner), path)
-    advice = (_UNBOUND if is_unbound else _NEEDS_VALUE).format(path=path)
-    error.args = (f"{advice}\n\n{error}",)
-    setattr(error, _MARK, path)
+    owners = _first_arguments(error)
+    for owner in owners:
+        path = layers.get(id(owner), path)
+    error.add_note(RAISED_IN + path)
+    for slot in (x for x in owners if isinstance(x, pz_variables.AbstractVariableSlot)):
+        slots = (x for x in places if type(x.node) is type(slot) and x.node == slot)
+        path = next((x.path for x in slots), path)
+    is_unbound = isinstance(error, pz_variables.UnboundVariableError)
+    if is_unbound or isinstance(error, TRACER_ERRORS):
+        advice = (_UNBOUND if is_unbound else _NEEDS_VALUE).format(path=path)
+        error.args = (f"{advice}\n\n{error}",)
 
 
 def check_hidden_effects(call: Call, path: str) -> None:
@@ -70,7 +71,7 @@ def check_hidden_effects(call: Call, path: str) -> None:
         )
 
 
-def hidden_write(var: Any, origin: str, path: str) -> HiddenWriteError:
+def hidden_write(var: Variable, origin: str, path: str) -> HiddenWriteError:
     label = getattr(var, "label", None) or var.get_slot()
     return HiddenWriteError(
         f"The layer at {path} wrote the variable {label!r}, which it reaches only "

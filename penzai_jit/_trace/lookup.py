@@ -5,7 +5,7 @@ import time
 from .._base import events, settings
 from .._base.aliases import Args, Kwargs
 from .._base.context import is_transformed
-from .._base.errors import warn
+from .._base.tracebacks import warn
 from .._graph.region_calls import region_scope
 from .._signature.call import ROOT, Call, capture
 from .._tree.effects import EffectBoundaryError

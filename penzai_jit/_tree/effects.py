@@ -22,7 +22,14 @@ _registered: dict[type, VariableKind] = {}
 
 @public
 class EffectBoundaryError(TypeError):
-    """An effect is used inside a `Jitted` and handled outside, and cannot cross."""
+    """An effect is used inside a `Jitted` and handled outside, and cannot cross.
+
+    Examples:
+        >>> strict = pj.v1.Jitted(dropout, effects="error")
+        >>> pz1.de.WithRandomKeyFromArg.handling(strict)((x, jax.random.key(0)))
+        Traceback (most recent call last):
+        penzai_jit.EffectBoundaryError: 1 effect cannot cross this Jitted...
+    """
 
 
 @public
@@ -44,6 +51,12 @@ def register_effect(
             traced body to use.
         commit: `commit(impl, state)` gives the handler's own implementation the state
             that the rebuilt one had at the end. It is skipped if nothing changed.
+
+    Examples:
+        >>> class Total(pz1.de.EffectRuntimeImpl):
+        ...     def __init__(self, value): self.value = value
+        >>> read = lambda impl: impl.value
+        >>> pj.register_effect(Total, export=read, rebuild=Total, commit=Total.__init__)
     """
     ok = isinstance(impl_type, type) and nodes.is_effect_type(impl_type)
     fix = "Pass the class that the handler puts in place of its references."

@@ -8,8 +8,8 @@ import tempfile
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from .._base.errors import warn
 from .._base.exports import public
+from .._base.tracebacks import warn
 
 
 @public
@@ -23,6 +23,9 @@ def use_disk_cache(path: str | os.PathLike[str] | None) -> None:
 
     Args:
         path: The folder, or None to stop using one.
+
+    Examples:
+        >>> pj.use_disk_cache("compiled")
     """
     folder = (
         None if path is None else _prepare(pathlib.Path(path).expanduser().absolute())

@@ -26,8 +26,12 @@ def load_pretrained(name: str | os.PathLike[str]) -> TransformerLM:
         name: A name on the Hugging Face hub, or a folder written by `save_pretrained`.
 
     Raises:
-        ValueError: If Penzai's transformer cannot compute what the checkpoint asks for.
+        ValueError: If Penzai's transformer cannot compute what the checkpoint asks for,
+            such as scaled RoPE or Llama biases.
         ImportError: If the `pretrained` extra is not installed.
+
+    Examples:
+        >>> model = pj.demo.load_pretrained("EleutherAI/pythia-14m")
     """
     transformers = import_transformers()
     name = os.fspath(name)

@@ -31,6 +31,10 @@ def as_torch_module(
             from position or keyword to names.
         out_axes: The order in which named axes appear in the returned tensors. By
             default those of `in_axes` come first, and the rest follow alphabetically.
+
+    Examples:
+        >>> pj.as_torch_module(mlp, in_axes=["features"])(torch.ones(8)).shape
+        torch.Size([2])
     """
     check_callable(layer, "layer")
     if in_axes is None or isinstance(in_axes, Mapping):

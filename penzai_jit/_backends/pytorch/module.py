@@ -16,6 +16,7 @@ from torch import Tensor
 from ..._base import events
 from ..._base.aliases import Args, AxisNames, Mask
 from ..._base.exports import pickled
+from ..._base.tracebacks import hiding_frames
 from ..._graph.graph import avals_of
 from ..._interop import libraries
 from ..._interop.libraries.base import Library
@@ -152,6 +153,7 @@ class JaxModule(torch.nn.Module):
         setattr(self._compiled, name, self._prepare(*request))
         return name
 
+    @hiding_frames
     def _prepare(
         self,
         arguments: object,

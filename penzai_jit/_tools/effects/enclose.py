@@ -23,6 +23,9 @@ def enclose_handlers(tree: object) -> Any:
 
     Wrappers that arrive at one handler merge, and keep the options of the first. `tree`
     is not changed.
+
+    Examples:
+        >>> assert isinstance(pj.enclose_handlers(handled), pj.v1.Jitted)
     """
     return _enclose(Place(tree), frozenset()).tree
 

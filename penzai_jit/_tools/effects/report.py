@@ -97,6 +97,9 @@ def effect_report(tree: object) -> EffectReport:
 
     It lists every V1 request, reference and runtime implementation, and the state
     variables and random streams that are inside a `Jitted`.
+
+    Examples:
+        >>> assert pj.effect_report(handled)[0].status == "crossing"
     """
     return EffectReport(tuple(_entries(tree)))
 

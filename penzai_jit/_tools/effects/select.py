@@ -39,6 +39,9 @@ def handlers_around(tree: object, *, effect: type | None = None) -> pz.Selection
     Args:
         tree: The model.
         effect: A protocol such as `pz.de.RandomEffect`, to select only its handlers.
+
+    Examples:
+        >>> assert pj.handlers_around(handled).get() == handled
     """
     effect, found = _protocol(effect), set()
     for place in survey(tree):
@@ -51,7 +54,11 @@ def handlers_around(tree: object, *, effect: type | None = None) -> pz.Selection
 
 @public
 def handlers_inside(tree: object, *, effect: type | None = None) -> pz.Selection[Any]:
-    """Selects the handlers within a `Jitted`. Otherwise as `handlers_around`."""
+    """Selects the handlers within a `Jitted`. Otherwise as `handlers_around`.
+
+    Examples:
+        >>> assert pj.handlers_inside(pj.v1.Jitted(handled)).get() == handled
+    """
     effect, found = _protocol(effect), set()
     for place in survey(tree):
         if is_handler(place.node) and wrappers_above(place):

@@ -14,6 +14,7 @@ from ..._base.context import is_transformed
 from ..._base.errors import expect
 from ..._base.exports import public
 from ..._base.progress import progress
+from ..._base.tracebacks import hiding_frames
 from ..._layers.engine import dry_runs
 from ..._layers.jitted import Jitted
 from ..._layers.wrapper import Wrapper
@@ -28,6 +29,7 @@ from .variants import Edit, Group, groups_of, place_of, varies
 
 
 @public
+@hiding_frames
 def sweep(
     selection: pz.Selection[Any],
     edit: Edit,
@@ -45,7 +47,7 @@ def sweep(
     before the edited region is reused. Edits that differ only in arrays run as a batch.
 
     Args:
-        selection: A `pz.select` of a jitted model.
+        selection: A `pz.select` of a model, which is wrapped if it is not a `Jitted`.
         edit: `edit(node, value)` returns what should take the node's place.
         measure: `measure(output)` returns a number, an array or a tree of them.
         args: The model's positional arguments, as a tuple.
@@ -58,6 +60,12 @@ def sweep(
     Returns:
         The measurements, as a named array with the further axes "site", in the order of
         the selection, and "value".
+
+    Examples:
+        >>> sites = pz.select(mlp).at_instances_of(pz.nn.Elementwise)
+        >>> scale = lambda _, by: pz.nn.ConstantRescale(by)
+        >>> pj.sweep(sites, scale, values=[1, 2], args=(x,), measure=abs).named_shape
+        {'features': 2, 'site': 1, 'value': 2}
     """
     _check(selection, edit, measure, batch_size)
     values, model = _listed(values), selection.deselect()

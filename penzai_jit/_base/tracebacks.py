@@ -1,0 +1,60 @@
+"""Points errors and warnings at the user's code, and not at ours."""
+
+import functools
+import sys
+import warnings
+from collections.abc import Callable
+from types import FrameType, TracebackType
+from typing import ParamSpec, TypeVar
+
+import jax
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+RAISED_IN = "Raised in the layer at "
+
+
+def hiding_frames(function: Callable[P, T]) -> Callable[P, T]:
+    """Takes our frames out of the tracebacks of a function that runs users' layers."""
+
+    @functools.wraps(function)
+    def entry(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            if jax.config.values["jax_traceback_filtering"] != "off":
+                error.with_traceback(_filtered(error.__traceback__, has_path(error)))
+            raise  # A bare `raise` does not add this frame again.
+
+    return entry
+
+
+def has_path(error: Exception) -> bool:
+    return any(note.startswith(RAISED_IN) for note in getattr(error, "__notes__", ()))
+
+
+def _filtered(entry: TracebackType | None, has_path: bool) -> TracebackType | None:
+    """Penzai's outer layers go too if a path shows how they passed the call on."""
+    entries, shown, is_outer = [], None, False
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    for entry in reversed(entries):
+        frame = entry.tb_frame
+        if not (_is_in("penzai_jit", frame) or (is_outer and _is_in("penzai", frame))):
+            shown = TracebackType(shown, frame, entry.tb_lasti, entry.tb_lineno)
+            is_outer |= has_path and frame.f_code.co_name == "__call__"
+    return shown
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warns in the name of the nearest caller outside this package."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and _is_in("penzai_jit", frame):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, level)
+
+
+def _is_in(package: str, frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(f"{package}.")
