@@ -8,12 +8,7 @@ from penzai import pz
 
 import penzai_jit as pj
 
-from .helpers import (
-    Accumulate,
-    Apply,
-    block,
-    ones,
-)
+from .helpers import Accumulate, Apply, block, ones
 
 
 @pytest.fixture(autouse=True)

@@ -6,9 +6,7 @@ import operator
 import penzai_jit as pj
 import penzai_jit.demo
 
-from .helpers import (
-    run_python,
-)
+from .helpers import run_python
 
 
 def signature_of(function):

@@ -19,16 +19,7 @@ from penzai import pz
 
 import penzai_jit as pj
 
-from .helpers import (
-    Apply,
-    assert_same,
-    block,
-    blocks,
-    check,
-    check_often,
-    ones,
-    vector,
-)
+from .helpers import Apply, assert_same, block, blocks, check, check_often, ones, vector
 
 SCALE = 2.0
 LOG = []

@@ -44,12 +44,10 @@ class Adapter(Wrapper):
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         if "torch" in sys.modules and (tensors := _tensors_in(args, kwargs)):
-            return self._call_with_tensors(tensors, args, kwargs)
+            return self._on_tensors(tensors, args, kwargs)
         return self._call(args, kwargs)
 
-    def _call_with_tensors(
-        self, tensors: Tensors, args: Args, kwargs: Kwargs
-    ) -> object:
+    def _on_tensors(self, tensors: Tensors, args: Args, kwargs: Kwargs) -> object:
         raise TypeError(
             f"{type(self).__name__} was given a torch tensor.\nUse `pj.OnTorch`, or "
             'convert the argument with `pj.convert(x, "jax")`.'
@@ -101,9 +99,7 @@ class OnTorch(Adapter, pz.nn.Layer):
         return Target(libraries.get("torch", self.device), self.compile)
 
     @hiding_frames
-    def _call_with_tensors(
-        self, tensors: Tensors, args: Args, kwargs: Kwargs
-    ) -> object:
+    def _on_tensors(self, tensors: Tensors, args: Args, kwargs: Kwargs) -> object:
         from .pytorch.tensors import TensorExecutor
 
         if is_transformed():
@@ -153,12 +149,7 @@ class OnCupy(Adapter, pz.nn.Layer):
     _backend: ClassVar[str] = "cupy"
 
 
-_CLASSES: dict[str, Callable[..., Wrapper]] = {
-    "jax": Jitted,
-    "torch": OnTorch,
-    "numpy": OnNumpy,
-    "cupy": OnCupy,
-}
+_CLASSES = {cls._backend: cls for cls in (Jitted, OnTorch, OnNumpy, OnCupy)}
 
 
 @public
@@ -184,7 +175,7 @@ def swap_backend(tree: object, name: str) -> Any:
         found.append(node)
         if node._backend == name:
             return node
-        cls = _CLASSES[name]
+        cls: Callable[..., Wrapper] = _CLASSES[name]
         v1_layers = sys.modules.get("penzai.deprecated.v1.core.layer")
         if name == "jax" and isinstance(node.body, getattr(v1_layers, "Layer", ())):
             from .._layers import v1_jitted

@@ -10,23 +10,16 @@ import numpy as np
 from jax.extend import core as jex_core
 from jax.interpreters import batching
 
-from .._base.aliases import Arrays, Mask
+from .._base.aliases import Arrays, Mask, Sparse
 from .._base.context import is_x64_enabled
 from .._base.internals import is_axis_effect
 from .._base.sequences import chosen, present, spread
 from .._graph import passes
 from .._graph.fingerprint import fingerprint
 from .._graph.graph import Graph, avals_of
-from .._interop.host import (
-    BatchAxes,
-    BatchInfo,
-    Function,
-    HostCall,
-    Sparse,
-    is_inexact,
-    keep_alive,
-)
-from .._interop.libraries.base import Library
+from .._interop import host
+from .._interop.host import BatchAxes, Batched, BatchInfo, HostCall, is_inexact
+from .._interop.libraries.base import Function, Library
 from .._signature.stamps import Identity
 from .lowering import lower
 
@@ -41,16 +34,10 @@ class Target(NamedTuple):
 
 
 class Computation(HostCall):
-    """A graph on a target.
+    """A graph whose first inputs are `consts`, for the adapter of the body at `path`.
 
     As a host call it leaves out the graph's outputs that are just inputs, such as the
     weights that a backward pass needs. `outputs` puts them back.
-
-    Args:
-        graph: What to compute.
-        consts: The values of its first inputs.
-        target: Where.
-        path: The path of the adapter's body.
     """
 
     graph: Graph
@@ -69,7 +56,7 @@ class Computation(HostCall):
         self._axis_effects = set(filter(is_axis_effect, effects))
         self.effects = frozenset(self._axis_effects)
         if effects - self._axis_effects:
-            self.effects |= keep_alive()
+            self.effects |= host.keep_alive()
 
         self._consts, self._target, self._path = consts, target, path
         self._x64 = is_x64_enabled()
@@ -108,10 +95,8 @@ class Computation(HostCall):
         return self._from(jax.make_jaxpr(function)(*avals))
 
     def function(self, lib: Library) -> Function:
-        return self._once(
-            "function",
-            lambda: lower(self.graph, self._consts, *self._target, self._path),
-        )
+        given = self.graph, self._consts, *self._target, self._path
+        return self._once("function", lambda: lower(*given))
 
     def linearized(self, active: Mask) -> tuple["Computation", "Computation"]:
         """Its derivative with respect to the `active` inputs, in two parts.
@@ -128,9 +113,8 @@ class Computation(HostCall):
                 return chosen(inexact, results), results
 
             nonlocal structure
-            _, linear, results = jax.linearize(
-                of_active, *chosen(active, inputs), has_aux=True
-            )
+            given = chosen(active, inputs)
+            _, linear, results = jax.linearize(of_active, *given, has_aux=True)
             residuals, structure = jax.tree.flatten(linear)
             return results, residuals
 
@@ -197,9 +181,7 @@ class Computation(HostCall):
         backward = self.transposed(tuple(x is None for x in operands))
         return backward.stage(*present(operands), *cotangents)
 
-    def batch(
-        self, axis: BatchInfo, operands: Arrays, dims: BatchAxes
-    ) -> tuple[Arrays, BatchAxes]:
+    def batch(self, axis: BatchInfo, operands: Arrays, dims: BatchAxes) -> Batched:
         def make() -> tuple[Computation, list[int | None]]:
             out_dims: list[int | None] = []
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import weakref
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import jax
 
@@ -10,7 +10,7 @@ from .._base.aliases import Arrays
 from .._base.sequences import are_identical
 from .._graph.plan import on_device
 from .._interop.host import device_of
-from .._interop.libraries.base import Library, Stored
+from .._interop.libraries.base import Library, Stored, StoredArrays
 from .._signature.call import ROOT, Call
 from .._trace.executor import Executor
 from .._trace.trace import Trace
@@ -44,15 +44,9 @@ def _convert(array: jax.Array, lib: Library) -> _Converted:
 class ConvertedWeights:
     """The converted arrays of one wrapper's last call."""
 
-    def __init__(self) -> None:
-        self._last: tuple[Any, Arrays, list[_Converted], list[Stored]] = (
-            None,
-            (),
-            [],
-            [],
-        )
+    _last: tuple[object, Arrays, Sequence[_Converted], StoredArrays] = None, (), (), ()
 
-    def convert(self, arrays: Arrays, lib: Library) -> list[Stored]:
+    def convert(self, arrays: Arrays, lib: Library) -> StoredArrays:
         last_lib, last, _, stored = self._last
         if lib is last_lib and are_identical(arrays, last):
             return stored
@@ -72,22 +66,18 @@ class AdapterExecutor(Executor):
     def stage(self, trace: Trace, call: Call, path: str) -> Arrays:
         return computation_of(trace, self.target, path).stage(*trace.inputs(call))
 
-    def stored_inputs(
-        self, trace: Trace, call: Call, given: dict[int, Stored]
-    ) -> list[Stored]:
-        """The trace's inputs. `given` has those of some arguments already, by id."""
+    def _stored(self, argument: jax.Array) -> Stored:
+        return self.target.library.from_jax(argument)
+
+    def stored_inputs(self, trace: Trace, call: Call) -> Iterator[Stored]:
         lib, inputs, end = self.target.library, trace.inputs(call), len(call.arrays)
         start = end - len(call.flat.arrays)
         kept = self._weights.convert((*inputs[:start], *inputs[end:]), lib)
-        arguments = [
-            given[id(x)] if id(x) in given else lib.from_jax(x)
-            for x in inputs[start:end]
-        ]
-        return [*kept[:start], *arguments, *kept[start:]]
+        arguments = map(self._stored, inputs[start:end])
+        yield from (*kept[:start], *arguments, *kept[start:])
 
     def run(self, trace: Trace, call: Call) -> Arrays:
         computation, inputs = computation_of(trace, self.target), trace.inputs(call)
         device = device_of((*call.flat.arrays, *inputs[:1]))
-        results = computation.run_now(self.stored_inputs(trace, call, {}), device)
-        outputs = computation.outputs(inputs, results)
-        return list(map(on_device, outputs))
+        results = computation.run_now(self.stored_inputs(trace, call), device)
+        return list(map(on_device, computation.outputs(inputs, results)))

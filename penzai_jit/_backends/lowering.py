@@ -2,13 +2,14 @@
 
 import contextlib
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from types import ModuleType
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend import source_info_util
+from jax.extend.core import Literal
 
 from .._base import events
 from .._base.aliases import Arrays, Aval, Axes, Eqn, Jaxpr
@@ -18,11 +19,10 @@ from .._graph import passes, programs
 from .._graph.fingerprint import fingerprint
 from .._graph.graph import Graph, avals_of, consts_of
 from .._graph.region_calls import Region, is_region
-from .._interop.host import Function
-from .._interop.libraries.base import Library, Stored, UnsupportedError, plain_dtype
+from .._interop.libraries.base import Function, Library, UnsupportedError, plain_dtype
 from . import rules, user_rules  # noqa: F401  `rules` fills the table.
 from .table import RULES, RUN_EVERY_TIME, Inline, Op, Recipe, Rewrite, View
-from .writer import Value, Writer
+from .writer import Line, Value, Writer
 
 # A larger constant is made on each call, so that the cache does not hold it.
 _MAX_FOLDED_SIZE = 1 << 18
@@ -80,9 +80,7 @@ class _Shared:
 
     def note_missing(self, error: UnsupportedError, path: str) -> None:
         # Inside one of JAX's own jitted functions, no line of the caller is recorded.
-        lines = (
-            source_info_util.summarize(eqn.source_info) for eqn in self.stack[::-1]
-        )
+        lines = (source_info_util.summarize(x.source_info) for x in self.stack[::-1])
         what = f"{self.stack[-1].primitive.name} {error}".strip()
         self.missing.append(f"{what}, used at {next(filter(None, lines), path)}")
 
@@ -96,8 +94,7 @@ class _Shared:
         inner = _Translator(self, path)
         function = inner.function(graph, consts)
         reason = f"a new program for {self.lib.name}"
-        seconds = time.perf_counter() - start
-        events.record("lower", path, reason, seconds)
+        events.record("lower", path, reason, time.perf_counter() - start)
         if self.compile and not inner.has_regions:
             return _compiled(self.lib.xp, function, path)
         return function
@@ -107,7 +104,7 @@ def _compiled(xp: ModuleType, function: Function, path: str) -> Function:
     """`torch.compile`, which does its work in the first call."""
     function, is_first = xp.compile(function, dynamic=False), True
 
-    def run(*arrays: Stored) -> Sequence[Stored]:
+    def run(*arrays: object) -> Any:
         nonlocal is_first
         if not is_first or xp.compiler.is_compiling():
             return function(*arrays)
@@ -151,15 +148,13 @@ class _Translator:
                 return self._known[key][0]
         return Value(aval.shape, self._lib.from_jax(value))
 
-    def _inline(
-        self, graph: Graph, consts: Arrays, inputs: Sequence[Value]
-    ) -> list[Value]:
+    def _inline(self, graph: Graph, consts: Arrays, inputs: list[Value]) -> list[Value]:
         known = map(self._constant, consts, avals_of(graph.invars))
-        return passes.run(passes.BEFORE_LOWERING, graph).interpret(
-            [*known, *inputs],
-            lambda x: self._constant(x.val, *avals_of([x])),
-            self._apply,
-        )
+        graph = passes.run(passes.BEFORE_LOWERING, graph)
+        return graph.interpret([*known, *inputs], self._literal, self._apply)
+
+    def _literal(self, x: Literal) -> Value:
+        return self._constant(x.val, *avals_of([x]))
 
     def _apply(self, eqn: Eqn, operands: list[Value]) -> list[Value]:
         self._lowering.stack.append(eqn)
@@ -194,7 +189,7 @@ class _Translator:
         if is_region(eqn):
             return self._region(eqn, operands)
         op = Op(lib, eqn, [value.layout for value in operands], self._inner_function)
-        custom = user_rules.find(op)
+        custom, shapes = user_rules.find(op), [getattr(x, "shape", ()) for x in op.outs]
         if custom is None and op.name not in RULES:
             raise UnsupportedError("")
         for aval in op.ins + op.outs:
@@ -203,9 +198,8 @@ class _Translator:
             if op.name != "jit":  # What is inside says more.
                 lib.dtype(aval.dtype)
         if op.outs and not (eqn.effects or any(aval.size for aval in op.outs)):
-            return [
-                Value(a.shape, lib.zeros(a.shape, lib.dtype(a.dtype))) for a in op.outs
-            ]
+            zeros = [lib.zeros(aval.shape, lib.dtype(aval.dtype)) for aval in op.outs]
+            return list(map(Value, shapes, zeros))
 
         recipe: Recipe = custom or RULES[op.name](op)
         if isinstance(recipe, View):
@@ -214,34 +208,25 @@ class _Translator:
                 value = writer.permute(value, tuple(recipe.order))
             return [writer.reshape(value, op.out.shape)]
         if isinstance(recipe, Inline):
-            if recipe.operands is not None:
-                operands = [operands[position] for position in recipe.operands]
-            return self._inline(
-                Graph.of(recipe.jaxpr), consts_of(recipe.jaxpr), operands
-            )
+            jaxpr, positions = recipe
+            given = operands if positions is None else [operands[i] for i in positions]
+            return self._inline(Graph.of(jaxpr), consts_of(jaxpr), given)
         if isinstance(recipe, Rewrite):
             return self._rewritten(op, recipe, operands)
         is_small = all(aval.size <= _MAX_FOLDED_SIZE for aval in op.outs)
-        return writer.call(
-            recipe,
-            operands,
-            [aval.shape for aval in op.outs],
-            unpacks=eqn.primitive.multiple_results,
-            folds=is_small and not custom and op.name not in RUN_EVERY_TIME,
-            has_effects=bool(eqn.effects),
-        )
+        folds = is_small and not custom and op.name not in RUN_EVERY_TIME
+        results, unpacks = list(map(Value, shapes)), eqn.primitive.multiple_results
+        line = Line(recipe, operands, results, unpacks, bool(eqn.effects))
+        return writer.add(line, folds)
 
     def _region(self, eqn: Eqn, operands: list[Value]) -> list[Value]:
         self.has_regions = True
         region = Region.of(eqn)
-        return self._writer.call(
-            self._lowering.shared(region.graph, self._path + region.path),
-            [operands[position] for position in region.positions],
-            [aval.shape for aval in avals_of(eqn.outvars)],
-            unpacks=True,
-            folds=False,
-            has_effects=bool(eqn.effects),
-        )
+        function = self._lowering.shared(region.graph, self._path + region.path)
+        given = [operands[position] for position in region.positions]
+        shapes = [aval.shape for aval in avals_of(eqn.outvars)]
+        line = Line(function, given, list(map(Value, shapes)), True, bool(eqn.effects))
+        return self._writer.add(line, folds=False)
 
     def _rewritten(self, op: Op, recipe: Rewrite, operands: list[Value]) -> list[Value]:
         def seen(aval: Aval) -> tuple[Axes, np.dtype]:
@@ -249,9 +234,8 @@ class _Translator:
             return aval.shape, dtype if recipe.keeps_keys else plain_dtype(dtype)
 
         with settings_of(op.eqn):
-            closed = jax.make_jaxpr(recipe.function)(
-                *(jax.ShapeDtypeStruct(*seen(aval)) for aval in op.ins)
-            )
+            types = [jax.ShapeDtypeStruct(*seen(aval)) for aval in op.ins]
+            closed = jax.make_jaxpr(recipe.function)(*types)
         made = list(map(seen, closed.out_avals))
         assert made == list(map(seen, op.outs)), (op.eqn, made)
         outer, self._in_rewrite = self._in_rewrite, True

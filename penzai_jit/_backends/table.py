@@ -17,10 +17,9 @@ from jax import Array
 from jax.extend import core as jex_core
 from jax.typing import ArrayLike, DTypeLike
 
-from .._base.aliases import Arrays, Aval, Axes, Eqn, Jaxpr
+from .._base.aliases import Arrays, Aval, Axes, Eqn, Ints, Jaxpr
 from .._graph.graph import HOST_CALL, avals_of
-from .._interop.host import Function
-from .._interop.libraries.base import Library, Stored, is_narrow_float
+from .._interop.libraries.base import Function, Library, Stored, is_narrow_float
 
 
 class Rewrite(NamedTuple):
@@ -43,23 +42,17 @@ class Inline(NamedTuple):
     """A jaxpr to take the equation's place, given all operands or those listed."""
 
     jaxpr: Jaxpr
-    operands: Sequence[int] | None = None
+    operands: Ints | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Op:
-    """One equation on one library.
-
-    Attributes:
-        layouts: For each operand, its axes in the order that they likely have in
-            memory.
-        lower: Turns an inner jaxpr into a function that returns a list.
-    """
+    """One equation on one library."""
 
     lib: Library
     eqn: Eqn
-    layouts: Sequence[Axes]
-    lower: Callable[[Jaxpr], Function]
+    layouts: Sequence[Axes]  # Each operand's axes, in their likely order in memory.
+    lower: Callable[[Jaxpr], Function]  # For the jaxprs inside it.
 
     def __getitem__(self, name: str) -> Any:
         return self.eqn.params[name]
@@ -109,9 +102,7 @@ TOPICS: dict[str, str] = {}
 def rule(names: str, widen: Widen = "never") -> Callable[[Rule], Rule]:
     """Enters a rule for each of some primitives, separated by spaces.
 
-    Args:
-        names: The primitives.
-        widen: When floats of under 32 bits are computed in float32 and rounded once.
+    `widen` says when floats of under 32 bits are computed in float32 and rounded once.
     """
 
     def enter(function: Rule) -> Rule:
@@ -152,9 +143,7 @@ def rewrite(
     )
 
 
-def formula(
-    names: str, function: Callable[..., object], widen: Widen = "never"
-) -> None:
+def formula(names: str, function: Callable[..., Any], widen: Widen = "never") -> None:
     """Enters a `Rewrite` that needs only the operands."""
     rule(names, widen)(lambda op: Rewrite(function))
 
@@ -172,10 +161,7 @@ def natives(function: Function, like: Sequence[Aval | Array], *args: Array) -> A
 
 
 def native(
-    function: Callable[..., Stored],
-    shape: Sequence[int],
-    dtype: DTypeLike,
-    *args: Array,
+    function: Callable[..., Stored], shape: Ints, dtype: DTypeLike, *args: Array
 ) -> Array:
     """As `natives`, for one result."""
     like = Aval(tuple(shape), np.dtype(dtype))

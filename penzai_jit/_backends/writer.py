@@ -9,24 +9,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .._base.aliases import Axes
-from .._interop.host import Function
-from .._interop.libraries.base import Library, Stored
+from .._interop.libraries.base import Function, Library, Stored
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Value:
-    """An array in the function being written.
-
-    Attributes:
-        constant: The array itself, if it is known already.
-        reshaped: The value that this one is a reshape of.
-        permuted: The value that this one is a permutation of, and the order.
-    """
+    """An array in the function being written."""
 
     shape: Axes
-    constant: Stored | None = None
-    reshaped: "Value | None" = None
-    permuted: "tuple[Value, Axes] | None" = None
+    constant: Stored | None = None  # The array itself, if it is known already.
+    reshaped: "Value | None" = None  # The value that this one is a reshape of.
+    permuted: "tuple[Value, Axes] | None" = None  # Or a permutation of, in this order.
 
     @property
     def layout(self) -> Axes:
@@ -36,36 +29,27 @@ class Value:
         return tuple(sorted(axes, key=self.permuted[1].__getitem__))
 
 
-class _Line(NamedTuple):
+class Line(NamedTuple):
     function: Callable[..., Any]
     operands: Sequence[Value]
-    results: Sequence[Value]
-    unpacks: bool
-    has_effects: bool
+    results: list[Value]
+    unpacks: bool = False
+    has_effects: bool = False
 
 
 class Writer:
     def __init__(self, lib: Library) -> None:
         self._lib = lib
-        self._lines: list[_Line] = []
+        self._lines: list[Line] = []
 
-    def call(
-        self,
-        function: Callable[..., Any],
-        operands: Sequence[Value],
-        shapes: Sequence[Axes],
-        *,
-        unpacks: bool = False,
-        folds: bool = True,
-        has_effects: bool = False,
-    ) -> list[Value]:
+    def add(self, line: Line, folds: bool = True) -> list[Value]:
         """Adds a call or, if it `folds` and its operands are known, makes it now."""
-        if folds and all(value.constant is not None for value in operands):
-            known = function(*(value.constant for value in operands))
-            return list(map(Value, shapes, known if unpacks else [known]))
-        results = list(map(Value, shapes))
-        self._lines.append(_Line(function, operands, results, unpacks, has_effects))
-        return results
+        if folds and all(value.constant is not None for value in line.operands):
+            known = line.function(*(value.constant for value in line.operands))
+            shapes = [value.shape for value in line.results]
+            return list(map(Value, shapes, known if line.unpacks else [known]))
+        self._lines.append(line)
+        return line.results
 
     def reshape(self, value: Value, shape: Axes) -> Value:
         if value.shape == shape:
@@ -73,7 +57,7 @@ class Writer:
         base = value.reshaped or value
         if base.shape == shape:
             return base
-        (result,) = self.call(lambda x: x.reshape(shape), [base], [shape])
+        (result,) = self.add(Line(lambda x: x.reshape(shape), [base], [Value(shape)]))
         result.reshaped = base
         return result
 
@@ -86,7 +70,7 @@ class Writer:
         if moved == sorted(moved):
             return self.reshape(value, shape)
         permute = self._lib.permute
-        (result,) = self.call(lambda x: permute(x, order), [value], [shape])
+        (result,) = self.add(Line(lambda x: permute(x, order), [value], [Value(shape)]))
         result.permuted = value, order
         return result
 

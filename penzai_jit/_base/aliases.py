@@ -11,25 +11,23 @@ Args = tuple[object, ...]
 Kwargs = dict[str, object]
 Arrays = Sequence[jax.Array]
 """Inputs may also be NumPy arrays or, if nothing is to run, `jax.ShapeDtypeStruct`s."""
+Sparse = Sequence[jax.Array | None]
+"""Arrays with None in some places, such as for a tangent that is zero."""
 Mask = Sequence[bool]
 Axes = tuple[int, ...]
+Ints = Sequence[int]
 AxisNames = tuple[str, ...]
 
 Aval = jax.core.ShapedArray
 """JAX's type of an array: its shape, dtype, weak type and sharding."""
+Avals = Sequence[Aval]
 Effects = frozenset[jex_core.Effect]
 Eqn = jex_core.JaxprEqn
 Jaxpr = jex_core.Jaxpr | jex_core.ClosedJaxpr
 Operand = jex_core.Var | jex_core.Literal
 
-Regions = (
-    Literal["auto"]
-    | type
-    | types.UnionType
-    | tuple[type, ...]
-    | Callable[[Any], bool]
-    | None
-)
+Types = type | types.UnionType | tuple[type, ...]
+Regions = Literal["auto"] | Types | Callable[[Any], bool] | None
 """The `regions` option of a wrapper."""
 EffectMode = Literal["carry", "error"]
 Renderer = Callable[..., object]

@@ -82,18 +82,11 @@ class Log(Tabular):
         times = [(event._ended - event.seconds, event._ended) for event in events]
         first = times[0][0] if times else 0
         length = max((end - first for _, end in times), default=0) or 1
-        return Table(
-            self._totals(),
-            ("kind", "seconds", "path", "reason"),
-            [
-                (e.kind, f"{e.seconds:.3f}", e.path, change_first(e.reason))
-                for e in events
-            ],
-            [
-                ((start - first) / length, (end - first) / length)
-                for start, end in times
-            ],
-        )
+        rows = [
+            (e.kind, f"{e.seconds:.3f}", e.path, change_first(e.reason)) for e in events
+        ]
+        spans = [((a - first) / length, (b - first) / length) for a, b in times]
+        return Table(self._totals(), ("kind", "seconds", "path", "reason"), rows, spans)
 
 
 logs: list[Log] = []

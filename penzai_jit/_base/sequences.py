@@ -4,12 +4,12 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from .aliases import Mask
+from .aliases import Ints, Mask
 
 T = TypeVar("T")
 
 
-def picker(indices: Sequence[int]) -> Callable[[Sequence[T]], tuple[T, ...]]:
+def picker(indices: Ints) -> Callable[[Sequence[T]], tuple[T, ...]]:
     """Like `itemgetter(*indices)`, but it gives a tuple for any number of indices."""
     if len(indices) > 1:
         return operator.itemgetter(*indices)

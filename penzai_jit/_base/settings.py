@@ -22,7 +22,7 @@ _overrides = PerThread(Options())
 
 
 def current() -> Options:
-    return _global | _overrides.value
+    return _global | overrides if (overrides := _overrides.value) else _global
 
 
 def runs_eagerly() -> bool:
@@ -44,10 +44,8 @@ def _check(options: Options) -> None:
     try:
         hash(options["extra_key"])
     except TypeError as error:
-        raise TypeError(
-            f"extra_key must be hashable ({error}). Pass a number, a string or a tuple "
-            "of them."
-        ) from None
+        fix = "Pass a number, a string or a tuple of them."
+        raise TypeError(f"extra_key must be hashable ({error}). {fix}") from None
 
 
 @public

@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from .aliases import Renderer
 
@@ -13,16 +14,13 @@ _CELL_STYLE = "text-align:left;padding:1px 8px;font-family:monospace"
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """A title over some rows.
-
-    Attributes:
-        spans: For each row, where its bar starts and ends, from 0 to 1, if it has one.
-    """
+    """A title over some rows."""
 
     title: str
     header: Sequence[str] = ()
     rows: Sequence[Sequence[str]] = ()
     spans: Sequence[tuple[float, float]] = ()
+    """For each row, where its bar starts and ends, from 0 to 1, if it has one."""
 
     def lines(self, limit: int | None = None, bars: bool = False) -> list[str]:
         if not self.rows:
@@ -90,17 +88,13 @@ class Tabular(abc.ABC):
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         return {"text/plain": repr(self), "text/html": self._table().html()}
 
-    def __treescope_repr__(
-        self, path: str | None, subtree_renderer: Renderer
-    ) -> object:
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Renderer) -> Any:
         from treescope import rendering_parts as parts
 
         table = self._table()
         rows = parts.indented_children(list(map(parts.text, table.lines(bars=True))))
+        rows = parts.fold_condition(expanded=rows)
+        node = parts.siblings(parts.text(table.title), rows)
         return parts.build_custom_foldable_tree_node(
-            parts.siblings(
-                parts.text(table.title), parts.fold_condition(expanded=rows)
-            ),
-            path=path,
-            expand_state=parts.ExpandState.EXPANDED,
+            node, path=path, expand_state=parts.ExpandState.EXPANDED
         )

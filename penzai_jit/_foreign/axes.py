@@ -11,13 +11,7 @@ from penzai import pz
 
 from .._base.aliases import Args, Arrays, Aval, Axes, AxisNames, Kwargs
 from .._base.context import is_x64_enabled
-from .._tree.flatten import (
-    BadLeafError,
-    Flattener,
-    from_numpy,
-    is_array,
-    is_numpy,
-)
+from .._tree.flatten import BadLeafError, Flattener, from_numpy, is_array, is_numpy
 from .._tree.places import Place, until
 from .._tree.templates import Slot, filled, take_leaves
 from .calls import with_shape
@@ -36,13 +30,8 @@ class Arguments:
 
     An array shows its axes in this order: the batch axis if it has one, those of
     `axes`, its positional ones. The batch axis is all other named axes, flattened.
-
-    Attributes:
-        template: `(args, kwargs)` with a `Slot` for each array.
-        arrays: The arrays.
-        has_axis: For each, whether it has the batch axis.
-        size: The length of that axis.
-        is_looped: Whether the foreign code is called for each index along it.
+    `template` is `(args, kwargs)` with a `Slot` for each of the `arrays`. If the batch
+    `is_looped`, the foreign code is called for each of its `size` elements.
     """
 
     def __init__(self, layer: ForeignLayer, args: Args, kwargs: Kwargs) -> None:
@@ -54,20 +43,19 @@ class Arguments:
         for x in named:
             sizes |= x.named_shape
         self._positional = max((len(x.positional_shape) for x in named), default=0)
-        default = () if self._positional else sorted(sizes, key=str)
+        in_order = sorted(sizes, key=str)
+        default = () if self._positional else in_order
         self._seen = tuple(default if layer.axes is None else layer.axes)
         if named and (missing := [name for name in self._seen if name not in sizes]):
             raise ValueError(
                 f"{layer._title} has the axes {self._seen}, but its input has no "
                 f"{missing[0]!r}.\nChoose `axes` from {tuple(sizes)}."
             )
-        self._batch = {
-            n: sizes[n] for n in sorted(sizes, key=str) if n not in self._seen
-        }
+        self._batch = {n: sizes[n] for n in in_order if n not in self._seen}
         self.size = math.prod(self._batch.values())
         self.is_looped = bool(self._batch) and not layer.batched
         self._names: list[AxisNames | None] = []
-        self.has_axis: list[bool] = []
+        self.has_axis: list[bool] = []  # Whether each array has the batch axis.
         self._declared_names: list[AxisNames | None] = []
         self.arrays = [self._plain(leaf.node, leaf.path) for leaf in leaves]
 
@@ -125,9 +113,8 @@ class Arguments:
         for x, names in zip(leaves, self._given_names(template), strict=True):
             if pz.nx.is_namedarray(x):
                 order = dict.fromkeys([*(names or self._seen), *x.named_shape])
-                names = tuple(
-                    n for n in order if n in x.named_shape and n not in self._batch
-                )
+                own = x.named_shape.keys() - self._batch.keys()
+                names = tuple(name for name in order if name in own)
                 shape = (*(x.named_shape[name] for name in names), *x.positional_shape)
             else:
                 shape = x.shape

@@ -21,21 +21,16 @@ def keywords_of(function: Callable[..., object]) -> frozenset[str]:
 
 
 def foreign_call(
-    layer: ForeignLayer,
-    task: Task,
-    arguments: Arguments,
-    extra_looped: Mask,
-    **details: Any,
+    layer: ForeignLayer, task: Task, arguments: Arguments, looped: Mask, **details: Any
 ) -> ForeignCall:
-    """The call of a task on the arguments' arrays, followed by some of the layer's."""
+    """A task's call on the arguments' arrays, then on others that may be `looped`."""
     has_axis = any(arguments.has_axis)
     if arguments.is_looped:
-        task = Loop(task, (*arguments.has_axis, *extra_looped), arguments.size)
+        task = Loop(task, (*arguments.has_axis, *looped), arguments.size)
     batchable = []
     # State and seeds are per element of a `vmap`, so one call cannot serve them all.
-    if layer.batched and not (details.get("state_count") or any(extra_looped)):
+    if layer.batched and not (details.get("state_count") or any(looped)):
         batchable = [flag or not has_axis for flag in arguments.has_axis]
-        batchable += [False] * len(extra_looped)
-    return ForeignCall(
-        task, layer._title, batchable=batchable, has_batch_axis=has_axis, **details
-    )
+        batchable += [False] * len(looped)
+    details |= {"batchable": batchable, "has_batch_axis": has_axis}
+    return ForeignCall(task, layer._title, **details)

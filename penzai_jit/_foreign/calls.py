@@ -9,11 +9,11 @@ from typing import NoReturn
 import jax
 import jax.numpy as jnp
 
-from .._base.aliases import Arrays, Aval, Effects, Mask
+from .._base.aliases import Arrays, Aval, Avals, Effects, Ints, Mask, Sparse
 from .._base.sequences import chosen, present, spread
 from .._interop import libraries
-from .._interop.host import BatchAxes, BatchInfo, Function, HostCall, Sparse, is_inexact
-from .._interop.libraries.base import Library, Stored
+from .._interop.host import BatchAxes, Batched, BatchInfo, HostCall, is_inexact
+from .._interop.libraries.base import Function, Library, Stored, StoredArrays
 
 Cotangents = Sequence[Stored | None]
 """One for each result. That of an integer or of new state is None."""
@@ -23,18 +23,12 @@ class Task(abc.ABC):
     """Foreign code over flat, stored arrays, which it must leave as they are."""
 
     @abc.abstractmethod
-    def run(
-        self, lib: Library, arrays: Sequence[Stored], avals: Sequence[Aval]
-    ) -> Sequence[Stored]:
+    def run(self, lib: Library, arrays: StoredArrays, avals: Avals) -> StoredArrays:
         """Results of the types `avals`."""
 
     def pull(
-        self,
-        lib: Library,
-        arrays: Sequence[Stored],
-        cotangents: Cotangents,
-        active: Mask,
-    ) -> Sequence[Stored]:
+        self, lib: Library, arrays: StoredArrays, cotangents: Cotangents, active: Mask
+    ) -> StoredArrays:
         """The gradients of the `active` arrays."""
         raise NotImplementedError
 
@@ -54,11 +48,11 @@ def blamed_on(title: str) -> Iterator[None]:
         raise
 
 
-def with_shape(aval: Aval | jax.Array | Stored, shape: Sequence[int]) -> Aval:
+def with_shape(aval: Aval | jax.Array | Stored, shape: Ints) -> Aval:
     return Aval(tuple(shape), aval.dtype)
 
 
-def example(arrays: Sequence[Stored], looped: Mask, index: int) -> list[Stored]:
+def example(arrays: StoredArrays, looped: Mask, index: int) -> list[Stored]:
     pairs = zip(arrays, looped, strict=True)
     return [x[index, ...] if is_looped else x for x, is_looped in pairs]
 
@@ -71,32 +65,23 @@ class Loop(Task):
     looped: Mask
     size: int
 
-    def run(
-        self, lib: Library, arrays: Sequence[Stored], avals: Sequence[Aval]
-    ) -> Sequence[Stored]:
+    def run(self, lib: Library, arrays: StoredArrays, avals: Avals) -> StoredArrays:
         if not self.size:
             return [lib.zeros(aval.shape, lib.dtype(aval.dtype)) for aval in avals]
         each = [with_shape(aval, aval.shape[1:]) for aval in avals]
-        rows = [
-            self.task.run(lib, example(arrays, self.looped, i), each)
-            for i in range(self.size)
-        ]
+        examples = (example(arrays, self.looped, i) for i in range(self.size))
+        rows = [self.task.run(lib, given, each) for given in examples]
         return [lib.xp.stack(column) for column in zip(*rows, strict=True)]
 
     def pull(
-        self,
-        lib: Library,
-        arrays: Sequence[Stored],
-        cotangents: Cotangents,
-        active: Mask,
-    ) -> Sequence[Stored]:
+        self, lib: Library, arrays: StoredArrays, cotangents: Cotangents, active: Mask
+    ) -> StoredArrays:
         totals = [lib.zeros(tuple(x.shape), x.dtype) for x in chosen(active, arrays)]
+        are_looped = chosen(active, self.looped)
         for i in range(self.size):
             own = [None if x is None else x[i, ...] for x in cotangents]
             found = self.task.pull(lib, example(arrays, self.looped, i), own, active)
-            for total, x, looped in zip(
-                totals, found, chosen(active, self.looped), strict=True
-            ):
+            for total, x, looped in zip(totals, found, are_looped, strict=True):
                 total[i if looped else ...] += x
         return totals
 
@@ -109,9 +94,7 @@ class _Backward(Task):
     active: Mask
     differentiable: Mask
 
-    def run(
-        self, lib: Library, arrays: Sequence[Stored], avals: Sequence[Aval]
-    ) -> Sequence[Stored]:
+    def run(self, lib: Library, arrays: StoredArrays, avals: Avals) -> StoredArrays:
         count = len(self.active)
         cotangents = spread(self.differentiable, arrays[count:])
         return self.task.pull(lib, arrays[:count], cotangents, self.active)
@@ -122,29 +105,20 @@ class ForeignCall(HostCall):
     """A task that JAX can call, batch and differentiate once in reverse mode.
 
     Equal calls let blocks share a program, so every sequence here is a tuple.
-
-    Attributes:
-        backend: The name of the code's library.
-        state_count: How many of the last results are new state, which has no gradient.
-        no_gradient: Why it cannot be differentiated, if so.
-        batchable: The operands to which a leading axis can be added, all together.
-        has_batch_axis: Whether they have one already.
     """
 
     task: Task
     title: str
-    backend: str
-    out_avals: Sequence[Aval]
+    backend: str  # The name of the code's library.
+    out_avals: Avals
     effects: Effects = frozenset()
-    state_count: int = 0
-    no_gradient: str | None = None
-    batchable: Mask = ()
-    has_batch_axis: bool = False
+    state_count: int = 0  # The last results are new state, which has no gradient.
+    no_gradient: str | None = None  # Why it cannot be differentiated, if so.
+    batchable: Mask = ()  # The operands that can, all together, take a leading axis.
+    has_batch_axis: bool = False  # Whether they have one already.
 
     def __post_init__(self) -> None:
-        vars(self).update(
-            out_avals=tuple(self.out_avals), batchable=tuple(self.batchable)
-        )
+        vars(self).update(out_avals=(*self.out_avals,), batchable=(*self.batchable,))
 
     @property
     def library(self) -> Library:  # type: ignore[override]
@@ -154,7 +128,7 @@ class ForeignCall(HostCall):
         return lib.name == self.backend
 
     def function(self, lib: Library) -> Function:
-        def run(*arrays: Stored) -> Sequence[Stored]:
+        def run(*arrays: Stored) -> StoredArrays:
             with blamed_on(self.title):
                 return self.task.run(lib, arrays, self.out_avals)
 
@@ -177,9 +151,7 @@ class ForeignCall(HostCall):
         results = self.bind(*primals)
         return results, spread(mask, linear.bind(*primals, *present(tangents)))
 
-    def batch(
-        self, axis: BatchInfo, operands: Arrays, dims: BatchAxes
-    ) -> tuple[Arrays, BatchAxes]:
+    def batch(self, axis: BatchInfo, operands: Arrays, dims: BatchAxes) -> Batched:
         mapped, size = [dim is not None for dim in dims], axis.size
         if not any(mapped):
             return self.bind(*operands), [None] * len(self.out_avals)
@@ -197,30 +169,25 @@ class ForeignCall(HostCall):
         return results, [0] * len(avals)
 
     def _in_one_call(
-        self, operands: Arrays, mapped: Mask, avals: Sequence[Aval], size: int
+        self, operands: Arrays, mapped: Mask, avals: Avals, size: int
     ) -> Arrays:
-        def merged(shape: Sequence[int]) -> Sequence[int]:
+        def merged(shape: Ints) -> Ints:
             return (size * shape[1], *shape[2:]) if self.has_batch_axis else shape
 
-        arrays = []
-        for x, is_mapped, batchable in zip(
-            operands, mapped, self.batchable, strict=True
-        ):
-            if batchable:
-                x = x if is_mapped else jnp.broadcast_to(x, (size, *x.shape))
-                x = x.reshape(merged(x.shape))
-            arrays.append(x)
+        arrays = list(operands)
+        for i, x in chosen(self.batchable, list(enumerate(operands))):
+            x = x if mapped[i] else jnp.broadcast_to(x, (size, *x.shape))
+            arrays[i] = x.reshape(merged(x.shape))
         wide = [with_shape(aval, merged(aval.shape)) for aval in avals]
         call = dataclasses.replace(self, out_avals=wide, has_batch_axis=True)
-        return [
-            x.reshape(a.shape) for x, a in zip(call.bind(*arrays), avals, strict=True)
-        ]
+        results = call.bind(*arrays)
+        return [x.reshape(aval.shape) for x, aval in zip(results, avals, strict=True)]
 
 
 class _Tangent(HostCall):
     """The linear part of a call. It can only be transposed."""
 
-    def __init__(self, backward: ForeignCall, out_avals: Sequence[Aval]) -> None:
+    def __init__(self, backward: ForeignCall, out_avals: Avals) -> None:
         self._backward, self.out_avals = backward, out_avals
         self.title, self.library = backward.title, backward.library
 

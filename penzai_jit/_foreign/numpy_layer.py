@@ -9,19 +9,19 @@ import jax
 import numpy as np
 from penzai import pz
 
-from .._base.aliases import Aval, Mask, Renderer
+from .._base.aliases import Aval, Avals, Mask, Renderer
 from .._base.context import is_transformed
 from .._base.errors import expect
 from .._base.exports import pickled, public
 from .._interop import libraries
 from .._interop.host import keep_alive
-from .._interop.libraries.base import Library, Stored
+from .._interop.libraries.base import Library, StoredArrays
 from .._layers.wrapper import option
 from .._signature.stamps import Sealed
 from .._tree.templates import Slot, filled
 from .axes import Arguments
 from .base import foreign_call, keywords_of
-from .calls import Cotangents, Task, blamed_on, example, with_shape
+from .calls import Cotangents, Task, blamed_on, example
 from .options import ForeignLayer
 from .promise import Promise, matched, to_stored
 from .rehearsal import twin_of
@@ -43,9 +43,7 @@ class HostFunction(Sealed):
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
 
-    def __treescope_repr__(
-        self, path: str | None, subtree_renderer: Renderer
-    ) -> object:
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Renderer) -> Any:
         return subtree_renderer(self.__wrapped__, path=path)
 
 
@@ -103,7 +101,7 @@ class FromNumpy(ForeignLayer):
         wanted = keywords_of(self._function) if side_inputs else ()
         kwargs = {name: x for name, x in side_inputs.items() if name in wanted}
         arguments = Arguments(self, args, kwargs)
-        task = _NumpyTask(self._function, self.vjp, arguments)
+        task = _NumpyTask(self, arguments)
         with blamed_on(self._title):
             task.promise = arguments.declared() or task.infer(arguments)
         call = foreign_call(
@@ -122,10 +120,8 @@ class FromNumpy(ForeignLayer):
 class _NumpyTask(Task):
     promise: Promise
 
-    def __init__(
-        self, function: Callable[..., object], vjp: Any, arguments: Arguments
-    ) -> None:
-        self._function, self._vjp = function, vjp
+    def __init__(self, layer: FromNumpy, arguments: Arguments) -> None:
+        self._function, self._vjp = layer._function, layer.vjp
         self._template = arguments.template
         self._dtypes = [x.dtype for x in arguments.arrays]
         self._ready: list[object] = []
@@ -142,18 +138,18 @@ class _NumpyTask(Task):
     def __hash__(self) -> int:
         return hash(self._identity)
 
-    def _arguments(self, lib: Library, arrays: Sequence[Stored]) -> Any:
+    def _arguments(self, lib: Library, arrays: StoredArrays) -> Any:
         pairs = zip(arrays, self._dtypes, strict=True)
         copies = [lib.exposed(lib.copy(x), dtype) for x, dtype in pairs]
         return filled(self._template, copies)
 
     def _call(
-        self, function: Callable[..., object], lib: Library, arrays: Sequence[Stored]
+        self, function: Callable[..., Any], lib: Library, xs: StoredArrays
     ) -> Any:
-        args, kwargs = self._arguments(lib, arrays)
+        args, kwargs = self._arguments(lib, xs)
         with np.errstate(**self._errors):  # Our own rules run with these silenced.
             result = function(*args, **kwargs)
-        return self._arguments(lib, arrays)[0][0] if result is None and args else result
+        return self._arguments(lib, xs)[0][0] if result is None and args else result
 
     def infer(self, arguments: Arguments) -> Promise:
         lib = libraries.get("numpy")
@@ -179,35 +175,24 @@ class _NumpyTask(Task):
         assumed = Promise.like(lib, self._call(lambda *_, **__: None, lib, arrays))
         return dataclasses.replace(assumed, advice=advice)
 
-    def run(
-        self, lib: Library, arrays: Sequence[Stored], avals: Sequence[Aval]
-    ) -> Sequence[Stored]:
-        result = (
-            self._ready.pop()
-            if self._ready
-            else self._call(self._function, lib, arrays)
-        )
+    def run(self, lib: Library, arrays: StoredArrays, avals: Avals) -> StoredArrays:
+        ready = self._ready
+        result = ready.pop() if ready else self._call(self._function, lib, arrays)
         # The function may keep what it returns, and change it later.
         return list(map(lib.copy, self.promise.check(lib, result, avals)))
 
     def pull(
-        self,
-        lib: Library,
-        arrays: Sequence[Stored],
-        cotangents: Cotangents,
-        active: Mask,
-    ) -> Sequence[Stored]:
+        self, lib: Library, arrays: StoredArrays, cotangents: Cotangents, active: Mask
+    ) -> StoredArrays:
         args, kwargs = self._arguments(lib, arrays)
         copies = [None if x is None else lib.copy(x) for x in cotangents]
+        assert self._vjp
         found = self._vjp(*args, filled(self.promise.template, copies), **kwargs)
         template = self._template[0]
         if len(args) == 1:
-            is_wrapped = (
-                type(template[0]) is Slot
-                and isinstance(found, tuple)
-                and len(found) == 1
-            )
-            template, found = template[0], found[0] if is_wrapped else found
+            (template,) = template
+            if type(template) is Slot and isinstance(found, tuple) and len(found) == 1:
+                (found,) = found
         advice = "`vjp` must return one cotangent like each positional argument."
         leaves = matched(template, found, "result of vjp", advice)
         if any(active[len(leaves) :]):
@@ -218,9 +203,7 @@ class _NumpyTask(Task):
         return [
             lib.zeros(x.shape, x.dtype)
             if g.node is None
-            else lib.copy(
-                to_stored(lib, g.node, with_shape(x, x.shape), g.path, advice)
-            )
+            else lib.copy(to_stored(lib, g, Aval(x.shape, x.dtype), advice))
             for g, x, wanted in zip(leaves, arrays, active, strict=False)
             if wanted
         ]

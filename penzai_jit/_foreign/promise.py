@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._base.aliases import Aval
+from .._base.aliases import Aval, Avals
 from .._base.errors import TURN_ON_X64
 from .._interop.libraries.base import Library, Stored
 from .._tree import nodes
@@ -54,20 +54,13 @@ def type_of(lib: Library, x: Stored) -> Aval:
 
 
 def to_stored(
-    lib: Library,
-    x: Stored,
-    aval: Aval,
-    path: str,
-    advice: str,
-    exact: np.dtype | None = None,
+    lib: Library, leaf: Place, aval: Aval, advice: str, exact: np.dtype | None = None
 ) -> Stored:
     """Checks one array against `aval`, and narrows it to that dtype.
 
-    Args:
-        exact: The dtype that it must have. By default a 64-bit one may stand for the
-            32-bit one, as it does when it is passed to JAX.
+    Without an `exact` dtype, a 64-bit one may stand for the 32-bit one, as in JAX.
     """
-    x = as_array(lib, x, path)
+    x, path = as_array(lib, leaf.node, leaf.path), leaf.path
     actual: Any = lib.dtype_of(x)
     wanted = aval.dtype if exact is None else exact
     # torch's integers are int64 even where they went in as int32.
@@ -92,19 +85,12 @@ def to_stored(
 
 @dataclasses.dataclass(frozen=True)
 class Promise:
-    """The structure and types of a result.
+    """The structure and types of a result."""
 
-    Attributes:
-        template: The result with a `Slot` for each array.
-        avals: Their types in one call of the foreign code.
-        advice: What to do if a result is different.
-        declared: Their exact dtypes, if the user gave them.
-    """
-
-    template: object
-    avals: Sequence[Aval]
-    advice: str
-    declared: Sequence[np.dtype] | None = None
+    template: object  # The result with a `Slot` for each array.
+    avals: Avals  # Their types in one call of the foreign code.
+    advice: str  # What to do if a result is different.
+    declared: Sequence[np.dtype] | None = None  # Exact dtypes, if the user gave them.
 
     @classmethod
     def like(cls, lib: Library, result: object) -> "Promise":
@@ -120,12 +106,10 @@ class Promise:
         """The result's leaves, in the order of the slots."""
         return matched(self.template, result, "result", self.advice)
 
-    def check(
-        self, lib: Library, result: object, avals: Sequence[Aval]
-    ) -> list[Stored]:
+    def check(self, lib: Library, result: object, avals: Avals) -> list[Stored]:
         exact: Sequence[np.dtype | None] = self.declared or (None,) * len(avals)
         return [
-            to_stored(lib, leaf.node, aval, leaf.path, self.advice, dtype)
+            to_stored(lib, leaf, aval, self.advice, dtype)
             for leaf, aval, dtype in zip(self.leaves(result), avals, exact, strict=True)
         ]
 
@@ -143,9 +127,7 @@ def matched(template: object, tree: object, path: str, advice: str) -> list[Plac
             steps = list(expected.parts.steps())
             given = {child.step: child for child in actual.children()}
             if actual.parts is None or given.keys() != set(steps):
-                found = (
-                    list(given) if actual.parts else f"a {type(actual.node).__name__}"
-                )
+                found = [*given] if actual.parts else f"a {type(actual.node).__name__}"
                 raise ValueError(
                     f"The {actual.path} should have the parts {steps}, but is "
                     f"{found}.\n{advice}"

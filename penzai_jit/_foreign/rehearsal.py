@@ -18,9 +18,7 @@ import numpy as np
 from .._signature import code
 from .._tree.specs import atom
 
-_COMPUTING = frozenset(
-    {"numpy", "scipy", "sklearn", "math", "ml_dtypes", "operator", "_operator"}
-)
+_COMPUTING = {"numpy", "scipy", "sklearn", "math", "ml_dtypes", "operator", "_operator"}
 # Names by which code reaches the world outside its own objects.
 _OUTWARD_NAMES = """
     breakpoint open input exec eval globals __import__ save savez savez_compressed
@@ -28,6 +26,7 @@ _OUTWARD_NAMES = """
 """
 _OUTWARD = frozenset(_OUTWARD_NAMES.split())
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque)
+_IMMUTABLE = (complex, slice, np.generic, np.dtype, jax.Array)
 _MAX_OBJECTS = 10_000
 
 
@@ -48,9 +47,7 @@ class _Twins:
         self._made: dict[int, object] = {}
 
     def of(self, value: object) -> Any:
-        if atom(value) or isinstance(
-            value, (complex, slice, np.generic, np.dtype, jax.Array)
-        ):
+        if atom(value) or isinstance(value, _IMMUTABLE):
             return value
         if id(value) not in self._made:
             if len(self._made) > _MAX_OBJECTS:
@@ -71,17 +68,14 @@ class _Twins:
         if cls is types.SimpleNamespace:
             return cls(**self.of(vars(value)))
         if cls is functools.partial:
-            return cls(
-                self.of(value.func), *self.of(value.args), **self.of(value.keywords)
-            )
+            args, keywords = self.of(value.args), self.of(value.keywords)
+            return cls(self.of(value.func), *args, **keywords)
         if value is print:
             return lambda *_, **__: None
         if cls is types.FunctionType and code.is_user_namespace(value.__globals__):
             return self._function(value)
         owner = getattr(value, "__self__", None)
-        if cls is types.BuiltinMethodType and not isinstance(
-            owner, (types.ModuleType, type(None))
-        ):
+        if code.is_bound_builtin(value):
             return getattr(self.of(owner), value.__name__)
         if cls is types.MethodType:
             return getattr(self.of(owner), _vouched(value.__func__).__name__)
@@ -103,7 +97,7 @@ class _Twins:
             for name in set(names.globals).intersection(function.__globals__):
                 namespace[name] = self.of(function.__globals__[name])
         for cell, (_, original) in zip(cells, code.closure_of(function), strict=True):
-            if code.is_filled(original):
+            if not code.is_empty(original):
                 cell.cell_contents = self.of(original.cell_contents)
         twin.__defaults__ = self.of(function.__defaults__)
         twin.__kwdefaults__ = self.of(function.__kwdefaults__)

@@ -1,7 +1,7 @@
 """A torch module as a layer. torch itself is loaded only with a module."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from penzai import pz
 
-from .._base.aliases import Arrays
+from .._base.aliases import Arrays, Aval
 from .._base.errors import expect, require
 from .._base.exports import public
 from .._interop.convert import convert
@@ -18,7 +18,7 @@ from .._tree.flatten import is_key
 from .._tree.variables import Variable
 from .axes import Arguments
 from .base import foreign_call
-from .calls import blamed_on, with_shape
+from .calls import blamed_on
 from .options import ForeignLayer
 
 if TYPE_CHECKING:
@@ -85,17 +85,15 @@ class FromTorch(ForeignLayer):
         expect(isinstance(name, str), "name", "a string", name)
         from .torch_skeleton import Skeleton
 
-        def variables(
-            kind: type, tensors: Iterable[tuple[str, object]]
-        ) -> dict[str, Variable]:
+        def variables(kind: type, tensors: dict[str, object]) -> dict[str, Variable]:
             # Sorted, as any edit by JAX's tree functions would leave them.
-            arrays = sorted(convert(dict(tensors), "jax").items())
+            arrays = sorted(convert(tensors, "jax").items())
             return {key: kind(value=x, label=f"{name}/{key}") for key, x in arrays}
 
         skeleton = Skeleton.of(module, name)
         return cls(
-            variables(pz.Parameter, module.named_parameters()),
-            variables(pz.StateVariable, module.named_buffers()),
+            variables(pz.Parameter, dict(module.named_parameters())),
+            variables(pz.StateVariable, dict(module.named_buffers())),
             name=name,
             module=skeleton,
             training=module.training,
@@ -118,19 +116,15 @@ class FromTorch(ForeignLayer):
         return {key: getattr(var, "value", var) for key, var in variables.items()}
 
     def __call__(self, /, *args: object, **side_inputs: Any) -> Any:
-        from .torch_task import task_for
+        from .torch_task import Weights, task_for
 
-        key = side_inputs.get("key")
-        if key is not None and self._is_random_key(key):
-            del side_inputs["key"]
-        else:
-            key = None
+        key = side_inputs.pop("key") if _is_key(side_inputs.get("key")) else None
         kwargs = {k: x for k, x in side_inputs.items() if k in self.module.keywords}
         arguments, weights = Arguments(self, args, kwargs), self._weights()
         weights = {name: jnp.asarray(x) for name, x in weights.items()}
         with blamed_on(self._title):
-            buffers = set(self.buffers)
-            task = task_for(self.module, arguments, weights, buffers, self.training)
+            given = Weights(weights, set(self.buffers), self.training)
+            task = task_for(self.module, arguments, given)
         for name in task.written:
             if not isinstance(self.buffers[name], pz.StateVariable):
                 raise TypeError(
@@ -147,9 +141,7 @@ class FromTorch(ForeignLayer):
         has_key = key is not None or "random_stream" in side_inputs
         is_random = has_key if task.is_random is None else task.is_random
         seeds = self._seeds(key, side_inputs, arguments) if is_random else []
-        state = [
-            with_shape(weights[name], weights[name].shape) for name in task.written
-        ]
+        state = [Aval(weights[x].shape, weights[x].dtype) for x in task.written]
         call = foreign_call(
             self,
             task,
@@ -166,10 +158,6 @@ class FromTorch(ForeignLayer):
             self.buffers[name].value = jax.lax.stop_gradient(value)
         return result
 
-    def _is_random_key(self, key: Any) -> bool:
-        dtype = getattr(key, "dtype", np.dtype(bool))
-        return is_key(dtype) or (dtype == np.uint32 and key.shape == (2,))
-
     def _seeds(self, key: Any, side_inputs: Any, arguments: Arguments) -> Arrays:
         if key is None and "random_stream" in side_inputs:
             key = side_inputs["random_stream"].next_key()
@@ -182,3 +170,8 @@ class FromTorch(ForeignLayer):
             )
         shape = (arguments.size, 2) if arguments.is_looped else (2,)
         return [jax.random.bits(key, shape, np.uint32)]
+
+
+def _is_key(key: Any) -> bool:
+    dtype = getattr(key, "dtype", np.dtype(bool))
+    return is_key(dtype) or (dtype == np.uint32 and key.shape == (2,))

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 
 import torch
@@ -20,13 +19,9 @@ Borrowed = tuple[Module, dict[str, Tensor]]
 """A copy of the module, and spare tensors for its parameters."""
 
 
-def _tensors(
-    module: Module, remove_duplicate: bool = True
-) -> Iterator[tuple[str, Tensor]]:
-    return itertools.chain(
-        module.named_parameters(remove_duplicate=remove_duplicate),
-        module.named_buffers(remove_duplicate=remove_duplicate),
-    )
+def _tensors(module: Module, distinct: bool = True) -> Iterator[tuple[str, Tensor]]:
+    yield from module.named_parameters(remove_duplicate=distinct)
+    yield from module.named_buffers(remove_duplicate=distinct)
 
 
 def _copy_with(module: Module, replace: Callable[[str, Tensor], Tensor]) -> Module:
@@ -40,10 +35,9 @@ def _copy_with(module: Module, replace: Callable[[str, Tensor], Tensor]) -> Modu
     with torch.inference_mode(False):
         for name, old in _tensors(module):
             new = replace(name, old)
-            is_parameter = isinstance(old, torch.nn.Parameter)
-            memo[id(old)] = (
-                torch.nn.Parameter(new, old.requires_grad) if is_parameter else new
-            )
+            if isinstance(old, torch.nn.Parameter):
+                new = torch.nn.Parameter(new, old.requires_grad)
+            memo[id(old)] = new
         return copy.deepcopy(module, memo)
 
 

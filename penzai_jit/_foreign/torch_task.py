@@ -1,25 +1,30 @@
 """Runs a torch module, forward and backward, on weights that it is handed."""
 
 import contextlib
+import functools
+import itertools
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._base.aliases import Aval, Axes, Mask
+from .._base.aliases import Aval, Avals, Axes, Mask
 from .._base.internals import writes_to
-from .._base.sequences import chosen
 from .._interop import libraries
 from .._interop.libraries.base import Library
 from .._interop.libraries.torch import signed
+from .._tree.places import Place
 from .._tree.templates import filled
 from .axes import Arguments
 from .calls import Cotangents, Task
 from .promise import Promise, to_stored
 from .torch_skeleton import Borrowed, Skeleton
+
+Tensors = Sequence[Tensor]
 
 _TRIALS = 3
 
@@ -52,6 +57,12 @@ def _same(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
 
 
+class Weights(NamedTuple):
+    arrays: Mapping[str, jax.Array]
+    buffers: Container[str]
+    training: bool
+
+
 class TorchTask(Task):
     """Takes the arguments' arrays, the weights and perhaps a seed.
 
@@ -68,15 +79,14 @@ class TorchTask(Task):
         self,
         skeleton: Skeleton,
         arguments: Arguments,
-        weights: Mapping[str, jax.Array],
-        buffers: set[str],
-        training: bool,
+        weights: Weights,
         declared: Promise | None,
     ) -> None:
+        arrays, buffers, training = weights
         self._skeleton, self._training = skeleton, training
         self._template, self._count = arguments.template, len(arguments.arrays)
-        self._names, self._buffers = list(weights), [n for n in weights if n in buffers]
-        avals: list[Aval | jax.Array] = [*arguments.avals, *weights.values()]
+        self._names, self._buffers = list(arrays), [n for n in arrays if n in buffers]
+        avals: list[Aval | jax.Array] = [*arguments.avals, *arrays.values()]
         self._dtypes = [aval.dtype for aval in avals]
         self._read_only: set[int] = set()
         self._trusts_trial = skeleton.is_stock and not training
@@ -121,7 +131,7 @@ class TorchTask(Task):
         return result
 
     def _private(
-        self, lib: Library, arrays: Sequence[Tensor], spare: dict[str, Tensor]
+        self, lib: Library, arrays: Tensors, spare: dict[str, Tensor]
     ) -> list[Tensor]:
         """Copies, as a module may change any tensor in place, with torch's integers.
 
@@ -144,30 +154,26 @@ class TorchTask(Task):
         return tensors
 
     def _call(
-        self, module: torch.nn.Module, tensors: Sequence[Tensor]
+        self, module: torch.nn.Module, tensors: Tensors
     ) -> tuple[object, dict[str, Tensor]]:
         """The result, and the weights afterwards."""
         args, kwargs = filled(self._template, tensors)
         weights = dict(zip(self._names, tensors[self._count :], strict=True))
-        by_name = {
-            name: weights[owner] for name, owner in self._skeleton.owners.items()
-        }
-        result = torch.func.functional_call(
-            module, by_name, args, kwargs, tie_weights=False
-        )
-        return result, by_name
+        by_name = {name: weights[x] for name, x in self._skeleton.owners.items()}
+        call = torch.func.functional_call
+        return call(module, by_name, args, kwargs, tie_weights=False), by_name
 
     def _changed(
-        self, arrays: Sequence[Tensor], after: dict[str, Tensor], names: list[str]
+        self, arrays: Tensors, after: dict[str, Tensor], names: list[str]
     ) -> list[str]:
         before = dict(zip(self._names, arrays[self._count :], strict=False))
         return [n for n in names if not _same(before[n], signed(after[n]))]
 
-    def _is_seeded(self, arrays: Sequence[Tensor]) -> bool:
+    def _is_seeded(self, arrays: Tensors) -> bool:
         return len(arrays) > len(self._dtypes)
 
     @contextlib.contextmanager
-    def _module(self, lib: Library, arrays: Sequence[Tensor]) -> Iterator[Borrowed]:
+    def _module(self, lib: Library, arrays: Tensors) -> Iterator[Borrowed]:
         with contextlib.ExitStack() as stack:
             if self._is_seeded(arrays):
                 high, low = (word % 2**32 for word in arrays[-1].tolist())
@@ -177,17 +183,14 @@ class TorchTask(Task):
             stack.enter_context(torch.inference_mode(False))
             yield stack.enter_context(self._skeleton.borrowed(self._training))
 
-    def run(
-        self, lib: Library, arrays: Sequence[Tensor], avals: Sequence[Aval]
-    ) -> Sequence[Tensor]:
+    def run(self, lib: Library, arrays: Tensors, avals: Avals) -> Tensors:
+        forward = functools.partial(self._forward, lib, arrays, avals)
         if self._is_seeded(arrays) or self._trusts_trial:
-            return self._forward(lib, arrays, avals)
+            return forward()
         has_drawn = _draw_detector(lib)
-        results = self._forward(lib, arrays, avals)
+        results = forward()
         # Another thread may be the one that drew. Then a second run agrees.
-        if has_drawn() and not all(
-            map(_same, results, self._forward(lib, arrays, avals))
-        ):
+        if has_drawn() and not all(map(_same, results, forward())):
             raise RuntimeError(
                 "The module drew random numbers that no JAX key controls, as a trial "
                 "run on zeros did not show that it would.\nStart its `forward` with "
@@ -195,16 +198,12 @@ class TorchTask(Task):
             )
         return results
 
-    def _forward(
-        self, lib: Library, arrays: Sequence[Tensor], avals: Sequence[Aval]
-    ) -> Sequence[Tensor]:
+    def _forward(self, lib: Library, arrays: Tensors, avals: Avals) -> Tensors:
         with self._module(lib, arrays) as (module, spare), torch.no_grad():
             result, after = self._call(module, self._private(lib, arrays, spare))
             count = len(avals) - len(self.written)
             # A result may be a view of a parameter, or a tensor that the module keeps.
-            results = list(
-                map(lib.copy, self.promise.check(lib, result, avals[:count]))
-            )
+            results = [*map(lib.copy, self.promise.check(lib, result, avals[:count]))]
         unwritten = [name for name in self._buffers if name not in self.written]
         for name in self._changed(arrays, after, unwritten):
             raise RuntimeError(
@@ -214,22 +213,16 @@ class TorchTask(Task):
             )
         advice = "A buffer must keep its type."
         return results + [
-            to_stored(lib, after[name], aval, f"buffer {name!r}", advice)
+            to_stored(lib, Place(after[name], f"buffer {name!r}"), aval, advice)
             for name, aval in zip(self.written, avals[count:], strict=True)
         ]
 
     def pull(
-        self,
-        lib: Library,
-        arrays: Sequence[Tensor],
-        cotangents: Cotangents,
-        active: Mask,
-    ) -> Sequence[Tensor]:
+        self, lib: Library, arrays: Tensors, cotangents: Cotangents, active: Mask
+    ) -> Tensors:
         with self._module(lib, arrays) as (module, spare), torch.enable_grad():
             tensors = self._private(lib, arrays, spare)
-            leaves = [
-                x.requires_grad_() for x in chosen(active[: len(tensors)], tensors)
-            ]
+            leaves = [x.requires_grad_() for x in itertools.compress(tensors, active)]
             # A leaf cannot be changed in place, as the arguments may be.
             tensors[: self._count] = [x.clone() for x in tensors[: self._count]]
             result, _ = self._call(module, tensors)
@@ -244,25 +237,17 @@ class TorchTask(Task):
                 return [torch.zeros_like(x) for x in leaves]
             outputs, grads = zip(*pairs, strict=True)
             found = torch.autograd.grad(outputs, leaves, grads, materialize_grads=True)
-        return [
-            (x.to_dense() if x.is_sparse else x).conj().resolve_conj() for x in found
-        ]
+        return [x.to_dense().conj().resolve_conj() for x in found]
 
 
-def task_for(
-    skeleton: Skeleton,
-    arguments: Arguments,
-    weights: Mapping[str, jax.Array],
-    buffers: set[str],
-    training: bool,
-) -> TorchTask:
+def task_for(skeleton: Skeleton, arguments: Arguments, weights: Weights) -> TorchTask:
     """The task for such a call. Making one takes a trial run, so they are kept."""
     declared, arguments_key = arguments.declared(), arguments.key
-    types = [(name, x.shape, x.dtype) for name, x in weights.items()]
-    key = (arguments_key, *types, training, repr(declared))
+    types = [(name, x.shape, x.dtype) for name, x in weights.arrays.items()]
+    key = (arguments_key, *types, weights.training, repr(declared))
     if isinstance(task := skeleton.tasks.get(key), TorchTask):
         return task
-    task = TorchTask(skeleton, arguments, weights, buffers, training, declared)
+    task = TorchTask(skeleton, arguments, weights, declared)
     if arguments_key is not None:
         skeleton.tasks.put(key, task)
     return task

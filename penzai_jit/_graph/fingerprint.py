@@ -1,5 +1,6 @@
 """Keys a graph by what it computes, whatever code it was traced from."""
 
+import contextlib
 import dataclasses
 import functools
 import types
@@ -30,15 +31,10 @@ _MAX_WRAPPERS = 6
 
 
 class Fingerprint(NamedTuple):
-    """Equal for graphs that compute the same thing.
+    """Equal for graphs that compute the same thing."""
 
-    Attributes:
-        form: Everything but the scalar constants that could be made inputs.
-        scalars: Those.
-    """
-
-    form: Interned
-    scalars: tuple[Scalar, ...]
+    form: Interned  # Everything but the scalars.
+    scalars: tuple[Scalar, ...]  # The constants that could be made inputs.
 
 
 @per_object
@@ -92,13 +88,11 @@ def _value(value: object, is_open: bool = False, depth: int = 0) -> Hashable:
         return Buffer.of(value)
     if callable(value) and not isinstance(value, type):
         return _callable(value, depth + 1)
-    try:
+    with contextlib.suppress(TypeError):
         hash(value)
-    except TypeError:
-        return Identity(value)
-    if code.is_user_class(cls):  # Its `==` might ignore something that matters.
-        return Identity(value)
-    return cls, value
+        if not code.is_user_class(cls):  # Its `==` might ignore something that matters.
+            return cls, value
+    return Identity(value)
 
 
 def _callable(function: Any, depth: int) -> Hashable:

@@ -41,17 +41,12 @@ def jit(
 
 
 class Traits(NamedTuple):
-    """What a graph holds, the graphs inside it included.
+    """What a graph holds, the graphs inside it included."""
 
-    Attributes:
-        size: The number of equations, not counting those that another library runs.
-        callbacks: The Python functions that it calls while it runs.
-    """
-
-    size: int
+    size: int  # The number of equations, not counting those that another library runs.
     primitives: set[str]
     dtypes: set[np.dtype]
-    callbacks: list[object]
+    callbacks: list[object]  # The Python functions that it calls while it runs.
     has_effects: bool
 
     @property
@@ -97,25 +92,22 @@ class Graph:
         avals = [x.aval for eqn in eqns for x in eqn.outvars]
         dtypes = {aval.dtype for aval in avals if hasattr(aval, "dtype")}
         callbacks = [eqn.params["callback"] for eqn in eqns if "callback" in eqn.params]
-        inner: dict[Graph, None] = {}
+        has_effects, inner = any(eqn.effects for eqn in eqns), dict[Graph, Traits]()
         for eqn in eqns:
             for graph in _inner_graphs(eqn):
-                inner[graph] = None
+                inner[graph] = graph.traits
                 size += 0 if eqn.primitive.name == HOST_CALL else graph.traits.size
-        for graph in inner:
-            primitives |= graph.traits.primitives
-            dtypes |= graph.traits.dtypes
-            callbacks += graph.traits.callbacks
-        has_effects = any(eqn.effects for eqn in eqns) or any(
-            graph.traits.has_effects for graph in inner
-        )
+        for traits in inner.values():
+            primitives |= traits.primitives
+            dtypes |= traits.dtypes
+            callbacks += traits.callbacks
+            has_effects |= traits.has_effects
         return Traits(size, primitives, dtypes, callbacks, has_effects)
 
     def evaluate(self, *args: object) -> list[jax.Array]:
         """Runs it in JAX, which under a transformation adds it to that trace."""
-        jaxpr = jex_core.Jaxpr(
-            (), self.invars, self.outvars, self.eqns, debug_info=DEBUG_INFO
-        )
+        parts = self.invars, self.outvars, self.eqns
+        jaxpr = jex_core.Jaxpr((), *parts, debug_info=DEBUG_INFO)
         return jax.core.eval_jaxpr(jaxpr, (), *args)
 
     def interpret(

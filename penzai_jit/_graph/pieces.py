@@ -9,40 +9,29 @@ from typing import NamedTuple
 
 from jax.extend import core as jex_core
 
-from .._base.aliases import Eqn, Operand
+from .._base.aliases import Eqn, Ints, Operand
 from . import passes
 from .graph import Graph, avals_of
-from .region_calls import Region, is_passable, split_at_regions
+from .passes import Passes
+from .region_calls import Glue, Region, is_passable, split_at_regions
 
 
 class Piece(NamedTuple):
-    """A region or a stretch of glue, and the registers of a `Plan` that it uses.
-
-    Attributes:
-        path: The region's path from the body. For glue, that of the region around it.
-    """
+    """A region or a stretch of glue, and the registers of a `Plan` that it uses."""
 
     graph: Graph
     inputs: list[int]
     outputs: range
-    path: str
+    path: str  # The region's, from the body. For glue, that of the region around it.
 
 
 class Pieces:
-    """The pieces of a graph, whose inputs are the first registers.
+    """The pieces of a graph, from the first registers to those in `outputs`.
 
-    Args:
-        graph: What to cut.
-        is_cut: If False, the graph stays one piece.
-        rewrites: The passes to apply to each graph before it is cut.
-
-    Attributes:
-        outputs: The registers of the graph's outputs.
+    Each graph gets the `rewrites` before it is cut. Without `is_cut` it stays whole.
     """
 
-    def __init__(
-        self, graph: Graph, is_cut: bool, rewrites: Sequence[passes.Pass] = ()
-    ) -> None:
+    def __init__(self, graph: Graph, is_cut: bool, rewrites: Passes = ()) -> None:
         self.in_order: list[Piece] = []
         self._rewrites, self._next_register = rewrites, len(graph.invars)
         self.outputs = self._cut(graph, range(len(graph.invars)), "", is_cut)
@@ -53,10 +42,8 @@ class Pieces:
         self.in_order.append(Piece(graph, inputs, outputs, path))
         return outputs
 
-    def _cut(
-        self, graph: Graph, inputs: Sequence[int], path: str, is_cut: bool
-    ) -> list[int]:
-        glue: list[list[Eqn]] = [list(graph.eqns)]
+    def _cut(self, graph: Graph, inputs: Ints, path: str, is_cut: bool) -> list[int]:
+        glue: Glue = [list(graph.eqns)]
         calls: list[Eqn] = []
         if is_cut:
             glue, calls = split_at_regions(passes.run(self._rewrites, graph))
@@ -79,9 +66,7 @@ class Pieces:
         return [registers[id(x)] for x in graph.outvars]
 
 
-def _exports(
-    graph: Graph, glue: list[list[Eqn]], calls: list[Eqn]
-) -> list[list[Operand]]:
+def _exports(graph: Graph, glue: Glue, calls: list[Eqn]) -> list[list[Operand]]:
     """What each stretch of glue must return. The graph's own outputs come first."""
     maker = {x: i for i, eqns in enumerate(glue) for eqn in eqns for x in eqn.outvars}
     exports: list[dict[int, Operand]] = [{} for _ in glue]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from .._base.aliases import Ints
 from .._base.sequences import picker
 
 
@@ -13,14 +14,14 @@ class Instruction(NamedTuple):
     """One call on some registers. Its results go to the next free ones."""
 
     function: Callable[..., Iterable[object]]
-    inputs: Sequence[int]
+    inputs: Ints
 
 
 class Plan:
     """Instructions over registers, the first of which hold the inputs."""
 
     def __init__(
-        self, input_count: int, code: Sequence[Instruction], outputs: Sequence[int]
+        self, input_count: int, code: Sequence[Instruction], outputs: Ints
     ) -> None:
         last_use = {reg: i for i, line in enumerate(code) for reg in line.inputs}
         dead: list[list[int]] = [[] for _ in code]

@@ -10,8 +10,12 @@ from .._base.aliases import Aval, Eqn
 from .._base.caches import per_object
 from .._base.events import PROGRAM_PREFIX
 from .._base.internals import scope_names
+from .._base.sequences import chosen
 from .graph import Graph, jit
 from .plan import Instruction, Plan
+
+Glue = list[list[Eqn]]
+"""The equations before each region call, and those after the last."""
 
 _CUT, _FUSED = "region", "fused_region"
 _NAMES = (PROGRAM_PREFIX + _CUT, PROGRAM_PREFIX + _FUSED)
@@ -21,19 +25,16 @@ _SCOPE_PREFIX = "region:"
 def as_region_call(graph: Graph, is_cut: bool) -> Plan:
     """A plan that adds one region call to the trace under which it runs.
 
-    Args:
-        graph: What the region computes.
-        is_cut: Whether regions inside it get programs of their own.
+    If it `is_cut`, the regions inside it get programs of their own.
     """
     registers = {id(var): index for index, var in enumerate(graph.invars)}
-    computed = [x for x in graph.outvars if id(x) not in registers]
+    forwarded = [registers.get(id(x)) for x in graph.outvars]
+    computed = chosen([i is None for i in forwarded], graph.outvars)
     inner = Graph.computing(graph.eqns, computed)
     function = jit(_CUT if is_cut else _FUSED, lambda *args: inner.evaluate(*args))
     call = Instruction(function, [registers[id(var)] for var in inner.invars])
     fresh = itertools.count(len(registers))
-    outputs = [
-        registers[id(x)] if id(x) in registers else next(fresh) for x in graph.outvars
-    ]
+    outputs = [next(fresh) if i is None else i for i in forwarded]
     return Plan(len(registers), [call] if inner.eqns or computed else [], outputs)
 
 
@@ -51,28 +52,20 @@ def is_region(eqn: Eqn) -> bool:
 
 
 class Region(NamedTuple):
-    """One region call.
+    """One region call."""
 
-    Attributes:
-        graph: What it computes. Equal blocks have the same object.
-        positions: Which of the call's operands each input of `graph` is.
-        is_cut: Whether it holds regions that get programs of their own.
-        path: Where it is, from the layer whose graph has the call.
-    """
-
-    graph: Graph
-    positions: list[int]
-    is_cut: bool
-    path: str = ""
+    graph: Graph  # Equal blocks have the same object.
+    positions: list[int]  # Which of the call's operands each input of `graph` is.
+    is_cut: bool  # Whether it holds regions that get programs of their own.
+    path: str = ""  # From the layer whose graph has the call.
 
     @staticmethod
     def of(eqn: Eqn) -> "Region":
         graph, positions, is_cut, _ = _region_of(Graph.of(eqn.params["jaxpr"]))
         ours = [name for name in scope_names(eqn) if name.startswith(_SCOPE_PREFIX)]
         path = ours[-1].removeprefix(_SCOPE_PREFIX) if ours else ""
-        return Region(
-            graph, positions, is_cut and eqn.params["name"] == _NAMES[0], path
-        )
+        is_cut = is_cut and eqn.params["name"] == _NAMES[0]
+        return Region(graph, positions, is_cut, path)
 
 
 @per_object
@@ -84,9 +77,8 @@ def _region_of(whole: Graph) -> Region:
     return Region(graph, [positions[var] for var in graph.invars], has_regions)
 
 
-def split_at_regions(graph: Graph) -> tuple[list[list[Eqn]], list[Eqn]]:
-    """The glue before each region call and after the last, and those calls."""
-    glue: list[list[Eqn]] = [[]]
+def split_at_regions(graph: Graph) -> tuple[Glue, list[Eqn]]:
+    glue: Glue = [[]]
     calls = []
     for eqn in graph.eqns:
         if is_region(eqn):

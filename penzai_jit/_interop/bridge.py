@@ -1,7 +1,7 @@
 """How an XLA program hands its arrays to a host call, and gets the results."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -11,11 +11,11 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.extend import core as jex_core
 from jax.interpreters import mlir
 
-from .._base.aliases import Args, Arrays, Aval, Effects
+from .._base.aliases import Args, Arrays, Aval, Avals, Effects
 from .._base.internals import Destination
 from .._tree.flatten import is_key
 from .._xla import failures
-from .libraries.base import Library, Stored, plain_dtype
+from .libraries.base import Function, Library, Stored, plain_dtype
 
 
 @dataclasses.dataclass(eq=False)
@@ -23,8 +23,8 @@ class Bridge:
     """A JAX function that runs `function` on `lib`'s arrays, by the best route."""
 
     lib: Library
-    function: Callable[..., Sequence[Stored]]
-    out_avals: Sequence[Aval]
+    function: Function
+    out_avals: Avals
     effects: Effects
     destination: Destination
 

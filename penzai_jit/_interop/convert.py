@@ -65,7 +65,7 @@ def convert(tree: object, name: str, *, bits: int | None = None) -> Any:
     uint32 words.
 
     Args:
-        tree: object pytree. A variable whose value changes is replaced by a new one.
+        tree: Any pytree. A variable whose value changes is replaced by a new one.
         name: "jax", "torch", "numpy" or "cupy".
         bits: 32 or 64, the width of all floats and integers, and of each half of a
             complex number. By default widths stay, as far as JAX's 64-bit mode allows.
@@ -162,9 +162,8 @@ def _on_host(x: Any, source: str, dtype: np.dtype) -> np.ndarray:
 def _gpu_of(x: Any, source: str) -> int | None:
     if source == "jax" and not isinstance(x, jax.core.Tracer):
         device, *rest = x.devices()
-        return (
-            device.local_hardware_id if device.platform == "gpu" and not rest else None
-        )
+        is_on_one_gpu = device.platform == "gpu" and not rest
+        return device.local_hardware_id if is_on_one_gpu else None
     return _library_for(x, source).gpu if source in ("torch", "cupy") else None
 
 
@@ -181,8 +180,7 @@ def _between_gpu_libraries(x: Any, source: str, name: str, gpu: int) -> Any:
     x = x.detach() if source == "torch" else x
     if name == "jax":
         on_gpu = jax.default_backend() == "gpu"
-        return (
-            jax.dlpack.from_dlpack(_library_for(x, source).copy(x)) if on_gpu else None
-        )
+        copy = _library_for(x, source).copy
+        return jax.dlpack.from_dlpack(copy(x)) if on_gpu else None
     lib = _library_near(name, gpu)
     return lib.copy(lib.xp.from_dlpack(x)) if lib.gpu == gpu else None

@@ -6,7 +6,7 @@ times in any order, and another backend can recognise it and make the call direc
 
 import abc
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -15,17 +15,15 @@ import numpy as np
 from jax.extend import core as jex_core
 from jax.interpreters import ad, batching, mlir
 
-from .._base.aliases import Arrays, Aval, Effects
+from .._base.aliases import Arrays, Aval, Avals, Effects, Sparse
 from .._base.internals import destination_of
 from .._base.sequences import spread
 from .._graph.graph import HOST_CALL, Graph
 from .bridge import Bridge
-from .libraries.base import Library, Stored
+from .libraries.base import Function, Library, Stored
 
-Function = Callable[..., Sequence[Stored]]
-Sparse = Sequence[jax.Array | None]
-"""Arrays with None in some places, such as for a tangent that is zero."""
 BatchAxes = Sequence[int | None]
+Batched = tuple[Arrays, BatchAxes]
 
 
 class BatchInfo(Protocol):
@@ -36,21 +34,13 @@ class BatchInfo(Protocol):
 
 
 class HostCall(abc.ABC):
-    """Work for another library, from flat arrays to flat arrays.
+    """Work for another library, from flat arrays to flat arrays."""
 
-    Attributes:
-        title: Names the layer in errors.
-        library: Where it runs when JAX calls it.
-        out_avals: The types of its results.
-        effects: JAX's effects. A call that has one is never skipped.
-        graph: What it computes, if that is known.
-    """
-
-    title: str
-    library: Library
-    out_avals: Sequence[Aval]
-    effects: Effects = frozenset()
-    graph: Graph | None = None
+    title: str  # Names the layer in errors.
+    library: Library  # Where it runs when JAX calls it.
+    out_avals: Avals
+    effects: Effects = frozenset()  # JAX's. A call that has one is never skipped.
+    graph: Graph | None = None  # What it computes, if that is known.
 
     @abc.abstractmethod
     def function(self, lib: Library) -> Function:
@@ -69,9 +59,7 @@ class HostCall(abc.ABC):
         raise NotImplementedError(f"{self.title} is not known to be linear.")
 
     @abc.abstractmethod
-    def batch(
-        self, axis: BatchInfo, operands: Arrays, dims: BatchAxes
-    ) -> tuple[Arrays, BatchAxes]:
+    def batch(self, axis: BatchInfo, operands: Arrays, dims: BatchAxes) -> Batched:
         """The results for a batch of operands, and their batch axes."""
 
     @property
@@ -83,8 +71,11 @@ class HostCall(abc.ABC):
         """Makes the call from JAX, traced or not."""
         return _host_call_p.bind(*operands, call=self)
 
-    def run_now(self, stored: Sequence[Stored], device: object) -> Arrays:
-        """Makes the call without XLA. The results are JAX arrays on `device`."""
+    def run_now(self, stored: Iterable[Stored], device: object) -> Arrays:
+        """Makes the call without XLA. The results are JAX arrays on `device`.
+
+        `stored` is read last, so that a missing rule is reported before a bad dtype.
+        """
         lib, function = self.library, self.function(self.library)
         with lib.running():
             pairs = zip(function(*stored), self.out_avals, strict=True)
@@ -116,7 +107,7 @@ def device_of(arrays: Arrays) -> object:
 
 def _run(*operands: jax.Array, call: HostCall) -> Arrays:
     arrays = [x if hasattr(x, "dtype") else jnp.asarray(x) for x in operands]
-    return call.run_now(list(map(call.library.from_jax, arrays)), device_of(operands))
+    return call.run_now(map(call.library.from_jax, arrays), device_of(operands))
 
 
 def _jvp(primals: Arrays, tangents: Arrays, *, call: HostCall) -> object:
@@ -135,12 +126,9 @@ def _jvp(primals: Arrays, tangents: Arrays, *, call: HostCall) -> object:
 
 
 def _transpose(cotangents: Arrays, *operands: jax.Array, call: HostCall) -> Sparse:
-    is_linear = list(map(ad.is_undefined_primal, operands))
-    known = [
-        None if linear else x for x, linear in zip(operands, is_linear, strict=True)
-    ]
+    known = [None if ad.is_undefined_primal(x) else x for x in operands]
     found = call.transpose(list(map(ad.instantiate_zeros, cotangents)), known)
-    return spread(is_linear, found)
+    return spread([x is None for x in known], found)
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: HostCall) -> Any:
@@ -158,7 +146,7 @@ _host_call_p = jex_core.Primitive(HOST_CALL)
 _host_call_p.multiple_results = True
 _host_call_p.def_impl(_run)
 _host_call_p.def_effectful_abstract_eval(
-    lambda *_, call: (list(call.out_avals), call.effects)
+    lambda *_, call: ([*call.out_avals], call.effects)
 )
 ad.primitive_jvps[_host_call_p] = _jvp
 ad.primitive_transposes[_host_call_p] = _transpose

@@ -25,19 +25,12 @@ class Driver:
     """Drives the calls of one wrapper, and keeps what makes the next one quick.
 
     It lives outside the pytree, so an edited or unpickled wrapper has a new one.
-
-    Attributes:
-        body: The capture of the wrapper's body, if that can be used again.
-        last_trace: What it last ran or compiled ahead, for display.
-        donor: Runs the calls of a wrapper with `donate_state`.
     """
 
-    __slots__ = ("_guess", "_lock", "_writes", "body", "donor", "last_trace")
-
     def __init__(self) -> None:
-        self.body: Body | None = None
-        self.last_trace: weakref.ref[Trace] | None = None
-        self.donor = DonatingXla()
+        self.body: Body | None = None  # Its capture, if that can be used again.
+        self.last_trace: weakref.ref[Trace] | None = None  # For display.
+        self.donor = DonatingXla()  # Runs the calls of a wrapper with `donate_state`.
         self._guess, self._lock, self._writes = Guess(), threading.RLock(), False
 
     def call(

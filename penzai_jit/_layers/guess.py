@@ -22,13 +22,10 @@ class Guess:
     and the next guess takes four times as many equal calls.
     """
 
-    __slots__ = ("_patience", "_repeats", "_shape", "_trace")
-
     def __init__(self) -> None:
         self._trace: weakref.ref[Trace] | None = None
         self._shape: Hashable = None
-        self._repeats = 0
-        self._patience = _FIRST_PATIENCE
+        self._repeats, self._patience = 0, _FIRST_PATIENCE
 
     @property
     def is_firm(self) -> bool:
@@ -49,10 +46,8 @@ class Guess:
         try:
             if (arrays := body.arrays()) is None:
                 return None
-            call, trace = (
-                Call(body, arrays, args, kwargs),
-                self._trace and self._trace(),
-            )
+            call = Call(body, arrays, args, kwargs, executor.mode)
+            trace = self._trace and self._trace()
             if _shape_of(call) != self._shape or not (trace and trace.is_harmless):
                 return None
             outputs = executor.run(trace, call)

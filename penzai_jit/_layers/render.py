@@ -28,12 +28,9 @@ def render(
         sites, count = [], f"regions unknown ({type(error).__name__})"
     made = "compiled" if backend == "jax" else "lowered"
     summary = f" # {backend}, {count}, {_state(driver, made)}"
-    notes = [
-        parts.fold_condition(
-            expanded=parts.comment_color(parts.text(f"# region: {run}"))
-        )
-        for run in _joined([ROOT + site.path for site in sites])
-    ]
+    runs = _joined([ROOT + site.path for site in sites])
+    comments = [parts.comment_color(parts.text(f"# region: {run}")) for run in runs]
+    notes = [parts.fold_condition(expanded=comment) for comment in comments]
     fields = dataclasses.fields(wrapper)
     children = parts.build_field_children(wrapper, path, renderer, fields)
     color, pattern = formatting_util.parse_simple_color_and_pattern_spec(

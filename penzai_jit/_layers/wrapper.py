@@ -54,18 +54,14 @@ class Wrapper(regions.Boundary):
     def __getattr__(self, name: str) -> Any:
         state = self.__dict__
         if name.startswith("_") or "body" not in state:
-            raise AttributeError(
-                f"{type(self).__name__!r} object has no attribute {name!r}"
-            )
+            return object.__getattribute__(self, name)  # Raises Python's own error.
         return getattr(state["body"], name)
 
     def __dir__(self) -> Iterable[str]:
         forwarded = (name for name in dir(self.body) if not name.startswith("_"))
         return {*super().__dir__(), *forwarded}
 
-    def __treescope_repr__(
-        self, path: str | None, subtree_renderer: Renderer
-    ) -> object:
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Renderer) -> Any:
         from .render import render
 
         return render(self, self._backend, driver_of(self), path, subtree_renderer)

@@ -11,7 +11,7 @@ from .._base.aliases import Arrays, Regions
 from .._base.internals import RAW_VALUE
 from .._base.sequences import are_identical, picker
 from .._tree import nodes, paths
-from .._tree.flatten import BadLeafError, Flattener, Mode
+from .._tree.flatten import BadLeafError, Flattener, Mode, Numbers
 from .._tree.nodes import Parts
 from .._tree.redirects import is_redirecting
 from .._tree.specs import ArraySpec, Spec
@@ -47,11 +47,9 @@ class _Recorder(Flattener):
             children = self.tripwire.items(node)
         elif kind.keyed:
             keys, children = self.tripwire.mapping(node)
-            is_default = kind is nodes.DEFAULT_DICT
-            factory = (
-                [self.tripwire.attribute(node, "default_factory")] if is_default else []
-            )
-            statics = (*factory, *keys)
+            statics = keys
+            if kind is nodes.DEFAULT_DICT:
+                statics = (self.tripwire.attribute(node, "default_factory"), *keys)
         elif kind.mutable:
             self.tripwire.probe(lambda: same(nodes.split(node), parts))
         return super().node(node, Parts(kind, statics, children))
@@ -87,11 +85,10 @@ class _Recorder(Flattener):
         return spec
 
     def _take(
-        self, sort: type[Reader], holder: object, spec: Spec, flat: Flattener
+        self, by: type[Reader], holder: object, spec: Spec, flat: Flattener
     ) -> None:
-        if sort not in self.readers:
-            self.readers[sort] = sort()
-        self.readers[sort].add(holder, spec, flat, len(self.arrays))
+        reader = self.readers.get(by) or self.readers.setdefault(by, by())
+        reader.add(holder, spec, flat, len(self.arrays))
         self.arrays += flat.arrays
         self.statics += flat.statics
         self.labels += flat.labels
@@ -107,36 +104,25 @@ class BodySpecs(NamedTuple):
 
 
 class Body:
-    """What a wrapper remembers about its body. It holds no variable's value.
-
-    Attributes:
-        key: The body's spec and that of its `regions` option, interned.
-        labels: The labels in the body, interned.
-        label_pattern: Only which of the labels are equal, interned.
-        is_transient: Whether it serves one call only, as a region's does, and any that
-            holds tracers or V1 effects.
-    """
+    """A body's spec, statics and variables. It holds no variable's value."""
 
     def __init__(self, tree: object, regions: Regions, flat: Flattener) -> None:
-        self.tree = tree
-        self.regions = regions
+        self.tree, self.regions = tree, regions
         self.spec = flat.tree(tree)
         self.tree_statics = flat.statics.copy()
         self.key = intern(BodySpecs(self.spec, flat.static(regions)))
-        self.statics = flat.statics
-        self.variables = flat.variables
-        self.effects = flat.effects
-        self.variable_indices = flat.indices
+        self.statics, self.effects = flat.statics, flat.effects
+        self.variables, self.variable_indices = flat.variables, flat.indices
         self.classes = [kind.cls for kind in flat.kinds]
         self.label_list = flat.labels
         self.label_numbers: dict[Hashable, int] = {}
         numbers = self.label_numbers
         pattern = [numbers.setdefault(label, len(numbers)) for label in flat.labels]
         self.labels = intern(("labels", *flat.labels))
-        self.label_pattern = intern(("pattern", *pattern))
+        self.label_pattern = intern(("pattern", *pattern))  # Which of them are equal.
         self.snapshot: Snapshot | None = None
         self._last_arguments: tuple[list[object], Snapshot | None] = ([], None)
-
+        # A region's serves one call only, as does any that holds tracers or V1 effects.
         self.is_transient = True
         if isinstance(flat, _Recorder):
             self._prepare_for_reuse(flat)
@@ -152,14 +138,6 @@ class Body:
         self.is_transient = bool(self.effects) or any(
             isinstance(x, jax.core.Tracer) for x in self._fixed
         )
-
-    @classmethod
-    def capture(
-        cls, tree: object, regions: Regions, mode: Mode
-    ) -> tuple["Body", Arrays]:
-        """A new capture of `tree`, and its arrays."""
-        flat = Flattener(mode=mode) if mode is Mode.REGION else _Recorder(mode)
-        return cls(tree, regions, flat), tuple(flat.arrays)
 
     def arrays(self) -> Arrays | None:
         """The body's current arrays, or None if one has another type than before.
@@ -189,15 +167,12 @@ class Body:
         kept = self.snapshot
         if kept and kept.callbacks == callbacks and kept.tripwire.is_intact():
             return kept
-        snapshot = Snapshot(
-            self.statics, self.classes, self.variable_indices, callbacks
-        )
-        transient = snapshot.tracer_origins or is_redirecting()
-        self.snapshot = None if transient else snapshot
-        return snapshot
+        new = Snapshot(self.statics, self.classes, self.variable_indices, callbacks)
+        self.snapshot = None if new.tracer_origins or is_redirecting() else new
+        return new
 
     def argument_snapshot(
-        self, flat: Flattener, variable_indices: dict[int, int], parent: Snapshot
+        self, flat: Flattener, indices: Numbers, parent: Snapshot
     ) -> Snapshot:
         """A snapshot of the arguments' statics. A loop tends to pass the same ones."""
         inputs = [parent, *flat.kinds, *flat.statics]
@@ -205,12 +180,16 @@ class Body:
         if kept and are_identical(inputs, kept_inputs) and kept.tripwire.is_intact():
             return kept
         classes = [kind.cls for kind in flat.kinds]
-        snapshot = Snapshot(
-            flat.statics, classes, variable_indices, parent.callbacks, parent
-        )
+        snapshot = Snapshot(flat.statics, classes, indices, parent.callbacks, parent)
         # Arrays and variables are not kept: the caller may be about to drop them.
         reusable = parent is self.snapshot and not (
             snapshot.has_arrays or snapshot.hidden or snapshot.shared
         )
         self._last_arguments = (inputs, snapshot) if reusable else ([], None)
         return snapshot
+
+
+def capture_body(tree: object, regions: Regions, mode: Mode) -> tuple[Body, Arrays]:
+    """A new capture of `tree`, and its arrays."""
+    flat = Flattener(mode=mode) if mode is Mode.REGION else _Recorder(mode)
+    return Body(tree, regions, flat), tuple(flat.arrays)

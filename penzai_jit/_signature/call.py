@@ -8,9 +8,9 @@ from .._base.aliases import Args, Arrays, EffectMode, Kwargs, Regions
 from .._base.context import Context, current_context
 from .._tree import effects, paths
 from .._tree.flatten import BadLeafError, Flattener, Mode
-from .._tree.specs import Spec
+from .._tree.specs import Specs
 from .._tree.variables import Variable
-from .body import Body, BodySpecs
+from .body import Body, BodySpecs, capture_body
 from .search import Callbacks
 from .snapshot import Snapshot, SnapshotKey
 from .stamps import Interned, Origin
@@ -21,7 +21,7 @@ ROOT = ".body"
 class ArgumentSpecs(NamedTuple):
     """The spec of each argument, the positional ones first."""
 
-    specs: tuple[Spec, ...]
+    specs: Specs
     keywords: tuple[str, ...]
 
     @property
@@ -52,30 +52,12 @@ class Call:
     statics may have changed.
     """
 
-    __slots__ = (
-        "args",
-        "arguments",
-        "arrays",
-        "body",
-        "body_snapshot",
-        "context",
-        "extra_key",
-        "flat",
-        "kwargs",
-        "last_snapshot",
-    )
-
     body_snapshot: Snapshot
     last_snapshot: Snapshot
     """The arguments' snapshot, whose parent is the body's, or else the body's."""
 
     def __init__(
-        self,
-        body: Body,
-        body_arrays: Arrays,
-        args: Args,
-        kwargs: Kwargs,
-        mode: Mode = Mode.CALL,
+        self, body: Body, arrays: Arrays, args: Args, kwargs: Kwargs, mode: Mode
     ) -> None:
         self.body, self.args, self.kwargs = body, args, kwargs
         self.extra_key = settings.current()["extra_key"]
@@ -83,7 +65,7 @@ class Call:
         flat = self.flat = Flattener(body.variable_indices, len(body.variables), mode)
         values = (*args, *kwargs.values()) if kwargs else args
         self.arguments = ArgumentSpecs(tuple(map(flat.tree, values)), tuple(kwargs))
-        self.arrays = (*body_arrays, *flat.arrays)
+        self.arrays = (*arrays, *flat.arrays)
 
     def snapshot(self, callbacks: Callbacks | None) -> None:
         body, flat = self.body, self.flat
@@ -119,15 +101,8 @@ class Call:
         else:
             label_key = (body.label_pattern, ())
         last, first = self.last_snapshot, self.body_snapshot
-        return Signature(
-            body.key,
-            first.key,
-            self.arguments,
-            None if last is first else last.key,
-            label_key,
-            self.context,
-            self.extra_key,
-        )
+        given = self.arguments, None if last is first else last.key, label_key
+        return Signature(body.key, first.key, *given, self.context, self.extra_key)
 
     def describe(self, snapshot: Snapshot, origin: Origin, path: str) -> str:
         """Words for an origin in one of the call's snapshots. `path` is the body's."""
@@ -165,7 +140,7 @@ def capture(
         arrays = body.arrays() if body and body.is_current() else None
         if body is None or arrays is None:
             check_callable(tree, path)
-            body, arrays = Body.capture(tree, regions, mode)
+            body, arrays = capture_body(tree, regions, mode)
         call = Call(body, arrays, args, kwargs, mode)
     except BadLeafError as bad:
         places = paths.places_in_call(path, tree, args, kwargs)

@@ -1,6 +1,5 @@
 """Tells the user's code from libraries', and reads what a piece of code names."""
 
-import dataclasses
 import dis
 import functools
 import itertools
@@ -9,7 +8,7 @@ import sys
 import sysconfig
 import types
 from collections.abc import Container, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 # These are libraries even when installed from a checkout.
 _KNOWN_LIBRARIES = frozenset(
@@ -48,9 +47,8 @@ def _is_user(name: object, file: str | None) -> bool:
     if package in _KNOWN_LIBRARIES:
         return False
     if file is None:
-        return package not in sys.stdlib_module_names and not package.startswith(
-            "namedtuple_"
-        )
+        is_generated = package.startswith("namedtuple_")
+        return not (is_generated or package in sys.stdlib_module_names)
     folders = file.replace("\\", "/").split("/")
     installed = "site-packages" in folders or "dist-packages" in folders
     return not installed and not os.path.realpath(file).startswith(_STDLIB)
@@ -60,8 +58,7 @@ def is_stock(module_name: object) -> bool:
     return package_of(module_name) in _STOCK
 
 
-@dataclasses.dataclass(frozen=True)
-class Loads:
+class Loads(NamedTuple):
     """What one code object loads, apart from the code nested in it."""
 
     globals: tuple[str, ...]
@@ -95,13 +92,8 @@ def loads_in(code: types.CodeType) -> Loads:
             attributes.add(name)
         elif op == "IMPORT_NAME":
             imports.append(name)
-    return Loads(
-        tuple(global_names),
-        frozenset(cells),
-        frozenset(attributes),
-        tuple(imports),
-        reads_exact_type,
-    )
+    found = tuple(global_names), frozenset(cells), frozenset(attributes), tuple(imports)
+    return Loads(*found, reads_exact_type)
 
 
 def _becomes_text(following: list[dis.Instruction]) -> bool:
@@ -123,19 +115,24 @@ def nested_loads(
             yield from nested_loads(const, skip)
 
 
+def is_bound_builtin(value: object) -> bool:
+    """Whether it is a method like `items.append`, and not a function like `len`."""
+    if type(value) is not types.BuiltinMethodType:
+        return False
+    return not isinstance(value.__self__, (types.ModuleType, type(None)))
+
+
 def closure_of(function: types.FunctionType) -> Iterator[tuple[str, types.CellType]]:
     return zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
 
 
-def is_filled(cell: types.CellType) -> bool:
+def is_empty(cell: types.CellType) -> bool:
     try:
         _ = cell.cell_contents
     except ValueError:
-        return False
-    return True
+        return True
+    return False
 
 
 def cell_contents(function: types.FunctionType) -> list[object]:
-    return [
-        cell.cell_contents for cell in function.__closure__ or () if is_filled(cell)
-    ]
+    return [x.cell_contents for x in function.__closure__ or () if not is_empty(x)]

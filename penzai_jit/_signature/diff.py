@@ -13,15 +13,13 @@ from .call import Signature
 from .snapshot import SnapshotKey
 from .stamps import Buffer, Composite, Identity, Location, Stamp
 
-_SWITCHES = {"jax_enable_x64": "64-bit mode"}
-
 
 class Change(NamedTuple):
     """One difference."""
 
     path: str
     text: str
-    about: Literal["static", "float", "array", "structure", "sharing", "other"]
+    about: Literal["static", "float", "structure", "sharing", "other"] = "other"
 
     def __str__(self) -> str:
         return f"{self.path}{self.text}"
@@ -34,20 +32,19 @@ def changes(old: Signature, new: Signature, path: str) -> list[Change]:
     found += _part_changes(before, after, old.body_statics, new.body_statics)
     if _call_form(old) == _call_form(new):
         before, after = old.arguments.roots(), new.arguments.roots()
-        found += _part_changes(
-            before, after, old.argument_statics, new.argument_statics
-        )
+        statics = old.argument_statics, new.argument_statics
+        found += _part_changes(before, after, *statics)
     else:
         text = f": {_call_form(old)} -> {_call_form(new)}"
         found.append(Change("arguments", text, "structure"))
     if old.extra_key != new.extra_key:
-        found.append(Change("extra_key", _arrow(old.extra_key, new.extra_key), "other"))
+        found.append(Change("extra_key", _arrow(old.extra_key, new.extra_key)))
 
     # An insertion renumbers what follows it, so these say little beside anything else.
     telling = [change for change in found if change.about != "sharing"]
     if not found and old.labels != new.labels:
         text = ": labels or group names differ, and its code may read them"
-        return [Change(path, text, "other")]
+        return [Change(path, text)]
     return telling or found
 
 
@@ -71,15 +68,13 @@ def _context_changes(old: Context, new: Context) -> Iterator[Change]:
     names = [name for name, v in new.settings.items() if old.settings.get(name) != v]
     for name in names:
         value = new.settings[name]
-        if name in _SWITCHES:
-            yield Change(
-                _SWITCHES[name], f" turned {'on' if value else 'off'}", "other"
-            )
+        if name == "jax_enable_x64":
+            yield Change("64-bit mode", f" turned {'on' if value else 'off'}")
         else:
-            yield Change(name, _arrow(old.settings.get(name), value), "other")
+            yield Change(name, _arrow(old.settings.get(name), value))
     if not names:
         text = " changed: a mesh, a mapped axis or `jax.clear_caches()`"
-        yield Change("JAX's context", text, "other")
+        yield Change("JAX's context", text)
 
 
 def _part_changes(
@@ -108,7 +103,7 @@ def _part_changes(
             found += _changes(old_entries[origin], stamp, static_paths[origin])
     if not found:
         text = ": the globals or attributes that its code names have changed"
-        found.append(Change(new_roots[0][0] if new_roots else "", text, "other"))
+        found.append(Change(new_roots[0][0] if new_roots else "", text))
     return found
 
 
@@ -157,15 +152,13 @@ def _are_aligned(a: Composite, b: Composite) -> bool:
 
 
 def _replacement(old: Spec | Stamp, new: Spec | Stamp, path: str) -> Change:
-    before, after = _describe(old), _describe(new)
+    before, after, is_replaced = _describe(old), _describe(new), type(new) is Identity
     if before != after:
         text = f": {before} -> {after}"
     elif isinstance(new, NodeSpec):
         text = f": {after} was redefined"
     else:
-        text = (
-            f": {after} that {'was replaced' if type(new) is Identity else 'changed'}"
-        )
+        text = f": {after} that {'was replaced' if is_replaced else 'changed'}"
     if any(isinstance(key, (ArraySpec, NodeSpec, Blank)) for key in (old, new)):
         return Change(path, text, "structure")
     are_floats = all(type(key) is Atom and key.cls is float for key in (old, new))
@@ -213,4 +206,4 @@ def _array_changes(old: ArraySpec, new: ArraySpec, path: str) -> Iterator[Change
     elif before.weak_type != after.weak_type:
         texts.append(" weak type" + _arrow(before.weak_type, after.weak_type))
     for text in texts or [" sharding" + _arrow(before.sharding, after.sharding)]:
-        yield Change(path, text, "array")
+        yield Change(path, text)

@@ -35,7 +35,7 @@ def same(new: Any, old: Any) -> bool:
         return False
     if type(new) is dict:
         return same(tuple(new.items()), tuple(old.items()))
-    if type(new) in (tuple, list):
+    if type(new) in (tuple, list, nodes.Parts):
         return len(new) == len(old) and all(map(same, new, old))
     spec = atom(new)
     return spec is not None and spec == atom(old)
@@ -120,10 +120,8 @@ class NamedTupleVariables(NamedVariables):
         tuples = list(map(raw_value, self.holders))
         if not _ONLY_TUPLE.issuperset(map(type, tuples)):
             return None
-        if list(map(len, tuples)) != self._lengths:
-            return None
         values = list(chain.from_iterable(tuples))
-        if not self._have_their_axes(values):
+        if list(map(len, tuples)) != self._lengths or not self._have_their_axes(values):
             return None
         return self._checked(list(map(_data_of, values)))
 
@@ -142,9 +140,8 @@ class TreeVariables(Reader):
         arrays = []
         for var, read, (spec, labels, statics) in self.holders:
             flat = Flattener()
-            if flat.value(var, read(var)) != spec or flat.labels != labels:
-                return None
-            if not same(flat.statics, statics):
+            found = flat.value(var, read(var)), flat.labels
+            if found != (spec, labels) or not same(flat.statics, statics):
                 return None
             arrays += flat.arrays
         return arrays

@@ -32,10 +32,6 @@ class Callbacks:
     """Containers that only the callbacks use. Their content is ignored."""
 
 
-def _is_empty(cell: types.CellType) -> bool:
-    return not code.is_filled(cell)
-
-
 def _is_handwritten_method(value: object) -> bool:
     if isinstance(value, types.FunctionType):
         # That is where `dataclasses` defines the methods it generates.
@@ -48,18 +44,14 @@ class CodeSearch:
 
     The search is static, so it includes branches and methods that never run. That
     costs a needless trace at worst, and it finds derivative rules, which run late.
-
-    Args:
-        tripwire: Told about every place that is read.
-        skip: Code that is not searched, because it runs on the host on every call.
+    The `tripwire` is told of every place that is read. Code in `skip` is not searched.
     """
 
     def __init__(self, tripwire: Tripwire, skip: Container[types.CodeType]) -> None:
         self.attributes: set[str] = set()
         """Every attribute name that the searched code loads."""
         self.reads_exact_types = False
-        self._tripwire = tripwire
-        self._skip = skip
+        self._tripwire, self._skip = tripwire, skip
         self._pending = collections.deque[types.FunctionType | type]()
         self._modules: dict[int, dict[str, Any]] = {}
         self._seen_globals: set[tuple[int, str]] = set()
@@ -125,13 +117,11 @@ class CodeSearch:
             for name in names.globals:
                 yield from self._global(namespace, name)
         for name, cell in code.closure_of(function):
-            if name not in cells:
-                continue
-            if code.is_filled(cell):
+            if name in cells and code.is_empty(cell):
+                self._tripwire.probe(functools.partial(code.is_empty, cell))
+            elif name in cells:
                 value = self._tripwire.attribute(cell, "cell_contents")
                 yield f"closure variable {name} of {title}", value
-            else:
-                self._tripwire.probe(functools.partial(_is_empty, cell))
 
     def _global(self, namespace: dict[str, Any], name: str) -> Iterator[Finding]:
         if (id(namespace), name) not in self._seen_globals:

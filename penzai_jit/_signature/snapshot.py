@@ -19,22 +19,12 @@ import numpy as np
 from .._base.aliases import Args
 from .._base.internals import RAW_VALUE
 from .._tree import nodes, redirects, variables
-from .._tree.flatten import JAX_ARRAYS
+from .._tree.flatten import JAX_ARRAYS, Numbers
 from .._tree.specs import Alias, Atom, atom
 from .._tree.variables import EffectImpl, Variable
-from . import code
+from . import code, stamps
 from .search import Callbacks, CodeSearch
-from .stamps import (
-    Buffer,
-    Composite,
-    Identity,
-    Interned,
-    Location,
-    Origin,
-    Sealed,
-    Stamp,
-    intern,
-)
+from .stamps import Buffer, Composite, Identity, Location, Origin, Stamp
 from .tripwire import Tripwire
 
 # Objects nested deeper than this compare by identity. An instance of a library's class
@@ -72,7 +62,7 @@ def _axes_stamp(keys: Args, values: Args) -> Stamp:
     return Composite(dict, steps, parts)
 
 
-SnapshotKey = Interned[tuple[tuple[Origin, Stamp], ...]]
+SnapshotKey = stamps.Interned[tuple[tuple[Origin, Stamp], ...]]
 
 
 class Snapshot:
@@ -90,7 +80,7 @@ class Snapshot:
         self,
         statics: Sequence[object],
         classes: Iterable[type],
-        tree_variables: dict[int, int],
+        tree_variables: Numbers,
         callbacks: Callbacks | None,
         parent: "Snapshot | None" = None,
     ) -> None:
@@ -115,8 +105,7 @@ class Snapshot:
         self.runs_user_code = False
         """Whether there is code besides that of the libraries that we know."""
 
-        self._parent = parent
-        self._tree_variables = tree_variables
+        self._parent, self._tree_variables = parent, tree_variables
         self._origin: Origin = ""
         self._count = 0
         self.search = CodeSearch(self.tripwire, callbacks.code if callbacks else ())
@@ -130,7 +119,7 @@ class Snapshot:
                 self.runs_user_code = True
         for origin, value in self.search.run():
             self._enter(origin, value)
-        self.key = intern(tuple(self.entries.items()))
+        self.key = stamps.intern(tuple(self.entries.items()))
 
     def locate(self, value: object) -> Location | None:
         """Where this snapshot or one of its parents met `value`."""
@@ -198,9 +187,7 @@ class Snapshot:
         if cls is jax.tree_util.PyTreeDef:
             parts = (value.node_data(), *value.children())
             return Composite(cls, None, self._stamps(parts, depth))
-        if cls is types.BuiltinMethodType and not isinstance(
-            value.__self__, (types.ModuleType, type(None))
-        ):
+        if code.is_bound_builtin(value):
             owner = self._stamp(value.__self__, depth)
             return Composite(value.__qualname__, (".__self__",), (owner,))
         if isinstance(value, np.generic):
@@ -222,7 +209,7 @@ class Snapshot:
             return self._mapping(value, depth)
         if cls in _SEQUENCES:
             return Composite(cls, None, self._stamps(self.tripwire.items(value), depth))
-        if isinstance(value, Sealed):
+        if isinstance(value, stamps.Sealed):
             self.runs_user_code = True
             return self._identity(value.__wrapped__)
         if cls is types.FunctionType:
@@ -263,9 +250,8 @@ class Snapshot:
         stamp = Buffer.of(value)
         self.tripwire.probe(lambda: Buffer.of(value) == stamp)
         if stamp.dtype.hasobject:
-            return Composite(
-                (stamp.dtype, stamp.shape), None, self._stamps(value.flat, depth)
-            )
+            items = self._stamps(value.flat, depth)
+            return Composite((stamp.dtype, stamp.shape), None, items)
         return stamp
 
     def _hidden_variable(self, var: Variable, depth: int) -> Stamp:
@@ -289,11 +275,10 @@ class Snapshot:
             or jax.tree_util.is_tree_node(cls)
             or cls.__name__ in ("SimpleNamespace", "Namespace")
         )
-        is_ours = is_record
+        is_readable = is_record or code.is_user_class(cls)
         if code.is_user_class(cls):
-            is_ours = True
             self.tripwire.attribute(value, "__class__")  # `%autoreload` replaces it.
-        if not is_ours:
+        if not is_readable:
             depth += _LIBRARY_OBJECT_DEPTH
         parts = {".__class__": self._stamp(cls, depth)}
 
@@ -309,7 +294,7 @@ class Snapshot:
         elif base is contextvars.ContextVar:
             current = value.get(None)
             self.tripwire.probe(lambda: value.get(None) is current)
-            parts[".get()"], is_ours = self._stamp(current, depth), False
+            parts[".get()"], is_readable = self._stamp(current, depth), False
         elif base in _PARTS:
             for name in _PARTS[base]:
                 parts[f".{name}"] = self._stamp(getattr(value, name), depth)
@@ -319,13 +304,13 @@ class Snapshot:
         elif base in (int, float, str, bytes):
             parts[""] = self._stamp(value.__getnewargs__()[0], depth)
         elif base not in (object, types.SimpleNamespace):
-            is_ours = False
+            is_readable = False
 
         for name, attribute in self._attributes_of(value, cls):
             parts[f".{name}"] = self._stamp(attribute, depth)
         # An object with nothing in it is a sentinel, which means its identity.
-        by_content = is_ours and (is_record or len(parts) > 1)
-        self.has_opaque_state |= not is_ours
+        by_content = is_readable and (is_record or len(parts) > 1)
+        self.has_opaque_state |= not is_readable
         head = None if by_content else self._identity(value)
         return Composite(head, tuple(parts), tuple(parts.values()))
 
@@ -336,7 +321,7 @@ class Snapshot:
             if nodes.is_module_type(cls):
                 return sorted(state.items())
             if type(state) is dict:
-                # Watching the attribute too notices a `__dict__` that was replaced.
+                # This one notices a `__dict__` that was replaced as a whole.
                 self.tripwire.attribute(value, "__dict__")
                 found += zip(*self.tripwire.mapping(state), strict=True)
         for owner in filter(_is_defined_in_python, cls.__mro__):
@@ -349,8 +334,7 @@ class Snapshot:
     def _class(self, cls: type) -> Stamp:
         if code.is_user_class(cls):
             self.search.add(cls)
-            self.runs_user_code = True
-        elif not code.is_stock(cls.__module__):
+        if code.is_user_class(cls) or not code.is_stock(cls.__module__):
             self.runs_user_code = True
         return self._identity(cls)
 
@@ -358,14 +342,12 @@ class Snapshot:
         if not code.is_user_namespace(function.__globals__):
             if not code.is_stock(function.__globals__.get("__name__")):
                 self.runs_user_code = True
-            return self._wrapper(function, code.cell_contents(function), depth)
+            return self._wrapper(function, tuple(code.cell_contents(function)), depth)
         self.runs_user_code = True
         self.search.add(function)
         return self._identity(function)
 
-    def _wrapper(
-        self, wrapper: object, contents: Sequence[object], depth: int
-    ) -> Stamp:
+    def _wrapper(self, wrapper: object, contents: Args, depth: int) -> Stamp:
         """A library's callable. What it wraps is followed, its own state is not."""
         wrapped = [
             item

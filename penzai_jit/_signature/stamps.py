@@ -1,4 +1,4 @@
-"""Stamps: hashable stand-ins for the content of static objects.
+"""Stamps: hashable keys for the content of static objects.
 
 A simple value's stamp is its `Atom`. Like specs, the tuples here carry no tag, and
 their first fields have types that are never equal.
@@ -24,28 +24,18 @@ Origin = int | str
 
 
 class Location(NamedTuple):
-    """Finds an object in any snapshot with the same key. It stamps one met twice.
-
-    Attributes:
-        serial: How many objects were met before it under that origin.
-        level: How many parents up the snapshot is that met it.
-    """
+    """Finds an object in any snapshot with the same key. It stamps one met twice."""
 
     origin: Origin
-    serial: int
-    level: int = 0
+    serial: int  # How many objects were met before it under that origin.
+    level: int = 0  # How many parents up the snapshot is that met it.
 
 
 class Composite(NamedTuple):
-    """An object with parts.
+    """An object with parts."""
 
-    Attributes:
-        head: Its type, or its identity if that matters too.
-        steps: The path step or the dict key of each part, or None if they are indexed.
-    """
-
-    head: object
-    steps: "tuple[str | Stamp, ...] | None"
+    head: object  # Its type, or its identity if that matters too.
+    steps: "tuple[str | Stamp, ...] | None"  # Each part's step or key. None if indexed.
     parts: "tuple[Stamp, ...]"
 
 

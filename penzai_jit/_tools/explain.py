@@ -1,7 +1,6 @@
 """Says whether a call would trace, and why."""
 
 import dataclasses
-from collections.abc import Mapping
 
 from .._base import settings
 from .._base.aliases import Args
@@ -11,7 +10,7 @@ from .._layers.wrapper import Wrapper
 from .._signature.call import ROOT
 from .._trace import cache, history
 from .._tree.flatten import Mode
-from .request import capture_request
+from .request import Keywords, capture_request
 
 
 @pickled
@@ -30,18 +29,14 @@ class Explanation(Tabular):
     def _table(self) -> Table:
         verdict = f"This call will {'trace' if self.will_trace else 'not trace'}"
         title = verdict + (":" if self.reasons else ".")
-        return Table(
-            title, ["reason"], [[change_first(reason)] for reason in self.reasons]
-        )
+        return Table(title, ["reason"], [[change_first(x)] for x in self.reasons])
 
     def __repr__(self) -> str:
         return "\n  ".join([self._table().title, *self.reasons])
 
 
 @public
-def explain(
-    layer: Wrapper, /, args: Args, kwargs: Mapping[str, object] | None = None
-) -> Explanation:
+def explain(layer: Wrapper, /, args: Args, kwargs: Keywords = None) -> Explanation:
     """Says whether `layer(*args, **kwargs)` would trace, and why. It runs nothing.
 
     A `jax.ShapeDtypeStruct` may stand in for any array.

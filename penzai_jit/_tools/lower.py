@@ -2,7 +2,7 @@
 
 import collections
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from .._base.aliases import Args
@@ -15,7 +15,7 @@ from .._trace.trace import Trace
 from .._tree.flatten import Mode
 from .._xla.compile import Job, compile_all, jobs_of
 from .._xla.executor import XLA
-from .request import capture_request
+from .request import Keywords, capture_request
 
 
 class Program:
@@ -85,16 +85,13 @@ class Lowering:
         return self._layer
 
     def __repr__(self) -> str:
-        return "\n  ".join(
-            [f"programs: {len(self.programs)}", *map(repr, self.programs)]
-        )
+        count = f"programs: {len(self.programs)}"
+        return "\n  ".join([count, *map(repr, self.programs)])
 
 
 @public
 @hiding_frames
-def lower(
-    layer: Wrapper, /, args: Args, kwargs: Mapping[str, object] | None = None
-) -> Lowering:
+def lower(layer: Wrapper, /, args: Args, kwargs: Keywords = None) -> Lowering:
     """Traces `layer(*args, **kwargs)` and returns its programs, without running them.
 
     A `jax.ShapeDtypeStruct` may stand in for any array, in the arguments or the layer.

@@ -6,6 +6,8 @@ from .._layers.wrapper import Wrapper
 from .._signature.call import ROOT, Call, capture
 from .._tree.flatten import Mode
 
+Keywords = Mapping[str, object] | None
+
 
 def capture_request(
     tool: str, layer: object, args: object, kwargs: object, mode: Mode = Mode.CALL
@@ -26,5 +28,5 @@ def capture_request(
             f"{type(kwargs).__name__}.\n"
             f'Write `pj.{tool}(layer, (x,), {{"name": value}})`.'
         )
-    keywords = dict(kwargs or {})
-    return capture(layer.body, layer.regions, args, keywords, ROOT, mode, layer.effects)
+    given = layer.body, layer.regions, args, dict(kwargs or {})
+    return capture(*given, ROOT, mode, layer.effects)

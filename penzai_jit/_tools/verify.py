@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -28,7 +28,7 @@ from .._trace.sandbox import Sandbox
 from .._tree import variables
 from .._tree.flatten import is_array, is_key
 from .._tree.places import Place
-from .request import capture_request
+from .request import Keywords, capture_request
 
 # By the size of the float in bytes. Compiled code fuses and reorders operations, and a
 # deep model compounds the rounding.
@@ -68,9 +68,8 @@ class Verification(Tabular):
         error = f"largest error {self.max_error:.3g}"
         if self.ok:
             return f"Matches the unwrapped model ({error})."
-        return (
-            f"Differs from the unwrapped model at {self.path}: {self.detail} ({error})."
-        )
+        where = f"at {self.path}: {self.detail}"
+        return f"Differs from the unwrapped model {where} ({error})."
 
 
 @public
@@ -79,7 +78,7 @@ def verify(
     layer: Wrapper,
     /,
     args: Args,
-    kwargs: Mapping[str, object] | None = None,
+    kwargs: Keywords = None,
     *,
     rtol: float | None = None,
     atol: float | None = None,
@@ -109,18 +108,19 @@ def verify(
             "pj.verify cannot take a `jax.Ref`: both runs would write to it.\n"
             "Verify a function that makes the reference itself, with `jax.new_ref`."
         )
-    executor = layer._executor()
-    outcome = _compare(call, executor, rtol, atol)
-    if outcome.ok:
-        return outcome
-    return dataclasses.replace(
-        outcome, path=_first_bad_region(call, executor, rtol, atol)
-    )
+    executor, given = layer._executor(), _Tolerance(rtol, atol)
+    outcome = _compare(call, executor, given)
+    path = None if outcome.ok else _first_bad_region(call, executor, given)
+    return dataclasses.replace(outcome, path=path)
 
 
-def _compare(
-    call: Call, executor: Executor, rtol: float | None, atol: float | None
-) -> Verification:
+class _Tolerance(NamedTuple):
+    rtol: float | None
+    atol: float | None
+    least: float = 0  # A lower bound on the default.
+
+
+def _compare(call: Call, executor: Executor, given: _Tolerance) -> Verification:
     with settings.config(enabled=True, on_retrace="allow", post_hook=None):
         ((_, trace, outputs),) = dry_runs(call, executor)
     result, writes = trace.results.build(call, outputs)
@@ -138,7 +138,7 @@ def _compare(
             unchanged = [value.first()]
             pairs.append((name, (ours or unchanged)[0], (eager or unchanged)[0]))
 
-    tolerance = _Tolerance(rtol, atol, _coarsest_tolerance(trace.graph))
+    tolerance = given._replace(least=_coarsest_tolerance(trace.graph))
     gaps = [
         gap
         for name, ours, eager in pairs
@@ -147,13 +147,6 @@ def _compare(
     bad = next((gap.path for gap in gaps if not gap.is_ok), None)
     largest = max((gap.size for gap in gaps), default=0.0)
     return Verification(bad is None, largest, None, bad)
-
-
-class _Tolerance(NamedTuple):
-    rtol: float | None
-    atol: float | None
-    least: float
-    """A lower bound on the default."""
 
 
 def _coarsest_tolerance(graph: Graph) -> float:
@@ -206,9 +199,8 @@ def _array_error(ours: Any, eager: Any, tolerance: _Tolerance) -> tuple[float, b
     a, b = np.asarray(ours).astype(wide), np.asarray(eager).astype(wide)
     with np.errstate(invalid="ignore"):
         agree = (a == b) | (np.isnan(a) & np.isnan(b))
-        gaps = np.nan_to_num(
-            np.where(agree, 0, abs(a - b)), nan=math.inf, posinf=math.inf
-        )
+        gaps = np.where(agree, 0, abs(a - b))
+    gaps[np.isnan(gaps)] = math.inf
     error = float(gaps.max(initial=0))
     if not jnp.issubdtype(eager.dtype, jnp.inexact):
         return error, np.array_equal(ours, eager)
@@ -216,14 +208,11 @@ def _array_error(ours: Any, eager: Any, tolerance: _Tolerance) -> tuple[float, b
     default = max(_TOLERANCES[jnp.finfo(eager.dtype).dtype.itemsize], least)
     sizes = np.where(np.isfinite(b), np.abs(b), 0)
     allowed = default * sizes.max(initial=0) if atol is None else atol
-    return error, bool(
-        (gaps <= allowed + (default if rtol is None else rtol) * sizes).all()
-    )
+    allowed = allowed + (default if rtol is None else rtol) * sizes
+    return error, bool((gaps <= allowed).all())
 
 
-def _first_bad_region(
-    call: Call, executor: Executor, rtol: float | None, atol: float | None
-) -> str:
+def _first_bad_region(call: Call, executor: Executor, given: _Tolerance) -> str:
     """Runs the body eagerly and checks each region on the inputs that it gets there."""
     sites = regions.choose(call.body.tree, call.body.regions or "auto", wrappers=True)
     sandbox = Sandbox(call, call.arrays, sites)
@@ -233,19 +222,18 @@ def _first_bad_region(
         path, layer = inside.path + inside.path_of(layer), scope.plain(layer)
         if not found and not is_transformed():
             is_wrapper = isinstance(layer, Wrapper)
-            body, option = (
-                (layer.body, layer.regions) if is_wrapper else (layer, regions.NESTED)
-            )
+            body = layer.body if is_wrapper else layer
+            option = layer.regions if is_wrapper else regions.NESTED
             part = capture(body, option, args, kwargs)
             is_adapter = is_wrapper and layer._backend != "jax"
             runner = layer._executor() if is_adapter else executor
-            if not _compare(part, runner, rtol, atol).ok:
+            if not _compare(part, runner, given).ok:
                 if is_wrapper:
-                    path += _first_bad_region(part, runner, rtol, atol)
+                    path += _first_bad_region(part, runner, given)
                 found.append(path)
         return layer(*args, **kwargs)
 
-    inside = scope.Scope(sandbox.body, ROOT, sites, check)
-    with settings.config(enabled=False, post_hook=None), scope.active.holding(inside):
+    inside = scope.Scope(ROOT, sites, check)
+    with settings.config(enabled=False, post_hook=None), inside.around(sandbox.body):
         sandbox.run()
     return found[0] if found else ROOT

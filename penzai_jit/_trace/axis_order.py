@@ -30,8 +30,6 @@ def in_result_order(call: Call, trace: Trace) -> pz.nx.NamedArray | None:
     if spec.axes == result.axes or given != returned or call.runs_user_code():
         return None
     traits = trace.graph.traits
-    if traits.has_effects or any(
-        name.startswith(_RANDOM) for name in traits.primitives
-    ):
+    if traits.has_effects or any(x.startswith(_RANDOM) for x in traits.primitives):
         return None
     return cast(pz.nx.NamedArray, call.args[0]).order_as(*returned)

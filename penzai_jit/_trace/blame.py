@@ -1,7 +1,7 @@
 """Adds the layer's path to an error, and a fix if tracing itself is the cause."""
 
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import jax
 from penzai.core import variables as pz_variables
@@ -29,13 +29,10 @@ class HiddenWriteError(ValueError):
     """The body wrote a variable that is not part of the call."""
 
 
-def _first_arguments(error: BaseException) -> list[object]:
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return [
-        frame.f_locals.get(frame.f_code.co_varnames[0])
-        for frame in frames
-        if frame.f_code.co_argcount
-    ]
+def _first_arguments(error: BaseException) -> Iterator[object]:
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_argcount:
+            yield frame.f_locals.get(frame.f_code.co_varnames[0])
 
 
 def annotate(error: Exception, call: Iterable[Place]) -> None:
@@ -45,7 +42,7 @@ def annotate(error: Exception, call: Iterable[Place]) -> None:
     places = list(call)
     layers = {id(x.node): x.path for x in reversed(places) if callable(x.node)}
     path = places[0].path
-    owners = _first_arguments(error)
+    owners = list(_first_arguments(error))
     for owner in owners:
         path = layers.get(id(owner), path)
     error.add_note(RAISED_IN + path)
@@ -65,10 +62,8 @@ def check_hidden_effects(call: Call, path: str) -> None:
         for impl, origin in snapshot.effects
     ]
     if found:
-        raise effects.boundary_error(
-            found,
-            "Make the layer that has the effect the body or an argument of Jitted.",
-        )
+        fix = "Make the layer that has the effect the body or an argument of Jitted."
+        raise effects.boundary_error(found, fix)
 
 
 def hidden_write(var: Variable, origin: str, path: str) -> HiddenWriteError:

@@ -153,5 +153,5 @@ def clear_cache() -> None:
     Examples:
         >>> pj.clear_cache()
     """
-    for cache in (traces, programs, history, counts):
+    for cache in (traces, programs, history.families, counts):
         cache.clear()

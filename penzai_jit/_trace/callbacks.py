@@ -57,9 +57,8 @@ class HostCode:
     def callbacks(self, traced_attributes: set[str] | None = None) -> Callbacks:
         """What a snapshot should leave out.
 
-        Args:
-            traced_attributes: The attribute names that all other code loads, once
-                known. A container like `self.log` is a sink if its name is not one.
+        A container like `self.log` is a sink if all other code loads no attribute of
+        that name. `traced_attributes` has the names that it loads, once they are known.
         """
         sinks = list(self._sinks)
         if traced_attributes is not None:
@@ -70,8 +69,6 @@ class HostCode:
                 for name in loaded.attributes - traced_attributes
             }
             for owner in self._owners:
-                state = getattr(owner, "__dict__", {})
-                sinks += [
-                    state[n] for n in names if isinstance(state.get(n), _CONTAINERS)
-                ]
+                found = map(getattr(owner, "__dict__", {}).get, names)
+                sinks += [x for x in found if isinstance(x, _CONTAINERS)]
         return Callbacks(frozenset(self._code), frozenset(map(Identity, sinks)))

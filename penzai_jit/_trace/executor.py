@@ -21,13 +21,9 @@ class Run(NamedTuple):
 
 
 class Executor(abc.ABC):
-    """Runs traces. XLA, each adapter and a sweep have one.
+    """Runs traces. XLA, each adapter and a sweep have one."""
 
-    Attributes:
-        mode: What counts as an array in the calls that it runs.
-    """
-
-    mode = Mode.CALL
+    mode = Mode.CALL  # What counts as an array in the calls that it runs.
 
     @abc.abstractmethod
     def run(self, trace: Trace, call: Call) -> Arrays:

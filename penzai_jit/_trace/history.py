@@ -23,15 +23,10 @@ class Streak(NamedTuple):
 
 
 class Cause(NamedTuple):
-    """How a call differs from the most similar one that was traced.
-
-    Attributes:
-        changes: The differences. Empty if nothing similar is known.
-        is_first: Whether no body of this class or function is known.
-    """
+    """How a call differs from the most similar one that was traced."""
 
     changes: tuple[diff.Change, ...] = ()
-    is_first: bool = True
+    is_first: bool = True  # Whether no body of this class or function is known.
     streak: Streak = Streak()
 
     def reasons(self) -> tuple[str, ...]:
@@ -54,7 +49,7 @@ class Memento:
     streak: Streak
 
 
-_families = BoundedCache[Hashable, tuple[Callable[[], Memento | None], ...]](64)
+families = BoundedCache[Hashable, tuple[Callable[[], Memento | None], ...]](64)
 
 
 def _family(body: Any) -> Hashable:
@@ -68,7 +63,7 @@ def _family(body: Any) -> Hashable:
 def cause_of(call: Call, path: str, candidates: int = _MAX_PER_FAMILY) -> Cause:
     """Compares a call with the last few that were traced for such a body."""
     call.context.note_settings()
-    known = _families.get(_family(call.body.tree)) or ()
+    known = families.get(_family(call.body.tree)) or ()
     best: tuple[list[diff.Change], Streak] | None = None
     for old in filter(None, [get() for get in reversed(known[-candidates:])]):
         if old.callbacks != call.body_snapshot.callbacks:
@@ -101,9 +96,5 @@ def remember(call: Call, streak: Streak) -> Memento:
     # weights. Such a memento lasts no longer than its trace.
     get = weakref.ref(memento) if memento.callbacks else lambda: memento
     family = _family(call.body.tree)
-    _families.put(family, (*(_families.get(family) or ()), get)[-_MAX_PER_FAMILY:])
+    families.put(family, (*(families.get(family) or ()), get)[-_MAX_PER_FAMILY:])
     return memento
-
-
-def clear() -> None:
-    _families.clear()

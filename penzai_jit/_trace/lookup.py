@@ -7,23 +7,20 @@ from .._base.aliases import Args, Kwargs
 from .._base.context import is_transformed
 from .._base.tracebacks import warn
 from .._graph.region_calls import region_scope
-from .._signature.call import ROOT, Call, capture
+from .._signature.call import Call, capture
 from .._tree.effects import EffectBoundaryError
 from .._tree.flatten import BadLeafError, Mode
 from . import axis_order, blame, cache, history, regions, scope
 from .executor import Executor
+from .regions import NESTED
 from .results import EscapedTracerError
+from .scope import Scope
 from .trace import Trace
 
 _WARN_AFTER_CHANGES = 5
 
 # The user's mistake at a wrapper, but not at a region, whose boundary we chose.
-_BOUNDARY_ERRORS = (
-    blame.HiddenWriteError,
-    EffectBoundaryError,
-    EscapedTracerError,
-    OverflowError,
-)
+_BOUNDARY_ERRORS = blame.HiddenWriteError, EffectBoundaryError, EscapedTracerError
 
 
 class _NotARegionError(Exception):
@@ -31,10 +28,7 @@ class _NotARegionError(Exception):
 
 
 def trace_for(
-    call: Call,
-    path: str = ROOT,
-    executor: Executor | None = None,
-    is_expected: bool = False,
+    call: Call, path: str, executor: Executor | None = None, is_expected: bool = False
 ) -> Trace:
     """A call's cached trace, or a new one, which is no retrace if it `is_expected`."""
     trace = cache.find(call)
@@ -60,8 +54,7 @@ def _new_trace(
     if is_guarded and not cause.is_first:
         _guard_retrace(cause)
 
-    start = time.perf_counter()
-    statics_before = call.body_snapshot.key
+    start, statics_before = time.perf_counter(), call.body_snapshot.key
     try:
         trace = _trace_with_regions(call, path)
     except BadLeafError as bad:
@@ -79,24 +72,24 @@ def _trace_with_regions(call: Call, path: str) -> Trace:
     body = call.body
     # To `type(layer)` a region is a subclass, so code that asks gets no regions.
     asks_type = any(snapshot.search.reads_exact_types for snapshot in call.snapshots())
-    sites = regions.choose(body.tree, body.regions, only_under_libraries=asks_type)
+    sites = regions.choose(body.tree, body.regions, spare_user=asks_type)
     if asks_type and events.logs and sites != regions.choose(body.tree, body.regions):
         reason = "its code calls `type`, which would tell a region from its layer"
         events.record("fuse", path, reason, 0.0)
     if not sites:
-        return Trace(call, path, (), _call_region, body.regions is not regions.NESTED)
+        return Trace(call, Scope(path, (), _call_region), body.regions is not NESTED)
 
     start = time.perf_counter()
     try:
-        return Trace(call, path, sites, _call_region, name_inputs=False)
+        return Trace(call, Scope(path, sites, _call_region), name_inputs=False)
     except (_NotARegionError, TypeError, ValueError, *blame.TRACER_ERRORS) as error:
         # A region can be the cause: its block may need the value of a constant that the
-        # boundary has traced, or its parent may match its tree against an unmarked one.
+        # boundary has traced, or its parent may compare its tree with a copy's.
         # If the error is real, the second attempt raises it.
         reason = str(error).partition("\n")[0]
     seconds = time.perf_counter() - start
     call.snapshot(None)
-    trace = Trace(call, path, (), _call_region, name_inputs=True)
+    trace = Trace(call, Scope(path, (), _call_region), name_inputs=True)
     events.record("fuse", path, reason, seconds)
     return trace
 
@@ -110,7 +103,7 @@ def _call_region(layer: object, args: Args, kwargs: Kwargs) -> object:
         return scope.plain(layer)(*args, **kwargs)
 
     def traced(*arguments: object) -> tuple[Call, Trace]:
-        call = capture(layer, regions.NESTED, arguments, kwargs, path, Mode.REGION)
+        call = capture(layer, NESTED, arguments, kwargs, path, Mode.REGION)
         call.snapshot(None)
         last = call.last_snapshot
         if last is not call.body_snapshot and last.has_opaque_state:
@@ -123,7 +116,7 @@ def _call_region(layer: object, args: Args, kwargs: Kwargs) -> object:
             usual = traced(reordered)
             if usual[1].results.has_layout_of(trace.results):
                 call, trace = usual
-    except _BOUNDARY_ERRORS as error:
+    except (*_BOUNDARY_ERRORS, OverflowError) as error:
         raise _NotARegionError(str(error)) from None
     if trace.leak:
         raise _NotARegionError(f"{path} {trace.leak}")

@@ -22,6 +22,7 @@ _GROUPING = frozenset(
     | {"CheckedSequential", "MLP", "NamedGroup", "Residual", "Sequential"}
 )
 _MIN_SIMILARITY = 0.75
+_Inventory = collections.Counter[Hashable]
 
 
 class Boundary:
@@ -59,18 +60,11 @@ def _is_layer(node: object) -> bool:
 
 
 def choose(
-    body: object,
-    regions: Any,
-    only_under_libraries: bool = False,
-    wrappers: bool = False,
+    body: object, regions: Any, spare_user: bool = False, wrappers: bool = False
 ) -> list[Site]:
     """The outermost regions below `body`.
 
-    Args:
-        body: The tree to search. It is never a region of itself.
-        regions: A wrapper's option of that name.
-        only_under_libraries: Whether to leave alone the children of the user's classes.
-        wrappers: Whether to list the wrappers in `body` too.
+    `spare_user` makes none inside the user's classes. `wrappers` lists those too.
     """
     if regions is None or regions is NESTED:
         return []
@@ -90,9 +84,7 @@ def choose(
         kind, is_sequence = place.parts.kind, False
         if kind.cls in (list, tuple, dict):
             is_sequence = is_auto and _runs_in_sequence(owner, place.path)
-        elif only_under_libraries and (
-            kind is nodes.METHOD or code.is_user_class(kind.cls)
-        ):
+        elif spare_user and (kind is nodes.METHOD or code.is_user_class(kind.cls)):
             return
         else:
             owner = place.node
@@ -137,7 +129,7 @@ def _are_blocks(cls: type, layers: Sequence[object]) -> bool:
         return True
     if cls.__name__ not in _GROUPING:  # A single operation is not worth a dispatch.
         return False
-    seen: list[collections.Counter[Hashable]] = []
+    seen: list[_Inventory] = []
     for layer in layers:
         parts = _inventory(layer)
         if any(_are_similar(parts, other) for other in seen):
@@ -150,16 +142,14 @@ def _contents(tree: object) -> list[Any]:
     return [place.node for place in Place(tree, split=split_with_values).walk()]
 
 
-def _inventory(layer: object) -> collections.Counter[Hashable]:
+def _inventory(layer: object) -> _Inventory:
     """The shapes of a layer's arrays, or the types of its parts if it has none."""
     contents = _contents(layer)
     shapes = [x.shape for x in contents if not callable(x) and hasattr(x, "shape")]
     return collections.Counter(shapes or map(type, contents))
 
 
-def _are_similar(
-    a: collections.Counter[Hashable], b: collections.Counter[Hashable]
-) -> bool:
+def _are_similar(a: _Inventory, b: _Inventory) -> bool:
     # Measured against the smaller one, so that adding to a block keeps it a block.
     return (a & b).total() >= _MIN_SIMILARITY * min(a.total(), b.total())
 

@@ -1,9 +1,10 @@
 """What a trace returned and wrote, and how to make it again from new arrays."""
 
 import copy
+import operator
 import types
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,6 +18,8 @@ from .._tree.flatten import Builder, Flattener, Mode
 from .._tree.specs import STATIC, Spec
 from .._tree.variables import Variable, VariableKind
 from .sandbox import Sandbox
+
+_size_of = operator.attrgetter("shape", "dtype")
 
 
 class Write(NamedTuple):
@@ -60,19 +63,13 @@ class _ResultFlattener(Flattener):
 
 
 class Results:
-    """The layout of a trace's outputs: first the written variables, then the result.
-
-    Attributes:
-        donations: For an input that holds written state, the output that replaces it.
-        state_outputs: The outputs that go into state variables.
-        written_count: How many outputs go into variables of any kind.
-    """
+    """The layout of a trace's outputs: first the written variables, then the result."""
 
     def __init__(self) -> None:
         self.writes: list[_Written] = []
-        self.donations: dict[int, int] = {}
-        self.state_outputs: list[int] = []
-        self.written_count = 0
+        self.donations: dict[int, int] = {}  # From an input of old state to its output.
+        self.state_outputs: list[int] = []  # Those that go into state variables.
+        self.written_count = 0  # How many go into variables of any kind.
         self.labels: list[Hashable] = []
         self.spec: Spec = STATIC
         self._statics: list[object] = []
@@ -103,7 +100,8 @@ class Results:
                 outputs = list(range(start, len(flat.arrays)))
                 self.state_outputs += outputs
                 for old in filter(_is_worth_donating, value.first_arrays()):
-                    fits = (i for i in outputs if _same_size(flat.arrays[i], old))
+                    like = _size_of(old)
+                    fits = (i for i in outputs if _size_of(flat.arrays[i]) == like)
                     if (output := next(fits, None)) is not None:
                         outputs.remove(output)
                         self.donations[positions[id(old)]] = output
@@ -124,18 +122,15 @@ class Results:
         for origin in made.tracer_origins:
             if isinstance(origin, int) or origin.startswith("closure"):
                 raise self._escaped_tracer(origin, path)
+        fetch, shared = call.last_snapshot.fetch, (type, types.ModuleType)
         references = {
             key: _Reference(location)
             for key, location in made.borrowed.items()
-            if not isinstance(
-                call.last_snapshot.fetch(location), (type, types.ModuleType)
-            )
+            if not isinstance(fetch(location), shared)
         }
         self._references = list(references.values())
         uncopied = {id(item): item for item in made.by_identity + made.by_equality}
-        if references or any(
-            id(item) not in uncopied for item in made.objects.values()
-        ):
+        if references or any(id(x) not in uncopied for x in made.objects.values()):
             self._uncopied = list(uncopied.values())
             self._statics = copy.deepcopy(self._statics, uncopied | references)
 
@@ -151,9 +146,7 @@ class Results:
             "(`@pz.pytree_dataclass`, `eqx.Module`)."
         )
 
-    def build(
-        self, call: Call, outputs: Sequence[object]
-    ) -> tuple[object, list[Write]]:
+    def build(self, call: Call, outputs: Iterable[object]) -> tuple[Any, list[Write]]:
         """The result, and the writes that are due."""
         statics = self._statics
         if self._uncopied is not None:
@@ -180,7 +173,3 @@ class Results:
 def _is_worth_donating(array: jax.Array) -> bool:
     # Callers keep counters and positions, as Penzai's sampler keeps its first index.
     return bool(array.shape) or not jax.dtypes.issubdtype(array.dtype, np.integer)
-
-
-def _same_size(new: jax.Array, old: jax.Array) -> bool:
-    return new.shape == old.shape and new.dtype == old.dtype

@@ -8,6 +8,7 @@ from penzai import pz
 
 from .._base.aliases import Arrays
 from .._base.sequences import are_identical
+from .._signature import code
 from .._signature.call import Call
 from .._signature.snapshot import Snapshot
 from .._signature.stamps import Origin
@@ -52,10 +53,8 @@ class _Tracked:
         value = self.kind.read(self.var)
         if self._flat is None and value is self._value:
             return False
-        (spec, flat), (new_spec, new) = (
-            self._flat or _flattened(self._value),
-            _flattened(value),
-        )
+        spec, flat = self._flat or _flattened(self._value)
+        new_spec, new = _flattened(value)
         return (
             new_spec != spec
             or new.labels != flat.labels
@@ -63,15 +62,14 @@ class _Tracked:
         )
 
     def updates(self) -> Sequence[variables.Update]:
-        if self.kind.updates:
-            return self.kind.updates(self.var)
-        return (
-            [variables.Update(self.kind.read(self.var))] if self.was_written() else []
-        )
+        kind, var = self.kind, self.var
+        if kind.updates:
+            return kind.updates(var)
+        return [variables.Update(kind.read(var))] if self.was_written() else []
 
 
 class _SandboxBuilder(Builder):
-    """Also watches the containers that it makes, outside variables."""
+    """Also sets a tripwire on the containers that it makes, outside variables."""
 
     def __init__(self, *leaves: Iterable[object]) -> None:
         super().__init__(*leaves)
@@ -91,27 +89,19 @@ class _SandboxBuilder(Builder):
     def node(self, spec: NodeSpec) -> Any:
         node, kind = super().node(spec), spec.kind
         if kind.mutable and not self._in_variable:
+            package = code.package_of(kind.cls.__module__)
             if kind is nodes.LIST:
                 self.tripwire.items(node)
             elif kind.keyed:
                 self.tripwire.mapping(node)
             # Equinox empties a `State` that has been used, only to catch a second use.
-            elif hasattr(node, "__dict__") and not kind.cls.__module__.startswith(
-                "equinox"
-            ):
+            elif hasattr(node, "__dict__") and package != "equinox":
                 self.tripwire.mapping(vars(node))
         return node
 
 
 class Sandbox:
-    """The body and arguments of `call`, rebuilt around `arrays` and new variables.
-
-    Attributes:
-        values: For each of the call's variables, its copy and first value.
-        hidden_writes: The variables outside the call's trees that the run tried to
-            write, and where they were found. They keep their values.
-        containers: Tells whether the run edited a list or dict that it was given.
-    """
+    """The body and arguments of `call`, rebuilt around `arrays` and new variables."""
 
     def __init__(self, call: Call, arrays: Arrays, sites: Sequence[Site] = ()) -> None:
         body, flat = call.body, call.flat
@@ -119,15 +109,13 @@ class Sandbox:
             arrays, body.tree_statics + flat.statics, body.label_list + flat.labels
         )
         self.body = builder.build(with_stand_ins(body.spec, sites))
-        arguments, count = (
-            tuple(map(builder.build, call.arguments.specs)),
-            len(call.args),
-        )
-        self.args = arguments[:count]
-        self.kwargs = dict(zip(call.kwargs, arguments[count:], strict=True))
-        self.containers = builder.tripwire
+        arguments = tuple(map(builder.build, call.arguments.specs))
+        self.args = arguments[: len(call.args)]
+        self.kwargs = dict(zip(call.kwargs, arguments[len(call.args) :], strict=True))
+        self.containers = builder.tripwire  # Tells of edits to lists that it was given.
         self.values = list(map(_Tracked, builder.variables, builder.kinds))
 
+        # Variables outside the call's trees that the run wrote. They keep their values.
         self.hidden_writes: list[tuple[Variable, _Found]] = []
         self._redirects: list[tuple[Variable, Variable]] = []
         self._hidden: list[tuple[_Tracked, _Tracked, _Found]] = []
@@ -144,9 +132,8 @@ class Sandbox:
         kind = variables.kind_of(var)
         original = used = _Tracked(var, kind)
         if variables.is_standard(var):
-            used = _Tracked(
-                variables.split_variable(var).join([original.first()]), kind
-            )
+            copy = variables.split_variable(var).join([original.first()])
+            used = _Tracked(copy, kind)
             self._redirects.append((var, used.var))
         self._hidden.append((original, used, found))
 

@@ -1,5 +1,6 @@
-"""Intercepts the calls of regions while a private copy of a body runs."""
+"""Intercepts the calls of regions, by stand-ins in a private copy of their body."""
 
+import contextlib
 import dataclasses
 import functools
 import types
@@ -22,24 +23,18 @@ _PATH = "_region_path"
 
 
 class Scope:
-    """The body that this thread is running, and what to do with its regions' calls.
+    """The regions of a body that runs at `path`, and what is called in their place."""
 
-    Args:
-        body: A copy that was built from `with_stand_ins(spec, sites)`.
-        path: The body's path from the outermost wrapper.
-        sites: The regions.
-        handler: Called in place of a region, with the layer and its arguments.
-    """
-
-    def __init__(
-        self, body: object, path: str, sites: Sequence[Site], handler: Handler
-    ) -> None:
-        self.path = path
-        self.handler = handler
-        self._body = body
+    def __init__(self, path: str, sites: Sequence[Site], handler: Handler) -> None:
+        self.path, self.sites, self.handler = path, sites, handler
         self._paths: dict[int, str] = {}
-        for site in sites:
+
+    def around(self, body: object) -> contextlib.AbstractContextManager[None]:
+        """Makes it active, for a copy of the body that was built `with_stand_ins`."""
+        self._body = body
+        for site in self.sites:
             _set_path(follow(body, site.route), site.path)
+        return active.holding(self)
 
     def path_of(self, layer: object) -> str:
         """The path from the body, or "" for a layer that the body made or copied."""
@@ -95,11 +90,8 @@ def _stand_in_class(cls: Any) -> type:
         "__call__": _call_region,
         "__slots__": (_PATH,),
     }
-    stand_in = types.new_class(
-        cls.__name__,
-        (nodes.StandIn, cls),
-        exec_body=lambda body: body.update(namespace),
-    )
+    bases = nodes.StandIn, cls
+    stand_in = types.new_class(cls.__name__, bases, {}, lambda x: x.update(namespace))
     if not jax.tree_util.is_tree_node(stand_in):  # Equinox registers its own.
 
         def flatten(layer: pz.Struct) -> tuple[Any, _StandInData]:

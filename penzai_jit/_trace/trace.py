@@ -15,15 +15,13 @@ from .._graph.plan import Plan
 from .._graph.region_calls import as_region_call
 from .._signature.call import Call
 from .._signature.search import Callbacks
-from .._signature.snapshot import Snapshot
 from .._signature.stamps import Location, Origin
 from .._tree import paths
-from . import blame, scope
+from . import blame
 from .callbacks import HostCode
-from .regions import Site
 from .results import Results
 from .sandbox import Sandbox
-from .scope import Handler, Scope
+from .scope import Scope
 
 T = TypeVar("T")
 
@@ -32,41 +30,22 @@ class Trace:
     """A body as a graph, valid for every call that has one signature.
 
     It holds none of the call's arrays. Making one takes a new snapshot of `call`.
-
-    Args:
-        call: The call to trace.
-        path: The body's path from the outermost wrapper.
-        sites: The regions.
-        handler: Called in place of a region.
-        name_inputs: Whether JAX's errors should name inputs by path, which takes time.
-
-    Attributes:
-        side_effects: The statics, globals and cells that tracing changed.
-        leak: What the body did, if anything, that a region's caller would miss.
-        is_reusable: False if the graph is good for this call alone.
-        is_cut: Whether its regions get programs of their own.
-        keepsakes: Others' objects that should live as long as this trace.
+    With `name_inputs`, JAX's errors name inputs by path, which takes time.
     """
 
-    def __init__(
-        self,
-        call: Call,
-        path: str,
-        sites: Sequence[Site],
-        handler: Handler,
-        name_inputs: bool,
-    ) -> None:
+    def __init__(self, call: Call, scope: Scope, name_inputs: bool) -> None:
+        path = scope.path
         blame.check_hidden_effects(call, path)
         self.results = Results()
-        self.leak: str | None = None
-        self.is_reusable = True
-        self.is_cut = call.body.regions is not None
-        self.keepsakes: list[object] = []
+        self.leak: str | None = None  # What it did that a region's caller would miss.
+        self.is_reusable = True  # Or else the graph is good for this call alone.
+        self.is_cut = call.body.regions is not None  # Into programs, at its regions.
+        self.keepsakes: list[object] = []  # Others' objects that must live as long.
         self._products: dict[Hashable, Any] = {}
 
         def apply(inputs: Any) -> Arrays:
             arrays = list(inputs.values()) if name_inputs else inputs
-            return self._apply(call, arrays, path, sites, handler)
+            return self._apply(call, arrays, scope)
 
         inputs: Any = list(call.arrays)
         if name_inputs:
@@ -76,29 +55,23 @@ class Trace:
         closed = jax.make_jaxpr(apply)(inputs)
         graph = passes.run(passes.AFTER_TRACE, Graph.of(closed))
 
+        # The statics, globals and cells that tracing changed.
         self.side_effects = self._take_snapshot(call, graph)
         self.callbacks: Callbacks | None = call.body_snapshot.callbacks
         self.results.detach(call, path)
-        self.graph = self._hoist_constants(graph, closed.consts, call.last_snapshot)
+        self.graph = self._hoist_constants(graph, closed.consts, call)
 
-    def _apply(
-        self,
-        call: Call,
-        arrays: Arrays,
-        path: str,
-        sites: Sequence[Site],
-        handler: Handler,
-    ) -> Arrays:
-        sandbox = Sandbox(call, arrays, sites)
+    def _apply(self, call: Call, arrays: Arrays, scope: Scope) -> Arrays:
+        sandbox, path = Sandbox(call, arrays, scope.sites), scope.path
         try:
-            with scope.active.holding(Scope(sandbox.body, path, sites, handler)):
+            with scope.around(sandbox.body):
                 result = sandbox.run()
         except Exception as error:
             given = sandbox.body, sandbox.args, sandbox.kwargs
             blame.annotate(error, paths.places_in_call(path, *given))
             raise
-        for var, source in sandbox.hidden_writes:
-            raise blame.hidden_write(var, call.describe(*source, path), path)
+        for var, found in sandbox.hidden_writes:
+            raise blame.hidden_write(var, call.describe(*found, path), path)
         if sandbox.read_stale_variable():
             self.is_reusable = False
         if not sandbox.containers.is_intact():
@@ -127,9 +100,7 @@ class Trace:
             call.snapshot(host.callbacks(traced))
         return changed
 
-    def _hoist_constants(
-        self, graph: Graph, consts: Sequence[object], snapshot: Snapshot
-    ) -> Graph:
+    def _hoist_constants(self, graph: Graph, consts: Arrays, call: Call) -> Graph:
         """Makes constants inputs: the call's arrays, then ours, then the borrowed.
 
         An array that the snapshot knows is borrowed from each call's own snapshot, so
@@ -144,7 +115,7 @@ class Trace:
             elif not isinstance(value, (jax.Array, jax.Ref)):
                 with jax.core.eval_context():
                     value = jax.device_put(np.array(value, avals_of([var])[0].dtype))
-            elif location := snapshot.locate(value):
+            elif location := call.last_snapshot.locate(value):
                 borrowed.append(var)
                 self.borrowed.append(location)
                 continue
@@ -184,6 +155,4 @@ class Trace:
 
 def _distinct(names: Sequence[str]) -> list[str]:
     counts = collections.Counter(names)
-    return [
-        name if counts[name] == 1 else f"{name} #{i}" for i, name in enumerate(names)
-    ]
+    return [x if counts[x] == 1 else f"{x} #{i}" for i, x in enumerate(names)]

@@ -1,6 +1,6 @@
-"""Which V1 effect implementations can cross the boundary, and how.
+"""Which V1 effect implementations can cross a wrapper's boundary, and how.
 
-To the rest of capture, an implementation that can cross is one more kind of variable.
+An implementation that can cross is flattened and rebuilt as one more kind of variable.
 """
 
 import collections
@@ -113,13 +113,7 @@ def boundary_error(
 
 
 def check(impls: Sequence[EffectImpl], mode: str, places: Iterable[Place]) -> None:
-    """Raises if any of a call's implementations may not cross.
-
-    Args:
-        impls: The implementations.
-        mode: The wrapper's `effects` option.
-        places: Everything in the call. It is only read to word the error.
-    """
+    """Raises if a wrapper's `effects` option is `mode` and some may not cross it."""
     stuck = {id(i) for i in impls if kind_of(i) is None and not is_plain_data(i)}
     refused = set(map(id, impls)) if mode == "error" else stuck
     if refused:

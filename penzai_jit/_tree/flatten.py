@@ -13,20 +13,12 @@ from penzai.core import variables as pz_variables
 
 from .._base.errors import TURN_ON_X64
 from .._base.internals import aval_of
-from . import effects, nodes
-from .specs import (
-    LABEL,
-    STATIC,
-    Alias,
-    ArraySpec,
-    Atom,
-    Blank,
-    NodeSpec,
-    Spec,
-    ViewLayout,
-    atom,
-)
+from . import effects, nodes, specs
+from .specs import LABEL, STATIC, Alias, ArraySpec, Atom, Blank, NodeSpec, Spec, atom
 from .variables import EffectImpl, Variable, VariableKind, split_variable
+
+Numbers = dict[int, int]
+"""From the id of each variable to its number, which an `Alias` refers to."""
 
 JAX_ARRAYS = (jax.Array, jax.core.Tracer, jax.Ref)
 
@@ -39,6 +31,8 @@ _array_types: set[type] = set()
 
 
 class Mode(enum.Enum):
+    """What counts as an array."""
+
     CALL = "JAX and NumPy arrays"
     ABSTRACT = "those, and each `jax.ShapeDtypeStruct`"
     # The user drew no boundary at a region, so what was NumPy must stay NumPy.
@@ -90,28 +84,21 @@ def from_numpy(value: np.ndarray | np.generic) -> np.ndarray:
 class Flattener:
     """Walks trees, returning a spec for each and collecting their leaves in order.
 
-    Args:
-        known: Variables that an earlier walk has numbered, from id to index.
-        first_index: The index to give the first new variable.
-        mode: What counts as an array.
+    Variables are numbered from `first`. Those that are `known`, by id, have a number.
     """
 
     def __init__(
-        self,
-        known: dict[int, int] | None = None,
-        first_index: int = 0,
-        mode: Mode = Mode.CALL,
+        self, known: Numbers | None = None, first: int = 0, mode: Mode = Mode.CALL
     ) -> None:
         self.arrays: list[Any] = []
         self.statics: list[object] = []
         self.labels: list[Hashable] = []
         self.variables: list[Variable] = []
         self.effects: list[EffectImpl] = []
-        self.indices: dict[int, int] = {}
+        self.indices: Numbers = {}
         self.kinds: dict[nodes.Kind, None] = {}
         self._known = known or self.indices
-        self._first_index = first_index
-        self.mode = mode
+        self._first, self.mode = first, mode
 
     def tree(self, tree: Any) -> Spec:
         cls = type(tree)
@@ -172,35 +159,34 @@ class Flattener:
         view = None
         if is_view:
             positional = array.data_axis_for_logical_axis
-            view = ViewLayout(tuple(array.data_shape), tuple(positional))
+            view = specs.ViewLayout(tuple(array.data_shape), tuple(positional))
         return ArraySpec(aval, tuple(axes.items()), view)
 
     def node(self, node: object, parts: nodes.Parts) -> Spec:
         kind, statics, children = parts
         self.kinds[kind] = None
         static_specs = self._statics_of(kind, statics) if statics else ()
-        specs: list[Spec] = []
+        found: list[Spec] = []
         for child in children:
             spec = self.tree(child)
             # Repeated blocks share one spec, which spares the garbage collector.
-            specs.append(specs[-1] if specs and spec == specs[-1] else spec)
-        return NodeSpec(kind, static_specs, tuple(specs))
+            found.append(found[-1] if found and spec == found[-1] else spec)
+        return NodeSpec(kind, static_specs, tuple(found))
 
     def _alias(self, owner: object) -> Spec | None:
         index = self._known.get(id(owner), self.indices.get(id(owner)))
         return None if index is None else Alias(index)
 
     def _number(self, var: Variable, owner: object, kind: nodes.Kind) -> None:
-        self.indices[id(owner)] = self._first_index + len(self.variables)
+        self.indices[id(owner)] = self._first + len(self.variables)
         self.variables.append(var)
         self.kinds[kind] = None
 
     def variable(self, var: Variable) -> Spec:
         kind, statics, (value,) = split_variable(var)
         self._number(var, var, kind)
-        return NodeSpec(
-            kind, self._statics_of(kind, statics), (self.value(var, value),)
-        )
+        static_specs = self._statics_of(kind, statics)
+        return NodeSpec(kind, static_specs, (self.value(var, value),))
 
     def effect(self, impl: EffectImpl) -> Spec:
         """The caller decides afterwards whether those in `effects` may cross."""
@@ -213,9 +199,7 @@ class Flattener:
         if alias := self._alias(owner):
             return alias
         self._number(impl, owner, kind)
-        statics = self._statics_of(
-            kind, [impl.handler_id()] if kind.static_steps else []
-        )
+        statics = self._statics_of(kind, [impl.handler_id()] * len(kind.static_steps))
         # A subclass that remembers where values came from must not hold an effect.
         return NodeSpec(kind, statics, (Flattener.value(self, impl, kind.read(impl)),))
 
@@ -226,16 +210,12 @@ class Flattener:
             error.leaf = var
             raise
 
-    def _statics_of(
-        self, kind: nodes.Kind, statics: Sequence[object]
-    ) -> tuple[Spec, ...]:
-        at = kind.label_at
-        if at < 0 or type(statics[at]) not in _LABEL_TYPES:
-            return tuple([self.static(value) for value in statics])
-        self.labels.append(statics[at])
-        return tuple(
-            [LABEL if i == at else self.static(v) for i, v in enumerate(statics)]
-        )
+    def _statics_of(self, kind: nodes.Kind, values: Sequence[object]) -> specs.Specs:
+        at, static = kind.label_at, self.static
+        if at < 0 or type(values[at]) not in _LABEL_TYPES:
+            return tuple(map(static, values))
+        self.labels.append(values[at])
+        return tuple([LABEL if i == at else static(v) for i, v in enumerate(values)])
 
 
 class Builder:
@@ -251,9 +231,7 @@ class Builder:
         labels: Iterable[object] = (),
         variables: Iterable[Variable] = (),
     ) -> None:
-        self._arrays = iter(arrays)
-        self._statics = iter(statics)
-        self._labels = iter(labels)
+        self._arrays, self._statics, self._labels = map(iter, (arrays, statics, labels))
         self.variables = list(variables)
 
     def build(self, spec: Spec) -> Any:

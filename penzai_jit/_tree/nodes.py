@@ -57,7 +57,7 @@ class Parts(NamedTuple):
 
 
 class StandIn:
-    """Base of subclasses that intercept a layer's call. Capture sees through them."""
+    """Base of subclasses that intercept a layer's call. `split` sees through them."""
 
     __slots__ = ()
 
@@ -209,14 +209,8 @@ def _registered_kind(cls: type, steps: tuple[str, ...]) -> Kind:
         )
         return treedef.unflatten(children)
 
-    return Kind(
-        cls,
-        join,
-        ("<static data>",),
-        steps,
-        mutable=True,
-        is_effect=is_effect_type(cls),
-    )
+    is_effect = is_effect_type(cls)
+    return Kind(cls, join, ("<static data>",), steps, mutable=True, is_effect=is_effect)
 
 
 def _split_registered(node: object) -> Parts:

@@ -60,11 +60,8 @@ def array_paths(roots: Roots) -> list[str]:
 
 def static_paths(roots: Roots) -> list[str]:
     """The path of each static that is not an atom, in the order of flattening."""
-    return [
-        place.path + step
-        for place in _places(roots)
-        for step, spec in (
-            statics_of(place.node) if place.parts else [("", place.node)]
-        )
-        if spec is STATIC
-    ]
+    found = []
+    for place in _places(roots):
+        statics = statics_of(place.node) if place.parts else [("", place.node)]
+        found += [place.path + step for step, spec in statics if spec is STATIC]
+    return found

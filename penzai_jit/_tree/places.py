@@ -17,9 +17,7 @@ Route = tuple[int, ...]
 class Place:
     """A node of a tree. `Place(tree)` is the root, from which the others are reached.
 
-    Attributes:
-        path: How a user would reach the node, such as `.layers[0]['bias']`.
-        parts: The node taken apart, or None if it is a leaf.
+    Its `path` is as a user would type it, such as `.layers[0]`. A leaf has no `parts`.
     """
 
     __slots__ = ("_position", "_split", "node", "parent", "parts", "path")

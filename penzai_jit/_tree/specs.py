@@ -21,14 +21,11 @@ class ViewLayout(NamedTuple):
 
 
 class ArraySpec(NamedTuple):
-    """An array, a `NamedArray` or a `NamedArrayView`.
-
-    Attributes:
-        axes: Each named axis with its size or, in a view, its position in the data.
-    """
+    """An array, a `NamedArray` or a `NamedArrayView`."""
 
     aval: Aval
     axes: tuple[tuple[str, int], ...] | None = None
+    """Each named axis with its size or, in a view, its position in the data."""
     view: ViewLayout | None = None
 
     def named_shape(self) -> dict[str, int]:
@@ -41,8 +38,8 @@ class NodeSpec(NamedTuple):
     """A node, or a variable with its value as the one child."""
 
     kind: Kind
-    statics: "tuple[Spec, ...]"
-    children: "tuple[Spec, ...]"
+    statics: "Specs"
+    children: "Specs"
 
 
 class Alias(NamedTuple):
@@ -69,6 +66,7 @@ class Atom(NamedTuple):
 
 
 Spec = ArraySpec | NodeSpec | Alias | Blank | Atom
+Specs = tuple[Spec, ...]
 
 STATIC = Blank("static")
 """An object that a snapshot keys by its content."""

@@ -27,22 +27,15 @@ class Update(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class VariableKind(Kind):
-    """The kind of an object that a call may change: a variable or a V1 effect.
+    """The kind of an object that a call may change: a variable or a V1 effect."""
 
-    Attributes:
-        read: Gives its value, which is its one child.
-        write: Applies an update to it.
-        is_state: Whether `donate_state` may donate its value.
-        updates: Gives the updates that a traced copy has collected. By default there
-            is one, the copy's value, if that has changed.
-        owner: Gives the object that holds its state, if several can share one.
-    """
-
-    read: Callable[[Variable], object]
-    write: Callable[[Variable, Any], object]
-    is_state: bool
+    read: Callable[[Variable], object]  # Its value, which is its one child.
+    write: Callable[[Variable, Any], object]  # Applies an update.
+    is_state: bool  # Whether `donate_state` may donate its value.
     updates: Callable[[Variable], Sequence[Update]] | None = None
+    """Those that a traced copy has collected. By default its value, if that is new."""
     owner: Callable[[Variable], object] | None = None
+    """The object that holds its state, if several can share one."""
 
 
 def is_standard(var: Variable) -> bool:

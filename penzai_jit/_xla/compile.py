@@ -1,11 +1,11 @@
 """Compiles a linked trace ahead of its first run, several programs at a time."""
 
-import concurrent.futures
 import dataclasses
 import functools
 import os
 import threading
 from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import jax
 from jax.sharding import Sharding
@@ -124,16 +124,14 @@ def compile_all(jobs: Sequence[Job]) -> None:
 
 
 def _compile_concurrently(jobs: Sequence[Job], bar: Progress) -> None:
-    pool = concurrent.futures.ThreadPoolExecutor(
-        min(os.cpu_count() or 1, 8), "penzai_jit"
-    )
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "penzai_jit")
     try:
         futures = []
         for job in jobs:
             # Lowering reads this thread's JAX settings. Compiling releases the GIL.
             _ = job.lowered
             futures.append(pool.submit(job.compile))
-        for future in concurrent.futures.as_completed(futures):
+        for future in as_completed(futures):
             future.result()
             bar.done += 1
     finally:

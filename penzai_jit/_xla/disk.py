@@ -27,9 +27,7 @@ def use_disk_cache(path: str | os.PathLike[str] | None) -> None:
     Examples:
         >>> pj.use_disk_cache("compiled")
     """
-    folder = (
-        None if path is None else _prepare(pathlib.Path(path).expanduser().absolute())
-    )
+    folder = None if path is None else _prepare(pathlib.Path(path))
     jax.config.update("jax_compilation_cache_dir", folder)
     if folder is not None:
         jax.config.update("jax_enable_compilation_cache", True)
@@ -41,6 +39,7 @@ def use_disk_cache(path: str | os.PathLike[str] | None) -> None:
 
 
 def _prepare(folder: pathlib.Path) -> str | None:
+    folder = folder.expanduser().absolute()
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

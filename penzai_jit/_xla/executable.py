@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 import jax
 import numpy as np
 
-from .._base.aliases import Arrays
+from .._base.aliases import Arrays, Ints
 from .._graph import passes, programs
 from .._graph.fingerprint import fingerprint
 from .._graph.graph import Graph, avals_of, jit
@@ -19,20 +19,17 @@ _lock = threading.Lock()
 class Executable:
     """A graph under `jax.jit`, which compiles it once per placement of its inputs.
 
-    Attributes:
-        order: The graph's inputs as `function` takes them: the donated ones first.
-        function: Takes those inputs, and then the packed scalars.
-        run: The same, but it raises what a host call in the graph has raised.
-        compiled: What was compiled ahead of a run, by context and placement.
+    `function` takes the inputs in `order`, the donated ones first, and then the packed
+    scalars. So does `run`, which also raises what a host call in the graph has raised.
     """
 
-    def __init__(self, graph: Graph, donated: Sequence[int], lifted: Lifted) -> None:
+    def __init__(self, graph: Graph, donated: Ints, lifted: Lifted) -> None:
         others = (i for i in range(len(graph.invars)) if i not in donated)
         self.order = [*donated, *others]
         self.traits, self.scalars = graph.traits, fingerprint(graph).scalars
         self.lifted = lifted
         self.out_avals = avals_of(graph.outvars)
-        self.compiled: dict[Hashable, jax.stages.Compiled] = {}
+        self.compiled: dict[Hashable, jax.stages.Compiled] = {}  # By `Job.key`.
         graph = Graph([graph.invars[i] for i in self.order], graph.eqns, graph.outvars)
 
         def program(*args: jax.Array) -> Arrays:
@@ -58,9 +55,8 @@ def executable_for(
     def find(lifted: Lifted) -> Executable:
         fixed = () if lifted == "none" else _fixed(scalars, lifted)
         key = (form, donated, lifted, fixed)
-        return programs.find(key) or programs.keep(
-            key, Executable(graph, donated, lifted)
-        )
+        found = programs.find(key)
+        return found or programs.keep(key, Executable(graph, donated, lifted))
 
     with _lock:
         found = find("none")

@@ -32,13 +32,7 @@ class Launch(NamedTuple):
 class Linked:
     """A trace that is ready to run on real arrays.
 
-    Args:
-        trace: The trace.
-        donates: Whether the old values of written state are given up for the new ones.
-
-    Attributes:
-        donated: The inputs that are given up.
-        is_compiled: Whether the executables have been compiled for some placement.
+    If it `donates`, the inputs in `donated` give up their memory for the new state.
     """
 
     def __init__(self, trace: Trace, donates: bool) -> None:
@@ -68,7 +62,7 @@ class Linked:
             self.launches.append(Launch(executable, inputs, scalars, piece.path))
         code = [launch.instruction() for launch in self.launches]
         self.plan = Plan(len(trace.graph.invars), code, outputs)
-        self.is_compiled = False
+        self.is_compiled = False  # For at least one placement of the inputs.
 
 
 def _unalias(pieces: Pieces, trace: Trace) -> None:
@@ -79,15 +73,10 @@ def _unalias(pieces: Pieces, trace: Trace) -> None:
     graph, results, outputs = trace.graph, trace.results, pieces.outputs
     uses = collections.Counter([*outputs, *range(len(graph.invars))])
     aliased = [i for i in results.state_outputs if uses[outputs[i]] > 1]
-    aliased += [
-        i
-        for i, reg in enumerate(outputs)
-        if reg in results.donations and i not in aliased
-    ]
-    if aliased:
+    returned = (i for i, reg in enumerate(outputs) if reg in results.donations)
+    if aliased := list(dict.fromkeys([*aliased, *returned])):
         invars = [jex_core.Var(graph.outvars[i].aval) for i in aliased]
-        copies = pieces.add(
-            Graph(invars, [], invars), [outputs[i] for i in aliased], ""
-        )
+        given = [outputs[i] for i in aliased]
+        copies = pieces.add(Graph(invars, [], invars), given, "")
         for index, register in zip(aliased, copies, strict=True):
             outputs[index] = register

@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from penzai import pz
+from penzai.core.named_axes import NamedArray
 from penzai.models.transformer import model_parts, sampling_mode, simple_decoding_loop
+from penzai.nn.layer import Layer
 
 import penzai_jit as pj
 
@@ -37,9 +39,7 @@ def _line(title: str, start: float) -> str:
     return f"  {title:<28}{(time.perf_counter() - start) * 1e3:9.1f} ms"
 
 
-def _timed(
-    title: str, layer: pz.nn.Layer, tokens: pz.nx.NamedArray
-) -> pz.nx.NamedArray:
+def _timed(title: str, layer: Layer, tokens: NamedArray) -> NamedArray:
     with pj.watch() as log:
         start = time.perf_counter()
         logits = jax.block_until_ready(layer(tokens))
@@ -47,14 +47,14 @@ def _timed(
     return logits
 
 
-def _checked(layer: pz.nn.Layer, tokens: pz.nx.NamedArray) -> None:
+def _checked(layer: Layer, tokens: NamedArray) -> None:
     outcome = pj.verify(layer, (tokens,))
     print(f"  {outcome}")
     if not outcome.ok:
         sys.exit(1)
 
 
-def _show_edits(model: pz.nn.Layer, tokens: pz.nx.NamedArray) -> None:
+def _show_edits(model: Layer, tokens: NamedArray) -> None:
     jitted = pj.Jitted(model)
     print("Wrap it: pj.Jitted(model)")
     _timed("first call", jitted, tokens)
@@ -74,9 +74,7 @@ def _show_edits(model: pz.nn.Layer, tokens: pz.nx.NamedArray) -> None:
         print(f"  The edit moved the logits by up to {moved:.3g}.")
 
 
-def _generate(
-    model: pz.nn.Layer, tokens: pz.nx.NamedArray, tokenizer: Any, steps: int = 20
-) -> str:
+def _generate(model: Layer, tokens: NamedArray, tokenizer: Any, steps: int = 20) -> str:
     cached = sampling_mode.KVCachingTransformerLM.from_uncached(
         model, cache_len=tokens.named_shape["seq"] + steps, batch_axes={}, pad_id=-1
     )

@@ -47,14 +47,10 @@ def knock_out_head(model: pz.nn.Layer, block: int, head: int) -> pz.nn.Layer:
     axes = {**metadata.common_head_axes, **metadata.query_only_head_axes}
     mask = jnp.ones(tuple(axes.values()), metadata.activation_dtype)
     blocks = pz.select(model).at_instances_of(model_parts.TransformerBlock)
-    for name, index, count in (
-        ("block", block, blocks.count()),
-        ("head", head, mask.size),
-    ):
-        if not 0 <= index < count:
-            raise IndexError(
-                f"There is no {name} {index}. Choose from 0 to {count - 1}."
-            )
+    counts = {"block": blocks.count(), "head": mask.size}
+    for name, index in ("block", block), ("head", head):
+        if not 0 <= index <= (last := counts[name] - 1):
+            raise IndexError(f"There is no {name} {index}. Choose from 0 to {last}.")
     mask = mask.reshape(-1).at[head].set(0).reshape(mask.shape)
     return (
         blocks.pick_nth_selected(block)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from ..._base.aliases import Mask
+from ..._base.aliases import Args, Mask
 from ..._base.sequences import chosen, spread
 from ..._interop.host import is_inexact
 from ..computation import Computation
@@ -56,9 +56,7 @@ def _conjugated(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: FunctionCtx, autograd: Autograd, *inputs: Tensor
-    ) -> tuple[Tensor, ...]:
+    def forward(ctx: FunctionCtx, autograd: Autograd, *inputs: Tensor) -> Args:
         with autograd.library.running():
             computed = autograd.run_forward(*[x.detach() for x in inputs])
         saved = autograd.forward.outputs(inputs, computed)

@@ -19,12 +19,10 @@ from ..._base.exports import pickled
 from ..._base.tracebacks import hiding_frames
 from ..._graph.graph import avals_of
 from ..._interop import libraries
-from ..._interop.libraries.base import Library
 from ..._interop.libraries.torch import TORCH_DTYPES, Codec
 from ..._layers.wrapper import Wrapper
-from ..._signature.call import Call, capture
+from ..._signature.call import ROOT, Call, capture
 from ..._trace.lookup import trace_for
-from ..._trace.trace import Trace
 from ..._tree import nodes
 from ..._tree.flatten import Mode, from_numpy, is_key
 from ..._tree.places import Place
@@ -33,8 +31,8 @@ from ..._tree.variables import split_with_values
 from ..computation import Target
 from ..executor import computation_of
 from .autograd import Autograd
-from .names import WithoutNames
-from .tensors import narrowed, needs_x64, placeholder
+from .names import InAxes, WithoutNames
+from .tensors import Dtypes, narrowed, needs_x64, placeholder
 from .weights import take_weights
 
 _serials = itertools.count()
@@ -47,10 +45,7 @@ class JaxModule(torch.nn.Module):
     """What `as_torch_module` returns."""
 
     def __init__(
-        self,
-        layer: object,
-        in_axes: dict[int | str, AxisNames],
-        out_axes: AxisNames | None,
+        self, layer: object, in_axes: InAxes, out_axes: AxisNames | None
     ) -> None:
         super().__init__()
         self._template, weights = take_weights(layer)
@@ -72,12 +67,11 @@ class JaxModule(torch.nn.Module):
         owner, route = self, []
         *parents, last = name.split(".")
         for part in parents:
-            while (
-                not part or type(getattr(owner, part, WeightGroup())) is not WeightGroup
-            ):
+            group = WeightGroup()
+            while not part or type(getattr(owner, part, group)) is not WeightGroup:
                 part += "_"
             if not hasattr(owner, part):
-                owner.add_module(part, WeightGroup())
+                owner.add_module(part, group)
             owner = getattr(owner, part)
             route.append(part)
         while not last or hasattr(owner, last):
@@ -85,9 +79,7 @@ class JaxModule(torch.nn.Module):
         if role == "buffer":
             owner.register_buffer(last, tensor)
         else:
-            owner.register_parameter(
-                last, torch.nn.Parameter(tensor, role == "trained")
-            )
+            setattr(owner, last, torch.nn.Parameter(tensor, role == "trained"))
         self._names.append([*route, last])
 
     def _tensors(self) -> list[Tensor]:
@@ -109,17 +101,14 @@ class JaxModule(torch.nn.Module):
             arrays.append(lib.to_jax(lib.stored(tensor.detach(), aval.dtype), aval))
         return filled(self._template, arrays)
 
-    def _placeholders(
-        self, dtypes: Sequence[torch.dtype] | None = None
-    ) -> list[jax.ShapeDtypeStruct]:
+    def _placeholders(self, dtypes: Dtypes = ()) -> list[jax.ShapeDtypeStruct]:
         found = []
-        for i, (x, (key, weak)) in enumerate(
-            zip(self._tensors(), self._types, strict=True)
-        ):
+        for i, x in enumerate(self._tensors()):
+            key, weak = self._types[i]
             if key:
                 found.append(jax.ShapeDtypeStruct(tuple(x.shape[:-1]), _KEY))
             else:
-                dtype = x.dtype if dtypes is None else dtypes[i]
+                dtype = dtypes[i] if dtypes else x.dtype
                 plain = placeholder(x.shape, dtype, ".".join(self._names[i]))
                 found.append(plain.update(weak_type=weak))
         return found
@@ -155,17 +144,11 @@ class JaxModule(torch.nn.Module):
 
     @hiding_frames
     def _prepare(
-        self,
-        arguments: object,
-        dtypes: Sequence[torch.dtype],
-        active: Mask,
-        device: torch.device,
+        self, arguments: object, dtypes: Dtypes, active: Mask, device: torch.device
     ) -> "_Wiring":
         events.count_call()
         layer = self._template
-        target = Target(
-            libraries.get("torch", device), _option(layer, "compile", False)
-        )
+        lib, compile = libraries.get("torch", device), _option(layer, "compile", False)
         with jax.enable_x64(needs_x64(dtypes)):
             placeholders = self._placeholders(dtypes)
             body = filled(layer, placeholders)
@@ -173,9 +156,8 @@ class JaxModule(torch.nn.Module):
             def restore(leaf: Any) -> object:
                 if not _is_marker(leaf):
                     return leaf
-                placeholders.append(
-                    placeholder(leaf[2], dtypes[leaf[1]], "an argument")
-                )
+                _, index, shape = leaf
+                placeholders.append(placeholder(shape, dtypes[index], "an argument"))
                 return placeholders[-1]
 
             args, kwargs = _map(restore, arguments)
@@ -184,7 +166,7 @@ class JaxModule(torch.nn.Module):
             regions = _option(layer, "regions", "auto")
             plain = WithoutNames(body, **self._axes)
             call = capture(plain, regions, args, kwargs, mode=Mode.ABSTRACT)
-            return _Wiring(call, trace_for(call), target, placeholders, active)
+            return _Wiring(call, Target(lib, compile), placeholders, active)
 
     def extra_repr(self) -> str:
         return type(self._template).__name__
@@ -207,13 +189,10 @@ def _option(layer: object, name: str, default: object) -> Any:
     return vars(layer).get(name, default) if isinstance(layer, Wrapper) else default
 
 
-def _is_marker(node: object) -> bool:
-    return (
-        type(node) is tuple
-        and len(node) == 3
-        and type(node[0]) is str
-        and node[0] == _TENSOR
-    )
+def _is_marker(node: Any) -> bool:
+    """A tensor's place in the arguments is a plain tuple, so Dynamo can pass it on."""
+    is_triple = type(node) is tuple and len(node) == 3
+    return is_triple and type(node[0]) is str and node[0] == _TENSOR
 
 
 def _map(function: Callable[[Any], object], tree: Any) -> Any:
@@ -237,14 +216,9 @@ class _Wiring:
     """One trace, wired to a list of tensors: the weights, then the arguments."""
 
     def __init__(
-        self,
-        call: Call,
-        trace: Trace,
-        target: Target,
-        placeholders: Sequence[object],
-        active: Mask,
+        self, call: Call, target: Target, placeholders: Sequence[object], active: Mask
     ) -> None:
-        lib: Library = target.library
+        lib, trace = target.library, trace_for(call, ROOT)
         positions = {id(x): position for position, x in enumerate(placeholders)}
         inputs = trace.inputs(call)
         self.positions = [positions.get(id(x), -1) for x in inputs]
@@ -259,9 +233,8 @@ class _Wiring:
 
         avals = avals_of(trace.graph.outvars)
         self.out_codecs = [Codec(aval.dtype) for aval in avals]
-        self.result, writes = trace.results.build(
-            call, list(map(Slot, range(len(avals))))
-        )
+        slots = map(Slot, range(len(avals)))
+        self.result, writes = trace.results.build(call, slots)
         self.writes: list[tuple[int, int]] = []
         for _, var, value in writes:
             old = [x for x in _leaves(var) if id(x) in positions]

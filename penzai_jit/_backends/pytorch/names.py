@@ -10,11 +10,13 @@ from ..._base.aliases import AxisNames
 from ..._layers.wrapper import option
 from ..._tree.places import Place, until
 
+InAxes = dict[int | str, AxisNames]
+
 
 @pz.pytree_dataclass
 class WithoutNames(pz.Struct):
     layer: Callable[..., object]
-    in_axes: dict[int | str, AxisNames] = option(dataclasses.MISSING)
+    in_axes: InAxes = option(dataclasses.MISSING)
     out_axes: AxisNames | None = option(None)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:

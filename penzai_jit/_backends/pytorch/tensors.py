@@ -7,7 +7,7 @@ import jax
 import torch
 from torch import Tensor
 
-from ..._base.aliases import Args, Arrays, Kwargs
+from ..._base.aliases import Args, Arrays, Ints, Kwargs
 from ..._base.context import is_x64_enabled
 from ..._base.errors import TURN_ON_X64
 from ..._graph.graph import avals_of
@@ -20,17 +20,17 @@ from ..computation import Target
 from ..executor import AdapterExecutor, ConvertedWeights, computation_of
 from .autograd import Autograd, wanted_gradients
 
+Dtypes = Sequence[torch.dtype]
+
 _DOUBLE = (torch.float64, torch.complex128)
 
 
-def needs_x64(dtypes: Sequence[torch.dtype]) -> bool:
+def needs_x64(dtypes: Dtypes) -> bool:
     """Double precision is asked for by passing it. int64 is merely torch's default."""
     return is_x64_enabled() or any(dtype in _DOUBLE for dtype in dtypes)
 
 
-def placeholder(
-    shape: Sequence[int], dtype: torch.dtype, path: str
-) -> jax.ShapeDtypeStruct:
+def placeholder(shape: Ints, dtype: torch.dtype, path: str) -> jax.ShapeDtypeStruct:
     """What a tensor is traced as, in the current 64-bit mode."""
     if dtype not in NUMPY_DTYPES:
         raise TypeError(
@@ -86,8 +86,12 @@ class TensorExecutor(AdapterExecutor):
         with self.settings():
             return Place((args, kwargs)).rebuild(replace)
 
+    def _stored(self, argument: jax.Array) -> Tensor:
+        found = self._given.get(id(argument))
+        return super()._stored(argument) if found is None else found
+
     def run(self, trace: Trace, call: Call) -> Arrays:
-        lib, inputs = self.target.library, self.stored_inputs(trace, call, self._given)
+        lib, inputs = self.target.library, list(self.stored_inputs(trace, call))
         computation = computation_of(trace, self.target)
         outputs = Autograd(computation, wanted_gradients(inputs)).run(inputs)
         weights = set(map(id, inputs)).difference(map(id, self._given.values()))

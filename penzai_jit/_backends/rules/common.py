@@ -1,6 +1,6 @@
 """JAX functions that several rewrites share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..._base.aliases import Arrays, Jaxpr
+from ..._base.aliases import Arrays, Ints, Jaxpr
 from ..._graph.graph import Graph
 from ..._interop.libraries.base import is_narrow_float
 from ..table import Op
@@ -73,10 +73,10 @@ def elementwise(jaxpr: Jaxpr, consts: Arrays, rank: int) -> Callable[..., Arrays
     return over_axes(lambda *scalars: Graph.of(jaxpr).evaluate(*consts, *scalars), rank)
 
 
-def inverse(order: Sequence[int]) -> list[int]:
+def inverse(order: Ints) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
-def others(rank: int, *taken: Sequence[int]) -> list[int]:
+def others(rank: int, *taken: Ints) -> list[int]:
     """The axes that are in none of `taken`."""
     return [axis for axis in range(rank) if not any(axis in axes for axes in taken)]

@@ -1,13 +1,12 @@
 """Matrix products."""
 
 import math
-from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..._base.aliases import Axes
+from ..._base.aliases import Axes, Ints
 from ..._interop.libraries.base import Library, UnsupportedError, is_narrow_float
 from ..table import Op, native, rewrite
 from .common import category, inverse
@@ -27,14 +26,12 @@ def _matmul(lib: Library, a: Array, b: Array) -> Array:
     shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     if a.shape[-1] == 1:
         return lax.mul(a, b)
-    if (
-        category(a.dtype) in "iu" and lib.gpu is not None
-    ):  # cuBLAS has no integer product.
+    if category(a.dtype) in "iu" and lib.gpu is not None:  # cuBLAS has no integers.
         return (a[..., None] * b[..., None, :, :]).sum(-2, dtype=a.dtype)
     return native(lib.xp.matmul, shape, a.dtype, a, b)
 
 
-def _grouped(x: Array, *groups: Sequence[int]) -> Array:
+def _grouped(x: Array, *groups: Ints) -> Array:
     """`x` with one axis for each group of its axes."""
     sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
     return lax.reshape(x, sizes, [axis for group in groups for axis in group])
@@ -89,6 +86,5 @@ def _ragged_dot(op: Op, a: Array, b: Array, sizes: Array) -> Array:
     summed = [1 + axis for axis in left], list(right)
     if ragged not in left:
         summed = [0, *summed[0]], [*numbers.rhs_group_dimensions, *right]
-    return lax.dot_general(
-        spread, b, (summed, ((), ())), preferred_element_type=op.out.dtype
-    )
+    numbers, dtype = (summed, ((), ())), op.out.dtype
+    return lax.dot_general(spread, b, numbers, preferred_element_type=dtype)

@@ -5,14 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..._base.internals import expansion_of, scan_counts
-from ..._interop.libraries.base import Stored, UnsupportedError
-from ..table import Inline, Op, Recipe, Rewrite, rule
+from ..._interop.libraries.base import Stored, StoredArrays, UnsupportedError
+from ..table import Inline, Op, Recipe, Rewrite, rewrite, rule
 
 
-@rule(
-    "jit closed_call eval_jaxpr remat2 composite custom_jvp_call custom_vjp_call "
-    "custom_vmap_call"
-)
+@rule("jit closed_call eval_jaxpr remat2 composite")
+@rule("custom_jvp_call custom_vjp_call custom_vmap_call")
 def _call(op: Op) -> Recipe:
     """Derivatives are taken before a graph is lowered, so their rules can go."""
     return Inline(op.get("call_jaxpr") or op.get("jaxpr") or op["call"])
@@ -44,9 +42,7 @@ def _generic_branch(platforms: Sequence[Sequence[str] | None]) -> int:
     raise UnsupportedError("without a default or CPU branch")
 
 
-@rule("platform_index")
-def _platform_index(op: Op) -> Recipe:
-    return Rewrite(lambda: np.int32(_generic_branch(op["platforms"])))
+rewrite("platform_index")(lambda op: np.int32(_generic_branch(op["platforms"])))
 
 
 @rule("cond")
@@ -56,7 +52,7 @@ def _cond(op: Op) -> Recipe:
         return Inline(branch, range(1, len(op.ins)))
     branches = list(map(op.lower, op["branches"]))
 
-    def switch(index: Stored, *operands: Stored) -> Sequence[Stored]:
+    def switch(index: Stored, *operands: Stored) -> StoredArrays:
         chosen = int(index)
         return branches[chosen if 0 <= chosen < len(branches) else -1](*operands)
 
@@ -72,8 +68,8 @@ def _while(op: Op) -> Recipe:
     batch, where = op["cond_jaxpr"].out_avals[0].shape, op.lib.xp.where
     shapes = [batch + (1,) * (aval.ndim - len(batch)) for aval in op.outs]
 
-    def loop(*operands: Stored) -> Sequence[Stored]:
-        carry: Sequence[Stored] = operands[second:]
+    def loop(*operands: Stored) -> StoredArrays:
+        carry: StoredArrays = operands[second:]
         while (running := test(*operands[:first], *carry)[0]).any():
             new = body(*operands[first:second], *carry)
             if batch:
@@ -93,7 +89,7 @@ def _scan(op: Op) -> Recipe:
     steps = range(op["length"])[::direction]
     stacked = [(aval.shape, lib.dtype(aval.dtype)) for aval in op.outs[carried:]]
 
-    def scan(*operands: Stored) -> Sequence[Stored]:
+    def scan(*operands: Stored) -> StoredArrays:
         carry, rows = list(operands[fixed : fixed + carried]), []
         for step in steps:
             items = [x[step] for x in operands[fixed + carried :]]

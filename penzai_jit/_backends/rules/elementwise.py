@@ -1,5 +1,6 @@
 """Arithmetic and comparison."""
 
+import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -10,20 +11,12 @@ from ..table import Op, Recipe, Rewrite, View, formula, native, rewrite, rule
 from . import integers
 from .common import category, in_signed_order, ordered
 
-_SAME = "sin cos tan sinh cosh tanh exp exp2 expm1 log log2 log1p sqrt floor ceil"
-_FUNCTIONS = {name: name for name in _SAME.split()} | {
-    "asin": "arcsin",
-    "acos": "arccos",
-    "atan": "arctan",
-    "asinh": "arcsinh",
-    "acosh": "arccosh",
-    "atanh": "arctanh",
-    "add": "add",
-    "add_any": "add",
-    "sub": "subtract",
-    "neg": "negative",
-    "is_finite": "isfinite",
-}
+_ANGLES = ["sin", "cos", "tan", "sinh", "cosh", "tanh"]
+_SAME = ["exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "floor", "ceil"]
+_FUNCTIONS = {name: name for name in _ANGLES + _SAME}
+_FUNCTIONS |= {f"a{name}": f"arc{name}" for name in _ANGLES}
+_FUNCTIONS |= {"add": "add", "add_any": "add", "sub": "subtract", "neg": "negative"}
+_FUNCTIONS["is_finite"] = "isfinite"
 _COMPARISONS = {"lt": "less", "le": "less_equal", "gt": "greater"}
 _COMPARISONS |= {"ge": "greater_equal", "max": "maximum", "min": "minimum"}
 
@@ -105,17 +98,10 @@ def _round(op: Op) -> Recipe:
     return Rewrite(away_from_zero)
 
 
-@rule("nextafter")
-def _nextafter(op: Op) -> Recipe:
-    return op.lib.xp.nextafter
-
-
 @rule("atan2", widen="if needed")
 def _atan2(op: Op) -> Recipe:
     if category(op.dtype) == "c":
-        return Rewrite(
-            lambda y, x: -1j * lax.log((x + 1j * y) / lax.sqrt(x * x + y * y))
-        )
+        return Rewrite(lambda y, x: -1j * lax.log((x + 1j * y) / lax.sqrt(x**2 + y**2)))
     return op.lib.xp.arctan2
 
 
@@ -136,11 +122,6 @@ def _integer_pow(op: Op) -> Recipe:
 
     y = op["y"]
     return Rewrite(lambda x: power(x, y) if y >= 0 else 1 / power(x, -y))
-
-
-@rule("square", widen="if needed")
-def _square(op: Op) -> Recipe:
-    return lambda x: x * x
 
 
 @rule("rsqrt", widen="if needed")
@@ -166,6 +147,8 @@ def _cbrt(op: Op) -> Recipe:
     return op.lib.shortcut("cbrt") or Rewrite(cbrt)
 
 
+rule("square", widen="if needed")(lambda op: lambda x: x * x)
+rule("nextafter")(lambda op: op.lib.xp.nextafter)
 rule("real")(lambda op: op.lib.xp.real)
 rule("imag")(lambda op: op.lib.xp.imag)
 rule("complex")(lambda op: op.lib.complex)
@@ -195,6 +178,8 @@ def _select(op: Op) -> Recipe:
 
 
 # The rest are primitives from JAX 0.12 on.
+
+_LN2 = math.log(2)
 
 
 def _sinpi(x: Array) -> Array:
@@ -226,10 +211,8 @@ _FORMULAS: dict[str, Callable[..., Array]] = {
     "acospi": lambda x: lax.acos(x) / np.pi,
     "atanpi": lambda x: lax.atan(x) / np.pi,
     "atan2pi": lambda y, x: lax.atan2(y, x) / np.pi,
-    "exp2m1": lambda x: jnp.where(
-        abs(x) < 1, lax.expm1(x * float(np.log(2))), lax.exp2(x) - 1
-    ),
-    "log2p1": lambda x: lax.log1p(x) / float(np.log(2)),
+    "exp2m1": lambda x: jnp.where(abs(x) < 1, lax.expm1(x * _LN2), lax.exp2(x) - 1),
+    "log2p1": lambda x: lax.log1p(x) / _LN2,
     "one_minus_square": lambda x: (1 - x) * (1 + x),
     "polynomial": _polynomial,
     "fma fmuladd": _fma,

@@ -4,23 +4,19 @@ No rule reads an index back into Python, so none waits for a GPU or stops an exp
 """
 
 import math
-from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..._base.aliases import Arrays, Axes
+from ..._base.aliases import Arrays, Axes, Ints
 from ..._graph.graph import Graph
-from ..._interop.libraries.base import (
-    Library,
-    Stored,
-    UnsupportedError,
-    is_narrow_float,
-)
+from ..._interop.libraries.base import Library, Stored, UnsupportedError
 from ..._tree.flatten import is_key
 from ..table import Op, Recipe, Rewrite, View, native, rewrite, rule
 from .common import category, elementwise, in_signed_order, inverse, others
+
+_Starts = dict[int, Array]
 
 
 def _index(start: Array) -> Array:
@@ -34,12 +30,9 @@ def _clamped(start: Array, limit: int) -> Array:
 
 
 class _Windows:
-    """Where a batch of windows lies in an array.
+    """Where a batch of windows lies in an array of some `shape`.
 
-    Args:
-        shape: The array's.
-        sizes: A window's.
-        starts: For some axes, the start of each window, as a vector. Others start at 0.
+    `starts` has, for some axes, a vector with each window's start. Others start at 0.
 
     Attributes:
         axes: The axes that need indexing, because a window does not span them.
@@ -50,13 +43,7 @@ class _Windows:
         fits: For each window, whether it was inside already.
     """
 
-    def __init__(
-        self,
-        shape: Sequence[int],
-        sizes: Sequence[int],
-        starts: dict[int, Array],
-        count: int,
-    ) -> None:
+    def __init__(self, shape: Ints, sizes: Ints, starts: _Starts, count: int) -> None:
         self.axes = [a for a in range(len(shape)) if sizes[a] != shape[a]]
         self.order = self.axes + others(len(shape), self.axes)
         self.grid = (count, *(sizes[axis] for axis in self.axes))
@@ -87,15 +74,10 @@ class _Windows:
         return windows.transpose(0, *(1 + axis for axis in self.order))
 
 
-def _starts(
-    indices: Array, axes: Sequence[int], batching: tuple[Axes, Axes]
-) -> dict[int, Array]:
+def _starts(indices: Array, axes: Ints, batching: tuple[Axes, Axes]) -> _Starts:
     """The starts that the indices of a gather or scatter give, by operand axis."""
-    batch, indices = indices.shape[:-1], _index(indices)
-    starts = {
-        axis: lax.index_in_dim(indices, i, -1).reshape(-1)
-        for i, axis in enumerate(axes)
-    }
+    batch, indices, pairs = indices.shape[:-1], _index(indices), enumerate(axes)
+    starts = {axis: lax.index_in_dim(indices, i, -1).ravel() for i, axis in pairs}
     for axis, source in zip(*batching, strict=True):
         starts[axis] = lax.broadcasted_iota(np.int64, batch, source).reshape(-1)
     return starts
@@ -219,7 +201,7 @@ def _scatter_combining(op: Op) -> Recipe:
     def scatter(x: Array, indices: Array, updates: Array) -> Array:
         if compares and (op.dtype == np.bool_ or op.lib.lacks(op.dtype)):
             return in_signed_order(op, x, _index(indices), updates)
-        if is_narrow_float(op.dtype):
+        if category(op.dtype) == "f" and op.dtype.itemsize < 4:
             x, updates = x.astype(np.float32), updates.astype(np.float32)
         if how == "sub":
             return _scattered(op, "add", x, indices, -updates).astype(op.dtype)

@@ -8,18 +8,9 @@ from ..._interop.libraries.base import UnsupportedError
 from ..table import Op, Recipe, Rewrite, formula, native, rewrite, rule
 from .common import as_signed, as_unsigned, bits_of, category
 
-
-@rule("and or xor not")
-def _bitwise(op: Op) -> Recipe:
-    return getattr(op.lib.xp, f"bitwise_{op.name}")
-
-
+rule("and or xor not")(lambda op: getattr(op.lib.xp, f"bitwise_{op.name}"))
 # The libraries agree with XLA on shifts by the full width or more.
-
-
-@rule("shift_left")
-def _shift_left(op: Op) -> Recipe:
-    return lambda x, count: x << count
+rule("shift_left")(lambda op: lambda x, count: x << count)
 
 
 @rule("shift_right_arithmetic shift_right_logical")

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from ..._base.aliases import Arrays, Aval
 from ..._interop.libraries.base import Stored, UnsupportedError
-from ..table import Op, Recipe, Rewrite, natives, rewrite, rule
+from ..table import Op, Recipe, Rewrite, formula, natives, rewrite, rule
 from .sorting import take_along
 
 
@@ -43,14 +43,8 @@ def _triangular_solve(op: Op, a: Array, b: Array) -> Array:
     return x if is_left else x.mT
 
 
-@rule("cholesky geqrf hessenberg")
-def _direct(op: Op) -> Recipe:
-    return Rewrite(lambda a: _call(op, op.name, op.outs, a))
-
-
-@rule("tridiagonal")
-def _tridiagonal(op: Op) -> Recipe:
-    return Rewrite(lambda a: _call(op, op.name, op.outs, a, lower=op["lower"]))
+rewrite("cholesky geqrf hessenberg")(lambda op, a: _call(op, op.name, op.outs, a))
+rewrite("tridiagonal")(lambda op, a: _call(op, op.name, op.outs, a, lower=op["lower"]))
 
 
 @rule("householder_product")
@@ -147,10 +141,8 @@ def _schur(op: Op) -> Recipe:
 
 
 @rewrite("tridiagonal_solve")
-def _tridiagonal_solve(
-    op: Op, below: Array, diagonal: Array, above: Array, b: Array
-) -> Array:
-    bands, size = {-1: below, 0: diagonal, 1: above}, diagonal.shape[-1]
+def _tridiagonal_solve(op: Op, low: Array, mid: Array, high: Array, b: Array) -> Array:
+    bands, size = {-1: low, 0: mid, 1: high}, mid.shape[-1]
     dense = sum(
         jnp.where(np.eye(size, k=offset, dtype=bool), band[..., None], 0)
         for offset, band in bands.items()
@@ -158,11 +150,5 @@ def _tridiagonal_solve(
     return jnp.linalg.solve(dense, b)
 
 
-@rule("symmetric_product")
-def _symmetric_product(op: Op) -> Recipe:
-    return Rewrite(lambda a, c: op["alpha"] * (a @ a.mT) + op["beta"] * c)
-
-
-@rule("cholesky_update")
-def _cholesky_update(op: Op) -> Recipe:
-    return Rewrite(lambda r, w: lax.linalg.cholesky(r.T @ r + jnp.outer(w, w)).T)
+rewrite("symmetric_product")(lambda op, a, c: op["alpha"] * (a @ a.mT) + op["beta"] * c)
+formula("cholesky_update", lambda r, w: lax.linalg.cholesky(r.T @ r + w[:, None] * w).T)

@@ -38,9 +38,7 @@ formula("threefry2x32", _threefry2x32)
 
 
 @rewrite("iota_2x32_shape")
-def _counters(
-    op: Op,
-) -> Arrays:
+def _counters(op: Op) -> Arrays:
     counts = lax.iota(np.int64, op.out.size).reshape(op.out.shape)
     return [(counts >> 32).astype(np.uint32), counts.astype(np.uint32)]
 
@@ -53,9 +51,7 @@ def _packed(words: Array) -> Array:
     return lax.bitcast_convert_type(words, np.int64)
 
 
-@rule("random_seed")
-def _seed(op: Op) -> Recipe:
-    return Rewrite(lambda seeds: _packed(over_axes(threefry.seed, seeds.ndim)(seeds)))
+formula("random_seed", lambda x: _packed(over_axes(threefry.seed, x.ndim)(x)))
 
 
 @rule("random_split")

@@ -1,5 +1,6 @@
 """Reductions and cumulative operations."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -8,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._base.aliases import Arrays
+from ..._base.aliases import Arrays, Ints
 from ..._interop.libraries.base import UnsupportedError
 from ..table import Op, Recipe, Rewrite, View, formula, rule
 from .common import category, elementwise, extreme, in_signed_order, ordered, others
@@ -26,26 +27,16 @@ _BINARY: dict[str, Callable[..., Array]] = {
 
 
 def fold(
-    combine: Callable[..., Arrays],
-    arrays: Arrays,
-    initial: Sequence[ArrayLike],
-    axes: Sequence[int],
+    combine: Callable[..., Arrays], xs: Arrays, initial: Sequence[ArrayLike], axes: Ints
 ) -> Arrays:
     """Reduces neighbours pairwise, in order. `combine` is given matrices."""
-    shape = arrays[0].shape
+    shape = xs[0].shape
     kept = others(len(shape), axes)
     result = [shape[axis] for axis in kept]
     size, length = math.prod(result), math.prod(shape[axis] for axis in axes)
-    rows = [
-        lax.concatenate(
-            [
-                lax.full((1, size), first),
-                x.transpose(*axes, *kept).reshape(length, size),
-            ],
-            0,
-        )
-        for x, first in zip(arrays, initial, strict=True)
-    ]
+    rows = [x.transpose(*axes, *kept).reshape(length, size) for x in xs]
+    firsts = [lax.full((1, size), first) for first in initial]
+    rows = [lax.concatenate(pair, 0) for pair in zip(firsts, rows, strict=True)]
     while (count := len(rows[0])) > 1:
         even = count - count % 2
         evens, odds = ([lax.slice_in_dim(x, i, even, 2) for x in rows] for i in (0, 1))
@@ -131,9 +122,8 @@ def _cumulative(op: Op) -> Recipe:
         return x
 
     if op["reverse"]:
-        return Rewrite(
-            lambda x: lax.rev(op.bind(lax.rev(x, [axis]), reverse=False), [axis])
-        )
+        flip = functools.partial(lax.rev, dimensions=[axis])
+        return Rewrite(lambda x: flip(op.bind(flip(x), reverse=False)))
     if name not in ("sum", "prod"):
         return Rewrite(by_doubling)
     accumulate = getattr(op.lib.xp, op.name)

@@ -90,8 +90,7 @@ def _poisson(op: Op) -> Recipe:
         is_large = jnp.isfinite(rate) & (rate >= 10)
         large = _transformed_rejection(key, jnp.where(is_large, rate, 1e5))
         small = _count_arrivals(key, jnp.where(rate < 10, rate, -1))
-        return jnp.where(
-            is_large, large.astype(op.out.dtype), small.astype(op.out.dtype)
-        )
+        dtype = op.out.dtype
+        return jnp.where(is_large, large.astype(dtype), small.astype(dtype))
 
     return Rewrite(over_axes(sample, op.ins[0].ndim), keeps_keys=True)

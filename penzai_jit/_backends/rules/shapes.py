@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from ..._interop.libraries.base import Stored, plain_dtype
-from ..table import Op, Recipe, Rewrite, View, formula, native, rewrite, rule
+from ..table import Op, Recipe, View, formula, native, rewrite, rule
 
 # Hints to JAX, XLA or Equinox, which leave their operands as they are.
 formula(
@@ -39,17 +39,13 @@ def _broadcast(op: Op) -> Recipe:
 
 
 @rewrite("iota")
-def _iota(
-    op: Op,
-) -> Array:
+def _iota(op: Op) -> Array:
     lib, size = op.lib, op.out.shape[op["dimension"]]
     line = native(lambda: lib.arange(size), (size,), np.int64).astype(op.out.dtype)
     return lax.broadcast_in_dim(line, op.out.shape, (op["dimension"],))
 
 
-@rule("empty empty2")
-def _empty(op: Op) -> Recipe:
-    return Rewrite(lambda: jnp.zeros(op.out.shape, plain_dtype(op.out.dtype)))
+rewrite("empty empty2")(lambda op: jnp.zeros(op.out.shape, plain_dtype(op.out.dtype)))
 
 
 @rule("slice")

@@ -10,9 +10,8 @@ from .common import category, ordered
 
 
 def take_along(lib: Library, x: Array, indices: Array, axis: int) -> Array:
-    return native(
-        lambda x, i: lib.take_along(x, i, axis), indices.shape, x.dtype, x, indices
-    )
+    shape = indices.shape
+    return native(lambda x, i: lib.take_along(x, i, axis), shape, x.dtype, x, indices)
 
 
 def _argsort(lib: Library, x: Array, axis: int) -> Array:

@@ -9,18 +9,9 @@ from jax import Array, lax
 from ..._interop.libraries.base import UnsupportedError
 from ..table import Op, Recipe, Rewrite, formula, native, rule
 
-_SCIPY_NAMES = {
-    "erf": "erf",
-    "erfc": "erfc",
-    "erf_inv": "erfinv",
-    "lgamma": "gammaln",
-    "digamma": "digamma",
-    "igamma": "gammainc",
-    "igammac": "gammaincc",
-    "bessel_i0e": "i0e",
-    "bessel_i1e": "i1e",
-    "zeta": "zeta",
-}
+_SCIPY_NAMES = {name: name for name in ("erf", "erfc", "digamma", "zeta")}
+_SCIPY_NAMES |= {"erf_inv": "erfinv", "bessel_i0e": "i0e", "bessel_i1e": "i1e"}
+_SCIPY_NAMES |= {"lgamma": "gammaln", "igamma": "gammainc", "igammac": "gammaincc"}
 _BETA_TERMS = 300
 
 
@@ -93,9 +84,7 @@ def _incomplete_beta(a: Array, b: Array, x: Array) -> Array:
     log_beta = lax.lgamma(a) + lax.lgamma(b) - lax.lgamma(a + b)
     value = lax.exp(a * lax.log(x) + b * lax.log1p(-x) - log_beta) / (a * fraction)
     value = jnp.where(mirrored, 1 - value, value)
-    return jnp.where(
-        is_valid, jnp.where(is_zero, 0, jnp.where(is_one, 1, value)), np.nan
-    )
+    return jnp.select([~is_valid, is_zero, is_one], [np.nan, 0, 1], value)
 
 
 formula("polygamma", _in_float64(_polygamma))

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._base.aliases import Arrays, Axes
+from ..._base.aliases import Arrays, Axes, Ints
 from ..._interop.libraries.base import Library, Stored
 from ..table import Op, Recipe, Rewrite, native, rewrite, rule
 from .common import category, elementwise, extreme, inverse
@@ -18,33 +18,22 @@ from .reductions import fold
 from .sorting import take_along
 
 
-def _padded(
-    x: Array, value: ArrayLike, padding: Sequence[Axes], dilation: Sequence[int]
-) -> Array:
-    config: list[Any] = [
-        (*ends, step - 1) for ends, step in zip(padding, dilation, strict=True)
-    ]
+def _padded(x: Array, value: ArrayLike, ends: Sequence[Axes], dilation: Ints) -> Array:
+    config: list[Any] = [(*pair, n - 1) for pair, n in zip(ends, dilation, strict=True)]
     return lax.pad(x, value, [(0, 0, 0)] * (x.ndim - len(config)) + config)
 
 
 def _patches(
-    lib: Library,
-    x: Array,
-    sizes: Sequence[int],
-    strides: Sequence[int],
-    dilation: Sequence[int],
+    lib: Library, x: Array, sizes: Ints, strides: Ints, spacing: Ints
 ) -> Array:
     """A view of the windows over the last axes of `x`, which get as many more."""
     first = x.ndim - len(sizes)
-    spans = [(int(n) - 1) * int(d) + 1 for n, d in zip(sizes, dilation, strict=True)]
+    spans = [(int(n) - 1) * int(d) + 1 for n, d in zip(sizes, spacing, strict=True)]
     counts = [
         (length - span) // int(stride) + 1
         for length, span, stride in zip(x.shape[first:], spans, strides, strict=True)
     ]
-    steps: Any = (
-        ...,
-        *(slice(None, None, int(step)) for step in (*strides, *dilation)),
-    )
+    steps: Any = ..., *(slice(None, None, int(n)) for n in (*strides, *spacing))
 
     def view(x: Stored) -> Stored:
         for axis, span in enumerate(spans, first):
@@ -69,9 +58,8 @@ def _window_axes(op: Op) -> tuple[int, ...]:
 @rule("reduce_window_sum reduce_window_max reduce_window_min")
 def _pool(op: Op) -> Recipe:
     name = op.name.removeprefix("reduce_window_")
-    value = (
-        np.zeros((), op.dtype) if name == "sum" else extreme(op.dtype, name == "min")
-    )
+    zero = np.zeros((), op.dtype)
+    value = zero if name == "sum" else extreme(op.dtype, name == "min")
     reduce = getattr(lax, f"reduce_{name}")
     return Rewrite(lambda x: reduce(_pooled(op, x, value), _window_axes(op)))
 
@@ -98,9 +86,7 @@ def _at_winners(op: Op, x: Array, companion: Array, outside: int) -> Array:
     return take_along(op.lib, prizes, winners[..., None], x.ndim)[..., 0]
 
 
-@rule("select_and_gather_add")
-def _pool_tangent(op: Op) -> Recipe:
-    return Rewrite(lambda tangent, x: _at_winners(op, x, tangent, 0))
+rewrite("select_and_gather_add")(lambda op, tangent, x: _at_winners(op, x, tangent, 0))
 
 
 @rewrite("select_and_scatter_add")

@@ -10,25 +10,25 @@ from .inputs import add_batch_axis, lift_scalars
 from .matrices import use_plain_matrices
 from .order import drop_dead_code, hoist_glue, sink_glue
 
-Pass = Callable[[Graph], Graph]
+Passes = Sequence[Callable[[Graph], Graph]]
 
-AFTER_TRACE: Sequence[Pass] = (drop_dead_code,)
-BEFORE_CUT: Sequence[Pass] = (hoist_glue, sink_glue)
+AFTER_TRACE: Passes = (drop_dead_code,)
+BEFORE_CUT: Passes = (hoist_glue, sink_glue)
 """For a call. A sweep skips these, to keep an edit behind the work that it reuses."""
-BEFORE_LOWERING: Sequence[Pass] = (drop_dead_code,)
+BEFORE_LOWERING: Passes = (drop_dead_code,)
 """For an adapter, on each graph that it inlines."""
 
 
-def before_batch(mask: Mask, operands: Arrays) -> Sequence[Pass]:
+def before_batch(mask: Mask, operands: Arrays) -> Passes:
     """For a piece that a sweep runs on several values at once."""
     return [functools.partial(add_batch_axis, mask=mask, operands=operands)]
 
 
-def before_compile(lifted: Lifted) -> Sequence[Pass]:
+def before_compile(lifted: Lifted) -> Passes:
     return use_plain_matrices, functools.partial(lift_scalars, lifted=lifted)
 
 
-def run(passes: Sequence[Pass], graph: Graph) -> Graph:
+def run(passes: Passes, graph: Graph) -> Graph:
     for rewrite in passes:
         graph = rewrite(graph)
     return graph

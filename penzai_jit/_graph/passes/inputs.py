@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core as jex_core
 
-from ..._base.aliases import Arrays, Eqn, Mask
+from ..._base.aliases import Arrays, Eqn, Mask, Sparse
 from ..._base.internals import scan_counts, settings_of, with_weak_type
 from ..fingerprint import fingerprint
 from ..graph import Graph, avals_of
@@ -38,9 +38,7 @@ def lift_scalars(graph: Graph, lifted: Lifted) -> Graph:
     return Graph.traced(function, [*avals_of(graph.invars), *vectors])
 
 
-def _evaluate(
-    graph: Graph, scalars: Sequence[jax.Array | None], *args: jax.Array
-) -> Arrays:
+def _evaluate(graph: Graph, scalars: Sparse, *args: jax.Array) -> Arrays:
     """Runs a graph with each of its scalars replaced, except by None."""
     remaining = iter(scalars)
 
@@ -59,9 +57,8 @@ def _evaluate(
             with settings_of(eqn):
                 return _with_bodies(eqn, bodies, operands)
         inputs = [jex_core.Var(x.aval) for x in eqn.invars]
-        return Graph(inputs, [eqn.replace(invars=[*inputs])], eqn.outvars).evaluate(
-            *operands
-        )
+        alone = Graph(inputs, [eqn.replace(invars=[*inputs])], eqn.outvars)
+        return alone.evaluate(*operands)
 
     return graph.interpret(args, literal, apply)
 

@@ -6,19 +6,16 @@ copies behind other work. A region has no other work, and would run a tenth slow
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from ..._base.aliases import Axes, Eqn, Operand
+from ..._base.aliases import Axes, Eqn, Ints, Operand
 from ..._base.internals import settings_of
 from ..graph import Graph, avals_of
 
 
-def _as_matrix(
-    shape: Axes, contracted: Sequence[int]
-) -> tuple[tuple[int, int], int] | None:
+def _as_matrix(shape: Axes, contracted: Ints) -> tuple[tuple[int, int], int] | None:
     """The shape and contracted axis of an operand as a matrix, if no data must move."""
     count = len(contracted)
     if list(contracted) == list(range(count)):

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     import torch
 
 Stored: TypeAlias = Union[np.ndarray, "torch.Tensor", "cupy.ndarray"]
+StoredArrays = Sequence[Stored]
+Function = Callable[..., StoredArrays]
 StoredDtype: TypeAlias = Union[np.dtype, "torch.dtype"]
 T = TypeVar("T")
 
@@ -52,19 +54,12 @@ def is_extension(dtype: np.dtype) -> bool:
 
 
 class Library(abc.ABC):
-    """An array library on one device. No method changes an array that it is given.
-
-    Attributes:
-        name: The backend's name.
-        xp: Its namespace, for the functions that all libraries name alike.
-        device: For torch, its device.
-        gpu: The index of its GPU, or None if its arrays are elsewhere.
-    """
+    """An array library on one device. No method changes an array that it is given."""
 
     name: str
-    xp: ModuleType
+    xp: ModuleType  # Its namespace, for the functions that all libraries name alike.
     device: "torch.device | None" = None
-    gpu: int | None = None
+    gpu: int | None = None  # The index of its GPU, if its arrays are on one.
 
     # What it can compute with.
 
@@ -85,7 +80,7 @@ class Library(abc.ABC):
         """The function that has this name in `scipy.special`."""
 
     @abc.abstractmethod
-    def linalg(self, name: str) -> Callable[..., Sequence[Stored]]:
+    def linalg(self, name: str) -> Function:
         """A function of `lapack.py`, extended over leading axes."""
 
     def shortcut(self, name: str) -> Callable[..., Stored] | None:
@@ -143,10 +138,8 @@ class Library(abc.ABC):
     def take_along(self, x: Stored, indices: Stored, axis: int) -> Stored: ...
 
     @abc.abstractmethod
-    def combine_rows(
-        self, x: Stored, rows: Stored, updates: Stored, how: str
-    ) -> Stored:
-        """A matrix after each update has met its row: "add", "mul", "min" or "max"."""
+    def combine_rows(self, x: Stored, rows: Stored, values: Stored, how: str) -> Stored:
+        """A matrix after `values` met its `rows`, by "add", "mul", "min" or "max"."""
 
     @abc.abstractmethod
     def argsort(self, x: Stored, axis: int) -> Stored:

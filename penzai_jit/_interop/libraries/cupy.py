@@ -1,14 +1,14 @@
 """CuPy, which differs from NumPy in where arrays are and in its linear algebra."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
 
 import numpy as np
 
 from ..._base.aliases import Axes
 from ..._base.errors import require
-from .base import Stored, UnsupportedError, is_extension
+from .base import Function, Stored, StoredArrays, UnsupportedError, is_extension
 from .numpy import UFUNCS, Numpy, over_batch
 
 
@@ -27,21 +27,21 @@ class Cupy(Numpy):
     def special(self, name: str) -> Callable[..., Stored]:
         return getattr(require("cupyx.scipy.special", "cupy"), name)
 
-    def linalg(self, name: str) -> Callable[..., Sequence[Stored]]:
+    def linalg(self, name: str) -> Function:
         cupy, scipy = self.xp, require("cupyx.scipy.linalg", "cupy")
 
-        def svd(a: Stored, *, full: bool, vectors: bool) -> Sequence[Stored]:
+        def svd(a: Stored, *, full: bool, vectors: bool) -> StoredArrays:
             if not vectors:
                 return [cupy.linalg.svd(a, compute_uv=False)]
             u, s, vh = cupy.linalg.svd(a, full_matrices=full)
             return s, u, vh
 
-        functions: dict[str, Callable[..., Sequence[Stored]]] = {
-            "solve_triangular": lambda a, b, lower, unit: [
-                scipy.solve_triangular(
-                    a, b, lower=lower, unit_diagonal=unit, check_finite=False
-                )
-            ],
+        def solve(a: Stored, b: Stored, *, lower: bool, unit: bool) -> StoredArrays:
+            options = {"lower": lower, "unit_diagonal": unit, "check_finite": False}
+            return [scipy.solve_triangular(a, b, **options)]
+
+        functions: dict[str, Function] = {
+            "solve_triangular": solve,
             "cholesky": lambda a: [cupy.linalg.cholesky(a)],
             "lu": lambda a: scipy.lu_factor(a, check_finite=False),
             "qr": lambda a, full: cupy.linalg.qr(a, "complete" if full else "reduced"),
@@ -58,14 +58,12 @@ class Cupy(Numpy):
     def on_stream(self, stream: int) -> contextlib.AbstractContextManager[object]:
         return self.xp.cuda.ExternalStream(stream)
 
-    def combine_rows(
-        self, x: Stored, rows: Stored, updates: Stored, how: str
-    ) -> Stored:
+    def combine_rows(self, x: Stored, rows: Stored, values: Stored, how: str) -> Stored:
         if how != "mul" and x.dtype.kind in "iuf" and x.dtype.itemsize >= 4:
-            return super().combine_rows(x, rows, updates, how)
+            return super().combine_rows(x, rows, values, how)
         # The GPU has no atomic operation for these.
         result, combine = self.copy(x), getattr(self.xp, UFUNCS[how])
-        for row, update in zip(rows.tolist(), updates, strict=True):
+        for row, update in zip(rows.tolist(), values, strict=True):
             result[row] = combine(result[row], update)
         return result
 

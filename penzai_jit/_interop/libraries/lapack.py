@@ -79,9 +79,8 @@ def eig(a: Matrix, *, left: bool, right: bool) -> Results:
     ok, a = _finite(a)
     results = scipy.linalg.eig(a, left=left, right=right, check_finite=False)
     dtype = np.result_type(a, np.complex64)
-    return _checked(
-        ok, *(part.astype(dtype) for part in (results if left or right else [results]))
-    )
+    parts = results if left or right else [results]
+    return _checked(ok, *(part.astype(dtype) for part in parts))
 
 
 def schur(a: Matrix) -> Results:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
 
 import jax
@@ -10,35 +10,21 @@ import numpy as np
 
 from ..._base.aliases import Axes
 from ..._base.errors import require
-from .base import Library, Stored, UnsupportedError, plain_dtype
+from .base import Function, Library, Stored, StoredArrays, UnsupportedError, plain_dtype
 
-UFUNCS = {
-    "add": "add",
-    "sum": "add",
-    "mul": "multiply",
-    "prod": "multiply",
-    "max": "maximum",
-    "min": "minimum",
-    "all": "logical_and",
-    "any": "logical_or",
-}
+UFUNCS = {"add": "add", "sum": "add", "mul": "multiply", "prod": "multiply"}
+UFUNCS |= {"max": "maximum", "min": "minimum"}
+UFUNCS |= {"all": "logical_and", "any": "logical_or"}
 
 
-def over_batch(
-    xp: ModuleType, function: Callable[..., Sequence[Stored]]
-) -> Callable[..., Sequence[Stored]]:
+def over_batch(xp: ModuleType, function: Function) -> Function:
     """Extends a function whose first argument is one matrix over leading axes."""
 
-    def batched(*arrays: Stored, **options: object) -> Sequence[Stored]:
+    def batched(*arrays: Stored, **options: object) -> StoredArrays:
         batch = arrays[0].shape[:-2]
-        results = [
-            function(*(array[index] for array in arrays), **options)
-            for index in np.ndindex(*batch)
-        ]
-        return [
-            xp.stack(parts).reshape(batch + parts[0].shape)
-            for parts in zip(*results, strict=True)
-        ]
+        rows = [function(*(x[i] for x in arrays), **options) for i in np.ndindex(batch)]
+        columns = zip(*rows, strict=True)
+        return [xp.stack(parts).reshape(batch + parts[0].shape) for parts in columns]
 
     return batched
 
@@ -56,7 +42,7 @@ class Numpy(Library):
     def special(self, name: str) -> Callable[..., Stored]:
         return getattr(require("scipy.special", "numpy"), name)
 
-    def linalg(self, name: str) -> Callable[..., Sequence[Stored]]:
+    def linalg(self, name: str) -> Function:
         require("scipy.linalg", "numpy")
         from . import lapack
 
@@ -95,15 +81,13 @@ class Numpy(Library):
     def take_along(self, x: Stored, indices: Stored, axis: int) -> Stored:
         return self.xp.take_along_axis(x, indices, axis)
 
-    def combine_rows(
-        self, x: Stored, rows: Stored, updates: Stored, how: str
-    ) -> Stored:
+    def combine_rows(self, x: Stored, rows: Stored, values: Stored, how: str) -> Stored:
         # With flat indices `at` has a fast path.
         width = x.shape[1]
         places = (rows[:, None] * width + self.arange(width)).reshape(-1)
         result = self.copy(x)
         ufunc = getattr(self.xp, UFUNCS[how])
-        ufunc.at(result.reshape(-1), places, updates.reshape(-1))
+        ufunc.at(result.reshape(-1), places, values.reshape(-1))
         return result
 
     def argsort(self, x: Stored, axis: int) -> Stored:
@@ -138,8 +122,7 @@ _DOUBLED = {np.dtype("float32"): np.float64, np.dtype("complex64"): np.complex12
 
 
 def _sum(axes: Axes, x: Stored) -> Stored:
-    # NumPy sums pairwise only along a dense axis. Along others, error grows with
-    # length.
+    # NumPy sums pairwise only along a dense axis. Along others the error grows.
     if x.size > _LONG and x.dtype in _DOUBLED:
         if np.prod([x.shape[axis] for axis in axes]) > _LONG:
             return np.add.reduce(x, axes, _DOUBLED[x.dtype]).astype(x.dtype)

@@ -27,14 +27,9 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32}
 _SIGNED[torch.uint64] = torch.int64
 
 _REDUCTIONS = {"mul": "prod", "min": "amin", "max": "amax"}
-_SHORTCUTS = {
-    "rsqrt": torch.rsqrt,
-    "logistic": torch.sigmoid,
-    "conj": torch.conj_physical,
-    "conv1d": torch.nn.functional.conv1d,
-    "conv2d": torch.nn.functional.conv2d,
-    "conv3d": torch.nn.functional.conv3d,
-}
+_SHORTCUTS = {f"conv{n}d": getattr(torch.nn.functional, f"conv{n}d") for n in (1, 2, 3)}
+_SHORTCUTS |= {"rsqrt": torch.rsqrt, "logistic": torch.sigmoid}
+_SHORTCUTS["conj"] = torch.conj_physical
 
 
 def resolve_device(device: Any) -> torch.device:
@@ -186,13 +181,11 @@ class Torch(Library):
     def take_along(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
         return x.gather(axis, indices)
 
-    def combine_rows(
-        self, x: Tensor, rows: Tensor, updates: Tensor, how: str
-    ) -> Tensor:
+    def combine_rows(self, x: Tensor, rows: Tensor, values: Tensor, how: str) -> Tensor:
         if how == "add":
-            return x.index_add(0, rows, updates)
-        places = rows[:, None].expand(updates.shape)
-        return x.scatter_reduce(0, places, updates, _REDUCTIONS[how])
+            return x.index_add(0, rows, values)
+        places = rows[:, None].expand(values.shape)
+        return x.scatter_reduce(0, places, values, _REDUCTIONS[how])
 
     def argsort(self, x: Tensor, axis: int) -> Tensor:
         return torch.argsort(x, dim=axis, stable=True)

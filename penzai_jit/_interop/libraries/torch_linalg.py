@@ -9,10 +9,8 @@ Results = Sequence[Tensor]
 
 
 def _checked(ok: Tensor, *results: Tensor) -> Results:
-    return [
-        torch.where(ok.reshape(ok.shape + (1,) * (x.ndim - ok.ndim)), x, torch.nan)
-        for x in results
-    ]
+    masks = [ok.reshape(ok.shape + (1,) * (x.ndim - ok.ndim)) for x in results]
+    return [x.where(mask, torch.nan) for mask, x in zip(masks, results, strict=True)]
 
 
 def _finite(a: Tensor) -> tuple[Tensor, Tensor]:

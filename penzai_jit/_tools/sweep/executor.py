@@ -108,10 +108,8 @@ class Batcher:
             results = _call(self._batched[key], operands, piece.path)
         elif _is_pure(graph):
             recipe = intern((fingerprint(graph), *(x.recipe for x in given)))
-            known = self._known.get(recipe)
-            results = self._computed[recipe] = known or _call(
-                graph, operands, piece.path
-            )
+            results = self._known.get(recipe) or _call(graph, operands, piece.path)
+            self._computed[recipe] = results
         else:
             results = _call(graph, operands, piece.path)
         return [_Register(x, (recipe, i), any(mask)) for i, x in enumerate(results)]

@@ -1,7 +1,7 @@
 """`pj.sweep`."""
 
 import collections
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -20,10 +20,9 @@ from ..._layers.jitted import Jitted
 from ..._layers.wrapper import Wrapper
 from ..._signature.call import Call, capture
 from ..._trace.sandbox import Sandbox
-from ..._tree.flatten import BadLeafError
 from ..._tree.nodes import Parts
 from ..._tree.places import Place, until
-from ..request import capture_request
+from ..request import Keywords, capture_request
 from .executor import Batcher, SweepExecutor
 from .variants import Edit, Group, groups_of, place_of, varies
 
@@ -37,7 +36,7 @@ def sweep(
     *,
     measure: Callable[[Any], object],
     args: Args,
-    kwargs: Mapping[str, object] | None = None,
+    kwargs: Keywords = None,
     values: Any = None,
     batch_size: int | None = None,
 ) -> Any:
@@ -86,7 +85,7 @@ def sweep(
     table: list[list[object]] = [[None] * len(values) for _ in sites]
     with progress("Sweeping", len(sites) * len(values), "run") as bar:
         for row, site in zip(table, sites, strict=True):
-            for group in _groups(site.node, edit, values, base):
+            for group in groups_of(site.node, edit, values, base):
                 outputs = _outputs(model, base, site, group, batcher)
                 for index, output in zip(group.indices, outputs, strict=True):
                     events.count_call()
@@ -98,7 +97,7 @@ def sweep(
 
 
 def _check(
-    selection: pz.Selection[Any], edit: object, measure: object, batch_size: object
+    selection: object, edit: object, measure: object, batch_size: object
 ) -> None:
     if not isinstance(selection, pz.Selection):
         raise TypeError(
@@ -135,21 +134,11 @@ def _listed(values: Any) -> list[object]:
     try:
         listed = list(values)
     except TypeError:
-        raise TypeError(
-            f"values must be a sequence or an array, not {values!r}."
-        ) from None
+        listed = None
+    expect(listed is not None, "values", "a sequence or an array", values)
     if not listed:
         raise ValueError("values is empty. Pass at least one, or leave it out.")
     return listed
-
-
-def _groups(
-    node: object, edit: Edit, values: Sequence[object], base: Call
-) -> Iterator[Group]:
-    try:
-        yield from groups_of(node, edit, values, base)
-    except BadLeafError as bad:
-        raise bad.explain("the result of edit") from None
 
 
 def _outputs(
@@ -165,10 +154,8 @@ def _outputs(
     if settings.runs_eagerly():
         call.snapshot(None)
         for index in range(count):
-            arrays = [
-                columns[i][index] if i in columns else x
-                for i, x in enumerate(call.arrays)
-            ]
+            own = {position: xs[index] for position, xs in columns.items()}
+            arrays = [own.get(i, x) for i, x in enumerate(call.arrays)]
             yield Sandbox(call, arrays).run()
         return
     executor = SweepExecutor(batcher, columns, count)
@@ -198,8 +185,7 @@ def _stacked(runs: Sequence[Place], sites: int, values: int) -> object:
         return parts.join([_stacked(column, sites, values) for column in columns])
     if clash := {"site", "value"}.intersection(axes):
         raise ValueError(
-            f"What measure returns has an axis {clash.pop()!r} already.\nRename it "
-            "there."
+            f"What measure returns has an axis {clash.pop()!r} already.\nRename it."
         )
     axes |= {"site": sites, "value": values}
     return pz.nx.NamedArray(collections.OrderedDict(axes), data)

@@ -13,7 +13,7 @@ from ..._signature.call import Call
 from ..._signature.snapshot import Snapshot
 from ..._signature.stamps import Buffer
 from ..._signature.tripwire import Tripwire
-from ..._tree.flatten import Flattener
+from ..._tree.flatten import BadLeafError, Flattener
 from ..._tree.places import Place, Route
 from ..._tree.specs import ArraySpec, NodeSpec, Spec
 from ..._tree.variables import Variable, is_standard
@@ -38,17 +38,10 @@ def place_of(tree: object, keypath: Sequence[object]) -> Place:
 
 @dataclasses.dataclass
 class Group:
-    """Edits that share a trace.
+    """Edits that share a trace, with the index and the arrays of each."""
 
-    Attributes:
-        node: The first of them.
-        spec: Its spec, in which the model's own variables are aliases.
-        indices: The position of each among the values.
-        arrays: The arrays of each.
-    """
-
-    node: object
-    spec: Spec
+    node: object  # The first of them.
+    spec: Spec  # Its spec, in which the model's own variables are aliases.
     indices: list[int] = dataclasses.field(default_factory=list)
     arrays: list[list[jax.Array]] = dataclasses.field(default_factory=list)
 
@@ -87,7 +80,7 @@ def _positions(own: Spec, whole: Spec, start: int) -> Iterator[int]:
 
 
 def groups_of(
-    node: object, edit: Edit, values: Sequence[object], base: Call
+    node: object, edit: Edit, values: list[object], base: Call
 ) -> Iterator[Group]:
     """Makes each edit, with the value as it was given."""
     known = {id(var): index for index, var in enumerate(base.variables())}
@@ -105,7 +98,10 @@ def groups_of(
                 "it is.\nBuild a copy, with `pz.select` or `dataclasses.replace`."
             )
         flat = Flattener(known, len(known))
-        spec = flat.tree(edited)
+        try:
+            spec = flat.tree(edited)
+        except BadLeafError as bad:
+            raise bad.explain("the result of edit") from None
         statics = Snapshot(flat.statics, (), known, None)
         key = (spec, tuple(flat.labels), statics.key, *map(id, flat.effects))
         group = groups.setdefault(key, Group(edited, spec))
