@@ -10,7 +10,7 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 # The cold benchmarks start other processes, which need room on the GPU too.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-from . import backends, cold, effects, harness, memory, scale, sweeps, warm
+from . import backends, cold, effects, harness, memory, revisions, scale, sweeps, warm
 
 SECTIONS = {
     "warm": warm.small,
@@ -37,7 +37,9 @@ SECTIONS = {
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(SECTIONS)}")
-    chosen = parser.parse_args().sections or list(SECTIONS)
+    parser.add_argument("--against", metavar="COMMIT", help="compare with a commit")
+    options = parser.parse_args()
+    chosen = options.sections or ([] if options.against else list(SECTIONS))
     if unknown := set(chosen) - set(SECTIONS):
         parser.error(
             f"unknown sections {sorted(unknown)}; choose from {list(SECTIONS)}"
@@ -49,6 +51,8 @@ def main() -> None:
     print(", ".join([machine, *versions]))
     for name in chosen:
         SECTIONS[name]()
+    if options.against:
+        revisions.compare(options.against)
     if harness.missed:
         sys.exit(f"\nMissed: {'; '.join(harness.missed)}")
 

@@ -1,6 +1,7 @@
 """Timing, fresh processes and tables."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -38,13 +39,15 @@ def interleaved(
     return {name: statistics.median(values) for name, values in samples.items()}
 
 
-def in_fresh_process(function: Callable[..., Figures], *args: Any) -> Figures:
+def in_fresh_process(
+    function: Callable[..., Figures], *args: Any, cwd: os.PathLike[str] | None = None
+) -> Figures:
     program = (
         f"import json, sys, {function.__module__} as module\n"
         f"print(json.dumps(module.{function.__name__}(*json.loads(sys.argv[1]))))"
     )
     command = [sys.executable, "-c", program, json.dumps(args)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, capture_output=True, text=True, check=False, cwd=cwd)
     if done.returncode:
         raise RuntimeError(f"{function.__name__}{args} failed:\n{done.stderr[-3000:]}")
     return json.loads(done.stdout.splitlines()[-1])

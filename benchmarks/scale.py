@@ -100,7 +100,7 @@ def depth() -> None:
     )
 
 
-_TIMED_IMPORTS = """
+TIMED_IMPORTS = """
 import time
 start = time.perf_counter()
 from penzai import pz
@@ -112,7 +112,7 @@ print(time.perf_counter() - start)
 
 def imports() -> None:
     compileall.compile_dir(pj.__path__[0], quiet=1)  # As pip did for Penzai.
-    command = [sys.executable, "-c", _TIMED_IMPORTS]
+    command = [sys.executable, "-c", TIMED_IMPORTS]
     runs = [[*map(float, subprocess.check_output(command).split())] for _ in range(15)]
     times = [duration(statistics.median(column)) for column in zip(*runs, strict=True)]
     rows = zip(("from penzai import pz", "and import penzai_jit"), times, strict=True)

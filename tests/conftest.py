@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 import penzai_jit as pj
 
+from .adapters import ADAPTERS, is_available
+
 jax.config.update("jax_num_cpu_devices", 4)
 
 _common = {
@@ -22,3 +24,23 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 @pytest.fixture(autouse=True)
 def empty_cache():
     pj.clear_cache()
+
+
+NEEDS_GPU = pytest.mark.skipif(not is_available("cupy"), reason="needs CuPy and a GPU")
+
+
+@pytest.fixture(
+    scope="session",
+    params=[
+        "numpy",
+        pytest.param("torch", marks=pytest.mark.torch),
+        pytest.param("cupy", marks=NEEDS_GPU),
+    ],
+)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def adapter(backend):
+    return ADAPTERS[backend]

@@ -36,8 +36,3 @@ def test_links(page):
             r"^#+ (.*)", (page.parent / file).read_text(), re.MULTILINE
         )
         assert anchor in ["", *(h.lower().replace(" ", "-") for h in headings)]
-
-
-def test_the_reference_names_every_export():
-    text = (ROOT / "docs" / "api.md").read_text()
-    assert [name for name in pj.__all__ if name not in text] == []

@@ -160,7 +160,7 @@ def swap_backend(tree: object, name: str) -> Any:
     all its options. The result shares its variables and arrays with `tree`.
 
     Args:
-        tree: A wrapper, or a model with at least one in it.
+        tree: A wrapper, or a model with at least one in it. Any other is an error.
         name: "jax", "torch", "numpy" or "cupy".
 
     Examples:

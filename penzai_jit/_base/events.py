@@ -130,6 +130,9 @@ def _on_jax_event(event: str, duration_secs: float, **details: str | int) -> Non
 def watch() -> Iterator[Log]:
     """Records what every wrapper does inside a `with` block.
 
+    With or without a log, a static that causes 5 traces in a row gets one warning.
+    A float gets it only if it keeps causing compiles.
+
     Examples:
         >>> with pj.watch() as log:
         ...     y, again = pj.Jitted(mlp)(x), pj.Jitted(mlp)(x)

@@ -64,6 +64,8 @@ def set_config(**options: Unpack[Options]) -> None:
 def config(**options: Unpack[Options]) -> contextlib.AbstractContextManager[None]:
     """Overrides settings on this thread, inside a `with` block. Blocks nest.
 
+    An unknown option is a `TypeError`.
+
     Keyword Args:
         enabled (bool): True by default. If False, wrappers run their bodies eagerly, as
             under `jax.disable_jit()`, so a debugger sees values.

@@ -39,7 +39,8 @@ class Explanation(Tabular):
 def explain(layer: Wrapper, /, args: Args, kwargs: Keywords = None) -> Explanation:
     """Says whether `layer(*args, **kwargs)` would trace, and why. It runs nothing.
 
-    A `jax.ShapeDtypeStruct` may stand in for any array.
+    A `jax.ShapeDtypeStruct` may stand for any array. Whether a trace leads to a compile
+    is known only after it, so ask `lower` about that.
 
     Examples:
         >>> assert pj.explain(pj.Jitted(mlp), (x,)).reasons == ("first call",)

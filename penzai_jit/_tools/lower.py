@@ -79,7 +79,7 @@ class Lowering:
         return dict(totals)
 
     def compile(self) -> Wrapper:
-        """Compiles the programs ahead of the call, and returns the layer."""
+        """Compiles the programs and returns the layer, whose call compiles no more."""
         compile_all(self._jobs)
         driver_of(self._layer).last_trace = weakref.ref(self._trace)
         return self._layer
@@ -94,7 +94,7 @@ class Lowering:
 def lower(layer: Wrapper, /, args: Args, kwargs: Keywords = None) -> Lowering:
     """Traces `layer(*args, **kwargs)` and returns its programs, without running them.
 
-    A `jax.ShapeDtypeStruct` may stand in for any array, in the arguments or the layer.
+    A `jax.ShapeDtypeStruct` may stand for any array, in the arguments or the layer.
     On several devices this also compiles, to learn where results are left.
 
     Examples:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -29,12 +29,17 @@ class Scope:
         self.path, self.sites, self.handler = path, sites, handler
         self._paths: dict[int, str] = {}
 
-    def around(self, body: object) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def around(self, body: object) -> Iterator[None]:
         """Makes it active, for a copy of the body that was built `with_stand_ins`."""
         self._body = body
         for site in self.sites:
             _set_path(follow(body, site.route), site.path)
-        return active.holding(self)
+        try:
+            with active.holding(self):
+                yield
+        finally:
+            self._body = None  # It holds tracers, which must not outlive their trace.
 
     def path_of(self, layer: object) -> str:
         """The path from the body, or "" for a layer that the body made or copied."""

@@ -16,10 +16,12 @@ from .._base.tracebacks import warn
 def use_disk_cache(path: str | os.PathLike[str] | None) -> None:
     """Keeps compiled programs in a folder, so that a new process need not compile them.
 
-    This sets JAX's own cache, so it applies to all of the process's compiles. Whoever
-    can write to the folder can run code in this process: a new folder is created for
-    the owner alone, and one that others can write to gets a warning. A folder that
-    cannot be written gets a warning too, and is still read.
+    This sets JAX's own cache, so it applies to all of the process's compiles, however
+    short. A new process still traces. A damaged entry, or a folder that cannot be
+    written, costs a warning and a compile.
+
+    **Whoever can write to the folder can run code in this process.** A new folder is
+    created for you alone, and one that others can write to gets a warning.
 
     Args:
         path: The folder, or None to stop using one.

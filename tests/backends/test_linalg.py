@@ -10,8 +10,8 @@ from jax.lax import linalg
 
 import penzai_jit as pj
 
+from ..adapters import ADAPTERS
 from .cases import Draw
-from .conftest import ADAPTERS
 from .helpers import assert_close
 
 LACKING = {

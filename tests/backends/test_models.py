@@ -13,8 +13,8 @@ from penzai.models.transformer.variants import gpt_neox
 
 import penzai_jit as pj
 
+from ..adapters import available_adapters
 from ..helpers import assert_same, check, compiles, tokens, transformer, values
-from .conftest import available_adapters
 
 
 def neox(**options):

@@ -12,8 +12,8 @@ import penzai_jit as pj
 from penzai_jit._backends import rules, table  # noqa: F401
 from penzai_jit._graph.graph import Graph
 
+from ..adapters import available_adapters
 from .cases import CASES, Draw
-from .conftest import available_adapters
 from .helpers import assert_close
 
 

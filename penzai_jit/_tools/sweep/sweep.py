@@ -43,12 +43,16 @@ def sweep(
     """Tries an edit at each selected site, with each value, and measures the output.
 
     Every run starts from the model's current state, and none writes to it. The work
-    before the edited region is reused. Edits that differ only in arrays run as a batch.
+    before the edited region is reused. Edits that differ only in arrays run as a batch,
+    which may round differently from single runs. A model with callbacks runs one at a
+    time. The settings `post_hook` and `on_retrace` do not apply.
 
     Args:
         selection: A `pz.select` of a model, which is wrapped if it is not a `Jitted`.
-        edit: `edit(node, value)` returns what should take the node's place.
-        measure: `measure(output)` returns a number, an array or a tree of them.
+        edit: `edit(node, value)` returns what should take the node's place. It must
+            change nothing that the model reads, as edits are made ahead of their runs.
+        measure: `measure(output)` returns a number, an array or a tree of them. It
+            runs eagerly, so wrap a costly one in `Jitted`.
         args: The model's positional arguments, as a tuple.
         kwargs: Its keyword arguments.
         values: A sequence, an array to be split along its first axis, or a named array

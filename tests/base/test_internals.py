@@ -1,0 +1,158 @@
+"""Fails when an undocumented attribute that we rely on changes."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.extend import core as jex_core
+from jax.extend.random import threefry_prng_impl
+from jax.interpreters import mlir
+from penzai import pz
+from penzai.deprecated.v1 import pz as pz1
+
+from penzai_jit._base import internals
+
+
+def test_a_variable_keeps_its_value_in_one_plain_attribute():
+    for var in (pz.Parameter(value=1.0, label="p"), pz.StateVariable(1.0)):
+        assert set(vars(var)) == {"label", "metadata", internals.RAW_VALUE}
+        assert internals.raw_value(var) is var.value
+        setattr(var, internals.RAW_VALUE, marker := object())
+        assert var.value is marker
+
+
+def test_aval_is_typeof():
+    def assert_agrees(x):
+        assert internals.aval_of(x) == jax.typeof(x)
+
+    for x in (
+        jnp.ones(2),
+        jnp.asarray(1.0),
+        jax.random.key(0),
+        jax.new_ref(jnp.ones(2)),
+    ):
+        assert_agrees(x)
+    jax.jit(assert_agrees)(1.0)
+    jax.vmap(assert_agrees)(jnp.ones(2))
+
+
+def test_what_v1_effect_implementations_hold():
+    seen = []
+
+    @pz1.pytree_dataclass
+    class Spy(pz1.Layer):
+        rng: object
+        out: object
+
+        def __call__(self, x):
+            stream = internals.stream_of(self.rng)
+            self.rng.next_key()
+            seen.extend([stream.base_key, stream.next_offset, stream.state])
+            seen.append(vars(self.out)[internals.IMPL_TAG])
+
+    key = jax.random.key(0)
+    spy = Spy(pz1.de.RandomRequest(), pz1.de.SideOutputRequest("tag"))
+    model = pz1.de.CollectingSideOutputs.handling(
+        pz1.de.WithRandomKeyFromArg.handling(spy)
+    )
+    model((None, key))
+    assert seen == [key, 1, "active", "tag"]
+
+
+@pytest.mark.torch
+def test_a_tensor_counts_writes_to_it():
+    import torch
+
+    x = torch.zeros(2)
+    assert internals.writes_to(x) == 0
+    x.detach()[0] *= 2
+    assert internals.writes_to(x) > 0
+
+
+def only_equation(function, *args, **options):
+    (eqn,) = jax.make_jaxpr(function, **options)(*args).eqns
+    return eqn
+
+
+def test_an_equation_has_the_names_of_its_scopes():
+    def nested(x):
+        with jax.named_scope("outer"), jax.named_scope("inner"):
+            return jax.lax.sin(x)
+
+    assert internals.scope_names(only_equation(nested, 1.0)) == ["outer", "inner"]
+
+
+def test_an_equation_restores_its_settings():
+    usual = jax.config.jax_threefry_partitionable
+    with jax.threefry_partitionable(not usual):
+        eqn = only_equation(jax.lax.sin, 1.0)
+    with internals.settings_of(eqn):
+        assert jax.config.jax_threefry_partitionable is not usual
+    assert jax.config.jax_threefry_partitionable is usual
+
+
+def test_the_operands_of_a_scan():
+    def loop(scale, first, second, rows):
+        def step(carry, row):
+            return (carry[0] * scale, carry[1] + row), None
+
+        return jax.lax.scan(step, (first, second), rows)
+
+    eqn = only_equation(loop, *[jnp.ones(())] * 3, jnp.ones(5))
+    assert internals.scan_counts(eqn) == (1, 2)
+
+
+def test_a_high_level_primitive_expands():
+    from jax.experimental import hijax
+
+    class Double(hijax.VJPHiPrimitive):
+        def __init__(self, aval):
+            self.in_avals, self.out_aval, self.params = (aval,), aval, {}
+            super().__init__()
+
+        def expand(self, x):
+            return x * 2
+
+    x = jnp.ones(())
+    eqn = only_equation(Double(jax.typeof(x)), x)
+    assert eqn.primitive.name == "call_hi_primitive"
+    assert list(internals.expansion_of(eqn)(x)) == [2]
+
+
+@pytest.mark.parametrize("is_weak", [False, True])
+def test_the_weak_type_can_be_set(is_weak):
+    for x in jnp.asarray(2.0), jnp.float32(2):
+        found = internals.with_weak_type(x, is_weak)
+        assert (found, found.dtype, found.weak_type) == (x, x.dtype, is_weak)
+
+
+def test_only_a_named_axis_is_an_axis_effect():
+    summed = only_equation(lambda x: jax.lax.psum(x, "i"), 1.0, axis_env=[("i", 2)])
+    printed = only_equation(lambda x: jax.debug.print("{}", x), 1.0)
+    assert list(map(internals.is_axis_effect, summed.effects)) == [True]
+    assert list(map(internals.is_axis_effect, printed.effects)) == [False]
+
+
+def test_what_a_program_is_lowered_for():
+    seen, spy = [], jex_core.Primitive("spy")
+    spy.def_abstract_eval(lambda x: x)
+
+    def lower(ctx, x):
+        seen.append(internals.destination_of(ctx))
+        return [x]
+
+    mlir.register_lowering(spy, lower, cacheable=False)
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "i")
+    sharding = jax.NamedSharding(mesh, jax.P("i"))
+    x = jax.device_put(jnp.ones(2), jax.devices("cpu")[0])
+    jax.jit(spy.bind).lower(x)
+    jax.jit(spy.bind).lower(jax.device_put(x, sharding))
+    jax.export.export(jax.jit(spy.bind), platforms=["tpu"])(x)
+    assert seen == [(True, 1, False), (True, 2, False), (False, 1, True)]
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="older JAX draws one stream")
+def test_raw_bits_are_the_two_words_of_a_block():
+    key = jax.random.key(3, impl="threefry2x32")
+    raw_bits = internals.raw_bits_of(threefry_prng_impl)
+    high, low = raw_bits(jax.random.key_data(key), (5,))
+    assert (high ^ low == jax.random.bits(key, (5,))).all()

@@ -1,0 +1,228 @@
+"""Only what the body wrote is written, and nothing is kept alive."""
+
+import gc
+import types
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from penzai import pz
+from penzai.core import variables
+
+import penzai_jit as pj
+
+from ..helpers import (
+    Accumulate,
+    Apply,
+    assert_same,
+    block,
+    blocks,
+    check,
+    check_often,
+    compiles,
+    linear,
+    ones,
+    values,
+    vector,
+    weights_of,
+)
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_variables_that_were_only_read_are_the_same_objects(donate):
+    unused = pz.Parameter(
+        value=jax.device_put(ones(), jax.devices("cpu")[1]), label="unused"
+    )
+    read = pz.StateVariable(ones())
+    model = pz.nn.Sequential(
+        [
+            block(),
+            Apply(lambda x, leaf, _: x + leaf[1].value, (unused, read)),
+            Accumulate(pz.StateVariable(ones())),
+        ]
+    )
+    before = values(model)
+    pj.Jitted(model, donate_state=donate)(ones())
+    after = values(model)
+    assert [a is b for a, b in zip(before, after, strict=True)] == [True] * 3 + [False]
+    assert not any(array.is_deleted() for array in after)
+    assert unused.value.devices() == {jax.devices("cpu")[1]}
+
+
+def test_a_variable_may_change_structure():
+    def grow(x, log, _):
+        log.value = [*log.value, x * len(log.value)]
+        return x
+
+    ours, eager = (Apply(grow, pz.StateVariable([])) for _ in "ab")
+    jitted = pj.Jitted(ours)
+    for _ in range(3):
+        jitted(ones()), eager(ones())
+        assert_same(ours.leaf.value, eager.leaf.value)
+
+
+def test_a_value_that_the_body_edits_in_place_is_written():
+    def bump(x, state, _):
+        state.value["n"] += 1
+        return x
+
+    layer = Apply(bump, pz.StateVariable({"n": 0}))
+    jitted = pj.Jitted(layer)
+    for _ in range(6):
+        jitted(ones())
+    assert layer.leaf.value["n"] == 6
+
+
+def test_a_variable_shared_by_body_and_argument():
+    def body(x, mine, _):
+        mine.value += 1
+        return x.value * 10
+
+    shared, other = pz.StateVariable(1, label="v"), pz.StateVariable(1, label="v")
+    jitted = pj.Jitted(Apply(body, shared))
+    assert jitted(shared) == 20
+    assert jitted(other) == 10
+
+
+def test_a_parameter_can_be_written():
+    layer = Accumulate(pz.Parameter(value=ones(), label="p"))
+    old = layer.total.value
+    pj.Jitted(layer, donate_state=True)(ones())
+    assert_same(layer.total.value, old * 2)
+
+
+@pytest.mark.parametrize("route", ["closure", "static", "in place"])
+def test_writing_a_hidden_variable_is_an_error(route):
+    counter = pz.StateVariable({"n": 1}, label="the counter")
+    before, number = counter.value, counter.value["n"]
+
+    def bump(x, var):
+        if route == "in place":
+            var.value["n"] += x
+        else:
+            var.value = {"n": var.value["n"] + x}
+        return x
+
+    if route == "static":
+        layer = Apply(
+            lambda x, _, box: bump(x, box.var), None, types.SimpleNamespace(var=counter)
+        )
+        where = r"static value at \.body\.fixed"
+    else:
+        layer, where = (lambda x: bump(x, counter)), "closure variable counter"
+    with pytest.raises(ValueError, match=rf"'the counter'.*{where}"):
+        pj.Jitted(layer)(1)
+    assert counter.value is before
+    assert before["n"] is number
+    assert type(counter) is pz.StateVariable
+
+    pj.Jitted(bump)(1, counter)  # The fix.
+    assert counter.value["n"] == 2
+
+
+def test_a_hidden_variable_is_read_anew_without_compiling():
+    model = linear()
+    jitted, x = pj.Jitted(lambda x: model(x)), vector()
+    check_often(jitted, x)
+    weights_of(model).value *= 2
+    with compiles() as seen:
+        result = jitted(x)
+    assert seen.count == 0
+    assert_same(result, model(x))
+
+
+@pytest.mark.parametrize("passed", [False, True])
+def test_a_variable_in_both_the_call_and_a_closure_is_one_variable(passed):
+    def make():
+        var = pz.StateVariable(1)
+
+        def body(x, mine, _):
+            (x if passed else mine).value += 1
+            var.value *= 2
+            return var.value
+
+        return var, Apply(body, None if passed else var)
+
+    (var, layer), (eager_var, eager) = make(), make()
+    jitted = pj.Jitted(layer)
+    with pj.watch() as log:
+        for _ in range(5):
+            assert jitted(var if passed else 0) == eager(eager_var if passed else 0)
+            assert var.value == eager_var.value
+    assert log.traces == 1
+
+
+@pz.pytree_dataclass
+class CellValue(variables.AbstractVariableValue):
+    content: jax.Array
+
+    def unfreeze_as_copy(self):
+        return Cell(self.content)
+
+    def get_slot(self):
+        return pz.StateVariableSlot("cell")
+
+
+class Cell(variables.AbstractVariable):
+    def __init__(self, content):
+        self.content = content
+
+    def freeze(self):
+        return CellValue(self.content)
+
+    def get_slot(self):
+        return pz.StateVariableSlot("cell")
+
+    def update(self, new_frozen_value):
+        self.content = new_frozen_value.content
+
+
+def test_a_custom_variable_type():
+    def bump(x, cell, _):
+        cell.content = cell.content + x
+
+    cell = Cell(ones())
+    jitted = pj.Jitted(Apply(bump, cell))
+    jitted(ones()), jitted(ones())
+    assert_same(cell.content, ones() * 3)
+    with pytest.raises(ValueError, match="cell"):
+        pj.Jitted(lambda x: bump(x, cell, None))(ones())
+    assert_same(cell.content, ones() * 3)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model: check_often(pj.Jitted(model), ones()),
+        lambda model: check_often(pj.Jitted(pz.freeze_params(model)), ones()),
+        lambda model: check_often(pj.Jitted(model.__call__), ones()),
+        lambda model: check_often(pj.Jitted(lambda x: model(x)), ones()),
+        lambda model: check_often(
+            pj.Jitted(Apply(lambda x, _, m: m(x), None, model)), ones()
+        ),
+        lambda model: pj.Jitted(lambda x: jax.debug.callback(id, model(x)))(ones()),
+        lambda model: jax.grad(lambda x: pj.Jitted(model)(x).sum())(ones()),
+    ],
+)
+def test_a_deleted_model_is_freed(call):
+    model = blocks(3)
+    weights = [weakref.ref(array) for array in values(model)]
+    call(model)
+    del model
+    gc.collect()
+    assert [ref() for ref in weights] == [None] * 3
+
+
+def test_a_wrapper_keeps_neither_replaced_weights_nor_arguments():
+    model = blocks(2)
+    jitted = pj.Jitted(lambda x, fn: fn(x)), pj.Jitted(model)
+    x, table = ones(), ones() * 2
+    jitted[0](x, lambda y, table=table: y * table), jitted[1](x)
+    refs = list(map(weakref.ref, [x, table, values(model)[0]]))
+    model.sublayers[0].weight.value = np.zeros(4, np.float32)
+    del x, table
+    gc.collect()
+    assert [ref() for ref in refs] == [None] * 3
+    check(jitted[1], jnp.ones(4))
