@@ -23,11 +23,15 @@ def hiding_frames(function: Callable[P, T]) -> Callable[P, T]:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            if jax.config.values["jax_traceback_filtering"] != "off":
-                error.with_traceback(_filtered(error.__traceback__, has_path(error)))
+            hide_frames(error)
             raise  # A bare `raise` does not add this frame again.
 
     return entry
+
+
+def hide_frames(error: Exception) -> None:
+    if jax.config.values["jax_traceback_filtering"] != "off":
+        error.with_traceback(_filtered(error.__traceback__, has_path(error)))
 
 
 def has_path(error: Exception) -> bool:

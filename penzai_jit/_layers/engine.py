@@ -7,7 +7,7 @@ from typing import Any
 
 from .._base import events, settings
 from .._base.aliases import Args, Kwargs
-from .._base.context import is_transformed
+from .._base.context import is_jit_disabled, is_transformed
 from .._graph.region_calls import region_scope
 from .._signature.body import Body
 from .._signature.call import ROOT, Call, capture, check_callable
@@ -37,18 +37,19 @@ class Driver:
         self, layer: Boundary, executor: Executor, args: Args, kwargs: Kwargs
     ) -> Any:
         """What `layer(*args, **kwargs)` returns."""
-        hook, transformed = settings.current()["post_hook"], is_transformed()
+        options, transformed = settings.current(), is_transformed()
         if events.logs and scope.active.value is None:
             events.count_call()
-        # Eager JAX cannot take the tensors that an abstract call stands for.
-        if settings.runs_eagerly() and executor.mode is Mode.CALL:
+        if executor.mode is Mode.ABSTRACT:  # Eager JAX could not take its tensors.
+            with executor.settings():
+                result = self._run(layer, executor, args, kwargs)
+        elif not options["enabled"] or is_jit_disabled():
             check_callable(layer.body, ROOT)
             result = layer.body(*args, **kwargs)
         else:
             way = self._stage if transformed else self._run
-            with executor.settings():
-                result = way(layer, executor, args, kwargs)
-        if hook is not None and not transformed:
+            result = way(layer, executor, args, kwargs)
+        if (hook := options["post_hook"]) is not None and not transformed:
             hook(layer, result)
         return result
 
@@ -75,26 +76,33 @@ class Driver:
             return trace.results.deliver(call, executor.stage(trace, call, path))
 
     def _run(
-        self, layer: Boundary, executor: Executor, args: Args, kwargs: Kwargs
+        self,
+        layer: Boundary,
+        executor: Executor,
+        args: Args,
+        kwargs: Kwargs,
+        is_locked: bool = False,
     ) -> object:
         # Calls that write take turns, so that none reads state that another replaces.
-        is_locked = self._writes
-        with self._lock if is_locked else NO_CONTEXT:
-            body = self.body
-            if self._guess.is_firm and body and body.tree is layer.body:
-                if early := self._guess.run(body, executor, args, kwargs):
-                    return early.trace.results.deliver(early.call, early.outputs)
-            call = self._capture(layer, executor.mode, args, kwargs)
-            trace = trace_for(call, ROOT, executor)
-            if trace.results.writes and not is_locked:
-                self._writes = True
-                # The variables were read without the lock, so start again with it.
-                return self._run(layer, executor, args, kwargs)
-            outputs = executor.run(trace, call)
-            if executor.can_guess(trace):
-                self._guess.observe(call, trace)
-            self.last_trace = weakref.ref(trace)
-            return trace.results.deliver(call, outputs)
+        if self._writes and not is_locked:
+            with self._lock:
+                return self._run(layer, executor, args, kwargs, is_locked=True)
+        body = self.body
+        if body and body.tree is layer.body:
+            if early := self._guess.run(body, executor, args, kwargs):
+                call, trace, outputs = early
+                return trace.results.deliver(call, outputs)
+        call = self._capture(layer, executor.mode, args, kwargs)
+        trace = trace_for(call, ROOT, executor)
+        if trace.results.writes and not is_locked:
+            self._writes = True
+            # The variables were read without the lock, so start again with it.
+            return self._run(layer, executor, args, kwargs)
+        outputs = executor.run(trace, call)
+        if executor.can_guess(trace):
+            self._guess.observe(call, trace)
+        self.last_trace = weakref.ref(trace)
+        return trace.results.deliver(call, outputs)
 
 
 def dry_runs(

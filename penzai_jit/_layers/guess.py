@@ -9,6 +9,7 @@ from .._signature.call import Call
 from .._trace import cache
 from .._trace.executor import Executor, Run
 from .._trace.trace import Trace
+from .._tree.nodes import new
 
 _FIRST_PATIENCE = 2
 
@@ -27,39 +28,34 @@ class Guess:
         self._shape: Hashable = None
         self._repeats, self._patience = 0, _FIRST_PATIENCE
 
-    @property
-    def is_firm(self) -> bool:
-        return self._repeats >= self._patience
-
     def observe(self, call: Call, trace: Trace) -> None:
         if self._trace and self._trace() is trace:
             self._repeats += trace.is_harmless
         else:
             self._repeats = 0
             self._trace = weakref.ref(trace)
-            self._shape = _shape_of(call)
+            self._shape = call.body.key, call.arguments, call.context
 
     def run(
         self, body: Body, executor: Executor, args: Args, kwargs: Kwargs
     ) -> Run | None:
         """Starts the expected trace, and returns its run if that was the right one."""
+        if self._repeats < self._patience:
+            return None
         try:
             if (arrays := body.arrays()) is None:
                 return None
             call = Call(body, arrays, args, kwargs, executor.mode)
             trace = self._trace and self._trace()
-            if _shape_of(call) != self._shape or not (trace and trace.is_harmless):
+            shape = body.key, call.arguments, call.context
+            if shape != self._shape or not (trace and trace.is_harmless):
                 return None
             outputs = executor.run(trace, call)
             if body.is_current() and cache.find(call) is trace:
                 cache.counts["hits"] += 1
-                return Run(call, trace, outputs)
+                return new(Run, (call, trace, outputs))
         except Exception:  # If the error is real, the ordinary way will meet it too.
             pass
         self._repeats = 0
         self._patience *= 4
         return None
-
-
-def _shape_of(call: Call) -> Hashable:
-    return call.body.key, call.arguments, call.context

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from .._base.aliases import Args, Kwargs, Renderer
 from .._base.errors import expect
 from .._base.exports import public
-from .._base.tracebacks import hiding_frames
+from .._base.tracebacks import hide_frames
 from .._signature.call import ROOT, check_callable
 from .._trace import regions
 from .._trace.executor import Executor
@@ -37,11 +37,14 @@ class Wrapper(regions.Boundary):
         """What runs its traces, without donating."""
         return XLA
 
-    @hiding_frames
     def _call(self, args: Args, kwargs: Kwargs) -> Any:
         driver = driver_of(self)
-        executor = driver.donor if self.donate_state else self._executor()
-        return driver.call(self, executor, args, kwargs)
+        try:
+            executor = driver.donor if self.donate_state else self._executor()
+            return driver.call(self, executor, args, kwargs)
+        except Exception as error:  # `hiding_frames` would show in a small call's time.
+            hide_frames(error)
+            raise
 
     def __post_init__(self) -> None:
         check_callable(self.body, ROOT)

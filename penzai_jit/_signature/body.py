@@ -1,5 +1,6 @@
 """The capture of a wrapper's body, kept between calls and checked on each."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -38,10 +39,11 @@ class _Recorder(Flattener):
         super().__init__(mode=mode)
         self.tripwire = Tripwire()
         self.readers: dict[type[Reader], Reader] = {}
+        self._is_users = functools.cache(code.is_user_class)
 
     def node(self, node: Any, parts: nodes.Parts) -> Spec:
         kind, statics, children = parts
-        if code.is_user_class(kind.cls):  # `%autoreload` gives it a new class.
+        if self._is_users(kind.cls):  # `%autoreload` gives it a new class.
             self.tripwire.attribute(node, "__class__")
         if kind is nodes.LIST:
             children = self.tripwire.items(node)
@@ -52,7 +54,8 @@ class _Recorder(Flattener):
                 statics = (self.tripwire.attribute(node, "default_factory"), *keys)
         elif kind.mutable:
             self.tripwire.probe(lambda: same(nodes.split(node), parts))
-        return super().node(node, Parts(kind, statics, children))
+        read = Parts(kind, statics, children) if kind.mutable else parts
+        return super().node(node, read)
 
     def numpy(self, value: np.ndarray) -> ArraySpec:
         flat = Flattener()

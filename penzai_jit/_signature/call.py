@@ -8,6 +8,7 @@ from .._base.aliases import Args, Arrays, EffectMode, Kwargs, Regions
 from .._base.context import Context, current_context
 from .._tree import effects, paths
 from .._tree.flatten import BadLeafError, Flattener, Mode
+from .._tree.nodes import new
 from .._tree.specs import Specs
 from .._tree.variables import Variable
 from .body import Body, BodySpecs, capture_body
@@ -64,7 +65,7 @@ class Call:
         self.context = current_context()
         flat = self.flat = Flattener(body.variable_indices, len(body.variables), mode)
         values = (*args, *kwargs.values()) if kwargs else args
-        self.arguments = ArgumentSpecs(tuple(map(flat.tree, values)), tuple(kwargs))
+        self.arguments = new(ArgumentSpecs, (tuple(map(flat.tree, values)), (*kwargs,)))
         self.arrays = (*arrays, *flat.arrays)
 
     def snapshot(self, callbacks: Callbacks | None) -> None:
@@ -102,7 +103,8 @@ class Call:
             label_key = (body.label_pattern, ())
         last, first = self.last_snapshot, self.body_snapshot
         given = self.arguments, None if last is first else last.key, label_key
-        return Signature(body.key, first.key, *given, self.context, self.extra_key)
+        settled = self.context, self.extra_key
+        return new(Signature, (body.key, first.key, *given, *settled))
 
     def describe(self, snapshot: Snapshot, origin: Origin, path: str) -> str:
         """Words for an origin in one of the call's snapshots. `path` is the body's."""

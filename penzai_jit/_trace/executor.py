@@ -34,7 +34,7 @@ class Executor(abc.ABC):
         return trace.stage(call)
 
     def settings(self) -> contextlib.AbstractContextManager[object]:
-        """The JAX settings under which its calls are traced and run."""
+        """The JAX settings under which an abstract call is traced and run."""
         return NO_CONTEXT
 
     def has_programs(self, trace: Trace) -> bool:

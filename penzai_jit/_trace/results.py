@@ -14,8 +14,8 @@ from .._signature.call import Call
 from .._signature.snapshot import Snapshot
 from .._signature.stamps import Location, Origin
 from .._tree import paths
-from .._tree.flatten import Builder, Flattener, Mode
-from .._tree.specs import STATIC, Spec
+from .._tree.flatten import Builder, Flattener, Mode, array_of
+from .._tree.specs import STATIC, ArraySpec, Spec
 from .._tree.variables import Variable, VariableKind
 from .sandbox import Sandbox
 
@@ -164,6 +164,8 @@ class Results:
 
     def deliver(self, call: Call, outputs: Sequence[object]) -> object:
         """Writes the variables and returns the result."""
+        if type(self.spec) is ArraySpec and not self.writes:  # The usual case, quickly.
+            return array_of(self.spec, outputs[0])
         result, writes = self.build(call, outputs)
         for kind, var, value in writes:
             kind.write(var, value)

@@ -41,7 +41,7 @@ class Trace:
         self.is_reusable = True  # Or else the graph is good for this call alone.
         self.is_cut = call.body.regions is not None  # Into programs, at its regions.
         self.keepsakes: list[object] = []  # Others' objects that must live as long.
-        self._products: dict[Hashable, Any] = {}
+        self.products: dict[Hashable, Any] = {}
 
         def apply(inputs: Any) -> Arrays:
             arrays = list(inputs.values()) if name_inputs else inputs
@@ -132,7 +132,7 @@ class Trace:
 
     def product(self, key: Hashable, make: Callable[[], T]) -> T:
         """What an executor needs to run this trace, made once for each `key`."""
-        return self._products.get(key) or self._products.setdefault(key, make())
+        return self.products.get(key) or self.products.setdefault(key, make())
 
     def stage(self, call: Call) -> Arrays:
         """The outputs under a JAX transformation, to which this adds a region call."""

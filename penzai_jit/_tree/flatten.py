@@ -14,7 +14,8 @@ from penzai.core import variables as pz_variables
 from .._base.errors import TURN_ON_X64
 from .._base.internals import aval_of
 from . import effects, nodes, specs
-from .specs import LABEL, STATIC, Alias, ArraySpec, Atom, Blank, NodeSpec, Spec, atom
+from .nodes import new
+from .specs import LABEL, STATIC, Alias, ArraySpec, Atom, NodeSpec, Spec, atom
 from .variables import EffectImpl, Variable, VariableKind, split_variable
 
 Numbers = dict[int, int]
@@ -104,7 +105,7 @@ class Flattener:
         cls = type(tree)
         if cls in _array_types:
             self.arrays.append(tree)
-            return ArraySpec(aval_of(tree))
+            return new(ArraySpec, (aval_of(tree), None, None))
         if cls is pz.nx.NamedArray or cls is pz.nx.NamedArrayView:
             if named := self.named_array(tree):
                 return named
@@ -160,7 +161,7 @@ class Flattener:
         if is_view:
             positional = array.data_axis_for_logical_axis
             view = specs.ViewLayout(tuple(array.data_shape), tuple(positional))
-        return ArraySpec(aval, tuple(axes.items()), view)
+        return new(ArraySpec, (aval, tuple(axes.items()), view))
 
     def node(self, node: object, parts: nodes.Parts) -> Spec:
         kind, statics, children = parts
@@ -171,7 +172,7 @@ class Flattener:
             spec = self.tree(child)
             # Repeated blocks share one spec, which spares the garbage collector.
             found.append(found[-1] if found and spec == found[-1] else spec)
-        return NodeSpec(kind, static_specs, tuple(found))
+        return new(NodeSpec, (kind, static_specs, tuple(found)))
 
     def _alias(self, owner: object) -> Spec | None:
         index = self._known.get(id(owner), self.indices.get(id(owner)))
@@ -186,7 +187,7 @@ class Flattener:
         kind, statics, (value,) = split_variable(var)
         self._number(var, var, kind)
         static_specs = self._statics_of(kind, statics)
-        return NodeSpec(kind, static_specs, (self.value(var, value),))
+        return new(NodeSpec, (kind, static_specs, (self.value(var, value),)))
 
     def effect(self, impl: EffectImpl) -> Spec:
         """The caller decides afterwards whether those in `effects` may cross."""
@@ -231,21 +232,20 @@ class Builder:
         labels: Iterable[object] = (),
         variables: Iterable[Variable] = (),
     ) -> None:
-        self._arrays, self._statics, self._labels = map(iter, (arrays, statics, labels))
-        self.variables = list(variables)
+        self._arrays, self._statics = iter(arrays), iter(statics)
+        self._labels, self.variables = iter(labels), list(variables)
 
     def build(self, spec: Spec) -> Any:
-        if isinstance(spec, ArraySpec):
-            data = next(self._arrays)
-            return data if spec.axes is None else _named(spec, data)
-        if isinstance(spec, Atom):
-            return spec.value
-        if isinstance(spec, Blank):
-            return next(self._statics if spec is STATIC else self._labels)
-        if isinstance(spec, Alias):
+        if type(spec) is Atom:
+            return spec.value if spec.cls is float else spec.content
+        if type(spec) is NodeSpec:
+            is_variable = type(spec.kind) is VariableKind
+            return self.variable(spec) if is_variable else self.node(spec)
+        if type(spec) is ArraySpec:
+            return array_of(spec, next(self._arrays))
+        if type(spec) is Alias:
             return self.variables[spec.number]
-        is_variable = type(spec.kind) is VariableKind
-        return self.variable(spec) if is_variable else self.node(spec)
+        return next(self._statics if spec is STATIC else self._labels)
 
     def node(self, spec: NodeSpec) -> Any:
         statics = list(map(self.build, spec.statics))
@@ -258,9 +258,11 @@ class Builder:
         return self.variables[number]
 
 
-def _named(spec: ArraySpec, data: object) -> pz.nx.NamedArrayBase:
-    """Skips Penzai's constructors, which are slow."""
-    axes, view = spec.axes or (), spec.view
+def array_of(spec: ArraySpec, data: object) -> object:
+    """`data` with the spec's names. This skips Penzai's slow constructors."""
+    _, axes, view = spec
+    if axes is None:
+        return data
     array = object.__new__(pz.nx.NamedArrayView if view else pz.nx.NamedArray)
     state = array.__dict__
     if view:

@@ -56,6 +56,10 @@ class Parts(NamedTuple):
         return self.kind.join(self.statics, children)
 
 
+new = tuple.__new__
+"""Makes a `NamedTuple` in a third of its constructor's time, where a profile asks."""
+
+
 class StandIn:
     """Base of subclasses that intercept a layer's call. `split` sees through them."""
 
@@ -100,9 +104,9 @@ _NAMED = {
 _LEAF = jax.tree_util.tree_structure(0)
 
 _splitters: dict[type, Callable[[Any], Parts]] = {
-    list: lambda x: Parts(LIST, (), tuple(x)),
-    tuple: lambda x: Parts(TUPLE, (), x),
-    dict: lambda x: Parts(DICT, tuple(x), tuple(x.values())),
+    list: lambda x: new(Parts, (LIST, (), tuple(x))),
+    tuple: lambda x: new(Parts, (TUPLE, (), x)),
+    dict: lambda x: new(Parts, (DICT, tuple(x), tuple(x.values()))),
     collections.OrderedDict: lambda x: Parts(ORDERED_DICT, tuple(x), tuple(x.values())),
     collections.defaultdict: lambda x: Parts(
         DEFAULT_DICT, (x.default_factory, *x), tuple(x.values())
@@ -190,7 +194,7 @@ def _field_splitter(cls: type) -> Callable[[object], Parts]:
         state = object.__getattribute__(node, "__dict__")
         kind, static, children = layout(*state)
         get = state.__getitem__
-        return Parts(kind, tuple(map(get, static)), tuple(map(get, children)))
+        return new(Parts, (kind, tuple(map(get, static)), tuple(map(get, children))))
 
     return split_fields
 

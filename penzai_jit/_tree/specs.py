@@ -4,6 +4,7 @@ Specs are tuples, so that they hash and compare without entering Python. They ca
 tag. Two classes are still never equal, because their first fields have different types.
 """
 
+import functools
 import struct
 from typing import Any, NamedTuple, TypeGuard
 
@@ -73,11 +74,17 @@ STATIC = Blank("static")
 LABEL = Blank("label")
 
 
+@functools.lru_cache(maxsize=256, typed=True)
+def _shared_atom(value: object) -> Atom:
+    """A model has thousands of equal ones, which would keep the collector busy."""
+    return Atom(type(value), value)
+
+
 def atom(value: Any) -> Atom | None:
     """The spec of a value that is immutable and simple, or None for any other."""
     cls = type(value)
     if cls in _ATOM_TYPES or (cls is tuple and _ONLY_STR.issuperset(map(type, value))):
-        return Atom(cls, value)
+        return _shared_atom(value)
     return Atom(cls, _DOUBLE.pack(value)) if cls is float else None
 
 

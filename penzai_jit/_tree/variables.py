@@ -50,7 +50,7 @@ def split_variable(var: Variable) -> Parts:
         return Parts(_protocol_kind(cls), (), (var.freeze(),))
     state = vars(var)
     kind, names = _standard_kind(cls, *state)
-    return Parts(kind, [state[name] for name in names], (raw_value(var),))
+    return nodes.new(Parts, (kind, [state[name] for name in names], (raw_value(var),)))
 
 
 def split_with_values(node: object) -> Parts | None:

@@ -5,7 +5,6 @@ import functools
 import os
 import threading
 from collections.abc import Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import jax
 from jax.sharding import Sharding
@@ -124,6 +123,8 @@ def compile_all(jobs: Sequence[Job]) -> None:
 
 
 def _compile_concurrently(jobs: Sequence[Job], bar: Progress) -> None:
+    from concurrent.futures import ThreadPoolExecutor, as_completed  # A slow import.
+
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "penzai_jit")
     try:
         futures = []

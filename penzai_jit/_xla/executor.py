@@ -22,7 +22,8 @@ class Xla(Executor):
 
     def linked(self, trace: Trace) -> Linked:
         donates = self.donates(trace)
-        return trace.product((Linked, donates), lambda: Linked(trace, donates))
+        found = trace.products.get(donates)
+        return found or trace.products.setdefault(donates, Linked(trace, donates))
 
     def run(self, trace: Trace, call: Call) -> Arrays:
         linked, inputs = self.linked(trace), trace.inputs(call)
