@@ -123,6 +123,7 @@ def test_an_unknown_key_lists_the_names():
             jit(*options, decorator_kwargs={"pytorch": {}})
 
 
+@pytest.mark.slow
 def test_numba():
     import numba
 

@@ -26,6 +26,7 @@ SIZES = {
 }
 
 
+@pytest.mark.slow
 def test_the_built_in_demo(capsys):
     main([])
     out = capsys.readouterr().out

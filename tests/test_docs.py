@@ -20,6 +20,7 @@ def with_marks(page):
     return pytest.param(page, id=page.name, marks=[pytest.mark.torch] * needs_torch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if examples(page)])
 def test_examples(page):
     with pj.watch() as log:

@@ -3,6 +3,8 @@ import importlib.resources
 import inspect
 import operator
 
+import pytest
+
 import penzai_jit as pj
 import penzai_jit.demo
 
@@ -84,6 +86,7 @@ def test_their_signatures():
     assert found == SIGNATURES
 
 
+@pytest.mark.slow
 def test_importing_and_calling_loads_little_and_changes_nothing():
     done = run_python("""
         import sys

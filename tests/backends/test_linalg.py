@@ -159,6 +159,7 @@ NAMES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 @settings(max_examples=settings().max_examples // 4)
 @given(seed=st.integers(0, 2**32))

@@ -52,6 +52,7 @@ def gemma(**options):
 MODELS = {"llama": functools.partial(transformer, 2), "gemma": gemma, "neox": neox}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("stacked", [False, True])
 def test_transformers_and_their_gradients(name, stacked):
@@ -71,6 +72,7 @@ def test_transformers_and_their_gradients(name, stacked):
         assert_same(gradient(adapter(model))(params), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("stacked", [False, True])
 def test_sampling_with_a_kv_cache(name, stacked):
@@ -157,6 +159,7 @@ def equinox_layers():
     }
 
 
+@pytest.mark.slow
 def test_every_equinox_layer_and_its_gradient():
     def both(layer, x, call):
         def loss(inputs):

@@ -51,6 +51,7 @@ def test_where_libraries_differ_from_jax(adapter, name):
     assert_close(adapter(function)(x), function(jnp.asarray(x)))
 
 
+@pytest.mark.slow
 def test_distributions_draw_what_jax_draws():
     def draw(key):
         r, x = jax.random, jnp.linspace(0.2, 3, 6)
@@ -100,6 +101,7 @@ def everyday(x, i):
     ]
 
 
+@pytest.mark.slow
 def test_everyday_functions_and_their_gradients():
     def total(x, i):
         leaves = jax.tree.leaves(everyday(x, i))

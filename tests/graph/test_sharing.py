@@ -50,6 +50,7 @@ def use_constant(x, name, k):
     return USES[name](x, k)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", USES)
 @given(ks=st.lists(constants, min_size=2, max_size=4))
 def test_blocks_that_differ_in_one_constant(name, ks):
@@ -130,6 +131,7 @@ def with_slope(slope, reverse):
     return Apply(lambda x, _, fn: fn(x), None, function)
 
 
+@pytest.mark.slow
 @given(
     slopes=st.lists(st.sampled_from([0.5, 3.0, -1.0]), min_size=2, max_size=4),
     reverse=st.booleans(),

@@ -147,6 +147,7 @@ def test_unwrap():
     assert isinstance(inner.body.body.sublayers[0], pj.v1.Jitted)
 
 
+@pytest.mark.slow
 def test_the_sampler():
     model = transformer()
 

@@ -192,6 +192,7 @@ def test_a_sweep_shows_one_bar(capsys, request, monkeypatch):
     assert "Compiling" not in "".join(text) + capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.notebook
 def test_autoreload_and_redefinitions_take_effect_on_the_next_call(tmp_path):
     done = run_python(

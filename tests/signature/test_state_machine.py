@@ -186,6 +186,7 @@ class Notebook(stateful.RuleBasedStateMachine):
         assert_same(values(self.ours), values(self.eager), tol)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*traces in a row")
 def test_never_stale():
     stateful.run_state_machine_as_test(

@@ -239,6 +239,7 @@ def test_verify_notices(body, error):
     assert (outcome.ok, outcome.max_error, outcome.path) == (False, error, ".body")
 
 
+@pytest.mark.slow
 def test_verify_accepts_matching_nans_and_bfloat16_rounding():
     assert (
         pj.verify(pj.Jitted(lambda x: (x * np.nan, x / 0, x[:0])), (ones(),)).max_error

@@ -73,6 +73,7 @@ def last_logit(logits):
     return logits[{"seq": -1, "vocabulary": 3}].unwrap()
 
 
+@pytest.mark.slow
 def test_knocking_out_heads_compiles_a_fixed_number_of_programs():
     def knock_out(softmax, head):
         mask = pz.nx.wrap(np.float32(np.arange(2) != head), "heads")

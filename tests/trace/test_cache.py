@@ -37,6 +37,7 @@ def test_cache_info_and_clear_cache():
     assert_same(result, jitted.body(x))
 
 
+@pytest.mark.slow
 def test_it_survives_clearing_jaxs_caches():
     jitted = pj.Jitted(blocks(2))
     check_often(jitted, ones())

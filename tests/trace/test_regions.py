@@ -59,6 +59,7 @@ def test_the_compile_count_does_not_grow_with_depth():
     assert cost(pj.Jitted(transformer(9)), tokens()) == 0
 
 
+@pytest.mark.slow
 def test_edits_to_a_transformer():
     jitted, x = pj.Jitted(transformer(5)), tokens()
     jitted(x)
@@ -106,6 +107,7 @@ def test_an_edited_block_stays_a_region(edit):
     assert second.startswith(".body.body.sublayers[2]")
 
 
+@pytest.mark.slow
 def test_equal_blocks_that_are_each_wrapped():
     model = at_blocks(transformer(30)).apply(pj.Jitted)
     layers = model.body.sublayers

@@ -57,6 +57,7 @@ def test_transformations(name, where):
     check(jitted, ones())
 
 
+@pytest.mark.slow
 def test_gradients_of_weights():
     def gradients(model):
         unbound, params = pz.unbind_params(model, freeze=True)

@@ -34,6 +34,7 @@ from ..helpers import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("regions", ["auto", None])
 @pytest.mark.parametrize("stacked", [False, True])
 def test_transformer(regions, stacked):
@@ -41,6 +42,7 @@ def test_transformer(regions, stacked):
     check(pj.Jitted(model, regions=regions), tokens())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("donate", [False, True])
 @pytest.mark.parametrize("stacked", [False, True])
 def test_kv_cache(donate, stacked):

@@ -83,6 +83,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
     "wrap", [Jitted, pj.Jitted, lambda b: Jitted(b, regions=None, donate_state=True)]
@@ -154,6 +155,7 @@ def test_side_inputs_that_are_python_values_or_variables():
     assert var.value == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", ["jit", "grad", "vmap"])
 def test_under_transformations(transform):
     def run(wrap):
@@ -396,6 +398,7 @@ def test_gemma(small_gemma, wrap):
     assert log.compiles <= 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [each_block, Jitted])
 @pytest.mark.parametrize("index", [0, jnp.array(0)])
 def test_gemma_with_a_kv_cache(small_gemma, wrap, index):
@@ -460,6 +463,7 @@ recipes = st.recursive(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*traces in a row")
 @settings(max_examples=2 * settings.default.max_examples)
 @given(

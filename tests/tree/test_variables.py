@@ -192,6 +192,7 @@ def test_a_custom_variable_type():
     assert_same(cell.content, ones() * 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [

@@ -39,6 +39,7 @@ def with_disk_cache(folder):
     return report["compiles"], report["hits"], report["warnings"]
 
 
+@pytest.mark.slow
 def test_the_disk_cache(tmp_path):
     folder = tmp_path / "new" / "cache"
     assert with_disk_cache(folder) == (1, 0, [])

@@ -159,6 +159,7 @@ def test_other_libraries_get_whole_arrays_once(kind):
     assert [x.shape for x in seen] == [(8, 8)]
 
 
+@pytest.mark.slow
 def test_two_processes():
     program = """
         import sys
