@@ -1,13 +1,17 @@
-"""The working tree against an earlier commit, in fresh processes that take turns."""
+"""The working tree against an earlier commit, in two processes that take turns."""
 
 import compileall
+import contextlib
 import functools
+import json
 import pathlib
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,56 +21,111 @@ from penzai.models.transformer import sampling_mode
 import penzai_jit as pj
 from penzai_jit.demo._models import knock_out_head
 
-from . import models, scale
-from .harness import Figures, at_most, duration, in_fresh_process, seconds, table
+from . import equinox_model, models, scale
+from .harness import at_most, duration, seconds, table
 
 ROOT = pathlib.Path(__file__).parent.parent
-_RUNS = 9
+_PAIRS = 5
+_TURNS = 15
 _NOISE = 1.05
 
+Sample = tuple[str, float, int]
+"""What was measured, its seconds, and the compiles that JAX reported."""
 
-def figures() -> Figures:
-    model, x = models.load("small")
+
+def _samples(name: str) -> Iterator[Sample]:
+    compiles = []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, *_, **__: compiles.append("backend_compile" in event)
+    )
+
+    def timed(what: str, layer: Any, x: Any, count: int = 1) -> Sample:
+        compiles.clear()
+        times = [seconds(functools.partial(layer, x)) for _ in range(count)]
+        return what, statistics.median(times), sum(compiles)
+
+    def warm(what: str, layer: Any, x: Any, count: int) -> Iterator[Sample]:
+        timed(what, layer, x, 5)
+        return (timed(what, layer, x, count) for _ in range(_TURNS))
+
+    edit: Callable[[Any, int], Any] = functools.partial(knock_out_head, head=0)
+    if name == "equinox":
+        (model, x), edit = equinox_model.load(), equinox_model.knock_out_head
+    else:
+        model, x = models.load(name)
     jax.block_until_ready(pz.freeze_variables(model))
     jitted = pj.Jitted(model)
-    found = {"first call": seconds(lambda: jitted(x))}
-    edits = [knock_out_head(jitted, block, head=0) for block in range(4, 21)]
-    new, *moved = (seconds(functools.partial(edited, x)) for edited in edits)
-    found |= {"new kind of edit": new, "moved edit": statistics.median(moved)}
-
-    cached = sampling_mode.KVCachingTransformerLM.from_uncached(model, 64, {})
-    linear = pz.nn.Linear.from_config("linear", jax.random.key(0), {"x": 8}, {"x": 8})
-    for name, layer, given, count in (
-        ("warm call", jitted, x, 500),
-        ("decode step", pj.Jitted(cached, donate_state=True), models.tokens(1), 500),
-        ("one Linear", pj.Jitted(linear), pz.nx.wrap(jnp.ones(8), "x"), 20_000),
-    ):
-        call = functools.partial(layer, given)
-        found[name] = statistics.median(seconds(call) for _ in range(count))
-    return found
+    new, *moved = (edit(jitted, block) for block in range(4, 5 + _TURNS))
+    yield timed("first call", jitted, x)
+    yield timed("new kind of edit", new, x)
+    yield from (timed("moved edit", edited, x) for edited in moved)
+    yield from warm("warm call", jitted, x, 3 if name == "real" else 20)
+    if name == "small":
+        cached = sampling_mode.KVCachingTransformerLM.from_uncached(model, 64, {})
+        step = pj.Jitted(cached, donate_state=True)
+        yield from warm("decode step", step, models.tokens(1), 20)
+        linear = pz.nn.Linear.from_config("l", jax.random.key(0), {"x": 8}, {"x": 8})
+        x = pz.nx.wrap(jnp.ones(8), "x")
+        yield from warm("one Linear", pj.Jitted(linear), x, 300)
 
 
-def _in_folder(folder: pathlib.Path) -> Figures:
+def serve(name: str) -> None:
+    """Takes one sample for each line that it reads."""
+    print(flush=True)
+    for _, sample in zip(sys.stdin, _samples(name), strict=False):
+        print(json.dumps(sample), flush=True)
+
+
+def _in_turns(name: str, folders: list[pathlib.Path]) -> Iterator[list[Sample]]:
+    command = [sys.executable, "-c", f"import {__name__} as m; m.serve({name!r})"]
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with contextlib.ExitStack() as stack:
+        start = functools.partial(subprocess.Popen, command, **pipes)
+        workers: Any = [stack.enter_context(start(cwd=x)) for x in folders]
+
+        def ask(worker: Any) -> str:
+            with contextlib.suppress(BrokenPipeError):
+                print(file=worker.stdin, flush=True)
+            return worker.stdout.readline()
+
+        for worker in workers:
+            worker.stdout.readline()
+        while all(lines := list(map(ask, workers))):
+            yield list(map(json.loads, lines))
+    if any(worker.returncode for worker in workers):
+        raise RuntimeError(f"The {name} model's benchmark failed.")
+
+
+def _import(folder: pathlib.Path) -> Sample:
     command = [sys.executable, "-c", scale.TIMED_IMPORTS]
     penzai, both = map(float, subprocess.check_output(command, cwd=folder).split())
-    return in_fresh_process(figures, cwd=folder) | {"import": both - penzai}
+    return "import", both - penzai, 0
+
+
+def _report(title: str, revision: str, pairs: list[list[Sample]]) -> None:
+    rows, ratios = [], {}
+    for what in dict.fromkeys(old[0] for old, _ in pairs):
+        own = [pair for pair in pairs if pair[0][0] == what]
+        ratios[what] = statistics.median(new[1] / old[1] for old, new in own)
+        times = [duration(statistics.median(x[i][1] for x in own)) for i in (0, 1)]
+        counts = " -> ".join(str(max(x[i][2] for x in own)) for i in (0, 1))
+        rows.append((what, *times, f"{ratios[what]:.2f}x", counts))
+    table(title, ("", revision, "now", "ratio", "compiles"), rows)
+    for what, ratio in ratios.items():
+        at_most(f"{title}, times the earlier time, {what}", ratio, _NOISE)
 
 
 def compare(revision: str) -> None:
-    with tempfile.TemporaryDirectory() as name:
-        folders = [pathlib.Path(name), ROOT]
+    with tempfile.TemporaryDirectory() as folder:
+        folders = [pathlib.Path(folder), ROOT]
         command = ["git", "archive", revision, "penzai_jit"]
         archive = subprocess.check_output(command, cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", name], input=archive, check=True)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
         shutil.copytree(ROOT / "benchmarks", folders[0] / "benchmarks")
-        for folder in folders:
-            compileall.compile_dir(folder / "penzai_jit", quiet=1)
-        runs = [list(map(_in_folder, folders)) for _ in range(_RUNS)]
-    rows, ratios = [], {}
-    for what in runs[0][0]:
-        old, new = (statistics.median(run[i][what] for run in runs) for i in (0, 1))
-        ratios[what] = new / old
-        rows.append((what, duration(old), duration(new), f"{new / old:.2f}x"))
-    table(f"Small model against {revision}", ("", revision, "now", "ratio"), rows)
-    for what, ratio in ratios.items():
-        at_most(f"Times the earlier time, {what}", ratio, _NOISE)
+        for root in folders:
+            compileall.compile_dir(root / "penzai_jit", quiet=1)
+        imports = [list(map(_import, folders)) for _ in range(_PAIRS)]
+        _report("The package", revision, imports)
+        for name in ("small", "equinox", "real"):
+            runs = [_in_turns(name, folders) for _ in range(_PAIRS)]
+            _report(f"The {name} model", revision, [x for run in runs for x in run])
