@@ -15,7 +15,7 @@ from .._interop import libraries
 from .._layers.jitted import Jitted
 from .._layers.wrapper import Wrapper, driver_of, option
 from .._trace.executor import Executor
-from .._tree.places import Place
+from .._tree.places import Place, naming_cycles
 from .computation import Target
 from .executor import AdapterExecutor, ConvertedWeights
 
@@ -153,6 +153,7 @@ _CLASSES = {cls._backend: cls for cls in (Jitted, OnTorch, OnNumpy, OnCupy)}
 
 
 @public
+@naming_cycles
 def swap_backend(tree: object, name: str) -> Any:
     """Returns `tree` with each of its wrappers exchanged for that of another backend.
 
@@ -186,7 +187,7 @@ def swap_backend(tree: object, name: str) -> Any:
     swapped = Place(tree).rebuild(swap)
     if not found:
         raise ValueError(
-            f"This {type(tree).__name__} holds no Jitted or adapter to exchange.\n"
+            f"The tree, a {type(tree).__name__}, holds no Jitted or adapter.\n"
             f"Wrap it: `pj.{_CLASSES[name].__name__}(model)`."
         )
     return swapped

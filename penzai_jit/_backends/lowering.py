@@ -87,7 +87,7 @@ class _Shared:
     def shared(self, graph: Graph, path: str) -> Function:
         key = (fingerprint(graph), self.lib, self.compile)
         function = programs.find(key) or self.program(graph, (), path)
-        return function if self.missing else programs.keep(key, function)
+        return function if self.missing else programs.keep(key, function, graph)
 
     def program(self, graph: Graph, consts: Arrays, path: str) -> Function:
         start = time.perf_counter()

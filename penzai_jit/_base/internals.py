@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -69,6 +70,11 @@ def with_weak_type(x: jax.Array, is_weak: bool) -> jax.Array:
 def is_axis_effect(effect: jex_core.Effect) -> bool:
     """Whether an effect only says that a named axis of `vmap` or a mesh is used."""
     return "NamedAxis" in type(effect).__name__
+
+
+def decompress_entry(content: bytes) -> bytes:
+    """Opens an entry of the disk cache. JAX picks the codec by what is installed."""
+    return sys.modules["jax._src.compilation_cache"].decompress_executable(content)
 
 
 class Destination(NamedTuple):

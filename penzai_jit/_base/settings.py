@@ -36,7 +36,7 @@ def _check(options: Options) -> None:
     options = _global | options
     enabled, action = options["enabled"], options["on_retrace"]
     expect(isinstance(enabled, bool), "enabled", "True or False", enabled)
-    is_known = action in ("allow", "warn", "raise")
+    is_known = isinstance(action, str) and action in ("allow", "warn", "raise")
     expect(is_known, "on_retrace", '"allow", "warn" or "raise"', action, "", ValueError)
     if (hook := options["post_hook"]) is not None:
         expected = "a function of (layer, result) or None"

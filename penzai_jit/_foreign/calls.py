@@ -14,6 +14,7 @@ from .._base.sequences import chosen, present, spread
 from .._interop import libraries
 from .._interop.host import BatchAxes, Batched, BatchInfo, HostCall, is_inexact
 from .._interop.libraries.base import Function, Library, Stored, StoredArrays
+from .._trace import recording
 
 Cotangents = Sequence[Stored | None]
 """One for each result. That of an integer or of new state is None."""
@@ -37,7 +38,8 @@ class Task(abc.ABC):
 def blamed_on(title: str) -> Iterator[None]:
     """Adds the layer's name to an exception's message, keeping its type."""
     try:
-        yield
+        with recording.paused():  # Foreign code runs on every call, and is never stale.
+            yield
     except Exception as error:
         if title not in str(error):
             note = f"Raised in {title}."

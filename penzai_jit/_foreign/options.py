@@ -10,6 +10,7 @@ from penzai import pz
 
 from .._base.aliases import Args
 from .._base.errors import axis_names, expect
+from .._tree.places import naming_cycles
 from .._tree.templates import filled
 from .promise import take_results
 
@@ -41,15 +42,17 @@ def is_names(spec: object) -> bool:
     return is_sequence and all(isinstance(x, str) for x in cast(Args, spec))
 
 
-def _checked_out_axes(spec: object) -> object:
+@naming_cycles
+def _checked_out_axes(out_axes: object) -> object:
     """Names, or a tuple, list or dict of such specifications, or None."""
-    if isinstance(spec, dict):
-        return {key: _checked_out_axes(item) for key, item in spec.items()}
-    if isinstance(spec, (tuple, list)) and not is_names(spec):
-        return tuple(map(_checked_out_axes, spec))
-    return None if spec is None else axis_names(spec, "out_axes")
+    if isinstance(out_axes, dict):
+        return {key: _checked_out_axes(item) for key, item in out_axes.items()}
+    if isinstance(out_axes, (tuple, list)) and not is_names(out_axes):
+        return tuple(map(_checked_out_axes, out_axes))
+    return None if out_axes is None else axis_names(out_axes, "out_axes")
 
 
+@naming_cycles
 def checked_out_like(out_like: object) -> object:
     """The same tree with types in place of arrays, or a function as it is."""
 

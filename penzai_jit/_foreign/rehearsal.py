@@ -89,7 +89,7 @@ class _Twins:
         cells = tuple(types.CellType() for _ in function.__closure__ or ())
         twin = types.FunctionType(function.__code__, namespace, closure=cells)
         self._made[id(function)] = twin
-        for names in code.nested_loads(function.__code__):
+        for names in map(code.names_in, code.nested_in(function.__code__)):
             if not _OUTWARD.isdisjoint([*names.globals, *names.attributes]):
                 raise _NoTwinError
             if not _COMPUTING.issuperset(map(code.package_of, names.imports)):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import jax
 import numpy as np
 from jax.extend import core as jex_core
+from jax.extend.linear_util import WrappedFun
 
 from .._base.aliases import Arrays, Aval, Eqn, Jaxpr, Operand
 from .._base.caches import per_object
@@ -48,6 +49,7 @@ class Traits(NamedTuple):
     dtypes: set[np.dtype]
     callbacks: list[object]  # The Python functions that it calls while it runs.
     has_effects: bool
+    constant_bytes: int  # Those of the arrays that inner graphs close over.
 
     @property
     def calls_host(self) -> bool:
@@ -93,16 +95,34 @@ class Graph:
         dtypes = {aval.dtype for aval in avals if hasattr(aval, "dtype")}
         callbacks = [eqn.params["callback"] for eqn in eqns if "callback" in eqn.params]
         has_effects, inner = any(eqn.effects for eqn in eqns), dict[Graph, Traits]()
+        held = [
+            x.val for eqn in eqns for x in eqn.invars if type(x) is jex_core.Literal
+        ]
         for eqn in eqns:
+            held += [x for value in eqn.params.values() for x in _consts_in(value)]
             for graph in _inner_graphs(eqn):
                 inner[graph] = graph.traits
                 size += 0 if eqn.primitive.name == HOST_CALL else graph.traits.size
+        constant_bytes = sum(getattr(x, "nbytes", 0) for x in held)
         for traits in inner.values():
+            constant_bytes += traits.constant_bytes
             primitives |= traits.primitives
             dtypes |= traits.dtypes
             callbacks += traits.callbacks
             has_effects |= traits.has_effects
-        return Traits(size, primitives, dtypes, callbacks, has_effects)
+        return Traits(size, primitives, dtypes, callbacks, has_effects, constant_bytes)
+
+    @functools.cached_property
+    def rules(self) -> list[object]:
+        """The Python code in it that a transformation may call, in JAX's wrappers."""
+        eqns = [eqn for eqn in self.eqns if eqn.primitive.name != HOST_CALL]
+        params = [pair for eqn in eqns for pair in eqn.params.items()]
+        inner = dict.fromkeys(graph for eqn in eqns for graph in _inner_graphs(eqn))
+        return [
+            value
+            for name, value in params
+            if name != "callback" and (callable(value) or isinstance(value, WrappedFun))
+        ] + [rule for graph in inner for rule in graph.rules]
 
     def evaluate(self, *args: object) -> list[jax.Array]:
         """Runs it in JAX, which under a transformation adds it to that trace."""
@@ -137,3 +157,7 @@ def _inner_graphs(eqn: Eqn) -> Iterable[Graph]:
     if eqn.primitive.name == HOST_CALL:
         return filter(None, [eqn.params["call"].graph])
     return map(Graph.of, jex_core.jaxprs_in_params(eqn.params))
+
+
+def _consts_in(param: Any) -> Arrays:
+    return consts_of(param) if isinstance(param, Jaxpr) else ()

@@ -9,19 +9,26 @@ from collections.abc import Hashable
 from typing import Any, TypeVar
 
 from .._base.caches import BoundedCache
+from .graph import Graph
 
 T = TypeVar("T")
+
+_MAX_RECENT_BYTES = 1 << 16
 
 recent = BoundedCache[Hashable, object](128)
 _alive = weakref.WeakValueDictionary[Hashable, object]()
 
 
 def find(key: Hashable) -> Any:
-    return recent.get(key) or ((found := _alive.get(key)) and recent.put(key, found))
+    return recent.get(key) or _alive.get(key)
 
 
-def keep(key: Hashable, program: T) -> T:
-    _alive[key] = recent.put(key, program)
+def keep(key: Hashable, program: T, graph: Graph) -> T:
+    """Shares the program of a graph, or marks it as used."""
+    _alive[key] = program
+    # Weights that an inner `jit` closes over must be freed with their model.
+    if graph.traits.constant_bytes <= _MAX_RECENT_BYTES:
+        recent.put(key, program)
     return program
 
 

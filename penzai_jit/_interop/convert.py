@@ -10,7 +10,7 @@ from .._base.context import is_x64_enabled
 from .._base.errors import TURN_ON_X64, expect, expect_one_of, require
 from .._base.exports import public
 from .._tree.flatten import is_array, is_key, is_numpy
-from .._tree.places import Place
+from .._tree.places import Place, naming_cycles
 from .._tree.variables import split_with_values
 from . import libraries
 from .libraries.base import Library, UnsupportedError
@@ -29,6 +29,7 @@ def _library_of(value: object) -> str | None:
 
 
 @public
+@naming_cycles
 def backend_of(tree: object) -> str:
     """Names the library of a tree's arrays: "jax", "torch", "numpy" or "cupy".
 
@@ -57,6 +58,7 @@ def backend_of(tree: object) -> str:
 
 
 @public
+@naming_cycles
 def convert(tree: object, name: str, *, bits: int | None = None) -> Any:
     """Returns `tree` with its arrays in another library. `tree` is not changed.
 
@@ -78,7 +80,7 @@ def convert(tree: object, name: str, *, bits: int | None = None) -> Any:
         {'a': array([1., 1.])}
     """
     expect_one_of(_NAMES, "name", name)
-    ok = bits in (None, 32, 64) and not isinstance(bits, float)
+    ok = bits is None or (isinstance(bits, (int, np.integer)) and bits in (32, 64))
     expect(ok, "bits", "32, 64 or None", bits, error=ValueError)
     if (name, bits) == ("jax", 64) and not is_x64_enabled():
         raise ValueError(

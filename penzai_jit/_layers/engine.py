@@ -11,7 +11,7 @@ from .._base.context import is_jit_disabled, is_transformed
 from .._graph.region_calls import region_scope
 from .._signature.body import Body
 from .._signature.call import ROOT, Call, capture, check_callable
-from .._trace import scope
+from .._trace import blame, recording, scope
 from .._trace.executor import NO_CONTEXT, Executor, Run
 from .._trace.lookup import trace_for
 from .._trace.regions import Boundary
@@ -70,9 +70,9 @@ class Driver:
         outer = scope.active.value
         step = "" if outer is None else outer.path_of(layer) + ROOT
         path = ROOT if outer is None else outer.path + step
-        call = self._capture(layer, executor.mode, args, kwargs, path)
-        trace = trace_for(call, path)
-        with NO_CONTEXT if outer is None else region_scope(step):
+        with recording.paused(), NO_CONTEXT if outer is None else region_scope(step):
+            call = self._capture(layer, executor.mode, args, kwargs, path)
+            trace = trace_for(call, path)
             return trace.results.deliver(call, executor.stage(trace, call, path))
 
     def _run(
@@ -98,11 +98,15 @@ class Driver:
             self._writes = True
             # The variables were read without the lock, so start again with it.
             return self._run(layer, executor, args, kwargs)
-        outputs = executor.run(trace, call)
-        if executor.can_guess(trace):
-            self._guess.observe(call, trace)
-        self.last_trace = weakref.ref(trace)
-        return trace.results.deliver(call, outputs)
+        try:
+            outputs = executor.run(trace, call)
+            if executor.can_guess(trace):
+                self._guess.observe(call, trace)
+            self.last_trace = weakref.ref(trace)
+            return trace.results.deliver(call, outputs)
+        except BaseException as error:
+            blame.note_lost_state(error, call.variables())
+            raise
 
 
 def dry_runs(

@@ -54,8 +54,8 @@ def _state(driver: Driver, made: str) -> str:
     if trace is None or not cache.holds(trace):
         return f"no longer {made}"
     is_same = not body or body.is_current()
-    if is_same and body and body.snapshot:
-        is_same = body.snapshot.tripwire.is_intact()
+    if is_same and body and (snapshot := body.snapshots.get(trace.focus)):
+        is_same = snapshot.tripwire.is_intact()
     return made if is_same else f"changed since it was {made}"
 
 

@@ -12,7 +12,7 @@ from .._base.tracebacks import hide_frames
 from .._signature.call import ROOT, check_callable
 from .._trace import regions
 from .._trace.executor import Executor
-from .._tree.places import Place
+from .._tree.places import Place, naming_cycles
 from .._xla.executor import XLA
 from .engine import Driver
 
@@ -49,7 +49,7 @@ class Wrapper(regions.Boundary):
     def __post_init__(self) -> None:
         check_callable(self.body, ROOT)
         regions.check(self.regions)
-        is_known = self.effects in ("carry", "error")
+        is_known = isinstance(self.effects, str) and self.effects in ("carry", "error")
         expect(is_known, "effects", '"carry" or "error"', self.effects, "", ValueError)
         donates = self.donate_state
         expect(isinstance(donates, bool), "donate_state", "True or False", donates)
@@ -89,6 +89,7 @@ def driver_of(wrapper: Wrapper) -> Driver:
 
 
 @public
+@naming_cycles
 def unwrap(tree: object) -> Any:
     """Returns `tree` with every `Jitted` and adapter in it replaced by its body.
 

@@ -1,7 +1,8 @@
 """The capture of a wrapper's body, kept between calls and checked on each."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import jax
@@ -12,17 +13,20 @@ from .._base.aliases import Arrays, Regions
 from .._base.internals import RAW_VALUE
 from .._base.sequences import are_identical, picker
 from .._tree import nodes, paths
-from .._tree.flatten import BadLeafError, Flattener, Mode, Numbers
+from .._tree.build import Repeats, numbered, repeats_in
+from .._tree.flatten import BadLeafError, Flattener, Mode, Numbers, RegionFlattener
 from .._tree.nodes import Parts
 from .._tree.redirects import is_redirecting
 from .._tree.specs import ArraySpec, Spec
 from .._tree.variables import Variable, is_standard
 from . import code
+from .focus import Focus
 from .readers import NumpyLeaves, Reader, reader_for, same
-from .search import Callbacks
 from .snapshot import Snapshot
-from .stamps import intern
+from .stamps import Interned, intern
 from .tripwire import Tripwire
+
+_MAX_FOCUSES = 8
 
 
 def _nested_variable_error(path: str) -> Exception:
@@ -77,6 +81,9 @@ class _Recorder(Flattener):
             for name in state:
                 if name != RAW_VALUE:
                     self.tripwire.binding(state, name)
+        elif nodes.is_nnx_variable_type(type(var)):
+            metadata = var.get_metadata()
+            self.tripwire.probe(lambda: same(var.get_metadata(), metadata))
         return super().variable(var)
 
     def value(self, var: Variable, value: object) -> Spec:
@@ -85,6 +92,7 @@ class _Recorder(Flattener):
         if flat.variables:
             raise BadLeafError(var, _nested_variable_error)
         self._take(reader_for(var, spec), var, spec, flat)
+        self.objects += flat.objects
         return spec
 
     def _take(
@@ -123,12 +131,26 @@ class Body:
         pattern = [numbers.setdefault(label, len(numbers)) for label in flat.labels]
         self.labels = intern(("labels", *flat.labels))
         self.label_pattern = intern(("pattern", *pattern))  # Which of them are equal.
-        self.snapshot: Snapshot | None = None
-        self._last_arguments: tuple[list[object], Snapshot | None] = ([], None)
+        self.objects = flat.objects
+        self.focus: Focus | None = None  # That of its last trace.
+        self.snapshots: dict[Focus, Snapshot] = {}
+        self._last_arguments: dict[Focus, tuple[list[object], Snapshot]] = {}
         # A region's serves one call only, as does any that holds tracers or V1 effects.
         self.is_transient = True
         if isinstance(flat, _Recorder):
             self._prepare_for_reuse(flat)
+
+    @functools.cached_property
+    def numbers(self) -> Numbers:
+        return numbered(self.objects)
+
+    @functools.cached_property
+    def repeats(self) -> Interned[Repeats]:
+        return intern(repeats_in(self.objects, {}, 0))
+
+    @functools.cached_property
+    def outline(self) -> Hashable:
+        return intern((self.key, outline_of(self.statics)))
 
     def _prepare_for_reuse(self, flat: _Recorder) -> None:
         self._tripwire = flat.tripwire
@@ -165,34 +187,46 @@ class Body:
                 return False
         return self._tripwire.is_intact()
 
-    def current_snapshot(self, callbacks: Callbacks | None) -> Snapshot:
+    def current_snapshot(self, focus: Focus) -> Snapshot:
         """A snapshot of the body's statics and of what its code names, as of now."""
-        kept = self.snapshot
-        if kept and kept.callbacks == callbacks and kept.tripwire.is_intact():
+        kept = self.snapshots.get(focus)
+        if kept and kept.tripwire.is_intact():
             return kept
-        new = Snapshot(self.statics, self.classes, self.variable_indices, callbacks)
-        self.snapshot = None if new.tracer_origins or is_redirecting() else new
+        new = Snapshot(self.statics, self.classes, self.variable_indices, focus)
+        self._last_arguments.pop(focus, None)
+        if kept or len(self.snapshots) >= _MAX_FOCUSES:
+            # The others may hold what has been replaced.
+            self.snapshots, self._last_arguments = {}, {}
+        if self.is_transient or not (new.tracer_origins or is_redirecting()):
+            self.snapshots[focus] = new
         return new
 
     def argument_snapshot(
         self, flat: Flattener, indices: Numbers, parent: Snapshot
     ) -> Snapshot:
         """A snapshot of the arguments' statics. A loop tends to pass the same ones."""
-        inputs = [parent, *flat.kinds, *flat.statics]
-        kept_inputs, kept = self._last_arguments
+        inputs, focus = [parent, *flat.kinds, *flat.statics], parent.focus
+        kept_inputs, kept = self._last_arguments.get(focus, ((), None))
         if kept and are_identical(inputs, kept_inputs) and kept.tripwire.is_intact():
             return kept
         classes = [kind.cls for kind in flat.kinds]
-        snapshot = Snapshot(flat.statics, classes, indices, parent.callbacks, parent)
+        new = Snapshot(flat.statics, classes, indices, focus, parent)
+        self._last_arguments.pop(focus, None)
         # Arrays and variables are not kept: the caller may be about to drop them.
-        reusable = parent is self.snapshot and not (
-            snapshot.has_arrays or snapshot.hidden or snapshot.shared
-        )
-        self._last_arguments = (inputs, snapshot) if reusable else ([], None)
-        return snapshot
+        is_light = not (new.has_arrays or new.hidden or new.names_variables)
+        unread = (x for functions in new.search.asleep.values() for x in functions)
+        is_light &= not any(x.__closure__ or x.__defaults__ for x in unread)
+        if is_light and parent is self.snapshots.get(focus):
+            self._last_arguments[focus] = inputs, new
+        return new
+
+
+def outline_of(statics: Sequence[object]) -> tuple[object, ...]:
+    """Enough about some statics to tell, as a rule, whose code will run."""
+    return tuple([x.__code__ if type(x) is FunctionType else type(x) for x in statics])
 
 
 def capture_body(tree: object, regions: Regions, mode: Mode) -> tuple[Body, Arrays]:
     """A new capture of `tree`, and its arrays."""
-    flat = Flattener(mode=mode) if mode is Mode.REGION else _Recorder(mode)
+    flat = RegionFlattener() if mode is Mode.REGION else _Recorder(mode)
     return Body(tree, regions, flat), tuple(flat.arrays)

@@ -7,16 +7,19 @@ from .._base import settings
 from .._base.aliases import Args, Arrays, EffectMode, Kwargs, Regions
 from .._base.context import Context, current_context
 from .._tree import effects, paths
-from .._tree.flatten import BadLeafError, Flattener, Mode
+from .._tree.build import Repeats, numbered, repeats_in
+from .._tree.flatten import BadLeafError, Flattener, Mode, Numbers, RegionFlattener
 from .._tree.nodes import new
+from .._tree.places import too_deep
 from .._tree.specs import Specs
 from .._tree.variables import Variable
 from .body import Body, BodySpecs, capture_body
-from .search import Callbacks
-from .snapshot import Snapshot, SnapshotKey
-from .stamps import Interned, Origin
+from .focus import Focus
+from .snapshot import Overlap, Snapshot, SnapshotKey
+from .stamps import Interned
 
 ROOT = ".body"
+_REGION = Mode.REGION
 
 
 class ArgumentSpecs(NamedTuple):
@@ -34,6 +37,14 @@ class ArgumentSpecs(NamedTuple):
         return list(zip(names, self.specs, strict=True))
 
 
+class Sharing(NamedTuple):
+    """Which of a call's arrays and nodes are one object, as `is` would tell."""
+
+    in_body: Interned[Repeats]
+    in_arguments: Repeats
+    with_statics: Overlap
+
+
 class Signature(NamedTuple):
     """Everything that a trace depends on. JAX adds devices and shardings to it."""
 
@@ -42,6 +53,8 @@ class Signature(NamedTuple):
     arguments: ArgumentSpecs
     argument_statics: SnapshotKey | None
     labels: Hashable
+    sharing: Sharing | None
+    focus: Focus
     context: Context
     extra_key: Hashable
 
@@ -63,20 +76,25 @@ class Call:
         self.body, self.args, self.kwargs = body, args, kwargs
         self.extra_key = settings.current()["extra_key"]
         self.context = current_context()
-        flat = self.flat = Flattener(body.variable_indices, len(body.variables), mode)
+        known = body.variable_indices, len(body.variables)
+        if mode is _REGION:
+            flat: Flattener = RegionFlattener(*known, lambda: body.numbers)
+        else:
+            flat = Flattener(*known, mode)
+        self.flat = flat
         values = (*args, *kwargs.values()) if kwargs else args
         self.arguments = new(ArgumentSpecs, (tuple(map(flat.tree, values)), (*kwargs,)))
         self.arrays = (*arrays, *flat.arrays)
 
-    def snapshot(self, callbacks: Callbacks | None) -> None:
+    def snapshot(self, focus: Focus) -> None:
         body, flat = self.body, self.flat
-        snapshot = body.current_snapshot(callbacks)
+        snapshot = body.current_snapshot(focus)
         if flat.statics or flat.kinds:
             indices = body.variable_indices
             if flat.variables:
                 indices = indices | flat.indices
                 if any(id(var) in indices for var, _ in snapshot.hidden):
-                    snapshot = Snapshot(body.statics, body.classes, indices, callbacks)
+                    snapshot = Snapshot(body.statics, body.classes, indices, focus)
             self.last_snapshot = body.argument_snapshot(flat, indices, snapshot)
         else:
             self.last_snapshot = snapshot
@@ -103,16 +121,40 @@ class Call:
             label_key = (body.label_pattern, ())
         last, first = self.last_snapshot, self.body_snapshot
         given = self.arguments, None if last is first else last.key, label_key
-        settled = self.context, self.extra_key
-        return new(Signature, (body.key, first.key, *given, *settled))
+        rest = self.sharing(), first.focus, self.context, self.extra_key
+        return new(Signature, (body.key, first.key, *given, *rest))
 
-    def describe(self, snapshot: Snapshot, origin: Origin, path: str) -> str:
-        """Words for an origin in one of the call's snapshots. `path` is the body's."""
-        if isinstance(origin, str):
-            return origin
-        is_body = snapshot is self.body_snapshot
-        roots = self.body.key.value.roots(path) if is_body else self.arguments.roots()
-        return f"the static value at {paths.static_paths(roots)[origin]}"
+    def sharing(self) -> Sharing | None:
+        """None if only the libraries that we know will run, as they do not ask."""
+        body, objects = self.body, self.flat.objects
+        last, first = self.last_snapshot, self.body_snapshot
+        if not (first.runs_user_code or last.runs_user_code):
+            return None
+        if (overlap := last.body_overlap) is None:
+            overlap = last.body_overlap = self._overlap(body.numbers, 0)
+        ids, start = set(map(id, objects)), len(body.objects)
+        if not first.locations.keys().isdisjoint(ids) or (
+            last is not first and not last.locations.keys().isdisjoint(ids)
+        ):
+            overlap += self._overlap(numbered(objects), start)
+        repeats = repeats_in(objects, body.numbers, start)
+        return new(Sharing, (body.repeats, repeats, overlap))
+
+    def _overlap(self, numbers: Numbers, start: int) -> Overlap:
+        found = [
+            (start + numbers[key], snapshot.locations[key]._replace(level=level))
+            for level, snapshot in enumerate(self.snapshots())
+            for key in snapshot.locations.keys() & numbers.keys()
+        ]
+        return tuple(sorted(found, key=lambda pair: pair[0]))
+
+    def objects(self) -> list[object]:
+        return self.body.objects + self.flat.objects
+
+    def describe_static(self, index: int, path: str | None) -> str:
+        """Words for a static of the body at `path`, or without one, of an argument."""
+        roots = self.body.key.value.roots(path) if path else self.arguments.roots()
+        return f"the static value at {paths.static_paths(roots)[index]}"
 
     def variables(self) -> list[Variable]:
         return self.body.variables + self.flat.variables
@@ -148,6 +190,8 @@ def capture(
         places = paths.places_in_call(path, tree, args, kwargs)
         found = (place.path for place in places if place.node is bad.leaf)
         raise bad.explain(next(found, path)) from None
+    except RecursionError:
+        raise too_deep(paths.roots_of_call(path, tree, args, kwargs)) from None
     if body.effects or call.flat.effects:
         places = paths.places_in_call(path, tree, args, kwargs)
         effects.check(body.effects + call.flat.effects, effect_mode, places)

@@ -2,12 +2,11 @@
 
 import dis
 import functools
-import itertools
 import os
 import sys
 import sysconfig
 import types
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 # These are libraries even when installed from a checkout.
@@ -58,61 +57,51 @@ def is_stock(module_name: object) -> bool:
     return package_of(module_name) in _STOCK
 
 
-class Loads(NamedTuple):
-    """What one code object loads, apart from the code nested in it."""
+def is_stock_namespace(namespace: dict[str, Any]) -> bool:
+    return is_stock(namespace.get("__name__")) and not is_user_namespace(namespace)
+
+
+class Names(NamedTuple):
+    """What one code object names, apart from the code nested in it."""
 
     globals: tuple[str, ...]
     cells: frozenset[str]
     attributes: frozenset[str]
     """Attribute names, and strings that `getattr` might be given."""
-    imports: tuple[str, ...]
-    reads_exact_type: bool
-    """Whether it calls `type` for more than the name."""
-
-
-_TYPE_AS_TEXT = frozenset({"__name__", "__qualname__"})
+    imports: tuple[str, ...]  # A relative one starts with dots.
+    stores: frozenset[str]
+    """The globals, cells and attributes that it sets or deletes, and "[]" for items."""
 
 
 @functools.lru_cache(maxsize=4096)
-def loads_in(code: types.CodeType) -> Loads:
+def names_in(code: types.CodeType) -> Names:
     global_names: dict[str, None] = {}
-    cells, imports = set(), []
+    cells, imports, stores = set(), [], set()
     attributes = {const for const in code.co_consts if type(const) is str}
-    instructions = list(dis.get_instructions(code))
-    reads_exact_type = False
-    for position, instruction in enumerate(instructions):
+    steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+    for position, instruction in enumerate(steps):
         op, name = instruction.opname, instruction.argval
         if op in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
             global_names[name] = None
-            if name == "type" and not _becomes_text(instructions[position + 1 :]):
-                reads_exact_type = True
         elif op.startswith("LOAD") and op.endswith("DEREF"):
             cells.add(name)
         elif op in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
             attributes.add(name)
         elif op == "IMPORT_NAME":
-            imports.append(name)
-    found = tuple(global_names), frozenset(cells), frozenset(attributes), tuple(imports)
-    return Loads(*found, reads_exact_type)
+            imports.append("." * steps[position - 2].argval + name)
+            attributes.update(name.split("."))
+        elif op.startswith(("STORE", "DELETE")) and "FAST" not in op:
+            stores.add(name or "[]")
+    loads = tuple(global_names), frozenset(cells), frozenset(attributes), tuple(imports)
+    return Names(*loads, frozenset(stores))
 
 
-def _becomes_text(following: list[dis.Instruction]) -> bool:
-    for call, after in itertools.pairwise(following):
-        if call.opname == "CALL":
-            return after.opname.startswith("FORMAT") or (
-                after.opname == "LOAD_ATTR" and after.argval in _TYPE_AS_TEXT
-            )
-    return False
-
-
-def nested_loads(
-    code: types.CodeType, skip: Container[types.CodeType] = ()
-) -> Iterator[Loads]:
-    """The loads of `code` and of the lambdas and functions defined inside it."""
-    yield loads_in(code)
+def nested_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    """`code`, and that of the lambdas and functions defined inside it."""
+    yield code
     for const in code.co_consts:
-        if type(const) is types.CodeType and const not in skip:
-            yield from nested_loads(const, skip)
+        if type(const) is types.CodeType:
+            yield from nested_in(const)
 
 
 def is_bound_builtin(value: object) -> bool:

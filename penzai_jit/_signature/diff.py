@@ -42,6 +42,9 @@ def changes(old: Signature, new: Signature, path: str) -> list[Change]:
 
     # An insertion renumbers what follows it, so these say little beside anything else.
     telling = [change for change in found if change.about != "sharing"]
+    if not found and old.sharing != new.sharing:
+        text = ": other arrays or layers than before are one object, as `is` can tell"
+        return [Change(path, text)]
     if not found and old.labels != new.labels:
         text = ": labels or group names differ, and its code may read them"
         return [Change(path, text)]

@@ -16,9 +16,9 @@ from penzai import pz
 from .._base.aliases import Arrays, Aval
 from .._base.internals import RAW_VALUE, aval_of, raw_value
 from .._tree import nodes
-from .._tree.flatten import Flattener, from_numpy
+from .._tree.flatten import Flattener, from_numpy, needs_64_bits
 from .._tree.specs import ArraySpec, NodeSpec, Spec, atom, is_named_array
-from .._tree.variables import Variable, is_standard, kind_of
+from .._tree.variables import Variable, is_standard, kind_of, nnx_value
 
 _data_of = operator.attrgetter("data_array")
 _named_data = operator.attrgetter(f"{RAW_VALUE}.data_array")
@@ -71,6 +71,8 @@ class NumpyLeaves(Reader):
     """NumPy arrays in the tree itself."""
 
     def read(self) -> Arrays | None:
+        if any(map(needs_64_bits, self.holders)):
+            return None
         arrays: list[Any] = list(map(from_numpy, self.holders))
         return arrays if list(map(jax.typeof, arrays)) == self.avals else None
 
@@ -78,6 +80,11 @@ class NumpyLeaves(Reader):
 class ArrayVariables(Reader):
     def read(self) -> Arrays | None:
         return self._checked(list(map(raw_value, self.holders)))
+
+
+class NnxVariables(Reader):
+    def read(self) -> Arrays | None:
+        return self._checked(list(map(nnx_value, self.holders)))
 
 
 class NamedVariables(Reader):
@@ -155,4 +162,7 @@ def reader_for(var: Variable, spec: Spec) -> type[Reader]:
         if isinstance(spec, NodeSpec) and spec.kind is nodes.TUPLE:
             if all(map(is_named_array, spec.children)):
                 return NamedTupleVariables
+    elif nodes.is_nnx_variable_type(type(var)) and type(spec) is ArraySpec:
+        if spec.axes is None and isinstance(nnx_value(var), jax.Array):
+            return NnxVariables
     return TreeVariables

@@ -10,6 +10,7 @@ import functools
 import logging
 import threading
 import types
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -22,8 +23,10 @@ from .._tree import nodes, redirects, variables
 from .._tree.flatten import JAX_ARRAYS, Numbers
 from .._tree.specs import Alias, Atom, atom
 from .._tree.variables import EffectImpl, Variable
-from . import code, stamps
-from .search import Callbacks, CodeSearch
+from . import code, libraries, stamps
+from .focus import CLOSURES, Focus
+from .readers import same
+from .search import CodeSearch
 from .stamps import Buffer, Composite, Identity, Location, Origin, Stamp
 from .tripwire import Tripwire
 
@@ -50,7 +53,11 @@ _VALUE_PACKAGES = frozenset(
     {"datetime", "decimal", "fractions", "pathlib", "re", "types", "typing"}
     | {"jax", "jaxlib", "numpy"}
 )
+_RANDOM = {("random", "Random"), ("torch", "Generator")} | {
+    ("numpy", name) for name in ("RandomState", "Generator", "BitGenerator")
+}
 _NAMES_AND_SIZES = frozenset({str, int})
+MEMO = type(functools.cache(len))
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
 
@@ -62,18 +69,21 @@ def _axes_stamp(keys: Args, values: Args) -> Stamp:
     return Composite(dict, steps, parts)
 
 
+Overlap = tuple[tuple[int, Location], ...]
+"""Places among a call's objects that code can also reach, and by which way."""
 SnapshotKey = stamps.Interned[tuple[tuple[Origin, Stamp], ...]]
 
 
 class Snapshot:
-    """The content of some static objects, and of everything their code names.
+    """The content of some static objects, and of all that awake code names.
 
     Args:
         statics: The objects. They become the entries 0, 1, ...
         classes: The types of the tree's nodes, whose methods may run.
         tree_variables: The variables that are traced, from id to index.
-        callbacks: What to leave out, if the program has host callbacks.
+        focus: The code that is awake.
         parent: A snapshot that this one continues. Its objects are not read again.
+        ledger: What to record the reads on, for a snapshot that is not to be a key.
     """
 
     def __init__(
@@ -81,49 +91,70 @@ class Snapshot:
         statics: Sequence[object],
         classes: Iterable[type],
         tree_variables: Numbers,
-        callbacks: Callbacks | None,
+        focus: Focus,
         parent: "Snapshot | None" = None,
+        ledger: Tripwire | None = None,
     ) -> None:
-        self.callbacks = callbacks
+        self.focus = focus
         self.entries: dict[Origin, Stamp] = {}
-        self.tripwire = Tripwire()
+        self.tripwire = ledger or Tripwire()
         self.objects: dict[Location, Any] = {}
-        self._locations: dict[int, Location] = {}
+        self.locations: dict[int, Location] = {}
         self.by_identity: list[object] = []
         self.by_equality: list[object] = []
         self.hidden: list[tuple[Variable, Origin]] = []
         """Variables that only a global, a cell or a static object leads to."""
         self.effects: list[tuple[EffectImpl, Origin]] = []
         """Changeable V1 effect implementations that are reached that way."""
-        self.shared: dict[int, Variable] = {}
-        """Variables of the tree that are reached that way too, by index."""
+        self.names_variables = False  # Whether it leads to a variable of the tree.
         self.borrowed: dict[int, Location] = {}
         """Where the parent finds those of its objects that were met again, by id."""
         self.tracer_origins: list[Origin] = []
         self.has_arrays = False
         self.has_opaque_state = False
+        self.generators: list[Origin] = []
+        """Iterators and random generators, whose state cannot be read."""
+        self.buffers: list[object] = []
+        self.memos: list[Any] = []  # Functions under `functools.lru_cache`.
+        self.body_overlap: Overlap | None = None  # Kept here by the call.
         self.runs_user_code = False
         """Whether there is code besides that of the libraries that we know."""
 
         self._parent, self._tree_variables = parent, tree_variables
         self._origin: Origin = ""
         self._count = 0
-        self.search = CodeSearch(self.tripwire, callbacks.code if callbacks else ())
+        self._namesakes = collections.Counter[Origin]()
+        self.search = CodeSearch(self.tripwire, focus, is_first=parent is None)
 
         for index, value in enumerate(statics):
-            self._enter(index, value)
+            self.enter(index, value)
+        theirs = []
         for cls in classes:
-            if code.is_user_class(cls):
-                self._enter(f"class {cls.__qualname__}", cls)
+            if self.search.follows_class(cls):
+                self.enter(f"class {cls.__qualname__}", cls)
             elif not code.is_stock(cls.__module__):
                 self.runs_user_code = True
-        for origin, value in self.search.run():
-            self._enter(origin, value)
-        self.key = stamps.intern(tuple(self.entries.items()))
+            theirs.append(libraries.base_of(cls))
+        if any(theirs):
+            methods = libraries.methods_of(tuple(filter(None, theirs)), self.tripwire)
+            self.entries["the method "] = methods.stamp
+            for origin, value in methods.replaced:
+                self.enter(origin, value)
+        self.catch_up()
+        if ledger is None:
+            self.key = stamps.intern(tuple(self.entries.items()))
+
+    def catch_up(self) -> None:
+        """Enters what the search has left to find."""
+        for origin, value, is_stock in self.search.run():
+            if is_stock and callable(value) and libraries.is_stock(value):
+                self.entries[origin] = Identity(value)
+            else:
+                self.enter(origin, value)
 
     def locate(self, value: object) -> Location | None:
         """Where this snapshot or one of its parents met `value`."""
-        found = self._locations.get(id(value))
+        found = self.locations.get(id(value))
         if found is None and self._parent and (found := self._parent.locate(value)):
             return found._replace(level=found.level + 1)
         return found
@@ -133,9 +164,11 @@ class Snapshot:
             return self._parent.fetch(location._replace(level=location.level - 1))
         return self.objects[location]
 
-    def _enter(self, origin: Origin, value: object) -> None:
-        while origin in self.entries:
-            origin = f"{origin}'"
+    def enter(self, origin: Origin, value: object) -> None:
+        if origin in self.entries:
+            self._namesakes[origin] += 1
+            origin = f"{origin} #{self._namesakes[origin] + 1}"
+        self.tripwire.origin = origin
         self._origin, self._count = origin, 0
         self.entries[origin] = self._stamp(value, 0)
 
@@ -145,10 +178,13 @@ class Snapshot:
         cls = type(value)
         if cls is tuple and depth < MAX_DEPTH:
             return Composite(tuple, None, self._stamps(value, depth + 1))
-        if cls is not dict and isinstance(value, variables.Variable):
-            value = redirects.resolve(value)
-            if (index := self._tree_variables.get(id(value))) is not None:
-                self.shared[index] = value
+        if cls in weakref.ProxyTypes:
+            return self._stamp(_referent(value), depth + 1)
+        if cls is not dict and isinstance(value, Variable):
+            value = redirects.resolve(value, self._tree_variables)
+            index = self._tree_variables.get(id(value))
+            if index is not None and variables.is_standard(value):
+                self.names_variables = True  # While tracing, it acts as its copy.
                 return Alias(index)
         if location := self.locate(value):
             if location.level:
@@ -159,12 +195,12 @@ class Snapshot:
         if cls is not dict and (stamp := self._value_stamp(value, depth + 1)):
             return stamp
 
-        location = self._locations[id(value)] = Location(self._origin, self._count)
+        location = self.locations[id(value)] = Location(self._origin, self._count)
         self.objects[location] = value
         self._count += 1
-        if self.callbacks is None:
+        if self.focus.sinks is None:
             return self._object_stamp(value, depth + 1)
-        if Identity(value) in self.callbacks.sinks:
+        if Identity(value) in self.focus.sinks:
             return self._identity(value)
         stamp = self._object_stamp(value, depth + 1)
         return Composite(self._identity(value), ("",), (stamp,))
@@ -187,7 +223,10 @@ class Snapshot:
         if cls is jax.tree_util.PyTreeDef:
             parts = (value.node_data(), *value.children())
             return Composite(cls, None, self._stamps(parts, depth))
+        if isinstance(value, weakref.ref):
+            return Composite(cls, ("()",), (self._stamp(value(), depth),))
         if code.is_bound_builtin(value):
+            self.runs_user_code = True  # It may change the user's object.
             owner = self._stamp(value.__self__, depth)
             return Composite(value.__qualname__, (".__self__",), (owner,))
         if isinstance(value, np.generic):
@@ -219,24 +258,27 @@ class Snapshot:
         if isinstance(value, type):
             return self._class(value)
         if isinstance(value, types.ModuleType):
-            if code.is_user_namespace(vars(value)):
-                self.search.add_module(vars(value))
+            self.search.add_module(vars(value))
             return self._identity(value)
         if isinstance(value, JAX_ARRAYS):
             self.has_arrays = True
             if isinstance(value, jax.core.Tracer):
                 self.tracer_origins.append(self._origin)
             return self._identity(value)
-        if isinstance(value, variables.Variable):
+        if variables.is_variable(value):
             return self._hidden_variable(value, depth)
         if cls is np.ndarray:
             return self._buffer(value, depth)
         if isinstance(value, (enum.Enum, logging.Logger)) or cls is object:
             self._stamp(cls, depth)
             return self._identity(value)
+        if cls is MEMO:
+            self.tripwire.memo(value)
+            self.memos.append(value)
+            return self._wrapper(value, depth)
         if code.package_of(cls.__module__) in ("jax", "jaxlib") and callable(value):
             if not jax.tree_util.is_tree_node(cls):
-                return self._wrapper(value, (), depth)
+                return self._wrapper(value, depth)
         return self._instance(value, depth)
 
     def _mapping(self, mapping: Mapping[object, object], depth: int) -> Stamp:
@@ -247,8 +289,8 @@ class Snapshot:
 
     def _buffer(self, value: Any, depth: int) -> Stamp:
         self.has_arrays = True
-        stamp = Buffer.of(value)
-        self.tripwire.probe(lambda: Buffer.of(value) == stamp)
+        self.buffers.append(value)
+        stamp = self.tripwire.buffer(value)
         if stamp.dtype.hasobject:
             items = self._stamps(value.flat, depth)
             return Composite((stamp.dtype, stamp.shape), None, items)
@@ -256,6 +298,11 @@ class Snapshot:
 
     def _hidden_variable(self, var: Variable, depth: int) -> Stamp:
         self.hidden.append((var, self._origin))
+        if nodes.is_nnx_variable_type(type(var)):
+            parts = variables.split_variable(var)
+            self.tripwire.probe(lambda: same(variables.split_variable(var), parts))
+            content = self._stamps([*parts.statics, *parts.children], depth)
+            return Composite(parts.kind, (*parts.kind.static_steps, ".value"), content)
         if not variables.is_standard(var):
             return self._instance(var, depth)
         state = vars(var)
@@ -267,7 +314,10 @@ class Snapshot:
         return Composite(head, steps, self._stamps(values, depth))
 
     def _instance(self, value: Any, depth: int) -> Stamp:
-        cls = value.__class__ if isinstance(value, nodes.StandIn) else type(value)
+        cls = type(value)
+        if _advances_unseen(cls):
+            self.generators.append(self._origin)
+            self.runs_user_code = True
         if nodes.is_effect_type(cls) and not _is_read_only(cls):
             self.effects.append((value, self._origin))
         is_record = (
@@ -332,30 +382,41 @@ class Snapshot:
         return found
 
     def _class(self, cls: type) -> Stamp:
-        if code.is_user_class(cls):
-            self.search.add(cls)
-        if code.is_user_class(cls) or not code.is_stock(cls.__module__):
-            self.runs_user_code = True
+        if is_followed := self.search.follows_class(cls):
+            self.search.add_class(cls)
+        self.runs_user_code |= is_followed or not code.is_stock(cls.__module__)
         return self._identity(cls)
 
     def _function(self, function: types.FunctionType, depth: int) -> Stamp:
-        if not code.is_user_namespace(function.__globals__):
-            if not code.is_stock(function.__globals__.get("__name__")):
-                self.runs_user_code = True
-            return self._wrapper(function, tuple(code.cell_contents(function)), depth)
-        self.runs_user_code = True
-        self.search.add(function)
+        self.runs_user_code |= not code.is_stock_namespace(function.__globals__)
+        if not self.search.follows_function(function):
+            return self._wrapper(function, depth)
+        self.search.add_function(function)
         return self._identity(function)
 
-    def _wrapper(self, wrapper: object, contents: Args, depth: int) -> Stamp:
+    def _wrapper(self, wrapper: object, depth: int) -> Stamp:
         """A library's callable. What it wraps is followed, its own state is not."""
-        wrapped = [
-            item
-            for item in (*contents, *getattr(wrapper, "__dict__", {}).values())
-            if (callable(item) and not isinstance(item, type))
-            or isinstance(item, variables.Variable)
-        ]
-        return Composite(self._identity(wrapper), None, self._stamps(wrapped, depth))
+        held = libraries.held_by(wrapper, self.tripwire)
+        return Composite(self._identity(wrapper), None, self._stamps(held, depth))
+
+
+def _referent(proxy: Any) -> object:
+    try:
+        return proxy.__getattribute__.__self__
+    except ReferenceError:
+        return None
+    except AttributeError:  # It stands for a class, whose methods are not bound.
+        return proxy.__mro__[0]
+
+
+@functools.lru_cache(maxsize=256)
+def _advances_unseen(cls: type) -> bool:
+    """Whether it is an iterator or a random generator whose state is kept in C."""
+    if hasattr(cls, "__next__"):
+        return not all(map(_is_defined_in_python, cls.__mro__[:-1]))
+    return any(
+        (code.package_of(x.__module__), x.__name__) in _RANDOM for x in cls.__mro__
+    )
 
 
 def _is_read_only(impl_type: type[EffectImpl]) -> bool:
@@ -364,3 +425,7 @@ def _is_read_only(impl_type: type[EffectImpl]) -> bool:
 
 def _is_defined_in_python(cls: type) -> bool:
     return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+
+def holds_tracer(values: Sequence[object]) -> bool:
+    return bool(Snapshot(values, (), {}, CLOSURES).tracer_origins)

@@ -1,13 +1,35 @@
 """Notices in-place changes to the objects that a capture has read."""
 
 import operator
+import types
 from collections.abc import Callable, Collection, Mapping
 from itertools import chain, repeat
 from typing import Any
 
 from .._base.aliases import Args
+from . import code
+from .stamps import Buffer, Origin
 
 MISSING = object()
+
+_PYTHONS_OWN = (types.MemberDescriptorType, types.GetSetDescriptorType)
+
+
+class Cover:
+    """Base of what stands in a class for one of its methods, while a trace runs."""
+
+    method: Any
+
+
+def members_of(cls: type) -> dict[str, object]:
+    """What a class defines, without what Python keeps there for itself."""
+    return {
+        name: value.method if isinstance(value, Cover) else value
+        for name, value in vars(cls).copy().items()
+        if not isinstance(value, _PYTHONS_OWN)
+        and name != "_abc_impl"
+        and (not name.startswith("__") or hasattr(type(value), "__get__"))
+    }
 
 
 class Tripwire:
@@ -16,6 +38,9 @@ class Tripwire:
     The check runs on every call over thousands of items, so they are stored in columns
     and compared by identity in `map` pipelines that never enter the interpreter.
     """
+
+    minds_stores = False  # Whether it wants the places that code only writes, too.
+    origin: Origin = ""  # What is being read now.
 
     def __init__(self) -> None:
         self._sized: list[Collection[object]] = []
@@ -70,6 +95,25 @@ class Tripwire:
         self._names.append(name)
         self._attributes.append(value)
         return value
+
+    def cell(self, cell: types.CellType) -> Any:
+        """Records a closure's cell, and returns its content or `MISSING`."""
+        if not code.is_empty(cell):
+            return self.attribute(cell, "cell_contents")
+        self.probe(lambda: code.is_empty(cell))
+        return MISSING
+
+    def members(self, cls: type) -> dict[str, object]:
+        self.mapping(vars(cls))
+        return members_of(cls)
+
+    def buffer(self, value: object) -> Buffer:
+        stamp = Buffer.of(value)
+        self.probe(lambda: Buffer.of(value) == stamp)
+        return stamp
+
+    def memo(self, function: object) -> None:
+        """Is shown each `functools.lru_cache`, whose content no trace is keyed by."""
 
     def probe(self, still_holds: Callable[[], bool]) -> None:
         self._probes.append(still_holds)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from .._base.errors import expect
 from .._layers.wrapper import Wrapper
 from .._signature.call import ROOT, Call, capture
 from .._tree.flatten import Mode
@@ -28,5 +29,7 @@ def capture_request(
             f"{type(kwargs).__name__}.\n"
             f'Write `pj.{tool}(layer, (x,), {{"name": value}})`.'
         )
+    are_names = all(isinstance(key, str) for key in kwargs or ())
+    expect(are_names, "The keys of kwargs", "strings", list(kwargs or ()))
     given = layer.body, layer.regions, args, dict(kwargs or {})
     return capture(*given, ROOT, mode, layer.effects)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import numbers
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from .._graph.graph import Graph
 from .._layers.engine import dry_runs
 from .._layers.wrapper import Wrapper, unwrap
 from .._signature.call import ROOT, Call, capture
+from .._signature.focus import NO_CODE
 from .._signature.snapshot import Snapshot
 from .._trace import regions, scope
 from .._trace.executor import Executor
@@ -100,6 +102,8 @@ def verify(
         >>> assert pj.verify(pj.Jitted(mlp), (x,)).ok
     """
     for name, value in (("rtol", rtol), ("atol", atol)):
+        is_number = isinstance(value, numbers.Real) or getattr(value, "shape", 0) == ()
+        expect(is_number or value is None, name, "None or a number", value)
         ok = value is None or value >= 0
         expect(ok, name, "None or at least 0", value, error=ValueError)
     call = capture_request("verify", layer, args, kwargs)
@@ -125,13 +129,13 @@ def _compare(call: Call, executor: Executor, given: _Tolerance) -> Verification:
         ((_, trace, outputs),) = dry_runs(call, executor)
     result, writes = trace.results.build(call, outputs)
 
-    sandbox = Sandbox(call, call.arrays)
+    sandbox = Sandbox(call, call.arrays, trace.pinned)
     with settings.config(enabled=False, post_hook=None):
         pairs = [("result", result, sandbox.run())]
     for var, value in zip(call.variables(), sandbox.values, strict=True):
         ours = [update for _, written, update in writes if written is var]
         eager = [update.value for update in value.updates()]
-        name = f"variable {getattr(var, 'label', type(var).__name__)!r}"
+        name = f"variable {variables.name_of(var)}"
         if value.kind.updates:
             pairs.append((name, ours, eager))
         elif ours or eager:
@@ -165,7 +169,7 @@ class _Gap(NamedTuple):
 
 def _gaps(ours: Place, eager: Place, tolerance: _Tolerance) -> Iterator[_Gap]:
     a, b = ours.node, eager.node
-    if isinstance(a, variables.Variable) and isinstance(b, variables.Variable):
+    if variables.is_variable(a) and variables.is_variable(b):
         return  # Their values are compared on their own.
     if pz.nx.is_namedarray(a) and pz.nx.is_namedarray(b):
         if a.named_shape == b.named_shape:
@@ -186,7 +190,7 @@ def _gaps(ours: Place, eager: Place, tolerance: _Tolerance) -> Iterator[_Gap]:
 
 
 def _same_static(a: object, b: object) -> bool:
-    return Snapshot([a], (), {}, None).key is Snapshot([b], (), {}, None).key
+    return Snapshot([a], (), {}, NO_CODE).key is Snapshot([b], (), {}, NO_CODE).key
 
 
 def _array_error(ours: Any, eager: Any, tolerance: _Tolerance) -> tuple[float, bool]:
@@ -215,11 +219,11 @@ def _array_error(ours: Any, eager: Any, tolerance: _Tolerance) -> tuple[float, b
 def _first_bad_region(call: Call, executor: Executor, given: _Tolerance) -> str:
     """Runs the body eagerly and checks each region on the inputs that it gets there."""
     sites = regions.choose(call.body.tree, call.body.regions or "auto", wrappers=True)
-    sandbox = Sandbox(call, call.arrays, sites)
+    sandbox = Sandbox(call, call.arrays)
     found: list[str] = []
 
     def check(layer: Any, args: Args, kwargs: Kwargs) -> object:
-        path, layer = inside.path + inside.path_of(layer), scope.plain(layer)
+        path = inside.path + inside.path_of(layer)
         if not found and not is_transformed():
             is_wrapper = isinstance(layer, Wrapper)
             body = layer.body if is_wrapper else layer
@@ -227,11 +231,12 @@ def _first_bad_region(call: Call, executor: Executor, given: _Tolerance) -> str:
             part = capture(body, option, args, kwargs)
             is_adapter = is_wrapper and layer._backend != "jax"
             runner = layer._executor() if is_adapter else executor
-            if not _compare(part, runner, given).ok:
-                if is_wrapper:
-                    path += _first_bad_region(part, runner, given)
-                found.append(path)
-        return layer(*args, **kwargs)
+            with scope.active.holding(None):
+                if not _compare(part, runner, given).ok:
+                    if is_wrapper:
+                        path += _first_bad_region(part, runner, given)
+                    found.append(path)
+        return scope.plain(layer)(*args, **kwargs)
 
     inside = scope.Scope(ROOT, sites, check)
     with settings.config(enabled=False, post_hook=None), inside.around(sandbox.body):

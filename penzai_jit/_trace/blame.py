@@ -1,16 +1,15 @@
 """Adds the layer's path to an error, and a fix if tracing itself is the cause."""
 
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 from penzai.core import variables as pz_variables
 
 from .._base.tracebacks import RAISED_IN, has_path
-from .._signature.call import Call
 from .._tree import effects
 from .._tree.places import Place
-from .._tree.variables import Variable
+from .._tree.variables import EffectImpl, Variable, is_variable, kind_of, name_of
 
 TRACER_ERRORS = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
@@ -23,6 +22,11 @@ _UNBOUND = """\
 The variable at {path} is an unbound slot.
 Bind the variables first, with `pz.bind_variables(model, variables)`, or build the \
 model with an `init_base_rng`."""
+_STATE_IS_GONE = """\
+The state in the variables {names} is gone: it was donated to a call that did not \
+finish, or that wrote to other variables.
+Set their values again, or make a new cache. Without `donate_state` a call can be \
+interrupted safely."""
 
 
 class HiddenWriteError(ValueError):
@@ -55,22 +59,30 @@ def annotate(error: Exception, call: Iterable[Place]) -> None:
         error.args = (f"{advice}\n\n{error}",)
 
 
-def check_hidden_effects(call: Call, path: str) -> None:
-    found = [
-        (call.describe(snapshot, origin, path), impl)
-        for snapshot in call.snapshots()
-        for impl, origin in snapshot.effects
-    ]
+def check_hidden_effects(found: Sequence[tuple[str, EffectImpl]]) -> None:
     if found:
         fix = "Make the layer that has the effect the body or an argument of Jitted."
         raise effects.boundary_error(found, fix)
 
 
 def hidden_write(var: Variable, origin: str, path: str) -> HiddenWriteError:
-    label = getattr(var, "label", None) or var.get_slot()
     return HiddenWriteError(
-        f"The layer at {path} wrote the variable {label!r}, which it reaches only "
+        f"The layer at {path} wrote the variable {name_of(var)}, which it reaches only "
         f"through {origin}. Jitted cannot carry that write out of the compiled "
         "program, and has left the variable as it was.\nMake the variable a field of a "
         "layer, or pass it as an argument."
     )
+
+
+def note_lost_state(error: BaseException, variables: Iterable[Variable]) -> None:
+    """Says so if a call has been cut short between donating and writing back."""
+    lost = [
+        name_of(var)
+        for var in filter(is_variable, variables)
+        for array in jax.tree.leaves(kind_of(var).read(var))
+        if isinstance(array, jax.Array) and array.is_deleted()
+    ]
+    if lost:
+        names = ", ".join(list(dict.fromkeys(lost))[:3]) + ", ..." * (len(lost) > 3)
+        advice = _STATE_IS_GONE.format(names=names)
+        error.args = (f"{advice}\n\n{error}".rstrip(),)

@@ -5,14 +5,15 @@ import contextlib
 import dataclasses
 import threading
 import weakref
-from collections.abc import Hashable
-from typing import Literal
+from collections.abc import Hashable, Sequence
+from typing import Literal, NamedTuple
 
 from .._base.caches import BoundedCache
 from .._base.exports import pickled, public
 from .._graph import programs
+from .._signature.body import outline_of
 from .._signature.call import Call, Signature
-from .._signature.search import Callbacks
+from .._signature.focus import NO_CODE, Focus
 from .._signature.snapshot import SnapshotKey
 from . import history
 from .trace import Trace
@@ -40,6 +41,10 @@ class CacheInfo:
 
 traces = BoundedCache[Signature, Trace](512)
 counts = collections.Counter[Literal["hits", "misses"]]()
+_focuses = BoundedCache[Hashable, tuple[weakref.ref[Focus], ...]](512)
+"""Those of the traces for calls with one outline, the latest first."""
+
+_MAX_UNANCHORED_BYTES = 1024
 
 
 def _lookup(call: Call) -> Trace | None:
@@ -48,34 +53,41 @@ def _lookup(call: Call) -> Trace | None:
         found = traces.get(call.signature(with_labels=False))
     if found is None:
         found = traces.get(call.signature(with_labels=True))
-    # A trace with callbacks has identities in its key, unless there was nothing to pin.
-    return found if found and found.callbacks == call.body_snapshot.callbacks else None
+    return found
 
 
 def holds(trace: Trace) -> bool:
     return any(kept is trace for _, kept in traces.items())
 
 
+def _outline(call: Call) -> Hashable:
+    return call.body.outline, call.arguments, outline_of(call.flat.statics)
+
+
+def _known_focuses(call: Call) -> list[Focus]:
+    return [focus for ref in _focuses.get(_outline(call)) or () if (focus := ref())]
+
+
+def likely_focus(call: Call) -> Focus:
+    """Which code a call runs is known only from its trace, so a lookup must guess."""
+    body = call.body
+    if body.focus is None:
+        body.focus = next(iter(_known_focuses(call)), NO_CODE)
+    return body.focus
+
+
 def find(call: Call) -> Trace | None:
-    """The trace for a call, looked up as the body's last one was."""
-    kept = call.body.snapshot
-    call.snapshot(kept.callbacks if kept else None)
+    """The trace for a call, if it has the likely focus."""
+    call.snapshot(call.body.focus or likely_focus(call))
     return _lookup(call)
 
 
 def search(call: Call) -> Trace | None:
-    """As `find`, but tries every set of callbacks that such a body is known to have.
-
-    After a miss, the call's snapshot leaves nothing out.
-    """
-    known: dict[Callbacks | None, None] = {
-        trace.callbacks: None
-        for signature, trace in traces.items()
-        if trace.callbacks and signature.body is call.body.key
-    }
-    for callbacks in [*known, None]:
-        call.snapshot(callbacks)
+    """As `find`, but tries every focus that such a call is known to have."""
+    for focus in dict.fromkeys([*_known_focuses(call), NO_CODE]):
+        call.snapshot(focus)
         if found := _lookup(call):
+            call.body.focus = focus
             return found
     return None
 
@@ -90,17 +102,39 @@ def gate(call: Call) -> contextlib.AbstractContextManager[object]:
         return _gates.setdefault((call.body.key, call.arguments), threading.RLock())
 
 
-def add(call: Call, trace: Trace, statics_before: SnapshotKey) -> None:
+class Sibling(NamedTuple):
+    """A trace of the same body that had side effects, and is valid as things stand."""
+
+    signature: Signature
+    trace: Trace
+
+
+def with_side_effects(call: Call) -> list[Sibling]:
+    found = []
+    for signature, trace in traces.items():
+        if trace.side_effects and signature.body is call.body.key:
+            if call.body.current_snapshot(trace.focus).key is signature.body_statics:
+                found.append(Sibling(signature, trace))
+    return found
+
+
+def add(call: Call, trace: Trace, siblings: Sequence[Sibling]) -> None:
     counts["misses"] += 1
     if not trace.is_reusable:
         return
     with_labels = call.runs_user_code() or bool(trace.results.labels)
-    signature = call.signature(with_labels)
-    if trace.side_effects:
-        _follow_side_effects(trace, statics_before, signature.body_statics)
-    traces.put(signature, trace)
+    for sibling in siblings if trace.side_effects else ():
+        _follow_side_effects(
+            trace, sibling, call.body.current_snapshot(sibling.trace.focus).key
+        )
+    traces.put(call.signature(with_labels), trace)
+    call.body.focus = trace.focus
+    if trace.focus is not NO_CODE:
+        known = dict.fromkeys([trace.focus, *_known_focuses(call)])
+        _focuses.put(_outline(call), tuple(map(weakref.ref, known)))
 
     # No call can match this trace again once an object that it is keyed by has died.
+    # An equal NumPy array could, but the trace's copy of it must not outlive the model.
     weak_trace = weakref.ref(trace)
 
     def forget(_: object) -> None:
@@ -109,24 +143,27 @@ def add(call: Call, trace: Trace, statics_before: SnapshotKey) -> None:
                 traces.remove(key)
 
     for snapshot in call.snapshots():
-        for item in snapshot.by_identity:
+        sizes = [(x, getattr(x, "nbytes", 0)) for x in snapshot.buffers]
+        large = [x for x, size in sizes if size > _MAX_UNANCHORED_BYTES]
+        for item in snapshot.by_identity + large:
             with contextlib.suppress(TypeError):
                 trace.keepsakes.append(weakref.ref(item, forget))
 
 
-def _follow_side_effects(new: Trace, before: SnapshotKey, after: SnapshotKey) -> None:
-    """Keeps valid the traces that have the same side effects as a new one.
+def _follow_side_effects(new: Trace, sibling: Sibling, after: SnapshotKey) -> None:
+    """Keeps valid a trace that has the same side effects as a new one.
 
     A body that counts its traces in a global would otherwise undo the trace for one
     shape with the trace for another, for ever.
     """
-    for signature, old in traces.items():
-        if signature.body_statics is not before:
-            continue
-        used = {x.origin for x in old.borrowed + old.results.locations}
-        if new.side_effects <= old.side_effects and new.side_effects.isdisjoint(used):
-            traces.remove(signature)
-            traces.put(signature._replace(body_statics=after), old)
+    signature, old = sibling
+    used = {x.origin for x in old.borrowed + old.results.locations}
+    changed = {
+        origin for origin, _ in set(signature.body_statics.value) - set(after.value)
+    }
+    if new.side_effects <= old.side_effects and used.isdisjoint(changed):
+        traces.remove(signature)
+        traces.put(signature._replace(body_statics=after), old)
 
 
 @public
@@ -153,5 +190,5 @@ def clear_cache() -> None:
     Examples:
         >>> pj.clear_cache()
     """
-    for cache in (traces, programs, history.families, counts):
+    for cache in (traces, _focuses, programs, history.families, counts):
         cache.clear()

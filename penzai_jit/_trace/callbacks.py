@@ -1,24 +1,33 @@
-"""Finds a trace's host callbacks, and the containers that only they use."""
+"""Finds the user's code in a graph, which runs after the trace: callbacks and rules."""
 
 import collections
 import dataclasses
 import functools
+import gc
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import jax
+
+from .._base.aliases import Jaxpr
 from .._signature import code
-from .._signature.search import Callbacks
 from .._signature.stamps import Identity
 
 _CONTAINERS = (list, dict, set, collections.deque)
 _MAX_WRAPPERS = 6
+_WRITERS = frozenset(
+    {"add", "append", "extend", "insert", "setdefault", "update", "[]"}
+)
+_DEAD_ENDS = (type, types.ModuleType, types.CodeType, types.FrameType)
+_JAXS_DEAD_ENDS = jax.core.Trace | jax.core.Tracer | jax.Array | Jaxpr
 
 
 class HostCode:
     """The user's code behind the callbacks of a graph."""
 
     def __init__(self, callbacks: Sequence[object]) -> None:
-        self._code: set[types.CodeType] = set()
+        self.code: set[types.CodeType] = set()
+        self._is_empty = not callbacks
         self._sinks: list[object] = []
         self._owners: list[object] = []
         for callback in callbacks:
@@ -30,7 +39,7 @@ class HostCode:
             return
         if isinstance(item, types.FunctionType):
             if code.is_user_namespace(item.__globals__):
-                self._code.add(item.__code__)
+                self.code.add(item.__code__)
                 self._owners += code.cell_contents(item)
             else:
                 inner = code.cell_contents(item)
@@ -54,21 +63,52 @@ class HostCode:
         for part in inner:
             self._unwrap(part, depth + 1)
 
-    def callbacks(self, traced_attributes: set[str] | None = None) -> Callbacks:
-        """What a snapshot should leave out.
+    def _names(self) -> list[code.Names]:
+        return [code.names_in(x) for body in self.code for x in code.nested_in(body)]
 
-        A container like `self.log` is a sink if all other code loads no attribute of
-        that name. `traced_attributes` has the names that it loads, once they are known.
+    def _attributes(self, names: frozenset[str]) -> list[object]:
+        states = [getattr(owner, "__dict__", {}) for owner in self._owners]
+        found = [state.get(name) for state in states for name in names]
+        return [x for x in found if isinstance(x, _CONTAINERS)]
+
+    def sinks(self, traced: frozenset[str]) -> frozenset[Identity] | None:
+        """The containers that only the callbacks use, or None if there are none.
+
+        One like `self.log` counts if its name is not among those that were `traced`.
         """
-        sinks = list(self._sinks)
-        if traced_attributes is not None:
-            names = {
-                name
-                for body in self._code
-                for loaded in code.nested_loads(body)
-                for name in loaded.attributes - traced_attributes
-            }
-            for owner in self._owners:
-                found = map(getattr(owner, "__dict__", {}).get, names)
-                sinks += [x for x in found if isinstance(x, _CONTAINERS)]
-        return Callbacks(frozenset(self._code), frozenset(map(Identity, sinks)))
+        if self._is_empty:
+            return None
+        names = frozenset[str]().union(*(x.attributes for x in self._names())) - traced
+        return frozenset(map(Identity, self._sinks + self._attributes(names)))
+
+    def targets(self) -> list[object]:
+        """The containers that the callbacks might write to."""
+        names = frozenset[str]().union(
+            *(x.attributes | x.stores for x in self._names())
+        )
+        if _WRITERS.isdisjoint(names):
+            return self._sinks
+        cells = [x for x in self._owners if isinstance(x, _CONTAINERS)]
+        return self._sinks + cells + self._attributes(names)
+
+
+def functions_in(
+    rules: Sequence[object], is_wanted: Callable[[types.FunctionType], bool]
+) -> list[types.FunctionType]:
+    """The user's functions behind JAX's wrappers, which differ in every release."""
+    found: list[types.FunctionType] = []
+    pending, seen = list(rules), dict[int, object]()
+    while pending:
+        item = pending.pop()
+        if id(item) in seen or isinstance(item, (*_DEAD_ENDS, _JAXS_DEAD_ENDS)):
+            continue
+        seen[id(item)] = item
+        if type(item) is not types.FunctionType:
+            pending += gc.get_referents(item)
+            if callable(item) and code.is_user_class(type(item)):
+                pending.append(type(item).__call__)
+        elif is_wanted(item):
+            found.append(item)
+        else:
+            pending += [*code.cell_contents(item), item.__defaults__, vars(item)]
+    return found

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -9,7 +10,6 @@ from typing import Any, NamedTuple
 from .._base.caches import BoundedCache
 from .._signature import diff
 from .._signature.call import Call, Signature
-from .._signature.search import Callbacks
 
 _MAX_PER_FAMILY = 8
 _NOT_KEPT = "its earlier trace was evicted, or closed over tracers and was not kept"
@@ -45,7 +45,6 @@ class Memento:
     """What is remembered of one traced call."""
 
     signature: Signature
-    callbacks: Callbacks | None
     streak: Streak
 
 
@@ -56,6 +55,8 @@ def _family(body: Any) -> Hashable:
     """By name, so that a class or function that was redefined stays in its family."""
     while isinstance(body, functools.partial):
         body = body.func
+    if getattr(body, "__name__", None) == "<lambda>":  # That name says nothing.
+        return getattr(inspect.unwrap(body), "__code__", None)
     named = body if hasattr(body, "__qualname__") else type(body)
     return getattr(named, "__module__", None), named.__qualname__
 
@@ -66,16 +67,13 @@ def cause_of(call: Call, path: str, candidates: int = _MAX_PER_FAMILY) -> Cause:
     known = families.get(_family(call.body.tree)) or ()
     best: tuple[list[diff.Change], Streak] | None = None
     for old in filter(None, [get() for get in reversed(known[-candidates:])]):
-        if old.callbacks != call.body_snapshot.callbacks:
-            call.snapshot(old.callbacks)
+        call.snapshot(old.signature.focus)
         signature = call.signature(with_labels=call.runs_user_code())
         changes = diff.changes(old.signature, signature, path)
         if best is None or len(changes) < len(best[0]):
             best = changes, old.streak
         if len(changes) <= 1:
             break
-    if call.body_snapshot.callbacks:
-        call.snapshot(None)
     if best is None:
         return Cause()
     changes, streak = best
@@ -91,10 +89,10 @@ def remember(call: Call, streak: Streak) -> Memento:
     """Notes a traced call. Its trace must keep the memento that this returns."""
     call.context.note_settings()
     signature = call.signature(with_labels=call.runs_user_code())
-    memento = Memento(signature, call.body_snapshot.callbacks, streak)
+    memento = Memento(signature, streak)
     # With callbacks a signature holds lists and dicts themselves, and so perhaps
     # weights. Such a memento lasts no longer than its trace.
-    get = weakref.ref(memento) if memento.callbacks else lambda: memento
+    get = (lambda: memento) if signature.focus.sinks is None else weakref.ref(memento)
     family = _family(call.body.tree)
     families.put(family, (*(families.get(family) or ()), get)[-_MAX_PER_FAMILY:])
     return memento

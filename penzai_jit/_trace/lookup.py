@@ -1,6 +1,7 @@
 """Finds a call's trace, or makes it and says why."""
 
 import time
+from collections.abc import Hashable, Sequence
 
 from .._base import events, settings
 from .._base.aliases import Args, Kwargs
@@ -8,23 +9,20 @@ from .._base.context import is_transformed
 from .._base.tracebacks import warn
 from .._graph.region_calls import region_scope
 from .._signature.call import Call, capture
-from .._tree.effects import EffectBoundaryError
+from .._signature.focus import NO_CODE
+from .._tree import paths
 from .._tree.flatten import BadLeafError, Mode
-from . import axis_order, blame, cache, history, regions, scope
+from . import axis_order, blame, cache, history, journal, recording, regions, scope
+from .attempt import Attempt, NotARegion
 from .executor import Executor
-from .regions import NESTED
-from .results import EscapedTracerError
+from .regions import NESTED, Site
 from .scope import Scope
 from .trace import Trace
 
 _WARN_AFTER_CHANGES = 5
-
-# The user's mistake at a wrapper, but not at a region, whose boundary we chose.
-_BOUNDARY_ERRORS = blame.HiddenWriteError, EffectBoundaryError, EscapedTracerError
-
-
-class _NotARegionError(Exception):
-    """A region cannot be traced apart from its caller with the same outcome."""
+# A block that fills a cache is refused once, and the next can be a region again.
+_MAX_REFUSALS = 2
+_WORTH_A_RETRY = TypeError, ValueError, *blame.TRACER_ERRORS
 
 
 def trace_for(
@@ -36,8 +34,12 @@ def trace_for(
         with cache.gate(call):
             trace = cache.search(call)
             if trace is None:
-                return _new_trace(call, path, executor, is_expected)
+                trace = _new_trace(call, path, executor, is_expected)
+                journal.pass_on(trace.focus)
+                return trace
     cache.counts["hits"] += 1
+    if trace.focus is not NO_CODE:
+        journal.pass_on(trace.focus)
     return trace
 
 
@@ -54,12 +56,13 @@ def _new_trace(
     if is_guarded and not cause.is_first:
         _guard_retrace(cause)
 
-    start, statics_before = time.perf_counter(), call.body_snapshot.key
+    start, siblings = time.perf_counter(), cache.with_side_effects(call)
+    call.snapshot(NO_CODE)
     try:
         trace = _trace_with_regions(call, path)
     except BadLeafError as bad:
         raise bad.explain(f"the result of {path}") from None
-    cache.add(call, trace, statics_before)
+    cache.add(call, trace, siblings)
     if not is_expected:  # A sweep would push out what `explain` compares with.
         trace.keepsakes.append(history.remember(call, cause.streak))
     events.record("trace", path, str(cause), time.perf_counter() - start)
@@ -69,28 +72,62 @@ def _new_trace(
 
 
 def _trace_with_regions(call: Call, path: str) -> Trace:
-    body = call.body
-    # To `type(layer)` a region is a subclass, so code that asks gets no regions.
-    asks_type = any(snapshot.search.reads_exact_types for snapshot in call.snapshots())
-    sites = regions.choose(body.tree, body.regions, spare_user=asks_type)
-    if asks_type and events.logs and sites != regions.choose(body.tree, body.regions):
-        reason = "its code calls `type`, which would tell a region from its layer"
-        events.record("fuse", path, reason, 0.0)
+    if call.flat.mode is Mode.REGION:
+        return _trace_region(call, path)
+    sites = regions.choose(call.body.tree, call.body.regions)
     if not sites:
-        return Trace(call, Scope(path, (), _call_region), body.regions is not NESTED)
-
+        return _trace_wrapper(call, path, ())
     start = time.perf_counter()
     try:
-        return Trace(call, Scope(path, sites, _call_region), name_inputs=False)
-    except (_NotARegionError, TypeError, ValueError, *blame.TRACER_ERRORS) as error:
-        # A region can be the cause: its block may need the value of a constant that the
-        # boundary has traced, or its parent may compare its tree with a copy's.
-        # If the error is real, the second attempt raises it.
+        return _trace_wrapper(call, path, sites)
+    except _WORTH_A_RETRY as error:
+        # A region can be the cause, if it has left a tracer where we could not see it.
+        # If the error is real, the second attempt raises it, and names the inputs.
         reason = str(error).partition("\n")[0]
     seconds = time.perf_counter() - start
-    call.snapshot(None)
-    trace = Trace(call, Scope(path, (), _call_region), name_inputs=True)
+    call.snapshot(NO_CODE)
+    trace = _trace_wrapper(call, path, ())
     events.record("fuse", path, reason, seconds)
+    return trace
+
+
+def _trace_wrapper(call: Call, path: str, sites: Sequence[Site]) -> Trace:
+    pinned, has_targets = set[int](), False
+    while True:
+        attempt = Attempt(call, Scope(path, sites, _call_region), pinned)
+        try:
+            effects = attempt.run(name_inputs=not sites)
+        except BaseException as error:
+            if sites and isinstance(error, _WORTH_A_RETRY):
+                attempt.journal.ledger.undo()
+            attempt.journal.ledger.empty_leaky_memos()
+            raise
+        if pinned >= (wanted := effects.pins()):
+            break
+        attempt.journal.ledger.undo()
+        effects.warn_of_targets()
+        pinned, has_targets = pinned | wanted, has_targets or bool(effects.targets)
+    trace = Trace(attempt, effects, path)
+    trace.is_reusable &= not has_targets
+    effects.warn()
+    return trace
+
+
+def _trace_region(call: Call, path: str) -> Trace:
+    """If it raises, the user's objects are as before, so the layer can run again."""
+    attempt = Attempt(call, Scope(path, (), _call_region), ())
+    try:
+        effects = attempt.run(name_inputs=False)
+        if obstacle := effects.obstacle():
+            raise NotARegion(obstacle)
+        trace = Trace(attempt, effects, path)
+    except BaseException as error:
+        if isinstance(error, (Exception, NotARegion)):
+            attempt.journal.ledger.undo()
+        attempt.journal.ledger.empty_leaky_memos()
+        raise
+    if effects.changes:  # They have happened once, as they should. So must the next's.
+        trace.is_reusable, trace.refusal = False, effects.first_change()
     return trace
 
 
@@ -98,30 +135,54 @@ def _call_region(layer: object, args: Args, kwargs: Kwargs) -> object:
     outer = scope.active.value
     assert outer is not None
     step = outer.path_of(layer)
-    path = outer.path + step
-    if settings.runs_eagerly() or not is_transformed():
-        return scope.plain(layer)(*args, **kwargs)
-
-    def traced(*arguments: object) -> tuple[Call, Trace]:
-        call = capture(layer, NESTED, arguments, kwargs, path, Mode.REGION)
-        call.snapshot(None)
-        last = call.last_snapshot
-        if last is not call.body_snapshot and last.has_opaque_state:
-            raise _NotARegionError(f"{path} is given an object whose state is hidden")
-        return call, trace_for(call, path)
-
+    path, start, spec, reason = outer.path + step, time.perf_counter(), None, None
+    with recording.paused():
+        try:
+            if is_transformed() and not settings.runs_eagerly():
+                call = capture(layer, NESTED, args, kwargs, path, Mode.REGION)
+                spec = call.body.key
+                if outer.refusals[spec] < _MAX_REFUSALS:
+                    call, trace = _region_trace(call, path)
+                    if trace.refusal is None:
+                        with region_scope(step):
+                            return trace.results.deliver(call, trace.stage(call))
+                    _note_refusal(outer, spec, path, trace.refusal, start)
+                    outputs = trace.graph.evaluate(*trace.inputs(call))
+                    return trace.results.deliver(call, outputs)
+        except NotARegion as refusal:
+            reason = str(refusal)
+        except Exception as error:  # If it is real, the plain call raises it.
+            reason = "raised: " + str(error).partition("\n")[0]
     try:
-        call, trace = traced(*args)
-        if (reordered := axis_order.in_result_order(call, trace)) is not None:
-            usual = traced(reordered)
-            if usual[1].results.has_layout_of(trace.results):
-                call, trace = usual
-    except (*_BOUNDARY_ERRORS, OverflowError) as error:
-        raise _NotARegionError(str(error)) from None
-    if trace.leak:
-        raise _NotARegionError(f"{path} {trace.leak}")
-    with region_scope(step):
-        return trace.results.deliver(call, trace.stage(call))
+        result = scope.plain(layer)(*args, **kwargs)
+    except Exception as error:
+        blame.annotate(error, paths.places_in_call(path, layer, args, kwargs))
+        raise
+    if reason:
+        _note_refusal(outer, spec, path, reason, start)
+    return result
+
+
+def _region_trace(call: Call, path: str) -> tuple[Call, Trace]:
+    if call.flat.statics:
+        call.snapshot(cache.likely_focus(call))
+        if call.last_snapshot.has_opaque_state:
+            raise NotARegion("is given an object whose state is hidden")
+    trace = trace_for(call, path)
+    if (reordered := axis_order.in_result_order(call, trace)) is not None:
+        given = (reordered,), call.kwargs, path, Mode.REGION
+        usual = capture(call.body.tree, NESTED, *given)
+        if (other := trace_for(usual, path)).results.has_layout_of(trace.results):
+            return usual, other
+    return call, trace
+
+
+def _note_refusal(
+    outer: Scope, spec: Hashable, path: str, why: str, start: float
+) -> None:
+    if not outer.refusals[spec]:
+        events.record("fuse", path, f"it {why}", time.perf_counter() - start)
+    outer.refusals[spec] += 1
 
 
 def _guard_retrace(cause: history.Cause) -> None:

@@ -2,6 +2,7 @@
 
 import collections
 import types
+import typing
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -41,31 +42,32 @@ class Site(NamedTuple):
 
 def check(regions: object) -> None:
     is_text = isinstance(regions, str)
-    ok = regions == "auto" if is_text else _is_types(regions) or callable(regions)
+    # A layer or a generic like `list[int]` is callable, but not meant as a predicate.
+    is_mistake = _is_layer(regions) or typing.get_origin(regions) is not None
+    is_predicate = callable(regions) and not is_mistake
+    ok = regions == "auto" if is_text else _is_types(regions) or is_predicate
     if not (ok or regions is None):
+        shown = f"a {type(regions).__name__}" if _is_layer(regions) else repr(regions)
         raise (ValueError if is_text else TypeError)(
             'regions must be "auto", None, a type, a tuple of types or a function from '
-            f"a layer to a bool, not {regions!r}."
+            f"a layer to a bool, not {shown}."
         )
 
 
 def _is_types(regions: object) -> bool:
     if isinstance(regions, tuple):
         return all(map(_is_types, regions))
-    return isinstance(regions, (type, types.UnionType))
+    if typing.get_origin(regions) in (typing.Union, types.UnionType):
+        return _is_types(typing.get_args(regions))
+    return isinstance(regions, type)
 
 
 def _is_layer(node: object) -> bool:
     return callable(node) and nodes.is_module_type(type(node))
 
 
-def choose(
-    body: object, regions: Any, spare_user: bool = False, wrappers: bool = False
-) -> list[Site]:
-    """The outermost regions below `body`.
-
-    `spare_user` makes none inside the user's classes. `wrappers` lists those too.
-    """
+def choose(body: object, regions: Any, wrappers: bool = False) -> list[Site]:
+    """The outermost regions below `body`. `wrappers` lists those too."""
     if regions is None or regions is NESTED:
         return []
     check(regions)
@@ -84,8 +86,6 @@ def choose(
         kind, is_sequence = place.parts.kind, False
         if kind.cls in (list, tuple, dict):
             is_sequence = is_auto and _runs_in_sequence(owner, place.path)
-        elif spare_user and (kind is nodes.METHOD or code.is_user_class(kind.cls)):
-            return
         else:
             owner = place.node
         if is_sequence:

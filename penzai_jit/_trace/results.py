@@ -3,7 +3,7 @@
 import copy
 import operator
 import types
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,13 +11,22 @@ import numpy as np
 
 from .._base.aliases import Arrays
 from .._signature.call import Call
+from .._signature.focus import CLOSURES
 from .._signature.snapshot import Snapshot
 from .._signature.stamps import Location, Origin
 from .._tree import paths
-from .._tree.flatten import Builder, Flattener, Mode, array_of
+from .._tree.build import (
+    Builder,
+    Repeats,
+    SharingBuilder,
+    array_of,
+    numbered,
+    repeats_in,
+)
+from .._tree.flatten import Flattener, Mode, RegionFlattener
 from .._tree.specs import STATIC, ArraySpec, Spec
 from .._tree.variables import Variable, VariableKind
-from .sandbox import Sandbox
+from .sandbox import Aftermath, Sandbox
 
 _size_of = operator.attrgetter("shape", "dtype")
 
@@ -51,15 +60,23 @@ class _Reference:
 
 
 class _ResultFlattener(Flattener):
-    def __init__(self, call: Call, sandbox: Sandbox) -> None:
-        known = {id(value.var): index for index, value in enumerate(sandbox.values)}
-        known |= {id(var): index for index, var in enumerate(call.variables())}
-        mode = Mode.REGION if call.flat.mode is Mode.REGION else Mode.CALL
-        super().__init__(known, len(sandbox.values), mode)
-        self._snapshot = call.last_snapshot
+    hidden: Container[int]
 
     def variable(self, var: Variable) -> Spec:
-        return self.static(var) if self._snapshot.locate(var) else super().variable(var)
+        return self.static(var) if id(var) in self.hidden else super().variable(var)
+
+
+class _RegionResultFlattener(_ResultFlattener, RegionFlattener):
+    pass
+
+
+def _returnable(call: Call) -> Sequence[object]:
+    """The objects that a result may hold as they are. Others come back as copies."""
+    flat = call.flat
+    if flat.mode is Mode.REGION:
+        return call.objects()
+    is_exact = flat.mode is Mode.CALL and not flat.has_copies
+    return flat.objects if is_exact else [None] * len(flat.objects)
 
 
 class Results:
@@ -72,6 +89,7 @@ class Results:
         self.written_count = 0  # How many go into variables of any kind.
         self.labels: list[Hashable] = []
         self.spec: Spec = STATIC
+        self._repeats: Repeats = ()  # Among the returnable objects, then its own.
         self._statics: list[object] = []
         self._references: list[_Reference] = []
         self._uncopied: list[object] | None = None
@@ -83,9 +101,20 @@ class Results:
 
     def flatten(
         self, call: Call, sandbox: Sandbox, inputs: Sequence[object], result: object
-    ) -> Arrays:
+    ) -> tuple[Arrays, Aftermath]:
         """Records the layout at the end of a trace, and returns the trace's outputs."""
-        flat = _ResultFlattener(call, sandbox)
+        known = {id(value.var): index for index, value in enumerate(sandbox.values)}
+        known |= {id(var): index for index, var in enumerate(call.variables())}
+        is_region = call.flat.mode is Mode.REGION
+        start = 0 if is_region else len(call.body.objects)
+        pairs = zip(sandbox.objects[start:], call.objects()[start:], strict=True)
+        given = [None if original is None else copy for copy, original in pairs]
+        edited = sandbox.edited()
+        numbers = {} if edited else numbered(given)
+        flat = _ResultFlattener(known, len(sandbox.values))
+        if is_region:
+            flat = _RegionResultFlattener(known, len(sandbox.values), lambda: numbers)
+        flat.hidden = sandbox.hidden
         positions = {id(array): position for position, array in enumerate(inputs)}
         updates = [
             (update.time, index, update.value)
@@ -108,7 +137,8 @@ class Results:
         self.written_count = len(flat.arrays)
         self.spec = flat.tree(result)
         self._statics, self.labels = flat.statics, flat.labels
-        return flat.arrays
+        self._repeats = repeats_in(flat.objects, numbers, len(given))
+        return flat.arrays, sandbox.aftermath(edited, flat.objects)
 
     def detach(self, call: Call, path: str) -> None:
         """Lets go of the call's own objects, once its last snapshot has been taken.
@@ -118,7 +148,7 @@ class Results:
         """
         if not self._statics:
             return
-        made = Snapshot(self._statics, (), {}, None, call.last_snapshot)
+        made = Snapshot(self._statics, (), {}, CLOSURES, call.last_snapshot)
         for origin in made.tracer_origins:
             if isinstance(origin, int) or origin.startswith("closure"):
                 raise self._escaped_tracer(origin, path)
@@ -154,22 +184,50 @@ class Results:
             for reference in self._references:
                 memo[id(reference)] = call.last_snapshot.fetch(reference.location)
             statics = copy.deepcopy(statics, memo)
-        builder = Builder(outputs, statics, self.labels, call.variables())
+        leaves = outputs, statics, self.labels, call.variables()
+        if self._repeats:
+            builder: Builder = SharingBuilder(*leaves).share(
+                self._repeats, _returnable(call), {}
+            )
+        else:
+            builder = Builder(*leaves)
         variables, build = builder.variables, builder.build
         writes = [Write(kind, variables[i], build(x)) for i, kind, x in self.writes]
         return build(self.spec), writes
 
     def has_layout_of(self, other: "Results") -> bool:
-        return (self.spec, self.writes) == (other.spec, other.writes)
+        own = self.spec, self.writes, self._repeats
+        return own == (other.spec, other.writes, other._repeats)
 
     def deliver(self, call: Call, outputs: Sequence[object]) -> object:
         """Writes the variables and returns the result."""
-        if type(self.spec) is ArraySpec and not self.writes:  # The usual case, quickly.
-            return array_of(self.spec, outputs[0])
+        if type(self.spec) is ArraySpec and not (self.writes or self._repeats):
+            return array_of(self.spec, outputs[0])  # The usual case, quickly.
         result, writes = self.build(call, outputs)
-        for kind, var, value in writes:
-            kind.write(var, value)
+        if writes:
+            _write_all(writes)
         return result
+
+
+def _write_all(writes: list[Write]) -> None:
+    """Makes all the writes even if it is interrupted, or none if one is refused."""
+    olds = [None if kind.updates else kind.read(var) for kind, var, _ in writes]
+    done, interrupt = 0, None
+    while done < len(writes):
+        try:
+            for kind, var, value in writes[done:]:
+                kind.write(var, value)
+                done += 1
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) and interrupt is None:
+                interrupt = error  # The old state may have been donated, so go on.
+                continue
+            for (kind, var, _), old in zip(writes[:done], olds, strict=False):
+                if not kind.updates:
+                    kind.write(var, old)
+            raise
+    if interrupt:
+        raise interrupt
 
 
 def _is_worth_donating(array: jax.Array) -> bool:

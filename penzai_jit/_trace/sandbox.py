@@ -1,7 +1,10 @@
 """A private copy of a call, which can be run without touching the user's variables."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, cast
+import collections
+import contextlib
+import functools
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import jax
 from penzai import pz
@@ -10,17 +13,14 @@ from .._base.aliases import Arrays
 from .._base.sequences import are_identical
 from .._signature import code
 from .._signature.call import Call
-from .._signature.snapshot import Snapshot
+from .._signature.ledger import Ledger, Reading
+from .._signature.snapshot import Snapshot, holds_tracer
 from .._signature.stamps import Origin
-from .._signature.tripwire import Tripwire
 from .._tree import nodes, redirects, variables
-from .._tree.flatten import Builder, Flattener
+from .._tree.build import Builder, SharingBuilder
+from .._tree.flatten import Flattener, is_array
 from .._tree.specs import NodeSpec, Spec
-from .._tree.variables import Variable
-from .regions import Site
-from .scope import with_stand_ins
-
-_Found = tuple[Snapshot, Origin]
+from .._tree.variables import Variable, is_variable
 
 
 def _flattened(value: object) -> tuple[Spec, Flattener]:
@@ -68,18 +68,17 @@ class _Tracked:
         return [variables.Update(kind.read(var))] if self.was_written() else []
 
 
-class _SandboxBuilder(Builder):
-    """Also sets a tripwire on the containers that it makes, outside variables."""
+class _SandboxBuilder(SharingBuilder):
+    """Also enters the nodes that code could edit in a ledger, outside variables."""
 
     def __init__(self, *leaves: Iterable[object]) -> None:
         super().__init__(*leaves)
-        self.tripwire = Tripwire()
-        self.kinds: list[variables.VariableKind] = []
+        self.ledger = Ledger()
+        self.copies: dict[int, int] = {}  # From the id of each such node to its place.
         self._in_variable = False
 
     def variable(self, spec: NodeSpec) -> Variable:
         kind = cast(variables.VariableKind, spec.kind)
-        self.kinds.append(kind)
         # A side input's value is the handler's own object, and never written back.
         outer, self._in_variable = self._in_variable, kind.updates is None
         var = super().variable(spec)
@@ -88,66 +87,143 @@ class _SandboxBuilder(Builder):
 
     def node(self, spec: NodeSpec) -> Any:
         node, kind = super().node(spec), spec.kind
-        if kind.mutable and not self._in_variable:
-            package = code.package_of(kind.cls.__module__)
-            if kind is nodes.LIST:
-                self.tripwire.items(node)
-            elif kind.keyed:
-                self.tripwire.mapping(node)
-            # Equinox empties a `State` that has been used, only to catch a second use.
-            elif hasattr(node, "__dict__") and package != "equinox":
-                self.tripwire.mapping(vars(node))
+        place = len(self.objects) - 1
+        if self._in_variable or place in self._fixed or id(node) in self.copies:
+            return node
+        self.ledger.origin = place
+        if kind is nodes.LIST:
+            self.ledger.items(node)
+        elif kind.keyed:
+            self.ledger.mapping(node)
+        # Equinox empties a `State` that has been used, only to catch a second use.
+        elif hasattr(node, "__dict__") and not code.is_stock(kind.cls.__module__):
+            self.ledger.mapping(vars(node))
+        else:
+            return node
+        self.copies[id(node)] = place
         return node
 
 
-class Sandbox:
-    """The body and arguments of `call`, rebuilt around `arrays` and new variables."""
+class Aftermath(NamedTuple):
+    """What is kept of a sandbox, whose tracers must not outlive their trace."""
 
-    def __init__(self, call: Call, arrays: Arrays, sites: Sequence[Site] = ()) -> None:
-        body, flat = call.body, call.flat
-        builder = _SandboxBuilder(
-            arrays, body.tree_statics + flat.statics, body.label_list + flat.labels
+    copies: dict[int, int]  # From the id of each editable copy to its place.
+    edited: list[int]  # The places of those that were edited.
+    lost: list[int]  # The ones among them that the result does not hold.
+    is_stale: bool  # Whether another thread has set a hidden variable meanwhile.
+
+
+class Sandbox:
+    """The body and arguments of `call`, rebuilt around `arrays` and new variables.
+
+    The objects at the `pinned` places are not rebuilt.
+    """
+
+    def __init__(
+        self, call: Call, arrays: Arrays, pinned: Collection[int] = ()
+    ) -> None:
+        body, flat, sharing = call.body, call.flat, call.sharing()
+        leaves = arrays, body.tree_statics + flat.statics, body.label_list + flat.labels
+        self._call, originals = call, call.objects()
+        self._builder = builder = (_SandboxBuilder if sharing else SharingBuilder)(
+            *leaves
         )
-        self.body = builder.build(with_stand_ins(body.spec, sites))
+        repeats = sharing.in_body.value + sharing.in_arguments if sharing else ()
+        builder.share(repeats, (), {place: originals[place] for place in pinned})
+        self.body = builder.build(body.spec)
         arguments = tuple(map(builder.build, call.arguments.specs))
         self.args = arguments[: len(call.args)]
         self.kwargs = dict(zip(call.kwargs, arguments[len(call.args) :], strict=True))
-        self.containers = builder.tripwire  # Tells of edits to lists that it was given.
+        self.objects = builder.objects  # The counterparts of the call's.
         self.values = list(map(_Tracked, builder.variables, builder.kinds))
 
-        # Variables outside the call's trees that the run wrote. They keep their values.
-        self.hidden_writes: list[tuple[Variable, _Found]] = []
-        self._redirects: list[tuple[Variable, Variable]] = []
-        self._hidden: list[tuple[_Tracked, _Tracked, _Found]] = []
-        for snapshot in call.snapshots():
-            for index, var in snapshot.shared.items():
-                if variables.is_standard(var):
-                    self._redirects.append((var, builder.variables[index]))
-                else:
-                    self._guard(var, (snapshot, "a global or closure"))
-            for var, found in snapshot.hidden:
-                self._guard(var, (snapshot, found))
+        self.hidden: dict[int, tuple[_Tracked, _Tracked, Origin]] = {}
+        """Variables outside the call's trees, and what the run uses in their place."""
+        self.hidden_writes: list[tuple[Variable, Origin]] = []
+        self._stack = contextlib.ExitStack()
 
-    def _guard(self, var: Variable, found: _Found) -> None:
-        kind = variables.kind_of(var)
-        original = used = _Tracked(var, kind)
-        if variables.is_standard(var):
-            copy = variables.split_variable(var).join([original.first()])
-            used = _Tracked(copy, kind)
-            self._redirects.append((var, used.var))
-        self._hidden.append((original, used, found))
+    def guard(self, snapshot: Snapshot) -> None:
+        """Makes the hidden variables that a snapshot has found keep their values."""
+        for var, origin in snapshot.hidden:
+            if id(var) not in self.hidden:
+                kind = variables.kind_of(var)
+                original = used = _Tracked(var, kind)
+                if variables.is_standard(var):
+                    copy = variables.split_variable(var).join([original.first()])
+                    used = _Tracked(copy, kind)
+                    self._stack.enter_context(redirects.redirect([(var, copy)]))
+                self.hidden[id(var)] = original, used, origin
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Code may reach any variable by a global or closure, so all act as copies."""
+        call, copies = self._call, {}
+        if call.runs_user_code() or any(x.names_variables for x in call.snapshots()):
+            copies = dict(zip(map(id, call.variables()), self.values, strict=True))
+        pairs = [(x, copies[id(x)].var) for x in call.variables() if id(x) in copies]
+        try:
+            with self._stack:
+                standard = [pair for pair in pairs if variables.is_standard(pair[0])]
+                self._stack.enter_context(redirects.redirect(standard))
+                yield
+        finally:
+            for key, (original, used, origin) in self.hidden.items():
+                is_written = used.was_written()
+                if is_written or (key in copies and copies[key].was_written()):
+                    self.hidden_writes.append((original.var, origin))
+                if is_written and used is original:
+                    original.kind.write(original.var, original.first())
 
     def run(self) -> object:
-        try:
-            with redirects.redirect(self._redirects):
-                return self.body(*self.args, **self.kwargs)
-        finally:
-            for original, used, found in self._hidden:
-                if used.was_written():
-                    self.hidden_writes.append((original.var, found))
-                    if used is original:
-                        original.kind.write(original.var, original.first())
+        """Runs the copy eagerly."""
+        with self.guarded():
+            for snapshot in self._call.snapshots():
+                self.guard(snapshot)
+            return self.body(*self.args, **self.kwargs)
 
-    def read_stale_variable(self) -> bool:
-        """Whether another thread has set a hidden variable since the run read it."""
-        return any(original.was_written() for original, _, _ in self._hidden)
+    def edited(self) -> list[int]:
+        """The places of the copies that the run has changed."""
+        found = []
+        if isinstance(self._builder, _SandboxBuilder):
+            for entry in self._builder.ledger.changes():
+                node = self.objects[place := cast(int, entry.origin)]
+                if not _has_only_cached(node, entry):
+                    found.append(place)
+        return found
+
+    def aftermath(self, edited: list[int], returned: Sequence[object]) -> Aftermath:
+        kept = set(map(id, returned))
+        lost = [i for i in edited if id(self.objects[i]) not in kept]
+        # Reading a `defaultdict` adds to it, and nobody will miss that.
+        lost = [
+            i
+            for i in lost
+            if not _has_only_defaults(self.objects[i], self._call.objects()[i])
+        ]
+        is_stale = any(old.was_written() for old, _, _ in self.hidden.values())
+        return Aftermath(getattr(self._builder, "copies", {}), edited, lost, is_stale)
+
+
+def _has_only_cached(node: object, entry: Reading) -> bool:
+    """Whether its attributes have only gained cached properties, or been set again."""
+    old, new = entry.old, entry.read()
+    count, total = len(old) // 2, len(new) // 2
+    members = (getattr(type(node), str(name), None) for name in new[count:total])
+    return (
+        entry.owner is not node
+        and total >= count
+        and all(map(_are_equal, old, (*new[:count], *new[total : total + count])))
+        and all(isinstance(member, functools.cached_property) for member in members)
+    )
+
+
+def _has_only_defaults(copy: object, original: Any) -> bool:
+    if type(copy) is not collections.defaultdict or copy.default_factory is None:
+        return False
+    added = [value for key, value in copy.items() if key not in original]
+    return bool(added) and not holds_tracer(added)
+
+
+def _are_equal(a: object, b: object) -> bool:
+    is_value = isinstance(a, Hashable) and not (nodes.split(a) or is_array(a))
+    return a is b or (type(a) is type(b) and is_value and not is_variable(a) and a == b)

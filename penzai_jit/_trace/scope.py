@@ -1,25 +1,27 @@
-"""Intercepts the calls of regions, by stand-ins in a private copy of their body."""
+"""Intercepts the calls of regions, and leaves the layers themselves as they are.
 
+While a body is traced, a descriptor covers the `__call__` of each class that has a
+region. It gives the class's own method for any other layer, and on any other thread.
+"""
+
+import collections
 import contextlib
-import dataclasses
 import functools
+import threading
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
-
-import jax
-from penzai import pz
 
 from .._base.aliases import Args, Kwargs
 from .._base.threads import PerThread
-from .._tree import nodes
-from .._tree.places import Place, Route, follow
-from .._tree.specs import NodeSpec, Spec
+from .._signature.tripwire import Cover
+from .._tree.places import Place, follow, until
 from .regions import Site
 
 Handler = Callable[[Any, Args, Kwargs], object]
+_Paths = collections.deque[str]
 
-_PATH = "_region_path"
+_lock = threading.RLock()
 
 
 class Scope:
@@ -27,108 +29,152 @@ class Scope:
 
     def __init__(self, path: str, sites: Sequence[Site], handler: Handler) -> None:
         self.path, self.sites, self.handler = path, sites, handler
-        self._paths: dict[int, str] = {}
+        self.refusals = collections.Counter[Hashable]()
+        """How often layers with some spec could not be regions."""
+        self._body: object = None
+        self._layers: list[object] = []
+        self._classes: set[type] = set()
+        self._turns: dict[Hashable, _Paths] = {}
+        self._others: dict[int, str] = {}
 
     @contextlib.contextmanager
     def around(self, body: object) -> Iterator[None]:
-        """Makes it active, for a copy of the body that was built `with_stand_ins`."""
+        """Makes it active, for a copy of the body that the sites were chosen in."""
         self._body = body
-        for site in self.sites:
-            _set_path(follow(body, site.route), site.path)
-        try:
-            with active.holding(self):
-                yield
-        finally:
-            self._body = None  # It holds tracers, which must not outlive their trace.
+        self._layers = [follow(body, site.route) for site in self.sites]
+        self._classes = set(map(type, self._layers))
+        for layer, site in zip(self._layers, self.sites, strict=True):
+            self._turns.setdefault(id(layer), _Paths()).append(site.path)
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._let_go)
+            for owner in set(map(_owner_of_call, self._classes)):
+                stack.enter_context(_covered(owner))
+            stack.enter_context(active.holding(self))
+            yield
+
+    def _let_go(self) -> None:
+        self._body, self._layers = None, []  # They hold tracers.
+
+    def is_region(self, layer: object) -> bool:
+        return type(layer) in self._classes and self._paths_of(layer) is not None
 
     def path_of(self, layer: object) -> str:
-        """The path from the body, or "" for a layer that the body made or copied."""
-        if isinstance(layer, nodes.StandIn):
-            return _get_path(layer)
-        if not self._paths:
-            for place in Place(self._body).walk():
-                self._paths.setdefault(id(place.node), place.path)
-        return self._paths.get(id(layer), "")
+        """The path of a call from the body, or "" for a layer that the body made."""
+        if type(layer) in self._classes and (paths := self._paths_of(layer)):
+            paths.rotate(-1)  # A layer that fits several sites takes them in turn.
+            return paths[-1]
+        return self._outside_regions().get(id(layer), "")
+
+    def _outside_regions(self) -> dict[int, str]:
+        if not self._others:
+            split = until(lambda node: id(node) in self._turns)
+            for place in Place(self._body, split=split).walk():
+                self._others.setdefault(id(place.node), place.path)
+        return self._others
+
+    def _paths_of(self, layer: object) -> _Paths | None:
+        """A parent may rebuild a region, as V1 handlers and `jax.tree.map` do."""
+        if id(layer) in self._turns or id(layer) in self._outside_regions():
+            return self._turns.get(id(layer))
+        classes, leaves = _contents(layer)
+        alike = self._likenesses.get(classes, {})
+        most = max((len(leaves & own) for own in alike.values()), default=0)
+        best = tuple(path for path, own in alike.items() if len(leaves & own) == most)
+        return self._turns.setdefault(best, _Paths(best)) if best else None
+
+    @functools.cached_property
+    def _likenesses(self) -> dict[tuple[type, ...], dict[str, set[int]]]:
+        found: dict[tuple[type, ...], dict[str, set[int]]] = {}
+        for layer, site in zip(self._layers, self.sites, strict=True):
+            classes, leaves = _contents(layer)
+            found.setdefault(classes, {})[site.path] = leaves
+        return found
+
+
+def _contents(layer: object) -> tuple[tuple[type, ...], set[int]]:
+    """The classes of the layers in it, and the ids of its leaves."""
+    places = list(Place(layer).walk())
+    classes = tuple(type(x.node) for x in places if x.parts and callable(x.node))
+    return classes, {id(x.node) for x in places if not x.parts}
 
 
 active: PerThread[Scope | None] = PerThread(None)
 
 
-def with_stand_ins(spec: Spec, sites: Sequence[Site]) -> Spec:
-    """A spec that builds the layers at `sites` as stand-ins."""
-    return functools.reduce(_with_stand_in, [site.route for site in sites], spec)
+def _owner_of_call(cls: type) -> type:
+    return next(base for base in cls.__mro__ if "__call__" in vars(base))
 
 
-def _with_stand_in(spec: Spec, route: Route) -> Spec:
-    assert isinstance(spec, NodeSpec)
-    if not route:
-        return spec._replace(kind=_stand_in_kind(spec.kind))
-    children = list(spec.children)
-    children[route[0]] = _with_stand_in(children[route[0]], route[1:])
-    return spec._replace(children=tuple(children))
+def plain(layer: object) -> Callable[..., object]:
+    """What calling a layer does if it is not a region."""
+    method = vars(_owner_of_call(type(layer)))["__call__"]
+    return _bound(method.method if isinstance(method, Cover) else method, layer)
 
 
-@functools.cache
-def _stand_in_kind(kind: nodes.Kind) -> nodes.Kind:
-    cls = _stand_in_class(kind.cls)
-    return dataclasses.replace(kind, join=lambda *parts: _as(cls, kind.join(*parts)))
+def _bound(method: Any, layer: object, owner: type | None = None) -> Any:
+    get = getattr(type(method), "__get__", None)
+    return get(method, layer, owner or type(layer)) if get else method
 
 
-def plain(layer: object) -> Any:
-    """A region as its own class again."""
-    return _as(layer.__class__, layer)
+class _CallCover(Cover):
+    def __init__(self, owner: type) -> None:
+        self.owner, self.method, self.users = owner, vars(owner)["__call__"], 0
+
+    def __get__(self, layer: object, cls: type | None = None) -> Any:
+        found, scope = _bound(self.method, layer, cls), active.value
+        if scope is None or not scope.is_region(layer):
+            return found
+        if _owner_of_call(type(layer)) is not self.owner:  # `super()` has asked.
+            return found
+        if type(found) is types.MethodType:
+            return types.MethodType(_Diverted(found.__func__), layer)
+        return _Diverted(found, layer)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return self.method(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.method, name)
 
 
-def _call_region(self: object, /, *args: object, **kwargs: object) -> object:
-    if active.value is None:  # A derivative rule has kept the layer and calls it later.
-        return plain(self)(*args, **kwargs)
-    return active.value.handler(self, args, kwargs)
+class _Diverted:
+    """Looks like a layer's method, to `inspect` too, and calls the scope's handler."""
+
+    __slots__ = ("__function", "__layer")
+
+    def __init__(self, function: Callable[..., object], *layer: object) -> None:
+        self.__function, self.__layer = function, layer
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        layer, *rest = *self.__layer, *args
+        if (scope := active.value) and scope.is_region(layer):
+            return scope.handler(layer, tuple(rest), kwargs)
+        return self.__function(*args, **kwargs)  # Something has kept it for later.
+
+    def __getattribute__(self, name: str) -> object:
+        if name.startswith("_Diverted"):
+            return object.__getattribute__(self, name)
+        return getattr(self.__function, name)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other == self.__function
+
+    def __hash__(self) -> int:
+        return hash(self.__function)
 
 
-@functools.cache
-def _stand_in_class(cls: Any) -> type:
-    """A subclass, so that a parent's `isinstance` checks and attribute reads hold."""
-    namespace = {
-        "__module__": cls.__module__,
-        "__qualname__": cls.__qualname__,
-        "__class__": property(lambda _: cls),
-        "__call__": _call_region,
-        "__slots__": (_PATH,),
-    }
-    bases = nodes.StandIn, cls
-    stand_in = types.new_class(cls.__name__, bases, {}, lambda x: x.update(namespace))
-    if not jax.tree_util.is_tree_node(stand_in):  # Equinox registers its own.
-
-        def flatten(layer: pz.Struct) -> tuple[Any, _StandInData]:
-            children, data = layer.tree_flatten_with_keys()
-            return children, _StandInData(data, _get_path(layer))
-
-        def unflatten(static: _StandInData, children: object) -> object:
-            layer = _as(stand_in, cls.tree_unflatten(static.data, children))
-            _set_path(layer, static.path)
-            return layer
-
-        jax.tree_util.register_pytree_with_keys(stand_in, flatten, unflatten)
-    return stand_in
-
-
-@dataclasses.dataclass(frozen=True)
-class _StandInData:
-    """Keeps a region's path when a parent, such as a V1 handler, rebuilds the tree."""
-
-    data: object
-    path: str = dataclasses.field(compare=False)
-
-
-def _get_path(layer: object) -> str:
-    return getattr(layer, _PATH, "")
-
-
-def _set_path(layer: object, path: str) -> None:
-    object.__setattr__(layer, _PATH, path)
-
-
-def _as(cls: type, layer: object) -> Any:
-    copy: object = object.__new__(cls)
-    vars(copy).update(vars(layer))
-    return copy
+@contextlib.contextmanager
+def _covered(owner: type) -> Iterator[None]:
+    with _lock:
+        cover = vars(owner)["__call__"]
+        if not isinstance(cover, _CallCover):
+            cover = _CallCover(owner)
+        cover.users += 1
+        type.__setattr__(owner, "__call__", cover)
+    try:
+        yield
+    finally:
+        with _lock:
+            cover.users -= 1
+            if not cover.users and cover in [vars(owner).get("__call__")]:
+                type.__setattr__(owner, "__call__", cover.method)

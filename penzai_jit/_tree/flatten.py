@@ -1,8 +1,8 @@
-"""From a tree to its spec and its leaves, and back."""
+"""From a tree to its spec and its leaves."""
 
 import collections
 import enum
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -11,17 +11,19 @@ from jax.typing import DTypeLike
 from penzai import pz
 from penzai.core import variables as pz_variables
 
+from .._base.context import is_x64_enabled
 from .._base.errors import TURN_ON_X64
 from .._base.internals import aval_of
 from . import effects, nodes, specs
 from .nodes import new
-from .specs import LABEL, STATIC, Alias, ArraySpec, Atom, NodeSpec, Spec, atom
-from .variables import EffectImpl, Variable, VariableKind, split_variable
+from .specs import LABEL, STATIC, Alias, ArraySpec, NodeSpec, Spec, atom
+from .variables import EffectImpl, Variable, is_variable, split_variable
 
 Numbers = dict[int, int]
 """From the id of each variable to its number, which an `Alias` refers to."""
 
 JAX_ARRAYS = (jax.Array, jax.core.Tracer, jax.Ref)
+_TRACED = (jax.core.Tracer, jax.Ref)
 
 _LABEL_TYPES = (str, pz_variables.AutoStateVarLabel, pz_variables.ScopedStateVarLabel)
 _STR = frozenset({str})
@@ -29,6 +31,7 @@ _INT = frozenset({int})
 
 # `isinstance(x, jax.Array)` goes through a metaclass, so its answers are remembered.
 _array_types: set[type] = set()
+_traced_types: set[type] = set()
 
 
 class Mode(enum.Enum):
@@ -36,8 +39,11 @@ class Mode(enum.Enum):
 
     CALL = "JAX and NumPy arrays"
     ABSTRACT = "those, and each `jax.ShapeDtypeStruct`"
-    # The user drew no boundary at a region, so what was NumPy must stay NumPy.
-    REGION = "only JAX arrays"
+    # The user drew no boundary at a region, so what had a value must keep it.
+    REGION = "only tracers"
+
+
+_REGION = Mode.REGION  # Reading an enum's member is slow.
 
 
 class BadLeafError(Exception):
@@ -63,6 +69,14 @@ def is_key(dtype: DTypeLike) -> bool:
 
 def is_array(value: object) -> bool:
     return isinstance(value, JAX_ARRAYS) or is_numpy(value)
+
+
+def needs_64_bits(value: np.ndarray | np.generic) -> bool:
+    """Whether it is one number that JAX would round, as it would a Python float."""
+    if value.ndim or value.dtype.kind not in "fc" or is_x64_enabled():
+        return False
+    with np.errstate(over="ignore"):
+        return bool(from_numpy(value).item() != value.item() == value.item())
 
 
 def from_numpy(value: np.ndarray | np.generic) -> np.ndarray:
@@ -96,15 +110,20 @@ class Flattener:
         self.labels: list[Hashable] = []
         self.variables: list[Variable] = []
         self.effects: list[EffectImpl] = []
+        self.objects: list[object] = []
+        """Each array and node, after its parts. None if its identity means nothing."""
+        self.has_copies = False  # Whether some of `arrays` are not the tree's own.
         self.indices: Numbers = {}
         self.kinds: dict[nodes.Kind, None] = {}
         self._known = known or self.indices
         self._first, self.mode = first, mode
+        self._array_types = _traced_types if mode is _REGION else _array_types
 
     def tree(self, tree: Any) -> Spec:
         cls = type(tree)
-        if cls in _array_types:
+        if cls in self._array_types:
             self.arrays.append(tree)
+            self.objects.append(tree)
             return new(ArraySpec, (aval_of(tree), None, None))
         if cls is pz.nx.NamedArray or cls is pz.nx.NamedArrayView:
             if named := self.named_array(tree):
@@ -113,17 +132,28 @@ class Flattener:
             return self.effect(tree) if parts[0].is_effect else self.node(tree, parts)
         if spec := atom(tree):
             return spec
-        if isinstance(tree, Variable):
-            return self._alias(tree) or self.variable(tree)
-        if isinstance(tree, JAX_ARRAYS):
-            _array_types.add(cls)
-            return self.tree(tree)
-        if self.mode is not Mode.REGION and is_numpy(tree):
-            return self.numpy(tree)
-        if self.mode is Mode.ABSTRACT and cls is jax.ShapeDtypeStruct:
-            self.arrays.append(tree)
-            return ArraySpec(jax.typeof(tree))
+        if is_variable(tree):
+            return self.alias(tree) or self.variable(tree)
+        if array := self._array(tree):
+            return array
         return self.effect(tree) if nodes.is_effect_type(cls) else self.static(tree)
+
+    def _array(self, value: Any) -> ArraySpec | None:
+        """The slow way, for NumPy's arrays and the first of each of JAX's types."""
+        if isinstance(value, _TRACED if self.mode is _REGION else JAX_ARRAYS):
+            self._array_types.add(type(value))
+            self.arrays.append(value)
+            self.objects.append(value)
+            return ArraySpec(aval_of(value))
+        if self.mode is Mode.ABSTRACT and type(value) is jax.ShapeDtypeStruct:
+            self.arrays.append(value)
+            self.objects.append(None)
+            return ArraySpec(jax.typeof(value))
+        if self.mode is _REGION or not is_numpy(value) or needs_64_bits(value):
+            return None
+        self.objects.append(value if isinstance(value, np.ndarray) else None)
+        self.has_copies = True
+        return self.numpy(value)
 
     def static(self, value: object) -> Spec:
         if spec := atom(value):
@@ -147,16 +177,15 @@ class Flattener:
             or not _INT.issuperset(map(type, axes.values()))
         ):
             return None
-        if type(data) in _array_types or isinstance(data, JAX_ARRAYS):
+        if type(data) in self._array_types:
             self.arrays.append(data)
+            self.objects.append(data)
             aval = aval_of(data)
-        elif self.mode is Mode.ABSTRACT and type(data) is jax.ShapeDtypeStruct:
-            self.arrays.append(data)
-            aval = jax.typeof(data)
-        elif self.mode is not Mode.REGION and is_numpy(data):
-            aval = self.numpy(data).aval
+        elif spec := self._array(data):
+            aval = spec.aval
         else:
             return None
+        self.objects.append(array)
         view = None
         if is_view:
             positional = array.data_axis_for_logical_axis
@@ -172,9 +201,10 @@ class Flattener:
             spec = self.tree(child)
             # Repeated blocks share one spec, which spares the garbage collector.
             found.append(found[-1] if found and spec == found[-1] else spec)
+        self.objects.append(node)
         return new(NodeSpec, (kind, static_specs, tuple(found)))
 
-    def _alias(self, owner: object) -> Spec | None:
+    def alias(self, owner: object) -> Spec | None:
         index = self._known.get(id(owner), self.indices.get(id(owner)))
         return None if index is None else Alias(index)
 
@@ -197,7 +227,7 @@ class Flattener:
             parts = nodes.split(impl)
             return self.node(impl, parts) if parts else self.static(impl)
         owner = kind.owner(impl) if kind.owner else impl
-        if alias := self._alias(owner):
+        if alias := self.alias(owner):
             return alias
         self._number(impl, owner, kind)
         statics = self._statics_of(kind, [impl.handler_id()] * len(kind.static_steps))
@@ -205,11 +235,18 @@ class Flattener:
         return NodeSpec(kind, statics, (Flattener.value(self, impl, kind.read(impl)),))
 
     def value(self, var: Variable, value: object) -> Spec:
+        start = len(self.objects)
         try:
-            return self.tree(value)
+            spec = self.tree(value)
         except BadLeafError as error:
             error.leaf = var
             raise
+        self.forget_objects(start)
+        return spec
+
+    def forget_objects(self, start: int) -> None:
+        """States often start as one array of zeros, which must not cost a compile."""
+        self.objects[start:] = [None] * (len(self.objects) - start)
 
     def _statics_of(self, kind: nodes.Kind, values: Sequence[object]) -> specs.Specs:
         at, static = kind.label_at, self.static
@@ -219,56 +256,53 @@ class Flattener:
         return tuple([LABEL if i == at else static(v) for i, v in enumerate(values)])
 
 
-class Builder:
-    """Rebuilds trees from their specs, in the order in which they were flattened.
+class RegionFlattener(Flattener):
+    """Treats a node with nothing traced in it as a static, so that it is not copied.
 
-    A variable's spec makes a new variable, which joins `variables`.
+    The exceptions are the nodes that are `copied`, by id, and those that hold one. In a
+    region's own layer, where that is None, only plain lists and dicts are statics.
     """
 
     def __init__(
         self,
-        arrays: Iterable[object],
-        statics: Iterable[object] = (),
-        labels: Iterable[object] = (),
-        variables: Iterable[Variable] = (),
+        known: Numbers | None = None,
+        first: int = 0,
+        copied: Callable[[], Container[int]] | None = None,
     ) -> None:
-        self._arrays, self._statics = iter(arrays), iter(statics)
-        self._labels, self.variables = iter(labels), list(variables)
+        super().__init__(known, first, _REGION)
+        self._copied, self._anchors = copied, 0
 
-    def build(self, spec: Spec) -> Any:
-        if type(spec) is Atom:
-            return spec.value if spec.cls is float else spec.content
-        if type(spec) is NodeSpec:
-            is_variable = type(spec.kind) is VariableKind
-            return self.variable(spec) if is_variable else self.node(spec)
-        if type(spec) is ArraySpec:
-            return array_of(spec, next(self._arrays))
-        if type(spec) is Alias:
-            return self.variables[spec.number]
-        return next(self._statics if spec is STATIC else self._labels)
+    def node(self, node: object, parts: nodes.Parts) -> Spec:
+        if self._copied is None and not (parts[0] is nodes.LIST or parts[0].keyed):
+            return super().node(node, parts)
+        lists = self.statics, self.labels, self.objects
+        starts, anchors = list(map(len, lists)), self._anchors + len(self.arrays)
+        spec = super().node(node, parts)
+        if anchors != self._anchors + len(self.arrays):
+            return spec
+        if (
+            id(node) in self._copied()
+            if self._copied
+            else any(map(nodes.split, parts[2]))
+        ):
+            self._anchors += 1
+            return spec
+        for items, start in zip(lists, starts, strict=True):
+            del items[start:]
+        return self.static(node)
 
-    def node(self, spec: NodeSpec) -> Any:
-        statics = list(map(self.build, spec.statics))
-        return spec.kind.join(statics, list(map(self.build, spec.children)))
+    def alias(self, owner: object) -> Spec | None:
+        self._anchors += 1  # Every variable passes here.
+        return super().alias(owner)
 
-    def variable(self, spec: NodeSpec) -> Variable:
-        number = len(self.variables)
-        self.variables.append(None)  # It is numbered before any variable inside it.
-        self.variables[number] = Builder.node(self, spec)
-        return self.variables[number]
+    def effect(self, impl: EffectImpl) -> Spec:
+        self._anchors += 1
+        return super().effect(impl)
 
-
-def array_of(spec: ArraySpec, data: object) -> object:
-    """`data` with the spec's names. This skips Penzai's slow constructors."""
-    _, axes, view = spec
-    if axes is None:
-        return data
-    array = object.__new__(pz.nx.NamedArrayView if view else pz.nx.NamedArray)
-    state = array.__dict__
-    if view:
-        state["data_shape"], state["data_axis_for_logical_axis"] = view
-        state["data_axis_for_name"] = dict(axes)
-    else:
-        state["named_axes"] = collections.OrderedDict(axes)
-    state["data_array"] = data
-    return array
+    def forget_objects(self, start: int) -> None:
+        """A variable's containers may be edited in place, but its arrays cannot."""
+        arrays, objects = (*_TRACED, pz.nx.NamedArrayBase), self.objects
+        if objects[start:] and type(objects[-1]) is not pz.nx.NamedArray:
+            objects[start:] = [
+                x if isinstance(x, arrays) else None for x in objects[start:]
+            ]

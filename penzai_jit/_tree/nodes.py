@@ -60,15 +60,6 @@ new = tuple.__new__
 """Makes a `NamedTuple` in a third of its constructor's time, where a profile asks."""
 
 
-class StandIn:
-    """Base of subclasses that intercept a layer's call. `split` sees through them."""
-
-    __slots__ = ()
-
-    def __init_subclass__(cls) -> None:
-        """Keeps the layer's own hook from seeing a class that the user never wrote."""
-
-
 def _dict_kind(cls: type) -> Kind:
     def join(keys: Sequence[Hashable], values: Sequence[object]) -> object:
         return cls(zip(keys, values, strict=True))
@@ -103,7 +94,7 @@ _NAMED = {
 }
 _LEAF = jax.tree_util.tree_structure(0)
 
-_splitters: dict[type, Callable[[Any], Parts]] = {
+_splitters: dict[type, Callable[[Any], Parts | None]] = {
     list: lambda x: new(Parts, (LIST, (), tuple(x))),
     tuple: lambda x: new(Parts, (TUPLE, (), x)),
     dict: lambda x: new(Parts, (DICT, tuple(x), tuple(x.values()))),
@@ -121,6 +112,15 @@ def is_module_type(cls: type) -> bool:
     # until someone else has imported it.
     module = getattr(sys.modules.get("equinox"), "Module", pz.Struct)
     return issubclass(cls, (pz.Struct, module))
+
+
+def is_nnx_variable_type(cls: type) -> bool:
+    """JAX sees these as nodes. To us they are variables, and so leaves."""
+    return issubclass(cls, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
+
+
+def _as_leaf(_: object) -> None:
+    return None
 
 
 def v1_class(name: str) -> type | tuple[()]:
@@ -141,8 +141,8 @@ def split(node: Any) -> Parts | None:
     if splitter is None:
         if node is None or not jax.tree_util.is_tree_node(cls):
             return None
-        if issubclass(cls, StandIn):
-            splitter = _field_splitter(node.__class__)
+        if is_nnx_variable_type(cls):
+            splitter = _as_leaf
         elif is_module_type(cls):
             splitter = _field_splitter(cls)
         elif issubclass(cls, tuple) and hasattr(cls, "_fields"):

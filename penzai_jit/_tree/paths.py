@@ -17,13 +17,17 @@ def argument_names(count: int, keywords: Iterable[str]) -> list[str]:
     return positional + [f"argument {name}" for name in keywords]
 
 
+def roots_of_call(path: str, body: object, args: Args, kwargs: Kwargs) -> list[Place]:
+    """The body, which is at `path`, and then the arguments."""
+    names = [path, *argument_names(len(args), kwargs)]
+    return list(map(Place, [body, *args, *kwargs.values()], names))
+
+
 def places_in_call(
     path: str, body: object, args: Args, kwargs: Kwargs
 ) -> Iterator[Place]:
-    """Every place in the body, which is at `path`, and then in the arguments."""
-    names = [path, *argument_names(len(args), kwargs)]
-    for name, tree in zip(names, [body, *args, *kwargs.values()], strict=True):
-        yield from Place(tree, name).walk()
+    for root in roots_of_call(path, body, args, kwargs):
+        yield from root.walk()
 
 
 class _Unknown:

@@ -1,12 +1,17 @@
 """The one walker of trees: each node with its path, its parent and its children."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, cast
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ParamSpec, TypeVar, cast
 
 from .._base.sequences import are_identical
 from . import nodes
 from .nodes import Parts
-from .variables import Variable
+from .variables import is_variable
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 Split = Callable[[Any], Parts | None]
 """Takes a node apart, or gives None for one that the walk should treat as a leaf."""
@@ -76,7 +81,7 @@ class Place:
 
         def visit(place: Place) -> object:
             old = new = place.node
-            if id(old) not in done or (fresh and not isinstance(old, Variable)):
+            if id(old) not in done or (fresh and not is_variable(old)):
                 if parts := place.parts:
                     children = list(map(visit, place.children()))
                     if fresh or not are_identical(children, parts.children):
@@ -106,3 +111,36 @@ def follow(tree: object, route: Route) -> Any:
     for position in route:
         tree = cast(Parts, nodes.split(tree)).children[position]
     return tree
+
+
+def too_deep(roots: Iterable[Place]) -> ValueError:
+    """The error for trees whose walk has met Python's recursion limit."""
+    pending, deepest = [(root, {id(root.node): root}) for root in roots], ""
+    while pending:
+        place, above = pending.pop()
+        deepest = max(deepest, place.path, key=len)
+        for child in place.children():
+            if first := child.parts and above.get(id(child.node)):
+                return ValueError(
+                    f"{first.path} contains itself, at {child.path}, so it is not a "
+                    "tree.\nRemove that reference, or keep it in a static field."
+                )
+            pending.append((child, above | {id(child.node): child}))
+    return ValueError(
+        f"{deepest[:60]}... is nested more deeply than Python's recursion limit allows."
+        "\nFlatten it, or call `sys.setrecursionlimit`."
+    )
+
+
+def naming_cycles(function: Callable[P, T]) -> Callable[P, T]:
+    """Gives `too_deep`'s error for a function that walks its arguments."""
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except RecursionError:
+            given = inspect.signature(function).bind(*args, **kwargs).arguments
+            raise too_deep(Place(x, name) for name, x in given.items()) from None
+
+    return checked

@@ -9,7 +9,7 @@ import collections
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from .._base.internals import RAW_VALUE
 from .._base.threads import PerThread
@@ -43,9 +43,9 @@ def is_redirecting() -> bool:
     return bool(_copies.value)
 
 
-def resolve(var: Variable) -> Variable:
-    """The variable that `var` acts as on this thread."""
-    while (copy := _copies.value.get(id(var))) is not None:
+def resolve(var: Variable, last: Container[int] = ()) -> Variable:
+    """The variable that `var` acts as on this thread, going no further than `last`."""
+    while id(var) not in last and (copy := _copies.value.get(id(var))) is not None:
         var = copy
     return var
 

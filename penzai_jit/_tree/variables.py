@@ -1,7 +1,9 @@
-"""Reads, writes and copies Penzai variables."""
+"""Reads, writes and copies the variables of Penzai and of Flax NNX."""
 
 import dataclasses
 import functools
+import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
@@ -17,6 +19,9 @@ if TYPE_CHECKING:
 
 EffectImpl: TypeAlias = "effect_base.EffectRuntimeImpl"
 """What a V1 handler puts into its body while that runs."""
+
+
+nnx_value = operator.methodcaller("get_raw_value")
 
 
 class Update(NamedTuple):
@@ -38,6 +43,14 @@ class VariableKind(Kind):
     """The object that holds its state, if several can share one."""
 
 
+def is_variable(value: object) -> bool:
+    return isinstance(value, Variable) or nodes.is_nnx_variable_type(type(value))
+
+
+def name_of(var: Variable) -> str:
+    return repr(getattr(var, "label", None) or type(var).__name__)
+
+
 def is_standard(var: Variable) -> bool:
     """Whether `var` keeps its value the way `Parameter` and `StateVariable` do."""
     return getattr(type(var), "value", None) is pz_variables.LabeledVariable.value
@@ -47,6 +60,9 @@ def split_variable(var: Variable) -> Parts:
     """A variable as a node, whose one child is its current value."""
     cls = var.__class__
     if not is_standard(var):
+        if nodes.is_nnx_variable_type(cls):
+            data = var.get_metadata()
+            return Parts(_nnx_kind(cls, *data), [*data.values()], (nnx_value(var),))
         return Parts(_protocol_kind(cls), (), (var.freeze(),))
     state = vars(var)
     kind, names = _standard_kind(cls, *state)
@@ -55,7 +71,7 @@ def split_variable(var: Variable) -> Parts:
 
 def split_with_values(node: object) -> Parts | None:
     """For a walk that goes on into the values of variables."""
-    return split_variable(node) if isinstance(node, Variable) else nodes.split(node)
+    return split_variable(node) if is_variable(node) else nodes.split(node)
 
 
 def kind_of(var: Variable) -> VariableKind:
@@ -99,4 +115,21 @@ def _protocol_kind(cls: type) -> VariableKind:
         read=lambda var: var.freeze(),
         write=lambda var, value: var.update(value),
         is_state=not issubclass(cls, pz_variables.Parameter),
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _nnx_kind(cls: Any, *names: str) -> VariableKind:
+    def join(statics: Sequence[object], children: Sequence[object]) -> Variable:
+        return cls.from_metadata(children[0], dict(zip(names, statics, strict=True)))
+
+    return VariableKind(
+        cls,
+        join,
+        static_steps=tuple(f".{name}" for name in names),
+        child_steps=(".value",),
+        read=nnx_value,
+        # Raw, because the copy has run any hooks. NNX still checks the trace level.
+        write=lambda var, value: var.set_raw_value(value),
+        is_state=not issubclass(cls, sys.modules["flax.nnx"].Param),
     )

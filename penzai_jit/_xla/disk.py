@@ -1,5 +1,6 @@
 """Turns on JAX's persistent compilation cache in a way that suits small regions."""
 
+import contextlib
 import os
 import pathlib
 import stat
@@ -8,8 +9,12 @@ import tempfile
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from .._base.errors import expect
 from .._base.exports import public
+from .._base.internals import decompress_entry
 from .._base.tracebacks import warn
+
+_CHECKED_BYTES = 32 << 20
 
 
 @public
@@ -17,8 +22,8 @@ def use_disk_cache(path: str | os.PathLike[str] | None) -> None:
     """Keeps compiled programs in a folder, so that a new process need not compile them.
 
     This sets JAX's own cache, so it applies to all of the process's compiles, however
-    short. A new process still traces. A damaged entry, or a folder that cannot be
-    written, costs a warning and a compile.
+    short. A new process still traces. A folder that cannot be written gets a warning.
+    So does a damaged entry among the latest 32 MiB, which is removed.
 
     **Whoever can write to the folder can run code in this process.** A new folder is
     created for you alone, and one that others can write to gets a warning.
@@ -29,6 +34,8 @@ def use_disk_cache(path: str | os.PathLike[str] | None) -> None:
     Examples:
         >>> pj.use_disk_cache("compiled")
     """
+    is_path = path is None or isinstance(path, (str, os.PathLike))
+    expect(is_path, "path", "the name of a folder or None", path)
     folder = None if path is None else _prepare(pathlib.Path(path))
     jax.config.update("jax_compilation_cache_dir", folder)
     if folder is not None:
@@ -57,4 +64,36 @@ def _prepare(folder: pathlib.Path) -> str | None:
             f"Other users can write to the disk cache {folder}, which lets them run "
             "code in this process. Make it private with `chmod 700`."
         )
+    _remove_damaged(folder)
     return str(folder)
+
+
+def _remove_damaged(folder: pathlib.Path) -> None:
+    """JAX never replaces an entry, so it would warn and compile in every process.
+
+    A write that was cut short is among the latest, so older entries are not read.
+    """
+    entries, budget = [], _CHECKED_BYTES
+    for entry in folder.glob("*-cache"):
+        with contextlib.suppress(OSError):
+            entries.append((entry.stat().st_ctime, entry.stat().st_size, entry))
+    damaged = 0
+    for _, size, entry in sorted(entries, reverse=True):
+        with contextlib.suppress(OSError):  # Another process may have removed it.
+            if not _is_whole(entry.read_bytes()):
+                entry.unlink()
+                damaged += 1
+        if (budget := budget - size) < 0:
+            break
+    if damaged:
+        warn(
+            f"The disk cache {folder} had damaged entries ({damaged}). They have been "
+            "removed, so those programs are compiled once more."
+        )
+
+
+def _is_whole(content: bytes) -> bool:
+    try:
+        return bool(decompress_entry(content))
+    except Exception:  # Each codec has its own error.
+        return False

@@ -55,8 +55,8 @@ def executable_for(
     def find(lifted: Lifted) -> Executable:
         fixed = () if lifted == "none" else _fixed(scalars, lifted)
         key = (form, donated, lifted, fixed)
-        found = programs.find(key)
-        return found or programs.keep(key, Executable(graph, donated, lifted))
+        found = programs.find(key) or Executable(graph, donated, lifted)
+        return programs.keep(key, found, graph)
 
     with _lock:
         found = find("none")

@@ -9,7 +9,7 @@ from penzai.models.transformer.model_parts import TransformerLM
 from penzai.models.transformer.variants import gpt_neox, llamalike_common
 
 from .._base.aliases import Args
-from .._base.errors import require
+from .._base.errors import expect, require
 from .._base.exports import named_in
 
 
@@ -33,6 +33,8 @@ def load_pretrained(name: str | os.PathLike[str]) -> TransformerLM:
     Examples:
         >>> model = pj.demo.load_pretrained("EleutherAI/pythia-14m")
     """
+    is_name = isinstance(name, (str, os.PathLike))
+    expect(is_name, "name", "a model's name on the hub, or a folder", name)
     transformers = import_transformers()
     name = os.fspath(name)
     config = transformers.AutoConfig.from_pretrained(name)

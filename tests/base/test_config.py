@@ -104,4 +104,4 @@ def test_extra_key_covers_state_that_cannot_be_seen():
     for key in (1, 1, 1, 1, 2, 1):
         with pj.config(extra_key=key):
             results.append(int(jitted(jnp.ones(()))))
-    assert results == [1, 1, 1, 1, 4, 1]
+    assert results == [1 * 2] * 4 + [3 * 4, 1 * 2]

@@ -1,5 +1,7 @@
 """Fails when an undocumented attribute that we rely on changes."""
 
+import sys
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -104,7 +106,7 @@ def test_the_operands_of_a_scan():
 def test_a_high_level_primitive_expands():
     from jax.experimental import hijax
 
-    class Double(hijax.VJPHiPrimitive):
+    class Double(getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive):
         def __init__(self, aval):
             self.in_avals, self.out_aval, self.params = (aval,), aval, {}
             super().__init__()
@@ -156,3 +158,8 @@ def test_raw_bits_are_the_two_words_of_a_block():
     raw_bits = internals.raw_bits_of(threefry_prng_impl)
     high, low = raw_bits(jax.random.key_data(key), (5,))
     assert (high ^ low == jax.random.bits(key, (5,))).all()
+
+
+def test_an_entry_of_the_disk_cache_can_be_opened():
+    compress = sys.modules["jax._src.compilation_cache"].compress_executable
+    assert internals.decompress_entry(compress(b"program")) == b"program"

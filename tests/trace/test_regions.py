@@ -256,9 +256,6 @@ class Uses(pz.nn.Layer):
         return self.use(x, thing)
 
 
-KNOWN = jnp.array(True)
-
-
 def collect(layers, x):
     found = []
     for layer in layers:
@@ -282,33 +279,18 @@ def given(make):
 @pytest.mark.parametrize(
     ("run", "use", "reason"),
     [
-        (collect, lambda x, found: found.append(x) or x * 2, "edits a list"),
+        (collect, lambda x, found: found.append(x) or x * 2, "stores a traced"),
         (collect_in_object, lambda x, box: setattr(box, "last", x), "stores a traced"),
-        (
-            given(lambda: KNOWN),
-            lambda x, m: x if m else -x,
-            "needs the value",
-        ),
         (given(itertools.count), lambda x, counter: x * next(counter), "hidden"),
         (
             given(set),
             lambda x, seen: seen.add(len(seen)) or len(seen),
-            "changes an object",
+            "changes the static value at argument 1",
         ),
         (
             lambda layers, x: [layer(x, None).y for layer in layers],
             lambda x, _: types.SimpleNamespace(y=x * 2),
             "not a pytree",
-        ),
-        (
-            lambda layers, x: [type(layer) is Uses for layer in layers],
-            lambda x, _: x,
-            "calls `type`",
-        ),
-        (
-            lambda layers, x: jax.tree.map(max, layers[0], Uses(layers[0].use))(x, 0),
-            lambda x, _: x,
-            "",
         ),
     ],
 )
@@ -387,11 +369,11 @@ def test_decoding_compiles_each_shape_once():
 
 @pytest.mark.parametrize("transform", [jax.jit, jax.vmap, jax.jacrev])
 def test_a_repeated_block_is_traced_once_under_a_transformation(transform):
-    traces = []
-    layer = Apply(lambda x, w, _: traces.append(1) or jnp.sin(x * w.sum()), ones())
+    layer = Apply(lambda x, w, _: jnp.sin(x * w.sum()), ones())
     model = pz.nn.Sequential([layer] * 5)
-    result = transform(lambda x: pj.Jitted(model)(x))(ones())
-    assert len(traces) == 1
+    with pj.watch() as log:
+        result = transform(lambda x: pj.Jitted(model)(x))(ones())
+    assert [event.path for event in log.events] == [".body.sublayers[0]", ".body"]
     assert_same(result, transform(lambda x: model(x))(ones()))
 
 

@@ -46,10 +46,11 @@ def test_the_disk_cache(tmp_path):
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     assert with_disk_cache(folder) == (0, 1, [])
     for entry in folder.iterdir():
-        entry.write_bytes(b"damaged")
+        entry.write_bytes(entry.read_bytes()[:-9])
     compiled, _, (warning,) = with_disk_cache(folder)
     assert compiled == 1
-    assert "cache" in warning
+    assert "damaged" in warning
+    assert with_disk_cache(folder) == (0, 1, [])
 
 
 def test_a_disk_cache_that_cannot_be_written(tmp_path):

@@ -1,17 +1,19 @@
 """`as_torch_module`, apart from the module's class so that torch is loaded on use."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..._base.errors import axis_names, require
+from ..._base.errors import axis_names, expect, require
 from ..._base.exports import public
 from ..._signature.call import check_callable
+from ..._tree.places import naming_cycles
 
 if TYPE_CHECKING:
     from .module import JaxModule
 
 
 @public
+@naming_cycles
 def as_torch_module(
     layer: Callable[..., object],
     *,
@@ -37,6 +39,8 @@ def as_torch_module(
         torch.Size([2])
     """
     check_callable(layer, "layer")
+    is_listed = in_axes is None or isinstance(in_axes, Iterable)
+    expect(is_listed, "in_axes", "axis names, or a list or dict of them", in_axes)
     if in_axes is None or isinstance(in_axes, Mapping):
         given = dict(in_axes or {})
     elif isinstance(in_axes, str) or all(isinstance(x, str) for x in in_axes):

@@ -71,21 +71,35 @@ def _with_bodies(eqn: Eqn, bodies: Sequence[_Body], operands: Arrays) -> Arrays:
     if name == "while":
         first = params["cond_nconsts"]
         second = first + params["body_nconsts"]
-        return jax.lax.while_loop(
-            lambda carry: bodies[0](*operands[:first], *carry)[0],
-            lambda carry: body(*operands[first:second], *carry),
-            operands[second:],
-        )
+        test = functools.partial(bodies[0], *operands[:first])
+        step = functools.partial(body, *operands[first:second])
+        return _loop(test, step, operands[second:])
     if name != "scan":
         # A compiled program is never differentiated, so a derivative rule can go.
         return body(*operands)
     fixed, carried = scan_counts(eqn)
 
-    def step(carry: Arrays, items: Arrays) -> tuple[Arrays, Arrays]:
+    def scanned(carry: Arrays, items: Arrays) -> tuple[Arrays, Arrays]:
         results = body(*operands[:fixed], *carry, *items)
         return results[:carried], results[carried:]
 
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
     initial, items = operands[fixed : fixed + carried], operands[fixed + carried :]
-    carry, stacked = jax.lax.scan(step, initial, items, **options)
+    carry, stacked = jax.lax.scan(scanned, initial, items, **options)
     return [*carry, *stacked]
+
+
+def _loop(test: _Body, step: _Body, initial: Arrays) -> Arrays:
+    """Under `vmap` the test is an array, and each element stops on its own."""
+
+    def advance(carry: Arrays) -> Arrays:
+        (goes_on,), results = test(*carry), step(*carry)
+        if not goes_on.ndim:
+            return results
+        axes = tuple(range(goes_on.ndim))
+        return [
+            jax.lax.select(jax.lax.broadcast_in_dim(goes_on, old.shape, axes), new, old)
+            for new, old in zip(results, carry, strict=True)
+        ]
+
+    return jax.lax.while_loop(lambda x: jnp.any(test(*x)[0]), advance, initial)

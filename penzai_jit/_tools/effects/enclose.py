@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from ..._base.exports import public
 from ..._base.sequences import are_identical
 from ..._layers.wrapper import Wrapper
-from ..._tree.places import Place
+from ..._tree.places import Place, naming_cycles
 from .survey import is_handler, is_reference
 
 
@@ -18,6 +18,7 @@ class _Moved(NamedTuple):
 
 
 @public
+@naming_cycles
 def enclose_handlers(tree: object) -> Any:
     """Moves each `Jitted` outward until no effect crosses it, keeping the answers.
 

@@ -13,7 +13,7 @@ from ..._base.tables import Table, Tabular
 from ..._layers.wrapper import Wrapper
 from ..._trace import regions
 from ..._tree import nodes
-from ..._tree.places import Place
+from ..._tree.places import Place, naming_cycles
 from .survey import handler_of, is_reference, survey, wrappers_above
 
 Status = Literal["contained", "crossing", "unhandled", "broken"]
@@ -92,6 +92,7 @@ class EffectReport(Sequence[Entry], Tabular):
 
 
 @public
+@naming_cycles
 def effect_report(tree: object) -> EffectReport:
     """Lists the effects in `tree`, and which of them cross a `Jitted`. It runs nothing.
 

@@ -10,6 +10,7 @@ from penzai import pz
 from ..._base.errors import expect
 from ..._base.exports import public
 from ..._tree import nodes
+from ..._tree.places import naming_cycles
 from .survey import handler_of, is_handler, is_reference, survey, wrappers_above
 
 
@@ -30,6 +31,7 @@ def _select(tree: object, paths: Container[str]) -> pz.Selection[Any]:
 
 
 @public
+@naming_cycles
 def handlers_around(tree: object, *, effect: type | None = None) -> pz.Selection[Any]:
     """Selects the handlers whose effects cross a `Jitted`.
 
@@ -53,6 +55,7 @@ def handlers_around(tree: object, *, effect: type | None = None) -> pz.Selection
 
 
 @public
+@naming_cycles
 def handlers_inside(tree: object, *, effect: type | None = None) -> pz.Selection[Any]:
     """Selects the handlers within a `Jitted`. Otherwise as `handlers_around`.
 

@@ -19,6 +19,7 @@ from ..._layers.engine import dry_runs
 from ..._layers.jitted import Jitted
 from ..._layers.wrapper import Wrapper
 from ..._signature.call import Call, capture
+from ..._signature.focus import NO_CODE
 from ..._trace.sandbox import Sandbox
 from ..._tree.nodes import Parts
 from ..._tree.places import Place, until
@@ -156,7 +157,7 @@ def _outputs(
     call.arrays = tuple(columns.get(i, [x])[0] for i, x in enumerate(call.arrays))
     columns = {position: xs for position, xs in columns.items() if varies(xs)}
     if settings.runs_eagerly():
-        call.snapshot(None)
+        call.snapshot(NO_CODE)
         for index in range(count):
             own = {position: xs[index] for position, xs in columns.items()}
             arrays = [own.get(i, x) for i, x in enumerate(call.arrays)]

@@ -10,9 +10,11 @@ import numpy as np
 from ..._base.aliases import Arrays
 from ..._base.internals import RAW_VALUE
 from ..._signature.call import Call
+from ..._signature.focus import NO_CODE
 from ..._signature.snapshot import Snapshot
 from ..._signature.stamps import Buffer
 from ..._signature.tripwire import Tripwire
+from ..._tree.build import numbered, repeats_in
 from ..._tree.flatten import BadLeafError, Flattener
 from ..._tree.places import Place, Route
 from ..._tree.specs import ArraySpec, NodeSpec, Spec
@@ -85,6 +87,8 @@ def groups_of(
     """Makes each edit, with the value as it was given."""
     known = {id(var): index for index, var in enumerate(base.variables())}
     guard, own = _Guard(node), set(map(id, base.arrays))
+    objects = base.objects()
+    numbers = numbered(objects)
     groups: dict[Hashable, Group] = {}
     held = 0
     for index, value in enumerate(values):
@@ -102,8 +106,10 @@ def groups_of(
             spec = flat.tree(edited)
         except BadLeafError as bad:
             raise bad.explain("the result of edit") from None
-        statics = Snapshot(flat.statics, (), known, None)
-        key = (spec, tuple(flat.labels), statics.key, *map(id, flat.effects))
+        statics = Snapshot(flat.statics, (), known, NO_CODE)
+        # Arrays that are one object in the first edit are traced as one for all.
+        repeats = repeats_in(flat.objects, numbers, len(objects))
+        key = (spec, tuple(flat.labels), statics.key, repeats, *map(id, flat.effects))
         group = groups.setdefault(key, Group(edited, spec))
         group.indices.append(index)
         group.arrays.append(flat.arrays)

@@ -1,0 +1,128 @@
+"""What a snapshot reads of libraries' classes and callables."""
+
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from .._base.aliases import Args
+from .._tree import variables
+from .._tree.specs import Atom
+from . import code
+from .stamps import Composite, Stamp
+from .tripwire import Tripwire, members_of
+
+# They serve every layer, and none of their methods computes a result.
+_BASE_MODULES = ("builtins", "abc", "typing", "penzai.core.struct", "equinox._module")
+_MAX_DEPTH = 4
+_MAX_ITEMS = 256
+
+
+class Methods(NamedTuple):
+    """The methods of some classes, in case the user replaces one."""
+
+    stamp: Stamp
+    replaced: tuple[tuple[str, object], ...]  # The names and values that are not stock.
+
+
+@functools.lru_cache(maxsize=256)
+def _method_reader(classes: tuple[type, ...]) -> tuple[Callable[[], Args], Args]:
+    found = {
+        (cls, name): f"{cls.__name__}.{name}"
+        for cls in classes
+        for base in cls.__mro__
+        if not str(base.__module__).startswith(_BASE_MODULES)
+        for name, value in members_of(base).items()
+        if name == "__call__" or not name.startswith(("__", "treescope"))
+        if isinstance(value, (types.FunctionType, property, staticmethod))
+        or name == "__call__"
+    }
+    owners, names = [cls for cls, _ in found], [name for _, name in found]
+    # A metaclass's own `__getattribute__` would take ten times as long.
+    get: Any = type.__getattribute__
+    return lambda: tuple(map(get, owners, names)), tuple(found.values())
+
+
+@functools.lru_cache(maxsize=256)
+def _methods(names: tuple[str, ...], values: Args) -> Methods:
+    pairs = [pair for pair in zip(names, values, strict=True) if not is_stock(pair[1])]
+    parts = tuple(Atom(type(value), value) for value in values)
+    return Methods(Composite(None, names, parts), tuple(pairs))
+
+
+@functools.lru_cache(maxsize=1024)
+def base_of(cls: type) -> type | None:
+    """The nearest of a class and its bases that is a library's, if it has methods."""
+    base = next(base for base in cls.__mro__ if not code.is_user_class(base))
+    return base if _method_reader((base,))[1] else None
+
+
+def methods_of(classes: tuple[type, ...], tripwire: Tripwire) -> Methods:
+    read, names = _method_reader(classes)
+    values = read()
+    tripwire.probe(lambda: read() == values)
+    return _methods(names, values)
+
+
+def is_stock(member: Any) -> bool:
+    """Whether a class or callable is a known library's own, and no replacement."""
+    if isinstance(member, property):
+        member = member.fget
+    if isinstance(member, types.FunctionType):
+        is_own = code.is_stock_namespace(member.__globals__)
+        return is_own and is_stock(vars(member).get("__wrapped__", len))
+    if isinstance(member, (functools.partial, types.MethodType)):
+        return False
+    if isinstance(member, type):
+        return code.is_stock(member.__module__)
+    if hasattr(member, "__wrapped__"):
+        return is_stock(member.__wrapped__)
+    return code.is_stock(type(member).__module__) and not code.is_bound_builtin(member)
+
+
+def held_by(wrapper: Any, tripwire: Tripwire) -> Iterator[object]:
+    """The callables, variables and user's objects inside a library's callable.
+
+    The rest is the library's own bookkeeping, which changes as it is used.
+    """
+    cells = wrapper.__closure__ if type(wrapper) is types.FunctionType else None
+    items = list(map(tripwire.cell, cells or ()))
+    if type(state := getattr(wrapper, "__dict__", None)) is dict:
+        items += tripwire.mapping(state)[1]
+    for item in items:
+        yield from _held_in(item, tripwire, 0, is_fixed=True)
+
+
+def _held_in(item: Any, wire: Tripwire, depth: int, is_fixed: bool) -> Iterator[object]:
+    cls = type(item)
+    if isinstance(item, type):
+        return
+    if isinstance(item, types.ModuleType):
+        if code.is_user_namespace(vars(item)):
+            yield item
+    elif variables.is_variable(item) or code.is_user_class(cls):
+        yield item
+    elif callable(item):
+        # Outside a tuple, a library's own callable may be an entry of its cache.
+        if is_fixed or _is_users(item):
+            yield item
+    elif depth < _MAX_DEPTH:
+        is_container = cls is list or cls is dict
+        parts = item if is_container or isinstance(item, tuple) else ()
+        if not code.is_stock(cls.__module__):
+            parts = parts or getattr(item, "__dict__", ())
+        if len(parts) <= _MAX_ITEMS:
+            is_fixed = is_fixed and isinstance(parts, tuple)
+            values = list(parts.values() if isinstance(parts, dict) else parts)
+            found = [y for x in values for y in _held_in(x, wire, depth + 1, is_fixed)]
+            if found and not isinstance(parts, tuple):
+                (wire.mapping if isinstance(parts, dict) else wire.items)(parts)
+            yield from found
+
+
+def _is_users(function: Any) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    function = getattr(function, "__wrapped__", function)
+    namespace = getattr(function, "__globals__", None)
+    return isinstance(namespace, dict) and code.is_user_namespace(namespace)
