@@ -3,8 +3,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
+# LLVM's optimisations take half the tests' time.
+UNOPTIMISED := JAX_DISABLE_MOST_OPTIMIZATIONS=1 XLA_FLAGS=--xla_cpu_use_fusion_emitters=false
+CALLS ?= 100000
 
-.PHONY: demo test quick lint docs bench
+.PHONY: demo test quick soak lint docs bench
 
 demo: $(VENV)/.$(if $(MODEL),dev,base)
 	$(BIN)/python -m penzai_jit.demo $(if $(MODEL),--model "$(MODEL)")
@@ -12,10 +15,12 @@ demo: $(VENV)/.$(if $(MODEL),dev,base)
 test: $(VENV)/.dev
 	$(PYTEST) $(ARGS)
 
-# Without LLVM's optimisations, which take half the tests' time.
 quick: $(VENV)/.dev
-	JAX_DISABLE_MOST_OPTIMIZATIONS=1 XLA_FLAGS=--xla_cpu_use_fusion_emitters=false \
-		HYPOTHESIS_PROFILE=brief $(PYTEST) -m "not (slow or torch or notebook)" $(ARGS)
+	$(UNOPTIMISED) HYPOTHESIS_PROFILE=brief \
+		$(PYTEST) -m "not (slow or torch or notebook)" $(ARGS)
+
+soak: $(VENV)/.dev
+	$(UNOPTIMISED) SOAK_CALLS=$(CALLS) $(PYTEST) tests/trace/test_idioms.py -k soak $(ARGS)
 
 docs: $(VENV)/.dev
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build

@@ -330,6 +330,8 @@ class Snapshot:
             self.tripwire.attribute(value, "__class__")  # `%autoreload` replaces it.
         if not is_readable:
             depth += _LIBRARY_OBJECT_DEPTH
+            # One that says what equals it, as NNX's mappings do, has no more to it.
+            is_readable = cls.__eq__ is not object.__eq__ and cls.__hash__ is not None
         parts = {".__class__": self._stamp(cls, depth)}
 
         # A subclass of a built-in type has that type's content besides its attributes.

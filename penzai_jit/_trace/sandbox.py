@@ -206,14 +206,15 @@ class Sandbox:
 
 def _has_only_cached(node: object, entry: Reading) -> bool:
     """Whether its attributes have only gained cached properties, or been set again."""
-    old, new = entry.old, entry.read()
-    count, total = len(old) // 2, len(new) // 2
-    members = (getattr(type(node), str(name), None) for name in new[count:total])
-    return (
-        entry.owner is not node
-        and total >= count
-        and all(map(_are_equal, old, (*new[:count], *new[total : total + count])))
-        and all(isinstance(member, functools.cached_property) for member in members)
+    if entry.owner is node:
+        return False
+    count, new = len(entry.old) // 2, vars(node)
+    old: dict[Any, object] = dict(
+        zip(entry.old[:count], entry.old[count:], strict=True)
+    )
+    added = (getattr(type(node), name, None) for name in new.keys() - old.keys())
+    return all(isinstance(x, functools.cached_property) for x in added) and all(
+        name in new and _are_equal(value, new[name]) for name, value in old.items()
     )
 
 
@@ -225,5 +226,10 @@ def _has_only_defaults(copy: object, original: Any) -> bool:
 
 
 def _are_equal(a: object, b: object) -> bool:
-    is_value = isinstance(a, Hashable) and not (nodes.split(a) or is_array(a))
-    return a is b or (type(a) is type(b) and is_value and not is_variable(a) and a == b)
+    """NNX's transformations set every attribute again, some to equal copies."""
+    if a is b or type(a) is not type(b) or is_array(a) or is_variable(a):
+        return a is b
+    if (first := nodes.split(a)) and (second := nodes.split(b)):
+        olds, news = ([*x.statics, *x.children] for x in (first, second))
+        return len(olds) == len(news) and all(map(_are_equal, olds, news))
+    return isinstance(a, Hashable) and a == b

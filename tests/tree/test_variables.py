@@ -1,9 +1,11 @@
 """Only what the body wrote is written, and nothing is kept alive."""
 
+import functools
 import gc
 import types
 import weakref
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,7 @@ from penzai import pz
 from penzai.core import variables
 
 import penzai_jit as pj
+from penzai_jit._trace.results import Results
 
 from ..helpers import (
     Accumulate,
@@ -227,3 +230,77 @@ def test_a_wrapper_keeps_neither_replaced_weights_nor_arguments():
     gc.collect()
     assert [ref() for ref in refs] == [None] * 3
     check(jitted[1], jnp.ones(4))
+
+
+class Interrupts(pz.StateVariable):
+    """Raises the next of `errors` as it is written back."""
+
+    errors = ()
+
+    def __setattr__(self, name, value):
+        is_result = isinstance(value, jax.Array) and not isinstance(
+            value, jax.core.Tracer
+        )
+        if is_result and (error := next(iter(Interrupts.errors), None)):
+            Interrupts.errors = ()
+            raise error
+        super().__setattr__(name, value)
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_an_interrupt_among_the_writes_lets_them_finish(donate):
+    totals = [pz.StateVariable(ones()), Interrupts(ones()), pz.StateVariable(ones())]
+    jitted = pj.Jitted(
+        pz.nn.Sequential(list(map(Accumulate, totals))), donate_state=donate
+    )
+    Interrupts.errors = [KeyboardInterrupt]
+    with pytest.raises(KeyboardInterrupt):
+        jitted(ones())
+    assert [total.value[0] for total in totals] == [2, 5, 11]
+
+
+def test_a_write_that_fails_takes_back_the_others():
+    totals = [pz.StateVariable(ones()), Interrupts(ones()), pz.StateVariable(ones())]
+    jitted = pj.Jitted(pz.nn.Sequential(list(map(Accumulate, totals))))
+    Interrupts.errors = [OSError]
+    with pytest.raises(OSError):
+        jitted(ones())
+    assert [total.value[0] for total in totals] == [1, 1, 1]
+
+
+def test_an_interrupt_after_donation_says_that_the_state_is_gone(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    total = pz.StateVariable(ones(), label="total")
+    jitted = pj.Jitted(Accumulate(total), donate_state=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(Results, "build", interrupt)
+        with pytest.raises(KeyboardInterrupt, match="'total' is gone"):
+            jitted(ones())
+    with pytest.raises((RuntimeError, ValueError), match="'total' is gone"):
+        jitted(ones())
+    total.value = ones()
+    assert jitted(ones())[0] == 4
+
+
+@pytest.mark.parametrize("wrap", [pj.Jitted, pj.OnNumpy])
+@pytest.mark.parametrize("library", [np, jnp])
+@pytest.mark.parametrize(
+    "bind",
+    [
+        lambda weights: functools.partial(jnp.dot, b=weights),
+        lambda weights: lambda x: x @ weights,
+        lambda weights: jax.jit(lambda x: x @ weights),
+        lambda weights: jax.jit(lambda x: jax.lax.map(lambda _: x @ weights, x).sum(0)),
+    ],
+)
+def test_weights_that_an_edit_binds_are_freed_with_it(bind, library, wrap):
+    x, shape = jnp.ones(211), (211, 211)
+    for seed in range(3):
+        edit = eqx.nn.Lambda(bind(library.full(shape, seed, np.float32)))
+        wrap(eqx.nn.Sequential([edit]))(x)
+    del edit
+    gc.collect(), gc.collect()
+    assert [array for array in jax.live_arrays() if array.shape == shape] == []
+    assert (pj.cache_info().currsize, pj.cache_info().programs) in [(0, 0), (0, 1)]
