@@ -9,10 +9,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from penzai import pz
 
 import penzai_jit as pj
 from penzai_jit.demo._models import build_transformer
+
+
+def import_nnx():
+    """Flax reads JAX's private modules, so it may not import with the newest JAX."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def static(**options):

@@ -7,12 +7,20 @@ import pytest
 
 import penzai_jit as pj
 
+from .helpers import import_nnx
+
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def assert_runs(sources, page):
+    with pj.watch() as log:
+        exec(compile("\n".join(sources), page, "exec"), {"__name__": "__main__"})
+    assert log.calls
 
 
 def with_marks(page):
@@ -23,9 +31,14 @@ def with_marks(page):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if examples(page)])
 def test_examples(page):
-    with pj.watch() as log:
-        exec(compile("\n".join(examples(page)), page, "exec"), {"__name__": "__main__"})
-    assert log.calls
+    assert_runs([x for x in examples(page) if "nnx" not in x], page)
+
+
+@pytest.mark.slow
+def test_examples_with_flax():
+    import_nnx()
+    found = [x for page in PAGES for x in examples(page) if "nnx" in x]
+    assert_runs(["import jax, jax.numpy as jnp, optax, penzai_jit as pj", *found], ROOT)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -19,7 +19,7 @@ class Jitted(Wrapper, pz.nn.Layer):
     the body. A method read that way runs eagerly: compile one as `Jitted(body.encode)`.
 
     Attributes:
-        body: A pure Penzai layer, Equinox module, bound method or function.
+        body: A pure Penzai layer, Equinox or NNX module, bound method or function.
         regions: The parts that are compiled on their own and shared with equal parts.
             "auto" finds the repeated blocks. A type, a tuple of types or a predicate
             on layers chooses others. None compiles one fused program.

@@ -314,7 +314,7 @@ class Snapshot:
         return Composite(head, steps, self._stamps(values, depth))
 
     def _instance(self, value: Any, depth: int) -> Stamp:
-        cls = type(value)
+        cls: Any = type(value)
         if _advances_unseen(cls):
             self.generators.append(self._origin)
             self.runs_user_code = True

@@ -8,8 +8,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from penzai import pz
+
+from ..helpers import import_nnx
+
+nnx = import_nnx()
 
 SOURCE = """
 GAIN = 1

@@ -373,7 +373,8 @@ def test_a_repeated_block_is_traced_once_under_a_transformation(transform):
     model = pz.nn.Sequential([layer] * 5)
     with pj.watch() as log:
         result = transform(lambda x: pj.Jitted(model)(x))(ones())
-    assert [event.path for event in log.events] == [".body.sublayers[0]", ".body"]
+    traced = [event.path for event in log.events if event.kind == "trace"]
+    assert traced == [".body.sublayers[0]", ".body"]
     assert_same(result, transform(lambda x: model(x))(ones()))
 
 

@@ -6,11 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import errors, nnx
 
 import penzai_jit as pj
 
-from ..helpers import assert_same
+from ..helpers import assert_same, import_nnx
+
+nnx = import_nnx()
+errors = pytest.importorskip("flax.errors")
 
 
 class Count(nnx.Variable):
