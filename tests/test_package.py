@@ -32,7 +32,9 @@ SIGNATURES = {
         "(module, name, *, axes=None, out_axes=None, out_like=None, batched=False)"
     ),
     "FromTorch.to_module": "(self)",
-    "Jitted": "(body, *, regions='auto', effects='carry', donate_state=False)",
+    "Jitted": (
+        "(body, *, regions='auto', effects='carry', donate_state=False, donate='none')"
+    ),
     "OnCupy": "(body, *, regions='auto', effects='carry')",
     "OnNumpy": "(body, *, regions='auto', effects='carry')",
     "OnTorch": (
@@ -65,7 +67,9 @@ SIGNATURES = {
     ),
     "unwrap": "(tree)",
     "use_disk_cache": "(path)",
-    "v1.Jitted": "(body, *, regions='auto', effects='carry', donate_state=False)",
+    "v1.Jitted": (
+        "(body, *, regions='auto', effects='carry', donate_state=False, donate='none')"
+    ),
     "verify": "(layer, /, args, kwargs=None, *, rtol=None, atol=None)",
     "watch": "()",
 }

@@ -29,7 +29,7 @@ class Adapter(Wrapper):
     """Base of the wrappers that do their arithmetic outside XLA."""
 
     __slots__ = ("_weights",)
-    donate_state = False
+    donate_state, donate = False, "none"
 
     def _target(self) -> Target:
         return Target(libraries.get(self._backend))

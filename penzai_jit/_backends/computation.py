@@ -6,9 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import numpy as np
 from jax.extend import core as jex_core
-from jax.interpreters import batching
 
 from .._base.aliases import Arrays, Mask, Sparse
 from .._base.context import is_x64_enabled
@@ -16,9 +14,11 @@ from .._base.internals import is_axis_effect
 from .._base.sequences import chosen, present, spread
 from .._graph import passes
 from .._graph.fingerprint import fingerprint
-from .._graph.graph import Graph, avals_of
+from .._graph.graph import Graph, avals_of, is_inexact
+from .._graph.transforms import graphs
+from .._graph.transforms.peek import BatchAxes, Batched, BatchInfo
 from .._interop import host
-from .._interop.host import BatchAxes, Batched, BatchInfo, HostCall, is_inexact
+from .._interop.host import HostCall
 from .._interop.libraries.base import Function, Library
 from .._signature.stamps import Identity
 from .lowering import lower
@@ -52,7 +52,7 @@ class Computation(HostCall):
         self.out_avals = avals_of(self.graph.outvars)
         self.library, self.title = target.library, f"The adapter around {path}"
 
-        effects = {effect for eqn in graph.eqns for effect in eqn.effects}
+        effects = graph.effects
         self._axis_effects = set(filter(is_axis_effect, effects))
         self.effects = frozenset(self._axis_effects)
         if effects - self._axis_effects:
@@ -182,36 +182,15 @@ class Computation(HostCall):
         return backward.stage(*present(operands), *cotangents)
 
     def batch(self, axis: BatchInfo, operands: Arrays, dims: BatchAxes) -> Batched:
-        def make() -> tuple[Computation, list[int | None]]:
-            out_dims: list[int | None] = []
-
-            def batched(*inputs: jax.Array) -> Arrays:
-                results, out_dims[:] = _vmapped(self._evaluate, axis, inputs, dims)
-                return results
-
-            return self._derive(batched, *map(jax.typeof, operands)), out_dims
+        def make() -> tuple[Computation, BatchAxes]:
+            avals = map(jax.typeof, (*self._consts, *operands))
+            axes = (None,) * len(self._consts) + tuple(dims)
+            mapped = graphs.Axis(axis.name, axis.size, axis.spmd_name)
+            graph, mask = graphs.batched(self.graph, mapped, tuple(avals), axes)
+            made = Computation(graph, self._consts, self._target, self._path)
+            return made, [0 if flag else None for flag in mask]
 
         if not self._axis_effects and all(dim is None for dim in dims):
             return self.bind(*operands), [None] * len(self.out_avals)
         batched, out_dims = self._once(("batched", axis.name, axis.size, *dims), make)
         return batched.stage(*operands), out_dims
-
-
-_peek_p = jex_core.Primitive("penzai_jit_peek")
-_peek_p.multiple_results = True
-batching.fancy_primitive_batchers[_peek_p] = lambda _, values, dims, *, seen: (
-    seen.extend([values, dims]) or ([], [])
-)
-
-
-def _vmapped(
-    function: Callable[..., Arrays], axis: BatchInfo, inputs: Arrays, dims: BatchAxes
-) -> list[Any]:
-    """The results of `vmap` and their axes. One that needs no batch axis gets none."""
-    seen: list[Any] = []
-    jax.vmap(
-        lambda marker, *xs: _peek_p.bind(marker, *function(*xs), seen=seen),
-        in_axes=(0, *dims),
-        axis_name=axis.name,
-    )(np.zeros(axis.size, bool), *inputs)
-    return [part[1:] for part in seen]

@@ -30,5 +30,6 @@ Types = type | types.UnionType | tuple[type, ...]
 Regions = Literal["auto"] | Types | Callable[[Any], bool] | None
 """The `regions` option of a wrapper."""
 EffectMode = Literal["carry", "error"]
+DonateMode = Literal["none", "all", "all-except-first", "warn", "warn-except-first"]
 Renderer = Callable[..., object]
 """What treescope passes to a node, to render that node's children."""

@@ -1,11 +1,12 @@
 """Every undocumented attribute of another library that we read. Tests pin each."""
 
 import contextlib
+import copy
 import functools
 import operator
 import sys
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core as jex_core
@@ -70,6 +71,30 @@ def with_weak_type(x: jax.Array, is_weak: bool) -> jax.Array:
 def is_axis_effect(effect: jex_core.Effect) -> bool:
     """Whether an effect only says that a named axis of `vmap` or a mesh is used."""
     return "NamedAxis" in type(effect).__name__
+
+
+def transformations() -> set[str]:
+    """Those that this thread is under, by their traces' classes, or "checkpoint"."""
+    trace: Any = jex_core.find_top_trace(())
+    found = set()
+    while (name := type(trace).__name__) != "EvalTrace":
+        info = getattr(getattr(trace, "frame", None), "debug_info", None)
+        is_checkpoint = "remat" in getattr(info, "traced_for", "")
+        found.add("checkpoint" if is_checkpoint else name)
+        if (trace := getattr(trace, "parent_trace", None)) is None:
+            break
+    return found
+
+
+def var_of(tracer: jax.core.Tracer) -> jex_core.Var | None:
+    """The variable that a tracer stood for in the jaxpr that was being traced."""
+    var = getattr(tracer, "val", None)
+    return var if isinstance(var, jex_core.Var) else None
+
+
+def disown(tracer: Any) -> None:
+    """Parts a dead tracer from its trace, or JAX 0.12 refuses a rule that holds it."""
+    tracer._trace = copy.copy(tracer._trace)
 
 
 def decompress_entry(content: bytes) -> bytes:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -10,7 +11,7 @@ import numpy as np
 from jax.extend import core as jex_core
 from jax.extend.linear_util import WrappedFun
 
-from .._base.aliases import Arrays, Aval, Eqn, Jaxpr, Operand
+from .._base.aliases import Arrays, Aval, Effects, Eqn, Jaxpr, Operand
 from .._base.caches import per_object
 from .._base.context import DEBUG_INFO
 from .._base.events import PROGRAM_PREFIX
@@ -20,6 +21,11 @@ T = TypeVar("T")
 HOST_CALL = "penzai_jit_host_call"
 """The primitive that runs another library's code. Its `call` may have a `graph`."""
 
+_FOREIGN_TRACER = """\
+A derivative rule closes over a traced array that Jitted cannot give it: one of an \
+outer transformation or an inner `vmap`, or one made after its function was called.
+Pass that array to the function as an argument."""
+
 
 def variables_in(operands: Iterable[Operand]) -> list[jex_core.Var]:
     return [x for x in operands if not isinstance(x, jex_core.Literal)]
@@ -27,6 +33,10 @@ def variables_in(operands: Iterable[Operand]) -> list[jex_core.Var]:
 
 def avals_of(operands: Iterable[Operand]) -> list[Aval]:
     return [cast(Aval, x.aval) for x in operands]
+
+
+def is_inexact(aval: Aval) -> bool:
+    return jax.dtypes.issubdtype(aval.dtype, np.inexact)
 
 
 def consts_of(jaxpr: Jaxpr) -> Arrays:
@@ -56,6 +66,15 @@ class Traits(NamedTuple):
         return HOST_CALL in self.primitives
 
 
+class Trimmed(NamedTuple):
+    """A graph without unused inputs, and without outputs that it does not compute."""
+
+    graph: "Graph"
+    used: list[int]  # Which of the original's inputs it takes.
+    sources: list[int]
+    """Each original output's place among the original inputs, then its own outputs."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Graph:
     """Equations from inputs to outputs. A pass makes a new one, and never edits it."""
@@ -80,12 +99,30 @@ class Graph:
     def traced(function: Callable[..., Arrays], examples: Sequence[object]) -> "Graph":
         """The graph of a function, with no other inputs than its arguments."""
         closed = jax.make_jaxpr(function)(*examples)
-        if closed.consts:  # An inner `jit` keeps them.
-            closed = jax.make_jaxpr(jit("closure", function))(*examples)
-        return Graph.of(closed)
+        graph, consts = Graph.of(closed), closed.consts
+        if any(isinstance(x, jax.core.Tracer) for x in consts):
+            raise TypeError(_FOREIGN_TRACER)
+        if consts:  # An inner `jit` keeps them.
+            fetch = jit("closure", lambda: consts)
+            function = lambda *args: graph.evaluate(*fetch(), *args)  # noqa: E731
+            return Graph.of(jax.make_jaxpr(function)(*examples))
+        return graph
 
     def with_eqns(self, eqns: Sequence[Eqn]) -> "Graph":
         return Graph(self.invars, eqns, self.outvars)
+
+    @functools.cached_property
+    def trimmed(self) -> Trimmed:
+        places = {id(var): place for place, var in enumerate(self.invars)}
+        computed = {id(x): x for x in self.outvars if id(x) not in places}
+        places.update(zip(computed, itertools.count(len(self.invars))))
+        graph = Graph.computing(self.eqns, list(computed.values()))
+        used = [places[id(var)] for var in graph.invars]
+        return Trimmed(graph, used, [places[id(x)] for x in self.outvars])
+
+    @functools.cached_property
+    def effects(self) -> Effects:
+        return frozenset(effect for eqn in self.eqns for effect in eqn.effects)
 
     @functools.cached_property
     def traits(self) -> Traits:

@@ -7,12 +7,14 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 from jax.extend import core as jex_core
 
-from .._base.aliases import Eqn, Ints, Operand
+from .._base.aliases import Arrays, Avals, Eqn, Ints, Operand
 from . import passes
 from .graph import Graph, avals_of
 from .passes import Passes
+from .plan import Instruction, Plan
 from .region_calls import Glue, Region, is_passable, split_at_regions
 
 
@@ -26,44 +28,61 @@ class Piece(NamedTuple):
 
 
 class Pieces:
-    """The pieces of a graph, from the first registers to those in `outputs`.
+    """A line of pieces, from the first registers to those in `outputs`."""
 
-    Each graph gets the `rewrites` before it is cut. Without `is_cut` it stays whole.
-    """
-
-    def __init__(self, graph: Graph, is_cut: bool, rewrites: Passes = ()) -> None:
+    def __init__(self, in_avals: Avals) -> None:
+        self.in_avals, self.avals = in_avals, list(in_avals)  # One for each register.
         self.in_order: list[Piece] = []
-        self._rewrites, self._next_register = rewrites, len(graph.invars)
-        self.outputs = self._cut(graph, range(len(graph.invars)), "", is_cut)
+        self.outputs: list[int] = []
 
     def add(self, graph: Graph, inputs: list[int], path: str) -> range:
-        outputs = range(self._next_register, self._next_register + len(graph.outvars))
-        self._next_register = outputs.stop
+        outputs = range(len(self.avals), len(self.avals) + len(graph.outvars))
+        self.avals += avals_of(graph.outvars)
         self.in_order.append(Piece(graph, inputs, outputs, path))
         return outputs
 
-    def _cut(self, graph: Graph, inputs: Ints, path: str, is_cut: bool) -> list[int]:
+    def call(self, graph: Graph, inputs: list[int], path: str) -> list[int]:
+        """As `add`, but an output that is an input or a repeat gets no new register."""
+        inner, used, sources = graph.trimmed
+        if inner.eqns or inner.outvars:
+            inputs = [*inputs, *self.add(inner, [inputs[i] for i in used], path)]
+        return [inputs[i] for i in sources]
+
+    def evaluate(self, *args: jax.Array) -> Arrays:
+        """Runs them in JAX, which under a transformation adds them to that trace."""
+        code = [Instruction(x.graph.evaluate, x.inputs) for x in self.in_order]
+        return Plan(len(args), code, self.outputs).run(args)
+
+
+def cut(graph: Graph, is_cut: bool, rewrites: Passes = ()) -> Pieces:
+    """Each graph gets the `rewrites` before its cut, which only `is_cut` allows."""
+    pieces = Pieces(avals_of(graph.invars))
+
+    def add(graph: Graph, inputs: Ints, path: str, is_cut: bool) -> list[int]:
         glue: Glue = [list(graph.eqns)]
         calls: list[Eqn] = []
         if is_cut:
-            glue, calls = split_at_regions(passes.run(self._rewrites, graph))
+            glue, calls = split_at_regions(passes.run(rewrites, graph))
         exports = _exports(graph, glue, calls)
         if is_cut and not all(map(is_passable, avals_of(itertools.chain(*exports)))):
-            return self._cut(graph, inputs, path, is_cut=False)
+            return add(graph, inputs, path, is_cut=False)
 
         registers = dict(zip(map(id, graph.invars), inputs, strict=True))
         for eqns, outvars, call in zip(glue, exports, [*calls, None], strict=True):
             if eqns or outvars:
                 piece = Graph.computing(eqns, outvars)
-                made = self.add(piece, [registers[id(x)] for x in piece.invars], path)
+                made = pieces.add(piece, [registers[id(x)] for x in piece.invars], path)
                 registers.update(zip(map(id, outvars), made, strict=True))
             if call:
                 region = Region.of(call)
                 given = [registers[id(call.invars[i])] for i in region.positions]
                 place = region.graph, given, path + region.path
-                results = self._cut(*place, True) if region.is_cut else self.add(*place)
+                results = add(*place, True) if region.is_cut else pieces.add(*place)
                 registers.update(zip(map(id, call.outvars), results, strict=True))
         return [registers[id(x)] for x in graph.outvars]
+
+    pieces.outputs = add(graph, range(len(graph.invars)), "", is_cut)
+    return pieces
 
 
 def _exports(graph: Graph, glue: Glue, calls: list[Eqn]) -> list[list[Operand]]:

@@ -8,7 +8,8 @@ import weakref
 from collections.abc import Hashable
 from typing import Any, TypeVar
 
-from .._base.caches import BoundedCache
+from .._base.caches import BoundedCache, per_object
+from .fingerprint import fingerprint
 from .graph import Graph
 
 T = TypeVar("T")
@@ -16,6 +17,7 @@ T = TypeVar("T")
 _MAX_RECENT_BYTES = 1 << 16
 
 recent = BoundedCache[Hashable, object](128)
+_derived = BoundedCache[Hashable, dict[Hashable, Any]](128)
 _alive = weakref.WeakValueDictionary[Hashable, object]()
 
 
@@ -32,6 +34,19 @@ def keep(key: Hashable, program: T, graph: Graph) -> T:
     return program
 
 
+@per_object
+def derived_from(graph: Graph) -> dict[Hashable, Any]:
+    """Where to keep what a transformation makes from a graph.
+
+    Equal graphs share that only if they have no rules, which a fingerprint leaves out.
+    """
+    traits = graph.traits
+    if graph.rules or traits.calls_host or traits.constant_bytes > _MAX_RECENT_BYTES:
+        return {}
+    found = _derived.get(fingerprint(graph))
+    return _derived.put(fingerprint(graph), {}) if found is None else found
+
+
 def count() -> int:
     return len(_alive)
 
@@ -39,3 +54,4 @@ def count() -> int:
 def clear() -> None:
     _alive.clear()
     recent.clear()
+    _derived.clear()

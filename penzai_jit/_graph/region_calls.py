@@ -1,7 +1,6 @@
 """How a region appears in its parent's graph: as an inner `jit` with a name of ours."""
 
 import contextlib
-import itertools
 from typing import NamedTuple
 
 import jax
@@ -10,7 +9,6 @@ from .._base.aliases import Aval, Eqn
 from .._base.caches import per_object
 from .._base.events import PROGRAM_PREFIX
 from .._base.internals import scope_names
-from .._base.sequences import chosen
 from .graph import Graph, jit
 from .plan import Instruction, Plan
 
@@ -27,15 +25,10 @@ def as_region_call(graph: Graph, is_cut: bool) -> Plan:
 
     If it `is_cut`, the regions inside it get programs of their own.
     """
-    registers = {id(var): index for index, var in enumerate(graph.invars)}
-    forwarded = [registers.get(id(x)) for x in graph.outvars]
-    computed = chosen([i is None for i in forwarded], graph.outvars)
-    inner = Graph.computing(graph.eqns, computed)
+    inner, used, sources = graph.trimmed
     function = jit(_CUT if is_cut else _FUSED, lambda *args: inner.evaluate(*args))
-    call = Instruction(function, [registers[id(var)] for var in inner.invars])
-    fresh = itertools.count(len(registers))
-    outputs = [next(fresh) if i is None else i for i in forwarded]
-    return Plan(len(registers), [call] if inner.eqns or computed else [], outputs)
+    code = [Instruction(function, used)] if inner.eqns or inner.outvars else []
+    return Plan(len(graph.invars), code, sources)
 
 
 def region_scope(path: str) -> contextlib.AbstractContextManager[object]:

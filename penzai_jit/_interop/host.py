@@ -6,31 +6,21 @@ times in any order, and another backend can recognise it and make the call direc
 
 import abc
 import functools
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import Hashable, Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend import core as jex_core
 from jax.interpreters import ad, batching, mlir
 
-from .._base.aliases import Arrays, Aval, Avals, Effects, Sparse
+from .._base.aliases import Arrays, Avals, Effects, Sparse
 from .._base.internals import destination_of
 from .._base.sequences import spread
-from .._graph.graph import HOST_CALL, Graph
+from .._graph.graph import HOST_CALL, Graph, is_inexact
+from .._graph.transforms.peek import BatchAxes, Batched, BatchInfo
 from .bridge import Bridge
 from .libraries.base import Function, Library, Stored
-
-BatchAxes = Sequence[int | None]
-Batched = tuple[Arrays, BatchAxes]
-
-
-class BatchInfo(Protocol):
-    """What `vmap` tells a primitive about the mapped axis."""
-
-    name: Hashable
-    size: int
 
 
 class HostCall(abc.ABC):
@@ -91,10 +81,6 @@ def keep_alive() -> Effects:
     with jax.core.eval_context():
         traced = jax.make_jaxpr(lambda: jax.debug.callback(lambda: None))()
     return frozenset(traced.effects)
-
-
-def is_inexact(aval: Aval) -> bool:
-    return jax.dtypes.issubdtype(aval.dtype, np.inexact)
 
 
 def device_of(arrays: Arrays) -> object:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._base import events, settings
-from .._base.aliases import Args, Kwargs
+from .._base.aliases import Args, DonateMode, Kwargs
 from .._base.context import is_jit_disabled, is_transformed
 from .._graph.region_calls import region_scope
 from .._signature.body import Body
@@ -17,6 +17,7 @@ from .._trace.lookup import trace_for
 from .._trace.regions import Boundary
 from .._trace.trace import Trace
 from .._tree.flatten import Mode
+from .._xla.donation import Offer
 from .._xla.executor import DonatingXla
 from .guess import Guess
 
@@ -30,8 +31,13 @@ class Driver:
     def __init__(self) -> None:
         self.body: Body | None = None  # Its capture, if that can be used again.
         self.last_trace: weakref.ref[Trace] | None = None  # For display.
-        self.donor = DonatingXla()  # Runs the calls of a wrapper with `donate_state`.
+        self._donor: DonatingXla | None = None
         self._guess, self._lock, self._writes = Guess(), threading.RLock(), False
+
+    def donor(self, state: bool, mode: DonateMode) -> Executor:
+        """What runs the calls of a wrapper that donates."""
+        self._donor = self._donor or DonatingXla(Offer(state, mode))
+        return self._donor
 
     def call(
         self, layer: Boundary, executor: Executor, args: Args, kwargs: Kwargs

@@ -5,7 +5,7 @@ from typing import Any
 
 from penzai import pz
 
-from .._base.aliases import EffectMode, Regions
+from .._base.aliases import DonateMode, EffectMode, Regions
 from .._base.exports import public
 from .wrapper import Wrapper, option
 
@@ -17,6 +17,10 @@ class Jitted(Wrapper, pz.nn.Layer):
 
     Call it as you would call the body. Public attributes that it lacks are read from
     the body. A method read that way runs eagerly: compile one as `Jitted(body.encode)`.
+    It has the body's signature, name, length and items, and `lower(*args, **kwargs)`.
+
+    It also decorates a function, or a method whose first parameter is `self`, with or
+    without options: `@pj.Jitted(donate="all")`.
 
     Attributes:
         body: A pure Penzai layer, Equinox or NNX module, bound method or function.
@@ -27,6 +31,10 @@ class Jitted(Wrapper, pz.nn.Layer):
             the boundary, or raise an "error".
         donate_state: Whether to update written state variables in place. That makes
             their old values, and any reference you kept to them, unusable.
+        donate: Whether results may take over the memory of "all" arrays in the body
+            and the arguments, or of those after the first argument
+            ("all-except-first"). A variable's value is given up only if it is written.
+            "warn" and "warn-except-first" also warn of an array that nothing fits.
 
     Examples:
         >>> pj.Jitted(mlp)(x).named_shape
@@ -37,6 +45,7 @@ class Jitted(Wrapper, pz.nn.Layer):
     regions: Regions = option("auto")
     effects: EffectMode = option("carry")
     donate_state: bool = option(False)
+    donate: DonateMode = option("none")
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self._call(args, kwargs)

@@ -4,7 +4,7 @@ from typing import Any
 
 from penzai.deprecated.v1 import pz
 
-from .._base.aliases import EffectMode, Regions
+from .._base.aliases import DonateMode, EffectMode, Regions
 from .._base.exports import named_in
 from .wrapper import Wrapper, option
 
@@ -22,6 +22,7 @@ class Jitted(Wrapper, pz.Layer):
     regions: Regions = option("auto")
     effects: EffectMode = option("carry")
     donate_state: bool = option(False)
+    donate: DonateMode = option("none")
 
     @pz.unchecked_layer_call  # The body checks itself, while it is traced.
     def __call__(self, argument: object, /) -> Any:

@@ -2,19 +2,24 @@
 
 import dataclasses
 import threading
-from collections.abc import Iterable
+import typing
 from typing import Any, ClassVar
 
-from .._base.aliases import Args, Kwargs, Renderer
-from .._base.errors import expect
+from .._base.aliases import Args, DonateMode, Kwargs, Renderer
+from .._base.errors import expect, expect_one_of
 from .._base.exports import public
-from .._base.tracebacks import hide_frames
-from .._signature.call import ROOT, check_callable
+from .._base.tracebacks import hide_frames, hiding_frames
+from .._signature.call import ROOT, capture, check_callable
 from .._trace import regions
 from .._trace.executor import Executor
+from .._tree.flatten import Mode
 from .._tree.places import Place, naming_cycles
 from .._xla.executor import XLA
 from .engine import Driver
+from .facade import Facade
+
+if typing.TYPE_CHECKING:
+    from .ahead import Lowering
 
 _creating = threading.Lock()
 
@@ -25,23 +30,27 @@ def option(default: object) -> Any:
     return dataclasses.field(default=default, kw_only=True, metadata=metadata)
 
 
-class Wrapper(regions.Boundary):
+class Wrapper(Facade, regions.Boundary):
     """Base of the layers that run a `body` some other way."""
 
     # A slot, so that `vars`, pickles, copies and tree operations never see it.
     __slots__ = ("_driver",)
     _backend: ClassVar[str] = "jax"
     donate_state: bool
+    donate: DonateMode
 
     def _executor(self) -> Executor:
         """What runs its traces, without donating."""
         return XLA
 
+    def _calling_executor(self) -> Executor:
+        if self.donate_state or self.donate != "none":
+            return driver_of(self).donor(self.donate_state, self.donate)
+        return self._executor()
+
     def _call(self, args: Args, kwargs: Kwargs) -> Any:
-        driver = driver_of(self)
         try:
-            executor = driver.donor if self.donate_state else self._executor()
-            return driver.call(self, executor, args, kwargs)
+            return driver_of(self).call(self, self._calling_executor(), args, kwargs)
         except Exception as error:  # `hiding_frames` would show in a small call's time.
             hide_frames(error)
             raise
@@ -53,16 +62,16 @@ class Wrapper(regions.Boundary):
         expect(is_known, "effects", '"carry" or "error"', self.effects, "", ValueError)
         donates = self.donate_state
         expect(isinstance(donates, bool), "donate_state", "True or False", donates)
+        expect_one_of(typing.get_args(DonateMode), "donate", self.donate)
 
-    def __getattr__(self, name: str) -> Any:
-        state = self.__dict__
-        if name.startswith("_") or "body" not in state:
-            return object.__getattribute__(self, name)  # Raises Python's own error.
-        return getattr(state["body"], name)
+    @hiding_frames
+    def _lower(self, /, *args: object, **kwargs: object) -> "Lowering":
+        """As `pj.lower(self, args, kwargs)`."""
+        from .ahead import lowering
 
-    def __dir__(self) -> Iterable[str]:
-        forwarded = (name for name in dir(self.body) if not name.startswith("_"))
-        return {*super().__dir__(), *forwarded}
+        given = self.body, self.regions, args, kwargs
+        call = capture(*given, ROOT, Mode.ABSTRACT, self.effects)
+        return lowering(self, driver_of(self), self._calling_executor(), call)
 
     def __treescope_repr__(self, path: str | None, subtree_renderer: Renderer) -> Any:
         from .render import render

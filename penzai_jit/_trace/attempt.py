@@ -51,11 +51,13 @@ class Attempt:
         inputs: Any = list(call.arrays)
         if name_inputs:
             roots = [(path, call.body.spec), *call.arguments.roots()]
-            names = _distinct(paths.array_paths(roots))
+            names = _distinct([x.path for x in paths.array_places(roots)])
             inputs = collections.OrderedDict(zip(names, inputs, strict=True))
         closed = jax.make_jaxpr(apply)(inputs)
-        self.graph = passes.run(passes.AFTER_TRACE, Graph.of(closed))
-        self.consts = closed.consts
+        rewrites = (
+            passes.AFTER_USER_CODE if self.journal.snapshot else passes.AFTER_TRACE
+        )
+        self.graph, self.consts = passes.run(rewrites, Graph.of(closed)), closed.consts
         self.journal.conclude(self.graph)
         return SideEffects(call, self.aftermath, self.journal, self.graph, path)
 

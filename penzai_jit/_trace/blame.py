@@ -25,7 +25,7 @@ model with an `init_base_rng`."""
 _STATE_IS_GONE = """\
 The state in the variables {names} is gone: it was donated to a call that did not \
 finish, or that wrote to other variables.
-Set their values again, or make a new cache. Without `donate_state` a call can be \
+Set their values again, or make a new cache. Without donation a call can be \
 interrupted safely."""
 
 

@@ -1,15 +1,11 @@
-"""Finds the user's code in a graph, which runs after the trace: callbacks and rules."""
+"""Finds the user's code behind the callbacks of a graph."""
 
 import collections
 import dataclasses
 import functools
-import gc
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import jax
-
-from .._base.aliases import Jaxpr
 from .._signature import code
 from .._signature.stamps import Identity
 
@@ -18,8 +14,6 @@ _MAX_WRAPPERS = 6
 _WRITERS = frozenset(
     {"add", "append", "extend", "insert", "setdefault", "update", "[]"}
 )
-_DEAD_ENDS = (type, types.ModuleType, types.CodeType, types.FrameType)
-_JAXS_DEAD_ENDS = jax.core.Trace | jax.core.Tracer | jax.Array | Jaxpr
 
 
 class HostCode:
@@ -90,25 +84,3 @@ class HostCode:
             return self._sinks
         cells = [x for x in self._owners if isinstance(x, _CONTAINERS)]
         return self._sinks + cells + self._attributes(names)
-
-
-def functions_in(
-    rules: Sequence[object], is_wanted: Callable[[types.FunctionType], bool]
-) -> list[types.FunctionType]:
-    """The user's functions behind JAX's wrappers, which differ in every release."""
-    found: list[types.FunctionType] = []
-    pending, seen = list(rules), dict[int, object]()
-    while pending:
-        item = pending.pop()
-        if id(item) in seen or isinstance(item, (*_DEAD_ENDS, _JAXS_DEAD_ENDS)):
-            continue
-        seen[id(item)] = item
-        if type(item) is not types.FunctionType:
-            pending += gc.get_referents(item)
-            if callable(item) and code.is_user_class(type(item)):
-                pending.append(type(item).__call__)
-        elif is_wanted(item):
-            found.append(item)
-        else:
-            pending += [*code.cell_contents(item), item.__defaults__, vars(item)]
-    return found

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 
 from .._graph.graph import Graph
+from .._graph.rules import functions_in
 from .._signature import code
 from .._signature.call import Call
 from .._signature.focus import NO_CODE, Focus, Home, focus_on
@@ -16,7 +17,7 @@ from .._signature.snapshot import Snapshot
 from .._signature.stamps import Identity, Origin
 from .._tree import nodes
 from . import recording
-from .callbacks import HostCode, functions_in
+from .callbacks import HostCode
 
 T = TypeVar("T")
 

@@ -85,6 +85,7 @@ class Results:
     def __init__(self) -> None:
         self.writes: list[_Written] = []
         self.donations: dict[int, int] = {}  # From an input of old state to its output.
+        self.replaced: set[int] = set()  # The inputs of all variables that it writes.
         self.state_outputs: list[int] = []  # Those that go into state variables.
         self.written_count = 0  # How many go into variables of any kind.
         self.labels: list[Hashable] = []
@@ -125,10 +126,14 @@ class Results:
             value, start = sandbox.values[index], len(flat.arrays)
             spec = flat.value(value.var, update)
             self.writes.append(_Written(index, value.kind, spec))
+            if value.kind.is_effect or is_region:  # Nothing of theirs is donated.
+                continue
+            olds = value.first_arrays()
+            self.replaced.update(positions[id(old)] for old in olds)
             if value.kind.is_state:
                 outputs = list(range(start, len(flat.arrays)))
                 self.state_outputs += outputs
-                for old in filter(_is_worth_donating, value.first_arrays()):
+                for old in filter(_is_worth_donating, olds):
                     like = _size_of(old)
                     fits = (i for i in outputs if _size_of(flat.arrays[i]) == like)
                     if (output := next(fits, None)) is not None:

@@ -11,7 +11,7 @@ from .._base.aliases import Arrays
 from .._graph.graph import HOST_CALL, Graph, avals_of
 from .._graph.plan import Plan
 from .._graph.region_calls import as_region_call
-from .._signature.call import Call
+from .._signature.call import ROOT, Call
 from .._signature.stamps import Location
 from .attempt import Attempt
 from .side_effects import SideEffects
@@ -30,6 +30,7 @@ class Trace:
         self.results, self.focus = attempt.results, call.body_snapshot.focus
         self.is_reusable = not attempt.aftermath.is_stale
         """Or else the graph is good for this call alone."""
+        self.roots = [(ROOT, call.body.spec), *call.arguments.roots()]
         self.is_cut = call.body.regions is not None  # Into programs, at its regions.
         self.side_effects = frozenset(entry.place for entry in effects.changes)
         self.pinned = attempt.pinned

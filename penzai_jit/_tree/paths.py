@@ -57,9 +57,9 @@ def _places(roots: Roots) -> list[Place]:
     return [x for path, spec in roots for x in Place(spec, path, split_spec).walk()]
 
 
-def array_paths(roots: Roots) -> list[str]:
-    """The path of each array, in the order of flattening."""
-    return [x.path for x in _places(roots) if isinstance(x.node, ArraySpec)]
+def array_places(roots: Roots) -> list[Place]:
+    """The place of each array, in the order of flattening."""
+    return [x for x in _places(roots) if isinstance(x.node, ArraySpec)]
 
 
 def static_paths(roots: Roots) -> list[str]:

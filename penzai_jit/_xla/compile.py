@@ -109,6 +109,11 @@ def jobs_of(linked: Linked, inputs: Arrays) -> list[Job]:
     return list(jobs.values())
 
 
+def prepare(linked: Linked, inputs: Arrays) -> None:
+    compile_all(jobs_of(linked, inputs))
+    linked.is_compiled = True
+
+
 def compile_all(jobs: Sequence[Job]) -> None:
     with _lock:
         todo = [job for job in jobs if not job.is_compiled]

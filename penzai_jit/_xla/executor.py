@@ -1,4 +1,4 @@
-"""Runs traces on XLA, with or without donating state."""
+"""Runs traces on XLA, with or without donation."""
 
 import collections
 
@@ -10,27 +10,35 @@ from .._signature.call import Call
 from .._trace.executor import Executor
 from .._trace.trace import Trace
 from .._tree.flatten import is_key
-from .compile import compile_all, jobs_of
-from .link import Linked
+from . import staged
+from .compile import prepare
+from .donation import Offer
+from .link import Linked, link
 
 
 class Xla(Executor):
     """Links and compiles a trace on its first run. A run returns once it is queued."""
 
-    def donates(self, trace: Trace) -> bool:
-        return False
+    def offer(self, trace: Trace) -> Offer | None:
+        """What it may donate."""
+        return None
 
     def linked(self, trace: Trace) -> Linked:
-        donates = self.donates(trace)
-        found = trace.products.get(donates)
-        return found or trace.products.setdefault(donates, Linked(trace, donates))
+        offer = self.offer(trace)
+        found = trace.products.get(offer)
+        return found or trace.products.setdefault(offer, link(trace, offer))
 
     def run(self, trace: Trace, call: Call) -> Arrays:
         linked, inputs = self.linked(trace), trace.inputs(call)
         if not linked.is_compiled:
-            compile_all(jobs_of(linked, inputs))
-            linked.is_compiled = True
+            prepare(linked, inputs)
         return self._start(linked, inputs)
+
+    def stage(self, trace: Trace, call: Call, path: str) -> Arrays:
+        if not staged.is_wanted(trace):
+            return trace.stage(call)
+        made = trace.product(staged.Staged, lambda: staged.Staged.of(trace))
+        return made(*trace.inputs(call))
 
     def _start(self, linked: Linked, inputs: Arrays) -> Arrays:
         return linked.plan.run(inputs)
@@ -39,21 +47,22 @@ class Xla(Executor):
         return all(launch.executable.compiled for launch in self.linked(trace).launches)
 
     def can_guess(self, trace: Trace) -> bool:
-        return not self.donates(trace)
+        return self.offer(trace) is None
 
 
 XLA = Xla()
 
 
 class DonatingXla(Xla):
-    """Updates one wrapper's state in place, first copying a buffer that is shared."""
+    """Updates one wrapper's arrays in place, first copying a buffer that is shared."""
 
-    def __init__(self) -> None:
-        self._last_outputs: set[int] = set()
+    def __init__(self, offer: Offer) -> None:
+        self._offer, self._last_outputs = offer, set[int]()
 
-    def donates(self, trace: Trace) -> bool:
+    def offer(self, trace: Trace) -> Offer | None:
+        is_useful = trace.results.writes or self._offer.arrays != "none"
         # A host call may raise, and then the old state must still be there.
-        return bool(trace.results.writes) and not trace.graph.traits.calls_host
+        return self._offer if is_useful and not trace.graph.traits.calls_host else None
 
     def _start(self, linked: Linked, inputs: Arrays) -> Arrays:
         if not linked.donated:

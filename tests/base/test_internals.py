@@ -163,3 +163,25 @@ def test_raw_bits_are_the_two_words_of_a_block():
 def test_an_entry_of_the_disk_cache_can_be_opened():
     compress = sys.modules["jax._src.compilation_cache"].compress_executable
     assert internals.decompress_entry(compress(b"program")) == b"program"
+
+
+def test_transformations():
+    def under(transform):
+        seen = []
+        transform(lambda x: seen.append(internals.transformations()) or x.sum())(x)
+        return seen[0]
+
+    x = jnp.ones((2, 2))
+    assert internals.transformations() == set()
+    assert under(lambda f: jax.vmap(jax.grad(f))) == {"BatchTrace", "LinearizeTrace"}
+    assert under(jax.jacfwd) == {"BatchTrace", "JVPTrace"}
+    assert under(jax.checkpoint) == {"checkpoint"}
+    assert under(lambda f: jax.jit(jax.checkpoint(f))) > {"checkpoint"}
+
+
+def test_a_tracers_variable_and_trace():
+    seen = []
+    jaxpr = jax.make_jaxpr(lambda x: seen.extend([x, x * 2]) or seen[1])(1.0).jaxpr
+    assert list(map(internals.var_of, seen)) == [*jaxpr.invars, *jaxpr.outvars]
+    internals.disown(seen[0])
+    assert seen[0]._trace is not seen[1]._trace

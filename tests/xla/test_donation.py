@@ -1,6 +1,8 @@
 """`donate_state` reuses the memory of written state, and of nothing else."""
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 import pytest
 from penzai import pz
 from penzai.models.transformer import sampling_mode
@@ -83,3 +85,49 @@ def test_nothing_is_donated_under_a_transformation():
     old = layer.total.value
     jax.jvp(lambda k: pj.Jitted(layer, donate_state=True)(ones()) * k, (1.0,), (1.0,))
     assert not old.is_deleted()
+
+
+def test_arguments_are_donated():
+    x, y = jnp.ones(4), jnp.ones(4)
+    address = y.unsafe_buffer_pointer()
+    result = pj.Jitted(jnp.add, donate="all-except-first")(x, y)
+    assert (x.is_deleted(), y.is_deleted()) == (False, True)
+    assert result.unsafe_buffer_pointer() == address
+    assert pj.Jitted(jnp.add, donate="all")(result, result).tolist() == [4] * 4
+    assert pj.Jitted(jnp.negative, donate="all")(x)[0] == -1
+    assert x.is_deleted()
+
+
+def test_what_is_returned_or_only_read_is_not_donated():
+    kept, constant = jnp.ones(4), jnp.ones(4)
+    weight = pz.Parameter(value=jnp.ones(4), label="w")
+    step = pj.Jitted(lambda x, w: (x, x + 1, w.value + constant), donate="all")
+    assert [x[0] for x in step(kept, weight)] == [1, 2, 2]
+    assert not any(x.is_deleted() for x in (kept, weight.value, constant))
+
+
+def test_a_method_donates_its_self():
+    class Counter(eqx.Module):
+        counts: jax.Array
+
+        @pj.Jitted(donate="all")
+        def advanced(self):
+            return Counter(self.counts.at[0].add(1))
+
+    first = Counter(jnp.ones(4))
+    assert first.advanced().advanced().counts[0] == 3
+    assert first.counts.is_deleted()
+
+
+def test_a_warning_names_what_could_not_be_donated():
+    with pytest.warns(UserWarning, match=r"not usable: argument 1\.") as caught:
+        pj.Jitted(lambda x, y: x + y.sum(), donate="warn")(jnp.ones(4), jnp.ones(9))
+    assert len(caught) == 1
+    with pytest.raises(ValueError, match="donate must be one of"):
+        pj.Jitted(abs, donate=True)
+
+
+def test_no_argument_is_donated_under_a_transformation():
+    x, negate = jnp.ones(()), pj.Jitted(jnp.negative, donate="all")
+    assert jax.grad(negate)(x) == -1
+    assert not x.is_deleted()

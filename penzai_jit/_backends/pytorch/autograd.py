@@ -12,7 +12,7 @@ from torch.autograd.function import FunctionCtx
 
 from ..._base.aliases import Args, Mask
 from ..._base.sequences import chosen, spread
-from ..._interop.host import is_inexact
+from ..._graph.graph import is_inexact
 from ..computation import Computation
 
 

@@ -3,25 +3,22 @@
 import functools
 from collections.abc import Callable, Sequence
 
-from ..._base.aliases import Arrays, Mask
 from ..graph import Graph
 from ..scalars import Lifted
-from .inputs import add_batch_axis, lift_scalars
+from .closures import pass_closed_values
+from .inputs import lift_scalars
 from .matrices import use_plain_matrices
 from .order import drop_dead_code, hoist_glue, sink_glue
 
 Passes = Sequence[Callable[[Graph], Graph]]
 
 AFTER_TRACE: Passes = (drop_dead_code,)
+AFTER_USER_CODE: Passes = (pass_closed_values, drop_dead_code)
+"""In place of that, for a trace that may hold the user's derivative rules."""
 BEFORE_CUT: Passes = (hoist_glue, sink_glue)
 """For a call. A sweep skips these, to keep an edit behind the work that it reuses."""
 BEFORE_LOWERING: Passes = (drop_dead_code,)
 """For an adapter, on each graph that it inlines."""
-
-
-def before_batch(mask: Mask, operands: Arrays) -> Passes:
-    """For a piece that a sweep runs on several values at once."""
-    return [functools.partial(add_batch_axis, mask=mask, operands=operands)]
 
 
 def before_compile(lifted: Lifted) -> Passes:

@@ -11,11 +11,11 @@ import numpy as np
 
 from ..._base import events
 from ..._base.aliases import Arrays
-from ..._graph import passes
 from ..._graph.fingerprint import fingerprint
 from ..._graph.graph import Graph, avals_of, jit, variables_in
-from ..._graph.pieces import Piece, Pieces
+from ..._graph.pieces import Piece, Pieces, cut
 from ..._graph.plan import Instruction, Plan, on_device
+from ..._graph.transforms.graphs import Axis, batched
 from ..._signature.call import ROOT, Call
 from ..._signature.stamps import Buffer, Identity, intern
 from ..._trace.executor import Executor
@@ -60,12 +60,11 @@ class Batcher:
         self._batch_size = batch_size
         self._known: dict[Hashable, Arrays] = {}
         self._computed: dict[Hashable, Arrays] = {}
-        self._batched: dict[Hashable, Graph] = {}
 
     def runs(
         self, columns: Columns, count: int, trace: Trace, call: Call
     ) -> Iterator[Arrays]:
-        pieces = Pieces(trace.graph, trace.is_cut)
+        pieces = cut(trace.graph, trace.is_cut)
         inputs = [
             _Register(x, _recipe_of(x, is_constant=index >= len(call.arrays)))
             for index, x in enumerate(trace.inputs(call))
@@ -100,19 +99,19 @@ class Batcher:
         graph, operands = piece.graph, [x.array for x in given]
         mask = tuple(x.is_batched for x in given)
         recipe: Hashable = object()
+        made = (False,) * len(graph.outvars)
         if any(mask):
-            key = fingerprint(graph), mask, len(operands[mask.index(True)])
-            if key not in self._batched:
-                rewrites = passes.before_batch(mask, operands)
-                self._batched[key] = passes.run(rewrites, graph)
-            results = _call(self._batched[key], operands, piece.path)
+            axis = Axis(None, len(operands[mask.index(True)]))
+            axes = tuple(0 if is_batched else None for is_batched in mask)
+            graph, made = batched(graph, axis, tuple(map(jax.typeof, operands)), axes)
+            results = _call(graph, operands, piece.path)
         elif _is_pure(graph):
             recipe = intern((fingerprint(graph), *(x.recipe for x in given)))
             results = self._known.get(recipe) or _call(graph, operands, piece.path)
             self._computed[recipe] = results
         else:
             results = _call(graph, operands, piece.path)
-        return [_Register(x, (recipe, i), any(mask)) for i, x in enumerate(results)]
+        return [_Register(x, (recipe, i), made[i]) for i, x in enumerate(results)]
 
 
 def _is_pure(graph: Graph) -> bool:

@@ -1,0 +1,68 @@
+"""Traces one equation again, as it is or with other code inside it."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core as jex_core
+
+from ..._base.aliases import Arrays, Eqn
+from ..._base.internals import scan_counts, settings_of
+from ..graph import Graph
+
+FlatFunction = Callable[..., Arrays]
+
+
+def alone(eqn: Eqn) -> FlatFunction:
+    inputs = [jex_core.Var(x.aval) for x in eqn.invars]
+    return Graph(inputs, [eqn.replace(invars=[*inputs])], eqn.outvars).evaluate
+
+
+def with_bodies(eqn: Eqn, bodies: Sequence[FlatFunction], operands: Arrays) -> Arrays:
+    """An equation's results, with functions in place of its `open_graphs`.
+
+    Only control flow stays. A checkpoint or a derivative rule around a body is dropped.
+    """
+    with settings_of(eqn):
+        return _rebuilt(eqn, bodies, operands)
+
+
+def _rebuilt(eqn: Eqn, bodies: Sequence[FlatFunction], operands: Arrays) -> Arrays:
+    name, params, body = eqn.primitive.name, eqn.params, bodies[-1]
+    if name == "cond":
+        return jax.lax.switch(operands[0], bodies, *operands[1:])
+    if name == "while":
+        first = params["cond_nconsts"]
+        second = first + params["body_nconsts"]
+        test = functools.partial(bodies[0], *operands[:first])
+        step = functools.partial(body, *operands[first:second])
+        return _loop(test, step, operands[second:])
+    if name != "scan":
+        return body(*operands)
+    fixed, carried = scan_counts(eqn)
+
+    def scanned(carry: Arrays, items: Arrays) -> tuple[Arrays, Arrays]:
+        results = body(*operands[:fixed], *carry, *items)
+        return results[:carried], results[carried:]
+
+    options = {name: params[name] for name in ("length", "reverse", "unroll")}
+    initial, items = operands[fixed : fixed + carried], operands[fixed + carried :]
+    carry, stacked = jax.lax.scan(scanned, initial, items, **options)
+    return [*carry, *stacked]
+
+
+def _loop(test: FlatFunction, step: FlatFunction, initial: Arrays) -> Arrays:
+    """Under `vmap` the test is an array, and each element stops on its own."""
+
+    def advance(carry: Arrays) -> Arrays:
+        (goes_on,), results = test(*carry), step(*carry)
+        if not goes_on.ndim:
+            return results
+        axes = tuple(range(goes_on.ndim))
+        return [
+            jax.lax.select(jax.lax.broadcast_in_dim(goes_on, old.shape, axes), new, old)
+            for new, old in zip(results, carry, strict=True)
+        ]
+
+    return jax.lax.while_loop(lambda x: jnp.any(test(*x)[0]), advance, initial)

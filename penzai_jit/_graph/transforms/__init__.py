@@ -1,0 +1,1 @@
+"""Derivatives and batches of a graph, made piece by piece so that blocks share them."""

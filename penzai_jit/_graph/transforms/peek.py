@@ -1,0 +1,55 @@
+"""An identity primitive that reports what a JAX transformation knows of its operands.
+
+`jax.jvp` and `jax.vmap` fill in zeros and batch axes at their boundary. Between pieces
+that would cost work, and turn `0 * inf` into a NaN that eager JAX never computes.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Protocol
+
+from jax.dtypes import float0
+from jax.extend import core as jex_core
+from jax.interpreters import ad, batching
+
+from ..._base.aliases import Arrays
+
+BatchAxes = Sequence[int | None]
+Batched = tuple[Arrays, BatchAxes]
+
+
+class BatchInfo(Protocol):
+    """What `vmap` tells a primitive about the mapped axis."""
+
+    name: Hashable
+    size: int
+    spmd_name: tuple[Hashable, ...] | None
+
+
+def are_nonzero(derivatives: Arrays) -> tuple[bool, ...]:
+    return tuple([type(x) is not ad.Zero and x.dtype != float0 for x in derivatives])
+
+
+class Peek:
+    """What was seen of some arrays. A transformation skips those it does not reach."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self.is_nonzero = (False,) * len(arrays)  # Of their tangents or cotangents.
+        self.batched: Batched = arrays, [None] * len(arrays)
+        self.arrays: Arrays = _peek_p.bind(*arrays, peek=self) if arrays else []
+
+    def note(self, derivatives: Arrays) -> Arrays:
+        self.is_nonzero = are_nonzero(derivatives)
+        return derivatives
+
+
+def _batch(_: BatchInfo, arrays: Arrays, axes: BatchAxes, *, peek: Peek) -> Batched:
+    peek.batched = arrays, axes
+    return peek.batched
+
+
+_peek_p = jex_core.Primitive("penzai_jit_peek")
+_peek_p.multiple_results = True
+_peek_p.def_abstract_eval(lambda *avals, peek: avals)
+ad.primitive_jvps[_peek_p] = lambda xs, tangents, *, peek: (xs, peek.note(tangents))
+ad.primitive_transposes[_peek_p] = lambda cotangents, *_, peek: peek.note(cotangents)
+batching.fancy_primitive_batchers[_peek_p] = _batch

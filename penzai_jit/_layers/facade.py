@@ -1,0 +1,100 @@
+"""Makes a wrapper look like its body: attributes, items, name and signature."""
+
+import copy
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+
+class _Doc:
+    """The class's docstring, and for a wrapper of a function, that function's."""
+
+    def __init__(self, text: str | None) -> None:
+        self._text = text
+
+    def __get__(self, wrapper: "Facade | None", cls: type | None = None) -> str | None:
+        body = vars(wrapper).get("body") if wrapper is not None else None
+        return body.__doc__ if hasattr(body, "__qualname__") else self._text
+
+
+class Facade:
+    """Base of the wrappers. What it offers is read from `body` when it is asked for."""
+
+    __slots__ = ()
+    body: Any
+    _lower: Callable[..., object]
+
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        cls.__doc__ = _Doc(cls.__doc__)  # type: ignore[assignment]
+
+    def __new__(cls, *args: object, **options: object) -> Self:
+        is_own = cls.__module__.startswith("penzai_jit")  # A subclass may lack `body`.
+        if options and not args and "body" not in options and is_own:
+            return functools.partial(cls, **options)  # type: ignore[return-value]
+        return super().__new__(cls)
+
+    def __getattr__(self, name: str) -> Any:
+        if "body" in (state := self.__dict__):
+            body = state["body"]
+            if name == "lower":  # The body's own, such as a bound, comes first.
+                return getattr(body, name, self._lower)
+            if not name.startswith("_") or name == "__qualname__":
+                return getattr(body, name)
+            # Without these two, `jax.vmap` would render the model to name it.
+            if name == "__name__":
+                return getattr(body, name, type(body).__name__)
+            if name == "__code__":
+                methods = inspect.unwrap(body), type(body).__call__, type(self).__call__
+                return next(x.__code__ for x in methods if hasattr(x, name))
+            if name == "__signature__":
+                return _signature_of(body)
+        return object.__getattribute__(self, name)  # Raises Python's own error.
+
+    def __dir__(self) -> Iterable[str]:
+        forwarded = (name for name in dir(self.body) if not name.startswith("_"))
+        return {*super().__dir__(), "lower", *forwarded}
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        return len(self.body)
+
+    def __getitem__(self, key: object) -> Any:
+        return self.body[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.body)
+
+    def __get__(self, instance: object, cls: type | None = None) -> Self:
+        """In a class, a wrapped method gives a wrapper of the bound method."""
+        # `classmethod` passes the class as the instance, before Python 3.13.
+        if instance is None or not (
+            isinstance(instance, type) or _is_method(self.body)
+        ):
+            return self
+        body, bound = self.body, copy.copy(self)
+        is_wrapper = isinstance(body, Facade)
+        method = (
+            body.__get__(instance) if is_wrapper else types.MethodType(body, instance)
+        )
+        vars(bound)["body"] = method
+        return bound
+
+
+def _signature_of(body: Callable[..., object]) -> inspect.Signature | None:
+    try:
+        return inspect.signature(body)
+    except (TypeError, ValueError):  # Many built-in functions have none.
+        return None
+
+
+def _is_method(body: Any) -> bool:
+    """Any other function is called as it stands, like a `staticmethod`."""
+    if isinstance(body, Facade):
+        return _is_method(body.body)
+    signature = _signature_of(body) if hasattr(type(body), "__get__") else None
+    return signature is not None and [*signature.parameters][:1] == ["self"]

@@ -1,0 +1,161 @@
+"""Keeps a call's programs apart under `grad`, `vmap` and the like, by a primitive.
+
+JAX would compile a transformed inner `jit` whole. This primitive's rules transform its
+pieces one by one and bind it again, and where real arrays arrive, it links and runs.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import jax
+from jax.extend import core as jex_core
+from jax.interpreters import ad, batching, mlir
+
+from .._base.aliases import Arrays, Aval, Avals, Effects, Sparse
+from .._base.context import current_context, is_jit_disabled
+from .._base.internals import transformations
+from .._base.sequences import chosen, spread
+from .._graph import passes
+from .._graph.graph import avals_of
+from .._graph.pieces import Pieces, cut
+from .._graph.region_calls import is_passable
+from .._graph.transforms import pieces as transforms
+from .._graph.transforms.graphs import Axis, Flags
+from .._graph.transforms.peek import BatchAxes, Batched, BatchInfo, are_nonzero
+from .._trace.trace import Trace
+from .compile import prepare
+from .link import Linked
+
+T = TypeVar("T")
+
+_IMMEDIATE = frozenset({"JVPTrace", "LinearizeTrace", "BatchTrace"})
+"""These pass each operation on as it comes."""
+
+
+def is_wanted(trace: Trace) -> bool:
+    """Whether a call under a transformation will be run operation by operation.
+
+    Under `jit`, `scan` or the like it joins a program, and JAX must see inside it.
+    """
+    others = transformations() - _IMMEDIATE
+    # A checkpoint would save all the results of an operation that has an effect.
+    if others and (others != {"checkpoint"} or trace.graph.effects):
+        return False
+    avals = avals_of([*trace.graph.invars, *trace.graph.outvars])
+    return trace.product(is_passable, lambda: [all(map(is_passable, avals))])[0]
+
+
+class Staged:
+    """Pieces as one operation of JAX's. It leaves out outputs that are just inputs."""
+
+    def __init__(self, pieces: Pieces) -> None:
+        count, outputs = len(pieces.in_avals), pieces.outputs
+        computed = list(dict.fromkeys(i for i in outputs if i >= count))
+        places = {register: place for place, register in enumerate(computed, count)}
+        self._sources = [places.get(i, i) for i in outputs]
+        self.pieces, pieces.outputs = pieces, computed
+        self.out_avals = [pieces.avals[i] for i in computed]
+        self.effects = frozenset().union(*(x.graph.effects for x in pieces.in_order))
+        self._derived: dict[Hashable, Any] = {}
+
+    @staticmethod
+    def of(trace: Trace) -> "Staged":
+        return Staged(cut(trace.graph, trace.is_cut, passes.BEFORE_CUT))
+
+    def __call__(self, *inputs: jax.Array) -> Arrays:
+        if self.out_avals or self.effects:
+            inputs = (*inputs, *_staged_p.bind(*inputs, call=self))
+        return [inputs[i] for i in self._sources]
+
+    def __repr__(self) -> str:
+        return f"{len(self.pieces.in_order)} programs"
+
+    @functools.cached_property
+    def linked(self) -> Linked:
+        return Linked(self.pieces, {})
+
+    def derive(self, how: Callable[..., T], *args: Hashable) -> T:
+        key = how, current_context(), *args
+        found = self._derived.get(key)
+        return found or self._derived.setdefault(key, how(self.pieces, *args))
+
+
+def _staging(
+    transform: Callable[..., tuple[Pieces, T]],
+) -> Callable[..., tuple[Staged, T]]:
+    def derive(*args: object) -> tuple[Staged, T]:
+        pieces, outcome = transform(*args)
+        return Staged(pieces), outcome
+
+    return derive
+
+
+_pushed_forward = _staging(transforms.pushed_forward)
+_transposed = _staging(transforms.transposed)
+_batched = _staging(transforms.batched)
+
+
+def _linearized(pieces: Pieces, active: Flags) -> tuple[Staged, Staged, Flags]:
+    forward, (linear, mask) = transforms.linearized(pieces, active)
+    return Staged(forward), Staged(linear), mask
+
+
+def _run(*inputs: jax.Array, call: Staged) -> Arrays:
+    if is_jit_disabled():
+        return call.pieces.evaluate(*inputs)
+    if not call.linked.is_compiled:
+        prepare(call.linked, inputs)
+    return list(call.linked.plan.run(inputs))
+
+
+def _abstract(*_: Aval, call: Staged) -> tuple[Avals, Effects]:
+    return call.out_avals, call.effects
+
+
+def _jvp(primals: Arrays, tangents: Arrays, *, call: Staged) -> tuple[Arrays, Sparse]:
+    active, count = are_nonzero(tangents), len(call.out_avals)
+    given = chosen(active, tangents)
+    if transformations() <= _IMMEDIATE:  # Nothing will transpose it, so save nothing.
+        both, mask = call.derive(_pushed_forward, active)
+        outputs = both(*primals, *given)
+        found = outputs[count:]
+    else:
+        forward, linear, mask = call.derive(_linearized, active)
+        outputs = forward(*primals)
+        found = linear(*outputs[count:], *given)
+    zeros = [ad.Zero(aval.to_tangent_aval()) for aval in call.out_avals]
+    return outputs[:count], spread(mask, found, zeros)
+
+
+def _transpose(cotangents: Arrays, *operands: Any, call: Staged) -> Sparse:
+    linear, given = (
+        tuple(map(ad.is_undefined_primal, operands)),
+        are_nonzero(cotangents),
+    )
+    backward, mask = call.derive(_transposed, linear, given)
+    known = [x for x in operands if not ad.is_undefined_primal(x)]
+    found = backward(*known, *chosen(given, cotangents))
+    return spread(linear, spread(mask, found))
+
+
+def _batch(
+    info: BatchInfo, operands: Arrays, axes: BatchAxes, *, call: Staged
+) -> Batched:
+    axis, avals = Axis(info.name, info.size, info.spmd_name), map(jax.typeof, operands)
+    mapped, out_axes = call.derive(_batched, axis, tuple(avals), tuple(axes))
+    return mapped(*operands), out_axes
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Staged) -> Any:
+    return mlir.lower_fun(call.pieces.evaluate, multiple_results=True)(ctx, *operands)
+
+
+_staged_p = jex_core.Primitive("penzai_jit_call")
+_staged_p.multiple_results = True
+_staged_p.def_impl(_run)
+_staged_p.def_effectful_abstract_eval(_abstract)
+ad.primitive_jvps[_staged_p] = _jvp
+ad.primitive_transposes[_staged_p] = _transpose
+batching.fancy_primitive_batchers[_staged_p] = _batch
+mlir.register_lowering(_staged_p, _lower, cacheable=False)
