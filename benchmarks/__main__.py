@@ -10,7 +10,18 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 # The cold benchmarks start other processes, which need room on the GPU too.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-from . import backends, cold, effects, harness, memory, revisions, scale, sweeps, warm
+from . import (
+    backends,
+    cold,
+    effects,
+    gradients,
+    harness,
+    memory,
+    revisions,
+    scale,
+    sweeps,
+    warm,
+)
 
 SECTIONS = {
     "warm": warm.small,
@@ -23,6 +34,10 @@ SECTIONS = {
     "foreign": backends.foreign,
     "cold": cold.small,
     "real-cold": cold.real,
+    "gradient": gradients.small,
+    "real-gradient": gradients.real,
+    "gradient-memory": gradients.memory,
+    "training": gradients.training,
     "sweep": sweeps.heads,
     "depth": scale.depth,
     "weights": memory.weights,

@@ -9,7 +9,7 @@ from .aliases import Ints, Mask
 T = TypeVar("T")
 
 
-def picker(indices: Ints) -> Callable[[Sequence[T]], tuple[T, ...]]:
+def picker(indices: Ints | Sequence[str]) -> Callable[[Any], tuple[Any, ...]]:
     """Like `itemgetter(*indices)`, but it gives a tuple for any number of indices."""
     if len(indices) > 1:
         return operator.itemgetter(*indices)

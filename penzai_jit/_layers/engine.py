@@ -31,6 +31,8 @@ class Driver:
     def __init__(self) -> None:
         self.body: Body | None = None  # Its capture, if that can be used again.
         self.last_trace: weakref.ref[Trace] | None = None  # For display.
+        self.may_last = not is_transformed()
+        """False while the wrapper seems made for one call, to keep nothing of it."""
         self._donor: DonatingXla | None = None
         self._guess, self._lock, self._writes = Guess(), threading.RLock(), False
 
@@ -64,7 +66,8 @@ class Driver:
     ) -> Call:
         known = self.body if self.body and self.body.tree is layer.body else None
         given = layer.body, layer.regions, args, kwargs
-        call = capture(*given, path, mode, layer.effects, known)
+        call = capture(*given, path, mode, layer.effects, known, self.may_last)
+        self.may_last = True
         if call.body is not known:
             self.body = None if call.body.is_transient else call.body
         return call

@@ -1,6 +1,5 @@
 """Makes a wrapper look like its body: attributes, items, name and signature."""
 
-import copy
 import functools
 import inspect
 import types
@@ -25,6 +24,7 @@ class Facade:
     __slots__ = ()
     body: Any
     _lower: Callable[..., object]
+    _around: Callable[[object], Self]  # A wrapper like this one, of another body.
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
@@ -76,13 +76,9 @@ class Facade:
             isinstance(instance, type) or _is_method(self.body)
         ):
             return self
-        body, bound = self.body, copy.copy(self)
-        is_wrapper = isinstance(body, Facade)
-        method = (
-            body.__get__(instance) if is_wrapper else types.MethodType(body, instance)
-        )
-        vars(bound)["body"] = method
-        return bound
+        if isinstance(self.body, Facade):
+            return self._around(self.body.__get__(instance))
+        return self._around(types.MethodType(self.body, instance))
 
 
 def _signature_of(body: Callable[..., object]) -> inspect.Signature | None:

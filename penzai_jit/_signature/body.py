@@ -21,7 +21,7 @@ from .._tree.specs import ArraySpec, Spec
 from .._tree.variables import Variable, is_standard
 from . import code
 from .focus import Focus
-from .readers import NumpyLeaves, Reader, reader_for, same
+from .readers import NamedVariables, NumpyLeaves, Reader, reader_for, same
 from .snapshot import Snapshot
 from .stamps import Interned, intern
 from .tripwire import Tripwire
@@ -36,13 +36,24 @@ def _nested_variable_error(path: str) -> Exception:
     )
 
 
+class _Once(Flattener):
+    """Flattens a body for one call."""
+
+    def value(self, var: Variable, value: object) -> Spec:
+        count, spec = len(self.variables), super().value(var, value)
+        if len(self.variables) > count:
+            raise BadLeafError(var, _nested_variable_error)
+        return spec
+
+
 class _Recorder(Flattener):
     """Flattens a body and records each place where it could change."""
 
     def __init__(self, mode: Mode) -> None:
         super().__init__(mode=mode)
         self.tripwire = Tripwire()
-        self.readers: dict[type[Reader], Reader] = {}
+        self._named = NamedVariables()
+        self.readers: dict[type[Reader], Reader] = {NamedVariables: self._named}
         self._is_users = functools.cache(code.is_user_class)
 
     def node(self, node: Any, parts: nodes.Parts) -> Spec:
@@ -59,7 +70,7 @@ class _Recorder(Flattener):
         elif kind.mutable:
             self.tripwire.probe(lambda: same(nodes.split(node), parts))
         read = Parts(kind, statics, children) if kind.mutable else parts
-        return super().node(node, read)
+        return Flattener.node(self, node, read)
 
     def numpy(self, value: np.ndarray) -> ArraySpec:
         flat = Flattener()
@@ -87,6 +98,13 @@ class _Recorder(Flattener):
         return super().variable(var)
 
     def value(self, var: Variable, value: object) -> Spec:
+        if type(value) is pz.nx.NamedArray and is_standard(var):  # Quickly, as usual.
+            start = len(self.arrays)
+            if type(value.data_array) in self._array_types:
+                if named := Flattener.named_array(self, value):
+                    self.objects[-2:] = None, None
+                    self._named.add_one(var, named, start)
+                    return named
         flat = Flattener(mode=self.mode)
         spec = flat.value(var, value)
         if flat.variables:
@@ -154,7 +172,7 @@ class Body:
 
     def _prepare_for_reuse(self, flat: _Recorder) -> None:
         self._tripwire = flat.tripwire
-        self._readers = list(flat.readers.values())
+        self._readers = [x for x in flat.readers.values() if x.holders]
         read = [position for reader in self._readers for position in reader.positions]
         fixed = sorted(set(range(len(flat.arrays))).difference(read))
         self._fixed = [flat.arrays[position] for position in fixed]
@@ -186,6 +204,15 @@ class Body:
             if not reader.is_current():
                 return False
         return self._tripwire.is_intact()
+
+    def adopt_snapshots(self, other: "Body") -> None:
+        """Takes those of a body with the same spec, if its statics are the same too."""
+        if are_identical(self.statics, other.statics):
+            self.snapshots = {
+                focus: kept
+                for focus, kept in other.snapshots.items()
+                if not (kept.hidden or kept.names_variables)
+            }
 
     def current_snapshot(self, focus: Focus) -> Snapshot:
         """A snapshot of the body's statics and of what its code names, as of now."""
@@ -226,7 +253,12 @@ def outline_of(statics: Sequence[object]) -> tuple[object, ...]:
     return tuple([x.__code__ if type(x) is FunctionType else type(x) for x in statics])
 
 
-def capture_body(tree: object, regions: Regions, mode: Mode) -> tuple[Body, Arrays]:
-    """A new capture of `tree`, and its arrays."""
-    flat = RegionFlattener() if mode is Mode.REGION else _Recorder(mode)
+def capture_body(
+    tree: object, regions: Regions, mode: Mode, is_kept: bool = True
+) -> tuple[Body, Arrays]:
+    """A new capture of `tree`, and its arrays. One that `is_kept` takes longer."""
+    if mode is Mode.REGION:
+        flat: Flattener = RegionFlattener()
+    else:
+        flat = _Recorder(mode) if is_kept else _Once(mode=mode)
     return Body(tree, regions, flat), tuple(flat.arrays)

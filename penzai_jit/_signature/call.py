@@ -177,6 +177,7 @@ def capture(
     mode: Mode = Mode.CALL,
     effect_mode: EffectMode = "carry",
     known: Body | None = None,
+    is_kept: bool = True,
 ) -> Call:
     """Captures a call of `tree`, reusing the `known` capture if that is current."""
     try:
@@ -184,7 +185,7 @@ def capture(
         arrays = body.arrays() if body and body.is_current() else None
         if body is None or arrays is None:
             check_callable(tree, path)
-            body, arrays = capture_body(tree, regions, mode)
+            body, arrays = capture_body(tree, regions, mode, is_kept)
         call = Call(body, arrays, args, kwargs, mode)
     except BadLeafError as bad:
         places = paths.places_in_call(path, tree, args, kwargs)

@@ -1,9 +1,12 @@
 """What a snapshot reads of libraries' classes and callables."""
 
 import functools
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+
+import jax
 
 from .._base.aliases import Args
 from .._tree import variables
@@ -14,6 +17,7 @@ from .tripwire import Tripwire, members_of
 
 # They serve every layer, and none of their methods computes a result.
 _BASE_MODULES = ("builtins", "abc", "typing", "penzai.core.struct", "equinox._module")
+_FUNCTIONS = (types.FunctionType, type(jax.nn.silu))
 _MAX_DEPTH = 4
 _MAX_ITEMS = 256
 
@@ -78,6 +82,14 @@ def is_stock(member: Any) -> bool:
     if hasattr(member, "__wrapped__"):
         return is_stock(member.__wrapped__)
     return code.is_stock(type(member).__module__) and not code.is_bound_builtin(member)
+
+
+def is_stock_function(function: Any) -> bool:
+    """Whether a known library defines it in a module, and it has no rules to set."""
+    if type(function) not in _FUNCTIONS or not is_stock(function):
+        return False
+    module = sys.modules.get(function.__module__)
+    return getattr(module, function.__name__, None) is function
 
 
 def held_by(wrapper: Any, tripwire: Tripwire) -> Iterator[object]:

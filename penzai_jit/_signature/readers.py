@@ -99,6 +99,12 @@ class NamedVariables(Reader):
         for named in spec.children if isinstance(spec, NodeSpec) else [spec]:
             self._axis_names.append(tuple(dict(cast(ArraySpec, named).axes or ())))
 
+    def add_one(self, var: Variable, spec: ArraySpec, position: int) -> None:
+        self.holders.append(var)
+        self.positions.append(position)
+        self.avals.append(spec.aval)
+        self._axis_names.append(tuple(dict(spec.axes or ())))
+
     def read(self) -> Arrays | None:
         return self._checked(list(map(_named_data, self.holders)))
 

@@ -398,6 +398,8 @@ class Snapshot:
 
     def _wrapper(self, wrapper: object, depth: int) -> Stamp:
         """A library's callable. What it wraps is followed, its own state is not."""
+        if libraries.is_stock_function(wrapper):
+            return self._identity(wrapper)
         held = libraries.held_by(wrapper, self.tripwire)
         return Composite(self._identity(wrapper), None, self._stamps(held, depth))
 

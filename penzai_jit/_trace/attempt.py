@@ -48,7 +48,8 @@ class Attempt:
         def apply(inputs: Any) -> Arrays:
             return self._apply(list(inputs.values()) if name_inputs else inputs)
 
-        inputs: Any = list(call.arrays)
+        # Given arrays, JAX would look up their layouts, which a trace does not use.
+        inputs: Any = [x if type(x) is jax.Ref else jax.typeof(x) for x in call.arrays]
         if name_inputs:
             roots = [(path, call.body.spec), *call.arguments.roots()]
             names = _distinct([x.path for x in paths.array_places(roots)])

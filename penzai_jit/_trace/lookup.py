@@ -141,6 +141,9 @@ def _call_region(layer: object, args: Args, kwargs: Kwargs) -> object:
             if is_transformed() and not settings.runs_eagerly():
                 call = capture(layer, NESTED, args, kwargs, path, Mode.REGION)
                 spec = call.body.key
+                if sibling := outer.bodies.get(spec):
+                    call.body.adopt_snapshots(sibling)
+                outer.bodies[spec] = call.body
                 if outer.refusals[spec] < _MAX_REFUSALS:
                     call, trace = _region_trace(call, path)
                     if trace.refusal is None:

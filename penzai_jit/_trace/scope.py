@@ -14,6 +14,7 @@ from typing import Any
 
 from .._base.aliases import Args, Kwargs
 from .._base.threads import PerThread
+from .._signature.body import Body
 from .._signature.tripwire import Cover
 from .._tree.places import Place, follow, until
 from .regions import Site
@@ -31,6 +32,7 @@ class Scope:
         self.path, self.sites, self.handler = path, sites, handler
         self.refusals = collections.Counter[Hashable]()
         """How often layers with some spec could not be regions."""
+        self.bodies: dict[Hashable, Body] = {}  # The latest region with each spec.
         self._body: object = None
         self._layers: list[object] = []
         self._classes: set[type] = set()
@@ -53,7 +55,7 @@ class Scope:
             yield
 
     def _let_go(self) -> None:
-        self._body, self._layers = None, []  # They hold tracers.
+        self._body, self._layers, self.bodies = None, [], {}  # They hold tracers.
 
     def is_region(self, layer: object) -> bool:
         return type(layer) in self._classes and self._paths_of(layer) is not None

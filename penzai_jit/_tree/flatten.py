@@ -26,6 +26,8 @@ JAX_ARRAYS = (jax.Array, jax.core.Tracer, jax.Ref)
 _TRACED = (jax.core.Tracer, jax.Ref)
 
 _LABEL_TYPES = (str, pz_variables.AutoStateVarLabel, pz_variables.ScopedStateVarLabel)
+_VARIABLE_TYPES = frozenset({pz.Parameter, pz.StateVariable})  # The usual ones.
+_FEW = 5
 _STR = frozenset({str})
 _INT = frozenset({int})
 
@@ -128,6 +130,8 @@ class Flattener:
         if cls is pz.nx.NamedArray or cls is pz.nx.NamedArrayView:
             if named := self.named_array(tree):
                 return named
+        if cls in _VARIABLE_TYPES:
+            return self.alias(tree) or self.variable(tree)
         if parts := nodes.split(tree):
             return self.effect(tree) if parts[0].is_effect else self.node(tree, parts)
         if spec := atom(tree):
@@ -156,7 +160,7 @@ class Flattener:
         return self.numpy(value)
 
     def static(self, value: object) -> Spec:
-        if spec := atom(value):
+        if type(value) is not dict and (spec := atom(value)):
             return spec
         self.statics.append(value)
         return STATIC
@@ -196,11 +200,11 @@ class Flattener:
         kind, statics, children = parts
         self.kinds[kind] = None
         static_specs = self._statics_of(kind, statics) if statics else ()
-        found: list[Spec] = []
-        for child in children:
-            spec = self.tree(child)
-            # Repeated blocks share one spec, which spares the garbage collector.
-            found.append(found[-1] if found and spec == found[-1] else spec)
+        found = list(map(self.tree, children))
+        if len(found) > _FEW:  # Equal blocks share a spec, which spares the collector.
+            for i in range(1, len(found)):
+                if found[i] == found[i - 1]:
+                    found[i] = found[i - 1]
         self.objects.append(node)
         return new(NodeSpec, (kind, static_specs, tuple(found)))
 
@@ -253,7 +257,7 @@ class Flattener:
         if at < 0 or type(values[at]) not in _LABEL_TYPES:
             return tuple(map(static, values))
         self.labels.append(values[at])
-        return tuple([LABEL if i == at else static(v) for i, v in enumerate(values)])
+        return (*map(static, values[:at]), LABEL, *map(static, values[at + 1 :]))
 
 
 class RegionFlattener(Flattener):
@@ -274,7 +278,7 @@ class RegionFlattener(Flattener):
 
     def node(self, node: object, parts: nodes.Parts) -> Spec:
         if self._copied is None and not (parts[0] is nodes.LIST or parts[0].keyed):
-            return super().node(node, parts)
+            return Flattener.node(self, node, parts)
         lists = self.statics, self.labels, self.objects
         starts, anchors = list(map(len, lists)), self._anchors + len(self.arrays)
         spec = super().node(node, parts)

@@ -16,6 +16,8 @@ import jax
 from penzai import pz
 from penzai.core import variables
 
+from .._base.sequences import picker
+
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Kind:
@@ -92,6 +94,8 @@ _NAMED = {
     ("penzai.deprecated.v1.nn.parameters", "Parameter"),
     ("penzai.deprecated.v1.nn.parameters", "FrozenParameter"),
 }
+_attribute = object.__getattribute__
+_Picker = Callable[[dict[str, object]], Sequence[object]]
 _LEAF = jax.tree_util.tree_structure(0)
 
 _splitters: dict[type, Callable[[Any], Parts | None]] = {
@@ -167,11 +171,11 @@ def _field_splitter(cls: type) -> Callable[[object], Parts]:
 
     @functools.cache
     def kind_of(static: tuple[str, ...], children: tuple[str, ...]) -> Kind:
+        names = static + children
+
         def join(statics: Sequence[object], values: Sequence[object]) -> object:
             node: object = object.__new__(cls)
-            state = object.__getattribute__(node, "__dict__")
-            state.update(zip(static, statics, strict=True))
-            state.update(zip(children, values, strict=True))
+            _attribute(node, "__dict__").update(zip(names, [*statics, *values]))  # noqa: B905
             return node
 
         return Kind(
@@ -184,17 +188,16 @@ def _field_splitter(cls: type) -> Callable[[object], Parts]:
         )
 
     @functools.cache
-    def layout(*names: str) -> tuple[Kind, tuple[str, ...], tuple[str, ...]]:
+    def layout(*names: str) -> tuple[Kind, _Picker, _Picker]:
         # Attributes that are not fields count as static, so a rebuilt node has them.
         children = tuple(name for name in dynamic if name in names)
         static = tuple(sorted(set(names) - set(children)))
-        return kind_of(static, children), static, children
+        return kind_of(static, children), picker(static), picker(children)
 
     def split_fields(node: object) -> Parts:
-        state = object.__getattribute__(node, "__dict__")
-        kind, static, children = layout(*state)
-        get = state.__getitem__
-        return new(Parts, (kind, tuple(map(get, static)), tuple(map(get, children))))
+        state = _attribute(node, "__dict__")
+        kind, statics, children = layout(*state)
+        return new(Parts, (kind, statics(state), children(state)))
 
     return split_fields
 

@@ -12,7 +12,7 @@ from .._base.aliases import Aval, Axes
 from .nodes import Kind
 
 _ATOM_TYPES = frozenset({type(None), bool, int, str, bytes})
-_ONLY_STR = frozenset({str})
+_EXACT = frozenset({str, int})  # Tuples of these are equal only if they are the same.
 _DOUBLE = struct.Struct("d")
 
 
@@ -83,7 +83,7 @@ def _shared_atom(value: object) -> Atom:
 def atom(value: Any) -> Atom | None:
     """The spec of a value that is immutable and simple, or None for any other."""
     cls = type(value)
-    if cls in _ATOM_TYPES or (cls is tuple and _ONLY_STR.issuperset(map(type, value))):
+    if cls in _ATOM_TYPES or (cls is tuple and _EXACT.issuperset(map(type, value))):
         return _shared_atom(value)
     return Atom(cls, _DOUBLE.pack(value)) if cls is float else None
 

@@ -63,15 +63,15 @@ def _traced(function: Callable[..., Arrays], avals: list[Aval]) -> Graph:
 
 
 def _with_tangents(graph: Graph, active: Flags, jvp: Callable[..., _Triple]) -> Derived:
-    avals, mask = avals_of(graph.invars), list[bool]()
+    avals, peek = avals_of(graph.invars), Peek()
 
     def function(*args: jax.Array) -> Arrays:
         inputs = args[: len(avals)]
 
         def of_active(*values: jax.Array) -> tuple[Arrays, Arrays]:
             outputs = graph.evaluate(*spread(active, values, inputs))
-            mask[:] = Peek(outputs).is_nonzero
-            return chosen(mask, outputs), outputs
+            peek.at(outputs)
+            return chosen(peek.mask, outputs), outputs
 
         _, tangents, outputs = jvp(
             of_active, chosen(active, inputs), args[len(avals) :]
@@ -79,7 +79,7 @@ def _with_tangents(graph: Graph, active: Flags, jvp: Callable[..., _Triple]) -> 
         return [*outputs, *tangents]
 
     tangents = [aval.to_tangent_aval() for aval in chosen(active, avals)]
-    return Derived(_traced(function, avals + tangents), tuple(mask))
+    return Derived(_traced(function, avals + tangents), peek.mask)
 
 
 @_kept
@@ -124,23 +124,22 @@ def transposed(graph: Graph, linear: Flags, given: Flags) -> Derived:
     The mask has a flag for each linear input.
     """
     avals, fixed = avals_of(graph.invars), [not flag for flag in linear]
-    peeks: list[Peek] = []
+    peek = Peek()
 
     def function(*args: jax.Array) -> Arrays:
         known = spread(fixed, args[: sum(fixed)])
 
         def of_linear(*values: jax.Array) -> Arrays:
-            peeks.append(Peek(values))
-            outputs = graph.evaluate(*spread(linear, peeks[0].arrays, known))
+            outputs = graph.evaluate(*spread(linear, peek.at(values), known))
             return chosen(given, outputs)
 
         backward = jax.linear_transpose(of_linear, *chosen(linear, avals))
         found = backward(list(args[sum(fixed) :]))
-        return chosen(peeks[0].is_nonzero, found)
+        return chosen(peek.mask, found)
 
     cotangents = [x.to_ct_aval() for x in chosen(given, avals_of(graph.outvars))]
     found = _traced(function, chosen(fixed, avals) + cotangents)
-    return Derived(found, peeks[0].is_nonzero)
+    return Derived(found, peek.mask)
 
 
 def uses_axis(graph: Graph) -> bool:
@@ -153,22 +152,19 @@ def batched(
     graph: Graph, axis: Axis, avals: tuple[Aval, ...], axes: tuple[int | None, ...]
 ) -> Derived:
     """For inputs with these batch axes. An output that needs one has it first."""
-    peeks: list[Peek] = []
+    peek = Peek()
 
-    def of_one(*inputs: jax.Array) -> Arrays:
+    def of_one(*inputs: jax.Array) -> tuple[Arrays, Arrays]:
         outputs = graph.evaluate(*inputs)
-        peeks.append(Peek(outputs))
-        return chosen(mask(), outputs)
-
-    def mask() -> Flags:
-        return tuple(x is not None for x in peeks[0].batched[1])
+        peek.at(outputs)
+        return chosen(peek.mask, outputs), chosen([not x for x in peek.mask], outputs)
 
     def function(*inputs: jax.Array) -> Arrays:
-        mapped = jax.vmap(of_one, axes, 0, axis.name, axis.size, axis.spmd_name)
-        found = mapped(*inputs)
-        return spread(mask(), found, peeks[0].batched[0])
+        mapped = jax.vmap(of_one, axes, (0, None), axis.name, axis.size, axis.spmd_name)
+        found, others = mapped(*inputs)
+        return spread(peek.mask, found, spread([not x for x in peek.mask], others))
 
-    return Derived(_traced(function, list(avals)), mask())
+    return Derived(_traced(function, list(avals)), peek.mask)
 
 
 @functools.lru_cache(maxsize=256)

@@ -30,21 +30,22 @@ def are_nonzero(derivatives: Arrays) -> tuple[bool, ...]:
 
 
 class Peek:
-    """What was seen of some arrays. A transformation skips those it does not reach."""
+    """Says which arrays have a tangent, a cotangent or a batch axis."""
 
-    def __init__(self, arrays: Arrays) -> None:
-        self.is_nonzero = (False,) * len(arrays)  # Of their tangents or cotangents.
-        self.batched: Batched = arrays, [None] * len(arrays)
-        self.arrays: Arrays = _peek_p.bind(*arrays, peek=self) if arrays else []
+    mask: tuple[bool, ...] = ()
+
+    def at(self, arrays: Arrays) -> Arrays:
+        self.mask = (False,) * len(arrays)  # If none has, JAX calls no rule.
+        return _peek_p.bind(*arrays, peek=self) if arrays else []
 
     def note(self, derivatives: Arrays) -> Arrays:
-        self.is_nonzero = are_nonzero(derivatives)
+        self.mask = are_nonzero(derivatives)
         return derivatives
 
 
 def _batch(_: BatchInfo, arrays: Arrays, axes: BatchAxes, *, peek: Peek) -> Batched:
-    peek.batched = arrays, axes
-    return peek.batched
+    peek.mask = tuple(axis is not None for axis in axes)
+    return arrays, axes
 
 
 _peek_p = jex_core.Primitive("penzai_jit_peek")
