@@ -1,6 +1,7 @@
 """Gradients after an edit, warm gradients, their memory, and training steps."""
 
 import functools
+import itertools
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -108,21 +109,27 @@ def memory() -> None:
     table("Gradient, MiB added at the peak", ("", *header), rows)
 
 
-def _training_step(how: str, model: Any, x: Any) -> Callable[[], Any]:
-    optimizer = optax.adam(1e-4)
-
-    def step(model: Any, state: Any) -> Any:
-        updates, state = optimizer.update(jax.grad(loss)(model, x), state)
-        return optax.apply_updates(model, updates), state
-
-    model = jax.tree.map(jnp.copy, pz.freeze_variables(model))
-    if how == "jax.jit":
-        function: Any = jax.jit(step, donate_argnums=(0, 1))
-    elif how == FILTER_JIT:
-        function = eqx.filter_jit(step, donate="all")
+def _training_step(how: str, form: str, model: Any, x: Any) -> Callable[[], Any]:
+    """The same function under each wrapper. Ours has the model wrapped, too."""
+    optimizer, model = optax.adam(1e-4), pj.Jitted(model) if how == OURS else model
+    if form == "parameters":
+        unbound, trained = pz.unbind_params(model, freeze=True)
     else:
-        model, function = pj.Jitted(model), pj.Jitted(step, donate="all")
-    carry = [model, optimizer.init(model)]
+        unbound, trained = None, pz.freeze_variables(model)
+
+    def loss_of(trained: Any) -> jax.Array:
+        return loss(
+            trained if unbound is None else pz.bind_variables(unbound, trained), x
+        )
+
+    def step(trained: Any, state: Any) -> Any:
+        updates, state = optimizer.update(jax.grad(loss_of)(trained), state)
+        return optax.apply_updates(trained, updates), state
+
+    function: Any = pj.Jitted(step, donate="all")
+    if how != OURS:
+        function = jax.jit(step, donate_argnums=(0, 1))
+    carry = [jax.tree.map(jnp.copy, trained), optimizer.init(trained)]
 
     def call() -> Any:
         carry[:] = function(*carry)
@@ -133,11 +140,14 @@ def _training_step(how: str, model: Any, x: Any) -> Callable[[], Any]:
 
 def training() -> None:
     model, x = models.load("small")
+    ways = itertools.product(("parameters", "model"), ("jax.jit", OURS))
     calls = {
-        how: _training_step(how, model, x) for how in ("jax.jit", OURS, FILTER_JIT)
+        f"{how}, {form}": _training_step(how, form, model, x) for form, how in ways
     }
-    first = {how: seconds(call) for how, call in calls.items()}
+    first = {name: seconds(call) for name, call in calls.items()}
     warm = interleaved(calls, rounds=15, burst=3)
-    rows = [(how, duration(first[how]), duration(warm[how])) for how in calls]
+    rows = [(name, duration(first[name]), duration(warm[name])) for name in calls]
     table("Small model, a step of Adam", ("", "first", "warm"), rows)
-    at_most("Times the hand-written step", warm[OURS] / warm["jax.jit"], 1.15)
+    for form in ("parameters", "model"):
+        ratio = warm[f"{OURS}, {form}"] / warm[f"jax.jit, {form}"]
+        at_most(f"Times the hand-written step, passing the {form}", ratio, 1.15)

@@ -17,9 +17,12 @@ from .._trace.lookup import trace_for
 from .._trace.regions import Boundary
 from .._trace.trace import Trace
 from .._tree.flatten import Mode
+from .._tree.patterns import Pattern
 from .._xla.donation import Offer
 from .._xla.executor import DonatingXla
 from .guess import Guess
+
+_FEW_OBJECTS = 16
 
 
 class Driver:
@@ -31,8 +34,8 @@ class Driver:
     def __init__(self) -> None:
         self.body: Body | None = None  # Its capture, if that can be used again.
         self.last_trace: weakref.ref[Trace] | None = None  # For display.
-        self.may_last = not is_transformed()
-        """False while the wrapper seems made for one call, to keep nothing of it."""
+        self._was_called = False  # An edit is often called once, and not worth keeping.
+        self._arguments: list[Pattern] | None = None  # Those of a loop's calls.
         self._donor: DonatingXla | None = None
         self._guess, self._lock, self._writes = Guess(), threading.RLock(), False
 
@@ -66,8 +69,10 @@ class Driver:
     ) -> Call:
         known = self.body if self.body and self.body.tree is layer.body else None
         given = layer.body, layer.regions, args, kwargs
-        call = capture(*given, path, mode, layer.effects, known, self.may_last)
-        self.may_last = True
+        call = capture(
+            *given, path, mode, layer.effects, known, self._was_called, self._arguments
+        )
+        self._was_called = True
         if call.body is not known:
             self.body = None if call.body.is_transient else call.body
         return call
@@ -98,7 +103,7 @@ class Driver:
                 return self._run(layer, executor, args, kwargs, is_locked=True)
         body = self.body
         if body and body.tree is layer.body:
-            if early := self._guess.run(body, executor, args, kwargs):
+            if early := self._guess.run(body, executor, args, kwargs, self._arguments):
                 call, trace, outputs = early
                 return trace.results.deliver(call, outputs)
         call = self._capture(layer, executor.mode, args, kwargs)
@@ -111,11 +116,17 @@ class Driver:
             outputs = executor.run(trace, call)
             if executor.can_guess(trace):
                 self._guess.observe(call, trace)
-            self.last_trace = weakref.ref(trace)
+            self._remember(call, trace)
             return trace.results.deliver(call, outputs)
         except BaseException as error:
             blame.note_lost_state(error, call.variables())
             raise
+
+    def _remember(self, call: Call, trace: Trace) -> None:
+        if not (self.last_trace and self.last_trace() is trace):
+            self.last_trace, self._arguments = weakref.ref(trace), None
+        elif not self._arguments and len(call.flat.objects) > _FEW_OBJECTS:
+            self._arguments = list(map(Pattern, call.arguments.specs))
 
 
 def dry_runs(

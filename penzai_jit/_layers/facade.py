@@ -1,5 +1,6 @@
 """Makes a wrapper look like its body: attributes, items, name and signature."""
 
+import copy
 import functools
 import inspect
 import types
@@ -24,7 +25,6 @@ class Facade:
     __slots__ = ()
     body: Any
     _lower: Callable[..., object]
-    _around: Callable[[object], Self]  # A wrapper like this one, of another body.
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
@@ -76,9 +76,12 @@ class Facade:
             isinstance(instance, type) or _is_method(self.body)
         ):
             return self
-        if isinstance(self.body, Facade):
-            return self._around(self.body.__get__(instance))
-        return self._around(types.MethodType(self.body, instance))
+        body, bound = self.body, copy.copy(self)
+        if isinstance(body, Facade):
+            vars(bound)["body"] = body.__get__(instance)
+        else:
+            vars(bound)["body"] = types.MethodType(body, instance)
+        return bound
 
 
 def _signature_of(body: Callable[..., object]) -> inspect.Signature | None:

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 from .._base.aliases import Args, Kwargs
 from .._signature.body import Body
-from .._signature.call import Call
+from .._signature.call import Call, Patterns
 from .._trace import cache
 from .._trace.executor import Executor, Run
 from .._trace.trace import Trace
@@ -37,7 +37,12 @@ class Guess:
             self._shape = call.body.key, call.arguments, call.context
 
     def run(
-        self, body: Body, executor: Executor, args: Args, kwargs: Kwargs
+        self,
+        body: Body,
+        executor: Executor,
+        args: Args,
+        kwargs: Kwargs,
+        likely: Patterns,
     ) -> Run | None:
         """Starts the expected trace, and returns its run if that was the right one."""
         if self._repeats < self._patience:
@@ -45,7 +50,7 @@ class Guess:
         try:
             if (arrays := body.arrays()) is None:
                 return None
-            call = Call(body, arrays, args, kwargs, executor.mode)
+            call = Call(body, arrays, args, kwargs, executor.mode, likely)
             trace = self._trace and self._trace()
             shape = body.key, call.arguments, call.context
             if shape != self._shape or not (trace and trace.is_harmless):

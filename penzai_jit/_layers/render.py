@@ -10,8 +10,10 @@ from treescope import formatting_util
 from treescope import rendering_parts as parts
 
 from .._base.aliases import Renderer
+from .._signature.body import capture_body
 from .._signature.call import ROOT
 from .._trace import cache, regions
+from .._tree.flatten import BadLeafError, Mode
 from .engine import Driver
 
 _INDEXED = re.compile(r"(.*)\[(\d+)\]")
@@ -27,7 +29,7 @@ def render(
     except Exception as error:
         sites, count = [], f"regions unknown ({type(error).__name__})"
     made = "compiled" if backend == "jax" else "lowered"
-    summary = f" # {backend}, {count}, {_state(driver, made)}"
+    summary = f" # {backend}, {count}, {_state(wrapper, driver, made)}"
     runs = _joined([ROOT + site.path for site in sites])
     comments = [parts.comment_color(parts.text(f"# region: {run}")) for run in runs]
     notes = [parts.fold_condition(expanded=comment) for comment in comments]
@@ -47,15 +49,18 @@ def render(
     )
 
 
-def _state(driver: Driver, made: str) -> str:
+def _state(wrapper: Any, driver: Driver, made: str) -> str:
     if driver.last_trace is None:
         return "not called yet"
-    trace, body = driver.last_trace(), driver.body
-    if trace is None or not cache.holds(trace):
+    trace = driver.last_trace()
+    if not (signature := trace and cache.signature_of(trace)):
         return f"no longer {made}"
-    is_same = not body or body.is_current()
-    if is_same and body and (snapshot := body.snapshots.get(trace.focus)):
-        is_same = snapshot.tripwire.is_intact()
+    try:
+        body, _ = capture_body(wrapper.body, wrapper.regions, Mode.CALL)
+        statics = body.current_snapshot(signature.focus).key
+        is_same = (body.key, statics) == (signature.body, signature.body_statics)
+    except (BadLeafError, RecursionError):
+        is_same = False
     return made if is_same else f"changed since it was {made}"
 
 

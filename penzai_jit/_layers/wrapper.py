@@ -1,10 +1,9 @@
 """What all wrappers share, and how to take them off."""
 
-import copy
 import dataclasses
 import threading
 import typing
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from .._base.aliases import Args, DonateMode, Kwargs, Renderer
 from .._base.errors import expect, expect_one_of
@@ -73,11 +72,6 @@ class Wrapper(Facade, regions.Boundary):
         given = self.body, self.regions, args, kwargs
         call = capture(*given, ROOT, Mode.ABSTRACT, self.effects)
         return lowering(self, driver_of(self), self._calling_executor(), call)
-
-    def _around(self, body: object) -> Self:
-        new = copy.copy(self)
-        vars(new)["body"], driver_of(new).may_last = body, False
-        return new
 
     def __treescope_repr__(self, path: str | None, subtree_renderer: Renderer) -> Any:
         from .render import render

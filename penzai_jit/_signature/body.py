@@ -16,6 +16,7 @@ from .._tree import nodes, paths
 from .._tree.build import Repeats, numbered, repeats_in
 from .._tree.flatten import BadLeafError, Flattener, Mode, Numbers, RegionFlattener
 from .._tree.nodes import Parts
+from .._tree.patterns import Pattern
 from .._tree.redirects import is_redirecting
 from .._tree.specs import ArraySpec, Spec
 from .._tree.variables import Variable, is_standard
@@ -48,6 +49,8 @@ class _Once(Flattener):
 
 class _Recorder(Flattener):
     """Flattens a body and records each place where it could change."""
+
+    matches = False
 
     def __init__(self, mode: Mode) -> None:
         super().__init__(mode=mode)
@@ -97,10 +100,10 @@ class _Recorder(Flattener):
             self.tripwire.probe(lambda: same(var.get_metadata(), metadata))
         return super().variable(var)
 
-    def value(self, var: Variable, value: object) -> Spec:
+    def value(self, var: Variable, value: Any) -> Spec:
         if type(value) is pz.nx.NamedArray and is_standard(var):  # Quickly, as usual.
             start = len(self.arrays)
-            if type(value.data_array) in self._array_types:
+            if type(value.data_array) in self.array_types:
                 if named := Flattener.named_array(self, value):
                     self.objects[-2:] = None, None
                     self._named.add_one(var, named, start)
@@ -135,9 +138,11 @@ class BodySpecs(NamedTuple):
 class Body:
     """A body's spec, statics and variables. It holds no variable's value."""
 
-    def __init__(self, tree: object, regions: Regions, flat: Flattener) -> None:
+    def __init__(
+        self, tree: object, regions: Regions, flat: Flattener, likely: Pattern | None
+    ) -> None:
         self.tree, self.regions = tree, regions
-        self.spec = flat.tree(tree)
+        self.spec = flat.expecting(likely, tree)
         self.tree_statics = flat.statics.copy()
         self.key = intern(BodySpecs(self.spec, flat.static(regions)))
         self.statics, self.effects = flat.statics, flat.effects
@@ -254,11 +259,15 @@ def outline_of(statics: Sequence[object]) -> tuple[object, ...]:
 
 
 def capture_body(
-    tree: object, regions: Regions, mode: Mode, is_kept: bool = True
+    tree: object,
+    regions: Regions,
+    mode: Mode,
+    is_kept: bool = False,
+    likely: Pattern | None = None,
 ) -> tuple[Body, Arrays]:
     """A new capture of `tree`, and its arrays. One that `is_kept` takes longer."""
     if mode is Mode.REGION:
         flat: Flattener = RegionFlattener()
     else:
         flat = _Recorder(mode) if is_kept else _Once(mode=mode)
-    return Body(tree, regions, flat), tuple(flat.arrays)
+    return Body(tree, regions, flat, likely), tuple(flat.arrays)

@@ -1,6 +1,6 @@
 """The capture of one call: a body, its arguments and the signature of the two."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from .._base import settings
@@ -10,6 +10,7 @@ from .._tree import effects, paths
 from .._tree.build import Repeats, numbered, repeats_in
 from .._tree.flatten import BadLeafError, Flattener, Mode, Numbers, RegionFlattener
 from .._tree.nodes import new
+from .._tree.patterns import Pattern
 from .._tree.places import too_deep
 from .._tree.specs import Specs
 from .._tree.variables import Variable
@@ -20,6 +21,9 @@ from .stamps import Interned
 
 ROOT = ".body"
 _REGION = Mode.REGION
+
+Patterns = Sequence[Pattern] | None
+"""One for each argument, if their specs can be guessed."""
 
 
 class ArgumentSpecs(NamedTuple):
@@ -71,7 +75,13 @@ class Call:
     """The arguments' snapshot, whose parent is the body's, or else the body's."""
 
     def __init__(
-        self, body: Body, arrays: Arrays, args: Args, kwargs: Kwargs, mode: Mode
+        self,
+        body: Body,
+        arrays: Arrays,
+        args: Args,
+        kwargs: Kwargs,
+        mode: Mode,
+        likely: Patterns = None,
     ) -> None:
         self.body, self.args, self.kwargs = body, args, kwargs
         self.extra_key = settings.current()["extra_key"]
@@ -83,7 +93,11 @@ class Call:
             flat = Flattener(*known, mode)
         self.flat = flat
         values = (*args, *kwargs.values()) if kwargs else args
-        self.arguments = new(ArgumentSpecs, (tuple(map(flat.tree, values)), (*kwargs,)))
+        if likely and len(likely) == len(values):
+            specs = tuple(map(flat.expecting, likely, values))
+        else:
+            specs = tuple(map(flat.tree, values))
+        self.arguments = new(ArgumentSpecs, (specs, (*kwargs,)))
         self.arrays = (*arrays, *flat.arrays)
 
     def snapshot(self, focus: Focus) -> None:
@@ -177,7 +191,9 @@ def capture(
     mode: Mode = Mode.CALL,
     effect_mode: EffectMode = "carry",
     known: Body | None = None,
-    is_kept: bool = True,
+    is_kept: bool = False,
+    likely: Patterns = None,
+    likely_body: Pattern | None = None,
 ) -> Call:
     """Captures a call of `tree`, reusing the `known` capture if that is current."""
     try:
@@ -185,8 +201,8 @@ def capture(
         arrays = body.arrays() if body and body.is_current() else None
         if body is None or arrays is None:
             check_callable(tree, path)
-            body, arrays = capture_body(tree, regions, mode, is_kept)
-        call = Call(body, arrays, args, kwargs, mode)
+            body, arrays = capture_body(tree, regions, mode, is_kept, likely_body)
+        call = Call(body, arrays, args, kwargs, mode, likely)
     except BadLeafError as bad:
         places = paths.places_in_call(path, tree, args, kwargs)
         found = (place.path for place in places if place.node is bad.leaf)

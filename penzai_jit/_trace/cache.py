@@ -56,8 +56,9 @@ def _lookup(call: Call) -> Trace | None:
     return found
 
 
-def holds(trace: Trace) -> bool:
-    return any(kept is trace for _, kept in traces.items())
+def signature_of(trace: Trace) -> Signature | None:
+    """None if it is not in the cache."""
+    return next((key for key, kept in traces.items() if kept is trace), None)
 
 
 def _outline(call: Call) -> Hashable:

@@ -139,11 +139,10 @@ def _call_region(layer: object, args: Args, kwargs: Kwargs) -> object:
     with recording.paused():
         try:
             if is_transformed() and not settings.runs_eagerly():
-                call = capture(layer, NESTED, args, kwargs, path, Mode.REGION)
+                given = layer, NESTED, args, kwargs, path, Mode.REGION
+                call = capture(*given, likely_body=outer.pattern)
                 spec = call.body.key
-                if sibling := outer.bodies.get(spec):
-                    call.body.adopt_snapshots(sibling)
-                outer.bodies[spec] = call.body
+                outer.note(call.body)
                 if outer.refusals[spec] < _MAX_REFUSALS:
                     call, trace = _region_trace(call, path)
                     if trace.refusal is None:

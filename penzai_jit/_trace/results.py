@@ -1,6 +1,7 @@
 """What a trace returned and wrote, and how to make it again from new arrays."""
 
 import copy
+import functools
 import operator
 import types
 from collections.abc import Container, Hashable, Iterable, Sequence
@@ -17,13 +18,16 @@ from .._signature.stamps import Location, Origin
 from .._tree import paths
 from .._tree.build import (
     Builder,
+    Maker,
     Repeats,
     SharingBuilder,
     array_of,
+    maker_of,
     numbered,
     repeats_in,
 )
 from .._tree.flatten import Flattener, Mode, RegionFlattener
+from .._tree.nodes import new
 from .._tree.specs import STATIC, ArraySpec, Spec
 from .._tree.variables import Variable, VariableKind
 from .sandbox import Aftermath, Sandbox
@@ -61,6 +65,7 @@ class _Reference:
 
 class _ResultFlattener(Flattener):
     hidden: Container[int]
+    matches = False
 
     def variable(self, var: Variable) -> Spec:
         return self.static(var) if id(var) in self.hidden else super().variable(var)
@@ -196,9 +201,17 @@ class Results:
             )
         else:
             builder = Builder(*leaves)
-        variables, build = builder.variables, builder.build
-        writes = [Write(kind, variables[i], build(x)) for i, kind, x in self.writes]
-        return build(self.spec), writes
+        result, values = self._makers
+        variables = builder.variables
+        writes = [
+            new(Write, (kind, variables[i], make(builder))) for i, kind, make in values
+        ]
+        return result(builder), writes
+
+    @functools.cached_property
+    def _makers(self) -> tuple[Maker, list[tuple[int, VariableKind, Maker]]]:
+        values = [(i, kind, maker_of(spec)) for i, kind, spec in self.writes]
+        return maker_of(self.spec), values
 
     def has_layout_of(self, other: "Results") -> bool:
         own = self.spec, self.writes, self._repeats

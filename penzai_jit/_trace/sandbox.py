@@ -17,9 +17,9 @@ from .._signature.ledger import Ledger, Reading
 from .._signature.snapshot import Snapshot, holds_tracer
 from .._signature.stamps import Origin
 from .._tree import nodes, redirects, variables
-from .._tree.build import Builder, SharingBuilder
+from .._tree.build import Builder, Maker, SharingBuilder, maker_of
 from .._tree.flatten import Flattener, is_array
-from .._tree.specs import NodeSpec, Spec
+from .._tree.specs import Spec
 from .._tree.variables import Variable, is_variable
 
 
@@ -47,7 +47,7 @@ class _Tracked:
         if self._flat is None:
             return self._value
         spec, flat = self._flat
-        return Builder(flat.arrays, flat.statics, flat.labels).build(spec)
+        return maker_of(spec)(Builder(flat.arrays, flat.statics, flat.labels))
 
     def was_written(self) -> bool:
         value = self.kind.read(self.var)
@@ -77,18 +77,21 @@ class _SandboxBuilder(SharingBuilder):
         self.copies: dict[int, int] = {}  # From the id of each such node to its place.
         self._in_variable = False
 
-    def variable(self, spec: NodeSpec) -> Variable:
-        kind = cast(variables.VariableKind, spec.kind)
+    def variable(self, kind: variables.VariableKind, make: Maker) -> Variable:
         # A side input's value is the handler's own object, and never written back.
         outer, self._in_variable = self._in_variable, kind.updates is None
-        var = super().variable(spec)
+        var = super().variable(kind, make)
         self._in_variable = outer
         return var
 
-    def node(self, spec: NodeSpec) -> Any:
-        node, kind = super().node(spec), spec.kind
-        place = len(self.objects) - 1
-        if self._in_variable or place in self._fixed or id(node) in self.copies:
+    def listed(self, made: Any, kind: nodes.Kind | None) -> object:
+        place, node = len(self.objects), cast(Any, super().listed(made, kind))
+        if (
+            not kind
+            or self._in_variable
+            or place in self._fixed
+            or id(node) in self.copies
+        ):
             return node
         self.ledger.origin = place
         if kind is nodes.LIST:
@@ -130,8 +133,8 @@ class Sandbox:
         )
         repeats = sharing.in_body.value + sharing.in_arguments if sharing else ()
         builder.share(repeats, (), {place: originals[place] for place in pinned})
-        self.body = builder.build(body.spec)
-        arguments = tuple(map(builder.build, call.arguments.specs))
+        self.body = maker_of(body.spec)(builder)
+        arguments = tuple(maker_of(spec)(builder) for spec in call.arguments.specs)
         self.args = arguments[: len(call.args)]
         self.kwargs = dict(zip(call.kwargs, arguments[len(call.args) :], strict=True))
         self.objects = builder.objects  # The counterparts of the call's.

@@ -16,6 +16,7 @@ from .._base.aliases import Args, Kwargs
 from .._base.threads import PerThread
 from .._signature.body import Body
 from .._signature.tripwire import Cover
+from .._tree.patterns import Pattern
 from .._tree.places import Place, follow, until
 from .regions import Site
 
@@ -32,7 +33,8 @@ class Scope:
         self.path, self.sites, self.handler = path, sites, handler
         self.refusals = collections.Counter[Hashable]()
         """How often layers with some spec could not be regions."""
-        self.bodies: dict[Hashable, Body] = {}  # The latest region with each spec.
+        self.pattern: Pattern | None = None  # That of the repeated blocks.
+        self._bodies: dict[Hashable, Body] = {}  # The latest region with each spec.
         self._body: object = None
         self._layers: list[object] = []
         self._classes: set[type] = set()
@@ -55,7 +57,15 @@ class Scope:
             yield
 
     def _let_go(self) -> None:
-        self._body, self._layers, self.bodies = None, [], {}  # They hold tracers.
+        self._body, self._layers, self._bodies = None, [], {}  # They hold tracers.
+
+    def note(self, region: Body) -> None:
+        """Spares a region the work that has been done for another with its spec."""
+        if sibling := self._bodies.get(region.key):
+            region.adopt_snapshots(sibling)
+            if not (self.pattern and self.pattern.spec is region.spec):
+                self.pattern = Pattern(region.spec)
+        self._bodies[region.key] = region
 
     def is_region(self, layer: object) -> bool:
         return type(layer) in self._classes and self._paths_of(layer) is not None

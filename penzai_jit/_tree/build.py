@@ -1,12 +1,14 @@
 """From a spec and its leaves back to a tree, in which what was one object stays one."""
 
 import collections
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, cast
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from penzai import pz
 
 from .flatten import Numbers
+from .nodes import Kind, attribute_of
 from .specs import STATIC, Alias, ArraySpec, Atom, NodeSpec, Spec, atom
 from .variables import Variable, VariableKind
 
@@ -39,10 +41,13 @@ def repeats_in(objects: Sequence[object], earlier: Numbers, start: int) -> Repea
 
 
 class Builder:
-    """Rebuilds trees from their specs, in the order in which they were flattened.
+    """The leaves to rebuild trees from, in the order in which they were flattened.
 
     A variable's spec makes a new variable, which joins `variables`.
     """
+
+    listed: Callable[[Any, Kind | None], object] | None = None
+    """Is shown each array, and each node with its kind. It may return another."""
 
     def __init__(
         self,
@@ -51,32 +56,13 @@ class Builder:
         labels: Iterable[object] = (),
         variables: Iterable[Variable] = (),
     ) -> None:
-        self._arrays, self._statics = iter(arrays), iter(statics)
-        self._labels, self.variables = iter(labels), list(variables)
+        self.array, self.static = iter(arrays).__next__, iter(statics).__next__
+        self.label, self.variables = iter(labels).__next__, list(variables)
 
-    def build(self, spec: Spec) -> Any:
-        if type(spec) is Atom:
-            return spec.value if spec.cls is float else spec.content
-        if type(spec) is NodeSpec:
-            is_variable = type(spec.kind) is VariableKind
-            return self.variable(spec) if is_variable else self.node(spec)
-        if type(spec) is ArraySpec:
-            return self.array(spec, next(self._arrays))
-        if type(spec) is Alias:
-            return self.variables[spec.number]
-        return next(self._statics if spec is STATIC else self._labels)
-
-    def array(self, spec: ArraySpec, data: object) -> object:
-        return array_of(spec, data)
-
-    def node(self, spec: NodeSpec) -> Any:
-        statics = list(map(self.build, spec.statics))
-        return spec.kind.join(statics, list(map(self.build, spec.children)))
-
-    def variable(self, spec: NodeSpec) -> Variable:
+    def variable(self, kind: VariableKind, make: "Maker") -> Variable:
         number = len(self.variables)
         self.variables.append(None)  # It is numbered before any variable inside it.
-        self.variables[number] = Builder.node(self, spec)
+        self.variables[number] = make(self)
         return self.variables[number]
 
 
@@ -91,18 +77,11 @@ class SharingBuilder(Builder):
         self.kinds: list[VariableKind] = []  # Those of the variables that it makes.
         return self
 
-    def variable(self, spec: NodeSpec) -> Variable:
-        self.kinds.append(cast(VariableKind, spec.kind))
-        return super().variable(spec)
+    def variable(self, kind: VariableKind, make: "Maker") -> Variable:
+        self.kinds.append(kind)
+        return Builder.variable(self, kind, make)
 
-    def array(self, spec: ArraySpec, data: object) -> object:
-        data = self._listed(data)
-        return data if spec.axes is None else self._listed(array_of(spec, data))
-
-    def node(self, spec: NodeSpec) -> Any:
-        return self._listed(super().node(spec))
-
-    def _listed(self, made: object) -> object:
+    def listed(self, made: Any, kind: Kind | None) -> object:
         place = len(self.objects)
         if place in self._fixed:
             made = self._fixed[place]
@@ -110,6 +89,67 @@ class SharingBuilder(Builder):
             made = self.objects[self._firsts[place]]
         self.objects.append(made)
         return made
+
+
+Maker = Callable[[Builder], Any]
+"""Rebuilds the tree of one spec."""
+
+
+def maker_of(spec: Spec, known: dict[int, Maker] | None = None) -> Maker:
+    """Reads the spec once, and a block's once for all the blocks that share it."""
+    if type(spec) is NodeSpec:
+        known = {} if known is None else known
+        if id(spec) not in known:
+            parts = [maker_of(x, known) for x in (*spec.statics, *spec.children)]
+            known[id(spec)] = _node(spec, parts)
+        return known[id(spec)]
+    if type(spec) is Atom:
+        value = spec.value
+        return lambda _: value
+    if type(spec) is ArraySpec:
+        return _plain_array if spec.axes is None else _named_array(spec)
+    if type(spec) is Alias:
+        return lambda builder: builder.variables[spec.number]
+    return _static if spec is STATIC else _label
+
+
+_static, _label = operator.methodcaller("static"), operator.methodcaller("label")
+
+
+def _plain_array(builder: Builder) -> object:
+    return builder.listed(builder.array(), None) if builder.listed else builder.array()
+
+
+def _named_array(spec: ArraySpec) -> Maker:
+    def make(builder: Builder) -> object:
+        if listed := builder.listed:
+            return listed(array_of(spec, listed(builder.array(), None)), None)
+        return array_of(spec, builder.array())
+
+    return make
+
+
+def _node(spec: NodeSpec, parts: list[Maker]) -> Maker:
+    kind, count = spec.kind, len(spec.statics)
+    cls, is_variable = kind.cls, type(kind) is VariableKind
+    fields = kind.fields and list(zip(kind.fields, parts, strict=True))
+
+    def make(builder: Builder) -> object:
+        if fields:
+            node: object = object.__new__(cls)
+            state = attribute_of(node, "__dict__")
+            for name, part in fields:
+                state[name] = part(builder)
+        else:
+            values = [part(builder) for part in parts]
+            node = kind.join(values[:count], values[count:])
+        return (
+            builder.listed(node, kind) if builder.listed and not is_variable else node
+        )
+
+    if isinstance(kind, VariableKind):
+        return lambda builder: builder.variable(kind, make)
+    return make
 
 
 def array_of(spec: ArraySpec, data: object) -> object:

@@ -1,6 +1,7 @@
 """From a tree to its spec and its leaves."""
 
 import collections
+import contextlib
 import enum
 from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any
@@ -9,14 +10,14 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 from penzai import pz
-from penzai.core import variables as pz_variables
 
 from .._base.context import is_x64_enabled
 from .._base.errors import TURN_ON_X64
 from .._base.internals import aval_of
 from . import effects, nodes, specs
 from .nodes import new
-from .specs import LABEL, STATIC, Alias, ArraySpec, NodeSpec, Spec, atom
+from .patterns import Pattern
+from .specs import LABEL, LABEL_TYPES, STATIC, Alias, ArraySpec, NodeSpec, Spec, atom
 from .variables import EffectImpl, Variable, is_variable, split_variable
 
 Numbers = dict[int, int]
@@ -25,7 +26,6 @@ Numbers = dict[int, int]
 JAX_ARRAYS = (jax.Array, jax.core.Tracer, jax.Ref)
 _TRACED = (jax.core.Tracer, jax.Ref)
 
-_LABEL_TYPES = (str, pz_variables.AutoStateVarLabel, pz_variables.ScopedStateVarLabel)
 _VARIABLE_TYPES = frozenset({pz.Parameter, pz.StateVariable})  # The usual ones.
 _FEW = 5
 _STR = frozenset({str})
@@ -104,6 +104,8 @@ class Flattener:
     Variables are numbered from `first`. Those that are `known`, by id, have a number.
     """
 
+    matches = True  # Whether it may use patterns, which call few of its methods.
+
     def __init__(
         self, known: Numbers | None = None, first: int = 0, mode: Mode = Mode.CALL
     ) -> None:
@@ -119,11 +121,11 @@ class Flattener:
         self.kinds: dict[nodes.Kind, None] = {}
         self._known = known or self.indices
         self._first, self.mode = first, mode
-        self._array_types = _traced_types if mode is _REGION else _array_types
+        self.array_types = _traced_types if mode is _REGION else _array_types
 
     def tree(self, tree: Any) -> Spec:
         cls = type(tree)
-        if cls in self._array_types:
+        if cls in self.array_types:
             self.arrays.append(tree)
             self.objects.append(tree)
             return new(ArraySpec, (aval_of(tree), None, None))
@@ -145,7 +147,7 @@ class Flattener:
     def _array(self, value: Any) -> ArraySpec | None:
         """The slow way, for NumPy's arrays and the first of each of JAX's types."""
         if isinstance(value, _TRACED if self.mode is _REGION else JAX_ARRAYS):
-            self._array_types.add(type(value))
+            self.array_types.add(type(value))
             self.arrays.append(value)
             self.objects.append(value)
             return ArraySpec(aval_of(value))
@@ -177,11 +179,11 @@ class Flattener:
         axes = array.data_axis_for_name if is_view else array.named_axes
         if (
             type(axes) is not (dict if is_view else collections.OrderedDict)
-            or not _STR.issuperset(map(type, axes))
-            or not _INT.issuperset(map(type, axes.values()))
+            or not _STR.issuperset(map(type, dict.keys(axes)))
+            or not _INT.issuperset(map(type, dict.values(axes)))
         ):
             return None
-        if type(data) in self._array_types:
+        if type(data) in self.array_types:
             self.arrays.append(data)
             self.objects.append(data)
             aval = aval_of(data)
@@ -200,26 +202,60 @@ class Flattener:
         kind, statics, children = parts
         self.kinds[kind] = None
         static_specs = self._statics_of(kind, statics) if statics else ()
-        found = list(map(self.tree, children))
-        if len(found) > _FEW:  # Equal blocks share a spec, which spares the collector.
-            for i in range(1, len(found)):
-                if found[i] == found[i - 1]:
-                    found[i] = found[i - 1]
+        if len(children) > _FEW and self.matches:
+            found = self._many(children)
+        else:
+            found = tuple(map(self.tree, children))
         self.objects.append(node)
-        return new(NodeSpec, (kind, static_specs, tuple(found)))
+        return new(NodeSpec, (kind, static_specs, found))
+
+    def _many(self, children: Sequence[object]) -> specs.Specs:
+        """Once two in a row have one spec, the next are only checked against it."""
+        found: list[Spec] = []
+        pattern = None
+        for child in children:
+            if pattern and self.takes(pattern, child):
+                spec = pattern.spec
+            elif found[-1:] == [spec := self.tree(child)] and type(spec) is NodeSpec:
+                spec = found[-1]
+                pattern = Pattern(spec)
+            found.append(spec)
+        return tuple(found)
+
+    def expecting(self, pattern: Pattern | None, tree: object) -> Spec:
+        return (
+            pattern.spec if pattern and self.takes(pattern, tree) else self.tree(tree)
+        )
+
+    def takes(self, pattern: Pattern, tree: object) -> bool:
+        """Flattens a tree if it has the pattern's spec, and otherwise does nothing."""
+        lists: list[Any] = [self.arrays, self.statics, self.labels, self.variables]
+        lists += self.effects, self.objects
+        tables: list[Any] = [self.indices, self.kinds]
+        starts, counts = list(map(len, lists)), list(map(len, tables))
+        # A node may lack a field. For a bad leaf, the slow way gives the error.
+        with contextlib.suppress(KeyError, BadLeafError):
+            if pattern.match(tree, self):
+                return True
+        for items, start in zip(lists, starts, strict=True):
+            del items[start:]
+        for table, count in zip((self.indices, self.kinds), counts, strict=True):
+            while len(table) > count:
+                table.popitem()
+        return False
 
     def alias(self, owner: object) -> Spec | None:
         index = self._known.get(id(owner), self.indices.get(id(owner)))
         return None if index is None else Alias(index)
 
-    def _number(self, var: Variable, owner: object, kind: nodes.Kind) -> None:
+    def number(self, var: Variable, owner: object, kind: nodes.Kind) -> None:
         self.indices[id(owner)] = self._first + len(self.variables)
         self.variables.append(var)
         self.kinds[kind] = None
 
     def variable(self, var: Variable) -> Spec:
         kind, statics, (value,) = split_variable(var)
-        self._number(var, var, kind)
+        self.number(var, var, kind)
         static_specs = self._statics_of(kind, statics)
         return new(NodeSpec, (kind, static_specs, (self.value(var, value),)))
 
@@ -233,7 +269,7 @@ class Flattener:
         owner = kind.owner(impl) if kind.owner else impl
         if alias := self.alias(owner):
             return alias
-        self._number(impl, owner, kind)
+        self.number(impl, owner, kind)
         statics = self._statics_of(kind, [impl.handler_id()] * len(kind.static_steps))
         # A subclass that remembers where values came from must not hold an effect.
         return NodeSpec(kind, statics, (Flattener.value(self, impl, kind.read(impl)),))
@@ -254,7 +290,7 @@ class Flattener:
 
     def _statics_of(self, kind: nodes.Kind, values: Sequence[object]) -> specs.Specs:
         at, static = kind.label_at, self.static
-        if at < 0 or type(values[at]) not in _LABEL_TYPES:
+        if at < 0 or type(values[at]) not in LABEL_TYPES:
             return tuple(map(static, values))
         self.labels.append(values[at])
         return (*map(static, values[:at]), LABEL, *map(static, values[at + 1 :]))
@@ -275,6 +311,7 @@ class RegionFlattener(Flattener):
     ) -> None:
         super().__init__(known, first, _REGION)
         self._copied, self._anchors = copied, 0
+        self.matches = copied is None
 
     def node(self, node: object, parts: nodes.Parts) -> Spec:
         if self._copied is None and not (parts[0] is nodes.LIST or parts[0].keyed):

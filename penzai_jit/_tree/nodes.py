@@ -35,6 +35,8 @@ class Kind:
     label_at: int = -1
     """Which static value is a label that Penzai's own layers do not compute from."""
     is_effect: bool = False
+    fields: tuple[str, ...] | None = None
+    """The statics' and then the children's names, if they are all of its `__dict__`."""
 
 
 class Parts(NamedTuple):
@@ -94,7 +96,7 @@ _NAMED = {
     ("penzai.deprecated.v1.nn.parameters", "Parameter"),
     ("penzai.deprecated.v1.nn.parameters", "FrozenParameter"),
 }
-_attribute = object.__getattribute__
+attribute_of = object.__getattribute__  # Equinox's own is slow.
 _Picker = Callable[[dict[str, object]], Sequence[object]]
 _LEAF = jax.tree_util.tree_structure(0)
 
@@ -175,7 +177,7 @@ def _field_splitter(cls: type) -> Callable[[object], Parts]:
 
         def join(statics: Sequence[object], values: Sequence[object]) -> object:
             node: object = object.__new__(cls)
-            _attribute(node, "__dict__").update(zip(names, [*statics, *values]))  # noqa: B905
+            attribute_of(node, "__dict__").update(zip(names, [*statics, *values]))  # noqa: B905
             return node
 
         return Kind(
@@ -185,6 +187,7 @@ def _field_splitter(cls: type) -> Callable[[object], Parts]:
             child_steps=tuple(f".{name}" for name in children),
             label_at=static.index(label) if label in static else -1,
             is_effect=is_effect_type(cls),
+            fields=names,
         )
 
     @functools.cache
@@ -195,7 +198,7 @@ def _field_splitter(cls: type) -> Callable[[object], Parts]:
         return kind_of(static, children), picker(static), picker(children)
 
     def split_fields(node: object) -> Parts:
-        state = _attribute(node, "__dict__")
+        state = attribute_of(node, "__dict__")
         kind, statics, children = layout(*state)
         return new(Parts, (kind, statics(state), children(state)))
 

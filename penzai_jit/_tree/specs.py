@@ -8,6 +8,8 @@ import functools
 import struct
 from typing import Any, NamedTuple, TypeGuard
 
+from penzai.core import variables
+
 from .._base.aliases import Aval, Axes
 from .nodes import Kind
 
@@ -72,6 +74,7 @@ Specs = tuple[Spec, ...]
 STATIC = Blank("static")
 """An object that a snapshot keys by its content."""
 LABEL = Blank("label")
+LABEL_TYPES = (str, variables.AutoStateVarLabel, variables.ScopedStateVarLabel)
 
 
 @functools.lru_cache(maxsize=256, typed=True)

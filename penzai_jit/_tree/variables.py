@@ -99,6 +99,7 @@ def _standard_kind(cls: type, *attributes: str) -> tuple[VariableKind, list[str]
         static_steps=tuple(f".{name}" for name in names),
         child_steps=(".value",),
         label_at=names.index("label"),
+        fields=(*names, RAW_VALUE),
         read=raw_value,
         write=_set_raw_value,
         is_state=not issubclass(cls, pz_variables.Parameter),

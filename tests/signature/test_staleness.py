@@ -482,7 +482,7 @@ def test_a_registered_node_that_is_unchanged_needs_no_new_capture():
 
     box = Box(ones() * 2)
     jitted = pj.Jitted(Apply(lambda x, box, _: x * box.scale, box))
-    check(jitted, ones())
+    check(jitted, ones()), check(jitted, ones())
     captured = driver_of(jitted).body
     check_often(jitted, ones())
     assert driver_of(jitted).body is captured

@@ -8,12 +8,12 @@ from ..scalars import Lifted
 from .closures import pass_closed_values
 from .inputs import lift_scalars
 from .matrices import use_plain_matrices
-from .order import drop_dead_code, hoist_glue, sink_glue
+from .order import drop_copies, drop_dead_code, hoist_glue, sink_glue
 
 Passes = Sequence[Callable[[Graph], Graph]]
 
-AFTER_TRACE: Passes = (drop_dead_code,)
-AFTER_USER_CODE: Passes = (pass_closed_values, drop_dead_code)
+AFTER_TRACE: Passes = (drop_copies, drop_dead_code)
+AFTER_USER_CODE: Passes = (pass_closed_values, *AFTER_TRACE)
 """In place of that, for a trace that may hold the user's derivative rules."""
 BEFORE_CUT: Passes = (hoist_glue, sink_glue)
 """For a call. A sweep skips these, to keep an edit behind the work that it reuses."""

@@ -2,7 +2,7 @@
 
 from jax.extend import core as jex_core
 
-from ..._base.aliases import Eqn
+from ..._base.aliases import Eqn, Operand
 from ..graph import Graph, avals_of, variables_in
 from ..region_calls import is_passable, is_region, split_at_regions
 
@@ -17,6 +17,21 @@ def drop_dead_code(graph: Graph) -> Graph:
             kept.append(eqn)
             live.update(variables_in(eqn.invars))
     return graph.with_eqns(kept[::-1])
+
+
+def drop_copies(graph: Graph) -> Graph:
+    """Penzai copies every array that it names. A gradient would save the copies."""
+    outputs, kept = set(variables_in(graph.outvars)), []
+    sources: dict[int, Operand] = {}
+    for eqn in graph.eqns:
+        if not sources.keys().isdisjoint(map(id, eqn.invars)):
+            eqn = eqn.replace(invars=[sources.get(id(x), x) for x in eqn.invars])
+        is_copy = eqn.primitive.name == "copy" and variables_in(eqn.invars)
+        if is_copy and eqn.outvars[0] not in outputs:
+            sources[id(eqn.outvars[0])] = eqn.invars[0]
+        else:
+            kept.append(eqn)
+    return graph.with_eqns(kept)
 
 
 def hoist_glue(graph: Graph) -> Graph:

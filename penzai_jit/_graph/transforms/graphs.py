@@ -16,7 +16,7 @@ from ..._base.context import current_context
 from ..._base.internals import is_axis_effect
 from ..._base.sequences import chosen, spread
 from .. import passes, programs
-from ..graph import Graph, avals_of, variables_in
+from ..graph import Graph, avals_of, is_inexact, variables_in
 from .peek import Peek
 
 P = ParamSpec("P")
@@ -25,7 +25,13 @@ T = TypeVar("T")
 Flags = tuple[bool, ...]
 _Triple = tuple[object, Arrays, Arrays]
 
-_VIEWS = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose"})
+# No comparison is among these. Fused with other code, its operands could round anew.
+_CHEAP = frozenset(
+    {"broadcast_in_dim", "concatenate", "iota", "reshape", "slice", "split", "squeeze"}
+    | {"transpose", "add", "sub", "mul", "div", "neg", "integer_pow", "pow", "square"}
+    | {"sqrt", "rsqrt", "exp", "logistic", "tanh", "sin", "cos", "select_n"}
+    | {"copy", "stop_gradient"}
+)
 
 
 class Derived(NamedTuple):
@@ -90,6 +96,15 @@ def pushed_forward(graph: Graph, active: Flags) -> Derived:
     )
 
 
+def _is_cheap(eqn: Eqn) -> bool:
+    name = eqn.primitive.name
+    if name == "convert_element_type":
+        return is_inexact(avals_of(eqn.outvars)[0])
+    if name == "jit":
+        return all(map(_is_cheap, Graph.of(eqn.params["jaxpr"]).eqns))
+    return name in _CHEAP
+
+
 @_kept
 def linearized(graph: Graph, active: Flags) -> Linearized:
     """As `pushed_forward`, but with all that does not depend on a tangent apart."""
@@ -106,9 +121,9 @@ def linearized(graph: Graph, active: Flags) -> Linearized:
         is_late = not reached.isdisjoint(variables_in(eqn.invars))
         (late if is_late else early).append(eqn)
         reached.update(eqn.outvars if is_late else ())
-    # Saving a view would copy its array, which may be a weight. So it is made again.
-    views = [eqn for eqn in early if eqn.primitive.name in _VIEWS]
-    linear = passes.run(passes.AFTER_TRACE, Graph([], views + late, results))
+    # What is cheap is computed again. Saved, a transposed weight would be a copy.
+    cheap = [eqn for eqn in early if _is_cheap(eqn)]
+    linear = passes.run(passes.AFTER_TRACE, Graph([], cheap + late, results))
     needed = Graph.computing(linear.eqns, results).invars
     residuals = [var for var in needed if var not in reached]
     saved = [*both.outvars[:outputs], *residuals]
