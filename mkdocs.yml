@@ -14,6 +14,7 @@ theme:
 nav:
   - Home: index.md
   - guide.md
+  - training.md
   - moving.md
   - troubleshooting.md
   - semantics.md

@@ -73,11 +73,14 @@ def is_axis_effect(effect: jex_core.Effect) -> bool:
     return "NamedAxis" in type(effect).__name__
 
 
-def transformations() -> set[str]:
-    """Those that this thread is under, by their traces' classes, or "checkpoint"."""
+def transformations(inside: int | None = None) -> set[str]:
+    """Those that this thread is under, by their traces' classes, or "checkpoint".
+
+    With the id of a trace, only those that were entered `inside` it.
+    """
     trace: Any = jex_core.find_top_trace(())
     found = set()
-    while (name := type(trace).__name__) != "EvalTrace":
+    while (name := type(trace).__name__) != "EvalTrace" and id(trace) != inside:
         info = getattr(getattr(trace, "frame", None), "debug_info", None)
         is_checkpoint = "remat" in getattr(info, "traced_for", "")
         found.add("checkpoint" if is_checkpoint else name)

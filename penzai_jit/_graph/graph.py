@@ -21,6 +21,8 @@ T = TypeVar("T")
 HOST_CALL = "penzai_jit_host_call"
 """The primitive that runs another library's code. Its `call` may have a `graph`."""
 
+STAGED_CALL = "penzai_jit_call"
+"""The primitive for a wrapper under a transformation. Its `call` has `pieces`."""
 _FOREIGN_TRACER = """\
 A derivative rule closes over a traced array that Jitted cannot give it: one of an \
 outer transformation or an inner `vmap`, or one made after its function was called.
@@ -191,6 +193,8 @@ def _graph_of(jaxpr: Any) -> Graph:
 
 
 def _inner_graphs(eqn: Eqn) -> Iterable[Graph]:
+    if eqn.primitive.name == STAGED_CALL:
+        return [piece.graph for piece in eqn.params["call"].pieces.in_order]
     if eqn.primitive.name == HOST_CALL:
         return filter(None, [eqn.params["call"].graph])
     return map(Graph.of, jex_core.jaxprs_in_params(eqn.params))

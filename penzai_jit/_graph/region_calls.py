@@ -36,6 +36,11 @@ def region_scope(path: str) -> contextlib.AbstractContextManager[object]:
     return jax.named_scope(_SCOPE_PREFIX + path)
 
 
+def path_of(eqn: Eqn) -> str:
+    ours = [name for name in scope_names(eqn) if name.startswith(_SCOPE_PREFIX)]
+    return ours[-1].removeprefix(_SCOPE_PREFIX) if ours else ""
+
+
 def is_region(eqn: Eqn) -> bool:
     return (
         eqn.primitive.name == "jit"
@@ -55,10 +60,8 @@ class Region(NamedTuple):
     @staticmethod
     def of(eqn: Eqn) -> "Region":
         graph, positions, is_cut, _ = _region_of(Graph.of(eqn.params["jaxpr"]))
-        ours = [name for name in scope_names(eqn) if name.startswith(_SCOPE_PREFIX)]
-        path = ours[-1].removeprefix(_SCOPE_PREFIX) if ours else ""
         is_cut = is_cut and eqn.params["name"] == _NAMES[0]
-        return Region(graph, positions, is_cut, path)
+        return Region(graph, positions, is_cut, path_of(eqn))
 
 
 @per_object

@@ -151,7 +151,7 @@ class Call:
             last is not first and not last.locations.keys().isdisjoint(ids)
         ):
             overlap += self._overlap(numbered(objects), start)
-        repeats = repeats_in(objects, body.numbers, start)
+        repeats = repeats_in(objects, body.numbers, start, ids)
         return new(Sharing, (body.repeats, repeats, overlap))
 
     def _overlap(self, numbers: Numbers, start: int) -> Overlap:

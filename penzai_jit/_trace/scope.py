@@ -12,6 +12,8 @@ import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
+from jax.extend import core as jex_core
+
 from .._base.aliases import Args, Kwargs
 from .._base.threads import PerThread
 from .._signature.body import Body
@@ -35,6 +37,7 @@ class Scope:
         """How often layers with some spec could not be regions."""
         self.pattern: Pattern | None = None  # That of the repeated blocks.
         self._bodies: dict[Hashable, Body] = {}  # The latest region with each spec.
+        self.trace_id: int | None = None  # That of JAX's trace of the body.
         self._body: object = None
         self._layers: list[object] = []
         self._classes: set[type] = set()
@@ -44,7 +47,7 @@ class Scope:
     @contextlib.contextmanager
     def around(self, body: object) -> Iterator[None]:
         """Makes it active, for a copy of the body that the sites were chosen in."""
-        self._body = body
+        self._body, self.trace_id = body, id(jex_core.find_top_trace(()))
         self._layers = [follow(body, site.route) for site in self.sites]
         self._classes = set(map(type, self._layers))
         for layer, site in zip(self._layers, self.sites, strict=True):

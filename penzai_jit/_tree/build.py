@@ -24,9 +24,11 @@ def numbered(objects: Sequence[object]) -> Numbers:
     return numbers
 
 
-def repeats_in(objects: Sequence[object], earlier: Numbers, start: int) -> Repeats:
+def repeats_in(
+    objects: Sequence[object], earlier: Numbers, start: int, ids: set[int] | None = None
+) -> Repeats:
     """The repeats among objects that follow `start` others, the `earlier` ones."""
-    ids = set(map(id, objects))
+    ids = ids or set(map(id, objects))
     if len(ids) == len(objects) and earlier.keys().isdisjoint(ids):
         return ()
     own: Numbers = {}

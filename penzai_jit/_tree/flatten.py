@@ -239,7 +239,7 @@ class Flattener:
                 return True
         for items, start in zip(lists, starts, strict=True):
             del items[start:]
-        for table, count in zip((self.indices, self.kinds), counts, strict=True):
+        for table, count in zip(tables, counts, strict=True):
             while len(table) > count:
                 table.popitem()
         return False

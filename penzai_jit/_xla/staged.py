@@ -17,12 +17,13 @@ from .._base.context import current_context, is_jit_disabled
 from .._base.internals import transformations
 from .._base.sequences import chosen, spread
 from .._graph import passes
-from .._graph.graph import avals_of
+from .._graph.graph import STAGED_CALL, avals_of
 from .._graph.pieces import Pieces, cut
 from .._graph.region_calls import is_passable
 from .._graph.transforms import pieces as transforms
 from .._graph.transforms.graphs import Axis, Flags
 from .._graph.transforms.peek import BatchAxes, Batched, BatchInfo, are_nonzero
+from .._trace import scope
 from .._trace.trace import Trace
 from .compile import prepare
 from .link import Linked
@@ -33,14 +34,23 @@ _IMMEDIATE = frozenset({"JVPTrace", "LinearizeTrace", "BatchTrace"})
 """These pass each operation on as it comes."""
 
 
+def _transformations() -> set[str]:
+    outer = scope.active.value
+    return transformations(outer.trace_id if outer else None)
+
+
 def is_wanted(trace: Trace) -> bool:
     """Whether a call under a transformation will be run operation by operation.
 
+    So it is directly inside another wrapper, which takes the pieces as its regions.
     Under `jit`, `scan` or the like it joins a program, and JAX must see inside it.
     """
-    others = transformations() - _IMMEDIATE
+    if not (found := _transformations()):
+        return False
     # A checkpoint would save all the results of an operation that has an effect.
-    if others and (others != {"checkpoint"} or trace.graph.effects):
+    if found - _IMMEDIATE and (scope.active.value or trace.graph.effects):
+        return False
+    if found - _IMMEDIATE - {"checkpoint"}:
         return False
     avals = avals_of([*trace.graph.invars, *trace.graph.outvars])
     return trace.product(is_passable, lambda: [all(map(is_passable, avals))])[0]
@@ -116,7 +126,7 @@ def _abstract(*_: Aval, call: Staged) -> tuple[Avals, Effects]:
 def _jvp(primals: Arrays, tangents: Arrays, *, call: Staged) -> tuple[Arrays, Sparse]:
     active, count = are_nonzero(tangents), len(call.out_avals)
     given = chosen(active, tangents)
-    if transformations() <= _IMMEDIATE:  # Nothing will transpose it, so save nothing.
+    if _transformations() <= _IMMEDIATE:  # Nothing will transpose it, so save nothing.
         both, mask = call.derive(_pushed_forward, active)
         outputs = both(*primals, *given)
         found = outputs[count:]
@@ -151,7 +161,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Staged) -> Any:
     return mlir.lower_fun(call.pieces.evaluate, multiple_results=True)(ctx, *operands)
 
 
-_staged_p = jex_core.Primitive("penzai_jit_call")
+_staged_p = jex_core.Primitive(STAGED_CALL)
 _staged_p.multiple_results = True
 _staged_p.def_impl(_run)
 _staged_p.def_effectful_abstract_eval(_abstract)

@@ -108,6 +108,24 @@ def test_a_moved_edit_compiles_nothing(name):
     assert_same(jax.tree.leaves(ours), jax.tree.leaves(transform(stack(3))), 1e-4)
 
 
+@pytest.mark.parametrize("name", ["grad", "hessian", "linearize", "vmap of grad"])
+def test_inside_another_wrapper(name):
+    transform = TRANSFORMS[name]
+    pj.Jitted(transform)(pj.Jitted(stack(1)))
+    with compiles() as seen:
+        ours = pj.Jitted(transform)(pj.Jitted(stack(3)))
+    assert seen.count == 0
+    assert_same(ours, transform(stack(3)), 1e-4)
+
+
+@pytest.mark.parametrize("wrap", [pj.Jitted, pj.OnNumpy])
+def test_a_linearized_wrapper_in_a_loop(wrap):
+    def run(f):
+        return jax.lax.map(jax.linearize(f, ones())[1], BATCH)
+
+    assert_same(wrap(run)(pj.Jitted(stack())), run(stack()), 1e-4)
+
+
 def test_equal_blocks_share_their_programs():
     counts = []
     for depth in (3, 12):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..._base.internals import expansion_of, scan_counts
+from ..._graph.graph import STAGED_CALL
 from ..._interop.libraries.base import Stored, StoredArrays, UnsupportedError
 from ..table import Inline, Op, Recipe, Rewrite, rewrite, rule
 
@@ -29,6 +30,7 @@ def _linear_solve(op: Op) -> Recipe:
 
 
 rule("call_hi_primitive")(lambda op: Rewrite(expansion_of(op.eqn), keeps_keys=True))
+rule(STAGED_CALL)(lambda op: Rewrite(op["call"].pieces.evaluate, keeps_keys=True))
 
 
 def _generic_branch(platforms: Sequence[Sequence[str] | None]) -> int:

@@ -9,10 +9,11 @@ from .closures import pass_closed_values
 from .inputs import lift_scalars
 from .matrices import use_plain_matrices
 from .order import drop_copies, drop_dead_code, hoist_glue, sink_glue
+from .staged import open_staged_calls
 
 Passes = Sequence[Callable[[Graph], Graph]]
 
-AFTER_TRACE: Passes = (drop_copies, drop_dead_code)
+AFTER_TRACE: Passes = (open_staged_calls, drop_copies, drop_dead_code)
 AFTER_USER_CODE: Passes = (pass_closed_values, *AFTER_TRACE)
 """In place of that, for a trace that may hold the user's derivative rules."""
 BEFORE_CUT: Passes = (hoist_glue, sink_glue)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax.extend import core as jex_core
 
 from ..._base.aliases import Arrays, Eqn
 from ..._base.internals import scan_counts, settings_of
-from ..graph import Graph
+from ..graph import Graph, avals_of
 
 FlatFunction = Callable[..., Arrays]
 
@@ -17,6 +18,25 @@ FlatFunction = Callable[..., Arrays]
 def alone(eqn: Eqn) -> FlatFunction:
     inputs = [jex_core.Var(x.aval) for x in eqn.invars]
     return Graph(inputs, [eqn.replace(invars=[*inputs])], eqn.outvars).evaluate
+
+
+def spliced(eqn: Eqn, graph: Graph) -> list[Eqn]:
+    """The equations of a graph, on the operands and results of the one it replaces."""
+    renamed: dict[int, Any] = dict(zip(map(id, graph.invars), eqn.invars, strict=True))
+    copies = []
+    for own, result in zip(graph.outvars, eqn.outvars, strict=True):
+        if id(own) in renamed or isinstance(own, jex_core.Literal):
+            (copy,) = Graph.traced(lambda x: [x.copy()], avals_of([own])).eqns
+            copies.append(copy.replace(invars=[own], outvars=[result]))
+        else:
+            renamed[id(own)] = result
+    return [
+        line.replace(
+            invars=[renamed.get(id(x), x) for x in line.invars],
+            outvars=[renamed.get(id(x), x) for x in line.outvars],
+        )
+        for line in [*graph.eqns, *copies]
+    ]
 
 
 def with_bodies(eqn: Eqn, bodies: Sequence[FlatFunction], operands: Arrays) -> Arrays:

@@ -6,13 +6,13 @@ copies behind other work. A region has no other work, and would run a tenth slow
 """
 
 import math
-from typing import Any
 
 import jax
 
-from ..._base.aliases import Axes, Eqn, Ints, Operand
+from ..._base.aliases import Axes, Eqn, Ints
 from ..._base.internals import settings_of
 from ..graph import Graph, avals_of
+from .bodies import spliced
 
 
 def _as_matrix(shape: Axes, contracted: Ints) -> tuple[tuple[int, int], int] | None:
@@ -60,16 +60,7 @@ def _rewrite(eqn: Eqn) -> list[Eqn]:
 
     with settings_of(eqn):
         new = Graph.of(jax.make_jaxpr(product)(*avals))
-    own, given = [*new.invars, *new.outvars], [*eqn.invars, *eqn.outvars]
-    renamed: dict[Operand, Any] = dict(zip(own, given, strict=True))
-    return [
-        line.replace(
-            invars=[renamed.get(var, var) for var in line.invars],
-            outvars=[renamed.get(var, var) for var in line.outvars],
-            source_info=eqn.source_info,
-        )
-        for line in new.eqns
-    ]
+    return [line.replace(source_info=eqn.source_info) for line in spliced(eqn, new)]
 
 
 def use_plain_matrices(graph: Graph) -> Graph:
