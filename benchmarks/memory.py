@@ -1,6 +1,7 @@
 """Peak memory, read from Linux's `/proc`. Each figure comes from a fresh process."""
 
 import ctypes
+import functools
 import gc
 import pathlib
 import re
@@ -10,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from penzai import pz
 
 import penzai_jit as pj
@@ -82,20 +84,45 @@ def activations() -> None:
     at_most("Growth with ten times the blocks", peaks[240] / peaks[24], 1.5)
 
 
-def many_edits() -> Figures:
+def many_edits(how: str) -> Figures:
     warnings.filterwarnings("ignore", ".*traces in a row")
     x, sizes = jnp.ones(2048), {}
     for edit in range(1, 1501):
-        layers = [_Shift(1), _Shift(1), _Shift(edit + 1), _Shift(1)]
-        jax.block_until_ready(pj.Jitted(pz.nn.Sequential(layers))(x))
+        model = pz.nn.Sequential([_Shift(1), _Shift(1), _Shift(edit + 1), _Shift(1)])
+        layer = (
+            pj.Jitted(model) if how == OURS else jax.jit(model.sublayers[2].__call__)
+        )
+        jax.block_until_ready(layer(x))
         if edit == 1 or edit % 250 == 0:
             sizes[str(edit)] = resident()
     return sizes
 
 
+def bound_weights() -> Figures:
+    """Each edit binds a new MiB of NumPy weights, or closes an inner `jit` over it."""
+    warnings.filterwarnings("ignore", ".*traces in a row")
+    x, sizes = jnp.ones(512), {}
+    for edit in range(1, 401):
+        weights = np.full((512, 512), edit, np.float32)
+        product = functools.partial(jnp.dot, weights)
+        layer = pz.nn.Elementwise(jax.jit(product) if edit % 2 else product)
+        jax.block_until_ready(pj.Jitted(layer)(x))
+        if edit in (2, 400):
+            sizes[str(edit)] = resident()
+    return sizes
+
+
 def edits() -> None:
-    sizes = in_fresh_process(many_edits)
-    row = ("MiB", *(f"{size:.0f}" for size in sizes.values()))
-    table("Resident memory after edits that each compile", ("edits", *sizes), [row])
-    late, early = sizes["1000"] - sizes["750"], sizes["250"] - sizes["1"]
-    at_most("Growth in the fourth 250 edits over that in the first", late / early, 0.1)
+    runs = {how: in_fresh_process(many_edits, how) for how in (OURS, "jax.jit")}
+    late = {how: (x["1500"] - x["1000"]) * 1024 / 500 for how, x in runs.items()}
+    rows = [
+        (how, *(f"{size:.0f}" for size in sizes.values()), f"{late[how]:.0f}")
+        for how, sizes in runs.items()
+    ]
+    header = ("edits", *runs[OURS], "KiB an edit at the end")
+    table("Resident MiB after edits that each compile", header, rows)
+    at_most("Late growth, over that of jax.jit", late[OURS] / late["jax.jit"], 1.15)
+    sizes = in_fresh_process(bound_weights)
+    at_most(
+        "MiB left by 400 edits that each bind 1 MiB", sizes["400"] - sizes["2"], 100
+    )
