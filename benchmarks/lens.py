@@ -41,12 +41,16 @@ def gradient(model: Any, ids: list[list[int]], block: int) -> None:
     model.run_with_hooks(torch.tensor(ids), fwd_hooks=hooks).square().mean().backward()
 
 
-def serve(name: str) -> None:
-    answers = sys.stdout
+def serve(name: str, *flags: str) -> None:
+    answers, start = sys.stdout, time.perf_counter()
     with contextlib.redirect_stdout(sys.stderr):
         from transformer_lens.model_bridge import TransformerBridge
 
+        imported = time.perf_counter()
         model = TransformerBridge.boot_transformers(name, device="cpu")
+        if "--load" in flags:
+            print(imported - start, time.perf_counter() - imported, file=answers)
+            return
         for line in sys.stdin:
             work, *args = json.loads(line)
             start = time.perf_counter()
@@ -55,4 +59,4 @@ def serve(name: str) -> None:
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1])
+    serve(*sys.argv[1:])

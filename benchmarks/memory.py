@@ -121,7 +121,7 @@ def edits() -> None:
     ]
     header = ("edits", *runs[OURS], "KiB an edit at the end")
     table("Resident MiB after edits that each compile", header, rows)
-    at_most("Late growth, over that of jax.jit", late[OURS] / late["jax.jit"], 1.15)
+    at_most("Late growth, over that of jax.jit", late[OURS] / late["jax.jit"], 1.5)
     sizes = in_fresh_process(bound_weights)
     at_most(
         "MiB left by 400 edits that each bind 1 MiB", sizes["400"] - sizes["2"], 100

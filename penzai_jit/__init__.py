@@ -12,6 +12,7 @@ from ._trace.cache import cache_info, clear_cache
 from ._tree.effects import EffectBoundaryError, register_effect
 
 __all__ = [
+    "Bucketed",
     "EffectBoundaryError",
     "FromNumpy",
     "FromTorch",
@@ -44,6 +45,7 @@ __all__ = [
 
 if _typing.TYPE_CHECKING:
     from . import array_api as array_api
+    from . import lm as lm
     from . import v1 as v1
     from ._backends.adapter import OnCupy, OnNumpy, OnTorch, swap_backend
     from ._backends.pytorch.export import as_torch_module
@@ -51,6 +53,7 @@ if _typing.TYPE_CHECKING:
     from ._foreign.numpy_layer import FromNumpy
     from ._foreign.torch_layer import FromTorch
     from ._interop.convert import backend_of, convert
+    from ._layers.bucketed import Bucketed
     from ._tools.effects.enclose import enclose_handlers
     from ._tools.effects.report import effect_report
     from ._tools.effects.select import handlers_around, handlers_inside
@@ -61,7 +64,7 @@ if _typing.TYPE_CHECKING:
     from ._xla.disk import use_disk_cache
 else:
     # What a plain call does not need is loaded on first use, to keep the import short.
-    _MODULES = ("array_api", "v1")
+    _MODULES = ("array_api", "lm", "v1")
     _LAZY = {
         name: module
         for module, names in {
@@ -71,6 +74,7 @@ else:
             "._foreign.numpy_layer": "FromNumpy",
             "._foreign.torch_layer": "FromTorch",
             "._interop.convert": "backend_of convert",
+            "._layers.bucketed": "Bucketed",
             "._tools.effects.enclose": "enclose_handlers",
             "._tools.effects.report": "effect_report",
             "._tools.effects.select": "handlers_around handlers_inside",

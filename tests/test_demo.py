@@ -88,13 +88,11 @@ def test_loading_a_folder(tmp_path, kind, options):
     [
         (
             "llama",
-            {"rope_parameters": {"rope_type": "linear", "factor": 2.0}},
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
             "scaled RoPE",
         ),
-        ("llama", {"attention_bias": True}, "attention_bias"),
-        ("llama", {"head_dim": 16}, "head_dim"),
-        ("gpt_neox", {"use_parallel_residual": False}, "use_parallel_residual"),
-        ("mistral", {}, "only Llama and GPT-NeoX"),
+        ("gpt_neox", {"hidden_act": "mish"}, "hidden_act"),
+        ("phi", {}, "model_type='phi'"),
     ],
 )
 def test_models_that_would_be_wrong_are_refused(tmp_path, kind, options, message):

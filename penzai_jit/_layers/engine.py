@@ -77,6 +77,11 @@ class Driver:
             self.body = None if call.body.is_transient else call.body
         return call
 
+    def find(self, layer: Boundary, args: Args, kwargs: Kwargs) -> tuple[Call, Trace]:
+        """A call's capture and its trace, which is made if need be. Nothing runs."""
+        call = self._capture(layer, Mode.CALL, args, kwargs)
+        return call, trace_for(call, ROOT)
+
     def _stage(
         self, layer: Boundary, executor: Executor, args: Args, kwargs: Kwargs
     ) -> object:

@@ -39,8 +39,8 @@ class Facade:
     def __getattr__(self, name: str) -> Any:
         if "body" in (state := self.__dict__):
             body = state["body"]
-            if name == "lower":  # The body's own, such as a bound, comes first.
-                return getattr(body, name, self._lower)
+            if name == "lower" and hasattr(type(self), "_lower"):
+                return getattr(body, name, self._lower)  # A body's own comes first.
             if not name.startswith("_") or name == "__qualname__":
                 return getattr(body, name)
             # Without these two, `jax.vmap` would render the model to name it.

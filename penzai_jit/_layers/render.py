@@ -31,7 +31,19 @@ def render(
     made = "compiled" if backend == "jax" else "lowered"
     summary = f" # {backend}, {count}, {_state(wrapper, driver, made)}"
     runs = _joined([ROOT + site.path for site in sites])
-    comments = [parts.comment_color(parts.text(f"# region: {run}")) for run in runs]
+    lines = [f"# region: {run}" for run in runs]
+    return render_with(wrapper, summary, lines, path, renderer)
+
+
+def render_with(
+    wrapper: Any,
+    summary: str,
+    lines: Sequence[str],
+    path: str | None,
+    renderer: Renderer,
+) -> object:
+    """A layer with a comment on its first line, and more above its fields."""
+    comments = [parts.comment_color(parts.text(line)) for line in lines]
     notes = [parts.fold_condition(expanded=comment) for comment in comments]
     fields = dataclasses.fields(wrapper)
     children = parts.build_field_children(wrapper, path, renderer, fields)

@@ -100,11 +100,11 @@ def driver_of(wrapper: Wrapper) -> Driver:
 @public
 @naming_cycles
 def unwrap(tree: object) -> Any:
-    """Returns `tree` with every `Jitted` and adapter in it replaced by its body.
+    """Returns `tree` with each `Jitted`, `Bucketed` or adapter replaced by its body.
 
     The result shares its variables and arrays with `tree`, which is not changed.
 
     Examples:
         >>> assert pj.unwrap(pj.Jitted(mlp)) is mlp
     """
-    return Place(tree).rebuild(lambda _, x: x.body if isinstance(x, Wrapper) else x)
+    return Place(tree).rebuild(lambda _, x: x.body if isinstance(x, Facade) else x)

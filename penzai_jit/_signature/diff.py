@@ -19,7 +19,9 @@ class Change(NamedTuple):
 
     path: str
     text: str
-    about: Literal["static", "float", "structure", "sharing", "other"] = "other"
+    about: Literal["static", "float", "structure", "sharing", "length", "other"] = (
+        "other"
+    )
 
     def __str__(self) -> str:
         return f"{self.path}{self.text}"
@@ -195,11 +197,12 @@ def _array_changes(old: ArraySpec, new: ArraySpec, path: str) -> Iterator[Change
     if old_axes.keys() != axes.keys():
         texts.append(" axes" + _arrow(tuple(old_axes), tuple(axes)))
     elif old_axes != axes:
-        texts += [
-            f" axis {name}" + _arrow(old_axes[name], size)
-            for name, size in axes.items()
-            if old_axes[name] != size
-        ]
+        for name, size in axes.items():
+            if old_axes[name] != size:
+                text = f" axis {name}" + _arrow(old_axes[name], size)
+                yield Change(path, text, "length")
+        if before.dtype == after.dtype:
+            return
     elif (old.axes, old.view) != (new.axes, new.view):
         texts.append(" axis order" + _arrow(tuple(old_axes), tuple(axes)))
     elif before.shape != after.shape:

@@ -88,8 +88,8 @@ def is_stock_function(function: Any) -> bool:
     """Whether a known library defines it in a module, and it has no rules to set."""
     if type(function) not in _FUNCTIONS or not is_stock(function):
         return False
-    module = sys.modules.get(function.__module__)
-    return getattr(module, function.__name__, None) is function
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    return getattr(module, getattr(function, "__name__", ""), None) is function
 
 
 def held_by(wrapper: Any, tripwire: Tripwire) -> Iterator[object]:

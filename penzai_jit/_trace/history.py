@@ -8,11 +8,16 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from .._base.caches import BoundedCache
+from .._base.threads import PerThread
 from .._signature import diff
 from .._signature.call import Call, Signature
 
 _MAX_PER_FAMILY = 8
 _NOT_KEPT = "its earlier trace was evicted, or closed over tracers and was not kept"
+
+
+bucketing = PerThread(False)
+"""True while the lengths of this thread's calls are already chosen from a few."""
 
 
 class Streak(NamedTuple):
@@ -77,8 +82,10 @@ def cause_of(call: Call, path: str, candidates: int = _MAX_PER_FAMILY) -> Cause:
     if best is None:
         return Cause()
     changes, streak = best
-    if changes and all(change.about in ("static", "float") for change in changes):
-        first = changes[0].path
+    topics = {change.about for change in changes}
+    is_length = topics == {"length"} and not bucketing.value
+    if is_length or (changes and topics <= {"static", "float"}):
+        first = changes[0].path + changes[0].text.partition(":")[0] * is_length
         streak = Streak(first, streak.length + 1 if streak.path == first else 1)
     else:
         streak = Streak()

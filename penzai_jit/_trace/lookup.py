@@ -203,6 +203,14 @@ def _guard_retrace(cause: history.Cause) -> None:
 def _warn_of_changing_static(
     cause: history.Cause, trace: Trace, executor: Executor | None
 ) -> None:
+    if cause.changes[0].about == "length":
+        axis = cause.streak.path.rpartition(" axis ")[2]
+        warn(
+            f"{cause.streak.path} has been new for {_WARN_AFTER_CHANGES} traces in a "
+            "row, and each length is a compile. If no position depends on a later one, "
+            f"pad it to a few lengths: `pj.Bucketed(model, {axis!r})`."
+        )
+        return
     # Sweeping a float is supported, as long as it causes no more compiles.
     if all(change.about == "float" for change in cause.changes):
         if is_transformed() or (executor and executor.has_programs(trace)):

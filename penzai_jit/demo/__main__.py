@@ -4,27 +4,26 @@ import argparse
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from penzai import pz
 from penzai.core.named_axes import NamedArray
-from penzai.models.transformer import model_parts, sampling_mode, simple_decoding_loop
+from penzai.models.transformer import model_parts
 from penzai.nn.layer import Layer
 
 import penzai_jit as pj
 
 from ._models import build_transformer, knock_out_head
-from ._pretrained import import_transformers, load_pretrained
+from ._pretrained import load_pretrained
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m penzai_jit.demo", description=__doc__)
     parser.add_argument(
         "--model",
-        help="a Llama or GPT-NeoX model, by hub name or folder (default: a built-in "
+        help="a pretrained model, by hub name or folder (default: a built-in "
         "transformer with random weights)",
     )
     parser.add_argument(
@@ -74,23 +73,6 @@ def _show_edits(model: Layer, tokens: NamedArray) -> None:
         print(f"  The edit moved the logits by up to {moved:.3g}.")
 
 
-def _generate(model: Layer, tokens: NamedArray, tokenizer: Any, steps: int = 20) -> str:
-    cached = sampling_mode.KVCachingTransformerLM.from_uncached(
-        model, cache_len=tokens.named_shape["seq"] + steps, batch_axes={}, pad_id=-1
-    )
-    sampled = simple_decoding_loop.temperature_sample_pyloop(
-        pj.Jitted(cached, donate_state=True),
-        tokens,
-        jax.random.key(0),
-        temperature=1e-4,  # As good as greedy.
-        max_sampling_steps=steps,
-    )
-    ids = sampled.unwrap("seq").tolist()
-    if tokenizer.eos_token_id in ids:
-        ids = ids[: ids.index(tokenizer.eos_token_id)]
-    return tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     options = _parse(argv)
     if options.model is None:
@@ -100,17 +82,18 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     try:
         model = load_pretrained(options.model)
-        tokenizer = import_transformers().AutoTokenizer.from_pretrained(options.model)
+        tokenizer = pj.lm.load_tokenizer(options.model)
     except (ImportError, OSError, ValueError) as error:
         sys.exit(f"Cannot load {options.model}: {error}")
-    ids = tokenizer(options.prompt)["input_ids"]
-    if not ids:
+    tokens = tokenizer.encode(options.prompt)
+    if not (length := tokens.named_shape["seq"]):
         sys.exit("--prompt has no tokens. Give it some text to continue.")
-    tokens = pz.nx.wrap(jnp.array(ids), "seq")
-    print(f"{options.model}, on {len(ids)} tokens")
+    print(f"{options.model}, on {length} tokens")
     _show_edits(model, tokens)
     print("Generate with a KV cache")
-    print(f"  {options.prompt}{_generate(model, tokens, tokenizer)}")
+    stop = () if tokenizer.eos_id is None else tokenizer.eos_id
+    new = pj.lm.generate(model, tokens, max_new_tokens=20, stop=stop)
+    print(f"  {options.prompt}{tokenizer.decode(new, special=False)}")
 
 
 if __name__ == "__main__":

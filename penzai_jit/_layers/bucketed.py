@@ -1,0 +1,120 @@
+"""The `Bucketed` layer."""
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from penzai import pz
+
+from .._base import settings
+from .._base.aliases import Args, Kwargs, Renderer
+from .._base.errors import expect
+from .._base.exports import public
+from .._base.internals import transformations
+from .._base.tracebacks import hiding_frames
+from .._signature.call import ROOT, check_callable
+from .._trace import history
+from .._tree import paths
+from .facade import Facade
+from .padded_call import PaddedCall
+from .padding import length_of, root_of
+from .wrapper import option
+
+_SMALLEST = 16
+_DERIVATIVES = frozenset({"JVPTrace", "LinearizeTrace"})
+
+
+def default_size(length: int) -> int:
+    """16, 32, 48, 64, 96, 128, 192 and so on."""
+    power = max(1 << (length - 1).bit_length(), _SMALLEST)
+    return power * 3 // 4 if 32 < length <= power * 3 // 4 else power
+
+
+@public
+@pz.pytree_dataclass
+class Bucketed(Facade, pz.nn.Layer):
+    """Pads an axis to one of a few sizes, so that a new length needs no compile.
+
+    It pads that axis at the end in every named argument, calls `body`, and crops the
+    result and the variables that were written. That is right only if no position
+    depends on a later one. So each new trace is tried twice more, and a body that fails
+    is refused with a `ValueError`.
+
+    Attributes:
+        body: As a rule a `Jitted` model.
+        axis: The name of the axis.
+        sizes: The lengths to pad to. A longer input is an error. The default is 16, 32,
+            48, 64, 96, 128 and so on, up to the body's `metadata.max_positions`.
+
+    Examples:
+        >>> model = pj.Bucketed(pj.Jitted(mlp))
+        >>> model(pz.nx.ones({"seq": 5, "features": 8})).named_shape
+        {'seq': 5, 'features': 2}
+    """
+
+    body: Callable[..., Any]
+    axis: str = dataclasses.field(default="seq", metadata={"pytree_node": False})
+    sizes: tuple[int, ...] | None = option(None)
+
+    def __post_init__(self) -> None:
+        check_callable(self.body, ROOT)
+        expect(isinstance(self.axis, str), "axis", "the name of an axis", self.axis)
+        if self.sizes is not None:
+            sizes = [*self.sizes] if isinstance(self.sizes, Iterable) else []
+            ok = sizes and all(isinstance(x, numbers.Integral) and x > 0 for x in sizes)
+            expect(ok, "sizes", "some positive integers", self.sizes, "", ValueError)
+            object.__setattr__(self, "sizes", tuple(sorted(set(map(int, sizes)))))
+
+    @hiding_frames
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        length = self._length(args, kwargs)
+        size = self._size(length)
+        # Under `jit` or `vmap` nothing could be tried, so the true length is used.
+        can_pad = transformations() <= _DERIVATIVES and not settings.runs_eagerly()
+        with history.bucketing.holding(can_pad):
+            if size == length or not length or not can_pad:
+                return self.body(*args, **kwargs)
+            call = PaddedCall(self.body, args, kwargs, self.axis, length)
+            return call.run(size, functools.partial(self._other_size, length, size))
+
+    def _length(self, args: Args, kwargs: Kwargs) -> int:
+        roots = paths.roots_of_call(ROOT, None, args, kwargs)[1:]
+        leaves = [x for root in roots for x in root_of(root.node, root.path).leaves()]
+        found = {length_of(x.node, self.axis): x.path for x in reversed(leaves)}
+        lengths = {n: path for n, path in found.items() if n is not None}
+        if len(lengths) != 1:
+            have = " and ".join(f"{path} has {n}" for n, path in lengths.items())
+            raise ValueError(
+                f"Bucketed needs one length of the axis {self.axis!r}, but "
+                f"{have or 'no argument has that axis'}.\nName it, as in "
+                f"`pz.nx.wrap(x, {self.axis!r})`, or pass another `axis`."
+            )
+        return next(iter(lengths))
+
+    def _size(self, length: int) -> int:
+        if self.sizes is None:
+            metadata = getattr(self.body, "metadata", None)
+            limit = getattr(metadata, "max_positions", math.inf)
+            return max(length, int(min(default_size(length), limit)))
+        if length > self.sizes[-1]:
+            raise ValueError(
+                f"The axis {self.axis!r} has {length} entries, but the largest of "
+                f"sizes is {self.sizes[-1]}.\nAdd a larger one, or leave sizes out."
+            )
+        return next(size for size in self.sizes if size >= length)
+
+    def _other_size(self, length: int, size: int) -> int:
+        """One to compare with. Another bucket is best, as it may be needed anyway."""
+        sizes = self.sizes or sorted(
+            {*map(self._size, range(1, size + 1, 8)), self._size(32)}
+        )
+        smaller, larger = [x for x in sizes if x < size], [x for x in sizes if x > size]
+        return [*smaller[-1:], *larger[:1], length][0]
+
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Renderer) -> Any:
+        from .render import render_with
+
+        return render_with(self, f" # pads {self.axis!r}", (), path, subtree_renderer)

@@ -1,0 +1,30 @@
+"""Reads and resizes named arrays through NumPy, which compiles for no shape."""
+
+import collections
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from penzai import pz
+from penzai.core.named_axes import NamedArrayBase
+
+
+def data_axes(array: NamedArrayBase) -> dict[Hashable, int]:
+    """Where each named axis is in `data_array`."""
+    if isinstance(array, pz.nx.NamedArrayView):
+        return dict(array.data_axis_for_name)
+    first = len(array.positional_shape)
+    return {name: axis for axis, name in enumerate(array.named_axes, first)}
+
+
+def to_numpy(array: NamedArrayBase, *names: str) -> np.ndarray:
+    return np.asarray(array.data_array).transpose([data_axes(array)[x] for x in names])
+
+
+def with_data(array: NamedArrayBase, data: Any) -> NamedArrayBase:
+    """An array with the same axes, whose sizes are those of `data`."""
+    if isinstance(array, pz.nx.NamedArrayView):
+        return dataclasses.replace(array, data_shape=data.shape, data_array=data)
+    sizes = [(name, data.shape[axis]) for name, axis in data_axes(array).items()]
+    return pz.nx.NamedArray(collections.OrderedDict(sizes), data)

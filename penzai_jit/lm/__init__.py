@@ -1,0 +1,17 @@
+"""Pretrained language models: loading, text and generation. Needs the `lm` extra."""
+
+from ._generate import generate
+from ._layers import AddPositionEmbedding, ApplyScaledRoPE, Metadata
+from ._load import load
+from ._tokenizer import Padded, Tokenizer, load_tokenizer
+
+__all__ = [
+    "AddPositionEmbedding",
+    "ApplyScaledRoPE",
+    "Metadata",
+    "Padded",
+    "Tokenizer",
+    "generate",
+    "load",
+    "load_tokenizer",
+]

@@ -1,0 +1,24 @@
+"""Gemma 2: a Llama with four norms a block, soft caps, and windows in turn."""
+
+from penzai.models.transformer.model_parts import TransformerLM
+
+from .. import _settings
+from .._parts import Parts
+from .llama import Variant, build_variant
+
+
+def build(parts: Parts) -> TransformerLM:
+    config = parts.config
+    variant = Variant(
+        input_bias=config.attention_bias,
+        output_bias=config.attention_bias,
+        windows=_settings.windows(config),
+        has_post_norms=True,
+        norm_offset=1,
+        activation_field="hidden_activation",
+        embedding_scale=config.hidden_size**0.5,
+        query_scale=config.query_pre_attn_scalar**-0.5,
+        attention_cap=config.attn_logit_softcapping,
+        logit_cap=config.final_logit_softcapping,
+    )
+    return build_variant(parts, variant)

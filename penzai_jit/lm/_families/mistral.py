@@ -1,0 +1,15 @@
+"""Mistral: a Llama with a sliding window."""
+
+from penzai.models.transformer.model_parts import TransformerLM
+
+from .. import _settings
+from .._parts import Parts
+from .llama import Variant, build_variant
+
+
+def build(parts: Parts) -> TransformerLM:
+    config = parts.config
+    windows = [config.sliding_window] * config.num_hidden_layers
+    if getattr(config, "layer_types", None):  # transformers reads this as a Ministral.
+        windows = _settings.windows(config)
+    return build_variant(parts, Variant(windows=windows))

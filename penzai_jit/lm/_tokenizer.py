@@ -1,0 +1,238 @@
+"""Text to named token arrays, and back."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any, NamedTuple, overload
+
+import jax
+import numpy as np
+from penzai import pz
+from penzai.core.named_axes import NamedArray, NamedArrayBase
+
+from .._base.errors import expect, require
+from .._base.tables import Table, Tabular
+from .._tree.named import to_numpy
+from . import _files
+from ._layers import public
+
+_FILES = ["config.json", "tokenizer*", "vocab.*", "merges.txt", "*tokens*.json"]
+
+
+def named(data: np.ndarray, *names: str) -> NamedArray:
+    """Unlike `pz.nx.wrap`, this compiles nothing for a new length."""
+    axes = collections.OrderedDict(zip(names, data.shape, strict=True))
+    return pz.nx.NamedArray(axes, jax.device_put(data.astype(np.int32)))
+
+
+@public
+class Padded(NamedTuple):
+    """Texts of unequal length, padded at the end.
+
+    A causal model needs no mask for that. `logits[{"seq": batch.last}]` has each text's
+    prediction of its next token.
+
+    Attributes:
+        tokens: Has the axes "batch" and "seq".
+        lengths: The number of each text's own tokens, along "batch".
+
+    Examples:
+        >>> batch = tokenizer.encode(["Hello", "Hello, world"])
+        >>> batch.last.unwrap("batch").tolist()
+        [0, 2]
+    """
+
+    tokens: NamedArray
+    lengths: NamedArray
+
+    @property
+    def last(self) -> NamedArray:
+        """The position of each text's last token."""
+        return self.lengths - 1
+
+
+def token_rows(tokens: object, name: str) -> tuple[list[np.ndarray], dict[str, int]]:
+    """Each sequence without its padding, and the axes besides "seq"."""
+    array = tokens.tokens if isinstance(tokens, Padded) else tokens
+    if not (
+        isinstance(array, NamedArrayBase)
+        and "seq" in array.named_shape
+        and not array.positional_shape
+        and np.issubdtype(array.dtype, np.integer)
+    ):
+        found = getattr(array, "named_shape", type(array).__name__)
+        raise TypeError(
+            f'{name} must be a named array of integers with the axis "seq", not '
+            f"{found}.\nMake it with `tokenizer.encode(text)`."
+        )
+    axes = {axis: size for axis, size in array.named_shape.items() if axis != "seq"}
+    data = to_numpy(array, *axes, "seq")
+    rows = [data[index] for index in np.ndindex(*axes.values())]
+    if isinstance(tokens, Padded):
+        lengths = to_numpy(tokens.lengths, *axes).flat
+        rows = [row[:length] for row, length in zip(rows, lengths, strict=True)]
+    return rows, axes
+
+
+class TokenTable(Tabular):
+    """Tokens and their predictions, as text."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+
+    def _table(self) -> Table:
+        return self.table
+
+    def __repr__(self) -> str:
+        return self.table.text()
+
+
+@public
+class Tokenizer:
+    """Turns text into the tokens that a model takes. `load_tokenizer` makes one.
+
+    Attributes:
+        inner: The tokenizer of transformers that does the work.
+        eos_id: The token that ends a text, or None.
+        pad_id: What `encode` pads with: the pad token, or else `eos_id`, or else 0.
+
+    Examples:
+        >>> tokens = tokenizer.encode("Hello, world")
+        >>> tokenizer.token_texts(tokens), tokenizer.decode(tokens)
+        (['Hello', ',', ' world'], 'Hello, world')
+    """
+
+    def __init__(self, inner: Any) -> None:
+        self.inner = inner
+        self.eos_id: int | None = inner.eos_token_id
+        pad = inner.pad_token_id
+        self.pad_id: int = (self.eos_id or 0) if pad is None else pad
+
+    @overload
+    def encode(self, text: str, *, special: bool = True) -> NamedArray: ...
+    @overload
+    def encode(self, text: list[str], *, special: bool = True) -> Padded: ...
+    def encode(self, text: str | Sequence[str], *, special: bool = True) -> object:
+        """One text's tokens along "seq", or a list of texts as a `Padded` batch.
+
+        Args:
+            text: A text, or a list of them.
+            special: Whether to add the tokens that the model expects, such as a start.
+        """
+        texts = [text] if isinstance(text, str) else text
+        ok = isinstance(texts, (list, tuple)) and all(isinstance(x, str) for x in texts)
+        expect(ok and texts, "text", "a string or a list of one or more strings", text)
+        rows = self.inner([*texts], add_special_tokens=special)["input_ids"]
+        if isinstance(text, str):
+            return named(np.array(rows[0]), "seq")
+        lengths = list(map(len, rows))
+        padded = [row + [self.pad_id] * (max(lengths) - len(row)) for row in rows]
+        return Padded(
+            named(np.array(padded), "batch", "seq"), named(np.array(lengths), "batch")
+        )
+
+    __call__ = encode
+
+    def token_id(self, text: str) -> int:
+        """The one token that spells a text, such as " Paris"."""
+        expect(isinstance(text, str), "text", "a string", text)
+        if len(ids := self.inner.encode(text, add_special_tokens=False)) != 1:
+            raise ValueError(
+                f"{text!r} is {len(ids)} tokens: {list(map(self._text, ids))}.\n"
+                "Choose another word. Most have a token that starts with a space."
+            )
+        return ids[0]
+
+    def decode(self, tokens: NamedArrayBase | Padded, *, special: bool = True) -> Any:
+        """The text, or a list of texts for a batch.
+
+        Args:
+            tokens: Along "seq". Each other axis gives a level of lists.
+            special: Whether to keep tokens like the end of a text.
+        """
+        rows, axes = token_rows(tokens, "tokens")
+        return _nested([self._text(row.tolist(), special) for row in rows], axes)
+
+    def token_texts(self, tokens: NamedArrayBase | Padded) -> Any:
+        """Each token's own text, for labels, in lists as `decode` has texts."""
+        rows, axes = token_rows(tokens, "tokens")
+        return _nested([list(map(self._text, row.tolist())) for row in rows], axes)
+
+    def show(
+        self,
+        tokens: NamedArrayBase,
+        logits: NamedArrayBase | None = None,
+        *,
+        top: int = 5,
+    ) -> TokenTable:
+        """A table of one text's tokens for a notebook, each with what may follow it.
+
+        Args:
+            tokens: Along "seq" alone.
+            logits: The model's output for them.
+            top: How many predictions to list, with their probabilities.
+        """
+        rows, axes = token_rows(tokens, "tokens")
+        expect(
+            not axes,
+            "tokens",
+            'along "seq" alone',
+            axes,
+            "Index the others.",
+            ValueError,
+        )
+        expect(isinstance(top, int) and top > 0, "top", "a positive integer", top)
+        ids, header = rows[0].tolist(), ["position", "id", "token"]
+        lines = [[str(i), str(x), repr(self._text(x))] for i, x in enumerate(ids)]
+        if logits is not None:
+            shape = dict(getattr(logits, "named_shape", {}))
+            ok = shape.keys() == {"seq", "vocabulary"} and shape["seq"] == len(ids)
+            expected = f'along "vocabulary" and a "seq" of {len(ids)}'
+            expect(ok, "logits", expected, shape, "", ValueError)
+            header += [
+                f"next {rank + 1}" for rank in range(min(top, shape["vocabulary"]))
+            ]
+            for line, row in zip(
+                lines, to_numpy(logits, "seq", "vocabulary"), strict=True
+            ):
+                weights = np.exp(row.astype(np.float64) - float(row.max()))
+                shares, best = weights / weights.sum(), np.argsort(-weights)[:top]
+                line += [f"{self._text(x)!r} {shares[x]:.1%}" for x in best.tolist()]
+        return TokenTable(Table(f"{len(ids)} tokens", header, lines))
+
+    def _text(self, ids: int | list[int], special: bool = True) -> str:
+        return self.inner.decode(
+            ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False
+        )
+
+    def __repr__(self) -> str:
+        return f"Tokenizer({len(self.inner)} tokens)"
+
+
+def _nested(items: Sequence[object], axes: dict[str, int]) -> Any:
+    grid = np.fromiter(items, object, len(items))
+    return grid.reshape([*axes.values()]).tolist()
+
+
+@public
+def load_tokenizer(name: _files.Name) -> Tokenizer:
+    """Loads the tokenizer of a model on the hub, or in a folder.
+
+    Examples:
+        >>> pj.lm.load_tokenizer("distilbert/distilgpt2").token_id(" Paris")
+        6342
+    """
+    _files.check_name(name)
+    auto, folder = (
+        require("transformers", "lm").AutoTokenizer,
+        _files.fetch(name, _FILES),
+    )
+    fix = "Save it there with `tokenizer.save_pretrained`."
+    try:
+        inner = auto.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # The tokenizers library raises a bare `Exception`.
+        raise ValueError(
+            f"The tokenizer of {name} cannot be read: {error}\n{fix}"
+        ) from error
+    if len(inner) <= len(inner.added_tokens_decoder):  # It was made from defaults.
+        raise FileNotFoundError(f"{name} has no tokenizer.json or vocabulary.\n{fix}")
+    return Tokenizer(inner)

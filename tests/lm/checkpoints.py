@@ -1,0 +1,95 @@
+"""Tiny random checkpoints with unusual settings, and transformers' answers."""
+
+import numpy as np
+
+SIZES = {
+    "vocab_size": 40,
+    "hidden_size": 32,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 40,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+WIDE = {"intermediate_size": 24}
+GROUPS = {**WIDE, "num_key_value_heads": 2, "rms_norm_eps": 0.1, "head_dim": 12}
+WINDOWS = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 2}
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 200.0, "factor": 8.0}
+LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 24}
+LINEAR = {"rope_type": "linear", "factor": 3.0, "rope_theta": 50.0}
+SETTINGS = {
+    "gpt2": {
+        "n_inner": 24,
+        "layer_norm_epsilon": 0.1,
+        "scale_attn_by_inverse_layer_idx": True,
+    },
+    "gpt2 untied": {
+        "scale_attn_weights": False,
+        "activation_function": "relu",
+        "tie_word_embeddings": False,
+    },
+    "gpt_neox": {
+        **WIDE,
+        "layer_norm_eps": 0.1,
+        "rotary_pct": 0.5,
+        "rotary_emb_base": 50,
+    },
+    "gpt_neox serial": {
+        **WIDE,
+        "use_parallel_residual": False,
+        "attention_bias": False,
+        "hidden_act": "gelu_fast",
+        "tie_word_embeddings": True,
+        "rope_parameters": LINEAR | {"partial_rotary_factor": 0.5},
+    },
+    "llama": {**GROUPS, "rope_parameters": LLAMA3, "tie_word_embeddings": True},
+    "llama biased": {
+        **WIDE,
+        "num_key_value_heads": 1,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "hidden_act": "gelu",
+        "rope_theta": 50.0,
+    },
+    "mistral": {**GROUPS, "sliding_window": 3},
+    "qwen2": {**GROUPS, **WINDOWS, "num_key_value_heads": 4},
+    "qwen3": {**GROUPS, **WINDOWS, "attention_bias": True},
+    "gemma2": {
+        **GROUPS,
+        "sliding_window": 3,
+        "query_pre_attn_scalar": 5,
+        "attn_logit_softcapping": 1.5,
+        "final_logit_softcapping": 4.0,
+        "attention_bias": True,
+    },
+}
+IDS = [3, 17, 5, 31, 8, 22, 9, 0, 12]
+
+
+def reference_of(name, **changes):
+    import torch
+    import transformers
+
+    settings = SIZES | SETTINGS[name] | changes
+    config = transformers.AutoConfig.for_model(name.split()[0], **settings)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config,
+        attn_implementation="eager",  # The others ignore a soft cap.
+    )
+    generator = torch.Generator().manual_seed(0)
+    for weight in model.parameters():
+        noise = torch.randn(weight.shape, generator=generator)
+        weight.data = noise * 0.2 + (weight.data if weight.ndim == 1 else 0)
+    return model.eval()
+
+
+def logits_of(reference, ids=IDS):
+    import torch
+
+    with torch.inference_mode():
+        return reference(torch.tensor([ids])).logits[0].float().numpy()
+
+
+def as_matrix(logits):
+    return np.asarray(logits.unwrap("seq", "vocabulary"), np.float32)

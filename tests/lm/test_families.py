@@ -1,0 +1,92 @@
+"""Each family has transformers' logits and greedy tokens, and gets regions."""
+
+import cloudpickle as pickle
+import numpy as np
+import pytest
+from penzai import pz
+from penzai.models.transformer import model_parts, sampling_mode
+
+import penzai_jit as pj
+from penzai_jit.demo._models import knock_out_head
+
+from .checkpoints import IDS, SETTINGS, as_matrix, logits_of, reference_of
+
+pytestmark = pytest.mark.torch
+
+TOKENS = pz.nx.wrap(np.array(IDS, np.int32), "seq")
+
+
+@pytest.fixture(scope="module", params=SETTINGS)
+def pair(request, tmp_path_factory):
+    reference, folder = reference_of(request.param), tmp_path_factory.mktemp("model")
+    reference.save_pretrained(folder)
+    return pj.lm.load(folder), reference
+
+
+def test_logits_and_regions(pair):
+    model, reference = pair
+    assert type(model) is model_parts.TransformerLM
+    kinds = len(set(getattr(reference.config, "layer_types", None) or [0]))
+    with pj.watch() as log:
+        logits = pj.Jitted(pickle.loads(pickle.dumps(model)))(TOKENS)
+    np.testing.assert_allclose(as_matrix(logits), logits_of(reference), atol=1e-3)
+    assert log.compiles == 2 + kinds
+    for block in range(3 if kinds > 1 else 1):
+        knock_out_head(pj.Jitted(model), block, 0)(TOKENS)
+    with pj.watch() as log:
+        moved = knock_out_head(pj.Jitted(model), 3, 1)(TOKENS)
+    assert log.compiles == 0
+    assert not np.allclose(as_matrix(moved), as_matrix(logits), atol=1e-3)
+
+
+def test_with_a_cache(pair):
+    model, reference = pair
+    cached = sampling_mode.KVCachingTransformerLM.from_uncached(
+        model, 16, {}, pad_id=-1
+    )
+    step = pj.Jitted(cached)
+    found = [as_matrix(step(TOKENS[{"seq": pz.slice[i : i + 3]}])) for i in (0, 3, 6)]
+    np.testing.assert_allclose(np.concatenate(found), logits_of(reference), atol=1e-3)
+
+
+def test_greedy_tokens(pair):
+    import torch
+
+    model, reference = pair
+    prompts = [IDS, IDS[4:6]]
+    ours = pj.lm.generate(
+        model, [pz.nx.wrap(np.array(x), "seq") for x in prompts], max_new_tokens=12
+    )
+    reference.generation_config.eos_token_id = None
+    for row, prompt in zip(ours.unwrap("batch", "seq"), prompts, strict=True):
+        ids = torch.tensor([prompt])
+        mask = torch.ones_like(ids)
+        theirs = reference.generate(ids, attention_mask=mask, max_new_tokens=12)
+        assert row.tolist() == theirs[0, len(prompt) :].tolist()
+
+
+def test_tied_embeddings_are_one_parameter(pair):
+    model, reference = pair
+    head = pz.select(model).at_instances_of(pz.nn.Linear).get_sequence()[-1]
+    is_tied = head.weights is model.body.sublayers[0].table.embeddings
+    assert is_tied == reference.config.tie_word_embeddings
+    values = [param.value.data_array for param in pz.unbind_params(model)[1]]
+    assert sum(x.size for x in values) == reference.num_parameters()
+    assert not any(x.committed for x in values)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "name",
+    ["openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"],
+)
+def test_real_weights(name):
+    import transformers
+
+    text = "When Mary and John went to the store, John gave a drink to"
+    tokens = pj.lm.load_tokenizer(name).encode(text)
+    ids = transformers.AutoTokenizer.from_pretrained(name)(text)["input_ids"]
+    assert tokens.unwrap("seq").tolist() == ids
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    logits = pj.Jitted(pj.lm.load(name))(tokens)
+    np.testing.assert_allclose(as_matrix(logits), logits_of(reference, ids), atol=1e-3)
