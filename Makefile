@@ -6,8 +6,9 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 # LLVM's optimisations take half the tests' time.
 UNOPTIMISED := JAX_DISABLE_MOST_OPTIMIZATIONS=1 XLA_FLAGS=--xla_cpu_use_fusion_emitters=false
 CALLS ?= 100000
+COLAB_PYTHON ?= python3.13
 
-.PHONY: demo test quick soak lint docs bench
+.PHONY: demo test quick soak colab lint docs bench
 
 demo: $(VENV)/.$(if $(MODEL),dev,base)
 	$(BIN)/python -m penzai_jit.demo $(if $(MODEL),--model "$(MODEL)")
@@ -21,6 +22,13 @@ quick: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	$(UNOPTIMISED) SOAK_CALLS=$(CALLS) $(PYTEST) tests/trace/test_idioms.py -k soak $(ARGS)
+
+# A bare environment, in which the notebooks' own first cell installs the package.
+colab:
+	$(COLAB_PYTHON) -m venv --clear $(VENV)-colab
+	$(VENV)-colab/bin/pip install -q -r requirements-colab.txt $(COLAB_EXTRA)
+	$(VENV)-colab/bin/jupyter execute notebooks/1_wrap_inspect_edit.ipynb
+	$(VENV)-colab/bin/python -m pytest -q -rs tests/test_notebooks.py -k notebook_runs
 
 docs: $(VENV)/.dev
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build

@@ -14,6 +14,7 @@ theme:
 nav:
   - Home: index.md
   - guide.md
+  - language.md
   - training.md
   - moving.md
   - troubleshooting.md

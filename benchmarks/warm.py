@@ -79,6 +79,7 @@ def decode() -> None:
     times = interleaved(calls, rounds=40, burst=10)
     timing_table("Small model, decode step with a cache of 64", times)
     at_least("Times faster than Penzai", times[PENZAI] / times[OURS], 10)
+    at_most("Times the floor", times[f"{OURS}, donate_state"] / times["floor"], 1.4)
 
 
 def linear() -> None:
@@ -89,6 +90,7 @@ def linear() -> None:
     timing_table("One Linear of 8 by 8, warm call", times)
     for name in (OURS, "jax.jit"):
         print(f"- {name} over the floor: {(times[name] - times['floor']) * 1e6:.0f} µs")
+    at_most("Share of jax.jit's time", times[OURS] / times["jax.jit"], 1)
 
 
 def real() -> None:

@@ -74,7 +74,7 @@ def check(jitted, *args, **kwargs):
 
 def check_often(jitted, *args, **kwargs):
     """Enough equal calls that the next one starts before the body is checked."""
-    for _ in range(4):
+    for _ in range(5):
         jitted(*args, **kwargs)
     return check(jitted, *args, **kwargs)
 

@@ -1,8 +1,13 @@
 """The notebooks run, and a browser can unfold what they show."""
 
+import importlib.metadata
+import importlib.util
+import json
 import pathlib
 import shutil
+import subprocess
 import sys
+import types
 
 import pytest
 import treescope
@@ -26,7 +31,7 @@ QUIET = [
 def with_marks(path):
     text = path.read_text()
     marks = [pytest.mark.torch] * ("torch" in text)
-    marks += [pytest.mark.hub] * ("load_pretrained" in text)
+    marks += [pytest.mark.hub] * ("lm.load" in text)
     return pytest.param(path, id=path.stem, marks=marks)
 
 
@@ -35,6 +40,8 @@ def test_a_notebook_runs(path, request, monkeypatch):
     import nbclient
     import nbformat
 
+    if request.node.get_closest_marker("torch"):
+        pytest.importorskip("torch")  # Or else the first cell would fetch gigabytes.
     if request.node.get_closest_marker("hub"):  # A real model repays its compile time.
         monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS", raising=False)
     notebook = nbformat.read(path, 4)
@@ -45,6 +52,30 @@ def test_a_notebook_runs(path, request, monkeypatch):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert outputs[-1].text.strip() == sys.executable
     assert any("text/html" in output.get("data", ()) for output in outputs)
+
+
+def run_install_cell(path, monkeypatch, versions):
+    """The pip commands that it would run in a kernel that lacks the package."""
+    commands = []
+    found = [types.SimpleNamespace(name=k, version=v) for k, v in versions.items()]
+    with monkeypatch.context() as patch:
+        patch.chdir(FOLDER)
+        patch.setattr(importlib.metadata, "distributions", lambda: found)
+        patch.setattr(importlib.util, "find_spec", lambda _: None)
+        patch.setattr(subprocess, "run", lambda command, **_: commands.append(command))
+        exec("".join(json.loads(path.read_text())["cells"][0]["source"]), {})
+    return commands
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda x: x.stem)
+def test_the_install_cell_keeps_jax_and_numpy(path, monkeypatch):
+    kernel = {"jax": "0.11.1", "jaxlib": "0.11.1", "NumPy": "2.1.3"}
+    (command,) = run_install_cell(path, monkeypatch, kernel)
+    assert command[-3:] == ["jax==0.11.1", "jaxlib==0.11.1", "numpy==2.1.3"]
+    assert run_install_cell(path, monkeypatch, {})[0][-1].startswith("penzai-jit[")
+    for old in ({"jax": "0.7.2"}, {"NumPy": "1.26.4"}):
+        with pytest.raises(RuntimeError, match="Change runtime type"):
+            run_install_cell(path, monkeypatch, kernel | old)
 
 
 @pytest.mark.skipif(BROWSER is None, reason="needs Chromium on the PATH")

@@ -21,6 +21,7 @@ def signature_of(function):
 
 # Users' programs rely on each of these. A release may add to them, and nothing else.
 SIGNATURES = {
+    "Bucketed": "(body, axis='seq', *, sizes=None)",
     "FromNumpy": (
         "(fn, *, vjp=None, axes=None, out_axes=None, out_like=None, batched=False)"
     ),
@@ -56,6 +57,12 @@ SIGNATURES = {
     "explain": "(layer, /, args, kwargs=None)",
     "handlers_around": "(tree, *, effect=None)",
     "handlers_inside": "(tree, *, effect=None)",
+    "lm.generate": (
+        "(model, prompt, /, *, max_new_tokens, temperature=0.0, top_k=None, "
+        "top_p=None, key=None, stop=())"
+    ),
+    "lm.load": "(name, *, dtype='float32')",
+    "lm.load_tokenizer": "(name)",
     "lower": "(layer, /, args, kwargs=None)",
     "register_effect": "(impl_type, *, export, rebuild, commit)",
     "register_primitive": "(primitive, backend, rule)",
@@ -79,7 +86,7 @@ def test_the_exported_names():
     expected = [name for name in SIGNATURES if "." not in name]
     assert sorted(pj.__all__) == sorted([*expected, "EffectBoundaryError"])
     public = {name for name in dir(pj) if not name.startswith("_")}
-    assert public - {"array_api", "demo", "pickled", "v1"} == set(pj.__all__)
+    assert public - {"array_api", "demo", "lm", "pickled", "v1"} == set(pj.__all__)
     assert issubclass(pj.EffectBoundaryError, TypeError)
     assert (pj.v1.__all__, pj.array_api.__all__) == (["Jitted"], ["jit"])
     assert importlib.resources.files(pj).joinpath("py.typed").is_file()

@@ -1,6 +1,7 @@
 """The API reference has every public name, and the example of each one runs."""
 
 import doctest
+import functools
 import operator
 import pathlib
 import re
@@ -15,7 +16,7 @@ from penzai_jit._tree import effects
 PAGE = (pathlib.Path(__file__).parent.parent / "docs" / "api.md").read_text()
 NAMES = pj.__all__ + [
     f"{module}.{name}"
-    for module in ("array_api", "demo", "v1")
+    for module in ("array_api", "demo", "lm", "v1")
     for name in getattr(pj, module).__all__
 ]
 
@@ -26,9 +27,15 @@ def docstring_of(name):
 
 def with_marks(name):
     example = docstring_of(name).partition("Examples:")[2]
-    downloads = "load_pretrained" in example
+    downloads = bool(re.search("load_pretrained|gpt2|tokenizer", example))
     marks = [pytest.mark.torch] * ("torch" in example or downloads)
     return pytest.param(name, marks=marks + [pytest.mark.hub] * downloads)
+
+
+@functools.cache
+def pretrained():
+    name = "distilbert/distilgpt2"
+    return {"gpt2": pj.lm.load(name), "tokenizer": pj.lm.load_tokenizer(name)}
 
 
 @pytest.fixture
@@ -55,6 +62,8 @@ def test_the_example_runs(name, given):
     test = parser.get_doctest(docstring_of(name), given, name, None, None)
     if any("torch" in example.source for example in test.examples):
         test.globs["torch"] = pytest.importorskip("torch")
+    if re.search("gpt2|tokenizer", docstring_of(name).partition("Examples:")[2]):
+        test.globs |= pretrained()
     runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS)
     failed, attempted = runner.run(test, out=report.append)
     assert attempted and not failed, "".join(report)

@@ -28,6 +28,7 @@ class BoundedCache(Generic[K, V]):
 
     def __init__(self, maxsize: int) -> None:
         self.maxsize = maxsize
+        self.version = 0  # Another after each change of its entries.
         self._entries: dict[K, _Kept[V]] = {}
 
     def __len__(self) -> int:
@@ -40,7 +41,8 @@ class BoundedCache(Generic[K, V]):
         return kept.value
 
     def put(self, key: K, value: V) -> V:
-        self._entries[key] = _Kept(value, next(_clock))
+        self.version = next(_clock)
+        self._entries[key] = _Kept(value, self.version)
         if len(self._entries) > self.maxsize:
             entries = self._entries.copy().items()
             self.remove(min(entries, key=lambda item: item[1].last_used)[0])
@@ -48,12 +50,14 @@ class BoundedCache(Generic[K, V]):
 
     def remove(self, key: K) -> None:
         self._entries.pop(key, None)
+        self.version = next(_clock)
 
     def items(self) -> list[tuple[K, V]]:
         return [(key, kept.value) for key, kept in self._entries.copy().items()]
 
     def clear(self) -> None:
         self._entries.clear()
+        self.version = next(_clock)
 
 
 def per_object(function: Callable[[K], V]) -> Callable[[K], V]:

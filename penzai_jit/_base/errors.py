@@ -37,13 +37,14 @@ def axis_names(names: Any, what: str) -> AxisNames:
     return tuple(names)
 
 
-def require(module: str, extra: str) -> ModuleType:
+def require(module: str, *extras: str) -> ModuleType:
     """Imports an optional module, or says which extra brings it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        commands = " or ".join(f'`pip install "penzai-jit[{x}]"`' for x in extras)
         raise ImportError(
             f"This needs {module}, which could not be imported ({error}).\n"
-            f'Install it with `pip install "penzai-jit[{extra}]"`.',
+            f"Install it with {commands}.",
             name=error.name,
         ) from error

@@ -19,8 +19,9 @@ from .._trace.trace import Trace
 from .._tree.flatten import Mode
 from .._tree.patterns import Pattern
 from .._xla.donation import Offer
-from .._xla.executor import DonatingXla
+from .._xla.executor import XLA, DonatingXla
 from .guess import Guess
+from .shortcut import Shortcut
 
 _FEW_OBJECTS = 16
 
@@ -36,6 +37,7 @@ class Driver:
         self.last_trace: weakref.ref[Trace] | None = None  # For display.
         self._was_called = False  # An edit is often called once, and not worth keeping.
         self._arguments: list[Pattern] | None = None  # Those of a loop's calls.
+        self._shortcut: Shortcut | None = None
         self._donor: DonatingXla | None = None
         self._guess, self._lock, self._writes = Guess(), threading.RLock(), False
 
@@ -57,9 +59,15 @@ class Driver:
         elif not options["enabled"] or is_jit_disabled():
             check_callable(layer.body, ROOT)
             result = layer.body(*args, **kwargs)
+        elif transformed:
+            result = self._stage(layer, executor, args, kwargs)
         else:
-            way = self._stage if transformed else self._run
-            result = way(layer, executor, args, kwargs)
+            result, shortcut = None, self._shortcut
+            if shortcut and not kwargs and shortcut.body.tree is layer.body:
+                result = shortcut.run(args, options["extra_key"])
+            if result is None:
+                self._shortcut = None
+                result = self._run(layer, executor, args, kwargs)
         if (hook := options["post_hook"]) is not None and not transformed:
             hook(layer, result)
         return result
@@ -110,6 +118,8 @@ class Driver:
         if body and body.tree is layer.body:
             if early := self._guess.run(body, executor, args, kwargs, self._arguments):
                 call, trace, outputs = early
+                if executor is XLA and Shortcut.fits(call, trace):
+                    self._shortcut = Shortcut(call, trace)
                 return trace.results.deliver(call, outputs)
         call = self._capture(layer, executor.mode, args, kwargs)
         trace = trace_for(call, ROOT, executor)

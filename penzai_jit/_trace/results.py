@@ -217,10 +217,14 @@ class Results:
         own = self.spec, self.writes, self._repeats
         return own == (other.spec, other.writes, other._repeats)
 
+    @functools.cached_property
+    def is_one_array(self) -> bool:
+        return type(self.spec) is ArraySpec and not (self.writes or self._repeats)
+
     def deliver(self, call: Call, outputs: Sequence[object]) -> object:
         """Writes the variables and returns the result."""
-        if type(self.spec) is ArraySpec and not (self.writes or self._repeats):
-            return array_of(self.spec, outputs[0])  # The usual case, quickly.
+        if self.is_one_array:  # The usual case, quickly.
+            return array_of(self.spec, outputs[0])  # type: ignore[arg-type]
         result, writes = self.build(call, outputs)
         if writes:
             _write_all(writes)

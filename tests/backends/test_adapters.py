@@ -318,5 +318,5 @@ def test_libraries_load_on_first_use_and_a_missing_one_names_its_extra():
     assert done.stdout.split() == [
         "[]",
         '"penzai-jit[torch]"`.',
-        '"penzai-jit[cupy]"`.',
+        '"penzai-jit[cupy-cuda13]"`.',
     ]

@@ -20,7 +20,7 @@ def get(name: str, device: object = None) -> Library:
 
         return _only(Torch, resolve_device(device))
     if name == "cupy":
-        cupy = require("cupy", "cupy")
+        cupy = require("cupy", "cupy-cuda12", "cupy-cuda13")
         return _only(Cupy, cupy, cupy.cuda.Device().id)
     return _only(Numpy)
 

@@ -1,0 +1,83 @@
+"""The quickest way of a call: arrays in, one array out, and all as it was last time."""
+
+import collections
+import weakref
+from typing import Any
+
+from penzai import pz
+
+from .._base.aliases import Args
+from .._base.context import current_context
+from .._base.internals import aval_of
+from .._signature.call import Call
+from .._trace import cache
+from .._trace.trace import Trace
+from .._tree.build import array_of
+from .._tree.specs import ArraySpec
+from .._xla.executor import XLA
+
+_NAMED = pz.nx.NamedArray
+
+
+class Shortcut:
+    """Repeats a call without making its signature, which is most of a small one's time.
+
+    It checks the same things, one by one, and starts the program first as a guess does.
+    """
+
+    @staticmethod
+    def fits(call: Call, trace: Trace) -> bool:
+        specs, sharing = call.arguments.specs, call.sharing()
+        return (
+            not (call.kwargs or call.flat.has_copies)
+            and all(type(spec) is ArraySpec and not spec.view for spec in specs)
+            and not (sharing and (sharing.in_arguments or sharing.with_statics))
+            and trace.results.is_one_array
+            and trace.inputs(call) is call.arrays
+        )
+
+    def __init__(self, call: Call, trace: Trace) -> None:
+        self.body, self._snapshot = call.body, call.body_snapshot
+        self._settings = call.context, call.extra_key, cache.traces.version
+        self._linked = weakref.ref(XLA.linked(trace))
+        self._result: Any = trace.results.spec
+        specs: Any = call.arguments.specs
+        self._types = list(map(type, call.args))
+        self._avals = [spec.aval for spec in specs]
+        self._axes = [collections.OrderedDict(spec.axes or ()) for spec in specs]
+        # The user's code can tell if an argument is also something else.
+        self._taken = None
+        if call.runs_user_code():
+            self._taken = call.body.numbers.keys() | self._snapshot.locations.keys()
+
+    def run(self, args: tuple[Any, ...], extra_key: object) -> object:
+        """The result, or None if anything has changed."""
+        body, linked, arrays = self.body, self._linked(), []
+        if list(map(type, args)) != self._types or linked is None:
+            return None
+        if (current_context(), extra_key, cache.traces.version) != self._settings:
+            return None
+        for arg, axes in zip(args, self._axes):  # noqa: B905
+            is_named = type(arg) is _NAMED
+            if is_named and arg.named_axes != axes:
+                return None
+            arrays.append(arg.data_array if is_named else arg)
+        if self._taken is not None and not self._are_apart(args, arrays):
+            return None
+        try:
+            if (
+                list(map(aval_of, arrays)) != self._avals
+                or (own := body.arrays()) is None
+            ):
+                return None
+            outputs = linked.plan.run((*own, *arrays))
+        except Exception:  # If the error is real, the ordinary way will meet it too.
+            return None
+        if not (body.is_current() and self._snapshot.tripwire.is_intact()):
+            return None
+        cache.counts["hits"] += 1
+        return array_of(self._result, outputs[0])
+
+    def _are_apart(self, args: Args, arrays: list[object]) -> bool:
+        ids, taken = set(map(id, arrays)), self._taken or set()
+        return len(ids) == len(arrays) and taken.isdisjoint([*ids, *map(id, args)])
