@@ -20,6 +20,8 @@ __all__ = [
     "OnCupy",
     "OnNumpy",
     "OnTorch",
+    "Patch",
+    "Steer",
     "as_torch_module",
     "backend_of",
     "cache_info",
@@ -32,6 +34,7 @@ __all__ = [
     "handlers_around",
     "handlers_inside",
     "lower",
+    "record",
     "register_effect",
     "register_primitive",
     "set_config",
@@ -54,11 +57,13 @@ if _typing.TYPE_CHECKING:
     from ._foreign.torch_layer import FromTorch
     from ._interop.convert import backend_of, convert
     from ._layers.bucketed import Bucketed
+    from ._layers.edits import Patch, Steer
     from ._tools.effects.enclose import enclose_handlers
     from ._tools.effects.report import effect_report
     from ._tools.effects.select import handlers_around, handlers_inside
     from ._tools.explain import explain
     from ._tools.lower import lower
+    from ._tools.record.record import record
     from ._tools.sweep.sweep import sweep
     from ._tools.verify import verify
     from ._xla.disk import use_disk_cache
@@ -75,11 +80,13 @@ else:
             "._foreign.torch_layer": "FromTorch",
             "._interop.convert": "backend_of convert",
             "._layers.bucketed": "Bucketed",
+            "._layers.edits": "Patch Steer",
             "._tools.effects.enclose": "enclose_handlers",
             "._tools.effects.report": "effect_report",
             "._tools.effects.select": "handlers_around handlers_inside",
             "._tools.explain": "explain",
             "._tools.lower": "lower",
+            "._tools.record.record": "record",
             "._tools.sweep.sweep": "sweep",
             "._tools.verify": "verify",
             "._xla.disk": "use_disk_cache",

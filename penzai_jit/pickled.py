@@ -16,6 +16,7 @@ _MODULES = {
     "JaxModule": "._backends.pytorch.module",
     "Log": "._base.events",
     "Programs": "._backends.pytorch.module",
+    "Recording": "._tools.record.record",
     "Skeleton": "._foreign.torch_skeleton",
     "Slot": "._tree.templates",
     "Verification": "._tools.verify",

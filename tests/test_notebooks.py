@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import json
+import os
 import pathlib
 import shutil
 import subprocess
@@ -44,6 +45,8 @@ def test_a_notebook_runs(path, request, monkeypatch):
         pytest.importorskip("torch")  # Or else the first cell would fetch gigabytes.
     if request.node.get_closest_marker("hub"):  # A real model repays its compile time.
         monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS", raising=False)
+    if not os.environ.get("FULL_NOTEBOOKS"):
+        monkeypatch.setenv("SHORT_NOTEBOOK", "1")
     notebook = nbformat.read(path, 4)
     assert "pip" in notebook.cells[0].source
     assert not any(cell.get("outputs") for cell in notebook.cells)

@@ -41,6 +41,8 @@ SIGNATURES = {
     "OnTorch": (
         "(body, *, compile=False, device=None, regions='auto', effects='carry')"
     ),
+    "Patch": "(value, where=True)",
+    "Steer": "(vector, where=True)",
     "array_api.jit": (
         "(decorator=None, /, *, fail_on_error=False, rerun_on_error=False, "
         "decorator_args=None, decorator_kwargs=None)"
@@ -64,13 +66,14 @@ SIGNATURES = {
     "lm.load": "(name, *, dtype='float32')",
     "lm.load_tokenizer": "(name)",
     "lower": "(layer, /, args, kwargs=None)",
+    "record": "(selection, /, *, args, kwargs=None, measure=None)",
     "register_effect": "(impl_type, *, export, rebuild, commit)",
     "register_primitive": "(primitive, backend, rule)",
     "set_config": "(**options)",
     "swap_backend": "(tree, name)",
     "sweep": (
         "(selection, edit, /, *, measure, args, kwargs=None, values=None, "
-        "batch_size=None)"
+        "batch_size=None, per_site=None)"
     ),
     "unwrap": "(tree)",
     "use_disk_cache": "(path)",

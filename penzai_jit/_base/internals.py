@@ -74,7 +74,7 @@ def is_axis_effect(effect: jex_core.Effect) -> bool:
 
 
 def transformations(inside: int | None = None) -> set[str]:
-    """Those that this thread is under, by their traces' classes, or "checkpoint".
+    """Those that this thread is under, as "jit", "scan", "BatchTrace" and so on.
 
     With the id of a trace, only those that were entered `inside` it.
     """
@@ -82,8 +82,8 @@ def transformations(inside: int | None = None) -> set[str]:
     found = set()
     while (name := type(trace).__name__) != "EvalTrace" and id(trace) != inside:
         info = getattr(getattr(trace, "frame", None), "debug_info", None)
-        is_checkpoint = "remat" in getattr(info, "traced_for", "")
-        found.add("checkpoint" if is_checkpoint else name)
+        purpose = getattr(info, "traced_for", name)
+        found.add("checkpoint" if "remat" in purpose else purpose)
         if (trace := getattr(trace, "parent_trace", None)) is None:
             break
     return found

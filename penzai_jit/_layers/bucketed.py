@@ -33,6 +33,11 @@ def default_size(length: int) -> int:
     return power * 3 // 4 if 32 < length <= power * 3 // 4 else power
 
 
+def _can_pad() -> bool:
+    """Under `jit` or `vmap` nothing could be tried, so the true length is used."""
+    return transformations() <= _DERIVATIVES and not settings.runs_eagerly()
+
+
 @public
 @pz.pytree_dataclass
 class Bucketed(Facade, pz.nn.Layer):
@@ -72,13 +77,20 @@ class Bucketed(Facade, pz.nn.Layer):
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         length = self._length(args, kwargs)
         size = self._size(length)
-        # Under `jit` or `vmap` nothing could be tried, so the true length is used.
-        can_pad = transformations() <= _DERIVATIVES and not settings.runs_eagerly()
+        can_pad = _can_pad()
         with history.bucketing.holding(can_pad):
             if size == length or not length or not can_pad:
                 return self.body(*args, **kwargs)
             call = PaddedCall(self.body, args, kwargs, self.axis, length)
             return call.run(size, functools.partial(self._other_size, length, size))
+
+    def _padded(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        length = self._length(args, kwargs)
+        if not (length and _can_pad()):
+            return args, kwargs
+        return PaddedCall(self.body, args, kwargs, self.axis, length).resized(
+            self._size(length)
+        )
 
     def _length(self, args: Args, kwargs: Kwargs) -> int:
         roots = paths.roots_of_call(ROOT, None, args, kwargs)[1:]

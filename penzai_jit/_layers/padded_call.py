@@ -61,7 +61,7 @@ class PaddedCall:
             _, (var, old) = self._olds.popitem()
             kind_of(var).write(var, old)
 
-    def _resized(
+    def resized(
         self, size: int, is_trial: bool = False, is_varied: bool = False
     ) -> tuple[Args, Kwargs]:
         def pad(name: str, tree: object) -> object:
@@ -77,7 +77,7 @@ class PaddedCall:
         return args, {name: pad(name, x) for name, x in self._kwargs.items()}
 
     def _run(self, size: int, other_size: Callable[[], int]) -> object:
-        args, kwargs = self._resized(size)
+        args, kwargs = self.resized(size)
         call, trace = self._find(args, kwargs)
         if call.body.effects or call.flat.effects:
             raise causality.refusal("a V1 effect would take the padding to its handler")
@@ -108,9 +108,9 @@ class PaddedCall:
     def _try(self, size: int, other: int, focus: Focus) -> tuple[_Verdict, Probe]:
         """Runs the body with other padding, and at another size."""
         varied = causality.probe(
-            self._body, *self._resized(size, True, True), size, focus
+            self._body, *self.resized(size, True, True), size, focus
         )
-        second = causality.probe(self._body, *self._resized(other, True), other, focus)
+        second = causality.probe(self._body, *self.resized(other, True), other, focus)
         crops = causality.crops_between(varied, second, self._axis)
         causality.compare(varied, second, crops, min(self._length, other), self._axis)
         return _Verdict(crops, varied.written), varied

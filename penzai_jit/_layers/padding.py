@@ -58,6 +58,17 @@ def cropped(leaf: Any, axes: Axes, count: int) -> Any:
     return changed(leaf, lambda _, data: data[tuple(index)])
 
 
+def fitted(leaf: Any, shape: Axes) -> Any:
+    """With its data cut to a shape, or filled up to it with zeros."""
+
+    def fit(library: Any, data: Any) -> Any:
+        data = data[tuple(map(slice, shape))]
+        widths = [(0, n - own) for n, own in zip(shape, data.shape, strict=True)]
+        return library.pad(data, widths)
+
+    return leaf if data_of(leaf).shape == shape else changed(leaf, fit)
+
+
 def resized(
     leaf: NamedArrayBase, axis: str, size: int, name: str, is_varied: bool
 ) -> Any:

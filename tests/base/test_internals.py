@@ -176,7 +176,8 @@ def test_transformations():
     assert under(lambda f: jax.vmap(jax.grad(f))) == {"BatchTrace", "LinearizeTrace"}
     assert under(jax.jacfwd) == {"BatchTrace", "JVPTrace"}
     assert under(jax.checkpoint) == {"checkpoint"}
-    assert under(lambda f: jax.jit(jax.checkpoint(f))) > {"checkpoint"}
+    assert under(lambda f: jax.jit(jax.checkpoint(f))) == {"jit", "checkpoint"}
+    assert under(lambda f: lambda x: jax.lax.map(f, x)) == {"scan"}
 
 
 def test_a_tracers_variable_and_trace():

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from penzai import pz
 from penzai.models.transformer import model_parts
 from penzai.toolshed.model_rewiring import KnockOutAttentionHeads
+from penzai.toolshed.save_intermediates import SaveIntermediate
 
 import penzai_jit as pj
 from penzai_jit._tools.sweep import executor, variants
@@ -301,3 +302,52 @@ def test_bad_input():
         with pytest.raises(error, match=message):
             pj.sweep(selection, edit, **good | options)
     assert all(a is b for a, b in zip(values(model), before, strict=True))
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+@pytest.mark.parametrize("is_own", [False, True])
+def test_measure_reads_what_its_run_saved(enabled, is_own):
+    shared, made = pz.StateVariable(None), []
+    model = pz.nn.Sequential([block(0), SaveIntermediate(shared), block(1)])
+
+    def edit(node, value):
+        made.append(pz.StateVariable(None))
+        return pz.nn.Sequential(
+            [pj.Patch(value), *[SaveIntermediate(made[-1])] * is_own]
+        )
+
+    def measure(_):
+        (written,) = [x for x in made if x.value is not None] if is_own else [shared]
+        return written.value[0]
+
+    sites = pz.select(model).at(lambda x: x.sublayers[0])
+    with pj.config(enabled=enabled):
+        found = pj.sweep(
+            sites, edit, values=jnp.arange(3.0), args=(ones(),), measure=measure
+        )
+    assert found.unwrap("site", "value").tolist() == [[0, 1, 2]]
+    assert all(var.value is None for var in [shared, *made])
+
+
+def test_measurements_keep_their_axes_and_their_size():
+    x = pz.nx.wrap(jnp.arange(6).reshape(2, 3), "a", "b")
+    given = pz.select(pz.nn.Identity()), lambda node, _: node
+    found = pj.sweep(*given, args=(x,), measure=lambda y: y.untag("b", "a"))
+    assert_same(found[{"site": 0, "value": 0}].unwrap(), x.unwrap("b", "a"))
+    for number in (2**40, 2**80):
+        with pytest.raises((OverflowError, ValueError), match="measure"):
+            pj.sweep(*given, args=(x,), measure=lambda _, n=number: n)
+
+
+@pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg", "threefry2x32"])
+def test_keys_give_the_loops_numbers(impl):
+    def noise(key, offset, _):
+        return jax.random.normal(jax.random.fold_in(key, offset), (4,))
+
+    key, offsets = jax.random.key(0, impl=impl), jnp.arange(3)
+    sites = pz.select(Apply(noise, offsets[0])).at(lambda x: x.leaf)
+    found = pj.sweep(
+        sites, lambda _, x: x, values=offsets, args=(key,), measure=lambda y: y
+    )
+    expected = jnp.stack([noise(key, offset, None) for offset in offsets])
+    assert_same(found[{"site": 0}].tag("x").unwrap("value", "x"), expected)

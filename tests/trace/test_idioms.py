@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
+from penzai import pz
 
 import penzai_jit as pj
 
@@ -114,6 +115,37 @@ def test_regions_answer_as_one_program_and_as_eager():
     compare(counts, repeats=2)()
     assert counts["calls"] > 50
     assert counts["fuse"] > 0
+
+
+@pytest.mark.slow
+@given(
+    st.sampled_from(list(PARENTS)),
+    st.lists(recipes, min_size=1, max_size=2),
+    st.lists(numbers, min_size=1, max_size=3),
+)
+def test_a_sweep_equals_the_loop(parent, layers, weights):
+    def fresh():
+        return Notebook(WAYS[0], parent, layers + layers[:1])
+
+    def total(result):
+        return sum(
+            np.sum(leaf)
+            for leaf in jax.tree.leaves(result)
+            if not isinstance(leaf, str)
+        )
+
+    def one_run(site, weight):
+        notebook = fresh()
+        blocks = notebook.model.layers
+        blocks[site] = rebuilt_with(blocks[site], weight)
+        return total(notebook.call()[0])
+
+    model, weights = fresh().model, [jax.device_put(np.int32(x)) for x in weights]
+    sites = pz.select(model).at(lambda x: x.layers).at_children()
+    x = jax.device_put(np.arange(3, dtype=np.int32))
+    found = pj.sweep(sites, rebuilt_with, values=weights, args=(x,), measure=total)
+    expected = [[one_run(i, w) for w in weights] for i in range(len(model.layers))]
+    assert found.unwrap("site", "value").tolist() == expected
 
 
 @pytest.mark.skipif(not CALLS, reason="`make soak` runs it")

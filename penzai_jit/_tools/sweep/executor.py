@@ -20,6 +20,7 @@ from ..._signature.call import ROOT, Call
 from ..._signature.stamps import Buffer, Identity, intern
 from ..._trace.executor import Executor
 from ..._trace.trace import Trace
+from ..._tree.flatten import is_key
 from ..._xla.executable import executable_for
 
 MEMORY_BUDGET = 256 << 20
@@ -74,7 +75,7 @@ class Batcher:
             for piece in pieces.in_order
         ]
         plan, size = Plan(len(inputs), code, pieces.outputs), 1
-        if columns and _is_pure(trace.graph):
+        if columns and _can_batch(trace.graph):
             limit = self._batch_size or _affordable(pieces, columns)
             size = math.ceil(count / math.ceil(count / limit))
         for start in range(0, count, size):
@@ -116,6 +117,14 @@ class Batcher:
 
 def _is_pure(graph: Graph) -> bool:
     return not (graph.traits.has_effects or graph.traits.callbacks)
+
+
+def _can_batch(graph: Graph) -> bool:
+    """Under `vmap`, only threefry gives each key the numbers that it gives alone."""
+    dtypes = graph.traits.dtypes.union(aval.dtype for aval in avals_of(graph.invars))
+    others = [dtype for dtype in dtypes if is_key(dtype) and "fry" not in str(dtype)]
+    draws = others or "rng_bit_generator" in graph.traits.primitives
+    return _is_pure(graph) and not draws
 
 
 def _call(graph: Graph, operands: Arrays, path: str) -> Arrays:

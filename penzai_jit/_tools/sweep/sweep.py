@@ -1,6 +1,7 @@
 """`pj.sweep`."""
 
 import collections
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,12 +21,14 @@ from ..._layers.jitted import Jitted
 from ..._layers.wrapper import Wrapper
 from ..._signature.call import Call, capture
 from ..._signature.focus import NO_CODE
+from ..._trace.results import Write
 from ..._trace.sandbox import Sandbox
+from ..._tree.flatten import BadLeafError, from_numpy
 from ..._tree.nodes import Parts
 from ..._tree.places import Place, until
-from ..request import Keywords, capture_request
+from ..request import Keywords, capture_request, check_selection, places_of
 from .executor import Batcher, SweepExecutor
-from .variants import Edit, Group, groups_of, place_of, varies
+from .variants import Edit, Group, groups_of, varies
 
 
 @public
@@ -40,6 +43,7 @@ def sweep(
     kwargs: Keywords = None,
     values: Any = None,
     batch_size: int | None = None,
+    per_site: Sequence[object] | None = None,
 ) -> Any:
     """Tries an edit at each selected site, with each value, and measures the output.
 
@@ -53,13 +57,16 @@ def sweep(
         edit: `edit(node, value)` returns what should take the node's place. It must
             change nothing that the model reads, as edits are made ahead of their runs.
         measure: `measure(output)` returns a number, an array or a tree of them. It
-            runs eagerly, so wrap a costly one in `Jitted`.
+            runs eagerly, so wrap a costly one in `Jitted`. While it runs, the model's
+            variables hold what that run wrote.
         args: The model's positional arguments, as a tuple.
         kwargs: Its keyword arguments.
         values: A sequence, an array to be split along its first axis, or a named array
             with the axis "value". By default the one value None.
         batch_size: The most values to run at once. By default as many as keep a
             region's intermediates within 256 MiB.
+        per_site: One item for each site, such as a recording's values. With it, the
+            call is `edit(node, value, item)`.
 
     Returns:
         The measurements, as a named array with the further axes "site", in the order of
@@ -78,7 +85,8 @@ def sweep(
         keypaths = [keypath[1:] for keypath in keypaths]
     else:
         model = Jitted(model)
-    sites = [place_of(model.body, keypath) for keypath in keypaths]
+    sites = places_of("sweep", model.body, keypaths)
+    edits = _edits(edit, per_site, len(sites))
     base = capture_request("sweep", model, args, kwargs)
     if any(isinstance(array, jax.Ref) for array in base.arrays):
         raise TypeError(
@@ -89,12 +97,13 @@ def sweep(
     batcher = Batcher(batch_size)
     table: list[list[object]] = [[None] * len(values) for _ in sites]
     with progress("Sweeping", len(sites) * len(values), "run") as bar:
-        for row, site in zip(table, sites, strict=True):
-            for group in groups_of(site.node, edit, values, base):
-                outputs = _outputs(model, base, site, group, batcher)
-                for index, output in zip(group.indices, outputs, strict=True):
+        for row, site, own in zip(table, sites, edits, strict=True):
+            for group in groups_of(site.node, own, values, base):
+                runs = _runs(model, base, site, group, batcher)
+                for index, (output, writes) in zip(group.indices, runs, strict=True):
                     events.count_call()
-                    row[index] = measure(output)
+                    with _written(writes):
+                        row[index] = measure(output)
                     bar.done += 1
     split = until(pz.nx.is_namedarray)
     found = [Place(x, split=split) for row in table for x in row]
@@ -104,16 +113,7 @@ def sweep(
 def _check(
     selection: object, edit: object, measure: object, batch_size: object
 ) -> None:
-    if not isinstance(selection, pz.Selection):
-        raise TypeError(
-            f"pj.sweep takes a selection, not a {type(selection).__name__}.\nMake one, "
-            "such as `pz.select(model).at_instances_of(pz.nn.Softmax)`."
-        )
-    if selection.is_empty():
-        raise ValueError(
-            "The selection is empty, so there is nothing to sweep.\nDisplay the model "
-            "to see which types and paths it has."
-        )
+    check_selection("sweep", selection)
     for name, function in ("edit", edit), ("measure", measure):
         expect(callable(function), name, "a function", function)
     if batch_size is not None:
@@ -146,9 +146,37 @@ def _listed(values: Any) -> list[object]:
     return listed
 
 
-def _outputs(
+def _edits(edit: Edit, per_site: Any, count: int) -> list[Edit]:
+    if per_site is None:
+        return [edit] * count
+    is_listed = isinstance(per_site, (Sequence, np.ndarray, jax.Array))
+    expect(is_listed, "per_site", "a sequence or an array", per_site)
+    if len(per_site) != count:
+        raise ValueError(
+            f"per_site has {len(per_site)} items, but the selection has {count} "
+            "sites.\nRecord with the selection that you sweep."
+        )
+
+    def with_item(item: object) -> Edit:
+        return lambda node, value: edit(node, value, item)
+
+    return list(map(with_item, per_site))
+
+
+@contextlib.contextmanager
+def _written(writes: Sequence[Write]) -> Iterator[None]:
+    """A V1 effect's update cannot be taken back, so those are left out."""
+    with contextlib.ExitStack() as stack:
+        for kind, var, value in writes:
+            if not kind.is_effect:
+                stack.callback(kind.write, var, kind.read(var))
+                kind.write(var, value)
+        yield
+
+
+def _runs(
     model: Wrapper, base: Call, site: Place, group: Group, batcher: Batcher
-) -> Iterator[object]:
+) -> Iterator[tuple[object, Sequence[Write]]]:
     body = site.root_with(group.node)
     given = base.args, base.kwargs
     call = capture(body, model.regions, *given, effect_mode=model.effects)
@@ -161,11 +189,19 @@ def _outputs(
         for index in range(count):
             own = {position: xs[index] for position, xs in columns.items()}
             arrays = [own.get(i, x) for i, x in enumerate(call.arrays)]
-            yield Sandbox(call, arrays).run()
+            sandbox = Sandbox(call, arrays)
+            result, pairs = (
+                sandbox.run(),
+                zip(call.variables(), sandbox.values, strict=True),
+            )
+            yield (
+                result,
+                [Write(x.kind, var, y.value) for var, x in pairs for y in x.updates()],
+            )
         return
     executor = SweepExecutor(batcher, columns, count)
     for _, trace, outputs in dry_runs(call, executor, count, is_expected=True):
-        yield trace.results.build(call, outputs)[0]
+        yield trace.results.build(call, outputs)
 
 
 def _stacked(runs: Sequence[Place], sites: int, values: int) -> object:
@@ -177,9 +213,16 @@ def _stacked(runs: Sequence[Place], sites: int, values: int) -> object:
             rows = [x.children() if _is_like(x.parts, parts) else () for x in runs]
             columns = list(zip(*rows, strict=True))
         else:
-            arrays = [x.node.order_as(*axes) if axes else x.node for x in runs]
+            arrays = [
+                x.node.order_as(*axes) if pz.nx.is_namedarray(x.node) else x.node
+                for x in runs
+            ]
             data = np.stack([getattr(x, "data_array", x) for x in arrays], -1)
-            data = jax.device_put(data.reshape(*data.shape[:-1], sites, values))
+            data = jax.device_put(
+                from_numpy(data).reshape(*data.shape[:-1], sites, values)
+            )
+    except BadLeafError as bad:
+        raise bad.explain(f"the result of measure{path}") from None
     except (ValueError, TypeError, AttributeError) as error:
         raise ValueError(
             f"What measure returns{path and ' at ' + path} cannot be stacked "

@@ -1,8 +1,8 @@
 """The edits of one site, sorted into groups that differ only in their arrays."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Hashable, Iterator
+from typing import cast
 
 import jax
 import numpy as np
@@ -18,24 +18,10 @@ from ..._tree.build import numbered, repeats_in
 from ..._tree.flatten import BadLeafError, Flattener
 from ..._tree.places import Place, Route
 from ..._tree.specs import ArraySpec, NodeSpec, Spec
-from ..._tree.variables import Variable, is_standard
+from ..._tree.variables import Variable, is_standard, is_variable, kind_of
 from .executor import MEMORY_BUDGET, Columns
 
-Edit = Callable[[Any, Any], object]
-
-
-def place_of(tree: object, keypath: Sequence[object]) -> Place:
-    """The place that one of a selection's key paths leads to."""
-    place = Place(tree)
-    for key in map(str, keypath):
-        child = next((x for x in place.children() if x.step == key), None)
-        if child is None:
-            raise ValueError(
-                f"pj.sweep cannot follow the step {key} into a "
-                f"{type(place.node).__name__}.\nSelect a node that holds it."
-            )
-        place = child
-    return place
+Edit = Callable[..., object]
 
 
 @dataclasses.dataclass
@@ -109,7 +95,12 @@ def groups_of(
         statics = Snapshot(flat.statics, (), known, NO_CODE)
         # Arrays that are one object in the first edit are traced as one for all.
         repeats = repeats_in(flat.objects, numbers, len(objects))
-        key = (spec, tuple(flat.labels), statics.key, repeats, *map(id, flat.effects))
+        # A run writes the first edit's variables, and `measure` may read an edit's own.
+        state = [
+            var for var in flat.variables if is_variable(var) and kind_of(var).is_state
+        ]
+        owners = map(id, [*flat.effects, *state])
+        key = (spec, tuple(flat.labels), statics.key, repeats, *owners)
         group = groups.setdefault(key, Group(edited, spec))
         group.indices.append(index)
         group.arrays.append(flat.arrays)

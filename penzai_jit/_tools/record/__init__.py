@@ -1,0 +1,1 @@
+"""Reads what chosen layers return, and derivatives by that."""

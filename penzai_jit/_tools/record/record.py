@@ -1,0 +1,124 @@
+"""`pj.record`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from penzai import pz
+
+from ..._base import events
+from ..._base.aliases import Args, Renderer
+from ..._base.errors import expect
+from ..._base.exports import pickled, public
+from ..._base.tracebacks import hiding_frames
+from ..._layers.bucketed import Bucketed
+from ..._layers.jitted import Jitted
+from ..._layers.wrapper import Wrapper
+from ..._tree.places import Place, naming_cycles
+from ..request import Keywords, check_selection, places_of
+from .runs import Measure, TappedModel
+from .taps import tapped
+
+
+@pickled
+@dataclasses.dataclass(frozen=True, eq=False)
+class Recording:
+    """The outcome of `record`.
+
+    Attributes:
+        result: What the model returned.
+        paths: Each site's path, to be pasted after the name of the selected model.
+        values: What each site returned. An axis that `jax.vmap` had mapped is in front.
+        gradients: The measure's derivative by each value, or None without a measure.
+            It has None in place of an array of integers.
+    """
+
+    result: Any
+    paths: tuple[str, ...]
+    values: tuple[Any, ...]
+    gradients: tuple[Any, ...] | None = None
+
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Renderer) -> Any:
+        from treescope import repr_lib
+
+        shown = {"result": self.result}
+        for name in ("values", "gradients"):
+            if found := getattr(self, name):
+                shown[name] = dict(zip(self.paths, found, strict=True))
+        return repr_lib.render_object_constructor(
+            type(self), shown, None, subtree_renderer
+        )
+
+
+@public
+@hiding_frames
+@naming_cycles
+def record(
+    selection: pz.Selection[Any] | Sequence[pz.Selection[Any]],
+    /,
+    *,
+    args: Args,
+    kwargs: Keywords = None,
+    measure: Measure | None = None,
+) -> Recording:
+    """Runs a model once, compiled, and keeps what the selected layers return.
+
+    Neither the model nor its variables change. Each site must run exactly once. While
+    it is recorded, a layer is inside another, which `isinstance` takes for it.
+
+    Args:
+        selection: A `pz.select` of layers in a model, wrapped or not. For sites inside
+            other sites, pass a list of selections of one model.
+        args: The model's positional arguments, as a tuple.
+        kwargs: Its keyword arguments.
+        measure: A function from the model's result to one real number. With it, one
+            backward pass gives that number's derivative by every value.
+
+    Examples:
+        >>> sites = pz.select(mlp).at_instances_of(pz.nn.Elementwise)
+        >>> found = pj.record(sites, args=(x,), measure=lambda y: y[{"features": 0}])
+        >>> found.paths, found.gradients[0].named_shape
+        (('.sublayers[1]',), {'features': 32})
+    """
+    expect(
+        measure is None or callable(measure), "measure", "a function or None", measure
+    )
+    model, sites = _sites(selection)
+    model, found = tapped(model, {site.route: site.path for site in sites})
+    padder = model if type(model) is Bucketed else None
+    model = padder.body if padder else model
+    wrapper = model if isinstance(model, Wrapper) else Jitted(model)
+    taps = {site.path: found[site.route] for site in sites}
+    recorder, gradients = TappedModel(wrapper, taps), None
+    events.count_call()
+    if padder:
+        result, values, gradients = recorder.padded(padder, args, kwargs, measure)
+    elif measure:
+        result, values, gradients = recorder.with_gradients(args, kwargs, measure)
+    else:
+        result, values = recorder.run(args, kwargs)
+    paths = tuple(site.path for site in sites)
+    slopes = None if gradients is None else tuple(gradients[path] for path in paths)
+    return Recording(result, paths, tuple(values[path] for path in paths), slopes)
+
+
+def _sites(given: Any) -> tuple[Any, list[Place]]:
+    selections = given if type(given) in (list, tuple) and given else [given]
+    for selection in selections:
+        check_selection("record", selection)
+    model, *others = (selection.deselect() for selection in selections)
+    for other in others:
+        if list(map(id, jax.tree.leaves(other))) != list(
+            map(id, jax.tree.leaves(model))
+        ):
+            raise ValueError("The selections must all be of one model. Select from it.")
+    keypaths = [keypath for x in selections for keypath in x.selected_by_path]
+    sites = places_of("record", model, keypaths)
+    for site in sites:
+        if not callable(site.node):
+            raise TypeError(
+                f"pj.record keeps what layers return, but {site.path or 'the model'} "
+                f"is a {type(site.node).__name__}.\nSelect the layer that holds it."
+            )
+    return model, sites
