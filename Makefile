@@ -18,7 +18,7 @@ test: $(VENV)/.dev
 
 quick: $(VENV)/.dev
 	$(UNOPTIMISED) HYPOTHESIS_PROFILE=brief \
-		$(PYTEST) -m "not (slow or torch or notebook)" $(ARGS)
+		$(PYTEST) -m "not (slow or torch or notebook or hub)" $(ARGS)
 
 soak: $(VENV)/.dev
 	$(UNOPTIMISED) SOAK_CALLS=$(CALLS) $(PYTEST) tests/trace/test_idioms.py -k soak $(ARGS)

@@ -11,6 +11,7 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 from . import (
+    activations,
     backends,
     cold,
     effects,
@@ -42,6 +43,10 @@ SECTIONS = {
     "load": language.loading,
     "prompts": language.prompts,
     "generate": language.generation,
+    "record": activations.recording,
+    "patching": activations.patching,
+    "attribution": activations.attribution,
+    "tool-memory": activations.memory,
     "sweep": sweeps.heads,
     "depth": scale.depth,
     "weights": memory.weights,

@@ -87,7 +87,9 @@ def real() -> None:
             times[OURS].append(seconds(call))
             times.setdefault("warm", []).append(seconds(call))
             if peer:
-                times.setdefault(LENS, []).append(peer("gradient", ids.tolist(), block))
+                times.setdefault(LENS, []).append(
+                    peer("gradient", ids.tolist(), block)[1]
+                )
     found = {how: statistics.median(values) for how, values in times.items()}
     rows = [(how, duration(value)) for how, value in found.items()]
     table(f"{models.REAL}, gradient after a moved edit", ("", "per call"), rows)

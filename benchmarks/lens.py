@@ -14,8 +14,8 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def started(name: str) -> Iterator[Callable[..., float] | None]:
-    """A function that has the peer, if any, do some work, and gives its seconds."""
+def started(name: str) -> Iterator[Callable[..., tuple[Any, float]] | None]:
+    """A function that has the peer, if any, do some work: its result and seconds."""
     if not (python := os.environ.get("LENS_PYTHON")):
         print("\nLENS_PYTHON is not set, so TransformerLens was not run.")
         yield None
@@ -23,7 +23,7 @@ def started(name: str) -> Iterator[Callable[..., float] | None]:
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([python, "-P", __file__, name], **pipes) as worker:
 
-        def ask(*request: object) -> float:
+        def ask(*request: object) -> tuple[Any, float]:
             print(json.dumps(request), file=worker.stdin, flush=True)
             return json.loads(worker.stdout.readline())
 
@@ -41,6 +41,49 @@ def gradient(model: Any, ids: list[list[int]], block: int) -> None:
     model.run_with_hooks(torch.tensor(ids), fwd_hooks=hooks).square().mean().backward()
 
 
+def _measure(logits: Any) -> Any:
+    return (logits[:, -1, 100] - logits[:, -1, 200]).mean()
+
+
+def patching(model: Any, *prompts: list[list[int]]) -> list[list[float]]:
+    import torch
+
+    clean, corrupt = map(torch.tensor, prompts)
+    names = [f"blocks.{block}.hook_out" for block in range(model.cfg.n_layers)]
+
+    def one_run(name: str, position: int) -> float:
+        def restore(stream: Any, hook: Any) -> Any:
+            stream[:, position] = saved[name][:, position]
+            return stream
+
+        return float(
+            _measure(model.run_with_hooks(corrupt, fwd_hooks=[(name, restore)]))
+        )
+
+    with torch.inference_mode():
+        _, saved = model.run_with_cache(clean, names_filter=names)
+        return [[one_run(name, i) for i in range(clean.shape[1])] for name in names]
+
+
+def attribution(model: Any, *prompts: list[list[int]]) -> list[list[float]]:
+    """No gradient by a weight is computed."""
+    import torch
+
+    clean, corrupt = map(torch.tensor, prompts)
+    names = [f"blocks.{block}.attn.hook_z" for block in range(model.cfg.n_layers)]
+    new, old = [], []
+    with torch.no_grad():
+        model.run_with_hooks(
+            clean, fwd_hooks=[(x, lambda z, hook: new.append(z)) for x in names]
+        )
+    hooks = [(name, lambda z, hook: old.append(z) or z) for name in names]
+    slopes = torch.autograd.grad(
+        _measure(model.run_with_hooks(corrupt, fwd_hooks=hooks)), old
+    )
+    triples = zip(new, old, slopes, strict=True)
+    return [((a - b) * slope).sum((0, 1, 3)).tolist() for a, b, slope in triples]
+
+
 def serve(name: str, *flags: str) -> None:
     answers, start = sys.stdout, time.perf_counter()
     with contextlib.redirect_stdout(sys.stderr):
@@ -54,8 +97,8 @@ def serve(name: str, *flags: str) -> None:
         for line in sys.stdin:
             work, *args = json.loads(line)
             start = time.perf_counter()
-            globals()[work](model, *args)
-            print(time.perf_counter() - start, file=answers, flush=True)
+            answer = globals()[work](model, *args), time.perf_counter() - start
+            print(json.dumps(answer), file=answers, flush=True)
 
 
 if __name__ == "__main__":

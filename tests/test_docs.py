@@ -26,8 +26,8 @@ def assert_runs(sources, page):
 def with_marks(page):
     needs_torch = any("import torch" in example for example in examples(page))
     downloads = any("lm.load" in example for example in examples(page))
-    marks = [pytest.mark.torch] * (needs_torch or downloads)
-    return pytest.param(page, id=page.name, marks=marks + [pytest.mark.hub] * downloads)
+    marks = [pytest.mark.torch] * needs_torch + [pytest.mark.hub] * downloads
+    return pytest.param(page, id=page.name, marks=marks)
 
 
 @pytest.mark.slow
