@@ -97,7 +97,7 @@ def _compare(
 
 def small() -> None:
     times = _compare("small", "Small model", 3, {})
-    for step, target in ((FIRST, 2.5), (NEW_EDIT, 5), (MOVED_EDIT, 80)):
+    for step, target in ((FIRST, 2.5), (NEW_EDIT, 6), (MOVED_EDIT, 80)):
         ratio = times[PENZAI][step] / times[OURS][step]
         at_least(f"Times faster than Penzai, {step}", ratio, target)
 

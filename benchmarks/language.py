@@ -73,12 +73,13 @@ def loading() -> None:
         at_most(f"Peak memory over the weights, {name}", x["peak"] / x["weights"], 1.3)
 
 
-def mixed_prompts() -> Figures:
+def mixed_prompts(name: str) -> Figures:
     """The two take turns, prompt by prompt."""
     import torch
+    import transformers
 
-    model = pj.Bucketed(pj.Jitted(models.load("real")[0]))
-    reference, random = models.torch_model()[0], np.random.default_rng(0)
+    model, random = pj.Bucketed(pj.Jitted(pj.lm.load(name))), np.random.default_rng(0)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     totals = {"pj.Bucketed": 0.0, "PyTorch eager": 0.0}
     with pj.watch() as log, torch.inference_mode():
         for length in random.integers(5, 61, 100):
@@ -90,18 +91,22 @@ def mixed_prompts() -> Figures:
             theirs = reference(torch.tensor(ids[None]), use_cache=False).logits[0]
             totals["pj.Bucketed"] += middle - start
             totals["PyTorch eager"] += time.perf_counter() - middle
-            np.testing.assert_allclose(ours, theirs.numpy(), atol=5e-3)
+            np.testing.assert_allclose(
+                ours, theirs.numpy(), atol=1e-3 * theirs.abs().max().item()
+            )
     return totals | {"compiles": log.compiles}
 
 
 def prompts() -> None:
-    found = in_fresh_process(mixed_prompts)
-    compiles = found.pop("compiles")
-    title = f"{models.REAL}, 100 prompts of 5 to 60 tokens, with {compiles} compiles"
-    table(title, ("", "in all"), [(how, duration(x)) for how, x in found.items()])
-    at_most(
-        "Share of PyTorch's time", found["pj.Bucketed"] / found["PyTorch eager"], 1.2
-    )
+    runs = {x: in_fresh_process(mixed_prompts, x) for x in (models.REAL, OTHERS[1])}
+    ways = "pj.Bucketed", "PyTorch eager"
+    rows = [
+        (name, *(duration(found[how]) for how in ways), str(found["compiles"]))
+        for name, found in runs.items()
+    ]
+    table("100 prompts of 5 to 60 tokens", ("", *ways, "compiles"), rows)
+    ours, theirs = (runs[models.REAL][how] for how in ways)
+    at_most(f"Share of PyTorch's time, {models.REAL}", ours / theirs, 1.2)
 
 
 def generation() -> None:

@@ -35,12 +35,16 @@ GOOD = {
     pj.handlers_inside: {"tree": MODEL},
     pj.use_disk_cache: {},
     load_pretrained: {},
+    pj.record: {"selection": pz.select(abs), "args": (1,)},
+    pj.Bucketed: {"body": abs},
+    pj.lm.load: {"name": "."},
+    pj.lm.load_tokenizer: {},
 }
 CASES = [
     (function, name)
     for function in GOOD
     for name in inspect.signature(function).parameters
-    if name not in ("tree", "values")
+    if name not in ("tree", "values", "per_site", "sizes")
 ]
 
 

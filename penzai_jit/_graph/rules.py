@@ -41,6 +41,11 @@ def functions_in(
     return [x for x in found if type(x) is types.FunctionType and is_wanted(x)]
 
 
+def closures_in(rules: Sequence[object]) -> list[types.FunctionType]:
+    found = _reachable(rules, lambda _: False)
+    return [x for x in found if type(x) is types.FunctionType and x.__closure__]
+
+
 def tracers_in(rules: Sequence[object]) -> list[jax.core.Tracer]:
     found = _reachable(rules, lambda _: False)
     return [x for x in found if isinstance(x, jax.core.Tracer)]

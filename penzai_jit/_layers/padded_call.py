@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from penzai import pz
 
+from .._base import settings
 from .._base.aliases import Args, Kwargs
 from .._base.internals import raw_value
 from .._signature.call import Call, capture
@@ -107,10 +108,11 @@ class PaddedCall:
 
     def _try(self, size: int, other: int, focus: Focus) -> tuple[_Verdict, Probe]:
         """Runs the body with other padding, and at another size."""
-        varied = causality.probe(
-            self._body, *self.resized(size, True, True), size, focus
-        )
-        second = causality.probe(self._body, *self.resized(other, True), other, focus)
+        with settings.config(on_retrace="allow", post_hook=None):
+            given = self.resized(size, is_trial=True, is_varied=True)
+            varied = causality.probe(self._body, *given, size, focus)
+            given = self.resized(other, is_trial=True)
+            second = causality.probe(self._body, *given, other, focus)
         crops = causality.crops_between(varied, second, self._axis)
         causality.compare(varied, second, crops, min(self._length, other), self._axis)
         return _Verdict(crops, varied.written), varied

@@ -1,5 +1,6 @@
 """Tells the user's code from libraries', and reads what a piece of code names."""
 
+import collections
 import dis
 import functools
 import os
@@ -94,6 +95,17 @@ def names_in(code: types.CodeType) -> Names:
             stores.add(name or "[]")
     loads = tuple(global_names), frozenset(cells), frozenset(attributes), tuple(imports)
     return Names(*loads, frozenset(stores))
+
+
+def rebound_cells(code: types.CodeType) -> set[str]:
+    """The variables that it shares with closures, and assigns twice or in a loop."""
+    steps = list(dis.get_instructions(code))
+    loops = [range(x.argval, x.offset) for x in steps if x.opname == "JUMP_BACKWARD"]
+    counts = collections.Counter(code.co_varnames[: code.co_argcount])
+    for step in steps:
+        if step.opname == "STORE_DEREF":
+            counts[step.argval] += 1 + any(step.offset in loop for loop in loops)
+    return {name for name, count in counts.items() if count > 1}
 
 
 def nested_in(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -1,13 +1,13 @@
 """Follows the code that runs during a trace: what it can read, and what it changes."""
 
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
 
 from .._graph.graph import Graph
-from .._graph.rules import functions_in
+from .._graph.rules import closures_in, functions_in
 from .._signature import code
 from .._signature.call import Call
 from .._signature.focus import NO_CODE, Focus, Home, focus_on
@@ -36,6 +36,8 @@ class Journal(recording.Listener):
         self._homes: dict[tuple[types.CodeType, Home], None] = {}
         self._packages = frozenset[str]()
         self._has_missed = False
+        self.rebound: list[str] = []
+        """The variables that a rule closes over, and that are assigned again."""
         self._settle: Callable[[Snapshot], object] | None = None
         if call.runs_user_code() or any(
             x.hidden or x.effects for x in call.snapshots()
@@ -108,6 +110,7 @@ class Journal(recording.Listener):
             return
         # Derivative rules run after the trace, so all that they might call is woken.
         late = functions_in(graph.rules, self.snapshot.search.follows_function)
+        self.rebound = self._rebound_in(closures_in(late))
         is_thorough = self._has_missed or bool(late)
         while True:
             self._wake(late, is_thorough, host)
@@ -126,6 +129,15 @@ class Journal(recording.Listener):
             late = [x for x in late if x.__code__ not in awake]
             if not (is_thorough and late):
                 return
+
+    def _rebound_in(self, rules: Sequence[types.FunctionType]) -> list[str]:
+        found: dict[str, None] = {}
+        for rule in rules:
+            for outer, _ in self._homes:
+                if rule.__code__ in outer.co_consts:
+                    names = code.rebound_cells(outer) & {*rule.__code__.co_freevars}
+                    found |= dict.fromkeys(f"{x} of {outer.co_qualname}" for x in names)
+        return sorted(found)
 
     def _wake(
         self, functions: Iterable[types.FunctionType], with_nested: bool, host: HostCode

@@ -29,6 +29,11 @@ Build the value with NumPy, or inside `with jax.ensure_compile_time_eval():`."""
 _EDITED_COPY = f"""\
 edits {{}}. It is traced on a copy, so yours is unchanged.
 Return it, or keep state in a variable. {_RECORDERS}"""
+_REBOUND = """\
+has a derivative rule that closes over the variable {}, which is assigned more than \
+once. Rules run after the trace, so each sees the last value, and gradients may differ \
+from eager ones.
+Make the rule in a function of its own, which takes that value as an argument."""
 _WRITTEN_BY_CALLBACK = """\
 has a callback that writes to {}, so every call of it is traced anew.
 Keep that in a static field or a global."""
@@ -56,6 +61,8 @@ class SideEffects:
         for origin in [*(entry.origin for entry in self._leaks), *self._memos]:
             where = self._journal.describe(origin, self._path)
             return f"stores a traced array in {where}"
+        for name in self._journal.rebound:
+            return f"has a rule that closes over {name}"  # Its parent will warn.
         for place in self._after.edited:
             return f"edits {self._describe(place)}, which its caller can see"
         for place in self.targets:
@@ -87,6 +94,7 @@ class SideEffects:
         for entry in self._leaks:
             if not holds_tracer(entry.old):  # Or else this has been said before.
                 yield _LEFT_TRACER.format(describe(entry.origin))
+        yield from map(_REBOUND.format, self._journal.rebound)
         yield from map(_CACHED_TRACER.format, map(describe, self._memos))
         yield from map(_EDITED_COPY.format, map(self._describe, self._after.lost))
 

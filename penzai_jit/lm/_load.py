@@ -43,7 +43,7 @@ def load(name: _files.Name, *, dtype: DTypeLike = "float32") -> TransformerLM:
     _files.check_name(name)
     chosen = None
     with contextlib.suppress(TypeError, ValueError):
-        chosen = None if dtype is None else np.dtype(dtype)
+        chosen = np.dtype(dtype) if isinstance(dtype, (str, type, np.dtype)) else None
     ok = chosen is not None and chosen.name in _DTYPES
     expect(ok, "dtype", f"one of {', '.join(_DTYPES)}", dtype, "", ValueError)
     name = os.fspath(name)

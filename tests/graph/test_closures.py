@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import pytest
+from penzai import pz
 
 import penzai_jit as pj
 
@@ -133,3 +134,26 @@ def test_a_rule_closes_over_an_outer_tracer():
 
     with pytest.raises(TypeError, match="Pass that array to the function"):
         jax.vmap(functools.partial(run, pj.Jitted))(jnp.eye(4))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_rule_that_would_see_a_loops_last_value_gets_a_warning(count):
+    class Looping(eqx.Module):
+        def __call__(self, x):
+            for slope in (2.0, 3.0):
+                x = with_jvp(lambda: slope)(x)  # noqa: B023
+            return x
+
+    def fixed(x):
+        def rule_for(slope):
+            return with_jvp(lambda: slope)
+
+        for slope in (2.0, 3.0):
+            x = rule_for(slope)(x)
+        return x
+
+    model = pz.nn.Sequential([Looping() for _ in range(count)])
+    with pytest.warns(UserWarning, match="closes over the variable slope") as caught:
+        pj.Jitted(model)(ones())
+    assert len(caught) == 1
+    assert_same(gradient(pj.Jitted(fixed)), gradient(Looping()))

@@ -175,6 +175,13 @@ def test_a_body_that_changes_is_tried_again():
         model(ramp(3))
 
 
+def test_trials_are_not_the_users_calls():
+    seen = []
+    with pj.config(on_retrace="raise", post_hook=lambda *_: seen.append(1)):
+        pj.Bucketed(pj.Jitted(along(jnp.cumprod)))(ramp(3))
+    assert seen == [1]
+
+
 def test_state_is_written_once():
     calls = Accumulate(pz.StateVariable(jnp.zeros(2)))
     model = pj.Bucketed(

@@ -215,6 +215,20 @@ def test_one_forward_pass_with_different_rules(rules):
         assert_same(jax.tree.leaves(ours), jax.tree.leaves(eager), 1e-4)
 
 
+def test_python_numbers_a_loop_and_a_key():
+    def f(x, key):
+        step = lambda carry: (carry[0] + 1, carry[1] * 2)  # noqa: E731
+        _, y = jax.lax.while_loop(lambda carry: carry[0] < 3, step, (0, x))
+        return y + jax.random.normal(key)
+
+    def run(f):
+        keys = jax.random.split(jax.random.key(0))
+        return jax.jvp(lambda x: f(x, keys[0]), [1.0], [1.0]), jax.vmap(f)(X[:2], keys)
+
+    assert_same(run(pj.Jitted(f)), run(f))
+    assert jax.vjp(pj.Jitted(jnp.square), 3.0)[1](1.0) == (6,)
+
+
 def test_forward_mode_is_refused_as_without_us():
     for f in (pj.Jitted(stack(1, reversed_by(2.0))), stack(1, reversed_by(2.0))):
         with pytest.raises(TypeError, match="forward-mode"):

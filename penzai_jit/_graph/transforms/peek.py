@@ -26,7 +26,12 @@ class BatchInfo(Protocol):
 
 
 def are_nonzero(derivatives: Arrays) -> tuple[bool, ...]:
-    return tuple([type(x) is not ad.Zero and x.dtype != float0 for x in derivatives])
+    # One may be a Python number.
+    dtypes = [
+        float0 if type(x) is ad.Zero else getattr(x, "dtype", float)
+        for x in derivatives
+    ]
+    return tuple([dtype != float0 for dtype in dtypes])
 
 
 class Peek:

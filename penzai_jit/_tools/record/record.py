@@ -121,4 +121,9 @@ def _sites(given: Any) -> tuple[Any, list[Place]]:
                 f"pj.record keeps what layers return, but {site.path or 'the model'} "
                 f"is a {type(site.node).__name__}.\nSelect the layer that holds it."
             )
+        if any(isinstance(x.node, pz.nn.LayerStack) for x in site.lineage()[:-1]):
+            raise ValueError(
+                f"pj.record needs each site to run exactly once, but {site.path} is "
+                "inside a LayerStack.\nSelect the stack, or build a model without one."
+            )
     return model, sites
