@@ -10,9 +10,9 @@ from penzai.models.transformer.model_parts import TransformerLM
 from .._base.errors import expect, require
 from . import _files, _settings
 from ._families import BUILDERS
+from ._kit import Kit
 from ._layers import public
-from ._parts import Parts
-from ._weights import Weights
+from ._weights import Checkpoint
 
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -49,8 +49,8 @@ def load(name: _files.Name, *, dtype: DTypeLike = "float32") -> TransformerLM:
     name = os.fspath(name)
     try:
         config = _config(name)
-        weights = Weights(name)
-        model = BUILDERS[config.model_type](Parts(config, weights, np.dtype(dtype)))
+        weights = Checkpoint(name)
+        model = BUILDERS[config.model_type](Kit(config, weights, np.dtype(dtype)))
     except _settings.UnsupportedSettingError as error:
         raise ValueError(f"{name} {error}") from None
     weights.warn_of_unread()

@@ -51,7 +51,7 @@ def _opened(file: pathlib.Path) -> Iterator[Any]:
         ) from None
 
 
-class Weights:
+class Checkpoint:
     """A checkpoint's tensors, by their keys without prefixes.
 
     Its files are fetched at the first read, so a config is refused before a download.

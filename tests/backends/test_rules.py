@@ -117,7 +117,7 @@ def test_everyday_functions_and_their_gradients():
 # Property-tested in test_linalg.py.
 LINALG = {name for name, topic in table.TOPICS.items() if topic.endswith("linalg")}
 # Ours: the host call has tests of its own, and other rules are written with the second.
-OWN = {"penzai_jit_host_call", "penzai_jit_native"}
+OWN = {"penzai_jit_call", "penzai_jit_host_call", "penzai_jit_native"}
 
 
 def test_every_rule_has_a_case():

@@ -3,12 +3,12 @@
 from penzai.models.transformer.model_parts import TransformerLM
 
 from .. import _settings
-from .._parts import Parts
+from .._kit import Kit
 from .llama import Variant, build_variant
 
 
-def build(parts: Parts) -> TransformerLM:
-    config = parts.config
+def build(kit: Kit) -> TransformerLM:
+    config = kit.config
     variant = Variant(
         input_bias=config.attention_bias,
         output_bias=config.attention_bias,
@@ -21,4 +21,4 @@ def build(parts: Parts) -> TransformerLM:
         attention_cap=config.attn_logit_softcapping,
         logit_cap=config.final_logit_softcapping,
     )
-    return build_variant(parts, variant)
+    return build_variant(kit, variant)

@@ -9,15 +9,15 @@ from penzai.models.transformer.model_parts import (
 from penzai.nn.layer import Layer
 
 from .. import _settings
-from .._parts import Parts, Third, block
+from .._kit import Kit, Third, block
 
 
-def build(parts: Parts) -> TransformerLM:
-    config, width, heads = parts.config, parts.width, parts.queries
+def build(kit: Kit) -> TransformerLM:
+    config, width, heads = kit.config, kit.width, kit.queries
     neurons = {"neurons": config.n_inner or 4 * config.n_embd}
     activation = _settings.activation(config, "activation_function")
-    norm = functools.partial(parts.layer_norm, epsilon=config.layer_norm_epsilon)
-    linear = functools.partial(parts.linear, has_bias=True, is_input_first=True)
+    norm = functools.partial(kit.layer_norm, epsilon=config.layer_norm_epsilon)
+    linear = functools.partial(kit.linear, has_bias=True, is_input_first=True)
 
     def one_block(index: int) -> Layer:
         label, key = f"block_{index}", f"h.{index}"
@@ -27,9 +27,9 @@ def build(parts: Parts) -> TransformerLM:
             for position, name in enumerate(["query", "key", "value"])
         )
         output = linear(f"{label}/attention/output", f"{key}.attn.c_proj", heads, width)
-        scale = parts.head_size**-0.5 if config.scale_attn_weights else 1
+        scale = kit.head_size**-0.5 if config.scale_attn_weights else 1
         scale /= index + 1 if config.scale_attn_by_inverse_layer_idx else 1
-        attention = parts.attention([query], [keys], value, output, scale)
+        attention = kit.attention([query], [keys], value, output, scale)
         up = linear(f"{label}/mlp/in", f"{key}.mlp.c_fc", width, neurons)
         down = linear(f"{label}/mlp/out", f"{key}.mlp.c_proj", neurons, width)
         mlp = TransformerFeedForward([up, activation, down])
@@ -38,7 +38,7 @@ def build(parts: Parts) -> TransformerLM:
             [norm(f"{label}/pre_ffw_norm", f"{key}.ln_2"), mlp],
         )
 
-    lookup, head = parts.ends("wte.weight")
+    lookup, head = kit.ends("wte.weight")
     blocks = map(one_block, range(config.n_layer))
-    layers = [lookup, parts.positions("wpe.weight"), *blocks]
-    return parts.model([*layers, norm("final_norm", "ln_f"), head], neurons["neurons"])
+    layers = [lookup, kit.positions("wpe.weight"), *blocks]
+    return kit.model([*layers, norm("final_norm", "ln_f"), head], neurons["neurons"])

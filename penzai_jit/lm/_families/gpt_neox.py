@@ -11,31 +11,29 @@ from penzai.models.transformer.model_parts import (
 from penzai.nn.layer import Layer
 
 from .. import _settings
-from .._parts import Parts, Third, block
+from .._kit import Kit, Third, block
 
 
-def build(parts: Parts) -> TransformerLM:
-    config, width, heads = parts.config, parts.width, parts.queries
+def build(kit: Kit) -> TransformerLM:
+    config, width, heads = kit.config, kit.width, kit.queries
     neurons, has_bias = {"neurons": config.intermediate_size}, config.attention_bias
     activation = _settings.activation(config, "hidden_act")
-    rope = _settings.rope(config, parts.head_size, is_partial=True)
-    norm = functools.partial(parts.layer_norm, epsilon=config.layer_norm_eps)
+    rope = _settings.rope(config, kit.head_size, is_partial=True)
+    norm = functools.partial(kit.layer_norm, epsilon=config.layer_norm_eps)
 
     def attention(label: str, key: str) -> Layer:
         fused = f"{key}.query_key_value", width, heads, has_bias
         query, keys, value = (
-            parts.linear(f"{label}/{name}", *fused, Third(position, heads["heads"]))
+            kit.linear(f"{label}/{name}", *fused, Third(position, heads["heads"]))
             for position, name in enumerate(["query", "key", "value"])
         )
-        output = parts.linear(f"{label}/output", f"{key}.dense", heads, width, has_bias)
-        scale = parts.head_size**-0.5
-        return parts.attention([query, rope], [keys, rope], value, output, scale)
+        output = kit.linear(f"{label}/output", f"{key}.dense", heads, width, has_bias)
+        scale = kit.head_size**-0.5
+        return kit.attention([query, rope], [keys, rope], value, output, scale)
 
     def mlp(label: str, key: str) -> Layer:
-        up = parts.linear(f"{label}/in", f"{key}.dense_h_to_4h", width, neurons, True)
-        down = parts.linear(
-            f"{label}/out", f"{key}.dense_4h_to_h", neurons, width, True
-        )
+        up = kit.linear(f"{label}/in", f"{key}.dense_h_to_4h", width, neurons, True)
+        down = kit.linear(f"{label}/out", f"{key}.dense_4h_to_h", neurons, width, True)
         return TransformerFeedForward([up, activation, down])
 
     def one_block(index: int) -> Layer:
@@ -53,7 +51,7 @@ def build(parts: Parts) -> TransformerLM:
         branches = [pz.nn.Identity(), *map(pz.nn.Sequential, (first, second))]
         return TransformerBlock([pz.nn.BranchAndAddTogether(branches)])
 
-    lookup, head = parts.ends("embed_in.weight", "embed_out.weight")
+    lookup, head = kit.ends("embed_in.weight", "embed_out.weight")
     blocks = map(one_block, range(config.num_hidden_layers))
     layers = [lookup, *blocks, norm("final_norm", "final_layer_norm"), head]
-    return parts.model(layers, config.intermediate_size)
+    return kit.model(layers, config.intermediate_size)

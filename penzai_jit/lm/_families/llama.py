@@ -11,7 +11,7 @@ from penzai.models.transformer.model_parts import (
 from penzai.nn.layer import Layer
 
 from .. import _settings
-from .._parts import Parts, block
+from .._kit import Kit, block
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,47 +32,47 @@ class Variant:
     logit_cap: float | None = None
 
 
-def build(parts: Parts) -> TransformerLM:
-    bias, mlp_bias = parts.config.attention_bias, parts.config.mlp_bias
+def build(kit: Kit) -> TransformerLM:
+    bias, mlp_bias = kit.config.attention_bias, kit.config.mlp_bias
     variant = Variant(input_bias=bias, output_bias=bias, mlp_bias=mlp_bias)
-    return build_variant(parts, variant)
+    return build_variant(kit, variant)
 
 
-def build_variant(parts: Parts, own: Variant) -> TransformerLM:
-    config, width = parts.config, parts.width
+def build_variant(kit: Kit, own: Variant) -> TransformerLM:
+    config, width = kit.config, kit.width
     neurons = {"neurons": config.intermediate_size}
     activation = _settings.activation(config, own.activation_field)
-    rope = _settings.rope(config, parts.head_size)
+    rope = _settings.rope(config, kit.head_size)
 
     def norm(label: str, key: str) -> Layer:
-        return parts.rms_norm(label, key, width, own.norm_offset)
+        return kit.rms_norm(label, key, width, own.norm_offset)
 
     def attention(label: str, key: str, window: int | None) -> Layer:
         def project(name: str, axes: dict[str, int]) -> list[Layer]:
             names = f"{label}/{name}", f"{key}.{name[0]}_proj"
-            layers = [parts.linear(*names, width, axes, own.input_bias)]
+            layers = [kit.linear(*names, width, axes, own.input_bias)]
             if own.has_head_norms and name != "value":
                 names = f"{label}/{name}_norm", f"{key}.{name[0]}_norm"
-                layers.append(parts.rms_norm(*names, {"projection": parts.head_size}))
+                layers.append(kit.rms_norm(*names, {"projection": kit.head_size}))
             return layers
 
         names = f"{label}/output", f"{key}.o_proj"
-        return parts.attention(
-            [*project("query", parts.queries), rope],
-            [*project("key", parts.keys), rope],
-            project("value", parts.keys)[0],
-            parts.linear(*names, parts.queries, width, own.output_bias),
-            own.query_scale or parts.head_size**-0.5,
+        return kit.attention(
+            [*project("query", kit.queries), rope],
+            [*project("key", kit.keys), rope],
+            project("value", kit.keys)[0],
+            kit.linear(*names, kit.queries, width, own.output_bias),
+            own.query_scale or kit.head_size**-0.5,
             window,
             own.attention_cap,
         )
 
     def mlp(label: str, key: str) -> Layer:
         up, down = (width, neurons, own.mlp_bias), (neurons, width, own.mlp_bias)
-        gate = parts.linear(f"{label}/gating_linear", f"{key}.gate_proj", *up)
-        value = parts.linear(f"{label}/value_linear", f"{key}.up_proj", *up)
+        gate = kit.linear(f"{label}/gating_linear", f"{key}.gate_proj", *up)
+        value = kit.linear(f"{label}/value_linear", f"{key}.up_proj", *up)
         branches = [pz.nn.NamedGroup("gate", [gate, activation]), value]
-        output = parts.linear(f"{label}/out_linear", f"{key}.down_proj", *down)
+        output = kit.linear(f"{label}/out_linear", f"{key}.down_proj", *down)
         return TransformerFeedForward(
             [pz.nn.BranchAndMultiplyTogether(branches), output]
         )
@@ -93,10 +93,10 @@ def build_variant(parts: Parts, own: Variant) -> TransformerLM:
             )
         return block(first, second)
 
-    lookup, head = parts.ends("embed_tokens.weight")
+    lookup, head = kit.ends("embed_tokens.weight")
     layers = [lookup]
     if own.embedding_scale:
-        layers.append(pz.nn.ConstantRescale(parts.scalar(own.embedding_scale)))
+        layers.append(pz.nn.ConstantRescale(kit.scalar(own.embedding_scale)))
     layers += map(one_block, range(config.num_hidden_layers))
-    layers += norm("final_norm", "norm"), head, *parts.soft_cap(own.logit_cap)
-    return parts.model(layers, config.intermediate_size)
+    layers += norm("final_norm", "norm"), head, *kit.soft_cap(own.logit_cap)
+    return kit.model(layers, config.intermediate_size)

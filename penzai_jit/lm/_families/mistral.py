@@ -3,13 +3,13 @@
 from penzai.models.transformer.model_parts import TransformerLM
 
 from .. import _settings
-from .._parts import Parts
+from .._kit import Kit
 from .llama import Variant, build_variant
 
 
-def build(parts: Parts) -> TransformerLM:
-    config = parts.config
+def build(kit: Kit) -> TransformerLM:
+    config = kit.config
     windows = [config.sliding_window] * config.num_hidden_layers
     if getattr(config, "layer_types", None):  # transformers reads this as a Ministral.
         windows = _settings.windows(config)
-    return build_variant(parts, Variant(windows=windows))
+    return build_variant(kit, Variant(windows=windows))

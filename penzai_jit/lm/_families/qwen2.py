@@ -3,10 +3,10 @@
 from penzai.models.transformer.model_parts import TransformerLM
 
 from .. import _settings
-from .._parts import Parts
+from .._kit import Kit
 from .llama import Variant, build_variant
 
 
-def build(parts: Parts) -> TransformerLM:
-    windows = _settings.windows(parts.config)
-    return build_variant(parts, Variant(input_bias=True, windows=windows))
+def build(kit: Kit) -> TransformerLM:
+    windows = _settings.windows(kit.config)
+    return build_variant(kit, Variant(input_bias=True, windows=windows))

@@ -3,13 +3,13 @@
 from penzai.models.transformer.model_parts import TransformerLM
 
 from .. import _settings
-from .._parts import Parts
+from .._kit import Kit
 from .llama import Variant, build_variant
 
 
-def build(parts: Parts) -> TransformerLM:
-    bias, windows = parts.config.attention_bias, _settings.windows(parts.config)
+def build(kit: Kit) -> TransformerLM:
+    bias, windows = kit.config.attention_bias, _settings.windows(kit.config)
     variant = Variant(
         input_bias=bias, output_bias=bias, windows=windows, has_head_norms=True
     )
-    return build_variant(parts, variant)
+    return build_variant(kit, variant)

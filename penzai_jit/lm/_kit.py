@@ -19,7 +19,7 @@ from penzai.nn.layer import Layer
 from .._base.tracebacks import warn
 from ._layers import AddPositionEmbedding, Metadata
 from ._settings import Config, refuse
-from ._weights import Weights, aligned
+from ._weights import Checkpoint, aligned
 
 Sizes = dict[str, int]
 
@@ -35,11 +35,11 @@ class Third(NamedTuple):
 
 
 @dataclasses.dataclass
-class Parts:
+class Kit:
     """Its methods take a label for some parameters, and their key in the checkpoint."""
 
     config: Config
-    weights: Weights
+    weights: Checkpoint
     dtype: np.dtype
 
     def __post_init__(self) -> None:
