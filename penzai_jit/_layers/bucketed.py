@@ -45,7 +45,7 @@ class Bucketed(Facade, pz.nn.Layer):
 
     It pads that axis at the end in every named argument, calls `body`, and crops the
     result and the variables that were written. That is right only if no position
-    depends on a later one. So each new trace is tried twice more, and a body that fails
+    depends on a later one. So each new trace gets trial runs, and a body that fails
     is refused with a `ValueError`.
 
     Attributes:

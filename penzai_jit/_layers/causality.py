@@ -15,9 +15,10 @@ from .._tree.places import Place
 from .._tree.variables import Variable, kind_of, name_of
 from .padding import concrete, data_of, root_of
 
-# By the size of a float in bytes, relative to the largest entry. Programs for other
-# lengths round differently.
-_TOLERANCES = {1: 0.25, 2: 5e-2, 4: 2e-4, 8: 1e-9}
+# By the size of a float in bytes, relative to the largest entry. A program for another
+# length rounds differently, and some trained models amplify that a thousandfold.
+_ACROSS_SIZES = {1: 0.5, 2: 0.25, 4: 2e-2, 8: 1e-6}
+_AT_ONE_SIZE = {1: 0.0, 2: 1e-3, 4: 1e-6, 8: 1e-12}
 
 Outputs = dict[str, Any]
 """The leaves of a call's result and of the variables that it wrote, by their paths."""
@@ -106,7 +107,9 @@ def compare(first: Probe, second: Probe, crops: Crops, length: int, axis: str) -
         if not is_array(data_of(first.outputs[path])):
             continue
         a, b = (_start(x.outputs[path], axes, x.size - length) for x in (first, second))
-        if not _agree(a, b):
+        if not _agree(
+            a, b, _AT_ONE_SIZE if first.size == second.size else _ACROSS_SIZES
+        ):
             what = "at some position depends on later ones"
             what = what if axes else f"has no axis {axis!r}, and depends on the padding"
             raise refusal(f"{path} {what}")
@@ -119,10 +122,10 @@ def _start(leaf: object, axes: Axes, excess: int) -> np.ndarray:
     return data[tuple(map(slice, ends))]
 
 
-def _agree(a: np.ndarray, b: np.ndarray) -> bool:
+def _agree(a: np.ndarray, b: np.ndarray, tolerances: dict[int, float]) -> bool:
     if not jax.dtypes.issubdtype(a.dtype, np.inexact):
         return np.array_equal(a, b)
-    tolerance = _TOLERANCES[jax.dtypes.finfo(a.dtype).bits // 8]
+    tolerance = tolerances[jax.dtypes.finfo(a.dtype).bits // 8]
     a, b = (np.asarray(x, np.result_type(x.dtype, np.float32)) for x in (a, b))
     # A masked score is huge, and must not hide the differences among the others.
     scale = np.abs(a).max(initial=0, where=np.abs(a) < 1e30)

@@ -113,8 +113,13 @@ class PaddedCall:
             varied = causality.probe(self._body, *given, size, focus)
             given = self.resized(other, is_trial=True)
             second = causality.probe(self._body, *given, other, focus)
+            if varied.written:  # The real run may donate them, so it must come last.
+                given = self.resized(size, is_trial=True)
+                usual = causality.probe(self._body, *given, size, focus)
         crops = causality.crops_between(varied, second, self._axis)
         causality.compare(varied, second, crops, min(self._length, other), self._axis)
+        if varied.written:
+            causality.compare(usual, varied, crops, self._length, self._axis)
         return _Verdict(crops, varied.written), varied
 
     def _find(self, args: Args, kwargs: Kwargs) -> tuple[Call, Trace]:

@@ -138,6 +138,7 @@ def without_masks(model):
         (lambda x: x.untag("seq").max(), "the result has no axis 'seq'"),
         (lambda x: (x, x[{"seq": -1}]), r"the result\[1\] has no axis"),
         (lambda x: x - x.untag("seq").mean(), "depends on later ones"),
+        (lambda x: x + 1e-3 * x.untag("seq").mean(), "depends on later ones"),
         (along(lambda x: jnp.roll(x, -1)), "depends on later ones"),
         (lambda x: x / x.named_shape["seq"], "depends on later ones"),
         (lambda x: x.named_shape["seq"], "depends on the length"),
@@ -149,6 +150,15 @@ def test_other_bodies_are_refused(body, cause, length):
     for _ in range(2):
         with pytest.raises(ValueError, match=cause):
             model(ramp(length))
+
+
+@pytest.mark.torch
+@pytest.mark.hub
+def test_a_model_that_amplifies_rounding_is_not_refused():
+    model = pj.Bucketed(pj.Jitted(pj.lm.load("EleutherAI/pythia-14m")))
+    for length in (52, 20):
+        ids = np.random.default_rng(0).integers(0, 49152, length, np.int32)
+        assert model(pz.nx.wrap(ids, "seq")).named_shape["seq"] == length
 
 
 def test_bidirectional_attention_is_refused():
