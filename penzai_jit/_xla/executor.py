@@ -10,7 +10,6 @@ from .._signature.call import Call
 from .._trace.executor import Executor
 from .._trace.trace import Trace
 from .._tree.flatten import is_key
-from . import staged
 from .compile import prepare
 from .donation import Offer
 from .link import Linked, link
@@ -35,6 +34,8 @@ class Xla(Executor):
         return self._start(linked, inputs)
 
     def stage(self, trace: Trace, call: Call, path: str) -> Arrays:
+        from . import staged  # With its transformations, it would slow the import.
+
         if not staged.is_wanted(trace):
             return trace.stage(call)
         made = trace.product(staged.Staged, lambda: staged.Staged.of(trace))
