@@ -1,11 +1,13 @@
 """How a region appears in its parent's graph: as an inner `jit` with a name of ours."""
 
 import contextlib
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 
-from .._base.aliases import Aval, Eqn
+from .._base.aliases import Arrays, Aval, Eqn
 from .._base.caches import per_object
 from .._base.events import PROGRAM_PREFIX
 from .._base.internals import scope_names
@@ -25,8 +27,17 @@ def as_region_call(graph: Graph, is_cut: bool) -> Plan:
 
     If it `is_cut`, the regions inside it get programs of their own.
     """
+    return _as_call(graph, functools.partial(jit, _CUT if is_cut else _FUSED))
+
+
+def as_glue(graph: Graph) -> Plan:
+    """A plan that adds a graph's own equations to the trace under which it runs."""
+    return _as_call(graph, functools.partial(jax.jit, inline=True))
+
+
+def _as_call(graph: Graph, wrap: Callable[..., Callable[..., Arrays]]) -> Plan:
     inner, used, sources = graph.trimmed
-    function = jit(_CUT if is_cut else _FUSED, lambda *args: inner.evaluate(*args))
+    function = wrap(lambda *args: inner.evaluate(*args))
     code = [Instruction(function, used)] if inner.eqns or inner.outvars else []
     return Plan(len(graph.invars), code, sources)
 

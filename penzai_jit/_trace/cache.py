@@ -120,7 +120,7 @@ def with_side_effects(call: Call) -> list[Sibling]:
 
 
 def add(call: Call, trace: Trace, siblings: Sequence[Sibling]) -> None:
-    counts["misses"] += 1
+    counts["misses"] += not trace.is_glue
     if not trace.is_reusable:
         return
     with_labels = call.runs_user_code() or bool(trace.results.labels)
@@ -181,7 +181,8 @@ def cache_info() -> CacheInfo:
         CacheInfo(hits=0, misses=1, maxsize=512, currsize=1, programs=1)
     """
     hits, misses = counts["hits"], counts["misses"]
-    return CacheInfo(hits, misses, traces.maxsize, len(traces), programs.count())
+    size = sum(not trace.is_glue for _, trace in traces.items())
+    return CacheInfo(hits, misses, traces.maxsize, size, programs.count())
 
 
 @public

@@ -14,8 +14,8 @@ from .._tree import paths
 from .._tree.flatten import BadLeafError, Mode
 from . import axis_order, blame, cache, history, journal, recording, regions, scope
 from .attempt import Attempt, NotARegion
-from .executor import Executor
-from .regions import NESTED, Site
+from .executor import NO_CONTEXT, Executor
+from .regions import GLUE, NESTED, Site
 from .scope import Scope
 from .trace import Trace
 
@@ -37,7 +37,7 @@ def trace_for(
                 trace = _new_trace(call, path, executor, is_expected)
                 journal.pass_on(trace.focus)
                 return trace
-    cache.counts["hits"] += 1
+    cache.counts["hits"] += not trace.is_glue
     if trace.focus is not NO_CODE:
         journal.pass_on(trace.focus)
     return trace
@@ -46,6 +46,10 @@ def trace_for(
 def _new_trace(
     call: Call, path: str, executor: Executor | None, is_expected: bool
 ) -> Trace:
+    if call.body.regions is GLUE:  # The log counts it as part of its parent's trace.
+        call.snapshot(NO_CODE)
+        cache.add(call, trace := _trace_region(call, path), ())
+        return trace
     is_guarded = scope.active.value is None and not is_expected
     if events.logs or (is_guarded and settings.current()["on_retrace"] != "allow"):
         cause = history.cause_of(call, path)
@@ -74,7 +78,7 @@ def _new_trace(
 def _trace_with_regions(call: Call, path: str) -> Trace:
     if call.flat.mode is Mode.REGION:
         return _trace_region(call, path)
-    sites = regions.choose(call.body.tree, call.body.regions)
+    sites = regions.choose(call.body.tree, call.body.regions, glue=True)
     if not sites:
         return _trace_wrapper(call, path, ())
     start = time.perf_counter()
@@ -139,14 +143,15 @@ def _call_region(layer: object, args: Args, kwargs: Kwargs) -> object:
     with recording.paused():
         try:
             if is_transformed() and not settings.runs_eagerly():
-                given = layer, NESTED, args, kwargs, path, Mode.REGION
+                option = GLUE if step in outer.glue else NESTED
+                given = layer, option, args, kwargs, path, Mode.REGION
                 call = capture(*given, likely_body=outer.pattern)
                 spec = call.body.key
                 outer.note(call.body)
                 if outer.refusals[spec] < _MAX_REFUSALS:
                     call, trace = _region_trace(call, path)
                     if trace.refusal is None:
-                        with region_scope(step):
+                        with NO_CONTEXT if trace.is_glue else region_scope(step):
                             return trace.results.deliver(call, trace.stage(call))
                     _note_refusal(outer, spec, path, trace.refusal, start)
                     outputs = trace.graph.evaluate(*trace.inputs(call))
@@ -171,6 +176,8 @@ def _region_trace(call: Call, path: str) -> tuple[Call, Trace]:
         if call.last_snapshot.has_opaque_state:
             raise NotARegion("is given an object whose state is hidden")
     trace = trace_for(call, path)
+    if trace.is_glue:
+        return call, trace
     if (reordered := axis_order.in_result_order(call, trace)) is not None:
         given = (reordered,), call.kwargs, path, Mode.REGION
         usual = capture(call.body.tree, NESTED, *given)
@@ -182,7 +189,7 @@ def _region_trace(call: Call, path: str) -> tuple[Call, Trace]:
 def _note_refusal(
     outer: Scope, spec: Hashable, path: str, why: str, start: float
 ) -> None:
-    if not outer.refusals[spec]:
+    if not (outer.refusals[spec] or path.removeprefix(outer.path) in outer.glue):
         events.record("fuse", path, f"it {why}", time.perf_counter() - start)
     outer.refusals[spec] += 1
 

@@ -16,6 +16,11 @@ from .._tree.variables import split_with_values
 
 NESTED: Any = "nested"
 """The option of a region's own trace: only the wrappers inside it are regions."""
+GLUE: Any = "glue"
+"""The same for a layer beside the blocks, whose equations join its parent's.
+
+Its trace is kept only so that an edit elsewhere need not make it again.
+"""
 
 # Library classes that only group other layers, so their type says nothing about them.
 _GROUPING = frozenset(
@@ -23,6 +28,7 @@ _GROUPING = frozenset(
     | {"CheckedSequential", "MLP", "NamedGroup", "Residual", "Sequential"}
 )
 _MIN_SIMILARITY = 0.75
+_MAX_BASIC_LAYERS = 5
 _Inventory = collections.Counter[Hashable]
 
 
@@ -38,6 +44,7 @@ class Boundary:
 class Site(NamedTuple):
     route: Route
     path: str
+    is_glue: bool = False
 
 
 def check(regions: object) -> None:
@@ -66,9 +73,11 @@ def _is_layer(node: object) -> bool:
     return callable(node) and nodes.is_module_type(type(node))
 
 
-def choose(body: object, regions: Any, wrappers: bool = False) -> list[Site]:
-    """The outermost regions below `body`. `wrappers` lists those too."""
-    if regions is None or regions is NESTED:
+def choose(
+    body: object, regions: Any, wrappers: bool = False, glue: bool = False
+) -> list[Site]:
+    """The outermost regions below `body`. `wrappers` and `glue` list those too."""
+    if regions is None or regions is NESTED or regions is GLUE:
         return []
     check(regions)
     is_auto = isinstance(regions, str)
@@ -88,8 +97,8 @@ def choose(body: object, regions: Any, wrappers: bool = False) -> list[Site]:
             is_sequence = is_auto and _runs_in_sequence(owner, place.path)
         else:
             owner = place.node
-        if is_sequence:
-            block_types |= _block_types(place.parts.children)
+        own_types = _block_types(place.parts.children) if is_sequence else frozenset()
+        block_types |= own_types
         follows_block = False
         for child in place.children():
             node = child.node
@@ -100,8 +109,11 @@ def choose(body: object, regions: Any, wrappers: bool = False) -> list[Site]:
             follows_block = is_region and is_sequence
             if is_region or (is_wrapper and wrappers):
                 sites.append(Site(child.route, child.path))
-            else:
-                visit(child, owner, block_types)
+                continue
+            count = len(sites)
+            visit(child, owner, block_types)
+            if glue and own_types and len(sites) == count and _is_basic(node):
+                sites.append(Site(child.route, child.path, is_glue=True))
 
     visit(Place(body), None, frozenset())
     return sites
@@ -152,6 +164,16 @@ def _inventory(layer: object) -> _Inventory:
 def _are_similar(a: _Inventory, b: _Inventory) -> bool:
     # Measured against the smaller one, so that adding to a block keeps it a block.
     return (a & b).total() >= _MIN_SIMILARITY * min(a.total(), b.total())
+
+
+def _is_basic(node: object) -> bool:
+    """Whether it is a few of Penzai's or Equinox's layers, as a norm or a head is."""
+    if not _is_layer(node):
+        return False
+    classes = [type(part) for part in _contents(node) if _is_layer(part)]
+    return len(classes) <= _MAX_BASIC_LAYERS and all(
+        code.package_of(cls.__module__) in ("penzai", "equinox") for cls in classes
+    )
 
 
 def _is_hook(layer: object) -> bool:

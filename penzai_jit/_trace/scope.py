@@ -33,6 +33,7 @@ class Scope:
 
     def __init__(self, path: str, sites: Sequence[Site], handler: Handler) -> None:
         self.path, self.sites, self.handler = path, sites, handler
+        self.glue = {site.path for site in sites if site.is_glue}
         self.refusals = collections.Counter[Hashable]()
         """How often layers with some spec could not be regions."""
         self.pattern: Pattern | None = None  # That of the repeated blocks.

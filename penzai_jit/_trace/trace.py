@@ -10,10 +10,11 @@ import numpy as np
 from .._base.aliases import Arrays
 from .._graph.graph import HOST_CALL, Graph, avals_of
 from .._graph.plan import Plan
-from .._graph.region_calls import as_region_call
+from .._graph.region_calls import as_glue, as_region_call
 from .._signature.call import ROOT, Call
 from .._signature.stamps import Location
 from .attempt import Attempt
+from .regions import GLUE
 from .side_effects import SideEffects
 
 T = TypeVar("T")
@@ -32,6 +33,7 @@ class Trace:
         """Or else the graph is good for this call alone."""
         self.roots = [(ROOT, call.body.spec), *call.arguments.roots()]
         self.is_cut = call.body.regions is not None  # Into programs, at its regions.
+        self.is_glue = call.body.regions is GLUE
         self.side_effects = frozenset(entry.place for entry in effects.changes)
         self.pinned = attempt.pinned
         self.refusal: str | None = None  # Why a region's graph belongs in its caller's.
@@ -80,6 +82,8 @@ class Trace:
 
     @functools.cached_property
     def _region_call(self) -> Plan:
+        if self.is_glue:
+            return as_glue(self.graph)
         return as_region_call(self.graph, self.is_cut)
 
     @functools.cached_property
