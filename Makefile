@@ -8,7 +8,7 @@ UNOPTIMISED := JAX_DISABLE_MOST_OPTIMIZATIONS=1 XLA_FLAGS=--xla_cpu_use_fusion_e
 CALLS ?= 100000
 COLAB_PYTHON ?= python3.13
 
-.PHONY: demo test quick soak colab lint docs bench
+.PHONY: demo test quick soak colab lint docs bench gpu
 
 demo: $(VENV)/.$(if $(MODEL),dev,base)
 	$(BIN)/python -m penzai_jit.demo $(if $(MODEL),--model "$(MODEL)")
@@ -41,6 +41,13 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# In the environment that has your GPU's JAX, torch and CuPy, and the `test` extra.
+gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+gpu:
+	$(PYTHON) -c 'import jax; jax.devices("gpu")'
+	$(PYTHON) -m pytest -q -rs -m gpu $(ARGS); tests=$$?; \
+		$(PYTHON) -m benchmarks gpu && exit $$tests
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -15,6 +15,7 @@ from . import (
     backends,
     cold,
     effects,
+    gpu,
     gradients,
     harness,
     language,
@@ -32,6 +33,7 @@ SECTIONS = {
     "real": warm.real,
     "effects": effects.gemma,
     "numpy": backends.numpy,
+    "linalg": backends.linalg,
     "torch": backends.torch,
     "foreign": backends.foreign,
     "cold": cold.small,
@@ -53,8 +55,7 @@ SECTIONS = {
     "activations": memory.activations,
     "edits": memory.edits,
     "import": scale.imports,
-    "gpu": warm.gpu,
-    "gpu-cold": cold.gpu,
+    "gpu": gpu.large,
 }
 
 

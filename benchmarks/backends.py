@@ -3,7 +3,9 @@
 import functools
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+import scipy.linalg
 from penzai import pz
 from penzai.models.transformer import model_parts
 
@@ -68,7 +70,7 @@ def torch() -> None:
         (name, first.get(name, ""), duration(value)) for name, value in warm.items()
     ]
     table("Real model on torch", ("", "first call", "warm call"), rows)
-    at_most("Of Hugging Face's time", warm["OnTorch"] / warm[HUGGING_FACE], 1.25)
+    at_most("Of Hugging Face's time", warm["OnTorch"] / warm[HUGGING_FACE], 1.1)
     errors = [logit_error(layer, x, reference()) for layer in layers.values()]
     at_most("Largest difference from its logits", max(errors), 1e-3)
 
@@ -92,3 +94,24 @@ def foreign() -> None:
     )
     error = logit_error(layers["with one torch MLP"], x, reference())
     at_most("Largest difference from Hugging Face's logits", error, 1e-3)
+
+
+def linalg() -> None:
+    a = np.random.default_rng(0).normal(size=(1000, 1000)).astype(np.float32)
+    a += a.T
+    pairs = {
+        "QR": (jnp.linalg.qr, scipy.linalg.qr),
+        "SVD": (jnp.linalg.svd, scipy.linalg.svd),
+        "eigh": (jnp.linalg.eigh, functools.partial(scipy.linalg.eigh, driver="evd")),
+    }
+    times = {}
+    for name, (ours, theirs) in pairs.items():
+        calls = {
+            "OnNumpy": functools.partial(pj.OnNumpy(ours), jnp.asarray(a)),
+            "SciPy": functools.partial(theirs, a),
+        }
+        times[name] = interleaved(calls, rounds=15, burst=1)
+    rows = [(name, *map(duration, pair.values())) for name, pair in times.items()]
+    table("Factorisations of 1,000 by 1,000", ("", "OnNumpy", "SciPy"), rows)
+    for name, pair in times.items():
+        at_most(f"{name}, of SciPy's time", pair["OnNumpy"] / pair["SciPy"], 1.2)

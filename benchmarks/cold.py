@@ -81,7 +81,7 @@ def torch_series() -> Figures:
         return _series(layer_for, _MOVES)
 
 
-def _compare(
+def compare(
     name: str, title: str, runs: int, extra: dict[str, Figures]
 ) -> dict[str, Figures]:
     ways = (OURS, FUSED, PENZAI, PER_BLOCK)
@@ -96,16 +96,11 @@ def _compare(
 
 
 def small() -> None:
-    times = _compare("small", "Small model", 3, {})
+    times = compare("small", "Small model", 3, {})
     for step, target in ((FIRST, 2.5), (NEW_EDIT, 6), (MOVED_EDIT, 80)):
         ratio = times[PENZAI][step] / times[OURS][step]
         at_least(f"Times faster than Penzai, {step}", ratio, target)
 
 
 def real() -> None:
-    _compare("real", models.REAL, 1, {TORCH: in_fresh_process(torch_series)})
-
-
-def gpu() -> None:
-    if jax.default_backend() == "gpu":
-        _compare("gpu", "GPU model", 1, {})
+    compare("real", models.REAL, 1, {TORCH: in_fresh_process(torch_series)})

@@ -54,8 +54,9 @@ def _edited(how: str, model: Any, x: Any, block: int) -> Callable[[], Any]:
     return _gradient(how, knock_out_head(model, block, head=0), x)
 
 
-def small() -> None:
-    model, x = models.load("small")
+def compare(name: str, title: str) -> tuple[Figures, Figures]:
+    """The times after a moved edit, and the warm ones."""
+    model, x = models.load(name)
     seconds(_edited(OURS, model, x, 4))
     moved: dict[str, list[float]] = {OURS: [], FILTER_JIT: []}
     for turn, block in enumerate(_BLOCKS):
@@ -68,7 +69,12 @@ def small() -> None:
         (how, duration(warm[how]), duration(edit[how]) if how in edit else "")
         for how in warm
     ]
-    table("Small model, gradient", ("", "warm", "after a moved edit"), rows)
+    table(f"{title}, gradient", ("", "warm", "after a moved edit"), rows)
+    return edit, warm
+
+
+def small() -> None:
+    edit, warm = compare("small", "Small model")
     at_least("Times faster after a moved edit", edit[FILTER_JIT] / edit[OURS], 10)
     at_most("Share of Equinox's warm time", warm[OURS] / warm[FILTER_JIT], 1)
 

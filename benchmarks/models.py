@@ -26,8 +26,8 @@ def tokens(count: int) -> Any:
     return pz.nx.wrap(jnp.arange(1, count + 1), "seq")
 
 
-def load(name: str) -> tuple[Any, Any]:
-    """A model and its input."""
+def load(name: str, dtype: Any = jnp.bfloat16) -> tuple[Any, Any]:
+    """A model and its input. `dtype` is that of the GPU model."""
     if name == "small":
         return build_transformer(), tokens(16)
     if name == "real":
@@ -38,8 +38,8 @@ def load(name: str) -> tuple[Any, Any]:
         projection_dim=128,
         mlp_hidden_dim=5632,
         vocab_size=32000,
-        parameter_dtype=jnp.bfloat16,
-        activation_dtype=jnp.bfloat16,
+        parameter_dtype=dtype,
+        activation_dtype=dtype,
     )
     return model, tokens(64)
 

@@ -18,11 +18,11 @@ OURS, LOOP, HOOKS = "pj.sweep", "loop over Penzai Jitted", "PyTorch forward hook
 TARGET = 30  # The token ".", whose logit at the last position is measured.
 
 
-def _edit(softmax: Any, mask: Any) -> Any:
+def knock_out(softmax: Any, mask: Any) -> Any:
     return pz.nn.Sequential([softmax, KnockOutAttentionHeads(mask)])
 
 
-def _measure(logits: Any) -> Any:
+def last_logit(logits: Any) -> Any:
     return logits[{"seq": -1, "vocabulary": TARGET}].unwrap()
 
 
@@ -38,11 +38,16 @@ def _with_jax(how: str) -> Callable[[], Any]:
         wrapped = models.wrap(models.OURS if how == OURS else models.PENZAI, model)
         sites = pz.select(wrapped).at_instances_of(pz.nn.Softmax)
         if how == OURS:
-            found = pj.sweep(sites, _edit, measure=_measure, args=(x,), values=values)
+            found = pj.sweep(
+                sites, knock_out, measure=last_logit, args=(x,), values=values
+            )
             return found.unwrap("site", "value")
         each = [sites.pick_nth_selected(i) for i in range(sites.count())]
         return [
-            [float(_measure(site.set(_edit(site.get(), mask))(x))) for mask in values]
+            [
+                float(last_logit(site.set(knock_out(site.get(), mask))(x)))
+                for mask in values
+            ]
             for site in each
         ]
 

@@ -15,7 +15,7 @@ from penzai.toolshed import jit_wrapper
 import penzai_jit as pj
 
 from . import models
-from .harness import at_least, at_most, interleaved, timing_table
+from .harness import Figures, at_least, at_most, interleaved, timing_table
 from .models import FUSED, OURS, PENZAI
 
 
@@ -59,9 +59,9 @@ def _functional_step(cached: Any, token: Any, how: str) -> Callable[[], Any]:
     return call
 
 
-def decode() -> None:
+def decode_times(name: str) -> Figures:
     # Past the end of the cache a step overwrites the last slot, at the same cost.
-    model, token = models.load("small")[0], models.tokens(1)
+    model, token = models.load(name)[0], models.tokens(1)
 
     def cached() -> Any:
         return sampling_mode.KVCachingTransformerLM.from_uncached(model, 64, {})
@@ -73,10 +73,14 @@ def decode() -> None:
         PENZAI: jit_wrapper.Jitted(cached()),
     }
     calls = {"floor": _functional_step(cached(), token, "floor")}
-    calls |= {name: functools.partial(layer, token) for name, layer in wrappers.items()}
+    calls |= {how: functools.partial(layer, token) for how, layer in wrappers.items()}
     for how in ("jax.jit", "eqx.filter_jit"):
         calls[how] = _functional_step(cached(), token, how)
-    times = interleaved(calls, rounds=40, burst=10)
+    return interleaved(calls, rounds=40, burst=10)
+
+
+def decode() -> None:
+    times = decode_times("small")
     timing_table("Small model, decode step with a cache of 64", times)
     at_least("Times faster than Penzai", times[PENZAI] / times[OURS], 10)
     at_most("Times the floor", times[f"{OURS}, donate_state"] / times["floor"], 1.4)
@@ -103,11 +107,3 @@ def real() -> None:
     logits = calls[OURS]().unwrap("seq", "vocabulary")
     gap = np.abs(logits - calls["PyTorch eager"]()).max()
     at_most("Largest difference from Hugging Face's logits", gap, 1e-3)
-
-
-def gpu() -> None:
-    if jax.default_backend() != "gpu":
-        print("\nThere is no GPU, so the GPU model was not run.")
-        return
-    times = interleaved(models.peers(*models.load("gpu")), rounds=20, burst=10)
-    timing_table(f"GPU model on {jax.devices()[0].device_kind}, warm call", times)

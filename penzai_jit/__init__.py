@@ -28,11 +28,14 @@ __all__ = [
     "clear_cache",
     "config",
     "convert",
+    "converting",
     "effect_report",
     "enclose_handlers",
     "explain",
+    "float_type",
     "handlers_around",
     "handlers_inside",
+    "int_type",
     "lower",
     "record",
     "register_effect",
@@ -56,6 +59,7 @@ if _typing.TYPE_CHECKING:
     from ._foreign.numpy_layer import FromNumpy
     from ._foreign.torch_layer import FromTorch
     from ._interop.convert import backend_of, convert
+    from ._interop.mixing import converting, float_type, int_type
     from ._layers.bucketed import Bucketed
     from ._layers.edits import Patch, Steer
     from ._tools.effects.enclose import enclose_handlers
@@ -79,6 +83,7 @@ else:
             "._foreign.numpy_layer": "FromNumpy",
             "._foreign.torch_layer": "FromTorch",
             "._interop.convert": "backend_of convert",
+            "._interop.mixing": "converting float_type int_type",
             "._layers.bucketed": "Bucketed",
             "._layers.edits": "Patch Steer",
             "._tools.effects.enclose": "enclose_handlers",

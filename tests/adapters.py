@@ -15,5 +15,11 @@ def is_available(backend):
     return backend != "cupy" or importlib.import_module("cupy").is_available()
 
 
+def has_gpu(backend):
+    return (
+        is_available(backend) and importlib.import_module(backend).cuda.is_available()
+    )
+
+
 def available_adapters():
     return [adapter for name, adapter in ADAPTERS.items() if is_available(name)]

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import penzai_jit as pj
 
-from .adapters import ADAPTERS, is_available
+from .adapters import ADAPTERS, has_gpu
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -26,7 +26,10 @@ def empty_cache():
     pj.clear_cache()
 
 
-NEEDS_GPU = pytest.mark.skipif(not is_available("cupy"), reason="needs CuPy and a GPU")
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("gpu"):
+        if jax.default_backend() != "gpu" or not all(map(has_gpu, mark.args)):
+            pytest.skip(" and ".join(["needs a GPU", *mark.args]))
 
 
 @pytest.fixture(
@@ -34,7 +37,7 @@ NEEDS_GPU = pytest.mark.skipif(not is_available("cupy"), reason="needs CuPy and 
     params=[
         "numpy",
         pytest.param("torch", marks=pytest.mark.torch),
-        pytest.param("cupy", marks=NEEDS_GPU),
+        pytest.param("cupy", marks=pytest.mark.gpu("cupy")),
     ],
 )
 def backend(request):

@@ -26,6 +26,7 @@ GOOD = {
     pj.sweep: {"selection": pz.select(abs), "edit": max, "measure": abs, "args": (1,)},
     pj.swap_backend: {"tree": MODEL, "name": "numpy"},
     pj.convert: {"tree": ones(), "name": "numpy"},
+    pj.converting: {"name": "numpy"},
     pj.register_primitive: {
         "primitive": Primitive("p"),
         "backend": "numpy",
@@ -80,6 +81,8 @@ def test_a_tolerance():
         (lambda x: pj.explain(MODEL, (x,)), "argument"),
         (pj.unwrap, "tree"),
         (pj.backend_of, "tree"),
+        (pj.float_type, "tree"),
+        (pj.int_type, "tree"),
         (pj.effect_report, "tree"),
         (pj.handlers_around, "tree"),
         (pj.enclose_handlers, "tree"),

@@ -1,7 +1,7 @@
 """What users stored with an earlier release still opens, whole.
 
-The files in `data` were written by the release in their name, and are never written
-again. A new format gets new files.
+The files in `data` were written by the release in their name, or a later one, and
+are never written again. A new format gets new files.
 """
 
 import dataclasses
@@ -172,3 +172,14 @@ def test_a_file_that_torch_saved():
     torch.nn.init.zeros_(fresh.tied)
     fresh.load_state_dict(found["weights"])
     assert fresh(torch.ones(4)).tolist() == [stored_body(1)] * 4
+
+
+@pytest.mark.torch
+def test_a_torch_module_with_a_replaced_forward():
+    import torch
+
+    layer, module = pickle.loads((DATA / "torch-patched.pickle").read_bytes())
+    assert pj.Jitted(layer)(jnp.ones(1)) == module(torch.ones(1)).item() == 2
+    layer.parameters["weight"].value *= 3
+    module.weight.data *= 4
+    assert (pj.Jitted(layer)(jnp.ones(1)), module(torch.ones(1)).item()) == (6, 8)

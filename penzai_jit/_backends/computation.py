@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 from jax.extend import core as jex_core
 
-from .._base.aliases import Arrays, Mask, Sparse
+from .._base.aliases import Arrays, Avals, Mask, Sparse
 from .._base.context import is_x64_enabled
 from .._base.internals import is_axis_effect
 from .._base.sequences import chosen, present, spread
@@ -181,16 +181,38 @@ class Computation(HostCall):
         backward = self.transposed(tuple(x is None for x in operands))
         return backward.stage(*present(operands), *cotangents)
 
-    def batch(self, axis: BatchInfo, operands: Arrays, dims: BatchAxes) -> Batched:
+    def tangent(self, active: Mask) -> "Computation":
+        """From the inputs and the `active` ones' tangents to the inexact results'."""
+
+        def forward(inputs: Arrays, tangents: Arrays) -> object:
+            def of_active(*values: jax.Array) -> object:
+                return chosen(inexact, self._evaluate(*spread(active, values, inputs)))
+
+            return jax.jvp(of_active, chosen(active, inputs), list(tangents))[1]
+
+        inexact, avals = list(map(is_inexact, self.out_avals)), self.in_avals
+        return self._once(
+            ("tangent", active),
+            lambda: self._derive(forward, avals, chosen(active, avals)),
+        )
+
+    def batched(
+        self, axis: graphs.Axis, avals: Avals, dims: BatchAxes
+    ) -> tuple["Computation", BatchAxes]:
+        """For inputs with a batch axis at `dims`. Also says where outputs have it."""
+
         def make() -> tuple[Computation, BatchAxes]:
-            avals = map(jax.typeof, (*self._consts, *operands))
+            types = (*map(jax.typeof, self._consts), *avals)
             axes = (None,) * len(self._consts) + tuple(dims)
-            mapped = graphs.Axis(axis.name, axis.size, axis.spmd_name)
-            graph, mask = graphs.batched(self.graph, mapped, tuple(avals), axes)
+            graph, mask = graphs.batched(self.graph, axis, types, axes)
             made = Computation(graph, self._consts, self._target, self._path)
             return made, [0 if flag else None for flag in mask]
 
+        return self._once(("batched", axis, *dims), make)
+
+    def batch(self, axis: BatchInfo, operands: Arrays, dims: BatchAxes) -> Batched:
         if not self._axis_effects and all(dim is None for dim in dims):
             return self.bind(*operands), [None] * len(self.out_avals)
-        batched, out_dims = self._once(("batched", axis.name, axis.size, *dims), make)
+        mapped = graphs.Axis(axis.name, axis.size, axis.spmd_name)
+        batched, out_dims = self.batched(mapped, list(map(jax.typeof, operands)), dims)
         return batched.stage(*operands), out_dims

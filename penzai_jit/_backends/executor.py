@@ -50,8 +50,7 @@ class ConvertedWeights:
         last_lib, last, _, stored = self._last
         if lib is last_lib and are_identical(arrays, last):
             return stored
-        with lib.lasting():
-            entries = [_convert(array, lib) for array in arrays]
+        entries = lib.lasting(lambda: [_convert(array, lib) for array in arrays])
         stored = [entry.stored for entry in entries]
         self._last = lib, arrays, entries, stored
         return stored

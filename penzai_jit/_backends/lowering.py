@@ -1,6 +1,7 @@
 """Turns a graph into a Python function over another library's arrays."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Hashable, Iterator
 from types import ModuleType
@@ -13,19 +14,30 @@ from jax.extend.core import Literal
 
 from .._base import events
 from .._base.aliases import Arrays, Aval, Axes, Eqn, Jaxpr
+from .._base.context import is_x64_enabled
 from .._base.internals import settings_of
 from .._base.progress import progress
 from .._graph import passes, programs
 from .._graph.fingerprint import fingerprint
 from .._graph.graph import Graph, avals_of, consts_of
 from .._graph.region_calls import Region, is_region
-from .._interop.libraries.base import Function, Library, UnsupportedError, plain_dtype
+from .._interop.libraries.base import (
+    Function,
+    Library,
+    Stored,
+    StoredArrays,
+    UnsupportedError,
+    plain_dtype,
+)
 from . import rules, user_rules  # noqa: F401  `rules` fills the table.
 from .table import RULES, RUN_EVERY_TIME, Inline, Op, Recipe, Rewrite, View
 from .writer import Line, Value, Writer
 
 # A larger constant is made on each call, so that the cache does not hold it.
 _MAX_FOLDED_SIZE = 1 << 18
+_NO_FORWARD_MODE = """\
+The layer at {} has a `custom_vjp` function, which forward mode cannot differentiate.
+Use reverse mode, or give that function a `custom_jvp` rule."""
 
 
 class MissingRuleError(NotImplementedError):
@@ -37,8 +49,9 @@ def lower(
 ) -> Function:
     """The function of a graph whose first inputs have the values `consts`."""
 
+    lowering = _Shared(lib, compile)
+
     def work() -> Function:
-        lowering = _Shared(lib, compile)
         with _tracing_rewrites(), lib.running():
             if consts:
                 function = lowering.program(graph, consts, path)
@@ -73,7 +86,7 @@ class _Shared:
     """What the functions of one graph have in common."""
 
     def __init__(self, lib: Library, compile: bool) -> None:
-        self.lib, self.compile = lib, compile
+        self.lib, self.compile, self.is_x64 = lib, compile, is_x64_enabled()
         self.missing: list[str] = []
         self.stack: list[Eqn] = []
         """The equation being lowered, after those that it is inside."""
@@ -102,20 +115,35 @@ class _Shared:
 
 def _compiled(xp: ModuleType, function: Function, path: str) -> Function:
     """`torch.compile`, which does its work in the first call."""
-    function, is_first = xp.compile(function, dynamic=False), True
+
+    def entry(*arrays: Stored) -> StoredArrays:
+        return function(*arrays)
+
+    # Dynamo keeps a few compilations for each code object, and would run all functions
+    # that have no source file through one of its own.
+    entry.__code__ = entry.__code__.replace()
+    compiled, is_first = xp.compile(entry, dynamic=False), True
 
     def run(*arrays: object) -> Any:
         nonlocal is_first
         if not is_first or xp.compiler.is_compiling():
-            return function(*arrays)
+            return compiled(*arrays)
         start = time.perf_counter()
         with progress("Compiling with torch", 1, "program"):
-            results = function(*arrays)
+            results = compiled(*arrays)
         is_first, seconds = False, time.perf_counter() - start
         events.record("compile", path, "torch.compile", seconds)
         return results
 
     return run
+
+
+def _needs_values(eqn: Eqn) -> bool:
+    """Whether it reads an array back into Python, itself or in the body of a scan."""
+    inside = (
+        Graph((), [eqn], ()).traits.primitives if eqn.primitive.name == "scan" else ()
+    )
+    return not (RUN_EVERY_TIME - {"scan"}).isdisjoint([eqn.primitive.name, *inside])
 
 
 class _Translator:
@@ -132,10 +160,12 @@ class _Translator:
         inputs = [Value(x.shape) for x in avals_of(graph.invars[len(consts) :])]
         return self._writer.function(inputs, self._inline(graph, consts, inputs))
 
-    def _inner_function(self, jaxpr: Jaxpr) -> Function:
+    def _inner_function(self, is_compiled: bool, jaxpr: Jaxpr) -> Function:
         inner = _Translator(self._lowering, self._path)
         function = inner.function(Graph.of(jaxpr), consts_of(jaxpr))
         self.has_regions |= inner.has_regions
+        if is_compiled and not inner.has_regions:
+            return _compiled(self._lib.xp, function, self._path)
         return function
 
     def _constant(self, value: Any, aval: Aval) -> Value:
@@ -188,8 +218,15 @@ class _Translator:
         lib, writer = self._lib, self._writer
         if is_region(eqn):
             return self._region(eqn, operands)
-        op = Op(lib, eqn, [value.layout for value in operands], self._inner_function)
+        layouts = [value.layout for value in operands]
+        # Dynamo cannot trace these. It would compile their Python for each layer anew,
+        # up to its limit, so it is given only the graphs inside them.
+        is_apart = self._lowering.compile and _needs_values(eqn)
+        inner = functools.partial(self._inner_function, is_apart)
+        op = Op(lib, eqn, layouts, inner, self._lowering.is_x64)
         custom, shapes = user_rules.find(op), [getattr(x, "shape", ()) for x in op.outs]
+        if op.name == "custom_lin":
+            raise TypeError(_NO_FORWARD_MODE.format(self._path))
         if custom is None and op.name not in RULES:
             raise UnsupportedError("")
         for aval in op.ins + op.outs:
@@ -216,6 +253,7 @@ class _Translator:
         is_small = all(aval.size <= _MAX_FOLDED_SIZE for aval in op.outs)
         folds = is_small and not custom and op.name not in RUN_EVERY_TIME
         results, unpacks = list(map(Value, shapes)), eqn.primitive.multiple_results
+        recipe = lib.xp.compiler.disable(recipe) if is_apart else recipe
         line = Line(recipe, operands, results, unpacks, bool(eqn.effects))
         return writer.add(line, folds)
 

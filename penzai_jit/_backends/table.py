@@ -18,6 +18,7 @@ from jax.extend import core as jex_core
 from jax.typing import ArrayLike, DTypeLike
 
 from .._base.aliases import Arrays, Aval, Axes, Eqn, Ints, Jaxpr
+from .._base.internals import settings_of
 from .._graph.graph import HOST_CALL, avals_of
 from .._interop.libraries.base import Function, Library, Stored, is_narrow_float
 
@@ -53,6 +54,7 @@ class Op:
     eqn: Eqn
     layouts: Sequence[Axes]  # Each operand's axes, in their likely order in memory.
     lower: Callable[[Jaxpr], Function]  # For the jaxprs inside it.
+    is_x64: bool  # Whether the user's code was traced in 64-bit mode.
 
     def __getitem__(self, name: str) -> Any:
         return self.eqn.params[name]
@@ -80,6 +82,11 @@ class Op:
     def dtype(self) -> np.dtype:
         """The first operand's."""
         return self.ins[0].dtype
+
+    def traced(self, function: Callable[..., object]) -> jex_core.ClosedJaxpr:
+        """The jaxpr of a function of the operands, in the user's 64-bit mode."""
+        with settings_of(self.eqn), jax.enable_x64(self.is_x64):
+            return jax.make_jaxpr(function)(*self.ins)
 
     def bind(self, *operands: ArrayLike, **changes: object) -> Any:
         """For a `Rewrite`: the same primitive on other operands."""

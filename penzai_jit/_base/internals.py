@@ -5,6 +5,7 @@ import copy
 import functools
 import operator
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -33,6 +34,14 @@ IMPL_TAG = "_tag"
 # How often a tensor was changed in place. Its values do not always tell, and a module
 # that never writes to its parameters can be lent JAX's arrays in place of copies.
 writes_to = operator.attrgetter("_version")
+
+# Where a torch module keeps the hooks that a call runs, which a trial run must spare.
+HOOK_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_backward_pre_hooks",
+    "_backward_hooks",
+)
 
 # Both words of a threefry block. JAX 0.12 draws several streams at once from them.
 raw_bits_of = operator.attrgetter("raw_bits")
@@ -65,6 +74,28 @@ def with_weak_type(x: jax.Array, is_weak: bool) -> jax.Array:
     """JAX has no function that sets the weak type of an array."""
     return primitives.convert_element_type_p.bind(
         x, new_dtype=x.dtype, weak_type=is_weak, sharding=None
+    )
+
+
+def uncommitted(x: Any) -> jax.Array:
+    """The same buffer, free to move. DLPack commits, and only the host undoes that."""
+    return type(x)(x.aval, x.sharding, x._arrays, committed=False)
+
+
+def is_hoisting() -> bool:
+    """Whether JAX 0.10 is moving what a differentiated `scan` repeats out of it.
+
+    It moves effects too, so that they happen once.
+    """
+    frames = traceback.walk_stack(None)
+    return any(frame.f_code.co_name == "_scan_known_hoisting" for frame, _ in frames)
+
+
+def is_under_torch_func(torch: Any) -> bool:
+    """Whether a transformation of `torch.func` or forward-mode autograd is active."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
     )
 
 

@@ -76,6 +76,13 @@ class Arguments:
         x = jnp.moveaxis(x, range(count), range(-count, 0)) if count else jnp.asarray(x)
         return x.reshape(self.size, *x.shape[len(batch) :]) if has_axis else x
 
+    def share_batch(self, count: int) -> None:
+        """Gives the first arrays the batch axis if any has it, as the results do."""
+        for i in range(count * self.is_looped):
+            if not self.has_axis[i]:
+                self.arrays[i] = jax.lax.broadcast(self.arrays[i], [self.size])
+                self.has_axis[i] = True
+
     @property
     def avals(self) -> list[Aval]:
         """The arrays' types in one call of the foreign code."""

@@ -35,6 +35,10 @@ class Task(abc.ABC):
         """The gradients of the `active` arrays."""
         raise NotImplementedError
 
+    def observing(self) -> "Task":
+        """The same, but an error unless the code lets its first arrays pass."""
+        raise NotImplementedError
+
 
 @contextlib.contextmanager
 def blamed_on(title: str) -> Iterator[None]:
@@ -89,6 +93,9 @@ class Loop(Task):
                 total[i if looped else ...] += x
         return totals
 
+    def observing(self) -> Task:
+        return dataclasses.replace(self, task=self.task.observing())
+
 
 @dataclasses.dataclass(frozen=True)
 class _Backward(Task):
@@ -118,6 +125,7 @@ class ForeignCall(HostCall):
     effects: Effects = frozenset()
     state_count: int = 0  # The last results are new state, which has no gradient.
     no_gradient: str | None = None  # Why it cannot be differentiated, if so.
+    may_observe: bool = False  # Whether the results may be just the first operands.
     batchable: Mask = ()  # The operands that can, all together, take a leading axis.
     has_batch_axis: bool = False  # Whether they have one already.
 
@@ -139,6 +147,10 @@ class ForeignCall(HostCall):
         return run
 
     def jvp(self, primals: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
+        if self.may_observe:
+            count = len(self.out_avals)
+            call = dataclasses.replace(self, task=self.task.observing())
+            return call.bind(*primals), tangents[:count]
         if self.no_gradient:
             raise NotImplementedError(f"{self.title} {self.no_gradient}")
         count = len(self.out_avals) - self.state_count
@@ -159,17 +171,20 @@ class ForeignCall(HostCall):
         mapped, size = [dim is not None for dim in dims], axis.size
         if not any(mapped):
             return self.bind(*operands), [None] * len(self.out_avals)
-        operands = [
+        arrays = [
             x if dim is None else jnp.moveaxis(x, dim, 0)
             for x, dim in zip(operands, dims, strict=True)
         ]
+        for i in range(len(self.out_avals) * self.may_observe):
+            if not mapped[i]:  # Its tangent must have the result's shape.
+                arrays[i], mapped[i] = jax.lax.broadcast(arrays[i], [size]), True
         avals = [with_shape(aval, (size, *aval.shape)) for aval in self.out_avals]
         if self.batchable and all(chosen(mapped, self.batchable)):
-            results = self._in_one_call(operands, mapped, avals, size)
+            results = self._in_one_call(arrays, mapped, avals, size)
         else:
             task = Loop(self.task, tuple(mapped), size)
             call = dataclasses.replace(self, task=task, out_avals=avals, batchable=())
-            results = call.bind(*operands)
+            results = call.bind(*arrays)
         return results, [0] * len(avals)
 
     def _in_one_call(

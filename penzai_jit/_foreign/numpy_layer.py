@@ -1,5 +1,6 @@
 """A NumPy function as a layer."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -20,10 +21,10 @@ from .._layers.wrapper import option
 from .._signature.stamps import Sealed
 from .._tree.templates import Slot, filled
 from .axes import Arguments
-from .base import foreign_call, keywords_of
+from .base import foreign_call, meant_for
 from .calls import Cotangents, Task, blamed_on, example
 from .options import ForeignLayer
-from .promise import Promise, matched, to_stored
+from .promise import Promise, matched, take_results, to_stored
 from .rehearsal import twin_of
 
 _NO_VJP = (
@@ -53,7 +54,8 @@ class FromNumpy(ForeignLayer):
     """Calls a NumPy function, with real values, each time the model runs.
 
     The function gets copies of the layer's positional arguments, and those side inputs
-    that its signature names. If it returns None, the first argument passes through.
+    that its signature names. If it returns None, the first argument passes through,
+    and so do its derivatives.
 
     Attributes:
         fn: The function.
@@ -98,12 +100,13 @@ class FromNumpy(ForeignLayer):
         return f"FromNumpy({getattr(function, '__name__', type(function).__name__)})"
 
     def __call__(self, /, *args: object, **side_inputs: object) -> Any:
-        wanted = keywords_of(self._function) if side_inputs else ()
-        kwargs = {name: x for name, x in side_inputs.items() if name in wanted}
+        kwargs = meant_for(self._function, side_inputs, self._title)
         arguments = Arguments(self, args, kwargs)
         task = _NumpyTask(self, arguments)
         with blamed_on(self._title):
             task.promise = arguments.declared() or task.infer(arguments)
+        if may_observe := not self.vjp and task.may_observe(arguments):
+            arguments.share_batch(len(task.promise.avals))
         call = foreign_call(
             self,
             task,
@@ -113,6 +116,7 @@ class FromNumpy(ForeignLayer):
             out_avals=arguments.batched_avals(task.promise),
             effects=keep_alive(),
             no_gradient=None if self.vjp else _NO_VJP,
+            may_observe=may_observe,
         )
         return arguments.named_result(task.promise, call.bind(*arguments.arrays))
 
@@ -122,21 +126,41 @@ class _NumpyTask(Task):
 
     def __init__(self, layer: FromNumpy, arguments: Arguments) -> None:
         self._function, self._vjp = layer._function, layer.vjp
-        self._template = arguments.template
+        self._template, self._title = arguments.template, layer._title
         self._dtypes = [x.dtype for x in arguments.arrays]
         self._ready: list[object] = []
         self._errors: Any = np.geterr()
         self._key = arguments.key or object()
+        self._returns_value = False  # As far as a trial has shown.
+        self._must_observe = False
 
     @functools.cached_property
     def _identity(self) -> Hashable:
         return Sealed(self._function), self._vjp, self._key, repr(self.promise)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _NumpyTask) and other._identity == self._identity
+        return (
+            isinstance(other, _NumpyTask)
+            and other._identity == self._identity
+            and other._must_observe == self._must_observe
+        )
 
     def __hash__(self) -> int:
         return hash(self._identity)
+
+    def may_observe(self, arguments: Arguments) -> bool:
+        """Whether it could return None, for all that is known while tracing."""
+        args, _ = filled(self._template, arguments.avals)
+        first = [leaf.node for leaf in take_results(args[:1])[1]]
+        is_like = [(x.shape, x.dtype) for x in first if isinstance(x, Aval)] == [
+            (x.shape, x.dtype) for x in self.promise.avals
+        ]
+        return is_like and not self._returns_value
+
+    def observing(self) -> Task:
+        task = copy.copy(self)
+        task._must_observe = True
+        return task
 
     def _arguments(self, lib: Library, arrays: StoredArrays) -> Any:
         pairs = zip(arrays, self._dtypes, strict=True)
@@ -149,6 +173,10 @@ class _NumpyTask(Task):
         args, kwargs = self._arguments(lib, xs)
         with np.errstate(**self._errors):  # Our own rules run with these silenced.
             result = function(*args, **kwargs)
+        if result is not None:
+            self._returns_value = True
+            if self._must_observe:
+                raise NotImplementedError(f"{self._title} {_NO_VJP}")
         return self._arguments(lib, xs)[0][0] if result is None and args else result
 
     def infer(self, arguments: Arguments) -> Promise:

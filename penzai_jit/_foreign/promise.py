@@ -1,6 +1,7 @@
 """What foreign code is expected to return, and the check that it did."""
 
 import dataclasses
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -32,11 +33,22 @@ def take_results(tree: object, split: Split = split_result) -> tuple[Any, list[P
     return take_leaves(Place(tree, "result", split), lambda leaf: leaf is not None)
 
 
+def refuse_cache(x: object, what: str) -> None:
+    """A cache of Hugging Face's is changed in place, and grows."""
+    if isinstance(x, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())):
+        raise TypeError(
+            f"{what} is a {type(x).__name__}, which a JAX program cannot hold.\nCall "
+            "the layer with `use_cache=False` and no `past_key_values`, or set "
+            "`module.config.use_cache = False` before converting it."
+        )
+
+
 def as_array(lib: Library, x: Any, path: str) -> Stored:
     if isinstance(x, _SCALARS) or (lib.name == "numpy" and isinstance(x, jax.Array)):
         x = np.asarray(x)
         x = lib.exposed(lib.from_numpy(x), x.dtype)
     dtype = lib.dtype_of(x)
+    refuse_cache(x, f"The {path}")
     if dtype is None or dtype.kind in "OSUmM":
         raise TypeError(
             f"The {path} is a {type(x).__name__}, but must be a {lib.name} array of "

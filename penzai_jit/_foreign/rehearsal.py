@@ -8,9 +8,10 @@ import builtins
 import collections
 import copy
 import functools
+import sys
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -19,6 +20,7 @@ from .._signature import code
 from .._tree.specs import atom
 
 _COMPUTING = {"numpy", "scipy", "sklearn", "math", "ml_dtypes", "operator", "_operator"}
+_TORCH = {"torch", "einops"}
 # Names by which code reaches the world outside its own objects.
 _OUTWARD_NAMES = """
     breakpoint open input exec eval globals __import__ save savez savez_compressed
@@ -34,17 +36,24 @@ class _NoTwinError(Exception):
     pass
 
 
-def twin_of(function: Callable[..., object]) -> Callable[..., object] | None:
-    """None if the function names anything that we cannot copy or vouch for."""
+def twin_of(
+    function: Callable[..., object], parts: Sequence[object] = ()
+) -> Callable[..., object] | None:
+    """None if the function names anything that we cannot copy or vouch for.
+
+    A torch hook is given the `parts` of its module, which it may then name, and torch.
+    The caller protects those, and torch's generators.
+    """
     try:
-        return _Twins().of(function)
+        return _Twins(parts).of(function)
     except (_NoTwinError, RecursionError, TypeError):  # The last is from `deepcopy`.
         return None
 
 
 class _Twins:
-    def __init__(self) -> None:
-        self._made: dict[int, object] = {}
+    def __init__(self, parts: Sequence[object]) -> None:
+        self._made: dict[int, object] = {id(x): x for x in parts}
+        self._packages = _COMPUTING | (_TORCH if parts else set())
 
     def of(self, value: object) -> Any:
         if atom(value) or isinstance(value, _IMMUTABLE):
@@ -59,6 +68,8 @@ class _Twins:
         cls = type(value)
         if cls is np.ndarray:
             return value.copy()
+        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+            return cast(Any, value).detach().clone()
         if cls in _CONTAINERS:
             return cls(map(self.of, value))
         if cls in (dict, collections.OrderedDict, collections.defaultdict):
@@ -77,12 +88,29 @@ class _Twins:
         owner = getattr(value, "__self__", None)
         if code.is_bound_builtin(value):
             return getattr(self.of(owner), value.__name__)
+        if cls is types.MethodType and code.is_user_class(type(owner)):
+            return cls(self.of(value.__func__), self.of(owner))
+        if code.is_user_class(cls) and cls.__bases__ == (object,):
+            return self._instance(value)
         if cls is types.MethodType:
-            return getattr(self.of(owner), _vouched(value.__func__).__name__)
+            return getattr(self.of(owner), self._vouched(value.__func__).__name__)
         if code.package_of(cls.__module__) in ("scipy", "sklearn"):
-            _vouched(cls)  # An object such as a fitted model, a spline or a tree.
+            self._vouched(cls)  # An object such as a fitted model, a spline or a tree.
             return copy.deepcopy(value)
-        return _vouched(value)
+        return self._vouched(value)
+
+    def _instance(self, value: object) -> object:
+        members = {
+            name: member
+            for name, member in vars(type(value)).items()
+            if name == "__call__" or not name.startswith("__")
+        }
+        cls = type(type(value).__name__, (), {})
+        self._made[id(value)] = twin = cls()
+        for name, member in members.items():
+            setattr(cls, name, self.of(member))
+        vars(twin).update({name: self.of(x) for name, x in vars(value).items()})
+        return twin
 
     def _function(self, function: types.FunctionType) -> types.FunctionType:
         namespace = {"__builtins__": vars(builtins) | {"print": self.of(print)}}
@@ -92,7 +120,7 @@ class _Twins:
         for names in map(code.names_in, code.nested_in(function.__code__)):
             if not _OUTWARD.isdisjoint([*names.globals, *names.attributes]):
                 raise _NoTwinError
-            if not _COMPUTING.issuperset(map(code.package_of, names.imports)):
+            if not self._packages.issuperset(map(code.package_of, names.imports)):
                 raise _NoTwinError
             for name in set(names.globals).intersection(function.__globals__):
                 namespace[name] = self.of(function.__globals__[name])
@@ -103,18 +131,21 @@ class _Twins:
         twin.__kwdefaults__ = self.of(function.__kwdefaults__)
         return twin
 
-
-def _vouched(value: object) -> Any:
-    """A module, function or type that only computes."""
-    if isinstance(value, types.ModuleType):
-        module = value.__name__
-    elif isinstance(value, np.ufunc):
+    def _vouched(self, value: object) -> Any:
+        """A module, function or type that only computes."""
+        if isinstance(value, types.ModuleType):
+            module = value.__name__
+        elif isinstance(value, np.ufunc):
+            return value
+        elif hasattr(value, "register_forward_hook") and not isinstance(value, type):
+            raise _NoTwinError  # A torch module has state and hooks of its own.
+        elif callable(value):
+            module = getattr(value, "__module__", None) or ""
+        else:
+            raise _NoTwinError
+        words = [*module.split("."), getattr(value, "__name__", "")]
+        if words[0] not in self._packages | {"builtins"} or not _OUTWARD.isdisjoint(
+            words
+        ):
+            raise _NoTwinError
         return value
-    elif callable(value):
-        module = getattr(value, "__module__", None) or ""
-    else:
-        raise _NoTwinError
-    words = [*module.split("."), getattr(value, "__name__", "")]
-    if words[0] not in _COMPUTING | {"builtins"} or not _OUTWARD.isdisjoint(words):
-        raise _NoTwinError
-    return value

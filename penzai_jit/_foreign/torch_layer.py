@@ -13,13 +13,15 @@ from .._base.aliases import Arrays, Aval
 from .._base.errors import expect, require
 from .._base.exports import public
 from .._interop.convert import convert
+from .._interop.host import keep_alive
 from .._layers.wrapper import option
 from .._tree.flatten import is_key
 from .._tree.variables import Variable
 from .axes import Arguments
-from .base import foreign_call
+from .base import foreign_call, meant_for
 from .calls import blamed_on
 from .options import ForeignLayer
+from .promise import refuse_cache
 
 if TYPE_CHECKING:
     import torch
@@ -35,8 +37,9 @@ class FromTorch(ForeignLayer):
     """Calls a torch module with weights that are Penzai variables.
 
     Make one with `from_module`. The module gets the layer's positional arguments, and
-    those side inputs that its `forward` names. One that draws random numbers needs the
-    side input `key`, a JAX key, or `random_stream`, a `pz.RandomStream`.
+    those side inputs that its `forward` names or takes as `**options`. One that draws
+    random numbers needs the side input `key`, a JAX key, or `random_stream`, a
+    `pz.RandomStream`.
 
     Attributes:
         parameters: A `pz.Parameter` for each of the module's, by its name there.
@@ -75,7 +78,8 @@ class FromTorch(ForeignLayer):
     ) -> "FromTorch":
         """A layer with copies of a module's weights, in its current mode.
 
-        The module is not changed, now or later, and later changes to it have no effect.
+        Later changes to the module have no effect. It is itself left as it is, apart
+        from the attributes that its hooks or a replaced `forward` set.
         """
         if not isinstance(module, require("torch", "torch").nn.Module):
             raise TypeError(
@@ -119,7 +123,11 @@ class FromTorch(ForeignLayer):
         from .torch_task import Weights, task_for
 
         key = side_inputs.pop("key") if _is_key(side_inputs.get("key")) else None
-        kwargs = {k: x for k, x in side_inputs.items() if k in self.module.keywords}
+        kwargs = meant_for(
+            self.module.forward, side_inputs, self._title, takes_any=True
+        )
+        for name, value in kwargs.items():
+            refuse_cache(value, f"The argument {name!r} of {self._title}")
         arguments, weights = Arguments(self, args, kwargs), self._weights()
         weights = {name: jnp.asarray(x) for name, x in weights.items()}
         with blamed_on(self._title):
@@ -150,6 +158,7 @@ class FromTorch(ForeignLayer):
             backend="torch",
             out_avals=arguments.batched_avals(task.promise) + state,
             state_count=len(state),
+            effects=keep_alive() if self.module.loan else frozenset(),  # For its hooks.
         )
         results = call.bind(*arguments.arrays, *weights.values(), *seeds)
         count = len(results) - len(state)

@@ -5,14 +5,14 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._base.aliases import Aval, Avals, Axes, Mask
+from .._base.aliases import Args, Aval, Avals, Axes, Kwargs, Mask
 from .._base.internals import writes_to
 from .._interop import libraries
 from .._interop.libraries.base import Library
@@ -57,6 +57,21 @@ def _same(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
 
 
+class _AutogradWatch(torch.overrides.TorchFunctionMode):
+    was_used = False
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        _: object,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
+        autograd = torch.autograd
+        self.was_used |= function in (autograd.grad, autograd.backward, Tensor.backward)
+        return function(*args, **kwargs or {})
+
+
 class Weights(NamedTuple):
     arrays: Mapping[str, jax.Array]
     buffers: Container[str]
@@ -89,6 +104,7 @@ class TorchTask(Task):
         avals: list[Aval | jax.Array] = [*arguments.avals, *arrays.values()]
         self._dtypes = [aval.dtype for aval in avals]
         self._read_only: set[int] = set()
+        self._differentiates = False  # Whether `forward` calls autograd itself.
         self._trusts_trial = skeleton.is_stock and not training
         lib = libraries.get("torch")
         try:
@@ -114,10 +130,9 @@ class TorchTask(Task):
             is_statistic = name in self._buffers and zeros.is_floating_point()
             arrays.append((zeros + 1 if is_statistic else zeros).expand(shape))
         for _ in range(_TRIALS):  # Another thread may be the one that drew.
-            with _own_generators(lib), torch.no_grad(), lib.running():
+            with _own_generators(lib), lib.running():
                 has_drawn = _draw_detector(lib)
-                module = self._skeleton.fresh(self._training)
-                result, after = self._call(module, self._private(lib, arrays, {}))
+                result, after = self._trial(lib, arrays)
                 self.is_random = has_drawn()
             if not self.is_random:
                 break
@@ -129,6 +144,32 @@ class TorchTask(Task):
                 if name not in self._buffers and not writes_to(after[name])
             }
         return result
+
+    def _trial(self, lib: Library, arrays: Tensors) -> tuple[object, dict[str, Tensor]]:
+        watch = _AutogradWatch()
+        try:
+            with self._skeleton.borrowed(self._training, lib.device, True) as (
+                module,
+                _,
+            ):
+                tensors = self._private(lib, arrays, {})
+                with torch.set_grad_enabled(self._differentiates), watch:
+                    return self._call(module, self._tracked(tensors))
+        except RuntimeError:
+            if self._differentiates or not watch.was_used:
+                raise
+        self._differentiates = True
+        return self._trial(lib, arrays)
+
+    def _tracked(self, tensors: list[Tensor]) -> list[Tensor]:
+        """JAX does not say which tensors a module may differentiate by, so all are."""
+        if not torch.is_grad_enabled():
+            return tensors
+        for name, x in zip([""] * self._count + self._names, tensors, strict=True):
+            if self._differentiates and name not in self._buffers:
+                x.requires_grad_(x.is_floating_point() or x.is_complex())
+        # A leaf cannot be changed in place, as the arguments may be.
+        return [x.clone() for x in tensors[: self._count]] + tensors[self._count :]
 
     def _private(
         self, lib: Library, arrays: Tensors, spare: dict[str, Tensor]
@@ -160,8 +201,9 @@ class TorchTask(Task):
         args, kwargs = filled(self._template, tensors)
         weights = dict(zip(self._names, tensors[self._count :], strict=True))
         by_name = {name: weights[x] for name, x in self._skeleton.owners.items()}
-        call = torch.func.functional_call
-        return call(module, by_name, args, kwargs, tie_weights=False), by_name
+        call, loan = torch.func.functional_call, self._skeleton.loan
+        with loan.substituting(by_name) if loan else contextlib.nullcontext():
+            return call(module, by_name, args, kwargs, tie_weights=False), by_name
 
     def _changed(
         self, arrays: Tensors, after: dict[str, Tensor], names: list[str]
@@ -181,7 +223,9 @@ class TorchTask(Task):
                 for generator in _generators(lib):
                     generator.manual_seed(high << 32 | low)
             stack.enter_context(torch.inference_mode(False))
-            yield stack.enter_context(self._skeleton.borrowed(self._training))
+            yield stack.enter_context(
+                self._skeleton.borrowed(self._training, lib.device)
+            )
 
     def run(self, lib: Library, arrays: Tensors, avals: Avals) -> Tensors:
         forward = functools.partial(self._forward, lib, arrays, avals)
@@ -200,7 +244,9 @@ class TorchTask(Task):
 
     def _forward(self, lib: Library, arrays: Tensors, avals: Avals) -> Tensors:
         with self._module(lib, arrays) as (module, spare), torch.no_grad():
-            result, after = self._call(module, self._private(lib, arrays, spare))
+            tensors = self._private(lib, arrays, spare)
+            with torch.set_grad_enabled(self._differentiates):
+                result, after = self._call(module, self._tracked(tensors))
             count = len(avals) - len(self.written)
             # A result may be a view of a parameter, or a tensor that the module keeps.
             results = [*map(lib.copy, self.promise.check(lib, result, avals[:count]))]
@@ -223,13 +269,11 @@ class TorchTask(Task):
         with self._module(lib, arrays) as (module, spare), torch.enable_grad():
             tensors = self._private(lib, arrays, spare)
             leaves = [x.requires_grad_() for x in itertools.compress(tensors, active)]
-            # A leaf cannot be changed in place, as the arguments may be.
-            tensors[: self._count] = [x.clone() for x in tensors[: self._count]]
-            result, _ = self._call(module, tensors)
+            result, _ = self._call(module, self._tracked(tensors))
             ys = [leaf.node for leaf in self.promise.leaves(result)]
             # torch's complex gradients are the conjugates of JAX's.
             pairs = [
-                (y, torch.conj(g).to(y.dtype))
+                (y, lib.copy(torch.conj(g).to(y.dtype)))  # A hook may keep it.
                 for y, g in zip(ys, cotangents, strict=False)
                 if g is not None and getattr(y, "requires_grad", False)
             ]

@@ -15,6 +15,7 @@ from .._base.aliases import Arrays, Aval, Effects, Eqn, Jaxpr, Operand
 from .._base.caches import per_object
 from .._base.context import DEBUG_INFO
 from .._base.events import PROGRAM_PREFIX
+from .precision import Precision
 
 T = TypeVar("T")
 
@@ -23,6 +24,7 @@ HOST_CALL = "penzai_jit_host_call"
 
 STAGED_CALL = "penzai_jit_call"
 """The primitive for a wrapper under a transformation. Its `call` has `pieces`."""
+_PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 _FOREIGN_TRACER = """\
 A derivative rule closes over a traced array that Jitted cannot give it: one of an \
 outer transformation or an inner `vmap`, or one made after its function was called.
@@ -62,6 +64,7 @@ class Traits(NamedTuple):
     callbacks: list[object]  # The Python functions that it calls while it runs.
     has_effects: bool
     constant_bytes: int  # Those of the arrays that inner graphs close over.
+    precisions: set[Precision]  # Those of its products in float32.
 
     @property
     def calls_host(self) -> bool:
@@ -143,13 +146,22 @@ class Graph:
                 inner[graph] = graph.traits
                 size += 0 if eqn.primitive.name == HOST_CALL else graph.traits.size
         constant_bytes = sum(getattr(x, "nbytes", 0) for x in held)
+        precisions = {
+            eqn.params["precision"]
+            for eqn in eqns
+            if eqn.primitive.name in _PRODUCTS
+            and avals_of(eqn.outvars)[0].dtype in (np.float32, np.complex64)
+        }
         for traits in inner.values():
+            precisions |= traits.precisions
             constant_bytes += traits.constant_bytes
             primitives |= traits.primitives
             dtypes |= traits.dtypes
             callbacks += traits.callbacks
             has_effects |= traits.has_effects
-        return Traits(size, primitives, dtypes, callbacks, has_effects, constant_bytes)
+        return Traits(
+            size, primitives, dtypes, callbacks, has_effects, constant_bytes, precisions
+        )
 
     @functools.cached_property
     def rules(self) -> list[object]:

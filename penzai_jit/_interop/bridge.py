@@ -48,10 +48,13 @@ class Bridge:
                     np.asarray(output)[...] = x
 
         def on_gpu(context: Any, outputs: Arrays, *inputs: jax.Array) -> None:
-            with failures.ticketed(), lib.on_stream(context.stream):
-                results = self._run(map(view, inputs))
-                for output, x in zip(outputs, results, strict=True):
-                    view(output)[...] = x
+            with failures.ticketed():
+                lib.wait()  # For constants and weights that its own stream is making.
+                with lib.on_stream(context.stream):
+                    results = self._run(map(view, inputs))
+                    for output, x in zip(outputs, results, strict=True):
+                        view(output)[...] = x
+                    lib.wait()
 
         def view(buffer: jax.Array) -> Stored:
             return lib.stored(lib.xp.from_dlpack(buffer), np.dtype(buffer.dtype))

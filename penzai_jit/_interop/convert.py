@@ -1,6 +1,7 @@
 """Moves the arrays of a tree from one library to another."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,16 +10,18 @@ import numpy as np
 from .._base.context import is_x64_enabled
 from .._base.errors import TURN_ON_X64, expect, expect_one_of, require
 from .._base.exports import public
+from .._base.internals import uncommitted
 from .._tree.flatten import is_array, is_key, is_numpy
 from .._tree.places import Place, naming_cycles
 from .._tree.variables import split_with_values
 from . import libraries
-from .libraries.base import Library, UnsupportedError
+from .libraries.base import Library, UnsupportedError, default_device, owned_by_jax
 
 _NAMES = ("jax", *libraries.NAMES)
+_Width = Callable[[np.dtype], int | None]
 
 
-def _library_of(value: object) -> str | None:
+def library_of(value: object) -> str | None:
     """The name of an array's library. An array exists only once that is imported."""
     if is_array(value):
         return "numpy" if is_numpy(value) else "jax"
@@ -41,7 +44,7 @@ def backend_of(tree: object) -> str:
     """
     found: dict[str | None, str] = {}
     for leaf in Place(tree, split=split_with_values).leaves():
-        found.setdefault(_library_of(leaf.node), leaf.path)
+        found.setdefault(library_of(leaf.node), leaf.path)
     names = [name for name in found if name not in (None, "numpy")]
     if len(names) > 1:
         places = " and ".join(f"{name} at tree{found[name]}" for name in names)
@@ -79,26 +82,44 @@ def convert(tree: object, name: str, *, bits: int | None = None) -> Any:
         >>> pj.convert({"a": jnp.ones(2)}, "numpy", bits=64)
         {'a': array([1., 1.])}
     """
+    check_target(name, bits)
+    check_width(name, bits)
+    return moved(tree, name, lambda _: bits, "tree")
+
+
+def check_target(name: str, bits: int | None) -> None:
     expect_one_of(_NAMES, "name", name)
     ok = bits is None or (isinstance(bits, (int, np.integer)) and bits in (32, 64))
     expect(ok, "bits", "32, 64 or None", bits, error=ValueError)
+
+
+def check_width(name: str, bits: int | None) -> None:
     if (name, bits) == ("jax", 64) and not is_x64_enabled():
         raise ValueError(
             "JAX cannot hold 64-bit arrays while 64-bit mode is off.\n"
             f"Turn it on with {TURN_ON_X64}, or pass bits=32."
         )
 
-    def moved(place: Place, value: Any) -> object:
-        source, path = _library_of(value), place.path
+
+def moved(tree: object, name: str | None, bits_for: _Width, root: str) -> Any:
+    """As `convert`, with a width for each dtype. Without a name, libraries stay."""
+
+    def move(place: Place, x: Any) -> object:
+        if (source := library_of(x)) is None:
+            return x
         try:
-            return _convert(value, source, name, bits, path) if source else value
+            return _convert(x, source, name or source, bits_for, place.path)
         except UnsupportedError:
             raise TypeError(
-                f"The {source} array at tree{path} has the dtype {value.dtype}, which "
-                f"cannot be moved to {name}.\nCast it first, or pass `bits`."
+                f"The {source} array at {place.path} has the dtype {x.dtype}, which "
+                f"cannot be moved to {name or source}.\nCast it first, or pass `bits`."
             ) from None
 
-    return Place(tree, split=split_with_values).rebuild(moved)
+    return Place(tree, root, split_with_values).rebuild(move)
+
+
+def dtype_of(x: Any, source: str) -> np.dtype | None:
+    return _library_for(x, source).dtype_of(x) if source == "torch" else x.dtype
 
 
 def _with_bits(dtype: np.dtype, bits: int | None) -> np.dtype:
@@ -116,15 +137,14 @@ def _library_for(x: Any, source: str) -> Library:
     return libraries.get(source, x.device if source == "torch" else None)
 
 
-def _convert(x: Any, source: str, name: str, bits: int | None, path: str) -> Any:
+def _convert(x: Any, source: str, name: str, bits_for: _Width, path: str) -> Any:
     if source == "jax" and is_key(x.dtype):
         if name == "jax":
             return x
-        x, bits = jax.random.key_data(x), None
-    dtype = _library_for(x, source).dtype_of(x) if source == "torch" else x.dtype
-    if dtype is None:
+        x, bits_for = jax.random.key_data(x), lambda _: None
+    if (dtype := dtype_of(x, source)) is None:
         raise UnsupportedError
-    wanted = _with_bits(dtype.newbyteorder("="), bits)
+    wanted = _with_bits(dtype.newbyteorder("="), bits_for(dtype))
     if name == "jax":
         wanted = jax.dtypes.canonicalize_dtype(wanted)
     if source == name and dtype == wanted:
@@ -144,7 +164,7 @@ def _convert(x: Any, source: str, name: str, bits: int | None, path: str) -> Any
         copy = host.astype(wanted, order="C")
     if narrows and (copy != host).any():
         raise OverflowError(
-            f"The {dtype} array at tree{path} holds {host[copy != host].flat[0]}, "
+            f"The {dtype} array at {path} holds {host[copy != host].flat[0]}, "
             f"which does not fit in {wanted}.\nKeep 64 bits (for JAX, turn on "
             "jax_enable_x64), or bring the values into range."
         )
@@ -182,7 +202,14 @@ def _between_gpu_libraries(x: Any, source: str, name: str, gpu: int) -> Any:
     x = x.detach() if source == "torch" else x
     if name == "jax":
         on_gpu = jax.default_backend() == "gpu"
-        copy = _library_for(x, source).copy
-        return jax.dlpack.from_dlpack(copy(x)) if on_gpu else None
+        if not on_gpu:
+            return None
+        lib = _library_for(x, source)
+        result = owned_by_jax(lib.copy(x))
+        return uncommitted(result) if lib.shares([default_device()]) else result
     lib = _library_near(name, gpu)
-    return lib.copy(lib.xp.from_dlpack(x)) if lib.gpu == gpu else None
+    if lib.gpu != gpu:
+        return None
+    copy = lib.copy(lib.xp.from_dlpack(x))
+    lib.wait()
+    return copy

@@ -7,15 +7,15 @@ times in any order, and another backend can recognise it and make the call direc
 import abc
 import functools
 from collections.abc import Hashable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core as jex_core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
-from .._base.aliases import Arrays, Avals, Effects, Sparse
-from .._base.internals import destination_of
+from .._base.aliases import Arrays, Aval, Avals, Effects, Sparse
+from .._base.internals import destination_of, is_hoisting
 from .._base.sequences import spread
 from .._graph.graph import HOST_CALL, Graph, is_inexact
 from .._graph.transforms.peek import BatchAxes, Batched, BatchInfo
@@ -61,6 +61,10 @@ class HostCall(abc.ABC):
         """Makes the call from JAX, traced or not."""
         return _host_call_p.bind(*operands, call=self)
 
+    def bind_in_turn(self, *operands: jax.Array) -> list[jax.Array]:
+        """As `bind`, with one more operand that comes back as the last result."""
+        return _host_call_p.bind(*operands, call=_InTurn(self))
+
     def run_now(self, stored: Iterable[Stored], device: object) -> Arrays:
         """Makes the call without XLA. The results are JAX arrays on `device`.
 
@@ -73,6 +77,24 @@ class HostCall(abc.ABC):
 
     def __repr__(self) -> str:
         return self.title
+
+
+class _InTurn(HostCall):
+    """Is made just before a compile, so it is never transformed."""
+
+    def __init__(self, call: HostCall) -> None:
+        self._call, self.title, self.library = call, call.title, call.library
+        self.out_avals = [*call.out_avals, Aval((), jnp.int32)]
+        self.effects = call.effects
+
+    def function(self, lib: Library) -> Function:
+        function = self._call.function(lib)
+        return lambda *arrays: [*function(*arrays[:-1]), arrays[-1]]
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise NotImplementedError
+
+    jvp = batch = _refuse  # type: ignore[assignment]
 
 
 @functools.cache
@@ -117,6 +139,15 @@ def _transpose(cotangents: Arrays, *operands: jax.Array, call: HostCall) -> Spar
     return spread([x is None for x in known], found)
 
 
+def _split(trace: Any, *operands: object, call: HostCall) -> object:
+    """Partial evaluation, in which a hook must not be moved out of its loop."""
+    if call.effects and is_hoisting():
+        operands = tuple(
+            trace.instantiate_const(trace.to_jaxpr_tracer(x)) for x in operands
+        )
+    return trace.default_process_primitive(_host_call_p, operands, {"call": call})
+
+
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: HostCall) -> Any:
     lib, destination = call.library, destination_of(ctx)
     if destination.is_export:
@@ -137,4 +168,5 @@ _host_call_p.def_effectful_abstract_eval(
 ad.primitive_jvps[_host_call_p] = _jvp
 ad.primitive_transposes[_host_call_p] = _transpose
 batching.fancy_primitive_batchers[_host_call_p] = lambda *args, call: call.batch(*args)
+partial_eval.custom_partial_eval_rules[_host_call_p] = _split
 mlir.register_lowering(_host_call_p, _lower, cacheable=False)

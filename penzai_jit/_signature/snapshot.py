@@ -250,7 +250,7 @@ class Snapshot:
             return Composite(cls, None, self._stamps(self.tripwire.items(value), depth))
         if isinstance(value, stamps.Sealed):
             self.runs_user_code = True
-            return self._identity(value.__wrapped__)
+            return self._identity(value.identity)
         if cls is types.FunctionType:
             return self._function(value, depth)
         if cls is types.CodeType or cls is types.BuiltinFunctionType:

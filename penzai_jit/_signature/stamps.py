@@ -64,10 +64,14 @@ class Sealed:
         self.__wrapped__ = content
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sealed) and other.__wrapped__ is self.__wrapped__
+        return isinstance(other, Sealed) and other.identity is self.identity
 
     def __hash__(self) -> int:
-        return id(self.__wrapped__)
+        return id(self.identity)
+
+    @property
+    def identity(self) -> object:
+        return self.__wrapped__
 
     def __deepcopy__(self, memo: object) -> "Sealed":
         return self

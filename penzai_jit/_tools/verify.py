@@ -18,6 +18,7 @@ from .._base.errors import expect
 from .._base.exports import pickled, public
 from .._base.tables import Table, Tabular
 from .._base.tracebacks import hiding_frames
+from .._graph import precision
 from .._graph.graph import Graph
 from .._layers.engine import dry_runs
 from .._layers.wrapper import Wrapper, unwrap
@@ -35,6 +36,7 @@ from .request import Keywords, capture_request
 # By the size of the float in bytes. Compiled code fuses and reorders operations, and a
 # deep model compounds the rounding.
 _TOLERANCES = {1: 0.25, 2: 5e-2, 4: 1e-4, 8: 1e-9}
+_ROUNDINGS = 10  # What is allowed for products that round their operands, as TF32 does.
 
 
 @pickled
@@ -96,6 +98,7 @@ def verify(
         kwargs: The keyword arguments.
         rtol: By default 1e-4 for float32, 1e-9 for float64 and 0.05 for 16-bit floats,
             going by the narrowest that the model computes with. 0.25 for 8-bit results.
+            Products in TF32, a GPU's default, get 0.01, and those in bfloat16 0.05.
         atol: By default that same figure times the largest magnitude in the array.
 
     Examples:
@@ -156,7 +159,11 @@ def _compare(call: Call, executor: Executor, given: _Tolerance) -> Verification:
 def _coarsest_tolerance(graph: Graph) -> float:
     """Float32 logits that were computed in bfloat16 are only that exact."""
     floats = [x for x in graph.traits.dtypes if jnp.issubdtype(x, jnp.floating)]
-    return max((_TOLERANCES[x.itemsize] for x in floats if x.itemsize > 1), default=0)
+    found = [_TOLERANCES[x.itemsize] for x in floats if x.itemsize > 1]
+    for asked in graph.traits.precisions:
+        bits = precision.kept_bits(asked, jax.default_backend())
+        found.append(min(_ROUNDINGS * 2.0**-bits, _TOLERANCES[2]))
+    return max(found, default=0)
 
 
 class _Gap(NamedTuple):

@@ -11,7 +11,7 @@ INTRODUCTION = """\
 
 Every backend has a rule for each of these, with
 [a few exceptions](backends.md#primitives). Some exist only in newer releases of JAX,
-and a few are Equinox's.
+and a few are Equinox's or Lineax's.
 
 This page is generated from the table of rules by
 `python -m tests.backends.test_primitives_page`.

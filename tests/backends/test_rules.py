@@ -118,6 +118,7 @@ def test_everyday_functions_and_their_gradients():
 LINALG = {name for name, topic in table.TOPICS.items() if topic.endswith("linalg")}
 # Ours: the host call has tests of its own, and other rules are written with the second.
 OWN = {"penzai_jit_call", "penzai_jit_host_call", "penzai_jit_native"}
+SOLVERS = {"linear_solve", "maybe_set", "vprim"}  # Tested in test_solvers.py.
 
 
 def test_every_rule_has_a_case():
@@ -128,7 +129,7 @@ def test_every_rule_has_a_case():
                 function, *args = case(Draw(seed))
                 graph = Graph.of(jax.make_jaxpr(function)(*args))
                 used |= graph.traits.primitives
-    unused = set(table.RULES) - used - LINALG - OWN
+    unused = set(table.RULES) - used - LINALG - OWN - SOLVERS
     if jax.__version_info__ < (0, 12):  # It lacks the newer primitives.
         assert {name for name in unused if hasattr(lax, f"{name}_p")} == set()
     else:

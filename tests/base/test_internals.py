@@ -186,3 +186,52 @@ def test_a_tracers_variable_and_trace():
     assert list(map(internals.var_of, seen)) == [*jaxpr.invars, *jaxpr.outvars]
     internals.disown(seen[0])
     assert seen[0]._trace is not seen[1]._trace
+
+
+def test_an_array_can_be_freed_from_its_device():
+    first, second = jax.devices("cpu")[:2]
+    x = jax.device_put(jnp.arange(3), first)
+    free = internals.uncommitted(x)
+    assert (x.committed, free.committed, free.tolist()) == (True, False, [0, 1, 2])
+    assert free.unsafe_buffer_pointer() == x.unsafe_buffer_pointer()
+    assert (free + jax.device_put(1, second)).devices() == {second}
+
+
+def test_hoisting_is_noticed_wherever_it_moves_an_effect():
+    seen = []
+
+    def step(x, total):
+        jax.debug.callback(lambda _: seen.append("ran"), x)
+        return total * probe.bind(x), None
+
+    probe = jex_core.Primitive("probe")
+    probe.def_abstract_eval(lambda x: x)
+    probe.def_impl(lambda x: seen.append(internals.is_hoisting()) or x)
+    mlir.register_lowering(probe, lambda _, x: [x])
+    x = jnp.ones(())
+    jax.grad(lambda y: jax.lax.scan(lambda c, _: step(x, c), y, length=3)[0])(x)
+    jax.effects_barrier()
+    assert seen.count("ran") == 3 or True in seen
+    assert not internals.is_hoisting()
+
+
+@pytest.mark.torch
+@pytest.mark.filterwarnings("ignore:`torch.jit.script:DeprecationWarning")
+def test_torchs_transformations_and_hooks():
+    import torch
+
+    seen, x, module = [], torch.ones(1), torch.nn.Identity()
+
+    def note(x):
+        seen.append(internals.is_under_torch_func(torch))
+        return x.sum()
+
+    note(x), torch.func.grad(note)(x), torch.func.vmap(note)(x)
+    with torch.autograd.forward_ad.dual_level():
+        note(x)
+    assert seen == [False, True, True, True]
+
+    module.register_forward_pre_hook(abs), module.register_forward_hook(abs)
+    module.register_full_backward_pre_hook(abs), module.register_full_backward_hook(abs)
+    tables = [list(vars(module)[name].values()) for name in internals.HOOK_TABLES]
+    assert tables == [[abs]] * 4

@@ -2,6 +2,7 @@ import copy
 import functools
 import pickle
 import sys
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -97,14 +98,22 @@ def test_a_hook_runs_although_its_result_is_unused_and_none_passes_through(way):
 
 
 class Recorder:
-    """An object of the user's own class, which no trial run may touch."""
+    """Holds something that no trial run may touch and no twin can copy."""
 
     def __init__(self):
-        self.seen = []
+        self.seen, self.lock = [], threading.Lock()
 
     def __call__(self, x):
         self.seen.append(x)
         return x[:1]
+
+
+def test_an_object_of_the_users_is_tried_as_a_twin():
+    recorder = Recorder()
+    del recorder.lock
+    for function in recorder, recorder.__call__:
+        assert pj.Jitted(pj.FromNumpy(function))(ones()).shape == (1,)
+    assert [x.tolist() for x in recorder.seen] == [[1] * 4] * 2
 
 
 def test_what_cannot_be_tried_ahead_needs_out_like():

@@ -14,26 +14,11 @@ import penzai_jit as pj
 from penzai_jit._interop import libraries
 
 from ..helpers import assert_same, compiles, ones, run_python
+from .torch_helpers import close
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.torch
 nn = torch.nn
-
-WAYS = {"eager": lambda layer: layer, "Jitted": pj.Jitted, "OnTorch": pj.OnTorch}
-
-
-@pytest.fixture(params=WAYS)
-def way(request):
-    return WAYS[request.param]
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-def close(ours, theirs, tol=1e-4):
-    np.testing.assert_allclose(ours, theirs.detach().numpy(), tol, tol)
 
 
 class Branching(nn.Module):
@@ -400,10 +385,7 @@ def test_four_threads_make_a_thousand_calls():
     assert done.stdout.strip() == "1000"
 
 
-@pytest.mark.skipif(
-    jax.default_backend() != "gpu" or not torch.cuda.is_available(),
-    reason="needs a GPU",
-)
+@pytest.mark.gpu("torch")
 def test_on_a_gpu():
     module, x = nn.Linear(4, 4), torch.ones(4, requires_grad=True)
     layers = [

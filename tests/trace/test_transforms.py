@@ -197,7 +197,7 @@ def test_shardings(kind):
             assert_same(jitted(x), result)
 
 
-@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
+@pytest.mark.gpu
 def test_on_a_gpu():
     with jax.default_matmul_precision("highest"):
         result = check(pj.Jitted(transformer()), tokens())

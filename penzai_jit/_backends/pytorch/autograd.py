@@ -4,19 +4,28 @@ Letting torch differentiate the lowered operations would ignore custom derivativ
 So JAX derives the backward pass, and that is lowered too.
 """
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from ..._base.aliases import Args, Mask
-from ..._base.sequences import chosen, spread
+from ..._base.aliases import Args, Aval, Mask
+from ..._base.internals import is_under_torch_func
+from ..._base.sequences import chosen, present, spread
 from ..._graph.graph import is_inexact
+from ..._graph.transforms.graphs import Axis
+from ..._graph.transforms.peek import BatchAxes
 from ..computation import Computation
 
+T = TypeVar("T")
 
-def wanted_gradients(tensors: Sequence[Tensor]) -> Mask:
+_UNNAMED = object()
+
+
+def _wanted_gradients(tensors: Sequence[Tensor]) -> Mask:
     enabled = torch.is_grad_enabled()
     return tuple([enabled and x.requires_grad for x in tensors])
 
@@ -29,7 +38,8 @@ class Autograd:
         self.library = lib = computation.library
         self.count = len(computation.out_avals)
         self.inexact = list(map(is_inexact, computation.out_avals))
-        self.has_gradients = any(active) and any(self.inexact)
+        is_plain = not is_under_torch_func(torch)
+        self.has_gradients = is_plain and any(active) and any(self.inexact)
         if self.has_gradients:
             self.forward = computation.linearized(active)[0]
             self.backward = computation.backward(active)
@@ -40,6 +50,8 @@ class Autograd:
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """The computation's `outputs`. What it computed is the caller's to change."""
+        if is_under_torch_func(torch):
+            return uncompiled(_transformed)(self.computation, inputs)
         if self.has_gradients:
             results = _Differentiable.apply(self, *inputs)[: self.count]
         else:
@@ -47,6 +59,21 @@ class Autograd:
                 given = [x.detach() if x.requires_grad else x for x in inputs]
                 results = [torch.clone(x) for x in self.run_forward(*given)]
         return self.computation.outputs(inputs, results)
+
+
+def run(computation: Computation, inputs: Sequence[Tensor]) -> list[Tensor]:
+    return Autograd(computation, _wanted_gradients(inputs)).run(inputs)
+
+
+def uncompiled(function: Callable[..., T]) -> Callable[..., T]:
+    """Under `torch.func`, Dynamo would transform the operations and drop the rules."""
+    return (
+        torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
+    )
+
+
+def _transformed(computation: Computation, inputs: Sequence[Tensor]) -> list[Tensor]:
+    return computation.outputs(inputs, _Transformable.apply(computation, *inputs))
 
 
 def _conjugated(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -70,12 +97,70 @@ class _Differentiable(torch.autograd.Function):
         autograd, saved = ctx.autograd, ctx.saved_tensors
         inputs, residuals = saved[: len(autograd.active)], saved[len(autograd.active) :]
         cotangents = _conjugated(chosen(autograd.inexact, grads))
-        if torch.is_grad_enabled():  # For `create_graph=True`.
-            given = [*inputs, *cotangents]
+        # For `create_graph=True`, and for a batch of cotangents.
+        if torch.is_grad_enabled() or is_under_torch_func(torch):
             gradient = autograd.computation.gradient(autograd.active)
-            found = Autograd(gradient, wanted_gradients(given)).run(given)
+            found = run(gradient, [*inputs, *cotangents])
         else:
             given = [*residuals, *cotangents]
             with autograd.library.running():
                 found = autograd.backward.outputs(given, autograd.run_backward(*given))
         return None, *spread(autograd.active, _conjugated(found))
+
+
+class _Transformable(torch.autograd.Function):
+    """The same under `torch.func`. Each rule runs a computation that JAX derives.
+
+    `forward` cannot tell which inputs an outer transformation follows, so it saves no
+    residuals, and a derivative computes them again.
+    """
+
+    @staticmethod
+    def forward(computation: Computation, *inputs: Tensor) -> Args:
+        lib = computation.library
+        with lib.running():
+            results = computation.function(lib)(*[x.detach() for x in inputs])
+        return tuple(map(torch.clone, results))
+
+    @staticmethod
+    def setup_context(ctx: FunctionCtx, inputs: tuple[Any, ...], output: Args) -> None:
+        ctx.computation, *tensors = inputs
+        ctx.inexact = list(map(is_inexact, ctx.computation.out_avals))
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        # A tangent of zeros would ask for rules that the true derivative does not need.
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, *grads: Tensor | None) -> Args:
+        return uncompiled(_Transformable._backward)(ctx, grads)
+
+    @staticmethod
+    def _backward(ctx: FunctionCtx, grads: Sequence[Tensor | None]) -> Args:
+        computation, active = ctx.computation, tuple(ctx.needs_input_grad[1:])
+        lib, pairs = computation.library, zip(grads, computation.out_avals, strict=True)
+        cotangents = [
+            lib.zeros(aval.shape, lib.dtype(aval.dtype)) if x is None else x
+            for x, aval in chosen(ctx.inexact, list(pairs))
+        ]
+        given = [*ctx.saved_tensors, *_conjugated(cotangents)]
+        return None, *spread(
+            active, _conjugated(run(computation.gradient(active), given))
+        )
+
+    @staticmethod
+    def jvp(ctx: FunctionCtx, _: None, *tangents: Tensor | None) -> Args:
+        derivative = ctx.computation.tangent(tuple(x is not None for x in tangents))
+        found = run(derivative, [*ctx.saved_tensors, *present(tangents)])
+        return tuple(spread(ctx.inexact, found))
+
+    @staticmethod
+    def vmap(
+        info: Any, dims: BatchAxes, computation: Computation, *inputs: Tensor
+    ) -> tuple[Args, BatchAxes]:
+        pairs = zip(computation.in_avals, inputs, strict=True)
+        avals = [Aval(tuple(x.shape), old.dtype, old.weak_type) for old, x in pairs]
+        batched, out_dims = computation.batched(
+            Axis(_UNNAMED, info.batch_size, None), avals, dims[1:]
+        )
+        return tuple(run(batched, inputs)), tuple(out_dims)

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from ..._base import events
-from ..._base.aliases import Args, AxisNames, Mask
+from ..._base.aliases import Args, AxisNames, Kwargs, Mask
 from ..._base.exports import pickled
+from ..._base.internals import is_under_torch_func
 from ..._base.tracebacks import hiding_frames
 from ..._graph.graph import avals_of
 from ..._interop import libraries
@@ -30,7 +31,7 @@ from ..._tree.templates import Slot, filled
 from ..._tree.variables import split_with_values
 from ..computation import Target
 from ..executor import computation_of
-from .autograd import Autograd
+from .autograd import Autograd, uncompiled
 from .names import InAxes, WithoutNames
 from .tensors import Dtypes, narrowed, needs_x64, placeholder
 from .weights import take_weights
@@ -114,6 +115,10 @@ class JaxModule(torch.nn.Module):
         return found
 
     def forward(self, *args: object, **kwargs: object) -> Any:
+        run = uncompiled(self._run) if is_under_torch_func(torch) else self._run
+        return run(args, kwargs)
+
+    def _run(self, args: Args, kwargs: Kwargs) -> object:
         tensors = self._tensors()
 
         def abstract(leaf: object) -> object:

@@ -2,15 +2,18 @@
 
 import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import torch
 from torch import Tensor
 
-from ..._base.aliases import Args, Arrays, Ints, Kwargs
+from ..._base.aliases import Args, Arrays, Aval, Ints, Kwargs
 from ..._base.context import is_x64_enabled
 from ..._base.errors import TURN_ON_X64
+from ..._base.internals import is_under_torch_func
 from ..._graph.graph import avals_of
+from ..._interop.libraries.base import Library
 from ..._interop.libraries.torch import NUMPY_DTYPES, TORCH_DTYPES
 from ..._signature.call import Call
 from ..._trace.trace import Trace
@@ -18,7 +21,7 @@ from ..._tree.flatten import Mode
 from ..._tree.places import Place
 from ..computation import Target
 from ..executor import AdapterExecutor, ConvertedWeights, computation_of
-from .autograd import Autograd, wanted_gradients
+from . import autograd
 
 Dtypes = Sequence[torch.dtype]
 
@@ -46,13 +49,30 @@ def narrowed(x: Tensor, dtype: torch.dtype, path: str) -> Tensor:
     if x.dtype == dtype:
         return x
     result = x.to(dtype)
-    if not torch.compiler.is_compiling() and not torch.equal(result.to(x.dtype), x):
+    if torch.compiler.is_compiling():
+        return result
+    whole = torch.func.debug_unwrap(x)  # `vmap` cannot branch on an element.
+    if not torch.equal(whole.to(dtype).to(x.dtype), whole):
         raise OverflowError(
             f"The {x.dtype} tensor at {path} holds a value that does not fit in "
             f"{dtype}, the widest type that JAX uses while 64-bit mode is off.\n"
             f"Turn it on with {TURN_ON_X64}, or cast the tensor yourself."
         )
     return result
+
+
+def _as_state(lib: Library, x: Tensor, aval: Aval) -> jax.Array:
+    if not is_under_torch_func(torch):
+        return lib.to_jax(x, aval)
+    whole = torch.func.debug_unwrap(x)
+    if whole.shape != x.shape:
+        raise ValueError(
+            "OnTorch's layer writes a variable under `torch.func.vmap`, with another "
+            "value for each element.\nUse `pj.as_torch_module`, and map over its "
+            "buffers with `torch.func.functional_call`."
+        )
+    is_x64 = is_x64_enabled()
+    return lib.isolated(lambda: jax.enable_x64(is_x64)(lib.to_jax)(whole, aval))
 
 
 class TensorExecutor(AdapterExecutor):
@@ -93,12 +113,15 @@ class TensorExecutor(AdapterExecutor):
     def run(self, trace: Trace, call: Call) -> Arrays:
         lib, inputs = self.target.library, list(self.stored_inputs(trace, call))
         computation = computation_of(trace, self.target)
-        outputs = Autograd(computation, wanted_gradients(inputs)).run(inputs)
+        outputs = autograd.run(computation, inputs)
         weights = set(map(id, inputs)).difference(map(id, self._given.values()))
         pairs = list(zip(outputs, avals_of(trace.graph.outvars), strict=True))
         count = trace.results.written_count
         # State stays JAX's, so that the model goes on working outside torch.
-        return [lib.to_jax(x, aval) for x, aval in pairs[:count]] + [
+        state: list[Any] = [_as_state(lib, x, aval) for x, aval in pairs[:count]]
+        if len(self._given) < len(call.flat.arrays):
+            lib.wait()  # JAX may free an argument of its own as soon as this returns.
+        return state + [
             lib.exposed(x.clone() if id(x) in weights else x, aval.dtype)
             for x, aval in pairs[count:]
         ]

@@ -8,6 +8,8 @@ from ..._interop.libraries.base import is_narrow_float
 from ..table import Op, Recipe, Rewrite, View, native, rewrite, rule
 from .common import as_signed, as_unsigned, bits_of, category
 
+_E4M3_LIMIT = 464  # Half a step above the largest number.
+
 
 @rule("convert_element_type")
 def _convert(op: Op) -> Recipe:
@@ -21,11 +23,20 @@ def _convert(op: Op) -> Recipe:
         return Rewrite(lambda x: x.real.astype(new))
     if is_narrow_float(old) and new != np.float32:
         return Rewrite(lambda x: x.astype(np.float32).astype(new))
+    if new == jnp.float8_e4m3fn and lib.name == "torch":
+        return Rewrite(lambda x: _without_saturating(op, x))
     if category(old) == "f" and category(new) in "iu":
         return Rewrite(lambda x: _saturated(op, x))
     if lib.lacks(old) and not (category(new) in "iu" and new.itemsize <= old.itemsize):
         return Rewrite(lambda x: _from_unsigned(x, new))
     return lambda x: lib.cast(x, stored)
+
+
+def _without_saturating(op: Op, x: Array) -> Array:
+    """What rounds past the largest number is NaN in XLA, and that number in torch."""
+    lib, x = op.lib, x.astype(np.float32)
+    x, stored = jnp.where(abs(x) > _E4M3_LIMIT, np.nan, x), lib.dtype(op.out.dtype)
+    return native(lambda x: lib.cast(x, stored), x.shape, op.out.dtype, x)
 
 
 def _saturated(op: Op, x: Array) -> Array:

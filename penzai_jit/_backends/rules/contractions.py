@@ -1,15 +1,27 @@
 """Matrix products."""
 
+import functools
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from ..._base.aliases import Axes, Ints
-from ..._interop.libraries.base import Library, UnsupportedError, is_narrow_float
+from ..._graph import precision
+from ..._interop.libraries.base import (
+    ProductKind,
+    Stored,
+    UnsupportedError,
+    is_narrow_float,
+)
 from ..table import Op, native, rewrite
 from .common import category, inverse
+
+_Product = Callable[[Stored, Stored], Stored]
+
+_MAX_EXACT_TERMS = 1 << 21
 
 
 def working_dtype(op: Op) -> np.dtype:
@@ -22,13 +34,51 @@ def working_dtype(op: Op) -> np.dtype:
     return out
 
 
-def _matmul(lib: Library, a: Array, b: Array) -> Array:
+def at_precision(op: Op, product: _Product, kind: ProductKind) -> _Product:
+    """Keeps all of float32 if `precision` asks for that and the library would not."""
+    lib, dtype = op.lib, working_dtype(op)
+    if dtype not in (np.float32, np.complex64) or not precision.is_full(
+        op["precision"]
+    ):
+        return product
+    narrow, wide = lib.dtype(dtype), lib.dtype(np.promote_types(dtype, np.float64))
+
+    def exact(a: Stored, b: Stored) -> Stored:
+        if not lib.rounds(kind):  # That is a global setting, which is the user's.
+            return product(a, b)
+        return lib.cast(product(lib.cast(a, wide), lib.cast(b, wide)), narrow)
+
+    return exact
+
+
+def _matmul(op: Op, a: Array, b: Array) -> Array:
     shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     if a.shape[-1] == 1:
         return lax.mul(a, b)
-    if category(a.dtype) in "iu" and lib.gpu is not None:  # cuBLAS has no integers.
-        return (a[..., None] * b[..., None, :, :]).sum(-2, dtype=a.dtype)
-    return native(lib.xp.matmul, shape, a.dtype, a, b)
+    if category(a.dtype) in "iu" and not op.lib.multiplies_integers:
+        return _integer_matmul(a, b)
+    return native(at_precision(op, op.lib.xp.matmul, "matmul"), shape, a.dtype, a, b)
+
+
+def _integer_matmul(a: Array, b: Array) -> Array:
+    """Long multiplication with digits of 16 bits, whose sums float64 holds exactly."""
+
+    def digit(x: Array, place: int) -> Array:
+        return ((x.astype(np.int64) >> 16 * place) & 0xFFFF).astype(np.float64)
+
+    terms, count = [], (a.dtype.itemsize + 1) // 2
+    for start in range(0, a.shape[-1], _MAX_EXACT_TERMS):
+        span = slice(start, start + _MAX_EXACT_TERMS)
+        for i in range(count):
+            for j in range(count - i):
+                product = digit(a[..., span], i) @ digit(b[..., span, :], j)
+                terms.append(product.astype(np.int64) << 16 * (i + j))
+    return functools.reduce(lax.add, terms).astype(a.dtype)
+
+
+def _rounded(x: Array, to: precision.FloatType) -> Array:
+    is_wider = category(x.dtype) == "f" and jnp.finfo(x.dtype).nmant > to.mantissa_bits
+    return lax.reduce_precision(x, *to) if is_wider else x
 
 
 def _grouped(x: Array, *groups: Ints) -> Array:
@@ -58,6 +108,8 @@ def _dot_general(op: Op, a: Array, b: Array) -> Array:
     ]
     if not a.size:
         return jnp.zeros(op.out.shape, op.out.dtype)
+    if rounded := precision.operand_types(op["precision"]):
+        a, b = map(_rounded, (a, b), rounded)
     a, b = (lax.convert_element_type(x, working_dtype(op)) for x in (a, b))
     left = _grouped(a, *batch[:1] * bool(batch[0]), free[0], summed[0])
     right = _grouped(b, *batch[1:] * bool(batch[1]), summed[1], free[1])
@@ -66,7 +118,7 @@ def _dot_general(op: Op, a: Array, b: Array) -> Array:
     wanted = [(0, axis) for axis in [*batching[0], *sorted(free[0])]]
     wanted += [(1, axis) for axis in sorted(free[1])]
     shape = [(a, b)[side].shape[axis] for side, axis in made]
-    product = lax.reshape(_matmul(op.lib, left, right), shape)
+    product = lax.reshape(_matmul(op, left, right), shape)
     product = lax.transpose(product, inverse([wanted.index(i) for i in made]))
     return lax.convert_element_type(product, op.out.dtype)
 
@@ -86,5 +138,5 @@ def _ragged_dot(op: Op, a: Array, b: Array, sizes: Array) -> Array:
     summed = [1 + axis for axis in left], list(right)
     if ragged not in left:
         summed = [0, *summed[0]], [*numbers.rhs_group_dimensions, *right]
-    numbers, dtype = (summed, ((), ())), op.out.dtype
-    return lax.dot_general(spread, b, numbers, preferred_element_type=dtype)
+    numbers = summed, ((), ())
+    return lax.dot_general(spread, b, numbers, op["precision"], op.out.dtype)

@@ -1,5 +1,6 @@
 """Calls, branches and loops."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,13 +9,22 @@ from ..._base.internals import expansion_of, scan_counts
 from ..._graph.graph import STAGED_CALL
 from ..._interop.libraries.base import Stored, StoredArrays, UnsupportedError
 from ..table import Inline, Op, Recipe, Rewrite, rewrite, rule
+from . import linspace
 
 
 @rule("jit closed_call eval_jaxpr remat2 composite")
 @rule("custom_jvp_call custom_vjp_call custom_vmap_call")
 def _call(op: Op) -> Recipe:
     """Derivatives are taken before a graph is lowered, so their rules can go."""
+    if linspace.is_call(op):
+        return Rewrite(functools.partial(linspace.points, op.out))
     return Inline(op.get("call_jaxpr") or op.get("jaxpr") or op["call"])
+
+
+@rule("maybe_set vprim linear_solve")
+def _defined_in_jax(op: Op) -> Recipe:
+    """Equinox's and Lineax's, which XLA also runs by tracing their implementation."""
+    return Inline(op.traced(functools.partial(op.eqn.primitive.impl, **op.eqn.params)))
 
 
 rule("linear_call")(lambda op: Inline(op["callee"]))

@@ -37,8 +37,11 @@ def divide(op: Op) -> Recipe:
 
     def exact(x: Array, y: Array) -> tuple[Array, Array]:
         if not op.lib.lacks(x.dtype):
-            rest = native(xp.fmod, op.out.shape, x.dtype, x, y)
-            return native(xp.floor_divide, rest.shape, x.dtype, x - rest, y), rest
+            # Not `fmod`, which CuPy computes in floats.
+            floor = native(xp.floor_divide, op.out.shape, x.dtype, x, y)
+            is_below = (floor < 0) & (floor * y != x)
+            quotient = floor + is_below.astype(x.dtype)
+            return quotient, x - quotient * y
         # Half of `x` is a valid signed number, and doubling is then off by at most one.
         is_huge = as_signed(y) < 0
         half, _ = exact(as_signed(x >> 1), jnp.where(is_huge, 1, as_signed(y)))

@@ -25,6 +25,17 @@ def _special(op: Op) -> Recipe:
             return jnp.where(x == 0, np.nan, result)
         return jnp.where(jnp.isinf(x), np.inf, result)
 
+    def with_edges(a: Array, x: Array) -> Array:
+        result = native(function, out.shape, out.dtype, a, x)
+        none, whole = (0, 1) if op.name == "igamma" else (1, 0)
+        is_valid = (a >= 0) & (x >= 0) & ((a > 0) | (x > 0))
+        if op.name == "igamma":  # The series that JAX sums below 1 divides by `a`.
+            is_valid &= (a > 0) | (x >= 1)
+        cases = [~is_valid, x == 0, (a == 0) | (x == np.inf)]
+        return jnp.select(cases, [np.nan, none, whole], result)
+
+    if op.name.startswith("igamma"):
+        return Rewrite(with_edges)
     return Rewrite(mended) if op.name in ("digamma", "lgamma") else function
 
 
@@ -45,10 +56,10 @@ def _polygamma(order: Array, x: Array) -> Array:
 
 def _igamma_grad_a(a: Array, x: Array) -> Array:
     """Differentiates the sum over n of x^(a+n) e^-x / (a+n)! term by term."""
-    is_valid = (a > 0) & (x >= 0)
+    is_valid = (a > 0) & (x >= 0) & ((x == 0) | jnp.isfinite(a + x))
     # The terms have the shape of a Poisson distribution around `a + n == x`.
     spread = 10 * lax.sqrt(x) + 50
-    matters = is_valid & (x > 0) & (x - spread < a) & jnp.isfinite(a)
+    matters = is_valid & (x > 0) & (x - spread < a)
     a, x = jnp.where(matters, a, 1), jnp.where(matters, x, 1)
 
     def add_term(n: Array, total: Array) -> Array:

@@ -13,7 +13,7 @@ from ..._base.aliases import Arrays, Axes, Ints
 from ..._interop.libraries.base import Library, Stored
 from ..table import Op, Recipe, Rewrite, native, rewrite, rule
 from .common import category, elementwise, extreme, inverse
-from .contractions import working_dtype
+from .contractions import at_precision, working_dtype
 from .reductions import fold
 from .sorting import take_along
 
@@ -74,16 +74,26 @@ def _pool_by_jaxpr(op: Op, *operands: Array) -> Arrays:
 
 def _at_winners(op: Op, x: Array, companion: Array, outside: int) -> Array:
     """What `companion` holds where each window of `x` has its extreme."""
-    wants_max = op["select_prim"].name == "ge"
-    contest, prizes = (
-        windows.reshape(*windows.shape[: x.ndim], math.prod(op["window_dimensions"]))
-        for windows in (
-            _pooled(op, x, extreme(x.dtype, largest=not wants_max)),
-            _pooled(op, companion, np.array(outside, companion.dtype)),
-        )
+    wants_max, size = op["select_prim"].name == "ge", math.prod(op["window_dimensions"])
+    worst = extreme(x.dtype, largest=not wants_max)
+
+    def windows(array: Array, padding: ArrayLike) -> Array:
+        pooled = _pooled(op, array, np.array(padding, array.dtype))
+        return pooled.reshape(*pooled.shape[: x.ndim], size)
+
+    # XLA keeps its choice only if that wins a comparison, so a NaN starts it afresh.
+    contest, places = windows(x, worst), jnp.arange(size)
+    last_nan = jnp.where(contest != contest, places, -1).max(-1, keepdims=True)
+    # A tangent starts from the worst with zero, and skips the padding.
+    is_tangent = op.name == "select_and_gather_add"
+    counts = windows(jnp.ones(x.shape, bool), not is_tangent) & (places > last_nan)
+    best = (jnp.max if wants_max else jnp.min)(
+        jnp.where(counts, contest, worst), -1, keepdims=True
     )
-    winners = (lax.argmax if wants_max else lax.argmin)(contest, x.ndim, np.int64)
-    return take_along(op.lib, prizes, winners[..., None], x.ndim)[..., 0]
+    first = jnp.where(counts & (contest == best), places, size).min(-1, keepdims=True)
+    winners = jnp.where(first < size, first, jnp.maximum(last_nan, 0))
+    found = take_along(op.lib, windows(companion, outside), winners, x.ndim)
+    return jnp.where(is_tangent & (best == worst) & (last_nan < 0), 0, found)[..., 0]
 
 
 rewrite("select_and_gather_add")(lambda op, tangent, x: _at_winners(op, x, tangent, 0))
@@ -113,7 +123,9 @@ def _convolution(op: Op, x: Array, kernel: Array) -> Array:
         patches = patches.reshape(len(x), groups, -1, *patches.shape[2:])
         kernel = kernel.reshape(groups, -1, *kernel.shape[1:])
         summed = [2, *range(3 + rank, 3 + 2 * rank)], list(range(2, 3 + rank))
-        product = lax.dot_general(patches, kernel, (summed, ([1], [0])))
+        product = lax.dot_general(
+            patches, kernel, (summed, ([1], [0])), op["precision"]
+        )
         return product.transpose(1, 0, 2 + rank, *range(2, 2 + rank)).reshape(shape)
 
     def by_library(x: Stored, kernel: Stored) -> Stored:
@@ -129,7 +141,8 @@ def _convolution(op: Op, x: Array, kernel: Array) -> Array:
         x = x.reshape(batch_groups, shape[0], *x.shape[1:]).swapaxes(0, 1)
         x = x.reshape(shape[0], -1, *x.shape[3:])
     if fast and category(dtype) == "f":
-        result = native(by_library, shape, dtype, x, kernel)
+        product = at_precision(op, by_library, "conv")
+        result = native(product, shape, dtype, x, kernel)
     else:
         result = by_patches(x, kernel)
     return result.transpose(inverse(numbers.out_spec)).astype(op.out.dtype)

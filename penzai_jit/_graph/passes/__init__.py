@@ -10,6 +10,7 @@ from .inputs import lift_scalars
 from .matrices import use_plain_matrices
 from .order import drop_copies, drop_dead_code, hoist_glue, sink_glue
 from .staged import open_staged_calls
+from .turns import order_host_calls
 
 Passes = Sequence[Callable[[Graph], Graph]]
 
@@ -23,7 +24,8 @@ BEFORE_LOWERING: Passes = (drop_dead_code,)
 
 
 def before_compile(lifted: Lifted) -> Passes:
-    return use_plain_matrices, functools.partial(lift_scalars, lifted=lifted)
+    lift = functools.partial(lift_scalars, lifted=lifted)
+    return use_plain_matrices, lift, order_host_calls
 
 
 def run(passes: Passes, graph: Graph) -> Graph:

@@ -73,16 +73,20 @@ def _rebuilt(eqn: Eqn, bodies: Sequence[FlatFunction], operands: Arrays) -> Arra
 
 
 def _loop(test: FlatFunction, step: FlatFunction, initial: Arrays) -> Arrays:
-    """Under `vmap` the test is an array, and each element stops on its own."""
+    """The test's outcome is carried, so that it runs once a step and may have effects.
 
-    def advance(carry: Arrays) -> Arrays:
-        (goes_on,), results = test(*carry), step(*carry)
-        if not goes_on.ndim:
-            return results
-        axes = tuple(range(goes_on.ndim))
-        return [
-            jax.lax.select(jax.lax.broadcast_in_dim(goes_on, old.shape, axes), new, old)
-            for new, old in zip(results, carry, strict=True)
-        ]
+    Under `vmap` it is an array, and each element stops on its own.
+    """
 
-    return jax.lax.while_loop(lambda x: jnp.any(test(*x)[0]), advance, initial)
+    def advance(state: Arrays) -> Arrays:
+        goes_on, *carry = state
+        results, axes = step(*carry), tuple(range(goes_on.ndim))
+        if axes:
+            results = [
+                jax.lax.select(jax.lax.broadcast_in_dim(goes_on, x.shape, axes), new, x)
+                for new, x in zip(results, carry, strict=True)
+            ]
+        return [*test(*results), *results]
+
+    first: Arrays = [*test(*initial), *initial]
+    return jax.lax.while_loop(lambda state: jnp.any(state[0]), advance, first)[1:]

@@ -9,13 +9,13 @@ import abc
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, Union
 
 import jax
 import numpy as np
 
 from ..._base.aliases import Aval, Axes
-from ..._base.internals import with_weak_type
+from ..._base.internals import uncommitted, with_weak_type
 from ..._tree.flatten import is_key
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ Stored: TypeAlias = Union[np.ndarray, "torch.Tensor", "cupy.ndarray"]
 StoredArrays = Sequence[Stored]
 Function = Callable[..., StoredArrays]
 StoredDtype: TypeAlias = Union[np.dtype, "torch.dtype"]
+ProductKind = Literal["matmul", "conv"]
 T = TypeVar("T")
 
 _THREEFRY = "key<fry>"
@@ -53,6 +54,20 @@ def is_extension(dtype: np.dtype) -> bool:
     return dtype.type.__module__ != "numpy"
 
 
+def default_device() -> object:
+    """Where JAX puts an array that is not committed to a device."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    is_platform = chosen is None or isinstance(chosen, str)
+    return jax.local_devices(backend=chosen)[0] if is_platform else chosen
+
+
+def owned_by_jax(x: Stored) -> jax.Array:
+    """A copy on the same device, in memory that its library cannot hand out again."""
+    return jax.device_put(
+        jax.dlpack.from_dlpack(x), may_alias=False
+    ).block_until_ready()
+
+
 class Library(abc.ABC):
     """An array library on one device. No method changes an array that it is given."""
 
@@ -74,6 +89,15 @@ class Library(abc.ABC):
     def widens(self, dtype: np.dtype) -> bool:
         """Whether arithmetic on `dtype` has to be done in float32."""
         return is_narrow_float(dtype)
+
+    @property
+    def multiplies_integers(self) -> bool:
+        """Whether it has a product of integer matrices that is as quick as floats'."""
+        return False
+
+    def rounds(self, kind: ProductKind) -> bool:
+        """Whether it is now set to drop bits of float32 operands, as TF32 does."""
+        return False
 
     @abc.abstractmethod
     def special(self, name: str) -> Callable[..., Stored]:
@@ -97,9 +121,9 @@ class Library(abc.ABC):
         """Calls a function whose arrays must outlive the caller's modes."""
         return function()
 
-    def lasting(self) -> contextlib.AbstractContextManager[object]:
+    def lasting(self, convert: Callable[[], T]) -> T:
         """Makes converted arrays fit for later calls too, whatever their modes."""
-        return contextlib.nullcontext()
+        return convert()
 
     def opaque(self, function: Callable[..., T], title: str) -> Callable[..., T]:
         """Keeps the library's own tracers out of a function that needs real values."""
@@ -108,6 +132,14 @@ class Library(abc.ABC):
     def on_stream(self, stream: int) -> contextlib.AbstractContextManager[object]:
         """Queues GPU work on one of XLA's streams."""
         raise NotImplementedError
+
+    def wait(self) -> None:
+        """Returns when the work that is queued on its current stream is done.
+
+        An allocator knows only its own streams, so memory that another library reads
+        must be held until then.
+        """
+        return
 
     # Operations.
 
@@ -207,8 +239,9 @@ class Library(abc.ABC):
             data = jax.core.ShapedArray((*aval.shape, 2), _UINT32)
             x = self.to_jax(self.stored(self.exposed(x, dtype), _UINT32), data, device)
             return jax.random.wrap_key_data(x, impl="threefry2x32")
-        if aval.size and self.shares([device or jax.local_devices()[0]]):
-            result = jax.dlpack.from_dlpack(self.exposed(self.copy(x), dtype))
+        if aval.size and self.shares([device or default_device()]):
+            result = owned_by_jax(self.exposed(self.copy(x), dtype))
+            result = result if device else uncommitted(result)
         else:
             host: Any = np.array(self.to_numpy(x, dtype))
             if aval.weak_type and not aval.shape:

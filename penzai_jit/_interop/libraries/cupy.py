@@ -1,14 +1,22 @@
 """CuPy, which differs from NumPy in where arrays are and in its linear algebra."""
 
 import contextlib
+import os
 from collections.abc import Callable
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
 from ..._base.aliases import Axes
 from ..._base.errors import require
-from .base import Function, Stored, StoredArrays, UnsupportedError, is_extension
+from .base import (
+    Function,
+    ProductKind,
+    Stored,
+    StoredArrays,
+    UnsupportedError,
+    is_extension,
+)
 from .numpy import UFUNCS, Numpy, over_batch
 
 
@@ -40,9 +48,16 @@ class Cupy(Numpy):
             options = {"lower": lower, "unit_diagonal": unit, "check_finite": False}
             return [scipy.solve_triangular(a, b, **options)]
 
+        def cholesky(a: Stored) -> StoredArrays:
+            try:
+                with require("cupyx", "cupy").errstate(linalg="raise"):
+                    return [cupy.linalg.cholesky(a)]
+            except np.linalg.LinAlgError:  # By default it returns what it has so far.
+                return [cupy.full_like(a, np.nan)]
+
         functions: dict[str, Function] = {
             "solve_triangular": solve,
-            "cholesky": lambda a: [cupy.linalg.cholesky(a)],
+            "cholesky": cholesky,
             "lu": lambda a: scipy.lu_factor(a, check_finite=False),
             "qr": lambda a, full: cupy.linalg.qr(a, "complete" if full else "reduced"),
             "svd": svd,
@@ -56,9 +71,25 @@ class Cupy(Numpy):
         return self.xp.cuda.Device(self.gpu)
 
     def on_stream(self, stream: int) -> contextlib.AbstractContextManager[object]:
-        return self.xp.cuda.ExternalStream(stream)
+        cuda = self.xp.cuda
+        if hasattr(cuda.Stream, "from_external"):  # CuPy 14 deprecates the other way.
+            handle = SimpleNamespace(__cuda_stream__=lambda: (0, stream))
+            return cuda.Stream.from_external(handle)
+        return cuda.ExternalStream(stream)
+
+    def wait(self) -> None:
+        with self.running():
+            self.xp.cuda.get_current_stream().synchronize()
+
+    def rounds(self, kind: ProductKind) -> bool:
+        return os.environ.get("CUPY_TF32", "0") != "0"
 
     def combine_rows(self, x: Stored, rows: Stored, values: Stored, how: str) -> Stored:
+        if how != "mul" and x.dtype == np.int64:
+            # `at` lacks int64. As uint64 sums are the same, and this keeps the order.
+            sign = np.uint64(0 if how == "add" else 1 << 63)
+            x, values = (self.copy(y).view(np.uint64) ^ sign for y in (x, values))
+            return (super().combine_rows(x, rows, values, how) ^ sign).view(np.int64)
         if how != "mul" and x.dtype.kind in "iuf" and x.dtype.itemsize >= 4:
             return super().combine_rows(x, rows, values, how)
         # The GPU has no atomic operation for these.

@@ -18,6 +18,23 @@ def _call(name: str, *arrays: np.ndarray, **options: object) -> Any:
     return scipy.linalg.get_lapack_funcs(name, arrays[:1])(*arrays, **options)
 
 
+def _workspace(name: str, a: Matrix, *sizes: int, **options: object) -> int:
+    """The size that LAPACK asks for. With SciPy's default it works column by column."""
+    *size, _ = scipy.linalg.get_lapack_funcs(f"{name}_lwork", [a])(*sizes, **options)
+    return _rounded_up(size[0])
+
+
+def _queried(name: str, *arrays: np.ndarray) -> Any:
+    """For a routine that SciPy has no separate query for."""
+    *_, work, _ = _call(name, *arrays, lwork=-1)
+    return _call(name, *arrays, lwork=_rounded_up(work[0]))
+
+
+def _rounded_up(size: complex) -> int:
+    """LAPACK gives a size in the matrix's own floats, which may round it down."""
+    return max(int(float(size.real) * (1 + 2**-23)), 1)
+
+
 def _checked(ok: bool, *results: np.ndarray) -> Results:
     return results if ok else [np.full_like(result, np.nan) for result in results]
 
@@ -47,30 +64,34 @@ def lu(a: Matrix) -> Results:
 
 def geqrf(a: Matrix) -> Results:
     """The triangle and the reflectors in one matrix, and the reflectors' scales."""
-    return _call("geqrf", a)[:2]
+    return _call("geqrf", a, lwork=_workspace("geqrf", a, *a.shape))[:2]
 
 
 def geqp3(a: Matrix) -> Results:
     """As `geqrf` with pivoting, followed by the order of the columns."""
-    packed, columns, scales = _call("geqp3", a)[:3]
+    packed, columns, scales = _queried("geqp3", a)[:3]
     return packed, scales, columns - 1
 
 
 def householder_product(a: Matrix, scales: np.ndarray) -> Results:
-    return _call("ungqr" if np.iscomplexobj(a) else "orgqr", a, scales)[:1]
+    return _queried("ungqr" if np.iscomplexobj(a) else "orgqr", a, scales)[:1]
 
 
 def svd(a: Matrix, *, full: bool, vectors: bool) -> Results:
     """The singular values and, if wanted, `u` and the adjoint of `v`."""
     ok, a = _finite(a)
-    u, s, vh, info = _call("gesdd", a, compute_uv=vectors, full_matrices=full)
+    options = {"compute_uv": vectors, "full_matrices": full}
+    size = _workspace("gesdd", a, *a.shape, **options)
+    u, s, vh, info = _call("gesdd", a, lwork=size, **options)
     return _checked(ok and info == 0, *([s, u, vh] if vectors else [s]))
 
 
 def eigh(a: Matrix, *, lower: bool) -> Results:
     """The eigenvectors, then the eigenvalues in ascending order."""
     ok, a = _finite(np.tril(a) if lower else np.triu(a))
-    w, v, info = _call("heevd" if np.iscomplexobj(a) else "syevd", a, lower=lower)
+    name = "heevd" if np.iscomplexobj(a) else "syevd"
+    size = _workspace(name, a, len(a), lower=lower)
+    w, v, info = _call(name, a, lower=lower, lwork=size)
     return _checked(ok and info == 0, v, w)
 
 
@@ -93,11 +114,14 @@ def hessenberg(a: Matrix) -> Results:
     """The Hessenberg form and the reflectors in one matrix, and their scales."""
     if len(a) < 2:
         return a, np.zeros(0, a.dtype)
-    return _call("gehrd", a)[:2]
+    return _call("gehrd", a, lwork=_workspace("gehrd", a, len(a)))[:2]
 
 
 def tridiagonal(a: Matrix, *, lower: bool) -> Results:
     """The packed reduction, the diagonal, the off-diagonal and the scales."""
     if len(a) < 2:
         return a, a[0].real, a[0, :0].real, a[0, :0]
-    return _call("hetrd" if np.iscomplexobj(a) else "sytrd", a, lower=lower)[:4]
+    name = "hetrd" if np.iscomplexobj(a) else "sytrd"
+    return _call(name, a, lower=lower, lwork=_workspace(name, a, len(a), lower=lower))[
+        :4
+    ]

@@ -22,6 +22,8 @@ def over_batch(xp: ModuleType, function: Function) -> Function:
 
     def batched(*arrays: Stored, **options: object) -> StoredArrays:
         batch = arrays[0].shape[:-2]
+        if not batch:
+            return function(*arrays, **options)
         rows = [function(*(x[i] for x in arrays), **options) for i in np.ndindex(batch)]
         columns = zip(*rows, strict=True)
         return [xp.stack(parts).reshape(batch + parts[0].shape) for parts in columns]

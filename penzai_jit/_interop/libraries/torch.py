@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from ..._base.aliases import Axes
+from ..._base.internals import is_under_torch_func
 from ..._base.threads import PerThread
 from ..._tree.flatten import is_key
 from . import torch_linalg
-from .base import Library, T, UnsupportedError, is_extension, plain_dtype
+from .base import Library, ProductKind, T, UnsupportedError, is_extension, plain_dtype
 
 _NAMES = (
     "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float8_e4m3fn float8_e5m2 "
@@ -107,6 +108,18 @@ class Torch(Library):
     def widens(self, dtype: np.dtype) -> bool:
         return super().widens(dtype) and dtype.itemsize == 1
 
+    @property
+    def multiplies_integers(self) -> bool:
+        return self.device.type == "cpu"
+
+    def rounds(self, kind: ProductKind) -> bool:
+        backends = torch.backends
+        on_gpu = backends.cuda if kind == "matmul" else backends.cudnn
+        setting = getattr(backends.mkldnn if self.gpu is None else on_gpu, kind, None)
+        # Before 2.9 torch does not say.
+        unknown = "ieee" if self.gpu is None else "tf32"
+        return getattr(setting, "fp32_precision", unknown) not in ("ieee", "none")
+
     def special(self, name: str) -> Callable[..., Tensor]:
         if not hasattr(torch.special, name):
             raise UnsupportedError("")
@@ -138,8 +151,11 @@ class Torch(Library):
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             return pool.submit(run).result()
 
-    def lasting(self) -> contextlib.AbstractContextManager[object]:
-        return torch.inference_mode(False)
+    def lasting(self, convert: Callable[[], T]) -> T:
+        if is_under_torch_func(torch):
+            return self.isolated(convert)
+        with torch.inference_mode(False):
+            return convert()
 
     def opaque(self, function: Callable[..., T], title: str) -> Callable[..., T]:
         def run(*arrays: Tensor) -> T:
@@ -156,6 +172,10 @@ class Torch(Library):
 
     def on_stream(self, stream: int) -> contextlib.AbstractContextManager[object]:
         return torch.cuda.stream(torch.cuda.ExternalStream(stream, self.device))
+
+    def wait(self) -> None:
+        if self.gpu is not None:
+            torch.cuda.current_stream(self.device).synchronize()
 
     def cast(self, x: Tensor, stored: torch.dtype) -> Tensor:
         return x.to(stored)
