@@ -369,7 +369,8 @@ class Snapshot:
     def _attributes_of(self, value: object, cls: type) -> list[tuple[str, object]]:
         found: list[tuple[str, object]] = []
         if cls.__dictoffset__ or isinstance(value, threading.local):
-            state = value.__dict__
+            # A built-in type, such as `TypeVar`, may have one that it does not show.
+            state: Any = getattr(value, "__dict__", None)
             if nodes.is_module_type(cls):
                 return sorted(state.items())
             if type(state) is dict:

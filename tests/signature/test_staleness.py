@@ -9,6 +9,7 @@ import logging
 import sys
 import threading
 import types
+import typing
 
 import equinox as eqx
 import jax
@@ -487,3 +488,9 @@ def test_a_registered_node_that_is_unchanged_needs_no_new_capture():
     check_often(jitted, ones())
     assert driver_of(jitted).body is captured
     assert_follows(jitted, lambda: setattr(box, "scale", ones() * 3))
+
+
+def test_an_object_whose_attributes_are_not_in_a_visible_dict():
+    kind, options = typing.TypeVar("kind"), {"k": 2}
+    jitted = pj.Jitted(lambda x: x * len(kind.__name__) * options["k"])
+    assert_follows(jitted, lambda: options.update(k=3))
