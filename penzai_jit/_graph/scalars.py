@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core as jex_core
 
-from .._base.aliases import Eqn
+from .._base.aliases import Eqn, Jaxpr
 from .graph import Graph, avals_of, consts_of
 
 Lifted = Literal["none", "floats", "all"]
@@ -56,19 +56,23 @@ def pack(scalars: Sequence[Scalar], lifted: Lifted) -> list[np.ndarray]:
 
 def open_graphs(eqn: Eqn) -> list[Graph]:
     """The graphs inside an equation whose scalars can become inputs too."""
+    inner = open_jaxprs(eqn)
+    return [] if any(map(consts_of, inner)) else list(map(Graph.of, inner))
+
+
+def open_jaxprs(eqn: Eqn) -> Sequence[Jaxpr]:
+    """The jaxprs inside an equation that can be made again around other code."""
     name, params = eqn.primitive.name, eqn.params
     if name in ("custom_jvp_call", "custom_vjp_call"):
-        inner = [params["call_jaxpr"]]
-    elif name == "jit":
+        return [params["call_jaxpr"]]
+    if name == "jit":
         shardings = (*params["in_shardings"], *params["out_shardings"])
         pinned = any(isinstance(s, jax.sharding.Sharding) for s in shardings)
-        inner = [] if pinned else [params["jaxpr"]]
-    elif name == "scan" or (name == "remat2" and not params["differentiated"]):
-        inner = [params["jaxpr"]]
-    elif name == "while":
-        inner = [params["cond_jaxpr"], params["body_jaxpr"]]
-    elif name == "cond" and params.get("branches_platforms") is None:
-        inner = params["branches"]
-    else:
-        return []
-    return [] if any(map(consts_of, inner)) else list(map(Graph.of, inner))
+        return [] if pinned else [params["jaxpr"]]
+    if name == "scan" or (name == "remat2" and not params["differentiated"]):
+        return [params["jaxpr"]]
+    if name == "while":
+        return [params["cond_jaxpr"], params["body_jaxpr"]]
+    if name == "cond" and params.get("branches_platforms") is None:
+        return params["branches"]
+    return []

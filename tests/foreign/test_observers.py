@@ -72,6 +72,16 @@ def test_the_order_holds_across_calls_branches_and_loops(way):
         assert fired(seen, way(body), ones()) == expected
 
 
+@pytest.mark.parametrize("name", list(WAYS)[1:])
+def test_the_order_holds_in_a_jit_that_closes_over_an_array(name):
+    seen, table = [], jnp.arange(4.0)
+    a, b, c = (named_hook(seen, name) for name in "abc")
+    inner = jax.jit(lambda x: a(jnp.sort(x * table)) + b(x) + c(x + 1))
+    layer = WAYS[name](lambda x: inner(x) + inner(x * 2))
+    assert "".join(fired(seen, layer, ones())) == "abcabc"
+    assert layer(ones()).tolist() == [8, 11, 14, 17]
+
+
 def test_a_batched_loop_with_a_hook_in_its_test(way):
     hook = named_hook([], "test")
     count = jax.vmap(

@@ -40,7 +40,7 @@ def spliced(eqn: Eqn, graph: Graph) -> list[Eqn]:
 
 
 def with_bodies(eqn: Eqn, bodies: Sequence[FlatFunction], operands: Arrays) -> Arrays:
-    """An equation's results, with functions in place of its `open_graphs`.
+    """An equation's results, with functions in place of its `open_jaxprs`.
 
     Only control flow stays. A checkpoint or a derivative rule around a body is dropped.
     """

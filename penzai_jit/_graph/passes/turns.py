@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from ..._base.aliases import Arrays, Eqn
-from ..graph import HOST_CALL, Graph, avals_of
-from ..scalars import open_graphs
+from ..graph import HOST_CALL, Graph, avals_of, consts_of
+from ..scalars import open_jaxprs
 from .bodies import alone, with_bodies
 
 
@@ -36,10 +36,13 @@ def _evaluate(graph: Graph, turn: jax.Ref, *args: jax.Array) -> Arrays:
         if eqn.primitive.name == HOST_CALL and eqn.effects:
             *results, turn[...] = eqn.params["call"].bind_in_turn(*operands, turn[...])
             return results
-        inner = open_graphs(eqn)
-        if not any(map(_may_have_hooks, inner)):
+        inner = open_jaxprs(eqn)
+        if not any(_may_have_hooks(Graph.of(x)) for x in inner):
             return alone(eqn)(*operands)
-        bodies = [functools.partial(_evaluate, x, turn) for x in inner]
+        bodies = [
+            functools.partial(_evaluate, Graph.of(x), turn, *consts_of(x))
+            for x in inner
+        ]
         return with_bodies(eqn, bodies, operands)
 
     return graph.interpret(args, lambda literal: literal.val, apply)
