@@ -78,5 +78,8 @@ class AdapterExecutor(Executor):
     def run(self, trace: Trace, call: Call) -> Arrays:
         computation, inputs = computation_of(trace, self.target), trace.inputs(call)
         device = device_of((*call.flat.arrays, *inputs[:1]))
-        results = computation.run_now(self.stored_inputs(trace, call), device)
+        stored = self.stored_inputs(trace, call)
+        results = self.target.library.lasting(
+            lambda: computation.run_now(stored, device)
+        )
         return list(map(on_device, computation.outputs(inputs, results)))

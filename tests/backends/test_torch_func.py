@@ -150,6 +150,25 @@ def test_integers_keys_and_complex_numbers():
     agree(func.grad(pj.OnTorch(loss))(z), func.grad(loss)(z))
 
 
+def test_a_second_derivative_is_not_derived_unless_it_is_taken():
+    inner = torch.nn.Linear(3, 2)
+    module = pj.as_torch_module(pj.FromTorch.from_module(inner, "inner"))
+    expected = inner.weight.detach().sum(0)
+    found = func.vmap(func.grad(lambda x: module(x).sum()))(torch.ones(2, 3))
+    agree(found, expected.expand(2, 3))
+    x = torch.ones(3, requires_grad=True)
+    (found,) = torch.autograd.grad(module(x).sum(), x, create_graph=True)
+    agree(found, expected)
+    with pytest.raises(NotImplementedError, match="differentiated twice"):
+        found.sum().backward()
+
+
+def test_a_call_on_jax_arrays_inside_a_transformation():
+    layer = pj.OnTorch(jnp.sin)
+    slope = func.grad(lambda x: x * float(layer(jnp.ones(()))))(torch.ones(()))
+    agree(slope, np.sin(1))
+
+
 def test_float64_stays():
     x = torch.tensor([1 + 1e-12, 2], dtype=torch.float64)
     assert torch.equal(func.vmap(func.grad(pj.OnTorch(jnp.square)))(x), 2 * x)

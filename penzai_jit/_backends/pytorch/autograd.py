@@ -100,7 +100,7 @@ class _Differentiable(torch.autograd.Function):
         # For `create_graph=True`, and for a batch of cotangents.
         if torch.is_grad_enabled() or is_under_torch_func(torch):
             gradient = autograd.computation.gradient(autograd.active)
-            found = run(gradient, [*inputs, *cotangents])
+            found = uncompiled(_transformed)(gradient, [*inputs, *cotangents])
         else:
             given = [*residuals, *cotangents]
             with autograd.library.running():
@@ -112,7 +112,8 @@ class _Transformable(torch.autograd.Function):
     """The same under `torch.func`. Each rule runs a computation that JAX derives.
 
     `forward` cannot tell which inputs an outer transformation follows, so it saves no
-    residuals, and a derivative computes them again.
+    residuals, and a derivative computes them again. Derivatives run this way too, so
+    that a second one, which may not exist, is derived only if it is taken.
     """
 
     @staticmethod
@@ -144,14 +145,13 @@ class _Transformable(torch.autograd.Function):
             for x, aval in chosen(ctx.inexact, list(pairs))
         ]
         given = [*ctx.saved_tensors, *_conjugated(cotangents)]
-        return None, *spread(
-            active, _conjugated(run(computation.gradient(active), given))
-        )
+        found = _transformed(computation.gradient(active), given)
+        return None, *spread(active, _conjugated(found))
 
     @staticmethod
     def jvp(ctx: FunctionCtx, _: None, *tangents: Tensor | None) -> Args:
         derivative = ctx.computation.tangent(tuple(x is not None for x in tangents))
-        found = run(derivative, [*ctx.saved_tensors, *present(tangents)])
+        found = _transformed(derivative, [*ctx.saved_tensors, *present(tangents)])
         return tuple(spread(ctx.inexact, found))
 
     @staticmethod
@@ -163,4 +163,4 @@ class _Transformable(torch.autograd.Function):
         batched, out_dims = computation.batched(
             Axis(_UNNAMED, info.batch_size, None), avals, dims[1:]
         )
-        return tuple(run(batched, inputs)), tuple(out_dims)
+        return tuple(_transformed(batched, inputs)), tuple(out_dims)
