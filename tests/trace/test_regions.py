@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import sys
 import types
 
 import equinox as eqx
@@ -500,3 +501,23 @@ def test_the_order_of_axes_is_changed_only_where_it_cannot_show(make):
         return result, values(model)
 
     assert_same(run(pj.Jitted), run(lambda model: model))
+
+
+def test_the_layers_beside_the_blocks_are_not_traced_again_but_follow_edits():
+    jitted, traced = pj.Jitted(transformer(3)), []
+    check(jitted, tokens())
+    edited = pz.select(jitted).at_instances_of(pz.nn.Softmax).pick_nth_selected(1)
+    edited = edited.insert_after(pz.nn.ConstantRescale(0.5))
+    lookup = pz.nn.EmbeddingLookup.__call__.__code__
+    sys.setprofile(lambda frame, *_: frame.f_code is lookup and traced.append(1))
+    try:
+        edited(tokens())
+    finally:
+        sys.setprofile(None)
+    assert not traced
+    check(edited, tokens())
+    tables = pz.select(edited).at_instances_of(pz.nn.EmbeddingLookup)
+    check(tables.insert_after(pz.nn.ConstantRescale(3.0)), tokens())
+    for table in pz.select(edited).at_instances_of(pz.Parameter).get_sequence():
+        table.value = table.value * 2
+    check(edited, tokens())
