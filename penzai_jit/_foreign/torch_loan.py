@@ -25,6 +25,7 @@ State = dict[str, Any]
 """The attributes of one module."""
 
 STOCK = frozenset({"torch", "transformers"})
+GRADIENT_WATCHERS = Tensor.register_hook, Tensor.retain_grad
 
 _TABLES = {name for name, x in vars(Module()).items() if isinstance(x, (dict, set))}
 _lock = threading.RLock()  # Two layers' modules may share a part.
@@ -32,7 +33,7 @@ _lock = threading.RLock()  # Two layers' modules may share a part.
 
 def is_custom(value: object) -> bool:
     """Whether it is code that the user has attached to a module."""
-    if not callable(value) or isinstance(value, (Module, type)):
+    if not callable(value) or isinstance(value, (Module, type, torch.ScriptMethod)):
         return False
     if isinstance(value, (functools.partial, types.MethodType)):
         return True
@@ -58,8 +59,10 @@ def is_customised(module: Module) -> bool:
 
 def _copied(state: State, kinds: tuple[type, ...] = ()) -> State:
     """With its own tables of weights, parts and hooks, and containers of `kinds`."""
+    # A scripted module has views in place of some tables.
+    tables = {name for name in _TABLES if isinstance(state.get(name), (dict, set))}
     return {
-        name: x.copy() if type(x) in kinds or name in _TABLES else x
+        name: x.copy() if type(x) in kinds or name in tables else x
         for name, x in state.items()
     }
 
@@ -97,7 +100,11 @@ class _Substituting(torch.overrides.TorchFunctionMode):
         kwargs: Kwargs | None = None,
     ) -> object:
         options = {name: self._replaced(x) for name, x in (kwargs or {}).items()}
-        return function(*map(self._replaced, args), **options)
+        given = list(map(self._replaced, args))
+        if function in GRADIENT_WATCHERS and not given[0].requires_grad:
+            # No gradient comes this way. One that does is seen in the backward pass.
+            given[0] = given[0].detach().requires_grad_()
+        return function(*given, **options)
 
 
 @pickled
@@ -118,15 +125,26 @@ class Loan:
     ) -> Iterator[Module]:
         """The module as it was, and then as `prepare` leaves it.
 
-        The attributes that a call sets stay on it, as in torch, if that call `is_real`.
+        If that call `is_real`, the attributes that it sets stay, as in torch, and the
+        hooks that it removes are gone.
         """
         with _lock:
             kinds = () if is_real else (list, dict, set)
             states = [_copied(state, kinds) for state in self._states]
+            # A hook's handle refers to the module's own table.
+            tables = [
+                (state[name], own := vars(part)[name], set(own))
+                for part, state in zip(self.parts, self._states, strict=True)
+                for name in HOOK_TABLES
+                if is_real and state[name]
+            ]
             with _wearing(self.parts, states):
                 prepare(self.parts[0])
                 befores = [state.copy() for state in states]
                 yield self.parts[0]
+            for kept, own, keys in tables:
+                for key in keys.difference(own):
+                    kept.pop(key, None)
             for i, state in enumerate(states if is_real else ()):
                 old = befores[i]
                 new = {

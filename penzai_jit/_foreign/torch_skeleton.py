@@ -44,12 +44,20 @@ def _copy_with(
         if isinstance(x, torch.Tensor) and not x.is_leaf
     }
     with torch.inference_mode(False):
+        olds = dict(_tensors(module, distinct=False))
         for name, old in _tensors(module):
             new = replace(name, old)
             if isinstance(old, torch.nn.Parameter):
                 new = torch.nn.Parameter(new, old.requires_grad)
             memo[id(old)] = new
-        return copy.deepcopy(module, memo)
+        made = copy.deepcopy(module, memo)
+        parts = dict(made.named_modules(remove_duplicate=False))
+        # A part that copies itself, as a scripted one does, has ignored the memo.
+        for name, x in list(_tensors(made, distinct=False)):
+            if name in olds and x is not (wanted := memo[id(olds[name])]):
+                owner, _, attribute = name.rpartition(".")
+                setattr(parts[owner], attribute, wanted)
+        return made
 
 
 def _moved(value: Any, device: torch.device) -> object:

@@ -22,11 +22,18 @@ from .._tree.templates import filled
 from .axes import Arguments
 from .calls import Cotangents, Task
 from .promise import Promise, to_stored
+from .torch_loan import GRADIENT_WATCHERS
 from .torch_skeleton import Borrowed, Skeleton
 
 Tensors = Sequence[Tensor]
 
 _TRIALS = 3
+_AUTOGRAD = (
+    torch.autograd.grad,
+    torch.autograd.backward,
+    Tensor.backward,
+    *GRADIENT_WATCHERS,
+)
 
 # Dropout can only draw from torch's global generators.
 _generators_lock = threading.RLock()
@@ -67,8 +74,7 @@ class _AutogradWatch(torch.overrides.TorchFunctionMode):
         args: Args = (),
         kwargs: Kwargs | None = None,
     ) -> object:
-        autograd = torch.autograd
-        self.was_used |= function in (autograd.grad, autograd.backward, Tensor.backward)
+        self.was_used |= function in _AUTOGRAD
         return function(*args, **kwargs or {})
 
 

@@ -148,6 +148,62 @@ def test_a_backward_hook_sees_the_gradient(way):
     assert [x.tolist() for x in seen] == [[3, 3]]
 
 
+def test_a_forward_hook_can_ask_for_its_outputs_gradient(way):
+    module, seen = nn.Linear(4, 2), []
+
+    def watch(_, args, output):
+        output.register_hook(seen.append)
+
+    module.register_forward_hook(watch)
+    layer = way(pj.FromTorch.from_module(module, "m"))
+    close(layer(ones()), linear(torch.ones(4), module.weight, module.bias))
+    assert not seen
+    jax.block_until_ready(jax.grad(lambda x: 3 * layer(x).sum())(ones()))
+    assert [x.tolist() for x in seen] == [[3, 3]]
+
+
+class Clipping(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        y.register_hook(lambda gradient: gradient.clamp(max=1))
+        return y
+
+
+def test_a_forward_can_put_a_hook_on_a_tensor(way):
+    module, x = Clipping(4, 2), torch.ones(4, requires_grad=True)
+    layer = way(pj.FromTorch.from_module(module, "m"))
+    (3 * module(x).sum()).backward()
+    close(jax.grad(lambda x: 3 * layer(x).sum())(ones()), x.grad)
+
+
+def test_a_hook_that_removes_itself_fires_once(way):
+    module, seen = nn.Linear(4, 4), []
+
+    def once(*_):
+        seen.append("fired")
+        handle.remove()
+
+    handle = module.register_forward_hook(once)
+    layer = way(pj.FromTorch.from_module(module, "m"))
+    jax.block_until_ready(layer(layer(ones())))
+    assert seen == ["fired"]
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script:DeprecationWarning")
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_a_scripted_part_follows_edited_weights(is_hooked):
+    module = nn.Sequential(torch.jit.script(nn.Linear(4, 2)))
+    if is_hooked:
+        module.register_forward_hook(lambda *_: None)
+    before = module(torch.ones(4))
+    layer = pj.FromTorch.from_module(module, "m")
+    for parameter in layer.parameters.values():
+        parameter.value *= 2
+    close(pj.Jitted(layer)(ones()), 2 * before)
+    close(layer.to_module()(torch.ones(4)).detach().numpy(), 2 * before)
+    assert torch.equal(module(torch.ones(4)), before)
+
+
 class Cropper:
     def __init__(self):
         self.calls = 0
