@@ -62,6 +62,11 @@ _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
 
 
+def _are_axes(keys_and_values: Args) -> bool:
+    types_in = map(type, keys_and_values)
+    return len(keys_and_values) < 16 and _NAMES_AND_SIZES.issuperset(types_in)
+
+
 @functools.lru_cache(maxsize=256)
 def _axes_stamp(keys: Args, values: Args) -> Stamp:
     """A shortcut for dicts like `{"embedding": 64}`, of which a model has hundreds."""
@@ -127,7 +132,8 @@ class Snapshot:
         self.search = CodeSearch(self.tripwire, focus, is_first=parent is None)
 
         for index, value in enumerate(statics):
-            self.enter(index, value)
+            if not (type(value) is dict and self._enter_axes(index, value)):
+                self.enter(index, value)
         theirs = []
         for cls in classes:
             if self.search.follows_class(cls):
@@ -171,6 +177,18 @@ class Snapshot:
         self.tripwire.origin = origin
         self._origin, self._count = origin, 0
         self.entries[origin] = self._stamp(value, 0)
+
+    def _enter_axes(self, index: int, axes: dict[object, object]) -> bool:
+        """As `enter`, in half the time, if it is a new dict of names and sizes."""
+        if self._parent or self.focus.sinks is not None or id(axes) in self.locations:
+            return False
+        if not _are_axes((*axes, *axes.values())):
+            return False
+        self.tripwire.origin = index
+        self.entries[index] = _axes_stamp(*self.tripwire.mapping(axes))
+        location = self.locations[id(axes)] = nodes.new(Location, (index, 0, 0))
+        self.objects[location] = axes
+        return True
 
     def _stamp(self, value: Any, depth: int) -> Stamp:
         if simple := atom(value):
@@ -283,7 +301,7 @@ class Snapshot:
 
     def _mapping(self, mapping: Mapping[object, object], depth: int) -> Stamp:
         keys, values = self.tripwire.mapping(mapping)
-        if len(keys) < 8 and _NAMES_AND_SIZES.issuperset(map(type, keys + values)):
+        if _are_axes(keys + values):
             return _axes_stamp(keys, values)
         return Composite(dict, self._stamps(keys, depth), self._stamps(values, depth))
 

@@ -18,7 +18,7 @@ from .._base.aliases import Args, Kwargs
 from .._base.threads import PerThread
 from .._signature.body import Body
 from .._signature.tripwire import Cover
-from .._tree.patterns import Pattern
+from .._tree.patterns import Pattern, block_pattern
 from .._tree.places import Place, follow, until
 from .regions import Site
 
@@ -68,7 +68,7 @@ class Scope:
         if sibling := self._bodies.get(region.key):
             region.adopt_snapshots(sibling)
             if not (self.pattern and self.pattern.spec is region.spec):
-                self.pattern = Pattern(region.spec)
+                self.pattern = block_pattern(region.spec)
         self._bodies[region.key] = region
 
     def is_region(self, layer: object) -> bool:

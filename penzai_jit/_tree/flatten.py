@@ -16,7 +16,7 @@ from .._base.errors import TURN_ON_X64
 from .._base.internals import aval_of
 from . import effects, nodes, specs
 from .nodes import new
-from .patterns import Pattern
+from .patterns import Pattern, block_pattern
 from .specs import LABEL, LABEL_TYPES, STATIC, Alias, ArraySpec, NodeSpec, Spec, atom
 from .variables import EffectImpl, Variable, is_variable, split_variable
 
@@ -217,8 +217,8 @@ class Flattener:
             if pattern and self.takes(pattern, child):
                 spec = pattern.spec
             elif found[-1:] == [spec := self.tree(child)] and type(spec) is NodeSpec:
-                spec = found[-1]
-                pattern = Pattern(spec)
+                pattern = block_pattern(spec)
+                spec = found[-1] = pattern.spec
             found.append(spec)
         return tuple(found)
 

@@ -5,6 +5,7 @@ the flattener would. For anything unusual they ask the flattener itself.
 """
 
 import collections
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -40,6 +41,12 @@ class Pattern:
                 found = (_record if spec.kind.fields else _container)(spec, parts)
             self._made[id(spec)] = found
         return self._made[id(spec)]
+
+
+@functools.lru_cache(maxsize=16)
+def block_pattern(spec: Spec) -> Pattern:
+    """Each edit of a model finds the same one, whose spec then compares by identity."""
+    return Pattern(spec)
 
 
 def _general(spec: Spec) -> _Match:
