@@ -15,6 +15,7 @@ from .._signature.body import outline_of
 from .._signature.call import Call, Signature
 from .._signature.focus import NO_CODE, Focus
 from .._signature.snapshot import SnapshotKey
+from .._tree.patterns import block_pattern
 from . import history
 from .trace import Trace
 
@@ -40,6 +41,8 @@ class CacheInfo:
 
 
 traces = BoundedCache[Signature, Trace](512)
+_glue = BoundedCache[Signature, Trace](256)
+"""Those of basic layers, which are many and must not push out the others."""
 counts = collections.Counter[Literal["hits", "misses"]]()
 _focuses = BoundedCache[Hashable, tuple[weakref.ref[Focus], ...]](512)
 """Those of the traces for calls with one outline, the latest first."""
@@ -47,12 +50,12 @@ _focuses = BoundedCache[Hashable, tuple[weakref.ref[Focus], ...]](512)
 _MAX_UNANCHORED_BYTES = 1024
 
 
-def _lookup(call: Call) -> Trace | None:
+def _lookup(call: Call, kept: BoundedCache[Signature, Trace] = traces) -> Trace | None:
     found = None
     if not call.runs_user_code():
-        found = traces.get(call.signature(with_labels=False))
+        found = kept.get(call.signature(with_labels=False))
     if found is None:
-        found = traces.get(call.signature(with_labels=True))
+        found = kept.get(call.signature(with_labels=True))
     return found
 
 
@@ -120,7 +123,7 @@ def with_side_effects(call: Call) -> list[Sibling]:
 
 
 def add(call: Call, trace: Trace, siblings: Sequence[Sibling]) -> None:
-    counts["misses"] += not trace.is_glue
+    counts["misses"] += 1
     if not trace.is_reusable:
         return
     with_labels = call.runs_user_code() or bool(trace.results.labels)
@@ -133,15 +136,30 @@ def add(call: Call, trace: Trace, siblings: Sequence[Sibling]) -> None:
     if trace.focus is not NO_CODE:
         known = dict.fromkeys([trace.focus, *_known_focuses(call)])
         _focuses.put(_outline(call), tuple(map(weakref.ref, known)))
+    _anchor(call, trace, traces)
 
-    # No call can match this trace again once an object that it is keyed by has died.
-    # An equal NumPy array could, but the trace's copy of it must not outlive the model.
+
+def find_glue(call: Call) -> Trace | None:
+    return _lookup(call, _glue)
+
+
+def add_glue(call: Call, trace: Trace) -> None:
+    if trace.is_reusable:
+        _glue.put(call.signature(with_labels=bool(trace.results.labels)), trace)
+        _anchor(call, trace, _glue)
+
+
+def _anchor(call: Call, trace: Trace, kept: BoundedCache[Signature, Trace]) -> None:
+    """Drops a trace when an object that it is keyed by dies, as no call can match it.
+
+    An equal NumPy array could, but the trace's copy of it must not outlive the model.
+    """
     weak_trace = weakref.ref(trace)
 
     def forget(_: object) -> None:
-        for key, value in traces.items():
+        for key, value in kept.items():
             if value is weak_trace():
-                traces.remove(key)
+                kept.remove(key)
 
     for snapshot in call.snapshots():
         sizes = [(x, getattr(x, "nbytes", 0)) for x in snapshot.buffers]
@@ -181,8 +199,7 @@ def cache_info() -> CacheInfo:
         CacheInfo(hits=0, misses=1, maxsize=512, currsize=1, programs=1)
     """
     hits, misses = counts["hits"], counts["misses"]
-    size = sum(not trace.is_glue for _, trace in traces.items())
-    return CacheInfo(hits, misses, traces.maxsize, size, programs.count())
+    return CacheInfo(hits, misses, traces.maxsize, len(traces), programs.count())
 
 
 @public
@@ -192,5 +209,6 @@ def clear_cache() -> None:
     Examples:
         >>> pj.clear_cache()
     """
-    for cache in (traces, _focuses, programs, history.families, counts):
+    for cache in (traces, _glue, _focuses, programs, history.families, counts):
         cache.clear()
+    block_pattern.cache_clear()

@@ -37,7 +37,7 @@ def trace_for(
                 trace = _new_trace(call, path, executor, is_expected)
                 journal.pass_on(trace.focus)
                 return trace
-    cache.counts["hits"] += not trace.is_glue
+    cache.counts["hits"] += 1
     if trace.focus is not NO_CODE:
         journal.pass_on(trace.focus)
     return trace
@@ -46,10 +46,6 @@ def trace_for(
 def _new_trace(
     call: Call, path: str, executor: Executor | None, is_expected: bool
 ) -> Trace:
-    if call.body.regions is GLUE:  # The log counts it as part of its parent's trace.
-        call.snapshot(NO_CODE)
-        cache.add(call, trace := _trace_region(call, path), ())
-        return trace
     is_guarded = scope.active.value is None and not is_expected
     if events.logs or (is_guarded and settings.current()["on_retrace"] != "allow"):
         cause = history.cause_of(call, path)
@@ -119,7 +115,8 @@ def _trace_wrapper(call: Call, path: str, sites: Sequence[Site]) -> Trace:
 
 def _trace_region(call: Call, path: str) -> Trace:
     """If it raises, the user's objects are as before, so the layer can run again."""
-    attempt = Attempt(call, Scope(path, (), _call_region), ())
+    sites = () if call.body.regions is GLUE else regions.glue_in(call.body.tree)
+    attempt = Attempt(call, Scope(path, sites, _call_region), ())
     try:
         effects = attempt.run(name_inputs=False)
         if obstacle := effects.obstacle():
@@ -171,19 +168,29 @@ def _call_region(layer: object, args: Args, kwargs: Kwargs) -> object:
 
 
 def _region_trace(call: Call, path: str) -> tuple[Call, Trace]:
+    if call.body.regions is GLUE:
+        return call, _glue_trace(call, path)
     if call.flat.statics:
         call.snapshot(cache.likely_focus(call))
         if call.last_snapshot.has_opaque_state:
             raise NotARegion("is given an object whose state is hidden")
     trace = trace_for(call, path)
-    if trace.is_glue:
-        return call, trace
     if (reordered := axis_order.in_result_order(call, trace)) is not None:
         given = (reordered,), call.kwargs, path, Mode.REGION
         usual = capture(call.body.tree, NESTED, *given)
         if (other := trace_for(usual, path)).results.has_layout_of(trace.results):
             return usual, other
     return call, trace
+
+
+def _glue_trace(call: Call, path: str) -> Trace:
+    """The log and the cache's figures count it as part of its parent's trace."""
+    call.snapshot(NO_CODE)
+    if call.runs_user_code() or call.last_snapshot.has_opaque_state:
+        raise NotARegion("is not worth the care that the user's code needs")
+    if (trace := cache.find_glue(call)) is None:
+        cache.add_glue(call, trace := _trace_region(call, path))
+    return trace
 
 
 def _note_refusal(

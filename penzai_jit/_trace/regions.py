@@ -3,7 +3,7 @@
 import collections
 import types
 import typing
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from penzai import pz
@@ -17,7 +17,7 @@ from .._tree.variables import split_with_values
 NESTED: Any = "nested"
 """The option of a region's own trace: only the wrappers inside it are regions."""
 GLUE: Any = "glue"
-"""The same for a layer beside the blocks, whose equations join its parent's.
+"""The same for a basic layer in or beside a block, whose equations join its parent's.
 
 Its trace is kept only so that an edit elsewhere need not make it again.
 """
@@ -117,6 +117,25 @@ def choose(
 
     visit(Place(body), None, frozenset())
     return sites
+
+
+def glue_in(region: object) -> list[Site]:
+    """The outermost basic layers in a region that only Penzai's own layers call."""
+
+    def visit(place: Place) -> Iterator[Site]:
+        if type(place.node) in (list, tuple) or _is_penzais(place.node):
+            for child in place.children():
+                if _is_penzais(child.node) and _is_basic(child.node):
+                    yield Site(child.route, child.path, is_glue=True)
+                else:
+                    yield from visit(child)
+
+    return list(visit(Place(region)))
+
+
+def _is_penzais(node: object) -> bool:
+    is_own = code.package_of(type(node).__module__) == "penzai"
+    return is_own and isinstance(node, pz.nn.Layer)
 
 
 def _runs_in_sequence(owner: object, path: str) -> bool:

@@ -503,21 +503,35 @@ def test_the_order_of_axes_is_changed_only_where_it_cannot_show(make):
     assert_same(run(pj.Jitted), run(lambda model: model))
 
 
-def test_the_layers_beside_the_blocks_are_not_traced_again_but_follow_edits():
+@pytest.mark.parametrize("cls", [pz.nn.EmbeddingLookup, pz.nn.ApplyRoPE])
+def test_basic_layers_are_not_traced_again_but_follow_edits(cls):
     jitted, traced = pj.Jitted(transformer(3)), []
     check(jitted, tokens())
     edited = pz.select(jitted).at_instances_of(pz.nn.Softmax).pick_nth_selected(1)
     edited = edited.insert_after(pz.nn.ConstantRescale(0.5))
-    lookup = pz.nn.EmbeddingLookup.__call__.__code__
-    sys.setprofile(lambda frame, *_: frame.f_code is lookup and traced.append(1))
+    call = cls.__call__.__code__
+    sys.setprofile(lambda frame, *_: frame.f_code is call and traced.append(1))
     try:
         edited(tokens())
     finally:
         sys.setprofile(None)
     assert not traced
     check(edited, tokens())
-    tables = pz.select(edited).at_instances_of(pz.nn.EmbeddingLookup)
-    check(tables.insert_after(pz.nn.ConstantRescale(3.0)), tokens())
-    for table in pz.select(edited).at_instances_of(pz.Parameter).get_sequence():
-        table.value = table.value * 2
+    layers = pz.select(edited).at_instances_of(cls)
+    check(layers.insert_after(pz.nn.ConstantRescale(3.0)), tokens())
+    for weight in pz.select(edited).at_instances_of(pz.Parameter).get_sequence():
+        weight.value = weight.value * 2
     check(edited, tokens())
+
+
+def test_a_basic_layer_in_a_block_follows_its_function_and_its_class(monkeypatch):
+    options = {"scale": 2.0}
+    scaled = pz.nn.Elementwise(lambda x: x * options["scale"])
+    jitted = pj.Jitted(transformer(2))
+    edited = pz.select(jitted).at_instances_of(pz.nn.ApplyRoPE).insert_after(scaled)
+    results = [check(jitted, tokens()), check(edited, tokens())]
+    options["scale"] = 3.0
+    results.append(check(edited, tokens()))
+    monkeypatch.setattr(pz.nn.ApplyRoPE, "__call__", lambda self, x, **_: -x)
+    results.append(check(jitted, tokens()))
+    assert len({float(x.data_array.sum()) for x in results}) == 4
