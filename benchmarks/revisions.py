@@ -3,6 +3,7 @@
 import compileall
 import contextlib
 import functools
+import gc
 import json
 import pathlib
 import shutil
@@ -56,6 +57,7 @@ def _samples(name: str) -> Iterator[Sample]:
     jax.block_until_ready(pz.freeze_variables(model))
     jitted = pj.Jitted(model)
     new, *moved = (edit(jitted, block) for block in range(4, 5 + _TURNS))
+    gc.collect()  # Or the imports' full collection falls in one side's first call.
     yield timed("first call", jitted, x)
     yield timed("new kind of edit", new, x)
     yield from (timed("moved edit", edited, x) for edited in moved)
