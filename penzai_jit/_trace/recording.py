@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from .._signature import code
+from . import interruptions
 
 T = TypeVar("T")
 
@@ -43,6 +44,7 @@ class _State(threading.local):
     listeners: tuple[Listener, ...] = ()  # The innermost comes last.
     is_on = False
     has_answered = False
+    handler: types.FrameType | None = None  # That of the last signal in this trace.
 
 
 _state = _State()
@@ -67,7 +69,9 @@ def _notice(frame: types.FrameType) -> None:
     elif code.is_stock_namespace(namespace):
         if len(_ignored) < 4096:  # A library may make namespaces as it goes.
             _ignored[id(namespace)] = namespace
-    elif _state.is_on and not _is_importing(frame):
+    elif _state.is_on and interruptions.handles_signal(frame):
+        _state.handler = frame
+    elif _state.is_on and not _is_incidental(frame):
         for listener in everyone:
             if key not in listener.heard:
                 listener.heard[key] = body, namespace
@@ -80,10 +84,10 @@ def _miss() -> None:
         listener.miss()
 
 
-def _is_importing(frame: types.FrameType | None) -> bool:
-    """What an import runs, it runs once, so no trace depends on it."""
+def _is_incidental(frame: types.FrameType | None) -> bool:
+    """No trace depends on what a signal runs, or an import, which runs it once."""
     while frame and frame.f_code is not record.__code__:
-        if frame.f_code.co_filename == _IMPORTER:
+        if frame is _state.handler or frame.f_code.co_filename == _IMPORTER:
             return True
         frame = frame.f_back
     return False
@@ -173,8 +177,8 @@ def paused() -> Iterator[None]:
 
 def record(listener: Listener, function: Callable[[], T]) -> T:
     """Calls `function`. The listeners of the calls around it hear of its code too."""
-    outer = _state.listeners
-    with paused(), _tool:
+    outer, handler = _state.listeners, _state.handler
+    with paused(), _tool, interruptions.no_collection:
         try:
             _state.listeners = (*outer, listener)
             _turn(True)
@@ -182,4 +186,4 @@ def record(listener: Listener, function: Callable[[], T]) -> T:
             return function()
         finally:
             _turn(False)
-            _state.listeners = outer
+            _state.listeners, _state.handler = outer, handler
