@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -19,6 +20,13 @@ settings.register_profile("brief", max_examples=12, derandomize=True, **_common)
 settings.register_profile("quick", max_examples=25, derandomize=True, **_common)
 settings.register_profile("thorough", max_examples=400, **_common)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """Or else each full collection takes seconds to walk all that JAX has cached."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
