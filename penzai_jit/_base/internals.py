@@ -131,9 +131,13 @@ def disown(tracer: Any) -> None:
     tracer._trace = copy.copy(tracer._trace)
 
 
-def decompress_entry(content: bytes) -> bytes:
-    """Opens an entry of the disk cache. JAX picks the codec by what is installed."""
-    return sys.modules["jax._src.compilation_cache"].decompress_executable(content)
+def entry_decompressor() -> Callable[[bytes], bytes] | None:
+    """What opens an entry of the disk cache, or None if JAX has moved it.
+
+    JAX picks the codec by what is installed, and has no public way to read an entry.
+    """
+    module = sys.modules.get("jax._src.compilation_cache")
+    return getattr(module, "decompress_executable", None)
 
 
 class Destination(NamedTuple):

@@ -5,13 +5,14 @@ import os
 import pathlib
 import stat
 import tempfile
+from collections.abc import Callable
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from .._base.errors import expect
 from .._base.exports import public
-from .._base.internals import decompress_entry
+from .._base.internals import entry_decompressor
 from .._base.tracebacks import warn
 
 _CHECKED_BYTES = 32 << 20
@@ -73,6 +74,8 @@ def _remove_damaged(folder: pathlib.Path) -> None:
 
     A write that was cut short is among the latest, so older entries are not read.
     """
+    if (decompress := entry_decompressor()) is None:
+        return  # JAX still warns of a damaged entry when it reads one.
     entries, budget = [], _CHECKED_BYTES
     for entry in folder.glob("*-cache"):
         with contextlib.suppress(OSError):
@@ -80,7 +83,7 @@ def _remove_damaged(folder: pathlib.Path) -> None:
     damaged = 0
     for _, size, entry in sorted(entries, reverse=True):
         with contextlib.suppress(OSError):  # Another process may have removed it.
-            if not _is_whole(entry.read_bytes()):
+            if not _is_whole(entry.read_bytes(), decompress):
                 entry.unlink()
                 damaged += 1
         if (budget := budget - size) < 0:
@@ -92,8 +95,8 @@ def _remove_damaged(folder: pathlib.Path) -> None:
         )
 
 
-def _is_whole(content: bytes) -> bool:
+def _is_whole(content: bytes, decompress: Callable[[bytes], bytes]) -> bool:
     try:
-        return bool(decompress_entry(content))
+        return bool(decompress(content))
     except Exception:  # Each codec has its own error.
         return False

@@ -162,7 +162,7 @@ def test_raw_bits_are_the_two_words_of_a_block():
 
 def test_an_entry_of_the_disk_cache_can_be_opened():
     compress = sys.modules["jax._src.compilation_cache"].compress_executable
-    assert internals.decompress_entry(compress(b"program")) == b"program"
+    assert internals.entry_decompressor()(compress(b"program")) == b"program"
 
 
 def test_transformations():

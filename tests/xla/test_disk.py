@@ -3,6 +3,7 @@
 import json
 import os
 import stat
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -51,6 +52,18 @@ def test_the_disk_cache(tmp_path):
     assert compiled == 1
     assert "damaged" in warning
     assert with_disk_cache(folder) == (0, 1, [])
+
+
+def test_entries_stay_if_jax_moves_its_decompressor(tmp_path, monkeypatch):
+    module = sys.modules["jax._src.compilation_cache"]
+    entry = tmp_path / "program-cache"
+    entry.write_bytes(module.compress_executable(b"program"))
+    monkeypatch.delattr(module, "decompress_executable")
+    try:
+        pj.use_disk_cache(tmp_path)
+    finally:
+        pj.use_disk_cache(None)
+    assert entry.exists()
 
 
 def test_a_disk_cache_that_cannot_be_written(tmp_path):
