@@ -16,7 +16,7 @@ from .._graph import passes
 from .._graph.fingerprint import fingerprint
 from .._graph.graph import Graph, avals_of, is_inexact
 from .._graph.transforms import graphs
-from .._graph.transforms.peek import BatchAxes, Batched, BatchInfo
+from .._graph.transforms.masks import BatchAxes, Batched, BatchInfo
 from .._interop import host
 from .._interop.host import HostCall
 from .._interop.libraries.base import Function, Library

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from .._base.aliases import Arrays, Aval, Avals, Effects, Ints, Mask, Sparse
 from .._base.sequences import chosen, present, spread
 from .._graph.graph import is_inexact
-from .._graph.transforms.peek import BatchAxes, Batched, BatchInfo
+from .._graph.transforms.masks import BatchAxes, Batched, BatchInfo
 from .._interop import libraries
 from .._interop.host import HostCall
 from .._interop.libraries.base import Function, Library, Stored, StoredArrays

@@ -1,1 +1,1 @@
-"""Traced computations, and what can be learned or made from one alone."""
+"""Graphs (jaxprs without constants): how to key, rewrite, cut and transform them."""

@@ -1,4 +1,8 @@
-"""Keys a graph by what it computes, whatever code it was traced from."""
+"""A cache key for what a graph computes, whatever code it was traced from.
+
+Graphs with equal fingerprints share an executable. A jaxpr's text would not do as that
+key, because it omits the values of constants and the identity of callbacks.
+"""
 
 import contextlib
 import dataclasses
@@ -19,46 +23,53 @@ from .._tree.specs import atom
 from .graph import HOST_CALL, Graph, consts_of
 from .scalars import Scalar, open_graphs, scalar_of
 
-# A compiled program only ever runs forward. Transformations use the trace it came from,
-# which is not shared this way, so rules and names need not tell programs apart.
+# Parameters that do not affect the forward computation. An executable is never
+# differentiated: transformations start from the graph, which keeps its own rules. JAX
+# wraps the rules anew in each trace, so keying by them would prevent all sharing.
 _IGNORED_PARAMS = {
     "jit": {"name"},
     "custom_jvp_call": {"jvp_jaxpr_fun"},
     "custom_vjp_call": {"fwd_jaxpr_thunk", "bwd", "out_trees"},
     "remat2": {"policy"},
 }
-_MAX_WRAPPERS = 6
+_MAX_WRAPPERS = 6  # How many nested wrappers of a callback are looked through.
 
 
 class Fingerprint(NamedTuple):
-    """Equal for graphs that compute the same thing."""
+    """A key that is equal only for graphs that compute the same thing.
 
-    form: Interned  # Everything but the scalars.
-    scalars: tuple[Scalar, ...]  # The constants that could be made inputs.
+    The scalar constants are listed separately. `x * 2.0` and `x * 3.0` have the same
+    `form`, so they can share an executable that takes the factor as an input.
+    """
+
+    form: Interned  # The equations and their types, without the values of `scalars`.
+    scalars: tuple[Scalar, ...]  # The scalar literals that could become inputs.
 
 
 @per_object
 def fingerprint(graph: Graph) -> Fingerprint:
+    """Returns a graph's fingerprint, which is computed once for each graph."""
+    # Variables are keyed by the order of their definition, which equal graphs share.
     numbers = {var: number for number, var in enumerate(graph.invars)}
     scalars: list[Scalar] = []
 
-    def operand(item: Operand) -> Hashable:
+    def operand_key(item: Operand) -> Hashable:
         if not isinstance(item, jex_core.Literal):
             return numbers[item]
         if scalar := scalar_of(item):
             scalars.append(scalar)
             return item.aval
-        return item.aval, _value(item.val)
+        return item.aval, _value_key(item.val)
 
     lines: list[Hashable] = [tuple([var.aval for var in graph.invars])]
     for eqn in graph.eqns:
-        operands = tuple(map(operand, eqn.invars))
-        opened = open_graphs(eqn)
-        for inner in opened:
+        operands = tuple(map(operand_key, eqn.invars))
+        inner_graphs = open_graphs(eqn)
+        for inner in inner_graphs:
             scalars += fingerprint(inner).scalars
         ignored = _IGNORED_PARAMS.get(eqn.primitive.name, ())
         params = [
-            (name, _value(value, is_open=bool(opened)))
+            (name, _value_key(value, omit_scalars=bool(inner_graphs)))
             for name, value in eqn.params.items()
             if name not in ignored
         ]
@@ -68,26 +79,35 @@ def fingerprint(graph: Graph) -> Fingerprint:
             numbers[var] = len(numbers)
         results = tuple([var.aval for var in eqn.outvars])
         lines.append((eqn.primitive, operands, tuple(params), results, eqn.ctx))
-    lines.append(tuple(map(operand, graph.outvars)))
+    lines.append(tuple(map(operand_key, graph.outvars)))
     return Fingerprint(intern(tuple(lines)), tuple(scalars))
 
 
-def _value(value: object, is_open: bool = False, depth: int = 0) -> Hashable:
-    """The key of a parameter or constant. When in doubt, its identity."""
+def _value_key(value: object, omit_scalars: bool = False, depth: int = 0) -> Hashable:
+    """Returns a hashable key for an equation's parameter or a constant.
+
+    A value that cannot safely be compared by content is keyed by identity, which at
+    worst costs a compile. `omit_scalars` leaves the scalars out of a nested jaxpr's
+    key, for a caller that has already listed them among its own.
+    """
     if simple := atom(value):
         return simple
     cls: Any = type(value)
     if isinstance(value, (tuple, list)):
-        return cls, tuple([_value(item, is_open, depth) for item in value])
+        return cls, tuple([_value_key(item, omit_scalars, depth) for item in value])
     if isinstance(value, Jaxpr):
         form, scalars = fingerprint(Graph.of(value))
-        return form, None if is_open else scalars, _value(list(consts_of(value)))
+        return (
+            form,
+            None if omit_scalars else scalars,
+            _value_key(list(consts_of(value))),
+        )
     if isinstance(value, jax.Array):
         return Identity(value)
     if isinstance(value, (np.ndarray, np.generic, float, complex)):
         return Buffer.of(value)
     if callable(value) and not isinstance(value, type):
-        return _callable(value, depth + 1)
+        return _callable_key(value, depth + 1)
     with contextlib.suppress(TypeError):
         hash(value)
         if not code.is_user_class(cls):  # Its `==` might ignore something that matters.
@@ -95,8 +115,13 @@ def _value(value: object, is_open: bool = False, depth: int = 0) -> Hashable:
     return Identity(value)
 
 
-def _callable(function: Any, depth: int) -> Hashable:
-    """JAX wraps a callback anew in each trace, so its wrappers are looked through."""
+def _callable_key(function: Any, depth: int) -> Hashable:
+    """Returns a hashable key for a callback or other callable parameter.
+
+    JAX wraps a callback in new closures and dataclasses in each trace, and Python makes
+    a new bound method on each access. Keyed by identity, those would never match. So
+    they are keyed by their contents, down to the user's own function.
+    """
     cls = type(function)
     if cls is types.MethodType:
         return Identity(function.__func__), Identity(function.__self__)
@@ -107,14 +132,14 @@ def _callable(function: Any, depth: int) -> Hashable:
     if cls is functools.partial:
         parts = [function.func, function.args, list(function.keywords.items())]
         is_plain = all(map(atom, [*function.args, *function.keywords.values()]))
-        return _value(parts, depth=depth) if is_plain else Identity(function)
+        return _value_key(parts, depth=depth) if is_plain else Identity(function)
     if cls is types.FunctionType:
         if code.package_of(function.__globals__.get("__name__")) == "jax":
             contents = code.cell_contents(function)
             contents = [list(c.items()) if type(c) is dict else c for c in contents]
             parts = [contents, function.__defaults__]
-            return Identity(function.__code__), _value(parts, depth=depth)
+            return Identity(function.__code__), _value_key(parts, depth=depth)
     elif dataclasses.is_dataclass(cls) and code.package_of(cls.__module__) == "jax":
         fields = [getattr(function, field.name) for field in dataclasses.fields(cls)]
-        return cls, _value(fields, depth=depth)
+        return cls, _value_key(fields, depth=depth)
     return Identity(function)

@@ -1,4 +1,4 @@
-"""A jaxpr without constants: the form in which every backend is given a trace."""
+"""`Graph`, a jaxpr without constants. Every backend receives a trace in this form."""
 
 import dataclasses
 import functools
@@ -20,10 +20,17 @@ from .precision import Precision
 T = TypeVar("T")
 
 HOST_CALL = "penzai_jit_host_call"
-"""The primitive that runs another library's code. Its `call` may have a `graph`."""
+"""The name of the primitive that calls another library, such as torch or NumPy.
+
+Its `call` parameter is a `HostCall`, whose `graph` says what it computes, if known.
+"""
 
 STAGED_CALL = "penzai_jit_call"
-"""The primitive for a wrapper under a transformation. Its `call` has `pieces`."""
+"""The name of the primitive that stands for a wrapper's call under `grad` or `vmap`.
+
+Its `call` parameter is a `Staged`, whose `pieces` hold the computation.
+"""
+
 _PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 _FOREIGN_TRACER = """\
 A derivative rule closes over a traced array that Jitted cannot give it: one of an \
@@ -44,27 +51,32 @@ def is_inexact(aval: Aval) -> bool:
 
 
 def consts_of(jaxpr: Jaxpr) -> Arrays:
+    """Returns the arrays that a jaxpr closes over. An open jaxpr has none."""
     return getattr(jaxpr, "consts", ())
 
 
 def jit(
     name: str, function: Callable[..., object], donated: int = 0
 ) -> jax.stages.Wrapped:
-    """`jax.jit`, under a name by which the log and the linker know it as ours."""
+    """Applies `jax.jit` to `function`, donating its first `donated` arguments.
+
+    The function is renamed in place to `name` with our prefix, which is how the event
+    log and `is_region` tell our calls of `jit` from the user's.
+    """
     function.__name__ = function.__qualname__ = PROGRAM_PREFIX + name
     return jax.jit(function, donate_argnums=tuple(range(donated)))
 
 
 class Traits(NamedTuple):
-    """What a graph holds, the graphs inside it included."""
+    """A summary of a graph's equations, including those of the jaxprs nested in it."""
 
-    size: int  # The number of equations, not counting those that another library runs.
+    size: int  # The number of equations. A host call counts as one.
     primitives: set[str]
-    dtypes: set[np.dtype]
-    callbacks: list[object]  # The Python functions that it calls while it runs.
+    dtypes: set[np.dtype]  # The dtypes of the equations' results.
+    callbacks: list[object]  # The Python functions that run when the graph does.
     has_effects: bool
-    constant_bytes: int  # Those of the arrays that inner graphs close over.
-    precisions: set[Precision]  # Those of its products in float32.
+    constant_bytes: int  # The total size of literals and of nested jaxprs' constants.
+    precisions: set[Precision]  # Of matmuls and convolutions in float32 or complex64.
 
     @property
     def calls_host(self) -> bool:
@@ -72,17 +84,28 @@ class Traits(NamedTuple):
 
 
 class Trimmed(NamedTuple):
-    """A graph without unused inputs, and without outputs that it does not compute."""
+    """A graph reduced to the inputs that it reads and the outputs that it computes.
+
+    For example, trimming `lambda a, b, c: (c, y, y)`, where `y = sin(b)`, gives
+
+        graph    lambda b: (y,)
+        used     [1]
+        sources  [2, 3, 3]
+    """
 
     graph: "Graph"
-    used: list[int]  # Which of the original's inputs it takes.
+    used: list[int]  # For each input of `graph`, its index among the original inputs.
     sources: list[int]
-    """Each original output's place among the original inputs, then its own outputs."""
+    """For each original output, its index in `[*original inputs, *graph's outputs]`."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Graph:
-    """Equations from inputs to outputs. A pass makes a new one, and never edits it."""
+    """The input variables, equations and outputs of a jaxpr.
+
+    Graphs hash by identity, and caches are keyed by them. So a pass must return a new
+    graph and never modify the one that it was given.
+    """
 
     invars: Sequence[jex_core.Var]
     eqns: Sequence[Eqn]
@@ -90,24 +113,32 @@ class Graph:
 
     @staticmethod
     def of(jaxpr: Jaxpr) -> "Graph":
-        """The one graph of a jaxpr. Constants become the first inputs."""
+        """Returns a jaxpr's graph, which takes the jaxpr's constants as first inputs.
+
+        The same jaxpr always gives the same object, so what is cached on it is reused.
+        """
         return _graph_of(getattr(jaxpr, "jaxpr", jaxpr))
 
     @staticmethod
     def computing(eqns: Sequence[Eqn], outvars: Sequence[Operand]) -> "Graph":
-        """A graph whose inputs are what the equations need, in order of first use."""
+        """Builds a graph whose inputs are the free variables, in order of first use."""
         made = {var for eqn in eqns for var in eqn.outvars}
         used = variables_in([*(var for eqn in eqns for var in eqn.invars), *outvars])
         return Graph([x for x in dict.fromkeys(used) if x not in made], eqns, outvars)
 
     @staticmethod
     def traced(function: Callable[..., Arrays], examples: Sequence[object]) -> "Graph":
-        """The graph of a function, with no other inputs than its arguments."""
+        """Traces `function` on arguments like `examples`, which may be avals.
+
+        The graph's inputs are exactly the function's arguments. Raises `TypeError` if
+        the function closes over a tracer.
+        """
         closed = jax.make_jaxpr(function)(*examples)
         graph, consts = Graph.of(closed), closed.consts
         if any(isinstance(x, jax.core.Tracer) for x in consts):
             raise TypeError(_FOREIGN_TRACER)
-        if consts:  # An inner `jit` keeps them.
+        if consts:
+            # Hold the constants in an inner `jit`, or they would be extra inputs.
             fetch = jit("closure", lambda: consts)
             function = lambda *args: graph.evaluate(*fetch(), *args)  # noqa: E731
             return Graph.of(jax.make_jaxpr(function)(*examples))
@@ -118,12 +149,13 @@ class Graph:
 
     @functools.cached_property
     def trimmed(self) -> Trimmed:
-        places = {id(var): place for place, var in enumerate(self.invars)}
-        computed = {id(x): x for x in self.outvars if id(x) not in places}
-        places.update(zip(computed, itertools.count(len(self.invars))))
+        """The graph without unused inputs, or outputs that are inputs or repeats."""
+        indices = {id(var): index for index, var in enumerate(self.invars)}
+        computed = {id(x): x for x in self.outvars if id(x) not in indices}
+        indices.update(zip(computed, itertools.count(len(self.invars))))
         graph = Graph.computing(self.eqns, list(computed.values()))
-        used = [places[id(var)] for var in graph.invars]
-        return Trimmed(graph, used, [places[id(x)] for x in self.outvars])
+        used = [indices[id(var)] for var in graph.invars]
+        return Trimmed(graph, used, [indices[id(x)] for x in self.outvars])
 
     @functools.cached_property
     def effects(self) -> Effects:
@@ -137,15 +169,15 @@ class Graph:
         dtypes = {aval.dtype for aval in avals if hasattr(aval, "dtype")}
         callbacks = [eqn.params["callback"] for eqn in eqns if "callback" in eqn.params]
         has_effects, inner = any(eqn.effects for eqn in eqns), dict[Graph, Traits]()
-        held = [
+        constants = [
             x.val for eqn in eqns for x in eqn.invars if type(x) is jex_core.Literal
         ]
         for eqn in eqns:
-            held += [x for value in eqn.params.values() for x in _consts_in(value)]
+            constants += [x for value in eqn.params.values() for x in _consts_in(value)]
             for graph in _inner_graphs(eqn):
                 inner[graph] = graph.traits
                 size += 0 if eqn.primitive.name == HOST_CALL else graph.traits.size
-        constant_bytes = sum(getattr(x, "nbytes", 0) for x in held)
+        constant_bytes = sum(getattr(x, "nbytes", 0) for x in constants)
         precisions = {
             eqn.params["precision"]
             for eqn in eqns
@@ -165,7 +197,12 @@ class Graph:
 
     @functools.cached_property
     def rules(self) -> list[object]:
-        """The Python code in it that a transformation may call, in JAX's wrappers."""
+        """The Python callables in equations' parameters, those of nested jaxprs too.
+
+        These are custom derivative rules, checkpoint policies and the like, still
+        inside JAX's wrapper objects. A transformation may call them after the trace has
+        ended. Callbacks and host calls are not included.
+        """
         eqns = [eqn for eqn in self.eqns if eqn.primitive.name != HOST_CALL]
         params = [pair for eqn in eqns for pair in eqn.params.items()]
         inner = dict.fromkeys(graph for eqn in eqns for graph in _inner_graphs(eqn))
@@ -176,7 +213,7 @@ class Graph:
         ] + [rule for graph in inner for rule in graph.rules]
 
     def evaluate(self, *args: object) -> list[jax.Array]:
-        """Runs it in JAX, which under a transformation adds it to that trace."""
+        """Runs the graph with `eval_jaxpr`, eagerly or as part of an outer trace."""
         parts = self.invars, self.outvars, self.eqns
         jaxpr = jex_core.Jaxpr((), *parts, debug_info=DEBUG_INFO)
         return jax.core.eval_jaxpr(jaxpr, (), *args)
@@ -187,7 +224,13 @@ class Graph:
         literal: Callable[[jex_core.Literal], T],
         apply: Callable[[Eqn, list[T]], Iterable[T]],
     ) -> list[T]:
-        """Runs it on values of any kind, given what literals and equations mean."""
+        """Evaluates the graph on values of any type, and returns the outputs' values.
+
+        Args:
+            inputs: One value for each input variable.
+            literal: Returns the value of a literal.
+            apply: Returns an equation's results, given the values of its operands.
+        """
         values = dict(zip(self.invars, inputs, strict=True))
 
         def read(x: Operand) -> T:
@@ -205,6 +248,7 @@ def _graph_of(jaxpr: Any) -> Graph:
 
 
 def _inner_graphs(eqn: Eqn) -> Iterable[Graph]:
+    """Returns the graphs nested in an equation, including those of our primitives."""
     if eqn.primitive.name == STAGED_CALL:
         return [piece.graph for piece in eqn.params["call"].pieces.in_order]
     if eqn.primitive.name == HOST_CALL:

@@ -1,6 +1,11 @@
-"""Cuts a graph at its region calls, into pieces that each become a program.
+"""Cuts a graph at its region calls into pieces, each of which is compiled separately.
 
-An inner `jax.jit` would not save a compile: XLA inlines it and compiles each copy.
+An inner `jax.jit` would not save compile time, because XLA inlines it and compiles
+every copy. A model with two equal blocks is cut into
+
+    glue (embedding), region (block), region (block), glue (head)
+
+and the two regions share one executable.
 """
 
 import itertools
@@ -19,16 +24,20 @@ from .region_calls import Glue, Region, is_passable, split_at_regions
 
 
 class Piece(NamedTuple):
-    """A region or a stretch of glue, and the registers of a `Plan` that it uses."""
+    """One region or stretch of glue, and the registers that it reads and writes."""
 
     graph: Graph
     inputs: list[int]
     outputs: range
-    path: str  # The region's, from the body. For glue, that of the region around it.
+    path: str  # The region's path in the body. Glue has its enclosing region's path.
 
 
 class Pieces:
-    """A line of pieces, from the first registers to those in `outputs`."""
+    """A computation as a sequence of pieces, which pass values through registers.
+
+    Registers are numbered as in a `Plan`: first the inputs, then the results of each
+    piece in order. `outputs` lists the registers that the whole computation returns.
+    """
 
     def __init__(self, in_avals: Avals) -> None:
         self.in_avals, self.avals = in_avals, list(in_avals)  # One for each register.
@@ -36,48 +45,71 @@ class Pieces:
         self.outputs: list[int] = []
 
     def add(self, graph: Graph, inputs: list[int], path: str) -> range:
+        """Appends a piece that reads `inputs`, and returns its results' registers."""
         outputs = range(len(self.avals), len(self.avals) + len(graph.outvars))
         self.avals += avals_of(graph.outvars)
         self.in_order.append(Piece(graph, inputs, outputs, path))
         return outputs
 
     def call(self, graph: Graph, inputs: list[int], path: str) -> list[int]:
-        """As `add`, but an output that is an input or a repeat gets no new register."""
+        """Like `add`, but trims the graph first.
+
+        An output that is just an input, or repeats another output, reuses that
+        register, where an executable would have returned a copy. If the graph computes
+        nothing, no piece is added.
+        """
         inner, used, sources = graph.trimmed
         if inner.eqns or inner.outvars:
             inputs = [*inputs, *self.add(inner, [inputs[i] for i in used], path)]
         return [inputs[i] for i in sources]
 
     def evaluate(self, *args: jax.Array) -> Arrays:
-        """Runs them in JAX, which under a transformation adds them to that trace."""
+        """Runs each piece with `eval_jaxpr`, eagerly or as part of an outer trace."""
         code = [Instruction(x.graph.evaluate, x.inputs) for x in self.in_order]
         return Plan(len(args), code, self.outputs).run(args)
 
 
 def cut(graph: Graph, is_cut: bool, rewrites: Passes = ()) -> Pieces:
-    """Each graph gets the `rewrites` before its cut, which only `is_cut` allows."""
+    """Splits a graph into glue and regions, and splits nested regions likewise.
+
+    Args:
+        graph: The graph of a trace.
+        is_cut: Whether to split at all. If false, the whole graph is one piece.
+        rewrites: Passes to run on each graph just before it is split.
+    """
     pieces = Pieces(avals_of(graph.invars))
 
     def add(graph: Graph, inputs: Ints, path: str, is_cut: bool) -> list[int]:
+        """Appends a graph's pieces, and returns the registers of its outputs."""
         glue: Glue = [list(graph.eqns)]
         calls: list[Eqn] = []
         if is_cut:
             glue, calls = split_at_regions(passes.run(rewrites, graph))
-        exports = _exports(graph, glue, calls)
-        if is_cut and not all(map(is_passable, avals_of(itertools.chain(*exports)))):
+        glue_outputs = _glue_outputs(graph, glue, calls)
+        # A value such as a reference or a token cannot pass from one executable to the
+        # next. If one would have to, keep this graph in one piece.
+        if is_cut and not all(
+            map(is_passable, avals_of(itertools.chain(*glue_outputs)))
+        ):
             return add(graph, inputs, path, is_cut=False)
 
         registers = dict(zip(map(id, graph.invars), inputs, strict=True))
-        for eqns, outvars, call in zip(glue, exports, [*calls, None], strict=True):
+        for eqns, outvars, call in zip(glue, glue_outputs, [*calls, None], strict=True):
             if eqns or outvars:
                 piece = Graph.computing(eqns, outvars)
-                made = pieces.add(piece, [registers[id(x)] for x in piece.invars], path)
-                registers.update(zip(map(id, outvars), made, strict=True))
+                produced = pieces.add(
+                    piece, [registers[id(x)] for x in piece.invars], path
+                )
+                registers.update(zip(map(id, outvars), produced, strict=True))
             if call:
                 region = Region.of(call)
-                given = [registers[id(call.invars[i])] for i in region.positions]
-                place = region.graph, given, path + region.path
-                results = add(*place, True) if region.is_cut else pieces.add(*place)
+                operands = [registers[id(call.invars[i])] for i in region.positions]
+                region_args = region.graph, operands, path + region.path
+                results = (
+                    add(*region_args, True)
+                    if region.is_cut
+                    else pieces.add(*region_args)
+                )
                 registers.update(zip(map(id, call.outvars), results, strict=True))
         return [registers[id(x)] for x in graph.outvars]
 
@@ -85,21 +117,32 @@ def cut(graph: Graph, is_cut: bool, rewrites: Passes = ()) -> Pieces:
     return pieces
 
 
-def _exports(graph: Graph, glue: Glue, calls: list[Eqn]) -> list[list[Operand]]:
-    """What each stretch of glue must return. The graph's own outputs come first."""
-    maker = {x: i for i, eqns in enumerate(glue) for eqn in eqns for x in eqn.outvars}
-    exports: list[dict[int, Operand]] = [{} for _ in glue]
+def _glue_outputs(graph: Graph, glue: Glue, calls: list[Eqn]) -> list[list[Operand]]:
+    """Returns, for each stretch of glue, the values that are needed outside it.
 
-    def use(used: Sequence[Operand], user: int | None, literals: int | None) -> None:
+    Outputs of the whole graph come first in each list. Regions read only registers, so
+    a literal that is passed to a region is returned by the first stretch, and a literal
+    that the graph returns by the last.
+    """
+    producer = {
+        x: i for i, eqns in enumerate(glue) for eqn in eqns for x in eqn.outvars
+    }
+    glue_outputs: list[dict[int, Operand]] = [{} for _ in glue]
+
+    def use(
+        used: Sequence[Operand], consumer: int | None, literal_producer: int | None
+    ) -> None:
         for x in used:
-            index = literals if isinstance(x, jex_core.Literal) else maker.get(x)
-            if index is not None and index != user:
-                exports[index][id(x)] = x
+            index = (
+                literal_producer if isinstance(x, jex_core.Literal) else producer.get(x)
+            )
+            if index is not None and index != consumer:
+                glue_outputs[index][id(x)] = x
 
-    use(graph.outvars, user=None, literals=len(glue) - 1)
+    use(graph.outvars, consumer=None, literal_producer=len(glue) - 1)
     for index, eqns in enumerate(glue):
         for eqn in eqns:
-            use(eqn.invars, user=index, literals=None)
+            use(eqn.invars, consumer=index, literal_producer=None)
         if index < len(calls):
-            use(calls[index].invars, user=None, literals=0)
-    return [list(operands.values()) for operands in exports]
+            use(calls[index].invars, consumer=None, literal_producer=0)
+    return [list(operands.values()) for operands in glue_outputs]

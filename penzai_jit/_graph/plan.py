@@ -1,4 +1,4 @@
-"""A straight line of calls, and the loop that runs it."""
+"""Runs a fixed sequence of calls, such as the executables of one trace."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -11,14 +11,20 @@ from .._base.sequences import picker
 
 
 class Instruction(NamedTuple):
-    """One call on some registers. Its results go to the next free ones."""
+    """A call of `function` on the values of the registers in `inputs`."""
 
     function: Callable[..., Iterable[object]]
     inputs: Ints
 
 
 class Plan:
-    """Instructions over registers, the first of which hold the inputs."""
+    """A sequence of instructions that pass values through numbered registers.
+
+    The inputs fill the first registers, and each instruction appends its results. If
+    `f` and `g` each return a list of one value, this computes `g(f(a), b)`:
+
+        Plan(2, [Instruction(f, [0]), Instruction(g, [2, 1])], outputs=[3])
+    """
 
     def __init__(
         self, input_count: int, code: Sequence[Instruction], outputs: Ints
@@ -37,7 +43,7 @@ class Plan:
         self._forwarded = [reg for reg in kept if reg < input_count]
 
     def run(self, inputs: Sequence[object]) -> Sequence[Any]:
-        """The outputs. Each intermediate is freed after its last use."""
+        """Returns the outputs, and frees each intermediate after its last use."""
         registers = list(inputs)
         for function, operands, freed in self._code:
             registers += function(*operands(registers))
@@ -49,6 +55,10 @@ class Plan:
 
 
 def on_device(x: Any) -> jax.Array:
-    """An output that is only a NumPy input must still come back as a JAX array."""
+    """Converts a NumPy array to a JAX array, and returns anything else unchanged.
+
+    An input that is returned as it is passes through no executable, but must still come
+    back as a JAX array, as from `jax.jit`. `float0` arrays exist only in NumPy.
+    """
     is_numpy = isinstance(x, np.ndarray) and x.dtype != jax.dtypes.float0
     return jax.device_put(x) if is_numpy else x

@@ -1,4 +1,4 @@
-"""What the `precision` of a matrix product or convolution means."""
+"""Interprets the `precision` parameter of a matrix product or convolution."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 
 Precision = tuple[lax.Precision, ...] | lax.DotAlgorithm | lax.DotAlgorithmPreset | None
-"""As an equation holds it."""
+"""The values that `eqn.params["precision"]` can have."""
 
 
 class FloatType(NamedTuple):
@@ -20,7 +20,11 @@ _PRESETS = {"BF16": BFLOAT16, "F16": FloatType(5, 10), "TF32": TF32}
 
 
 def operand_types(precision: Precision) -> tuple[FloatType, ...]:
-    """What a named algorithm rounds the two operands to. Empty if it does not."""
+    """Returns the types to which an explicit dot algorithm rounds the two operands.
+
+    The result is empty if `precision` names no algorithm, or one that recovers the lost
+    bits with several passes, or a preset other than BF16, F16 and TF32.
+    """
     if (
         isinstance(precision, lax.DotAlgorithm)
         and precision.num_primitive_operations == 1
@@ -31,13 +35,14 @@ def operand_types(precision: Precision) -> tuple[FloatType, ...]:
         return tuple(FloatType(info.nexp, info.nmant) for info in types)
     if isinstance(precision, lax.DotAlgorithmPreset):
         operand, *rest = precision.name.split("_")
-        if operand in _PRESETS and not rest[-1].startswith("X"):  # Or several passes.
+        # A suffix as in `BF16_BF16_F32_X3` is the number of passes.
+        if operand in _PRESETS and not rest[-1].startswith("X"):
             return (_PRESETS[operand],) * 2
     return ()
 
 
 def is_full(precision: Precision) -> bool:
-    """Whether float32 operands must keep all their bits, on any hardware."""
+    """Whether `precision` asks for full float32 accuracy on any hardware."""
     if isinstance(precision, tuple):
         return lax.Precision.HIGHEST in precision
     is_default = precision in (None, lax.DotAlgorithmPreset.DEFAULT)
@@ -45,7 +50,10 @@ def is_full(precision: Precision) -> bool:
 
 
 def kept_bits(precision: Precision, platform: str) -> int:
-    """How many mantissa bits of float32 operands XLA may keep on a platform."""
+    """Returns how many mantissa bits of a float32 operand XLA keeps, at worst.
+
+    By default a CPU keeps them all, a GPU rounds to TF32 and a TPU to bfloat16.
+    """
     if types := operand_types(precision):
         return min(x.mantissa_bits for x in types)
     if platform == "cpu" or is_full(precision):

@@ -1,7 +1,9 @@
-"""The programs that every backend has made from graphs, by what they compute.
+"""The process-wide cache of programs, through which equal graphs share one.
 
-Traces keep their programs alive. The recent ones outlive them, so that a cell that is
-run again, with new functions and classes, finds its programs.
+A program is what a backend makes from a graph: an XLA executable, or an adapter's
+generated function. It can be found for as long as a trace refers to it. The most
+recently used programs are also held strongly. Otherwise, rerunning a notebook cell that
+redefines a model's classes would drop its traces and compile everything again.
 """
 
 import weakref
@@ -14,6 +16,8 @@ from .graph import Graph
 
 T = TypeVar("T")
 
+# A graph with more bytes of constants is never held strongly. They may be weights that
+# an inner `jit` closes over, which must be freed with their model.
 _MAX_RECENT_BYTES = 1 << 16
 
 recent = BoundedCache[Hashable, object](128)
@@ -22,13 +26,13 @@ _alive = weakref.WeakValueDictionary[Hashable, object]()
 
 
 def find(key: Hashable) -> Any:
+    """Returns the program that is cached under `key`, or None."""
     return recent.get(key) or _alive.get(key)
 
 
 def keep(key: Hashable, program: T, graph: Graph) -> T:
-    """Shares the program of a graph, or marks it as used."""
+    """Caches `graph`'s program under `key` as the most recently used. Returns it."""
     _alive[key] = program
-    # Weights that an inner `jit` closes over must be freed with their model.
     if graph.traits.constant_bytes <= _MAX_RECENT_BYTES:
         recent.put(key, program)
     return program
@@ -36,9 +40,12 @@ def keep(key: Hashable, program: T, graph: Graph) -> T:
 
 @per_object
 def derived_from(graph: Graph) -> dict[Hashable, Any]:
-    """Where to keep what a transformation makes from a graph.
+    """Returns the dict that caches a graph's derivatives and batched versions.
 
-    Equal graphs share that only if they have no rules, which a fingerprint leaves out.
+    Graphs with equal fingerprints share a dict, so that equal blocks are transformed
+    once. A graph with custom rules or host calls gets its own: the fingerprint ignores
+    how those are differentiated, so a shared entry could give a wrong gradient. So does
+    a graph with large constants, which a shared entry would keep alive.
     """
     traits = graph.traits
     if graph.rules or traits.calls_host or traits.constant_bytes > _MAX_RECENT_BYTES:

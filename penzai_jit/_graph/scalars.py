@@ -1,7 +1,11 @@
-"""The scalar constants of a graph, which a program can take as inputs.
+"""Finds the scalar constants of a graph, so that an executable can take them as inputs.
 
-Then graphs that differ only in those share the program. Whoever lists them visits an
-equation's operands, then its `open_graphs`, and a graph's outputs last.
+Graphs that differ only in those, such as one model with several steering strengths, can
+then share an executable.
+
+`fingerprint` lists the scalars and `lift_scalars` replaces them by position, so both
+must visit them in the same order: for each equation its operands and then its
+`open_graphs`, and the graph's outputs last.
 """
 
 import collections
@@ -18,7 +22,8 @@ from .._base.aliases import Eqn, Jaxpr
 from .graph import Graph, avals_of, consts_of
 
 Lifted = Literal["none", "floats", "all"]
-"""Which scalars are inputs. XLA can fold the others."""
+"""Which scalars an executable takes as inputs. The rest stay constants, which XLA
+can fold."""
 
 _INTEGERS = tuple(np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8))
 
@@ -29,6 +34,8 @@ def _is_float(dtype: np.dtype) -> bool:
 
 
 class Scalar(NamedTuple):
+    """A scalar constant, compared by its bits: NaN equals NaN, and 0.0 is not -0.0."""
+
     dtype: np.dtype
     bits: bytes
 
@@ -37,7 +44,7 @@ class Scalar(NamedTuple):
 
 
 def scalar_of(literal: jex_core.Literal) -> Scalar | None:
-    """None for a literal that must stay in the program."""
+    """Returns a float or integer scalar's value, or None for any other literal."""
     (aval,) = avals_of([literal])
     if aval.shape or not (_is_float(aval.dtype) or aval.dtype in _INTEGERS):
         return None
@@ -46,7 +53,10 @@ def scalar_of(literal: jex_core.Literal) -> Scalar | None:
 
 
 def pack(scalars: Sequence[Scalar], lifted: Lifted) -> list[np.ndarray]:
-    """One vector for each dtype, as hundreds of scalar arguments would be slow."""
+    """Packs the scalars that are inputs into one vector for each dtype.
+
+    Passing hundreds of scalars as separate arguments would slow down every call.
+    """
     groups = collections.defaultdict(list)
     for scalar in () if lifted == "none" else scalars:
         if scalar.is_input(lifted):
@@ -55,20 +65,29 @@ def pack(scalars: Sequence[Scalar], lifted: Lifted) -> list[np.ndarray]:
 
 
 def open_graphs(eqn: Eqn) -> list[Graph]:
-    """The graphs inside an equation whose scalars can become inputs too."""
+    """Returns the graphs nested in an equation whose scalars can also become inputs.
+
+    These are the graphs of its `open_jaxprs`, or none if any of those has constants,
+    which its graph would expect as extra inputs.
+    """
     inner = open_jaxprs(eqn)
     return [] if any(map(consts_of, inner)) else list(map(Graph.of, inner))
 
 
 def open_jaxprs(eqn: Eqn) -> Sequence[Jaxpr]:
-    """The jaxprs inside an equation that can be made again around other code."""
+    """Returns the jaxprs nested in an equation that `with_bodies` can replace.
+
+    The result is empty if rebuilding the equation would lose something: the shardings
+    of a `jit`, the recomputation that a differentiated checkpoint asks for, or the
+    platforms by which a `cond` picks its branch.
+    """
     name, params = eqn.primitive.name, eqn.params
     if name in ("custom_jvp_call", "custom_vjp_call"):
         return [params["call_jaxpr"]]
     if name == "jit":
         shardings = (*params["in_shardings"], *params["out_shardings"])
-        pinned = any(isinstance(s, jax.sharding.Sharding) for s in shardings)
-        return [] if pinned else [params["jaxpr"]]
+        is_sharded = any(isinstance(s, jax.sharding.Sharding) for s in shardings)
+        return [] if is_sharded else [params["jaxpr"]]
     if name == "scan" or (name == "remat2" and not params["differentiated"]):
         return [params["jaxpr"]]
     if name == "while":

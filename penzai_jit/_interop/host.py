@@ -18,7 +18,7 @@ from .._base.aliases import Arrays, Aval, Avals, Effects, Sparse
 from .._base.internals import destination_of, is_hoisting
 from .._base.sequences import spread
 from .._graph.graph import HOST_CALL, Graph, is_inexact
-from .._graph.transforms.peek import BatchAxes, Batched, BatchInfo
+from .._graph.transforms.masks import BatchAxes, Batched, BatchInfo
 from .bridge import Bridge
 from .libraries.base import Function, Library, Stored
 

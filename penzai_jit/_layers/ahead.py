@@ -1,4 +1,4 @@
-"""The programs of a call, ahead of its first run."""
+"""What `pj.lower` returns: a call's XLA programs, to inspect or compile in advance."""
 
 import collections
 import weakref
@@ -16,15 +16,19 @@ from .engine import Driver
 
 
 class Program:
-    """One distinct program of a call."""
+    """One XLA program of a call. Equal regions share one, so it may run many times."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        _ = job.lowered  # Now, while the caller's JAX settings are in force.
+        # Lowering reads JAX's settings, so do it now, while the caller's are in force.
+        _ = job.lowered
 
     @property
     def paths(self) -> tuple[str, ...]:
-        """Where it runs, once for each run. The code between regions is at ".body"."""
+        """The path of the layer that it computes, once for each time that it runs.
+
+        The code between the body's regions has the path ".body".
+        """
         return tuple(self._job.paths)
 
     @property
@@ -32,15 +36,21 @@ class Program:
         return self._job.is_compiled
 
     def as_text(self) -> str:
-        """Its StableHLO."""
+        """Returns the program's StableHLO."""
         return self._job.lowered.as_text()
 
     def cost_analysis(self) -> dict[str, float]:
-        """XLA's estimates for one run, such as "flops". This compiles the program."""
+        """Compiles the program and returns XLA's estimates for one run, as a dict.
+
+        The keys are XLA's, such as "flops".
+        """
         return dict(self._job.compile().cost_analysis() or {})
 
     def memory_analysis(self) -> Any:
-        """XLA's sizes of its arguments, results and temporaries. This compiles it."""
+        """Compiles the program and returns XLA's account of its memory.
+
+        That gives the sizes of its arguments, results and temporaries.
+        """
         return self._job.compile().memory_analysis()
 
     def __repr__(self) -> str:
@@ -52,10 +62,10 @@ class Program:
 
 
 class Lowering:
-    """The programs of a call.
+    """All the XLA programs that one call of a wrapper would run.
 
     Attributes:
-        programs: The distinct ones, in the order of their first use.
+        programs: Each distinct `Program`, in order of first use.
     """
 
     def __init__(
@@ -66,11 +76,11 @@ class Lowering:
         self.programs = tuple(map(Program, jobs))
 
     def as_text(self) -> str:
-        """The StableHLO of all the programs."""
+        """Returns the StableHLO of all the programs."""
         return "\n".join(program.as_text() for program in self.programs)
 
     def cost_analysis(self) -> dict[str, float]:
-        """XLA's estimates, summed over every run of every program. This compiles."""
+        """Compiles the programs and returns XLA's estimates, summed over every run."""
         self.compile()
         totals: dict[str, float] = collections.defaultdict(float)
         for program in self.programs:
@@ -79,8 +89,9 @@ class Lowering:
         return dict(totals)
 
     def compile(self) -> Any:
-        """Compiles the programs and returns the layer, whose call compiles no more."""
+        """Compiles the programs, so that the call will not. Returns the wrapper."""
         compile_all(self._jobs)
+        # Without this, treescope would still show the wrapper as "not called yet".
         self._driver.last_trace = weakref.ref(self._trace)
         return self._layer
 
@@ -92,6 +103,7 @@ class Lowering:
 def lowering(
     layer: Boundary, driver: Driver, executor: Executor, call: Call
 ) -> Lowering:
+    """Traces and lowers a call of the wrapper `layer`, without running it."""
     if not isinstance(executor, Xla):
         raise TypeError(
             f"pj.lower shows XLA's programs, and {type(layer).__name__} has none.\n"

@@ -1,4 +1,8 @@
-"""The `Bucketed` layer."""
+"""The `Bucketed` layer, which pads inputs so that many lengths share one executable.
+
+This module chooses the size. `padded_call.py` pads, calls and crops, and `causality.py`
+checks that the padding does not change the answer.
+"""
 
 import dataclasses
 import functools
@@ -28,13 +32,17 @@ _DERIVATIVES = frozenset({"JVPTrace", "LinearizeTrace"})
 
 
 def default_size(length: int) -> int:
-    """16, 32, 48, 64, 96, 128, 192 and so on."""
+    """Rounds a length up to the next of 16, 32, 48, 64, 96, 128, 192 and so on."""
     power = max(1 << (length - 1).bit_length(), _SMALLEST)
     return power * 3 // 4 if 32 < length <= power * 3 // 4 else power
 
 
 def _can_pad() -> bool:
-    """Under `jit` or `vmap` nothing could be tried, so the true length is used."""
+    """Whether this call should be padded. If not, the body gets the true length.
+
+    Checking a body takes concrete values, which exist under differentiation but not
+    under `jit` or `vmap`. And when wrappers run eagerly, there is no compile to save.
+    """
     return transformations() <= _DERIVATIVES and not settings.runs_eagerly()
 
 
@@ -43,14 +51,15 @@ def _can_pad() -> bool:
 class Bucketed(Facade, pz.nn.Layer):
     """Pads an axis to one of a few sizes, so that a new length needs no compile.
 
-    It pads that axis at the end in every named argument, calls `body`, and crops the
-    result and the variables that were written. That is right only if no position
-    depends on a later one. So each new trace gets trial runs, and a body that fails
-    is refused with a `ValueError`.
+    It pads the end of that axis in every named array among the arguments, calls `body`,
+    and crops the result and any variables that the body wrote. That is correct only if
+    the body is causal: no position may depend on a later one. So each new trace is also
+    run with other padding and at another size, and a `ValueError` is raised if the
+    answer changes.
 
     Attributes:
-        body: As a rule a `Jitted` model.
-        axis: The name of the axis.
+        body: The model to call, usually a `Jitted` one.
+        axis: The name of the axis to pad.
         sizes: The lengths to pad to. A longer input is an error. The default is 16, 32,
             48, 64, 96, 128 and so on, up to the body's `metadata.max_positions`.
 
@@ -77,6 +86,8 @@ class Bucketed(Facade, pz.nn.Layer):
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         length = self._length(args, kwargs)
         size = self._size(length)
+        # While `bucketing` is set, traces for new lengths do not count towards the
+        # warning that recommends `Bucketed`.
         can_pad = _can_pad()
         with history.bucketing.holding(can_pad):
             if size == length or not length or not can_pad:
@@ -85,6 +96,7 @@ class Bucketed(Facade, pz.nn.Layer):
             return call.run(size, functools.partial(self._other_size, length, size))
 
     def _padded(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """Returns the arguments padded as a call would pad them, without any check."""
         length = self._length(args, kwargs)
         if not (length and _can_pad()):
             return args, kwargs
@@ -93,6 +105,7 @@ class Bucketed(Facade, pz.nn.Layer):
         )
 
     def _length(self, args: Args, kwargs: Kwargs) -> int:
+        """Returns the axis's length, which must be the same in all the arguments."""
         roots = paths.roots_of_call(ROOT, None, args, kwargs)[1:]
         leaves = [x for root in roots for x in root_of(root.node, root.path).leaves()]
         found = {length_of(x.node, self.axis): x.path for x in reversed(leaves)}
@@ -107,6 +120,7 @@ class Bucketed(Facade, pz.nn.Layer):
         return next(iter(lengths))
 
     def _size(self, length: int) -> int:
+        """Returns the size to which an axis of this length is padded."""
         if self.sizes is None:
             metadata = getattr(self.body, "metadata", None)
             limit = getattr(metadata, "max_positions", math.inf)
@@ -119,7 +133,11 @@ class Bucketed(Facade, pz.nn.Layer):
         return next(size for size in self.sizes if size >= length)
 
     def _other_size(self, length: int, size: int) -> int:
-        """One to compare with. Another bucket is best, as it may be needed anyway."""
+        """Returns a second size at which to run the body, to compare with `size`.
+
+        That run costs a compile, so it prefers a bucket, which a later call may need
+        anyway: the next smaller one, else the next larger one, else the true length.
+        """
         sizes = self.sizes or sorted(
             {*map(self._size, range(1, size + 1, 8)), self._size(32)}
         )

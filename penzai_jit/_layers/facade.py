@@ -1,4 +1,4 @@
-"""Makes a wrapper look like its body: attributes, items, name and signature."""
+"""Makes a wrapper look like its body, by forwarding attributes, items and metadata."""
 
 import copy
 import functools
@@ -9,7 +9,10 @@ from typing import Any, Self
 
 
 class _Doc:
-    """The class's docstring, and for a wrapper of a function, that function's."""
+    """A descriptor for `__doc__`, so that a wrapped function keeps its docstring.
+
+    The wrapper's class, and a wrapper of a layer, show the class's own docstring.
+    """
 
     def __init__(self, text: str | None) -> None:
         self._text = text
@@ -20,7 +23,11 @@ class _Doc:
 
 
 class Facade:
-    """Base of the wrappers. What it offers is read from `body` when it is asked for."""
+    """The base class of wrappers, which forwards to `body` what the wrapper lacks.
+
+    Public attributes, items, the name and the `inspect` signature are read from the
+    body on each access, so the wrapper stores no copy that could go stale.
+    """
 
     __slots__ = ()
     body: Any
@@ -31,19 +38,25 @@ class Facade:
         cls.__doc__ = _Doc(cls.__doc__)  # type: ignore[assignment]
 
     def __new__(cls, *args: object, **options: object) -> Self:
-        is_own = cls.__module__.startswith("penzai_jit")  # A subclass may lack `body`.
+        """Given only options, returns a decorator, as in `@Jitted(donate="all")`."""
+        # A user's subclass may have a constructor that takes no `body` at all.
+        is_own = cls.__module__.startswith("penzai_jit")
         if options and not args and "body" not in options and is_own:
             return functools.partial(cls, **options)  # type: ignore[return-value]
         return super().__new__(cls)
 
     def __getattr__(self, name: str) -> Any:
+        # `body` is not yet set during unpickling or copying. Reading `self.body` then
+        # would recurse into this method.
         if "body" in (state := self.__dict__):
             body = state["body"]
             if name == "lower" and hasattr(type(self), "_lower"):
-                return getattr(body, name, self._lower)  # A body's own comes first.
+                # If the body has an attribute named `lower`, ours must not hide it.
+                return getattr(body, name, self._lower)
             if not name.startswith("_") or name == "__qualname__":
                 return getattr(body, name)
-            # Without these two, `jax.vmap` would render the model to name it.
+            # Without `__name__` and `__code__`, transformations such as `jax.vmap`
+            # would render the whole model as text to get a name for it.
             if name == "__name__":
                 return getattr(body, name, type(body).__name__)
             if name == "__code__":
@@ -51,13 +64,14 @@ class Facade:
                 return next(x.__code__ for x in methods if hasattr(x, name))
             if name == "__signature__":
                 return _signature_of(body)
-        return object.__getattribute__(self, name)  # Raises Python's own error.
+        return object.__getattribute__(self, name)  # Raises the usual AttributeError.
 
     def __dir__(self) -> Iterable[str]:
         forwarded = (name for name in dir(self.body) if not name.startswith("_"))
         return {*super().__dir__(), "lower", *forwarded}
 
     def __bool__(self) -> bool:
+        # Python would otherwise call `__len__`, which raises for most bodies.
         return True
 
     def __len__(self) -> int:
@@ -70,7 +84,10 @@ class Facade:
         return iter(self.body)
 
     def __get__(self, instance: object, cls: type | None = None) -> Self:
-        """In a class, a wrapped method gives a wrapper of the bound method."""
+        """Binds a wrapped method to `instance`, so that `@Jitted` works in a class.
+
+        Returns a copy of the wrapper whose body is the bound method.
+        """
         # `classmethod` passes the class as the instance, before Python 3.13.
         if instance is None or not (
             isinstance(instance, type) or _is_method(self.body)
@@ -92,7 +109,11 @@ def _signature_of(body: Callable[..., object]) -> inspect.Signature | None:
 
 
 def _is_method(body: Any) -> bool:
-    """Any other function is called as it stands, like a `staticmethod`."""
+    """Whether the body is an unbound function whose first parameter is named `self`.
+
+    Any other body stays unbound when its wrapper is a class attribute, like a
+    `staticmethod`.
+    """
     if isinstance(body, Facade):
         return _is_method(body.body)
     signature = _signature_of(body) if hasattr(type(body), "__get__") else None

@@ -15,9 +15,10 @@ from .wrapper import Wrapper, option
 class Jitted(Wrapper, pz.nn.Layer):
     """Runs `body` compiled, and stays a model that can be inspected and edited.
 
-    Call it as you would call the body. Public attributes that it lacks are read from
-    the body. A method read that way runs eagerly: compile one as `Jitted(body.encode)`.
-    It has the body's signature, name, length and items, and `lower(*args, **kwargs)`.
+    Call it as you would call the body. The wrapper has the body's signature, name,
+    length and items, and forwards any public attribute that it lacks to the body. A
+    forwarded method runs eagerly: to compile one, write `Jitted(body.encode)`.
+    `lower(*args, **kwargs)` returns the programs of a call, as `pj.lower` does.
 
     It also decorates a function, or a method whose first parameter is `self`, with or
     without options: `@pj.Jitted(donate="all")`.
@@ -31,10 +32,11 @@ class Jitted(Wrapper, pz.nn.Layer):
             the boundary, or raise an "error".
         donate_state: Whether to update written state variables in place. That makes
             their old values, and any reference you kept to them, unusable.
-        donate: Whether results may take over the memory of "all" arrays in the body
-            and the arguments, or of those after the first argument
-            ("all-except-first"). A variable's value is given up only if it is written.
-            "warn" and "warn-except-first" also warn of an array that nothing fits.
+        donate: Which arrays' memory the results may reuse: "none", "all" the arrays in
+            the body and the arguments, or those after the first argument
+            ("all-except-first"). A variable's value is donated only if the call writes
+            that variable. "warn" and "warn-except-first" donate in the same way, and
+            also warn of an array that no result could reuse.
 
     Examples:
         >>> pj.Jitted(mlp)(x).named_shape

@@ -1,4 +1,8 @@
-"""Pads and crops arrays on the host, where a new shape costs no compile."""
+"""Pads and crops arrays, in NumPy where possible.
+
+`jnp.pad` and slicing compile a small program for each new shape, which is the cost that
+`Bucketed` is there to avoid.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +21,7 @@ _until_named = until(lambda node: isinstance(node, NamedArrayBase))
 
 
 def root_of(tree: object, path: str = "") -> Place:
-    """For a walk in which a named array is a leaf."""
+    """Returns the start of a walk over `tree` that treats named arrays as leaves."""
     return Place(tree, path, _until_named)
 
 
@@ -26,24 +30,29 @@ def data_of(leaf: Any) -> Any:
 
 
 def concrete(data: Any) -> Any:
-    """Its value, under differentiation too."""
+    """Returns the value behind a tracer of `grad` or `jvp`, or else `data` itself."""
     return jax.lax.stop_gradient(data) if isinstance(data, jax.core.Tracer) else data
 
 
 def length_of(leaf: object, axis: str) -> int | None:
+    """Returns the size of a leaf's named axis, or None if it has no such axis."""
     return leaf.named_shape.get(axis) if isinstance(leaf, NamedArrayBase) else None
 
 
-def changed(leaf: Any, change: Callable[[Any, Any], Any]) -> Any:
-    """A leaf, named or not, with `change(library, data)`, on the same devices."""
+def _map_data(leaf: Any, change: Callable[[Any, Any], Any]) -> Any:
+    """Replaces an array's data by `change(np, data)` or `change(jnp, data)`.
+
+    The result keeps the array's axis names, PRNG key type and devices.
+    """
     if isinstance(leaf, NamedArrayBase):
-        return with_data(leaf, changed(leaf.data_array, change))
+        return with_data(leaf, _map_data(leaf.data_array, change))
     if is_key(leaf.dtype):
-        data = changed(jax.random.key_data(leaf), change)
+        data = _map_data(jax.random.key_data(leaf), change)
         return jax.random.wrap_key_data(data, dtype=leaf.dtype)
     if isinstance(leaf, np.ndarray):
         return change(np, leaf)
-    # NumPy has no weak types, and cannot see what other processes hold.
+    # These stay in JAX. NumPy cannot take a tracer, has no weak types, and cannot read
+    # the shards that other processes hold.
     if isinstance(leaf, jax.core.Tracer) or leaf.weak_type or len(leaf.devices()) > 1:
         return change(jnp, leaf)
     sharding = leaf.sharding if leaf.committed else None
@@ -51,41 +60,54 @@ def changed(leaf: Any, change: Callable[[Any, Any], Any]) -> Any:
 
 
 def cropped(leaf: Any, axes: Axes, count: int) -> Any:
-    """Without the last `count` entries of some axes of its data."""
+    """Returns `leaf` without the last `count` entries along `axes` of its data."""
     if not axes:
         return leaf
     index = [slice(-count if i in axes else None) for i in range(max(axes) + 1)]
-    return changed(leaf, lambda _, data: data[tuple(index)])
+    return _map_data(leaf, lambda _, data: data[tuple(index)])
 
 
 def fitted(leaf: Any, shape: Axes) -> Any:
-    """With its data cut to a shape, or filled up to it with zeros."""
+    """Returns `leaf` with its data cropped or zero-padded at the end to `shape`."""
 
     def fit(library: Any, data: Any) -> Any:
         data = data[tuple(map(slice, shape))]
         widths = [(0, n - own) for n, own in zip(shape, data.shape, strict=True)]
         return library.pad(data, widths)
 
-    return leaf if data_of(leaf).shape == shape else changed(leaf, fit)
+    return leaf if data_of(leaf).shape == shape else _map_data(leaf, fit)
 
 
 def resized(
     leaf: NamedArrayBase, axis: str, size: int, name: str, is_varied: bool
 ) -> Any:
-    """Padded or cut to `size`. To test a body, `is_varied` gives other padding."""
+    """Returns `leaf` with the named `axis` padded or cut at the end to `size`.
+
+    Args:
+        leaf: An array in one of the call's arguments.
+        axis: The name of the axis.
+        size: Its new length.
+        name: The keyword of that argument, or "" if it is positional.
+        is_varied: Whether to pad with other values than usual, to test whether the
+            body's answer depends on them.
+    """
     position, length = data_axes(leaf)[axis], leaf.named_shape[axis]
     if size < length:
         return cropped(leaf, (position,), length - size)
 
     def pad(library: Any, data: Any) -> Any:
         widths = [(0, (size - length) * (i == position)) for i in range(data.ndim)]
-        if name == "token_positions":  # Penzai's masks hide a negative position.
+        # Penzai's attention masks treat a token with a negative position as padding.
+        if name == "token_positions":
             return library.pad(data, widths, constant_values=-1)
         if not jnp.issubdtype(data.dtype, np.inexact):
             return library.pad(data, widths, constant_values=int(is_varied))
-        # Zeros could give NaN, which gets through a mask that is applied as a product.
+        # Repeat the last entry. Zeros could give NaN, in a normalization for example,
+        # and a mask that is applied by multiplying would spread that NaN to real
+        # positions.
         padded = library.pad(data, widths, "edge")
         if is_varied:
+            # Scale and shift the padding in place. The shift makes zeros change too.
             tail = np.moveaxis(padded := np.array(padded), position, 0)[length:]
             tail *= (
                 np.random.default_rng(0)
@@ -95,4 +117,4 @@ def resized(
             tail += np.asarray(0.125, tail.dtype)
         return padded
 
-    return changed(leaf, pad)
+    return _map_data(leaf, pad)

@@ -1,4 +1,7 @@
-"""A wrapper in treescope. This only reads the tree and what the wrapper remembers."""
+"""Renders a wrapper in treescope, with its backend, regions and compilation status.
+
+Rendering only reads the tree and the wrapper's last trace. It never traces or compiles.
+"""
 
 import dataclasses
 import itertools
@@ -22,15 +25,17 @@ _INDEXED = re.compile(r"(.*)\[(\d+)\]")
 def render(
     wrapper: Any, backend: str, driver: Driver, path: str | None, renderer: Renderer
 ) -> object:
-    # A selection puts markers in the tree, which a `regions` predicate may dislike.
+    """Renders a wrapper with a summary such as `# jax, 24 regions, compiled`."""
+    # Displaying a `pz.Selection` puts marker nodes in the tree, on which the user's
+    # `regions` predicate may raise. The model must still be shown.
     try:
         sites = regions.choose(wrapper.body, wrapper.regions, wrappers=True)
         count = f"{len(sites) or 'no'} region{'' if len(sites) == 1 else 's'}"
     except Exception as error:
         sites, count = [], f"regions unknown ({type(error).__name__})"
     made = "compiled" if backend == "jax" else "lowered"
-    summary = f" # {backend}, {count}, {_state(wrapper, driver, made)}"
-    runs = _joined([ROOT + site.path for site in sites])
+    summary = f" # {backend}, {count}, {_status(wrapper, driver, made)}"
+    runs = _as_slices([ROOT + site.path for site in sites])
     lines = [f"# region: {run}" for run in runs]
     return render_with(wrapper, summary, lines, path, renderer)
 
@@ -42,7 +47,11 @@ def render_with(
     path: str | None,
     renderer: Renderer,
 ) -> object:
-    """A layer with a comment on its first line, and more above its fields."""
+    """Renders a wrapper as Penzai renders any layer, with comments added.
+
+    `summary` goes on the first line. `lines` go above the fields, and show only when
+    the node is expanded.
+    """
     comments = [parts.comment_color(parts.text(line)) for line in lines]
     notes = [parts.fold_condition(expanded=comment) for comment in comments]
     fields = dataclasses.fields(wrapper)
@@ -61,7 +70,11 @@ def render_with(
     )
 
 
-def _state(wrapper: Any, driver: Driver, made: str) -> str:
+def _status(wrapper: Any, driver: Driver, made: str) -> str:
+    """Says whether the wrapper's last trace is still cached and still matches its body.
+
+    `made` is the word for a trace that is ready to run: "compiled" or "lowered".
+    """
     if driver.last_trace is None:
         return "not called yet"
     trace = driver.last_trace()
@@ -76,10 +89,14 @@ def _state(wrapper: Any, driver: Driver, made: str) -> str:
     return made if is_same else f"changed since it was {made}"
 
 
-def _joined(paths: Sequence[str]) -> Iterator[str]:
-    """Paths, with neighbours in one list joined into a slice."""
+def _as_slices(paths: Sequence[str]) -> Iterator[str]:
+    """Yields the paths, with consecutive items of one list merged into a slice.
+
+    For example, `.a[1]`, `.a[2]` and `.b` become `each of .a[1:3]` and `.b`.
+    """
 
     def run_of(item: tuple[int, str]) -> Hashable:
+        # Consecutive items have the same difference between index and position.
         match = _INDEXED.fullmatch(item[1])
         return (match[1], int(match[2]) - item[0]) if match else item
 

@@ -1,4 +1,4 @@
-"""The V1 `Jitted`. Importing it imports Penzai's V1 API, which is slow."""
+"""`Jitted` for Penzai's V1 API. It has its own module, as V1 is slow to import."""
 
 from typing import Any
 
@@ -24,7 +24,8 @@ class Jitted(Wrapper, pz.Layer):
     donate_state: bool = option(False)
     donate: DonateMode = option("none")
 
-    @pz.unchecked_layer_call  # The body checks itself, while it is traced.
+    # The body checks its own input and output structure while it is traced.
+    @pz.unchecked_layer_call
     def __call__(self, argument: object, /) -> Any:
         return self._call((argument,), {})
 

@@ -1,4 +1,4 @@
-"""What all wrappers share, and how to take them off."""
+"""The base class of `Jitted` and the adapters, and `unwrap`, which removes wrappers."""
 
 import dataclasses
 import threading
@@ -21,29 +21,35 @@ from .facade import Facade
 if typing.TYPE_CHECKING:
     from .ahead import Lowering
 
-_creating = threading.Lock()
+_driver_lock = threading.Lock()
 
 
 def option(default: object) -> Any:
-    """A wrapper's static, keyword-only field."""
+    """Declares a wrapper's option: a static, keyword-only dataclass field."""
     metadata = {"pytree_node": False}
     return dataclasses.field(default=default, kw_only=True, metadata=metadata)
 
 
 class Wrapper(Facade, regions.Boundary):
-    """Base of the layers that run a `body` some other way."""
+    """The base class of layers that trace their `body` and run the trace in its place.
 
-    # A slot, so that `vars`, pickles, copies and tree operations never see it.
+    A subclass is a dataclass with a `body` and options, whose `__call__` calls `_call`.
+    To run traces outside XLA, it overrides `_executor` and `_backend`.
+    """
+
+    # The driver holds caches and a lock. It is kept in a slot, outside `__dict__`, so
+    # that `vars`, pickles, copies and tree operations never see it.
     __slots__ = ("_driver",)
     _backend: ClassVar[str] = "jax"
     donate_state: bool
     donate: DonateMode
 
     def _executor(self) -> Executor:
-        """What runs its traces, without donating."""
+        """Returns the executor that runs this wrapper's traces, ignoring donation."""
         return XLA
 
     def _calling_executor(self) -> Executor:
+        """Returns the executor for a real call, which donates if the options say so."""
         if self.donate_state or self.donate != "none":
             return driver_of(self).donor(self.donate_state, self.donate)
         return self._executor()
@@ -51,7 +57,9 @@ class Wrapper(Facade, regions.Boundary):
     def _call(self, args: Args, kwargs: Kwargs) -> Any:
         try:
             return driver_of(self).call(self, self._calling_executor(), args, kwargs)
-        except Exception as error:  # `hiding_frames` would show in a small call's time.
+        except Exception as error:
+            # Written out, because the `hiding_frames` decorator would add a Python call
+            # to every call, which is measurable for a small model.
             hide_frames(error)
             raise
 
@@ -66,7 +74,7 @@ class Wrapper(Facade, regions.Boundary):
 
     @hiding_frames
     def _lower(self, /, *args: object, **kwargs: object) -> "Lowering":
-        """As `pj.lower(self, args, kwargs)`."""
+        """Returns the programs of a call, as `pj.lower(self, args, kwargs)` does."""
         from .ahead import lowering
 
         given = self.body, self.regions, args, kwargs
@@ -82,16 +90,20 @@ class Wrapper(Facade, regions.Boundary):
         return dict(self.__dict__)
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        # A field that is newer than the pickle gets its default.
+        # A pickle from an older release may lack a field, which then gets its default.
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
             self.__dict__[field.name] = state.get(field.name, field.default)
 
 
 def driver_of(wrapper: Wrapper) -> Driver:
+    """Returns the wrapper's driver, which is created on first use.
+
+    `__init__` could not create it, since unflattening and unpickling skip `__init__`.
+    """
     try:
         return wrapper._driver
     except AttributeError:
-        with _creating:
+        with _driver_lock:
             if not hasattr(wrapper, "_driver"):
                 object.__setattr__(wrapper, "_driver", Driver())
         return wrapper._driver

@@ -22,7 +22,7 @@ from .._graph.pieces import Pieces, cut
 from .._graph.region_calls import is_passable
 from .._graph.transforms import pieces as transforms
 from .._graph.transforms.graphs import Axis, Flags
-from .._graph.transforms.peek import BatchAxes, Batched, BatchInfo, are_nonzero
+from .._graph.transforms.masks import BatchAxes, Batched, BatchInfo, are_nonzero
 from .._trace import scope
 from .._trace.trace import Trace
 from .compile import prepare

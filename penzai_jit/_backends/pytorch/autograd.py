@@ -17,7 +17,7 @@ from ..._base.internals import is_under_torch_func
 from ..._base.sequences import chosen, present, spread
 from ..._graph.graph import is_inexact
 from ..._graph.transforms.graphs import Axis
-from ..._graph.transforms.peek import BatchAxes
+from ..._graph.transforms.masks import BatchAxes
 from ..computation import Computation
 
 T = TypeVar("T")

@@ -1,4 +1,4 @@
-"""Traces one equation again, as it is or with other code inside it."""
+"""Helpers with which passes replay an equation, replace it, or replace its jaxprs."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -16,33 +16,41 @@ FlatFunction = Callable[..., Arrays]
 
 
 def alone(eqn: Eqn) -> FlatFunction:
+    """Returns a function that applies one equation to the operands that it is given."""
     inputs = [jex_core.Var(x.aval) for x in eqn.invars]
     return Graph(inputs, [eqn.replace(invars=[*inputs])], eqn.outvars).evaluate
 
 
 def spliced(eqn: Eqn, graph: Graph) -> list[Eqn]:
-    """The equations of a graph, on the operands and results of the one it replaces."""
+    """Returns `graph`'s equations, renamed so that they can stand in for `eqn`.
+
+    They read `eqn`'s operands and define its result variables.
+    """
     renamed: dict[int, Any] = dict(zip(map(id, graph.invars), eqn.invars, strict=True))
     copies = []
-    for own, result in zip(graph.outvars, eqn.outvars, strict=True):
-        if id(own) in renamed or isinstance(own, jex_core.Literal):
-            (copy,) = Graph.traced(lambda x: [x.copy()], avals_of([own])).eqns
-            copies.append(copy.replace(invars=[own], outvars=[result]))
+    for output, result in zip(graph.outvars, eqn.outvars, strict=True):
+        # An output that is an input, a repeat or a literal has no equation of its own
+        # to rename, so a `copy` has to define the result.
+        if id(output) in renamed or isinstance(output, jex_core.Literal):
+            (copy,) = Graph.traced(lambda x: [x.copy()], avals_of([output])).eqns
+            copies.append(copy.replace(invars=[output], outvars=[result]))
         else:
-            renamed[id(own)] = result
+            renamed[id(output)] = result
     return [
-        line.replace(
-            invars=[renamed.get(id(x), x) for x in line.invars],
-            outvars=[renamed.get(id(x), x) for x in line.outvars],
+        new_eqn.replace(
+            invars=[renamed.get(id(x), x) for x in new_eqn.invars],
+            outvars=[renamed.get(id(x), x) for x in new_eqn.outvars],
         )
-        for line in [*graph.eqns, *copies]
+        for new_eqn in [*graph.eqns, *copies]
     ]
 
 
 def with_bodies(eqn: Eqn, bodies: Sequence[FlatFunction], operands: Arrays) -> Arrays:
-    """An equation's results, with functions in place of its `open_jaxprs`.
+    """Applies `eqn` to `operands`, with `bodies` in place of its `open_jaxprs`.
 
-    Only control flow stays. A checkpoint or a derivative rule around a body is dropped.
+    A `cond`, `while` or `scan` is rebuilt around the new functions. For a `jit`, a
+    checkpoint or a function with a custom derivative, the new function is called
+    directly, so the checkpoint or the derivative rule is lost.
     """
     with settings_of(eqn):
         return _rebuilt(eqn, bodies, operands)
@@ -53,40 +61,47 @@ def _rebuilt(eqn: Eqn, bodies: Sequence[FlatFunction], operands: Arrays) -> Arra
     if name == "cond":
         return jax.lax.switch(operands[0], bodies, *operands[1:])
     if name == "while":
-        first = params["cond_nconsts"]
-        second = first + params["body_nconsts"]
-        test = functools.partial(bodies[0], *operands[:first])
-        step = functools.partial(body, *operands[first:second])
-        return _loop(test, step, operands[second:])
+        cond_end = params["cond_nconsts"]
+        consts_end = cond_end + params["body_nconsts"]
+        condition = functools.partial(bodies[0], *operands[:cond_end])
+        step = functools.partial(body, *operands[cond_end:consts_end])
+        return _while_loop(condition, step, operands[consts_end:])
     if name != "scan":
         return body(*operands)
-    fixed, carried = scan_counts(eqn)
+    num_consts, num_carry = scan_counts(eqn)
 
     def scanned(carry: Arrays, items: Arrays) -> tuple[Arrays, Arrays]:
-        results = body(*operands[:fixed], *carry, *items)
-        return results[:carried], results[carried:]
+        results = body(*operands[:num_consts], *carry, *items)
+        return results[:num_carry], results[num_carry:]
 
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
-    initial, items = operands[fixed : fixed + carried], operands[fixed + carried :]
+    initial, items = (
+        operands[num_consts : num_consts + num_carry],
+        operands[num_consts + num_carry :],
+    )
     carry, stacked = jax.lax.scan(scanned, initial, items, **options)
     return [*carry, *stacked]
 
 
-def _loop(test: FlatFunction, step: FlatFunction, initial: Arrays) -> Arrays:
-    """The test's outcome is carried, so that it runs once a step and may have effects.
+def _while_loop(condition: FlatFunction, step: FlatFunction, initial: Arrays) -> Arrays:
+    """A `while_loop` that evaluates `condition` in its body and carries the result.
 
-    Under `vmap` it is an array, and each element stops on its own.
+    That way the condition runs exactly once for each step, and may have effects. If the
+    loop was batched by `vmap`, the condition is an array: the loop runs while any
+    element is true, and the elements that have finished keep their values.
     """
 
     def advance(state: Arrays) -> Arrays:
-        goes_on, *carry = state
-        results, axes = step(*carry), tuple(range(goes_on.ndim))
+        is_running, *carry = state
+        results, axes = step(*carry), tuple(range(is_running.ndim))
         if axes:
             results = [
-                jax.lax.select(jax.lax.broadcast_in_dim(goes_on, x.shape, axes), new, x)
+                jax.lax.select(
+                    jax.lax.broadcast_in_dim(is_running, x.shape, axes), new, x
+                )
                 for new, x in zip(results, carry, strict=True)
             ]
-        return [*test(*results), *results]
+        return [*condition(*results), *results]
 
-    first: Arrays = [*test(*initial), *initial]
+    first: Arrays = [*condition(*initial), *initial]
     return jax.lax.while_loop(lambda state: jnp.any(state[0]), advance, first)[1:]

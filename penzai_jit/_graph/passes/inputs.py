@@ -1,4 +1,4 @@
-"""Passes that change what a graph takes as inputs."""
+"""The pass that turns a graph's scalar constants into inputs."""
 
 import functools
 
@@ -15,7 +15,12 @@ from .bodies import alone, with_bodies
 
 
 def lift_scalars(graph: Graph, lifted: Lifted) -> Graph:
-    """Reads scalar constants from further inputs: the vectors of `scalars.pack`."""
+    """Returns a graph that reads the scalars selected by `lifted` from extra inputs.
+
+    Those inputs follow the original ones, and are the vectors that `scalars.pack`
+    makes. For example, `lambda x: x * 2.0 + 1.0` becomes `lambda x, floats: x *
+    floats[0] + floats[1]`.
+    """
     if lifted == "none":
         return graph
     scalars, count = fingerprint(graph).scalars, len(graph.invars)
@@ -24,27 +29,33 @@ def lift_scalars(graph: Graph, lifted: Lifted) -> Graph:
     def function(*args: jax.Array) -> Arrays:
         rows = zip(vectors, args[count:], strict=True)
         items = {vector.dtype: iter(jnp.unstack(row)) for vector, row in rows}
-        given = [next(items[x.dtype]) if x.dtype in items else None for x in scalars]
-        return _evaluate(graph, given, *args[:count])
+        replacements = [
+            next(items[x.dtype]) if x.dtype in items else None for x in scalars
+        ]
+        return _evaluate(graph, replacements, *args[:count])
 
     return Graph.traced(function, [*avals_of(graph.invars), *vectors])
 
 
 def _evaluate(graph: Graph, scalars: Sparse, *args: jax.Array) -> Arrays:
-    """Runs a graph with each of its scalars replaced, except by None."""
+    """Evaluates a graph with other values in place of its scalar constants.
+
+    `scalars` has one entry for each of `fingerprint(graph).scalars`, in that order. An
+    entry of None keeps the constant.
+    """
     remaining = iter(scalars)
 
     def literal(item: jex_core.Literal) -> jax.Array:
-        if not scalar_of(item) or (given := next(remaining)) is None:
+        if not scalar_of(item) or (replacement := next(remaining)) is None:
             return item.val
         (aval,) = avals_of([item])
-        return with_weak_type(given, aval.weak_type)
+        return with_weak_type(replacement, aval.weak_type)
 
     def apply(eqn: Eqn, operands: Arrays) -> Arrays:
         bodies = []
         for inner in open_graphs(eqn):
-            own = [next(remaining) for _ in fingerprint(inner).scalars]
-            bodies.append(functools.partial(_evaluate, inner, own))
+            inner_scalars = [next(remaining) for _ in fingerprint(inner).scalars]
+            bodies.append(functools.partial(_evaluate, inner, inner_scalars))
         return with_bodies(eqn, bodies, operands) if bodies else alone(eqn)(*operands)
 
     return graph.interpret(args, literal, apply)

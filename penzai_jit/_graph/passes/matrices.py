@@ -1,8 +1,9 @@
-"""Spares XLA's CPU compiler a copy of the weights in each matrix product.
+"""The pass that keeps XLA's CPU backend from copying the weights in each matmul.
 
 A weight with the axes `(heads, projection, embedding)` is already a matrix in memory,
-but XLA transposes any operand of over two axes on every run. A fused model hides those
-copies behind other work. A region has no other work, and would run a tenth slower.
+but XLA transposes any operand with more than two axes on every run. Reshaping it to two
+axes first is free, and avoids that. A model compiled as a whole overlaps the copies
+with other work. A region has no such work, and would run about 10% slower.
 """
 
 import math
@@ -16,7 +17,12 @@ from .bodies import spliced
 
 
 def _as_matrix(shape: Axes, contracted: Ints) -> tuple[tuple[int, int], int] | None:
-    """The shape and contracted axis of an operand as a matrix, if no data must move."""
+    """Returns an operand's shape as a matrix, and which of the two axes is contracted.
+
+    For example, `(2, 3, 4)` contracted over `[1, 2]` gives `((2, 12), 1)`. The result
+    is None if a reshape is not enough, because the contracted axes are neither the
+    leading nor the trailing ones, in order.
+    """
     count = len(contracted)
     if list(contracted) == list(range(count)):
         return (math.prod(shape[:count]), math.prod(shape[count:])), 0
@@ -27,11 +33,18 @@ def _as_matrix(shape: Axes, contracted: Ints) -> tuple[tuple[int, int], int] | N
 
 
 def _rewrite(eqn: Eqn) -> list[Eqn]:
+    """Returns the equations that replace `eqn`, which may be just `[eqn]`.
+
+    A `dot_general` is rewritten if it contracts some axis, has no batch axes and no
+    mesh, and its larger operand has over two axes and can be reshaped to a matrix.
+    """
     if eqn.primitive.name != "dot_general":
         return [eqn]
     contracted, batch = eqn.params["dimension_numbers"]
     avals = avals_of(eqn.invars)
     big = max((0, 1), key=lambda side: avals[side].size)
+    # The pairs of contracted axes may come in any order. Sort them as the larger
+    # operand stores them, so that it needs no transpose.
     order = sorted(range(len(contracted[big])), key=contracted[big].__getitem__)
     contracted = [[axes[i] for i in order] for axes in contracted]
     if (
@@ -46,14 +59,14 @@ def _rewrite(eqn: Eqn) -> list[Eqn]:
     def product(*operands: jax.Array) -> jax.Array:
         matrices, axes = [], []
         for operand, aval, summed in zip(operands, avals, contracted, strict=True):
-            form = _as_matrix(aval.shape, summed)
-            if form is None:  # The smaller operand, which is cheap to move.
+            layout = _as_matrix(aval.shape, summed)
+            if layout is None:  # Only the smaller operand can need a transpose.
                 free = [axis for axis in range(aval.ndim) if axis not in summed]
                 operand = jax.lax.transpose(operand, [*free, *summed])
-                form = _as_matrix(operand.shape, range(len(free), aval.ndim))
-                assert form is not None
-            matrices.append(jax.lax.reshape(operand, form[0]))
-            axes.append((form[1],))
+                layout = _as_matrix(operand.shape, range(len(free), aval.ndim))
+                assert layout is not None
+            matrices.append(jax.lax.reshape(operand, layout[0]))
+            axes.append((layout[1],))
         params = eqn.params | {"dimension_numbers": (tuple(axes), ((), ()))}
         result = eqn.primitive.bind(*matrices, **params)
         return jax.lax.reshape(result, avals_of(eqn.outvars)[0].shape)
@@ -64,7 +77,7 @@ def _rewrite(eqn: Eqn) -> list[Eqn]:
 
 
 def use_plain_matrices(graph: Graph) -> Graph:
-    """The same computation, with the operands of products reshaped to two axes."""
+    """On a CPU, reshapes the operands of matrix products to two axes where it helps."""
     if jax.default_backend() != "cpu":
         return graph
     return graph.with_eqns([new for eqn in graph.eqns for new in _rewrite(eqn)])

@@ -1,4 +1,4 @@
-"""Passes that drop or move equations."""
+"""Passes that remove or reorder equations."""
 
 from jax.extend import core as jex_core
 
@@ -6,10 +6,15 @@ from ..._base.aliases import Eqn, Operand
 from ..graph import Graph, avals_of, variables_in
 from ..region_calls import is_passable, is_region, split_at_regions
 
+# In elements. A hoisted value stays in memory while the regions before its use run.
 _MAX_HOISTED_SIZE = 1024
 
 
 def drop_dead_code(graph: Graph) -> Graph:
+    """Removes equations that have no effect and whose results no output needs.
+
+    Unused work would give different fingerprints to graphs that compute the same thing.
+    """
     live = set(variables_in(graph.outvars))
     kept = []
     for eqn in reversed(graph.eqns):
@@ -20,7 +25,11 @@ def drop_dead_code(graph: Graph) -> Graph:
 
 
 def drop_copies(graph: Graph) -> Graph:
-    """Penzai copies every array that it names. A gradient would save the copies."""
+    """Removes `copy` equations, except those that copy a literal or make an output.
+
+    Penzai copies every array that it names, and a gradient would save those copies as
+    residuals.
+    """
     outputs, kept = set(variables_in(graph.outvars)), []
     sources: dict[int, Operand] = {}
     for eqn in graph.eqns:
@@ -35,9 +44,11 @@ def drop_copies(graph: Graph) -> Graph:
 
 
 def hoist_glue(graph: Graph) -> Graph:
-    """Moves small glue that needs no region's result to the front.
+    """Moves small, pure glue that needs no region's result before the first region.
 
-    A different key sliced out before each block would otherwise be a compile per block.
+    Suppose that a model slices out `keys[i]` before block `i`. Each slice would be a
+    different piece of glue between two blocks, and cost a compile of its own. Once
+    hoisted, all the slices are in the first piece.
     """
     front: list[Eqn] = []
     rest: list[Eqn] = []
@@ -52,13 +63,18 @@ def hoist_glue(graph: Graph) -> Graph:
 
 
 def _can_hoist(eqn: Eqn, early: set[jex_core.Var]) -> bool:
+    """Whether an equation is pure, has small results, and reads only `early` values."""
     avals = avals_of(eqn.outvars)
     is_small = all(is_passable(x) and x.size <= _MAX_HOISTED_SIZE for x in avals)
     return is_small and not eqn.effects and early.issuperset(variables_in(eqn.invars))
 
 
 def sink_glue(graph: Graph) -> Graph:
-    """Moves to the last glue what only that needs, to save passing it on."""
+    """Moves pure equations from the first glue to the last, if only that needs them.
+
+    Their results would otherwise be outputs of the first executable, and stay in memory
+    while every region runs.
+    """
     (first, *others), calls = split_at_regions(graph)
     if len(calls) < 2 or not others[-1]:
         return graph

@@ -1,4 +1,9 @@
-"""Makes regions of the pieces of an inner wrapper that was differentiated or mapped."""
+"""The pass that turns an inner wrapper's transformed pieces into regions.
+
+When a body calls another wrapper under `grad` or `vmap`, the outer graph gets a single
+`STAGED_CALL` equation that holds all the inner wrapper's pieces. Left like that, they
+would be compiled as one piece of glue, and equal blocks would not share an executable.
+"""
 
 import functools
 
@@ -11,16 +16,18 @@ from ..plan import Instruction, Plan
 from ..region_calls import as_region_call, path_of, region_scope
 from .bodies import spliced
 
+# Cached, so that pieces with the same graph call the same `jit` and are traced once.
 _region_call = per_object(functools.partial(as_region_call, is_cut=False))
 
 
 def open_staged_calls(graph: Graph) -> Graph:
+    """Replaces each `STAGED_CALL` equation with one region call for each piece."""
     if all(eqn.primitive.name != STAGED_CALL for eqn in graph.eqns):
         return graph
-    return graph.with_eqns([new for eqn in graph.eqns for new in _opened(eqn)])
+    return graph.with_eqns([new for eqn in graph.eqns for new in _as_region_calls(eqn)])
 
 
-def _opened(eqn: Eqn) -> list[Eqn]:
+def _as_region_calls(eqn: Eqn) -> list[Eqn]:
     if eqn.primitive.name != STAGED_CALL:
         return [eqn]
     pieces, prefix = eqn.params["call"].pieces, path_of(eqn)

@@ -1,7 +1,8 @@
-"""Makes hooks run in the order of the graph, and once on each step of a loop.
+"""The pass that makes host calls with effects, such as hooks, run in program order.
 
-XLA orders operations only by their data. JAX's ordered effects would add that, but they
-fail on several devices, and give wrong results in the test of a batched `while_loop`.
+XLA orders operations only by their data dependencies, so it could swap two hooks, or
+move one out of its loop. JAX's ordered effects would prevent that, but they fail on
+several devices, and give wrong results in the condition of a batched `while_loop`.
 """
 
 import functools
@@ -16,12 +17,17 @@ from .bodies import alone, with_bodies
 
 
 def order_host_calls(graph: Graph) -> Graph:
-    """Each host call that has an effect takes a number from the last, and gives one."""
+    """Passes a dummy value from each host call that has an effect to the next.
+
+    The data dependency keeps XLA from reordering the calls, and makes a call in a loop
+    run once on every step.
+    """
     if not _may_have_hooks(graph):
         return graph
 
     def function(*args: jax.Array) -> Arrays:
-        # JAX carries a reference through loops and branches, as a value.
+        # The dummy lives in a `Ref`, which JAX threads through loops and branches for
+        # us.
         return _evaluate(graph, jax.new_ref(jnp.zeros((), jnp.int32)), *args)
 
     return Graph.traced(function, avals_of(graph.invars))
@@ -31,16 +37,20 @@ def _may_have_hooks(graph: Graph) -> bool:
     return graph.traits.calls_host and graph.traits.has_effects
 
 
-def _evaluate(graph: Graph, turn: jax.Ref, *args: jax.Array) -> Arrays:
+def _evaluate(graph: Graph, token: jax.Ref, *args: jax.Array) -> Arrays:
+    """Evaluates a graph, with each effectful host call reading and writing `token`."""
+
     def apply(eqn: Eqn, operands: Arrays) -> Arrays:
         if eqn.primitive.name == HOST_CALL and eqn.effects:
-            *results, turn[...] = eqn.params["call"].bind_in_turn(*operands, turn[...])
+            *results, token[...] = eqn.params["call"].bind_in_turn(
+                *operands, token[...]
+            )
             return results
         inner = open_jaxprs(eqn)
         if not any(_may_have_hooks(Graph.of(x)) for x in inner):
             return alone(eqn)(*operands)
         bodies = [
-            functools.partial(_evaluate, Graph.of(x), turn, *consts_of(x))
+            functools.partial(_evaluate, Graph.of(x), token, *consts_of(x))
             for x in inner
         ]
         return with_bodies(eqn, bodies, operands)

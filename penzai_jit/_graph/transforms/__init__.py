@@ -1,1 +1,1 @@
-"""Derivatives and batches of a graph, made piece by piece so that blocks share them."""
+"""Differentiates and batches a graph piece by piece, so equal blocks share the work."""

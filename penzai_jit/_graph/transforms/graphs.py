@@ -1,8 +1,8 @@
-"""JAX's transformations of one graph, each made once.
+"""The JVP, linearization, transpose and batched version of a single graph.
 
-A graph takes the tangents only of its `active` inputs, and gives only those that are
-not known to be zero. What is derived stays with the graph that it came from, so two
-blocks with one forward pass and different rules never share it.
+JAX does each transformation, and the resulting graph is cached. Zeros are never passed
+around: a derived graph takes tangents only for the inputs flagged `active`, and returns
+only those that are not known to be zero, with a mask to say which.
 """
 
 import functools
@@ -17,15 +17,18 @@ from ..._base.internals import is_axis_effect
 from ..._base.sequences import chosen, spread
 from .. import passes, programs
 from ..graph import Graph, avals_of, is_inexact, variables_in
-from .peek import Peek
+from .masks import MaskRecorder
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 Flags = tuple[bool, ...]
-_Triple = tuple[object, Arrays, Arrays]
+_JvpResult = tuple[object, Arrays, Arrays]  # Primals, tangents and `aux`, as `jax.jvp`.
 
-# No comparison is among these. Fused with other code, its operands could round anew.
+# Primitives that the linear graph recomputes, so that their results need not be saved
+# as residuals. Comparisons are left out on purpose: fused with other code, their
+# operands could round differently, and the backward pass would disagree with the
+# forward pass.
 _CHEAP = frozenset(
     {"broadcast_in_dim", "concatenate", "iota", "reshape", "slice", "split", "squeeze"}
     | {"transpose", "add", "sub", "mul", "div", "neg", "integer_pow", "pow", "square"}
@@ -35,31 +38,37 @@ _CHEAP = frozenset(
 
 
 class Derived(NamedTuple):
+    """A transformed graph, and a mask that says how to read its outputs."""
+
     graph: Graph
-    mask: Flags  # Which values have a tangent, a cotangent or a batch axis.
+    mask: Flags  # Which outputs have a tangent or batch axis, or inputs a cotangent.
 
 
 class Linearized(NamedTuple):
-    forward: Graph  # Gives the outputs, and then residuals.
-    linear: Graph  # From the residuals and the tangents, to the outputs' tangents.
-    mask: Flags
+    """A JVP split in two, as by `jax.linearize`."""
+
+    forward: Graph  # (*inputs) -> (*outputs, *residuals)
+    linear: Graph  # (*residuals, *input tangents) -> (*output tangents)
+    mask: Flags  # Which outputs have a tangent.
 
 
 class Axis(NamedTuple):
-    """A mapped axis."""
+    """The axis that a `vmap` maps over, in a form that can be part of a cache key."""
 
     name: Hashable
     size: int
     spmd_name: tuple[Hashable, ...] | None = None
 
 
-def _kept(
+def _cached(
     derive: Callable[Concatenate[Graph, P], T],
 ) -> Callable[Concatenate[Graph, P], T]:
+    """Caches a transformation by its graph, positional arguments and JAX's settings."""
+
     @functools.wraps(derive)
     def find(graph: Graph, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        kept, key = programs.derived_from(graph), (derive, current_context(), *args)
-        return kept.get(key) or kept.setdefault(key, derive(graph, *args, **kwargs))
+        cache, key = programs.derived_from(graph), (derive, current_context(), *args)
+        return cache.get(key) or cache.setdefault(key, derive(graph, *args, **kwargs))
 
     return find
 
@@ -68,16 +77,20 @@ def _traced(function: Callable[..., Arrays], avals: list[Aval]) -> Graph:
     return passes.run(passes.AFTER_TRACE, Graph.traced(function, avals))
 
 
-def _with_tangents(graph: Graph, active: Flags, jvp: Callable[..., _Triple]) -> Derived:
-    avals, peek = avals_of(graph.invars), Peek()
+def _with_tangents(
+    graph: Graph, active: Flags, jvp: Callable[..., _JvpResult]
+) -> Derived:
+    """Traces the JVP of a graph, as computed by `jvp(f, primals, tangents)`."""
+    avals, recorder = avals_of(graph.invars), MaskRecorder()
 
     def function(*args: jax.Array) -> Arrays:
         inputs = args[: len(avals)]
 
         def of_active(*values: jax.Array) -> tuple[Arrays, Arrays]:
+            """Returns the outputs that have a tangent, and all the outputs as `aux`."""
             outputs = graph.evaluate(*spread(active, values, inputs))
-            peek.at(outputs)
-            return chosen(peek.mask, outputs), outputs
+            recorder.observe(outputs)
+            return chosen(recorder.mask, outputs), outputs
 
         _, tangents, outputs = jvp(
             of_active, chosen(active, inputs), args[len(avals) :]
@@ -85,12 +98,12 @@ def _with_tangents(graph: Graph, active: Flags, jvp: Callable[..., _Triple]) -> 
         return [*outputs, *tangents]
 
     tangents = [aval.to_tangent_aval() for aval in chosen(active, avals)]
-    return Derived(_traced(function, avals + tangents), peek.mask)
+    return Derived(_traced(function, avals + tangents), recorder.mask)
 
 
-@_kept
+@_cached
 def pushed_forward(graph: Graph, active: Flags) -> Derived:
-    """From the inputs and their tangents, to the outputs and theirs."""
+    """Returns the JVP, `(*inputs, *tangents) -> (*outputs, *output tangents)`."""
     return _with_tangents(
         graph, active, lambda f, xs, ts: jax.jvp(f, xs, list(ts), has_aux=True)
     )
@@ -105,83 +118,110 @@ def _is_cheap(eqn: Eqn) -> bool:
     return name in _CHEAP
 
 
-@_kept
+@_cached
 def linearized(graph: Graph, active: Flags) -> Linearized:
-    """As `pushed_forward`, but with all that does not depend on a tangent apart."""
+    """Splits a graph's JVP into a forward graph and one that is linear in the tangents.
 
-    def jvp(f: Callable[..., object], xs: Arrays, ts: Arrays) -> _Triple:
-        found, linear, outputs = jax.linearize(f, *xs, has_aux=True)
-        return found, linear(*ts), outputs
+    The equations that depend on a tangent go to the linear graph. The other values that
+    those read are the residuals, which the forward graph returns after its outputs.
+    """
 
-    both, mask = _with_tangents(graph, active, jvp)
-    inputs, outputs = len(graph.invars), len(graph.outvars)
-    tangents, results = both.invars[inputs:], both.outvars[outputs:]
-    reached, early, late = set(tangents), list[Eqn](), list[Eqn]()
-    for eqn in both.eqns:
-        is_late = not reached.isdisjoint(variables_in(eqn.invars))
-        (late if is_late else early).append(eqn)
-        reached.update(eqn.outvars if is_late else ())
-    # What is cheap is computed again. Saved, a transposed weight would be a copy.
-    cheap = [eqn for eqn in early if _is_cheap(eqn)]
-    linear = passes.run(passes.AFTER_TRACE, Graph([], cheap + late, results))
+    def jvp(f: Callable[..., object], xs: Arrays, ts: Arrays) -> _JvpResult:
+        primals, linear, outputs = jax.linearize(f, *xs, has_aux=True)
+        return primals, linear(*ts), outputs
+
+    jvp_graph, mask = _with_tangents(graph, active, jvp)
+    num_inputs, num_outputs = len(graph.invars), len(graph.outvars)
+    tangents, results = jvp_graph.invars[num_inputs:], jvp_graph.outvars[num_outputs:]
+    tangent_vars, primal_eqns, tangent_eqns = set(tangents), list[Eqn](), list[Eqn]()
+    for eqn in jvp_graph.eqns:
+        uses_tangent = not tangent_vars.isdisjoint(variables_in(eqn.invars))
+        (tangent_eqns if uses_tangent else primal_eqns).append(eqn)
+        tangent_vars.update(eqn.outvars if uses_tangent else ())
+    # The linear graph recomputes cheap values, and dead-code removal drops those that
+    # it does not need. Otherwise a transposed weight, say, would be saved as a
+    # residual, which is a full copy of it.
+    cheap = [eqn for eqn in primal_eqns if _is_cheap(eqn)]
+    linear = passes.run(passes.AFTER_TRACE, Graph([], cheap + tangent_eqns, results))
     needed = Graph.computing(linear.eqns, results).invars
-    residuals = [var for var in needed if var not in reached]
-    saved = [*both.outvars[:outputs], *residuals]
-    forward = passes.run(passes.AFTER_TRACE, Graph(both.invars[:inputs], early, saved))
+    residuals = [var for var in needed if var not in tangent_vars]
+    saved = [*jvp_graph.outvars[:num_outputs], *residuals]
+    forward = passes.run(
+        passes.AFTER_TRACE, Graph(jvp_graph.invars[:num_inputs], primal_eqns, saved)
+    )
     linear = Graph([*residuals, *tangents], linear.eqns, results)
     return Linearized(forward, linear, mask)
 
 
-@_kept
-def transposed(graph: Graph, linear: Flags, given: Flags) -> Derived:
-    """From the other inputs and the `given` outputs' cotangents, to the `linear` ones'.
+@_cached
+def transposed(graph: Graph, linear: Flags, has_cotangent: Flags) -> Derived:
+    """Returns the transpose of a graph that is linear in some of its inputs.
 
-    The mask has a flag for each linear input.
+    Args:
+        graph: The graph to transpose.
+        linear: For each input, whether the graph is linear in it.
+        has_cotangent: For each output, whether its cotangent is nonzero.
+
+    Returns:
+        A graph `(*nonlinear inputs, *output cotangents) -> (*input cotangents)`, and a
+        mask that says which of the linear inputs get a cotangent.
     """
-    avals, fixed = avals_of(graph.invars), [not flag for flag in linear]
-    peek = Peek()
+    avals, nonlinear = avals_of(graph.invars), [not flag for flag in linear]
+    recorder = MaskRecorder()
 
     def function(*args: jax.Array) -> Arrays:
-        known = spread(fixed, args[: sum(fixed)])
+        known = spread(nonlinear, args[: sum(nonlinear)])
 
         def of_linear(*values: jax.Array) -> Arrays:
-            outputs = graph.evaluate(*spread(linear, peek.at(values), known))
-            return chosen(given, outputs)
+            outputs = graph.evaluate(*spread(linear, recorder.observe(values), known))
+            return chosen(has_cotangent, outputs)
 
         backward = jax.linear_transpose(of_linear, *chosen(linear, avals))
-        found = backward(list(args[sum(fixed) :]))
-        return chosen(peek.mask, found)
+        input_cotangents = backward(list(args[sum(nonlinear) :]))
+        return chosen(recorder.mask, input_cotangents)
 
-    cotangents = [x.to_ct_aval() for x in chosen(given, avals_of(graph.outvars))]
-    found = _traced(function, chosen(fixed, avals) + cotangents)
-    return Derived(found, peek.mask)
+    cotangents = [
+        x.to_ct_aval() for x in chosen(has_cotangent, avals_of(graph.outvars))
+    ]
+    transpose = _traced(function, chosen(nonlinear, avals) + cotangents)
+    return Derived(transpose, recorder.mask)
 
 
 def uses_axis(graph: Graph) -> bool:
-    """Whether it has a collective, which `vmap` changes even with no batched input."""
+    """Whether the graph uses a named axis, as `psum` and `axis_index` do.
+
+    `vmap` must transform such a graph even if none of its inputs is batched.
+    """
     return any(map(is_axis_effect, graph.effects))
 
 
-@_kept
+@_cached
 def batched(
     graph: Graph, axis: Axis, avals: tuple[Aval, ...], axes: tuple[int | None, ...]
 ) -> Derived:
-    """For inputs with these batch axes. An output that needs one has it first."""
-    peek = Peek()
+    """Returns the graph under `vmap`, for inputs of types `avals` batched along `axes`.
+
+    The mask says which outputs are batched, always along axis 0. The others are not
+    broadcast.
+    """
+    recorder = MaskRecorder()
 
     def of_one(*inputs: jax.Array) -> tuple[Arrays, Arrays]:
         outputs = graph.evaluate(*inputs)
-        peek.at(outputs)
-        return chosen(peek.mask, outputs), chosen([not x for x in peek.mask], outputs)
+        recorder.observe(outputs)
+        is_unbatched = [not x for x in recorder.mask]
+        return chosen(recorder.mask, outputs), chosen(is_unbatched, outputs)
 
     def function(*inputs: jax.Array) -> Arrays:
         mapped = jax.vmap(of_one, axes, (0, None), axis.name, axis.size, axis.spmd_name)
-        found, others = mapped(*inputs)
-        return spread(peek.mask, found, spread([not x for x in peek.mask], others))
+        with_axis, without_axis = mapped(*inputs)
+        is_unbatched = [not x for x in recorder.mask]
+        return spread(recorder.mask, with_axis, spread(is_unbatched, without_axis))
 
-    return Derived(_traced(function, list(avals)), peek.mask)
+    return Derived(_traced(function, list(avals)), recorder.mask)
 
 
 @functools.lru_cache(maxsize=256)
 def addition(aval: Aval) -> Graph:
+    """Returns the graph of `a + b`, for summing two cotangents of type `aval`."""
     return Graph.traced(lambda a, b: [jax.lax.add(a, b)], [aval, aval])

@@ -12,7 +12,7 @@ from penzai.core.named_axes import NamedArrayBase
 
 from ..._base.aliases import Arrays
 from ..._base.internals import RAW_VALUE, raw_value, transformations
-from ..._graph.transforms.peek import BatchAxes, BatchInfo
+from ..._graph.transforms.masks import BatchAxes, BatchInfo
 from ..._layers.facade import Facade
 from ..._layers.padding import root_of
 from ..._trace import scope
