@@ -43,6 +43,11 @@ def current_context() -> Context:
     return _context(_PROBE)
 
 
+def renew_context() -> None:
+    """Makes every trace, and every derivative that was cached with one, be made again."""
+    _context.cache_clear()
+
+
 def is_jit_disabled() -> bool:
     return jax.config.jax_disable_jit  # type: ignore[attr-defined]
 

@@ -3,9 +3,11 @@
 import contextlib
 import copy
 import functools
+import gc
 import operator
 import sys
 import traceback
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -120,10 +122,68 @@ def transformations(inside: int | None = None) -> set[str]:
     return found
 
 
-def var_of(tracer: jax.core.Tracer) -> jex_core.Var | None:
-    """The variable that a tracer stood for in the jaxpr that was being traced."""
-    var = getattr(tracer, "val", None)
-    return var if isinstance(var, jex_core.Var) else None
+def var_of(tracer: object) -> jex_core.Var | None:
+    """The variable that a tracer stands for in the jaxpr that is being traced.
+
+    For one of `vmap`, it is the variable of the whole batch.
+    """
+    while isinstance(tracer, jax.core.Tracer):
+        tracer = getattr(tracer, "val", None)
+    return tracer if isinstance(tracer, jex_core.Var) else None
+
+
+def is_from(tracer: Any, trace_id: int) -> bool:
+    """Whether a tracer belongs to the trace with this id, or to one inside it."""
+    trace = tracer._trace
+    while trace is not None and id(trace) != trace_id:
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
+def forward_rule_in(frame: types.FrameType) -> object:
+    """In a call of a `custom_jvp` or `custom_vjp`, the rule that eager JAX runs at once.
+
+    With it come the arguments that are functions, which the rule may call.
+    """
+    function, args = frame.f_locals["self"], frame.f_locals["args"]
+    is_jvp = isinstance(function, jax.custom_jvp)
+    given = [x for x in args if callable(x) and not isinstance(x, jax.core.Tracer)]
+    return getattr(function, "jvp" if is_jvp else "fwd", None), given
+
+
+def operands_in(frame: types.FrameType) -> tuple[object, object] | None:
+    """In a tracer's binary operator, both operands, unless it is on the right.
+
+    A tracer has no `__iadd__`, so only its caller's frame shows an update in place.
+    """
+    name, args = frame.f_locals["name"], frame.f_locals["args"]
+    is_reflected = name.startswith("r") and name != "rshift"
+    return None if is_reflected or len(args) != 1 else (frame.f_locals["self"], args[0])
+
+
+def _memo_entries(memo: Any) -> tuple[dict[object, object], list[tuple[Any, Any]]]:
+    """An `lru_cache`'s table, and its keys and results. Only the collector sees them."""
+    parts = gc.get_referents(memo)
+    end = next(i for i in reversed(range(len(parts))) if parts[i] is memo.__wrapped__)
+    table = next(x for x in reversed(parts[:end]) if type(x) is dict)
+    if memo.cache_info().maxsize is None:
+        return table, list(table.copy().items())
+    # A bounded cache's table holds links. For each the collector lists key and result.
+    keys = set(map(id, list(table)))
+    found = [i for i, x in enumerate(parts[: end - 1]) if i % 3 == 1 and id(x) in keys]
+    return table, [(parts[i], parts[i + 1]) for i in found]
+
+
+def memo_results(memo: Any) -> list[object]:
+    return [result for _, result in _memo_entries(memo)[1]]
+
+
+def drop_memo_results(memo: Any, is_unwanted: Callable[[object], bool]) -> None:
+    """Removes some entries of an `lru_cache`, which itself can only remove all."""
+    table, entries = _memo_entries(memo)
+    for key, result in entries:
+        if is_unwanted(result):
+            table.pop(key, None)
 
 
 def disown(tracer: Any) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -14,11 +13,18 @@ class PerThread(threading.local, Generic[T]):
     def __init__(self, value: T) -> None:
         self.value = value
 
-    @contextlib.contextmanager
-    def holding(self, value: T) -> Iterator[None]:
-        outer = self.value
-        try:
-            self.value = value
-            yield
-        finally:
-            self.value = outer
+    def holding(self, value: T) -> contextlib.AbstractContextManager[None]:
+        return _Holding(self, value)
+
+
+class _Holding(Generic[T]):
+    """A generator would not do: if Ctrl-C abandons one, it cleans up at any later time."""
+
+    def __init__(self, owner: PerThread[T], value: T) -> None:
+        self._owner, self._value = owner, value
+
+    def __enter__(self) -> None:
+        self._outer, self._owner.value = self._owner.value, self._value
+
+    def __exit__(self, *_: object) -> None:
+        self._owner.value = self._outer

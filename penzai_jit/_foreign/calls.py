@@ -16,7 +16,7 @@ from .._graph.transforms.masks import BatchAxes, Batched, BatchInfo
 from .._interop import libraries
 from .._interop.host import HostCall
 from .._interop.libraries.base import Function, Library, Stored, StoredArrays
-from .._trace import recording
+from .._trace import hooks
 
 Cotangents = Sequence[Stored | None]
 """One for each result. That of an integer or of new state is None."""
@@ -44,7 +44,7 @@ class Task(abc.ABC):
 def blamed_on(title: str) -> Iterator[None]:
     """Adds the layer's name to an exception's message, keeping its type."""
     try:
-        with recording.paused():  # Foreign code runs on every call, and is never stale.
+        with hooks.paused():  # Foreign code runs on every call, and is never stale.
             yield
     except Exception as error:
         if title not in str(error):

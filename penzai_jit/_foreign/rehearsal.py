@@ -16,6 +16,7 @@ from typing import Any, cast
 import jax
 import numpy as np
 
+from .._base.bytecode import names_in, nested_in
 from .._signature import code
 from .._tree.specs import atom
 
@@ -117,7 +118,7 @@ class _Twins:
         cells = tuple(types.CellType() for _ in function.__closure__ or ())
         twin = types.FunctionType(function.__code__, namespace, closure=cells)
         self._made[id(function)] = twin
-        for names in map(code.names_in, code.nested_in(function.__code__)):
+        for names in map(names_in, nested_in(function.__code__)):
             if not _OUTWARD.isdisjoint([*names.globals, *names.attributes]):
                 raise _NoTwinError
             if not self._packages.issuperset(map(code.package_of, names.imports)):

@@ -151,7 +151,11 @@ class Graph:
     def trimmed(self) -> Trimmed:
         """The graph without unused inputs, or outputs that are inputs or repeats."""
         indices = {id(var): index for index, var in enumerate(self.invars)}
-        computed = {id(x): x for x in self.outvars if id(x) not in indices}
+        # In the order in which they are made, so that the order of a layer's results
+        # does not keep equal blocks from sharing an executable.
+        made = {id(x): i for i, eqn in enumerate(self.eqns) for x in eqn.outvars}
+        outputs = sorted(self.outvars, key=lambda x: made.get(id(x), -1))
+        computed = {id(x): x for x in outputs if id(x) not in indices}
         indices.update(zip(computed, itertools.count(len(self.invars))))
         graph = Graph.computing(self.eqns, list(computed.values()))
         used = [indices[id(var)] for var in graph.invars]

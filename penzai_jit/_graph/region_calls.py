@@ -1,9 +1,8 @@
 """How a region appears in its parent's graph: as an inner `jit` with a name of ours."""
 
-import contextlib
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -42,7 +41,7 @@ def _as_call(graph: Graph, wrap: Callable[..., Callable[..., Arrays]]) -> Plan:
     return Plan(len(graph.invars), code, sources)
 
 
-def region_scope(path: str) -> contextlib.AbstractContextManager[object]:
+def region_scope(path: str) -> Any:
     """Gives the region calls made inside it a path, which `Region.of` reads."""
     return jax.named_scope(_SCOPE_PREFIX + path)
 

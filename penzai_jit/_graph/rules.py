@@ -1,13 +1,20 @@
-"""Looks behind JAX's wrappers of derivative rules, which differ in every release."""
+"""Finds the user's functions, and the tracers, that derivative rules hold.
+
+JAX wraps a rule in several layers, which differ in every release. So we do not unwrap
+it by name, but follow references as the garbage collector does.
+"""
 
 import gc
 import types
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import jax
 
 from .._base.aliases import Jaxpr
 from .._signature import code
+
+T = TypeVar("T")
 
 _DEAD_ENDS = (type, types.ModuleType, types.CodeType, types.FrameType)
 _JAXS_DEAD_ENDS = jax.core.Trace | jax.core.Tracer | jax.Array | Jaxpr
@@ -16,7 +23,7 @@ IsWanted = Callable[[types.FunctionType], bool]
 
 
 def _reachable(rules: Sequence[object], stops_at: IsWanted) -> Iterator[object]:
-    """All that they hold, globals apart."""
+    """All that the rules refer to, apart from globals and what is behind `stops_at`."""
     pending, seen = list(rules), dict[int, object]()
     while pending:
         if id(item := pending.pop()) in seen:
@@ -36,16 +43,10 @@ def _reachable(rules: Sequence[object], stops_at: IsWanted) -> Iterator[object]:
 def functions_in(
     rules: Sequence[object], is_wanted: IsWanted
 ) -> list[types.FunctionType]:
-    """The outermost functions that are wanted."""
+    """The wanted functions that the rules refer to, but not those inside these."""
     found = _reachable(rules, is_wanted)
     return [x for x in found if type(x) is types.FunctionType and is_wanted(x)]
 
 
-def closures_in(rules: Sequence[object]) -> list[types.FunctionType]:
-    found = _reachable(rules, lambda _: False)
-    return [x for x in found if type(x) is types.FunctionType and x.__closure__]
-
-
-def tracers_in(rules: Sequence[object]) -> list[jax.core.Tracer]:
-    found = _reachable(rules, lambda _: False)
-    return [x for x in found if isinstance(x, jax.core.Tracer)]
+def instances_in(rules: Sequence[object], cls: type[T]) -> list[T]:
+    return [x for x in _reachable(rules, lambda _: False) if isinstance(x, cls)]

@@ -13,7 +13,7 @@ import numpy as np
 
 from .._base.aliases import Args, Axes, Kwargs
 from .._signature.call import Call, capture
-from .._signature.focus import Focus
+from .._signature.traced_code import TracedCode
 from .._trace.sandbox import Sandbox
 from .._tree.flatten import is_array, is_key
 from .._tree.places import Place
@@ -74,14 +74,14 @@ class TrialRun(NamedTuple):
 
 
 def run_trial(
-    body: object, args: Args, kwargs: Kwargs, size: int, focus: Focus
+    body: object, args: Args, kwargs: Kwargs, size: int, traced: TracedCode
 ) -> TrialRun:
     """Runs the body on arguments that have already been padded or cut to `size`.
 
     The run uses copies of the variables, so the user's own are not written.
     """
     call = capture(body, None, args, kwargs)
-    call.snapshot(focus)
+    call.snapshot(traced)
     sandbox = Sandbox(call, _own_state(call, list(map(concrete, call.arrays))))
     result = sandbox.run()
     written = {i: x.var for i, x in enumerate(sandbox.values) if x.was_written()}

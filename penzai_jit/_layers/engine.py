@@ -2,7 +2,6 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 from .._base import events, settings
@@ -11,8 +10,8 @@ from .._base.context import is_jit_disabled, is_transformed
 from .._graph.region_calls import region_scope
 from .._signature.body import Body
 from .._signature.call import ROOT, Call, capture, check_callable
-from .._trace import blame, recording, scope
-from .._trace.executor import NO_CONTEXT, Executor, Run
+from .._trace import blame, hooks, scope
+from .._trace.executor import NO_CONTEXT, Executor
 from .._trace.lookup import trace_for
 from .._trace.regions import Boundary
 from .._trace.trace import Trace
@@ -97,10 +96,11 @@ class Driver:
         outer = scope.active.value
         step = "" if outer is None else outer.path_of(layer) + ROOT
         path = ROOT if outer is None else outer.path + step
-        with recording.paused(), NO_CONTEXT if outer is None else region_scope(step):
+        with hooks.paused(), NO_CONTEXT if outer is None else region_scope(step):
             call = self._capture(layer, executor.mode, args, kwargs, path)
             trace = trace_for(call, path)
-            return trace.results.deliver(call, executor.stage(trace, call, path))
+            outputs = trace.watching_rules(executor.stage(trace, call, path))
+            return trace.results.deliver(call, outputs)
 
     def _run(
         self,
@@ -125,8 +125,17 @@ class Driver:
         trace = trace_for(call, ROOT, executor)
         if trace.results.writes and not is_locked:
             self._writes = True
-            # The variables were read without the lock, so start again with it.
-            return self._run(layer, executor, args, kwargs)
+            # The variables were read without the lock, so read them again with it.
+            if trace.is_reusable:
+                return self._run(layer, executor, args, kwargs)
+            with self._lock:  # A second trace would repeat this one's side effects.
+                fresh = self._capture(layer, executor.mode, args, kwargs)
+                if (fresh.body.key, fresh.arguments) == (call.body.key, call.arguments):
+                    call.arrays = fresh.arrays
+                return self._finish(call, trace, executor)
+        return self._finish(call, trace, executor)
+
+    def _finish(self, call: Call, trace: Trace, executor: Executor) -> object:
         try:
             outputs = executor.run(trace, call)
             if executor.can_guess(trace):
@@ -142,12 +151,3 @@ class Driver:
             self.last_trace, self._arguments = weakref.ref(trace), None
         elif not self._arguments and len(call.flat.objects) > _FEW_OBJECTS:
             self._arguments = list(map(Pattern, call.arguments.specs))
-
-
-def dry_runs(
-    call: Call, executor: Executor, count: int = 1, is_expected: bool = False
-) -> Iterator[Run]:
-    """Runs a captured call `count` times, for a tool that must write nothing back."""
-    trace = trace_for(call, ROOT, executor, is_expected)
-    for _ in range(count):
-        yield Run(call, trace, executor.run(trace, call))

@@ -6,10 +6,18 @@ from collections.abc import Hashable
 from .._base.aliases import Args, Kwargs
 from .._signature.body import Body
 from .._signature.call import Call, Patterns
-from .._trace import cache
+from .._trace import blame, cache
 from .._trace.executor import Executor, Run
 from .._trace.trace import Trace
+from .._tree.flatten import BadLeafError
 from .._tree.nodes import new
+
+WRONG_INPUT_ERRORS = RuntimeError, ValueError, FloatingPointError
+"""What JAX raises for a deleted array, one on another device, or a NaN.
+
+A wrong guess may have passed it such an array, which the model no longer holds. After a
+right guess the error is real, or is a signal handler's, and must reach the caller.
+"""
 
 _FIRST_PATIENCE = 2
 
@@ -47,20 +55,26 @@ class Guess:
         """Starts the expected trace, and returns its run if that was the right one."""
         if self._repeats < self._patience:
             return None
+        arrays, trace = body.arrays(), self._trace and self._trace()
+        if arrays is None or not (trace and trace.is_harmless):
+            return None
         try:
-            if (arrays := body.arrays()) is None:
-                return None
             call = Call(body, arrays, args, kwargs, executor.mode, likely)
-            trace = self._trace and self._trace()
-            shape = body.key, call.arguments, call.context
-            if shape != self._shape or not (trace and trace.is_harmless):
-                return None
+        except (BadLeafError, RecursionError):  # `capture` explains these.
+            return None
+        if (body.key, call.arguments, call.context) != self._shape:
+            return None
+        is_right = lambda: body.is_current() and cache.find(call) is trace  # noqa: E731
+        try:
             outputs = executor.run(trace, call)
-            if body.is_current() and cache.find(call) is trace:
+        except WRONG_INPUT_ERRORS as error:
+            if is_right():
+                blame.note_lost_state(error, call.variables())
+                raise
+        else:
+            if is_right():
                 cache.counts["hits"] += 1
                 return new(Run, (call, trace, outputs))
-        except Exception:  # If the error is real, the ordinary way will meet it too.
-            pass
         self._repeats = 0
         self._patience *= 4
         return None

@@ -12,7 +12,7 @@ from .._base import settings
 from .._base.aliases import Args, Kwargs
 from .._base.internals import raw_value
 from .._signature.call import Call, capture
-from .._signature.focus import Focus
+from .._signature.traced_code import TracedCode
 from .._trace.trace import Trace
 from .._tree.named import with_data
 from .._tree.places import Place
@@ -96,13 +96,15 @@ class PaddedCall:
     def _run(self, size: int, other_size: Callable[[], int]) -> object:
         args, kwargs = self.resized(size)
         call, trace = self._find_trace(args, kwargs)
+        if trace.results.edited:
+            raise causality.padding_error("it changes a layer or an argument in place")
         if call.body.effects or call.flat.effects:
             raise causality.padding_error(
                 "a V1 effect would take the padding to its handler"
             )
         key, trial = (PaddedCall, self._axis), None
         if (cropping := trace.products.get(key)) is None:
-            cropping, trial = self._run_trials(size, other_size(), trace.focus)
+            cropping, trial = self._run_trials(size, other_size(), trace.traced)
         variables = call.variables()
         written = {i: variables[i] for i in cropping.written}
         for var in written.values():
@@ -132,7 +134,7 @@ class PaddedCall:
         return result
 
     def _run_trials(
-        self, size: int, other: int, focus: Focus
+        self, size: int, other: int, traced: TracedCode
     ) -> tuple[_Cropping, TrialRun]:
         """Runs the body at `size` with varied padding, and at the size `other`.
 
@@ -143,15 +145,15 @@ class PaddedCall:
         # warning or error about retracing.
         with settings.config(on_retrace="allow", post_hook=None):
             given = self.resized(size, is_trial=True, is_varied=True)
-            varied = causality.run_trial(self._body, *given, size, focus)
+            varied = causality.run_trial(self._body, *given, size, traced)
             given = self.resized(other, is_trial=True)
-            second = causality.run_trial(self._body, *given, other, focus)
+            second = causality.run_trial(self._body, *given, other, traced)
             # The real run may donate the old values of the variables that it writes,
             # after which a failed check could not restore them. So try the usual
             # padding here too.
             if varied.written:
                 given = self.resized(size, is_trial=True)
-                usual = causality.run_trial(self._body, *given, size, focus)
+                usual = causality.run_trial(self._body, *given, size, traced)
         padded_axes = causality.find_padded_axes(varied, second, self._axis)
         causality.check_agreement(
             varied, second, padded_axes, min(self._length, other), self._axis

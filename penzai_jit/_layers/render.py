@@ -82,7 +82,7 @@ def _status(wrapper: Any, driver: Driver, made: str) -> str:
         return f"no longer {made}"
     try:
         body, _ = capture_body(wrapper.body, wrapper.regions, Mode.CALL)
-        statics = body.current_snapshot(signature.focus).key
+        statics = body.current_snapshot(signature.traced).key
         is_same = (body.key, statics) == (signature.body, signature.body_statics)
     except (BadLeafError, RecursionError):
         is_same = False

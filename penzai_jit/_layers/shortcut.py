@@ -10,11 +10,12 @@ from .._base.aliases import Args
 from .._base.context import current_context
 from .._base.internals import aval_of
 from .._signature.call import Call
-from .._trace import cache
+from .._trace import blame, cache
 from .._trace.trace import Trace
 from .._tree.build import array_of
 from .._tree.specs import ArraySpec
 from .._xla.executor import XLA
+from .guess import WRONG_INPUT_ERRORS
 
 _NAMED = pz.nx.NamedArray
 
@@ -32,6 +33,7 @@ class Shortcut:
             not (call.kwargs or call.flat.has_copies)
             and all(type(spec) is ArraySpec and not spec.view for spec in specs)
             and not (sharing and (sharing.in_arguments or sharing.with_statics))
+            and trace.rules is None
             and trace.results.is_one_array
             and trace.inputs(call) is call.arrays
         )
@@ -65,15 +67,20 @@ class Shortcut:
         if self._taken is not None and not self._are_apart(args, arrays):
             return None
         try:
-            if (
-                list(map(aval_of, arrays)) != self._avals
-                or (own := body.arrays()) is None
-            ):
+            if list(map(aval_of, arrays)) != self._avals:
                 return None
-            outputs = linked.plan.run((*own, *arrays))
-        except Exception:  # If the error is real, the ordinary way will meet it too.
+        except AttributeError:  # A named array may hold NumPy data.
             return None
-        if not (body.is_current() and self._snapshot.tripwire.is_intact()):
+        if (own := body.arrays()) is None:
+            return None
+        try:
+            outputs = linked.plan.run((*own, *arrays))
+        except WRONG_INPUT_ERRORS as error:
+            if body.is_current() and self._snapshot.guard.is_intact():
+                blame.note_lost_state(error, body.variables)
+                raise
+            return None
+        if not (body.is_current() and self._snapshot.guard.is_intact()):
             return None
         cache.counts["hits"] += 1
         return array_of(self._result, outputs[0])

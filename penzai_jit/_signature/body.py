@@ -1,4 +1,9 @@
-"""The capture of a wrapper's body, kept between calls and checked on each."""
+"""A wrapper's body, taken apart once and then only checked on each call.
+
+Flattening a model takes longer than running a small one. So from its second call on, a
+wrapper keeps the `Body`. A guard notices edits to its structure, and readers fetch the
+variables' current arrays.
+"""
 
 import functools
 from collections.abc import Hashable, Sequence
@@ -10,6 +15,7 @@ import numpy as np
 from penzai import pz
 
 from .._base.aliases import Arrays, Regions
+from .._base.bytecode import Uses
 from .._base.internals import RAW_VALUE
 from .._base.sequences import are_identical, picker
 from .._tree import nodes, paths
@@ -18,16 +24,16 @@ from .._tree.flatten import BadLeafError, Flattener, Mode, Numbers, RegionFlatte
 from .._tree.nodes import Parts
 from .._tree.patterns import Pattern
 from .._tree.redirects import is_redirecting
-from .._tree.specs import ArraySpec, Spec
+from .._tree.specs import STATIC, ArraySpec, NodeSpec, Spec, Specs
 from .._tree.variables import Variable, is_standard
 from . import code
-from .focus import Focus
+from .guard import Guard
 from .readers import NamedVariables, NumpyLeaves, Reader, reader_for, same
 from .snapshot import Snapshot
 from .stamps import Interned, intern
-from .tripwire import Tripwire
+from .traced_code import TracedCode
 
-_MAX_FOCUSES = 8
+_MAX_SNAPSHOTS = 8
 
 
 def _nested_variable_error(path: str) -> Exception:
@@ -54,7 +60,7 @@ class _Recorder(Flattener):
 
     def __init__(self, mode: Mode) -> None:
         super().__init__(mode=mode)
-        self.tripwire = Tripwire()
+        self.guard = Guard()
         self._named = NamedVariables()
         self.readers: dict[type[Reader], Reader] = {NamedVariables: self._named}
         self._is_users = functools.cache(code.is_user_class)
@@ -62,16 +68,19 @@ class _Recorder(Flattener):
     def node(self, node: Any, parts: nodes.Parts) -> Spec:
         kind, statics, children = parts
         if self._is_users(kind.cls):  # `%autoreload` gives it a new class.
-            self.tripwire.attribute(node, "__class__")
+            self.guard.attribute(node, "__class__")
         if kind is nodes.LIST:
-            children = self.tripwire.items(node)
+            children = self.guard.items(node)
         elif kind.keyed:
-            keys, children = self.tripwire.mapping(node)
+            keys, children = self.guard.mapping(node)
             statics = keys
             if kind is nodes.DEFAULT_DICT:
-                statics = (self.tripwire.attribute(node, "default_factory"), *keys)
+                statics = (self.guard.attribute(node, "default_factory"), *keys)
+        elif kind.fields is not None or nodes.is_nnx_module_type(kind.cls):
+            # `object.__setattr__` changes a frozen layer too.
+            self.guard.mapping(nodes.attribute_of(node, "__dict__"))
         elif kind.mutable:
-            self.tripwire.probe(lambda: same(nodes.split(node), parts))
+            self.guard.probe(node, lambda: same(nodes.split(node), parts))
         read = Parts(kind, statics, children) if kind.mutable else parts
         return Flattener.node(self, node, read)
 
@@ -85,23 +94,23 @@ class _Recorder(Flattener):
         spec = super().named_array(array)
         if spec:
             axes = array.data_axis_for_name if spec.view else array.named_axes
-            self.tripwire.mapping(axes)
+            self.guard.mapping(axes)
         return spec
 
     def variable(self, var: Variable) -> Spec:
         if is_standard(var):
             state = vars(var)
-            self.tripwire.length(state)
+            self.guard.length(state)
             for name in state:
                 if name != RAW_VALUE:
-                    self.tripwire.binding(state, name)
+                    self.guard.binding(state, name)
         elif nodes.is_nnx_variable_type(type(var)):
             metadata = var.get_metadata()
-            self.tripwire.probe(lambda: same(var.get_metadata(), metadata))
+            self.guard.probe(var, lambda: same(var.get_metadata(), metadata))
         return super().variable(var)
 
     def value(self, var: Variable, value: Any) -> Spec:
-        if type(value) is pz.nx.NamedArray and is_standard(var):  # Quickly, as usual.
+        if type(value) is pz.nx.NamedArray and is_standard(var):  # The usual case.
             start = len(self.arrays)
             if type(value.data_array) in self.array_types:
                 if named := Flattener.named_array(self, value):
@@ -153,12 +162,12 @@ class Body:
         numbers = self.label_numbers
         pattern = [numbers.setdefault(label, len(numbers)) for label in flat.labels]
         self.labels = intern(("labels", *flat.labels))
-        self.label_pattern = intern(("pattern", *pattern))  # Which of them are equal.
+        self.label_pattern = intern(("pattern", *pattern))  # Which labels are equal.
         self.objects = flat.objects
-        self.focus: Focus | None = None  # That of its last trace.
-        self.snapshots: dict[Focus, Snapshot] = {}
-        self._last_arguments: dict[Focus, tuple[list[object], Snapshot]] = {}
-        # A region's serves one call only, as does any that holds tracers or V1 effects.
+        self.traced: TracedCode | None = None  # The code of its last trace.
+        self.snapshots: dict[TracedCode, Snapshot] = {}
+        self._last_arguments: dict[TracedCode, tuple[list[object], Snapshot]] = {}
+        # It serves one call only if it is a region's, or holds tracers or V1 effects.
         self.is_transient = True
         if isinstance(flat, _Recorder):
             self._prepare_for_reuse(flat)
@@ -176,7 +185,7 @@ class Body:
         return intern((self.key, outline_of(self.statics)))
 
     def _prepare_for_reuse(self, flat: _Recorder) -> None:
-        self._tripwire = flat.tripwire
+        self._guard = flat.guard
         self._readers = [x for x in flat.readers.values() if x.holders]
         read = [position for reader in self._readers for position in reader.positions]
         fixed = sorted(set(range(len(flat.arrays))).difference(read))
@@ -196,7 +205,7 @@ class Body:
         for reader in self._readers:
             try:
                 arrays = reader.read()
-            except AttributeError:  # A variable now holds something else than an array.
+            except (AttributeError, BadLeafError):  # It holds no usable array now.
                 return None
             if arrays is None:
                 return None
@@ -208,49 +217,86 @@ class Body:
         for reader in self._readers:
             if not reader.is_current():
                 return False
-        return self._tripwire.is_intact()
+        return self._guard.is_intact()
 
     def adopt_snapshots(self, other: "Body") -> None:
-        """Takes those of a body with the same spec, if its statics are the same too."""
+        """Shares the snapshots of an equal block, if it has the very same statics."""
         if are_identical(self.statics, other.statics):
             self.snapshots = {
-                focus: kept
-                for focus, kept in other.snapshots.items()
+                traced: kept
+                for traced, kept in other.snapshots.items()
                 if not (kept.hidden or kept.names_variables)
             }
 
-    def current_snapshot(self, focus: Focus) -> Snapshot:
+    def current_snapshot(self, traced: TracedCode) -> Snapshot:
         """A snapshot of the body's statics and of what its code names, as of now."""
-        kept = self.snapshots.get(focus)
-        if kept and kept.tripwire.is_intact():
+        kept = self.snapshots.get(traced)
+        if kept and kept.guard.is_intact():
             return kept
-        new = Snapshot(self.statics, self.classes, self.variable_indices, focus)
-        self._last_arguments.pop(focus, None)
-        if kept or len(self.snapshots) >= _MAX_FOCUSES:
-            # The others may hold what has been replaced.
+        new = self.new_snapshot(traced, self.variable_indices)
+        self._last_arguments.pop(traced, None)
+        if kept or len(self.snapshots) >= _MAX_SNAPSHOTS:
+            # The other snapshots may be keeping replaced objects alive.
             self.snapshots, self._last_arguments = {}, {}
         if self.is_transient or not (new.tracer_origins or is_redirecting()):
-            self.snapshots[focus] = new
+            self.snapshots[traced] = new
         return new
 
+    def new_snapshot(self, traced: TracedCode, indices: Numbers) -> Snapshot:
+        uses = _uses_of_statics(self.key.value, traced)
+        return Snapshot(self.statics, self.classes, indices, traced, uses=uses)
+
     def argument_snapshot(
-        self, flat: Flattener, indices: Numbers, parent: Snapshot
+        self, flat: Flattener, specs: Specs, indices: Numbers, parent: Snapshot
     ) -> Snapshot:
         """A snapshot of the arguments' statics. A loop tends to pass the same ones."""
-        inputs, focus = [parent, *flat.kinds, *flat.statics], parent.focus
-        kept_inputs, kept = self._last_arguments.get(focus, ((), None))
-        if kept and are_identical(inputs, kept_inputs) and kept.tripwire.is_intact():
+        inputs, traced = [parent, *flat.kinds, *flat.statics], parent.traced
+        kept_inputs, kept = self._last_arguments.get(traced, ((), None))
+        if kept and are_identical(inputs, kept_inputs) and kept.guard.is_intact():
             return kept
-        classes = [kind.cls for kind in flat.kinds]
-        new = Snapshot(flat.statics, classes, indices, focus, parent)
-        self._last_arguments.pop(focus, None)
+        classes, uses = [x.cls for x in flat.kinds], _uses_of_statics(specs, traced)
+        new = Snapshot(flat.statics, classes, indices, traced, parent, None, uses)
+        self._last_arguments.pop(traced, None)
         # Arrays and variables are not kept: the caller may be about to drop them.
         is_light = not (new.has_arrays or new.hidden or new.names_variables)
-        unread = (x for functions in new.search.asleep.values() for x in functions)
+        unread = (x for functions in new.search.idle.values() for x in functions)
         is_light &= not any(x.__closure__ or x.__defaults__ for x in unread)
-        if is_light and parent is self.snapshots.get(focus):
-            self._last_arguments[focus] = inputs, new
+        if is_light and parent is self.snapshots.get(traced):
+            self._last_arguments[traced] = inputs, new
         return new
+
+
+def _uses_of_statics(specs: Specs, traced: TracedCode) -> list[Uses | None]:
+    """What the code does with each static in some trees, going by its field's name."""
+    known: dict[int, list[Uses | None]] = {}  # Equal blocks share a spec.
+
+    @functools.cache
+    def of_field(cls: type, step: str, is_static: bool) -> Uses | None:
+        if cls.__module__ in ("builtins", "collections"):
+            return traced.uses_of(None)
+        name, bases = step.removeprefix("."), cls.__mro__
+        theirs = [x for x in bases if not traced.follows_class(x)]
+        fields = (vars(x).get("__annotations__", ()) for x in theirs)
+        if cls in theirs or not name.isidentifier() or any(name in x for x in fields):
+            return None  # A library reads it, and we do not see how.
+        # `jax.tree.leaves` reaches a field that is not static, without naming it.
+        uses = traced.uses_of(name, is_field=True)
+        return uses if uses or is_static else traced.uses_of(None)
+
+    def below(spec: Spec) -> list[Uses | None]:
+        if type(spec) is NodeSpec and id(spec) not in known:
+            found, cls = [], spec.kind.cls
+            for step, static in paths.statics_of(spec):
+                found += [of_field(cls, step, True)] if static is STATIC else []
+            steps = spec.kind.child_steps or [""] * len(spec.children)
+            for step, child in zip(steps, spec.children, strict=True):
+                found += (
+                    [of_field(cls, step, False)] if child is STATIC else below(child)
+                )
+            known[id(spec)] = found
+        return [traced.uses_of(None)] if spec is STATIC else known.get(id(spec), [])
+
+    return [x for spec in specs for x in below(spec)] if traced.functions else []
 
 
 def outline_of(statics: Sequence[object]) -> tuple[object, ...]:

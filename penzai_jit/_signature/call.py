@@ -1,5 +1,6 @@
-"""The capture of one call: a body, its arguments and the signature of the two."""
+"""One call, taken apart: its flat arrays, and the signature that keys its trace."""
 
+import collections
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -15,9 +16,9 @@ from .._tree.places import too_deep
 from .._tree.specs import Specs
 from .._tree.variables import Variable
 from .body import Body, BodySpecs, capture_body
-from .focus import Focus
 from .snapshot import Overlap, Snapshot, SnapshotKey
-from .stamps import Interned
+from .stamps import Interned, Origin
+from .traced_code import TracedCode
 
 ROOT = ".body"
 _REGION = Mode.REGION
@@ -58,7 +59,7 @@ class Signature(NamedTuple):
     argument_statics: SnapshotKey | None
     labels: Hashable
     sharing: Sharing | None
-    focus: Focus
+    traced: TracedCode
     context: Context
     extra_key: Hashable
 
@@ -100,16 +101,17 @@ class Call:
         self.arguments = new(ArgumentSpecs, (specs, (*kwargs,)))
         self.arrays = (*arrays, *flat.arrays)
 
-    def snapshot(self, focus: Focus) -> None:
+    def snapshot(self, traced: TracedCode) -> None:
         body, flat = self.body, self.flat
-        snapshot = body.current_snapshot(focus)
+        snapshot = body.current_snapshot(traced)
         if flat.statics or flat.kinds:
             indices = body.variable_indices
             if flat.variables:
                 indices = indices | flat.indices
                 if any(id(var) in indices for var, _ in snapshot.hidden):
-                    snapshot = Snapshot(body.statics, body.classes, indices, focus)
-            self.last_snapshot = body.argument_snapshot(flat, indices, snapshot)
+                    snapshot = body.new_snapshot(traced, indices)
+            specs = self.arguments.specs
+            self.last_snapshot = body.argument_snapshot(flat, specs, indices, snapshot)
         else:
             self.last_snapshot = snapshot
         self.body_snapshot = snapshot
@@ -135,11 +137,11 @@ class Call:
             label_key = (body.label_pattern, ())
         last, first = self.last_snapshot, self.body_snapshot
         given = self.arguments, None if last is first else last.key, label_key
-        rest = self.sharing(), first.focus, self.context, self.extra_key
+        rest = self.sharing(), first.traced, self.context, self.extra_key
         return new(Signature, (body.key, first.key, *given, *rest))
 
     def sharing(self) -> Sharing | None:
-        """None if only the libraries that we know will run, as they do not ask."""
+        """None if only stock code will run, which never tests identity with `is`."""
         body, objects = self.body, self.flat.objects
         last, first = self.last_snapshot, self.body_snapshot
         if not (first.runs_user_code or last.runs_user_code):
@@ -163,12 +165,38 @@ class Call:
         return tuple(sorted(found, key=lambda pair: pair[0]))
 
     def objects(self) -> list[object]:
+        """Each array and node of the body and the arguments, after its own parts."""
         return self.body.objects + self.flat.objects
 
-    def describe_static(self, index: int, path: str | None) -> str:
-        """Words for a static of the body at `path`, or without one, of an argument."""
-        roots = self.body.key.value.roots(path) if path else self.arguments.roots()
-        return f"the static value at {paths.static_paths(roots)[index]}"
+    def roots(self, path: str) -> paths.Roots:
+        return [*self.body.key.value.roots(path), *self.arguments.roots()]
+
+    def describe(self, origin: Origin, path: str) -> str:
+        """Words for an origin. The arguments' statics are numbered after the body's."""
+        if isinstance(origin, str):
+            return origin
+        return f"the static value at {paths.static_paths(self.roots(path))[origin]}"
+
+    def describe_object(self, node: object, path: str) -> str:
+        places = paths.places_in_call(path, self.body.tree, self.args, self.kwargs)
+        found = next((f" at {x.path}" for x in places if x.node is node), "")
+        return f"the {type(node).__name__}{found}"
+
+    def hashed_bytes(self) -> collections.Counter[Origin]:
+        """How much NumPy data the snapshots compare on each call, by origin."""
+        sizes = collections.Counter[Origin]()
+        for snapshot in self.snapshots():
+            for buffer, origin in snapshot.buffers:
+                sizes[self.origin_in(snapshot, origin)] += getattr(buffer, "nbytes", 0)
+        return sizes
+
+    def origin_in(self, snapshot: Snapshot, origin: Origin) -> Origin:
+        """An origin in one of the call's snapshots, as `describe` takes it."""
+        is_argument = isinstance(origin, int) and snapshot is not self.body_snapshot
+        return int(origin) + len(self.body.statics) if is_argument else origin
+
+    def classes(self) -> list[type]:
+        return self.body.classes + [kind.cls for kind in self.flat.kinds]
 
     def variables(self) -> list[Variable]:
         return self.body.variables + self.flat.variables

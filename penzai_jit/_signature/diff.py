@@ -1,7 +1,8 @@
 """Says in words how two signatures differ."""
 
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -10,32 +11,41 @@ from .._tree import paths
 from .._tree.places import Place
 from .._tree.specs import Alias, ArraySpec, Atom, Blank, NodeSpec, Spec
 from .call import Signature
+from .libraries import METHODS
 from .snapshot import SnapshotKey
 from .stamps import Buffer, Composite, Identity, Location, Stamp
 
+_CONTAINERS = (list, tuple, dict, set, frozenset)
+_Topic = Literal["static", "float", "structure", "sharing", "length", "other"]
+_Keys = tuple[SnapshotKey | None, SnapshotKey | None]
+
 
 class Change(NamedTuple):
-    """One difference."""
+    """One difference. Its `size` lets the nearest of several signatures be chosen."""
 
     path: str
     text: str
-    about: Literal["static", "float", "structure", "sharing", "length", "other"] = (
-        "other"
-    )
+    about: _Topic = "other"
+    size: int = 1
 
     def __str__(self) -> str:
         return f"{self.path}{self.text}"
 
 
-def changes(old: Signature, new: Signature, path: str) -> list[Change]:
-    """What differs between two calls of the layer at `path`."""
+def changes(
+    old: Signature, new: Signature, path: str, arrays: tuple[list[int], list[int]]
+) -> list[Change]:
+    """What differs between two calls of the layer at `path`, with these array ids."""
     found = list(_context_changes(old.context, new.context))
     before, after = old.body.value.roots(path), new.body.value.roots(path)
-    found += _part_changes(before, after, old.body_statics, new.body_statics)
+    statics: _Keys = old.body_statics, new.body_statics
+    found += _part_changes(
+        before, after, *statics, _first_extra(before, after, *arrays)
+    )
     if _call_form(old) == _call_form(new):
         before, after = old.arguments.roots(), new.arguments.roots()
         statics = old.argument_statics, new.argument_statics
-        found += _part_changes(before, after, *statics)
+        found += _part_changes(before, after, *statics, "")
     else:
         text = f": {_call_form(old)} -> {_call_form(new)}"
         found.append(Change("arguments", text, "structure"))
@@ -78,8 +88,25 @@ def _context_changes(old: Context, new: Context) -> Iterator[Change]:
         else:
             yield Change(name, _arrow(old.settings.get(name), value))
     if not names:
-        text = " changed: a mesh, a mapped axis or `jax.clear_caches()`"
+        text = " changed: a mesh, a mapped axis, `jax.clear_caches()`, or what a "
+        text += "derivative rule reads, before its backward pass"
         yield Change("JAX's context", text)
+
+
+def _first_extra(
+    old_roots: paths.Roots, new_roots: paths.Roots, old: list[int], new: list[int]
+) -> str:
+    """The path of the first array that only the larger of two bodies has, or "".
+
+    Equal blocks have equal specs, so only their arrays show which one was removed.
+    """
+    roots, longer, other = (
+        (old_roots, old, new) if len(old) > len(new) else (new_roots, new, old)
+    )
+    if len(old) == len(new) or not (shared := set(other).intersection(longer)):
+        return ""
+    pairs = zip(paths.array_places(roots), longer, strict=False)
+    return next((place.path for place, key in pairs if key not in shared), "")
 
 
 def _part_changes(
@@ -87,32 +114,40 @@ def _part_changes(
     new_roots: paths.Roots,
     old_statics: SnapshotKey | None,
     new_statics: SnapshotKey | None,
+    extra: str,
 ) -> list[Change]:
     found = [
         change
         for (_, old), (path, new) in zip(old_roots, new_roots, strict=True)
-        for change in _changes(old, new, path)
+        for change in _changes(old, new, path, extra)
     ]
-    if old_statics is new_statics:
-        return found
-    aligned = all(change.about != "structure" for change in found)
-    old_entries = dict(old_statics.value if old_statics else ())
-    static_paths: list[str] = []
-    for origin, stamp in new_statics.value if new_statics else ():
-        if old_entries.get(origin, stamp) == stamp:
-            continue
-        if isinstance(origin, str):
-            found += _changes(old_entries[origin], stamp, origin)
-        elif aligned:
-            static_paths = static_paths or paths.static_paths(new_roots)
-            found += _changes(old_entries[origin], stamp, static_paths[origin])
-    if not found:
-        text = ": the globals or attributes that its code names have changed"
-        found.append(Change(new_roots[0][0] if new_roots else "", text))
+    if old_statics is not new_statics:
+        is_aligned = all(change.about != "structure" for change in found)
+        found += static_changes(
+            old_statics, new_statics, new_roots if is_aligned else None
+        )
     return found
 
 
-def _describe(key: Spec | Stamp) -> str:
+def static_changes(
+    old: SnapshotKey | None, new: SnapshotKey | None, roots: paths.Roots | None
+) -> Iterator[Change]:
+    """Without the trees that number the statics, only named places are compared."""
+    olds, news = (dict(key.value if key else ()) for key in (old, new))
+    static_paths = functools.cache(lambda: paths.static_paths(roots or ()))
+    found: list[Change] = []
+    for origin in (x for x in news if x in olds and olds[x] != news[x]):
+        if isinstance(origin, str):
+            found += _changes(olds[origin], news[origin], origin)
+        elif roots:
+            found += _changes(olds[origin], news[origin], static_paths()[origin])
+    yield from found
+    # After another change, other names come into reach, which is no news.
+    for origin in () if found or not roots else olds.keys() ^ news.keys():
+        yield Change(str(origin), " is now there" if origin in news else " is gone")
+
+
+def _describe(key: object) -> str:
     match key:
         case Atom():
             return _short(key.value)
@@ -121,17 +156,24 @@ def _describe(key: Spec | Stamp) -> str:
         case ArraySpec():
             return ("" if key.axes is None else "named ") + key.aval.str_short()
         case Identity():
-            return f"a {key.type_name}"
+            name = getattr(key.get(), "__name__", None)
+            return name if isinstance(name, str) else f"a {key.type_name}"
         case Buffer(shape=()):
             return repr(np.frombuffer(key.content, key.dtype)[0])
         case Buffer():
             return f"NumPy {key.dtype}{list(key.shape)}"
+        case Composite(steps=(".__class__", *_)):
+            return f"a {_describe(key.parts[0])}"
         case Composite(head=type() as cls):
-            return f"a {cls.__name__} of {len(key.parts)}"
-    return "an object"
+            return f"a {cls.__name__}" + f" of {len(key.parts)}" * (cls in _CONTAINERS)
+        case Composite(head=Identity() | str() as head):
+            return head if isinstance(head, str) else _describe(head)
+    return "a static object"
 
 
-def _changes(old: Spec | Stamp, new: Spec | Stamp, path: str) -> Iterator[Change]:
+def _changes(
+    old: Spec | Stamp, new: Spec | Stamp, path: str, extra: str = ""
+) -> Iterator[Change]:
     if old == new:
         return
     match old, new:
@@ -139,55 +181,89 @@ def _changes(old: Spec | Stamp, new: Spec | Stamp, path: str) -> Iterator[Change
             yield Change(path, ": shared with other places than before", "sharing")
         case ArraySpec() as a, ArraySpec() as b:
             yield from _array_changes(a, b, path)
-        case NodeSpec() as a, NodeSpec() as b if a.kind is b.kind:
-            yield from _node_changes(a, b, path)
-        case Composite() as a, Composite() as b if _are_aligned(a, b):
-            steps = b.steps or range(len(b.parts))
-            for step, before, after in zip(steps, a.parts, b.parts, strict=True):
-                if not isinstance(step, str):
-                    key = step if isinstance(step, int) else paths.key_value(step)
-                    step = f"[{key!r}]"
-                yield from _changes(before, after, path + step)
+        case NodeSpec() as a, NodeSpec() as b if a.kind.cls is b.kind.cls:
+            yield from _node_changes(a, b, path, extra)
+        case Composite() as a, Composite() as b if _are_comparable(a, b):
+            yield from _changes_by_step(_parts_of(a), _parts_of(b), path, "static")
         case _:
             yield _replacement(old, new, path)
 
 
-def _are_aligned(a: Composite, b: Composite) -> bool:
-    return (a.head, a.steps, len(a.parts)) == (b.head, b.steps, len(b.parts))
+def _are_comparable(a: Composite, b: Composite) -> bool:
+    """Two lists of different lengths are better described by those."""
+    return a.head == b.head and (a.steps is not None or len(a.parts) == len(b.parts))
+
+
+def _parts_of(stamp: Composite) -> dict[object, Stamp]:
+    return dict(zip(stamp.steps or range(len(stamp.parts)), stamp.parts, strict=False))
+
+
+def _changes_by_step(
+    old: Mapping[Any, Spec | Stamp],
+    new: Mapping[Any, Spec | Stamp],
+    path: str,
+    about: _Topic,
+    extra: str = "",
+) -> Iterator[Change]:
+    for key in {**old, **new}:
+        index = key if isinstance(key, int) else paths.key_value(key)
+        at = path + (key if isinstance(key, str) else f"[{index!r}]")
+        if at.startswith(f"{path}._pytree"):  # NNX's own list of the attributes.
+            continue
+        if key in old and key in new:
+            yield from _changes(old[key], new[key], at, extra)
+        elif path != METHODS:  # Which classes the tree has is reported with the tree.
+            part, verb = (new[key], "inserted") if key in new else (old[key], "removed")
+            yield Change(at, f": {_describe(part)} {verb}", about, _size(part))
+    if old.keys() == new.keys() and list(old) != list(new) and path != METHODS:
+        yield Change(path, ": its entries have another order", about)
+
+
+def _size(spec: Spec | Stamp) -> int:
+    return 1 + sum(map(_size, spec.children)) if isinstance(spec, NodeSpec) else 1
 
 
 def _replacement(old: Spec | Stamp, new: Spec | Stamp, path: str) -> Change:
-    before, after, is_replaced = _describe(old), _describe(new), type(new) is Identity
+    before, after = _describe(old), _describe(new)
     if before != after:
         text = f": {before} -> {after}"
     elif isinstance(new, NodeSpec):
         text = f": {after} was redefined"
     else:
-        text = f": {after} that {'was replaced' if is_replaced else 'changed'}"
+        text = f": {after} {'changed' if type(new) is Buffer else 'was replaced'}"
     if any(isinstance(key, (ArraySpec, NodeSpec, Blank)) for key in (old, new)):
         return Change(path, text, "structure")
     are_floats = all(type(key) is Atom and key.cls is float for key in (old, new))
     return Change(path, text, "float" if are_floats else "static")
 
 
-def _node_changes(old: NodeSpec, new: NodeSpec, path: str) -> Iterator[Change]:
+def _node_changes(
+    old: NodeSpec, new: NodeSpec, path: str, extra: str
+) -> Iterator[Change]:
     if new.kind.keyed and old.statics != new.statics:
         keys = (list(map(paths.key_value, spec.statics)) for spec in (old, new))
         yield Change(f"{path}.keys()", _arrow(*keys), "structure")
         return
-    for before, (step, after) in zip(old.statics, paths.statics_of(new), strict=True):
-        yield from _changes(before, after, path + step)
     olds, news = (Place(x, path, paths.split_spec).children() for x in (old, new))
-    if len(olds) != len(news):
-        # Line the two up from both ends, and report what is left in the middle.
-        for end in (0, -1):
-            while olds and news and olds[end].node == news[end].node:
-                del olds[end], news[end]
-    for a, b in zip(olds, news, strict=False):
-        yield from _changes(a.node, b.node, b.path)
-    for verb, extra in ("inserted", news[len(olds) :]), ("removed", olds[len(news) :]):
-        for place in extra:
-            yield Change(place.path, f": {_describe(place.node)} {verb}", "structure")
+    if new.kind.child_steps is not None:  # It has attributes, which may have changed.
+        a, b = (
+            dict(paths.statics_of(spec)) | {x.step: x.node for x in children}
+            for spec, children in ((old, olds), (new, news))
+        )
+        yield from _changes_by_step(a, b, path, "structure", extra)
+        return
+    # Line the two up from both ends, and report what is left in the middle.
+    for end in (0, -1) if len(olds) != len(news) else ():
+        while olds and news and olds[end].node == news[end].node:
+            if not end and extra.startswith(olds[end].path):
+                break
+            del olds[end], news[end]
+    for x, y in zip(olds, news, strict=False):
+        yield from _changes(x.node, y.node, y.path, extra)
+    for verb, rest in ("inserted", news[len(olds) :]), ("removed", olds[len(news) :]):
+        for place in rest:
+            text = f": {_describe(place.node)} {verb}"
+            yield Change(place.path, text, "structure", _size(place.node))
 
 
 def _array_changes(old: ArraySpec, new: ArraySpec, path: str) -> Iterator[Change]:

@@ -1,8 +1,13 @@
-"""What a snapshot reads of libraries' classes and callables."""
+"""What a snapshot reads of libraries' classes and callables.
+
+Their state is mostly bookkeeping that changes as they are used, so keying all of it
+would trace on every call. A snapshot takes only what a user can put there.
+"""
 
 import functools
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,14 +17,18 @@ from .._base.aliases import Args
 from .._tree import variables
 from .._tree.specs import Atom
 from . import code
+from .guard import Guard, members_of
 from .stamps import Composite, Stamp
-from .tripwire import Tripwire, members_of
 
-# They serve every layer, and none of their methods computes a result.
+METHODS = "the method "
+"""The origin of the stamp of `Methods`. Each of its steps completes these words."""
+
+# These modules' classes serve every layer, and none of their methods computes a result.
 _BASE_MODULES = ("builtins", "abc", "typing", "penzai.core.struct", "equinox._module")
 _FUNCTIONS = (types.FunctionType, type(jax.nn.silu))
 _MAX_DEPTH = 4
 _MAX_ITEMS = 256
+_memo_counts = weakref.WeakKeyDictionary[object, tuple[int, int, int]]()
 
 
 class Methods(NamedTuple):
@@ -61,15 +70,15 @@ def base_of(cls: type) -> type | None:
     return base if _method_reader((base,))[1] else None
 
 
-def methods_of(classes: tuple[type, ...], tripwire: Tripwire) -> Methods:
+def methods_of(classes: tuple[type, ...], guard: Guard) -> Methods:
     read, names = _method_reader(classes)
     values = read()
-    tripwire.probe(lambda: read() == values)
+    guard.probe(read, lambda: read() == values)
     return _methods(names, values)
 
 
 def is_stock(member: Any) -> bool:
-    """Whether a class or callable is a known library's own, and no replacement."""
+    """Whether a class or callable is a stock library's own, and no replacement."""
     if isinstance(member, property):
         member = member.fget
     if isinstance(member, types.FunctionType):
@@ -85,27 +94,39 @@ def is_stock(member: Any) -> bool:
 
 
 def is_stock_function(function: Any) -> bool:
-    """Whether a known library defines it in a module, and it has no rules to set."""
+    """Whether it is a stock module's own function, with nothing in it to change."""
     if type(function) not in _FUNCTIONS or not is_stock(function):
         return False
     module = sys.modules.get(getattr(function, "__module__", ""))
     return getattr(module, getattr(function, "__name__", ""), None) is function
 
 
-def held_by(wrapper: Any, tripwire: Tripwire) -> Iterator[object]:
+def times_cleared(memo: Any) -> int:
+    """How often an `lru_cache` has been seen to be cleared, which resets its counts.
+
+    Afterwards it may return other values than a trace has taken from it.
+    """
+    hits, misses, *_ = memo.cache_info()
+    old_hits, old_misses, clears = _memo_counts.get(memo, (0, 0, 0))
+    clears += hits < old_hits or misses < old_misses
+    _memo_counts[memo] = hits, misses, clears
+    return clears
+
+
+def held_by(wrapper: Any, guard: Guard) -> Iterator[object]:
     """The callables, variables and user's objects inside a library's callable.
 
     The rest is the library's own bookkeeping, which changes as it is used.
     """
     cells = wrapper.__closure__ if type(wrapper) is types.FunctionType else None
-    items = list(map(tripwire.cell, cells or ()))
+    items = list(map(guard.cell, cells or ()))
     if type(state := getattr(wrapper, "__dict__", None)) is dict:
-        items += tripwire.mapping(state)[1]
+        items += guard.mapping(state)[1]
     for item in items:
-        yield from _held_in(item, tripwire, 0, is_fixed=True)
+        yield from _held_in(item, guard, 0, is_fixed=True)
 
 
-def _held_in(item: Any, wire: Tripwire, depth: int, is_fixed: bool) -> Iterator[object]:
+def _held_in(item: Any, guard: Guard, depth: int, is_fixed: bool) -> Iterator[object]:
     cls = type(item)
     if isinstance(item, type):
         return
@@ -126,9 +147,9 @@ def _held_in(item: Any, wire: Tripwire, depth: int, is_fixed: bool) -> Iterator[
         if len(parts) <= _MAX_ITEMS:
             is_fixed = is_fixed and isinstance(parts, tuple)
             values = list(parts.values() if isinstance(parts, dict) else parts)
-            found = [y for x in values for y in _held_in(x, wire, depth + 1, is_fixed)]
+            found = [y for x in values for y in _held_in(x, guard, depth + 1, is_fixed)]
             if found and not isinstance(parts, tuple):
-                (wire.mapping if isinstance(parts, dict) else wire.items)(parts)
+                (guard.mapping if isinstance(parts, dict) else guard.items)(parts)
             yield from found
 
 

@@ -17,7 +17,7 @@ from .._base.aliases import Arrays, Aval
 from .._base.internals import RAW_VALUE, aval_of, raw_value
 from .._tree import nodes
 from .._tree.flatten import Flattener, from_numpy, needs_64_bits
-from .._tree.specs import ArraySpec, NodeSpec, Spec, atom, is_named_array
+from .._tree.specs import ArraySpec, NodeSpec, Spec, is_named_array, is_same
 from .._tree.variables import Variable, is_standard, kind_of, nnx_value
 
 _data_of = operator.attrgetter("data_array")
@@ -37,8 +37,7 @@ def same(new: Any, old: Any) -> bool:
         return same(tuple(new.items()), tuple(old.items()))
     if type(new) in (tuple, list, nodes.Parts):
         return len(new) == len(old) and all(map(same, new, old))
-    spec = atom(new)
-    return spec is not None and spec == atom(old)
+    return is_same(new, old)
 
 
 class Reader(abc.ABC):

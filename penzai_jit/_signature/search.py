@@ -1,30 +1,31 @@
-"""Follows awake code to the globals, cells and class attributes that it names."""
+"""Follows traced code to the globals, cells and class attributes that it names."""
 
 import collections
 import contextlib
 import importlib.util
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
+from .._base.bytecode import Uses, names_in, nested_in
 from .._tree.specs import atom
 from . import code
-from .focus import Focus, Home
-from .tripwire import MISSING, Tripwire
+from .guard import MISSING, Guard
+from .traced_code import Home, TracedCode, uses_reflection
 
 Namespace = dict[str, Any]
 
-_READS_ANY_ATTRIBUTE = frozenset(
-    {"getattr", "vars", "globals", "attrgetter", "getmembers", "__dict__"}
-)
 _IMPORTS_BY_NAME = frozenset({"import_module", "__import__", "modules"})
 
 
 class Finding(NamedTuple):
-    origin: str  # Words for a place that code reads, such as "global RATE".
+    """A value that the code can reach."""
+
+    origin: str  # Words for its place, such as "global RATE".
     value: object
-    is_stock: bool = False  # Whether it is a member of a library that we know.
+    uses: Uses | None = None
+    is_stock: bool = False  # Whether it is a member of a stock library's module.
 
 
 def home_of(namespace: Namespace) -> Home:
@@ -34,57 +35,42 @@ def home_of(namespace: Namespace) -> Home:
 
 
 class CodeSearch:
-    """A work list of functions, classes and modules that grows as it is read.
+    """A work list of functions, classes and modules, which grows as it is read.
 
-    A function that is asleep is only noted, and read if it is woken later. The
-    `tripwire` is told of every place that is read.
+    A snapshot takes the findings, and adds the code that it meets in their values. A
+    function that has not run is only noted in `idle`, and is read if `include` names it
+    later. Every place is read through the `guard`.
     """
 
-    def __init__(self, tripwire: Tripwire, focus: Focus, is_first: bool) -> None:
-        """Of the searches for one call, the first reads the awake code's globals."""
-        self.asleep: dict[types.CodeType, list[types.FunctionType]] = {}
-        self.unnamed: dict[types.CodeType, list[types.FunctionType]] = {}
-        """Methods that are asleep, and that no awake code names."""
-        self._tripwire, self._focus = tripwire, focus
-        self._awake, self._attributes = focus.awake, focus.attributes
+    def __init__(self, guard: Guard, traced: TracedCode, is_first: bool) -> None:
+        """Of the searches for one call, only the first reads the code's globals."""
+        self.idle: dict[types.CodeType, list[types.FunctionType]] = {}
+        self.idle_methods: dict[types.CodeType, list[types.FunctionType]] = {}
+        """The methods that have not run, and that none of the code names either."""
+        self._guard, self._traced = guard, traced
+        self._ran, self._names = traced.code_objects, traced.uses.keys()
+        self._reflects = traced.reflects
         self._pending = collections.deque[Iterator[Finding]]()
-        self._modules: dict[int, Namespace] = {}
-        self._unread: dict[type, dict[str, object]] = {}
-        self._seen: set[tuple[int, str]] = set()
-        self._seen_code: set[tuple[int, int]] = set()
-        self._functions: list[types.FunctionType] = []
-        for body, home in focus.homes if is_first else ():
-            if home.is_importable and self.follows(home):
-                module = sys.modules.get(home.module)
-                self._pending.append(
-                    self._globals(body, getattr(module, "__dict__", {}))
-                )
+        self._modules: dict[int, tuple[Namespace, set[str] | None]] = {}
+        self._unnamed: dict[type, dict[str, object]] = {}
+        self._seen: set[tuple[int, object]] = set()
+        self._closures: list[types.FunctionType] = []
+        for body, home in traced.functions if is_first else ():
+            if home.is_importable and (module := sys.modules.get(home.module)):
+                self._pending.append(self._code(body, vars(module), home))
 
-    def follows(self, home: Home) -> bool:
-        return home.is_users or code.package_of(home.module) in self._focus.packages
-
-    def follows_class(self, cls: type) -> bool:
-        package = code.package_of(cls.__module__)
-        return package in self._focus.packages or code.is_user_class(cls)
-
-    def follows_function(self, function: types.FunctionType) -> bool:
-        package = code.package_of(function.__globals__.get("__name__"))
-        is_packaged = package in self._focus.packages
-        return is_packaged or code.is_user_namespace(function.__globals__)
-
-    def wake(self, body: types.CodeType, namespace: Namespace) -> None:
-        """Adds code to the focus. `run` then gives what is new."""
-        names = code.names_in(body)
-        self._awake |= {body}
-        self._attributes = self._attributes.union(names.attributes, names.globals)
-        if self._tripwire.minds_stores:
-            self._attributes |= names.stores
-        if self.follows(home_of(namespace)):
-            self._pending.append(self._globals(body, namespace))
-        for function in self.asleep.pop(body, []) + self.unnamed.pop(body, []):
-            self._pending.append(self._awake_function(function))
-        for function in self._functions if body.co_freevars else ():
-            self._pending.append(self._cells(function))  # It may be nested in that.
+    def include(self, body: types.CodeType, namespace: Namespace) -> Home:
+        """Adds code that is about to run. `run` then gives what is newly reachable."""
+        home = home_of(namespace)
+        self._ran |= {body}
+        self._names = (dict.fromkeys(self._names) | {**names_in(body).uses}).keys()
+        self._reflects |= self._traced.follows(home) and uses_reflection([body])
+        self._pending.append(self._code(body, namespace, home))
+        for function in self.idle.pop(body, []) + self.idle_methods.pop(body, []):
+            self._pending.append(self._function_that_ran(function))
+        # A nested function reads the cells of the function that it is nested in.
+        self._pending += map(self._cells, self._closures if body.co_freevars else ())
+        return home
 
     def add_function(self, function: types.FunctionType) -> None:
         self._pending.append(self._function(function))
@@ -92,124 +78,164 @@ class CodeSearch:
     def add_class(self, cls: type) -> None:
         self._pending.append(self._class(cls))
 
-    def add_module(self, namespace: Namespace) -> None:
+    def add_module(self, namespace: Namespace, names: set[str] | None = None) -> None:
+        """Reads the given attributes, or by default any that the code names."""
         if id(namespace) not in self._modules:
-            self._modules[id(namespace)] = namespace
-            if code.is_user_namespace(namespace):
-                self._tripwire.length(namespace)
+            self._modules[id(namespace)] = namespace, names
+            if names is None and code.is_user_namespace(namespace):
+                self._guard.length(namespace.keys())  # A new global may be a named one.
+        elif (known := self._modules[id(namespace)][1]) is not None:
+            del self._modules[id(namespace)]
+            self.add_module(namespace, None if names is None else known | names)
 
     def run(self) -> Iterator[Finding]:
-        """Names and values. The consumer adds whatever code it meets in the values."""
         while True:
             while self._pending:
                 yield from self._pending.popleft()
-            if not (found := self._attributes and list(self._named_members())):
+            if not (found := self._names and list(self._named_members())):
                 return
             yield from found
 
+    def _is_new(self, owner: object, part: object) -> bool:
+        count = len(self._seen)
+        self._seen.add((id(owner), part))
+        return len(self._seen) > count
+
     def _class(self, cls: type) -> Iterator[Finding]:
-        """Its members' names and simple values. The rest wait until they are named."""
-        unread = self._unread[cls] = {}
-        for name, value in self._tripwire.members(cls).items():
+        """The members that are used without being named. Others wait in `_unnamed`."""
+        unnamed = self._unnamed[cls] = {}
+        self._guard.origin, implicit = f"class {cls.__qualname__}", []
+        theirs = [x for x in cls.__mro__ if not self._traced.follows_class(x)]
+        for name, value in self._guard.members(cls).items():
+            # Python itself calls a special method, and a base reads what it defines.
+            is_needed = name.startswith("__")
+            is_needed |= any(hasattr(base, name) for base in theirs)
             if isinstance(value, types.FunctionType):
-                is_needed = value.__code__ in self._awake or name == "__call__"
-                if not is_needed and self.follows_function(value):
-                    sleepers = self.asleep if name.startswith("__") else self.unnamed
-                    sleepers.setdefault(value.__code__, []).append(value)
-            else:  # Python itself calls a special method, and a base may read any name.
-                is_needed = bool(atom(value)) or name.startswith("__")
-                is_needed = is_needed or any(hasattr(x, name) for x in cls.__bases__)
-            if is_needed:
-                yield Finding(f"{cls.__qualname__}.{name}", value)
+                implicit += [name] * is_needed
+                idle = self.idle if name.startswith("__") else self.idle_methods
+                is_needed = value.__code__ in self._ran or name == "__call__"
+                if not is_needed and self._traced.follows_function(value):
+                    idle.setdefault(value.__code__, []).append(value)
+            if is_needed or (atom(value) and not self._traced.functions):
+                yield self._member(cls, name, value, None)
             else:
-                unread[name] = value
-        yield Finding(f"the members of {cls.__qualname__}", tuple(unread))
-        for base in filter(self.follows_class, cls.__bases__):
+                unnamed[name] = value
+        yield Finding(f"the methods of {cls.__qualname__}", tuple(implicit))
+        for base in filter(self._traced.follows_class, [*cls.__bases__, type(cls)]):
             yield Finding(f"class {base.__qualname__}", base)
 
-    def _function(self, function: types.FunctionType) -> Iterator[Finding]:
-        for name, value in zip(*self._tripwire.mapping(vars(function)), strict=True):
-            yield Finding(f"{function.__qualname__}.{name}", value)
-        if function.__code__ in self._awake or self._focus.opens_closures:
-            yield from self._awake_function(function)
-        else:
-            self.asleep.setdefault(function.__code__, []).append(function)
+    def _member(
+        self, cls: type, name: str, value: object, uses: Uses | None
+    ) -> Finding:
+        self._guard.other_reads.append((id(cls), name))
+        return Finding(f"{cls.__qualname__}.{name}", value, uses)
 
-    def _awake_function(self, function: types.FunctionType) -> Iterator[Finding]:
+    def _function(self, function: types.FunctionType) -> Iterator[Finding]:
+        self._guard.items((state := vars(function)).keys())
+        if not self._traced.functions:  # The code that is to run may add an attribute.
+            self._guard.mapping(state)
+        for name in list(state):
+            yield from self._global(state, name, f"{function.__qualname__}.", True)
+        if function.__code__ in self._ran or self._traced.opens_closures:
+            yield from self._function_that_ran(function)
+        else:
+            self.idle.setdefault(function.__code__, []).append(function)
+
+    def _function_that_ran(self, function: types.FunctionType) -> Iterator[Finding]:
         title = function.__qualname__
-        body = self._tripwire.attribute(function, "__code__")
+        body = self._guard.attribute(function, "__code__")
         yield Finding(f"code of {title}", body)
         for name in ("__defaults__", "__kwdefaults__"):
-            if defaults := self._tripwire.attribute(function, name):
-                yield Finding(f"{title}.{name}", defaults)
-        for part in filter(self._awake.__contains__, code.nested_in(body)):
+            if defaults := self._guard.attribute(function, name):
+                yield Finding(f"{title}.{name}", defaults, self._traced.uses_of(None))
+        for part in filter(self._ran.__contains__, nested_in(body)):
             yield from self._globals(part, function.__globals__)
         if function.__closure__:
-            self._functions.append(function)
+            self._closures.append(function)
             yield from self._cells(function)
 
     def _cells(self, function: types.FunctionType) -> Iterator[Finding]:
         named: set[str] = set()
-        for part in code.nested_in(function.__code__):
-            if part in self._awake or self._focus.opens_closures:
-                names = code.names_in(part)
-                named |= names.cells | (names.stores & self._attributes)
+        for part in nested_in(function.__code__):
+            if part in self._ran or self._traced.opens_closures:
+                named |= names_in(part).cells
         for name, cell in code.closure_of(function):
             if name in named and self._is_new(function, name):
-                origin = f"closure variable {name} of {function.__qualname__}"
-                self._tripwire.origin = origin
-                if (value := self._tripwire.cell(cell)) is not MISSING:
-                    yield Finding(origin, value)
+                uses = self._traced.uses_of(name)
+                value = MISSING if code.is_empty(cell) else cell.cell_contents
+                if not self._traced.can_skip(value, uses):
+                    origin = f"closure variable {name} of {function.__qualname__}"
+                    self._guard.origin = origin
+                    if (value := self._guard.cell(cell)) is not MISSING:
+                        yield Finding(origin, value, uses)
 
-    def _is_new(self, owner: object, name: str) -> bool:
-        count = len(self._seen)
-        self._seen.add((id(owner), name))
-        return len(self._seen) > count
+    def _code(
+        self, body: types.CodeType, namespace: Namespace, home: Home
+    ) -> Iterator[Finding]:
+        if self._traced.follows(home):
+            yield from self._globals(body, namespace)
+            return
+        # An installed library's globals are mostly its own bookkeeping, which changes
+        # as it is used. So only what a user might set there is keyed.
+        for name in names_in(body).globals:
+            if not name.startswith("_"):
+                found = self._global(namespace, name, f"{home.module}.")
+                yield from (x for x in found if self._is_setting(x.value))
+
+    def _is_setting(self, value: object) -> bool:
+        if type(value) is types.FunctionType:
+            return code.is_user_namespace(value.__globals__)
+        items = list(value.values()) if type(value) is dict else [value]
+        return bool(items) and all(map(atom, items))
 
     def _globals(self, body: types.CodeType, namespace: Namespace) -> Iterator[Finding]:
-        if (id(body), id(namespace)) in self._seen_code:
+        if not self._is_new(namespace, id(body)):
             return
-        self._seen_code.add((id(body), id(namespace)))
-        names = code.names_in(body)
+        names = names_in(body)
         if "globals" in names.globals:
             self.add_module(namespace)
         imports = list(names.imports)
-        if not _IMPORTS_BY_NAME.isdisjoint([*names.globals, *names.attributes]):
-            imports += sorted(names.attributes)
+        if not _IMPORTS_BY_NAME.isdisjoint(names.uses):
+            imports += sorted(x for x in body.co_consts if type(x) is str)
         for name in imports:
             with contextlib.suppress(ImportError):
                 name = importlib.util.resolve_name(name, namespace.get("__package__"))
             for candidate in (name, code.package_of(name)):
                 if isinstance(module := sys.modules.get(candidate), types.ModuleType):
                     self.add_module(vars(module))
-        stores = names.stores if self._tripwire.minds_stores else ()
-        for name in (*names.globals, *stores):
+        for name in names.globals:
             yield from self._global(namespace, name, "global ")
 
-    def _global(self, namespace: Namespace, name: str, prefix: str) -> list[Finding]:
-        if not self._is_new(namespace, name):
+    def _global(
+        self, namespace: Namespace, name: str, prefix: str, is_field: bool = False
+    ) -> list[Finding]:
+        uses = self._traced.uses_of(name, is_field)
+        if not self._is_new(namespace, (name, uses)):
             return []
-        self._tripwire.origin = prefix + name
-        value = self._tripwire.binding(namespace, name)
-        return [] if value is MISSING else [Finding(prefix + name, value)]
+        if self._traced.can_skip(namespace.get(name), uses):
+            return []
+        self._guard.origin = prefix + name
+        value = self._guard.binding(namespace, name)
+        return [] if value is MISSING else [Finding(prefix + name, value, uses)]
 
     def _named_members(self) -> Iterator[Finding]:
         """What an expression like `config.SCALE` or `self.TABLE` may refer to."""
-        reads_any = not _READS_ANY_ATTRIBUTE.isdisjoint(self._attributes)
-        for cls, unread in self._unread.items():
-            for name in [x for x in unread if reads_any or x in self._attributes]:
-                yield Finding(f"{cls.__qualname__}.{name}", unread.pop(name))
-        for namespace in self._modules.values():
-            names = namespace.keys() & self._attributes
-            prefix, is_stock = "global ", code.is_stock_namespace(namespace)
-            if not code.is_user_namespace(namespace):
-                prefix = f"{namespace.get('__name__')}."
-            elif self._tripwire.minds_stores:
-                names |= self._attributes
-            if reads_any and prefix == "global ":
-                names.update(x for x in list(namespace) if not x.startswith("_"))
+        for cls, unnamed in self._unnamed.items():
+            for name in [x for x in unnamed if self._reflects or x in self._names]:
+                value, uses = unnamed.pop(name), self._traced.uses_of(name, True)
+                if not self._traced.can_skip(value, uses):
+                    yield self._member(cls, name, value, uses)
+        for namespace, direct in self._modules.values():
+            names: Collection[str] = direct or namespace.keys() & self._names
+            is_stock = code.is_stock_namespace(namespace)
+            is_users = code.is_user_namespace(namespace)
+            prefix = "global " if is_users else f"{namespace.get('__name__')}."
+            if is_open := is_users and direct is None and self._reflects:
+                names = {*names, *(x for x in list(namespace) if x[:1] != "_")}
+            if is_users and not self._traced.functions:  # The code may add one of them.
+                names = {*names, *self._names}
             for name in sorted(names):
                 value = namespace.get(name)
                 if not is_stock or callable(value) or type(value) is types.ModuleType:
-                    for origin, value, _ in self._global(namespace, name, prefix):
-                        yield Finding(origin, value, is_stock)
+                    for found in self._global(namespace, name, prefix, is_open):
+                        yield found._replace(is_stock=is_stock)

@@ -1,4 +1,8 @@
-"""Keys static objects, globals and closure cells by their content."""
+"""Keys static objects, globals and closure cells by their content.
+
+JAX keys a trace by the identity or hash of such objects, and so misses a change in
+place. A snapshot gives each a stamp instead: a hashable copy of its content.
+"""
 
 import array
 import collections
@@ -7,6 +11,7 @@ import contextvars
 import dataclasses
 import enum
 import functools
+import gc
 import logging
 import threading
 import types
@@ -17,18 +22,20 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._base import foreign_state
 from .._base.aliases import Args
+from .._base.bytecode import STORE, Uses, nested_in
 from .._base.internals import RAW_VALUE
 from .._tree import nodes, redirects, variables
 from .._tree.flatten import JAX_ARRAYS, Numbers
 from .._tree.specs import Alias, Atom, atom
 from .._tree.variables import EffectImpl, Variable
-from . import code, libraries, stamps
-from .focus import CLOSURES, Focus
+from . import code, libraries, stamps, traced_code
+from .guard import DELETED, MISSING, Guard
 from .readers import same
 from .search import CodeSearch
 from .stamps import Buffer, Composite, Identity, Location, Origin, Stamp
-from .tripwire import Tripwire
+from .traced_code import ALL_CLOSURES, PASSED_ON, Functions, TracedCode
 
 # Objects nested deeper than this compare by identity. An instance of a library's class
 # counts as many levels, because it tends to lead on to the library's own bookkeeping.
@@ -36,13 +43,14 @@ MAX_DEPTH = 64
 _LIBRARY_OBJECT_DEPTH = 12
 
 _SEQUENCES = (list, set, collections.deque)
-_BUFFERS = (np.ndarray, bytearray, array.array)
+_BUFFERS = (np.ndarray, bytearray, array.array, memoryview)
+_VIEWS = type({}.keys()), type({}.values()), type({}.items())
 _PARTS: dict[type, tuple[str, ...]] = {
     complex: ("real", "imag"),
     slice: ("start", "stop", "step"),
     range: ("start", "stop", "step"),
     types.MethodType: ("__func__", "__self__"),
-    functools.partial: ("func", "args", "keywords"),
+    functools.partial: ("func", "args", "keywords", "__dict__"),
     functools.cached_property: ("func",),
     property: ("fget", "fset"),
     staticmethod: ("__func__",),
@@ -53,13 +61,8 @@ _VALUE_PACKAGES = frozenset(
     {"datetime", "decimal", "fractions", "pathlib", "re", "types", "typing"}
     | {"jax", "jaxlib", "numpy"}
 )
-_RANDOM = {("random", "Random"), ("torch", "Generator")} | {
-    ("numpy", name) for name in ("RandomState", "Generator", "BitGenerator")
-}
 _NAMES_AND_SIZES = frozenset({str, int})
 MEMO = type(functools.cache(len))
-_HEAP_TYPE = 1 << 9
-_IMMUTABLE_TYPE = 1 << 8
 
 
 def _are_axes(keys_and_values: Args) -> bool:
@@ -75,20 +78,23 @@ def _axes_stamp(keys: Args, values: Args) -> Stamp:
 
 
 Overlap = tuple[tuple[int, Location], ...]
-"""Places among a call's objects that code can also reach, and by which way."""
+"""Positions among a call's objects that code can also reach, and where it finds them."""
 SnapshotKey = stamps.Interned[tuple[tuple[Origin, Stamp], ...]]
 
 
 class Snapshot:
-    """The content of some static objects, and of all that awake code names.
+    """The content of some static objects, and of all that the traced code names.
+
+    `key` is equal for equal content, and `guard` says whether the key still holds.
 
     Args:
         statics: The objects. They become the entries 0, 1, ...
         classes: The types of the tree's nodes, whose methods may run.
         tree_variables: The variables that are traced, from id to index.
-        focus: The code that is awake.
+        traced: The code whose reads count.
         parent: A snapshot that this one continues. Its objects are not read again.
-        ledger: What to record the reads on, for a snapshot that is not to be a key.
+        log: What to record the reads on, for a snapshot that is not to be a key.
+        uses: What the code does with each static. By default it reads all of each.
     """
 
     def __init__(
@@ -96,13 +102,13 @@ class Snapshot:
         statics: Sequence[object],
         classes: Iterable[type],
         tree_variables: Numbers,
-        focus: Focus,
+        traced: TracedCode,
         parent: "Snapshot | None" = None,
-        ledger: Tripwire | None = None,
+        log: Guard | None = None,
+        uses: Sequence[Uses | None] = (),
     ) -> None:
-        self.focus = focus
+        self.traced, self.guard = traced, log or Guard()
         self.entries: dict[Origin, Stamp] = {}
-        self.tripwire = ledger or Tripwire()
         self.objects: dict[Location, Any] = {}
         self.locations: dict[int, Location] = {}
         self.by_identity: list[object] = []
@@ -116,47 +122,61 @@ class Snapshot:
         """Where the parent finds those of its objects that were met again, by id."""
         self.tracer_origins: list[Origin] = []
         self.has_arrays = False
-        self.has_opaque_state = False
-        self.generators: list[Origin] = []
-        """Iterators and random generators, whose state cannot be read."""
-        self.buffers: list[object] = []
-        self.memos: list[Any] = []  # Functions under `functools.lru_cache`.
-        self.body_overlap: Overlap | None = None  # Kept here by the call.
-        self.runs_user_code = False
-        """Whether there is code besides that of the libraries that we know."""
+        self.has_opaque_state = False  # Whether some object keeps its state in C.
+        self.iterators: list[Origin] = []  # Those that do not show their position.
+        self.buffers: list[tuple[Any, Origin]] = []
+        self.memos: list[tuple[Any, Origin]] = []  # Functions under `lru_cache`.
+        self.body_overlap: Overlap | None = None  # `Call.sharing` caches it here.
+        self.runs_user_code = bool(traced.functions)
+        """Whether there is any code besides that of the stock libraries."""
 
         self._parent, self._tree_variables = parent, tree_variables
         self._origin: Origin = ""
         self._count = 0
         self._namesakes = collections.Counter[Origin]()
-        self.search = CodeSearch(self.tripwire, focus, is_first=parent is None)
+        # The objects of which only a part was read, by id, with the uses so far.
+        self._partial: dict[int, set[Uses]] = {}
+        for key, seen in parent._partial.items() if parent else ():
+            self._partial[key] = set(seen)
+        self.search = CodeSearch(self.guard, traced, is_first=parent is None)
 
         for index, value in enumerate(statics):
-            if not (type(value) is dict and self._enter_axes(index, value)):
-                self.enter(index, value)
-        theirs = []
+            use = uses[index] if uses else None
+            if use is not None or not self._enter_axes(index, value):
+                self.enter(index, value, use)
+        bases = []
         for cls in classes:
-            if self.search.follows_class(cls):
+            if self.traced.follows_class(cls):
                 self.enter(f"class {cls.__qualname__}", cls)
             elif not code.is_stock(cls.__module__):
                 self.runs_user_code = True
-            theirs.append(libraries.base_of(cls))
-        if any(theirs):
-            methods = libraries.methods_of(tuple(filter(None, theirs)), self.tripwire)
-            self.entries["the method "] = methods.stamp
+            bases.append(libraries.base_of(cls))
+        if any(bases):
+            methods = libraries.methods_of(tuple(filter(None, bases)), self.guard)
+            self.entries[libraries.METHODS] = methods.stamp
             for origin, value in methods.replaced:
                 self.enter(origin, value)
         self.catch_up()
-        if ledger is None:
+        if log is None:
             self.key = stamps.intern(tuple(self.entries.items()))
 
     def catch_up(self) -> None:
         """Enters what the search has left to find."""
-        for origin, value, is_stock in self.search.run():
+        for origin, value, uses, is_stock in self.search.run():
             if is_stock and callable(value) and libraries.is_stock(value):
                 self.entries[origin] = Identity(value)
             else:
-                self.enter(origin, value)
+                self.enter(origin, value, uses)
+
+    def include_reachable(self, unnamed_methods: bool) -> Functions:
+        """Assumes that every function in reach will run, and returns them all."""
+        search, included = self.search, {}
+        while idle := search.idle | (search.idle_methods if unnamed_methods else {}):
+            for function, *_ in idle.values():
+                for part in nested_in(function.__code__):
+                    included[part, search.include(part, function.__globals__)] = None
+            self.catch_up()
+        return dict.fromkeys(included)
 
     def locate(self, value: object) -> Location | None:
         """Where this snapshot or one of its parents met `value`."""
@@ -170,82 +190,103 @@ class Snapshot:
             return self._parent.fetch(location._replace(level=location.level - 1))
         return self.objects[location]
 
-    def enter(self, origin: Origin, value: object) -> None:
+    def enter(self, origin: Origin, value: object, uses: Uses | None = None) -> None:
         if origin in self.entries:
             self._namesakes[origin] += 1
             origin = f"{origin} #{self._namesakes[origin] + 1}"
-        self.tripwire.origin = origin
+        self.guard.origin = origin
         self._origin, self._count = origin, 0
-        self.entries[origin] = self._stamp(value, 0)
+        self.entries[origin] = self._stamp(value, 0, uses)
 
-    def _enter_axes(self, index: int, axes: dict[object, object]) -> bool:
+    def _enter_axes(self, index: int, axes: object) -> bool:
         """As `enter`, in half the time, if it is a new dict of names and sizes."""
-        if self._parent or self.focus.sinks is not None or id(axes) in self.locations:
+        if type(axes) is not dict or self._parent or self.traced.sinks is not None:
             return False
-        if not _are_axes((*axes, *axes.values())):
+        if id(axes) in self.locations or not _are_axes((*axes, *axes.values())):
             return False
-        self.tripwire.origin = index
-        self.entries[index] = _axes_stamp(*self.tripwire.mapping(axes))
+        self.guard.origin = index
+        self.entries[index] = _axes_stamp(*self.guard.mapping(axes))
         location = self.locations[id(axes)] = nodes.new(Location, (index, 0, 0))
         self.objects[location] = axes
         return True
 
-    def _stamp(self, value: Any, depth: int) -> Stamp:
+    def _stamp(self, value: Any, depth: int, uses: Uses | None = None) -> Stamp:
+        """The stamp of as much of `value` as the `uses` read. None reads all of it."""
         if simple := atom(value):
             return simple
         cls = type(value)
         if cls is tuple and depth < MAX_DEPTH:
-            return Composite(tuple, None, self._stamps(value, depth + 1))
+            return Composite(tuple, None, self._stamps(value, depth + 1, uses))
         if cls in weakref.ProxyTypes:
-            return self._stamp(_referent(value), depth + 1)
+            return self._stamp(_referent(value), depth + 1, uses)
         if cls is not dict and isinstance(value, Variable):
             value = redirects.resolve(value, self._tree_variables)
             index = self._tree_variables.get(id(value))
             if index is not None and variables.is_standard(value):
                 self.names_variables = True  # While tracing, it acts as its copy.
                 return Alias(index)
+        if cls is types.FunctionType or isinstance(value, (type, *JAX_ARRAYS)):
+            uses = None
         if location := self.locate(value):
             if location.level:
                 self.borrowed[id(value)] = location._replace(level=location.level - 1)
-            return location
+            if id(value) not in self._partial or uses in self._partial[id(value)]:
+                return location
+            # It has another name here, through which the code may read other parts.
+            return Composite(location, ("",), (self._content(value, depth + 1, uses),))
         if depth >= MAX_DEPTH:
             return self._identity(value)
-        if cls is not dict and (stamp := self._value_stamp(value, depth + 1)):
+        if cls is not dict and (stamp := self._value_stamp(value, depth + 1, uses)):
             return stamp
 
         location = self.locations[id(value)] = Location(self._origin, self._count)
         self.objects[location] = value
         self._count += 1
-        if self.focus.sinks is None:
-            return self._object_stamp(value, depth + 1)
-        if Identity(value) in self.focus.sinks:
-            return self._identity(value)
-        stamp = self._object_stamp(value, depth + 1)
+        stamp = self._content(value, depth + 1, uses)
+        if self.traced.sinks is None:
+            return stamp
         return Composite(self._identity(value), ("",), (stamp,))
 
-    def _stamps(self, values: Iterable[object], depth: int) -> tuple[Stamp, ...]:
-        return tuple([self._stamp(value, depth) for value in values])
+    def _content(self, value: object, depth: int, uses: Uses | None) -> Stamp:
+        if uses is None:
+            self._partial.pop(id(value), None)
+        else:
+            self._partial.setdefault(id(value), set()).add(uses)
+        is_sink = self.traced.sinks and Identity(value) in self.traced.sinks
+        if is_sink or (not callable(value) and self.traced.is_unread(value, uses)):
+            return Atom(type, "unread")
+        return self._object_stamp(value, depth, uses)
+
+    def _stamps(
+        self, values: Iterable[object], depth: int, uses: Uses | None = None
+    ) -> tuple[Stamp, ...]:
+        """The stamps of the parts of an object that has these `uses`."""
+        uses = None if uses is None else PASSED_ON
+        return tuple([self._stamp(value, depth, uses) for value in values])
 
     def _identity(self, value: object) -> Stamp:
         self.by_identity.append(value)
         return Identity(value)
 
-    def _value_stamp(self, value: Any, depth: int) -> Stamp | None:
+    def _value_stamp(self, value: Any, depth: int, uses: Uses | None) -> Stamp | None:
         """The stamp of an immutable object, whose identity means nothing."""
         cls = type(value)
         if names := _PARTS.get(cls):
-            parts = self._stamps([getattr(value, name) for name in names], depth)
+            parts = self._stamps([getattr(value, name) for name in names], depth, uses)
             return Composite(cls, tuple(f".{name}" for name in names), parts)
         if cls is frozenset:
             return Composite(cls, None, self._stamps(value, depth))
         if cls is jax.tree_util.PyTreeDef:
             parts = (value.node_data(), *value.children())
             return Composite(cls, None, self._stamps(parts, depth))
+        if isinstance(value, _VIEWS):
+            return Composite(cls, ("",), (self._mapping(_viewed(value), depth),))
         if isinstance(value, weakref.ref):
             return Composite(cls, ("()",), (self._stamp(value(), depth),))
         if code.is_bound_builtin(value):
             self.runs_user_code = True  # It may change the user's object.
-            owner = self._stamp(value.__self__, depth)
+            method = None if uses is None else frozenset({(f".{value.__name__}",)})
+            owner = self._stamp(value.__self__, depth, method)
             return Composite(value.__qualname__, (".__self__",), (owner,))
         if isinstance(value, np.generic):
             return Buffer.of(value)
@@ -260,12 +301,18 @@ class Snapshot:
                 return Atom(cls, value)
         return None
 
-    def _object_stamp(self, value: Any, depth: int) -> Stamp:
+    def _object_stamp(self, value: Any, depth: int, uses: Uses | None) -> Stamp:
         cls = type(value)
+        if uses and cls in traced_code.DICTS:
+            if (items := traced_code.items_read(uses)) is not None:
+                found = self._entries(value, items, depth)
+                keys = self._stamps(found, depth)
+                return Composite(cls, keys, tuple(found.values()))
         if cls is dict or cls is types.MappingProxyType:
-            return self._mapping(value, depth)
+            return self._mapping(value, depth, uses)
         if cls in _SEQUENCES:
-            return Composite(cls, None, self._stamps(self.tripwire.items(value), depth))
+            items_now = self.guard.items(value)
+            return Composite(cls, None, self._stamps(items_now, depth, uses))
         if isinstance(value, stamps.Sealed):
             self.runs_user_code = True
             return self._identity(value.identity)
@@ -276,7 +323,8 @@ class Snapshot:
         if isinstance(value, type):
             return self._class(value)
         if isinstance(value, types.ModuleType):
-            self.search.add_module(vars(value))
+            named = traced_code.direct_attributes(uses - {STORE}) if uses else None
+            self.search.add_module(vars(value), named)
             return self._identity(value)
         if isinstance(value, JAX_ARRAYS):
             self.has_arrays = True
@@ -287,28 +335,45 @@ class Snapshot:
             return self._hidden_variable(value, depth)
         if cls is np.ndarray:
             return self._buffer(value, depth)
-        if isinstance(value, (enum.Enum, logging.Logger)) or cls is object:
+        if isinstance(value, logging.Logger) or cls is object:
             self._stamp(cls, depth)
             return self._identity(value)
         if cls is MEMO:
-            self.tripwire.memo(value)
-            self.memos.append(value)
-            return self._wrapper(value, depth)
+            self.memos.append((value, self._origin))
+            clears = libraries.times_cleared(value)
+            self.guard.probe(value, lambda: libraries.times_cleared(value) == clears)
+            parts = self._wrapper(value, depth), Atom(int, clears)
+            return Composite(cls, ("", " (times cleared)"), parts)
         if code.package_of(cls.__module__) in ("jax", "jaxlib") and callable(value):
             if not jax.tree_util.is_tree_node(cls):
                 return self._wrapper(value, depth)
-        return self._instance(value, depth)
+        return self._instance(value, depth, uses)
 
-    def _mapping(self, mapping: Mapping[object, object], depth: int) -> Stamp:
-        keys, values = self.tripwire.mapping(mapping)
+    def _entries(
+        self, state: dict[Any, object], uses: Mapping[Any, Uses | None], depth: int
+    ) -> dict[Any, Stamp]:
+        """The stamps of some entries of a dict, apart from those only written."""
+        found = {}
+        for key, own in uses.items():
+            if not self.traced.can_skip(state.get(key), own):
+                if (value := self.guard.binding(state, key)) is not MISSING:
+                    found[key] = self._stamp(value, depth, own)
+        return found
+
+    def _mapping(
+        self, mapping: Mapping[object, object], depth: int, uses: Uses | None = None
+    ) -> Stamp:
+        keys, values = self.guard.mapping(mapping)
         if _are_axes(keys + values):
             return _axes_stamp(keys, values)
-        return Composite(dict, self._stamps(keys, depth), self._stamps(values, depth))
+        steps = self._stamps(keys, depth)
+        return Composite(dict, steps, self._stamps(values, depth, uses))
 
     def _buffer(self, value: Any, depth: int) -> Stamp:
         self.has_arrays = True
-        self.buffers.append(value)
-        stamp = self.tripwire.buffer(value)
+        self.buffers.append((value, self._origin))
+        stamp = Buffer.of(value)
+        self.guard.probe(value, lambda: Buffer.of(value) == stamp)
         if stamp.dtype.hasobject:
             items = self._stamps(value.flat, depth)
             return Composite((stamp.dtype, stamp.shape), None, items)
@@ -318,99 +383,128 @@ class Snapshot:
         self.hidden.append((var, self._origin))
         if nodes.is_nnx_variable_type(type(var)):
             parts = variables.split_variable(var)
-            self.tripwire.probe(lambda: same(variables.split_variable(var), parts))
+            self.guard.probe(var, lambda: same(variables.split_variable(var), parts))
             content = self._stamps([*parts.statics, *parts.children], depth)
             return Composite(parts.kind, (*parts.kind.static_steps, ".value"), content)
         if not variables.is_standard(var):
-            return self._instance(var, depth)
+            return self._instance(var, depth, None)
         state = vars(var)
-        self.tripwire.length(state)
+        self.guard.length(state)
         names = tuple(state)
-        values = [self.tripwire.attribute(var, name) for name in names]
+        values = [self.guard.attribute(var, name) for name in names]
         steps = tuple(".value" if name == RAW_VALUE else f".{name}" for name in names)
         head = self._stamp(var.__class__, depth)
         return Composite(head, steps, self._stamps(values, depth))
 
-    def _instance(self, value: Any, depth: int) -> Stamp:
+    def _instance(self, value: Any, depth: int, uses: Uses | None) -> Stamp:
         cls: Any = type(value)
-        if _advances_unseen(cls):
-            self.generators.append(self._origin)
+        if foreign_state.is_generator_type(cls):
             self.runs_user_code = True
+            self.guard.generator(value)
+            # One deep inside a library's object is taken for its own bookkeeping.
+            if uses is not None and foreign_state.generator_state(value) is None:
+                self.iterators.append(self._origin)
         if nodes.is_effect_type(cls) and not _is_read_only(cls):
             self.effects.append((value, self._origin))
-        is_record = (
-            dataclasses.is_dataclass(cls)
-            or jax.tree_util.is_tree_node(cls)
-            or cls.__name__ in ("SimpleNamespace", "Namespace")
-        )
-        is_readable = is_record or code.is_user_class(cls)
-        if code.is_user_class(cls):
-            self.tripwire.attribute(value, "__class__")  # `%autoreload` replaces it.
+        is_node, is_users = jax.tree_util.is_tree_node(cls), code.is_user_class(cls)
+        is_record = is_node or dataclasses.is_dataclass(cls) or _is_namespace(cls)
+        is_readable = is_record or is_users
+        if is_users:
+            self.guard.attribute(value, "__class__")  # `%autoreload` replaces it.
         if not is_readable:
-            depth += _LIBRARY_OBJECT_DEPTH
+            depth, uses = depth + _LIBRARY_OBJECT_DEPTH, None
             # One that says what equals it, as NNX's mappings do, has no more to it.
             is_readable = cls.__eq__ is not object.__eq__ and cls.__hash__ is not None
         parts = {".__class__": self._stamp(cls, depth)}
+        is_readable &= self._add_built_in_content(value, depth, uses, parts)
 
-        # A subclass of a built-in type has that type's content besides its attributes.
-        base = next(c for c in cls.__mro__ if not _is_defined_in_python(c))
+        state: Any = getattr(value, "__dict__", None) if _has_dict(value) else None
+        bases = cls.__mro__[:-1]
+        is_plain = not is_node and all(
+            code.is_user_class(x) or _is_namespace(x) for x in bases
+        )
+        if isinstance(value, enum.Enum):  # The rest leads back to the other members.
+            is_readable, state = False, vars(value)
+            self.guard.length(state)
+            own = dict.fromkeys(x for x in state if x[0] != "_" or x[-1] != "_")
+            found = self._entries(state, own | {"_value_": None}, depth)
+        elif type(state) is dict:
+            if not nodes.is_module_type(cls):
+                self.guard.attribute(value, "__dict__")  # It can be replaced whole.
+            found = self._attributes(state, depth, uses, is_plain)
+        else:
+            found = {}
+        parts |= {f".{name}": stamp for name, stamp in found.items()}
+        for name in _slots_of(cls):
+            own_uses = self.traced.uses_of(name, True) if uses and is_plain else None
+            if not self.traced.can_skip(getattr(value, name, None), own_uses):
+                slot = self.guard.attribute(value, name)
+                parts[f".{name}"] = self._stamp(slot, depth, own_uses)
+        # An object with nothing in it is a sentinel, which means its identity.
+        by_content = is_readable and (is_record or len(parts) > 1 or bool(state))
+        self.has_opaque_state |= not (is_readable or isinstance(value, enum.Enum))
+        head = None if by_content else self._identity(value)
+        return Composite(head, tuple(parts), tuple(parts.values()))
+
+    def _attributes(
+        self, state: dict[str, object], depth: int, uses: Uses | None, is_plain: bool
+    ) -> dict[str, Stamp]:
+        names = self.traced.attributes_read(state, uses, is_plain)
+        if names is None:
+            keys, values = self.guard.mapping(state)
+            found = self._stamps(values, depth, uses if is_plain else None)
+            return dict(zip(keys, found, strict=False))
+        self.guard.items(state.keys())  # A new attribute may be one that is named.
+        self.guard.other_reads.append((id(state), DELETED))
+        own = {name: self.traced.uses_of(name) for name in names}
+        return self._entries(state, own, depth)
+
+    def _add_built_in_content(
+        self, value: Any, depth: int, uses: Uses | None, parts: dict[str, Stamp]
+    ) -> bool:
+        """Stamps what the object holds in C, and says whether that was all of it."""
+        is_in_python = foreign_state.is_defined_in_python
+        base = next(cls for cls in type(value).__mro__ if not is_in_python(cls))
         if isinstance(value, dict):
-            parts[""] = self._mapping(value, depth)
+            parts[""] = self._mapping(value, depth, uses)
             if isinstance(value, collections.defaultdict):
-                factory = self.tripwire.attribute(value, "default_factory")
+                factory = self.guard.attribute(value, "default_factory")
                 parts[".default_factory"] = self._stamp(factory, depth)
         elif isinstance(value, _BUFFERS):
             parts[""] = self._buffer(value, depth)
+        elif foreign_state.is_tensor(value):
+            version = foreign_state.tensor_state(value)
+            self.guard.probe(
+                value, lambda: foreign_state.tensor_state(value) == version
+            )
+            parts[""], self.has_arrays = Atom(type(value), version), True
+            return False
         elif base is contextvars.ContextVar:
             current = value.get(None)
-            self.tripwire.probe(lambda: value.get(None) is current)
-            parts[".get()"], is_readable = self._stamp(current, depth), False
+            self.guard.probe(value, lambda: value.get(None) is current)
+            parts[".get()"] = self._stamp(current, depth)
+            return False
         elif base in _PARTS:
             for name in _PARTS[base]:
                 parts[f".{name}"] = self._stamp(getattr(value, name), depth)
         elif isinstance(value, (*_SEQUENCES, tuple, frozenset)):
-            items = self._stamps(self.tripwire.items(value), depth)
+            items = self._stamps(self.guard.items(value), depth, uses)
             parts[""] = Composite(base, None, items)
         elif base in (int, float, str, bytes):
             parts[""] = self._stamp(value.__getnewargs__()[0], depth)
-        elif base not in (object, types.SimpleNamespace):
-            is_readable = False
-
-        for name, attribute in self._attributes_of(value, cls):
-            parts[f".{name}"] = self._stamp(attribute, depth)
-        # An object with nothing in it is a sentinel, which means its identity.
-        by_content = is_readable and (is_record or len(parts) > 1)
-        self.has_opaque_state |= not is_readable
-        head = None if by_content else self._identity(value)
-        return Composite(head, tuple(parts), tuple(parts.values()))
-
-    def _attributes_of(self, value: object, cls: type) -> list[tuple[str, object]]:
-        found: list[tuple[str, object]] = []
-        if cls.__dictoffset__ or isinstance(value, threading.local):
-            # A built-in type, such as `TypeVar`, may have one that it does not show.
-            state: Any = getattr(value, "__dict__", None)
-            if nodes.is_module_type(cls):
-                return sorted(state.items())
-            if type(state) is dict:
-                # This one notices a `__dict__` that was replaced as a whole.
-                self.tripwire.attribute(value, "__dict__")
-                found += zip(*self.tripwire.mapping(state), strict=True)
-        for owner in filter(_is_defined_in_python, cls.__mro__):
-            if "__slots__" in vars(owner):
-                for name, member in vars(owner).items():
-                    if type(member) is types.MemberDescriptorType:
-                        found.append((name, self.tripwire.attribute(value, name)))
-        return found
+        else:
+            return base in (object, types.SimpleNamespace)
+        return True
 
     def _class(self, cls: type) -> Stamp:
-        if is_followed := self.search.follows_class(cls):
+        if is_followed := self.traced.follows_class(cls):
             self.search.add_class(cls)
         self.runs_user_code |= is_followed or not code.is_stock(cls.__module__)
         return self._identity(cls)
 
     def _function(self, function: types.FunctionType, depth: int) -> Stamp:
         self.runs_user_code |= not code.is_stock_namespace(function.__globals__)
-        if not self.search.follows_function(function):
+        if not self.traced.follows_function(function):
             return self._wrapper(function, depth)
         self.search.add_function(function)
         return self._identity(function)
@@ -419,7 +513,7 @@ class Snapshot:
         """A library's callable. What it wraps is followed, its own state is not."""
         if libraries.is_stock_function(wrapper):
             return self._identity(wrapper)
-        held = libraries.held_by(wrapper, self.tripwire)
+        held = libraries.held_by(wrapper, self.guard)
         return Composite(self._identity(wrapper), None, self._stamps(held, depth))
 
 
@@ -432,23 +526,42 @@ def _referent(proxy: Any) -> object:
         return proxy.__mro__[0]
 
 
-@functools.lru_cache(maxsize=256)
-def _advances_unseen(cls: type) -> bool:
-    """Whether it is an iterator or a random generator whose state is kept in C."""
-    if hasattr(cls, "__next__"):
-        return not all(map(_is_defined_in_python, cls.__mro__[:-1]))
-    return any(
-        (code.package_of(x.__module__), x.__name__) in _RANDOM for x in cls.__mro__
+def _viewed(view: Any) -> Any:
+    """The dict behind `d.values()`. Its `.mapping` is a proxy, which no write names."""
+    return next(x for x in gc.get_referents(view) if isinstance(x, dict))
+
+
+def _is_namespace(cls: type) -> bool:
+    return cls.__name__ in ("SimpleNamespace", "Namespace", "_AttributeHolder")
+
+
+def _has_dict(value: object) -> bool:
+    return bool(type(value).__dictoffset__) or isinstance(value, threading.local)
+
+
+def _slots_of(cls: type) -> list[str]:
+    owners = filter(foreign_state.is_defined_in_python, cls.__mro__)
+    members = (
+        x for own in map(vars, owners) if "__slots__" in own for x in own.items()
     )
+    return [name for name, x in members if type(x) is types.MemberDescriptorType]
 
 
 def _is_read_only(impl_type: type[EffectImpl]) -> bool:
     return impl_type.effect_protocol().__name__ == "SideInputEffect"
 
 
-def _is_defined_in_python(cls: type) -> bool:
-    return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+def tracers_in(values: Sequence[object]) -> list[jax.core.Tracer]:
+    """Those that the values hold, in containers, attributes and closures alike."""
+    found = Snapshot(values, (), {}, ALL_CLOSURES).by_identity
+    return [x for x in found if isinstance(x, jax.core.Tracer)]
 
 
 def holds_tracer(values: Sequence[object]) -> bool:
-    return bool(Snapshot(values, (), {}, CLOSURES).tracer_origins)
+    return not all(map(atom, values)) and bool(tracers_in(values))
+
+
+def reachable_code(functions: Sequence[object], packages: frozenset[str]) -> Functions:
+    """The user's code among some functions, and all of it that they might call."""
+    snapshot = Snapshot(functions, (), {}, TracedCode({}, packages))
+    return snapshot.include_reachable(unnamed_methods=False)

@@ -1,7 +1,8 @@
 """Stamps: hashable keys for the content of static objects.
 
-A simple value's stamp is its `Atom`. Like specs, the tuples here carry no tag, and
-their first fields have types that are never equal.
+A number's or string's stamp is its `Atom`. Stamps are named tuples, which hash and
+compare in C. They need no tag to tell their classes apart, because the first fields of
+different classes have types that are never equal.
 """
 
 import hashlib
@@ -24,7 +25,10 @@ Origin = int | str
 
 
 class Location(NamedTuple):
-    """Finds an object in any snapshot with the same key. It stamps one met twice."""
+    """Where a snapshot met an object. It finds the counterpart in an equal snapshot.
+
+    It is also the stamp of an object that is met again, so sharing is part of the key.
+    """
 
     origin: Origin
     serial: int  # How many objects were met before it under that origin.
@@ -57,7 +61,7 @@ class Buffer(NamedTuple):
 class Sealed:
     """Holds code that runs on the host on every call. No signature looks inside.
 
-    Two are the same if they hold the same object. So is a copy.
+    Two are equal if they hold the same object, and a deep copy is the original.
     """
 
     def __init__(self, content: Any) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -20,16 +20,17 @@ from .._base.tables import Table, Tabular
 from .._base.tracebacks import hiding_frames
 from .._graph import precision
 from .._graph.graph import Graph
-from .._layers.engine import dry_runs
 from .._layers.wrapper import Wrapper, unwrap
 from .._signature.call import ROOT, Call, capture
-from .._signature.focus import NO_CODE
 from .._signature.snapshot import Snapshot
+from .._signature.traced_code import NO_CODE
 from .._trace import regions, scope
 from .._trace.executor import Executor
+from .._trace.lookup import trace_for
 from .._trace.sandbox import Sandbox
-from .._tree import variables
-from .._tree.flatten import is_array, is_key
+from .._tree import paths, variables
+from .._tree.flatten import is_array, is_key, is_numpy
+from .._tree.patches import IN_PLACE
 from .._tree.places import Place
 from .request import Keywords, capture_request
 
@@ -91,6 +92,8 @@ def verify(
 
     Integers, bools and random keys must be equal. Floats must satisfy
     `abs(ours - eager) <= atol + rtol * abs(eager)`. Callbacks fire in both runs.
+    The unwrapped model gets NumPy inputs as they are, so this shows what narrowing
+    64 bits to 32 costs.
 
     Args:
         layer: A `Jitted` or an adapter.
@@ -116,9 +119,27 @@ def verify(
             "Verify a function that makes the reference itself, with `jax.new_ref`."
         )
     executor, given = layer._executor(), _Tolerance(rtol, atol)
-    outcome = _compare(call, executor, given)
-    path = None if outcome.ok else _first_bad_region(call, executor, given)
-    return dataclasses.replace(outcome, path=path)
+    wide = _wide_inputs(call)
+    outcome = _compare(call, executor, given, {i: x for i, (_, x) in wide.items()})
+    if outcome.ok:
+        return outcome
+    if wide and _compare(call, executor, given).ok:  # It agrees on the narrowed inputs.
+        names = " and ".join(f"{path} ({x.dtype})" for path, x in wide.values())
+        detail = f"{outcome.detail}, as JAX narrows {names} to 32 bits"
+        return dataclasses.replace(outcome, path=ROOT, detail=detail)
+    return dataclasses.replace(outcome, path=_first_bad_region(call, executor, given))
+
+
+def _wide_inputs(call: Call) -> dict[int, tuple[str, np.ndarray]]:
+    """The path and the data of each NumPy input that JAX narrows, by position."""
+    places = paths.places_in_call(ROOT, call.body.tree, call.args, call.kwargs)
+    given = {place.path: place.node for place in places if is_numpy(place.node)}
+    found = {}
+    for position, place in enumerate(paths.array_places(call.roots(ROOT))):
+        data, narrow = given.get(place.path), call.arrays[position]
+        if data is not None and data.dtype != narrow.dtype:
+            found[position] = place.path, data.copy()
+    return found
 
 
 class _Tolerance(NamedTuple):
@@ -127,16 +148,23 @@ class _Tolerance(NamedTuple):
     least: float = 0  # A lower bound on the default.
 
 
-def _compare(call: Call, executor: Executor, given: _Tolerance) -> Verification:
+def _compare(
+    call: Call,
+    executor: Executor,
+    given: _Tolerance,
+    eager_inputs: Mapping[int, Any] = {},
+) -> Verification:
     with settings.config(enabled=True, on_retrace="allow", post_hook=None):
-        ((_, trace, outputs),) = dry_runs(call, executor)
+        trace = trace_for(call, ROOT, executor)
+        outputs = executor.run(trace, call)
     result, writes = trace.results.build(call, outputs)
 
-    sandbox = Sandbox(call, call.arrays, trace.pinned)
+    inputs = [eager_inputs.get(i, x) for i, x in enumerate(call.arrays)]
+    sandbox = Sandbox(call, inputs, trace.pinned)
     with settings.config(enabled=False, post_hook=None):
         pairs = [("result", result, sandbox.run())]
     for var, value in zip(call.variables(), sandbox.values, strict=True):
-        ours = [update for _, written, update in writes if written is var]
+        ours = [x.value for x in writes if x.var is var and x.kind is not IN_PLACE]
         eager = [update.value for update in value.updates()]
         name = f"variable {variables.name_of(var)}"
         if value.kind.updates:
@@ -246,6 +274,6 @@ def _first_bad_region(call: Call, executor: Executor, given: _Tolerance) -> str:
         return scope.plain(layer)(*args, **kwargs)
 
     inside = scope.Scope(ROOT, sites, check)
-    with settings.config(enabled=False, post_hook=None), inside.around(sandbox.body):
-        sandbox.run()
+    with settings.config(enabled=False, post_hook=None):
+        inside.run(sandbox.body, sandbox.run)
     return found[0] if found else ROOT

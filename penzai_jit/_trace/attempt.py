@@ -1,101 +1,158 @@
-"""Runs a body once on tracers."""
+"""Runs a copy of a body once on tracers, to get its graph."""
 
-import collections
 import functools
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection
 
 import jax
+from jax.extend import core as jex_core
 
+from .._base import internals
 from .._base.aliases import Arrays
+from .._base.bytecode import names_in
+from .._base.restoring import on_exit, restoring
+from .._base.tracebacks import warn
 from .._graph import passes
 from .._graph.graph import Graph
+from .._graph.rule_checks import without_derivative
 from .._signature.call import Call
 from .._signature.code import is_user_class
-from .._signature.snapshot import Snapshot
+from .._signature.snapshot import Snapshot, holds_tracer, tracers_in
 from .._tree import nodes, paths
-from .._tree.flatten import Mode
+from .._tree.flatten import Mode, is_array
+from .._tree.places import Place
+from .._tree.variables import is_variable
 from . import blame
-from .journal import Journal
+from .callbacks import HostCode
+from .derivative_rules import MOVED_ON
+from .observer import Observer
 from .results import Results
-from .sandbox import Aftermath, Sandbox
+from .sandbox import Sandbox
 from .scope import Scope
-from .side_effects import SideEffects
 
-
-class NotARegion(BaseException):
-    """A layer cannot be traced apart from its caller with the same outcome.
-
-    It may be raised inside the layer's code, whose `except Exception` must not stop it.
-    """
+_LEFT_TRACER = """\
+The layer at {} left a traced value in {}. Its Python code runs only while it is \
+traced, and a tracer has no numbers.
+To record a value on every call, insert `pj.FromNumpy(seen.append)` or Penzai's \
+`SaveIntermediate`."""
+_CACHED_TRACER = """\
+The layer at {} left a traced value in the cache of {}. No later call could use that \
+entry, so it has been dropped, and each trace computes it again.
+Build the value with NumPy, or inside `with jax.ensure_compile_time_eval():`."""
 
 
 class Attempt:
-    """One run of a call's body on tracers. It leaves the call with a new snapshot.
+    """One run of a call's body. It leaves the call with a new snapshot.
 
-    With `name_inputs`, JAX's errors name inputs by path, which takes time.
+    The objects at the `pinned` positions are used as they are, and not copied.
     """
 
-    aftermath: Aftermath
-
-    def __init__(self, call: Call, scope: Scope, pinned: Collection[int]) -> None:
+    def __init__(self, call: Call, scope: Scope, pinned: Collection[int] = ()) -> None:
         self.call, self._scope, self.pinned = call, scope, pinned
-        self.journal, self.results = Journal(call), Results()
-
-    def run(self, name_inputs: bool) -> SideEffects:
-        call, path = self.call, self._scope.path
-
-        def apply(inputs: Any) -> Arrays:
-            return self._apply(list(inputs.values()) if name_inputs else inputs)
-
-        # Given arrays, JAX would look up their layouts, which a trace does not use.
-        inputs: Any = [x if type(x) is jax.Ref else jax.typeof(x) for x in call.arrays]
-        if name_inputs:
-            roots = [(path, call.body.spec), *call.arguments.roots()]
-            names = _distinct([x.path for x in paths.array_places(roots)])
-            inputs = collections.OrderedDict(zip(names, inputs, strict=True))
-        closed = jax.make_jaxpr(apply)(inputs)
+        self.path, self.results = scope.path, Results()
+        self.observer = Observer(call, scope.path)
+        self.error: Exception | None = None
+        """What a region raised. The graph then has the writes that came before."""
+        self._copies: dict[int, int] = {}  # From the id of each copy to its position.
+        self._leaky_memos: list[str] = []
+        closed = restoring(self._make_jaxpr)
+        graph = passes.cut_out_blocks(Graph.of(closed), scope.inlined)
         rewrites = (
-            passes.AFTER_USER_CODE if self.journal.snapshot else passes.AFTER_TRACE
+            passes.AFTER_USER_CODE if self.observer.snapshot else passes.AFTER_TRACE
         )
-        self.graph, self.consts = passes.run(rewrites, Graph.of(closed)), closed.consts
-        self.journal.conclude(self.graph)
-        return SideEffects(call, self.aftermath, self.journal, self.graph, path)
+        self.graph, self.consts = passes.run(rewrites, graph), closed.consts
+        self.observer.conclude(self.graph)
 
-    def _apply(self, arrays: Arrays) -> Arrays:
-        call, journal, path = self.call, self.journal, self._scope.path
-        build = functools.partial(Sandbox, call, arrays, self.pinned)
-        # Only a class that the user has registered runs their code as it is rebuilt.
-        classes = [*call.body.classes, *(kind.cls for kind in call.flat.kinds)]
-        is_heard = any(
-            not nodes.is_module_type(x) and is_user_class(x) for x in classes
+    def _make_jaxpr(self) -> jex_core.ClosedJaxpr:
+        # Ctrl-C inside JAX's own clean-up would leave this thread tracing for good.
+        on_exit(jex_core.set_current_trace(jex_core.find_top_trace(())).__enter__)
+        # Given arrays, JAX would look up their layouts, which a trace does not use.
+        types = [x if type(x) is jax.Ref else jax.typeof(x) for x in self.call.arrays]
+        return jax.make_jaxpr(lambda inputs: restoring(lambda: self._apply(inputs)))(
+            types
         )
-        box = journal.run(build, lambda _: None) if is_heard else build()
+
+    def _apply(self, inputs: Arrays) -> Arrays:
+        call, observer, path = self.call, self.observer, self.path
+        observer.inputs = {id(x): position for position, x in enumerate(inputs)}
+        on_exit(self._drop_cached_tracers, id(jex_core.find_top_trace(())))
+        build = functools.partial(Sandbox, call, inputs, self.pinned)
+        # Only a class that the user has registered runs their code as it is rebuilt.
+        classes = (x for x in call.classes() if not nodes.is_module_type(x))
+        box = observer.run(build, id) if any(map(is_user_class, classes)) else build()
+        run = functools.partial(box.body, *box.args, **box.kwargs)
+        run = functools.partial(observer.run, run, functools.partial(self._check, box))
+        result = None
         try:
-            with self._scope.around(box.body), box.guarded():
-                run = functools.partial(box.body, *box.args, **box.kwargs)
-                result = journal.run(run, functools.partial(self._check, box))
+            result = self._scope.run(box.body, lambda: box.isolated(run))
         except Exception as error:
-            given = box.body, box.args, box.kwargs
-            blame.annotate(error, paths.places_in_call(path, *given))
-            raise
+            if not self._scope.is_guess:
+                places = paths.places_in_call(path, box.body, box.args, box.kwargs)
+                blame.annotate(error, places, call.roots(path))
+            if call.flat.mode is not Mode.REGION:
+                raise
+            self.error = error  # The parent may catch it, and then read a variable.
         for var, origin in box.hidden_writes:
-            raise blame.hidden_write(var, journal.describe(origin, path), path)
-        outputs, self.aftermath = self.results.flatten(call, box, arrays, result)
+            raise blame.hidden_write(var, observer.describe(origin), path)
+        self._copies = {id(x.node): i for i, x in box.before.items() if i >= 0}
+        # A tracer that was stored in the model or an argument gets its real value.
+        slots = [(x.owner, key) for x, key in observer.leaks() if x.is_in_call()]
+        outputs = self.results.flatten(call, box, inputs, result, slots, path)
+        if change := observer.moved_rule():
+            return without_derivative(
+                outputs, MOVED_ON.format(path=path, change=change)
+            )
         return outputs
 
     def _check(self, sandbox: Sandbox, snapshot: Snapshot) -> None:
         """Looks at what the code that is about to run can reach."""
-        describe, path = self.journal.describe, self._scope.path
-        if snapshot.generators and self.call.flat.mode is Mode.REGION:
-            where = describe(snapshot.generators[0], path)
-            raise NotARegion(f"can advance {where}, whose state is hidden")
-        blame.check_hidden_effects(
-            [(describe(x, path), y) for y, x in snapshot.effects]
-        )
-        sandbox.guard(snapshot)
+        describe = self.observer.describe
+        blame.check_hidden_effects([(describe(x), y) for y, x in snapshot.effects])
+        sandbox.protect(snapshot)
 
+    def _drop_cached_tracers(self, trace_id: int) -> None:
+        """Or the next trace, and the unwrapped model, would fail on a dead tracer."""
 
-def _distinct(names: Sequence[str]) -> list[str]:
-    counts = collections.Counter(names)
-    return [x if counts[x] == 1 else f"{x} #{i}" for i, x in enumerate(names)]
+        def is_ours(result: object) -> bool:
+            return any(internals.is_from(x, trace_id) for x in tracers_in([result]))
+
+        for memo, origin in self.observer.memos_with(is_ours):
+            internals.drop_memo_results(memo, is_ours)
+            self._leaky_memos.append(self.observer.describe(origin))
+
+    def why_not_kept(self) -> str | None:
+        for mutation, _ in self.observer.leaks():
+            if mutation.is_in_call():
+                return f"stores an array in {self.observer.describe(mutation.origin)}"
+        if self.pinned and self.observer.side_effects():
+            return "changes an object that it is given and also reaches another way"
+        return self.observer.why_not_repeatable()
+
+    def warn_of_leaks(self) -> None:
+        found = [(_CACHED_TRACER, where) for where in self._leaky_memos]
+        for mutation, _ in self.observer.leaks():
+            # If it had a tracer before, an earlier trace has warned.
+            if not (mutation.is_in_call() or holds_tracer([*mutation.old.values()])):
+                found.append((_LEFT_TRACER, self.observer.describe(mutation.origin)))
+        for message, where in dict.fromkeys(found):
+            warn(message.format(self.path, where))
+
+    def callback_targets(self) -> set[int]:
+        """The positions of the copies that a callback would write to, in vain."""
+        targets = map(id, HostCode(self.graph.traits.callbacks).targets())
+        return {self._copies[key] for key in targets if key in self._copies}
+
+    def compared_with_originals(self) -> set[int]:
+        """The positions of the copies that the code can tell from their originals.
+
+        It can if it also reaches the original, by a global or a closure, and then tests
+        identity or edits the copy. Weights are left out, as they must stay inputs.
+        """
+        call, sharing, found = self.call, self.call.sharing(), set()
+        bodies = call.body_snapshot.traced.code_objects
+        if self.results.edited or any(names_in(x).tests_identity for x in bodies):
+            for position, _ in sharing.with_statics if sharing else ():
+                leaves = [x.node for x in Place(call.objects()[position]).leaves()]
+                in_body = position < len(call.body.objects)
+                if not any(is_variable(x) or (in_body and is_array(x)) for x in leaves):
+                    found.add(position)
+        return found

@@ -8,6 +8,7 @@ from typing import cast
 
 from penzai import pz
 
+from .._base.aliases import Args
 from .._signature.call import Call
 from .._tree.specs import is_named_array
 from .trace import Trace
@@ -15,11 +16,11 @@ from .trace import Trace
 _RANDOM = ("random_", "threefry", "rng_")
 
 
-def in_result_order(call: Call, trace: Trace) -> pz.nx.NamedArray | None:
-    """The call's one argument with its axes ordered as the result's, if that is safe.
+def in_result_order(call: Call, trace: Trace) -> Args | None:
+    """The call's arguments, if there is one, with its axes in the result's order.
 
-    It is None if the order already agrees or could matter. It could to the user's code,
-    which may look at the underlying array, and to random numbers, which fill one.
+    It is None if the order already agrees, or if it could change the answer. The user's
+    code may look at the underlying array, and random numbers fill that array in order.
     """
     if len(call.args) != 1:
         return None
@@ -32,4 +33,4 @@ def in_result_order(call: Call, trace: Trace) -> pz.nx.NamedArray | None:
     traits = trace.graph.traits
     if traits.has_effects or any(x.startswith(_RANDOM) for x in traits.primitives):
         return None
-    return cast(pz.nx.NamedArray, call.args[0]).order_as(*returned)
+    return (cast(pz.nx.NamedArray, call.args[0]).order_as(*returned),)

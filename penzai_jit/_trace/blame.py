@@ -1,5 +1,6 @@
 """Adds the layer's path to an error, and a fix if tracing itself is the cause."""
 
+import re
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -7,7 +8,7 @@ import jax
 from penzai.core import variables as pz_variables
 
 from .._base.tracebacks import RAISED_IN, has_path
-from .._tree import effects
+from .._tree import effects, paths
 from .._tree.places import Place
 from .._tree.variables import EffectImpl, Variable, is_variable, kind_of, name_of
 
@@ -39,16 +40,24 @@ def _first_arguments(error: BaseException) -> Iterator[object]:
             yield frame.f_locals.get(frame.f_code.co_varnames[0])
 
 
-def annotate(error: Exception, call: Iterable[Place]) -> None:
-    """Changes the error in place, so that its type and its traceback stay."""
+def annotate(error: Exception, call: Iterable[Place], inputs: paths.Roots) -> None:
+    """Changes the error in place, so that its type and its traceback stay.
+
+    The layer that raised it is the last one that is the `self` of a frame. `inputs`
+    describes the arrays of the trace, which JAX's own errors know only by number.
+    """
+    if inputs and isinstance(error, TRACER_ERRORS):
+        _name_inputs(error, [x.path for x in paths.array_places(inputs)])
     if has_path(error):
         return  # A region inside this layer has given a longer path.
-    places = list(call)
-    layers = {id(x.node): x.path for x in reversed(places) if callable(x.node)}
+    places, owners = list(call), list(_first_arguments(error))
     path = places[0].path
-    owners = list(_first_arguments(error))
-    for owner in owners:
-        path = layers.get(id(owner), path)
+    for owner in filter(callable, owners):
+        found = [x.path for x in places if x.node is owner]
+        # A layer may stand in several places. It was called by the one before.
+        path = next(
+            (x for x in found if x.startswith(path)), found[0] if found else path
+        )
     error.add_note(RAISED_IN + path)
     for slot in (x for x in owners if isinstance(x, pz_variables.AbstractVariableSlot)):
         slots = (x for x in places if type(x.node) is type(slot) and x.node == slot)
@@ -57,6 +66,13 @@ def annotate(error: Exception, call: Iterable[Place]) -> None:
     if is_unbound or isinstance(error, TRACER_ERRORS):
         advice = (_UNBOUND if is_unbound else _NEEDS_VALUE).format(path=path)
         error.args = (f"{advice}\n\n{error}",)
+
+
+def _name_inputs(error: Exception, names: list[str]) -> None:
+    def name(match: re.Match[str]) -> str:
+        return names[int(match[1])] if int(match[1]) < len(names) else match[0]
+
+    error.args = (re.sub(r"\binputs\[(\d+)\]", name, str(error)),)
 
 
 def check_hidden_effects(found: Sequence[tuple[str, EffectImpl]]) -> None:

@@ -1,22 +1,25 @@
-"""The bounded cache from signature to trace."""
+"""The bounded cache from signature to trace.
 
-import collections
+A signature depends on which code runs, and that is known only from a trace. So a lookup
+tries the code of the traces of similar calls, starting with the last that it used.
+"""
+
 import contextlib
 import dataclasses
+import sys
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Hashable, Iterator
 
 from .._base.caches import BoundedCache
 from .._base.exports import pickled, public
 from .._graph import programs
 from .._signature.body import outline_of
 from .._signature.call import Call, Signature
-from .._signature.focus import NO_CODE, Focus
-from .._signature.snapshot import SnapshotKey
+from .._signature.traced_code import NO_CODE, TracedCode
 from .._tree.patterns import block_pattern
 from . import history
+from .history import Record, counts
 from .trace import Trace
 
 
@@ -42,10 +45,11 @@ class CacheInfo:
 
 traces = BoundedCache[Signature, Trace](512)
 _glue = BoundedCache[Signature, Trace](256)
-"""Those of basic layers, which are many and must not push out the others."""
-counts = collections.Counter[Literal["hits", "misses"]]()
-_focuses = BoundedCache[Hashable, tuple[weakref.ref[Focus], ...]](512)
-"""Those of the traces for calls with one outline, the latest first."""
+"""The traces of basic layers, which are many and must not push out the others."""
+_pure = BoundedCache[Signature, tuple[Record | None]](512)
+"""The signatures of blocks that ran in their parents' traces and had no side effect."""
+_codes = BoundedCache[Hashable, tuple[weakref.ref[TracedCode], ...]](512)
+"""The code that calls with one outline have run, the latest first."""
 
 _MAX_UNANCHORED_BYTES = 1024
 
@@ -56,6 +60,10 @@ def _lookup(call: Call, kept: BoundedCache[Signature, Trace] = traces) -> Trace 
         found = kept.get(call.signature(with_labels=False))
     if found is None:
         found = kept.get(call.signature(with_labels=True))
+    if found and found.rules and (change := found.rules.change()):
+        if found.record:
+            found.record.why_not_kept = f"a derivative rule of its trace reads {change}"
+        return None
     return found
 
 
@@ -68,32 +76,38 @@ def _outline(call: Call) -> Hashable:
     return call.body.outline, call.arguments, outline_of(call.flat.statics)
 
 
-def _known_focuses(call: Call) -> list[Focus]:
-    return [focus for ref in _focuses.get(_outline(call)) or () if (focus := ref())]
+def _known_codes(call: Call) -> list[TracedCode]:
+    return [traced for ref in _codes.get(_outline(call)) or () if (traced := ref())]
 
 
-def likely_focus(call: Call) -> Focus:
-    """Which code a call runs is known only from its trace, so a lookup must guess."""
-    body = call.body
-    if body.focus is None:
-        body.focus = next(iter(_known_focuses(call)), NO_CODE)
-    return body.focus
+def _each_snapshot(call: Call) -> Iterator[TracedCode]:
+    for traced in dict.fromkeys([*_known_codes(call), NO_CODE]):
+        call.snapshot(traced)
+        yield traced
 
 
 def find(call: Call) -> Trace | None:
-    """The trace for a call, if it has the likely focus."""
-    call.snapshot(call.body.focus or likely_focus(call))
+    """The trace for a call, if it runs the same code as the body's last call did."""
+    body = call.body
+    if body.traced is None:
+        body.traced = next(iter(_known_codes(call)), NO_CODE)
+    call.snapshot(body.traced)
     return _lookup(call)
 
 
 def search(call: Call) -> Trace | None:
-    """As `find`, but tries every focus that such a call is known to have."""
-    for focus in dict.fromkeys([*_known_focuses(call), NO_CODE]):
-        call.snapshot(focus)
+    """As `find`, but tries all the code that such calls are known to run."""
+    for traced in _each_snapshot(call):
         if found := _lookup(call):
-            call.body.focus = focus
+            call.body.traced = traced
             return found
     return None
+
+
+def is_known_pure(call: Call) -> bool:
+    return any(
+        _pure.get(call.signature(with_labels=True)) for _ in _each_snapshot(call)
+    )
 
 
 _gates = weakref.WeakValueDictionary[Hashable, contextlib.AbstractContextManager]()
@@ -106,37 +120,24 @@ def gate(call: Call) -> contextlib.AbstractContextManager[object]:
         return _gates.setdefault((call.body.key, call.arguments), threading.RLock())
 
 
-class Sibling(NamedTuple):
-    """A trace of the same body that had side effects, and is valid as things stand."""
-
-    signature: Signature
-    trace: Trace
-
-
-def with_side_effects(call: Call) -> list[Sibling]:
-    found = []
-    for signature, trace in traces.items():
-        if trace.side_effects and signature.body is call.body.key:
-            if call.body.current_snapshot(trace.focus).key is signature.body_statics:
-                found.append(Sibling(signature, trace))
-    return found
+def add(call: Call, trace: Trace) -> None:
+    if trace.is_reusable:
+        with_labels = call.runs_user_code() or bool(trace.results.labels)
+        traces.put(call.signature(with_labels), trace)
+        _note_code(call)
+        _anchor(call, trace, traces)
 
 
-def add(call: Call, trace: Trace, siblings: Sequence[Sibling]) -> None:
-    counts["misses"] += 1
-    if not trace.is_reusable:
-        return
-    with_labels = call.runs_user_code() or bool(trace.results.labels)
-    for sibling in siblings if trace.side_effects else ():
-        _follow_side_effects(
-            trace, sibling, call.body.current_snapshot(sibling.trace.focus).key
-        )
-    traces.put(call.signature(with_labels), trace)
-    call.body.focus = trace.focus
-    if trace.focus is not NO_CODE:
-        known = dict.fromkeys([trace.focus, *_known_focuses(call)])
-        _focuses.put(_outline(call), tuple(map(weakref.ref, known)))
-    _anchor(call, trace, traces)
+def add_pure(call: Call, record: Record | None) -> None:
+    _pure.put(call.signature(with_labels=True), (record,))
+    _note_code(call)
+
+
+def _note_code(call: Call) -> None:
+    traced = call.body.traced = call.body_snapshot.traced
+    if traced is not NO_CODE:
+        known = dict.fromkeys([traced, *_known_codes(call)])
+        _codes.put(_outline(call), tuple(map(weakref.ref, known)))
 
 
 def find_glue(call: Call) -> Trace | None:
@@ -154,35 +155,20 @@ def _anchor(call: Call, trace: Trace, kept: BoundedCache[Signature, Trace]) -> N
 
     An equal NumPy array could, but the trace's copy of it must not outlive the model.
     """
-    weak_trace = weakref.ref(trace)
+    weak_trace, is_exiting = weakref.ref(trace), sys.is_finalizing
 
     def forget(_: object) -> None:
-        for key, value in kept.items():
+        # As Python exits it empties the modules that hashing a signature needs.
+        for key, value in () if is_exiting() else kept.items():
             if value is weak_trace():
                 kept.remove(key)
 
     for snapshot in call.snapshots():
-        sizes = [(x, getattr(x, "nbytes", 0)) for x in snapshot.buffers]
+        sizes = [(x, getattr(x, "nbytes", 0)) for x, _ in snapshot.buffers]
         large = [x for x, size in sizes if size > _MAX_UNANCHORED_BYTES]
         for item in snapshot.by_identity + large:
             with contextlib.suppress(TypeError):
                 trace.keepsakes.append(weakref.ref(item, forget))
-
-
-def _follow_side_effects(new: Trace, sibling: Sibling, after: SnapshotKey) -> None:
-    """Keeps valid a trace that has the same side effects as a new one.
-
-    A body that counts its traces in a global would otherwise undo the trace for one
-    shape with the trace for another, for ever.
-    """
-    signature, old = sibling
-    used = {x.origin for x in old.borrowed + old.results.locations}
-    changed = {
-        origin for origin, _ in set(signature.body_statics.value) - set(after.value)
-    }
-    if new.side_effects <= old.side_effects and used.isdisjoint(changed):
-        traces.remove(signature)
-        traces.put(signature._replace(body_statics=after), old)
 
 
 @public
@@ -209,6 +195,7 @@ def clear_cache() -> None:
     Examples:
         >>> pj.clear_cache()
     """
-    for cache in (traces, _glue, _focuses, programs, history.families, counts):
+    own = traces, _glue, _pure, _codes
+    for cache in (*own, programs, history.families, history.warned, counts):
         cache.clear()
     block_pattern.cache_clear()

@@ -1,4 +1,8 @@
-"""Finds the user's code behind the callbacks of a graph."""
+"""Finds the user's code behind the callbacks of a graph, and the lists that it fills.
+
+A callback runs on every call, so a trace does not depend on what it reads. If the list
+that it appends to were keyed by content, each call would cause the next to be traced.
+"""
 
 import collections
 import dataclasses
@@ -6,14 +10,14 @@ import functools
 import types
 from collections.abc import Sequence
 
+from .._base.bytecode import STORE, Names, names_in, nested_in
 from .._signature import code
 from .._signature.stamps import Identity
+from .._signature.traced_code import WRITING_METHODS
 
 _CONTAINERS = (list, dict, set, collections.deque)
 _MAX_WRAPPERS = 6
-_WRITERS = frozenset(
-    {"add", "append", "extend", "insert", "setdefault", "update", "[]"}
-)
+_WRITERS = frozenset({*WRITING_METHODS, "setdefault"})
 
 
 class HostCode:
@@ -57,8 +61,8 @@ class HostCode:
         for part in inner:
             self._unwrap(part, depth + 1)
 
-    def _names(self) -> list[code.Names]:
-        return [code.names_in(x) for body in self.code for x in code.nested_in(body)]
+    def _names(self) -> list[Names]:
+        return [names_in(x) for body in self.code for x in nested_in(body)]
 
     def _attributes(self, names: frozenset[str]) -> list[object]:
         states = [getattr(owner, "__dict__", {}) for owner in self._owners]
@@ -77,10 +81,9 @@ class HostCode:
 
     def targets(self) -> list[object]:
         """The containers that the callbacks might write to."""
-        names = frozenset[str]().union(
-            *(x.attributes | x.stores for x in self._names())
-        )
-        if _WRITERS.isdisjoint(names):
+        names = frozenset[str]().union(*(x.attributes for x in self._names()))
+        uses = (use for x in self._names() for own in x.uses.values() for use in own)
+        if _WRITERS.isdisjoint(names) and not any(x[1:] == STORE for x in uses):
             return self._sinks
         cells = [x for x in self._owners if isinstance(x, _CONTAINERS)]
         return self._sinks + cells + self._attributes(names)

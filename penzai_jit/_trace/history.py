@@ -1,21 +1,26 @@
 """Recent signatures, kept to say why a new one is new."""
 
+import collections
 import dataclasses
 import functools
 import inspect
+import time
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from .._base import events
 from .._base.caches import BoundedCache
 from .._base.threads import PerThread
 from .._signature import diff
 from .._signature.call import Call, Signature
 
 _MAX_PER_FAMILY = 8
-_NOT_KEPT = "its earlier trace was evicted, or closed over tracers and was not kept"
+_EVICTED = (
+    "its earlier trace was evicted, or closed over an outer transformation's tracers"
+)
 
-
+counts = collections.Counter[Literal["hits", "misses"]]()
 bucketing = PerThread(False)
 """True while the lengths of this thread's calls are already chosen from a few."""
 
@@ -33,11 +38,12 @@ class Cause(NamedTuple):
     changes: tuple[diff.Change, ...] = ()
     is_first: bool = True  # Whether no body of this class or function is known.
     streak: Streak = Streak()
+    why_not_kept: str | None = None  # The reason to give if nothing differs.
 
     def reasons(self) -> tuple[str, ...]:
         if self.is_first:
             return ("first call",)
-        return tuple(map(str, self.changes)) or (_NOT_KEPT,)
+        return tuple(map(str, self.changes)) or (self.why_not_kept or _EVICTED,)
 
     def __str__(self) -> str:
         reasons = self.reasons()
@@ -45,15 +51,21 @@ class Cause(NamedTuple):
         return "; ".join(reasons[:3]) + more
 
 
-@dataclasses.dataclass(frozen=True)
-class Memento:
+@dataclasses.dataclass
+class Record:
     """What is remembered of one traced call."""
 
     signature: Signature
+    arrays: list[int]  # The ids of its arrays, which tell equal blocks apart.
     streak: Streak
+    why_not_kept: str | None
+    unkept_in_a_row: int
 
 
-families = BoundedCache[Hashable, tuple[Callable[[], Memento | None], ...]](64)
+families = BoundedCache[Hashable, tuple[Callable[[], Record | None], ...]](64)
+"""The last few records for each class or function."""
+warned = BoundedCache[str, str](64)
+"""The large arrays that have had their warning."""
 
 
 def _family(body: Any) -> Hashable:
@@ -70,18 +82,21 @@ def cause_of(call: Call, path: str, candidates: int = _MAX_PER_FAMILY) -> Cause:
     """Compares a call with the last few that were traced for such a body."""
     call.context.note_settings()
     known = families.get(_family(call.body.tree)) or ()
-    best: tuple[list[diff.Change], Streak] | None = None
+    best: tuple[int, list[diff.Change], Record] | None = None
     for old in filter(None, [get() for get in reversed(known[-candidates:])]):
-        call.snapshot(old.signature.focus)
+        call.snapshot(old.signature.traced)
         signature = call.signature(with_labels=call.runs_user_code())
-        changes = diff.changes(old.signature, signature, path)
-        if best is None or len(changes) < len(best[0]):
-            best = changes, old.streak
-        if len(changes) <= 1:
+        arrays = old.arrays, list(map(id, call.arrays))
+        changes = diff.changes(old.signature, signature, path, arrays)
+        distance = sum(change.size for change in changes)
+        if best is None or distance < best[0]:
+            best = distance, changes, old
+        if distance <= 1:
             break
     if best is None:
         return Cause()
-    changes, streak = best
+    _, changes, old = best
+    streak = old.streak
     topics = {change.about for change in changes}
     is_length = topics == {"length"} and not bucketing.value
     if is_length or (changes and topics <= {"static", "float"}):
@@ -89,17 +104,38 @@ def cause_of(call: Call, path: str, candidates: int = _MAX_PER_FAMILY) -> Cause:
         streak = Streak(first, streak.length + 1 if streak.path == first else 1)
     else:
         streak = Streak()
-    return Cause(tuple(changes), False, streak)
+    return Cause(tuple(changes), False, streak, old.why_not_kept)
 
 
-def remember(call: Call, streak: Streak) -> Memento:
-    """Notes a traced call. Its trace must keep the memento that this returns."""
+def log_trace(
+    call: Call,
+    path: str,
+    cause: Cause | None,
+    start: float,
+    is_tool: bool,
+    why_not_kept: str | None = None,
+) -> Record | None:
+    """Logs a trace that began at `start`. The cache must keep the record that it gets."""
+    cause = cause or Cause()
+    counts["misses"] += 1
+    events.record("trace", path, str(cause), time.perf_counter() - start)
+    if is_tool:  # Its edits would be mistaken for the user's, and push those out.
+        return None
     call.context.note_settings()
-    signature = call.signature(with_labels=call.runs_user_code())
-    memento = Memento(signature, streak)
-    # With callbacks a signature holds lists and dicts themselves, and so perhaps
-    # weights. Such a memento lasts no longer than its trace.
-    get = (lambda: memento) if signature.focus.sinks is None else weakref.ref(memento)
     family = _family(call.body.tree)
-    families.put(family, (*(families.get(family) or ()), get)[-_MAX_PER_FAMILY:])
-    return memento
+    known = families.get(family) or ()
+    last = known[-1]() if known else None
+    record = Record(
+        call.signature(with_labels=call.runs_user_code()),
+        list(map(id, call.arrays)),
+        cause.streak,
+        why_not_kept and f"its last trace was not kept, as it {why_not_kept}",
+        (last.unkept_in_a_row + 1 if last else 1) if why_not_kept else 0,
+    )
+    get: Callable[[], Record | None] = lambda: record  # noqa: E731
+    # With callbacks a signature holds lists and dicts themselves, and so perhaps
+    # weights. Such a record must not outlive its trace.
+    if record.signature.traced.sinks is not None and not why_not_kept:
+        get = weakref.ref(record)
+    families.put(family, (*known, get)[-_MAX_PER_FAMILY:])
+    return record

@@ -12,9 +12,9 @@ import numpy as np
 
 from .._base.aliases import Arrays
 from .._signature.call import Call
-from .._signature.focus import CLOSURES
 from .._signature.snapshot import Snapshot
 from .._signature.stamps import Location, Origin
+from .._signature.traced_code import ALL_CLOSURES
 from .._tree import paths
 from .._tree.build import (
     Builder,
@@ -28,15 +28,21 @@ from .._tree.build import (
 )
 from .._tree.flatten import Flattener, Mode, RegionFlattener
 from .._tree.nodes import new
+from .._tree.patches import IN_PLACE, Changes
 from .._tree.specs import STATIC, ArraySpec, Spec
 from .._tree.variables import Variable, VariableKind
-from .sandbox import Aftermath, Sandbox
+from .sandbox import Sandbox
+
+_UNREACHABLE = """\
+The layer at {} changes {} in place, and Jitted cannot carry that change out of the \
+compiled program. Nothing has been changed.
+Return the new value, or keep it in a variable."""
 
 _size_of = operator.attrgetter("shape", "dtype")
 
 
 class Write(NamedTuple):
-    """A change that is due to a variable or an effect."""
+    """A change that is due to a variable, an effect or, `IN_PLACE`, to a node."""
 
     kind: VariableKind
     var: Variable
@@ -44,7 +50,7 @@ class Write(NamedTuple):
 
 
 class _Written(NamedTuple):
-    number: int
+    number: int  # A variable's, or for a node `~position` among the call's objects.
     kind: VariableKind
     spec: Spec
 
@@ -76,7 +82,10 @@ class _RegionResultFlattener(_ResultFlattener, RegionFlattener):
 
 
 def _returnable(call: Call) -> Sequence[object]:
-    """The objects that a result may hold as they are. Others come back as copies."""
+    """The objects that a result may hold as they are. Others come back as copies.
+
+    A NumPy input must come back as a JAX array, and so must a list that holds one.
+    """
     flat = call.flat
     if flat.mode is Mode.REGION:
         return call.objects()
@@ -84,8 +93,22 @@ def _returnable(call: Call) -> Sequence[object]:
     return flat.objects if is_exact else [None] * len(flat.objects)
 
 
+def _changes_in_place(call: Call, sandbox: Sandbox, path: str) -> dict[int, Changes]:
+    """What the run did to the sandbox's nodes and variables, by `_Written.number`."""
+    found, originals = {}, call.objects()
+    for position, before in sandbox.before.items():
+        original = originals[position] if position >= 0 else before.node
+        if (changes := before.changes()) and original is not None:
+            found[~position] = changes
+        elif changes or before.has_hidden_change():
+            what = f"a {type(before.node).__name__} in a V1 effect's value"
+            what = what if original is None else call.describe_object(original, path)
+            raise TypeError(_UNREACHABLE.format(path, what))
+    return found
+
+
 class Results:
-    """The layout of a trace's outputs: first the written variables, then the result."""
+    """The layout of a trace's outputs: first what it wrote, then the result."""
 
     def __init__(self) -> None:
         self.writes: list[_Written] = []
@@ -93,6 +116,9 @@ class Results:
         self.replaced: set[int] = set()  # The inputs of all variables that it writes.
         self.state_outputs: list[int] = []  # Those that go into state variables.
         self.written_count = 0  # How many go into variables of any kind.
+        self.edited: list[int] = []  # The positions of the nodes changed in place.
+        self._slots: Sequence[tuple[Any, Any]] = ()
+        self._slot_specs: list[Spec] = []
         self.labels: list[Hashable] = []
         self.spec: Spec = STATIC
         self._repeats: Repeats = ()  # Among the returnable objects, then its own.
@@ -100,23 +126,28 @@ class Results:
         self._references: list[_Reference] = []
         self._uncopied: list[object] | None = None
 
-    @property
-    def locations(self) -> list[Location]:
-        """The objects of the call that the results refer to."""
-        return [reference.location for reference in self._references]
-
     def flatten(
-        self, call: Call, sandbox: Sandbox, inputs: Sequence[object], result: object
-    ) -> tuple[Arrays, Aftermath]:
-        """Records the layout at the end of a trace, and returns the trace's outputs."""
+        self,
+        call: Call,
+        sandbox: Sandbox,
+        inputs: Sequence[object],
+        result: object,
+        slots: Sequence[tuple[Any, Any]],
+        path: str,
+    ) -> Arrays:
+        """Records the layout at the end of a trace, and returns the trace's outputs.
+
+        `slots` are containers of the user's, with keys at which they now hold tracers.
+        """
         known = {id(value.var): index for index, value in enumerate(sandbox.values)}
         known |= {id(var): index for index, var in enumerate(call.variables())}
         is_region = call.flat.mode is Mode.REGION
-        start = 0 if is_region else len(call.body.objects)
+        changes = _changes_in_place(call, sandbox, path)
+        self.edited, self._slots = [~number for number in changes if number < 0], slots
+        start = 0 if is_region or self.edited else len(call.body.objects)
         pairs = zip(sandbox.objects[start:], call.objects()[start:], strict=True)
         given = [None if original is None else copy for copy, original in pairs]
-        edited = sandbox.edited()
-        numbers = {} if edited else numbered(given)
+        numbers = numbered(given)
         flat = _ResultFlattener(known, len(sandbox.values))
         if is_region:
             flat = _RegionResultFlattener(known, len(sandbox.values), lambda: numbers)
@@ -144,11 +175,14 @@ class Results:
                     if (output := next(fits, None)) is not None:
                         outputs.remove(output)
                         self.donations[positions[id(old)]] = output
+        for number, change in changes.items():
+            self.writes.append(_Written(number, IN_PLACE, flat.tree(change)))
+        self._slot_specs = [flat.tree(owner[key]) for owner, key in slots]
         self.written_count = len(flat.arrays)
         self.spec = flat.tree(result)
         self._statics, self.labels = flat.statics, flat.labels
         self._repeats = repeats_in(flat.objects, numbers, len(given))
-        return flat.arrays, sandbox.aftermath(edited, flat.objects)
+        return flat.arrays
 
     def detach(self, call: Call, path: str) -> None:
         """Lets go of the call's own objects, once its last snapshot has been taken.
@@ -158,7 +192,7 @@ class Results:
         """
         if not self._statics:
             return
-        made = Snapshot(self._statics, (), {}, CLOSURES, call.last_snapshot)
+        made = Snapshot(self._statics, (), {}, ALL_CLOSURES, call.last_snapshot)
         for origin in made.tracer_origins:
             if isinstance(origin, int) or origin.startswith("closure"):
                 raise self._escaped_tracer(origin, path)
@@ -177,7 +211,8 @@ class Results:
     def _escaped_tracer(self, origin: Origin, path: str) -> EscapedTracerError:
         what = origin
         if isinstance(origin, int):
-            roots = [("a variable's new value", x.spec) for x in self.writes]
+            specs = [x.spec for x in self.writes] + self._slot_specs
+            roots = [("a value that it stored", spec) for spec in specs]
             place = paths.static_paths([*roots, ("result", self.spec)])[origin]
             what = f"{place}, a {type(self._statics[origin]).__name__},"
         return EscapedTracerError(
@@ -186,7 +221,9 @@ class Results:
             "(`@pz.pytree_dataclass`, `eqx.Module`)."
         )
 
-    def build(self, call: Call, outputs: Iterable[object]) -> tuple[Any, list[Write]]:
+    def build(
+        self, call: Call, outputs: Iterable[object], will_write: bool = False
+    ) -> tuple[Any, list[Write]]:
         """The result, and the writes that are due."""
         statics = self._statics
         if self._uncopied is not None:
@@ -195,17 +232,20 @@ class Results:
                 memo[id(reference)] = call.last_snapshot.fetch(reference.location)
             statics = copy.deepcopy(statics, memo)
         leaves = outputs, statics, self.labels, call.variables()
+        builder = Builder(*leaves)
         if self._repeats:
-            builder: Builder = SharingBuilder(*leaves).share(
-                self._repeats, _returnable(call), {}
-            )
-        else:
-            builder = Builder(*leaves)
+            objects = call.objects() if self.edited else _returnable(call)
+            if self.edited and not will_write:  # The originals will lack the changes.
+                objects = [None] * len(objects)
+            builder = SharingBuilder(*leaves).share(self._repeats, objects, {})
         result, values = self._makers
-        variables = builder.variables
+        nodes, own = call.objects() if self.edited else (), builder.variables
         writes = [
-            new(Write, (kind, variables[i], make(builder))) for i, kind, make in values
+            new(Write, (kind, own[i] if i >= 0 else nodes[~i], make(builder)))
+            for i, kind, make in values
         ]
+        for (owner, key), spec in zip(self._slots, self._slot_specs, strict=True):
+            owner[key] = maker_of(spec)(builder)
         return result(builder), writes
 
     @functools.cached_property
@@ -219,13 +259,15 @@ class Results:
 
     @functools.cached_property
     def is_one_array(self) -> bool:
-        return type(self.spec) is ArraySpec and not (self.writes or self._repeats)
+        return type(self.spec) is ArraySpec and not (
+            self.writes or self._repeats or self._slots
+        )
 
     def deliver(self, call: Call, outputs: Sequence[object]) -> object:
         """Writes the variables and returns the result."""
-        if self.is_one_array:  # The usual case, quickly.
+        if self.is_one_array:  # The usual case needs no builder.
             return array_of(self.spec, outputs[0])  # type: ignore[arg-type]
-        result, writes = self.build(call, outputs)
+        result, writes = self.build(call, outputs, True)
         if writes:
             _write_all(writes)
         return result

@@ -1,26 +1,30 @@
 """Intercepts the calls of regions, and leaves the layers themselves as they are.
 
-While a body is traced, a descriptor covers the `__call__` of each class that has a
-region. It gives the class's own method for any other layer, and on any other thread.
+Putting a wrapper around each region would show to a parent that tests `type(block)`. So
+while a body is traced, a descriptor replaces `__call__` in each class that has a region.
+For any other layer, and on any other thread, it gives the class's own method.
 """
 
 import collections
-import contextlib
 import functools
 import threading
 import types
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 from jax.extend import core as jex_core
 
 from .._base.aliases import Args, Kwargs
+from .._base.restoring import on_exit, restoring, set_until_exit
 from .._base.threads import PerThread
+from .._graph.passes import InlinedBlock
 from .._signature.body import Body
-from .._signature.tripwire import Cover
+from .._signature.guard import Interceptor
 from .._tree.patterns import Pattern, block_pattern
 from .._tree.places import Place, follow, until
 from .regions import Site
+
+T = TypeVar("T")
 
 Handler = Callable[[Any, Args, Kwargs], object]
 _Paths = collections.deque[str]
@@ -31,34 +35,58 @@ _lock = threading.RLock()
 class Scope:
     """The regions of a body that runs at `path`, and what is called in their place."""
 
-    def __init__(self, path: str, sites: Sequence[Site], handler: Handler) -> None:
-        self.path, self.sites, self.handler = path, sites, handler
+    def __init__(
+        self, path: str, sites: Sequence[Site], handler: Handler, is_tool: bool = False
+    ) -> None:
+        self.path, self.sites, self.handler, self.is_tool = (
+            path,
+            sites,
+            handler,
+            is_tool,
+        )
         self.glue = {site.path for site in sites if site.is_glue}
-        self.refusals = collections.Counter[Hashable]()
-        """How often layers with some spec could not be regions."""
+        self.inlined: dict[str, InlinedBlock] = {}  # By the name of their JAX scope.
+        self.logged: set[object] = set()  # The kinds of block with a "fuse" event.
         self.pattern: Pattern | None = None  # That of the repeated blocks.
+        self.trace_id: int | None = None  # That of the JAX trace that the body runs in.
+        self.is_guess = False  # Whether `path` may be that of an equal layer.
         self._bodies: dict[Hashable, Body] = {}  # The latest region with each spec.
-        self.trace_id: int | None = None  # That of JAX's trace of the body.
         self._body: object = None
         self._layers: list[object] = []
         self._classes: set[type] = set()
         self._turns: dict[Hashable, _Paths] = {}
         self._others: dict[int, str] = {}
 
-    @contextlib.contextmanager
-    def around(self, body: object) -> Iterator[None]:
-        """Makes it active, for a copy of the body that the sites were chosen in."""
-        self._body, self.trace_id = body, id(jex_core.find_top_trace(()))
-        self._layers = [follow(body, site.route) for site in self.sites]
-        self._classes = set(map(type, self._layers))
-        for layer, site in zip(self._layers, self.sites, strict=True):
-            self._turns.setdefault(id(layer), _Paths()).append(site.path)
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._let_go)
+    def inner(
+        self, step: str, layer: object, sites: Sequence[Site], is_inline: bool = False
+    ) -> "Scope":
+        """The scope of one of its regions, which `is_inline` if it shares this trace."""
+        inner = Scope(self.path + step, sites, self.handler, self.is_tool)
+        inner.trace_id = self.trace_id if is_inline else None
+        is_rebuilt = id(layer) not in self._turns
+        inner.is_guess = self.is_guess or (is_rebuilt and len(self._alike(layer)) > 1)
+        return inner
+
+    def run(self, body: object, function: Callable[[], T]) -> T:
+        """Calls `function` with the regions of `body` intercepted.
+
+        `body` is the tree that the sites were chosen in, or a copy of it.
+        """
+
+        def run() -> T:
+            on_exit(self._let_go)
+            self._body, self._layers = body, [follow(body, x.route) for x in self.sites]
+            self.trace_id = self.trace_id or id(jex_core.find_top_trace(()))
+            self._classes = set(map(type, self._layers))
+            for layer, site in zip(self._layers, self.sites, strict=True):
+                self._turns.setdefault(id(layer), _Paths()).append(site.path)
             for owner in set(map(_owner_of_call, self._classes)):
-                stack.enter_context(_covered(owner))
-            stack.enter_context(active.holding(self))
-            yield
+                on_exit(_intercept, owner, self, False)
+                _intercept(owner, self, True)
+            set_until_exit(active, "value", self)
+            return function()
+
+        return restoring(run)
 
     def _let_go(self) -> None:
         self._body, self._layers, self._bodies = None, [], {}  # They hold tracers.
@@ -89,14 +117,22 @@ class Scope:
         return self._others
 
     def _paths_of(self, layer: object) -> _Paths | None:
-        """A parent may rebuild a region, as V1 handlers and `jax.tree.map` do."""
         if id(layer) in self._turns or id(layer) in self._outside_regions():
             return self._turns.get(id(layer))
+        best = self._alike(layer)
+        return self._turns.setdefault(best, _Paths(best)) if best else None
+
+    def _alike(self, layer: object) -> tuple[str, ...]:
+        """The sites that a layer may be a copy of: those with the most of its leaves.
+
+        A parent may rebuild its regions, as V1 handlers and `jax.tree.map` do.
+        """
         classes, leaves = _contents(layer)
         alike = self._likenesses.get(classes, {})
         most = max((len(leaves & own) for own in alike.values()), default=0)
-        best = tuple(path for path, own in alike.items() if len(leaves & own) == most)
-        return self._turns.setdefault(best, _Paths(best)) if best else None
+        best = (path for path, own in alike.items() if len(leaves & own) == most)
+        # Any `Linear` looks like the output head, so glue must have a leaf in common.
+        return tuple(path for path in best if most or path not in self.glue)
 
     @functools.cached_property
     def _likenesses(self) -> dict[tuple[type, ...], dict[str, set[int]]]:
@@ -124,7 +160,7 @@ def _owner_of_call(cls: type) -> type:
 def plain(layer: object) -> Callable[..., object]:
     """What calling a layer does if it is not a region."""
     method = vars(_owner_of_call(type(layer)))["__call__"]
-    return _bound(method.method if isinstance(method, Cover) else method, layer)
+    return _bound(method.method if isinstance(method, Interceptor) else method, layer)
 
 
 def _bound(method: Any, layer: object, owner: type | None = None) -> Any:
@@ -132,9 +168,12 @@ def _bound(method: Any, layer: object, owner: type | None = None) -> Any:
     return get(method, layer, owner or type(layer)) if get else method
 
 
-class _CallCover(Cover):
+class _CallInterceptor(Interceptor):
+    """Stands in a class for `__call__`, while any of its `users` is being traced."""
+
     def __init__(self, owner: type) -> None:
-        self.owner, self.method, self.users = owner, vars(owner)["__call__"], 0
+        self.owner, self.method = owner, vars(owner)["__call__"]
+        self.users: set[Scope] = set()
 
     def __get__(self, layer: object, cls: type | None = None) -> Any:
         found, scope = _bound(self.method, layer, cls), active.value
@@ -179,18 +218,15 @@ class _Diverted:
         return hash(self.__function)
 
 
-@contextlib.contextmanager
-def _covered(owner: type) -> Iterator[None]:
+def _intercept(owner: type, scope: Scope, is_on: bool) -> None:
     with _lock:
-        cover = vars(owner)["__call__"]
-        if not isinstance(cover, _CallCover):
-            cover = _CallCover(owner)
-        cover.users += 1
-        type.__setattr__(owner, "__call__", cover)
-    try:
-        yield
-    finally:
-        with _lock:
-            cover.users -= 1
-            if not cover.users and cover in [vars(owner).get("__call__")]:
-                type.__setattr__(owner, "__call__", cover.method)
+        found = vars(owner).get("__call__")
+        if is_on:
+            if not isinstance(found, _CallInterceptor):
+                found = _CallInterceptor(owner)
+            found.users.add(scope)
+            type.__setattr__(owner, "__call__", found)
+        elif isinstance(found, _CallInterceptor):  # Or else the user has replaced it.
+            found.users.discard(scope)
+            if not found.users:
+                type.__setattr__(owner, "__call__", found.method)

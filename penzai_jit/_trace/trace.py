@@ -11,11 +11,14 @@ from .._base.aliases import Arrays
 from .._graph.graph import HOST_CALL, Graph, avals_of
 from .._graph.plan import Plan
 from .._graph.region_calls import as_glue, as_region_call
+from .._graph.rule_checks import notifying
 from .._signature.call import ROOT, Call
 from .._signature.stamps import Location
+from . import scope
 from .attempt import Attempt
+from .history import Record
+from .observer import observers
 from .regions import GLUE
-from .side_effects import SideEffects
 
 T = TypeVar("T")
 
@@ -26,21 +29,41 @@ class Trace:
     It holds none of the call's arrays.
     """
 
-    def __init__(self, attempt: Attempt, effects: SideEffects, path: str) -> None:
-        call = attempt.call
-        self.results, self.focus = attempt.results, call.body_snapshot.focus
-        self.is_reusable = not attempt.aftermath.is_stale
-        """Or else the graph is good for this call alone."""
+    def __init__(self, attempt: Attempt) -> None:
+        call, observer = attempt.call, attempt.observer
+        self.results, self.traced = attempt.results, call.body_snapshot.traced
+        self.rules, self.updates = observer.rules, observer.updates
+        self.pinned, self.error = attempt.pinned, attempt.error
+        self.why_not_kept = attempt.why_not_kept()
+        """What the body does that the next call must do again, by a trace of its own."""
+        self.has_outer_tracers = False  # Whether its constants die with an outer trace.
         self.roots = [(ROOT, call.body.spec), *call.arguments.roots()]
         self.is_cut = call.body.regions is not None  # Into programs, at its regions.
         self.is_glue = call.body.regions is GLUE
-        self.side_effects = frozenset(entry.place for entry in effects.changes)
-        self.pinned = attempt.pinned
-        self.refusal: str | None = None  # Why a region's graph belongs in its caller's.
+        self.record: Record | None = None
         self.keepsakes: list[object] = []  # Others' objects that must live as long.
         self.products: dict[Hashable, Any] = {}
-        self.results.detach(call, path)
+        self.results.detach(call, attempt.path)
         self.graph = self._hoist_constants(attempt.graph, attempt.consts, call)
+
+    @property
+    def is_reusable(self) -> bool:
+        return not (self.why_not_kept or self.has_outer_tracers or self.error)
+
+    def report_use(self, call: Call) -> None:
+        """Tells the traces that are being made that they depend on this one's code."""
+        for observer in observers():
+            observer.inherit(self.traced, self.rules)
+            for target, *others in self.updates:
+                observer.note_update(
+                    call.arrays[target], [call.arrays[i] for i in others]
+                )
+
+    def watching_rules(self, outputs: Arrays) -> Arrays:
+        """Lets the rules check their inputs when a caller differentiates the outputs."""
+        if self.rules is None or scope.active.value:
+            return outputs
+        return notifying(outputs, self.rules.before_rules_run)
 
     def _hoist_constants(self, graph: Graph, consts: Arrays, call: Call) -> Graph:
         """Makes constants inputs: the call's arrays, then ours, then the borrowed.
@@ -53,7 +76,7 @@ class Trace:
         own, borrowed = [], []
         for var, value in zip(graph.invars, consts, strict=False):
             if isinstance(value, jax.core.Tracer):
-                self.is_reusable = False
+                self.has_outer_tracers = True
             elif not isinstance(value, (jax.Array, jax.Ref)):
                 with jax.core.eval_context():
                     value = jax.device_put(np.array(value, avals_of([var])[0].dtype))
@@ -69,7 +92,7 @@ class Trace:
     def inputs(self, call: Call) -> Arrays:
         if not self._constants and not self.borrowed:
             return call.arrays
-        borrowed = map(call.last_snapshot.fetch, self.borrowed)
+        borrowed = [call.last_snapshot.fetch(x) for x in self.borrowed]
         return (*call.arrays, *self._constants, *borrowed)
 
     def product(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -94,4 +117,5 @@ class Trace:
         """
         traits = self.graph.traits
         is_risky = not traits.primitives.isdisjoint(("while", "ffi_call", HOST_CALL))
-        return not (is_risky or traits.has_effects or traits.callbacks or self.borrowed)
+        has_effects = traits.has_effects or traits.callbacks or self.updates
+        return not (is_risky or has_effects or self.borrowed)

@@ -10,7 +10,7 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 from penzai import pz
@@ -88,6 +88,8 @@ METHOD = Kind(
     static_steps=(".__func__",),
     child_steps=(".__self__",),
 )
+CUSTOM_STEPS = ("<static data>",)
+"""The static steps of a class that has its own flatten function."""
 
 _LABELLED = (variables.LabeledVariableValue, variables.AbstractVariableSlot)
 _NAMED = {
@@ -125,6 +127,10 @@ def is_nnx_variable_type(cls: type) -> bool:
     return issubclass(cls, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
 
 
+def is_nnx_module_type(cls: type) -> bool:
+    return issubclass(cls, getattr(sys.modules.get("flax.nnx"), "Pytree", ()))
+
+
 def _as_leaf(_: object) -> None:
     return None
 
@@ -151,6 +157,8 @@ def split(node: Any) -> Parts | None:
             splitter = _as_leaf
         elif is_module_type(cls):
             splitter = _field_splitter(cls)
+        elif is_nnx_module_type(cls):
+            splitter = _split_nnx_module
         elif issubclass(cls, tuple) and hasattr(cls, "_fields"):
             return Parts(_namedtuple_kind(cls), (), node)
         else:
@@ -220,7 +228,7 @@ def _registered_kind(cls: type, steps: tuple[str, ...]) -> Kind:
         return treedef.unflatten(children)
 
     is_effect = is_effect_type(cls)
-    return Kind(cls, join, ("<static data>",), steps, mutable=True, is_effect=is_effect)
+    return Kind(cls, join, CUSTOM_STEPS, steps, mutable=True, is_effect=is_effect)
 
 
 def _split_registered(node: object) -> Parts:
@@ -229,6 +237,32 @@ def _split_registered(node: object) -> Parts:
     cls: type = type(node)
     kind = _registered_kind(cls, tuple(str(key) for key, _ in keyed))
     return Parts(kind, (data,), [child for _, child in keyed])
+
+
+@functools.lru_cache(maxsize=1024)
+def _nnx_module_kind(
+    cls: type, names: tuple[str, ...], steps: tuple[str, ...]
+) -> tuple[Kind, _Picker, _Picker]:
+    children = [step.strip(".[]") for step in steps]
+    static = [name for name in names if name not in children]
+
+    def join(statics: Sequence[object], values: Sequence[object]) -> object:
+        node: object = object.__new__(cls)
+        found = dict(zip(static + children, [*statics, *values], strict=True))
+        vars(node).update({name: found[name] for name in names})
+        return node
+
+    kind = Kind(cls, join, tuple(f".{name}" for name in static), steps, mutable=True)
+    return kind, picker(static), picker(children)
+
+
+def _split_nnx_module(node: object) -> Parts:
+    """NNX's own flattening would sort the attributes and hide the static ones' names."""
+    keyed, _ = jax.tree_util.flatten_one_level_with_keys(node)
+    cls, state = cast(type, type(node)), vars(node)
+    steps = tuple([str(key) for key, _ in keyed])
+    kind, statics, children = _nnx_module_kind(cls, tuple(state), steps)
+    return Parts(kind, statics(state), children(state))
 
 
 def split_as_jax_does(node: object) -> Parts | None:

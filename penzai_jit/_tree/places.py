@@ -113,7 +113,11 @@ def follow(tree: object, route: Route) -> Any:
     return tree
 
 
-def too_deep(roots: Iterable[Place]) -> ValueError:
+class NotATreeError(ValueError):
+    """A tree contains itself, or is nested too deeply to walk."""
+
+
+def too_deep(roots: Iterable[Place]) -> NotATreeError:
     """The error for trees whose walk has met Python's recursion limit."""
     pending, deepest = [(root, {id(root.node): root}) for root in roots], ""
     while pending:
@@ -121,12 +125,12 @@ def too_deep(roots: Iterable[Place]) -> ValueError:
         deepest = max(deepest, place.path, key=len)
         for child in place.children():
             if first := child.parts and above.get(id(child.node)):
-                return ValueError(
+                return NotATreeError(
                     f"{first.path} contains itself, at {child.path}, so it is not a "
                     "tree.\nRemove that reference, or keep it in a static field."
                 )
             pending.append((child, above | {id(child.node): child}))
-    return ValueError(
+    return NotATreeError(
         f"{deepest[:60]}... is nested more deeply than Python's recursion limit allows."
         "\nFlatten it, or call `sys.setrecursionlimit`."
     )

@@ -5,19 +5,17 @@ other way, through a global or a closure, holds the original. For the length of 
 trace, and on the tracing thread alone, such an original acts as its copy.
 """
 
-import collections
-import contextlib
 import functools
 import threading
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 
 from .._base.internals import RAW_VALUE
 from .._base.threads import PerThread
 from .variables import Variable
 
 _copies: PerThread[dict[int, Variable]] = PerThread({})
-_counts: collections.Counter[int] = collections.Counter()
-"""How many traces, on any thread, have redirected each variable."""
+_users: dict[int, set["Redirects"]] = {}
+"""The traces, on any thread, that have redirected each variable."""
 _lock = threading.Lock()
 
 # The subclass reports the original as its `__class__`, which hides the usual setter.
@@ -50,23 +48,29 @@ def resolve(var: Variable, last: Container[int] = ()) -> Variable:
     return var
 
 
-@contextlib.contextmanager
-def redirect(pairs: Sequence[tuple[Variable, Variable]]) -> Iterator[None]:
-    """Makes each standard variable act as the copy that it is paired with.
+class Redirects:
+    """Makes standard variables act as their copies on this thread, until `close`.
 
-    Other threads go on seeing the original's value, and may set it.
+    Other threads go on seeing the originals' values, and may set them.
     """
-    with _lock:
-        for var, _ in pairs:
-            _set_class(var, _redirected_class(var.__class__))
-            _counts[id(var)] += 1
-    try:
-        with _copies.holding(_copies.value | {id(var): copy for var, copy in pairs}):
-            yield
-    finally:
+
+    def __init__(self) -> None:
+        self._outer, self._variables = _copies.value, list[Variable]()
+
+    def add(self, pairs: Sequence[tuple[Variable, Variable]]) -> None:
+        self._variables += [var for var, _ in pairs]
         with _lock:
             for var, _ in pairs:
-                _counts[id(var)] -= 1
-                if not _counts[id(var)]:
-                    del _counts[id(var)]
+                _users.setdefault(id(var), set()).add(self)
+                _set_class(var, _redirected_class(var.__class__))
+        _copies.value = _copies.value | {id(var): copy for var, copy in pairs}
+
+    def close(self) -> None:
+        """It may be called again, or after an `add` that Ctrl-C has cut short."""
+        _copies.value = self._outer
+        with _lock:
+            for var in self._variables:
+                _users.get(id(var), set()).discard(self)
+                if not _users.get(id(var)):
                     _set_class(var, var.__class__)
+                    _users.pop(id(var), None)

@@ -91,6 +91,11 @@ def atom(value: Any) -> Atom | None:
     return Atom(cls, _DOUBLE.pack(value)) if cls is float else None
 
 
+def is_same(a: object, b: object) -> bool:
+    """Identity, except that equal numbers and strings are the same."""
+    return a is b or (atom(a) or False) == atom(b)
+
+
 def is_named_array(spec: Spec) -> TypeGuard[ArraySpec]:
     """Whether it describes a `NamedArray`, as opposed to a view."""
     return isinstance(spec, ArraySpec) and spec.axes is not None and spec.view is None

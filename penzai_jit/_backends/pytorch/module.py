@@ -26,6 +26,7 @@ from ..._signature.call import ROOT, Call, capture
 from ..._trace.lookup import trace_for
 from ..._tree import nodes
 from ..._tree.flatten import Mode, from_numpy, is_key
+from ..._tree.patches import IN_PLACE
 from ..._tree.places import Place
 from ..._tree.templates import Slot, filled
 from ..._tree.variables import split_with_values
@@ -241,7 +242,12 @@ class _Wiring:
         slots = map(Slot, range(len(avals)))
         self.result, writes = trace.results.build(call, slots)
         self.writes: list[tuple[int, int]] = []
-        for _, var, value in writes:
+        for kind, var, value in writes:
+            if kind is IN_PLACE:
+                raise TypeError(
+                    f"The layer changes a {type(var).__name__} in place, which a module "
+                    "cannot keep.\nReturn the new value, or keep it in a variable."
+                )
             old = [x for x in _leaves(var) if id(x) in positions]
             new = [x.index for x in _leaves(value) if type(x) is Slot]
             if [x.shape for x in old] != [avals[index].shape for index in new]:

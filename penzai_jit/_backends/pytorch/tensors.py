@@ -111,6 +111,11 @@ class TensorExecutor(AdapterExecutor):
         return super()._stored(argument) if found is None else found
 
     def run(self, trace: Trace, call: Call) -> Arrays:
+        if any(position >= len(call.body.objects) for position in trace.results.edited):
+            raise TypeError(
+                "The layer changes an argument in place, which OnTorch cannot carry "
+                "out of a call with tensors.\nReturn the new value."
+            )
         lib, inputs = self.target.library, list(self.stored_inputs(trace, call))
         computation = computation_of(trace, self.target)
         outputs = autograd.run(computation, inputs)

@@ -11,6 +11,7 @@ from ..table import Op, Recipe, View, formula, native, rewrite, rule
 
 # Hints to JAX, XLA or Equinox, which leave their operands as they are.
 formula(
+    "penzai_jit_notify "
     "copy stop_gradient name device_put sharding_constraint reshard layout_constraint "
     "optimization_barrier random_clone nonbatchable nontraceable "
     "nondifferentiable_backward",

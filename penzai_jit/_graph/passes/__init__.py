@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from ..graph import Graph
 from ..scalars import Lifted
 from .closures import pass_closed_values
+from .inlined import InlinedBlock as InlinedBlock
+from .inlined import cut_out_blocks as cut_out_blocks
 from .inputs import lift_scalars
 from .matrices import use_plain_matrices
 from .order import drop_copies, drop_dead_code, hoist_glue, sink_glue

@@ -18,7 +18,7 @@ from ..._base.caches import per_object
 from ..._base.internals import disown, var_of
 from ..._base.sequences import chosen, spread
 from ..graph import Graph, avals_of, consts_of, is_inexact
-from ..rules import tracers_in
+from ..rules import instances_in
 from ..scalars import open_graphs
 from .bodies import FlatFunction, alone, with_bodies
 
@@ -28,7 +28,7 @@ _Values = Mapping[object, jax.Array]
 
 
 def pass_closed_values(graph: Graph) -> Graph:
-    if not (closed := _closed_in(graph)) or closed.isdisjoint(_variables_of(graph)):
+    if not (closed := closed_over(graph)) or closed.isdisjoint(_variables_of(graph)):
         return graph
     return Graph.traced(functools.partial(_evaluate, graph, {}), avals_of(graph.invars))
 
@@ -38,18 +38,21 @@ def _variables_of(graph: Graph) -> list[object]:
 
 
 def _tracers_of(eqn: Eqn) -> list[jax.core.Tracer]:
-    return tracers_in(Graph([], [eqn], []).rules)
+    return instances_in(Graph([], [eqn], []).rules, jax.core.Tracer)
 
 
 def _closed_by(eqn: Eqn) -> set[object]:
     """The variables that its rules close over, and those of the graphs inside it."""
     if eqn.primitive.name in _REMAKERS:
-        return set(map(var_of, _tracers_of(eqn)))
-    return set().union(*map(_closed_in, open_graphs(eqn)))
+        remade = instances_in(Graph([], [eqn], []).rules, _Original)
+        passed = (var for original in remade for var in original.closed)
+        return set[object](map(var_of, _tracers_of(eqn))).difference(passed)
+    return set().union(*map(closed_over, open_graphs(eqn)))
 
 
 @per_object
-def _closed_in(graph: Graph) -> set[object]:
+def closed_over(graph: Graph) -> set[object]:
+    """The variables that the graph's rules use without getting them as operands."""
     return set().union(*map(_closed_by, graph.eqns if graph.rules else ()))
 
 
@@ -87,7 +90,7 @@ class _Original:
     """An equation with rules, and the variables that those close over."""
 
     def __init__(self, eqn: Eqn, closed: list[object]) -> None:
-        self._eqn, self._closed = eqn, closed
+        self._eqn, self.closed = eqn, closed
         for tracer in _tracers_of(eqn):
             if var_of(tracer) in closed:
                 disown(tracer)
@@ -108,7 +111,7 @@ class _Original:
     ) -> Any:
         """`function(*args)`, with the `closed` values in place of dead tracers."""
         jaxpr, shape = jax.make_jaxpr(function, return_shape=True)(*args)
-        values = dict(zip(self._closed, closed, strict=True))
+        values = dict(zip(self.closed, closed, strict=True))
         consts = [
             values.get(var_of(x), x) if isinstance(x, jax.core.Tracer) else x
             for x in jaxpr.consts

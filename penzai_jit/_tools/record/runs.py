@@ -16,7 +16,7 @@ from ..._graph.graph import avals_of, is_inexact
 from ..._layers.bucketed import Bucketed
 from ..._layers.padding import data_of, fitted, root_of
 from ..._signature.call import ROOT, Call
-from ..._signature.focus import NO_CODE
+from ..._signature.traced_code import NO_CODE
 from ..._trace.lookup import trace_for
 from ..._trace.sandbox import Sandbox
 from ..._trace.trace import Trace
@@ -61,8 +61,8 @@ class TappedModel:
         return result, self._values({id(x.var): x.value for x in writes})
 
     def _trace(self, call: Call) -> Trace:
-        trace = trace_for(call, ROOT, is_expected=True)
-        if trace.is_reusable or is_transformed():
+        trace = trace_for(call, ROOT, is_tool=True)
+        if not trace.has_outer_tracers or is_transformed():
             return trace
         pairs = zip(trace.graph.invars, trace.inputs(call), strict=True)
         leaked = {id(var) for var, x in pairs if isinstance(x, jax.core.Tracer)}
@@ -87,7 +87,8 @@ class TappedModel:
             return result, self._values({id(x): y.kind.read(y.var) for x, y in pairs})
         trace = self._trace(call)
         if is_transformed():
-            return self._built(call, trace, executor.stage(trace, call, ROOT))
+            outputs = trace.watching_rules(executor.stage(trace, call, ROOT))
+            return self._built(call, trace, outputs)
         return self._built(call, trace, executor.run(trace, call))
 
     def _zeros(self, args: Args, kwargs: Keywords) -> ByPath:

@@ -16,18 +16,18 @@ from ..._base.errors import expect
 from ..._base.exports import public
 from ..._base.progress import progress
 from ..._base.tracebacks import hiding_frames
-from ..._layers.engine import dry_runs
 from ..._layers.jitted import Jitted
 from ..._layers.wrapper import Wrapper
-from ..._signature.call import Call, capture
-from ..._signature.focus import NO_CODE
+from ..._signature.call import ROOT, Call, capture
+from ..._signature.traced_code import NO_CODE
+from ..._trace.lookup import trace_for
 from ..._trace.results import Write
 from ..._trace.sandbox import Sandbox
 from ..._tree.flatten import BadLeafError, from_numpy
 from ..._tree.nodes import Parts
 from ..._tree.places import Place, until
 from ..request import Keywords, capture_request, check_selection, places_of
-from .executor import Batcher, SweepExecutor
+from .executor import Batcher, Columns, SweepExecutor
 from .variants import Edit, Group, groups_of, varies
 
 
@@ -187,9 +187,7 @@ def _runs(
     if settings.runs_eagerly():
         call.snapshot(NO_CODE)
         for index in range(count):
-            own = {position: xs[index] for position, xs in columns.items()}
-            arrays = [own.get(i, x) for i, x in enumerate(call.arrays)]
-            sandbox = Sandbox(call, arrays)
+            sandbox = Sandbox(call, _arrays_of(call, columns, index))
             result, pairs = (
                 sandbox.run(),
                 zip(call.variables(), sandbox.values, strict=True),
@@ -199,9 +197,24 @@ def _runs(
                 [Write(x.kind, var, y.value) for var, x in pairs for y in x.updates()],
             )
         return
-    executor = SweepExecutor(batcher, columns, count)
-    for _, trace, outputs in dry_runs(call, executor, count, is_expected=True):
-        yield trace.results.build(call, outputs)
+    trace = trace_for(call, ROOT, is_tool=True)
+    if not trace.why_not_kept:
+        executor = SweepExecutor(batcher, columns, count)
+        for _ in range(count):
+            yield trace.results.build(call, executor.run(trace, call))
+        return
+    # The body draws random numbers or counts in Python, so each run needs its own trace.
+    for index in range(count):
+        call.arrays = _arrays_of(call, columns, index)
+        trace = trace_for(call, ROOT, is_tool=True) if index else trace
+        yield trace.results.build(call, SweepExecutor(batcher, {}, 1).run(trace, call))
+
+
+def _arrays_of(call: Call, columns: Columns, index: int) -> tuple[Any, ...]:
+    """The inputs of one of a group's runs."""
+    return tuple(
+        columns[i][index] if i in columns else x for i, x in enumerate(call.arrays)
+    )
 
 
 def _stacked(runs: Sequence[Place], sites: int, values: int) -> object:

@@ -10,10 +10,10 @@ import numpy as np
 from ..._base.aliases import Arrays
 from ..._base.internals import RAW_VALUE
 from ..._signature.call import Call
-from ..._signature.focus import NO_CODE
+from ..._signature.guard import Guard
 from ..._signature.snapshot import Snapshot
 from ..._signature.stamps import Buffer
-from ..._signature.tripwire import Tripwire
+from ..._signature.traced_code import NO_CODE
 from ..._tree.build import numbered, repeats_in
 from ..._tree.flatten import BadLeafError, Flattener
 from ..._tree.places import Place, Route
@@ -72,7 +72,7 @@ def groups_of(
 ) -> Iterator[Group]:
     """Makes each edit, with the value as it was given."""
     known = {id(var): index for index, var in enumerate(base.variables())}
-    guard, own = _Guard(node), set(map(id, base.arrays))
+    guard, own = _Original(node), set(map(id, base.arrays))
     objects = base.objects()
     numbers = numbered(objects)
     groups: dict[Hashable, Group] = {}
@@ -112,22 +112,22 @@ def groups_of(
     yield from groups.values()
 
 
-class _Guard:
+class _Original:
     """Undoes what an edit did in place to a node's variables, lists and dicts."""
 
     def __init__(self, node: object) -> None:
-        wire = self._tripwire = Tripwire()
+        guard = self._guard = Guard()
         found = [place.node for place in Place(node).walk()]
         self._values = [
-            (var, wire.attribute(var, RAW_VALUE))
+            (var, guard.attribute(var, RAW_VALUE))
             for var in found
             if isinstance(var, Variable) and is_standard(var)
         ]
-        self._lists = [(x, wire.items(x)) for x in found if isinstance(x, list)]
-        self._dicts = [(x, wire.mapping(x)) for x in found if isinstance(x, dict)]
+        self._lists = [(x, guard.items(x)) for x in found if isinstance(x, list)]
+        self._dicts = [(x, guard.mapping(x)) for x in found if isinstance(x, dict)]
 
     def restore(self) -> bool:
-        if self._tripwire.is_intact():
+        if self._guard.is_intact():
             return False
         for var, value in self._values:
             setattr(var, RAW_VALUE, value)

@@ -1,30 +1,32 @@
-"""Notices in-place changes to the objects that a capture has read."""
+"""Notices in-place changes to the objects that a capture or a snapshot has read."""
 
 import operator
 import types
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from itertools import chain, repeat
 from typing import Any
 
 from .._base.aliases import Args
 from . import code
-from .stamps import Buffer, Origin
+from .stamps import Origin
 
 MISSING = object()
+DELETED = object()
+"""In `Guard.places`, the key that stands for the removal of any entry."""
 
 _PYTHONS_OWN = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
-class Cover:
-    """Base of what stands in a class for one of its methods, while a trace runs."""
+class Interceptor:
+    """Base of the descriptor that replaces a class's `method` while a trace runs."""
 
     method: Any
 
 
 def members_of(cls: type) -> dict[str, object]:
-    """What a class defines, without what Python keeps there for itself."""
+    """What a class defines, without Python's bookkeeping and our interceptors."""
     return {
-        name: value.method if isinstance(value, Cover) else value
+        name: value.method if isinstance(value, Interceptor) else value
         for name, value in vars(cls).copy().items()
         if not isinstance(value, _PYTHONS_OWN)
         and name != "_abc_impl"
@@ -32,35 +34,37 @@ def members_of(cls: type) -> dict[str, object]:
     }
 
 
-class Tripwire:
+class Guard:
     """A record of mutable objects, which can say whether all are as they were.
 
-    The check runs on every call over thousands of items, so they are stored in columns
-    and compared by identity in `map` pipelines that never enter the interpreter.
+    Each method reads a place, remembers what it held, and returns that. `is_intact`
+    runs on every call over thousands of items. So they are stored in columns, and
+    compared by identity in `map` pipelines that never enter the interpreter.
     """
 
-    minds_stores = False  # Whether it wants the places that code only writes, too.
-    origin: Origin = ""  # What is being read now.
+    origin: Origin = ""  # What is being read now. Only a `ChangeLog` keeps it.
 
     def __init__(self) -> None:
         self._sized: list[Collection[object]] = []
         self._lengths: list[int] = []
         self._iterables: list[Collection[object]] = []
         self._items: list[object] = []
-        self._namespaces: list[dict[str, object]] = []
-        self._keys: list[str] = []
+        self._namespaces: list[dict[Any, object]] = []
+        self._keys: list[Hashable] = []
         self._bound: list[object] = []
         self._owners: list[object] = []
         self._names: list[str] = []
         self._attributes: list[object] = []
         self._probes: list[Callable[[], bool]] = []
+        self.other_reads: list[tuple[int, Hashable]] = []
+        """Places that were read and have no column: an owner's id, and a key."""
 
     def length(self, container: Collection[object]) -> None:
         self._sized.append(container)
         self._lengths.append(len(container))
 
     def items(self, container: Collection[object]) -> Args:
-        """Records a list, set or deque, and returns what it holds now."""
+        """Reads a list, set or deque."""
         items = tuple(container)
         self._sized.append(container)
         self._lengths.append(len(items))
@@ -70,7 +74,7 @@ class Tripwire:
         return items
 
     def mapping(self, mapping: Mapping[Any, object]) -> tuple[tuple[Any, ...], Args]:
-        """Records a mapping, order included, and returns its keys and values."""
+        """Reads a mapping's keys and values, in order."""
         # Not `items()`: that allocates, and a collection could then edit a weak dict.
         keys, values = tuple(mapping), tuple(mapping.values())
         self._sized.append(mapping)
@@ -80,8 +84,8 @@ class Tripwire:
             self._items += keys + values
         return keys, values
 
-    def binding(self, namespace: dict[str, object], key: str) -> Any:
-        """Records one entry of a dict, and returns it or `MISSING`."""
+    def binding(self, namespace: dict[Any, object], key: Hashable) -> Any:
+        """Reads one entry of a dict, which may be `MISSING`."""
         value = namespace.get(key, MISSING)
         self._namespaces.append(namespace)
         self._keys.append(key)
@@ -89,7 +93,7 @@ class Tripwire:
         return value
 
     def attribute(self, owner: object, name: str) -> Any:
-        """Records one attribute, and returns it or `MISSING`."""
+        """Reads one attribute, which may be `MISSING`."""
         value = getattr(owner, name, MISSING)
         self._owners.append(owner)
         self._names.append(name)
@@ -97,26 +101,32 @@ class Tripwire:
         return value
 
     def cell(self, cell: types.CellType) -> Any:
-        """Records a closure's cell, and returns its content or `MISSING`."""
+        """Reads a closure's cell, which may be `MISSING`."""
         if not code.is_empty(cell):
             return self.attribute(cell, "cell_contents")
-        self.probe(lambda: code.is_empty(cell))
+        self.probe(cell, lambda: code.is_empty(cell))
         return MISSING
 
     def members(self, cls: type) -> dict[str, object]:
         self.mapping(vars(cls))
         return members_of(cls)
 
-    def buffer(self, value: object) -> Buffer:
-        stamp = Buffer.of(value)
-        self.probe(lambda: Buffer.of(value) == stamp)
-        return stamp
-
-    def memo(self, function: object) -> None:
-        """Is shown each `functools.lru_cache`, whose content no trace is keyed by."""
-
-    def probe(self, still_holds: Callable[[], bool]) -> None:
+    def probe(self, owner: object, still_holds: Callable[[], bool]) -> None:
+        """Adds a check of `owner` that the columns cannot express."""
         self._probes.append(still_holds)
+        self.other_reads.append((id(owner), MISSING))
+
+    def generator(self, value: object) -> None:
+        """Is shown each random generator and iterator. No key depends on its state."""
+
+    def places(self) -> set[tuple[int, Hashable]]:
+        """Each owner's id with a key that was read, or with `MISSING` for all keys."""
+        return {
+            *zip(map(id, self._sized), repeat(MISSING)),
+            *zip(map(id, self._namespaces), self._keys, strict=True),
+            *zip(map(id, self._owners), self._names, strict=True),
+            *self.other_reads,
+        }
 
     def is_intact(self) -> bool:
         if self._sized:

@@ -1,0 +1,181 @@
+"""Reads from a function's bytecode which names it uses, and what it does with each.
+
+    run.alpha * x           run: {(".alpha",)}          alpha: {WHOLE}
+    TABLE["small"] + 1      TABLE: {(("small",),)}
+    calls += 1              calls: {UPDATE, STORE}
+    helper(config)          helper: {CALL}              config: {WHOLE}
+
+A use is the path of steps that is applied to the value: an attribute such as ".alpha",
+a constant subscript in a tuple of its own, or one of the endings below. Whatever this
+module does not recognise is `WHOLE`, which means that any part of the value may be
+read. So an unknown instruction can cost a trace, but never gives a stale answer.
+"""
+
+import collections
+import dis
+import functools
+import re
+import types
+from collections.abc import Hashable, Iterator, Mapping
+from typing import NamedTuple
+
+Use = tuple[str | tuple[Hashable], ...]
+Uses = frozenset[Use]
+
+WHOLE: Use = ()
+CALL: Use = ("call",)
+STORE: Use = ("store",)  # The name or the item is assigned or deleted.
+UPDATE: Use = ("update",)  # `+=` or another augmented assignment.
+SET_ATTRIBUTE: Use = ("set attribute",)
+ANY_ITEM = "any item"  # The step for a subscript that is not a constant.
+
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX", "KW_NAMES", "PUSH_NULL")
+_IGNORED = ("EXTENDED_ARG", "PRECALL")
+_DOTTED = re.compile(r"(?:^|\.)(\w+)")
+
+
+class Names(NamedTuple):
+    """What one code object names, apart from the code nested in it."""
+
+    globals: tuple[str, ...]  # Those that it reads or assigns.
+    cells: frozenset[str]
+    attributes: frozenset[str]
+    """Attribute names, and strings that `getattr` or `str.format` might be given."""
+    imports: tuple[str, ...]  # A relative one starts with dots.
+    uses: Mapping[str, Uses]  # For each global, cell and attribute.
+    tests_identity: bool  # Whether it has `is` or `id`, other than `is None`.
+    compares_objects: bool  # Whether `==`, `in` or `match` may look inside an object.
+
+
+class _Listing:
+    """The instructions of some code, and which one takes each loaded value."""
+
+    def __init__(self, code: types.CodeType) -> None:
+        steps = [x for x in dis.get_instructions(code) if x.opname not in _IGNORED]
+        self.steps = steps
+        # `table[key]`, `table(x)` and `table += x` start in the source where `table`
+        # does. So the next instruction with that start is the one that takes `table`.
+        self._consumers: dict[int, int | None] = {}
+        starts: dict[object, int] = {}
+        for index, step in reversed(list(enumerate(steps))):
+            at = step.positions
+            if at and at.col_offset is not None and step.opname != "COPY":
+                self._consumers[index] = starts.get((at.lineno, at.col_offset))
+                starts[at.lineno, at.col_offset] = index
+
+    def uses(self, index: int, follows_alias: bool = True) -> set[Use]:
+        """What is done with the value that the instruction at `index` produces."""
+        steps, following = self.steps, self.steps[index + 1]
+        if following.opname == "STORE_FAST" and follows_alias:
+            return self._uses_of_local(following.argval)
+        is_attribute = following.opname in _ATTRIBUTE_LOADS
+        end = index + 1 if is_attribute else self._consumers.get(index)
+        if end is None:
+            return {WHOLE}
+        op, name = steps[end].opname, steps[end].argval
+        if op in _ATTRIBUTE_LOADS:
+            arguments = self._consumers.get(end)
+            if name == "get" and arguments and steps[arguments].opname == "CALL":
+                given = steps[end + 1 : arguments]
+                if given and all(x.opname in _CONSTANTS for x in given):
+                    return {(".get", (given[0].argval,))}
+            return {(f".{name}",)}
+        if op.endswith("_SUBSCR") or steps[end].argrepr == "[]":
+            key, *more = (x for x in steps[index + 1 : end] if x.opname != "COPY")
+            step = (key.argval,) if key.opname in _CONSTANTS and not more else ANY_ITEM
+            rest = self.uses(end, follows_alias) if "BINARY" in op else {STORE}
+            return {(step, *use) for use in rest}
+        if op in ("STORE_ATTR", "DELETE_ATTR"):
+            return {SET_ATTRIBUTE}
+        return {UPDATE if _is_update(steps[end]) else CALL if op in _CALLS else WHOLE}
+
+    def _uses_of_local(self, name: str) -> set[Use]:
+        found: set[Use] = set()
+        for index, step in enumerate(self.steps):
+            if "LOAD_FAST" in step.opname and step.argval == name:
+                found |= self.uses(index, follows_alias=False)
+            elif "LOAD_FAST" in step.opname and name in _locals_of(step):
+                found.add(WHOLE)
+        return found or {WHOLE}
+
+
+def _locals_of(step: dis.Instruction) -> tuple[str, ...]:
+    """From Python 3.13, one instruction may load two locals."""
+    return step.argval if type(step.argval) is tuple else (step.argval,)
+
+
+def _is_update(step: dis.Instruction) -> bool:
+    return step.opname == "BINARY_OP" and step.argrepr.endswith("=")
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: types.CodeType) -> Names:
+    listing, uses = _Listing(code), collections.defaultdict[str, set[Use]](set)
+    global_names: dict[str, None] = {}
+    cells, imports, tests_identity, compares = set(), [], False, False
+    strings = (const for const in code.co_consts if type(const) is str)
+    attributes = {word for text in strings for word in _DOTTED.findall(text)}
+    for word in attributes:
+        uses[word].add(WHOLE)
+    for index, step in enumerate(listing.steps):
+        op, name = step.opname, step.argval
+        is_of_constant = listing.steps[index - 1].opname in _CONSTANTS
+        tests_identity |= op == "IS_OP" and not is_of_constant
+        is_comparison = op == "CONTAINS_OP" or name in ("==", "!=")
+        compares |= op == "MATCH_CLASS" or (is_comparison and not is_of_constant)
+        if op == "IMPORT_NAME":
+            imports.append("." * listing.steps[index - 2].argval + name)
+            attributes.update(name.split("."))
+            for part in name.split("."):
+                uses[part].add(WHOLE)
+        if op in _GLOBAL_LOADS or op in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+            global_names[name] = None
+        elif op.endswith("DEREF"):
+            cells.add(name)
+        elif op in (*_ATTRIBUTE_LOADS, "IMPORT_FROM", "STORE_ATTR", "DELETE_ATTR"):
+            attributes.add(name)
+        else:
+            continue
+        is_store = op.startswith(("STORE", "DELETE"))
+        uses[name] |= {STORE} if is_store else listing.uses(index)
+    return Names(
+        tuple(global_names),
+        frozenset(cells),
+        frozenset(attributes),
+        tuple(imports),
+        {name: frozenset(found) for name, found in uses.items()},
+        tests_identity or "id" in global_names,
+        compares,
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def updates_in(code: types.CodeType) -> Mapping[int, tuple[str, ...]]:
+    """The offset of each `+=` or its like, with the variables in that statement."""
+    steps, found = list(dis.get_instructions(code)), {}
+    for end in filter(_is_update, steps):
+        names: list[str] = []
+        for step in reversed(steps[: steps.index(end)]):
+            if not _is_within(step.positions, end.positions):
+                break
+            if step.opname in (*_GLOBAL_LOADS, "LOAD_DEREF") or "FAST" in step.opname:
+                names += _locals_of(step)
+        found[end.offset] = tuple(names)
+    return found
+
+
+def _is_within(part: dis.Positions | None, whole: dis.Positions | None) -> bool:
+    if not (part and whole) or None in (*part, *whole):
+        return False
+    return (part.lineno, part.col_offset) >= (whole.lineno, whole.col_offset)
+
+
+def nested_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    """`code`, and that of the lambdas and functions defined inside it."""
+    yield code
+    for const in code.co_consts:
+        if type(const) is types.CodeType:
+            yield from nested_in(const)

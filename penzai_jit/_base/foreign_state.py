@@ -1,0 +1,93 @@
+"""Reads state that other libraries keep in C: random generators, iterators, tensors."""
+
+import contextlib
+import functools
+import io
+import itertools
+import operator
+import pickle
+import random
+import sys
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from .internals import writes_to
+
+_MAX_COMPARED_BYTES = 1 << 16
+_HEAP_TYPE = 1 << 9
+_IMMUTABLE_TYPE = 1 << 8
+
+
+def _torch_class(name: str) -> type | tuple[()]:
+    return getattr(sys.modules.get("torch"), name, ())
+
+
+def is_defined_in_python(cls: type) -> bool:
+    return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+
+@functools.lru_cache(maxsize=256)
+def is_generator_type(cls: type) -> bool:
+    """Whether it is a random generator, or an iterator whose position is kept in C."""
+    if hasattr(cls, "__next__") and not issubclass(cls, io.IOBase):
+        return not all(map(is_defined_in_python, cls.__mro__[:-1]))
+    numpys = np.random.RandomState, np.random.Generator, np.random.BitGenerator
+    return issubclass(cls, (random.Random, numpys, _torch_class("Generator")))
+
+
+def generator_state(value: Any) -> bytes | str | int | None:
+    """A value that changes when the generator moves on, or None if there is none."""
+    if type(value) is itertools.count:
+        return repr(value)
+    if hasattr(value, "__next__"):
+        remaining = operator.length_hint(value, -1)
+        return None if remaining < 0 else remaining
+    if isinstance(value, random.Random):
+        is_systems = isinstance(value, random.SystemRandom)
+        return None if is_systems else pickle.dumps(value.getstate())
+    if isinstance(value, _torch_class("Generator")):
+        return bytes(value.get_state().numpy())
+    if isinstance(value, np.random.RandomState):
+        return pickle.dumps(value.get_state(legacy=False))
+    bits = getattr(value, "bit_generator", value)
+    return pickle.dumps((bits.state, getattr(bits.seed_seq, "n_children_spawned", 0)))
+
+
+def global_generators() -> dict[str, object]:
+    """Those behind `random.random`, `np.random.normal` and `torch.rand`, by module."""
+    functions: dict[str, Any] = {
+        "random": random.seed,
+        "numpy.random": np.random.normal,
+    }
+    found = {name: getattr(x, "__self__", None) for name, x in functions.items()}
+    if _torch_class("Generator"):
+        torch = sys.modules["torch"]
+        found["torch"] = torch.default_generator
+        for index, generator in enumerate(torch.cuda.default_generators):
+            found[f"torch.cuda:{index}"] = generator
+    return {name: x for name, x in found.items() if is_generator_type(type(x))}
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, _torch_class("Tensor"))
+
+
+def tensor_state(tensor: Any) -> Hashable:
+    """A value that changes when a torch tensor is changed in place.
+
+    torch does not count a write through `.data` or through a NumPy view, or one to a
+    tensor of inference mode. So the content is compared too, where that is quick or is
+    the only way.
+    """
+    version = None if tensor.is_inference() else writes_to(tensor)
+    # A sparse or fake tensor has no memory of its own to read.
+    with contextlib.suppress(RuntimeError, TypeError):
+        is_small = tensor.is_cpu and tensor.nbytes <= _MAX_COMPARED_BYTES
+        if is_small or version is None:
+            flat = tensor.detach().cpu().contiguous().view(-1)
+            data = flat.view(sys.modules["torch"].uint8).numpy().tobytes()
+            return version, tuple(tensor.shape), hash(data)
+        return version, tuple(tensor.shape), tensor.data_ptr()
+    return version

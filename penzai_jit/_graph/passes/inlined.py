@@ -1,0 +1,71 @@
+"""Makes a region of a block that ran as part of its parent's trace.
+
+Such a block ran under a `jax.named_scope`, which JAX stores on each equation. The
+equations of that scope become a graph of their own, and a region call takes their
+place. It has the same fingerprint as the graph of an equal block that was traced alone,
+so the two share an executable.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from jax.extend import core as jex_core
+
+from ..._base.aliases import Eqn
+from ..._base.internals import scope_names
+from ..graph import Graph, avals_of, variables_in
+from ..region_calls import as_region_call, is_passable, region_scope
+from .bodies import spliced
+from .closures import closed_over, pass_closed_values
+from .order import drop_copies, drop_dead_code
+from .staged import open_staged_calls
+
+
+class InlinedBlock(NamedTuple):
+    path: str  # From its parent.
+    results: Sequence[jex_core.Var | None]
+    """What it returned or wrote. An equal block's graph gives all of it, used or not."""
+
+
+def cut_out_blocks(graph: Graph, blocks: Mapping[str, InlinedBlock]) -> Graph:
+    """`blocks` has the name of each block's scope."""
+
+    def block_of(eqn: Eqn) -> str | None:
+        return next((name for name in scope_names(eqn) if name in blocks), None)
+
+    if not blocks:
+        return graph
+    # Under `grad` a block has several stretches, and each becomes a region.
+    stretches = [(x, list(eqns)) for x, eqns in itertools.groupby(graph.eqns, block_of)]
+    needed_later = set[object](variables_in(graph.outvars))
+    rewritten: list[list[Eqn]] = []
+    for name, eqns in reversed(stretches):
+        own = Graph.computing(eqns, [])
+        closed = closed_over(own)  # A derivative rule uses these without an operand.
+        if name:
+            made = [var for eqn in eqns for var in eqn.outvars]
+            wanted = needed_later.union(blocks[name].results)
+            earlier = _variables_before(graph, eqns[0]) if closed else []
+            inputs = dict.fromkeys([*own.invars, *(x for x in earlier if x in closed)])
+            block = Graph(list(inputs), eqns, [x for x in made if x in wanted])
+            eqns = _as_region(block, blocks[name].path)
+        needed_later.update(own.invars, closed)
+        rewritten.append(eqns)
+    return graph.with_eqns([eqn for eqns in reversed(rewritten) for eqn in eqns])
+
+
+def _variables_before(graph: Graph, end: Eqn) -> list[jex_core.Var]:
+    eqns = itertools.takewhile(lambda eqn: eqn is not end, graph.eqns)
+    return [*graph.invars, *(var for eqn in eqns for var in eqn.outvars)]
+
+
+def _as_region(block: Graph, path: str) -> list[Eqn]:
+    if not all(map(is_passable, avals_of(block.outvars))):
+        return list(block.eqns)
+    inner = open_staged_calls(pass_closed_values(block))
+    plan = as_region_call(drop_dead_code(drop_copies(inner)), is_cut=True)
+    call = Graph.traced(
+        region_scope(path)(lambda *xs: plan.run(xs)), avals_of(block.invars)
+    )
+    return spliced(block, call)

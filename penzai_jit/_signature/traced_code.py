@@ -1,0 +1,199 @@
+"""The code that ran during a trace, and what that code can have read.
+
+A snapshot leaves out what the code cannot have read, so that a change to it costs no
+trace. Names are matched across all of the code, whichever object they belong to. That
+errs on the safe side: if any function reads `.alpha`, every `alpha` counts as read.
+"""
+
+import collections
+import dataclasses
+import functools
+import types
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from .._base import bytecode
+from .._base.bytecode import CALL, SET_ATTRIBUTE, STORE, UPDATE, WHOLE, Use, Uses
+from .._tree.specs import atom
+from . import code
+from .stamps import Identity
+
+PASSED_ON: Uses = frozenset({WHOLE})
+"""The uses of a value that reaches the code under a name that we do not know."""
+
+DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
+_DATA = (*DICTS, list, set, collections.deque, np.ndarray)
+WRITING_METHODS = ("add", "append", "appendleft", "clear", "extend", "insert", "update")
+_WRITES = {STORE[0], UPDATE[0], *(f".{name}" for name in WRITING_METHODS)}
+# With these, code can read an attribute whose name it does not spell out.
+_REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "getmembers", "asdict"}
+_REFLECTION |= {"astuple", "globals", "locals", "eval"}
+# These take in all the attributes of an object that is passed to them.
+_WHOLE_OBJECTS = {"copy", "deepcopy", "replace", "repr", "str", "dumps", "dir"}
+# JAX and NumPy read these from any object, and we do not watch their code.
+_DUCK_TYPING = dict.fromkeys(("shape", "dtype", "ndim", "size"), PASSED_ON)
+
+
+class Home(NamedTuple):
+    """The module in which some code finds its globals."""
+
+    module: str
+    is_importable: bool  # Whether `sys.modules` has those globals under that name.
+    is_users: bool
+
+
+Functions = Mapping[tuple[types.CodeType, Home], None]
+"""An ordered set of code objects, each with its module."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TracedCode:
+    """The functions that a trace depends on. Compared by identity: use `interned`."""
+
+    functions: Functions
+    packages: frozenset[str] = frozenset()
+    """Installed packages that define the model. They are read like the user's code."""
+    sinks: frozenset[Identity] | None = None
+    """If there are host callbacks, the containers that only the callbacks use.
+
+    Their content is ignored, as it changes on every call. All other mutable objects
+    then compare by identity too: a callback writes to one list, not to its equals.
+    """
+    is_guessed: bool = False  # Whether other code may have run without our knowing.
+    counts_writes: bool = False
+    """Whether what the code only writes is keyed too, as it must be for a block.
+
+    A block that sets a flag which is already set seems to have no side effect. Its
+    trace may stand for another block only while the flag still has that value.
+    """
+    opens_closures: bool = False  # Whether to read the cells of every function.
+
+    def interned(self) -> "TracedCode":
+        if not self.functions and self.sinks is None:
+            return NO_CODE
+        options = self.packages, self.sinks, self.is_guessed, self.counts_writes
+        return _interned.setdefault((frozenset(self.functions), options), self)
+
+    def follows(self, home: Home) -> bool:
+        """Whether a module's code is the user's, or is read as if it were."""
+        return home.is_users or code.package_of(home.module) in self.packages
+
+    def follows_class(self, cls: type) -> bool:
+        is_packaged = code.package_of(cls.__module__) in self.packages
+        return is_packaged or code.is_user_class(cls)
+
+    def follows_function(self, function: types.FunctionType) -> bool:
+        package = code.package_of(function.__globals__.get("__name__"))
+        return package in self.packages or code.is_user_namespace(function.__globals__)
+
+    @functools.cached_property
+    def code_objects(self) -> frozenset[types.CodeType]:
+        return frozenset(body for body, _ in self.functions)
+
+    @functools.cached_property
+    def uses(self) -> Mapping[str, Uses]:
+        """What the code does with each name of a global, a cell or an attribute."""
+        found = dict(_DUCK_TYPING) if self.functions else {}
+        for body in self.code_objects:
+            for name, uses in bytecode.names_in(body).uses.items():
+                found[name] = found.get(name, uses) | uses
+        return found
+
+    @functools.cached_property
+    def reflects(self) -> bool:
+        """Whether the user's code may read attributes that it does not name."""
+        own = (body for body, home in self.functions if self.follows(home))
+        return self.is_guessed or uses_reflection(own)
+
+    @functools.cached_property
+    def _names_all_reads(self) -> bool:
+        """Whether an object that is passed around is read only by named attributes."""
+        return (
+            not self.reflects
+            and all(self.follows(home) for _, home in self.functions)
+            and _WHOLE_OBJECTS.isdisjoint(self.uses)
+            and not any(
+                bytecode.names_in(x).compares_objects for x in self.code_objects
+            )
+        )
+
+    def uses_of(self, name: str | None, is_field: bool = False) -> Uses | None:
+        """What is done with the value called `name`. None means all of it is read."""
+        if not self.functions:  # Before a trace, nothing is known to be unread.
+            return None
+        if not name or (self.reflects if is_field else "globals" in self.uses):
+            return PASSED_ON
+        return self.uses.get(name, frozenset())
+
+    def is_unread(self, value: object, uses: Uses | None) -> bool:
+        """Whether the uses at most write to `value`, as `log.append(x)` does."""
+        if uses is None or WHOLE in uses or (uses and self.counts_writes):
+            return False
+        # A call of a list or a number is that of another object with the same name.
+        others = uses - ({STORE} if callable(value) else {STORE, CALL})
+        return all(_only_writes(value, use) for use in others)
+
+    def can_skip(self, value: object, uses: Uses | None) -> bool:
+        """Whether even its identity is irrelevant, which it is not to a callback."""
+        return self.is_unread(value, uses) and (self.sinks is None or bool(atom(value)))
+
+    def attributes_read(
+        self, state: Mapping[str, object], uses: Uses | None, is_plain: bool
+    ) -> list[str] | None:
+        """Which of an object's attributes the code can read, or None for all.
+
+        An object `is_plain` if no library class has a part in it.
+        """
+        if uses is None:
+            return None
+        direct = direct_attributes(uses - {STORE, SET_ATTRIBUTE})
+        if direct is not None and direct <= state.keys():  # No method gets the object.
+            if self.counts_writes and SET_ATTRIBUTE in uses:
+                direct |= state.keys() & self.uses.keys()
+            return sorted(direct)
+        if is_plain and self._names_all_reads:
+            return sorted(x for x in state if x in self.uses or x.startswith("__"))
+        return None
+
+
+NO_CODE = TracedCode({})
+ALL_CLOSURES = TracedCode({}, opens_closures=True)
+
+_interned = weakref.WeakValueDictionary[object, TracedCode]()
+
+
+def uses_reflection(bodies: Iterable[types.CodeType]) -> bool:
+    return any(not _REFLECTION.isdisjoint(bytecode.names_in(x).uses) for x in bodies)
+
+
+def direct_attributes(uses: Uses) -> set[str] | None:
+    """The attributes that the uses read, or None if they do anything else."""
+    steps = [use[0] if use else None for use in uses]
+    found = [x[1:] for x in steps if isinstance(x, str) and x.startswith(".")]
+    return set(found) if len(found) == len(steps) else None
+
+
+def items_read(uses: Uses) -> dict[Any, Uses] | None:
+    """The uses of each key of a dict, or None unless all its keys are constants."""
+    found: dict[Any, Uses] = {}
+    for use in sorted(uses - {STORE, CALL}, key=repr):
+        step, *rest = use[use[:1] == (".get",) :] or [None]
+        if not isinstance(step, tuple):
+            return None
+        found[step[0]] = found.get(step[0], frozenset()) | {tuple(rest)}
+    return found
+
+
+def _only_writes(value: Any, use: Use) -> bool:
+    """Only built-in data is known to do nothing else on `append` or `+=`."""
+    is_number = bool(atom(value)) or isinstance(value, (np.generic, jax.Array))
+    if not (use and use[-1] in _WRITES and (is_number or type(value) in _DATA)):
+        return False
+    if len(use) == 1 or use[1:] == STORE or is_number or type(value) is np.ndarray:
+        return True
+    items = list(value.values() if isinstance(value, dict) else value)
+    return all(_only_writes(item, use[1:]) for item in items)

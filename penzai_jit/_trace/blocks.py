@@ -1,0 +1,182 @@
+"""What happens when a body that is being traced calls one of its regions.
+
+A region that is traced alone, on copies, has a trace that equal regions can share. That
+is right only if it has no side effects, and we never take a side effect back. So:
+
+1. A block of stock code has none, and is traced alone at once.
+2. Any other block with a new signature runs as plain code in its parent's trace, where
+   whatever it does is right. Its equations are cut out afterwards (`passes/inlined.py`).
+3. If it changed nothing, the next block with that signature is traced alone.
+"""
+
+import functools
+import itertools
+import time
+
+import jax
+
+from .._base import events, internals, settings
+from .._base.aliases import Args, Kwargs
+from .._base.context import is_transformed
+from .._graph.passes import InlinedBlock
+from .._graph.region_calls import region_scope
+from .._signature.call import Call, capture
+from .._signature.snapshot import holds_tracer
+from .._signature.traced_code import NO_CODE
+from .._tree import patches, paths
+from .._tree.effects import EffectBoundaryError
+from .._tree.flatten import Mode, RegionFlattener
+from .._tree.places import NotATreeError
+from . import axis_order, blame, cache, history, hooks, regions, scope
+from .attempt import Attempt
+from .executor import NO_CONTEXT
+from .observer import Observer, observers
+from .regions import GLUE, NESTED
+from .scope import Scope
+from .trace import Trace
+
+_serials = itertools.count()
+
+
+def call_region(layer: object, args: Args, kwargs: Kwargs) -> object:
+    outer = scope.active.value
+    assert outer is not None
+    step = outer.path_of(layer)
+    if is_transformed() and not settings.runs_eagerly():
+        with hooks.paused():
+            if call := _capture(outer, step, layer, args, kwargs):
+                return _call_block(outer, step, call)
+    return scope.plain(layer)(*args, **kwargs)
+
+
+def _capture(
+    outer: Scope, step: str, layer: object, args: Args, kwargs: Kwargs
+) -> Call | None:
+    """None if the layer is to run as an ordinary part of its parent."""
+    option, path = GLUE if step in outer.glue else NESTED, outer.path + step
+    try:
+        given = layer, option, args, kwargs, path, Mode.REGION
+        call = capture(*given, likely_body=outer.pattern)
+    except (EffectBoundaryError, NotATreeError) as error:
+        _log_side_effect(outer, step, type(layer), str(error).partition("\n")[0], 0)
+        return None
+    outer.note(call.body)
+    if option is GLUE:
+        call.snapshot(NO_CODE)
+        if call.runs_user_code() or call.last_snapshot.has_opaque_state:
+            return None
+    return call
+
+
+def _call_block(outer: Scope, step: str, call: Call) -> object:
+    trace = _find_or_trace(outer, step, call)
+    if trace is None:
+        return _run_inline(outer, step, call)
+    if not trace.is_glue and (reordered := axis_order.in_result_order(call, trace)):
+        given = reordered, call.kwargs, outer.path + step, Mode.REGION
+        usual = capture(call.body.tree, NESTED, *given)
+        other = _find_or_trace(outer, step, usual)
+        if other and other.results.has_layout_of(trace.results):
+            call, trace = usual, other
+    trace.report_use(call)
+    with NO_CONTEXT if trace.is_glue else region_scope(step):
+        result = trace.results.deliver(call, trace.stage(call))
+    if trace.error:
+        raise trace.error
+    return result
+
+
+def _find_or_trace(outer: Scope, step: str, call: Call) -> Trace | None:
+    """The region's own trace, or None if tracing it alone is not known to be safe."""
+    path, start = outer.path + step, time.perf_counter()
+    if call.body.regions is GLUE:  # The log counts it as part of its parent's trace.
+        if (trace := cache.find_glue(call)) is None:
+            trace = Trace(Attempt(call, outer.inner(step, call.body.tree, ())))
+            cache.add_glue(call, trace)
+        return trace
+    if trace := cache.find(call) or cache.search(call):
+        cache.counts["hits"] += 1
+        return trace
+    is_tried = cache.is_known_pure(call)
+    call.snapshot(NO_CODE)
+    if call.runs_user_code() and not is_tried:
+        return None
+    cause = history.cause_of(call, path) if events.logs and not is_tried else None
+    call.snapshot(NO_CODE)
+    layer = call.body.tree
+    attempt = Attempt(call, outer.inner(step, layer, regions.glue_in(layer)))
+    if attempt.callback_targets():  # It has no side effects, so it can run again.
+        return None
+    trace = Trace(attempt)
+    attempt.warn_of_leaks()
+    cache.add(call, trace)
+    if not (is_tried or trace.error):  # Or else its first run has been logged.
+        trace.keepsakes.append(
+            history.log_trace(call, path, cause, start, outer.is_tool)
+        )
+    return trace
+
+
+def _run_inline(outer: Scope, step: str, call: Call) -> object:
+    layer, path, start = call.body.tree, outer.path + step, time.perf_counter()
+    cause = history.cause_of(call, path) if events.logs else None
+    call.snapshot(NO_CODE)
+    observer, before = Observer(call, path), patches.watch(call.objects())
+    # Its parent protects the hidden variables, as they outlive this block.
+    parent = observers()[-1].settle if observers() else lambda: None
+    run = functools.partial(scope.plain(layer), *call.args, **call.kwargs)
+    inner = outer.inner(step, layer, regions.glue_in(layer), is_inline=True)
+    name = f"block{next(_serials)}"
+    outer.inlined[name] = InlinedBlock(step, ())
+    try:
+        with jax.named_scope(name):
+            result = inner.run(layer, lambda: observer.run(run, lambda _: parent()))
+    except Exception as error:
+        if not inner.is_guess:
+            places = paths.places_in_call(path, layer, call.args, call.kwargs)
+            blame.annotate(error, places, ())
+        raise
+    observer.conclude(None)
+    outputs = RegionFlattener()
+    outputs.tree((result, call.variables()))
+    outer.inlined[name] = InlinedBlock(step, [*map(internals.var_of, outputs.arrays)])
+    edited = (x.node for x in before.values() if x.has_changed())
+    if node := next(edited, None):
+        reason: str | None = f"edits {call.describe_object(node, path)}"
+    else:
+        reason = _side_effect(call, observer, outputs)
+    if reason:
+        _log_side_effect(outer, step, call.body.key, f"it {reason}", start)
+    else:
+        cache.add_pure(call, history.log_trace(call, path, cause, start, outer.is_tool))
+    return result
+
+
+def _side_effect(
+    call: Call, observer: Observer, outputs: RegionFlattener
+) -> str | None:
+    """Why the caller of an equal block would notice if that were traced alone."""
+    origins = [mutation.origin for mutation, _ in observer.leaks()]
+    origins += [x for _, x in observer.memos_with(lambda x: holds_tracer([x]))]
+    for origin in origins:
+        return f"stores a traced array in {observer.describe(origin)}"
+    for mutation in observer.side_effects():
+        return f"changes {observer.describe(mutation.origin)}"
+    if change := observer.moved_rule():
+        return f"changes what a derivative rule reads ({change})"
+    if holds_tracer(outputs.statics) or jax.Ref in map(type, outputs.arrays):
+        return "returns an array in something that is not a pytree"
+    if call.flat.statics and call.last_snapshot.has_opaque_state:
+        return "is given an object whose state is hidden"
+    if (sharing := call.sharing()) and sharing.with_statics:
+        return "is given an object that it can also reach by a global or closure"
+    return observer.why_not_repeatable()
+
+
+def _log_side_effect(
+    outer: Scope, step: str, kind: object, reason: str, start: float
+) -> None:
+    if kind not in outer.logged and step not in outer.glue:
+        outer.logged.add(kind)
+        seconds = start and time.perf_counter() - start
+        events.record("fuse", outer.path + step, reason, seconds)

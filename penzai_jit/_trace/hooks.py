@@ -1,0 +1,259 @@
+"""Tells a trace of each function that starts, apart from stock code.
+
+Python 3.12 does this at no cost, through `sys.monitoring`. Python 3.11 needs the hook
+of a debugger or of a profiler, so we take whichever is free.
+"""
+
+import abc
+import inspect
+import random
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+
+from .._base import internals
+from .._base.bytecode import updates_in
+from .._base.restoring import on_exit, restoring, set_until_exit
+from .._signature import code
+
+T = TypeVar("T")
+
+_POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
+_IMPORTER = "<frozen importlib._bootstrap>"
+_HOOKS = (sys.gettrace, sys.settrace), (sys.getprofile, sys.setprofile)
+_monitoring: Any = getattr(sys, "monitoring", None)
+
+
+class Listener(abc.ABC):
+    """Is told what runs on its thread during `record`."""
+
+    def __init__(self) -> None:
+        self.heard: dict[tuple[int, int], object] = {}  # The values keep the ids taken.
+
+    @abc.abstractmethod
+    def hear(self, body: types.CodeType, namespace: dict[str, Any]) -> None:
+        """Is called before some code first runs."""
+
+    @abc.abstractmethod
+    def miss(self) -> None:
+        """Is called if code may run unheard, as it does on another thread."""
+
+    @abc.abstractmethod
+    def settle(self) -> None:
+        """Follows those two, for the innermost listener alone. It may raise."""
+
+    @abc.abstractmethod
+    def note_rule(self, rule: object) -> None:
+        """Is called where eager JAX would run a derivative rule."""
+
+    @abc.abstractmethod
+    def note_update(self, target: object, operands: list[object]) -> None:
+        """Is called for `target += ...` on a tracer, with what the statement reads."""
+
+    @abc.abstractmethod
+    def note_entropy(self) -> None:
+        """Is called when a generator is seeded by the operating system."""
+
+
+class _State(threading.local):
+    listeners: tuple[Listener, ...] = ()  # The innermost comes last.
+    is_on = False
+    has_answered = False
+    interruption: types.FrameType | None = None  # The latest in this trace.
+
+
+_state = _State()
+_ignored: dict[int, object] = {}  # The globals of stock modules, by id.
+_ping = types.FunctionType((lambda: None).__code__, {})
+
+
+def listeners() -> tuple[Listener, ...]:
+    return _state.listeners
+
+
+def _on_rule(frame: types.FrameType, listener: Listener) -> None:
+    listener.note_rule(internals.forward_rule_in(frame))
+
+
+def _on_operator(frame: types.FrameType, listener: Listener) -> None:
+    caller = frame.f_back
+    if not caller or id(caller.f_globals) in _ignored:
+        return
+    names = updates_in(caller.f_code).get(caller.f_lasti)
+    if names is not None and (operands := internals.operands_in(frame)):
+        target, other = operands
+        read = [caller.f_locals.get(name) for name in names]
+        listener.note_update(target, [other])
+        listener.note_update(target, read)  # For `x -= x.mean()`.
+
+
+def _on_entropy(frame: types.FrameType, listener: Listener) -> None:
+    # `Random(0)` has a seed, and `RandomState(0)` takes entropy before it uses its own.
+    names = frame.f_back.f_code.co_names if frame.f_back else ()
+    if frame.f_locals.get("a") is None and "RandomState" not in names:
+        listener.note_entropy()
+
+
+# The few stock functions whose calls say something about the user's code.
+_WATCHED: dict[Any, Callable[[types.FrameType, Listener], None]] = {
+    inspect.unwrap(jax.custom_jvp.__call__): _on_rule,
+    inspect.unwrap(jax.custom_vjp.__call__): _on_rule,
+    jax.core.Tracer.__add__: _on_operator,  # All operators share its code.
+    random.SystemRandom.getrandbits: _on_entropy,
+    random.Random.seed: _on_entropy,
+}
+_handlers = {id(function.__code__): on for function, on in _WATCHED.items()}
+_watched_modules = {id(function.__globals__) for function in _WATCHED}
+
+
+def _notice(frame: types.FrameType) -> None:
+    body, namespace, everyone = frame.f_code, frame.f_globals, _state.listeners
+    key, name = (id(body), id(namespace)), namespace.get("__name__")
+    if namespace is _ping.__globals__:
+        _state.has_answered = True
+    elif id(namespace) in _watched_modules:
+        if _state.is_on and id(body) in _handlers and not _is_incidental(frame):
+            for listener in everyone:
+                _handlers[id(body)](frame, listener)
+    elif name in _POOLS or name == "threading":
+        if _state.is_on and (name in _POOLS or body.co_qualname == "Thread.start"):
+            _miss()
+    elif _state.is_on and key in everyone[-1].heard:
+        pass
+    elif code.is_stock_namespace(namespace):
+        if len(_ignored) < 4096:  # A library may make namespaces as it goes.
+            _ignored[id(namespace)] = namespace
+    elif _state.is_on and _is_interruption(frame):
+        _state.interruption = frame
+    elif _state.is_on and not _is_incidental(frame):
+        for listener in everyone:
+            if key not in listener.heard:
+                listener.heard[key] = body, namespace
+                listener.hear(body, namespace)
+        everyone[-1].settle()
+
+
+def _miss() -> None:
+    for listener in _state.listeners:
+        listener.miss()
+
+
+def _is_interruption(frame: types.FrameType) -> bool:
+    """Whether it is a finalizer, a signal handler or a callback of the collector.
+
+    Python runs those at any moment. Taken for a block's code, they would make its trace
+    depend on unrelated objects. They are known by what Python passes to them.
+    """
+    values = frame.f_locals.values()
+    given = [
+        x for value in values for x in (value if type(value) is tuple else [value])
+    ]
+    return frame.f_code.co_name == "__del__" or any(
+        x is frame.f_back or (type(x) is dict and "uncollectable" in x) for x in given
+    )
+
+
+def _is_incidental(frame: types.FrameType | None) -> bool:
+    """Whether an interruption has called it, or an import, which runs only once."""
+    while frame and frame.f_code is not record.__code__:
+        if frame is _state.interruption or frame.f_code.co_filename == _IMPORTER:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _hook(frame: types.FrameType, event: str, _: object) -> None:
+    if id(frame.f_globals) not in _ignored and event == "call":
+        _notice(frame)
+
+
+def _monitor(body: types.CodeType, offset: int) -> object:
+    frame = sys._getframe(1)
+    if id(frame.f_globals) in _ignored:
+        return _monitoring.DISABLE
+    _notice(frame)
+    return None
+
+
+_tool_users: set[object] = set()  # Each recording, on any thread.
+_tool_lock = threading.RLock()
+
+
+def _tool_number(name: str | None) -> int | None:
+    # The other numbers are meant for debuggers, profilers and the like.
+    numbers = (4, 3) if _monitoring else ()
+    return next((x for x in numbers if _monitoring.get_tool(x) == name), None)
+
+
+def _use_tool(user: object, is_used: bool) -> None:
+    """Holds a place among the tools of `sys.monitoring` while any thread records."""
+    with _tool_lock:
+        (_tool_users.add if is_used else _tool_users.discard)(user)
+        number = _tool_number(__package__)
+        if is_used and not number and (number := _tool_number(None)):
+            _monitoring.use_tool_id(number, __package__)
+        if number:
+            events = _monitoring.events.PY_START, _monitoring.events.PY_RESUME
+            for event in events:
+                callback = _monitor if _tool_users else None
+                _monitoring.register_callback(number, event, callback)
+            _monitoring.set_events(number, sum(events) if _tool_users else 0)
+            if not _tool_users:
+                _monitoring.free_tool_id(number)
+
+
+def _check_hook() -> None:
+    _state.has_answered = False
+    _ping()
+    if not _state.has_answered:  # A debugger and a profiler have both hooks.
+        _miss()
+
+
+def _turn(is_on: bool) -> None:
+    if _state.is_on:
+        _check_hook()
+    _state.is_on = is_on
+    for get, put in _HOOKS:
+        if get() is _hook:
+            put(None)
+    if is_on:
+        free = [put for get, put in _HOOKS if get() is None]
+        if free and not _tool_number(__package__):
+            free[0](_hook)
+        _check_hook()
+
+
+class paused:
+    """For our own work, and for users' code that a program will run on every call."""
+
+    def __enter__(self) -> None:
+        self._was_on = _state.is_on
+        if self._was_on:
+            _turn(False)
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if self._was_on:
+            _turn(True)
+            if error_type is None:
+                _state.listeners[-1].settle()
+
+
+def record(listener: Listener, function: Callable[[], T]) -> T:
+    """Calls `function`. The listeners of the calls around it hear of its code too."""
+
+    def run() -> T:
+        on_exit(_turn, _state.is_on)
+        set_until_exit(_state, "listeners", (*_state.listeners, listener))
+        set_until_exit(_state, "interruption", None)
+        on_exit(_use_tool, listener, False)
+        _use_tool(listener, True)
+        on_exit(_turn, False)
+        _turn(True)
+        listener.settle()
+        return function()
+
+    return restoring(run)

@@ -1,0 +1,223 @@
+"""Follows the code that runs during a trace: what it can read, and what it changes.
+
+It only looks. Whatever the code does to the user's objects stays done, as it does under
+`jax.jit`, and what was changed decides whether the trace may be used again.
+"""
+
+import functools
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from .._base import foreign_state, internals
+from .._base.bytecode import names_in
+from .._graph.graph import Graph
+from .._graph.rules import functions_in
+from .._signature import code
+from .._signature.call import Call
+from .._signature.changes import ChangeLog, Mutation
+from .._signature.snapshot import Snapshot, holds_tracer, reachable_code
+from .._signature.stamps import Identity, Origin
+from .._signature.traced_code import Home, TracedCode
+from .._tree import nodes
+from .._tree.flatten import Mode
+from . import hooks
+from .callbacks import HostCode
+from .derivative_rules import RuleInputs
+
+T = TypeVar("T")
+
+Update = tuple[int, ...]
+"""The positions of the inputs in a statement like `x += y`, the target's first."""
+
+
+class Observer(hooks.Listener):
+    """Watches one run of a call's body, which is at `path`.
+
+    Its snapshot grows as functions start, so each object is read before the code that
+    names it can change it. A call in which only stock code runs needs none.
+    """
+
+    def __init__(self, call: Call, path: str) -> None:
+        super().__init__()
+        self._call, self._path, self._log = call, path, ChangeLog()
+        self.snapshot: Snapshot | None = None
+        self.inputs: dict[int, int] = {}  # From a tracer's id to its position.
+        self.updates: set[Update] = set()
+        self.rules: RuleInputs | None = None  # Those of the finished graph.
+        self.called_rules: list[RuleInputs] = []  # Each as of its function's call.
+        self._heard: dict[tuple[types.CodeType, Home], None] = {}
+        self._guessed = self._heard.copy()
+        self._packages = frozenset[str]()
+        self._has_missed = self._took_entropy = False
+        self._named_generators: set[str] = set()
+        self._settle: Callable[[Snapshot], object] | None = None
+        snapshots = call.snapshots()
+        if call.runs_user_code() or any(x.hidden or x.effects for x in snapshots):
+            jax.effects_barrier()  # Or an earlier call's callback would get the blame.
+            statics, classes = call.body.statics + call.flat.statics, call.classes()
+            self._packages = _packages_of(statics, classes)
+            indices = call.body.variable_indices | call.flat.indices
+            traced = TracedCode({}, self._packages)
+            self.snapshot = Snapshot(statics, classes, indices, traced, log=self._log)
+            for module, generator in foreign_state.global_generators().items():
+                self._log.origin = f"the global generator of {module}"
+                self._log.generator(generator)
+
+    def run(self, function: Callable[[], T], settle: Callable[[Snapshot], object]) -> T:
+        """Calls `function`, and `settle` whenever the snapshot may have grown."""
+        if self.snapshot is None:
+            return function()
+        self._settle = settle
+        try:
+            return hooks.record(self, function)
+        finally:
+            self._settle = None
+
+    def hear(self, body: types.CodeType, namespace: dict[str, Any]) -> None:
+        assert self.snapshot
+        self._heard[body, self.snapshot.search.include(body, namespace)] = None
+        self.snapshot.catch_up()
+        # The snapshot does not follow a library's code to the generators that it uses.
+        for name in (names := names_in(body)).globals:
+            if (module := namespace.get(name)) is np:
+                if (".random",) in names.uses[name]:
+                    self._named_generators.add("numpy.random")
+            elif type(module) is types.ModuleType:
+                self._named_generators.add(module.__name__)
+
+    def miss(self) -> None:
+        assert self.snapshot
+        self._has_missed = True
+        self._guessed |= self.snapshot.include_reachable(unnamed_methods=True)
+
+    def settle(self) -> None:
+        if self._settle and self.snapshot:
+            self._settle(self.snapshot)
+
+    def note_rule(self, rule: object) -> None:
+        if found := self._inputs_of([rule]):
+            self.called_rules.append(found)
+
+    def _inputs_of(self, rules: Sequence[object]) -> RuleInputs | None:
+        found = self.snapshot and functions_in(
+            rules, self.snapshot.traced.follows_function
+        )
+        return RuleInputs(found, self._packages) if found else None
+
+    def note_update(self, target: object, operands: list[object]) -> None:
+        arrays = [x for x in operands if not isinstance(x, (int, float, complex))]
+        traced = [x for x in arrays if not isinstance(x, (np.ndarray, np.generic))]
+        if self.inputs.keys() >= {id(target), *map(id, traced)}:
+            self.updates.add(tuple(self.inputs[id(x)] for x in [target, *traced]))
+
+    def note_entropy(self) -> None:
+        self._took_entropy = True
+
+    def inherit(self, traced: TracedCode, rules: RuleInputs | None) -> None:
+        """Takes on the dependencies of a trace that this one uses."""
+        self._heard.update(traced.functions)
+        self._packages |= traced.packages
+        self._has_missed |= traced.is_guessed
+        self.called_rules += filter(None, [rules])
+
+    def moved_rule(self) -> str | None:
+        """What a derivative rule reads, if that has changed since it was to run."""
+        changes = (rule.change() for rule in dict.fromkeys(self.called_rules))
+        return next(filter(None, changes), None)
+
+    def describe(self, origin: Origin) -> str:
+        return self._call.describe(origin, self._path)
+
+    @functools.cached_property
+    def mutations(self) -> list[Mutation]:
+        """What has changed during the run, by its code or by another thread."""
+        return self._log.changes()
+
+    def leaks(self) -> list[tuple[Mutation, Any]]:
+        """Each mutation with each of its keys that has gained a tracer."""
+        return [
+            (mutation, key)
+            for mutation in self.mutations
+            for key in mutation.keys()  # noqa: SIM118
+            if holds_tracer([mutation.new.get(key)])
+        ]
+
+    def memos_with(
+        self, is_wanted: Callable[[object], bool]
+    ) -> list[tuple[Any, Origin]]:
+        """The `lru_cache` functions in reach that have kept such a result."""
+        memos = self.snapshot.memos if self.snapshot else []
+        return [x for x in memos if any(map(is_wanted, internals.memo_results(x[0])))]
+
+    def conclude(self, graph: Graph | None) -> None:
+        """Gives the call the snapshot that its trace is to be keyed by."""
+        host = HostCode(graph.traits.callbacks if graph else ())
+        functions = self._heard
+        if self.snapshot:
+            if self._has_missed:
+                self.miss()
+            # A cache hit hid these functions. They run again after `cache_clear()`.
+            cached = [memo.__wrapped__ for memo, _ in self.snapshot.memos]
+            guessed = self._guessed | {**reachable_code(cached, self._packages)}
+            self.rules = self._inputs_of(graph.rules if graph else ())
+            guessed |= self.rules.traced.functions if self.rules else {}
+            functions |= {x: None for x in guessed if x[0] not in host.code}
+        sinks = host.sinks(frozenset(TracedCode(functions).uses))
+        is_block = self._call.flat.mode is Mode.REGION
+        options = self._packages, sinks, self._has_missed, is_block
+        self._call.snapshot(TracedCode(dict(functions), *options).interned())
+
+    def side_effects(self) -> list[Mutation]:
+        """The mutations, less those that a callback or another thread accounts for."""
+        sinks = self._call.body_snapshot.traced.sinks or ()
+        ignored = set()
+        for module, generator in foreign_state.global_generators().items():
+            is_reached = self._call.last_snapshot.locate(generator)
+            if not (
+                is_reached or module in self._named_generators or "torch" in module
+            ):
+                ignored.add(id(generator))  # A data loader may be drawing from it.
+        found = (x for x in self.mutations if id(x.owner) not in ignored)
+        return [x for x in found if Identity(x.owner) not in sinks]
+
+    def why_not_repeatable(self) -> str | None:
+        """Why running the body again might trace another program, if it might."""
+        if self._took_entropy:
+            return "makes a random generator without a seed"
+        snapshots = self._call.snapshots()
+        for snapshot in snapshots:
+            for origin in snapshot.iterators:
+                where = self.describe(self._call.origin_in(snapshot, origin))
+                return f"may advance {where}, whose position is hidden"
+        if not (mutations := self.side_effects()):
+            return None
+        places = set().union(*(snapshot.guard.places() for snapshot in snapshots))
+        for mutation in mutations:
+            if foreign_state.is_generator_type(type(mutation.owner)):
+                is_global = "global generator" in str(mutation.origin)
+                if is_global or self._call.last_snapshot.locate(mutation.owner):
+                    return f"advances {self.describe(mutation.origin)}"
+            elif mutation.is_among(places):
+                return f"changes and reads {self.describe(mutation.origin)}"
+        return None
+
+
+def observers() -> Sequence[Observer]:
+    """Those of the traces that this thread is making, the innermost last."""
+    return hooks.listeners()  # type: ignore[return-value]
+
+
+def _packages_of(statics: Iterable[object], classes: Iterable[type]) -> frozenset[str]:
+    """The installed packages, other than stock ones, that a model comes from."""
+    layers = filter(nodes.is_module_type, classes)
+    modules = {cls.__module__ for cls in layers if not code.is_user_class(cls)}
+    for item in statics:
+        if type(item) is types.FunctionType:
+            if not code.is_user_namespace(item.__globals__):
+                modules.add(item.__globals__.get("__name__", ""))
+    packages = (code.package_of(x) for x in modules if not code.is_stock(x))
+    return frozenset(packages) - {"flax"}  # Its globals are its own bookkeeping.

@@ -1,0 +1,65 @@
+"""Says when calls will stay slow: they keep being traced, or hash a large array."""
+
+from .._base import settings
+from .._base.context import is_transformed
+from .._base.tracebacks import warn
+from .._signature.call import Call
+from .executor import Executor
+from .history import Cause, warned
+from .trace import Trace
+
+_WARN_AFTER_CHANGES = 5
+_MAX_HASHED_BYTES = 8 << 20
+
+_RETRACE = """\
+This call must be traced again, and on_retrace is {!r}: {}
+Keep that the same from call to call, or make such a call once before the guarded block."""
+_NOT_KEPT = """\
+The layer at {} {}. It has done so for 2 traces in a row, so every call is traced again, \
+and may be compiled again. The answers are right, but slow.
+Keep state in a variable, draw random numbers from a JAX key or a `pz.RandomStream`, and \
+record values with `pj.FromNumpy(seen.append)`."""
+_LARGE = """\
+The layer at {} reads {}, which holds {} MB of NumPy data. That is hashed on every call, \
+in case it has changed in place.
+Make it a JAX array with `jnp.asarray`, or give the layer only the part that it needs."""
+_NEW_LENGTH = """\
+{} has been new for {} traces in a row, and each length is a compile. If no position \
+depends on a later one, pad it to a few lengths: `pj.Bucketed(model, {!r})`."""
+_NEW_STATIC = """\
+{} has changed for {} traces in a row ({}). It is static, so each new value costs a trace \
+and perhaps a compile. If it is data, make it an array (`jnp.asarray(value)`) in a pytree \
+field, a variable or an argument. If it is a function, define it once, outside the loop."""
+
+
+def check_retrace(cause: Cause) -> None:
+    action = settings.current()["on_retrace"]
+    if action == "raise" and not cause.is_first:
+        raise RuntimeError(_RETRACE.format(action, cause))
+    if action == "warn" and not cause.is_first:
+        warn(_RETRACE.format(action, cause))
+
+
+def warn_if_slow(
+    call: Call, path: str, cause: Cause, trace: Trace, executor: Executor | None
+) -> None:
+    if trace.why_not_kept:
+        # One such trace is usual, as when a body fills a cache on its first run.
+        if trace.record and trace.record.unkept_in_a_row == 2:
+            warn(_NOT_KEPT.format(path, trace.why_not_kept))
+        return
+    for origin, size in call.hashed_bytes().items():
+        where = call.describe(origin, path) if size > _MAX_HASHED_BYTES else None
+        if where and not warned.get(where):
+            warn(_LARGE.format(path, warned.put(where, where), size // 10**6))
+    streak, topics = cause.streak, {change.about for change in cause.changes}
+    if streak.length != _WARN_AFTER_CHANGES:
+        return
+    if topics == {"length"}:
+        axis = streak.path.rpartition(" axis ")[2]
+        warn(_NEW_LENGTH.format(streak.path, streak.length, axis))
+        return
+    # Sweeping a float is supported, as long as it causes no more compiles.
+    is_compiled = is_transformed() or (executor and executor.has_programs(trace))
+    if not (topics == {"float"} and is_compiled):
+        warn(_NEW_STATIC.format(streak.path, streak.length, cause.changes[0]))
