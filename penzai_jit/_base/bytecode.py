@@ -47,7 +47,7 @@ class Names(NamedTuple):
     imports: tuple[str, ...]  # A relative one starts with dots.
     uses: Mapping[str, Uses]  # For each global, cell and attribute.
     tests_identity: bool  # Whether it has `is` or `id`, other than `is None`.
-    compares_objects: bool  # Whether `==`, `in` or `match` may look inside an object.
+    compares_or_formats: bool  # Whether it has `==`, `in`, `%` or an f-string.
 
 
 class _Listing:
@@ -124,8 +124,11 @@ def names_in(code: types.CodeType) -> Names:
         op, name = step.opname, step.argval
         is_of_constant = listing.steps[index - 1].opname in _CONSTANTS
         tests_identity |= op == "IS_OP" and not is_of_constant
-        is_comparison = op == "CONTAINS_OP" or name in ("==", "!=")
-        compares |= op == "MATCH_CLASS" or (is_comparison and not is_of_constant)
+        is_binary = op == "CONTAINS_OP" or step.argrepr == "%"
+        is_binary |= op == "COMPARE_OP" and name in ("==", "!=")
+        compares |= op.startswith("FORMAT") or (is_binary and not is_of_constant)
+        if op == "MATCH_CLASS":  # It reads attributes that are named elsewhere.
+            uses["getattr"].add(CALL)
         if op == "IMPORT_NAME":
             imports.append("." * listing.steps[index - 2].argval + name)
             attributes.update(name.split("."))

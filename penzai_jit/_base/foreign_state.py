@@ -1,6 +1,5 @@
 """Reads state that other libraries keep in C: random generators, iterators, tensors."""
 
-import contextlib
 import functools
 import io
 import itertools
@@ -81,13 +80,14 @@ def tensor_state(tensor: Any) -> Hashable:
     tensor of inference mode. So the content is compared too, where that is quick or is
     the only way.
     """
-    version = None if tensor.is_inference() else writes_to(tensor)
-    # A sparse or fake tensor has no memory of its own to read.
-    with contextlib.suppress(RuntimeError, TypeError):
-        is_small = tensor.is_cpu and tensor.nbytes <= _MAX_COMPARED_BYTES
-        if is_small or version is None:
-            flat = tensor.detach().cpu().contiguous().view(-1)
-            data = flat.view(sys.modules["torch"].uint8).numpy().tobytes()
-            return version, tuple(tensor.shape), hash(data)
-        return version, tuple(tensor.shape), tensor.data_ptr()
-    return version
+    torch, version = sys.modules["torch"], None if tensor.is_inference() else writes_to(tensor)
+    is_dense = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
+    if not (is_dense and type(tensor) in (torch.Tensor, torch.nn.Parameter)):
+        return version
+    if torch.func.debug_unwrap(tensor) is not tensor or tensor.is_quantized:
+        return version
+    if version is None or (tensor.is_cpu and tensor.nbytes <= _MAX_COMPARED_BYTES):
+        flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
+        data = flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+        return version, tuple(tensor.shape), hash(data.numpy().tobytes())
+    return version, tuple(tensor.shape), tensor.data_ptr()

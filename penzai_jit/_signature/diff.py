@@ -13,7 +13,7 @@ from .._tree.specs import Alias, ArraySpec, Atom, Blank, NodeSpec, Spec
 from .call import Signature
 from .libraries import METHODS
 from .snapshot import SnapshotKey
-from .stamps import Buffer, Composite, Identity, Location, Stamp
+from .stamps import Buffer, Composite, Identity, Location, Origin, Stamp
 
 _CONTAINERS = (list, tuple, dict, set, frozenset)
 _Topic = Literal["static", "float", "structure", "sharing", "length", "other"]
@@ -137,14 +137,22 @@ def static_changes(
     static_paths = functools.cache(lambda: paths.static_paths(roots or ()))
     found: list[Change] = []
     for origin in (x for x in news if x in olds and olds[x] != news[x]):
-        if isinstance(origin, str):
-            found += _changes(olds[origin], news[origin], origin)
-        elif roots:
-            found += _changes(olds[origin], news[origin], static_paths()[origin])
+        if isinstance(origin, str) or roots:
+            at = origin if isinstance(origin, str) else static_paths()[origin]
+            # A function that several layers use is stamped where it is first met.
+            a, b = (_first_stamp(entries, origin) for entries in (olds, news))
+            found += _changes(*(a, b) if a != b else (olds[origin], news[origin]), at)
     yield from found
     # After another change, other names come into reach, which is no news.
     for origin in () if found or not roots else olds.keys() ^ news.keys():
         yield Change(str(origin), " is now there" if origin in news else " is gone")
+
+
+def _first_stamp(entries: Mapping[Origin, Stamp], origin: Origin) -> Stamp:
+    stamp = entries[origin]
+    if type(stamp) is Location and not (stamp.serial or stamp.level):
+        return entries[stamp.origin]
+    return stamp
 
 
 def _describe(key: object) -> str:

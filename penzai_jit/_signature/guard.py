@@ -144,6 +144,9 @@ class Guard:
             try:
                 if any(map(operator.is_not, attributes, self._attributes)):
                     return False
-            except ValueError:  # A closure cell was emptied by `del`.
+            except ValueError:  # `del` has emptied a cell, or a signal has raised it.
+                cells = (x for x in self._owners if type(x) is types.CellType)
+                if not any(map(code.is_empty, cells)):
+                    raise
                 return False
         return not self._probes or all(map(operator.call, self._probes))

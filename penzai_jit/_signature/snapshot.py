@@ -35,7 +35,7 @@ from .guard import DELETED, MISSING, Guard
 from .readers import same
 from .search import CodeSearch
 from .stamps import Buffer, Composite, Identity, Location, Origin, Stamp
-from .traced_code import ALL_CLOSURES, PASSED_ON, Functions, TracedCode
+from .traced_code import ALL_CLOSURES, PASSED_ON, Functions, TracedCode, is_plain
 
 # Objects nested deeper than this compare by identity. An instance of a library's class
 # counts as many levels, because it tends to lead on to the library's own bookkeeping.
@@ -61,6 +61,8 @@ _VALUE_PACKAGES = frozenset(
     {"datetime", "decimal", "fractions", "pathlib", "re", "types", "typing"}
     | {"jax", "jaxlib", "numpy"}
 )
+# Their state changes as they are used, and no result is computed from it.
+_NOT_DATA = logging.Logger, threading.Semaphore, threading.Condition, threading.Barrier
 _NAMES_AND_SIZES = frozenset({str, int})
 MEMO = type(functools.cache(len))
 
@@ -335,7 +337,7 @@ class Snapshot:
             return self._hidden_variable(value, depth)
         if cls is np.ndarray:
             return self._buffer(value, depth)
-        if isinstance(value, logging.Logger) or cls is object:
+        if isinstance(value, _NOT_DATA) or cls is object:
             self._stamp(cls, depth)
             return self._identity(value)
         if cls is MEMO:
@@ -407,7 +409,9 @@ class Snapshot:
         if nodes.is_effect_type(cls) and not _is_read_only(cls):
             self.effects.append((value, self._origin))
         is_node, is_users = jax.tree_util.is_tree_node(cls), code.is_user_class(cls)
-        is_record = is_node or dataclasses.is_dataclass(cls) or _is_namespace(cls)
+        is_record = (
+            is_node or dataclasses.is_dataclass(cls) or traced_code.is_namespace(cls)
+        )
         is_readable = is_record or is_users
         if is_users:
             self.guard.attribute(value, "__class__")  # `%autoreload` replaces it.
@@ -419,10 +423,6 @@ class Snapshot:
         is_readable &= self._add_built_in_content(value, depth, uses, parts)
 
         state: Any = getattr(value, "__dict__", None) if _has_dict(value) else None
-        bases = cls.__mro__[:-1]
-        is_plain = not is_node and all(
-            code.is_user_class(x) or _is_namespace(x) for x in bases
-        )
         if isinstance(value, enum.Enum):  # The rest leads back to the other members.
             is_readable, state = False, vars(value)
             self.guard.length(state)
@@ -431,12 +431,14 @@ class Snapshot:
         elif type(state) is dict:
             if not nodes.is_module_type(cls):
                 self.guard.attribute(value, "__dict__")  # It can be replaced whole.
-            found = self._attributes(state, depth, uses, is_plain)
+            found = self._attributes(cls, state, depth, uses)
         else:
             found = {}
         parts |= {f".{name}": stamp for name, stamp in found.items()}
         for name in _slots_of(cls):
-            own_uses = self.traced.uses_of(name, True) if uses and is_plain else None
+            own_uses = (
+                self.traced.uses_of(name, True) if uses and is_plain(cls) else None
+            )
             if not self.traced.can_skip(getattr(value, name, None), own_uses):
                 slot = self.guard.attribute(value, name)
                 parts[f".{name}"] = self._stamp(slot, depth, own_uses)
@@ -447,12 +449,14 @@ class Snapshot:
         return Composite(head, tuple(parts), tuple(parts.values()))
 
     def _attributes(
-        self, state: dict[str, object], depth: int, uses: Uses | None, is_plain: bool
+        self, cls: type, state: dict[str, object], depth: int, uses: Uses | None
     ) -> dict[str, Stamp]:
-        names = self.traced.attributes_read(state, uses, is_plain)
+        names = self.traced.attributes_read(cls, state, uses)
         if names is None:
             keys, values = self.guard.mapping(state)
-            found = self._stamps(values, depth, uses if is_plain else None)
+            found = self._stamps(
+                values, depth, uses if uses and is_plain(cls) else None
+            )
             return dict(zip(keys, found, strict=False))
         self.guard.items(state.keys())  # A new attribute may be one that is named.
         self.guard.other_reads.append((id(state), DELETED))
@@ -529,10 +533,6 @@ def _referent(proxy: Any) -> object:
 def _viewed(view: Any) -> Any:
     """The dict behind `d.values()`. Its `.mapping` is a proxy, which no write names."""
     return next(x for x in gc.get_referents(view) if isinstance(x, dict))
-
-
-def _is_namespace(cls: type) -> bool:
-    return cls.__name__ in ("SimpleNamespace", "Namespace", "_AttributeHolder")
 
 
 def _has_dict(value: object) -> bool:

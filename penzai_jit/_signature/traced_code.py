@@ -33,7 +33,8 @@ _WRITES = {STORE[0], UPDATE[0], *(f".{name}" for name in WRITING_METHODS)}
 _REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "getmembers", "asdict"}
 _REFLECTION |= {"astuple", "globals", "locals", "eval"}
 # These take in all the attributes of an object that is passed to them.
-_WHOLE_OBJECTS = {"copy", "deepcopy", "replace", "repr", "str", "dumps", "dir"}
+_COPYING = {"copy", "deepcopy", "replace", "dumps", "dump", "dir", "fields"}
+_FORMATTING = {"repr", "str", "format"}
 # JAX and NumPy read these from any object, and we do not watch their code.
 _DUCK_TYPING = dict.fromkeys(("shape", "dtype", "ndim", "size"), PASSED_ON)
 
@@ -112,14 +113,14 @@ class TracedCode:
     @functools.cached_property
     def _names_all_reads(self) -> bool:
         """Whether an object that is passed around is read only by named attributes."""
-        return (
-            not self.reflects
-            and all(self.follows(home) for _, home in self.functions)
-            and _WHOLE_OBJECTS.isdisjoint(self.uses)
-            and not any(
-                bytecode.names_in(x).compares_objects for x in self.code_objects
-            )
-        )
+        is_all_ours = all(self.follows(home) for _, home in self.functions)
+        return is_all_ours and not self.reflects and _COPYING.isdisjoint(self.uses)
+
+    @functools.cached_property
+    def _compares_or_formats(self) -> bool:
+        """A `SimpleNamespace` does both in C, where no name shows what is read."""
+        found = (bytecode.names_in(x).compares_or_formats for x in self.code_objects)
+        return any(found) or not _FORMATTING.isdisjoint(self.uses)
 
     def uses_of(self, name: str | None, is_field: bool = False) -> Uses | None:
         """What is done with the value called `name`. None means all of it is read."""
@@ -142,12 +143,9 @@ class TracedCode:
         return self.is_unread(value, uses) and (self.sinks is None or bool(atom(value)))
 
     def attributes_read(
-        self, state: Mapping[str, object], uses: Uses | None, is_plain: bool
+        self, cls: type, state: Mapping[str, object], uses: Uses | None
     ) -> list[str] | None:
-        """Which of an object's attributes the code can read, or None for all.
-
-        An object `is_plain` if no library class has a part in it.
-        """
+        """Which of an object's attributes the code can read, or None for all."""
         if uses is None:
             return None
         direct = direct_attributes(uses - {STORE, SET_ATTRIBUTE})
@@ -155,7 +153,8 @@ class TracedCode:
             if self.counts_writes and SET_ATTRIBUTE in uses:
                 direct |= state.keys() & self.uses.keys()
             return sorted(direct)
-        if is_plain and self._names_all_reads:
+        is_hidden = is_namespace(cls) and self._compares_or_formats
+        if is_plain(cls) and self._names_all_reads and not is_hidden:
             return sorted(x for x in state if x in self.uses or x.startswith("__"))
         return None
 
@@ -164,6 +163,16 @@ NO_CODE = TracedCode({})
 ALL_CLOSURES = TracedCode({}, opens_closures=True)
 
 _interned = weakref.WeakValueDictionary[object, TracedCode]()
+
+
+def is_namespace(cls: type) -> bool:
+    return any(x.__name__ in ("SimpleNamespace", "Namespace") for x in cls.__mro__)
+
+
+def is_plain(cls: type) -> bool:
+    """Whether no library has a part in the class, and so may read its attributes."""
+    is_users = all(map(code.is_user_class, cls.__mro__[:-1]))
+    return (is_users or is_namespace(cls)) and not jax.tree_util.is_tree_node(cls)
 
 
 def uses_reflection(bodies: Iterable[types.CodeType]) -> bool:

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 from .._base import internals
 from .._base.bytecode import updates_in
@@ -92,9 +93,20 @@ def _on_operator(frame: types.FrameType, listener: Listener) -> None:
 
 
 def _on_entropy(frame: types.FrameType, listener: Listener) -> None:
-    # `Random(0)` has a seed, and `RandomState(0)` takes entropy before it uses its own.
-    names = frame.f_back.f_code.co_names if frame.f_back else ()
-    if frame.f_locals.get("a") is None and "RandomState" not in names:
+    caller = frame.f_back or frame
+    if frame.f_locals.get("a") is not None:  # `random.Random` was given a seed.
+        return
+    # NumPy takes entropy that it discards: to copy a generator, and in `RandomState(0)`.
+    names, has_arguments = (
+        caller.f_code.co_names,
+        caller.f_code.co_code[caller.f_lasti + 1],
+    )
+    values = [*caller.f_locals.values(), *map(caller.f_globals.get, names)]
+    is_legacy = "RandomState" in names or any(
+        x is np.random.RandomState for x in values
+    )
+    is_numpys = code.package_of(caller.f_globals.get("__name__")) == "numpy"
+    if not (is_numpys or (is_legacy and has_arguments)):
         listener.note_entropy()
 
 

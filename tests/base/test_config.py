@@ -1,5 +1,4 @@
 import concurrent.futures
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -96,12 +95,13 @@ def test_post_hook_sees_each_completed_call():
     assert seen == [(True, 2 * n, n) for n in range(1, 6)]
 
 
-def test_extra_key_covers_state_that_cannot_be_seen():
-    counter = itertools.count(1)
-    layer = Apply(lambda x, *_: x * next(counter))
+def test_extra_key_covers_state_that_cannot_be_seen(tmp_path):
+    (file := tmp_path / "scale").write_text("2")
+    layer = Apply(lambda x, *_: x * int(file.read_text()))
     jitted = pj.Jitted(pz.nn.Sequential([layer, layer]))
     results = []
     for key in (1, 1, 1, 1, 2, 1):
         with pj.config(extra_key=key):
             results.append(int(jitted(jnp.ones(()))))
-    assert results == [1 * 2] * 4 + [3 * 4, 1 * 2]
+        file.write_text("3")
+    assert results == [2 * 2] * 4 + [3 * 3, 2 * 2]

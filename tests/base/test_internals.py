@@ -1,5 +1,6 @@
 """Fails when an undocumented attribute that we rely on changes."""
 
+import functools
 import sys
 
 import jax
@@ -20,6 +21,46 @@ def test_a_variable_keeps_its_value_in_one_plain_attribute():
         assert internals.raw_value(var) is var.value
         setattr(var, internals.RAW_VALUE, marker := object())
         assert var.value is marker
+
+
+@pytest.mark.parametrize("size", [None, 2, 8])
+def test_an_lru_caches_entries(size):
+    memo = functools.lru_cache(size)(lambda *key, **_: [key])
+    results = [memo(1), memo("a", b=2), memo(int)][-(size or 3) :]
+    assert list(map(id, internals.memo_results(memo))) == list(map(id, results))
+    internals.drop_memo_results(memo, lambda x: x is results[-1])
+    assert memo("a", b=2) is results[-2]
+    assert memo(int) is not results[-1]
+    assert [memo(i) for i in range(20)] == [[(i,)] for i in range(20)]
+
+
+def test_the_frames_of_rules_and_operators():
+    seen = []
+
+    def watch(frame, event, _):
+        if event == "call" and frame.f_code is jax.core.Tracer.__add__.__code__:
+            seen.append(internals.operands_in(frame))
+        elif event == "call" and frame.f_code.co_qualname in calls:
+            seen.append(internals.forward_rule_in(frame))
+
+    calls = "custom_jvp.__call__", "custom_vjp.__call__"
+    f, g = jax.custom_jvp(lambda x: x), jax.custom_vjp(lambda h, x: x, (0,))
+    f.defjvp(jvp := lambda xs, ts: (xs[0], ts[0]))
+    g.defvjp(fwd := lambda h, x: (x, None), lambda *_: None)
+
+    def body(x):
+        assert internals.is_from(x, id(jex_core.find_top_trace(())))
+        assert not internals.is_from(x, 0)
+        sys.setprofile(watch)
+        try:
+            x * 2, 2 * x, f(x), g(abs, x)
+        finally:
+            sys.setprofile(None)
+        assert seen[0][0] is x
+        jax.vmap(lambda y: seen.append(internals.var_of(y) is internals.var_of(x)))(x)
+
+    jax.make_jaxpr(body)(jnp.ones(2))
+    assert [seen[0][1], *seen[1:]] == [2, None, (jvp, []), (fwd, [abs]), True]
 
 
 def test_aval_is_typeof():

@@ -137,7 +137,7 @@ def test_a_rule_closes_over_an_outer_tracer():
 
 
 @pytest.mark.parametrize("count", [1, 2])
-def test_a_rule_that_would_see_a_loops_last_value_gets_a_warning(count):
+def test_a_rule_that_would_see_a_loops_last_value_cannot_be_differentiated(count):
     class Looping(eqx.Module):
         def __call__(self, x):
             for slope in (2.0, 3.0):
@@ -153,7 +153,7 @@ def test_a_rule_that_would_see_a_loops_last_value_gets_a_warning(count):
         return x
 
     model = pz.nn.Sequential([Looping() for _ in range(count)])
-    with pytest.warns(UserWarning, match="closes over the variable slope") as caught:
-        pj.Jitted(model)(ones())
-    assert len(caught) == 1
+    assert_same(pj.Jitted(model)(ones()), model(ones()))
+    with pytest.raises(TypeError, match="closure variable slope"):
+        gradient(pj.Jitted(model))
     assert_same(gradient(pj.Jitted(fixed)), gradient(Looping()))

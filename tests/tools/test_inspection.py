@@ -183,6 +183,16 @@ def test_tools_check_their_arguments(tool):
     assert repr(tool(jitted, (ones(),)))
 
 
+@pytest.mark.parametrize("start", [np.float64(1.7e9), np.float64(0)])
+def test_verify_shows_what_narrowing_costs(start):
+    elapsed, times = pj.Jitted(lambda x: x["t"] - x["t"][0]), start + np.arange(4.0)
+    outcome = pj.verify(elapsed, ({"t": times},))
+    assert outcome.ok == (start == 0)
+    assert outcome.ok or "narrows argument['t'] (float64)" in outcome.detail
+    with jax.enable_x64(True):
+        assert pj.verify(elapsed, ({"t": times},))
+
+
 def test_verify_changes_no_state():
     stream = pz.RandomStream.from_base_key(jax.random.key(0))
     model = pz.nn.Sequential([Accumulate(pz.StateVariable(ones())), block(), block(1)])

@@ -298,17 +298,19 @@ def test_blocks_that_count(which, also_edits):
         count = counters()[which]
 
         def use(self, x, found):
-            if also_edits:  # Then a block's first run has to be taken back.
+            if also_edits:
                 found.append(x)
             return x + count()
 
         return model(use, lambda ls, x: [block(x, [x]) for block in ls])
 
-    expected, jitted = make()(ones()), pj.Jitted(make())
+    eager = make()
+    expected, jitted = [eager(ones()), eager(ones())], pj.Jitted(make())
     with pj.watch() as log:
-        assert_same(jitted(ones()), expected)
-        assert_same(jitted(ones()), expected)  # As under `jax.jit`.
+        assert_same(jitted(ones()), expected[0])
     assert len(fuses(log)) == 1
+    with pytest.warns(UserWarning, match="every call is traced again"):
+        assert_same(jitted(ones()), expected[1])
 
 
 LOSSES = []
@@ -334,8 +336,8 @@ def test_a_parent_reads_what_a_block_has_set_on_itself():
         return x
 
     layer = model(use, lambda ls, x: (in_turn(ls, x), ls[1].last))
-    with pytest.warns(UserWarning, match=r"edits the Step at \.body\.layers"):
-        ours = pj.Jitted(layer)(ones())
+    ours = pj.Jitted(layer)(ones())
+    assert_same([block.last for block in layer.layers], [ones() * 2] * 3)
     assert_same(ours, layer(ones()))
 
 
@@ -405,10 +407,10 @@ def test_a_traced_value_left_behind_gets_one_warning(store, name, regions):
     assert warning.filename == __file__
 
 
-def test_a_field_that_is_edited_gets_a_warning():
+def test_a_field_that_is_edited():
     layer = Apply(lambda x, seen, _: seen.append(x), [])
-    with pytest.warns(UserWarning, match=r"edits the list at \.body\.leaf"):
-        pj.Jitted(layer)(ones())
+    pj.Jitted(layer)(ones())
+    assert_same(layer.leaf, [ones()])
     assert pj.Jitted(lambda d: d.update(y=1) or d)({"x": 2}) == {"x": 2, "y": 1}
 
 

@@ -236,4 +236,4 @@ def test_jaxs_setting_brings_our_frames_back():
         _, frames = raised(pj.Jitted(in_a_block()), tokens())
     finally:
         jax.config.update("jax_traceback_filtering", before)
-    assert {"trace_for", "_call_region"} <= {frame.name for frame in frames}
+    assert {"trace_for", "call_region"} <= {frame.name for frame in frames}

@@ -72,7 +72,9 @@ def test_finalizer():
 
     check_unaffected(model_that_calls(block))
     gc.collect()
-    assert NOTED.count("interrupted") == 1 + 3  # One trace, and the plain model.
+    assert (
+        NOTED.count("interrupted") == 2 + 3
+    )  # Two blocks are traced. All run plainly.
 
 
 def handler(number, frame, option=None):
@@ -94,7 +96,7 @@ def test_signal_handler(handler, request):
     old = signal.signal(signal.SIGTERM, handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGTERM, old))
     check_unaffected(model_that_calls(lambda: signal.raise_signal(signal.SIGTERM)))
-    assert ["interrupted", "later", *["interrupted"] * 3] == NOTED
+    assert [*["interrupted"] * 2, "later", *["interrupted"] * 3] == NOTED
 
 
 def test_handler_that_the_model_calls_is_watched(request):
@@ -128,7 +130,7 @@ def test_collector_is_left_as_it_was(is_enabled, request):
     assert gc.isenabled() == is_enabled
 
 
-def test_collector_is_back_after_traces_that_overlap():
+def test_collector_stays_on_in_traces_that_overlap():
     started, finish, states = threading.Event(), threading.Event(), []
 
     def first(x):
@@ -146,4 +148,4 @@ def test_collector_is_back_after_traces_that_overlap():
     thread.start()
     assert started.wait(60)
     assert_same(pj.Jitted(second)(X), X + 2)
-    assert (states, gc.isenabled()) == ([False], True)
+    assert (states, gc.isenabled()) == ([True], True)

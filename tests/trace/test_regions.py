@@ -282,7 +282,8 @@ def given(make):
     [
         (collect, lambda x, found: found.append(x) or x * 2, "stores a traced"),
         (collect_in_object, lambda x, box: setattr(box, "last", x), "stores a traced"),
-        (given(itertools.count), lambda x, counter: x * next(counter), "hidden"),
+        (given(itertools.count), lambda x, counter: x * next(counter), "changes"),
+        (given(lambda: map(abs, range(3))), lambda x, items: x * next(items), "hidden"),
         (
             given(set),
             lambda x, seen: seen.add(len(seen)) or len(seen),

@@ -169,13 +169,80 @@ def test_verify_compares_the_state_and_leaves_it():
     assert pj.verify(pj.Jitted(Tells()), (X,)).detail == "variable 'Count'"
 
 
-def test_an_attribute_that_a_call_adds_gets_a_warning():
-    class Keeps(nnx.Module):
-        def __call__(self, x):
-            self.seen = nnx.Intermediate(x)
+class Changes(nnx.Module):
+    def __init__(self, change):
+        self.change, self.inner, self.total = change, noisy(), jnp.zeros(())
+        self.items = nnx.List([Count(jnp.array(1)), Count(jnp.array(2))])
 
-    with pytest.warns(UserWarning, match=r"edits the Keeps at \.body"):
-        pj.Jitted(Keeps())(X)
+    def __call__(self, x):
+        self.change(self, x)
+        return self.inner(x) + self.total
+
+
+def swap(self, x):
+    self.items[0], self.items[1] = self.items[1], self.items[0]
+
+
+CHANGES = {
+    "sow": lambda self, x: self.sow(nnx.Intermediate, "aux", x.sum()),
+    "variable": lambda self, x: setattr(self, "seen", nnx.Intermediate(x * 2)),
+    "array": lambda self, x: setattr(self, "total", self.total + x.sum()),
+    "static": lambda self, x: setattr(self, "size", len(x)),
+    "eval": lambda self, x: self.eval(),
+    "module": lambda self, x: setattr(self, "more", nnx.Linear(4, 4, rngs=nnx.Rngs(1))),
+    "delete": lambda self, x: hasattr(self, "items") and delattr(self, "items"),
+    "append": lambda self, x: self.items.append(Count(x[0])),
+    "swap": swap,
+    "metadata": lambda self, x: self.inner.count.set_metadata(tag="counted"),
+    "pop": lambda self, x: self.items.pop(),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using 'Module.sow:DeprecationWarning")
+@pytest.mark.parametrize("is_argument", [False, True])
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_to_a_module_reaches_the_caller(name, is_argument):
+    def run(wrap):
+        model, x = Changes(CHANGES[name]), jnp.asarray(X)
+        step = wrap(lambda model, x: model(x)) if is_argument else wrap(model)
+        results = [step(*[model] * is_argument, x) for _ in range(2)]
+        model.inner.count[...] += 1  # It can still be changed at this level.
+        paths = jax.tree.leaves_with_path(model)
+        modes = model.inner.dropout.deterministic, getattr(model, "size", None)
+        return results, list(map(list, paths)), modes, model.inner.count.get_metadata()
+
+    assert_same(run(pj.Jitted), run(lambda f: f), 1e-4)
+
+
+def test_a_cache_that_a_step_makes():
+    def step(attention, x):
+        attention.init_cache(x.shape)
+        return attention(x[:, :1])
+
+    def run(wrap):
+        attention = nnx.MultiHeadAttention(2, 4, decode=True, rngs=nnx.Rngs(0))
+        first = wrap(step)(attention, X[None])
+        return first, wrap(attention)(X[None, 1:2]), attention.cache_index[...]
+
+    assert_same(run(pj.Jitted), run(lambda f: f), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "capture",
+    [
+        lambda wrap, model: nnx.capture(wrap(lambda m, x: m(x)), Count)(model, X),
+        lambda wrap, model: nnx.capture(lambda m, x: m(x), Count)(wrap(model), X),
+        lambda wrap, model: wrap(nnx.capture(lambda m, x: m(x), Count))(model, X),
+    ],
+)
+def test_capture(capture):
+    def run(wrap):
+        model = Changes(lambda self, x: self.sow(Count, "aux", x.sum()))
+        found = [capture(wrap, model) for _ in range(2)]
+        return jax.tree.leaves(found), hasattr(model, "__captures__")
+
+    assert_same(run(pj.Jitted), eager := run(lambda f: f), 1e-4)
+    assert len(eager[0]) == 4
 
 
 @pytest.mark.torch

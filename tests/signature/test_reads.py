@@ -1,0 +1,390 @@
+"""A change to what a trace did not read costs nothing. One to what it read is seen."""
+
+import argparse
+import collections
+import copy
+import dataclasses
+import enum
+import functools
+import importlib
+import operator
+import sys
+import types
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from penzai import pz
+
+import penzai_jit as pj
+from penzai_jit._signature import stamps
+
+from ..helpers import Apply, check, check_often, import_nnx, linear, ones, vector
+from .test_staleness import assert_follows
+
+
+class Run:
+    def __init__(self, alpha, results, step):
+        self.alpha, self.results, self.step = alpha, results, step
+
+    def scale(self, x):
+        return x * self.alpha
+
+
+@dataclasses.dataclass
+class Settings:
+    alpha: float
+    results: list
+    step: int
+
+
+class Slotted:
+    __slots__ = ("alpha", "results", "step")
+    __init__ = Run.__init__
+
+
+class Holder(eqx.Module):
+    run: object = eqx.field(static=True)
+
+    def __call__(self, x):
+        return x * self.run.alpha
+
+
+def scaled(x, run):
+    return x * run.alpha
+
+
+def in_nnx(run):
+    nnx = import_nnx()
+
+    class Module(nnx.Module):
+        def __init__(self):
+            self.run, self.linear = run, nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            return self.linear(x) * self.run.alpha
+
+    return (Module(),)
+
+
+def aliased(run):
+    def body(x):
+        own = run
+        return x * own.alpha
+
+    return (body,)
+
+
+REACHES = {
+    "closure": lambda run: (lambda x: x * run.alpha,),
+    "alias": aliased,
+    "argument": lambda run: (scaled, run),
+    "helper": lambda run: (lambda x: scaled(x, run),),
+    "field": lambda run: (Holder(run),),
+    "blocks": lambda run: (pz.nn.Sequential([Holder(run)] * 3),),
+    "leaf": lambda run: (Apply(lambda x, own, _: x * own.alpha, run),),
+    "in a dict": lambda run: (lambda x, t={"r": run}: x * t["r"].alpha,),
+    "nnx": in_nnx,
+}
+
+
+@pytest.mark.parametrize(
+    "cls", [Run, Settings, Slotted, types.SimpleNamespace, argparse.Namespace]
+)
+@pytest.mark.parametrize("reach", REACHES)
+def test_an_attribute_that_is_not_read(reach, cls):
+    run = cls(alpha=2, results=[], step=0)
+    body, *args = REACHES[reach](run)
+    jitted = pj.Jitted(body)
+    jitted(ones(), *args)
+    with pj.config(on_retrace="raise"):
+        for _ in range(6):
+            run.results.append(jitted(ones(), *args))
+            run.step += 1
+    assert_follows(jitted, lambda: setattr(run, "alpha", 3), ones(), *args)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda run: getattr(run, "".join(["st", "ep"])),
+        lambda run: sum(v for v in vars(run).values() if type(v) is int),
+        lambda run: len(run.__dict__) + list(run.__dict__.values())[-1],
+        lambda run: dataclasses.astuple(run)[-1],
+        lambda run: operator.attrgetter("step")(run),
+        lambda run: int("{0.step}".format(run)),  # noqa: UP030, UP032
+        lambda run: int(f"{run}"[-2]),
+        lambda run: int(repr(run)[-2]),
+        lambda run: int(run == Settings(2, [], 0)),
+        lambda run: copy.copy(run),
+        lambda run: dataclasses.replace(run, alpha=1),
+        lambda run: (own := run).alpha + own.step,
+    ],
+)
+@pytest.mark.parametrize("in_closure", [False, True])
+def test_an_attribute_that_is_read_without_its_name(read, in_closure):
+    run = Settings(2, [], 0)
+    given = (lambda x: read(run), 0) if in_closure else (read, run)
+    assert_follows(pj.Jitted(given[0]), lambda: setattr(run, "step", 5), given[1])
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda a, b: int(a == b),
+        lambda a, b: int(a in [b]),
+        lambda a, b: f"{a}",
+        lambda a, b: "%s" % a,  # noqa: UP031
+        lambda a, b: "{}".format(a),  # noqa: UP032
+    ],
+)
+def test_a_namespace_that_is_read_in_c(read):
+    a, b = types.SimpleNamespace(k=1), types.SimpleNamespace(k=1)
+    assert_follows(pj.Jitted(read), lambda: setattr(a, "k", 2), a, b)
+
+
+def test_an_object_with_two_names():
+    first = second = {"a": 1, "b": 2, "c": 3}
+    jitted = pj.Jitted(lambda x: x * first["a"] + second["b"])
+    assert_follows(jitted, lambda: first.update(b=5))
+    assert_follows(jitted, lambda: first.update(a=5))
+
+
+def test_an_attribute_or_a_key_that_appears():
+    run, table = Run(2, [], 0), {}
+    jitted = pj.Jitted(lambda x: x + hasattr(run, "extra") + table.get("extra", 0))
+    assert_follows(jitted, lambda: setattr(run, "extra", 1))
+    assert_follows(jitted, lambda: table.update(extra=4))
+    assert_follows(jitted, lambda: delattr(run, "extra"))
+
+
+def test_a_users_object_that_a_stock_layer_reads():
+    class Table:
+        vocabulary_axis = "v"
+
+    table = Table()
+    table.embeddings = pz.ParameterValue("e", pz.nx.arange("v", 3) * 1.0)
+    layers = [pz.nn.EmbeddingLookup(table), pz.nn.Elementwise(lambda x: x + 1)]
+    other = pz.ParameterValue("e", pz.nx.arange("v", 3) * 2.0)
+    jitted, x = pj.Jitted(pz.nn.Sequential(layers)), pz.nx.arange("seq", 2)
+    assert_follows(jitted, lambda: setattr(table, "embeddings", other), x)
+
+
+DATA = {"gain": 2.0, "images": np.zeros(10 << 20, np.uint8), "seen": []}
+
+
+def test_one_entry_of_a_large_dict(monkeypatch):
+    jitted = pj.Jitted(lambda x: x * DATA["gain"] * DATA.get("other", 1))
+    jitted(ones())
+    with monkeypatch.context() as patch, pj.config(on_retrace="raise"):
+        patch.setattr(stamps.Buffer, "of", None)  # Nothing is hashed.
+        DATA["seen"].append(1), DATA["images"].fill(1)
+        check_often(jitted, ones())
+    assert_follows(jitted, lambda: monkeypatch.setitem(DATA, "gain", 3.0))
+
+
+def test_a_large_array_that_is_hashed_on_every_call_gets_one_warning():
+    jitted = pj.Jitted(lambda x, name: x * DATA[name])
+    with pytest.warns(UserWarning, match="global DATA.* 10 MB.*\n.*asarray") as caught:
+        for size in (2, 2, 3):
+            check(jitted, jnp.ones(size), "gain")
+    assert len(caught) == 1
+
+
+CALLS, LOG = 0, []
+
+
+def writers():
+    """Each is a function that only writes, and one that reads how often it has."""
+    count, cell, table, run = 0, [0], collections.Counter(), Run(1, [], 0)
+    lists, array, key = collections.defaultdict(list), np.zeros(1), "k"
+
+    class Counted:
+        calls = 0
+
+    def a_global():
+        global CALLS
+        CALLS += 1
+
+    def a_cell():
+        nonlocal count
+        count += 1
+
+    def an_item():
+        cell[0] += 1
+
+    def a_key():
+        table[key] += 1
+
+    def an_element():
+        array[0] += 1
+
+    def an_attribute():
+        run.step += 1
+
+    def a_class():
+        Counted.calls += 1
+
+    globals().update(CALLS=0, LOG=[])
+    return [
+        (a_global, lambda: CALLS),
+        (a_cell, lambda: count),
+        (an_item, lambda: cell[0]),
+        (a_key, lambda: table["k"]),
+        (an_element, lambda: array[0]),
+        (an_attribute, lambda: run.step),
+        (a_class, lambda: Counted.calls),
+        (lambda: LOG.append(1), lambda: len(LOG)),
+        (lambda: run.results.append(run.alpha), lambda: len(run.results)),
+        (lambda: lists[key].append(1), lambda: len(lists["k"])),
+    ]
+
+
+@pytest.mark.parametrize("which", range(len(writers())))
+def test_a_write_alone_happens_while_tracing(which):
+    write, read = writers()[which]
+    jitted = pj.Jitted(lambda x: write() or jnp.log(x))
+    for size in (2, 3, 2, 3, 2):
+        jitted(jnp.ones(size))
+    assert read() == 2
+
+
+def test_a_layer_that_appends_to_its_own_static_list():
+    class Logged(eqx.Module):
+        log: list = eqx.field(static=True)
+
+        def __call__(self, x):
+            self.log.append(x.shape)
+            return jnp.log(x)
+
+    jitted = pj.Jitted(pz.nn.Sequential([Logged(log := [])] * 3))
+    for _ in range(4):
+        jitted(ones())
+    assert log == [(4,)] * 3
+
+
+def test_blocks_that_set_a_flag_which_the_parent_clears():
+    flags = types.SimpleNamespace(ran=True)
+
+    class Block(eqx.Module):
+        def __call__(self, x):
+            flags.ran = True
+            return x
+
+    def parent(x, blocks, _):
+        seen = [blocks[0](x), blocks[1](x)]
+        flags.ran = False
+        return seen, blocks[2](x), flags.ran
+
+    assert pj.Jitted(Apply(parent, [Block()] * 3))(ones())[2] is True
+
+
+def test_an_enum_member_a_partial_and_a_metaclass():
+    class Mode(enum.Enum):
+        FAST = 1
+
+    class Meta(type):
+        scale = 2
+
+    class Plain(metaclass=Meta):
+        pass
+
+    partial = functools.partial(abs)
+    partial.scale = Mode.FAST.scale = 2
+    for given, owner in [(Mode.FAST, Mode.FAST), (partial, partial), (Plain, Meta)]:
+        change = functools.partial(setattr, owner, "scale", 3)
+        assert_follows(
+            pj.Jitted(Apply(lambda x, _, k: x * k.scale, None, given)), change
+        )
+    jitted = pj.Jitted(lambda x: x * Mode.FAST.scale)
+    assert_follows(jitted, lambda: setattr(Mode.FAST, "scale", 4))
+
+
+@pytest.mark.parametrize("cls", [dict, collections.OrderedDict])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda d: functools.partial(sum, d.values()),
+        lambda d: functools.partial(sum, d.keys()),
+        lambda d: functools.partial(lambda items: sum(map(sum, items)), d.items()),
+        lambda d: d.__len__,
+        lambda d: functools.partial(len, types.MappingProxyType(d)),
+    ],
+)
+def test_a_view_of_a_dict(view, cls):
+    table = cls({1: 2})
+    jitted = pj.Jitted(Apply(lambda x, _, read: x * read(), None, view(table)))
+    assert_follows(jitted, lambda: table.update({3: 4}))
+
+
+def test_a_frozen_field_that_is_set_all_the_same():
+    layer = pz.nn.ConstantRescale(2)
+    change = functools.partial(object.__setattr__, layer, "by", 3)
+    assert_follows(pj.Jitted(pz.nn.Sequential([linear(), layer])), change, vector())
+    norm = eqx.nn.LayerNorm(4)
+    assert_follows(pj.Jitted(norm), lambda: object.__setattr__(norm, "bias", ones()))
+
+
+def test_a_cache_that_is_cleared_after_what_it_reads_has_changed():
+    rates = [2]
+    rate = functools.cache(lambda: rates[0])
+    jitted = pj.Jitted(lambda x: x * rate())
+    check(jitted, ones())
+    rates[0] = 3
+    assert_follows(jitted, rate.cache_clear)
+
+
+def test_a_setting_of_an_installed_library(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "installed_tools.py").write_text(
+        "GAIN, OPTIONS, _uses = 2, {'shift': 0}, 0\n"
+        "def finish(x): return x\n"
+        "def apply(x):\n"
+        "    global _uses\n"
+        "    _uses = _uses + 1\n"
+        "    return finish(x * GAIN + OPTIONS['shift'])\n"
+    )
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.delitem(sys.modules, "installed_tools", raising=False)
+    tools = importlib.import_module("installed_tools")
+    jitted = pj.Jitted(lambda x: tools.apply(x))
+    assert_follows(jitted, lambda: setattr(tools, "GAIN", 3))
+    assert_follows(jitted, lambda: tools.OPTIONS.update(shift=1))
+    assert_follows(jitted, lambda: setattr(tools, "finish", lambda x: -x))
+
+
+def test_a_function_that_is_called_directly_and_as_a_callback():
+    scale = [2]
+
+    def times(x):
+        return x * scale[0]
+
+    jitted = pj.Jitted(lambda x: times(x) + jax.pure_callback(times, x, x))
+    assert_follows(jitted, lambda: scale.insert(0, 3))
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("size", "change"),
+    [
+        (4, lambda t: t.add_(1)),
+        (4, lambda t: t.data.mul_(2)),
+        (4, lambda t: t.numpy().fill(5)),
+        (100_000, lambda t: t[:2].add_(1)),
+        (100_000, lambda t: setattr(t, "data", t * 2)),
+    ],
+)
+@pytest.mark.parametrize("place", ["closure", "field", "module"])
+def test_a_torch_tensor_that_is_changed_in_place(place, size, change):
+    import torch
+
+    tensor, module = torch.ones(size), torch.nn.Module()
+    module.register_buffer("weight", tensor)
+    body = {
+        "closure": lambda x: x * tensor[0].item(),
+        "field": Apply(lambda x, t, _: x * jnp.asarray(t[:4].numpy()), tensor),
+        "module": lambda x: x * float(module.weight[0]),
+    }[place]
+    assert_follows(pj.Jitted(body), lambda: change(tensor))
