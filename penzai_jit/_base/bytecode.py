@@ -32,8 +32,8 @@ ANY_ITEM = "any item"  # The step for a subscript that is not a constant.
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
-_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX", "KW_NAMES", "PUSH_NULL")
-_IGNORED = ("EXTENDED_ARG", "PRECALL")
+_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX", "KW_NAMES")
+_IGNORED = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL")
 _DOTTED = re.compile(r"(?:^|\.)(\w+)")
 
 
@@ -58,12 +58,15 @@ class _Listing:
         self.steps = steps
         # `table[key]`, `table(x)` and `table += x` start in the source where `table`
         # does. So the next instruction with that start is the one that takes `table`.
-        self._consumers: dict[int, int | None] = {}
+        self._consumers: dict[int, int] = {}
         starts: dict[object, int] = {}
         for index, step in reversed(list(enumerate(steps))):
             at = step.positions
             if at and at.col_offset is not None and step.opname != "COPY":
-                self._consumers[index] = starts.get((at.lineno, at.col_offset))
+                later = starts.get((at.lineno, at.col_offset))
+                # In generated code, all the parts of a statement may have one span.
+                if later is not None and steps[later].positions != at:
+                    self._consumers[index] = later
                 starts[at.lineno, at.col_offset] = index
 
     def uses(self, index: int, follows_alias: bool = True) -> set[Use]:
@@ -84,8 +87,9 @@ class _Listing:
                     return {(".get", (given[0].argval,))}
             return {(f".{name}",)}
         if op.endswith("_SUBSCR") or steps[end].argrepr == "[]":
-            key, *more = (x for x in steps[index + 1 : end] if x.opname != "COPY")
-            step = (key.argval,) if key.opname in _CONSTANTS and not more else ANY_ITEM
+            key = [x for x in steps[index + 1 : end] if x.opname != "COPY"]
+            is_constant = len(key) == 1 and key[0].opname in _CONSTANTS
+            step = (key[0].argval,) if is_constant else ANY_ITEM
             rest = self.uses(end, follows_alias) if "BINARY" in op else {STORE}
             return {(step, *use) for use in rest}
         if op in ("STORE_ATTR", "DELETE_ATTR"):

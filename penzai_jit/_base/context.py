@@ -44,7 +44,7 @@ def current_context() -> Context:
 
 
 def renew_context() -> None:
-    """Makes every trace, and every derivative that was cached with one, be made again."""
+    """Outdates every trace, and every derivative that was cached with one."""
     _context.cache_clear()
 
 

@@ -1,6 +1,5 @@
 """Reads state that other libraries keep in C: random generators, iterators, tensors."""
 
-import functools
 import io
 import itertools
 import operator
@@ -14,12 +13,14 @@ import numpy as np
 
 from .internals import writes_to
 
+_NUMPYS = np.random.RandomState, np.random.Generator, np.random.BitGenerator
+_GENERATORS = random.Random, *_NUMPYS
 _MAX_COMPARED_BYTES = 1 << 16
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
 
 
-def _torch_class(name: str) -> type | tuple[()]:
+def _torch_class(name: str) -> Any:
     return getattr(sys.modules.get("torch"), name, ())
 
 
@@ -27,13 +28,11 @@ def is_defined_in_python(cls: type) -> bool:
     return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 
 
-@functools.lru_cache(maxsize=256)
 def is_generator_type(cls: type) -> bool:
     """Whether it is a random generator, or an iterator whose position is kept in C."""
     if hasattr(cls, "__next__") and not issubclass(cls, io.IOBase):
         return not all(map(is_defined_in_python, cls.__mro__[:-1]))
-    numpys = np.random.RandomState, np.random.Generator, np.random.BitGenerator
-    return issubclass(cls, (random.Random, numpys, _torch_class("Generator")))
+    return issubclass(cls, (*_GENERATORS, _torch_class("Generator")))
 
 
 def generator_state(value: Any) -> bytes | str | int | None:
@@ -80,8 +79,13 @@ def tensor_state(tensor: Any) -> Hashable:
     tensor of inference mode. So the content is compared too, where that is quick or is
     the only way.
     """
-    torch, version = sys.modules["torch"], None if tensor.is_inference() else writes_to(tensor)
-    is_dense = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
+    torch, version = (
+        sys.modules["torch"],
+        None if tensor.is_inference() else writes_to(tensor),
+    )
+    is_dense = tensor.layout is torch.strided and not (
+        tensor.is_meta or tensor.is_nested
+    )
     if not (is_dense and type(tensor) in (torch.Tensor, torch.nn.Parameter)):
         return version
     if torch.func.debug_unwrap(tensor) is not tensor or tensor.is_quantized:

@@ -141,7 +141,7 @@ def is_from(tracer: Any, trace_id: int) -> bool:
 
 
 def forward_rule_in(frame: types.FrameType) -> object:
-    """In a call of a `custom_jvp` or `custom_vjp`, the rule that eager JAX runs at once.
+    """In a call of a `custom_jvp` or `custom_vjp`, the rule that eager JAX runs now.
 
     With it come the arguments that are functions, which the rule may call.
     """
@@ -162,7 +162,7 @@ def operands_in(frame: types.FrameType) -> tuple[object, object] | None:
 
 
 def _memo_entries(memo: Any) -> tuple[dict[object, object], list[tuple[Any, Any]]]:
-    """An `lru_cache`'s table, and its keys and results. Only the collector sees them."""
+    """An `lru_cache`'s table, and its entries, which only the collector can list."""
     parts = gc.get_referents(memo)
     end = next(i for i in reversed(range(len(parts))) if parts[i] is memo.__wrapped__)
     table = next(x for x in reversed(parts[:end]) if type(x) is dict)

@@ -18,7 +18,7 @@ class PerThread(threading.local, Generic[T]):
 
 
 class _Holding(Generic[T]):
-    """A generator would not do: if Ctrl-C abandons one, it cleans up at any later time."""
+    """Not a generator: if Ctrl-C abandons one, it cleans up at some later time."""
 
     def __init__(self, owner: PerThread[T], value: T) -> None:
         self._owner, self._value = owner, value

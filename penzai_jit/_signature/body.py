@@ -276,7 +276,7 @@ def _uses_of_statics(specs: Specs, traced: TracedCode) -> list[Uses | None]:
             return traced.uses_of(None)
         name, bases = step.removeprefix("."), cls.__mro__
         theirs = [x for x in bases if not traced.follows_class(x)]
-        fields = (vars(x).get("__annotations__", ()) for x in theirs)
+        fields = (getattr(x, "__annotations__", ()) for x in theirs)
         if cls in theirs or not name.isidentifier() or any(name in x for x in fields):
             return None  # A library reads it, and we do not see how.
         # `jax.tree.leaves` reaches a field that is not static, without naming it.

@@ -14,11 +14,14 @@ from typing import Any, NamedTuple
 import jax
 
 from .._base.aliases import Args
+from .._base.internals import memo_results
+from .._base.sequences import are_identical
 from .._tree import variables
 from .._tree.specs import Atom
 from . import code
 from .guard import Guard, members_of
 from .stamps import Composite, Stamp
+from .traced_code import is_plain
 
 METHODS = "the method "
 """The origin of the stamp of `Methods`. Each of its steps completes these words."""
@@ -101,16 +104,39 @@ def is_stock_function(function: Any) -> bool:
     return getattr(module, getattr(function, "__name__", ""), None) is function
 
 
-def times_cleared(memo: Any) -> int:
-    """How often an `lru_cache` has been seen to be cleared, which resets its counts.
+class MemoState:
+    """What a trace depends on in an `lru_cache`, whose entries come and go.
 
-    Afterwards it may return other values than a trace has taken from it.
+    Attributes:
+        clears: How often it has been seen to be cleared, which resets its counts.
+            Afterwards it may return other values than a trace has taken from it.
+        results: Those that the user may change in place, such as a shared config.
     """
+
+    def __init__(self, memo: Any) -> None:
+        self._memo, (self._misses, self.clears) = memo, _counts_of(memo)
+        self.results = _mutable_results(memo)
+
+    def is_current(self) -> bool:
+        misses, clears = _counts_of(self._memo)
+        if misses != self._misses:
+            if not are_identical(_mutable_results(self._memo), self.results):
+                return False
+            self._misses = misses
+        return clears == self.clears
+
+
+def _counts_of(memo: Any) -> tuple[int, int]:
     hits, misses, *_ = memo.cache_info()
     old_hits, old_misses, clears = _memo_counts.get(memo, (0, 0, 0))
     clears += hits < old_hits or misses < old_misses
     _memo_counts[memo] = hits, misses, clears
-    return clears
+    return misses, clears
+
+
+def _mutable_results(memo: Any) -> list[object]:
+    results = memo_results(memo) if _is_users(memo) else []
+    return [x for x in results if type(x) in (list, dict) or is_plain(type(x))]
 
 
 def held_by(wrapper: Any, guard: Guard) -> Iterator[object]:

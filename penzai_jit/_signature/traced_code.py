@@ -190,10 +190,11 @@ def items_read(uses: Uses) -> dict[Any, Uses] | None:
     """The uses of each key of a dict, or None unless all its keys are constants."""
     found: dict[Any, Uses] = {}
     for use in sorted(uses - {STORE, CALL}, key=repr):
-        step, *rest = use[use[:1] == (".get",) :] or [None]
-        if not isinstance(step, tuple):
+        use = use[1:] if use[:1] == (".get",) else use
+        if not (use and isinstance(use[0], tuple)):
             return None
-        found[step[0]] = found.get(step[0], frozenset()) | {tuple(rest)}
+        (key,) = use[0]
+        found[key] = found.get(key, frozenset()) | {use[1:]}
     return found
 
 

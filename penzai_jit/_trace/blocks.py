@@ -5,7 +5,7 @@ is right only if it has no side effects, and we never take a side effect back. S
 
 1. A block of stock code has none, and is traced alone at once.
 2. Any other block with a new signature runs as plain code in its parent's trace, where
-   whatever it does is right. Its equations are cut out afterwards (`passes/inlined.py`).
+   whatever it does is right. `passes/inlined.py` cuts its equations out afterwards.
 3. If it changed nothing, the next block with that signature is traced alone.
 """
 

@@ -15,9 +15,9 @@ from .._signature.snapshot import Snapshot, reachable_code
 from .._signature.traced_code import TracedCode
 
 MOVED_ON = """\
-The layer at {path} has a derivative rule that reads something which the same call then \
-changes ({change}). Rules run after the trace, so this one would see the last value and \
-give another gradient than the unwrapped layer.
+The layer at {path} has a derivative rule that reads something which the same call \
+then changes ({change}). Rules run after the trace, so this one would see the last \
+value and give another gradient than the unwrapped layer.
 Make the rule in a function of its own, which takes that value as an argument."""
 
 

@@ -115,7 +115,7 @@ def log_trace(
     is_tool: bool,
     why_not_kept: str | None = None,
 ) -> Record | None:
-    """Logs a trace that began at `start`. The cache must keep the record that it gets."""
+    """Logs a trace that began at `start`. The caller must keep the record alive."""
     cause = cause or Cause()
     counts["misses"] += 1
     events.record("trace", path, str(cause), time.perf_counter() - start)

@@ -96,7 +96,7 @@ def _on_entropy(frame: types.FrameType, listener: Listener) -> None:
     caller = frame.f_back or frame
     if frame.f_locals.get("a") is not None:  # `random.Random` was given a seed.
         return
-    # NumPy takes entropy that it discards: to copy a generator, and in `RandomState(0)`.
+    # NumPy takes entropy and discards it in `RandomState(0)`, and to copy a generator.
     names, has_arguments = (
         caller.f_code.co_names,
         caller.f_code.co_code[caller.f_lasti + 1],

@@ -16,12 +16,14 @@ from .scope import Scope
 from .trace import Trace
 
 _TWO_WAYS = """\
-The layer at {path} is traced on a copy of {what}, but {why}, so the two would differ.
+The layer at {path} is traced on a copy of {what}, but {why}, so the two would \
+differ.
 Let the code reach that object in one way only: as an argument, a field or a global."""
 _UPDATES_NUMPY = """\
-The layer at {path} updates the NumPy array at {where} in place, with `+=` or the like. \
-Jitted gives it a JAX array, so yours would not change.
-Write `x = x + y` and return the result, or pass `jnp.asarray(x)` if it need not change."""
+The layer at {path} updates the NumPy array at {where} in place, with `+=` or the \
+like. Jitted gives it a JAX array, so yours would not change.
+Write `x = x + y` and return the result, or pass `jnp.asarray(x)` if it need not \
+change."""
 
 
 def trace_for(

@@ -1,7 +1,7 @@
 """Intercepts the calls of regions, and leaves the layers themselves as they are.
 
 Putting a wrapper around each region would show to a parent that tests `type(block)`. So
-while a body is traced, a descriptor replaces `__call__` in each class that has a region.
+during a trace, a descriptor replaces `__call__` in each class that has a region.
 For any other layer, and on any other thread, it gives the class's own method.
 """
 
@@ -60,7 +60,7 @@ class Scope:
     def inner(
         self, step: str, layer: object, sites: Sequence[Site], is_inline: bool = False
     ) -> "Scope":
-        """The scope of one of its regions, which `is_inline` if it shares this trace."""
+        """The scope of a region, which `is_inline` if it shares this JAX trace."""
         inner = Scope(self.path + step, sites, self.handler, self.is_tool)
         inner.trace_id = self.trace_id if is_inline else None
         is_rebuilt = id(layer) not in self._turns

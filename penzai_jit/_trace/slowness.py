@@ -13,23 +13,26 @@ _MAX_HASHED_BYTES = 8 << 20
 
 _RETRACE = """\
 This call must be traced again, and on_retrace is {!r}: {}
-Keep that the same from call to call, or make such a call once before the guarded block."""
+Keep that the same from call to call, or make such a call once before the guarded \
+block."""
 _NOT_KEPT = """\
-The layer at {} {}. It has done so for 2 traces in a row, so every call is traced again, \
-and may be compiled again. The answers are right, but slow.
-Keep state in a variable, draw random numbers from a JAX key or a `pz.RandomStream`, and \
-record values with `pj.FromNumpy(seen.append)`."""
+The layer at {} {}. It has done so for 2 traces in a row, so every call is traced \
+again, and may be compiled again. The answers are right, but slow.
+Keep state in a variable, draw random numbers from a JAX key or a `pz.RandomStream`, \
+and record values with `pj.FromNumpy(seen.append)`."""
 _LARGE = """\
-The layer at {} reads {}, which holds {} MB of NumPy data. That is hashed on every call, \
-in case it has changed in place.
-Make it a JAX array with `jnp.asarray`, or give the layer only the part that it needs."""
+The layer at {} reads {}, which holds {} MB of NumPy data. That is hashed on every \
+call, in case it has changed in place.
+Make it a JAX array with `jnp.asarray`, or give the layer only the part that it \
+needs."""
 _NEW_LENGTH = """\
 {} has been new for {} traces in a row, and each length is a compile. If no position \
 depends on a later one, pad it to a few lengths: `pj.Bucketed(model, {!r})`."""
 _NEW_STATIC = """\
-{} has changed for {} traces in a row ({}). It is static, so each new value costs a trace \
-and perhaps a compile. If it is data, make it an array (`jnp.asarray(value)`) in a pytree \
-field, a variable or an argument. If it is a function, define it once, outside the loop."""
+{} has changed for {} traces in a row ({}). It is static, so each new value costs a \
+trace and perhaps a compile. If it is data, make it an array (`jnp.asarray(value)`) \
+in a pytree field, a variable or an argument. If it is a function, define it once, \
+outside the loop."""
 
 
 def check_retrace(cause: Cause) -> None:

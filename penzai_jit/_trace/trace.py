@@ -35,7 +35,7 @@ class Trace:
         self.rules, self.updates = observer.rules, observer.updates
         self.pinned, self.error = attempt.pinned, attempt.error
         self.why_not_kept = attempt.why_not_kept()
-        """What the body does that the next call must do again, by a trace of its own."""
+        """What the body does that each call must do again, in a trace of its own."""
         self.has_outer_tracers = False  # Whether its constants die with an outer trace.
         self.roots = [(ROOT, call.body.spec), *call.arguments.roots()]
         self.is_cut = call.body.regions is not None  # Into programs, at its regions.
@@ -60,7 +60,7 @@ class Trace:
                 )
 
     def watching_rules(self, outputs: Arrays) -> Arrays:
-        """Lets the rules check their inputs when a caller differentiates the outputs."""
+        """Lets the rules check their inputs when the outputs are differentiated."""
         if self.rules is None or scope.active.value:
             return outputs
         return notifying(outputs, self.rules.before_rules_run)

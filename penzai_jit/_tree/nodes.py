@@ -257,7 +257,7 @@ def _nnx_module_kind(
 
 
 def _split_nnx_module(node: object) -> Parts:
-    """NNX's own flattening would sort the attributes and hide the static ones' names."""
+    """NNX's own flattening sorts the attributes, and hides the static ones' names."""
     keyed, _ = jax.tree_util.flatten_one_level_with_keys(node)
     cls, state = cast(type, type(node)), vars(node)
     steps = tuple([str(key) for key, _ in keyed])

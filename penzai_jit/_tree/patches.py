@@ -15,7 +15,7 @@ from .variables import VariableKind, is_standard, is_variable
 
 Contents = dict[Any, Any]
 """A list's items by index, a dict's by key, or an object's attributes by name."""
-Changes = tuple[tuple[Hashable, ...] | None, Contents]
+Changes = tuple[tuple[Any, ...] | None, Contents]
 """The keys to remove, or None for all, and then the entries to set. It is a pytree."""
 
 
@@ -36,7 +36,7 @@ def _apply(node: Any, changes: Changes) -> None:
     removed, entries = changes
     removed = tuple(contents_of(node)) if removed is None else removed
     if isinstance(node, list):
-        del node[len(node) if not removed else removed[0] :]  # type: ignore[misc]
+        del node[min(removed, default=len(node)) :]
         for index, value in entries.items():
             node[index : index + 1] = [value]
         return

@@ -1,6 +1,7 @@
 """A change to what a trace did not read costs nothing. One to what it read is seen."""
 
 import argparse
+import ast
 import collections
 import copy
 import dataclasses
@@ -334,6 +335,25 @@ def test_a_cache_that_is_cleared_after_what_it_reads_has_changed():
     check(jitted, ones())
     rates[0] = 3
     assert_follows(jitted, rate.cache_clear)
+
+
+def test_an_object_that_a_cache_returns():
+    config = functools.cache(lambda name: Run(2, [], 0))
+    jitted = pj.Jitted(lambda x: x * config("a").alpha)
+    assert_follows(jitted, lambda: setattr(config("a"), "alpha", 3))
+
+
+def test_code_whose_parts_all_have_one_position():
+    """pytest rewrites an `assert` so, and so do other tools that generate code."""
+    table, key = {"a": 2, "b": 3}, ["a"]
+    tree = ast.parse("def body(x): return x * table[key[0]]")
+    for node in ast.walk(tree):
+        node.lineno, node.end_lineno, node.col_offset, node.end_col_offset = 1, 1, 0, 9
+    exec(
+        compile(tree, "generated", "exec"),
+        namespace := {"table": table, "key": key, "__name__": "generated"},
+    )
+    assert_follows(pj.Jitted(namespace["body"]), lambda: key.insert(0, "b"))
 
 
 def test_a_setting_of_an_installed_library(tmp_path, monkeypatch):

@@ -19,6 +19,8 @@ GAIN = 1
 COUNT = 0
 LOSSES = []
 HISTORY = []
+QUEUE = []  # Another thread appends to it.
+FAILS = False
 
 def gained(x):
     return x * GAIN
@@ -30,6 +32,11 @@ def count():
 
 def plot():
     return HISTORY
+
+def checked(x):
+    if FAILS:
+        raise LookupError("mine")
+    return x
 """
 
 
@@ -42,6 +49,7 @@ class World:
         self.script = types.ModuleType("script")
         exec(SOURCE, vars(self.script))
         self.cell, self.sentinel = [0], []
+        self.rng = np.random.default_rng(0)
 
         @functools.cache
         def table(size):
@@ -59,7 +67,13 @@ def blocks_of(world):
         world.table,
         world.sentinel,
     )
-    settings = world.settings
+    settings, rng = world.settings, world.rng
+
+    def with_rule(self, x, kv, found):
+        f = jax.custom_jvp(lambda x: x)
+        f.defjvp(lambda xs, ts: (xs[0], ts[0] * script.GAIN * self.weight))
+        return f(x)
+
     return {
         "weigh": lambda self, x, kv, found: x * self.weight,
         "identity test": lambda self, x, kv, found: x + (1 if kv is x else kv),
@@ -79,6 +93,12 @@ def blocks_of(world):
         "module": lambda self, x, kv, found: x * settings.scale,
         "table": lambda self, x, kv, found: x + table(len(x)),
         "may plot": lambda self, x, kv, found: script.plot() if len(x) > 9 else x,
+        "queues": lambda self, x, kv, found: script.QUEUE.append(None) or x,
+        "reads the queue": lambda self, x, kv, found: x + (len(script.QUEUE) < 0),
+        "draws": lambda self, x, kv, found: x + int(rng.integers(3)),
+        "may fail": lambda self, x, kv, found: script.checked(self.tally(x)),
+        "rule": with_rule,
+        "keeps": lambda self, x, kv, found: setattr(self.tally, "last", x[0]) or x,
         "nnx": lambda self, x, kv, found: self.tally(x),
         "state": lambda self, x, kv, found: (
             self.total.set_value(self.total.value + x[0]) or x + self.total.value
@@ -88,7 +108,7 @@ def blocks_of(world):
 
 class Tally(nnx.Module):
     def __init__(self):
-        self.calls = nnx.Variable(jnp.zeros((), int))
+        self.calls, self.last = nnx.Variable(jnp.zeros((), int)), jnp.zeros((), int)
 
     def __call__(self, x):
         self.calls[...] += 1
@@ -115,7 +135,15 @@ def rebuilt(block):
     return jax.tree.map(lambda leaf: leaf, block, is_leaf=is_state)
 
 
+def catching(block, x, found, world):
+    try:
+        return block(x, x, found)
+    except LookupError:
+        return -x
+
+
 PARENTS = {
+    "catches": catching,
     "plain": lambda block, x, found, world: block(x, x + 1, found),
     "self-attention": lambda block, x, found, world: block(x, x, found),
     "sentinel": lambda block, x, found, world: block(x, x, world.sentinel),

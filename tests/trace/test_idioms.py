@@ -4,7 +4,15 @@
 """
 
 import collections
+import contextlib
+import gc
+import inspect
 import os
+import signal
+import sys
+import threading
+import time
+import traceback
 import warnings
 
 import jax
@@ -17,7 +25,7 @@ from penzai import pz
 import penzai_jit as pj
 
 from ..helpers import assert_same
-from .idioms import PARENTS, World, blocks_of, build_block, build_model
+from .idioms import PARENTS, Plain, Tally, World, blocks_of, build_block, build_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*traces in a row")
 
@@ -28,6 +36,8 @@ places, numbers = st.integers(0, 5), st.integers(-1, 3)
 changes = st.one_of(
     st.tuples(st.sampled_from(["global", "closure", "module", "history"]), numbers),
     st.tuples(st.sampled_from(["weight", "tally", "repeat", "remove", "size"]), places),
+    st.tuples(st.just("fails"), st.booleans()),
+    st.tuples(st.sampled_from(["gradient", "signal"]), places),
     st.tuples(st.just("insert"), st.tuples(places, recipes)),
     st.tuples(st.just("parent"), st.sampled_from(list(PARENTS))),
 )
@@ -56,6 +66,8 @@ class Notebook:
             world.settings.scale = value
         elif what == "history":
             world.script.HISTORY.append(value)
+        elif what == "fails":
+            world.script.FAILS = value
         elif what == "size":
             self.size = 3 + value % 2
         elif what == "tally":
@@ -73,10 +85,107 @@ class Notebook:
             edited = [*layers[:at], rebuilt_with(layers[at], weight), *layers[at + 1 :]]
             self.set_model(type(self.model)(edited, self.model.run))
 
+    def state(self):
+        return [
+            (x.tally.calls.get_value(), x.tally.last, x.total.value)
+            for x in self.model.layers
+        ]
+
+    def set_state(self, state):
+        for x, (calls, last, total) in zip(self.model.layers, state, strict=True):
+            x.tally.calls[...], x.tally.last, x.total.value = calls, last, total
+        self.world.script.LOSSES.clear()
+
     def call(self):
-        result = self.wrapper(jax.device_put(np.arange(self.size, dtype=np.int32)))
-        layers = self.model.layers
-        return result, [(x.tally.calls.get_value(), x.total.value) for x in layers]
+        before, x = self.state(), jax.device_put(np.arange(self.size, dtype=np.int32))
+        try:
+            return self.wrapper(x), self.state()
+        except LookupError as error:
+            # A wrapper writes nothing if it fails. The plain model keeps what it wrote.
+            if self.wrapper is not self.model:
+                assert_same(self.state(), before)
+            self.set_state(before)
+            return str(error), before
+
+    def gradient(self):
+        def total(x):  # Variables hold tracers afterwards, so it has its own.
+            layers = [
+                type(x)(x.weight, Tally(), pz.StateVariable(0, label="total"), x.use)
+                for x in self.model.layers
+            ]
+            y, losses, _ = self.wrap(type(self.model)(layers, self.model.run))(x)
+            return y.sum() + losses
+
+        try:
+            return jax.grad(total)(np.arange(self.size, dtype=np.float32))
+        except LookupError as error:
+            self.world.script.LOSSES.clear()
+            return str(error)
+
+    def interrupted_call(self, seconds):
+        """Makes a call that a timer's signal may cut short, and takes its state back."""
+        fired, before, draws = [], self.state(), self.world.rng.bit_generator.state
+        is_armed = False
+
+        def expire(_, frame):
+            if is_armed and can_raise_in(frame):
+                fired.append(True)
+                raise TimeoutError
+
+        old = signal.signal(signal.SIGALRM, expire)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, seconds, 1e-3)
+            is_armed = True
+            self.wrapper(jax.device_put(np.arange(self.size, dtype=np.int32)))
+            is_armed = False
+            assert not fired, "The signal's exception was swallowed."
+        except (TimeoutError, LookupError):
+            is_armed = False
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, old)
+        self.set_state(before)
+        self.world.rng.bit_generator.state = draws
+        return len(fired)
+
+
+def can_raise_in(frame):
+    """In our code or the model's. JAX's own state does not survive every exception."""
+    name, stack = frame.f_globals.get("__name__", ""), traceback.walk_stack(frame)
+    # Python drops an exception in a finalizer, and in a generator that it is closing.
+    is_dropped = frame.f_code.co_flags & inspect.CO_GENERATOR or any(
+        x.f_code.co_name in ("forget", "remove", "__hash__", "__eq__") for x, _ in stack
+    )
+    is_handling = isinstance(sys.exception(), TimeoutError)
+    is_ours = name.startswith(("penzai_jit", "script", "tests.trace.idioms"))
+    return is_ours and not (is_dropped or is_handling)
+
+
+@contextlib.contextmanager
+def writing_on_a_thread(notebooks, counts):
+    """Another thread appends to each notebook's queue, and must lose nothing."""
+    queues, done, written = (
+        [x.world.script.QUEUE for x in notebooks],
+        threading.Event(),
+        [],
+    )
+
+    def write():
+        while not done.is_set():
+            written.append(item := len(written))
+            for queue in queues:
+                queue.append(item)
+            time.sleep(0.005)
+
+    (thread := threading.Thread(target=write)).start()
+    try:
+        yield
+    finally:
+        done.set(), thread.join()
+    for queue in queues:
+        assert [x for x in queue if x is not None] == written
+        queue.clear()
+    counts["writes"] += len(written)
 
 
 def rebuilt_with(block, weight):
@@ -84,6 +193,11 @@ def rebuilt_with(block, weight):
 
 
 WAYS = [lambda model: model, pj.Jitted, lambda model: pj.Jitted(model, regions=None)]
+
+
+def agree(answers):
+    for found in answers[1:]:
+        assert_same(found, answers[0])
 
 
 def compare(counts, repeats):
@@ -99,10 +213,22 @@ def compare(counts, repeats):
             for step in [("history", 0), *steps]:
                 for notebook in notebooks:
                     notebook.change(*step)
-                for _ in range(repeats):
-                    eager, *ours = [notebook.call() for notebook in notebooks]
-                    for found in ours:
-                        assert_same(found, eager)
+                with writing_on_a_thread(notebooks, counts):
+                    if step[0] == "signal":
+                        for notebook in notebooks[1:]:
+                            notebook.change("size", step[1])
+                            counts["signals"] += notebook.interrupted_call(
+                                2 ** step[1] / 1000
+                            )
+                        notebooks[0].change("size", step[1])
+                    if step[0] == "gradient":
+                        agree([notebook.gradient() for notebook in notebooks])
+                        counts["gradients"] += 2
+                    agree([notebook.call() for notebook in notebooks])
+                for _ in range(repeats - 1):
+                    agree(found := [notebook.call() for notebook in notebooks])
+                    counts["failures"] += 2 * (found[0][0] == "mine")
+                assert gc.isenabled() and type(vars(Plain)["__call__"]) is type(compare)
         counts.update(event.kind for event in log.events)
         counts.update(calls=log.calls, changes=len(steps))
 
@@ -120,7 +246,7 @@ def test_regions_answer_as_one_program_and_as_eager():
 @pytest.mark.slow
 @given(
     st.sampled_from(list(PARENTS)),
-    st.lists(recipes, min_size=1, max_size=2),
+    st.lists(recipes.filter(lambda x: x[0] != "draws"), min_size=1, max_size=2),
     st.lists(numbers, min_size=1, max_size=3),
 )
 def test_a_sweep_equals_the_loop(parent, layers, weights):
@@ -154,8 +280,8 @@ def test_a_sweep_equals_the_loop(parent, layers, weights):
 def test_soak(half):
     counts, rounds = collections.Counter(), 0
     while counts["calls"] < CALLS / 2:
-        # Five calls are enough for a program to start before its model is checked.
-        run = compare(counts, repeats=5)
+        # From the fifth call, a program starts before its model is checked.
+        run = compare(counts, repeats=8)
         seed(2 * rounds + half)(settings(max_examples=50, derandomize=False)(run))()
         rounds += 1
     warnings.warn(f"No difference in {dict(counts)}", stacklevel=1)

@@ -377,7 +377,7 @@ def scale_item(table):
 )
 def test_an_update_of_a_numpy_argument_is_an_error(call):
     data = np.arange(4, dtype=np.float32)
-    with pytest.raises(TypeError, match="in.place"):
+    with pytest.raises(TypeError, match=r"in.place"):
         call(data)
     assert data.tolist() == [0, 1, 2, 3]
 

@@ -35,6 +35,8 @@ from ..helpers import (
 )
 from .test_boundaries import Step, model
 
+STRIDE = 20 if os.environ.get("HYPOTHESIS_PROFILE") == "thorough" else 600
+
 
 class Handshake:
     """Has another thread call `action` in the middle of whatever calls this."""
@@ -136,9 +138,8 @@ def interrupted(function, at, error):
         nonlocal remaining
         is_ours = str(frame.f_globals.get("__name__")).startswith("penzai_jit")
         if is_ours and event in ("call", "c_return"):
-            if not (
-                frame.f_code.co_flags & inspect.CO_GENERATOR or in_finalizer(frame)
-            ):
+            is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
+            if not (is_generator or (remaining == 1 and in_finalizer(frame))):
                 remaining -= 1
                 if not remaining:
                     raise error
@@ -181,8 +182,8 @@ def test_nothing_stays_changed_after_an_exception_at_any_moment_of_a_trace(error
         pj.clear_cache()
         trace_for(capture(layer, "auto", (x,), {}), ".body")
 
-    rng, at, count = random.Random(0), 0, 0
-    while interrupted(trace, at := at + rng.randint(1, 120), error):
+    rng, at, count = random.Random(error.__name__), 0, 0
+    while interrupted(trace, at := at + rng.randint(1, STRIDE), error):
         count += 1
         assert [vars(cls)["__call__"] for cls in (Block, Apply)] == methods
         assert (type(hidden), type(total)) == (pz.Parameter, pz.StateVariable)

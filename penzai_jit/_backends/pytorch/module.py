@@ -245,8 +245,8 @@ class _Wiring:
         for kind, var, value in writes:
             if kind is IN_PLACE:
                 raise TypeError(
-                    f"The layer changes a {type(var).__name__} in place, which a module "
-                    "cannot keep.\nReturn the new value, or keep it in a variable."
+                    f"The layer changes a {type(var).__name__} in place, which a "
+                    "module cannot keep.\nReturn the new value, or use a variable."
                 )
             old = [x for x in _leaves(var) if id(x) in positions]
             new = [x.index for x in _leaves(value) if type(x) is Slot]

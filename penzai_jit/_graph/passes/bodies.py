@@ -21,7 +21,7 @@ def alone(eqn: Eqn) -> FlatFunction:
     return Graph(inputs, [eqn.replace(invars=[*inputs])], eqn.outvars).evaluate
 
 
-def spliced(eqn: Eqn | Graph, graph: Graph) -> list[Eqn]:
+def spliced(eqn: Eqn, graph: Graph) -> list[Eqn]:
     """Returns `graph`'s equations, renamed so that they can stand in for `eqn`.
 
     They read `eqn`'s operands and define its result variables.

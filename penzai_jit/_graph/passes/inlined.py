@@ -8,7 +8,7 @@ so the two share an executable.
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from jax.extend import core as jex_core
 
@@ -25,7 +25,7 @@ from .staged import open_staged_calls
 class InlinedBlock(NamedTuple):
     path: str  # From its parent.
     results: Sequence[jex_core.Var | None]
-    """What it returned or wrote. An equal block's graph gives all of it, used or not."""
+    """What it returned or wrote. Like an equal block's graph, its own gives all."""
 
 
 def cut_out_blocks(graph: Graph, blocks: Mapping[str, InlinedBlock]) -> Graph:
@@ -68,4 +68,4 @@ def _as_region(block: Graph, path: str) -> list[Eqn]:
     call = Graph.traced(
         region_scope(path)(lambda *xs: plan.run(xs)), avals_of(block.invars)
     )
-    return spliced(block, call)
+    return spliced(cast(Eqn, block), call)  # It reads only `invars` and `outvars`.

@@ -203,7 +203,7 @@ def _runs(
         for _ in range(count):
             yield trace.results.build(call, executor.run(trace, call))
         return
-    # The body draws random numbers or counts in Python, so each run needs its own trace.
+    # The body draws random numbers or counts in Python, so each run needs a trace.
     for index in range(count):
         call.arrays = _arrays_of(call, columns, index)
         trace = trace_for(call, ROOT, is_tool=True) if index else trace

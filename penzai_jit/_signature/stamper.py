@@ -1,0 +1,500 @@
+"""Makes the stamp of one value: a hashable copy of as much of it as is read.
+
+Each mutable object that is read on the way is recorded on a guard, so that a later call
+can tell whether the stamp still holds without making it again.
+"""
+
+import array
+import collections
+import contextlib
+import contextvars
+import dataclasses
+import enum
+import functools
+import gc
+import logging
+import threading
+import types
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._base import foreign_state
+from .._base.aliases import Args
+from .._base.bytecode import STORE, Uses
+from .._base.internals import RAW_VALUE
+from .._tree import nodes, redirects, variables
+from .._tree.flatten import JAX_ARRAYS, Numbers
+from .._tree.specs import Alias, Atom, atom
+from .._tree.variables import EffectImpl, Variable
+from . import code, libraries, stamps, traced_code
+from .guard import DELETED, MISSING, Guard
+from .readers import same
+from .search import CodeSearch
+from .stamps import Buffer, Composite, Identity, Location, Origin, Stamp
+from .traced_code import PASSED_ON, TracedCode, is_plain
+
+# Objects nested deeper than this compare by identity. An instance of a library's class
+# counts as many levels, because it tends to lead on to the library's own bookkeeping.
+MAX_DEPTH = 64
+_LIBRARY_OBJECT_DEPTH = 12
+
+_SEQUENCES = (list, set, collections.deque)
+_BUFFERS = (np.ndarray, bytearray, array.array, memoryview)
+_VIEWS: tuple[type, ...] = type({}.keys()), type({}.values()), type({}.items())
+_PARTS: dict[type, tuple[str, ...]] = {
+    complex: ("real", "imag"),
+    slice: ("start", "stop", "step"),
+    range: ("start", "stop", "step"),
+    types.MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords", "__dict__"),
+    functools.cached_property: ("func",),
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+# Hashable objects from these packages are values, and their own `==` can be trusted.
+_VALUE_PACKAGES = frozenset(
+    {"datetime", "decimal", "fractions", "pathlib", "re", "types", "typing"}
+    | {"jax", "jaxlib", "numpy"}
+)
+# Their state changes as they are used, and no result is computed from it.
+_NOT_DATA = logging.Logger, threading.Semaphore, threading.Condition, threading.Barrier
+_NAMES_AND_SIZES = frozenset({str, int})
+MEMO = type(functools.cache(len))
+
+
+def _are_axes(keys_and_values: Args) -> bool:
+    types_in = map(type, keys_and_values)
+    return len(keys_and_values) < 16 and _NAMES_AND_SIZES.issuperset(types_in)
+
+
+@functools.lru_cache(maxsize=256)
+def _axes_stamp(keys: Args, values: Args) -> Stamp:
+    """A shortcut for dicts like `{"embedding": 64}`, of which a model has hundreds."""
+    steps, parts = (tuple([Atom(type(x), x) for x in xs]) for xs in (keys, values))
+    return Composite(dict, steps, parts)
+
+
+class Stamper:
+    """Stamps values one after another, and notes what it meets in them.
+
+    The arguments are those of its subclass, `Snapshot`.
+    """
+
+    def __init__(
+        self,
+        tree_variables: Numbers,
+        traced: TracedCode,
+        parent: "Stamper | None",
+        guard: Guard,
+    ) -> None:
+        self.traced, self.guard = traced, guard
+        self.entries: dict[Origin, Stamp] = {}
+        self.objects: dict[Location, Any] = {}
+        self.locations: dict[int, Location] = {}
+        self.by_identity: list[object] = []
+        self.by_equality: list[object] = []
+        self.hidden: list[tuple[Variable, Origin]] = []
+        """Variables that only a global, a cell or a static object leads to."""
+        self.effects: list[tuple[EffectImpl, Origin]] = []
+        """Changeable V1 effect implementations that are reached that way."""
+        self.names_variables = False  # Whether it leads to a variable of the tree.
+        self.borrowed: dict[int, Location] = {}
+        """Where the parent finds those of its objects that were met again, by id."""
+        self.tracer_origins: list[Origin] = []
+        self.has_arrays = False
+        self.has_opaque_state = False  # Whether some object keeps its state in C.
+        self.iterators: list[Origin] = []  # Those that do not show their position.
+        self.buffers: list[tuple[Any, Origin]] = []
+        self.memos: list[tuple[Any, Origin]] = []  # Functions under `lru_cache`.
+        self.runs_user_code = bool(traced.functions)
+        """Whether there is any code besides that of the stock libraries."""
+
+        self._parent, self._tree_variables = parent, tree_variables
+        self._origin: Origin = ""
+        self._count = 0
+        self._namesakes = collections.Counter[Origin]()
+        # The objects of which only a part was read, by id, with the uses so far.
+        self._partial: dict[int, set[Uses]] = {}
+        for key, seen in parent._partial.items() if parent else ():
+            self._partial[key] = set(seen)
+        self.search = CodeSearch(self.guard, traced, is_first=parent is None)
+
+    def locate(self, value: object) -> Location | None:
+        """Where this snapshot or one of its parents met `value`."""
+        found = self.locations.get(id(value))
+        if found is None and self._parent and (found := self._parent.locate(value)):
+            return found._replace(level=found.level + 1)
+        return found
+
+    def fetch(self, location: Location) -> Any:
+        if location.level and self._parent:
+            return self._parent.fetch(location._replace(level=location.level - 1))
+        return self.objects[location]
+
+    def enter(self, origin: Origin, value: object, uses: Uses | None = None) -> None:
+        if origin in self.entries:
+            self._namesakes[origin] += 1
+            origin = f"{origin} #{self._namesakes[origin] + 1}"
+        self.guard.origin = origin
+        self._origin, self._count = origin, 0
+        self.entries[origin] = self._stamp(value, 0, uses)
+
+    def _enter_axes(self, index: int, axes: object) -> bool:
+        """As `enter`, in half the time, if it is a new dict of names and sizes."""
+        if type(axes) is not dict or self._parent or self.traced.sinks is not None:
+            return False
+        if id(axes) in self.locations or not _are_axes((*axes, *axes.values())):
+            return False
+        self.guard.origin = index
+        self.entries[index] = _axes_stamp(*self.guard.mapping(axes))
+        location = self.locations[id(axes)] = nodes.new(Location, (index, 0, 0))
+        self.objects[location] = axes
+        return True
+
+    def _stamp(self, value: Any, depth: int, uses: Uses | None = None) -> Stamp:
+        """The stamp of as much of `value` as the `uses` read. None reads all of it."""
+        if simple := atom(value):
+            return simple
+        cls = type(value)
+        if cls is tuple and depth < MAX_DEPTH:
+            return Composite(tuple, None, self._stamps(value, depth + 1, uses))
+        if cls in weakref.ProxyTypes:
+            return self._stamp(_referent(value), depth + 1, uses)
+        if cls is not dict and isinstance(value, Variable):
+            value = redirects.resolve(value, self._tree_variables)
+            index = self._tree_variables.get(id(value))
+            if index is not None and variables.is_standard(value):
+                self.names_variables = True  # While tracing, it acts as its copy.
+                return Alias(index)
+        if cls is types.FunctionType or isinstance(value, (type, *JAX_ARRAYS)):
+            uses = None
+        if location := self.locate(value):
+            if location.level:
+                self.borrowed[id(value)] = location._replace(level=location.level - 1)
+            if id(value) not in self._partial or uses in self._partial[id(value)]:
+                return location
+            # It has another name here, through which the code may read other parts.
+            return Composite(location, ("",), (self._content(value, depth + 1, uses),))
+        if depth >= MAX_DEPTH:
+            return self._identity(value)
+        if cls is not dict and (stamp := self._value_stamp(value, depth + 1, uses)):
+            return stamp
+
+        location = self.locations[id(value)] = Location(self._origin, self._count)
+        self.objects[location] = value
+        self._count += 1
+        stamp = self._content(value, depth + 1, uses)
+        if self.traced.sinks is None:
+            return stamp
+        return Composite(self._identity(value), ("",), (stamp,))
+
+    def _content(self, value: object, depth: int, uses: Uses | None) -> Stamp:
+        if uses is None:
+            self._partial.pop(id(value), None)
+        else:
+            self._partial.setdefault(id(value), set()).add(uses)
+        is_sink = self.traced.sinks and Identity(value) in self.traced.sinks
+        if is_sink or (not callable(value) and self.traced.is_unread(value, uses)):
+            return Atom(type, "unread")
+        return self._object_stamp(value, depth, uses)
+
+    def _stamps(
+        self, values: Iterable[object], depth: int, uses: Uses | None = None
+    ) -> tuple[Stamp, ...]:
+        """The stamps of the parts of an object that has these `uses`."""
+        uses = None if uses is None else PASSED_ON
+        return tuple([self._stamp(value, depth, uses) for value in values])
+
+    def _identity(self, value: object) -> Stamp:
+        self.by_identity.append(value)
+        return Identity(value)
+
+    def _value_stamp(self, value: Any, depth: int, uses: Uses | None) -> Stamp | None:
+        """The stamp of an immutable object, whose identity means nothing."""
+        cls = type(value)
+        if names := _PARTS.get(cls):
+            parts = self._stamps([getattr(value, name) for name in names], depth, uses)
+            return Composite(cls, tuple(f".{name}" for name in names), parts)
+        if cls is frozenset:
+            return Composite(cls, None, self._stamps(value, depth))
+        if cls is jax.tree_util.PyTreeDef:
+            parts = (value.node_data(), *value.children())
+            return Composite(cls, None, self._stamps(parts, depth))
+        if isinstance(value, _VIEWS):
+            return Composite(cls, ("",), (self._mapping(_viewed(value), depth),))
+        if isinstance(value, weakref.ref):
+            return Composite(cls, ("()",), (self._stamp(value(), depth),))
+        if code.is_bound_builtin(value):
+            self.runs_user_code = True  # It may change the user's object.
+            method = None if uses is None else frozenset({(f".{value.__name__}",)})
+            owner = self._stamp(value.__self__, depth, method)
+            return Composite(value.__qualname__, (".__self__",), (owner,))
+        if isinstance(value, np.generic):
+            return Buffer.of(value)
+        if (
+            code.package_of(cls.__module__) in _VALUE_PACKAGES
+            and cls.__eq__ is not object.__eq__
+            and not isinstance(value, (type, *JAX_ARRAYS))
+        ):
+            with contextlib.suppress(TypeError):
+                hash(value)
+                self.by_equality.append(value)
+                return Atom(cls, value)
+        return None
+
+    def _object_stamp(self, value: Any, depth: int, uses: Uses | None) -> Stamp:
+        cls = type(value)
+        if uses and cls in traced_code.DICTS:
+            if (items := traced_code.items_read(uses)) is not None:
+                found = self._entries(value, items, depth)
+                keys = self._stamps(found, depth)
+                return Composite(cls, keys, tuple(found.values()))
+        if cls is dict or cls is types.MappingProxyType:
+            return self._mapping(value, depth, uses)
+        if cls in _SEQUENCES:
+            items_now = self.guard.items(value)
+            return Composite(cls, None, self._stamps(items_now, depth, uses))
+        if isinstance(value, stamps.Sealed):
+            self.runs_user_code = True
+            return self._identity(value.identity)
+        if cls is types.FunctionType:
+            return self._function(value, depth)
+        if cls is types.CodeType or cls is types.BuiltinFunctionType:
+            return self._identity(value)
+        if isinstance(value, type):
+            return self._class(value)
+        if isinstance(value, types.ModuleType):
+            named = traced_code.direct_attributes(uses - {STORE}) if uses else None
+            self.search.add_module(vars(value), named)
+            return self._identity(value)
+        if isinstance(value, JAX_ARRAYS):
+            self.has_arrays = True
+            if isinstance(value, jax.core.Tracer):
+                self.tracer_origins.append(self._origin)
+            return self._identity(value)
+        if variables.is_variable(value):
+            return self._hidden_variable(value, depth)
+        if cls is np.ndarray:
+            return self._buffer(value, depth)
+        if isinstance(value, _NOT_DATA) or cls is object:
+            self._stamp(cls, depth)
+            return self._identity(value)
+        if cls is MEMO:
+            return self._memo(value, depth, uses)
+        if code.package_of(cls.__module__) in ("jax", "jaxlib") and callable(value):
+            if not jax.tree_util.is_tree_node(cls):
+                return self._wrapper(value, depth)
+        return self._instance(value, depth, uses)
+
+    def _memo(self, memo: Any, depth: int, uses: Uses | None) -> Stamp:
+        self.memos.append((memo, self._origin))
+        state = libraries.MemoState(memo)
+        self.guard.probe(memo, state.is_current)
+        results = Composite(list, None, self._stamps(state.results, depth, uses))
+        parts = self._wrapper(memo, depth), Atom(int, state.clears), results
+        return Composite(MEMO, ("", " (times cleared)", " (results)"), parts)
+
+    def _entries(
+        self, state: dict[Any, object], uses: Mapping[Any, Uses | None], depth: int
+    ) -> dict[Any, Stamp]:
+        """The stamps of some entries of a dict, apart from those only written."""
+        found = {}
+        for key, own in uses.items():
+            if not self.traced.can_skip(state.get(key), own):
+                if (value := self.guard.binding(state, key)) is not MISSING:
+                    found[key] = self._stamp(value, depth, own)
+        return found
+
+    def _mapping(
+        self, mapping: Mapping[object, object], depth: int, uses: Uses | None = None
+    ) -> Stamp:
+        keys, values = self.guard.mapping(mapping)
+        if _are_axes(keys + values):
+            return _axes_stamp(keys, values)
+        steps = self._stamps(keys, depth)
+        return Composite(dict, steps, self._stamps(values, depth, uses))
+
+    def _buffer(self, value: Any, depth: int) -> Stamp:
+        self.has_arrays = True
+        self.buffers.append((value, self._origin))
+        stamp = Buffer.of(value)
+        self.guard.probe(value, lambda: Buffer.of(value) == stamp)
+        if stamp.dtype.hasobject:
+            items = self._stamps(value.flat, depth)
+            return Composite((stamp.dtype, stamp.shape), None, items)
+        return stamp
+
+    def _hidden_variable(self, var: Variable, depth: int) -> Stamp:
+        self.hidden.append((var, self._origin))
+        if nodes.is_nnx_variable_type(type(var)):
+            parts = variables.split_variable(var)
+            self.guard.probe(var, lambda: same(variables.split_variable(var), parts))
+            content = self._stamps([*parts.statics, *parts.children], depth)
+            return Composite(parts.kind, (*parts.kind.static_steps, ".value"), content)
+        if not variables.is_standard(var):
+            return self._instance(var, depth, None)
+        state = vars(var)
+        self.guard.length(state)
+        names = tuple(state)
+        values = [self.guard.attribute(var, name) for name in names]
+        steps = tuple(".value" if name == RAW_VALUE else f".{name}" for name in names)
+        head = self._stamp(var.__class__, depth)
+        return Composite(head, steps, self._stamps(values, depth))
+
+    def _instance(self, value: Any, depth: int, uses: Uses | None) -> Stamp:
+        cls: Any = type(value)
+        if foreign_state.is_generator_type(cls):
+            self.runs_user_code = True
+            self.guard.generator(value)
+            # One deep inside a library's object is taken for its own bookkeeping.
+            is_hidden = foreign_state.generator_state(value) is None
+            if is_hidden and depth < _LIBRARY_OBJECT_DEPTH:
+                self.iterators.append(self._origin)
+        if nodes.is_effect_type(cls) and not _is_read_only(cls):
+            self.effects.append((value, self._origin))
+        is_node, is_users = jax.tree_util.is_tree_node(cls), code.is_user_class(cls)
+        is_record = (
+            is_node or dataclasses.is_dataclass(cls) or traced_code.is_namespace(cls)
+        )
+        is_readable = is_record or is_users
+        if is_users:
+            self.guard.attribute(value, "__class__")  # `%autoreload` replaces it.
+        if not is_readable:
+            depth, uses = depth + _LIBRARY_OBJECT_DEPTH, None
+            # One that says what equals it, as NNX's mappings do, has no more to it.
+            is_readable = cls.__eq__ is not object.__eq__ and cls.__hash__ is not None
+        parts = {".__class__": self._stamp(cls, depth)}
+        is_readable &= self._add_built_in_content(value, depth, uses, parts)
+
+        state: Any = getattr(value, "__dict__", None) if _has_dict(value) else None
+        if isinstance(value, enum.Enum):  # The rest leads back to the other members.
+            is_readable, state = False, vars(value)
+            self.guard.length(state)
+            own = dict.fromkeys(x for x in state if x[0] != "_" or x[-1] != "_")
+            found = self._entries(state, own | {"_value_": None}, depth)
+        elif type(state) is dict:
+            if not nodes.is_module_type(cls):
+                self.guard.attribute(value, "__dict__")  # It can be replaced whole.
+            found = self._attributes(cls, state, depth, uses)
+        else:
+            found = {}
+        parts |= {f".{name}": stamp for name, stamp in found.items()}
+        for name in _slots_of(cls):
+            own_uses = (
+                self.traced.uses_of(name, True) if uses and is_plain(cls) else None
+            )
+            if not self.traced.can_skip(getattr(value, name, None), own_uses):
+                slot = self.guard.attribute(value, name)
+                parts[f".{name}"] = self._stamp(slot, depth, own_uses)
+        # An object with nothing in it is a sentinel, which means its identity.
+        by_content = is_readable and (is_record or len(parts) > 1 or bool(state))
+        self.has_opaque_state |= not (is_readable or isinstance(value, enum.Enum))
+        head = None if by_content else self._identity(value)
+        return Composite(head, tuple(parts), tuple(parts.values()))
+
+    def _attributes(
+        self, cls: type, state: dict[str, object], depth: int, uses: Uses | None
+    ) -> dict[str, Stamp]:
+        names = self.traced.attributes_read(cls, state, uses)
+        if names is None:
+            keys, values = self.guard.mapping(state)
+            found = self._stamps(
+                values, depth, uses if uses and is_plain(cls) else None
+            )
+            return dict(zip(keys, found, strict=False))
+        self.guard.items(state.keys())  # A new attribute may be one that is named.
+        self.guard.other_reads.append((id(state), DELETED))
+        own = {name: self.traced.uses_of(name) for name in names}
+        return self._entries(state, own, depth)
+
+    def _add_built_in_content(
+        self, value: Any, depth: int, uses: Uses | None, parts: dict[str, Stamp]
+    ) -> bool:
+        """Stamps what the object holds in C, and says whether that was all of it."""
+        is_in_python = foreign_state.is_defined_in_python
+        base = next(cls for cls in type(value).__mro__ if not is_in_python(cls))
+        if isinstance(value, dict):
+            parts[""] = self._mapping(value, depth, uses)
+            if isinstance(value, collections.defaultdict):
+                factory = self.guard.attribute(value, "default_factory")
+                parts[".default_factory"] = self._stamp(factory, depth)
+        elif isinstance(value, _BUFFERS):
+            parts[""] = self._buffer(value, depth)
+        elif foreign_state.is_tensor(value):
+            version = foreign_state.tensor_state(value)
+            self.guard.probe(
+                value, lambda: foreign_state.tensor_state(value) == version
+            )
+            parts[""], self.has_arrays = Atom(type(value), version), True
+            return False
+        elif base is contextvars.ContextVar:
+            current = value.get(None)
+            self.guard.probe(value, lambda: value.get(None) is current)
+            parts[".get()"] = self._stamp(current, depth)
+            return False
+        elif base in _PARTS:
+            for name in _PARTS[base]:
+                parts[f".{name}"] = self._stamp(getattr(value, name), depth)
+        elif isinstance(value, (*_SEQUENCES, tuple, frozenset)):
+            items = self._stamps(self.guard.items(value), depth, uses)
+            parts[""] = Composite(base, None, items)
+        elif base in (int, float, str, bytes):
+            parts[""] = self._stamp(value.__getnewargs__()[0], depth)
+        else:
+            return base in (object, types.SimpleNamespace)
+        return True
+
+    def _class(self, cls: type) -> Stamp:
+        if is_followed := self.traced.follows_class(cls):
+            self.search.add_class(cls)
+        self.runs_user_code |= is_followed or not code.is_stock(cls.__module__)
+        return self._identity(cls)
+
+    def _function(self, function: types.FunctionType, depth: int) -> Stamp:
+        self.runs_user_code |= not code.is_stock_namespace(function.__globals__)
+        if not self.traced.follows_function(function):
+            return self._wrapper(function, depth)
+        self.search.add_function(function)
+        return self._identity(function)
+
+    def _wrapper(self, wrapper: object, depth: int) -> Stamp:
+        """A library's callable. What it wraps is followed, its own state is not."""
+        if libraries.is_stock_function(wrapper):
+            return self._identity(wrapper)
+        held = libraries.held_by(wrapper, self.guard)
+        return Composite(self._identity(wrapper), None, self._stamps(held, depth))
+
+
+def _referent(proxy: Any) -> object:
+    try:
+        return proxy.__getattribute__.__self__
+    except ReferenceError:
+        return None
+    except AttributeError:  # It stands for a class, whose methods are not bound.
+        return proxy.__mro__[0]
+
+
+def _viewed(view: Any) -> Any:
+    """The dict behind `d.values()`. Its `.mapping` is a proxy, which no write names."""
+    return next(x for x in gc.get_referents(view) if isinstance(x, dict))
+
+
+def _has_dict(value: object) -> bool:
+    return bool(type(value).__dictoffset__) or isinstance(value, threading.local)
+
+
+def _slots_of(cls: type) -> list[str]:
+    owners = filter(foreign_state.is_defined_in_python, cls.__mro__)
+    members = (
+        x for own in map(vars, owners) if "__slots__" in own for x in own.items()
+    )
+    return [name for name, x in members if type(x) is types.MemberDescriptorType]
+
+
+def _is_read_only(impl_type: type[EffectImpl]) -> bool:
+    return impl_type.effect_protocol().__name__ == "SideInputEffect"
