@@ -68,6 +68,7 @@ class Notebook:
             world.script.HISTORY.append(value)
         elif what == "fails":
             world.script.FAILS = value
+            layers[-1] = build_block(self.uses, ("may fail", False))
         elif what == "size":
             self.size = 3 + value % 2
         elif what == "tally":
@@ -123,7 +124,7 @@ class Notebook:
             return str(error)
 
     def interrupted_call(self, seconds):
-        """Makes a call that a timer's signal may cut short, and takes its state back."""
+        """Makes a call that a timer's signal may cut short, and resets the state."""
         fired, before, draws = [], self.state(), self.world.rng.bit_generator.state
         is_armed = False
 
