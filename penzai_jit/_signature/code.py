@@ -15,6 +15,7 @@ from typing import Any
 # These are libraries even when installed from a checkout.
 _KNOWN_LIBRARIES = frozenset(
     {"equinox", "jax", "jaxlib", "numpy", "penzai", "penzai_jit", "treescope"}
+    | {"opt_einsum", "wadler_lindig"}  # Parts of `jnp.einsum` and of Equinox's `repr`.
 )
 # None of these computes from a label, a group's name or the order of named axes. So
 # layers that run only stock code can share a trace even though those differ.

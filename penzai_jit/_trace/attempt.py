@@ -93,7 +93,7 @@ class Attempt:
             self.error = error  # The parent may catch it, and then read a variable.
         for var, origin in box.hidden_writes:
             raise blame.hidden_write(var, observer.describe(origin), path)
-        self._copies = {id(x.node): i for i, x in box.before.items() if i >= 0}
+        self._copies = box.watch.positions()
         # A tracer that was stored in the model or an argument gets its real value.
         slots = [(x.owner, key) for x, key in observer.leaks() if x.is_in_call()]
         outputs = self.results.flatten(call, box, inputs, result, slots, path)

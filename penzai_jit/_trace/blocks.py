@@ -121,7 +121,7 @@ def _run_inline(outer: Scope, step: str, call: Call) -> object:
     layer, path, start = call.body.tree, outer.path + step, time.perf_counter()
     cause = history.cause_of(call, path) if events.logs else None
     call.snapshot(NO_CODE)
-    observer, before = Observer(call, path), patches.watch(call.objects())
+    observer, watch = Observer(call, path), patches.Watch(call.objects())
     # Its parent protects the hidden variables, as they outlive this block.
     parent = observers()[-1].settle if observers() else lambda: None
     run = functools.partial(scope.plain(layer), *call.args, **call.kwargs)
@@ -140,9 +140,8 @@ def _run_inline(outer: Scope, step: str, call: Call) -> object:
     outputs = RegionFlattener()
     outputs.tree((result, call.variables()))
     outer.inlined[name] = InlinedBlock(step, [*map(internals.var_of, outputs.arrays)])
-    edited = (x.node for x in before.values() if x.has_changed())
-    if node := next(edited, None):
-        reason: str | None = f"edits {call.describe_object(node, path)}"
+    if edited := [call.objects()[position] for position in watch.changes()]:
+        reason: str | None = f"edits {call.describe_object(edited[0], path)}"
     else:
         reason = _side_effect(call, observer, outputs)
     if reason:

@@ -95,15 +95,20 @@ def _returnable(call: Call) -> Sequence[object]:
 
 def _changes_in_place(call: Call, sandbox: Sandbox, path: str) -> dict[int, Changes]:
     """What the run did to the sandbox's nodes and variables, by `_Written.number`."""
-    found, originals = {}, call.objects()
-    for position, before in sandbox.before.items():
-        original = originals[position] if position >= 0 else before.node
-        if (changes := before.changes()) and original is not None:
-            found[~position] = changes
-        elif changes or before.has_hidden_change():
-            what = f"a {type(before.node).__name__} in a V1 effect's value"
-            what = what if original is None else call.describe_object(original, path)
+    found, objects = {}, call.objects()
+    for position, changes in sandbox.watch.changes().items():
+        if changes and position >= len(objects):
+            found[position - len(objects)] = changes
+        elif (original := objects[position]) is None:
+            what = (
+                f"a {type(sandbox.objects[position]).__name__} in a V1 effect's value"
+            )
             raise TypeError(_UNREACHABLE.format(path, what))
+        elif changes is None:
+            what = call.describe_object(original, path)
+            raise TypeError(_UNREACHABLE.format(path, what))
+        else:
+            found[~position] = changes
     return found
 
 

@@ -90,20 +90,20 @@ class Sandbox:
         self.objects = builder.objects  # The counterparts of the call's.
         self.values = list(map(_Tracked, builder.variables, builder.kinds))
 
-        self.before: dict[int, patches.Before] = {}
-        """What each copy held at first, by its position. Variable `n` is at `~n`."""
+        watched: list[object] = []
         if sharing:  # Stock code changes nothing in place.
             # A variable's value is written back whole, but a side input's never is.
             asked = [x.kind.read(x.var) for x in self.values if x.kind.updates]
             ids = {id(place.node) for place in Place(asked).walk()}
-            pairs = enumerate(zip(self.objects, originals, strict=True))
-            self.before = patches.watch(
-                [
-                    x if i not in pinned and (old is not None or id(x) in ids) else None
-                    for i, (x, old) in pairs
-                ]
-            )
-            self.before |= {~i: x for i, x in patches.watch(builder.variables).items()}
+            pairs = zip(self.objects, originals, strict=True)
+            watched = [
+                x if old is not None or id(x) in ids else None for x, old in pairs
+            ]
+            for position in pinned:
+                watched[position] = None
+            watched += builder.variables
+        self.watch = patches.Watch(watched)
+        """Notices changes to the copies of the call's objects, then of its variables."""
         self.hidden: dict[int, tuple[_Tracked, Origin]] = {}
         """What the run uses for each variable outside the call's trees, by its id."""
         self.hidden_writes: list[tuple[Variable, Origin]] = []

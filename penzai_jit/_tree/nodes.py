@@ -88,8 +88,6 @@ METHOD = Kind(
     static_steps=(".__func__",),
     child_steps=(".__self__",),
 )
-CUSTOM_STEPS = ("<static data>",)
-"""The static steps of a class that has its own flatten function."""
 
 _LABELLED = (variables.LabeledVariableValue, variables.AbstractVariableSlot)
 _NAMED = {
@@ -167,6 +165,11 @@ def split(node: Any) -> Parts | None:
     return splitter(node)
 
 
+def is_custom(cls: type) -> bool:
+    """Whether nodes of a class that `split` has met use its own flatten function."""
+    return _splitters.get(cls) is _split_registered
+
+
 @functools.cache
 def _field_splitter(cls: type) -> Callable[[object], Parts]:
     dynamic = [
@@ -228,7 +231,7 @@ def _registered_kind(cls: type, steps: tuple[str, ...]) -> Kind:
         return treedef.unflatten(children)
 
     is_effect = is_effect_type(cls)
-    return Kind(cls, join, CUSTOM_STEPS, steps, mutable=True, is_effect=is_effect)
+    return Kind(cls, join, ("<static data>",), steps, mutable=True, is_effect=is_effect)
 
 
 def _split_registered(node: object) -> Parts:

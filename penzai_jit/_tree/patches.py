@@ -4,7 +4,8 @@ A trace runs on a copy of the model and the arguments. If it appends to a list t
 sets an attribute of an NNX module, each call must do the same to the caller's object.
 """
 
-from collections.abc import Hashable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from .._base.internals import RAW_VALUE
@@ -19,102 +20,141 @@ Changes = tuple[tuple[Any, ...] | None, Contents]
 """The keys to remove, or None for all, and then the entries to set. It is a pytree."""
 
 
-def contents_of(node: Any) -> Contents:
-    """For a variable, this is its metadata and not its value."""
-    if isinstance(node, (list, dict)):
-        return dict(enumerate(node) if isinstance(node, list) else node)
-    if nodes.is_nnx_variable_type(type(node)):
-        return node.get_metadata()
-    state = dict(getattr(node, "__dict__", ()))
+_Reader = Callable[[Any], list[Any] | Contents]
+
+
+def _itself(node: Any) -> Any:
+    return node
+
+
+def _attributes(node: object) -> Contents:
+    return nodes.attribute_of(node, "__dict__")
+
+
+def _metadata(var: Any) -> Contents:
+    return var.get_metadata()
+
+
+def _nothing(_: object) -> Contents:
+    return {}
+
+
+def _reader_of(node: object) -> _Reader | None:
+    """What gives the list or dict in which a node can change, if it can."""
+    cls = type(node)
     if is_variable(node):
-        del state[RAW_VALUE]
-    return state
+        is_nnx = nodes.is_nnx_variable_type(cls)
+        return _metadata if is_nnx else _attributes if is_standard(node) else None
+    parts = nodes.split(node)
+    if not (parts and (parts.kind.mutable or parts.kind.fields is not None)):
+        return None
+    if cls.__name__ == "State" and cls.__module__.startswith("equinox"):
+        return None  # Equinox empties one that has been used, to catch a second use.
+    if isinstance(node, (list, dict)):
+        return _itself
+    return _attributes if hasattr(node, "__dict__") else _nothing
+
+
+def _as_contents(node: object, state: list[Any] | Contents) -> Contents:
+    """For a variable, these are its metadata and not its value."""
+    contents = dict(enumerate(state) if isinstance(state, list) else state)
+    if is_variable(node):
+        contents.pop(RAW_VALUE, None)
+    return contents
+
+
+def _contents_of(node: object) -> Contents:
+    return _as_contents(node, (_reader_of(node) or _nothing)(node))
 
 
 def _apply(node: Any, changes: Changes) -> None:
     """Doing this twice is harmless, so it can be repeated after Ctrl-C."""
     removed, entries = changes
-    removed = tuple(contents_of(node)) if removed is None else removed
+    removed = tuple(_contents_of(node)) if removed is None else removed
     if isinstance(node, list):
         del node[min(removed, default=len(node)) :]
         for index, value in entries.items():
             node[index : index + 1] = [value]
         return
-    is_nnx = nodes.is_nnx_variable_type(type(node))
-    state = node.get_metadata() if is_nnx else node
-    state = state if isinstance(state, dict) else vars(node)
+    state: Any = (_reader_of(node) or _nothing)(node)
     for key in removed:
         state.pop(key, None)
     for key, value in entries.items():
         state[key] = value
-    if is_nnx:
+    if nodes.is_nnx_variable_type(type(node)):  # It gave a copy.
         node.set_metadata(state)
 
 
 IN_PLACE = VariableKind(
     object,
     lambda *_: None,
-    read=lambda node: (None, contents_of(node)),
+    read=lambda node: (None, _contents_of(node)),
     write=_apply,
     is_state=False,
 )
 """Lets `Changes` to a node be written and rolled back along with the variables."""
 
 
-class Before:
-    """What a node or a variable held when a run began."""
+class Watch:
+    """What some nodes and variables held when a run began. None is passed over.
 
-    __slots__ = ("_contents", "_inner", "_parts", "node")
+    A model has thousands of nodes and as a rule none changes. So each costs one shallow
+    copy and one comparison by identity.
+    """
 
-    def __init__(self, node: object, is_custom: bool) -> None:
-        self.node, self._contents = node, contents_of(node)
-        # A class with its own flatten function may keep its children anywhere.
-        self._parts = nodes.split(node) if is_custom else None
-        self._inner: Contents = {}
-        if self._parts:
-            listed = set(map(id, self._parts.children))
-            for name, value in self._contents.items():
-                if type(value) in (list, dict) and id(value) not in listed:
-                    self._inner[name] = value.copy()
+    def __init__(self, objects: Sequence[object]) -> None:
+        self._objects, readers = objects, dict[type, _Reader | None]()
+        self._olds: dict[int, tuple[int, _Reader, Any]] = {}  # By the node's id.
+        self._custom: dict[int, tuple[nodes.Parts, Contents]] = {}
+        for position, node in enumerate(objects):
+            if (cls := type(node)) not in readers:
+                readers[cls] = _reader_of(node)
+            if (read := readers[cls]) and id(node) not in self._olds:
+                self._olds[id(node)] = position, read, read(node).copy()
+                if nodes.is_custom(cls) and (parts := nodes.split(node)):
+                    self._custom[position] = parts, _own_containers(read(node), parts)
 
-    def has_changed(self) -> bool:
-        return bool(self.changes()) or self.has_hidden_change()
+    def positions(self) -> dict[int, int]:
+        """From the id of each node that can change to its first position."""
+        return {key: old[0] for key, old in self._olds.items()}
 
-    def has_hidden_change(self) -> bool:
-        """Whether it has other children, though `changes` finds nothing to repeat."""
-        return bool(self._parts and not _are_equal(self._parts, nodes.split(self.node)))
-
-    def changes(self) -> Changes | None:
-        old, new = self._contents, contents_of(self.node)
-        is_container = isinstance(self.node, (list, dict))
-        survivors = [key for key in old if key in new]
-        if is_container and survivors != list(new)[: len(survivors)]:
-            return None, new  # The keys have a new order.
-        old, agree = old | self._inner, is_same if is_container else _is_equal
-        entries = {k: x for k, x in new.items() if not (k in old and agree(old[k], x))}
-        if entries or len(survivors) < len(old):
-            return tuple(key for key in old if key not in new), entries
-        return None
+    def changes(self) -> dict[int, Changes | None]:
+        """By position. It is None where the change is one that we cannot repeat."""
+        found: dict[int, Changes | None] = {}
+        for position, read, old in self._olds.values():
+            node, custom = self._objects[position], self._custom.get(position)
+            if custom or not _has_same_items(old, read(node)):
+                old, new = _as_contents(node, old), _as_contents(node, read(node))
+                if changes := _changes(node, old | (custom[1] if custom else {}), new):
+                    found[position] = changes
+                elif custom and not _are_equal(custom[0], nodes.split(node)):
+                    found[position] = None
+        return found
 
 
-def watch(objects: Sequence[object]) -> dict[int, Before]:
-    """Notes each variable and node that can change, by its first position."""
-    found: dict[int, Before] = {}
-    seen = {id(None)}
-    for position, node in enumerate(objects):
-        if id(node) in seen:
-            continue
-        seen.add(id(node))
-        if parts := nodes.split(node):
-            cls, kind = type(node), parts.kind
-            # Equinox empties a `State` that has been used, only to catch a second use.
-            is_spent = cls.__name__ == "State" and cls.__module__.startswith("equinox")
-            if (kind.mutable or kind.fields is not None) and not is_spent:
-                found[position] = Before(node, kind.static_steps == nodes.CUSTOM_STEPS)
-        elif is_variable(node):
-            if is_standard(node) or nodes.is_nnx_variable_type(type(node)):
-                found[position] = Before(node, is_custom=False)
-    return found
+def _own_containers(state: list[Any] | Contents, parts: nodes.Parts) -> Contents:
+    """Copies of the lists and dicts in which a custom node may keep its children."""
+    children = set(map(id, parts.children))
+    items = state.items() if isinstance(state, dict) else ()
+    own = ((name, x) for name, x in items if type(x) in (list, dict))
+    return {name: x.copy() for name, x in own if id(x) not in children}
+
+
+def _has_same_items(old: Any, new: Any) -> bool:
+    if len(old) != len(new) or not all(map(operator.is_, old, new)):
+        return False
+    return isinstance(old, list) or all(map(operator.is_, old.values(), new.values()))
+
+
+def _changes(node: object, old: Contents, new: Contents) -> Changes | None:
+    is_container = isinstance(node, (list, dict))
+    survivors = [key for key in old if key in new]
+    if is_container and survivors != list(new)[: len(survivors)]:
+        return None, new  # The keys have a new order.
+    agree = is_same if is_container else _is_equal
+    entries = {k: x for k, x in new.items() if not (k in old and agree(old[k], x))}
+    removed = tuple(key for key in old if key not in new)
+    return (removed, entries) if entries or removed else None
 
 
 def _is_equal(a: object, b: object) -> bool:
