@@ -2,8 +2,12 @@
 
 import json
 import os
+import re
+import shlex
 import stat
+import subprocess
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -73,14 +77,153 @@ def test_a_disk_cache_that_cannot_be_written(tmp_path):
     assert "Cannot write" in warning
 
 
-@pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
-def test_a_disk_cache_that_others_can_write(tmp_path):
-    tmp_path.chmod(0o777)
-    try:
-        with pytest.warns(UserWarning, match="chmod 700"):
-            pj.use_disk_cache(tmp_path)
-        tmp_path.chmod(0o700)
-        pj.use_disk_cache(tmp_path)
-    finally:
-        pj.use_disk_cache(None)
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+STRANGER = 54321
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A private cache with a damaged entry, which is removed if the cache is read."""
+    folder = tmp_path / "a parent" / "cache"
+    for step in folder.parent, folder:
+        step.mkdir(mode=0o700)
+    (folder / "program-cache").touch(mode=0o600)
+    yield folder
+    pj.use_disk_cache(None)
+
+
+def refusal(path, cause):
+    """The error's text. No setting has changed, and no file has come or gone."""
+    before = dict(jax.config.values), sorted(path.parent.rglob("*"))
+    with pytest.raises(PermissionError, match=cause) as caught:
+        pj.use_disk_cache(path)
+    assert (dict(jax.config.values), sorted(path.parent.rglob("*"))) == before
+    return str(caught.value)
+
+
+def run_the_fix(message):
+    subprocess.run(shlex.split(re.search("`(.*)`", message)[1]), check=True)
+
+
+def assert_accepted(path):
+    with pytest.warns(UserWarning, match="damaged"):
+        pj.use_disk_cache(path)
+    assert jax.config.jax_compilation_cache_dir == str(path)
+
+
+def give_away(path, monkeypatch, uid=STRANGER):
+    """Changes the owner that is reported, because only root may change the real one."""
+    inode = path.lstat().st_ino
+
+    def lstat(path):
+        fields = list(os.lstat(path))
+        if fields[stat.ST_INO] == inode:
+            fields[stat.ST_UID] = uid
+        return os.stat_result(fields)
+
+    monkeypatch.setattr(type(path), "lstat", lstat)
+
+
+def set_group(monkeypatch, folder, name, members):
+    """Makes the folder's group the primary one of this user, who is called "me"."""
+    gid = folder.stat().st_gid
+    user = types.SimpleNamespace(pw_name="me", pw_gid=gid)
+    group = types.SimpleNamespace(gr_name=name, gr_gid=gid, gr_mem=members)
+    monkeypatch.setattr("pwd.getpwuid", lambda _: user)
+    monkeypatch.setattr("grp.getgrgid", lambda _: group)
+
+
+@posix
+@pytest.mark.parametrize("mode", [0o777, 0o770, 0o702], ids=oct)
+def test_a_disk_cache_that_others_can_write(folder, mode):
+    folder.chmod(mode)
+    run_the_fix(refusal(folder, "other users can write to it(?s:.*)chmod 700"))
+    assert_accepted(folder)
+    pj.use_disk_cache(None)
     assert jax.config.jax_compilation_cache_dir is None
+
+
+@posix
+def test_a_refusal_keeps_the_cache_in_use(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    folder.chmod(0o777)
+    pj.use_disk_cache(re.search('such as "(.*)"', refusal(folder, "can write"))[1])
+    refusal(folder, "can write")
+    assert jax.config.jax_compilation_cache_dir == str(tmp_path / ".cache/penzai_jit")
+
+
+@posix
+def test_a_sticky_folder_may_hold_a_cache_but_not_be_one(folder):
+    folder.parent.chmod(0o1777)
+    assert "chmod" not in refusal(folder.parent, "other users can write to it")
+    assert_accepted(folder)
+
+
+@posix
+@pytest.mark.parametrize("below", [".", "new/deeper"])
+def test_a_parent_in_which_others_can_swap_the_cache(folder, below):
+    folder.parent.chmod(0o777)
+    run_the_fix(refusal(folder / below, "other users can write to .*a parent, and"))
+    assert list(folder.iterdir()) == [folder / "program-cache"]
+    assert_accepted(folder)
+
+
+@posix
+def test_a_parent_that_its_group_can_write(folder, monkeypatch):
+    folder.parent.chmod(0o775)
+    for name, members in ("staff", []), ("me", ["me", "guest"]):
+        set_group(monkeypatch, folder.parent, name, members)
+        refusal(folder, "other users can write to .*a parent, and")
+    set_group(monkeypatch, folder.parent, "me", [])
+    with monkeypatch.context() as patch:
+        acl = ["system.posix_acl_access"]
+        patch.setattr(os, "listxattr", lambda _: acl, raising=False)
+        refusal(folder, "other users can write to .*a parent, and")
+    assert_accepted(folder)
+
+
+@posix
+@pytest.mark.parametrize("which", [".", "..", "program-cache"])
+def test_what_another_user_owns(folder, which, monkeypatch):
+    folder.parent.chmod(0o1777)  # The owner of a sticky folder can replace any name.
+    give_away(folder / which, monkeypatch)
+    refusal(folder, rf"belongs to another user \(uid {STRANGER}\)")
+    give_away(folder / which, monkeypatch, uid=0)
+    assert_accepted(folder)
+
+
+@posix
+def test_an_entry_that_others_can_write(folder):
+    folder.chmod(0o755)
+    (folder / "program-cache").chmod(0o666)
+    run_the_fix(refusal(folder, "other users can write to program-cache"))
+    assert_accepted(folder)
+
+
+@posix
+def test_links_are_followed(folder, tmp_path, monkeypatch):
+    link, hop = tmp_path / "link", tmp_path / "between" / "hop"
+    hop.parent.mkdir(mode=0o700)
+    link.symlink_to("between/hop")
+    hop.symlink_to(folder)
+    for step in folder, folder.parent, hop.parent:
+        step.chmod(0o777)
+        run_the_fix(refusal(link, "other users can write"))
+    with monkeypatch.context() as patch:
+        give_away(hop, patch)
+        refusal(link, "hop belongs to another user")
+    assert_accepted(link)
+
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.warns(UserWarning, match="Cannot write"):
+        pj.use_disk_cache(tmp_path / "loop")
+
+
+@posix
+def test_new_folders_are_private_under_any_umask(folder):
+    previous = os.umask(0)
+    try:
+        pj.use_disk_cache(folder / "new" / "deeper")
+    finally:
+        os.umask(previous)
+    assert stat.S_IMODE((folder / "new").stat().st_mode) == 0o700
