@@ -10,7 +10,7 @@ COLAB_PYTHON ?= python3.13
 
 .PHONY: demo test quick soak colab lint docs bench gpu
 
-demo: $(VENV)/.$(if $(MODEL),dev,base)
+demo: $(VENV)/.$(if $(MODEL),lm,base)
 	$(BIN)/python -m penzai_jit.demo $(if $(MODEL),--model "$(MODEL)")
 
 test: $(VENV)/.dev
@@ -52,6 +52,10 @@ gpu:
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -e .
+	touch $@
+
+$(VENV)/.lm: $(VENV)/.base
+	$(BIN)/pip install -q -e ".[lm]"
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base requirements-dev.txt

@@ -12,7 +12,6 @@ from penzai.models.transformer import model_parts
 from penzai.toolshed import jit_wrapper
 
 import penzai_jit as pj
-from penzai_jit.demo import load_pretrained
 from penzai_jit.demo._models import build_transformer
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,7 +30,7 @@ def load(name: str, dtype: Any = jnp.bfloat16) -> tuple[Any, Any]:
     if name == "small":
         return build_transformer(), tokens(16)
     if name == "real":
-        return load_pretrained(REAL), pz.nx.wrap(jnp.array(SENTENCE), "seq")
+        return pj.lm.load(REAL), pz.nx.wrap(jnp.array(SENTENCE), "seq")
     model = build_transformer(
         embedding_dim=2048,
         num_kv_heads=16,

@@ -8,7 +8,6 @@ from jax.extend.core import Primitive
 from penzai import pz
 
 import penzai_jit as pj
-from penzai_jit.demo import load_pretrained
 
 from .helpers import blocks, ones
 
@@ -35,7 +34,6 @@ GOOD = {
     pj.handlers_around: {"tree": MODEL},
     pj.handlers_inside: {"tree": MODEL},
     pj.use_disk_cache: {},
-    load_pretrained: {},
     pj.record: {"selection": pz.select(abs), "args": (1,)},
     pj.Bucketed: {"body": abs},
     pj.lm.load: {"name": "."},

@@ -7,7 +7,6 @@ import pytest
 from penzai import pz
 
 import penzai_jit as pj
-from penzai_jit.demo import load_pretrained
 from penzai_jit.demo.__main__ import main
 from penzai_jit.demo._models import knock_out_head
 
@@ -35,10 +34,10 @@ def test_the_built_in_demo(capsys):
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(ImportError, match=r"\[pretrained\]"):
-        load_pretrained(REAL)
-    with pytest.raises(SystemExit, match=r"\[pretrained\]"):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ImportError, match=r"\[lm\]"):
+        pj.lm.load(REAL)
+    with pytest.raises(SystemExit, match=r"\[lm\]"):
         main(["--model", REAL])
 
 
@@ -55,7 +54,7 @@ def assert_hugging_faces_logits(name, tolerance):
     reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     with torch.inference_mode():
         expected = reference(torch.tensor([ids])).logits[0].numpy()
-    logits = pj.Jitted(load_pretrained(name))(pz.nx.wrap(jnp.array(ids), "seq"))
+    logits = pj.Jitted(pj.lm.load(name))(pz.nx.wrap(jnp.array(ids), "seq"))
     np.testing.assert_allclose(
         logits.unwrap("seq", "vocabulary"), expected, atol=tolerance
     )
@@ -102,7 +101,7 @@ def test_models_that_would_be_wrong_are_refused(tmp_path, kind, options, message
         tmp_path
     )
     with pytest.raises(ValueError, match=message):
-        load_pretrained(tmp_path)
+        pj.lm.load(tmp_path)
 
 
 @pytest.mark.torch

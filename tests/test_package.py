@@ -6,7 +6,6 @@ import operator
 import pytest
 
 import penzai_jit as pj
-import penzai_jit.demo
 
 from .helpers import run_python
 
@@ -56,7 +55,6 @@ SIGNATURES = {
     "converting": "(name, *, bits=None, narrow=False, back=False)",
     "float_type": "(tree)",
     "int_type": "(tree)",
-    "demo.load_pretrained": "(name)",
     "effect_report": "(tree)",
     "enclose_handlers": "(tree)",
     "explain": "(layer, /, args, kwargs=None)",

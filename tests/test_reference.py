@@ -9,14 +9,13 @@ import re
 import pytest
 
 import penzai_jit as pj
-import penzai_jit.demo
 from penzai_jit._backends import user_rules
 from penzai_jit._tree import effects
 
 PAGE = (pathlib.Path(__file__).parent.parent / "docs" / "api.md").read_text()
 NAMES = pj.__all__ + [
     f"{module}.{name}"
-    for module in ("array_api", "demo", "lm", "v1")
+    for module in ("array_api", "lm", "v1")
     for name in getattr(pj, module).__all__
 ]
 
@@ -27,7 +26,7 @@ def docstring_of(name):
 
 def with_marks(name):
     example = docstring_of(name).partition("Examples:")[2]
-    downloads = bool(re.search("load_pretrained|gpt2|tokenizer", example))
+    downloads = bool(re.search("gpt2|tokenizer", example))
     marks = [pytest.mark.torch] * ("torch" in example or downloads)
     return pytest.param(name, marks=marks + [pytest.mark.hub] * downloads)
 

@@ -18,7 +18,6 @@ from penzai import pz
 from penzai.deprecated.v1 import pz as pz1
 
 import penzai_jit as pj
-import penzai_jit.demo
 
 from .helpers import assert_same, check, run_python, vector
 
@@ -111,6 +110,7 @@ def test_reports(load):
 def test_references_to_public_names(load):
     found = load("exports")
     assert len(found) == 30
+    assert found.pop("demo.load_pretrained") is pj.lm.load
     assert found == {name: operator.attrgetter(name)(pj) for name in found}
 
 

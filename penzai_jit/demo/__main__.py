@@ -16,7 +16,6 @@ from penzai.nn.layer import Layer
 import penzai_jit as pj
 
 from ._models import build_transformer, knock_out_head
-from ._pretrained import load_pretrained
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -81,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
 
     try:
-        model = load_pretrained(options.model)
+        model = pj.lm.load(options.model)
         tokenizer = pj.lm.load_tokenizer(options.model)
     except (ImportError, OSError, ValueError) as error:
         sys.exit(f"Cannot load {options.model}: {error}")

@@ -14,10 +14,6 @@ _CONFIG, _SINGLE = "config.json", "model.safetensors"
 _INDEX = _SINGLE + ".index.json"
 
 
-class NoSafetensorsError(FileNotFoundError):
-    """A checkpoint has no weights that can be read without unpickling."""
-
-
 def check_name(name: object) -> None:
     is_name = isinstance(name, (str, os.PathLike))
     expect(is_name, "name", "a model's name on the hub, or a folder", name)
@@ -83,10 +79,13 @@ def weight_files(name: Name) -> list[pathlib.Path]:
     if (folder / _SINGLE).is_file():
         return [folder / _SINGLE]
     if not (folder / _INDEX).is_file():
-        raise NoSafetensorsError(
-            f"{name} has no {_SINGLE}. Other formats are pickles, which can run code, "
-            "and are not read.\nIf you trust it, load it with transformers and call "
-            "`save_pretrained`."
+        raise FileNotFoundError(
+            f"{name} has no {_SINGLE}. Other formats, such as pytorch_model.bin, are "
+            "pickles, which can run code, and are not read.\nIf you trust it, install "
+            'torch, convert it once, and load the folder "converted":\n'
+            "    from transformers import AutoModelForCausalLM\n"
+            f"    model = AutoModelForCausalLM.from_pretrained({os.fspath(name)!r})\n"
+            '    model.save_pretrained("converted")'
         )
     listed = _read_json(folder / _INDEX).get("weight_map", {}).values()
     shards = sorted({pathlib.PurePath(shard).name for shard in listed})

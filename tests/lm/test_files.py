@@ -1,6 +1,7 @@
 """A checkpoint as it is really saved gives the same model, or a clear error."""
 
 import json
+import textwrap
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,6 @@ import pytest
 from penzai import pz
 
 import penzai_jit as pj
-from penzai_jit.demo import load_pretrained
 
 from ..helpers import assert_same, run_python, values
 from .checkpoints import IDS, as_matrix, logits_of, reference_of
@@ -160,15 +160,17 @@ def test_damaged_files(tmp_path):
         pj.lm.load(tmp_path / "absent")
 
 
-def test_a_pickle_and_code_are_not_run(tmp_path):
+def test_a_pickle_and_code_are_not_run(tmp_path, monkeypatch):
     import torch
 
     reference = reference_of("llama")
     reference.config.save_pretrained(tmp_path)
     torch.save(reference.state_dict(), tmp_path / "pytorch_model.bin")
-    with pytest.raises(FileNotFoundError, match="pickles"):
+    with pytest.raises(FileNotFoundError, match="pickles") as caught:
         pj.lm.load(tmp_path)
-    logits = as_matrix(pj.Jitted(load_pretrained(tmp_path))(TOKENS))
+    monkeypatch.chdir(tmp_path)
+    exec(textwrap.dedent(str(caught.value).partition(":\n")[2]), {})
+    logits = as_matrix(pj.Jitted(pj.lm.load("converted"))(TOKENS))
     np.testing.assert_allclose(logits, logits_of(reference), atol=1e-3)
 
     (saved(tmp_path) / "own.py").write_text("raise SystemExit('It ran.')")
