@@ -1,5 +1,7 @@
 import gc
 import os
+import pathlib
+import tempfile
 
 import jax
 import pytest
@@ -8,6 +10,7 @@ from hypothesis import HealthCheck, settings
 import penzai_jit as pj
 
 from .adapters import ADAPTERS, has_gpu
+from .compiler import reuse_contexts, share_programs
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -20,6 +23,19 @@ settings.register_profile("brief", max_examples=12, derandomize=True, **_common)
 settings.register_profile("quick", max_examples=25, derandomize=True, **_common)
 settings.register_profile("thorough", max_examples=400, **_common)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_configure(config):
+    if os.environ.get("PLAIN_JAX"):
+        return
+    patch = pytest.MonkeyPatch()
+    config.add_cleanup(patch.undo)
+    if not hasattr(config, "workerinput"):  # The workers inherit the variable.
+        folder = tempfile.TemporaryDirectory(prefix="programs-")
+        config.add_cleanup(folder.cleanup)
+        patch.setenv("TEST_PROGRAMS", folder.name)
+    share_programs(pathlib.Path(os.environ["TEST_PROGRAMS"]), patch)
+    reuse_contexts(patch)
 
 
 @pytest.fixture(autouse=True, scope="module")
