@@ -2,7 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
+# Each worker starts on one stretch of the tests, so that it reuses what JAX has traced.
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 # LLVM's optimisations take half the tests' time.
 UNOPTIMISED := JAX_DISABLE_MOST_OPTIMIZATIONS=1 XLA_FLAGS=--xla_cpu_use_fusion_emitters=false
 CALLS ?= 100000
@@ -21,7 +22,8 @@ quick: $(VENV)/.dev
 		$(PYTEST) -m "not (slow or torch or notebook or hub)" $(ARGS)
 
 soak: $(VENV)/.dev
-	$(UNOPTIMISED) SOAK_CALLS=$(CALLS) $(PYTEST) tests/trace/test_idioms.py -k soak $(ARGS)
+	$(UNOPTIMISED) PLAIN_JAX=1 SOAK_CALLS=$(CALLS) \
+		$(PYTEST) tests/trace/test_idioms.py -k soak $(ARGS)
 
 # A bare environment, in which the notebooks' own first cell installs the package.
 colab:
@@ -58,6 +60,7 @@ $(VENV)/.lm: $(VENV)/.base
 	$(BIN)/pip install -q -e ".[lm]"
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.base requirements-dev.txt
+$(VENV)/.dev: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -r requirements-dev.txt
-	touch $@
+	touch $(VENV)/.base $(VENV)/.lm $@

@@ -111,7 +111,6 @@ def test_real_weights(name):
     assert_hugging_faces_logits(name, 2e-3)
 
 
-@pytest.mark.torch
 @pytest.mark.hub
 def test_the_demo_generates_text(capsys):
     main(["--model", REAL])

@@ -18,7 +18,7 @@ def signature_of(function):
     return str(signature.replace(parameters=bare, return_annotation=signature.empty))
 
 
-# Users' programs rely on each of these. A release may add to them, and nothing else.
+# Users' programs rely on each of these, so a change here needs an upgrade step.
 SIGNATURES = {
     "Bucketed": "(body, axis='seq', *, sizes=None)",
     "FromNumpy": (
