@@ -10,6 +10,7 @@ compile, so every count is that of a process without the store.
 Both functions replace private functions of JAX, and do nothing if those have moved.
 """
 
+import functools
 import hashlib
 import os
 import pathlib
@@ -17,6 +18,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import pytest
 from jax._src import compiler
 from jax._src.interpreters import mlir
@@ -32,11 +34,14 @@ def share_programs(folder: pathlib.Path, patch: pytest.MonkeyPatch) -> None:
     if compile_and_load is None:
         return
 
+    @functools.wraps(compile_and_load)
     def load_or_compile(
         backend: Any, module: Any, devices: Any, options: Any, callbacks: Sequence[Any]
     ) -> Any:
-        # A callback is a Python object of this process, and cannot be stored.
-        if callbacks or backend.platform != "cpu":
+        # A callback is a Python object of this process, and cannot be stored. A loaded
+        # program loses its machine code if a disk cache then stores it again.
+        has_disk_cache = jax.config.jax_compilation_cache_dir
+        if callbacks or has_disk_cache or backend.platform != "cpu":
             return compile_and_load(backend, module, devices, options, callbacks)
         key = hashlib.sha256(module.operation.get_asm().encode())
         key.update(options.SerializeAsString())
@@ -66,15 +71,20 @@ def reuse_contexts(patch: pytest.MonkeyPatch) -> None:
     local = threading.local()
 
     def lower_module(name: str, *args: Any, **kwargs: Any) -> Any:
-        local.may_reuse = PROGRAM_PREFIX not in name
+        # A lowering rule may run an eager operation. In the same context, that
+        # operation's module would be inserted into the one that is being built.
+        depth = getattr(local, "depth", 0)
+        local.may_reuse = depth == 0 and PROGRAM_PREFIX not in name
+        local.depth = depth + 1
         try:
             return lower(name, *args, **kwargs)
         finally:
-            local.may_reuse = False
+            local.may_reuse, local.depth = False, depth
 
     def context() -> Any:
         if not getattr(local, "may_reuse", False):
             return make()
+        local.may_reuse = False
         if not getattr(local, "uses_left", 0):
             local.context, local.uses_left = make(), _USES_OF_A_CONTEXT
         local.uses_left -= 1

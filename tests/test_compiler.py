@@ -1,5 +1,7 @@
 """The tests' store of programs changes neither answers nor counts."""
 
+import inspect
+
 import jax
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ def generated(tmp_path, monkeypatch):
     """The modules that get past a new, empty store."""
     if jax.default_backend() != "cpu":
         pytest.skip("only CPU programs are stored")
-    modules, original = [], compiler.backend_compile_and_load
+    modules, original = [], inspect.unwrap(compiler.backend_compile_and_load)
 
     def noting(backend, module, *rest):
         modules.append(module)
@@ -34,6 +36,20 @@ def test_a_stored_program_still_counts_as_a_compile(generated):
         with compiles() as seen, pj.watch() as log:
             check(pj.Jitted(model), x)
         assert (seen.count, log.compiles, len(generated)) == (1, 1, expected)
+
+
+def test_a_disk_cache_gets_a_program_that_is_in_the_store(generated, tmp_path):
+    model, x = blocks(3), ones()
+    check(pj.Jitted(model), x)
+    pj.use_disk_cache(tmp_path / "disk")
+    try:
+        for kind in "compile", "load":
+            pj.clear_cache()
+            with pj.watch() as log:
+                check(pj.Jitted(model), x)
+            assert [e.kind for e in log.events if e.kind != "trace"] == [kind]
+    finally:
+        pj.use_disk_cache(None)
 
 
 def test_programs_that_differ_in_one_element_are_kept_apart(generated):
