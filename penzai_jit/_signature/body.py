@@ -18,7 +18,7 @@ from .._base.aliases import Arrays, Regions
 from .._base.bytecode import Uses
 from .._base.internals import RAW_VALUE
 from .._base.sequences import are_identical, picker
-from .._tree import nodes, paths
+from .._tree import nodes, patches, paths
 from .._tree.build import Repeats, numbered, repeats_in
 from .._tree.flatten import BadLeafError, Flattener, Mode, Numbers, RegionFlattener
 from .._tree.nodes import Parts
@@ -61,13 +61,14 @@ class _Recorder(Flattener):
     def __init__(self, mode: Mode) -> None:
         super().__init__(mode=mode)
         self.guard = Guard()
+        self.guard.binding(patches.frozen_writes, "last")
         self._named = NamedVariables()
         self.readers: dict[type[Reader], Reader] = {NamedVariables: self._named}
         self._is_users = functools.cache(code.is_user_class)
 
     def node(self, node: Any, parts: nodes.Parts) -> Spec:
         kind, statics, children = parts
-        if self._is_users(kind.cls):  # `%autoreload` gives it a new class.
+        if is_users := self._is_users(kind.cls):  # `%autoreload` gives it a new class.
             self.guard.attribute(node, "__class__")
         if kind is nodes.LIST:
             children = self.guard.items(node)
@@ -76,8 +77,9 @@ class _Recorder(Flattener):
             statics = keys
             if kind is nodes.DEFAULT_DICT:
                 statics = (self.guard.attribute(node, "default_factory"), *keys)
-        elif kind.fields is not None or nodes.is_nnx_module_type(kind.cls):
-            # `object.__setattr__` changes a frozen layer too.
+        elif (is_users and kind.fields) or nodes.is_nnx_module_type(kind.cls):
+            # A frozen class of the user's may set its fields with `object.__setattr__`.
+            # Checking the libraries' frozen layers too would add a fifth to a call.
             self.guard.mapping(nodes.attribute_of(node, "__dict__"))
         elif kind.mutable:
             self.guard.probe(node, lambda: same(nodes.split(node), parts))

@@ -148,10 +148,13 @@ class Stamper:
         """As `enter`, in half the time, if it is a new dict of names and sizes."""
         if type(axes) is not dict or self._parent or self.traced.sinks is not None:
             return False
-        if id(axes) in self.locations or not _are_axes((*axes, *axes.values())):
+        if id(axes) in self.locations:
             return False
         self.guard.origin = index
-        self.entries[index] = _axes_stamp(*self.guard.mapping(axes))
+        keys, values = self.guard.mapping(axes)
+        if not _are_axes(keys + values):
+            return False
+        self.entries[index] = _axes_stamp(keys, values)
         location = self.locations[id(axes)] = nodes.new(Location, (index, 0, 0))
         self.objects[location] = axes
         return True

@@ -22,7 +22,7 @@ from penzai import pz
 import penzai_jit as pj
 from penzai_jit._signature import stamps
 
-from ..helpers import Apply, check, check_often, import_nnx, linear, ones, vector
+from ..helpers import Apply, check, check_often, import_nnx, ones
 from .test_staleness import assert_follows
 
 
@@ -321,11 +321,13 @@ def test_a_view_of_a_dict(view, cls):
 
 
 def test_a_frozen_field_that_is_set_all_the_same():
-    layer = pz.nn.ConstantRescale(2)
-    change = functools.partial(object.__setattr__, layer, "by", 3)
-    assert_follows(pj.Jitted(pz.nn.Sequential([linear(), layer])), change, vector())
+    layer = Holder(Run(2, [], 0))
+    change = functools.partial(object.__setattr__, layer, "run", Run(3, [], 0))
+    assert_follows(pj.Jitted(pz.nn.Sequential([layer])), change)
+
     norm = eqx.nn.LayerNorm(4)
-    assert_follows(pj.Jitted(norm), lambda: object.__setattr__(norm, "bias", ones()))
+    step = pj.Jitted(lambda layer, x: object.__setattr__(layer, "bias", x))
+    assert_follows(pj.Jitted(norm), lambda: step(norm, ones()))
 
 
 def test_a_cache_that_is_cleared_after_what_it_reads_has_changed():
