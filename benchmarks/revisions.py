@@ -26,9 +26,11 @@ from . import equinox_model, models, scale
 from .harness import at_most, duration, seconds, table
 
 ROOT = pathlib.Path(__file__).parent.parent
-_PAIRS = 5
+_PAIRS = 9
 _TURNS = 15
 _NOISE = 1.05
+# That release traced one block of the user's class on the first call, and we trace two.
+_ALLOWED = {("967b737", "The equinox model", "first call"): 1.25}
 
 Sample = tuple[str, float, int]
 """What was measured, its seconds, and the compiles that JAX reported."""
@@ -78,7 +80,10 @@ def serve(name: str) -> None:
         print(json.dumps(sample), flush=True)
 
 
-def _in_turns(name: str, folders: list[pathlib.Path]) -> Iterator[list[Sample]]:
+def _in_turns(
+    name: str, folders: list[pathlib.Path], order: int
+) -> Iterator[list[Sample]]:
+    """With an `order` of -1 the second process goes first, so neither gains by that."""
     command = [sys.executable, "-c", f"import {__name__} as m; m.serve({name!r})"]
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with contextlib.ExitStack() as stack:
@@ -92,8 +97,8 @@ def _in_turns(name: str, folders: list[pathlib.Path]) -> Iterator[list[Sample]]:
 
         for worker in workers:
             worker.stdout.readline()
-        while all(lines := list(map(ask, workers))):
-            yield list(map(json.loads, lines))
+        while all(lines := list(map(ask, workers[::order]))):
+            yield list(map(json.loads, lines[::order]))
     if any(worker.returncode for worker in workers):
         raise RuntimeError(f"The {name} model's benchmark failed.")
 
@@ -114,7 +119,8 @@ def _report(title: str, revision: str, pairs: list[list[Sample]]) -> None:
         rows.append((what, *times, f"{ratios[what]:.2f}x", counts))
     table(title, ("", revision, "now", "ratio", "compiles"), rows)
     for what, ratio in ratios.items():
-        at_most(f"{title}, times the earlier time, {what}", ratio, _NOISE)
+        limit = _ALLOWED.get((revision[:7], title, what), _NOISE)
+        at_most(f"{title}, times the earlier time, {what}", ratio, limit)
 
 
 def compare(revision: str) -> None:
@@ -129,5 +135,5 @@ def compare(revision: str) -> None:
         imports = [list(map(_import, folders)) for _ in range(_PAIRS)]
         _report("The package", revision, imports)
         for name in ("small", "equinox", "real"):
-            runs = [_in_turns(name, folders) for _ in range(_PAIRS)]
+            runs = [_in_turns(name, folders, (-1) ** i) for i in range(_PAIRS)]
             _report(f"The {name} model", revision, [x for run in runs for x in run])

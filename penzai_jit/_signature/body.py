@@ -16,6 +16,7 @@ from penzai import pz
 
 from .._base.aliases import Arrays, Regions
 from .._base.bytecode import Uses
+from .._base.caches import BoundedCache
 from .._base.internals import RAW_VALUE
 from .._base.sequences import are_identical, picker
 from .._tree import nodes, patches, paths
@@ -31,9 +32,15 @@ from .guard import Guard
 from .readers import NamedVariables, NumpyLeaves, Reader, reader_for, same
 from .snapshot import Snapshot
 from .stamps import Interned, intern
-from .traced_code import TracedCode
+from .traced_code import NO_CODE, TracedCode
 
 _MAX_SNAPSHOTS = 8
+
+stock_snapshots = BoundedCache[Hashable, tuple[list[object], Snapshot]](512)
+"""Those of regions with only stock code and no data, by the ids of their statics.
+
+An edit rebuilds every block but leaves their statics, so each need only be checked.
+"""
 
 
 def _nested_variable_error(path: str) -> Exception:
@@ -153,6 +160,7 @@ class Body:
         self, tree: object, regions: Regions, flat: Flattener, likely: Pattern | None
     ) -> None:
         self.tree, self.regions = tree, regions
+        self._is_region = flat.mode is Mode.REGION
         self.spec = flat.expecting(likely, tree)
         self.tree_statics = flat.statics.copy()
         self.key = intern(BodySpecs(self.spec, flat.static(regions)))
@@ -245,8 +253,20 @@ class Body:
         return new
 
     def new_snapshot(self, traced: TracedCode, indices: Numbers) -> Snapshot:
+        key = self.key, *map(id, self.statics)
+        _, kept = (traced is NO_CODE and stock_snapshots.get(key)) or (None, None)
+        if kept and kept.guard.is_intact():
+            return kept
         uses = _uses_of_statics(self.key.value, traced)
-        return Snapshot(self.statics, self.classes, indices, traced, uses=uses)
+        new = Snapshot(self.statics, self.classes, indices, traced, uses=uses)
+        has_data = new.has_arrays or new.hidden or new.names_variables
+        if (
+            self._is_region
+            and traced is NO_CODE
+            and not (new.runs_user_code or has_data)
+        ):
+            stock_snapshots.put(key, (self.statics, new))  # The statics keep their ids.
+        return new
 
     def argument_snapshot(
         self, flat: Flattener, specs: Specs, indices: Numbers, parent: Snapshot

@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterator
 from .._base.caches import BoundedCache
 from .._base.exports import pickled, public
 from .._graph import programs
-from .._signature.body import outline_of
+from .._signature.body import outline_of, stock_snapshots
 from .._signature.call import Call, Signature
 from .._signature.traced_code import NO_CODE, TracedCode
 from .._tree.patterns import block_pattern
@@ -195,7 +195,7 @@ def clear_cache() -> None:
     Examples:
         >>> pj.clear_cache()
     """
-    own = traces, _glue, _pure, _codes
+    own = traces, _glue, _pure, _codes, stock_snapshots
     for cache in (*own, programs, history.families, history.warned, counts):
         cache.clear()
     block_pattern.cache_clear()

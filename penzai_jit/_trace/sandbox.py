@@ -103,7 +103,7 @@ class Sandbox:
                 watched[position] = None
             watched += builder.variables
         self.watch = patches.Watch(watched)
-        """Notices changes to the copies of the call's objects, then of its variables."""
+        """Watches the copies of the call's objects, and then of its variables."""
         self.hidden: dict[int, tuple[_Tracked, Origin]] = {}
         """What the run uses for each variable outside the call's trees, by its id."""
         self.hidden_writes: list[tuple[Variable, Origin]] = []
