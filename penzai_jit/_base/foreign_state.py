@@ -1,5 +1,6 @@
 """Reads state that other libraries keep in C: random generators, iterators, tensors."""
 
+import ctypes
 import io
 import itertools
 import operator
@@ -46,7 +47,7 @@ def generator_state(value: Any) -> bytes | str | int | None:
         is_systems = isinstance(value, random.SystemRandom)
         return None if is_systems else pickle.dumps(value.getstate())
     if isinstance(value, _torch_class("Generator")):
-        return bytes(value.get_state().numpy())
+        return _bytes_in(value.get_state().untyped_storage())
     if isinstance(value, np.random.RandomState):
         return pickle.dumps(value.get_state(legacy=False))
     bits = getattr(value, "bit_generator", value)
@@ -88,10 +89,15 @@ def tensor_state(tensor: Any) -> Hashable:
     )
     if not (is_dense and type(tensor) in (torch.Tensor, torch.nn.Parameter)):
         return version
-    if torch.func.debug_unwrap(tensor) is not tensor or tensor.is_quantized:
+    if torch.func.debug_unwrap(tensor) is not tensor:
         return version
-    if version is None or (tensor.is_cpu and tensor.nbytes <= _MAX_COMPARED_BYTES):
-        flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
-        data = flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
-        return version, tuple(tensor.shape), hash(data.numpy().tobytes())
-    return version, tuple(tensor.shape), tensor.data_ptr()
+    layout = tuple(tensor.shape), tensor.stride(), tensor.data_ptr()
+    storage = tensor.untyped_storage()
+    if version is None or (tensor.is_cpu and storage.nbytes() <= _MAX_COMPARED_BYTES):
+        return version, layout, hash(_bytes_in(storage.cpu()))
+    return version, layout
+
+
+def _bytes_in(storage: Any) -> bytes:
+    """Without any torch operation, which `torch.func` would transform."""
+    return ctypes.string_at(storage.data_ptr(), storage.nbytes())

@@ -21,7 +21,7 @@ from .._signature.call import Call
 from .._signature.changes import ChangeLog, Mutation
 from .._signature.snapshot import Snapshot, holds_tracer, reachable_code
 from .._signature.stamps import Identity, Origin
-from .._signature.traced_code import Home, TracedCode
+from .._signature.traced_code import NO_CODE, Home, TracedCode
 from .._tree import nodes
 from .._tree.flatten import Mode
 from . import hooks
@@ -201,9 +201,19 @@ class Observer(hooks.Listener):
                 is_global = "global generator" in str(mutation.origin)
                 if is_global or self._call.last_snapshot.locate(mutation.owner):
                     return f"advances {self.describe(mutation.origin)}"
-            elif mutation.is_among(places):
+            elif mutation.is_among(places) and not _is_equal_copy(mutation, mutations):
                 return f"changes and reads {self.describe(mutation.origin)}"
         return None
+
+
+def _is_equal_copy(mutation: Mutation, mutations: Sequence[Mutation]) -> bool:
+    """Whether it only put new objects in the place of equal ones that are unchanged."""
+    old, new = (
+        Snapshot([list(x.items())], (), {}, NO_CODE)
+        for x in (mutation.old, mutation.new)
+    )
+    places = old.guard.places()
+    return old.key is new.key and not any(x.is_among(places) for x in mutations)
 
 
 def observers() -> Sequence[Observer]:

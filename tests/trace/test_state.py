@@ -1,6 +1,7 @@
 """Python state moves on as it does eagerly, and changes in place reach the caller."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import random
@@ -181,6 +182,25 @@ def test_a_cache_that_the_first_call_fills_costs_one_more_trace():
             check(jitted, ones())
     assert (log.traces, log.compiles) == (2, 1)
     assert "not kept, as it changes and reads" in log.events[-1].reason
+
+
+def test_an_object_that_is_replaced_by_an_equal_one():
+    options = {"stats": Stats()}
+
+    def resets(x):
+        options["stats"] = Stats()
+        return x + options["stats"].step
+
+    def counts(x):
+        step = options["stats"].advance()
+        options["stats"] = copy.copy(options["stats"])
+        return x + step
+
+    with pj.watch() as log:
+        assert [pj.Jitted(resets)(0) for _ in range(3)] == [0, 0, 0]
+    assert log.traces == 1
+    with pytest.warns(UserWarning, match="changes and reads"):
+        assert [pj.Jitted(counts)(0) for _ in range(3)] == [1, 2, 3]
 
 
 def test_a_sweep_draws_for_each_run():

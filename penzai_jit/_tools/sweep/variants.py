@@ -72,7 +72,7 @@ def groups_of(
 ) -> Iterator[Group]:
     """Makes each edit, with the value as it was given."""
     known = {id(var): index for index, var in enumerate(base.variables())}
-    guard, own = _Original(node), set(map(id, base.arrays))
+    guard, own = _SavedState(node), set(map(id, base.arrays))
     objects = base.objects()
     numbers = numbered(objects)
     groups: dict[Hashable, Group] = {}
@@ -112,7 +112,7 @@ def groups_of(
     yield from groups.values()
 
 
-class _Original:
+class _SavedState:
     """Undoes what an edit did in place to a node's variables, lists and dicts."""
 
     def __init__(self, node: object) -> None:
