@@ -5,6 +5,7 @@ import io
 import itertools
 import operator
 import pickle
+import queue
 import random
 import sys
 from collections.abc import Hashable
@@ -15,7 +16,7 @@ import numpy as np
 from .internals import writes_to
 
 _NUMPYS = np.random.RandomState, np.random.Generator, np.random.BitGenerator
-_GENERATORS = random.Random, *_NUMPYS
+_GENERATORS = random.Random, queue.SimpleQueue, *_NUMPYS
 _MAX_COMPARED_BYTES = 1 << 16
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
@@ -30,7 +31,7 @@ def is_defined_in_python(cls: type) -> bool:
 
 
 def is_generator_type(cls: type) -> bool:
-    """Whether it is a random generator, or an iterator whose position is kept in C."""
+    """Whether it is a random generator, or an iterator or queue that is kept in C."""
     if hasattr(cls, "__next__") and not issubclass(cls, io.IOBase):
         return not all(map(is_defined_in_python, cls.__mro__[:-1]))
     return issubclass(cls, (*_GENERATORS, _torch_class("Generator")))
@@ -40,6 +41,8 @@ def generator_state(value: Any) -> bytes | str | int | None:
     """A value that changes when the generator moves on, or None if there is none."""
     if type(value) is itertools.count:
         return repr(value)
+    if isinstance(value, queue.SimpleQueue):
+        return value.qsize()
     if hasattr(value, "__next__"):
         remaining = operator.length_hint(value, -1)
         return None if remaining < 0 else remaining

@@ -176,7 +176,9 @@ class Body:
         self.objects = flat.objects
         self.traced: TracedCode | None = None  # The code of its last trace.
         self.snapshots: dict[TracedCode, Snapshot] = {}
-        self._last_arguments: dict[TracedCode, tuple[list[object], Snapshot]] = {}
+        self._last_arguments: dict[
+            TracedCode, tuple[Specs, list[object], Snapshot]
+        ] = {}
         # It serves one call only if it is a region's, or holds tracers or V1 effects.
         self.is_transient = True
         if isinstance(flat, _Recorder):
@@ -273,9 +275,10 @@ class Body:
     ) -> Snapshot:
         """A snapshot of the arguments' statics. A loop tends to pass the same ones."""
         inputs, traced = [parent, *flat.kinds, *flat.statics], parent.traced
-        kept_inputs, kept = self._last_arguments.get(traced, ((), None))
-        if kept and are_identical(inputs, kept_inputs) and kept.guard.is_intact():
-            return kept
+        kept_specs, kept_inputs, kept = self._last_arguments.get(traced, ((), (), None))
+        if kept and _are_same(inputs, kept_inputs) and kept.guard.is_intact():
+            if not traced.functions or specs == kept_specs:  # They name the fields.
+                return kept
         classes, uses = [x.cls for x in flat.kinds], _uses_of_statics(specs, traced)
         new = Snapshot(flat.statics, classes, indices, traced, parent, None, uses)
         self._last_arguments.pop(traced, None)
@@ -284,8 +287,16 @@ class Body:
         unread = (x for functions in new.search.idle.values() for x in functions)
         is_light &= not any(x.__closure__ or x.__defaults__ for x in unread)
         if is_light and parent is self.snapshots.get(traced):
-            self._last_arguments[traced] = inputs, new
+            self._last_arguments[traced] = specs, inputs, new
         return new
+
+
+def _are_same(news: Sequence[object], olds: Sequence[object]) -> bool:
+    """Identity, except for the tuples that a flatten function makes on every call."""
+    return len(news) == len(olds) and all(
+        new is old or (type(new) is type(old) is tuple and _are_same(new, old))
+        for new, old in zip(news, olds, strict=True)
+    )
 
 
 def _uses_of_statics(specs: Specs, traced: TracedCode) -> list[Uses | None]:

@@ -88,7 +88,7 @@ def verify(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> Verification:
-    """Compares `layer(*args, **kwargs)` with the unwrapped model, changing no state.
+    """Compares `layer(*args, **kwargs)` with the unwrapped model, writing no variable.
 
     Integers, bools and random keys must be equal. Floats must satisfy
     `abs(ours - eager) <= atol + rtol * abs(eager)`. Callbacks fire in both runs.
@@ -180,6 +180,8 @@ def _compare(
         for gap in _gaps(Place(unwrap(ours)), Place(unwrap(eager), name), tolerance)
     ]
     bad = next((gap.path for gap in gaps if not gap.is_ok), None)
+    if bad and trace.why_not_kept:
+        bad += f", but no two runs need agree: the layer {trace.why_not_kept}"
     largest = max((gap.size for gap in gaps), default=0.0)
     return Verification(bad is None, largest, None, bad)
 

@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import queue
 import random
 import threading
 import types
@@ -63,6 +64,11 @@ def squares():
         yield i * i
 
 
+def filled(items):
+    list(map(items.put, range(100)))
+    return items
+
+
 STATEFUL = {
     "np.random": through_closure(lambda: lambda: np.random.normal()),
     "imported": through_closure(lambda: np.random.normal),
@@ -75,6 +81,8 @@ STATEFUL = {
     "iterator": held(lambda: iter(range(100)), next),
     "counter": held(Stats, step_and_scale),
     "method": held(Stats, lambda stats: stats.advance()),
+    "queue": held(lambda: filled(queue.Queue()), lambda q: q.get()),
+    "SimpleQueue": held(lambda: filled(queue.SimpleQueue()), lambda q: q.get()),
     "deque": held(lambda: collections.deque(range(100)), lambda q: q.popleft()),
 }
 
@@ -201,6 +209,12 @@ def test_an_object_that_is_replaced_by_an_equal_one():
     assert log.traces == 1
     with pytest.warns(UserWarning, match="changes and reads"):
         assert [pj.Jitted(counts)(0) for _ in range(3)] == [1, 2, 3]
+
+
+def test_verify_says_why_two_runs_differ():
+    stats = Stats()
+    outcome = pj.verify(pj.Jitted(lambda x: x * stats.advance()), (ones(),))
+    assert "the layer changes and reads closure variable stats" in outcome.detail
 
 
 def test_a_sweep_draws_for_each_run():
