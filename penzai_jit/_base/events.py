@@ -31,7 +31,9 @@ class Event:
         kind: "trace" for a wrapper or region; "compile" if XLA or `torch.compile`
             compiled one of our programs, which an outer `jax.jit`'s is not; "load" for
             a program from the disk cache; "lower" for one written for an adapter's
-            library; "fuse" if regions were given up to keep the answer right.
+            library; "fuse" for a block that must be traced with its parent, as it has
+            side effects. Equal blocks of your own code get one "trace" between them,
+            though two of them run.
         path: The layer concerned, to be pasted after the outermost wrapper's name.
         reason: Why the work was needed. A call is compared with the most similar of the
             last 8 traces of the same class or function.

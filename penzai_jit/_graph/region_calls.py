@@ -1,8 +1,9 @@
 """How a region appears in its parent's graph: as an inner `jit` with a name of ours."""
 
+import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -35,18 +36,20 @@ def as_glue(graph: Graph) -> Plan:
 
 
 def _as_call(graph: Graph, wrap: Callable[..., Callable[..., Arrays]]) -> Plan:
+    """An output that is only an input bypasses the call, or XLA would copy it."""
     inner, used, sources = graph.trimmed
     function = wrap(lambda *args: inner.evaluate(*args))
     code = [Instruction(function, used)] if inner.eqns or inner.outvars else []
     return Plan(len(graph.invars), code, sources)
 
 
-def region_scope(path: str) -> Any:
+def region_scope(path: str) -> contextlib.AbstractContextManager[object]:
     """Gives the region calls made inside it a path, which `Region.of` reads."""
     return jax.named_scope(_SCOPE_PREFIX + path)
 
 
 def path_of(eqn: Eqn) -> str:
+    """The path that `region_scope` gave to a region call."""
     ours = [name for name in scope_names(eqn) if name.startswith(_SCOPE_PREFIX)]
     return ours[-1].removeprefix(_SCOPE_PREFIX) if ours else ""
 
@@ -84,6 +87,7 @@ def _region_of(whole: Graph) -> Region:
 
 
 def split_at_regions(graph: Graph) -> tuple[Glue, list[Eqn]]:
+    """The stretches of glue, and the region calls between them."""
     glue: Glue = [[]]
     calls = []
     for eqn in graph.eqns:

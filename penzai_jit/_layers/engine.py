@@ -1,4 +1,4 @@
-"""The one way of a call: capture, trace, run and write back."""
+"""Takes a wrapper's call through its steps: capture, trace, run and write back."""
 
 import threading
 import weakref
@@ -19,8 +19,8 @@ from .._tree.flatten import Mode
 from .._tree.patterns import Pattern
 from .._xla.donation import Offer
 from .._xla.executor import XLA, DonatingXla
-from .guess import Guess
-from .shortcut import Shortcut
+from .fast_path import FastPath
+from .speculation import Speculation
 
 _FEW_OBJECTS = 16
 
@@ -32,16 +32,19 @@ class Driver:
     """
 
     def __init__(self) -> None:
-        self.body: Body | None = None  # Its capture, if that can be used again.
-        self.last_trace: weakref.ref[Trace] | None = None  # For display.
-        self._was_called = False  # An edit is often called once, and not worth keeping.
-        self._arguments: list[Pattern] | None = None  # Those of a loop's calls.
-        self._shortcut: Shortcut | None = None
+        self.body: Body | None = None  # The wrapper's body, once it is worth keeping.
+        self.last_trace: weakref.ref[Trace] | None = None  # For treescope.
+        # Keeping the body takes longer than flattening it, and an edited model is
+        # often called only once. So it is kept from the second call on.
+        self._was_called = False
+        self._arguments: list[Pattern] | None = None  # What a loop keeps passing.
+        self._fast_path: FastPath | None = None
         self._donor: DonatingXla | None = None
-        self._guess, self._lock, self._writes = Guess(), threading.RLock(), False
+        self._speculation, self._lock = Speculation(), threading.RLock()
+        self._writes = False  # Whether some call has written a variable or a node.
 
     def donor(self, state: bool, mode: DonateMode) -> Executor:
-        """What runs the calls of a wrapper that donates."""
+        """The executor of a wrapper that donates, which remembers its last outputs."""
         self._donor = self._donor or DonatingXla(Offer(state, mode))
         return self._donor
 
@@ -52,7 +55,7 @@ class Driver:
         options, transformed = settings.current(), is_transformed()
         if events.logs and scope.active.value is None:
             events.count_call()
-        if executor.mode is Mode.ABSTRACT:  # Eager JAX could not take its tensors.
+        if executor.mode is Mode.ABSTRACT:  # It has tensors, so it cannot run eagerly.
             with executor.settings():
                 result = self._run(layer, executor, args, kwargs)
         elif not options["enabled"] or is_jit_disabled():
@@ -61,11 +64,11 @@ class Driver:
         elif transformed:
             result = self._stage(layer, executor, args, kwargs)
         else:
-            result, shortcut = None, self._shortcut
-            if shortcut and not kwargs and shortcut.body.tree is layer.body:
-                result = shortcut.run(args, options["extra_key"])
+            result, fast_path = None, self._fast_path
+            if fast_path and not kwargs and fast_path.body.tree is layer.body:
+                result = fast_path.run(args, options["extra_key"])
             if result is None:
-                self._shortcut = None
+                self._fast_path = None
                 result = self._run(layer, executor, args, kwargs)
         if (hook := options["post_hook"]) is not None and not transformed:
             hook(layer, result)
@@ -110,16 +113,19 @@ class Driver:
         kwargs: Kwargs,
         is_locked: bool = False,
     ) -> object:
-        # Calls that write take turns, so that none reads state that another replaces.
+        """Runs the call on real arrays."""
+        # Without the lock, two threads would read the same state and lose an update.
         if self._writes and not is_locked:
             with self._lock:
                 return self._run(layer, executor, args, kwargs, is_locked=True)
         body = self.body
         if body and body.tree is layer.body:
-            if early := self._guess.run(body, executor, args, kwargs, self._arguments):
+            if early := self._speculation.run(
+                body, executor, args, kwargs, self._arguments
+            ):
                 call, trace, outputs = early
-                if executor is XLA and Shortcut.fits(call, trace):
-                    self._shortcut = Shortcut(call, trace)
+                if executor is XLA and FastPath.fits(call, trace):
+                    self._fast_path = FastPath(call, trace)
                 return trace.results.deliver(call, outputs)
         call = self._capture(layer, executor.mode, args, kwargs)
         trace = trace_for(call, ROOT, executor)
@@ -138,8 +144,8 @@ class Driver:
     def _finish(self, call: Call, trace: Trace, executor: Executor) -> object:
         try:
             outputs = executor.run(trace, call)
-            if executor.can_guess(trace):
-                self._guess.observe(call, trace)
+            if executor.can_speculate(trace):
+                self._speculation.observe(call, trace)
             self._remember(call, trace)
             return trace.results.deliver(call, outputs)
         except BaseException as error:
@@ -147,6 +153,7 @@ class Driver:
             raise
 
     def _remember(self, call: Call, trace: Trace) -> None:
+        """If a trace repeats, the next call's arguments are matched to a pattern."""
         if not (self.last_trace and self.last_trace() is trace):
             self.last_trace, self._arguments = weakref.ref(trace), None
         elif not self._arguments and len(call.flat.objects) > _FEW_OBJECTS:

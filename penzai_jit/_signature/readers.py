@@ -1,7 +1,7 @@
 """Reads, on every call, the arrays of a body that can be replaced or changed.
 
-A reader keeps the holders of some arrays and never the arrays, which would pin weights
-that have been replaced. It works on whole columns, in `map` pipelines, for speed.
+A reader keeps the variables, and never their arrays. Those would keep weights alive
+after they have been replaced. It reads all its holders in one `map`, for speed.
 """
 
 import abc

@@ -103,7 +103,7 @@ class Stamper:
         self.effects: list[tuple[EffectImpl, Origin]] = []
         """Changeable V1 effect implementations that are reached that way."""
         self.names_variables = False  # Whether it leads to a variable of the tree.
-        self.borrowed: dict[int, Location] = {}
+        self.in_parent: dict[int, Location] = {}
         """Where the parent finds those of its objects that were met again, by id."""
         self.tracer_origins: list[Origin] = []
         self.has_arrays = False
@@ -178,7 +178,7 @@ class Stamper:
             uses = None
         if location := self.locate(value):
             if location.level:
-                self.borrowed[id(value)] = location._replace(level=location.level - 1)
+                self.in_parent[id(value)] = location._replace(level=location.level - 1)
             if id(value) not in self._partial or uses in self._partial[id(value)]:
                 return location
             # It has another name here, through which the code may read other parts.

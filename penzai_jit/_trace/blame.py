@@ -91,7 +91,7 @@ def hidden_write(var: Variable, origin: str, path: str) -> HiddenWriteError:
 
 
 def note_lost_state(error: BaseException, variables: Iterable[Variable]) -> None:
-    """Says so if a call has been cut short between donating and writing back."""
+    """Adds to the error that state was donated and not yet replaced, if it was."""
     lost = [
         name_of(var)
         for var in filter(is_variable, variables)

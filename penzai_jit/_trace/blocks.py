@@ -39,6 +39,7 @@ _serials = itertools.count()
 
 
 def call_region(layer: object, args: Args, kwargs: Kwargs) -> object:
+    """Is called in place of `layer(*args, **kwargs)`."""
     outer = scope.active.value
     assert outer is not None
     step = outer.path_of(layer)
@@ -111,13 +112,12 @@ def _find_or_trace(outer: Scope, step: str, call: Call) -> Trace | None:
     attempt.warn_of_leaks()
     cache.add(call, trace)
     if not (is_tried or trace.error):  # Or else its first run has been logged.
-        trace.keepsakes.append(
-            history.log_trace(call, path, cause, start, outer.is_tool)
-        )
+        trace.record = history.log_trace(call, path, cause, start, outer.is_tool)
     return trace
 
 
 def _run_inline(outer: Scope, step: str, call: Call) -> object:
+    """Runs a block in its parent's trace, and notes whether it had side effects."""
     layer, path, start = call.body.tree, outer.path + step, time.perf_counter()
     cause = history.cause_of(call, path) if events.logs else None
     call.snapshot(NO_CODE)

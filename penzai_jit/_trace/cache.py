@@ -56,7 +56,7 @@ _MAX_UNANCHORED_BYTES = 1024
 
 def _lookup(call: Call, kept: BoundedCache[Signature, Trace] = traces) -> Trace | None:
     found = None
-    if not call.runs_user_code():
+    if not call.runs_user_code():  # Stock blocks share a trace whatever their labels.
         found = kept.get(call.signature(with_labels=False))
     if found is None:
         found = kept.get(call.signature(with_labels=True))
@@ -73,6 +73,7 @@ def signature_of(trace: Trace) -> Signature | None:
 
 
 def _outline(call: Call) -> Hashable:
+    """A cheap key that calls which run the same code have in common, as a rule."""
     return call.body.outline, call.arguments, outline_of(call.flat.statics)
 
 
@@ -153,7 +154,8 @@ def add_glue(call: Call, trace: Trace) -> None:
 def _anchor(call: Call, trace: Trace, kept: BoundedCache[Signature, Trace]) -> None:
     """Drops a trace when an object that it is keyed by dies, as no call can match it.
 
-    An equal NumPy array could, but the trace's copy of it must not outlive the model.
+    A large NumPy array counts too. An equal one could match, but the trace holds a copy
+    of it, which must not outlive the model.
     """
     weak_trace, is_exiting = weakref.ref(trace), sys.is_finalizing
 
@@ -168,7 +170,7 @@ def _anchor(call: Call, trace: Trace, kept: BoundedCache[Signature, Trace]) -> N
         large = [x for x, size in sizes if size > _MAX_UNANCHORED_BYTES]
         for item in snapshot.by_identity + large:
             with contextlib.suppress(TypeError):
-                trace.keepsakes.append(weakref.ref(item, forget))
+                trace.keep_alive.append(weakref.ref(item, forget))
 
 
 @public

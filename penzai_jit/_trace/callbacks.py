@@ -26,8 +26,8 @@ class HostCode:
     def __init__(self, callbacks: Sequence[object]) -> None:
         self.code: set[types.CodeType] = set()
         self._is_empty = not callbacks
-        self._sinks: list[object] = []
-        self._owners: list[object] = []
+        self._sinks: list[object] = []  # As `log` in `callback(log.append, x)`.
+        self._owners: list[object] = []  # The callbacks' closure values and `self`s.
         for callback in callbacks:
             self._unwrap(callback, 0)
 
@@ -72,7 +72,7 @@ class HostCode:
     def sinks(self, traced: frozenset[str]) -> frozenset[Identity] | None:
         """The containers that only the callbacks use, or None if there are none.
 
-        One like `self.log` counts if its name is not among those that were `traced`.
+        A container like `self.log` counts unless the `traced` code has its name too.
         """
         if self._is_empty:
             return None

@@ -1,4 +1,4 @@
-"""What every backend provides: a way from a trace to its outputs."""
+"""The interface of a backend: it takes a trace and a call, and gives the outputs."""
 
 import abc
 import contextlib
@@ -41,6 +41,6 @@ class Executor(abc.ABC):
         """Whether a new trace can run without a compile."""
         return False
 
-    def can_guess(self, trace: Trace) -> bool:
-        """Whether it may start a trace before the call is known to need that one."""
+    def can_speculate(self, trace: Trace) -> bool:
+        """Whether it may run a trace before the call is known to need that one."""
         return False

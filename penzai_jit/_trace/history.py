@@ -1,4 +1,4 @@
-"""Recent signatures, kept to say why a new one is new."""
+"""Recent signatures, kept to say why a call had to be traced again."""
 
 import collections
 import dataclasses
@@ -22,7 +22,7 @@ _EVICTED = (
 
 counts = collections.Counter[Literal["hits", "misses"]]()
 bucketing = PerThread(False)
-"""True while the lengths of this thread's calls are already chosen from a few."""
+"""True under `Bucketed`, whose new lengths must not get the advice to use it."""
 
 
 class Streak(NamedTuple):
@@ -69,7 +69,11 @@ warned = BoundedCache[str, str](64)
 
 
 def _family(body: Any) -> Hashable:
-    """By name, so that a class or function that was redefined stays in its family."""
+    """What the calls that are compared with one another have in common.
+
+    It is the body's name, so that a class or function that was redefined is compared
+    with its earlier self.
+    """
     while isinstance(body, functools.partial):
         body = body.func
     if getattr(body, "__name__", None) == "<lambda>":  # That name says nothing.

@@ -77,9 +77,9 @@ def _new_trace(
     except BadLeafError as bad:
         raise bad.explain(f"the result of {path}") from None
     cache.add(call, trace)
-    record = history.log_trace(call, path, cause, start, is_tool, trace.why_not_kept)
-    trace.keepsakes.append(record)
-    trace.record = record
+    trace.record = history.log_trace(
+        call, path, cause, start, is_tool, trace.why_not_kept
+    )
     if cause and is_users:
         slowness.warn_if_slow(call, path, cause, trace, executor)
     return trace

@@ -1,4 +1,8 @@
-"""Chooses the layers that are traced and compiled on their own."""
+"""Chooses the regions: the layers that are traced and compiled on their own.
+
+A region costs a dispatch on every call, and saves a compile whenever an equal one has
+been compiled. So "auto" takes a model's repeated blocks, and nothing smaller.
+"""
 
 import collections
 import types
@@ -15,11 +19,12 @@ from .._tree.places import Place, Route
 from .._tree.variables import split_with_values
 
 NESTED: Any = "nested"
-"""The option of a region's own trace: only the wrappers inside it are regions."""
+"""The `regions` option for a region's own trace. Only wrappers in it are regions."""
 GLUE: Any = "glue"
-"""The same for a basic layer in or beside a block, whose equations join its parent's.
+"""The option for a basic layer in or beside a block, such as a norm or the embedding.
 
-Its trace is kept only so that an edit elsewhere need not make it again.
+It gets no program of its own: its equations join its parent's. Its trace is cached only
+so that an edit elsewhere need not trace it again.
 """
 
 # Library classes that only group other layers, so their type says nothing about them.
@@ -42,12 +47,15 @@ class Boundary:
 
 
 class Site(NamedTuple):
+    """Where a region is in a body."""
+
     route: Route
     path: str
     is_glue: bool = False
 
 
 def check(regions: object) -> None:
+    """Refuses a bad `regions` option."""
     is_text = isinstance(regions, str)
     # A layer or a generic like `list[int]` is callable, but not meant as a predicate.
     is_mistake = _is_layer(regions) or typing.get_origin(regions) is not None

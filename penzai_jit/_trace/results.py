@@ -60,7 +60,7 @@ class EscapedTracerError(TypeError):
 
 
 class _Reference:
-    """Stands for an object of the call, which a later call may have an equal of."""
+    """Stands for a static of the call. A later call gets its own, equal one back."""
 
     def __init__(self, location: Location) -> None:
         self.location = location
@@ -70,6 +70,8 @@ class _Reference:
 
 
 class _ResultFlattener(Flattener):
+    """Leaves as a static a variable that is reached only by a global or closure."""
+
     hidden: Container[int]
     matches = False
 
@@ -119,14 +121,14 @@ class Results:
         self.writes: list[_Written] = []
         self.donations: dict[int, int] = {}  # From an input of old state to its output.
         self.replaced: set[int] = set()  # The inputs of all variables that it writes.
-        self.state_outputs: list[int] = []  # Those that go into state variables.
-        self.written_count = 0  # How many go into variables of any kind.
+        self.state_outputs: list[int] = []  # The outputs for state variables.
+        self.written_count = 0  # How many outputs come before the result's.
         self.edited: list[int] = []  # The positions of the nodes changed in place.
         self._slots: Sequence[tuple[Any, Any]] = ()
         self._slot_specs: list[Spec] = []
         self.labels: list[Hashable] = []
         self.spec: Spec = STATIC
-        self._repeats: Repeats = ()  # Among the returnable objects, then its own.
+        self._repeats: Repeats = ()  # Which objects must come back as one.
         self._statics: list[object] = []
         self._references: list[_Reference] = []
         self._uncopied: list[object] | None = None
@@ -167,7 +169,7 @@ class Results:
             value, start = sandbox.values[index], len(flat.arrays)
             spec = flat.value(value.var, update)
             self.writes.append(_Written(index, value.kind, spec))
-            if value.kind.is_effect or is_region:  # Nothing of theirs is donated.
+            if value.kind.is_effect or is_region:  # These are never donated.
                 continue
             olds = value.first_arrays()
             self.replaced.update(positions[id(old)] for old in olds)
@@ -204,7 +206,7 @@ class Results:
         fetch, shared = call.last_snapshot.fetch, (type, types.ModuleType)
         references = {
             key: _Reference(location)
-            for key, location in made.borrowed.items()
+            for key, location in made.in_parent.items()
             if not isinstance(fetch(location), shared)
         }
         self._references = list(references.values())
@@ -300,5 +302,6 @@ def _write_all(writes: list[Write]) -> None:
 
 
 def _is_worth_donating(array: jax.Array) -> bool:
-    # Callers keep counters and positions, as Penzai's sampler keeps its first index.
+    # Donating a counter saves nothing, and would break Penzai's sampler, which keeps
+    # the first index of its cache.
     return bool(array.shape) or not jax.dtypes.issubdtype(array.dtype, np.integer)

@@ -32,8 +32,10 @@ class Trace:
     def __init__(self, attempt: Attempt) -> None:
         call, observer = attempt.call, attempt.observer
         self.results, self.traced = attempt.results, call.body_snapshot.traced
-        self.rules, self.updates = observer.rules, observer.updates
-        self.pinned, self.error = attempt.pinned, attempt.error
+        self.rules = observer.rules  # What the user's derivative rules in it read.
+        self.updates = observer.updates  # Its `x += y`, which NumPy would do in place.
+        self.pinned = attempt.pinned  # The objects that were traced without a copy.
+        self.error = attempt.error  # What a region raises after its writes.
         self.why_not_kept = attempt.why_not_kept()
         """What the body does that each call must do again, in a trace of its own."""
         self.has_outer_tracers = False  # Whether its constants die with an outer trace.
@@ -41,8 +43,8 @@ class Trace:
         self.is_cut = call.body.regions is not None  # Into programs, at its regions.
         self.is_glue = call.body.regions is GLUE
         self.record: Record | None = None
-        self.keepsakes: list[object] = []  # Others' objects that must live as long.
-        self.products: dict[Hashable, Any] = {}
+        self.keep_alive: list[object] = []  # The weak references that can evict it.
+        self.products: dict[Hashable, Any] = {}  # What executors have made from it.
         self.results.detach(call, attempt.path)
         self.graph = self._hoist_constants(attempt.graph, attempt.consts, call)
 
@@ -66,14 +68,14 @@ class Trace:
         return notifying(outputs, self.rules.before_rules_run)
 
     def _hoist_constants(self, graph: Graph, consts: Arrays, call: Call) -> Graph:
-        """Makes constants inputs: the call's arrays, then ours, then the borrowed.
+        """Makes the constants inputs, after the call's own arrays.
 
-        An array that the snapshot knows is borrowed from each call's own snapshot, so
-        that the cache does not keep a closure's weights alive.
+        An array from a closure or a global comes last, and is fetched from each call's
+        snapshot. If the trace held it, the cache would keep those weights alive.
         """
         self._constants: list[Any] = []
-        self.borrowed: list[Location] = []
-        own, borrowed = [], []
+        self.closure_arrays: list[Location] = []
+        own, fetched = [], []
         for var, value in zip(graph.invars, consts, strict=False):
             if isinstance(value, jax.core.Tracer):
                 self.has_outer_tracers = True
@@ -81,19 +83,19 @@ class Trace:
                 with jax.core.eval_context():
                     value = jax.device_put(np.array(value, avals_of([var])[0].dtype))
             elif location := call.last_snapshot.locate(value):
-                borrowed.append(var)
-                self.borrowed.append(location)
+                fetched.append(var)
+                self.closure_arrays.append(location)
                 continue
             own.append(var)
             self._constants.append(value)
-        invars = [*graph.invars[len(consts) :], *own, *borrowed]
+        invars = [*graph.invars[len(consts) :], *own, *fetched]
         return Graph(invars, graph.eqns, graph.outvars)
 
     def inputs(self, call: Call) -> Arrays:
-        if not self._constants and not self.borrowed:
+        if not self._constants and not self.closure_arrays:
             return call.arrays
-        borrowed = [call.last_snapshot.fetch(x) for x in self.borrowed]
-        return (*call.arrays, *self._constants, *borrowed)
+        fetched = [call.last_snapshot.fetch(x) for x in self.closure_arrays]
+        return (*call.arrays, *self._constants, *fetched)
 
     def product(self, key: Hashable, make: Callable[[], T]) -> T:
         """What an executor needs to run this trace, made once for each `key`."""
@@ -118,4 +120,4 @@ class Trace:
         traits = self.graph.traits
         is_risky = not traits.primitives.isdisjoint(("while", "ffi_call", HOST_CALL))
         has_effects = traits.has_effects or traits.callbacks or self.updates
-        return not (is_risky or has_effects or self.borrowed)
+        return not (is_risky or has_effects or self.closure_arrays)

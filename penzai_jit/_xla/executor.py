@@ -47,7 +47,7 @@ class Xla(Executor):
     def has_programs(self, trace: Trace) -> bool:
         return all(launch.executable.compiled for launch in self.linked(trace).launches)
 
-    def can_guess(self, trace: Trace) -> bool:
+    def can_speculate(self, trace: Trace) -> bool:
         return self.offer(trace) is None
 
 

@@ -156,7 +156,9 @@ def interrupted(function, at, error):
 
 
 @pytest.mark.parametrize("error", [TimeoutError, RuntimeError, ValueError])
-@pytest.mark.parametrize("arguments", [{}, {"extra": 1}], ids=["shortcut", "guess"])
+@pytest.mark.parametrize(
+    "arguments", [{}, {"extra": 1}], ids=["fast path", "speculation"]
+)
 def test_an_exception_at_any_moment_of_a_warm_call_reaches_the_caller(error, arguments):
     call, at = functools.partial(pj.Jitted(blocks(2)), ones(), **arguments), 0
     while True:

@@ -6,21 +6,21 @@ from collections.abc import Callable, Sequence
 from ..graph import Graph
 from ..scalars import Lifted
 from .closures import pass_closed_values
+from .host_order import order_host_calls
 from .inlined import InlinedBlock as InlinedBlock
 from .inlined import cut_out_blocks as cut_out_blocks
 from .inputs import lift_scalars
 from .matrices import use_plain_matrices
 from .order import drop_copies, drop_dead_code, hoist_glue, sink_glue
 from .staged import open_staged_calls
-from .turns import order_host_calls
 
 Passes = Sequence[Callable[[Graph], Graph]]
 
 AFTER_TRACE: Passes = (open_staged_calls, drop_copies, drop_dead_code)
 AFTER_USER_CODE: Passes = (pass_closed_values, *AFTER_TRACE)
-"""In place of that, for a trace that may hold the user's derivative rules."""
+"""In place of `AFTER_TRACE`, for a trace that may hold the user's derivative rules."""
 BEFORE_CUT: Passes = (hoist_glue, sink_glue)
-"""For a call. A sweep skips these, to keep an edit behind the work that it reuses."""
+"""A sweep skips these: they could move an edit ahead of the work that it reuses."""
 BEFORE_LOWERING: Passes = (drop_dead_code,)
 """For an adapter, on each graph that it inlines."""
 

@@ -1,8 +1,9 @@
 """Lets a derivative rule close over traced arrays, as it may over real ones.
 
-A rule runs after the trace, when the tracers that it holds are dead. So the variables
-that those stood for become operands, and a new rule traces the old one and puts the
-operands where it finds the tracers.
+Eagerly, a `custom_jvp` or `custom_vjp` rule may use a weight without taking it as an
+argument. In a trace that weight is a tracer, and JAX runs the rule later, when the
+tracer is dead. So we add the jaxpr variable that it stood for to the operands. A new
+rule then traces the old one, and puts that operand wherever it finds the dead tracer.
 """
 
 import functools
@@ -44,6 +45,7 @@ def _tracers_of(eqn: Eqn) -> list[jax.core.Tracer]:
 def _closed_by(eqn: Eqn) -> set[object]:
     """The variables that its rules close over, and those of the graphs inside it."""
     if eqn.primitive.name in _REMAKERS:
+        # A block's graph may have had this pass already, before it was cut out.
         remade = instances_in(Graph([], [eqn], []).rules, _Original)
         passed = (var for original in remade for var in original.closed)
         return set[object](map(var_of, _tracers_of(eqn))).difference(passed)
@@ -80,6 +82,7 @@ def _evaluate(graph: Graph, outer: _Values, *args: jax.Array) -> Arrays:
 
 
 def _as_before(eqn: Eqn) -> Callable[[FlatFunction], FlatFunction]:
+    """Puts back the checkpoint around a body, which `with_bodies` would drop."""
     if eqn.primitive.name != "remat2":
         return lambda body: body
     options = {name: eqn.params[name] for name in ("policy", "prevent_cse")}

@@ -10,9 +10,10 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
+import jax
 from jax.extend import core as jex_core
 
-from ..._base.aliases import Eqn
+from ..._base.aliases import Arrays, Eqn
 from ..._base.internals import scope_names
 from ..graph import Graph, avals_of, variables_in
 from ..region_calls import as_region_call, is_passable, region_scope
@@ -65,7 +66,10 @@ def _as_region(block: Graph, path: str) -> list[Eqn]:
         return list(block.eqns)
     inner = open_staged_calls(pass_closed_values(block))
     plan = as_region_call(drop_dead_code(drop_copies(inner)), is_cut=True)
-    call = Graph.traced(
-        region_scope(path)(lambda *xs: plan.run(xs)), avals_of(block.invars)
-    )
+
+    def function(*inputs: jax.Array) -> Arrays:
+        with region_scope(path):
+            return plan.run(inputs)
+
+    call = Graph.traced(function, avals_of(block.invars))
     return spliced(cast(Eqn, block), call)  # It reads only `invars` and `outvars`.

@@ -1,4 +1,4 @@
-"""The quickest way of a call: arrays in, one array out, and all as it was last time."""
+"""The fast path of a call that takes arrays, returns one, and is like the last."""
 
 import collections
 import weakref
@@ -15,15 +15,16 @@ from .._trace.trace import Trace
 from .._tree.build import array_of
 from .._tree.specs import ArraySpec
 from .._xla.executor import XLA
-from .guess import WRONG_INPUT_ERRORS
+from .speculation import WRONG_INPUT_ERRORS
 
 _NAMED = pz.nx.NamedArray
 
 
-class Shortcut:
-    """Repeats a call without making its signature, which is most of a small one's time.
+class FastPath:
+    """Repeats a call without making its signature.
 
-    It checks the same things, one by one, and starts the program first as a guess does.
+    For a single layer, making one would make the call slower than `jax.jit`'s. This
+    checks the same things one by one, and starts the program first like `Speculation`.
     """
 
     @staticmethod
@@ -47,7 +48,8 @@ class Shortcut:
         self._types = list(map(type, call.args))
         self._avals = [spec.aval for spec in specs]
         self._axes = [collections.OrderedDict(spec.axes or ()) for spec in specs]
-        # The user's code can tell if an argument is also something else.
+        # The user's code can test whether an argument `is` a weight or a global. These
+        # are the ids for which that would be true, and so need another trace.
         self._taken = None
         if call.runs_user_code():
             self._taken = call.body.numbers.keys() | self._snapshot.locations.keys()

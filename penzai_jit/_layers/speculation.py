@@ -1,4 +1,4 @@
-"""Lets a loop's program start before its model has been checked for edits."""
+"""Starts a loop's program before its model has been checked for edits."""
 
 import weakref
 from collections.abc import Hashable
@@ -22,21 +22,23 @@ right guess the error is real, or is a signal handler's, and must reach the call
 _FIRST_PATIENCE = 2
 
 
-class Guess:
+class Speculation:
     """Expects a wrapper's next call to need the same trace as its last few did.
 
     Checking a body for edits touches every object in it, which takes a quarter as long
-    as running a small model. Once the guess is firm, the program is started first and
-    the body is checked while it runs. If the check fails, the result is thrown away,
-    and the next guess takes four times as many equal calls.
+    as running a small model. JAX runs programs asynchronously. So after a few equal
+    calls the program is started first, and the body is checked while it runs. If the
+    check fails, the result is thrown away, and four times as many equal calls are
+    needed before the next try.
     """
 
     def __init__(self) -> None:
         self._trace: weakref.ref[Trace] | None = None
-        self._shape: Hashable = None
+        self._shape: Hashable = None  # The parts of a signature that are quick to get.
         self._repeats, self._patience = 0, _FIRST_PATIENCE
 
     def observe(self, call: Call, trace: Trace) -> None:
+        """Counts a call that was checked first."""
         if self._trace and self._trace() is trace:
             self._repeats += trace.is_harmless
         else:
