@@ -8,6 +8,7 @@ import pickle
 import queue
 import random
 import sys
+import types
 from collections.abc import Hashable
 from typing import Any
 
@@ -57,19 +58,25 @@ def generator_state(value: Any) -> bytes | str | int | None:
     return pickle.dumps((bits.state, getattr(bits.seed_seq, "n_children_spawned", 0)))
 
 
-def global_generators() -> dict[str, object]:
-    """Those behind `random.random`, `np.random.normal` and `torch.rand`, by module."""
-    functions: dict[str, Any] = {
-        "random": random.seed,
-        "numpy.random": np.random.normal,
-    }
-    found = {name: getattr(x, "__self__", None) for name, x in functions.items()}
-    if _torch_class("Generator"):
-        torch = sys.modules["torch"]
-        found["torch"] = torch.default_generator
-        for index, generator in enumerate(torch.cuda.default_generators):
-            found[f"torch.cuda:{index}"] = generator
-    return {name: x for name, x in found.items() if is_generator_type(type(x))}
+def generator_of(value: Any, reads_random: bool) -> object:
+    """The random generator that a global is, is a method of, or is the module of.
+
+    NumPy counts only if the code `reads_random`, the attribute, from it.
+    """
+    if value is np.random or (value is np and reads_random):
+        value = np.random.normal
+    elif value is random:
+        value = random.seed
+    if type(value) in (types.MethodType, types.BuiltinMethodType):
+        value = value.__self__
+    return value if issubclass(type(value), (random.Random, *_NUMPYS)) else None
+
+
+def torch_generators() -> list[object]:
+    """Those behind `torch.rand` and the like, if torch has been imported."""
+    torch: Any = sys.modules.get("torch")
+    cuda = getattr(getattr(torch, "cuda", None), "default_generators", None)
+    return [] if cuda is None else [torch.default_generator, *cuda]
 
 
 def is_tensor(value: object) -> bool:

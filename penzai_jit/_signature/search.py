@@ -131,6 +131,7 @@ class CodeSearch:
         return Finding(f"{cls.__qualname__}.{name}", value, uses)
 
     def _function(self, function: types.FunctionType) -> Iterator[Finding]:
+        self._guard.origin = f"the attributes of {function.__qualname__}"
         self._guard.items((state := vars(function)).keys())
         if not self._traced.functions:  # The code that is to run may add an attribute.
             self._guard.mapping(state)

@@ -53,7 +53,7 @@ class Observer(hooks.Listener):
         self._guessed = self._heard.copy()
         self._packages = frozenset[str]()
         self._has_missed = self._took_entropy = False
-        self._named_generators: set[str] = set()
+        self._named_generators: set[int] = set()  # By id.
         self._settle: Callable[[Snapshot], object] | None = None
         snapshots = call.snapshots()
         if call.runs_user_code() or any(x.hidden or x.effects for x in snapshots):
@@ -63,9 +63,15 @@ class Observer(hooks.Listener):
             indices = call.body.variable_indices | call.flat.indices
             traced = TracedCode({}, self._packages)
             self.snapshot = Snapshot(statics, classes, indices, traced, log=self._log)
-            for module, generator in foreign_state.global_generators().items():
-                self._log.origin = f"the global generator of {module}"
-                self._log.generator(generator)
+            # Any method of a tensor may draw from these, so no name would show it.
+            for generator in foreign_state.torch_generators():
+                self._watch_generator(generator, "torch's global generator")
+
+    def _watch_generator(self, generator: object, origin: str) -> None:
+        if id(generator) not in self._named_generators:
+            self._named_generators.add(id(generator))
+            self._log.origin = origin
+            self._log.generator(generator)
 
     def run(self, function: Callable[[], T], settle: Callable[[Snapshot], object]) -> T:
         """Calls `function`, and `settle` whenever the snapshot may have grown."""
@@ -83,11 +89,9 @@ class Observer(hooks.Listener):
         self.snapshot.catch_up()
         # The snapshot does not follow a library's code to the generators that it uses.
         for name in (names := names_in(body)).globals:
-            if (module := namespace.get(name)) is np:
-                if (".random",) in names.uses[name]:
-                    self._named_generators.add("numpy.random")
-            elif type(module) is types.ModuleType:
-                self._named_generators.add(module.__name__)
+            is_random = (".random",) in names.uses[name]
+            if generator := foreign_state.generator_of(namespace.get(name), is_random):
+                self._watch_generator(generator, f"the generator of global {name}")
 
     def miss(self) -> None:
         assert self.snapshot
@@ -174,15 +178,13 @@ class Observer(hooks.Listener):
     def side_effects(self) -> list[Mutation]:
         """The mutations, less those that a callback or another thread accounts for."""
         sinks = self._call.body_snapshot.traced.sinks or ()
-        ignored = set()
-        for module, generator in foreign_state.global_generators().items():
-            is_reached = self._call.last_snapshot.locate(generator)
-            if not (
-                is_reached or module in self._named_generators or "torch" in module
-            ):
-                ignored.add(id(generator))  # A data loader may be drawing from it.
-        found = (x for x in self.mutations if id(x.owner) not in ignored)
-        return [x for x in found if Identity(x.owner) not in sinks]
+        found = (x for x in self.mutations if Identity(x.owner) not in sinks)
+        return [x for x in found if not _is_generator(x) or self._can_reach(x.owner)]
+
+    def _can_reach(self, generator: object) -> bool:
+        """If the code cannot, then a data loader or the like has drawn from it."""
+        is_named = id(generator) in self._named_generators
+        return is_named or bool(self._call.last_snapshot.locate(generator))
 
     def why_not_repeatable(self) -> str | None:
         """Why running the body again might trace another program, if it might."""
@@ -197,13 +199,15 @@ class Observer(hooks.Listener):
             return None
         places = set().union(*(snapshot.guard.places() for snapshot in snapshots))
         for mutation in mutations:
-            if foreign_state.is_generator_type(type(mutation.owner)):
-                is_global = "global generator" in str(mutation.origin)
-                if is_global or self._call.last_snapshot.locate(mutation.owner):
-                    return f"advances {self.describe(mutation.origin)}"
-            elif mutation.is_among(places) and not _is_equal_copy(mutation, mutations):
+            if _is_generator(mutation):
+                return f"advances {self.describe(mutation.origin)}"
+            if mutation.is_among(places) and not _is_equal_copy(mutation, mutations):
                 return f"changes and reads {self.describe(mutation.origin)}"
         return None
+
+
+def _is_generator(mutation: Mutation) -> bool:
+    return foreign_state.is_generator_type(type(mutation.owner))
 
 
 def _is_equal_copy(mutation: Mutation, mutations: Sequence[Mutation]) -> bool:

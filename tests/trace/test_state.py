@@ -122,6 +122,23 @@ def test_a_call_that_also_writes_a_variable_draws_once():
     compare_calls(build, pj.Jitted)
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import numpy; draw = lambda: numpy.random.normal()",
+        "from numpy.random import normal; draw = lambda: normal()",
+        "import random; draw = lambda: random.random()",
+        "import random; _own = random.Random(0); draw = lambda: _own.random()",
+    ],
+)
+def test_an_installed_package_that_draws(source):
+    def make():
+        exec(source, module := {"__name__": "noise", "__file__": "/site-packages/n.py"})
+        return module["draw"]
+
+    compare_calls(through_closure(make), pj.Jitted)
+
+
 def test_a_library_that_draws_from_numpys_generator():
     stats = pytest.importorskip("scipy.stats")
     compare_calls(through_closure(lambda: lambda: stats.norm.rvs()), pj.Jitted)
