@@ -18,7 +18,7 @@ import warnings
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, seed, settings
+from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 from penzai import pz
 
@@ -283,6 +283,9 @@ def test_soak(half):
     while counts["calls"] < CALLS / 2:
         # From the fifth call, a program starts before its model is checked.
         run = compare(counts, repeats=8)
-        seed(2 * rounds + half)(settings(max_examples=50, derandomize=False)(run))()
+        # Signals and threads do not repeat, so a failure cannot be shrunk.
+        options = settings(max_examples=50, derandomize=False, phases=[Phase.generate])
+        seed(2 * rounds + half)(options(run))()
+        print(dict(counts), flush=True)
         rounds += 1
     warnings.warn(f"No difference in {dict(counts)}", stacklevel=1)
