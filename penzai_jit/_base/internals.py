@@ -161,6 +161,17 @@ def operands_in(frame: types.FrameType) -> tuple[object, object] | None:
     return None if is_reflected or len(args) != 1 else (frame.f_locals["self"], args[0])
 
 
+def error_behind(error: BaseException) -> BaseException | None:
+    """The error that JAX was passing on, if its traceback filter raised this one.
+
+    The filter fails on a frame without a line number. A signal handler's exception has
+    one when the signal arrives at the end of a loop's body.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_filters = frames and frames[-1].f_code.co_name == "filter_traceback"
+    return error.__context__ if is_filters and type(error) is TypeError else None
+
+
 def _memo_entries(memo: Any) -> tuple[dict[object, object], list[tuple[Any, Any]]]:
     """An `lru_cache`'s table, and its entries, which only the collector can list."""
     parts = gc.get_referents(memo)

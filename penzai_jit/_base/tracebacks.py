@@ -9,6 +9,8 @@ from typing import ParamSpec, TypeVar
 
 import jax
 
+from .internals import error_behind
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -30,6 +32,9 @@ def hiding_frames(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def hide_frames(error: Exception) -> None:
+    """Takes our frames out of an error's traceback, before it is raised again."""
+    if original := error_behind(error):
+        raise original from None
     if jax.config.values["jax_traceback_filtering"] != "off":
         error.with_traceback(_filtered(error.__traceback__, has_path(error)))
 
@@ -47,7 +52,7 @@ def _filtered(entry: TracebackType | None, has_path: bool) -> TracebackType | No
     for entry in reversed(entries):
         frame = entry.tb_frame
         if not (_is_in("penzai_jit", frame) or (is_outer and _is_in("penzai", frame))):
-            shown = TracebackType(shown, frame, entry.tb_lasti, entry.tb_lineno)
+            shown = TracebackType(shown, frame, entry.tb_lasti, entry.tb_lineno or 0)
             is_outer |= has_path and frame.f_code.co_name == "__call__"
     return shown
 

@@ -77,7 +77,7 @@ class Attempt:
         on_exit(self._drop_cached_tracers, id(jex_core.find_top_trace(())))
         build = functools.partial(Sandbox, call, inputs, self.pinned)
         # Only a class that the user has registered runs their code as it is rebuilt.
-        classes = (x for x in call.classes() if not nodes.is_module_type(x))
+        classes = [x for x in call.classes() if not nodes.is_module_type(x)]
         box = observer.run(build, id) if any(map(is_user_class, classes)) else build()
         run = functools.partial(box.body, *box.args, **box.kwargs)
         run = functools.partial(observer.run, run, functools.partial(self._check, box))

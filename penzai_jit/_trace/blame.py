@@ -59,7 +59,9 @@ def annotate(error: Exception, call: Iterable[Place], inputs: paths.Roots) -> No
             (x for x in found if x.startswith(path)), found[0] if found else path
         )
     error.add_note(RAISED_IN + path)
-    for slot in (x for x in owners if isinstance(x, pz_variables.AbstractVariableSlot)):
+    # Not `isinstance`, which may run the code of an object that is only half built.
+    base = pz_variables.AbstractVariableSlot
+    for slot in (x for x in owners if issubclass(type(x), base)):
         slots = (x for x in places if type(x.node) is type(slot) and x.node == slot)
         path = next((x.path for x in slots), path)
     is_unbound = isinstance(error, pz_variables.UnboundVariableError)

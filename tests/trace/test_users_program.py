@@ -218,6 +218,21 @@ def test_a_timeout_while_a_block_is_traced(request):
         list(map(os.close, pending))
 
 
+@pytest.mark.parametrize("wrap", [pj.Jitted, lambda f: pj.Jitted(jax.vmap(f))])
+def test_a_timeout_at_an_instruction_without_a_line_number(wrap):
+    def body(x):
+        raise TimeoutError
+
+    # The first instruction gets a line, and each of the others no location.
+    table = b"\xe8\x00" + b"\xf8" * (len(body.__code__.co_code) // 2 - 1)
+    body.__code__ = body.__code__.replace(co_linetable=table)
+    try:
+        wrap(body)(ones())
+    except Exception as error:  # pytest could not show such a traceback either.
+        raised = type(error)
+    assert raised is TimeoutError
+
+
 def test_the_collector_and_the_signal_handlers_are_never_touched(monkeypatch):
     def forbidden(*_):
         raise AssertionError
