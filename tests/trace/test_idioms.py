@@ -6,13 +6,11 @@
 import collections
 import contextlib
 import gc
-import inspect
 import os
 import signal
 import sys
 import threading
 import time
-import traceback
 import warnings
 
 import jax
@@ -133,6 +131,8 @@ class Notebook:
                 fired.append(True)
                 raise TimeoutError
 
+        # Python drops an exception in a finalizer, whoever's code that has called.
+        report, sys.unraisablehook = sys.unraisablehook, lambda _: fired.pop()
         old = signal.signal(signal.SIGALRM, expire)
         try:
             signal.setitimer(signal.ITIMER_REAL, seconds, 1e-3)
@@ -145,6 +145,7 @@ class Notebook:
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, old)
+            sys.unraisablehook = report
         self.set_state(before)
         self.world.rng.bit_generator.state = draws
         return len(fired)
@@ -152,14 +153,10 @@ class Notebook:
 
 def can_raise_in(frame):
     """In our code or the model's. JAX's own state does not survive every exception."""
-    name, stack = frame.f_globals.get("__name__", ""), traceback.walk_stack(frame)
-    # Python drops an exception in a finalizer, and in a generator that it is closing.
-    is_dropped = frame.f_code.co_flags & inspect.CO_GENERATOR or any(
-        x.f_code.co_name in ("forget", "remove", "__hash__", "__eq__") for x, _ in stack
-    )
+    name = frame.f_globals.get("__name__", "")
     is_handling = isinstance(sys.exception(), TimeoutError)
     is_ours = name.startswith(("penzai_jit", "script", "tests.trace.idioms"))
-    return is_ours and not (is_dropped or is_handling)
+    return is_ours and not is_handling
 
 
 @contextlib.contextmanager
@@ -282,7 +279,7 @@ def test_soak(half):
     counts, rounds = collections.Counter(), 0
     while counts["calls"] < CALLS / 2:
         # From the fifth call, a program starts before its model is checked.
-        run = compare(counts, repeats=8)
+        run = compare(counts, repeats=16)
         # Signals and threads do not repeat, so a failure cannot be shrunk.
         options = settings(max_examples=50, derandomize=False, phases=[Phase.generate])
         seed(2 * rounds + half)(options(run))()
