@@ -26,7 +26,7 @@ from . import equinox_model, models, scale
 from .harness import at_most, duration, seconds, table
 
 ROOT = pathlib.Path(__file__).parent.parent
-_PAIRS = 9
+_PAIRS = 7
 _TURNS = 15
 _NOISE = 1.05
 # That release traced one block of the user's class on the first call, and we trace two.
