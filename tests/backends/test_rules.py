@@ -11,6 +11,7 @@ from jax import lax
 import penzai_jit as pj
 from penzai_jit._backends import rules, table  # noqa: F401
 from penzai_jit._graph.graph import Graph
+from penzai_jit._graph.rule_checks import NOTIFY
 
 from ..adapters import available_adapters
 from .cases import CASES, Draw
@@ -130,6 +131,7 @@ def test_every_rule_has_a_case():
                 graph = Graph.of(jax.make_jaxpr(function)(*args))
                 used |= graph.traits.primitives
     unused = set(table.RULES) - used - LINALG - OWN - SOLVERS
+    unused.remove(NOTIFY)  # Its case is in test_derivative_rules.py.
     if jax.__version_info__ < (0, 12):  # It lacks the newer primitives.
         assert {name for name in unused if hasattr(lax, f"{name}_p")} == set()
     else:

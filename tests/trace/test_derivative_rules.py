@@ -88,6 +88,12 @@ def test_so_it_does_under_an_outer_jit(monkeypatch):
     assert jax.grad(jax.jit(lambda x: jitted(x)))(1.0) == 1
 
 
+def test_an_adapter_runs_a_jit_that_holds_a_wrapper_with_rules():
+    outer, x = jax.jit(pj.Jitted(sloped)), jnp.ones(2)
+    assert "penzai_jit_notify" in str(jax.make_jaxpr(outer)(x))
+    assert_same(pj.OnNumpy(outer)(x), x)
+
+
 def for_loop(make, x):
     for slope in (2.0, 3.0):
         x = make(lambda: slope)(x)  # noqa: B023
