@@ -193,7 +193,7 @@ def test_nothing_stays_changed_after_an_exception_at_any_moment_of_a_trace(error
         assert (sys.gettrace(), gc.isenabled(), is_transformed()) == (hook, True, False)
         if monitoring := getattr(sys, "monitoring", None):
             assert (monitoring.get_tool(3), monitoring.get_tool(4)) == (None, None)
-    assert count > 40
+    assert count > 50
     assert_same(total.value, x)
     assert pj.verify(pj.Jitted(layer), (x,))
 
