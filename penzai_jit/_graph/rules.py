@@ -13,13 +13,22 @@ import jax
 
 from .._base.aliases import Jaxpr
 from .._signature import code
+from .._signature.guard import Guard
+from .._signature.snapshot import Snapshot
 
 T = TypeVar("T")
 
-_DEAD_ENDS = (type, types.ModuleType, types.CodeType, types.FrameType)
-_JAXS_DEAD_ENDS = jax.core.Trace | jax.core.Tracer | jax.Array | Jaxpr
+# Each of these leads to a module's globals, and from there to the whole program.
+_DEAD_ENDS = (type, types.ModuleType, types.CodeType, types.FrameType, Guard, Snapshot)
+# Every tree's structure holds the registry, and that holds every class's functions.
+_REGISTRY = type(jax.tree_util.default_registry)
+_JAXS_DEAD_ENDS = jax.core.Trace | jax.core.Tracer | jax.Array | Jaxpr | _REGISTRY
 
 IsWanted = Callable[[types.FunctionType], bool]
+
+
+def _is_globals(item: object) -> bool:
+    return type(item) is dict and "__builtins__" in item
 
 
 def _reachable(rules: Sequence[object], stops_at: IsWanted) -> Iterator[object]:
@@ -34,7 +43,9 @@ def _reachable(rules: Sequence[object], stops_at: IsWanted) -> Iterator[object]:
             if not stops_at(item):
                 pending += [*code.cell_contents(item), vars(item)]
                 pending += [item.__defaults__, item.__kwdefaults__]
-        elif not isinstance(item, (*_DEAD_ENDS, _JAXS_DEAD_ENDS)):
+        elif not (
+            isinstance(item, (*_DEAD_ENDS, _JAXS_DEAD_ENDS)) or _is_globals(item)
+        ):
             pending += gc.get_referents(item)
             if callable(item) and code.is_user_class(type(item)):
                 pending.append(type(item).__call__)

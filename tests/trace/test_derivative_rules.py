@@ -94,6 +94,29 @@ def test_an_adapter_runs_a_jit_that_holds_a_wrapper_with_rules():
     assert_same(pj.OnNumpy(outer)(x), x)
 
 
+UNRELATED = 0
+
+
+class Unrelated:
+    pass
+
+
+jax.tree_util.register_pytree_node(
+    Unrelated, lambda _: ((), UNRELATED), lambda *_: Unrelated()
+)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: jax.jit(pj.Jitted(f))])
+def test_a_rule_does_not_lead_to_the_rest_of_the_program(wrap, monkeypatch):
+    inner, x = wrap(sloped), jnp.ones(2)
+    inner(x)
+    outer = pj.Jitted(inner)
+    outer(x)
+    monkeypatch.setitem(globals(), "UNRELATED", 1)
+    with pj.config(on_retrace="raise"):
+        assert_same(outer(x), x)
+
+
 def for_loop(make, x):
     for slope in (2.0, 3.0):
         x = make(lambda: slope)(x)  # noqa: B023
