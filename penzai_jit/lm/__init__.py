@@ -3,7 +3,8 @@
 from ._generate import generate
 from ._layers import AddPositionEmbedding, ApplyScaledRoPE, Metadata
 from ._load import load
-from ._tokenizer import Padded, Tokenizer, load_tokenizer
+from ._tokenizer import Tokenizer, load_tokenizer
+from ._tokens import Padded
 
 __all__ = [
     "AddPositionEmbedding",

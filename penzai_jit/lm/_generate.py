@@ -22,7 +22,7 @@ from .._trace.history import bucketing
 from ._layers import public
 from ._sampling import Sampler, is_integer
 from ._saved import SavedActivations
-from ._tokenizer import Padded, named, token_rows
+from ._tokens import Padded, named, token_rows
 
 _PAD = -1
 _SMALLEST_CACHE = 128
