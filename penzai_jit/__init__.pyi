@@ -22,6 +22,7 @@ from ._interop.mixing import float_type as float_type
 from ._interop.mixing import int_type as int_type
 from ._layers.bucketed import Bucketed as Bucketed
 from ._layers.edits import Patch as Patch
+from ._layers.edits import Project as Project
 from ._layers.edits import Steer as Steer
 from ._layers.jitted import Jitted as Jitted
 from ._layers.wrapper import unwrap as unwrap

@@ -16,6 +16,7 @@ _MODULES = {
     "JaxModule": "._backends.pytorch.module",
     "Loan": "._foreign.torch_loan",
     "Log": "._base.events",
+    "Positions": "._layers.positions",
     "Programs": "._backends.pytorch.module",
     "Recording": "._tools.record.record",
     "Redirected": "._foreign.torch_loan",

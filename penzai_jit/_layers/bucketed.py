@@ -1,11 +1,10 @@
 """The `Bucketed` layer, which pads inputs so that many lengths share one executable.
 
-This module chooses the size. `padded_call.py` pads, calls and crops, and `causality.py`
-checks that the padding does not change the answer.
+This module chooses the size. `padded_run.py` runs a trace at that size, and
+`shared_trace.py` spares known layers a trace for each length.
 """
 
 import dataclasses
-import functools
 import math
 import numbers
 from collections.abc import Callable, Iterable
@@ -21,11 +20,14 @@ from .._base.internals import transformations
 from .._base.tracebacks import hiding_frames
 from .._signature.call import ROOT, check_callable
 from .._trace import history
+from .._trace.executor import Executor
 from .._tree import paths
+from .._tree.named import length_of, root_of
 from .facade import Facade
-from .padded_call import PaddedCall
-from .padding import length_of, root_of
-from .wrapper import option
+from .jitted import Jitted
+from .padded_run import PaddingExecutor
+from .shared_trace import call_on_shared_trace
+from .wrapper import Wrapper, driver_of, option
 
 _SMALLEST = 16
 _DERIVATIVES = frozenset({"JVPTrace", "LinearizeTrace"})
@@ -40,8 +42,8 @@ def default_size(length: int) -> int:
 def _can_pad() -> bool:
     """Whether this call should be padded. If not, the body gets the true length.
 
-    Checking a body takes concrete values, which exist under differentiation but not
-    under `jit` or `vmap`. And when wrappers run eagerly, there is no compile to save.
+    Under `jit` or `vmap` the outer transformation decides what is compiled. And when
+    wrappers run eagerly, there is no compile to save.
     """
     return transformations() <= _DERIVATIVES and not settings.runs_eagerly()
 
@@ -51,11 +53,9 @@ def _can_pad() -> bool:
 class Bucketed(Facade, pz.nn.Layer):
     """Pads an axis to one of a few sizes, so that a new length needs no compile.
 
-    It pads the end of that axis in every named array among the arguments, calls `body`,
-    and crops the result and any variables that the body wrote. That is correct only if
-    the body is causal: no position may depend on a later one. So each new trace is also
-    run with other padding and at another size, and a `ValueError` is raised if the
-    answer changes.
+    It gives the body's own answer, for any body. The compiled program is padded, and
+    masked wherever positions mix, as in attention or a mean. A step that cannot be
+    padded, such as a NumPy hook, runs at the true length, with one warning about speed.
 
     Attributes:
         body: The model to call, usually a `Jitted` one.
@@ -84,25 +84,41 @@ class Bucketed(Facade, pz.nn.Layer):
 
     @hiding_frames
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        length = self._length(args, kwargs)
-        size = self._size(length)
+        paddings, wrapper = self._paddings(args, kwargs)
+        if not paddings:
+            return self.body(*args, **kwargs)
         # While `bucketing` is set, traces for new lengths do not count towards the
         # warning that recommends `Bucketed`.
-        can_pad = _can_pad()
-        with history.bucketing.holding(can_pad):
-            if size == length or not length or not can_pad:
-                return self.body(*args, **kwargs)
-            call = PaddedCall(self.body, args, kwargs, self.axis, length)
-            return call.run(size, functools.partial(self._other_size, length, size))
+        with history.bucketing.holding(True):
+            if len(paddings) == 1:
+                if found := call_on_shared_trace(wrapper, args, kwargs, *paddings[0]):
+                    return found[0]
+            executor = self._executor_for(args, kwargs)
+            return driver_of(wrapper).call(wrapper, executor, args, kwargs)
 
-    def _padded(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        """Returns the arguments padded as a call would pad them, without any check."""
-        length = self._length(args, kwargs)
-        if not (length and _can_pad()):
-            return args, kwargs
-        return PaddedCall(self.body, args, kwargs, self.axis, length).resized(
-            self._size(length)
-        )
+    def _paddings(
+        self, args: Args, kwargs: Kwargs
+    ) -> tuple[list[tuple[str, int]], Wrapper]:
+        """How much to pad each axis of nested `Bucketed`s, and the wrapper inside."""
+        layer: Any = self
+        paddings = []
+        while isinstance(layer, Bucketed):
+            length = layer._length(args, kwargs)
+            size = layer._size(length)
+            if length and size > 1 and _can_pad():
+                paddings.append((layer.axis, size - length))
+            layer = layer.body
+        # A user's subclass of a wrapper may do more in its `__call__`.
+        is_ours = isinstance(layer, Wrapper) and type(layer).__module__ == "penzai_jit"
+        return paddings, layer if is_ours else Jitted(layer)
+
+    def _executor_for(self, args: Args, kwargs: Kwargs) -> Executor:
+        """Returns the executor that pads the traces of this call's true lengths."""
+        paddings, wrapper = self._paddings(args, kwargs)
+        executor = wrapper._executor()
+        for axis, padding in paddings:
+            executor = PaddingExecutor(executor, axis, padding)
+        return executor
 
     def _length(self, args: Args, kwargs: Kwargs) -> int:
         """Returns the axis's length, which must be the same in all the arguments."""
@@ -131,18 +147,6 @@ class Bucketed(Facade, pz.nn.Layer):
                 f"sizes is {self.sizes[-1]}.\nAdd a larger one, or leave sizes out."
             )
         return next(size for size in self.sizes if size >= length)
-
-    def _other_size(self, length: int, size: int) -> int:
-        """Returns a second size at which to run the body, to compare with `size`.
-
-        That run costs a compile, so it prefers a bucket, which a later call may need
-        anyway: the next smaller one, else the next larger one, else the true length.
-        """
-        sizes = self.sizes or sorted(
-            {*map(self._size, range(1, size + 1, 8)), self._size(32)}
-        )
-        smaller, larger = [x for x in sizes if x < size], [x for x in sizes if x > size]
-        return [*smaller[-1:], *larger[:1], length][0]
 
     def __treescope_repr__(self, path: str | None, subtree_renderer: Renderer) -> Any:
         from .render import render_with

@@ -87,10 +87,9 @@ class Driver:
             self.body = None if call.body.is_transient else call.body
         return call
 
-    def find(self, layer: Boundary, args: Args, kwargs: Kwargs) -> tuple[Call, Trace]:
-        """A call's capture and its trace, which is made if need be. Nothing runs."""
-        call = self._capture(layer, Mode.CALL, args, kwargs)
-        return call, trace_for(call, ROOT)
+    def capture(self, layer: Boundary, args: Args, kwargs: Kwargs) -> Call:
+        """Takes a call apart, and runs nothing."""
+        return self._capture(layer, Mode.CALL, args, kwargs)
 
     def _stage(
         self, layer: Boundary, executor: Executor, args: Args, kwargs: Kwargs

@@ -24,6 +24,7 @@ class Executor(abc.ABC):
     """Runs traces. XLA, each adapter and a sweep have one."""
 
     mode = Mode.CALL  # What counts as an array in the calls that it runs.
+    shares_lengths = False  # Whether the traces of several lengths run one program.
 
     @abc.abstractmethod
     def run(self, trace: Trace, call: Call) -> Arrays:

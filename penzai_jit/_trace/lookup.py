@@ -69,7 +69,7 @@ def _new_trace(
     elif is_users:  # Only the warnings need it, and they compare with the last trace.
         cause = history.cause_of(call, path, candidates=1)
     if cause and is_users:
-        slowness.check_retrace(cause)
+        slowness.check_retrace(cause, executor)
 
     start = time.perf_counter()
     try:

@@ -276,11 +276,11 @@ class Results:
             return array_of(self.spec, outputs[0])  # type: ignore[arg-type]
         result, writes = self.build(call, outputs, True)
         if writes:
-            _write_all(writes)
+            write_all(writes)
         return result
 
 
-def _write_all(writes: list[Write]) -> None:
+def write_all(writes: list[Write]) -> None:
     """Makes all the writes even if it is interrupted, or none if one is refused."""
     olds = [None if kind.updates else kind.read(var) for kind, var, _ in writes]
     done, interrupt = 0, None

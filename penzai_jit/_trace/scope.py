@@ -32,6 +32,15 @@ _Paths = collections.deque[str]
 _lock = threading.RLock()
 
 
+class Transparent:
+    """Marks a layer that a model puts around another one while it runs.
+
+    A block that was rebuilt to hold one still counts as the region that it was.
+    """
+
+    __slots__ = ()
+
+
 class Scope:
     """The regions of a body that runs at `path`, and what is called in their place."""
 
@@ -146,7 +155,8 @@ class Scope:
 def _contents(layer: object) -> tuple[tuple[type, ...], set[int]]:
     """The classes of the layers in it, and the ids of its leaves."""
     places = list(Place(layer).walk())
-    classes = tuple(type(x.node) for x in places if x.parts and callable(x.node))
+    found = (type(x.node) for x in places if x.parts and callable(x.node))
+    classes = tuple(cls for cls in found if not issubclass(cls, Transparent))
     return classes, {id(x.node) for x in places if not x.parts}
 
 

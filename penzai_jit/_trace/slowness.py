@@ -35,7 +35,10 @@ in a pytree field, a variable or an argument. If it is a function, define it onc
 outside the loop."""
 
 
-def check_retrace(cause: Cause) -> None:
+def check_retrace(cause: Cause, executor: Executor | None) -> None:
+    if executor and executor.shares_lengths:
+        if {change.about for change in cause.changes} == {"length"}:
+            return
     action = settings.current()["on_retrace"]
     if action == "raise" and not cause.is_first:
         raise RuntimeError(_RETRACE.format(action, cause))

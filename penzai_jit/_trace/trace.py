@@ -1,5 +1,6 @@
 """What is kept of a body's run on tracers."""
 
+import copy
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -96,6 +97,13 @@ class Trace:
             return call.arrays
         fetched = [call.last_snapshot.fetch(x) for x in self.closure_arrays]
         return (*call.arrays, *self._constants, *fetched)
+
+    def with_graph(self, graph: Graph) -> "Trace":
+        """A copy for an executor to run, whose only inputs are the call's arrays."""
+        new = copy.copy(self)
+        new.graph, new.products, new._constants, new.closure_arrays = graph, {}, [], []
+        vars(new).pop("_region_call", None)
+        return new
 
     def product(self, key: Hashable, make: Callable[[], T]) -> T:
         """What an executor needs to run this trace, made once for each `key`."""

@@ -9,6 +9,24 @@ import numpy as np
 from penzai import pz
 from penzai.core.named_axes import NamedArrayBase
 
+from .places import Place, until
+
+_until_named = until(lambda node: isinstance(node, NamedArrayBase))
+
+
+def root_of(tree: object, path: str = "") -> Place:
+    """The start of a walk over `tree` that treats named arrays as leaves."""
+    return Place(tree, path, _until_named)
+
+
+def data_of(leaf: Any) -> Any:
+    return leaf.data_array if isinstance(leaf, NamedArrayBase) else leaf
+
+
+def length_of(leaf: object, axis: str) -> int | None:
+    """The size of a leaf's named axis, or None if it has no such axis."""
+    return leaf.named_shape.get(axis) if isinstance(leaf, NamedArrayBase) else None
+
 
 def data_axes(array: NamedArrayBase) -> dict[Hashable, int]:
     """Where each named axis is in `data_array`."""

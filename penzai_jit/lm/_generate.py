@@ -1,6 +1,5 @@
-"""Continues a prompt, token by token, with a key-value cache."""
+"""Continues a prompt, token by token."""
 
-import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
@@ -9,39 +8,30 @@ import jax
 import numpy as np
 from penzai import pz
 from penzai.core.named_axes import NamedArray, NamedArrayBase
-from penzai.models.transformer import model_parts, sampling_mode
+from penzai.models.transformer import model_parts
 
 from .._base.context import is_transformed
 from .._base.errors import expect
 from .._base.progress import progress
-from .._base.tracebacks import hiding_frames
-from .._layers.bucketed import Bucketed, default_size
-from .._layers.jitted import Jitted
+from .._base.tracebacks import hiding_frames, warn
+from .._layers.bucketed import Bucketed
 from .._layers.wrapper import Wrapper
-from .._trace.history import bucketing
+from .._trace.history import bucketing, warned
+from .._tree.flatten import is_array
+from .._tree.named import data_of
+from ._cache import UncacheableError
+from ._decoders import CachedDecoder, Decoder, PlainDecoder
 from ._layers import public
 from ._sampling import Sampler, is_integer
-from ._saved import SavedActivations
-from ._tokens import Padded, named, token_rows
+from ._tokens import Padded, check_ids, seems_padded, token_rows
 
-_PAD = -1
-_SMALLEST_CACHE = 128
+_UNCACHED = """\
+{}, so a cache would give other tokens than plain calls do. generate calls the model \
+on the whole text for each new token instead, which is right but slow.
+For speed, have the layer work on one position at a time, and choose positions by the \
+side input `token_positions`, as `pj.Patch` does."""
 
 Prompt: TypeAlias = NamedArrayBase | Padded | Sequence[NamedArrayBase]
-
-
-@pz.pytree_dataclass
-class _Feed(pz.nn.Layer):
-    """Adds tokens to the cache. After the prompt, it gives a matrix of logits."""
-
-    cached: sampling_mode.KVCachingTransformerLM
-
-    def __call__(self, tokens: NamedArray, /, is_prompt: bool) -> jax.Array | None:
-        logits = self.cached(tokens)
-        if is_prompt:
-            return None
-        rows = logits.unwrap(*self.cached.batch_axes, "seq", "vocabulary")
-        return rows.reshape(-1, rows.shape[-1])
 
 
 @public
@@ -56,13 +46,15 @@ def generate(
     top_k: int | None = None,
     top_p: float | None = None,
     key: jax.Array | None = None,
-    stop: int | Iterable[int] = (),
+    stop: int | Iterable[int] | NamedArrayBase = (),
 ) -> NamedArray:
     """The tokens that follow a prompt, along "seq" and the prompt's other axes.
 
-    The model's layers see all but the prompt's last token at once, padded at the end,
-    and then one token at a time. A state variable that they give an array along "seq"
-    ends up with the whole run's.
+    Each row gets the tokens that plain calls on that row alone would give. With a
+    key-value cache, the layers see all but the prompt's last token at once, padded at
+    the end, and then one token at a time. If an edit needs the whole text, there is no
+    cache, and one warning about speed. A state variable that the layers give an array
+    along "seq" ends up with the whole run's.
 
     Args:
         model: A `TransformerLM` with its edits, wrapped or not. A wrapper's backend and
@@ -87,46 +79,36 @@ def generate(
             "generate runs its own loop, so it cannot be traced.\n"
             "Call it outside `jax.jit`, `jax.vmap` and `pj.Jitted`."
         )
-    rows, axes = _prompt_rows(prompt, transformer.metadata.vocab_size)
-    sampler = Sampler.checked(temperature, top_k, top_p, key)
-    stops = [*stop] if isinstance(stop, Iterable) and not is_integer(stop) else [stop]
-    expect(all(map(is_integer, stops)), "stop", "a token's id, or several", stop)
-    longest = max(map(len, rows))
-    width = _prompt_width(transformer, longest, max_new_tokens)
+    rows, axes = _prompt_rows(prompt, transformer.metadata)
+    sampler, stops = Sampler.checked(temperature, top_k, top_p, key), _stop_ids(stop)
+    count = _checked_count(max_new_tokens, max(map(len, rows)), transformer.metadata)
+    given = wrapper, transformer, rows, axes, count
+    try:
+        return _continued(CachedDecoder(*given), sampler, stops, count)
+    except UncacheableError as error:
+        message = _UNCACHED.format(error)
+    if not warned.get(message):
+        warn(warned.put(message, message))
+    return _continued(PlainDecoder(*given), sampler, stops, count)
 
-    start = np.full((len(rows), width), _PAD, np.int32)
-    for padded, row in zip(start, rows, strict=True):
-        padded[: len(row) - 1] = row[:-1]
-    tokens = np.array([row[-1:] for row in rows])
-    feed = _feeder(wrapper, transformer, axes, width + max_new_tokens)
-    new, is_done = np.empty((len(rows), 0), np.int32), np.zeros(len(rows), bool)
-    lengths = np.reshape([len(row) - 1 for row in rows], [*axes.values()])
 
-    def as_named(matrix: np.ndarray) -> NamedArray:
-        return named(matrix.reshape(*axes.values(), matrix.shape[1]), *axes, "seq")
-
+def _continued(
+    decoder: Decoder, sampler: Sampler, stops: list[int], count: int
+) -> NamedArray:
+    new = np.empty((len(decoder), count), np.int32)
+    is_done = np.zeros(len(decoder), bool)
     with (
-        SavedActivations(transformer, lengths, [*axes]) as saved,
-        progress("Generating", max_new_tokens, "token") as bar,
+        decoder.saved,
+        progress("Generating", count, "token") as bar,
         bucketing.holding(True),
     ):
-        if longest > 1 and max_new_tokens:
-            feed(as_named(start), is_prompt=True)
-            saved.collect(width, longest - 1)
-            # Edits such as Penzai's knockouts take a place in the cache for a position.
-            feed.body.cached.cache_end_index.value = _index(longest - 1)
-        while bar.done < max_new_tokens and not is_done.all():
-            logits = feed(as_named(tokens), is_prompt=False)
-            chosen = np.where(is_done, tokens[:, 0], sampler.choose(logits, bar.done))
-            saved.collect(1, 1)
-            is_done |= np.isin(chosen, np.array(stops, np.int64))
-            tokens = chosen[:, None]
-            new, bar.done = np.hstack([new, tokens]), bar.done + 1
-    return as_named(new)
-
-
-def _index(value: int) -> jax.Array:
-    return jax.device_put(np.int32(value))
+        while (step := bar.done) < count and not is_done.all():
+            chosen = sampler.choose(decoder.logits(), step)
+            new[:, step] = np.where(is_done, new[:, step - 1], chosen)
+            is_done |= np.isin(new[:, step], stops)
+            decoder.append(new[:, step])
+            bar.done += 1
+    return decoder.named(new[:, : bar.done])
 
 
 def _opened(model: object) -> tuple[Wrapper | None, Any]:
@@ -144,7 +126,7 @@ def _opened(model: object) -> tuple[Wrapper | None, Any]:
 
 
 def _prompt_rows(
-    prompt: Any, vocabulary: int
+    prompt: Any, metadata: model_parts.TransformerMetadata
 ) -> tuple[list[np.ndarray], dict[str, int]]:
     if type(prompt) in (list, tuple):
         found = [token_rows(item, "Each prompt") for item in prompt]
@@ -155,35 +137,33 @@ def _prompt_rows(
         rows, axes = token_rows(prompt, "prompt")
     if not rows or not all(map(len, rows)):
         raise ValueError("prompt has no tokens. Give each text at least a start token.")
-    for row in rows:
-        for token in row[(row < 0) | (row >= vocabulary)]:
+    if isinstance(prompt, NamedArrayBase):
+        if seems_padded(prompt, getattr(metadata, "padding_ids", ())):
             raise ValueError(
-                f"prompt has the token {token}, but the model's are 0 to "
-                f"{vocabulary - 1}.\nUse the model's own tokenizer."
+                "prompt has rows with padding, which would be continued like any other "
+                "tokens.\nPass `batch` and not `batch.tokens`, or a list with each "
+                "row's own tokens."
             )
+    for row in rows:
+        check_ids(row, metadata.vocab_size, "prompt")
     return rows, axes
 
 
-def _prompt_width(transformer: Any, longest: int, count: int) -> int:
-    """The length to pad the prompts to."""
+def _stop_ids(stop: Any) -> list[int]:
+    data = data_of(stop)
+    if is_array(data):
+        data = np.ravel(data)
+    items = list(map(data_of, data)) if isinstance(data, Iterable) else [data]
+    expect(all(map(is_integer, items)), "stop", "a token's id, or several", stop)
+    return list(map(int, items))
+
+
+def _checked_count(count: int, longest: int, metadata: object) -> int:
     ok = is_integer(count) and count >= 0
     expect(ok, "max_new_tokens", "an integer of 0 or more", count, "", ValueError)
-    limit = getattr(transformer.metadata, "max_positions", math.inf)
-    if longest + count > limit:
+    if longest + int(count) > (limit := getattr(metadata, "max_positions", math.inf)):
         raise ValueError(
             f"A prompt of {longest} tokens and max_new_tokens={count} pass the model's "
             f"limit of {limit} positions.\nShorten one of them."
         )
-    return int(min(default_size(longest), limit))
-
-
-def _feeder(wrapper: Any, transformer: Any, axes: dict[str, int], length: int) -> Any:
-    size = max(_SMALLEST_CACHE, 1 << (length - 1).bit_length())
-    cached = sampling_mode.KVCachingTransformerLM.from_uncached(
-        transformer, size, axes, pad_id=_PAD
-    )
-    cached.cache_end_index.value = _index(0)
-    if wrapper is None or wrapper._backend == "jax":
-        regions = "auto" if wrapper is None else wrapper.regions
-        return Jitted(_Feed(cached), regions=regions, donate_state=True)
-    return dataclasses.replace(wrapper, body=_Feed(cached))
+    return int(count)

@@ -18,6 +18,7 @@ from penzai.nn.layer import Layer
 
 from .._base.tracebacks import warn
 from ._layers import AddPositionEmbedding, Metadata
+from ._model import LanguageModel
 from ._settings import Config, refuse
 from ._weights import Checkpoint, aligned
 
@@ -209,8 +210,14 @@ class Kit:
             vocab_size=config.vocab_size,
             activation_dtype=getattr(jnp, self.dtype.name),
             max_positions=config.max_position_embeddings,
+            padding_ids=_padding_ids(config),
         )
-        return model_parts.TransformerLM(pz.nn.Sequential(layers), metadata)
+        return LanguageModel(pz.nn.Sequential(layers), metadata)
+
+
+def _padding_ids(config: Config) -> tuple[int, ...]:
+    ids = (getattr(config, f"{x}_token_id", None) for x in ("pad", "eos"))
+    return tuple(int(x) for own in ids if own is not None for x in np.ravel(own))
 
 
 def block(*branches: list[Layer]) -> Layer:

@@ -21,7 +21,11 @@ def _static(default: object = dataclasses.MISSING) -> Any:
 @public
 @dataclasses.dataclass
 class Metadata(model_parts.TransformerMetadata):
-    """Penzai's metadata of a transformer, with the most positions that it is made for.
+    """Penzai's metadata of a transformer, with some limits of its checkpoint.
+
+    Attributes:
+        max_positions: The most positions that it is made for.
+        padding_ids: The tokens that a tokenizer of this model may pad with.
 
     Examples:
         >>> gpt2.metadata.max_positions
@@ -29,6 +33,7 @@ class Metadata(model_parts.TransformerMetadata):
     """
 
     max_positions: int
+    padding_ids: tuple[int, ...] = ()
 
 
 @public

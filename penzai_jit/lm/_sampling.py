@@ -51,7 +51,7 @@ class Sampler(NamedTuple):
             expect(ok, "key", "one random key", key, fix)
         return Sampler(temperature, top_k and int(top_k), top_p, key)
 
-    def choose(self, logits: jax.Array, step: int) -> np.ndarray:
+    def choose(self, logits: jax.Array | np.ndarray, step: int) -> np.ndarray:
         """One token for each row."""
         values = np.asarray(logits).astype(np.float32, copy=False)
         best = values.argmax(axis=1)
@@ -62,9 +62,14 @@ class Sampler(NamedTuple):
             )
         if not self.temperature:
             return best
-        top_p = None if self.top_p in (None, 1) else np.float32(self.top_p)
-        given = self.key, np.int32(step), np.float32(self.temperature), top_p
+        top_p = None if self.top_p is None or self.top_p == 1 else _normal(self.top_p)
+        given = self.key, np.int32(step), _normal(self.temperature), top_p
         return np.asarray(_sample(logits, *given, self.top_k))
+
+
+def _normal(value: float) -> np.float32:
+    """In float32, a far smaller number would be 0 and a far larger one infinite."""
+    return np.float32(min(max(float(value), 1e-30), 1e30))
 
 
 @functools.partial(jax.jit, static_argnums=5)

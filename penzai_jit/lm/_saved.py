@@ -2,6 +2,7 @@
 
 import collections
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,23 +11,26 @@ from penzai import pz
 from penzai.core.named_axes import NamedArrayBase
 
 from .._base.internals import RAW_VALUE, raw_value
-from .._layers.padding import length_of, root_of
-from .._tree.named import data_axes, with_data
+from .._layers.positions import KV_SEQ, SEQ
+from .._tree.named import data_axes, length_of, root_of, with_data
 from .._tree.places import Place
+
+_Part = tuple[NamedArrayBase, np.ndarray]
+"""What one call saved, with NumPy data, and the positions of that call's tokens."""
 
 
 class SavedActivations:
     """Watches a model's state variables. If the block fails, they are put back.
 
-    `lengths` has the number of tokens that each prompt gives the first call, along
-    `axes`. In the end, a shorter prompt has its padding after all its tokens.
+    In the end, the index along "seq" is the token's position in every row. A shorter
+    text has zeros after its tokens.
     """
 
-    def __init__(self, model: object, lengths: np.ndarray, axes: list[str]) -> None:
+    def __init__(self, model: object, rows: Sequence[str]) -> None:
         leaves = (place.node for place in Place(model).leaves())
         found = {id(x): x for x in leaves if isinstance(x, pz.StateVariable)}
-        self._variables, self._lengths, self._axes = [*found.values()], lengths, axes
-        self._parts = collections.defaultdict[tuple[int, str], list[Any]](list)
+        self._variables, self._rows = [*found.values()], rows
+        self._parts = collections.defaultdict[tuple[int, str], list[_Part]](list)
 
     def __enter__(self) -> "SavedActivations":
         self._first = list(map(raw_value, self._variables))
@@ -36,22 +40,23 @@ class SavedActivations:
         self._last = list(map(raw_value, self._variables))
         return self
 
-    def collect(self, count: int, kept: int) -> None:
-        """Follows a call on `count` tokens, of which those after `kept` are padding."""
+    def collect(self, positions: np.ndarray) -> None:
+        """Follows a call, given its tokens' positions, with -1 for those to skip."""
         values = list(map(raw_value, self._variables))
         for index, (value, last) in enumerate(zip(values, self._last, strict=True)):
             for place in () if value is last else root_of(value).leaves():
-                if length_of(x := place.node, "seq") == count:
-                    data = np.take(
-                        np.asarray(x.data_array), range(kept), data_axes(x)["seq"]
-                    )
-                    self._parts[index, place.path].append(with_data(x, data))
+                if length_of(x := place.node, SEQ) == positions.shape[-1]:
+                    part = with_data(x, np.array(x.data_array)), positions
+                    self._parts[index, place.path].append(part)
         self._last = values
 
+    def forget(self) -> None:
+        """Drops what has been collected, when later calls will save it again."""
+        self._parts.clear()
+
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        for index, (var, value) in enumerate(
-            zip(self._variables, self._first, strict=True)
-        ):
+        pairs = zip(self._variables, self._first, strict=True)
+        for index, (var, value) in enumerate(pairs):
             if error is None:
                 join = functools.partial(self._joined, index)
                 value = root_of(raw_value(var)).rebuild(join)
@@ -60,28 +65,35 @@ class SavedActivations:
     def _joined(self, index: int, place: Place, array: Any) -> object:
         if not (parts := self._parts.get((index, place.path))):
             return array
-        axes = data_axes(array)
-        # A step of one token may give its axes in another order than the prompt's.
-        data = np.concatenate([_ordered_as(array, x) for x in parts], axes["seq"])
-        places = np.arange(data.shape[axes["seq"]])
-        is_padding = (self._lengths[..., None] <= places) & (
-            places < self._lengths.max()
+        length = max(positions.max() for _, positions in parts) + 1
+        rows = [name for name in self._rows if name in array.named_shape]
+        others = [name for name in array.named_shape if name not in (*rows, SEQ)]
+        sizes = {**array.named_shape, SEQ: length, KV_SEQ: length}
+        axes = collections.OrderedDict(
+            (x, int(sizes[x])) for x in (*rows, SEQ, *others)
         )
-        order = np.argsort(is_padding, stable=True)
-        order = order.reshape(order.shape + (1,) * (data.ndim - order.ndim))
-        for name in (
-            axes.keys() & {"seq", "kv_seq"} if axes.keys() >= {*self._axes} else ()
-        ):
-            own = [axes[x] for x in (*self._axes, name)]
-            data = np.take_along_axis(
-                data, np.moveaxis(order, range(len(own)), own), axes[name]
-            )
-        return with_data(array, jax.device_put(data))
+        count = len(array.positional_shape)
+        whole = np.zeros((*axes.values(), *array.positional_shape), array.dtype)
+        for part, positions in parts:
+            # A value that lacks one of the rows' axes is the same along it.
+            absent = [i for i, name in enumerate(self._rows) if name not in rows]
+            positions = positions.max(tuple(absent))
+            data, chosen = _in_order(part, [*axes]), np.nonzero(positions >= 0)
+            ends = [min(a, b) for a, b in zip(data.shape, whole.shape, strict=True)]
+            rest = tuple(map(slice, ends[len(chosen) :]))
+            target: Any = *chosen[:-1], positions[chosen], *rest
+            source: Any = *chosen, *rest
+            whole[target] = data[source]
+        data = np.moveaxis(whole, range(-count, 0), range(count))
+        return pz.nx.NamedArray(axes, jax.device_put(data))
 
 
-def _ordered_as(like: NamedArrayBase, array: NamedArrayBase) -> np.ndarray:
-    own, wanted = data_axes(array), data_axes(like)
-    return np.moveaxis(array.data_array, [own[x] for x in wanted], [*wanted.values()])
+def _in_order(array: NamedArrayBase, names: Sequence[str]) -> np.ndarray:
+    """The data with the named axes first. Each call may order them its own way."""
+    named = [data_axes(array)[name] for name in names]
+    rank = array.data_array.ndim
+    positional = getattr(array, "data_axis_for_logical_axis", range(rank - len(named)))
+    return np.transpose(array.data_array, [*named, *positional])
 
 
 def _copied(_: Place, node: object) -> object:

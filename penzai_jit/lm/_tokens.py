@@ -1,13 +1,16 @@
 """Token arrays, and batches of them with padding."""
 
 import collections
-from typing import NamedTuple
+import weakref
+from collections.abc import Collection
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
 from penzai import pz
 from penzai.core.named_axes import NamedArray, NamedArrayBase
 
+from .._tree.flatten import is_array
 from .._tree.named import to_numpy
 from ._layers import public
 
@@ -18,12 +21,21 @@ def named(data: np.ndarray, *names: str) -> NamedArray:
     return pz.nx.NamedArray(axes, jax.device_put(data.astype(np.int32)))
 
 
+class _Batch(NamedTuple):
+    tokens: NamedArray
+    lengths: NamedArray
+
+
+_lengths: dict[int, NamedArray] = {}
+"""The lengths of each `Padded`, by the id of its tokens, for as long as those live."""
+
+
 @public
-class Padded(NamedTuple):
+class Padded(_Batch):
     """Texts of unequal length, padded at the end.
 
-    A causal model needs no mask for that. `logits[{"seq": batch.last}]` has each text's
-    prediction of its next token.
+    A loaded model and `generate` take one as it is. `logits[{"seq": batch.last}]` has
+    each text's prediction of its next token.
 
     Attributes:
         tokens: Has the axes "batch" and "seq".
@@ -35,13 +47,46 @@ class Padded(NamedTuple):
         [0, 2]
     """
 
-    tokens: NamedArray
-    lengths: NamedArray
+    __slots__ = ()
+
+    def __new__(cls, tokens: NamedArray, lengths: NamedArray) -> Self:
+        if _has_values(tokens) and _has_values(lengths):
+            if id(tokens) not in _lengths:
+                weakref.finalize(tokens, _lengths.pop, id(tokens), None)
+            _lengths[id(tokens)] = lengths
+        return super().__new__(cls, tokens, lengths)
 
     @property
     def last(self) -> NamedArray:
         """The position of each text's last token."""
         return self.lengths - 1
+
+    @property
+    def mask(self) -> NamedArray:
+        """True at each text's own tokens, for `attention_mask` or an edit's `where`."""
+        return self.lengths > pz.nx.arange("seq", self.tokens.named_shape["seq"])
+
+
+def _has_values(x: object) -> bool:
+    data = x.data_array if isinstance(x, NamedArrayBase) else None
+    return is_array(data) and not isinstance(data, jax.core.Tracer)
+
+
+def seems_padded(tokens: NamedArrayBase, padding_ids: Collection[int]) -> bool:
+    """Whether a bare array is a `Padded`'s, or only some of its rows have padding."""
+    if (lengths := _lengths.get(id(tokens))) is not None:
+        return bool(np.any(np.asarray(lengths.data_array) < tokens.named_shape["seq"]))
+    rows, _ = token_rows(tokens, "prompt")
+    ends = np.isin([row[[0, -1]] for row in rows], [*padding_ids])
+    return bool(np.any(ends.any(axis=0) & ~ends.all(axis=0)))
+
+
+def check_ids(ids: np.ndarray, vocabulary: int, name: str) -> None:
+    for token in ids[(ids < 0) | (ids >= vocabulary)]:
+        raise ValueError(
+            f"{name} has the token {token}, but the model's are 0 to "
+            f"{vocabulary - 1}.\nUse the model's own tokenizer, and a mask for padding."
+        )
 
 
 def token_rows(tokens: object, name: str) -> tuple[list[np.ndarray], dict[str, int]]:

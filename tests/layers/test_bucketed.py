@@ -1,5 +1,6 @@
 """Padding never changes an answer, and a new length compiles nothing."""
 
+import concurrent.futures
 import copy
 
 import cloudpickle as pickle
@@ -47,7 +48,7 @@ def test_default_sizes_waste_little(length):
 
 
 def test_new_lengths_compile_nothing():
-    model, prompts = pj.Bucketed(pj.Jitted(MODEL)), list(map(tokens, range(1, 32)))
+    model, prompts = pj.Bucketed(pj.Jitted(MODEL)), list(map(tokens, range(1, 17)))
     model(prompts[4])
     with compiles() as seen, pj.config(on_retrace="raise"):
         found = list(map(model, prompts))
@@ -101,96 +102,194 @@ def test_saved_activations_are_cropped_and_cost_no_traces():
     assert_same(ours, [x.value for x in saved], 1e-4)
 
 
+def mean(x):
+    return x.untag("seq").mean()
+
+
+BODIES = {
+    "cumsum": along(jnp.cumsum),
+    "shift": along(lambda x: jnp.log(x)[1:]),
+    "triangle": along(lambda x: np.tril(np.ones((len(x), len(x)))) @ jnp.log(x)),
+    "tree": lambda x: {"first": x[{"seq": 0}], "plain": x.unwrap("seq"), "name": "a"},
+    "outer": lambda x: x.untag("seq").tag("other") * x,
+    "mean": mean,
+    "last": lambda x: (x, x[{"seq": -1}]),
+    "write to the last": lambda x: x.at[{"seq": -1}].add(10.0),
+    "huge output": lambda x: mean(x) * jnp.array([1.0, 0]) - jnp.array([0, 1e9]),
+    "roll": along(lambda x: jnp.roll(x, -1)),
+    "length": lambda x: (x / x.named_shape["seq"], x.named_shape["seq"]),
+    "branch": lambda x: x * 2 if x.named_shape["seq"] == 5 else x + 1,
+}
+
+
 @pytest.mark.parametrize("wrap", [pj.Jitted, pj.OnNumpy, lambda f: f])
-@pytest.mark.parametrize(
-    "body",
-    [
-        along(jnp.cumsum),
-        along(lambda x: jnp.log(x)[1:]),
-        along(lambda x: jnp.tril(jnp.ones((len(x), len(x)))) @ jnp.log(x)),
-        lambda x: {"first": x[{"seq": 0}], "plain": x.unwrap("seq"), "name": "a"},
-        lambda x: x.untag("seq").tag("other") * x,
-    ],
-)
-@pytest.mark.parametrize("sizes", [None, [24]])
-def test_causal_bodies(body, wrap, sizes):
-    for length in (3, 16, 19):
-        ours, eager = (
-            pj.Bucketed(wrap(body), sizes=sizes)(ramp(length)),
-            body(ramp(length)),
-        )
-        assert_same(ours, eager)
+@pytest.mark.parametrize("name", BODIES)
+def test_any_body_gives_its_own_answer(name, wrap):
+    model = pj.Bucketed(wrap(BODIES[name]))
+    for length in (3, 5, 16, 19):
+        assert_same(model(ramp(length)), BODIES[name](ramp(length)))
+
+
+@pytest.mark.parametrize("name", ["cumsum", "mean", "write to the last", "triangle"])
+def test_lengths_of_a_users_body_share_programs(name):
+    model, inputs = pj.Bucketed(pj.Jitted(BODIES[name])), [*map(ramp, range(5, 17))]
+    for x in inputs[:3]:  # The first programs keep their constants.
+        model(x)
+    with compiles() as seen, pj.config(on_retrace="raise"):
+        for x in inputs:
+            model(x)
+    assert seen.count == 0
+
+
+def test_a_dependence_that_the_first_call_hides():
+    share = pz.Parameter(jnp.float32(0), label="share")
+    body = Apply(lambda x, a, _: x - a.value * mean(x), share)
+    model = pj.Bucketed(pj.Jitted(body))
+    for share.value in (0.0, 1.0):
+        assert_same(model(ramp(5)), body(ramp(5)))
 
 
 def without_masks(model):
-    return (
-        pz.select(model)
-        .at_instances_of(pz.nn.ApplyCausalAttentionMask)
-        .remove_from_parent()
-    )
+    masks = pz.select(model).at_instances_of(pz.nn.ApplyCausalAttentionMask)
+    return masks.remove_from_parent()
 
 
-@pytest.mark.parametrize("length", [1, 5, 20])
+def after_block(layer):
+    blocks = pz.select(MODEL).at_instances_of(model_parts.TransformerBlock)
+    return blocks.pick_nth_selected(0).insert_after(layer)
+
+
+def after_softmax(layer):
+    return pz.select(MODEL).at_instances_of(pz.nn.Softmax).insert_after(layer)
+
+
 @pytest.mark.parametrize(
-    ("body", "cause"),
+    "make",
     [
-        (lambda x: x.untag("seq").mean(), "the result has no axis 'seq'"),
-        (lambda x: x.untag("seq").max(), "the result has no axis 'seq'"),
-        (lambda x: (x, x[{"seq": -1}]), r"the result\[1\] has no axis"),
-        (lambda x: x - x.untag("seq").mean(), "depends on later ones"),
-        (lambda x: x + 1e-3 * x.untag("seq").mean(), "depends on later ones"),
-        (along(lambda x: jnp.roll(x, -1)), "depends on later ones"),
-        (lambda x: x / x.named_shape["seq"], "depends on later ones"),
-        (lambda x: x.named_shape["seq"], "depends on the length"),
-        (along(lambda x: x[::2]), "one entry for each position"),
+        lambda: without_masks(MODEL),
+        lambda: after_block(pz.nn.Softmax("seq")),
+        lambda: after_block(pz.nn.Standardize("seq")),
+        lambda: after_block(pz.nn.Elementwise(jnp.sqrt)),
+        lambda: after_block(pj.Steer(ramp(4), positions=slice(1, None))),
+        lambda: after_block(Apply(lambda x, *_: x - mean(x))),
+        lambda: after_softmax(pj.Patch(0.25)),
+        lambda: transformer(2, use_layer_stack=True),
     ],
 )
-def test_other_bodies_are_refused(body, cause, length):
+def test_edited_transformers(make):
+    body = make()
     model = pj.Bucketed(pj.Jitted(body))
-    for _ in range(2):
-        with pytest.raises(ValueError, match=cause):
-            model(ramp(length))
+    for length in (4, 7):
+        assert_same(model(tokens(length)), pj.Jitted(body)(tokens(length)), 1e-4)
+
+
+def test_a_users_edit_leaves_the_blocks_their_shared_program():
+    model = pj.Bucketed(pj.Jitted(after_block(Apply(lambda x, *_: x - mean(x)))))
+    prompts = list(map(tokens, range(3, 9)))
+    with pj.watch() as first:
+        model(prompts[0])
+    model(prompts[1]), model(prompts[2])
+    with compiles() as seen:
+        for prompt in prompts:
+            model(prompt)
+    assert (first.compiles, seen.count) == (4, 0)
+
+
+def test_padding_on_the_left_by_positions():
+    positions = pz.nx.wrap(np.array([-1, -1, 0, 1, 2], np.int32), "seq")
+    ours = pj.Bucketed(pj.Jitted(MODEL))(tokens(5), token_positions=positions)
+    assert_same(ours, MODEL(tokens(5), token_positions=positions), 1e-4)
 
 
 @pytest.mark.torch
 @pytest.mark.hub
-def test_a_model_that_amplifies_rounding_is_not_refused():
-    model = pj.Bucketed(pj.Jitted(pj.lm.load("EleutherAI/pythia-14m")))
-    for length in (52, 20):
-        ids = np.random.default_rng(0).integers(0, 49152, length, np.int32)
-        assert model(pz.nx.wrap(ids, "seq")).named_shape["seq"] == length
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_model_that_amplifies_rounding(dtype):
+    def log_softmax(logits, **_):
+        rows = logits.astype(jnp.float32).untag("vocabulary")
+        return pz.nx.nmap(jax.nn.log_softmax)(rows).tag("vocabulary")
+
+    model = pj.lm.load("EleutherAI/pythia-14m", dtype=dtype)
+    jitted = pj.Jitted(pz.nn.Sequential([model, log_softmax]))
+    ids = pz.nx.wrap(np.random.default_rng(0).integers(0, 49152, 40, np.int32), "seq")
+    ours, plain = (
+        f(ids).unwrap("seq", "vocabulary") for f in (pj.Bucketed(jitted), jitted)
+    )
+    assert (jnp.exp(plain) * (plain - ours)).sum(1).mean() < 0.05
 
 
-def test_bidirectional_attention_is_refused():
-    with pytest.raises(ValueError, match="depends on later ones"):
-        pj.Bucketed(pj.Jitted(without_masks(MODEL)))(pz.nx.zeros({"seq": 15}, int))
+def test_a_hook_runs_once_on_the_real_positions():
+    seen = []
+    hook = pj.FromNumpy(lambda x: seen.append(x.shape), axes=["seq", "embedding"])
+    model = pj.Bucketed(pj.Jitted(after_block(hook)))
+    place = r"at \.body\.body\.sublayers\[\d\], at FromNumpy"
+    with pytest.warns(UserWarning, match=place) as caught:
+        found = [model(tokens(length)) for length in (3, 5)]
+    assert (len(caught), seen) == (1, [(3, 16), (5, 16)])
+    assert_same(found[1], MODEL(tokens(5)), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("body", "what"),
+    [
+        (along(lambda x: jnp.sort(-x)), "`sort`, from .*test_bucketed.py"),
+        (along(lambda x: x[::2]), "`(slice|gather|iota)`"),
+        (along(lambda x: jax.random.normal(jax.random.key(0), x.shape) * x), "random"),
+        (along(lambda x: jax.lax.scan(lambda c, y: (c * y,) * 2, 1.0, x)[1]), "scan"),
+    ],
+)
+def test_what_cannot_be_padded_warns_once(body, what):
+    model = pj.Bucketed(pj.Jitted(body))
+    with pytest.warns(UserWarning, match=f"cannot pad 'seq'.*{what}") as caught:
+        for length in (5, 7):
+            assert_same(model(ramp(length)), body(ramp(length)))
+    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("donates", [False, True])
-def test_a_cache_is_refused_and_left_as_it_was(donates):
+def test_a_cache_gets_only_the_real_tokens(donates):
     cached = sampling_mode.KVCachingTransformerLM.from_uncached(MODEL, 64, {})
-    cached(tokens(2))
-    olds, expected = values(cached), copy.deepcopy(values(cached))
-    with pytest.raises(ValueError, match=r"variable \d+ \('sampler/cache"):
-        pj.Bucketed(pj.Jitted(cached, donate_state=donates))(tokens(3))
-    assert all(a is b for a, b in zip(values(cached), olds, strict=True))
-    assert_same(olds, expected)
+    eager = copy.deepcopy(cached)
+    model = pj.Bucketed(pj.Jitted(cached, donate_state=donates))
+    with pytest.warns(UserWarning, match="cannot pad"):
+        for length in (3, 2):
+            assert_same(model(tokens(length)), eager(tokens(length)), 1e-4)
+    assert_same(values(cached), values(eager), 1e-4)
 
 
-def test_a_body_that_changes_is_tried_again():
+def test_a_body_that_changes_is_traced_again():
     later = [0]
-    model = pj.Bucketed(pj.Jitted(along(lambda x: x + later[0] * x.sum())))
-    model(ramp(3))
-    later[0] = 1
-    with pytest.raises(ValueError, match="later ones"):
-        model(ramp(3))
+    body = along(lambda x: x + later[0] * x.sum())
+    model = pj.Bucketed(pj.Jitted(body))
+    for later[0] in (0, 1):
+        assert_same(model(ramp(3)), body(ramp(3)))
 
 
-def test_trials_are_not_the_users_calls():
+@pytest.mark.parametrize("body", [along(jnp.cumprod), pz.nn.Elementwise(jnp.tanh)])
+def test_a_call_counts_once(body):
     seen = []
-    with pj.config(on_retrace="raise", post_hook=lambda *_: seen.append(1)):
-        pj.Bucketed(pj.Jitted(along(jnp.cumprod)))(ramp(3))
-    assert seen == [1]
+    with pj.config(post_hook=lambda _, y: seen.append(y)), pj.watch() as log:
+        result = pj.Bucketed(pj.Jitted(body))(ramp(3))
+    assert (log.calls, seen) == (1, [result])
+
+
+def test_threads_lose_no_count():
+    def count(x, calls, _):
+        calls.value += 1
+        return x
+
+    calls = pz.StateVariable(jnp.int32(0))
+    model, inputs = pj.Bucketed(pj.Jitted(Apply(count, calls))), [ramp(3), ramp(5)]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(model, inputs * 400))
+    assert calls.value == 800
+    assert [y.named_shape["seq"] for y in found] == [3, 5] * 400
+
+
+def test_two_axes():
+    x = ramp(3) * ramp(5, "time")
+    body = lambda x: x - mean(x) * x.untag("time").max()  # noqa: E731
+    assert_same(pj.Bucketed(pj.Bucketed(pj.Jitted(body), "time"))(x), body(x))
 
 
 def test_state_is_written_once():
@@ -201,12 +300,51 @@ def test_state_is_written_once():
     assert_same([model(ramp(n)) for n in (3, 5)], [ramp(3) * 2, ramp(5) * 4])
 
 
-def test_an_array_in_the_body_is_not_padded():
-    held = pz.StateVariable(old := ramp(3))
-    for body in (Apply(lambda x, y, _: x + y, ramp(3)), Accumulate(held)):
-        with pytest.raises(ValueError, match="Bucketed had padded 'seq' from 3 to 16"):
-            pj.Bucketed(pj.Jitted(body))(ramp(3))
-    assert_same(held.value, old)
+def test_an_array_in_the_body_is_padded_too():
+    held = pz.StateVariable(ramp(3))
+    adds = Apply(lambda x, y, _: x + y, ramp(3))
+    assert_same(pj.Bucketed(pj.Jitted(adds))(ramp(3)), ramp(3) * 2)
+    assert_same(pj.Bucketed(pj.Jitted(Accumulate(held)))(ramp(3)), ramp(3) * 4)
+    assert_same(held.value, ramp(3) * 2)
+
+
+@jax.custom_vjp
+def centred_gradient(x):
+    return x
+
+
+centred_gradient.defvjp(lambda x: (x, None), lambda _, g: (g - g.mean(),))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda w, x, positions: w * x / (positions + 1),
+        lambda w, x, _: pz.nx.nmap(jnp.sqrt)(w * x) * mean(x * w),
+        lambda w, x, _: along(centred_gradient)(w * x) * x,
+        lambda w, x, _: pz.nx.nmap(jax.checkpoint(jax.nn.relu))(w * x - 3),
+    ],
+)
+def test_gradients(function):
+    def loss(w, model):
+        y = model(w, ramp(5), pz.nx.arange("seq", 5))
+        return (y**2).data_array.sum()
+
+    ours = jax.grad(loss)(2.0, pj.Bucketed(pj.Jitted(function)))
+    assert_same(ours, jax.grad(loss)(2.0, function))
+
+
+def test_a_transformers_gradients():
+    def loss(params, model, length):
+        logits = pz.bind_variables(model, params)(tokens(length))
+        return (logits**2).data_array.mean()
+
+    model, params = pz.unbind_params(pj.Bucketed(pj.Jitted(MODEL)), freeze=True)
+    jax.grad(loss)(params, model, 3)
+    with pj.watch() as log:
+        ours = jax.grad(loss)(params, model, 6)
+    assert (log.compiles, log.traces) == (0, 0)
+    assert_same(ours, jax.grad(loss)(params, model.body, 6), 1e-4)
 
 
 def test_under_transformations():

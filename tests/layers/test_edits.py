@@ -1,6 +1,7 @@
-"""`Patch` and `Steer`."""
+"""`Patch`, `Steer` and `Project`."""
 
 import functools
+import pickle
 from collections import OrderedDict
 
 import jax
@@ -89,6 +90,116 @@ def test_shapes_that_do_not_fit():
         pj.Steer(1)((x, x))
     with pytest.raises(TypeError, match="vector must be"):
         pj.Steer([1, 2])
+
+
+ROWS = pz.nx.wrap(np.array([1, 3]), "batch")
+ZEROS = pz.nx.zeros({"batch": 2, "seq": 5})
+
+
+def edited_positions(layer, **side_inputs):
+    rows = layer(ZEROS, **side_inputs).unwrap("batch", "seq")
+    return [np.flatnonzero(row).tolist() for row in rows]
+
+
+@pytest.mark.parametrize("cls", [pj.Patch, pj.Steer])
+@pytest.mark.parametrize(
+    ("positions", "expected"),
+    [
+        (0, [[0], [0]]),
+        (np.uint8(2), [[2], [2]]),
+        (2**40, [[], []]),
+        ([3, 1, 9], [[1, 3], [1, 3]]),
+        ([], [[], []]),
+        (range(2, 30), [[2, 3, 4]] * 2),
+        (jnp.array([4]), [[4], [4]]),
+        (slice(None, 2), [[0, 1], [0, 1]]),
+        (slice(1, None, 2), [[1, 3], [1, 3]]),
+        (ROWS, [[1], [3]]),
+        (slice(ROWS, None), [[1, 2, 3, 4], [3, 4]]),
+        (slice(1, ROWS), [[], [1, 2]]),
+    ],
+)
+def test_positions(cls, positions, expected):
+    layer = cls(1.0, positions=positions)
+    assert edited_positions(layer) == edited_positions(pj.Jitted(layer)) == expected
+    assert edited_positions(pickle.loads(pickle.dumps(layer))) == expected
+    shifted = pz.nx.wrap(np.array([-1, 0, 1, 2, 3]), "seq")
+    moved = [[i + 1 for i in row if i < 4] for row in expected]
+    assert edited_positions(layer, token_positions=shifted) == moved
+
+
+def test_another_position_costs_no_compile():
+    pj.Jitted(pj.Patch(1.0, positions=0))(ZEROS)
+    with compiles() as seen, pj.config(on_retrace="raise"):
+        for positions in (3, [1, 2], slice(2, None), range(5)):
+            pj.Jitted(pj.Patch(1.0, positions=positions))(ZEROS)
+    assert seen.count == 0
+    traced = jax.jit(lambda i: pj.Patch(1.0, positions=[i, 0])(ZEROS))(2)
+    assert_same(traced, pj.Patch(1.0, positions=[0, 2])(ZEROS))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        *(({"where": x}, "`positions=`") for x in (2, 0, 1, np.int32(1), ROWS)),
+        ({"where": jnp.array([2])}, "`positions=`"),
+        ({"positions": -1}, "0 or more"),
+        ({"positions": [1, -2]}, "0 or more"),
+        ({"positions": slice(None, -1)}, "0 or more"),
+        ({"positions": ROWS - 2}, "0 or more"),
+        ({"positions": slice(0, 4, 0)}, "step of positions"),
+        *(({"positions": x}, "positions must be an") for x in (1.0, "a", [[1]])),
+        ({"positions": True}, "use `where`"),
+        ({"positions": pz.nx.arange("seq", 5)}, "use `where`"),
+    ],
+)
+def test_bad_masks_and_positions(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        pj.Patch(1.0, **options)
+
+
+def test_positions_need_their_axis():
+    with pytest.raises(ValueError, match='has no axis "seq"'):
+        pj.Patch(1.0, positions=0)(jnp.ones(3))
+
+
+def test_a_float_mask_blends_and_has_a_gradient():
+    x, value = jnp.array([1.0, 2.0]), jnp.array([5.0, 0.0])
+    assert_same(pj.Patch(value, 0.5)(x), (x + value) / 2)
+    assert_same(pj.Steer(value, 0.5)(x), x + value / 2)
+    for share in (0.0, 0.5, 1.0):
+        slope = jax.jacobian(lambda w: pj.Patch(value, w)(x))(share)
+        assert_same(slope, value - x)
+    ends = pj.Patch(jnp.array([-np.inf, 3]), jnp.array([0.0, 1]))
+    assert_same(ends(jnp.array([1, np.inf])), jnp.array([1.0, 3]))
+
+
+def test_an_array_along_seq_covers_the_first_positions():
+    short, long = (pz.nx.wrap(np.arange(1.0, n), "seq") for n in (3, 9))
+    assert edited_positions(pj.Patch(short)) == [[0, 1]] * 2
+    assert edited_positions(pj.Steer(1.0, where=short > 1)) == [[1]] * 2
+    assert_same(pj.Patch(long)(ZEROS), ZEROS + long[{"seq": pz.slice[:5]}])
+
+
+@pytest.mark.parametrize("scale", [1.0, 1e-30, 1e30])
+@pytest.mark.parametrize("axes", ["b", "bc"])
+def test_project(axes, scale):
+    x, direction = random(0, "abc"), random(1, axes)
+    unit = direction / np.linalg.norm(direction.data_array)
+    component = (x * unit).untag(*axes).sum() * unit
+    assert_same(pj.Project(direction * scale)(x), (x - component).order_like(x))
+    half = pj.Project(direction * scale, where=0.5)(x)
+    assert_same(half, (x - component / 2).order_like(x))
+
+
+def test_project_by_row_by_position_and_by_nothing():
+    x = pz.nx.wrap(np.arange(1.0, 9).reshape(2, 2, 2), "batch", "seq", "x")
+    own = pj.Project(x, positions=1)(x).unwrap("batch", "seq", "x")
+    assert_same(own, x.unwrap("batch", "seq", "x").at[:, 1].set(0))
+    assert_same(pj.Project(pz.nx.zeros({"x": 2}))(x), x)
+    assert_same(pj.Project(jnp.array([2.0, 0]))(jnp.ones((3, 2)))[:, 0], jnp.zeros(3))
+    with pytest.raises(ValueError, match="direction must be"):
+        pj.Project(1.0)
 
 
 def test_steering_a_generation():

@@ -487,7 +487,9 @@ def test_a_call_that_raises_tells_no_side_output():
     assert len(inside(ones())[1]) == 1
 
 
-def test_bucketed_refuses_a_change_in_place():
-    layer = pj.Bucketed(pj.Jitted(Apply(lambda x, seen, _: seen.append(x) or x, [])))
-    with pytest.raises(ValueError, match="changes a layer or an argument in place"):
-        layer(pz.nx.ones({"seq": 3}))
+def test_bucketed_carries_a_change_in_place():
+    layer = pj.Bucketed(
+        pj.Jitted(Apply(lambda x, seen, _: seen.append(x * 2) or x, []))
+    )
+    x = layer(pz.nx.ones({"seq": 3}))
+    assert_same(layer.leaf, [x * 2])

@@ -86,15 +86,16 @@ def record(
     )
     model, sites = _sites(selection)
     model, found = tapped(model, {site.route: site.path for site in sites})
-    padder = model if type(model) is Bucketed else None
-    model = padder.body if padder else model
-    wrapper = model if isinstance(model, Wrapper) else Jitted(model)
     taps = {site.path: found[site.route] for site in sites}
-    recorder, gradients = TappedModel(wrapper, taps), None
+    if type(model) is Bucketed:
+        given = args, dict(kwargs or {})
+        wrapper, executor = model._paddings(*given)[1], model._executor_for(*given)
+    else:
+        wrapper = model if isinstance(model, Wrapper) else Jitted(model)
+        executor = wrapper._executor()
+    recorder, gradients = TappedModel(wrapper, executor, taps), None
     events.count_call()
-    if padder:
-        result, values, gradients = recorder.padded(padder, args, kwargs, measure)
-    elif measure:
+    if measure:
         result, values, gradients = recorder.with_gradients(args, kwargs, measure)
     else:
         result, values = recorder.run(args, kwargs)

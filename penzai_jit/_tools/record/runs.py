@@ -1,6 +1,5 @@
 """Runs a model that has taps, and writes nothing back."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,20 +10,18 @@ import jax.numpy as jnp
 from ..._base import settings
 from ..._base.aliases import Args, Arrays, Aval, Sparse
 from ..._base.context import is_transformed
-from ..._base.internals import RAW_VALUE, raw_value
+from ..._base.internals import RAW_VALUE
 from ..._graph.graph import avals_of, is_inexact
-from ..._layers.bucketed import Bucketed
-from ..._layers.padding import data_of, fitted, root_of
 from ..._signature.call import ROOT, Call
 from ..._signature.traced_code import NO_CODE
+from ..._trace.executor import Executor
 from ..._trace.lookup import trace_for
 from ..._trace.sandbox import Sandbox
 from ..._trace.trace import Trace
 from ..._tree.flatten import is_array
-from ..._tree.named import with_data
+from ..._tree.named import data_of, root_of, with_data
 from ..._tree.places import Place
 from ..._tree.templates import filled, take_leaves
-from ..._tree.variables import kind_of
 from ..request import Keywords, capture_request
 from .taps import Tap
 
@@ -37,8 +34,8 @@ def _is_differentiable(leaf: Any) -> bool:
 
 
 class TappedModel:
-    def __init__(self, wrapper: Any, taps: dict[str, Tap]) -> None:
-        self._wrapper, self._taps = wrapper, taps
+    def __init__(self, wrapper: Any, executor: Executor, taps: dict[str, Tap]) -> None:
+        self._wrapper, self._executor, self._taps = wrapper, executor, taps
 
     def _capture(self, args: Args, kwargs: Keywords) -> Call:
         return capture_request("record", self._wrapper, args, kwargs)
@@ -76,7 +73,7 @@ class TappedModel:
         return trace
 
     def run(self, args: Args, kwargs: Keywords) -> tuple[Any, ByPath]:
-        call, executor = self._capture(args, kwargs), self._wrapper._executor()
+        call, executor = self._capture(args, kwargs), self._executor
         if settings.runs_eagerly():
             call.snapshot(NO_CODE)
             sandbox = Sandbox(call, call.arrays)
@@ -112,13 +109,6 @@ class TappedModel:
     def with_gradients(
         self, args: Args, kwargs: Keywords, measure: Measure
     ) -> tuple[Any, ByPath, ByPath]:
-        result, values, pullback = self._forward(args, kwargs)
-        return result, values, pullback(_slopes(measure, result))
-
-    def _forward(
-        self, args: Args, kwargs: Keywords
-    ) -> tuple[Any, ByPath, Callable[[Arrays], ByPath]]:
-        """With a function from the result's cotangents to the gradients."""
         templates: list[Any] = []
 
         def forward(shifts: ByPath) -> tuple[Arrays, Arrays]:
@@ -132,51 +122,8 @@ class TappedModel:
 
         _, backward, arrays = jax.vjp(forward, self._zeros(args, kwargs), has_aux=True)
         result, values = filled(templates[0], arrays)
-
-        def pullback(cotangents: Arrays) -> ByPath:
-            (found,) = backward(list(cotangents))
-            return {path: _like(values[path], found[path]) for path in values}
-
-        return result, values, pullback
-
-    def padded(
-        self, padder: Bucketed, args: Args, kwargs: Keywords, measure: Measure | None
-    ) -> tuple[Any, ByPath, ByPath | None]:
-        """`Bucketed` checks the padding and crops the values, and so the gradients."""
-        wrapper = self._wrapper
-        if wrapper._backend == "jax":
-            wrapper = dataclasses.replace(wrapper, donate_state=False, donate="none")
-        variables = self._capture(args, kwargs).variables()
-        olds = [kind_of(var).read(var) for var in variables]
-        padder, kwargs = dataclasses.replace(padder, body=wrapper), dict(kwargs or {})
-        try:
-            result = padder(*args, **kwargs)
-            values = self._values(
-                {id(x.runs): raw_value(x.runs) for x in self._taps.values()}
-            )
-        finally:
-            for var, old in zip(variables, olds, strict=True):
-                if kind_of(var).read(var) is not old:
-                    kind_of(var).write(var, old)
-        if measure is None:
-            return result, values, None
-        whole, _, pullback = self._forward(*padder._padded(args, kwargs))
-        shapes = [
-            x.node.shape for x in take_leaves(Place(whole), _is_differentiable)[1]
-        ]
-        gradients = pullback(list(map(fitted, _slopes(measure, result), shapes)))
-
-        def crop(path: str) -> object:
-            likes = {x.path: data_of(x.node) for x in root_of(values[path]).leaves()}
-            return root_of(gradients[path]).rebuild(
-                lambda x, node: (
-                    fitted(node, likes[x.path].shape)
-                    if is_array(data_of(node))
-                    else node
-                )
-            )
-
-        return result, values, {path: crop(path) for path in values}
+        (found,) = backward(list(_slopes(measure, result)))
+        return result, values, {x: _like(values[x], found[x]) for x in values}
 
 
 def _like(value: object, arrays: Sparse) -> object:

@@ -14,10 +14,10 @@ from ..._base.aliases import Arrays
 from ..._base.internals import RAW_VALUE, raw_value, transformations
 from ..._graph.transforms.masks import BatchAxes, BatchInfo
 from ..._layers.facade import Facade
-from ..._layers.padding import root_of
 from ..._trace import scope
 from ..._tree import nodes
 from ..._tree.flatten import is_array
+from ..._tree.named import root_of
 from ..._tree.places import Place, Route
 from ..._tree.templates import filled, take_leaves
 
