@@ -11,6 +11,7 @@ from .._base.tables import Table, Tabular
 from .._tree.named import to_numpy
 from . import _files
 from ._layers import public
+from ._spelling import Inner, Spelling
 from ._tokens import Padded, named, token_rows
 
 _FILES = ["config.json", "tokenizer*", "vocab.*", "merges.txt", "*tokens*.json"]
@@ -44,7 +45,7 @@ class Tokenizer:
         (['Hello', ',', ' world'], 'Hello, world')
     """
 
-    def __init__(self, inner: Any) -> None:
+    def __init__(self, inner: Inner) -> None:
         self.inner = inner
         self.eos_id: int | None = inner.eos_token_id
         pad = inner.pad_token_id
@@ -60,11 +61,14 @@ class Tokenizer:
         Args:
             text: A text, or a list of them.
             special: Whether to add the tokens that the model expects, such as a start.
+                A text that has them already, as chat text may, does not get them twice.
         """
         texts = [text] if isinstance(text, str) else text
         ok = isinstance(texts, (list, tuple)) and all(isinstance(x, str) for x in texts)
         expect(ok and texts, "text", "a string or a list of one or more strings", text)
-        rows = self.inner([*texts], add_special_tokens=special)["input_ids"]
+        rows = self.inner([*texts], add_special_tokens=False)["input_ids"]
+        if special:
+            rows = list(map(Spelling(self.inner).with_ends, rows))
         if isinstance(text, str):
             return named(np.array(rows[0]), "seq")
         lengths = list(map(len, rows))
@@ -76,29 +80,41 @@ class Tokenizer:
     __call__ = encode
 
     def token_id(self, text: str) -> int:
-        """The one token that spells a text, such as " Paris"."""
+        """The token with exactly this text, as `token_texts` gives it.
+
+        Spaces and case count: " Paris" is a word, and "Paris" continues another token.
+        """
         expect(isinstance(text, str), "text", "a string", text)
-        if len(ids := self.inner.encode(text, add_special_tokens=False)) != 1:
+        spelling = Spelling(self.inner)
+        if (token := spelling.token(text)) is None:
+            ids = self.inner.encode(text, add_special_tokens=False)
             raise ValueError(
-                f"{text!r} is {len(ids)} tokens: {list(map(self._text, ids))}.\n"
-                "Choose another word. Most have a token that starts with a space."
+                f"No token has exactly the text {text!r}. It is encoded as these "
+                f"tokens: {[spelling.text([x]) for x in ids]}.\n"
+                "Pass one of those, or another word. Most words' tokens start with a "
+                "space."
             )
-        return ids[0]
+        return token
 
     def decode(self, tokens: NamedArrayBase | Padded, *, special: bool = True) -> Any:
         """The text, or a list of texts for a batch.
+
+        Tokens that do not begin with the start token may continue a text, so they keep
+        the space before their first word, even one that the tokenizer added.
 
         Args:
             tokens: Along "seq". Each other axis gives a level of lists.
             special: Whether to keep tokens like the end of a text.
         """
         rows, axes = token_rows(tokens, "tokens")
-        return _nested([self._text(row.tolist(), special) for row in rows], axes)
+        text = Spelling(self.inner).text
+        return _nested([text(row.tolist(), special) for row in rows], axes)
 
     def token_texts(self, tokens: NamedArrayBase | Padded) -> Any:
-        """Each token's own text, for labels, in lists as `decode` has texts."""
+        """Each token's text with its spaces, in lists as `decode` has texts."""
         rows, axes = token_rows(tokens, "tokens")
-        return _nested([list(map(self._text, row.tolist())) for row in rows], axes)
+        text = Spelling(self.inner).text
+        return _nested([[text([x]) for x in row.tolist()] for row in rows], axes)
 
     def show(
         self,
@@ -125,7 +141,8 @@ class Tokenizer:
         )
         expect(isinstance(top, int) and top > 0, "top", "a positive integer", top)
         ids, header = rows[0].tolist(), ["position", "id", "token"]
-        lines = [[str(i), str(x), repr(self._text(x))] for i, x in enumerate(ids)]
+        text = Spelling(self.inner).text
+        lines = [[str(i), str(x), repr(text([x]))] for i, x in enumerate(ids)]
         if logits is not None:
             shape = dict(getattr(logits, "named_shape", {}))
             ok = shape.keys() == {"seq", "vocabulary"} and shape["seq"] == len(ids)
@@ -139,13 +156,8 @@ class Tokenizer:
             ):
                 weights = np.exp(row.astype(np.float64) - float(row.max()))
                 shares, best = weights / weights.sum(), np.argsort(-weights)[:top]
-                line += [f"{self._text(x)!r} {shares[x]:.1%}" for x in best.tolist()]
+                line += [f"{text([x])!r} {shares[x]:.1%}" for x in best.tolist()]
         return TokenTable(Table(f"{len(ids)} tokens", header, lines))
-
-    def _text(self, ids: int | list[int], special: bool = True) -> str:
-        return self.inner.decode(
-            ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False
-        )
 
     def __repr__(self) -> str:
         return f"Tokenizer({len(self.inner)} tokens)"

@@ -50,6 +50,16 @@ def test_predictions_are_shown_as_text(tokenizer):
     assert "'script'" in repr(tokenizer.show(tokens))
 
 
+def test_a_chat_has_the_tokens_of_its_template():
+    tokenizer = pj.lm.load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
+    chat = [{"role": "user", "content": "Hello  big world, 2 ü"}]
+    text = tokenizer.inner.apply_chat_template(chat, tokenize=False)
+    tokens = tokenizer.encode(text)
+    ids = tokenizer.inner.apply_chat_template(chat)["input_ids"]
+    assert tokens.unwrap("seq").tolist() == ids
+    assert tokenizer.decode(tokens) == text
+
+
 def test_an_older_folder_and_an_empty_one(tokenizer, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     with pytest.raises((FileNotFoundError, ValueError), match="save_pretrained"):
