@@ -1,5 +1,7 @@
 """Text to named token arrays, and back."""
 
+import os
+import pathlib
 from collections.abc import Sequence
 from typing import Any, overload
 
@@ -14,7 +16,15 @@ from ._layers import public
 from ._spelling import Inner, Spelling
 from ._tokens import Padded, named, token_rows
 
-_FILES = ["config.json", "tokenizer*", "vocab.*", "merges.txt", "*tokens*.json"]
+_FILES = [
+    "config.json",
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "*tokens*.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+]
 
 
 class TokenTable(Tabular):
@@ -168,6 +178,24 @@ def _nested(items: Sequence[object], axes: dict[str, int]) -> Any:
     return grid.reshape([*axes.values()]).tolist()
 
 
+def _named_config(folder: pathlib.Path, name: _files.Name) -> object | None:
+    """The model's config, with the name by which transformers corrects some tokenizers.
+
+    Given only the cache's folder, DeepSeek's would lose every space. Given the name in
+    place of the folder, a cached tokenizer would wait for a network that is down.
+    """
+    auto = require("transformers", "lm").AutoConfig
+    try:
+        config = auto.from_pretrained(folder, trust_remote_code=False)
+    except (
+        OSError,
+        ValueError,
+    ):  # A tokenizer needs no config that transformers knows.
+        return None
+    config.name_or_path = os.fspath(name)
+    return config
+
+
 @public
 def load_tokenizer(name: _files.Name) -> Tokenizer:
     """Loads the tokenizer of a model on the hub, or in a folder.
@@ -177,13 +205,12 @@ def load_tokenizer(name: _files.Name) -> Tokenizer:
         6342
     """
     _files.check_name(name)
-    auto, folder = (
-        require("transformers", "lm").AutoTokenizer,
-        _files.fetch(name, _FILES),
-    )
+    auto = require("transformers", "lm").AutoTokenizer
+    folder = _files.fetch(name, _FILES)
     fix = "Save it there with `tokenizer.save_pretrained`."
     try:
-        inner = auto.from_pretrained(folder, trust_remote_code=False)
+        config = _named_config(folder, name)
+        inner = auto.from_pretrained(folder, config=config, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises a bare `Exception`.
         raise ValueError(
             f"The tokenizer of {name} cannot be read: {error}\n{fix}"

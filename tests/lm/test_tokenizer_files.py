@@ -1,0 +1,164 @@
+"""Tokenizers by their name on the hub, which is played here by a function."""
+
+import hashlib
+import json
+import sys
+import urllib.parse
+
+import pytest
+
+import penzai_jit as pj
+
+from .vocabularies import built
+
+pytestmark = pytest.mark.torch
+
+COMMIT = "c" * 40
+
+
+def http_library():
+    """httpx or httpx2, depending on the version of huggingface_hub."""
+    import huggingface_hub as hub
+
+    return sys.modules[type(hub.get_session()).__module__.partition(".")[0]]
+
+
+def answer_with(function, monkeypatch):
+    httpx = http_library()
+    monkeypatch.setattr(
+        httpx.HTTPTransport, "handle_request", lambda _, request: function(request)
+    )
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Gives a function that makes the folder of a repository on an in-process hub."""
+    import huggingface_hub as hub
+
+    httpx, folders = http_library(), {}
+
+    def answer(request):
+        path = urllib.parse.unquote(request.url.path).removeprefix("/api/models")
+        owner, name, *rest = path.strip("/").split("/")
+        if (folder := folders.get(f"{owner}/{name}")) is None:
+            return httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
+        files = {
+            x.relative_to(folder).as_posix(): x.read_bytes()
+            for x in folder.rglob("*.*")
+        }
+        hashes = {x: hashlib.sha1(data).hexdigest() for x, data in files.items()}
+        headers, below = {"X-Repo-Commit": COMMIT}, "/".join(rest[2:])
+        if rest[:1] == ["tree"]:
+            tree = [
+                {"type": "file", "path": x, "size": len(data), "oid": hashes[x]}
+                for x, data in files.items()
+                if x.startswith(below)
+            ]
+            return httpx.Response(200, json=tree)
+        if rest[:1] != ["resolve"]:
+            listed = [{"rfilename": x} for x in files]
+            info = {"id": f"{owner}/{name}", "sha": COMMIT, "siblings": listed}
+            return httpx.Response(200, json=info)
+        if below not in files:
+            return httpx.Response(
+                404, headers=headers | {"X-Error-Code": "EntryNotFound"}
+            )
+        headers["ETag"] = hashes[below]
+        return httpx.Response(200, headers=headers, content=files[below])
+
+    def publish(name, inner, **settings):
+        folder = folders[name] = tmp_path / "hub" / name
+        inner.save_pretrained(folder)
+        (folder / "config.json").write_text('{"model_type": "llama"}')
+        path = folder / "tokenizer_config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+        return folder
+
+    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", False)
+    answer_with(answer, monkeypatch)
+    return publish
+
+
+def go_offline(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+def test_chat_templates_are_fetched(publish, monkeypatch):
+    folder = publish("a/chat", built("llama"))
+    (folder / "chat_template.jinja").write_text("<s>{{ messages[0].content }}")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tools.jinja").write_text("big")
+    for _ in "online", "offline":
+        tokenizer = pj.lm.load_tokenizer("a/chat")
+        assert tokenizer.inner.chat_template.keys() == {"default", "tools"}
+        chat = [{"role": "user", "content": "in Paris"}]
+        text = tokenizer.inner.apply_chat_template(chat, tokenize=False)
+        ids = tokenizer.inner.apply_chat_template(chat)["input_ids"]
+        assert tokenizer.encode(text).unwrap("seq").tolist() == ids
+        go_offline(monkeypatch)
+
+
+def test_a_tokenizer_that_is_corrected_by_its_name(publish, monkeypatch):
+    import transformers
+
+    name = "deepseek-ai/deepseek-coder-tiny"
+    folder = publish(name, built("never"), tokenizer_class="LlamaTokenizerFast")
+    auto = transformers.AutoTokenizer.from_pretrained
+    for _ in "online", "offline":
+        ids = pj.lm.load_tokenizer(name).encode("big world").unwrap("seq").tolist()
+        assert ids == auto(name).encode("big world")
+        go_offline(monkeypatch)
+    if ids == auto(folder).encode("big world"):
+        pytest.skip("This version of transformers does not correct it by its name.")
+
+
+def test_a_repositorys_code_is_not_run(publish, tmp_path):
+    settings = {
+        "tokenizer_class": "Own",
+        "auto_map": {"AutoTokenizer": ["own.Own"] * 2},
+    }
+    folder = publish("a/own", built("llama"), **settings)
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Own"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    with pytest.raises(ValueError, match=r"(?s)cannot be read.*custom code"):
+        pj.lm.load_tokenizer("a/own")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_names_that_give_no_tokenizer(publish, monkeypatch):
+    with pytest.raises(FileNotFoundError, match="no such model"):
+        pj.lm.load_tokenizer("a/missing")
+    for path in publish("a/empty", built("llama")).glob("tokenizer*"):
+        path.unlink()
+    with pytest.raises((FileNotFoundError, ValueError), match="save_pretrained"):
+        pj.lm.load_tokenizer("a/empty")
+    go_offline(monkeypatch)
+    with pytest.raises(ConnectionError, match="cannot be reached"):
+        pj.lm.load_tokenizer("a/missing")
+
+
+@pytest.mark.parametrize("config", [None, "{}", '{"model_type": "unheard_of"}'])
+def test_a_tokenizer_needs_no_known_model(publish, config):
+    path = publish("a/bare", built("llama")) / "config.json"
+    path.unlink() if config is None else path.write_text(config)
+    assert pj.lm.load_tokenizer("a/bare").token_id("</s>") == 2
+
+
+def test_a_folder_below_the_home_folder(tmp_path, monkeypatch):
+    built("llama").save_pretrained(tmp_path / "saved")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert pj.lm.load_tokenizer("~/saved").token_id("</s>") == 2
+
+
+@pytest.mark.parametrize("failure", ["ConnectError", "ConnectTimeout"])
+def test_the_cache_serves_when_the_network_fails(publish, monkeypatch, failure):
+    publish("a/cached", built("llama"))
+    pj.lm.load_tokenizer("a/cached")
+
+    def fail(request):
+        raise getattr(http_library(), failure)("No network.")
+
+    answer_with(fail, monkeypatch)
+    assert pj.lm.load_tokenizer("a/cached").token_id("</s>") == 2
