@@ -11,6 +11,7 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 from . import (
+    accuracy,
     activations,
     backends,
     cold,
@@ -45,6 +46,7 @@ SECTIONS = {
     "load": language.loading,
     "prompts": language.prompts,
     "generate": language.generation,
+    "accuracy": accuracy.sixteen_bits,
     "record": activations.recording,
     "patching": activations.patching,
     "attribution": activations.attribution,

@@ -60,6 +60,10 @@ SIGNATURES = {
     "explain": "(layer, /, args, kwargs=None)",
     "handlers_around": "(tree, *, effect=None)",
     "handlers_inside": "(tree, *, effect=None)",
+    "lm.Activation": "(name)",
+    "lm.AttentionScores": "(input_axes, output_axes)",
+    "lm.MixValues": "(input_axes, output_axes)",
+    "lm.PreciseLinear": "(weights, in_axis_names, out_axis_names)",
     "lm.generate": (
         "(model, prompt, /, *, max_new_tokens, temperature=0.0, top_k=None, "
         "top_p=None, key=None, stop=())"

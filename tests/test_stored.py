@@ -16,10 +16,12 @@ import numpy as np
 import pytest
 from penzai import pz
 from penzai.deprecated.v1 import pz as pz1
+from penzai.models.transformer import model_parts
 
 import penzai_jit as pj
 
 from .helpers import assert_same, check, run_python, vector
+from .lm.checkpoints import reference_of
 
 DATA = pathlib.Path(__file__).parent / "data"
 
@@ -112,6 +114,58 @@ def test_references_to_public_names(load):
     assert len(found) == 30
     assert found.pop("demo.load_pretrained") is pj.lm.load
     assert found == {name: operator.attrgetter(name)(pj) for name in found}
+
+
+@pytest.mark.parametrize(
+    "name", ["gpt2", "gpt_neox", "llama", "gemma2", "gpt_neox bfloat16", "edited"]
+)
+def test_language_models(load, name):
+    found = load("language")
+    model, batch = found["models"][name], found["batch"]
+    assert type(batch) is pj.lm.Padded
+    assert batch.last.unwrap("batch").tolist() == [8, 4]
+    (metadata,) = (x.metadata for x in transformers_in(model))
+    assert (type(metadata), metadata.max_positions) == (pj.lm.Metadata, 40)
+    assert all(hasattr(metadata, x.name) for x in dataclasses.fields(metadata))
+
+    model = model if name == "edited" else pj.OnNumpy(model)  # That compiles nothing.
+    logits = model(batch.tokens)
+    assert logits.dtype == metadata.activation_dtype
+    matrix = np.asarray(logits.unwrap("batch", "seq", "vocabulary"), np.float32)
+    tolerance = 0.1 if logits.dtype == jnp.bfloat16 else 1e-4
+    np.testing.assert_allclose(matrix, found["logits"][name], atol=tolerance)
+    new = pj.lm.generate(model, batch, max_new_tokens=3)
+    assert new.unwrap("batch", "seq").tolist() == found["generated"][name]
+
+
+def transformers_in(tree):
+    return pz.select(tree).at_instances_of(model_parts.TransformerLM).get_sequence()
+
+
+def test_every_field_of_an_edited_model(load):
+    model = load("language")["models"]["edited"]
+    assert model == pj.Bucketed(pj.Jitted(model.body.body))
+    steer = pz.select(model).at_instances_of(pj.Steer).get()
+    patch = pz.select(model).at_instances_of(pj.Patch).get()
+    assert_same(steer, pj.Steer(pz.nx.wrap(jnp.linspace(-1, 1, 16), "embedding")))
+    assert_same(patch, pj.Patch(0.5, where=pz.nx.arange("head_groups", 2) == 1))
+
+
+@pytest.mark.torch
+def test_an_old_16_bit_model_gets_float32_attention_by_rebinding(load, tmp_path):
+    """It opens with the layers that it was stored with, so its scores have 16 bits."""
+    found = load("language")
+    name, tokens = "gpt_neox bfloat16", found["batch"].tokens
+    reference = reference_of("gpt_neox", num_hidden_layers=2, hidden_size=16)
+    reference.get_input_embeddings().weight.data.zero_()  # As if `old` were fine-tuned.
+    reference.save_pretrained(tmp_path)
+    old, fresh = found["models"][name], pj.lm.load(tmp_path, dtype="bfloat16")
+
+    new = pz.bind_variables(pz.unbind_params(fresh)[0], pz.unbind_params(old)[1])
+
+    assert pz.select(new).at_instances_of(pj.lm.AttentionScores).count() == 2
+    logits = pj.OnNumpy(new)(tokens).unwrap("batch", "seq", "vocabulary")
+    np.testing.assert_allclose(np.float32(logits), found["logits"][name], atol=0.1)
 
 
 def test_a_process_that_has_not_imported_us_opens_them():

@@ -141,14 +141,25 @@ def glue_in(region: object) -> list[Site]:
     return list(visit(Place(region)))
 
 
+def _library_of(cls: type) -> str:
+    """The package of a class. Our subclass of a Penzai layer counts as Penzai's.
+
+    Otherwise a loaded model's projections would be traced again at each new edit, and
+    two of them in one list would be taken for repeated blocks.
+    """
+    package = code.package_of(cls.__module__)
+    if package == "penzai_jit" and pz.is_pytree_dataclass_type(base := cls.__mro__[1]):
+        return _library_of(base)
+    return package
+
+
 def _is_penzais(node: object) -> bool:
-    is_own = code.package_of(type(node).__module__) == "penzai"
-    return is_own and isinstance(node, pz.nn.Layer)
+    return _library_of(type(node)) == "penzai" and isinstance(node, pz.nn.Layer)
 
 
 def _runs_in_sequence(owner: object, path: str) -> bool:
     """Whether the container at `path` holds layers that `owner` runs in turn."""
-    if code.package_of(type(owner).__module__) == "penzai":
+    if _library_of(type(owner)) == "penzai":
         return path.endswith(".sublayers")
     return True
 
@@ -162,7 +173,7 @@ def _block_types(layers: Sequence[object]) -> frozenset[type]:
 
 def _are_blocks(cls: type, layers: Sequence[object]) -> bool:
     """Whether layers of one type and one container are a model's repeated blocks."""
-    if code.package_of(cls.__module__) not in ("penzai", "equinox"):
+    if _library_of(cls) not in ("penzai", "equinox"):
         return len(layers) > 1
     if cls.__name__.endswith("TransformerBlock"):
         return True
@@ -199,7 +210,7 @@ def _is_basic(node: object) -> bool:
         return False
     classes = [type(part) for part in _contents(node) if _is_layer(part)]
     return len(classes) <= _MAX_BASIC_LAYERS and all(
-        code.package_of(cls.__module__) in ("penzai", "equinox") for cls in classes
+        _library_of(cls) in ("penzai", "equinox") for cls in classes
     )
 
 

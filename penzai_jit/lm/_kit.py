@@ -19,7 +19,8 @@ from penzai.nn.layer import Layer
 from .._base.tracebacks import warn
 from ._layers import AddPositionEmbedding, Metadata
 from ._model import LanguageModel
-from ._settings import Config, refuse
+from ._products import AttentionScores, MixValues, PreciseLinear
+from ._settings import Config, max_positions, refuse
 from ._weights import Checkpoint, aligned
 
 Sizes = dict[str, int]
@@ -101,7 +102,7 @@ class Kit:
         else:
             data, axes = read("weight", (), (width,)), outputs | inputs
         matrix = self._parameter(f"{label}{'/Linear' * has_bias}.weights", data, axes)
-        linear = pz.nn.Linear(matrix, tuple(inputs), tuple(outputs))
+        linear = PreciseLinear(matrix, tuple(inputs), tuple(outputs))
         if not has_bias:
             return linear
         bias = self._parameter(f"{label}/AddBias.bias", read("bias", (), ()), outputs)
@@ -110,7 +111,7 @@ class Kit:
     def _scale(self, label: str, key: str, axes: Sizes, offset: float = 0) -> Layer:
         data = self.weights.read(f"{key}.weight", (*axes.values(),), _FLOAT32)
         data += offset
-        return pz.nn.Linear(
+        return PreciseLinear(
             self._parameter(f"{label}/scale.weights", data, axes), (), ()
         )
 
@@ -136,8 +137,8 @@ class Kit:
         scale = self._scale(label, key, axes, offset)
         return pz.nn.RMSLayerNorm(self._in_float32([standardize, scale]))
 
-    def soft_cap(self, cap: float | None) -> list[Layer]:
-        return [] if cap is None else [pz.nn.TanhSoftCap(self.scalar(cap))]
+    def soft_cap(self, cap: float | None, dtype: np.dtype | None = None) -> list[Layer]:
+        return [] if cap is None else [pz.nn.TanhSoftCap(self.scalar(cap, dtype))]
 
     def attention(
         self,
@@ -149,7 +150,10 @@ class Kit:
         window: int | None = None,
         cap: float | None = None,
     ) -> Layer:
-        masked = self.scalar(max(_MASKED, float(jnp.finfo(self.dtype).min)))
+        """From the scaled queries to the pattern, it computes in float32."""
+        # A 16-bit scale would round each query a second time.
+        rescale = pz.nn.ConstantRescale(self.scalar(scale, _FLOAT32))
+        masked = self.scalar(_MASKED, _FLOAT32)
         mask = pz.nn.ApplyCausalAttentionMask(masked)
         if window is not None:
             mask = pz.nn.ApplyCausalSlidingWindowAttentionMask(masked, window)
@@ -159,14 +163,14 @@ class Kit:
         heads = {"seq": "tq", **common, **{x: letters[x] for x in self.query_only}}
         queries, pattern = {**heads, "projection": "p"}, {**heads, "kv_seq": "tkv"}
         keys = {"seq": "tkv", **common, "projection": "p"}
-        scores = pz.nn.NamedEinsum((queries, keys), pattern)
-        mixing = pz.nn.NamedEinsum((dict(pattern), dict(keys)), dict(queries))
+        scores = AttentionScores((queries, keys), pattern)
+        mixing = MixValues((dict(pattern), dict(keys)), dict(queries))
         return pz.nn.Attention(
-            pz.nn.Sequential([*query, pz.nn.ConstantRescale(self.scalar(scale))]),
+            pz.nn.Sequential([*query, rescale]),
             pz.nn.Sequential([*key]),
             pz.nn.Sequential([value]),
             pz.nn.Sequential(
-                [scores, *self.soft_cap(cap), mask, pz.nn.Softmax("kv_seq")]
+                [scores, *self.soft_cap(cap, _FLOAT32), mask, pz.nn.Softmax("kv_seq")]
             ),
             pz.nn.Sequential([mixing, output]),
         )
@@ -197,7 +201,7 @@ class Kit:
                     f"from {key}. They are kept apart, as transformers keeps them."
                 )
         lookup = pz.nn.EmbeddingLookup(pz.nn.EmbeddingTable(table, "vocabulary"))
-        return lookup, pz.nn.Linear(head, ("embedding",), ("vocabulary",))
+        return lookup, PreciseLinear(head, ("embedding",), ("vocabulary",))
 
     def model(self, layers: list[Layer], neurons: int) -> model_parts.TransformerLM:
         config = self.config
@@ -209,7 +213,7 @@ class Kit:
             mlp_hidden_dim=neurons,
             vocab_size=config.vocab_size,
             activation_dtype=getattr(jnp, self.dtype.name),
-            max_positions=config.max_position_embeddings,
+            max_positions=max_positions(config),
             padding_ids=_padding_ids(config),
         )
         return LanguageModel(pz.nn.Sequential(layers), metadata)

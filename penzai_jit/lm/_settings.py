@@ -1,26 +1,22 @@
 """Reads the config fields that several families share, and refuses the unknown."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, NoReturn
 
-import jax
 import numpy as np
 from penzai import pz
 
+from ._activations import Activation
 from ._layers import ApplyScaledRoPE
 
 Config = Any
 """One of transformers' config classes, which fill in defaults and rename old fields."""
 
-_EXACT = functools.partial(jax.nn.gelu, approximate=False)
-_TANH = functools.partial(jax.nn.gelu, approximate=True)
-_ACTIVATIONS: dict[str, Callable[..., jax.Array]] = {
-    **dict.fromkeys(["gelu", "gelu_python"], _EXACT),
-    **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_accurate"], _TANH),
-    **dict.fromkeys(["gelu_pytorch_tanh", "gelu_python_tanh"], _TANH),
-    **dict.fromkeys(["silu", "swish"], jax.nn.silu),
-    "relu": jax.nn.relu,
+_ACTIVATIONS = {
+    **dict.fromkeys(["gelu", "gelu_python"], "gelu"),
+    **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_accurate"], "gelu_tanh"),
+    **dict.fromkeys(["gelu_pytorch_tanh", "gelu_python_tanh"], "gelu_tanh"),
+    **dict.fromkeys(["silu", "swish"], "silu"),
+    "relu": "relu",
 }
 _MUST_BE_OFF = (
     "add_cross_attention",
@@ -52,7 +48,7 @@ def check_common(fields: dict[str, object]) -> None:
 def activation(config: Config, field: str) -> pz.nn.Layer:
     if (name := getattr(config, field)) not in _ACTIVATIONS:
         refuse(field, name, f"one of {', '.join(_ACTIVATIONS)}")
-    return pz.nn.Elementwise(_ACTIVATIONS[name])
+    return pz.nn.Elementwise(Activation(_ACTIVATIONS[name]))
 
 
 def windows(config: Config) -> list[int | None]:
@@ -65,6 +61,20 @@ def windows(config: Config) -> list[int | None]:
     }:
         refuse("layer_types", kinds, f"one of {', '.join(sizes)} for each block")
     return [sizes[kind] for kind in kinds]
+
+
+def max_positions(config: Config) -> int:
+    """The most positions that the model is made for.
+
+    Linear RoPE stretches `max_position_embeddings` by its factor. Llama 3's stretches
+    `original_max_position_embeddings`, so there the config has the stretched length.
+    """
+    limit: int = config.max_position_embeddings
+    # GPT-2 has a table of positions, whatever its config says about RoPE.
+    settings = {} if config.model_type == "gpt2" else config.rope_parameters
+    if settings.get("rope_type") == "linear":
+        return max(limit, int(limit * settings["factor"]))
+    return limit
 
 
 def rope(config: Config, head_size: int, is_partial: bool = False) -> pz.nn.Layer:

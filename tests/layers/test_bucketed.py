@@ -142,7 +142,7 @@ def test_lengths_of_a_users_body_share_programs(name):
 
 
 def test_a_dependence_that_the_first_call_hides():
-    share = pz.Parameter(jnp.float32(0), label="share")
+    share = pz.Parameter(value=jnp.float32(0), label="share")
     body = Apply(lambda x, a, _: x - a.value * mean(x), share)
     model = pj.Bucketed(pj.Jitted(body))
     for share.value in (0.0, 1.0):

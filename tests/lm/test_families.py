@@ -1,6 +1,7 @@
 """Each family has transformers' logits and greedy tokens, and gets regions."""
 
-import cloudpickle as pickle
+import pickle
+
 import numpy as np
 import pytest
 from penzai import pz
@@ -9,7 +10,15 @@ from penzai.models.transformer import model_parts, sampling_mode
 import penzai_jit as pj
 from penzai_jit.demo._models import knock_out_head
 
-from .checkpoints import IDS, SETTINGS, as_matrix, logits_of, reference_of
+from .checkpoints import (
+    IDS,
+    LINEAR,
+    LLAMA3,
+    SETTINGS,
+    as_matrix,
+    logits_of,
+    reference_of,
+)
 
 pytestmark = pytest.mark.torch
 
@@ -73,6 +82,40 @@ def test_tied_embeddings_are_one_parameter(pair):
     values = [param.value.data_array for param in pz.unbind_params(model)[1]]
     assert sum(x.size for x in values) == reference.num_parameters()
     assert not any(x.committed for x in values)
+
+
+@pytest.mark.parametrize(
+    ("name", "rope", "limit"),
+    [
+        ("llama", {"rope_type": "default"}, 64),
+        ("llama", LLAMA3, 64),
+        ("llama", LINEAR | {"factor": 4.0}, 256),
+        ("gpt_neox", LINEAR | {"factor": 1.5}, 96),
+        ("gpt2", LINEAR, 64),
+    ],
+)
+def test_the_limit_of_each_kind_of_rope(tmp_path, name, rope, limit):
+    changes = {"rope_parameters": dict(rope), "max_position_embeddings": 64}
+    reference_of(name, num_hidden_layers=1, **changes).save_pretrained(tmp_path)
+    assert pj.lm.load(tmp_path).metadata.max_positions == limit
+
+
+def test_linear_rope_generates_past_the_unscaled_limit(tmp_path):
+    import torch
+
+    changes = {"rope_parameters": LINEAR | {"factor": 4.0}, "num_hidden_layers": 1}
+    reference = reference_of("mistral", max_position_embeddings=64, **changes)
+    reference.save_pretrained(tmp_path)
+    prompt = np.arange(3, 23)
+    ours = pj.lm.generate(
+        pj.lm.load(tmp_path), pz.nx.wrap(prompt, "seq"), max_new_tokens=50
+    )
+    reference.generation_config.eos_token_id = None
+    ids = torch.tensor(prompt[None])
+    theirs = reference.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=50
+    )
+    assert ours.unwrap("seq").tolist() == theirs[0, 20:].tolist()
 
 
 @pytest.mark.hub
