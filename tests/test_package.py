@@ -40,8 +40,9 @@ SIGNATURES = {
     "OnTorch": (
         "(body, *, compile=False, device=None, regions='auto', effects='carry')"
     ),
-    "Patch": "(value, where=True)",
-    "Steer": "(vector, where=True)",
+    "Patch": "(value, where=True, positions=None)",
+    "Project": "(direction, where=True, positions=None)",
+    "Steer": "(vector, where=True, positions=None)",
     "array_api.jit": (
         "(decorator=None, /, *, fail_on_error=False, rerun_on_error=False, "
         "decorator_args=None, decorator_kwargs=None)"
@@ -62,6 +63,7 @@ SIGNATURES = {
     "handlers_inside": "(tree, *, effect=None)",
     "lm.Activation": "(name)",
     "lm.AttentionScores": "(input_axes, output_axes)",
+    "lm.LanguageModel": "(body, metadata)",
     "lm.MixValues": "(input_axes, output_axes)",
     "lm.PreciseLinear": "(weights, in_axis_names, out_axis_names)",
     "lm.generate": (

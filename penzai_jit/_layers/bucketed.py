@@ -8,7 +8,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from penzai import pz
 
@@ -31,6 +31,12 @@ from .wrapper import Wrapper, driver_of, option
 
 _SMALLEST = 16
 _DERIVATIVES = frozenset({"JVPTrace", "LinearizeTrace"})
+
+
+class _Padding(NamedTuple):
+    axis: str
+    length: int
+    added: int
 
 
 def default_size(length: int) -> int:
@@ -91,22 +97,21 @@ class Bucketed(Facade, pz.nn.Layer):
         # warning that recommends `Bucketed`.
         with history.bucketing.holding(True):
             if len(paddings) == 1:
-                if found := call_on_shared_trace(wrapper, args, kwargs, *paddings[0]):
+                axis, _, padding = paddings[0]
+                if found := call_on_shared_trace(wrapper, args, kwargs, axis, padding):
                     return found[0]
             executor = self._executor_for(args, kwargs)
             return driver_of(wrapper).call(wrapper, executor, args, kwargs)
 
-    def _paddings(
-        self, args: Args, kwargs: Kwargs
-    ) -> tuple[list[tuple[str, int]], Wrapper]:
-        """How much to pad each axis of nested `Bucketed`s, and the wrapper inside."""
+    def _paddings(self, args: Args, kwargs: Kwargs) -> tuple[list[_Padding], Wrapper]:
+        """How to pad the axis of each nested `Bucketed`, and the wrapper inside."""
         layer: Any = self
         paddings = []
         while isinstance(layer, Bucketed):
             length = layer._length(args, kwargs)
             size = layer._size(length)
             if length and size > 1 and _can_pad():
-                paddings.append((layer.axis, size - length))
+                paddings.append(_Padding(layer.axis, length, size - length))
             layer = layer.body
         # A user's subclass of a wrapper may do more in its `__call__`.
         is_ours = isinstance(layer, Wrapper) and type(layer).__module__ == "penzai_jit"
@@ -116,8 +121,10 @@ class Bucketed(Facade, pz.nn.Layer):
         """Returns the executor that pads the traces of this call's true lengths."""
         paddings, wrapper = self._paddings(args, kwargs)
         executor = wrapper._executor()
-        for axis, padding in paddings:
-            executor = PaddingExecutor(executor, axis, padding)
+        for axis, length, padding in paddings:
+            # In a trace, an axis with one entry cannot be told from a broadcast one.
+            if length > 1:
+                executor = PaddingExecutor(executor, axis, padding)
         return executor
 
     def _length(self, args: Args, kwargs: Kwargs) -> int:

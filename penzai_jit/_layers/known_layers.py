@@ -63,7 +63,7 @@ def is_per_position(layer: Any, axes: Collection[str]) -> bool:
 
     It may depend on the entry's token position, which is a side input.
     """
-    if not _is_ours_or_penzais(layer):
+    if not _is_ours_or_penzais(layer) or getattr(layer, "embedding_axis", 0) in axes:
         return False
     if isinstance(layer, PerPosition):
         return not arrays_along(layer, set(axes).difference(POSITION_AXES))

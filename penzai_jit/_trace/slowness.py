@@ -26,8 +26,8 @@ call, in case it has changed in place.
 Make it a JAX array with `jnp.asarray`, or give the layer only the part that it \
 needs."""
 _NEW_LENGTH = """\
-{} has been new for {} traces in a row, and each length is a compile. If no position \
-depends on a later one, pad it to a few lengths: `pj.Bucketed(model, {!r})`."""
+{} has been new for {} traces in a row, and each length is a compile. Pad it to a \
+few lengths: `pj.Bucketed(model, {!r})`."""
 _NEW_STATIC = """\
 {} has changed for {} traces in a row ({}). It is static, so each new value costs a \
 trace and perhaps a compile. If it is data, make it an array (`jnp.asarray(value)`) \

@@ -70,7 +70,11 @@ def with_cache(
     alarms: list[Alarm] = []
 
     def alarm(why: str) -> Alarm:
-        alarms.append(pz.StateVariable(jax.device_put(np.False_), label=why))
+        layers = (place.node for place in Place(transformer.body).walk())
+        stacks = (x.stack_axis for x in layers if isinstance(x, pz.nn.LayerStack))
+        shared = dict.fromkeys(stacks, pz.nn.LayerStackVarBehavior.SHARED)
+        off, metadata = jax.device_put(np.False_), {"layerstack_axes": shared}
+        alarms.append(pz.StateVariable(off, label=why, metadata=metadata))
         return alarms[-1]
 
     def guard(layer: object, path: str) -> object:

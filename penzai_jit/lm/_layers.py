@@ -10,6 +10,7 @@ from penzai.core.named_axes import NamedArray
 from penzai.models.transformer import model_parts
 
 from .._base.exports import named_in
+from .._layers.positions import PerPosition
 
 public = named_in("penzai_jit.lm")
 
@@ -38,7 +39,7 @@ class Metadata(model_parts.TransformerMetadata):
 
 @public
 @pz.pytree_dataclass
-class AddPositionEmbedding(pz.nn.Layer):
+class AddPositionEmbedding(PerPosition, pz.nn.Layer):
     """Adds a learned vector for each token's position, as GPT-2 does.
 
     A sequence longer than the table is an error. A position beyond it gives NaN.
@@ -75,7 +76,7 @@ class AddPositionEmbedding(pz.nn.Layer):
 
 @public
 @pz.pytree_dataclass
-class ApplyScaledRoPE(pz.nn.Layer):
+class ApplyScaledRoPE(PerPosition, pz.nn.Layer):
     """Rotary position embeddings with any frequencies, such as Llama 3's.
 
     Attributes:

@@ -109,13 +109,15 @@ def mean(x):
 BODIES = {
     "cumsum": along(jnp.cumsum),
     "shift": along(lambda x: jnp.log(x)[1:]),
-    "triangle": along(lambda x: np.tril(np.ones((len(x), len(x)))) @ jnp.log(x)),
+    "triangle": along(lambda x: x + np.tril(np.ones((len(x), len(x)))) @ jnp.log(x)),
     "tree": lambda x: {"first": x[{"seq": 0}], "plain": x.unwrap("seq"), "name": "a"},
     "outer": lambda x: x.untag("seq").tag("other") * x,
     "mean": mean,
     "last": lambda x: (x, x[{"seq": -1}]),
     "write to the last": lambda x: x.at[{"seq": -1}].add(10.0),
     "huge output": lambda x: mean(x) * jnp.array([1.0, 0]) - jnp.array([0, 1e9]),
+    "reshape": along(lambda x: jnp.outer(x, x).reshape(-1, len(x), 1).sum((0, 2))),
+    "empty part": along(lambda x: jnp.hstack(jnp.split(x[:, None], [1], 1))[:, 0]),
     "roll": along(lambda x: jnp.roll(x, -1)),
     "length": lambda x: (x / x.named_shape["seq"], x.named_shape["seq"]),
     "branch": lambda x: x * 2 if x.named_shape["seq"] == 5 else x + 1,
@@ -126,7 +128,7 @@ BODIES = {
 @pytest.mark.parametrize("name", BODIES)
 def test_any_body_gives_its_own_answer(name, wrap):
     model = pj.Bucketed(wrap(BODIES[name]))
-    for length in (3, 5, 16, 19):
+    for length in (1, 2, 5, 16, 19):
         assert_same(model(ramp(length)), BODIES[name](ramp(length)))
 
 
@@ -232,7 +234,7 @@ def test_a_hook_runs_once_on_the_real_positions():
 @pytest.mark.parametrize(
     ("body", "what"),
     [
-        (along(lambda x: jnp.sort(-x)), "`sort`, from .*test_bucketed.py"),
+        (along(lambda x: jnp.sort(-x)), "`sort`"),
         (along(lambda x: x[::2]), "`(slice|gather|iota)`"),
         (along(lambda x: jax.random.normal(jax.random.key(0), x.shape) * x), "random"),
         (along(lambda x: jax.lax.scan(lambda c, y: (c * y,) * 2, 1.0, x)[1]), "scan"),

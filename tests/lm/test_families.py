@@ -34,7 +34,7 @@ def pair(request, tmp_path_factory):
 
 def test_logits_and_regions(pair):
     model, reference = pair
-    assert type(model) is model_parts.TransformerLM
+    assert isinstance(model, model_parts.TransformerLM)
     kinds = len(set(getattr(reference.config, "layer_types", None) or [0]))
     with pj.watch() as log:
         logits = pj.Jitted(pickle.loads(pickle.dumps(model)))(TOKENS)

@@ -94,9 +94,11 @@ def body_of(eqn: Eqn) -> Graph | None:
 
 def _labels_of(eqn: Eqn) -> Labels:
     if (body := body_of(eqn)) is None:
-        # An empty array has no last entry to repeat.
-        is_empty = any(0 in shape_of(x) for x in (*eqn.invars, *eqn.outvars))
-        return opaque(eqn) if is_empty else RULES.get(eqn.primitive.name, opaque)(eqn)
+        labels = RULES.get(eqn.primitive.name, opaque)(eqn)
+        # Moving entries needs a last one to repeat, which an empty array lacks.
+        if any(0 in shape_of(x) for x in (*eqn.invars, *eqn.outvars)):
+            return labels._replace(roles=dict.fromkeys(labels.roles, Role.RIGID))
+        return labels
     inner = dimensions_of(body)
     operands, results = [*map(inner.of, body.invars)], [*map(inner.of, body.outvars)]
     groups = {group for own in (*operands, *results) for group in own}

@@ -148,7 +148,7 @@ def _broadcast(eqn: Eqn) -> Labels:
 
 def _reshape(eqn: Eqn) -> Labels:
     """A dimension is kept if it has the same size and stride on both sides."""
-    if eqn.params["dimensions"] is not None:
+    if eqn.params["dimensions"] is not None or 0 in shape_of(eqn.invars[0]):
         return opaque(eqn)
     old, new = (
         [

@@ -1,0 +1,142 @@
+"""In every family, each row of a batch gets what plain calls on that row give."""
+
+import functools
+import warnings
+
+import hypothesis
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+from penzai import pz
+
+import penzai_jit as pj
+
+from ..helpers import compiles
+from .checkpoints import SETTINGS, as_matrix, reference_of
+from .edits import CACHEABLE, EDITS, alone, assert_rows, batch_of, named, padded
+
+pytestmark = pytest.mark.torch
+
+TEXTS = st.lists(st.integers(0, 39), min_size=1, max_size=7)
+ROWS = st.lists(TEXTS, min_size=2, max_size=3, unique_by=len)
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    @functools.cache
+    def load(name, dtype="float32"):
+        changes = {"num_hidden_layers": 2}
+        changes |= {"max_window_layers": 1} if name.startswith("qwen") else {}
+        folder = tmp_path_factory.mktemp("model")
+        reference_of(name, **changes).save_pretrained(folder)
+        return pj.lm.load(folder, dtype=dtype)
+
+    return load
+
+
+@pytest.mark.slow
+@hypothesis.settings(  # An example takes seconds, so shrinking would take minutes.
+    max_examples=hypothesis.settings().max_examples // 2,
+    phases=[hypothesis.Phase.generate],
+)
+@hypothesis.given(
+    family=st.sampled_from([*SETTINGS]),
+    rows=ROWS,
+    side=st.sampled_from(["left", "right"]),
+    edit=st.sampled_from([*EDITS]),
+)
+def test_a_batch_a_bucket_and_generation(load, family, rows, side, edit):
+    pj.clear_cache()
+    model, (ids, mask) = EDITS[edit](load(family)), padded(rows, side)
+    expected = [alone(model, row, compiled=True) for row in rows]
+    assert_rows(pj.Jitted(model)(ids, attention_mask=mask), mask, expected)
+    bucketed = pj.Bucketed(pj.Jitted(model))
+    assert_rows(bucketed(ids, attention_mask=mask), mask, expected)
+
+    with warnings.catch_warnings():
+        if edit not in CACHEABLE:
+            warnings.filterwarnings("ignore", ".*right but slow")
+        new = pj.lm.generate(model, batch_of(rows), max_new_tokens=2)
+    found = zip(rows, expected, new.unwrap("batch", "seq").tolist(), strict=True)
+    for row, before, (first, second) in found:
+        after = alone(model, [*row, first], compiled=True)
+        for logits, token in (before[-1], first), (after[-1], second):
+            assert logits[token] >= logits.max() - 1e-3
+
+
+@pytest.mark.parametrize("family", SETTINGS)
+def test_left_padding_as_in_transformers(load, family):
+    import torch
+
+    rows = [[3, 17, 5, 31, 8, 22], [9, 4]]
+    changes = {"max_window_layers": 1} if family.startswith("qwen") else {}
+    reference = reference_of(family, num_hidden_layers=2, **changes)
+    ids, mask = padded(rows, "left")
+    given = {
+        "input_ids": torch.tensor(np.array(ids.data_array)),
+        "attention_mask": torch.tensor(np.array(mask.data_array)),
+    }
+    positions = (given["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    with torch.inference_mode():
+        theirs = reference(**given, position_ids=positions).logits.numpy()
+    expected = [own[-len(row) :] for own, row in zip(theirs, rows, strict=True)]
+    assert_rows(pj.OnNumpy(load(family))(ids, attention_mask=mask), mask, expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [
+        ("gpt2", "float16"),
+        ("gpt_neox", "bfloat16"),
+        ("llama", "float32"),
+        ("mistral", "float16"),
+        ("qwen2", "float32"),
+        ("qwen3", "bfloat16"),
+        ("gemma2", "bfloat16"),
+    ],
+)
+def test_the_lengths_of_a_bucket_share_a_trace(load, family, dtype):
+    model = load(family, dtype)
+    for name in "knockout", "prompt's value", "steer", "project":
+        model = EDITS[name](model)
+    bucketed = pj.Bucketed(pj.Jitted(model))
+    bucketed(named([1] * 9))
+    with compiles() as seen, pj.watch() as log:
+        found = bucketed(ids := named([3, 17, 5, 31, 8]))
+    assert (seen.count, log.traces) == (0, 0)
+    tolerance = 1e-3 if dtype == "float32" else 0.25
+    expected = as_matrix(pj.OnNumpy(model)(ids))
+    np.testing.assert_allclose(as_matrix(found), expected, atol=tolerance)
+
+
+@pytest.mark.hub
+def test_pythia_with_a_knocked_out_head():
+    from penzai_jit.demo._models import knock_out_head
+
+    name = "EleutherAI/pythia-14m"
+    tokenizer = pj.lm.load_tokenizer(name)
+    model = knock_out_head(pj.lm.load(name), 2, 0)
+    texts = ["Hello", "When Mary and John went to the store, John gave a drink to"]
+    new = pj.lm.generate(model, tokenizer.encode(texts), max_new_tokens=8)
+    for text, own in zip(texts, new.unwrap("batch", "seq").tolist(), strict=True):
+        row = tokenizer.encode(text).unwrap("seq").tolist()
+        logits = alone(model, row + own[:-1], compiled=True)
+        assert logits.argmax(1)[-8:].tolist() == own
+
+
+@pytest.mark.hub
+def test_bfloat16_pythia_and_a_log_softmax_in_a_bucket():
+    import jax
+
+    def log_softmax(x):
+        logits = x.astype(np.float32).untag("vocabulary")
+        return pz.nx.nmap(jax.nn.log_softmax)(logits).tag("vocabulary")
+
+    def log_probabilities(model, ids):
+        return log_softmax(model(ids))
+
+    model = pj.lm.load("EleutherAI/pythia-14m", dtype="bfloat16")
+    jitted, ids = pj.Jitted(log_probabilities), named(range(100, 140))
+    found, expected = pj.Bucketed(jitted)(model, ids), jitted(model, ids)
+    p, q = as_matrix(expected), as_matrix(found)
+    assert (np.exp(p) * (p - q)).sum(1).mean() < 0.05
