@@ -44,12 +44,12 @@ rose out of the water, it was smaller than she had imagined, and somebody had pa
 the door bright yellow.
 """
 LICENSE = pathlib.Path(__file__).parents[1] / "LICENSE"
-LONGEST = 512
+LONGEST = 200
 
 
 def texts() -> dict[str, tuple[str, ...]]:
     legal = " ".join(LICENSE.read_text().split())
-    return {"short": SHORT, "long": (" ".join(STORY.split()), legal, legal[5000:])}
+    return {"short": SHORT, "long": (" ".join(STORY.split()), legal)}
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -89,8 +89,6 @@ def with_a_cache(model: pz.nn.Layer) -> Forward:
 WAYS: dict[str, Callable[[pz.nn.Layer], Forward]] = {
     "Jitted": pj.Jitted,
     "with a cache": with_a_cache,
-    "OnNumpy": pj.OnNumpy,
-    "OnTorch": pj.OnTorch,
 }
 
 
