@@ -7,15 +7,18 @@ import importlib
 import sys
 
 _MODULES = {
+    "Blueprint": "._foreign.torch_layer",
     "CacheInfo": "._trace.cache",
     "EffectReport": "._tools.effects.report",
     "Entry": "._tools.effects.report",
+    "EquinoxModule": "._foreign.equinox_layer",
     "Event": "._base.events",
     "Explanation": "._tools.explain",
     "HostFunction": "._foreign.numpy_layer",
     "JaxModule": "._backends.pytorch.module",
     "Loan": "._foreign.torch_loan",
     "Log": "._base.events",
+    "NnxModule": "._foreign.nnx_layer",
     "Positions": "._layers.positions",
     "Programs": "._backends.pytorch.module",
     "Recording": "._tools.record.record",

@@ -29,7 +29,8 @@ SIGNATURES = {
         "out_like=None, batched=False)"
     ),
     "FromTorch.from_module": (
-        "(module, name, *, axes=None, out_axes=None, out_like=None, batched=False)"
+        "(module, name, *, axes=None, out_axes=None, out_like=None, batched=False, "
+        "framework='penzai')"
     ),
     "FromTorch.to_module": "(self)",
     "Jitted": (

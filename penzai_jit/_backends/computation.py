@@ -17,10 +17,11 @@ from .._graph.fingerprint import fingerprint
 from .._graph.graph import Graph, avals_of, is_inexact
 from .._graph.transforms import graphs
 from .._graph.transforms.masks import BatchAxes, Batched, BatchInfo
-from .._interop import host
+from .._interop.effects import in_order
 from .._interop.host import HostCall
 from .._interop.libraries.base import Function, Library
 from .._signature.stamps import Identity
+from .._xla import tickets
 from .lowering import lower
 
 T = TypeVar("T")
@@ -56,7 +57,7 @@ class Computation(HostCall):
         self._axis_effects = set(filter(is_axis_effect, effects))
         self.effects = frozenset(self._axis_effects)
         if effects - self._axis_effects:
-            self.effects |= host.keep_alive()
+            self.effects |= in_order()
 
         self._consts, self._target, self._path = consts, target, path
         self._x64 = is_x64_enabled()
@@ -96,7 +97,9 @@ class Computation(HostCall):
 
     def function(self, lib: Library) -> Function:
         given = self.graph, self._consts, *self._target, self._path
-        return self._once("function", lambda: lower(*given))
+        function = self._once("function", lambda: lower(*given))
+        calls_host = self.graph.traits.calls_host
+        return tickets.collecting(function) if calls_host else function
 
     def linearized(self, active: Mask) -> tuple["Computation", "Computation"]:
         """Its derivative with respect to the `active` inputs, in two parts.
@@ -175,7 +178,18 @@ class Computation(HostCall):
         forward, linear = self.linearized(active)
         saved = forward.stage(*primals)
         found = linear.stage(*saved[count:], *present(tangents))
-        return saved[:count], spread(list(map(is_inexact, self.out_avals)), found)
+        # State that got a tangent of zeros would hold a tracer after the call.
+        pairs = zip(found, linear._reached(sum(active)), strict=True)
+        nonzero = [x if is_reached else None for x, is_reached in pairs]
+        return saved[:count], spread(list(map(is_inexact, self.out_avals)), nonzero)
+
+    def _reached(self, count: int) -> Mask:
+        """Which of `outputs` depend on the last `count` inputs."""
+        flags = [False] * (len(self.graph.invars) - count) + [True] * count
+        found = self.graph.interpret(
+            flags, lambda _: False, lambda eqn, own: [any(own)] * len(eqn.outvars)
+        )
+        return self.outputs(flags[len(self._consts) :], found)
 
     def transpose(self, cotangents: Arrays, operands: Sparse) -> Arrays:
         backward = self.transposed(tuple(x is None for x in operands))

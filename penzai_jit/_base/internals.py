@@ -4,10 +4,13 @@ import contextlib
 import copy
 import functools
 import gc
+import math
 import operator
 import sys
+import threading
 import traceback
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,7 +19,7 @@ from jax.extend import core as jex_core
 from jax.extend.core import primitives
 from jax.interpreters import mlir
 
-from .aliases import Eqn
+from .aliases import Aval, Eqn
 
 # `var.value = x` maps `jnp.asarray` over `x`, which costs more than a small model's
 # decode step once a KV cache has a few dozen variables.
@@ -44,6 +47,9 @@ HOOK_TABLES = (
     "_backward_pre_hooks",
     "_backward_hooks",
 )
+
+# What a torch module's `__call__` runs. It also runs torch's global hooks.
+MODULE_CALL = "_call_impl"
 
 # Both words of a threefry block. JAX 0.12 draws several streams at once from them.
 raw_bits_of = operator.attrgetter("raw_bits")
@@ -226,3 +232,34 @@ def destination_of(ctx: mlir.LoweringRuleContext) -> Destination:
         getattr(module.axis_context, "num_devices", 1),
         module.lowering_parameters.for_export,
     )
+
+
+def output_rows(ctx: mlir.LoweringRuleContext, row: Aval) -> int:
+    """How many rows of this integer type the program's outputs have room for."""
+    main = ctx.module_context.module.body.operations[0]
+    ending = f"{row.shape[0]}xi{8 * row.dtype.itemsize}>"
+    types = (x for x in main.type.results if str(x).endswith(ending))
+    return sum(math.prod(x.shape[:-1]) for x in types if x.shape[-1] == row.shape[0])
+
+
+_token_tables = weakref.WeakKeyDictionary[threading.Thread, dict[str, Any]]()
+
+
+def watch_tokens() -> None:
+    """Lets `forget_tokens` reach this thread's tokens, from any other thread."""
+    tokens = sys.modules["jax._src.dispatch"].runtime_tokens
+    _token_tables[threading.current_thread()] = vars(tokens)
+
+
+def forget_tokens() -> None:
+    """After a failure, JAX 0.10 would fail each later program with the same effect."""
+    for table in list(_token_tables.values()):
+        tokens = table["current_tokens"]
+        for effect in list(tokens):
+            if type(effect).__module__.startswith("penzai_jit"):
+                tokens.pop(effect, None)
+
+
+def assert_in_graph(torch: Any, condition: object, message: str) -> None:
+    """A check of a tensor's value that `torch.compile` and `torch.export` keep."""
+    torch._assert_async(condition, message)

@@ -7,16 +7,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from penzai import pz
 
 from .._base.aliases import Args, Arrays, Aval, Axes, AxisNames, Kwargs
 from .._base.context import is_x64_enabled
-from .._tree.flatten import BadLeafError, Flattener, from_numpy, is_array, is_numpy
+from .._base.errors import TURN_ON_X64
+from .._signature.stamps import Identity
+from .._tree.flatten import Flattener, is_array, is_numpy
+from .._tree.named import data_of, with_data
 from .._tree.places import Place, until
 from .._tree.templates import Slot, filled, take_leaves
-from .calls import with_shape
 from .options import ForeignLayer, checked_out_like, is_names
-from .promise import Promise, split_result, take_results
+from .outputs import OutputSpec, split_result, take_results
 
 _SPLIT = until(pz.nx.is_namedarray, split_result)
 
@@ -30,6 +33,8 @@ class Arguments:
 
     An array shows its axes in this order: the batch axis if it has one, those of
     `axes`, its positional ones. The batch axis is all other named axes, flattened.
+    Without any named array, each array is one element of a batch.
+
     `template` is `(args, kwargs)` with a `Slot` for each of the `arrays`. If the batch
     `is_looped`, the foreign code is called for each of its `size` elements.
     """
@@ -51,22 +56,42 @@ class Arguments:
                 f"{layer._title} has the axes {self._seen}, but its input has no "
                 f"{missing[0]!r}.\nChoose `axes` from {tuple(sizes)}."
             )
+        self.axes_error = None  # For code whose answer may depend on the axes' order.
+        if layer.axes is None and len(self._seen) > 1:
+            self.axes_error = (
+                f"{layer._title} gets an input with the axes {self._seen}, and cannot "
+                "know which order its code expects.\nList the ones that it should see "
+                f"in `axes`, as in `axes={list(self._seen[:1])}`."
+            )
+        self._is_plain_batch = layer.batched and not named
         self._batch = {n: sizes[n] for n in in_order if n not in self._seen}
         self.size = math.prod(self._batch.values())
         self.is_looped = bool(self._batch) and not layer.batched
         self._names: list[AxisNames | None] = []
         self.has_axis: list[bool] = []  # Whether each array has the batch axis.
         self._declared_names: list[AxisNames | None] = []
-        self.arrays = [self._plain(leaf.node, leaf.path) for leaf in leaves]
+        self.arrays = [self._plain(self._exact(x.node, x.path)) for x in leaves]
 
-    def _plain(self, x: Any, path: str) -> jax.Array:
+    def _exact(self, x: Any, path: str) -> Any:
+        """A copy of a NumPy array in JAX's dtype, which must not lose anything."""
+        if not is_numpy(data := data_of(x)):
+            return x
+        dtype = jax.dtypes.canonicalize_dtype(data.dtype.newbyteorder("="))
+        with np.errstate(over="ignore"):
+            copy = np.array(data).astype(dtype)
+        if dtype != data.dtype and not np.array_equal(copy, data, equal_nan=True):
+            raise (OverflowError if dtype.kind in "iu" else ValueError)(
+                f"The {data.dtype} array at args{path[3:]} of {self._layer._title} "
+                f"does not fit in {dtype}, the widest type that JAX uses while 64-bit "
+                f"mode is off.\nTurn it on with {TURN_ON_X64}, or cast the array."
+            )
+        return jnp.asarray(copy) if data is x else with_data(x, copy)
+
+    def _plain(self, x: Any) -> jax.Array:
         if not pz.nx.is_namedarray(x):
             self._names.append(None)
-            self.has_axis.append(False)
-            try:
-                return jnp.asarray(from_numpy(x)) if is_numpy(x) else x
-            except BadLeafError as bad:
-                raise bad.explain(f"args{path[3:]} of {self._layer._title}") from None
+            self.has_axis.append(self._is_plain_batch)
+            return x[None] if self._is_plain_batch else x
         own = tuple(name for name in self._seen if name in x.named_shape)
         has_axis = self._layer.batched or any(n in x.named_shape for n in self._batch)
         self._names.append(own)
@@ -84,38 +109,52 @@ class Arguments:
                 self.has_axis[i] = True
 
     @property
-    def avals(self) -> list[Aval]:
-        """The arrays' types in one call of the foreign code."""
-        return [
-            with_shape(x, x.shape[1:] if has_axis and self.is_looped else x.shape)
-            for x, has_axis in zip(self.arrays, self.has_axis, strict=True)
-        ]
+    def batch_index(self) -> int | None:
+        """Which array shows the size of the batch to the code, if that sees one."""
+        is_seen = any(self.has_axis) and not self.is_looped
+        return self.has_axis.index(True) if is_seen else None
+
+    @property
+    def elements(self) -> list[Aval]:
+        """The arrays' types, without the batch axis."""
+        pairs = zip(self.arrays, self.has_axis, strict=True)
+        return [Aval(x.shape[has_axis:], x.dtype) for x, has_axis in pairs]
 
     @property
     def key(self) -> Hashable:
-        """All but the arrays' values, or None if an object in it might change."""
+        """All but the arrays' values and the size of the batch."""
         flat = Flattener()
         spec = flat.tree(self.template)
-        if flat.variables or any(type(x) is not Slot for x in flat.statics):
-            return None
-        shapes = tuple((x.shape, x.dtype) for x in self.arrays)
-        return spec, shapes, tuple(self.has_axis), self.is_looped, is_x64_enabled()
+        objects = *flat.statics, *flat.variables
+        others = [Identity(x) for x in objects if type(x) is not Slot]
+        layout = *self.elements, *self.has_axis, self.is_looped
+        return spec, *others, layout, is_x64_enabled()
 
-    def declared(self) -> Promise | None:
+    def like_first(self) -> OutputSpec:
+        """The result of code that returns its first argument."""
+        args, _ = filled(self.template, self.elements)
+        template, leaves = take_results(args[0] if args else None)
+        types = (
+            x if isinstance(x, Aval) else Aval((), jnp.result_type(type(x)))
+            for x in (leaf.node for leaf in leaves)
+            if isinstance(x, (Aval, int, float, complex))
+        )
+        avals = tuple(types)
+        return OutputSpec(
+            *((template, avals) if len(avals) == len(leaves) else (None, ()))
+        )
+
+    def declared(self) -> OutputSpec | None:
         """What `out_like` says."""
         out_like = self._layer.out_like
         if out_like is None:
             return None
         if callable(out_like):
-            types = [
-                jax.ShapeDtypeStruct(x.shape[has_axis:], x.dtype)
-                for x, has_axis in zip(self.arrays, self.has_axis, strict=True)
-            ]
+            types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.elements]
             args, _ = filled(self.template, types)
             out_like = checked_out_like(out_like(*args))
         template, places = take_results(out_like, _SPLIT)
         leaves = [place.node for place in places]
-        lead = (self.size,) if any(self.has_axis) and not self.is_looped else ()
         avals = []
         for x, names in zip(leaves, self._given_names(template), strict=True):
             if pz.nx.is_namedarray(x):
@@ -127,28 +166,19 @@ class Arguments:
                 shape = x.shape
             self._declared_names.append(names)
             dtype = jax.dtypes.canonicalize_dtype(x.dtype)
-            avals.append(Aval((*lead, *shape), dtype))
-        advice = "Make the result agree with `out_like`, or correct `out_like`."
-        return Promise(template, avals, advice, [x.dtype for x in leaves])
+            avals.append(Aval(tuple(shape), dtype))
+        return OutputSpec(template, tuple(avals), tuple(x.dtype for x in leaves))
 
-    def batched_avals(self, promise: Promise) -> list[Aval]:
+    def batched_avals(self, spec: OutputSpec) -> list[Aval]:
         """The results' types over the whole batch."""
-        if self.is_looped:
-            return [with_shape(a, (self.size, *a.shape)) for a in promise.avals]
-        for aval in promise.avals:
-            if any(self.has_axis) and aval.shape[:1] != (self.size,):
-                raise ValueError(
-                    f"{self._layer._title} was given a batch of {self.size}, but "
-                    f"returns the shape {aval.shape}.\nKeep the first axis, or pass "
-                    "batched=False."
-                )
-        return list(promise.avals)
+        lead = (self.size,) * any(self.has_axis)
+        return [Aval((*lead, *x.shape), x.dtype) for x in spec.avals]
 
     def _given_names(self, template: object) -> list[AxisNames | None]:
         return list(_names_by_slot(self._layer.out_axes, template, self._layer._title))
 
-    def named_result(self, promise: Promise, results: Arrays) -> object:
-        given = self._declared_names or self._given_names(promise.template)
+    def named_result(self, spec: OutputSpec, results: Arrays) -> object:
+        given = self._declared_names or self._given_names(spec.template)
         has_axis, named = any(self.has_axis), []
         for index, (x, names) in enumerate(zip(results, given, strict=True)):
             shape = x.shape[has_axis:]
@@ -169,7 +199,7 @@ class Arguments:
             if count < x.ndim:
                 x = jnp.moveaxis(x, range(count), range(-count, 0))
             named.append(_tagged(x, [*self._batch, *names]))
-        return filled(promise.template, named)
+        return filled(spec.template, named)
 
     def _default_names(self, shape: Axes, index: int, count: int) -> AxisNames | None:
         if all(names is None for names in self._names):

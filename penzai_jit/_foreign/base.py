@@ -5,16 +5,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from penzai import pz
-
 from .._base.aliases import Kwargs, Mask
-from .._base.tracebacks import warn
 from .._signature import code
 from .._tree.places import Place
 from .._tree.variables import is_variable
 from .axes import Arguments
-from .calls import ForeignCall, Loop, Task
-from .options import ForeignLayer
+from .calls import Loop, Task
 
 _PENZAIS_OWN = frozenset(
     {"cache_end_index", "kv_token_positions", "random_stream", "token_positions"}
@@ -43,14 +39,13 @@ def meant_for(
     if any(p.kind is p.VAR_KEYWORD for p in parameters) and (
         takes_any or _is_users(function)
     ):
-        for name in side_inputs.keys() - names - _PENZAIS_OWN:
-            if not _is_penzais(side_inputs[name]):
-                names.add(name)
-                continue
-            warn(
-                f"{title} is not given the side input {name!r}, which holds a named "
-                "array or a variable and so may be another layer's.\nTo pass it, make "
-                "it a parameter of that function."
+        names |= side_inputs.keys() - _PENZAIS_OWN
+    for name in names & side_inputs.keys():
+        if any(is_variable(x.node) for x in Place(side_inputs[name]).walk()):
+            raise TypeError(
+                f"{title} takes the side input {name!r}, which holds a variable.\nPass "
+                "its value. If it is another layer's, list the parameters that the "
+                "code does take, in place of `**options`."
             )
     return {name: x for name, x in side_inputs.items() if name in names}
 
@@ -66,22 +61,8 @@ def _is_users(function: Any) -> bool:
     )
 
 
-def _is_penzais(value: object) -> bool:
-    found = (place.node for place in Place(value).walk())
-    return any(pz.nx.is_namedarray(x) or is_variable(x) for x in found)
-
-
-def foreign_call(
-    layer: ForeignLayer, task: Task, arguments: Arguments, looped: Mask, **details: Any
-) -> ForeignCall:
-    """A task's call on the arguments' arrays, then on others that may be `looped`."""
-    has_axis = any(arguments.has_axis)
-    if arguments.is_looped:
-        task = Loop(task, (*arguments.has_axis, *looped), arguments.size)
-    batchable = []
-    # State and seeds are per element of a `vmap`, so one call cannot serve them all.
-    if layer.batched and not (details.get("state_count") or any(looped)):
-        batchable = [flag or not has_axis for flag in arguments.has_axis]
-        batchable += [False] * len(looped)
-    details |= {"batchable": batchable, "has_batch_axis": has_axis}
-    return ForeignCall(task, layer._title, **details)
+def over_batch(task: Task, arguments: Arguments, looped: Mask = ()) -> Task:
+    """The task for the whole batch. Its last arrays follow the arguments' own."""
+    if not arguments.is_looped:
+        return task
+    return Loop(task, (*arguments.has_axis, *looped), arguments.size)

@@ -1,13 +1,13 @@
 """Foreign code as a host call, with its loops and its backward pass."""
 
 import abc
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._base.aliases import Arrays, Aval, Avals, Effects, Ints, Mask, Sparse
 from .._base.sequences import chosen, present, spread
@@ -16,53 +16,39 @@ from .._graph.transforms.masks import BatchAxes, Batched, BatchInfo
 from .._interop import libraries
 from .._interop.host import HostCall
 from .._interop.libraries.base import Function, Library, Stored, StoredArrays
-from .._trace import hooks
+from .._trace.guesses import are_close
+from .._xla import tickets
+from .code import Guess, blamed_on
 
 Cotangents = Sequence[Stored | None]
 """One for each result. That of an integer or of new state is None."""
+Pullback = Callable[[Cotangents], StoredArrays]
+
+_TWICE = "cannot be differentiated twice: its backward pass is opaque."
+_NOT_REPEATABLE = """\
+The code gave another result when `jax.checkpoint` ran it again, so its gradient would \
+be that of another run.
+Call this layer outside the checkpoint. Or keep its state in buffers, and draw its \
+random numbers with torch's default generator and a `key`."""
+
+
+class Run(NamedTuple):
+    results: StoredArrays
+    pullback: Pullback
 
 
 class Task(abc.ABC):
     """Foreign code over flat, stored arrays, which it must leave as they are."""
 
     @abc.abstractmethod
-    def run(self, lib: Library, arrays: StoredArrays, avals: Avals) -> StoredArrays:
-        """Results of the types `avals`."""
-
-    def pull(
-        self, lib: Library, arrays: StoredArrays, cotangents: Cotangents, active: Mask
-    ) -> StoredArrays:
-        """The gradients of the `active` arrays."""
-        raise NotImplementedError
-
-    def observing(self) -> "Task":
-        """The same, but an error unless the code lets its first arrays pass."""
-        raise NotImplementedError
-
-
-@contextlib.contextmanager
-def blamed_on(title: str) -> Iterator[None]:
-    """Adds the layer's name to an exception's message, keeping its type."""
-    try:
-        with hooks.paused():  # Foreign code runs on every call, and is never stale.
-            yield
-    except Exception as error:
-        if title not in str(error):
-            note = f"Raised in {title}."
-            if error.args == (str(error),):
-                error.args = (f"{error}\n{note}",)
-            else:
-                error.add_note(note)
-        raise
+    def run(
+        self, lib: Library, arrays: StoredArrays, avals: Avals, active: Mask
+    ) -> Run:
+        """Results of the types `avals`, and their pullback to the `active` arrays."""
 
 
 def with_shape(aval: Aval | jax.Array | Stored, shape: Ints) -> Aval:
     return Aval(tuple(shape), aval.dtype)
-
-
-def example(arrays: StoredArrays, looped: Mask, index: int) -> list[Stored]:
-    pairs = zip(arrays, looped, strict=True)
-    return [x[index, ...] if is_looped else x for x, is_looped in pairs]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,42 +59,91 @@ class Loop(Task):
     looped: Mask
     size: int
 
-    def run(self, lib: Library, arrays: StoredArrays, avals: Avals) -> StoredArrays:
-        if not self.size:
-            return [lib.zeros(aval.shape, lib.dtype(aval.dtype)) for aval in avals]
-        each = [with_shape(aval, aval.shape[1:]) for aval in avals]
-        examples = (example(arrays, self.looped, i) for i in range(self.size))
-        rows = [self.task.run(lib, given, each) for given in examples]
-        return [lib.xp.stack(column) for column in zip(*rows, strict=True)]
-
-    def pull(
-        self, lib: Library, arrays: StoredArrays, cotangents: Cotangents, active: Mask
-    ) -> StoredArrays:
-        totals = [lib.zeros(tuple(x.shape), x.dtype) for x in chosen(active, arrays)]
-        are_looped = chosen(active, self.looped)
+    def run(
+        self, lib: Library, arrays: StoredArrays, avals: Avals, active: Mask
+    ) -> Run:
+        each, runs = [with_shape(aval, aval.shape[1:]) for aval in avals], []
         for i in range(self.size):
-            own = [None if x is None else x[i, ...] for x in cotangents]
-            found = self.task.pull(lib, example(arrays, self.looped, i), own, active)
-            for total, x, looped in zip(totals, found, are_looped, strict=True):
-                total[i if looped else ...] += x
-        return totals
+            pairs = zip(arrays, self.looped, strict=True)
+            given = [x[i, ...] if is_looped else x for x, is_looped in pairs]
+            runs.append(self.task.run(lib, given, each, active))
+        types = [(tuple(x.shape), x.dtype) for x in chosen(active, arrays)]
+        pullbacks = [run.pullback for run in runs]
 
-    def observing(self) -> Task:
-        return dataclasses.replace(self, task=self.task.observing())
+        def pullback(cotangents: Cotangents) -> StoredArrays:
+            totals = [lib.zeros(*own) for own in types]
+            for i, pull in enumerate(pullbacks):
+                found = pull([None if x is None else x[i, ...] for x in cotangents])
+                triples = zip(totals, found, chosen(active, self.looped), strict=True)
+                for total, x, is_looped in triples:
+                    total[i if is_looped else ...] += x
+            return totals
+
+        if not runs:
+            return Run(
+                [lib.zeros(x.shape, lib.dtype(x.dtype)) for x in avals], pullback
+            )
+        columns = zip(*(run.results for run in runs), strict=True)
+        return Run([lib.xp.stack(column) for column in columns], pullback)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Backward(Task):
-    """Runs the code again, so that nothing is kept on the host between the passes."""
+class _Keep(Task):
+    """Runs a task, and adds a ticket to its pullback as the last result."""
 
     task: Task
     active: Mask
+
+    def run(self, lib: Library, arrays: StoredArrays, avals: Avals, _: Mask) -> Run:
+        results, pullback = self.task.run(lib, arrays, avals[:-1], self.active)
+        return Run([*results, lib.from_numpy(tickets.issue(pullback))], _no_pullback)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pull(Task):
+    """From a ticket and the `differentiable` results' cotangents to the gradients."""
+
     differentiable: Mask
 
-    def run(self, lib: Library, arrays: StoredArrays, avals: Avals) -> StoredArrays:
-        count = len(self.active)
-        cotangents = spread(self.differentiable, arrays[count:])
-        return self.task.pull(lib, arrays[:count], cotangents, self.active)
+    def run(self, lib: Library, arrays: StoredArrays, avals: Avals, _: Mask) -> Run:
+        cotangents = spread(self.differentiable, arrays[1:])
+        return Run(tickets.redeem(arrays[0])(cotangents), _no_pullback)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Repeat(Task):
+    """Runs a task for its ticket. The last arrays are results of an earlier run."""
+
+    task: Task
+    avals: Avals
+    compared: Mask
+
+    def run(self, lib: Library, arrays: StoredArrays, avals: Avals, _: Mask) -> Run:
+        count = len(arrays) - sum(self.compared)
+        idle = [False] * count
+        *results, ticket = self.task.run(lib, arrays[:count], self.avals, idle).results
+        olds, types = arrays[count:], chosen(self.compared, self.avals[:-1])
+        for *pair, aval in zip(
+            chosen(self.compared, results), olds, types, strict=True
+        ):
+            a, b = (lib.to_numpy(x, aval.dtype) for x in pair)
+            if is_inexact(aval):
+                a, b = (
+                    x.astype(jnp.promote_types(x.dtype, np.float32)) for x in (a, b)
+                )
+            if not are_close(a, b, 1e-4 if aval.dtype.itemsize > 2 else 2e-2):
+                raise RuntimeError(_NOT_REPEATABLE)
+        return Run([ticket], _no_pullback)
+
+
+def _no_pullback(_: Cotangents) -> NoReturn:
+    raise NotImplementedError
+
+
+def _without_keep(task: Task) -> Task | None:
+    if isinstance(task, Loop) and (inner := _without_keep(task.task)):
+        return dataclasses.replace(task, task=inner)
+    return task.task if isinstance(task, _Keep) else None
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -123,11 +158,13 @@ class ForeignCall(HostCall):
     backend: str  # The name of the code's library.
     out_avals: Avals
     effects: Effects = frozenset()
+    guess: Guess | None = None
+    revision: int = 0  # That of the guess when the call was made.
     state_count: int = 0  # The last results are new state, which has no gradient.
     no_gradient: str | None = None  # Why it cannot be differentiated, if so.
-    may_observe: bool = False  # Whether the results may be just the first operands.
-    batchable: Mask = ()  # The operands that can, all together, take a leading axis.
-    has_batch_axis: bool = False  # Whether they have one already.
+    observer: Task | None = None  # If it may be a hook, the task that must be one.
+    batchable: Mask = ()  # The operands whose first axis is a batch of any size.
+    has_seed: bool = False  # Whether the last operand seeds its random numbers.
 
     def __post_init__(self) -> None:
         vars(self).update(out_avals=(*self.out_avals,), batchable=(*self.batchable,))
@@ -136,36 +173,61 @@ class ForeignCall(HostCall):
     def library(self) -> Library:  # type: ignore[override]
         return libraries.get(self.backend)
 
+    @property
+    def has_guess(self) -> bool:  # type: ignore[override]
+        if (guess := self.guess) is None:
+            return False
+        is_settled = guess.is_confirmed and guess.revision == self.revision
+        return guess.may_change or not is_settled
+
+    def hold_code(self) -> None:
+        if self.guess:
+            self.guess.hold_code()
+
     def follows(self, lib: Library) -> bool:
         return lib.name == self.backend
 
     def function(self, lib: Library) -> Function:
         def run(*arrays: Stored) -> StoredArrays:
             with blamed_on(self.title):
-                return self.task.run(lib, arrays, self.out_avals)
+                idle = [False] * len(arrays)
+                return self.task.run(lib, arrays, self.out_avals, idle).results
 
-        return run
+        return tickets.collecting(run)
+
+    def without_ticket(self) -> HostCall | None:
+        if task := _without_keep(self.task):
+            return dataclasses.replace(self, task=task, out_avals=self.out_avals[:-1])
+        return None
+
+    def repeated(self, compared: Mask) -> HostCall:
+        task, avals = _Repeat(self.task, self.out_avals, compared), self.out_avals[-1:]
+        return ForeignCall(task, self.title, self.backend, avals, no_gradient=_TWICE)
 
     def jvp(self, primals: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
-        if self.may_observe:
-            count = len(self.out_avals)
-            call = dataclasses.replace(self, task=self.task.observing())
-            return call.bind(*primals), tangents[:count]
+        if self.observer:
+            call = dataclasses.replace(self, task=self.observer)
+            return call.bind(*primals), tangents[: len(self.out_avals)]
         if self.no_gradient:
             raise NotImplementedError(f"{self.title} {self.no_gradient}")
         count = len(self.out_avals) - self.state_count
         mask = [i < count and is_inexact(aval) for i, aval in enumerate(self.out_avals)]
-        active = [tangent is not None for tangent in tangents]
+        active = tuple(tangent is not None for tangent in tangents)
+        *results, ticket = dataclasses.replace(
+            self,
+            task=_Keep(self.task, active),
+            out_avals=[*self.out_avals, tickets.TICKET],
+            no_gradient=_TWICE,
+            batchable=(),  # Each element of a `vmap` needs a gradient of its own.
+        ).bind(*primals)
+        avals = [
+            with_shape(x, x.shape) for x in map(jax.typeof, chosen(active, primals))
+        ]
         backward = ForeignCall(
-            _Backward(self.task, tuple(active), tuple(mask)),
-            self.title,
-            self.backend,
-            [with_shape(x, x.shape) for x in map(jax.typeof, chosen(active, primals))],
-            no_gradient="cannot be differentiated twice: its backward pass is opaque.",
+            _Pull(tuple(mask)), self.title, self.backend, avals, no_gradient=_TWICE
         )
         linear = _Tangent(backward, chosen(mask, self.out_avals))
-        results = self.bind(*primals)
-        return results, spread(mask, linear.bind(*primals, *present(tangents)))
+        return results, spread(mask, linear.bind(ticket, *present(tangents)))
 
     def batch(self, axis: BatchInfo, operands: Arrays, dims: BatchAxes) -> Batched:
         mapped, size = [dim is not None for dim in dims], axis.size
@@ -175,32 +237,36 @@ class ForeignCall(HostCall):
             x if dim is None else jnp.moveaxis(x, dim, 0)
             for x, dim in zip(operands, dims, strict=True)
         ]
-        for i in range(len(self.out_avals) * self.may_observe):
+        for i in range(len(self.out_avals) if self.observer else 0):
             if not mapped[i]:  # Its tangent must have the result's shape.
                 arrays[i], mapped[i] = jax.lax.broadcast(arrays[i], [size]), True
-        avals = [with_shape(aval, (size, *aval.shape)) for aval in self.out_avals]
-        if self.batchable and all(chosen(mapped, self.batchable)):
-            results = self._in_one_call(arrays, mapped, avals, size)
-        else:
-            task = Loop(self.task, tuple(mapped), size)
-            call = dataclasses.replace(self, task=task, out_avals=avals, batchable=())
-            results = call.bind(*arrays)
-        return results, [0] * len(avals)
+        count = len(arrays) - self.has_seed
+        if self.batchable and all(chosen(mapped[:count], self.batchable[:count])):
+            return self._in_one_call(arrays, mapped, size)
+        return dataclasses.replace(
+            self,
+            task=Loop(self.task, tuple(mapped), size),
+            observer=self.observer and Loop(self.observer, tuple(mapped), size),
+            out_avals=[with_shape(x, (size, *x.shape)) for x in self.out_avals],
+            batchable=(),
+        ).bind(*arrays), [0] * len(self.out_avals)
 
-    def _in_one_call(
-        self, operands: Arrays, mapped: Mask, avals: Avals, size: int
-    ) -> Arrays:
-        def merged(shape: Ints) -> Ints:
-            return (size * shape[1], *shape[2:]) if self.has_batch_axis else shape
-
-        arrays = list(operands)
-        for i, x in chosen(self.batchable, list(enumerate(operands))):
+    def _in_one_call(self, arrays: list[jax.Array], mapped: Mask, size: int) -> Batched:
+        """Joins the mapped axis to the batch. The state is that of the whole batch."""
+        for i, x in chosen(self.batchable, list(enumerate(arrays))):
             x = x if mapped[i] else jnp.broadcast_to(x, (size, *x.shape))
-            arrays[i] = x.reshape(merged(x.shape))
-        wide = [with_shape(aval, merged(aval.shape)) for aval in avals]
-        call = dataclasses.replace(self, out_avals=wide, has_batch_axis=True)
-        results = call.bind(*arrays)
-        return [x.reshape(aval.shape) for x, aval in zip(results, avals, strict=True)]
+            arrays[i] = x.reshape(size * x.shape[1], *x.shape[2:])
+        if self.has_seed and mapped[-1]:
+            arrays[-1] = arrays[-1].sum(0)
+        count = len(self.out_avals) - self.state_count
+        avals, state = self.out_avals[:count], self.out_avals[count:]
+        wide = [with_shape(x, (size * x.shape[0], *x.shape[1:])) for x in avals]
+        results = dataclasses.replace(self, out_avals=[*wide, *state]).bind(*arrays)
+        results[:count] = [
+            x.reshape(size, *aval.shape)
+            for x, aval in zip(results, avals, strict=False)
+        ]
+        return results, [0] * count + [None] * len(state)
 
 
 class _Tangent(HostCall):

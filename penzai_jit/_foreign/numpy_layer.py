@@ -1,31 +1,30 @@
 """A NumPy function as a layer."""
 
-import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from penzai import pz
 
-from .._base.aliases import Aval, Avals, Mask, Renderer
-from .._base.context import is_transformed
+from .._base.aliases import Args, Aval, Avals, Kwargs, Mask, Renderer
+from .._base.context import is_x64_enabled
 from .._base.errors import expect
 from .._base.exports import pickled, public
-from .._interop import libraries
-from .._interop.host import keep_alive
+from .._interop.effects import in_order
 from .._interop.libraries.base import Library, StoredArrays
 from .._layers.wrapper import option
-from .._signature.stamps import Sealed
+from .._trace import guesses
+from .._tree.places import Place
 from .._tree.templates import Slot, filled
 from .axes import Arguments
-from .base import foreign_call, meant_for
-from .calls import Cotangents, Task, blamed_on, example
+from .base import meant_for, over_batch
+from .calls import Cotangents, ForeignCall, Run, Task
+from .code import ForeignCode, Guess, blamed_on
 from .options import ForeignLayer
-from .promise import Promise, matched, take_results, to_stored
-from .rehearsal import twin_of
+from .outputs import Result, matched, to_stored
 
 _NO_VJP = (
     "cannot be differentiated, because it has no `vjp`.\nPass `vjp=`, a function from "
@@ -35,7 +34,7 @@ _NO_VJP = (
 
 
 @pickled
-class HostFunction(Sealed):
+class HostFunction(ForeignCode):
     """A function whose globals and closure are no part of a signature."""
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
@@ -55,7 +54,7 @@ class FromNumpy(ForeignLayer):
 
     The function gets copies of the layer's positional arguments, and those side inputs
     that its signature names. If it returns None, the first argument passes through,
-    and so do its derivatives.
+    with any changes that it has made in place. If there are none, so do derivatives.
 
     Attributes:
         fn: The function.
@@ -89,133 +88,124 @@ class FromNumpy(ForeignLayer):
         super().__post_init__()
 
     @property
-    def _function(self) -> Callable[..., object]:
-        return self.fn.__wrapped__  # type: ignore[attr-defined]
-
-    @property
     def _title(self) -> str:
-        function = self._function
+        function = self.fn.__wrapped__  # type: ignore[attr-defined]
         while isinstance(function, functools.partial):
             function = function.func
         return f"FromNumpy({getattr(function, '__name__', type(function).__name__)})"
 
     def __call__(self, /, *args: object, **side_inputs: object) -> Any:
-        kwargs = meant_for(self._function, side_inputs, self._title)
+        return guesses.correcting(functools.partial(self._call, args, side_inputs))
+
+    def _call(self, args: Args, side_inputs: Kwargs) -> object:
+        code: Any = self.fn
+        kwargs = meant_for(code.__wrapped__, side_inputs, self._title)
         arguments = Arguments(self, args, kwargs)
-        task = _NumpyTask(self, arguments)
         with blamed_on(self._title):
-            task.promise = arguments.declared() or task.infer(arguments)
-        if may_observe := not self.vjp and task.may_observe(arguments):
-            arguments.share_batch(len(task.promise.avals))
-        call = foreign_call(
-            self,
-            task,
-            arguments,
-            (),
-            backend="numpy",
-            out_avals=arguments.batched_avals(task.promise),
-            effects=keep_alive(),
+            declared, like_first = arguments.declared(), arguments.like_first()
+
+        def begin(guess: Guess) -> None:
+            guess.spec, guess.is_confirmed = declared or like_first, bool(declared)
+
+        guess = code.guess_for((arguments.key, declared), begin)
+        task, observer = _NumpyTask(self, arguments, guess), None
+        if not self.vjp and task.spec.avals == like_first.avals:
+            arguments.share_batch(len(like_first.avals))
+            observer = over_batch(_NumpyTask(self, arguments, guess, True), arguments)
+        guesses.before_running()
+        results = ForeignCall(
+            over_batch(task, arguments),
+            self._title,
+            "numpy",
+            arguments.batched_avals(task.spec),
+            in_order(),
+            guess,
+            task.revision,
             no_gradient=None if self.vjp else _NO_VJP,
-            may_observe=may_observe,
-        )
-        return arguments.named_result(task.promise, call.bind(*arguments.arrays))
+            observer=observer,
+            batchable=arguments.has_axis if self.batched else (),
+        ).bind(*arguments.arrays)
+        return arguments.named_result(task.spec, results)
 
 
 class _NumpyTask(Task):
-    promise: Promise
-
-    def __init__(self, layer: FromNumpy, arguments: Arguments) -> None:
-        self._function, self._vjp = layer._function, layer.vjp
-        self._template, self._title = arguments.template, layer._title
+    def __init__(
+        self,
+        layer: FromNumpy,
+        arguments: Arguments,
+        guess: Guess,
+        must_observe: bool = False,
+    ) -> None:
+        self.revision, self.spec, self._guess = guess.revision, guess.spec, guess
+        self._vjp, self._title, self._must_observe = (
+            layer.vjp,
+            layer._title,
+            must_observe,
+        )
+        self._template, self._batch = arguments.template, arguments.batch_index
         self._dtypes = [x.dtype for x in arguments.arrays]
-        self._ready: list[object] = []
         self._errors: Any = np.geterr()
-        self._key = arguments.key or object()
-        self._returns_value = False  # As far as a trial has shown.
-        self._must_observe = False
-
-    @functools.cached_property
-    def _identity(self) -> Hashable:
-        return Sealed(self._function), self._vjp, self._key, repr(self.promise)
+        self._is_x64 = is_x64_enabled()
+        is_ufunc = isinstance(guess.code(), np.ufunc) and not guess.code().signature
+        self._axes_error = None if is_ufunc else arguments.axes_error
+        self._key = guess, self.revision, layer.vjp, must_observe, self._axes_error
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, _NumpyTask)
-            and other._identity == self._identity
-            and other._must_observe == self._must_observe
-        )
+        return isinstance(other, _NumpyTask) and other._key == self._key
 
     def __hash__(self) -> int:
-        return hash(self._identity)
+        return hash(self._key)
 
-    def may_observe(self, arguments: Arguments) -> bool:
-        """Whether it could return None, for all that is known while tracing."""
-        args, _ = filled(self._template, arguments.avals)
-        first = [leaf.node for leaf in take_results(args[:1])[1]]
-        is_like = [(x.shape, x.dtype) for x in first if isinstance(x, Aval)] == [
-            (x.shape, x.dtype) for x in self.promise.avals
-        ]
-        return is_like and not self._returns_value
-
-    def observing(self) -> Task:
-        task = copy.copy(self)
-        task._must_observe = True
-        return task
-
-    def _arguments(self, lib: Library, arrays: StoredArrays) -> Any:
+    def _copies(self, lib: Library, arrays: StoredArrays) -> StoredArrays:
         pairs = zip(arrays, self._dtypes, strict=True)
-        copies = [lib.exposed(lib.copy(x), dtype) for x, dtype in pairs]
-        return filled(self._template, copies)
+        return [lib.exposed(lib.copy(x), dtype) for x, dtype in pairs]
 
-    def _call(
-        self, function: Callable[..., Any], lib: Library, xs: StoredArrays
-    ) -> Any:
-        args, kwargs = self._arguments(lib, xs)
+    def _call(self, lib: Library, arrays: StoredArrays) -> tuple[Result, bool]:
+        """The result, and whether it is the first argument as that was."""
+        args, kwargs = filled(self._template, copies := self._copies(lib, arrays))
         with np.errstate(**self._errors):  # Our own rules run with these silenced.
-            result = function(*args, **kwargs)
-        if result is not None:
-            self._returns_value = True
-            if self._must_observe:
-                raise NotImplementedError(f"{self._title} {_NO_VJP}")
-        return self._arguments(lib, xs)[0][0] if result is None and args else result
+            result = self._guess.code()(*args, **kwargs)
+        if result is not None or not args:
+            return Result.of(lib, result), result is None
+        first = {id(x.node) for x in Place(args[0]).leaves()}
+        triples = zip(copies, arrays, self._dtypes, strict=True)
+        edited = {
+            id(new)
+            for new, old, dtype in triples
+            if new.tobytes() != lib.exposed(old, dtype).tobytes()
+        }
+        if edited - first:
+            raise ValueError(
+                "The function changed an argument other than its first in place, and "
+                "that change would be lost.\nReturn the arrays that it has changed."
+            )
+        return Result.of(lib, args[0]), not edited
 
-    def infer(self, arguments: Arguments) -> Promise:
-        lib = libraries.get("numpy")
-        if not is_transformed() and arguments.size:
-            # The first call is due anyway, so its result is kept for `run`.
-            arrays = list(map(lib.from_jax, arguments.arrays))
-            if arguments.is_looped:
-                arrays = example(arrays, arguments.has_axis, 0)
-            self._ready.append(self._call(self._function, lib, arrays))
-            return Promise.like(lib, self._ready[0])
+    def run(
+        self, lib: Library, arrays: StoredArrays, avals: Avals, active: Mask
+    ) -> Run:
+        with jax.enable_x64(self._is_x64):  # XLA's threads have their own settings.
+            call = functools.partial(self._call, lib, arrays)
+            result, has_observed = guesses.once(self._guess.family, arrays, call)
+            if self._axes_error and not has_observed:
+                raise ValueError(self._axes_error)
+            size = None if self._batch is None else len(arrays[self._batch])
+            if (found := self.spec.correction(lib, result, size)) is not None:
+                raise self._guess.corrected(found, set(), self.spec.mismatch(found))
+            self._guess.is_confirmed = True
+            results = self.spec.stored(lib, result, avals)
+        if self._must_observe and not has_observed:
+            raise NotImplementedError(f"{self._title} {_NO_VJP}")
+        kept = list(map(lib.copy, arrays)) if any(active) else []
+        return Run(results, functools.partial(self._pull, lib, kept, active))
 
-        arrays = [_made_up(aval, lib) for aval in arguments.avals]
-        if twin := twin_of(self._function):
-            try:
-                quiet = np.errstate(all="ignore")(twin)
-                return Promise.like(lib, self._call(quiet, lib, arrays))
-            except Exception:  # If that is real, the call with real values will say so.
-                pass
-        advice = (
-            "The function could not be tried ahead, so its result was assumed to be "
-            "like its first argument. Declare it with `out_like`."
-        )
-        assumed = Promise.like(lib, self._call(lambda *_, **__: None, lib, arrays))
-        return dataclasses.replace(assumed, advice=advice)
-
-    def run(self, lib: Library, arrays: StoredArrays, avals: Avals) -> StoredArrays:
-        ready = self._ready
-        result = ready.pop() if ready else self._call(self._function, lib, arrays)
-        # The function may keep what it returns, and change it later.
-        return list(map(lib.copy, self.promise.check(lib, result, avals)))
-
-    def pull(
-        self, lib: Library, arrays: StoredArrays, cotangents: Cotangents, active: Mask
+    def _pull(
+        self, lib: Library, arrays: StoredArrays, active: Mask, cotangents: Cotangents
     ) -> StoredArrays:
-        args, kwargs = self._arguments(lib, arrays)
+        args, kwargs = filled(self._template, self._copies(lib, arrays))
         copies = [None if x is None else lib.copy(x) for x in cotangents]
         assert self._vjp
-        found = self._vjp(*args, filled(self.promise.template, copies), **kwargs)
+        found = self._vjp(*args, filled(self.spec.template, copies), **kwargs)
         template = self._template[0]
         if len(args) == 1:
             (template,) = template
@@ -235,14 +225,3 @@ class _NumpyTask(Task):
             for g, x, wanted in zip(leaves, arrays, active, strict=False)
             if wanted
         ]
-
-
-def _made_up(aval: Aval, lib: Library) -> np.ndarray:
-    """Values in the domain of most functions: valid indices, and regular matrices."""
-    if not jax.dtypes.issubdtype(aval.dtype, np.inexact):
-        return lib.zeros(aval.shape, lib.dtype(aval.dtype))
-    values = np.random.default_rng(0).uniform(0.25, 0.75, aval.shape)
-    if aval.ndim > 1 and aval.shape[-1] == aval.shape[-2]:
-        size = aval.shape[-1]
-        values = (values + values.mT) / (4 * size + 1) + np.eye(size) / 2
-    return np.asarray(values).astype(aval.dtype)

@@ -12,7 +12,7 @@ from .._base.aliases import Args
 from .._base.errors import axis_names, expect
 from .._tree.places import naming_cycles
 from .._tree.templates import filled
-from .promise import take_results
+from .outputs import take_results
 
 
 class ForeignLayer(pz.nn.Layer):

@@ -1,34 +1,45 @@
 """A torch module as a layer. torch itself is loaded only with a module."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+import functools
+import importlib
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from penzai import pz
 
-from .._base.aliases import Arrays, Aval
-from .._base.errors import expect, require
-from .._base.exports import public
+from .._base.aliases import Args, Arrays, Aval, Kwargs
+from .._base.context import is_transformed
+from .._base.errors import expect, expect_one_of, require
+from .._base.exports import pickled, public
 from .._interop.convert import convert
-from .._interop.host import keep_alive
+from .._interop.effects import in_order
 from .._layers.wrapper import option
+from .._trace import guesses
 from .._tree.flatten import is_key
-from .._tree.variables import Variable
+from .._tree.variables import Variable, is_variable
+from . import enclosing
 from .axes import Arguments
-from .base import foreign_call, meant_for
-from .calls import blamed_on
+from .base import meant_for, over_batch
+from .calls import ForeignCall
+from .code import Guess, blamed_on
 from .options import ForeignLayer
-from .promise import refuse_cache
+from .outputs import refuse_cache
 
 if TYPE_CHECKING:
     import torch
 
     from .torch_skeleton import Skeleton
+    from .torch_task import TorchCall
 
 _REQUIRED = dataclasses.MISSING
+_OTHER_LAYERS = {"equinox": "EquinoxModule", "nnx": "NnxModule"}
+_TRIAL_FAILED = """\
+That was a trial run on made-up values, to learn the result's shape. If only those \
+values are at fault, declare the result with `out_like`."""
 
 
 @public
@@ -42,7 +53,8 @@ class FromTorch(ForeignLayer):
     `pz.RandomStream`.
 
     Attributes:
-        parameters: A `pz.Parameter` for each of the module's, by its name there.
+        parameters: A `pz.Parameter` for each of the module's, by its name there. One
+            without `requires_grad` is a `pz.StateVariable`, so that it does not train.
         buffers: A `pz.StateVariable` for each buffer.
         name: Starts the variables' labels, and names the layer in errors.
         module: The module without its weights.
@@ -75,12 +87,16 @@ class FromTorch(ForeignLayer):
         out_axes: object = None,
         out_like: object = None,
         batched: bool = False,
-    ) -> "FromTorch":
+        framework: Literal["penzai", "equinox", "nnx"] = "penzai",
+    ) -> Any:
         """A layer with copies of a module's weights, in its current mode.
 
         Later changes to the module have no effect. It is itself left as it is, apart
-        from the attributes that its hooks or a replaced `forward` set.
+        from the attributes that its hooks or a replaced `forward` set. With another
+        `framework`, the layer is a module of that library, and holds its weights, state
+        and mode as that library's own layers do.
         """
+        expect_one_of(("penzai", *_OTHER_LAYERS), "framework", framework)
         if not isinstance(module, require("torch", "torch").nn.Module):
             raise TypeError(
                 f"module must be a torch.nn.Module, not a {type(module).__name__}.\n"
@@ -89,15 +105,21 @@ class FromTorch(ForeignLayer):
         expect(isinstance(name, str), "name", "a string", name)
         from .torch_skeleton import Skeleton
 
-        def variables(kind: type, tensors: dict[str, object]) -> dict[str, Variable]:
-            # Sorted, as any edit by JAX's tree functions would leave them.
-            arrays = sorted(convert(tensors, "jax").items())
-            return {key: kind(value=x, label=f"{name}/{key}") for key, x in arrays}
-
         skeleton = Skeleton.of(module, name)
-        return cls(
-            variables(pz.Parameter, dict(module.named_parameters())),
-            variables(pz.StateVariable, dict(module.named_buffers())),
+
+        def variables(tensors: dict[str, Any]) -> dict[str, Variable]:
+            found = {}
+            # Sorted, as any edit by JAX's tree functions would leave them.
+            for key, x in sorted(convert(tensors, "jax").items()):
+                is_trained = key in parameters and key not in skeleton.frozen
+                kind = pz.Parameter if is_trained else pz.StateVariable
+                found[key] = kind(value=x, label=f"{name}/{key}")
+            return found
+
+        parameters = dict(module.named_parameters())
+        layer = cls(
+            variables(parameters),
+            variables(dict(module.named_buffers())),
             name=name,
             module=skeleton,
             training=module.training,
@@ -106,6 +128,10 @@ class FromTorch(ForeignLayer):
             out_like=out_like,
             batched=batched,
         )
+        if framework == "penzai":
+            return layer
+        own = importlib.import_module(f".{framework}_layer", __package__)
+        return getattr(own, _OTHER_LAYERS[framework])(layer)
 
     def to_module(self) -> "torch.nn.Module":
         """A new module with copies of the layer's current weights."""
@@ -120,65 +146,133 @@ class FromTorch(ForeignLayer):
         return {key: getattr(var, "value", var) for key, var in variables.items()}
 
     def __call__(self, /, *args: object, **side_inputs: Any) -> Any:
-        from .torch_task import Weights, task_for
-
         key = side_inputs.pop("key") if _is_key(side_inputs.get("key")) else None
-        kwargs = meant_for(
-            self.module.forward, side_inputs, self._title, takes_any=True
-        )
-        for name, value in kwargs.items():
-            refuse_cache(value, f"The argument {name!r} of {self._title}")
-        arguments, weights = Arguments(self, args, kwargs), self._weights()
-        weights = {name: jnp.asarray(x) for name, x in weights.items()}
-        with blamed_on(self._title):
-            given = Weights(weights, set(self.buffers), self.training)
-            task = task_for(self.module, arguments, given)
-        for name in task.written:
-            if not isinstance(self.buffers[name], pz.StateVariable):
-                raise TypeError(
-                    f"{self._title} updates its buffer {name!r}, which is "
-                    "frozen.\nFreeze only parameters, with `pz.freeze_params`, or set "
-                    "`training` to False."
-                )
-        if task.written and arguments.is_looped:
-            raise ValueError(
-                f"{self._title} updates its buffer {task.written[0]!r}, but would be "
-                "called once for each element of the axes that it does not see.\nAdd "
-                "them to `axes`, pass batched=True, or set `training` to False."
-            )
-        has_key = key is not None or "random_stream" in side_inputs
-        is_random = has_key if task.is_random is None else task.is_random
-        seeds = self._seeds(key, side_inputs, arguments) if is_random else []
-        state = [Aval(weights[x].shape, weights[x].dtype) for x in task.written]
-        call = foreign_call(
-            self,
-            task,
-            arguments,
-            [False] * len(weights) + [True] * len(seeds),
-            backend="torch",
-            out_avals=arguments.batched_avals(task.promise) + state,
-            state_count=len(state),
-            effects=keep_alive() if self.module.loan else frozenset(),  # For its hooks.
-        )
-        results = call.bind(*arguments.arrays, *weights.values(), *seeds)
-        count = len(results) - len(state)
-        result = arguments.named_result(task.promise, results[:count])
-        for name, value in zip(task.written, results[count:], strict=True):
-            self.buffers[name].value = jax.lax.stop_gradient(value)
-        return result
-
-    def _seeds(self, key: Any, side_inputs: Any, arguments: Arguments) -> Arrays:
         if key is None and "random_stream" in side_inputs:
             key = side_inputs["random_stream"].next_key()
-        if key is None:
-            raise ValueError(
-                f"{self._title} draws random numbers, as dropout does in training "
-                "mode, and was given no key.\nCall it with `key=jax.random.key(0)` or "
-                "`random_stream=...`, or call `.eval()` on the module before "
-                "converting it."
-            )
+        return guesses.correcting(functools.partial(self._call, args, side_inputs, key))
+
+    def _call(self, args: Args, side_inputs: Kwargs, key: jax.Array | None) -> object:
+        from .torch_task import TorchCall, TorchTask, Weights
+
+        skeleton, title = self.module, self._title
+        kwargs = meant_for(skeleton.forward, side_inputs, title, takes_any=True)
+        for name, value in kwargs.items():
+            refuse_cache(value, f"The argument {name!r} of {title}")
+        arguments, holders = (
+            Arguments(self, args, kwargs),
+            self.parameters | self.buffers,
+        )
+        if arguments.axes_error:
+            raise ValueError(arguments.axes_error)
+        arrays = {name: jnp.asarray(x) for name, x in self._weights().items()}
+        for name in skeleton.frozen & arrays.keys():
+            arrays[name] = jax.lax.stop_gradient(arrays[name])
+        variables = frozenset(name for name, x in holders.items() if is_variable(x))
+        weights = Weights((*arrays,), frozenset(self.buffers), variables)
+        operands = [*arguments.arrays, *arrays.values()]
+        call = TorchCall(arguments, weights, [x.dtype for x in operands], self.training)
+        types = tuple(Aval(x.shape, x.dtype) for x in arrays.values())
+        with blamed_on(title):
+            guess = self._guess(call, arguments, types, key is not None)
+        task = TorchTask(call, guess, arguments.is_looped, title)
         shape = (arguments.size, 2) if arguments.is_looped else (2,)
-        return [jax.random.bits(key, shape, np.uint32)]
+        seeds = [] if key is None else [jax.random.bits(key, shape, np.uint32)]
+        others = [False] * len(arrays)
+        state = [Aval(arrays[x].shape, arrays[x].dtype) for x in task.written]
+        guesses.before_running()
+        results: Arrays = ForeignCall(
+            over_batch(task, arguments, others + [True] * len(seeds)),
+            title,
+            "torch",
+            arguments.batched_avals(task.spec) + state,
+            in_order() if guess.may_change else frozenset(),  # It has state or hooks.
+            guess,
+            task.revision,
+            state_count=len(state),
+            batchable=[*arguments.has_axis, *others, *[False] * len(seeds)]
+            * self.batched,
+            has_seed=bool(seeds),
+        ).bind(*operands, *seeds)
+        count = len(task.spec.avals)
+        outputs = results[:count]
+        if is_transformed():
+            trained = [arrays[n] for n, x in holders.items() if type(x) is pz.Parameter]
+            outputs = enclosing.checked(outputs, trained, title)
+        result = arguments.named_result(task.spec, outputs)
+        for name, new in zip(task.written, results[count:], strict=True):
+            is_traced = isinstance(arrays[name], jax.core.Tracer)
+            is_leaf = (
+                is_traced and name in self.parameters and name not in skeleton.frozen
+            )
+            holders[name].value = _in_place_of(arrays[name], new) if is_leaf else new
+        return result
+
+    def _guess(
+        self,
+        call: "TorchCall",
+        arguments: Arguments,
+        types: Sequence[Aval],
+        has_key: bool,
+    ) -> Guess:
+        from .torch_trial import try_out
+
+        skeleton, declared = self.module, arguments.declared()
+
+        def begin(guess: Guess) -> None:
+            guess.spec = declared or arguments.like_first()
+            guess.may_change = self.training or not skeleton.is_stock
+
+        key = arguments.key, declared, call.weights.names, types, self.training, has_key
+        guess = skeleton.guess_for(key, begin)
+        has_values = guesses.can_be_corrected() and not skeleton.is_from_trace
+        is_known = guess.is_confirmed or guess.is_from_trial
+        if not is_known and (skeleton.is_stock or not has_values):
+            # Under `vmap` the batch is larger than it seems, and batch norm needs two.
+            lead = (max(arguments.size, 2),) * (call.batch is not None)
+            pairs = zip(arguments.elements, arguments.has_axis, strict=True)
+            avals = [Aval((*lead * flag, *x.shape), x.dtype) for x, flag in pairs]
+            error = try_out(guess, call, [*avals, *types], self._title, has_key)
+            if error and not (has_values or declared):
+                error.add_note(_TRIAL_FAILED)
+                raise error
+        return guess
+
+
+@jax.custom_jvp
+def _in_place_of(old: jax.Array, new: jax.Array) -> jax.Array:
+    """As in torch, a parameter that was written to still collects its gradient."""
+    return new
+
+
+_in_place_of.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
+
+
+@pickled
+class Blueprint:
+    """A `FromTorch` without its weights, for a static field of another library."""
+
+    def __init__(self, layer: FromTorch) -> None:
+        self.layer = dataclasses.replace(layer, parameters={}, buffers={})
+        self._buffers = frozenset(layer.buffers)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Blueprint) and other.layer.module is self.layer.module
+
+    def __hash__(self) -> int:
+        return hash(self.layer.module)
+
+    def filled(self, weights: Mapping[str, Any], training: bool) -> FromTorch:
+        parameters, buffers = (
+            {
+                n: weights[n]
+                for n in sorted(weights)
+                if (n in self._buffers) == is_buffer
+            }
+            for is_buffer in (False, True)
+        )
+        return dataclasses.replace(
+            self.layer, parameters=parameters, buffers=buffers, training=training
+        )
 
 
 def _is_key(key: Any) -> bool:

@@ -6,10 +6,12 @@ one call, each of its parts has the attributes that it had when the layer was ma
 """
 
 import contextlib
+import copy
 import functools
+import gc
 import threading
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from .._base.aliases import Args, Kwargs
+from .._base.bytecode import nested_in
 from .._base.exports import pickled
 from .._base.internals import HOOK_TABLES
 from .._signature import code
@@ -25,9 +28,9 @@ State = dict[str, Any]
 """The attributes of one module."""
 
 STOCK = frozenset({"torch", "transformers"})
-GRADIENT_WATCHERS = Tensor.register_hook, Tensor.retain_grad
 
 _TABLES = {name for name, x in vars(Module()).items() if isinstance(x, (dict, set))}
+_MAX_SEARCHED = 1_000_000
 _lock = threading.RLock()  # Two layers' modules may share a part.
 
 
@@ -46,25 +49,41 @@ def is_custom(value: object) -> bool:
     )
 
 
-def hooks_in(state: State) -> list[Callable[..., object]]:
-    return [hook for name in HOOK_TABLES for hook in state[name].values()]
-
-
-def is_customised(module: Module) -> bool:
+def custom_code(module: Module) -> list[Any]:
+    """The hooks and other functions that the user has attached to any of its parts."""
     states = [vars(part) for part in module.modules()]
-    return any(
-        is_custom(x) for state in states for x in [*state.values(), *hooks_in(state)]
-    )
+    hooks = [
+        x for state in states for name in HOOK_TABLES for x in state[name].values()
+    ]
+    attributes = [x for state in states for x in state.values()]
+    return list(filter(is_custom, hooks + attributes))
 
 
-def _copied(state: State, kinds: tuple[type, ...] = ()) -> State:
-    """With its own tables of weights, parts and hooks, and containers of `kinds`."""
+def names_in(function: types.FunctionType) -> set[str]:
+    return {name for own in nested_in(function.__code__) for name in own.co_names}
+
+
+def named_by(function: types.FunctionType) -> list[object]:
+    """The globals, closure cells and defaults that a function uses."""
+    named = map(function.__globals__.get, names_in(function))
+    own = function.__defaults__, function.__kwdefaults__, vars(function)
+    return [*named, *code.cell_contents(function), *own]
+
+
+def copy_memo(parts: Iterable[Module], shared: Iterable[object]) -> dict[int, object]:
+    """For a `deepcopy`, which by itself refuses a tensor that was computed."""
+    values = [x for part in parts for x in vars(part).values()]
+    values += [x for own in values if type(own) in (list, tuple) for x in own]
+    values += [x for own in values if type(own) is dict for x in own.values()]
+    computed = (x for x in values if isinstance(x, Tensor) and not x.is_leaf)
+    return {id(x): x for x in shared} | {id(x): x.detach().clone() for x in computed}
+
+
+def _copied(state: State) -> State:
+    """With its own tables of weights, parts and hooks."""
     # A scripted module has views in place of some tables.
     tables = {name for name in _TABLES if isinstance(state.get(name), (dict, set))}
-    return {
-        name: x.copy() if type(x) in kinds or name in tables else x
-        for name, x in state.items()
-    }
+    return {name: x.copy() if name in tables else x for name, x in state.items()}
 
 
 @contextlib.contextmanager
@@ -80,36 +99,24 @@ def _wearing(parts: Sequence[Module], states: Sequence[State]) -> Iterator[None]
                 object.__setattr__(part, "__dict__", state)
 
 
-class _Substituting(torch.overrides.TorchFunctionMode):
-    """Replaces tensors that code holds itself, which `functional_call` cannot reach."""
+class Intercepting(torch.overrides.TorchFunctionMode):
+    """Calls `handler(function, args, kwargs)` in place of each torch function."""
 
-    def __init__(self, tensors: Mapping[int, Tensor]) -> None:
+    def __init__(self, handler: Callable[[Any, Args, Kwargs], object]) -> None:
         super().__init__()
-        self._tensors = tensors
-
-    def _replaced(self, x: Any) -> Any:
-        if type(x) in (tuple, list):
-            return type(x)(map(self._replaced, x))
-        return self._tensors.get(id(x), x)
+        self._handler = handler
 
     def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        _: object,
-        args: Args = (),
-        kwargs: Kwargs | None = None,
+        self, function: object, _: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        options = {name: self._replaced(x) for name, x in (kwargs or {}).items()}
-        given = list(map(self._replaced, args))
-        if function in GRADIENT_WATCHERS and not given[0].requires_grad:
-            # No gradient comes this way. One that does is seen in the backward pass.
-            given[0] = given[0].detach().requires_grad_()
-        return function(*given, **options)
+        return self._handler(function, args, kwargs or {})
 
 
 @pickled
 class Loan:
     """A module's parts and weights, and the parts' attributes as of now."""
+
+    _is_original = True  # Whether the attributes that a call sets go to the module too.
 
     def __init__(self, module: Module) -> None:
         self.parts = list(module.modules())
@@ -119,52 +126,74 @@ class Loan:
     def __deepcopy__(self, memo: object) -> "Loan":
         return self  # A copied closure still refers to these parts.
 
-    @contextlib.contextmanager
-    def lent(
-        self, prepare: Callable[[Module], object], is_real: bool
-    ) -> Iterator[Module]:
-        """The module as it was, and then as `prepare` leaves it.
+    @property
+    def states(self) -> list[State]:
+        return self._states
 
-        If that call `is_real`, the attributes that it sets stay, as in torch, and the
-        hooks that it removes are gone.
-        """
+    def fork(self) -> "Loan":
+        """A loan of the same parts, with attributes of its own."""
+        other = copy.copy(self)
+        with _wearing(self.parts, self._states):
+            shared = *self.parts, *self._weights.values(), *custom_code(self.parts[0])
+            memo = copy_memo(self.parts, shared)
+        other._states, other._is_original = copy.deepcopy(self._states, memo), False
+        return other
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[Module]:
+        """The module as it was, and as the layer's calls have left it."""
         with _lock:
-            kinds = () if is_real else (list, dict, set)
-            states = [_copied(state, kinds) for state in self._states]
             # A hook's handle refers to the module's own table.
             tables = [
                 (state[name], own := vars(part)[name], set(own))
                 for part, state in zip(self.parts, self._states, strict=True)
                 for name in HOOK_TABLES
-                if is_real and state[name]
+                if state[name]
             ]
-            with _wearing(self.parts, states):
-                prepare(self.parts[0])
-                befores = [state.copy() for state in states]
+            olds = [state.copy() for state in self._states]
+            with _wearing(self.parts, self._states):
                 yield self.parts[0]
             for kept, own, keys in tables:
                 for key in keys.difference(own):
                     kept.pop(key, None)
-            for i, state in enumerate(states if is_real else ()):
-                old = befores[i]
-                new = {
-                    name: x for name, x in state.items() if old.get(name, old) is not x
-                }
-                vars(self.parts[i]).update(new)
-                self._states[i].update(new)
+            for i, old in enumerate(olds if self._is_original else ()):
+                news = self._states[i].items()
+                vars(self.parts[i]).update(
+                    {name: x for name, x in news if old.get(name, old) is not x}
+                )
 
-    def substituting(self, weights: Mapping[str, Tensor]) -> _Substituting:
+    def substituting(self, weights: Mapping[str, Tensor]) -> Intercepting:
         """Makes the module's own weights act as these, wherever code keeps them."""
-        return _Substituting(
-            {id(x): weights[name] for name, x in self._weights.items()}
-        )
+        tensors = {id(x): weights[name] for name, x in self._weights.items()}
+
+        def new(x: Any) -> Any:
+            is_sequence = type(x) in (tuple, list)
+            return type(x)(map(new, x)) if is_sequence else tensors.get(id(x), x)
+
+        def call(function: Any, args: Args, kwargs: Kwargs) -> object:
+            return function(*new(args), **{name: new(x) for name, x in kwargs.items()})
+
+        return Intercepting(call)
+
+    def is_reached_from(self, root: object) -> bool:
+        """Whether an object may lead to the module or its weights, by any reference."""
+        wanted = set(map(id, [*self.parts, *self._weights.values()]))
+        seen, pending = dict[int, object](), [root]
+        while pending and len(seen) < _MAX_SEARCHED:
+            if id(x := pending.pop()) in wanted:
+                return True
+            if id(x) not in seen and not isinstance(x, (type, types.ModuleType)):
+                seen[id(x)] = x
+                is_function = isinstance(x, types.FunctionType)
+                pending += named_by(x) if is_function else gc.get_referents(x)
+        return bool(pending)
 
     def hand_over(self, copies: Sequence[Module]) -> None:
         """Makes the functions that a deep copy shares with the module work on it."""
-        for copy in copies:
-            for name, value in vars(copy).items():
+        for part in copies:
+            for name, value in vars(part).items():
                 if is_custom(value):
-                    vars(copy)[name] = Redirected(value, self, copies)
+                    vars(part)[name] = Redirected(value, self, copies)
 
 
 @pickled

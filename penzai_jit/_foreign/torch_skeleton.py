@@ -2,27 +2,37 @@
 
 import contextlib
 import copy
-import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import Any
+import threading
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from .._base.aliases import Args
-from .._base.caches import BoundedCache
+from .._base.context import is_x64_enabled
+from .._base.errors import TURN_ON_X64
 from .._base.exports import pickled
-from .._base.internals import HOOK_TABLES
+from .._base.internals import HOOK_TABLES, MODULE_CALL
 from .._base.sequences import are_identical
 from .._signature import code
-from .._signature.stamps import Sealed
-from .calls import Task
-from .rehearsal import twin_of
-from .torch_loan import STOCK, Loan, hooks_in, is_custom, is_customised
+from .code import ForeignCode
+from .outputs import is_sparse
+from .torch_loan import (
+    STOCK,
+    Loan,
+    copy_memo,
+    custom_code,
+    is_custom,
+    named_by,
+    names_in,
+)
 
-Borrowed = tuple[Module, dict[str, Tensor]]
-"""A copy of the module, and spare tensors for its parameters."""
+T = TypeVar("T")
+
+_AUTOGRAD = frozenset({"autograd", "backward", "grad", "register_hook", "retain_grad"})
 
 
 def _tensors(module: Module, distinct: bool = True) -> Iterator[tuple[str, Tensor]]:
@@ -30,19 +40,17 @@ def _tensors(module: Module, distinct: bool = True) -> Iterator[tuple[str, Tenso
     yield from module.named_buffers(remove_duplicate=distinct)
 
 
-def _copy_with(
-    module: Module,
-    replace: Callable[[str, Tensor], Tensor],
-    shared: Iterable[object] = (),
-) -> Module:
-    """A deep copy with other weights. Tied ones stay tied."""
-    memo: dict[int, object] = {id(x): x for x in shared}
-    memo |= {
-        id(x): x.detach().clone()  # `deepcopy` refuses a tensor that was computed.
-        for part in module.modules()
-        for x in vars(part).values()
-        if isinstance(x, torch.Tensor) and not x.is_leaf
-    }
+def _on_meta(_: str, x: Tensor) -> Tensor:
+    return torch.empty_like(x, device="meta")
+
+
+def _copy_with(module: Module, replace: Callable[[str, Tensor], Tensor]) -> Module:
+    """A deep copy with other weights. Tied ones stay tied, and hooks are shared."""
+    own = set(map(id, module.modules()))
+    tables = [vars(part)[name] for part in module.modules() for name in HOOK_TABLES]
+    hooks = [x for table in tables for x in table.values() if is_custom(x)]
+    shared = [x for x in hooks if id(getattr(x, "__self__", x)) not in own]
+    memo = copy_memo(module.modules(), shared)
     with torch.inference_mode(False):
         olds = dict(_tensors(module, distinct=False))
         for name, old in _tensors(module):
@@ -69,81 +77,151 @@ def _moved(value: Any, device: torch.device) -> object:
     return value
 
 
-def _prepare(module: Module, training: bool, device: torch.device) -> Module:
-    """Submodules keep their own modes, unless the layer's has been changed."""
-    for part in module.modules():  # `Module.to` would move only weights.
-        state = vars(part)
+def _follow(states: Iterable[dict[str, Any]], device: torch.device) -> None:
+    """Moves the tensors in plain attributes. `Module.to` would move only weights."""
+    for state in states:
         state.update({name: _moved(x, device) for name, x in state.items()})
-    return module if module.training == training else module.train(training)
 
 
-def _spare_hooks(module: Module) -> None:
-    """Puts a twin in the place of each hook. One that has none is left out."""
-    parts = list(module.modules())
+@contextlib.contextmanager
+def _in_mode(module: Module, training: bool) -> Iterator[None]:
+    """Submodules keep their own modes, unless the layer's has been changed."""
+    if module.training == training:
+        yield
+        return
+    modes = [(part, part.training) for part in module.modules()]
+    try:
+        module.train(training)
+        yield
+    finally:
+        module.train(not training)
+        for part, mode in modes:
+            part.training = mode
 
-    def stand_in(hook: Callable[..., object]) -> Callable[..., object]:
-        twin = twin_of(hook, parts)
 
-        def run(*args: object) -> object:
-            with contextlib.suppress(Exception):  # If that is real, the hook raises it.
-                return twin(*args) if twin else None
-            return None
+def _uses_autograd(module: Module) -> bool:
+    """Whether its code, or a function that this names, may ask for a gradient."""
+    classes = {cls for part in module.modules() for cls in type(part).__mro__}
+    own = [x for x in classes if code.package_of(x.__module__) not in STOCK]
+    found = [x for cls in own for x in vars(cls).values()]
+    for x in custom_code(module):
+        found += x, getattr(x, "__func__", getattr(x, "func", type(x).__call__))
+    functions = [x for x in found if isinstance(x, types.FunctionType)]
+    helpers = [
+        x for f in functions for x in named_by(f) if type(x) is types.FunctionType
+    ]
+    return any(_AUTOGRAD & names_in(x) for x in functions + helpers)
 
-        return run
 
-    for table in [vars(part)[name] for part in parts for name in HOOK_TABLES]:
-        table.update({key: stand_in(x) for key, x in table.items() if is_custom(x)})
+def _check_weight(x: Tensor, what: str) -> None:
+    if torch.nn.parameter.is_lazy(x) or x.is_meta:
+        raise ValueError(
+            f"{what} has no value yet.\nLoad the module's weights, or call a lazy "
+            "module once, before converting it."
+        )
+    if is_sparse(x):
+        raise TypeError(
+            f"{what} is sparse, but weights must be dense.\nCall `.to_dense()` on "
+            "it. If it is a constant, keep it in a plain attribute of the module."
+        )
+    if x.dtype in (torch.float64, torch.complex128) and not is_x64_enabled():
+        raise TypeError(
+            f"{what} is a {x.dtype}, which JAX would round while 64-bit mode is off.\n"
+            f"Turn it on with {TURN_ON_X64}, or call `.float()` on the module."
+        )
+
+
+class _Holder(Module):
+    """Lets `functional_call` run any function while a module has other weights."""
+
+    def __init__(self, module: Module) -> None:
+        super().__init__()
+        self.held = module
+
+    def __call__(self, function: Callable[[Module], T]) -> T:
+        return function(self.held)
 
 
 @pickled
-class Skeleton(Sealed):
-    """A private copy with its weights on the meta device, or else a `Loan`."""
+class Skeleton(ForeignCode):
+    """A private copy with its weights on the meta device, or else a `Loan`.
+
+    Every call of a layer runs this one module, so its plain attributes carry over.
+    """
 
     def __init__(self, module: Module, loan: Loan | None = None) -> None:
-        self.loan = loan or (Loan(module) if is_customised(module) else None)
         super().__init__(module)
-        with self._as_given() as module:
-            self._describe(module)
-
-    def _as_given(self) -> contextlib.AbstractContextManager[Module]:
-        if self.loan:
-            return self.loan.lent(lambda _: None, is_real=False)
-        return contextlib.nullcontext(self.__wrapped__)
-
-    @property
-    def identity(self) -> object:
-        return self.loan or self.__wrapped__
-
-    def __reduce__(self) -> tuple[type, Args]:
-        return Skeleton, (self.__wrapped__, self.loan)
-
-    def _describe(self, module: Module) -> None:
-        self.forward = module.forward
-        packages = {code.package_of(type(part).__module__) for part in module.modules()}
-        self.is_stock = packages <= STOCK and not self.loan
-        """Whether a trial run tells for certain if it writes to its parameters."""
-        self.dtypes = {name: x.dtype for name, x in _tensors(module)}
-        first = {id(x): name for name, x in _tensors(module)}
-        self.owners = {name: first[id(x)] for name, x in _tensors(module, False)}
-        """For each name of a weight, the name under which the layer has it."""
-        self._idle: dict[tuple[bool, torch.device], list[Borrowed]] = {}
-        self.tasks = BoundedCache[Hashable, Task](64)
+        self.loan = loan or (Loan(module) if custom_code(module) else None)
+        self._lock = threading.RLock()
+        self.spare: list[dict[str, Tensor]] = []
+        """Memory for copies of the parameters, as new memory is ten times slower."""
+        self.carried: list[tuple[Module, str, Tensor]] = []
+        """The attributes that the last call has set to a part of its autograd graph."""
+        with self.borrowed() as module:
+            self.forward = module.forward
+            packages = {code.package_of(type(x).__module__) for x in module.modules()}
+            self.is_stock = packages <= STOCK and not self.loan
+            """Whether it has no code of the user's, so that a trial run is harmless."""
+            self.uses_autograd = _uses_autograd(module)
+            self.dtypes = {name: x.dtype for name, x in _tensors(module)}
+            self.frozen = {
+                n for n, x in module.named_parameters() if not x.requires_grad
+            }
+            first = {id(x): name for name, x in _tensors(module)}
+            self._owners = {name: first[id(x)] for name, x in _tensors(module, False)}
+            """For each name of a weight, the name under which the layer has it."""
 
     @classmethod
     def of(cls, module: Module, title: str) -> "Skeleton":
         for name, x in _tensors(module):
-            if torch.nn.parameter.is_lazy(x) or x.is_meta:
-                raise ValueError(
-                    f"The weight {name!r} of {title!r} has no value yet.\nLoad the "
-                    "module's weights, or call a lazy module once, before converting "
-                    "it."
-                )
-        if is_customised(module):
-            return cls(module)
-        return cls(_copy_with(module, lambda _, x: torch.empty_like(x, device="meta")))
+            _check_weight(x, f"The weight {name!r} of {title!r}")
+        return cls(module if custom_code(module) else _copy_with(module, _on_meta))
+
+    @property
+    def identity(self) -> object:
+        return self
 
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[Module]:
+        """The module, which no other thread uses meanwhile."""
+        own = contextlib.nullcontext(self.__wrapped__)
+        with self._lock, self.loan.lent() if self.loan else own as module:
+            yield module
+
+    def _with_weights(self, replace: Callable[[str, Tensor], Tensor]) -> Module:
+        """A buffer that a call has added is none of the layer's, and is copied."""
+        with self.borrowed() as module:
+            return _copy_with(
+                module, lambda n, x: replace(n, x) if n in self.dtypes else x.clone()
+            )
+
+    def __deepcopy__(self, memo: object) -> "Skeleton":
+        if self.loan:
+            return Skeleton(self.__wrapped__, self.loan.fork())
+        return Skeleton(self._with_weights(_on_meta))
+
+    def __reduce__(self) -> tuple[type, Args]:
+        """The user's module is stored, with its old weights, only if code needs it."""
+        module = self._with_weights(_on_meta)
+        if self.loan and self.loan.is_reached_from(module):
+            return Skeleton, (self.__wrapped__, self.loan)
+        return Skeleton, (module,)
+
+    def for_trial(self) -> "Skeleton":
+        """A copy that runs none of the user's hooks, nor torch's global ones."""
+        other = copy.deepcopy(self)
+        with other.borrowed() as module:
+            for part in module.modules():
+                tables = [vars(part)[name] for name in HOOK_TABLES]
+                for table in tables:
+                    for key in [key for key, x in table.items() if is_custom(x)]:
+                        del table[key]
+                if not any(tables):
+                    vars(part)[MODULE_CALL] = part.forward
+        return other
 
     def filled(self, weights: Mapping[str, Tensor], training: bool) -> Module:
         def fill(name: str, old: Tensor) -> Tensor:
@@ -152,40 +230,37 @@ class Skeleton(Sealed):
             was_narrowed = old.dtype.itemsize == 2 * x.dtype.itemsize >= 8
             return x.to(old.dtype) if was_narrowed else x
 
-        device = next((x.device for x in weights.values()), torch.device("cpu"))
-        with self._as_given() as given:
-            hooks = [x for part in given.modules() for x in hooks_in(vars(part))]
-            own = set(map(id, given.modules()))
-            shared = [
-                x
-                for x in hooks
-                if is_custom(x) and id(getattr(x, "__self__", x)) not in own
-            ]
-            module = _copy_with(given, fill, shared)
+        module = self._with_weights(fill)
         if self.loan:
             self.loan.hand_over(list(module.modules()))
-        return _prepare(module, training, device)
+        device = next((x.device for x in weights.values()), torch.device("cpu"))
+        _follow(map(vars, module.modules()), device)
+        return module if module.training == training else module.train(training)
 
-    @contextlib.contextmanager
-    def borrowed(
-        self, training: bool, device: torch.device, is_trial: bool = False
-    ) -> Iterator[Borrowed]:
-        """The module or a copy, which no other thread uses.
+    def run(
+        self,
+        function: Callable[[Module], T],
+        weights: dict[str, Tensor],
+        training: bool,
+        device: torch.device,
+    ) -> T:
+        """Calls a function of the module with these weights, and updates the dict."""
+        given = {f"held.{name}": weights[x] for name, x in self._owners.items()}
+        mode = (
+            self.loan.substituting(weights) if self.loan else contextlib.nullcontext()
+        )
+        parts = map(vars, self.__wrapped__.modules())
+        with self._lock:
+            _follow(self.loan.states if self.loan else parts, device)
+        with self.borrowed() as module, _in_mode(module, training):
 
-        `functional_call` changes a module while it runs.
-        """
-        prepare = functools.partial(_prepare, training=training, device=device)
-        if self.loan:
-            with self.loan.lent(prepare, not is_trial) as module:
-                if is_trial:
-                    _spare_hooks(module)
-                yield module, {}  # A hook may keep a weight, so none is used again.
-            return
-        idle = [] if is_trial else self._idle.setdefault((training, device), [])
-        try:
-            pair = idle.pop()
-        except IndexError:
-            with torch.inference_mode(False):
-                pair = prepare(copy.deepcopy(self.__wrapped__)), {}
-        yield pair
-        idle.append(pair)
+            def run(module: Module) -> T:
+                with mode:
+                    return function(module)
+
+            call = torch.func.functional_call
+            result = call(_Holder(module), given, (run,), tie_weights=False)
+        for name, owner in self._owners.items():
+            if name == owner:
+                weights[name] = given[f"held.{name}"]
+        return result

@@ -1,42 +1,85 @@
-"""Runs a torch module, forward and backward, on weights that it is handed."""
+"""Runs a torch module once, on weights that it is handed, and keeps its graph."""
 
 import contextlib
 import functools
-import itertools
+import re
 import threading
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
 
-from .._base.aliases import Args, Aval, Avals, Axes, Kwargs, Mask
+from .._base.aliases import Args, Avals, Kwargs, Mask
+from .._base.context import is_x64_enabled
 from .._base.internals import writes_to
-from .._interop import libraries
+from .._base.sequences import chosen
 from .._interop.libraries.base import Library
 from .._interop.libraries.torch import signed
+from .._trace import guesses
 from .._tree.places import Place
 from .._tree.templates import filled
 from .axes import Arguments
-from .calls import Cotangents, Task
-from .promise import Promise, to_stored
-from .torch_loan import GRADIENT_WATCHERS
-from .torch_skeleton import Borrowed, Skeleton
+from .calls import Cotangents, Pullback, Run, Task
+from .code import Guess
+from .outputs import Result, take_results, to_stored
+from .torch_loan import Intercepting
+from .torch_skeleton import Skeleton
 
 Tensors = Sequence[Tensor]
 
-_TRIALS = 3
-_AUTOGRAD = (
-    torch.autograd.grad,
-    torch.autograd.backward,
-    Tensor.backward,
-    *GRADIENT_WATCHERS,
+_MAY_DRAW = re.compile(
+    "attention|bernoulli|dropout|gru|gumbel|lstm|multinomial|normal_?$|rand|rnn|uniform"
 )
+_NO_KEY = """\
+{} draws random numbers, as dropout does in training mode, and was given no key.
+Call it with `key=jax.random.key(0)` or `random_stream=...`, or call `.eval()` on the \
+module before converting it."""
+_FROZEN = """\
+The module updates its {}, which is frozen.
+Let it be a variable while the layer runs: `unfreeze_as_copy()` makes one under \
+`grad`, and `freeze()` gives its new value. In Equinox, pass the state; only buffers \
+and parameters without `requires_grad` can change there."""
+_LOOPED = """\
+The module updates its {}, but is called once for each element of the axes that it \
+does not see.
+Add them to `axes`, pass batched=True, or set `training` to False."""
+_UNFORESEEN = """\
+The module updates its {}, which a trial run did not show, so this program cannot keep \
+the change.
+Use `pj.Jitted` in place of the outer `jax.jit`. It traces again when that happens."""
+_CARRIED = """\
+The gradient passes through the attribute {!r} into an earlier call, where JAX cannot \
+follow it.
+Detach that attribute, or return it and pass it to the next call."""
 
 # Dropout can only draw from torch's global generators.
-_generators_lock = threading.RLock()
+generators_lock = threading.RLock()
+
+
+class NoKeyError(ValueError):
+    pass
+
+
+class Weights(NamedTuple):
+    """The names of a layer's weights, in the order of their arrays."""
+
+    names: tuple[str, ...]
+    buffers: frozenset[str]
+    variables: frozenset[str]  # Those that can be written.
+
+    def title(self, name: str) -> str:
+        return f"{'buffer' if name in self.buffers else 'parameter'} {name!r}"
+
+
+class Outcome(NamedTuple):
+    result: Result
+    changed: dict[str, Tensor]  # The new values of weights.
+    touched: set[str]  # The weights that were written to, whether or not they changed.
+    pullback: Pullback
 
 
 def _generators(lib: Library) -> list[torch.Generator]:
@@ -45,259 +88,234 @@ def _generators(lib: Library) -> list[torch.Generator]:
 
 
 @contextlib.contextmanager
-def _own_generators(lib: Library) -> Iterator[None]:
-    with _generators_lock, torch.random.fork_rng([] if lib.gpu is None else [lib.gpu]):
+def seeded(lib: Library, seed: int) -> Iterator[None]:
+    with generators_lock, torch.random.fork_rng([] if lib.gpu is None else [lib.gpu]):
+        for generator in _generators(lib):
+            generator.manual_seed(seed)
         yield
 
 
-def _draw_detector(lib: Library) -> Callable[[], bool]:
-    """A test of whether any thread has drawn since now."""
-    states = [(generator, generator.get_state()) for generator in _generators(lib)]
-    return lambda: not all(torch.equal(g.get_state(), old) for g, old in states)
+def refusing_draws(lib: Library, title: str) -> Intercepting:
+    """Only around some functions, or another thread's draw would pass for ours."""
+
+    def call(function: Any, args: Args, kwargs: Kwargs) -> object:
+        if not _MAY_DRAW.search(getattr(function, "__name__", "")):
+            return function(*args, **kwargs)
+        with generators_lock:
+            states = [(x, x.get_state()) for x in _generators(lib)]
+            result = function(*args, **kwargs)
+            if not all(torch.equal(x.get_state(), old) for x, old in states):
+                raise NoKeyError(_NO_KEY.format(title))
+        return result
+
+    return Intercepting(call)
 
 
-def _type_of(x: Tensor) -> Hashable:
+def _same(a: Tensor, b: object) -> bool:
+    if not isinstance(b, Tensor) or a.shape != b.shape:
+        return False
+    b = signed(b.detach())
+    return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+class TorchCall:
+    """One way to call a module: on the arguments' arrays, and then the weights'."""
+
+    def __init__(
+        self, arguments: Arguments, weights: Weights, dtypes: list[Any], training: bool
+    ) -> None:
+        self.template, self.count = arguments.template, len(arguments.arrays)
+        self.weights, self.dtypes, self.training = weights, dtypes, training
+        self.batch = arguments.batch_index
+
+    def __call__(
+        self,
+        skeleton: Skeleton,
+        lib: Library,
+        arrays: Tensors,
+        active: Mask,
+        read_only: frozenset[str],
+    ) -> Outcome:
+        """The module may be lent the `read_only` arrays. It gets copies of the rest."""
+        names, is_kept = [""] * self.count + [*self.weights.names], any(active)
+        # A graph or a hook may keep a weight, so its memory cannot be used again.
+        idle = [] if is_kept or skeleton.loan else skeleton.spare
+        spare: dict[str, Tensor] = {}
+        with contextlib.suppress(IndexError):
+            spare = idle.pop()
+        needs_graph = is_kept or skeleton.uses_autograd
+        with torch.inference_mode(False), torch.set_grad_enabled(needs_graph):
+            leaves, tensors = [], []
+            for x, name, dtype, flag in zip(arrays, names, self.dtypes, active):  # noqa: B905
+                x = x.detach()
+                if dtype == np.int32:
+                    x = x.to(skeleton.dtypes.get(name, torch.int64))
+                if name and (is_kept or name not in read_only or x.is_inference()):
+                    old = spare.get(name)
+                    fits = old is not None and _type_of(old) == _type_of(x)
+                    spare[name] = spare[name].copy_(x) if fits else lib.copy(x)
+                    x = spare[name].detach()
+                is_fixed = name in self.weights.buffers or name in skeleton.frozen
+                if flag or (skeleton.uses_autograd and not is_fixed):
+                    x = x.clone() if x.is_inference() else x
+                    x.requires_grad_(x.is_floating_point() or x.is_complex())
+                leaves.append(x)
+                # An argument may be changed in place, which a leaf cannot be.
+                tensors.append(lib.exposed(x if name else lib.copy(x), dtype))
+            given = dict(zip(self.weights.names, tensors[self.count :], strict=True))
+            weights, versions = given.copy(), list(map(writes_to, given.values()))
+            forward = functools.partial(self._forward, skeleton, tensors, is_kept)
+            result, carried = skeleton.run(forward, weights, self.training, lib.device)
+        touched = {
+            name
+            for (name, x), version in zip(given.items(), versions, strict=True)
+            if weights[name] is not x or writes_to(x) != version
+        }
+        # A write through `.data`, or by batch norm, does not count as a version.
+        changed = {
+            name: weights[name]
+            if weights[name] is None
+            else weights[name].detach().clone()
+            for name, old in zip(self.weights.names, arrays[self.count :], strict=False)
+            if (name in touched or name not in read_only)
+            and not _same(old, weights[name])
+        }
+        copies, outputs = Result.of(lib, result), take_results(result)[1]
+        idle.append(spare)
+
+        def pullback(cotangents: Cotangents) -> Tensors:
+            def backward(_: Module) -> Tensors:
+                ys = [leaf.node for leaf in outputs]
+                return _gradients(
+                    ys, cotangents, chosen(active[: len(leaves)], leaves), carried
+                )
+
+            with torch.inference_mode(False):  # torch's `checkpoint` needs the weights.
+                return skeleton.run(backward, weights.copy(), self.training, lib.device)
+
+        return Outcome(copies, changed, touched, pullback)
+
+    def _forward(
+        self, skeleton: Skeleton, tensors: Tensors, is_kept: bool, module: Module
+    ) -> tuple[object, dict[str, Tensor]]:
+        """The result, and a leaf for each attribute that is from an earlier graph."""
+        carried = {}
+        for part, name, x in skeleton.carried:
+            if vars(part).get(name) is x:  # Left attached, the graphs would pile up.
+                carried[name] = x.detach().requires_grad_(is_kept)
+                vars(part)[name] = carried[name].clone()
+        olds = [(part, vars(part).copy()) for part in module.modules() if is_kept]
+        args, kwargs = filled(self.template, tensors)
+        result = module(*args, **kwargs)
+        skeleton.carried = [
+            (part, name, x)
+            for part, old in olds
+            for name, x in vars(part).items()
+            if isinstance(x, Tensor) and not x.is_leaf
+            if old.get(name) is not x or name in carried
+        ]
+        return result, carried
+
+
+def _type_of(x: Tensor) -> object:
     return x.shape, x.dtype, x.device
 
 
-def _same(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
-
-
-class _AutogradWatch(torch.overrides.TorchFunctionMode):
-    was_used = False
-
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        _: object,
-        args: Args = (),
-        kwargs: Kwargs | None = None,
-    ) -> object:
-        self.was_used |= function in _AUTOGRAD
-        return function(*args, **kwargs or {})
-
-
-class Weights(NamedTuple):
-    arrays: Mapping[str, jax.Array]
-    buffers: Container[str]
-    training: bool
+def _gradients(
+    outputs: Tensors,
+    cotangents: Cotangents,
+    leaves: Tensors,
+    carried: dict[str, Tensor],
+) -> Tensors:
+    # torch's complex gradients are the conjugates of JAX's. A hook may keep a gradient.
+    pairs = [
+        (y, torch.conj(g).to(y.dtype, copy=True))
+        for y, g in zip(outputs, cotangents, strict=False)
+        if g is not None and getattr(y, "requires_grad", False)
+    ]
+    inputs = [*leaves, *carried.values()]
+    found: Sequence[Tensor | None] = [None] * len(inputs)
+    if pairs:
+        ys, grads = zip(*pairs, strict=True)
+        found = torch.autograd.grad(ys, inputs, grads, True, allow_unused=True)
+    for name, gradient in zip(carried, found[len(leaves) :], strict=True):
+        if gradient is not None:
+            raise NotImplementedError(_CARRIED.format(name))
+    return [
+        torch.zeros_like(x) if g is None else g.to_dense().conj().resolve_conj()
+        for x, g in zip(leaves, found, strict=False)
+    ]
 
 
 class TorchTask(Task):
     """Takes the arguments' arrays, the weights and perhaps a seed.
 
-    Its results are the module's, followed by the buffers in `written`. What it needs to
-    know comes from a trial run on zeros: the meta device fails for too many modules.
+    Its results are the module's, followed by the weights in `written`.
     """
 
-    promise: Promise
-    written: list[str]
-    is_random: bool | None
-    """None if the trial run failed."""
-
     def __init__(
-        self,
-        skeleton: Skeleton,
-        arguments: Arguments,
-        weights: Weights,
-        declared: Promise | None,
+        self, call: TorchCall, guess: Guess, is_looped: bool, title: str
     ) -> None:
-        arrays, buffers, training = weights
-        self._skeleton, self._training = skeleton, training
-        self._template, self._count = arguments.template, len(arguments.arrays)
-        self._names, self._buffers = list(arrays), [n for n in arrays if n in buffers]
-        avals: list[Aval | jax.Array] = [*arguments.avals, *arrays.values()]
-        self._dtypes = [aval.dtype for aval in avals]
-        self._read_only: set[int] = set()
-        self._differentiates = False  # Whether `forward` calls autograd itself.
-        self._trusts_trial = skeleton.is_stock and not training
-        lib = libraries.get("torch")
-        try:
-            with torch.inference_mode(False):
-                result = self._try_out(lib, [aval.shape for aval in avals])
-        except Exception as error:
-            if declared is None:
-                error.add_note(
-                    "That was a trial run on zeros, to learn the result's shape. If "
-                    "only those values are at fault, declare the result with "
-                    "`out_like`."
-                )
-                raise
-            self.written, self.is_random = self._buffers * training, None
-        self.promise = declared or Promise.like(lib, result)
+        self.revision, self.spec, self._guess = guess.revision, guess.spec, guess
+        self._call, self._is_looped, self._title = call, is_looped, title
+        self._variables = frozenset() if is_looped else call.weights.variables
+        self.written = sorted(guess.written & self._variables)
+        self._key, self._is_x64 = (
+            (guess, self.revision, self._variables),
+            is_x64_enabled(),
+        )
 
-    def _try_out(self, lib: Library, shapes: Sequence[Axes]) -> object:
-        arrays = []
-        names = [None] * self._count + [*self._names]
-        for name, shape, dtype in zip(names, shapes, self._dtypes, strict=True):
-            zeros: Tensor = lib.zeros((), lib.dtype(dtype))
-            # A running mean of zeros must be seen to move.
-            is_statistic = name in self._buffers and zeros.is_floating_point()
-            arrays.append((zeros + 1 if is_statistic else zeros).expand(shape))
-        for _ in range(_TRIALS):  # Another thread may be the one that drew.
-            with _own_generators(lib), lib.running():
-                has_drawn = _draw_detector(lib)
-                result, after = self._trial(lib, arrays)
-                self.is_random = has_drawn()
-            if not self.is_random:
-                break
-        self.written = self._changed(arrays, after, self._buffers)
-        if self._skeleton.is_stock:
-            self._read_only = {
-                index
-                for index, name in enumerate(self._names, self._count)
-                if name not in self._buffers and not writes_to(after[name])
-            }
-        return result
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TorchTask) and other._key == self._key
 
-    def _trial(self, lib: Library, arrays: Tensors) -> tuple[object, dict[str, Tensor]]:
-        watch = _AutogradWatch()
-        try:
-            with self._skeleton.borrowed(self._training, lib.device, True) as (
-                module,
-                _,
-            ):
-                tensors = self._private(lib, arrays, {})
-                with torch.set_grad_enabled(self._differentiates), watch:
-                    return self._call(module, self._tracked(tensors))
-        except RuntimeError:
-            if self._differentiates or not watch.was_used:
-                raise
-        self._differentiates = True
-        return self._trial(lib, arrays)
+    def __hash__(self) -> int:
+        return hash(self._key)
 
-    def _tracked(self, tensors: list[Tensor]) -> list[Tensor]:
-        """JAX does not say which tensors a module may differentiate by, so all are."""
-        if not torch.is_grad_enabled():
-            return tensors
-        for name, x in zip([""] * self._count + self._names, tensors, strict=True):
-            if self._differentiates and name not in self._buffers:
-                x.requires_grad_(x.is_floating_point() or x.is_complex())
-        # A leaf cannot be changed in place, as the arguments may be.
-        return [x.clone() for x in tensors[: self._count]] + tensors[self._count :]
+    def _run_module(self, lib: Library, arrays: Tensors, active: Mask) -> Outcome:
+        guess = self._guess
+        context: contextlib.AbstractContextManager[object]
+        if len(arrays) > len(self._call.dtypes):
+            high, low = (word % 2**32 for word in arrays[-1].tolist())
+            context = seeded(lib, high << 32 | low)
+        elif guess.is_confirmed or guess.is_from_trial:
+            context = contextlib.nullcontext()
+        else:
+            context = refusing_draws(lib, self._title)
+        with context:
+            return self._call(guess.code(), lib, arrays, active, guess.read_only)
 
-    def _private(
-        self, lib: Library, arrays: Tensors, spare: dict[str, Tensor]
-    ) -> list[Tensor]:
-        """Copies, as a module may change any tensor in place, with torch's integers.
+    def run(self, lib: Library, arrays: Tensors, avals: Avals, active: Mask) -> Run:
+        guess, call, spec = self._guess, self._call, self.spec
+        with jax.enable_x64(self._is_x64):  # XLA's threads have their own settings.
+            run = functools.partial(self._run_module, lib, arrays, active)
+            outcome = guesses.once((guess.family, *active), arrays, run)
+            size = None if call.batch is None else len(arrays[call.batch])
+            found = spec.correction(lib, outcome.result, size)
+        for name in outcome.changed.keys() - self._variables:
+            if self._is_looped:
+                raise ValueError(_LOOPED.format(call.weights.title(name)))
+            raise TypeError(_FROZEN.format(call.weights.title(name)))
+        if found is not None:
+            raise guess.corrected(found, {*outcome.changed}, spec.mismatch(found))
+        for name in outcome.changed.keys() - {*self.written}:
+            why = _UNFORESEEN.format(call.weights.title(name))
+            raise guess.corrected(spec, {*outcome.changed}, why)
+        guess.is_confirmed, count = True, len(spec.avals)
+        weights = dict(zip(call.weights.names, arrays[call.count :], strict=False))
+        results = spec.stored(lib, outcome.result, avals[:count])
+        for name, aval in zip(self.written, avals[count:], strict=True):
+            new = Place(outcome.changed.get(name), call.weights.title(name))
+            advice, is_new = "A weight must keep its type.", name in outcome.changed
+            results.append(
+                to_stored(lib, new, aval, advice) if is_new else weights[name]
+            )
+        # A declared result may list a dict's entries in another order than the module.
+        slots = [leaf.node.index for leaf in spec.leaves(outcome.result.template)]
 
-        Parameters are copied into `spare` tensors, as new memory is ten times slower.
-        """
-        tensors = []
-        for index, (x, dtype) in enumerate(zip(arrays, self._dtypes, strict=False)):
-            name = "" if index < self._count else self._names[index - self._count]
-            x = x.detach()
-            if dtype == np.int32:
-                x = x.to(self._skeleton.dtypes.get(name, torch.int64))
-            if not name or name in self._buffers:
-                x = lib.copy(x)
-            elif index not in self._read_only or x.is_inference():
-                old = spare.get(name)
-                fits = old is not None and _type_of(old) == _type_of(x)
-                spare[name] = spare[name].copy_(x) if fits else lib.copy(x)
-                x = spare[name].detach()
-            tensors.append(lib.exposed(x, dtype))
-        return tensors
-
-    def _call(
-        self, module: torch.nn.Module, tensors: Tensors
-    ) -> tuple[object, dict[str, Tensor]]:
-        """The result, and the weights afterwards."""
-        args, kwargs = filled(self._template, tensors)
-        weights = dict(zip(self._names, tensors[self._count :], strict=True))
-        by_name = {name: weights[x] for name, x in self._skeleton.owners.items()}
-        call, loan = torch.func.functional_call, self._skeleton.loan
-        with loan.substituting(by_name) if loan else contextlib.nullcontext():
-            return call(module, by_name, args, kwargs, tie_weights=False), by_name
-
-    def _changed(
-        self, arrays: Tensors, after: dict[str, Tensor], names: list[str]
-    ) -> list[str]:
-        before = dict(zip(self._names, arrays[self._count :], strict=False))
-        return [n for n in names if not _same(before[n], signed(after[n]))]
-
-    def _is_seeded(self, arrays: Tensors) -> bool:
-        return len(arrays) > len(self._dtypes)
-
-    @contextlib.contextmanager
-    def _module(self, lib: Library, arrays: Tensors) -> Iterator[Borrowed]:
-        with contextlib.ExitStack() as stack:
-            if self._is_seeded(arrays):
-                high, low = (word % 2**32 for word in arrays[-1].tolist())
-                stack.enter_context(_own_generators(lib))
-                for generator in _generators(lib):
-                    generator.manual_seed(high << 32 | low)
-            stack.enter_context(torch.inference_mode(False))
-            yield stack.enter_context(
-                self._skeleton.borrowed(self._training, lib.device)
+        def pullback(cotangents: Cotangents) -> Sequence[Any]:
+            by_slot = dict(zip(slots, cotangents, strict=False))
+            return outcome.pullback(
+                [*map(by_slot.get, range(len(outcome.result.arrays)))]
             )
 
-    def run(self, lib: Library, arrays: Tensors, avals: Avals) -> Tensors:
-        forward = functools.partial(self._forward, lib, arrays, avals)
-        if self._is_seeded(arrays) or self._trusts_trial:
-            return forward()
-        has_drawn = _draw_detector(lib)
-        results = forward()
-        # Another thread may be the one that drew. Then a second run agrees.
-        if has_drawn() and not all(map(_same, results, forward())):
-            raise RuntimeError(
-                "The module drew random numbers that no JAX key controls, as a trial "
-                "run on zeros did not show that it would.\nStart its `forward` with "
-                "`torch.rand(())` and pass `key=...`, or set `training` to False."
-            )
-        return results
-
-    def _forward(self, lib: Library, arrays: Tensors, avals: Avals) -> Tensors:
-        with self._module(lib, arrays) as (module, spare), torch.no_grad():
-            tensors = self._private(lib, arrays, spare)
-            with torch.set_grad_enabled(self._differentiates):
-                result, after = self._call(module, self._tracked(tensors))
-            count = len(avals) - len(self.written)
-            # A result may be a view of a parameter, or a tensor that the module keeps.
-            results = [*map(lib.copy, self.promise.check(lib, result, avals[:count]))]
-        unwritten = [name for name in self._buffers if name not in self.written]
-        for name in self._changed(arrays, after, unwritten):
-            raise RuntimeError(
-                f"The buffer {name!r} changed in this call, but not in a trial run on "
-                "zeros, so the change cannot be kept.\nUpdate it on every call, or "
-                "keep that state in a `pz.StateVariable` outside the module."
-            )
-        advice = "A buffer must keep its type."
-        return results + [
-            to_stored(lib, Place(after[name], f"buffer {name!r}"), aval, advice)
-            for name, aval in zip(self.written, avals[count:], strict=True)
-        ]
-
-    def pull(
-        self, lib: Library, arrays: Tensors, cotangents: Cotangents, active: Mask
-    ) -> Tensors:
-        with self._module(lib, arrays) as (module, spare), torch.enable_grad():
-            tensors = self._private(lib, arrays, spare)
-            leaves = [x.requires_grad_() for x in itertools.compress(tensors, active)]
-            result, _ = self._call(module, self._tracked(tensors))
-            ys = [leaf.node for leaf in self.promise.leaves(result)]
-            # torch's complex gradients are the conjugates of JAX's.
-            pairs = [
-                (y, lib.copy(torch.conj(g).to(y.dtype)))  # A hook may keep it.
-                for y, g in zip(ys, cotangents, strict=False)
-                if g is not None and getattr(y, "requires_grad", False)
-            ]
-            if not pairs:
-                return [torch.zeros_like(x) for x in leaves]
-            outputs, grads = zip(*pairs, strict=True)
-            found = torch.autograd.grad(outputs, leaves, grads, materialize_grads=True)
-        return [x.to_dense().conj().resolve_conj() for x in found]
-
-
-def task_for(skeleton: Skeleton, arguments: Arguments, weights: Weights) -> TorchTask:
-    """The task for such a call. Making one takes a trial run, so they are kept."""
-    declared, arguments_key = arguments.declared(), arguments.key
-    types = [(name, x.shape, x.dtype) for name, x in weights.arrays.items()]
-    key = (arguments_key, *types, weights.training, repr(declared))
-    if isinstance(task := skeleton.tasks.get(key), TorchTask):
-        return task
-    task = TorchTask(skeleton, arguments, weights, declared)
-    if arguments_key is not None:
-        skeleton.tasks.put(key, task)
-    return task
+        return Run(results, pullback)

@@ -74,6 +74,7 @@ class Traits(NamedTuple):
     primitives: set[str]
     dtypes: set[np.dtype]  # The dtypes of the equations' results.
     callbacks: list[object]  # The Python functions that run when the graph does.
+    host_calls: list[Any]  # The `HostCall`s, of adapters and foreign layers.
     has_effects: bool
     constant_bytes: int  # The total size of literals and of nested jaxprs' constants.
     precisions: set[Precision]  # Of matmuls and convolutions in float32 or complex64.
@@ -172,6 +173,7 @@ class Graph:
         avals = [x.aval for eqn in eqns for x in eqn.outvars]
         dtypes = {aval.dtype for aval in avals if hasattr(aval, "dtype")}
         callbacks = [eqn.params["callback"] for eqn in eqns if "callback" in eqn.params]
+        hosts = [eqn.params["call"] for eqn in eqns if eqn.primitive.name == HOST_CALL]
         has_effects, inner = any(eqn.effects for eqn in eqns), dict[Graph, Traits]()
         constants = [
             x.val for eqn in eqns for x in eqn.invars if type(x) is jex_core.Literal
@@ -194,10 +196,10 @@ class Graph:
             primitives |= traits.primitives
             dtypes |= traits.dtypes
             callbacks += traits.callbacks
+            hosts += traits.host_calls
             has_effects |= traits.has_effects
-        return Traits(
-            size, primitives, dtypes, callbacks, has_effects, constant_bytes, precisions
-        )
+        found = size, primitives, dtypes, callbacks, hosts, has_effects
+        return Traits(*found, constant_bytes, precisions)
 
     @functools.cached_property
     def rules(self) -> list[object]:

@@ -14,7 +14,7 @@ from jax.interpreters import mlir
 from .._base.aliases import Args, Arrays, Aval, Avals, Effects
 from .._base.internals import Destination
 from .._tree.flatten import is_key
-from .._xla import failures
+from .._xla import failures, tickets
 from .libraries.base import Function, Library, Stored, plain_dtype
 
 
@@ -27,6 +27,7 @@ class Bridge:
     out_avals: Avals
     effects: Effects
     destination: Destination
+    shelf: tickets.Shelf | None  # For the pullbacks that `function` keeps, if it may.
 
     def __call__(self, *args: jax.Array) -> Arrays:
         self._dtypes = [x.dtype for x in args]
@@ -43,12 +44,12 @@ class Bridge:
         lib = self.lib
 
         def on_host(_: object, outputs: Arrays, *inputs: object) -> None:
-            with failures.ticketed():
+            with failures.numbered():
                 for output, x in zip(outputs, self._on_host(inputs), strict=True):
                     np.asarray(output)[...] = x
 
         def on_gpu(context: Any, outputs: Arrays, *inputs: jax.Array) -> None:
-            with failures.ticketed():
+            with failures.numbered():
                 lib.wait()  # For constants and weights that its own stream is making.
                 with lib.on_stream(context.stream):
                     results = self._run(map(view, inputs))
@@ -74,7 +75,7 @@ class Bridge:
         return jax.lax.optimization_barrier(call(self._on_copies, self._types, *args))
 
     def _on_copies(self, *inputs: object) -> tuple[np.ndarray, ...]:
-        with failures.ticketed():
+        with failures.numbered():
             return tuple(map(np.array, self._on_host(inputs)))
 
     def _on_host(self, inputs: Args) -> list[np.ndarray]:
@@ -83,8 +84,12 @@ class Bridge:
 
     def _run(self, arrays: Iterable[Stored]) -> list[Stored]:
         lib = self.lib
+        if self.shelf:
+            self.shelf.make_room()
         with lib.running():
             results = self.function(*map(lib.stored, arrays, self._dtypes))
+        if self.shelf:
+            self.shelf.add(results)
         triples = zip(results, self.out_avals, self._types, strict=True)
         return [lib.stored(lib.exposed(x, a.dtype), b.dtype) for x, a, b in triples]
 

@@ -5,8 +5,8 @@ times in any order, and another backend can recognise it and make the call direc
 """
 
 import abc
-import functools
-from collections.abc import Hashable, Iterable
+import copy
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NoReturn
 
 import jax
@@ -14,11 +14,13 @@ import jax.numpy as jnp
 from jax.extend import core as jex_core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from .._base.aliases import Arrays, Aval, Avals, Effects, Sparse
-from .._base.internals import destination_of, is_hoisting
-from .._base.sequences import spread
+from .._base.aliases import Arrays, Aval, Avals, Effects, Eqn, Mask, Sparse
+from .._base.internals import destination_of, is_hoisting, output_rows, transformations
+from .._base.sequences import chosen, spread
 from .._graph.graph import HOST_CALL, Graph, is_inexact
 from .._graph.transforms.masks import BatchAxes, Batched, BatchInfo
+from .._xla import tickets
+from . import effects
 from .bridge import Bridge
 from .libraries.base import Function, Library, Stored
 
@@ -31,6 +33,7 @@ class HostCall(abc.ABC):
     out_avals: Avals
     effects: Effects = frozenset()  # JAX's. A call that has one is never skipped.
     graph: Graph | None = None  # What it computes, if that is known.
+    has_guess = False  # Whether it may raise `WrongGuessError`.
 
     @abc.abstractmethod
     def function(self, lib: Library) -> Function:
@@ -52,6 +55,20 @@ class HostCall(abc.ABC):
     def batch(self, axis: BatchInfo, operands: Arrays, dims: BatchAxes) -> Batched:
         """The results for a batch of operands, and their batch axes."""
 
+    def hold_code(self) -> None:  # noqa: B027
+        """Makes the call keep the user's code alive, if it does not yet."""
+
+    def without_ticket(self) -> "HostCall | None":
+        """If its last result is a ticket to a backward pass, the call without that."""
+        return None
+
+    def repeated(self, compared: Mask) -> "HostCall":
+        """A call that gives only the ticket, after running the code again.
+
+        It also takes the first run's `compared` results, and raises if its own differ.
+        """
+        raise NotImplementedError
+
     @property
     def key(self) -> Hashable:
         """Equal for calls that give the same results. Derivatives may still differ."""
@@ -59,10 +76,15 @@ class HostCall(abc.ABC):
 
     def bind(self, *operands: jax.Array) -> list[jax.Array]:
         """Makes the call from JAX, traced or not."""
-        return _host_call_p.bind(*operands, call=self)
+        call = self
+        # JAX gives wrong results for an ordered effect in a batched loop's condition.
+        if self.effects and transformations() >= {"while_cond", "BatchTrace"}:
+            call = copy.copy(self)
+            vars(call)["effects"] = effects.without_order(self.effects)
+        return _host_call_p.bind(*operands, call=call)
 
     def bind_in_turn(self, *operands: jax.Array) -> list[jax.Array]:
-        """As `bind`, with one more operand that comes back as the last result."""
+        """As `bind`, with a first operand that comes back as the first result."""
         return _host_call_p.bind(*operands, call=_InTurn(self))
 
     def run_now(self, stored: Iterable[Stored], device: object) -> Arrays:
@@ -72,8 +94,11 @@ class HostCall(abc.ABC):
         """
         lib, function = self.library, self.function(self.library)
         with lib.running():
-            pairs = zip(function(*stored), self.out_avals, strict=True)
-        return [lib.to_jax(x, aval, device) for x, aval in pairs]
+            made = function(*stored)
+        pairs = zip(made, self.out_avals, strict=True)
+        results = [lib.to_jax(x, aval, device) for x, aval in pairs]
+        tickets.tie_to(results)
+        return results
 
     def __repr__(self) -> str:
         return self.title
@@ -84,25 +109,20 @@ class _InTurn(HostCall):
 
     def __init__(self, call: HostCall) -> None:
         self._call, self.title, self.library = call, call.title, call.library
-        self.out_avals = [*call.out_avals, Aval((), jnp.int32)]
-        self.effects = call.effects
+        self.out_avals = [Aval((), jnp.int32), *call.out_avals]
+        self.effects = effects.without_order(call.effects)
 
     def function(self, lib: Library) -> Function:
         function = self._call.function(lib)
-        return lambda *arrays: [*function(*arrays[:-1]), arrays[-1]]
+        return lambda turn, *arrays: [turn, *function(*arrays)]
+
+    def without_ticket(self) -> HostCall | None:
+        return (call := self._call.without_ticket()) and _InTurn(call)
 
     def _refuse(self, *_: object) -> NoReturn:
         raise NotImplementedError
 
     jvp = batch = _refuse  # type: ignore[assignment]
-
-
-@functools.cache
-def keep_alive() -> Effects:
-    """An effect that JAX allows under every transformation."""
-    with jax.core.eval_context():
-        traced = jax.make_jaxpr(lambda: jax.debug.callback(lambda: None))()
-    return frozenset(traced.effects)
 
 
 def device_of(arrays: Arrays) -> object:
@@ -148,6 +168,61 @@ def _split(trace: Any, *operands: object, call: HostCall) -> object:
     return trace.default_process_primitive(_host_call_p, operands, {"call": call})
 
 
+def _without_dead_results(used: Mask, eqn: Eqn) -> tuple[Mask, Eqn | None]:
+    """Nothing would ever redeem an unused ticket, so its pullback is not kept."""
+    if not (any(used) or eqn.effects):
+        return [False] * len(eqn.invars), None
+    if used and not used[-1] and (call := eqn.params["call"].without_ticket()):
+        eqn = eqn.replace(params={"call": call}, outvars=eqn.outvars[:-1])
+    return [True] * len(eqn.invars), eqn
+
+
+def _split_for_checkpoint(
+    is_saved: Callable[..., object], unknown: Mask, available: Mask, eqn: Eqn
+) -> tuple[Eqn | None, Eqn | None, Mask, Mask, list[jex_core.Var]]:
+    """Divides a call between the forward pass and the backward pass of `checkpoint`.
+
+    Foreign code may answer differently the second time. So its results are always
+    saved, and it is repeated only to get its pullback.
+
+    Returns:
+        Each pass's equation, which results are unknown to the first and which are
+        available to the second, and the variables to save.
+    """
+    call: HostCall = eqn.params["call"]
+    no, yes = [False] * len(eqn.outvars), [True] * len(eqn.outvars)
+    pairs = zip(eqn.invars, available, strict=True)
+    saved = [x for x, flag in pairs if type(x) is jex_core.Var and not flag]
+    if any(unknown):
+        return None, eqn, yes, yes, saved
+    if is_saved(_host_call_p, *(x.aval for x in eqn.invars), call=call) is True:
+        return eqn, None, no, no, []
+    if call.graph and not call.graph.traits.calls_host:
+        return eqn, eqn, no, yes, saved
+    if not call.without_ticket():
+        return eqn, None, no, no, []
+    *results, ticket = eqn.outvars
+    compared = tuple(type(x) is jex_core.Var for x in results)
+    results = chosen(compared, results)
+    again = eqn.replace(
+        invars=[*eqn.invars, *results],
+        outvars=[ticket],
+        params={"call": call.repeated(compared)},
+        effects=frozenset(),
+    )
+    return eqn, again, no, yes, saved + results
+
+
+def _program_of(ctx: mlir.LoweringRuleContext) -> tickets.Program:
+    """The same object for all the calls in one program."""
+    for kept in ctx.module_context.keepalives:
+        if isinstance(kept, tickets.Program):
+            return kept
+    program = tickets.Program(output_rows(ctx, tickets.TICKET))
+    ctx.module_context.add_keepalive(program)
+    return program
+
+
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: HostCall) -> Any:
     lib, destination = call.library, destination_of(ctx)
     if destination.is_export:
@@ -155,8 +230,16 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: HostCall) -> Any
             f"{call.title} cannot be exported with `jax.export`: it calls "
             f"{lib.name} in this process.\nExport a model without that layer."
         )
-    bridge = Bridge(lib, call.function(lib), call.out_avals, call.effects, destination)
-    return mlir.lower_fun(bridge, multiple_results=True)(ctx, *operands)
+    is_ordered = call.effects >= effects.in_order()
+    call, shelf = _InTurn(call) if is_ordered else call, None
+    if any(map(tickets.is_like_tickets, ctx.avals_in)):
+        _program_of(ctx).redeems = True
+    if any(map(tickets.is_like_tickets, call.out_avals)):
+        shelf = tickets.Shelf(_program_of(ctx))
+    given = call.function(lib), call.out_avals, call.effects, destination, shelf
+    if is_ordered:
+        return effects.lower_in_order(ctx, Bridge(lib, *given), *operands)
+    return mlir.lower_fun(Bridge(lib, *given), multiple_results=True)(ctx, *operands)
 
 
 _host_call_p = jex_core.Primitive(HOST_CALL)
@@ -169,4 +252,6 @@ ad.primitive_jvps[_host_call_p] = _jvp
 ad.primitive_transposes[_host_call_p] = _transpose
 batching.fancy_primitive_batchers[_host_call_p] = lambda *args, call: call.batch(*args)
 partial_eval.custom_partial_eval_rules[_host_call_p] = _split
+partial_eval.partial_eval_jaxpr_custom_rules[_host_call_p] = _split_for_checkpoint
+partial_eval.dce_rules[_host_call_p] = _without_dead_results
 mlir.register_lowering(_host_call_p, _lower, cacheable=False)

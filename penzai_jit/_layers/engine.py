@@ -1,5 +1,6 @@
 """Takes a wrapper's call through its steps: capture, trace, run and write back."""
 
+import functools
 import threading
 import weakref
 from typing import Any
@@ -10,7 +11,7 @@ from .._base.context import is_jit_disabled, is_transformed
 from .._graph.region_calls import region_scope
 from .._signature.body import Body
 from .._signature.call import ROOT, Call, capture, check_callable
-from .._trace import blame, hooks, scope
+from .._trace import blame, guesses, hooks, scope
 from .._trace.executor import NO_CONTEXT, Executor
 from .._trace.lookup import trace_for
 from .._trace.regions import Boundary
@@ -57,19 +58,23 @@ class Driver:
             events.count_call()
         if executor.mode is Mode.ABSTRACT:  # It has tensors, so it cannot run eagerly.
             with executor.settings():
-                result = self._run(layer, executor, args, kwargs)
+                result = guesses.correcting(
+                    functools.partial(self._run, layer, executor, args, kwargs)
+                )
         elif not options["enabled"] or is_jit_disabled():
             check_callable(layer.body, ROOT)
             result = layer.body(*args, **kwargs)
         elif transformed:
-            result = self._stage(layer, executor, args, kwargs)
+            stage = functools.partial(self._stage, layer, executor, args, kwargs)
+            result = guesses.correcting(stage, (layer.body, args, kwargs))
         else:
             result, fast_path = None, self._fast_path
             if fast_path and not kwargs and fast_path.body.tree is layer.body:
                 result = fast_path.run(args, options["extra_key"])
             if result is None:
                 self._fast_path = None
-                result = self._run(layer, executor, args, kwargs)
+                run = functools.partial(self._run, layer, executor, args, kwargs)
+                result = guesses.correcting(run, (layer.body, args, kwargs))
         if (hook := options["post_hook"]) is not None and not transformed:
             hook(layer, result)
         return result
@@ -101,6 +106,7 @@ class Driver:
         with hooks.paused(), NO_CONTEXT if outer is None else region_scope(step):
             call = self._capture(layer, executor.mode, args, kwargs, path)
             trace = trace_for(call, path)
+            guesses.before_running(trace)
             outputs = trace.watching_rules(executor.stage(trace, call, path))
             return trace.results.deliver(call, outputs)
 
@@ -141,6 +147,7 @@ class Driver:
         return self._finish(call, trace, executor)
 
     def _finish(self, call: Call, trace: Trace, executor: Executor) -> object:
+        guesses.before_running(trace)
         try:
             outputs = executor.run(trace, call)
             if executor.can_speculate(trace):

@@ -52,6 +52,7 @@ _codes = BoundedCache[Hashable, tuple[weakref.ref[TracedCode], ...]](512)
 """The code that calls with one outline have run, the latest first."""
 
 _MAX_UNANCHORED_BYTES = 1024
+_WRONG_GUESS = "its last trace had guessed what a foreign layer returns or writes"
 
 
 def _lookup(call: Call, kept: BoundedCache[Signature, Trace] = traces) -> Trace | None:
@@ -149,6 +150,16 @@ def add_glue(call: Call, trace: Trace) -> None:
     if trace.is_reusable:
         _glue.put(call.signature(with_labels=bool(trace.results.labels)), trace)
         _anchor(call, trace, _glue)
+
+
+def forget_guesses() -> None:
+    """Drops the traces whose guess about a foreign layer may be wrong."""
+    for kept in traces, _glue:
+        for key, trace in kept.items():
+            if any(call.has_guess for call in trace.graph.traits.host_calls):
+                if trace.record:
+                    trace.record.why_not_kept = _WRONG_GUESS
+                kept.remove(key)
 
 
 def _anchor(call: Call, trace: Trace, kept: BoundedCache[Signature, Trace]) -> None:

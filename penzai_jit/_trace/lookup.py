@@ -76,6 +76,11 @@ def _new_trace(
         trace = _trace_body(call, path, is_tool)
     except BadLeafError as bad:
         raise bad.explain(f"the result of {path}") from None
+    except Exception:
+        # A block's trace may hold the guess that caused this. If the next call found
+        # that trace, it would not know that there is a guess to correct.
+        cache.forget_guesses()
+        raise
     cache.add(call, trace)
     trace.record = history.log_trace(
         call, path, cause, start, is_tool, trace.why_not_kept

@@ -9,29 +9,32 @@ import jax
 
 from .._base.aliases import Arrays
 from .._base.caches import BoundedCache
+from .._base.internals import forget_tokens
+from . import tickets
 
-# XLA keeps only an exception's text, so the text holds a ticket for the exception.
+# XLA keeps only an exception's text, so the text holds the exception's number.
 # Under a plain `jax.jit` nobody comes for it, so few are kept.
 _waiting = BoundedCache[str, BaseException](16)
 _numbers = itertools.count(1)
 
 
 @contextlib.contextmanager
-def ticketed() -> Iterator[None]:
+def numbered() -> Iterator[None]:
     """For the code that XLA calls."""
     try:
         yield
     except BaseException as error:
-        ticket = f"[host call failure {next(_numbers)}]"
-        _waiting.put(ticket, error)
+        forget_tokens()
+        label = f"[host call failure {next(_numbers)}]"
+        _waiting.put(label, error)
         text = "\n".join([str(error), *getattr(error, "__notes__", ())])
-        raise RuntimeError(f"{type(error).__name__}: {text} {ticket}") from None
+        raise RuntimeError(f"{type(error).__name__}: {text} {label}") from None
 
 
 def _claim(text: str) -> BaseException | None:
-    for ticket, error in _waiting.items():
-        if ticket in text:
-            _waiting.remove(ticket)
+    for label, error in _waiting.items():
+        if label in text:
+            _waiting.remove(label)
             return error
     return None
 
@@ -51,6 +54,7 @@ def waiting(
             results = jax.block_until_ready(function(*args))
             if has_effects:
                 jax.effects_barrier()
+            tickets.tie_to(results)
             return results
         except Exception as error:
             original = _claim(str(error))

@@ -2,7 +2,6 @@ import copy
 import functools
 import pickle
 import sys
-import threading
 
 import jax
 import jax.numpy as jnp
@@ -40,6 +39,11 @@ def way(request):
     return WAYS[request.param]
 
 
+@pytest.fixture(params=["eager", "Jitted", "OnNumpy"])
+def with_values(request):
+    return WAYS[request.param]
+
+
 def sine(**options):
     return pj.FromNumpy(np.sin, vjp=lambda x, g: g * np.cos(x), **options)
 
@@ -54,7 +58,7 @@ def assert_named(ours, expected):
     assert_same(ours.order_like(expected), expected)
 
 
-def test_shapes_are_inferred(way):
+def test_shapes_are_inferred(with_values):
     table = np.arange(8.0).reshape(4, 2)
     x = jnp.eye(4) + 0.1
 
@@ -62,14 +66,14 @@ def test_shapes_are_inferred(way):
         return {"a": x @ table, "b": (np.linalg.cholesky(x).sum(), x.argmax(0), None)}
 
     expected = {"a": x @ table, "b": (jnp.linalg.cholesky(x).sum(), x.argmax(0), None)}
-    assert_same(way(pj.FromNumpy(function))(x), expected)
+    assert_same(with_values(pj.FromNumpy(function))(x), expected)
     tree = scipy.spatial.KDTree(np.eye(4))
-    assert way(pj.FromNumpy(tree.query))(x)[1].tolist() == [0, 1, 2, 3]
+    assert with_values(pj.FromNumpy(tree.query))(x)[1].tolist() == [0, 1, 2, 3]
     reduce = functools.partial(scipy.special.logsumexp, axis=0)
-    assert_same(way(pj.FromNumpy(reduce))(x), jax.nn.logsumexp(x, 0))
+    assert_same(with_values(pj.FromNumpy(reduce))(x), jax.nn.logsumexp(x, 0))
 
 
-def test_a_hook_sees_real_values_once_per_call_and_causes_no_trace(way):
+def test_a_hook_sees_real_values_once_per_call_and_causes_no_trace(with_values):
     seen, count = [], 0
 
     def hook(x):
@@ -78,7 +82,7 @@ def test_a_hook_sees_real_values_once_per_call_and_causes_no_trace(way):
         seen.append(x)
         return x[:2] * count
 
-    layer = way(pz.nn.Sequential([block(), pj.FromNumpy(hook)]))
+    layer = with_values(pz.nn.Sequential([block(), pj.FromNumpy(hook)]))
     inputs = [ones() * i for i in range(1, 6)]
     layer(inputs[0])
     with pj.watch() as log:
@@ -98,37 +102,23 @@ def test_a_hook_runs_although_its_result_is_unused_and_none_passes_through(way):
 
 
 class Recorder:
-    """Holds something that no trial run may touch and no twin can copy."""
-
     def __init__(self):
-        self.seen, self.lock = [], threading.Lock()
+        self.seen = []
 
     def __call__(self, x):
         self.seen.append(x)
         return x[:1]
 
 
-def test_an_object_of_the_users_is_tried_as_a_twin():
-    recorder = Recorder()
-    del recorder.lock
-    for function in recorder, recorder.__call__:
-        assert pj.Jitted(pj.FromNumpy(function))(ones()).shape == (1,)
-    assert [x.tolist() for x in recorder.seen] == [[1] * 4] * 2
-
-
-def test_what_cannot_be_tried_ahead_needs_out_like():
-    recorder = Recorder()
-    with pytest.raises(
-        ValueError, match=r"(?s)shape \(1,\).*\(4,\).*`out_like`.*Recorder"
-    ):
-        pj.Jitted(pj.FromNumpy(recorder))(ones())
+def test_without_real_values_another_shape_needs_out_like():
+    recorder, jit = Recorder(), WAYS["jit"]
+    with pytest.raises(Exception, match=r"(?s)\[1\].*\[4\].*`out_like`.*Recorder"):
+        jit(pj.FromNumpy(recorder))(ones()).block_until_ready()
     for out_like in (
         np.ones(1, "float32"),
         lambda x: jax.ShapeDtypeStruct((1,), x.dtype),
     ):
-        assert pj.Jitted(pj.FromNumpy(recorder, out_like=out_like))(ones()).shape == (
-            1,
-        )
+        assert jit(pj.FromNumpy(recorder, out_like=out_like))(ones()).tolist() == [1]
     assert [x.sum() for x in recorder.seen] == [4] * 3
 
 
@@ -152,7 +142,7 @@ def test_an_integer_that_does_not_fit_is_an_error():
         pj.FromNumpy(lambda x: np.array(2**40))(ones())
 
 
-def test_arrays_of_any_layout_pass_and_the_input_is_safe(way):
+def test_arrays_of_any_layout_pass_and_the_input_is_safe(with_values):
     def function(x, half, empty):
         x += 1
         frozen = x.copy()
@@ -167,14 +157,16 @@ def test_arrays_of_any_layout_pass_and_the_input_is_safe(way):
     )
     y = x + 1
     expected = y.T, y[::2], y[:1].repeat(2, 0), y[::-1], y, y[0, 0], half[::-1], empty
-    for a, b in zip(way(pj.FromNumpy(function))(x, half, empty), expected, strict=True):
+    for a, b in zip(
+        with_values(pj.FromNumpy(function))(x, half, empty), expected, strict=True
+    ):
         assert a.dtype == b.dtype
         np.testing.assert_array_equal(a, b)
     assert x[0, 0] == 0
 
 
 @pytest.mark.parametrize("batched", [False, True])
-def test_axes(way, batched):
+def test_axes(with_values, batched):
     shapes = []
 
     def function(x):
@@ -184,25 +176,25 @@ def test_axes(way, batched):
     x = named(b=2, x=3, c=4, y=5)
     layer = pj.FromNumpy(function, axes=("y", "x"), out_axes="z", batched=batched)
     expected = pz.nx.nmap(jnp.cumsum)(x[{"y": 0}].untag("x")).tag("z")
-    assert_named(way(layer)(x), expected)
+    assert_named(with_values(layer)(x), expected)
     assert shapes == ([(8, 5, 3)] if batched else [(5, 3)] * 8)
 
 
-def test_axes_of_trees_and_defaults(way):
+def test_axes_of_trees_and_defaults(with_values):
     x, scale = named(b=2, x=3), named(x=3)
     layer = pj.FromNumpy(
         lambda pair, n: {"y": pair[0] * pair[1] * n, "total": pair[0].sum()},
         axes=["x"],
         out_axes={"total": (), "y": ["y"]},
     )
-    result = way(layer)([x, scale], jnp.float32(2))
+    result = with_values(layer)([x, scale], jnp.float32(2))
     assert_named(result["y"], (x * scale * 2).untag("x").tag("y"))
     assert_named(result["total"], x.untag("x").sum())
-    assert_named(way(pj.FromNumpy(np.tanh))(x), pz.nx.nmap(jnp.tanh)(x))
-    assert_named(way(pj.FromNumpy(np.flip))(x.untag("x")), x.untag("x")[::-1])
+    assert_named(with_values(pj.FromNumpy(np.tanh))(x), pz.nx.nmap(jnp.tanh)(x))
+    assert_named(with_values(pj.FromNumpy(np.flip))(x.untag("x")), x.untag("x")[::-1])
     declared = pj.FromNumpy(np.negative, axes="x", out_like=x)
-    assert_named(way(declared)(x), -x)
-    assert way(declared)(x[{"b": slice(0, 0)}]).named_shape == {"b": 0, "x": 3}
+    assert_named(with_values(declared)(x), -x)
+    assert with_values(declared)(x[{"b": slice(0, 0)}]).named_shape == {"b": 0, "x": 3}
 
 
 def test_only_the_side_inputs_that_it_names_reach_it():
@@ -327,7 +319,7 @@ def test_one_hook_in_every_block_is_one_program(wrap):
     seen = []
     softmaxes = pz.select(pj.Jitted(transformer(6))).at_instances_of(pz.nn.Softmax)
     hooked = softmaxes.insert_after(
-        pz.nn.Sequential([wrap(seen.append), pj.FromNumpy(abs)])
+        pz.nn.Sequential([wrap(seen.append), pj.FromNumpy(np.abs)])
     )
     with pj.watch() as log:
         hooked(tokens())
@@ -377,7 +369,11 @@ def test_bad_input():
         (TypeError, "axes must be", lambda: pj.FromNumpy(abs, axes=[0])),
         (TypeError, "ShapeDtypeStruct", lambda: pj.FromNumpy(abs, out_like=(3, 4))),
         (ValueError, "has no 'y'", lambda: pj.FromNumpy(abs, axes="y")(x)),
-        (ValueError, "with `out_axes`", lambda: pj.FromNumpy(np.ravel)(x)),
+        (
+            ValueError,
+            "with `out_axes`",
+            lambda: pj.FromNumpy(np.ravel, axes=["b", "x"])(x),
+        ),
         (
             ValueError,
             "one new name",
@@ -388,7 +384,7 @@ def test_bad_input():
             "batched=False",
             lambda: pj.FromNumpy(np.sum, axes="x", batched=True)(x),
         ),
-        (TypeError, "is a str", lambda: pj.FromNumpy(str)(x)),
+        (TypeError, "is a str", lambda: pj.FromNumpy(str)(ones())),
     ]:
         with pytest.raises(error, match=message):
             attempt()

@@ -151,17 +151,13 @@ def test_it_trains_with_optax():
     close(pz.bind_variables(unbound, params).parameters["weight"].value, module.weight)
 
 
-def test_changes_in_place_stay_inside(way):
+def test_a_change_to_an_argument_stays_inside(way):
     x = jnp.array([-1.0, 2.0])
     assert way(pj.FromTorch.from_module(nn.ReLU(inplace=True), "m"))(x).tolist() == [
         0,
         2,
     ]
     assert x.tolist() == [-1, 2]
-    layer = pj.FromTorch.from_module(nn.Embedding(3, 4, max_norm=0.1), "m")
-    before = np.array(layer.parameters["weight"].value)
-    assert jnp.linalg.norm(way(layer)(jnp.array(1))) < 0.11
-    np.testing.assert_array_equal(layer.parameters["weight"].value, before)
 
 
 class Decaying(nn.Linear):
@@ -173,8 +169,10 @@ class Decaying(nn.Linear):
 def test_a_module_of_the_users_own_gets_copies_of_large_weights(way):
     module = Decaying(256, 256)
     layer, x = pj.FromTorch.from_module(module, "m"), jnp.ones(256)
+    before = layer.parameters["weight"].value
     gradient = jax.grad(lambda x: way(layer)(x).sum())(x)
-    close(layer.parameters["weight"].value, module.weight, 0)
+    close(before, module.weight, 0)
+    close(layer.parameters["weight"].value, module.weight / 2, 0)
     close(gradient, module.weight.sum(0) / 2)
 
 
@@ -207,15 +205,15 @@ class Sometimes(nn.Module):
         return nn.functional.dropout(x, 0.5, self.training) if x.any() else x
 
 
-def test_dropout_that_the_trial_run_missed_is_an_error(way):
+def test_dropout_that_only_some_inputs_reach(way):
     x, key = jnp.ones(64), jax.random.key(0)
-    layer = pj.FromTorch.from_module(Sometimes(int), "m")
-    with pytest.raises(RuntimeError, match="no JAX key controls"):
-        way(layer)(x, key=key)
-    assert_same(way(dataclasses.replace(layer, training=False))(x), x)
-
-    mended = way(pj.FromTorch.from_module(Sometimes(lambda: torch.rand(())), "m"))
-    assert_same(jax.grad(lambda x: mended(x, key=key).sum())(x), mended(x, key=key))
+    layer = way(pj.FromTorch.from_module(Sometimes(int), "m"))
+    assert not layer(x * 0, key=key).any()
+    y = layer(x, key=key)
+    assert set(y.tolist()) == {0, 2}
+    assert_same(jax.grad(lambda x: layer(x, key=key).sum())(x), y)
+    with pytest.raises(ValueError, match="'m' draws random numbers"):
+        layer(x)
 
 
 def test_another_threads_draw_is_not_the_modules():
@@ -227,7 +225,6 @@ def test_another_threads_draw_is_not_the_modules():
 
     module, x = Sometimes(let_another_thread_draw).eval(), jnp.ones(64)
     layer = pj.FromTorch.from_module(module, "m")
-    layer(x)
     draws.append(1)
     assert_same(layer(x), x)
 
@@ -309,11 +306,22 @@ class Inverse(nn.Module):
         return torch.linalg.inv(x)
 
 
-def test_a_module_that_fails_on_zeros_needs_out_like(way):
-    with pytest.raises(RuntimeError, match=r"(?s)singular.*FromTorch 'm'.*`out_like`"):
-        way(pj.FromTorch.from_module(Inverse(), "m"))(jnp.eye(2))
-    layer = pj.FromTorch.from_module(Inverse(), "m", out_like=torch.eye(2))
-    assert_same(way(layer)(jnp.eye(2) * 2), jnp.eye(2) / 2)
+class Picky(nn.Module):
+    def forward(self, x):
+        assert x[0, 0] > 1.5
+        return x[0]
+
+
+def test_only_a_failed_trial_needs_out_like(way):
+    x = jnp.eye(2) * 2
+    layer = pj.FromTorch.from_module(Inverse(), "m")
+    assert_same(jax.jit(lambda x: layer(x))(x), x / 4)
+    layer = pj.FromTorch.from_module(Picky(), "m")
+    with pytest.raises(AssertionError, match=r"(?s)(?=.*`out_like`).*FromTorch 'm'"):
+        jax.jit(lambda x: layer(x))(x)
+    declared = dataclasses.replace(layer, out_like=torch.ones(2))
+    assert_same(jax.jit(lambda x: declared(x))(x), x[0])
+    assert_same(way(layer)(x), x[0])
 
 
 def test_through_as_torch_module_and_beside_numpy():

@@ -1,7 +1,6 @@
 """Hooks that only look: `FromNumpy` of a function that returns None."""
 
 import functools
-import io
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +16,7 @@ from ..helpers import assert_same, ones, tokens, transformer
 WAYS = {
     "eager": lambda layer: layer,
     "Jitted": pj.Jitted,
+    "jit": lambda layer: jax.jit(lambda *args, **kwargs: layer(*args, **kwargs)),
     "fused": functools.partial(pj.Jitted, regions=None),
     "OnNumpy": pj.OnNumpy,
 }
@@ -68,8 +68,7 @@ def test_the_order_holds_across_calls_branches_and_loops(way):
     with jax.disable_jit():
         expected = fired(seen, body, ones())
     assert "".join(expected) == "abcdcdefgfgfba"
-    if way is not WAYS["eager"]:  # There XLA orders the body of the loop.
-        assert fired(seen, way(body), ones()) == expected
+    assert fired(seen, way(body), ones()) == expected
 
 
 @pytest.mark.parametrize("name", list(WAYS)[1:])
@@ -116,15 +115,9 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
-@pytest.mark.parametrize("can_be_tried", [True, False])
-def test_derivatives_pass_through_and_it_fires_once(way, name, can_be_tried):
-    seen, file = [], io.StringIO()
-
-    def to_file(x):
-        print(x, file=file)
-        seen.append(x)
-
-    hook, x = pj.FromNumpy(seen.append if can_be_tried else to_file), jnp.arange(3.0)
+def test_derivatives_pass_through_and_it_fires_once(way, name):
+    seen = []
+    hook, x = pj.FromNumpy(seen.append), jnp.arange(3.0)
     ours = TRANSFORMS[name](way(lambda x: (hook(jnp.sin(x)) ** 3).sum()))
     assert_same(ours(x), TRANSFORMS[name](lambda x: (jnp.sin(x) ** 3).sum())(x), 1e-5)
     (value,) = fired(seen, ours, x)
@@ -147,7 +140,9 @@ def test_derivatives_of_trees_and_of_arguments_that_lack_the_batch(way):
     assert_same(jax.grad(total)(x), 15 * 4 * x)
 
 
-def test_a_hook_that_turns_out_to_return_a_value_has_no_derivative(way):
+@pytest.mark.parametrize("name", ["eager", "Jitted", "OnNumpy"])
+def test_a_hook_that_turns_out_to_return_a_value_has_no_derivative(name):
+    way = WAYS[name]
     clip = pj.FromNumpy(lambda x: x * 0 if x.max() > 5 else None)
     gradient = jax.grad(way(lambda x: clip(x).sum()))
     assert_same(gradient(ones()), ones())

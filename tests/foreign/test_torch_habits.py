@@ -260,10 +260,11 @@ def test_options_are_passed_on(way):
     layer, named = way(pj.FromTorch.from_module(Scaled(), "m")), pz.nx.ones({"seq": 2})
     for scale in 3, 4, ones() * 5:
         assert_same(layer(ones(), scale=scale, token_positions=named), ones() * scale)
-    with pytest.warns(
-        UserWarning, match=r"(?s)not given the side input 'scale'.*a param"
-    ):
-        assert_same(layer(ones(), scale=named), ones())
+    layer = way(pj.FromTorch.from_module(Scaled(), "m", axes="seq"))
+    mask = pz.nx.arange("seq", 2) == 1
+    assert_same(layer(named, scale=mask), named * mask)
+    with pytest.raises(TypeError, match=r"'scale', which holds a variable"):
+        layer(named, scale=pz.StateVariable(ones()))
 
 
 def test_a_hugging_face_model(way):
@@ -329,8 +330,8 @@ def test_plain_tensors_follow_the_module_to_its_device(is_hooked):
     if is_hooked:
         module.register_forward_hook(lambda *_: None)
     skeleton = pj.FromTorch.from_module(module, "m").module
-    with skeleton.borrowed(False, torch.device("meta")) as (moved, _):
-        assert moved.mask.is_meta
-        assert moved.tables[0].is_meta
+    weights, meta = dict(module.named_parameters()), torch.device("meta")
+    moved = skeleton.run(lambda x: [x.mask, *x.tables], weights, True, meta)
+    assert all(x.is_meta for x in moved)
     assert module.mask.is_cpu
     assert module.tables[0].is_cpu

@@ -18,6 +18,7 @@ from ..._base.sequences import chosen, present, spread
 from ..._graph.graph import is_inexact
 from ..._graph.transforms.graphs import Axis
 from ..._graph.transforms.masks import BatchAxes
+from ..._xla.tickets import is_like_tickets
 from ..computation import Computation
 
 T = TypeVar("T")
@@ -36,6 +37,7 @@ class Autograd:
     def __init__(self, computation: Computation, active: Mask) -> None:
         self.computation, self.active = computation, active
         self.library = lib = computation.library
+        self.calls_host = computation.graph.traits.calls_host
         self.count = len(computation.out_avals)
         self.inexact = list(map(is_inexact, computation.out_avals))
         is_plain = not is_under_torch_func(torch)
@@ -89,6 +91,8 @@ class _Differentiable(torch.autograd.Function):
         saved = autograd.forward.outputs(inputs, computed)
         results = [torch.clone(x) for x in saved[: autograd.count]]
         ctx.autograd = autograd
+        if autograd.calls_host:  # A foreign layer's pullback lives as long as these.
+            ctx.tickets = list(filter(is_like_tickets, computed))
         ctx.save_for_backward(*inputs, *saved[autograd.count :])
         return tuple(results)
 

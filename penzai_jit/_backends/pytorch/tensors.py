@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._base.aliases import Args, Arrays, Aval, Ints, Kwargs
 from ..._base.context import is_x64_enabled
 from ..._base.errors import TURN_ON_X64
-from ..._base.internals import is_under_torch_func
+from ..._base.internals import assert_in_graph, is_under_torch_func
 from ..._graph.graph import avals_of
 from ..._interop.libraries.base import Library
 from ..._interop.libraries.torch import NUMPY_DTYPES, TORCH_DTYPES
@@ -50,6 +50,9 @@ def narrowed(x: Tensor, dtype: torch.dtype, path: str) -> Tensor:
         return x
     result = x.to(dtype)
     if torch.compiler.is_compiling():
+        if not (x.is_floating_point() or x.is_complex()):
+            fits = (result.to(x.dtype) == x).all()
+            assert_in_graph(torch, fits, f"A value of {path} does not fit in 32 bits.")
         return result
     whole = torch.func.debug_unwrap(x)  # `vmap` cannot branch on an element.
     if not torch.equal(whole.to(dtype).to(x.dtype), whole):
@@ -61,7 +64,7 @@ def narrowed(x: Tensor, dtype: torch.dtype, path: str) -> Tensor:
     return result
 
 
-def _as_state(lib: Library, x: Tensor, aval: Aval) -> jax.Array:
+def as_state(lib: Library, x: Tensor, aval: Aval) -> jax.Array:
     if not is_under_torch_func(torch):
         return lib.to_jax(x, aval)
     whole = torch.func.debug_unwrap(x)
@@ -123,7 +126,7 @@ class TensorExecutor(AdapterExecutor):
         pairs = list(zip(outputs, avals_of(trace.graph.outvars), strict=True))
         count = trace.results.written_count
         # State stays JAX's, so that the model goes on working outside torch.
-        state: list[Any] = [_as_state(lib, x, aval) for x, aval in pairs[:count]]
+        state: list[Any] = [as_state(lib, x, aval) for x, aval in pairs[:count]]
         if len(self._given) < len(call.flat.arrays):
             lib.wait()  # JAX may free an argument of its own as soon as this returns.
         return state + [

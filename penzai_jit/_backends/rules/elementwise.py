@@ -44,7 +44,9 @@ def _mul(op: Op) -> Recipe:
 def _divide(op: Op) -> Recipe:
     if category(op.dtype) in "iu":
         return integers.divide(op)
-    return op.lib.xp.divide if op.name == "div" else op.lib.xp.fmod
+    if op.name == "div":
+        return op.lib.xp.divide
+    return op.lib.shortcut("fmod") or op.lib.xp.fmod
 
 
 @rule("eq ne", widen="if needed")

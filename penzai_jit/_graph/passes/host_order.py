@@ -1,8 +1,8 @@
 """The pass that makes host calls with effects, such as hooks, run in program order.
 
 XLA orders operations only by their data dependencies, so it could swap two hooks, or
-move one out of its loop. JAX's ordered effects would prevent that, but they fail on
-several devices, and give wrong results in the condition of a batched `while_loop`.
+move one out of its loop. Under a plain `jax.jit`, JAX's ordered effects prevent that.
+They cost two more callbacks for each hook, so our own programs do without them.
 """
 
 import functools
@@ -42,8 +42,8 @@ def _evaluate(graph: Graph, token: jax.Ref, *args: jax.Array) -> Arrays:
 
     def apply(eqn: Eqn, operands: Arrays) -> Arrays:
         if eqn.primitive.name == HOST_CALL and eqn.effects:
-            *results, token[...] = eqn.params["call"].bind_in_turn(
-                *operands, token[...]
+            token[...], *results = eqn.params["call"].bind_in_turn(
+                token[...], *operands
             )
             return results
         inner = open_jaxprs(eqn)

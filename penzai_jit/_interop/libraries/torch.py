@@ -33,6 +33,18 @@ _SHORTCUTS |= {"rsqrt": torch.rsqrt, "logistic": torch.sigmoid}
 _SHORTCUTS["conj"] = torch.conj_physical
 
 
+def _fmod(x: Tensor, y: Tensor) -> Tensor:
+    """torch's gives NaN where `x / y` overflows, so first take off multiples of `y`."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    dtype, x, y = x.dtype, x.to(wide), y.to(wide)
+    step = 2.0 ** (1000 if wide == torch.float64 else 120)
+    # A multiple that overflows is infinite, and then takes nothing off.
+    return x.fmod(y * step * step).fmod(y * step).fmod(y).to(dtype)
+
+
+_SHORTCUTS["fmod"] = _fmod
+
+
 def resolve_device(device: Any) -> torch.device:
     """A device with its index. None means the one where JAX puts arrays."""
     if device is None:

@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,11 +12,17 @@ from .._base.aliases import Aval, Avals
 from .._base.errors import TURN_ON_X64
 from .._interop.libraries.base import Library, Stored
 from .._tree import nodes
+from .._tree.flatten import Flattener
 from .._tree.nodes import Parts
 from .._tree.places import Place, Split
-from .._tree.templates import Slot, take_leaves
+from .._tree.templates import Slot, filled, take_leaves
 
 _SCALARS = (bool, int, float, complex, np.generic)
+_DECLARED = "Make the result agree with `out_like`, or correct `out_like`."
+_GUESSED = """\
+The result is {}, but {} was expected.
+Its types may depend only on the arguments' types. Where a call has no real values, as \
+under `jax.jit`, they are assumed or come from a trial. Declare them with `out_like`."""
 
 
 def split_result(node: object) -> Parts | None:
@@ -43,26 +49,22 @@ def refuse_cache(x: object, what: str) -> None:
         )
 
 
+def is_sparse(x: object) -> bool:
+    return "sparse" in str(getattr(x, "layout", ""))
+
+
 def as_array(lib: Library, x: Any, path: str) -> Stored:
     if isinstance(x, _SCALARS) or (lib.name == "numpy" and isinstance(x, jax.Array)):
         x = np.asarray(x)
         x = lib.exposed(lib.from_numpy(x), x.dtype)
     dtype = lib.dtype_of(x)
     refuse_cache(x, f"The {path}")
-    if dtype is None or dtype.kind in "OSUmM":
+    if dtype is None or dtype.kind in "OSUmM" or is_sparse(x):
         raise TypeError(
-            f"The {path} is a {type(x).__name__}, but must be a {lib.name} array of "
-            "numbers.\nReturn arrays, alone or in tuples, lists and dicts."
+            f"The {path} is a {type(x).__name__}, but must be a dense {lib.name} array "
+            "of numbers.\nReturn arrays, alone or in tuples, lists and dicts."
         )
     return x
-
-
-def type_of(lib: Library, x: Stored) -> Aval:
-    """The JAX type of an exposed array."""
-    dtype = lib.dtype_of(x)
-    assert dtype is not None
-    canonical = jax.dtypes.canonicalize_dtype(dtype.newbyteorder("="))
-    return Aval(tuple(x.shape), canonical)
 
 
 def to_stored(
@@ -95,34 +97,73 @@ def to_stored(
     return narrow
 
 
-@dataclasses.dataclass(frozen=True)
-class Promise:
-    """The structure and types of a result."""
+class Result(NamedTuple):
+    """What foreign code returned, with copies of its arrays, which it may reuse."""
 
-    template: object  # The result with a `Slot` for each array.
-    avals: Avals  # Their types in one call of the foreign code.
-    advice: str  # What to do if a result is different.
-    declared: Sequence[np.dtype] | None = None  # Exact dtypes, if the user gave them.
+    template: object
+    arrays: list[Stored]
 
     @classmethod
-    def like(cls, lib: Library, result: object) -> "Promise":
+    def of(cls, lib: Library, result: object) -> "Result":
         template, leaves = take_results(result)
-        avals = [type_of(lib, as_array(lib, x.node, x.path)) for x in leaves]
-        advice = (
-            "That was learned from an earlier or trial run. The types of the result "
-            "may depend only on those of the arguments; `out_like` can declare them."
-        )
-        return cls(template, avals, advice)
+        arrays: list[Any] = [as_array(lib, x.node, x.path) for x in leaves]
+        if lib.name == "torch":
+            arrays = [x.detach() for x in arrays]
+        return cls(template, list(map(lib.copy, arrays)))
+
+
+@dataclasses.dataclass(frozen=True)
+class OutputSpec:
+    """The structure and types of the result for one element of a batch."""
+
+    template: object = dataclasses.field(compare=False)  # With a `Slot` for each array.
+    avals: tuple[Aval, ...]
+    declared: tuple[np.dtype, ...] | None = None  # Exact dtypes, if the user gave them.
+    structure: object = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        vars(self)["structure"] = Flattener().tree(self.template)
+
+    def __str__(self) -> str:
+        return str(filled(self.template, [x.str_short() for x in self.avals]))
+
+    @classmethod
+    def like(cls, lib: Library, result: Result, size: int | None) -> "OutputSpec":
+        """That of a result, whose first axis is a batch if that has a `size`."""
+        avals = []
+        for x in result.arrays:
+            shape, dtype = tuple(x.shape), lib.dtype_of(x)
+            if size is not None and shape[:1] != (size,):
+                raise ValueError(
+                    f"The code was given a batch of {size}, but returns the shape "
+                    f"{shape}.\nKeep the first axis, or pass batched=False."
+                )
+            assert dtype is not None
+            canonical = jax.dtypes.canonicalize_dtype(dtype.newbyteorder("="))
+            avals.append(Aval(shape[size is not None :], canonical))
+        return cls(result.template, tuple(avals))
+
+    def correction(
+        self, lib: Library, result: Result, size: int | None
+    ) -> "OutputSpec | None":
+        """The right spec, if this one is a wrong guess."""
+        if self.declared is not None or (found := self.like(lib, result, size)) == self:
+            return None
+        return found
+
+    def mismatch(self, found: "OutputSpec") -> str:
+        return _GUESSED.format(found, self)
 
     def leaves(self, result: object) -> list[Place]:
-        """The result's leaves, in the order of the slots."""
-        return matched(self.template, result, "result", self.advice)
+        """A result's leaves, in the order of the slots."""
+        return matched(self.template, result, "result", _DECLARED)
 
-    def check(self, lib: Library, result: object, avals: Avals) -> list[Stored]:
+    def stored(self, lib: Library, result: Result, avals: Avals) -> list[Stored]:
         exact: Sequence[np.dtype | None] = self.declared or (None,) * len(avals)
+        leaves = self.leaves(filled(*result))
         return [
-            to_stored(lib, leaf, aval, self.advice, dtype)
-            for leaf, aval, dtype in zip(self.leaves(result), avals, exact, strict=True)
+            to_stored(lib, leaf, aval, _DECLARED, dtype)
+            for leaf, aval, dtype in zip(leaves, avals, exact, strict=True)
         ]
 
 
