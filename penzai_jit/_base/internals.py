@@ -236,7 +236,7 @@ def destination_of(ctx: mlir.LoweringRuleContext) -> Destination:
 
 def output_rows(ctx: mlir.LoweringRuleContext, row: Aval) -> int:
     """How many rows of this integer type the program's outputs have room for."""
-    main = ctx.module_context.module.body.operations[0]
+    main: Any = ctx.module_context.module.body.operations[0]
     ending = f"{row.shape[0]}xi{8 * row.dtype.itemsize}>"
     types = (x for x in main.type.results if str(x).endswith(ending))
     return sum(math.prod(x.shape[:-1]) for x in types if x.shape[-1] == row.shape[0])

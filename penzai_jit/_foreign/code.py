@@ -80,7 +80,7 @@ class ForeignCode(Sealed):
         """The guess for calls with this key. `begin` fills in a new one."""
         whole, content = (Identity(self.identity), key), self.__wrapped__
         if (guess := _guesses.get(whole)) is None:
-            family = getattr(content, "__code__", type(content)), key
+            family: Any = getattr(content, "__code__", type(content)), key
             begin(guess := Guess(self.identity, family))
             guess = _guesses.setdefault(whole, guess)
         is_blind = not (guess.is_confirmed or guess.revision or guess.is_from_trial)

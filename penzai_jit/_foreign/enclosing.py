@@ -52,7 +52,7 @@ def checked(results: Arrays, own: Arrays, title: str) -> Arrays:
     if not (theirs := [x for x in theirs if isinstance(x, jax.core.Tracer)]):
         return results
 
-    def derivative(primals: Sequence[Arrays], tangents: Sequence[Any]) -> object:
+    def derivative(primals: Sequence[Arrays], tangents: Sequence[Any]) -> Any:
         _, by_own, by_theirs = (
             any(type(x) is not SymbolicZero for x in own) for own in tangents
         )

@@ -53,7 +53,8 @@ class EquinoxModule(eqx.nn.StatefulLayer):
     def __call__(self, /, *args: object, **kwargs: Any) -> Any:
         if args and isinstance(args[-1], eqx.nn.State):
             args, kwargs["state"] = args[:-1], args[-1]
-        has_state = isinstance(state := kwargs.get("state"), eqx.nn.State)
+        state: Any = kwargs.get("state")
+        has_state = isinstance(state, eqx.nn.State)
         # Without a state, `eqx.nn.Sequential` passes a placeholder and expects it back.
         is_pair = has_state or ("state" in kwargs and self.is_stateful())
         inference = kwargs.pop("inference", None)

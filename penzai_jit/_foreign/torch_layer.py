@@ -32,8 +32,8 @@ from .outputs import refuse_cache
 if TYPE_CHECKING:
     import torch
 
+    from .torch_call import TorchCall
     from .torch_skeleton import Skeleton
-    from .torch_task import TorchCall
 
 _REQUIRED = dataclasses.MISSING
 _OTHER_LAYERS = {"equinox": "EquinoxModule", "nnx": "NnxModule"}
@@ -152,7 +152,8 @@ class FromTorch(ForeignLayer):
         return guesses.correcting(functools.partial(self._call, args, side_inputs, key))
 
     def _call(self, args: Args, side_inputs: Kwargs, key: jax.Array | None) -> object:
-        from .torch_task import TorchCall, TorchTask, Weights
+        from .torch_call import TorchCall
+        from .torch_task import TorchTask
 
         skeleton, title = self.module, self._title
         kwargs = meant_for(skeleton.forward, side_inputs, title, takes_any=True)
@@ -168,13 +169,20 @@ class FromTorch(ForeignLayer):
         for name in skeleton.frozen & arrays.keys():
             arrays[name] = jax.lax.stop_gradient(arrays[name])
         variables = frozenset(name for name, x in holders.items() if is_variable(x))
-        weights = Weights((*arrays,), frozenset(self.buffers), variables)
         operands = [*arguments.arrays, *arrays.values()]
-        call = TorchCall(arguments, weights, [x.dtype for x in operands], self.training)
+        call = TorchCall(
+            arguments.template,
+            len(arguments.arrays),
+            (*arrays,),
+            frozenset(self.buffers),
+            [x.dtype for x in operands],
+            self.training,
+            arguments.batch_index,
+        )
         types = tuple(Aval(x.shape, x.dtype) for x in arrays.values())
         with blamed_on(title):
             guess = self._guess(call, arguments, types, key is not None)
-        task = TorchTask(call, guess, arguments.is_looped, title)
+        task = TorchTask(call, guess, variables, arguments.is_looped, title)
         shape = (arguments.size, 2) if arguments.is_looped else (2,)
         seeds = [] if key is None else [jax.random.bits(key, shape, np.uint32)]
         others = [False] * len(arrays)
@@ -222,7 +230,7 @@ class FromTorch(ForeignLayer):
             guess.spec = declared or arguments.like_first()
             guess.may_change = self.training or not skeleton.is_stock
 
-        key = arguments.key, declared, call.weights.names, types, self.training, has_key
+        key = arguments.key, declared, call.names, types, self.training, has_key
         guess = skeleton.guess_for(key, begin)
         has_values = guesses.can_be_corrected() and not skeleton.is_from_trace
         is_known = guess.is_confirmed or guess.is_from_trial

@@ -178,7 +178,7 @@ class Loan:
     def is_reached_from(self, root: object) -> bool:
         """Whether an object may lead to the module or its weights, by any reference."""
         wanted = set(map(id, [*self.parts, *self._weights.values()]))
-        seen, pending = dict[int, object](), [root]
+        seen, pending = dict[int, object](), list[Any]([root])
         while pending and len(seen) < _MAX_SEARCHED:
             if id(x := pending.pop()) in wanted:
                 return True

@@ -77,7 +77,7 @@ def _moved(value: Any, device: torch.device) -> object:
     return value
 
 
-def _follow(states: Iterable[dict[str, Any]], device: torch.device) -> None:
+def _follow(states: Iterable[Any], device: torch.device) -> None:
     """Moves the tensors in plain attributes. `Module.to` would move only weights."""
     for state in states:
         state.update({name: _moved(x, device) for name, x in state.items()})

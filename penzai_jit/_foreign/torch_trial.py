@@ -13,12 +13,14 @@ import numpy as np
 from torch import Tensor
 
 from .._base.aliases import Args, Aval, Kwargs
+from .._base.sequences import are_identical
 from .._interop import libraries
 from .._interop.libraries.base import Library
 from .code import Guess
+from .torch_call import Outcome, TorchCall
 from .torch_loan import Intercepting
 from .torch_skeleton import Skeleton
-from .torch_task import NoKeyError, Outcome, TorchCall, refusing_draws, seeded
+from .torch_task import NoKeyError, refusing_draws, seeded
 
 _EXPORTS = (Tensor.numpy, Tensor.__array__, Tensor.__repr__, Tensor.__format__)
 
@@ -51,6 +53,11 @@ def _made_up(lib: Library, aval: Aval, integer: int) -> Tensor:
     return x.uniform_(0.25, 1.25) if is_inexact else x.fill_(integer)
 
 
+def _attributes(skeleton: Skeleton) -> list[object]:
+    parts = skeleton.__wrapped__.modules()
+    return [x for part in parts for x in vars(part).values()]
+
+
 def try_out(
     guess: Guess, call: TorchCall, avals: Sequence[Aval], title: str, has_key: bool
 ) -> Exception | None:
@@ -63,14 +70,14 @@ def try_out(
             stack.enter_context(_undoing_draws(lib))
             try:
                 arrays = [_made_up(lib, aval, integer) for aval in avals]
-                copy = skeleton.for_trial()
+                olds = _attributes(copy := skeleton.for_trial())
                 if not skeleton.is_stock:
                     stack.enter_context(Intercepting(_keeping_inside))
                 if not has_key:
                     stack.enter_context(refusing_draws(lib, title))
                 with lib.running():
                     idle = [False] * len(arrays)
-                    outcomes.append(call(copy, lib, arrays, idle, frozenset()))
+                    outcomes.append(call.run(copy, lib, arrays, idle))
             except _ExportError:
                 return None
             except (
@@ -90,9 +97,8 @@ def try_out(
     size = None if call.batch is None else avals[call.batch].shape[0]
     spec = guess.spec.correction(lib, outcomes[0].result, size) or guess.spec
     guess.revise(spec, {x for own in outcomes for x in {*own.changed, *own.touched}})
-    if skeleton.is_stock:
-        guess.read_only = (
-            frozenset(call.weights.names) - call.weights.buffers - guess.written
-        )
+    # An attribute that a call sets might be a view of a weight that was only lent.
+    if skeleton.is_stock and are_identical(olds, _attributes(copy)):
+        guess.read_only = frozenset(call.names) - call.buffers - guess.written
     guess.is_from_trial = True
     return None

@@ -168,7 +168,7 @@ def _split(trace: Any, *operands: object, call: HostCall) -> object:
     return trace.default_process_primitive(_host_call_p, operands, {"call": call})
 
 
-def _without_dead_results(used: Mask, eqn: Eqn) -> tuple[Mask, Eqn | None]:
+def _without_dead_results(used: Mask, eqn: Eqn) -> tuple[list[bool], Eqn | None]:
     """Nothing would ever redeem an unused ticket, so its pullback is not kept."""
     if not (any(used) or eqn.effects):
         return [False] * len(eqn.invars), None

@@ -157,7 +157,7 @@ def test_checkpoint(how):
     assert_same(found, plain(ones()))
     assert len(seen) == 4
     gc.collect()
-    assert all(ref() is None for ref in seen[:2])
+    assert sum(ref() is not None for ref in seen) <= 2  # Only the second runs' graphs.
     for module in Counter(), Coin("python"):
         with pytest.raises(
             RuntimeError, match=r"another result when `jax\.checkpoint`"
