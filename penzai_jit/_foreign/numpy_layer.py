@@ -172,7 +172,7 @@ class _NumpyTask(Task):
         edited = {
             id(new)
             for new, old, dtype in triples
-            if new.tobytes() != lib.exposed(old, dtype).tobytes()
+            if _differ(new, lib.exposed(old, dtype))
         }
         if edited - first:
             raise ValueError(
@@ -225,3 +225,8 @@ class _NumpyTask(Task):
             for g, x, wanted in zip(leaves, arrays, active, strict=False)
             if wanted
         ]
+
+
+def _differ(a: Any, b: Any) -> bool:
+    """Comparing bytes is slower, but right for NaN too."""
+    return not np.array_equal(a, b) and a.tobytes() != b.tobytes()

@@ -152,7 +152,8 @@ class Skeleton(ForeignCode):
     def __init__(self, module: Module, loan: Loan | None = None) -> None:
         super().__init__(module)
         self.loan = loan or (Loan(module) if custom_code(module) else None)
-        self._lock = threading.RLock()
+        self._lock, self._holder = threading.RLock(), _Holder(module)
+        self._device: torch.device | None = None  # That of its plain tensors.
         self.spare: list[dict[str, Tensor]] = []
         """Memory for copies of the parameters, as new memory is ten times slower."""
         self.carried: list[tuple[Module, str, Tensor]] = []
@@ -249,9 +250,11 @@ class Skeleton(ForeignCode):
         mode = (
             self.loan.substituting(weights) if self.loan else contextlib.nullcontext()
         )
-        parts = map(vars, self.__wrapped__.modules())
-        with self._lock:
-            _follow(self.loan.states if self.loan else parts, device)
+        if device != self._device:
+            with self._lock:
+                parts = map(vars, self.__wrapped__.modules())
+                _follow(self.loan.states if self.loan else parts, device)
+                self._device = device
         with self.borrowed() as module, _in_mode(module, training):
 
             def run(module: Module) -> T:
@@ -259,7 +262,7 @@ class Skeleton(ForeignCode):
                     return function(module)
 
             call = torch.func.functional_call
-            result = call(_Holder(module), given, (run,), tie_weights=False)
+            result = call(self._holder, given, (run,), tie_weights=False)
         for name, owner in self._owners.items():
             if name == owner:
                 weights[name] = given[f"held.{name}"]
