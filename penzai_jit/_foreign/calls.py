@@ -32,7 +32,7 @@ Call this layer outside the checkpoint. Or keep its state in buffers, and draw i
 random numbers with torch's default generator and a `key`."""
 
 
-class Run(NamedTuple):
+class TaskRun(NamedTuple):
     results: StoredArrays
     pullback: Pullback
 
@@ -43,7 +43,7 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def run(
         self, lib: Library, arrays: StoredArrays, avals: Avals, active: Mask
-    ) -> Run:
+    ) -> TaskRun:
         """Results of the types `avals`, and their pullback to the `active` arrays."""
 
 
@@ -61,7 +61,7 @@ class Loop(Task):
 
     def run(
         self, lib: Library, arrays: StoredArrays, avals: Avals, active: Mask
-    ) -> Run:
+    ) -> TaskRun:
         each, runs = [with_shape(aval, aval.shape[1:]) for aval in avals], []
         for i in range(self.size):
             pairs = zip(arrays, self.looped, strict=True)
@@ -80,11 +80,11 @@ class Loop(Task):
             return totals
 
         if not runs:
-            return Run(
+            return TaskRun(
                 [lib.zeros(x.shape, lib.dtype(x.dtype)) for x in avals], pullback
             )
         columns = zip(*(run.results for run in runs), strict=True)
-        return Run([lib.xp.stack(column) for column in columns], pullback)
+        return TaskRun([lib.xp.stack(column) for column in columns], pullback)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,9 +94,11 @@ class _Keep(Task):
     task: Task
     active: Mask
 
-    def run(self, lib: Library, arrays: StoredArrays, avals: Avals, _: Mask) -> Run:
+    def run(self, lib: Library, arrays: StoredArrays, avals: Avals, _: Mask) -> TaskRun:
         results, pullback = self.task.run(lib, arrays, avals[:-1], self.active)
-        return Run([*results, lib.from_numpy(tickets.issue(pullback))], _no_pullback)
+        return TaskRun(
+            [*results, lib.from_numpy(tickets.issue(pullback))], _no_pullback
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,9 +107,9 @@ class _Pull(Task):
 
     differentiable: Mask
 
-    def run(self, lib: Library, arrays: StoredArrays, avals: Avals, _: Mask) -> Run:
+    def run(self, lib: Library, arrays: StoredArrays, avals: Avals, _: Mask) -> TaskRun:
         cotangents = spread(self.differentiable, arrays[1:])
-        return Run(tickets.redeem(arrays[0])(cotangents), _no_pullback)
+        return TaskRun(tickets.redeem(arrays[0])(cotangents), _no_pullback)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +120,7 @@ class _Repeat(Task):
     avals: Avals
     compared: Mask
 
-    def run(self, lib: Library, arrays: StoredArrays, avals: Avals, _: Mask) -> Run:
+    def run(self, lib: Library, arrays: StoredArrays, avals: Avals, _: Mask) -> TaskRun:
         count = len(arrays) - sum(self.compared)
         idle = [False] * count
         *results, ticket = self.task.run(lib, arrays[:count], self.avals, idle).results
@@ -133,7 +135,7 @@ class _Repeat(Task):
                 )
             if not are_close(a, b, 1e-4 if aval.dtype.itemsize > 2 else 2e-2):
                 raise RuntimeError(_NOT_REPEATABLE)
-        return Run([ticket], _no_pullback)
+        return TaskRun([ticket], _no_pullback)
 
 
 def _no_pullback(_: Cotangents) -> NoReturn:

@@ -21,7 +21,7 @@ from .._tree.places import Place
 from .._tree.templates import Slot, filled
 from .axes import Arguments
 from .base import meant_for, over_batch
-from .calls import Cotangents, ForeignCall, Run, Task
+from .calls import Cotangents, ForeignCall, Task, TaskRun
 from .code import ForeignCode, Guess, blamed_on
 from .options import ForeignLayer
 from .outputs import Result, matched, to_stored
@@ -183,7 +183,7 @@ class _NumpyTask(Task):
 
     def run(
         self, lib: Library, arrays: StoredArrays, avals: Avals, active: Mask
-    ) -> Run:
+    ) -> TaskRun:
         with jax.enable_x64(self._is_x64):  # XLA's threads have their own settings.
             call = functools.partial(self._call, lib, arrays)
             result, has_observed = guesses.once(self._guess.family, arrays, call)
@@ -197,7 +197,7 @@ class _NumpyTask(Task):
         if self._must_observe and not has_observed:
             raise NotImplementedError(f"{self._title} {_NO_VJP}")
         kept = list(map(lib.copy, arrays)) if any(active) else []
-        return Run(results, functools.partial(self._pull, lib, kept, active))
+        return TaskRun(results, functools.partial(self._pull, lib, kept, active))
 
     def _pull(
         self, lib: Library, arrays: StoredArrays, active: Mask, cotangents: Cotangents

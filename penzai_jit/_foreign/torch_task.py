@@ -15,7 +15,7 @@ from .._base.context import is_x64_enabled
 from .._interop.libraries.base import Library
 from .._trace import guesses
 from .._tree.places import Place
-from .calls import Cotangents, Run, Task
+from .calls import Cotangents, Task, TaskRun
 from .code import Guess
 from .outputs import to_stored
 from .torch_call import Outcome, Tensors, TorchCall
@@ -122,7 +122,7 @@ class TorchTask(Task):
         with context:
             return self._call.run(guess.code(), lib, arrays, active, guess.read_only)
 
-    def run(self, lib: Library, arrays: Tensors, avals: Avals, active: Mask) -> Run:
+    def run(self, lib: Library, arrays: Tensors, avals: Avals, active: Mask) -> TaskRun:
         guess, call, spec = self._guess, self._call, self.spec
         with jax.enable_x64(self._is_x64):  # XLA's threads have their own settings.
             run = functools.partial(self._run_module, lib, arrays, active)
@@ -156,4 +156,4 @@ class TorchTask(Task):
                 [*map(by_slot.get, range(len(outcome.result.arrays)))]
             )
 
-        return Run(results, pullback)
+        return TaskRun(results, pullback)

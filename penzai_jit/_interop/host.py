@@ -168,8 +168,9 @@ def _split(trace: Any, *operands: object, call: HostCall) -> object:
     return trace.default_process_primitive(_host_call_p, operands, {"call": call})
 
 
-def _without_dead_results(used: Mask, eqn: Eqn) -> tuple[list[bool], Eqn | None]:
+def _without_dead_results(used: Mask, *rest: Any) -> tuple[list[bool], Eqn | None]:
     """Nothing would ever redeem an unused ticket, so its pullback is not kept."""
+    eqn: Eqn = rest[-1]  # JAX 0.12 passes one more argument before it.
     if not (any(used) or eqn.effects):
         return [False] * len(eqn.invars), None
     if used and not used[-1] and (call := eqn.params["call"].without_ticket()):
@@ -213,12 +214,12 @@ def _split_for_checkpoint(
     return eqn, again, no, yes, saved + results
 
 
-def _program_of(ctx: mlir.LoweringRuleContext) -> tickets.Program:
+def _program_of(ctx: mlir.LoweringRuleContext) -> tickets.TicketUse:
     """The same object for all the calls in one program."""
     for kept in ctx.module_context.keepalives:
-        if isinstance(kept, tickets.Program):
+        if isinstance(kept, tickets.TicketUse):
             return kept
-    program = tickets.Program(output_rows(ctx, tickets.TICKET))
+    program = tickets.TicketUse(output_rows(ctx, tickets.TICKET))
     ctx.module_context.add_keepalive(program)
     return program
 

@@ -38,7 +38,7 @@ class WrongGuessError(TypeError, ValueError):
     guess: object
 
 
-class _Entry(NamedTuple):
+class _JournalEntry(NamedTuple):
     key: Hashable
     samples: list[np.ndarray]  # Of the inputs, which tell threads' calls apart.
     result: Any
@@ -46,8 +46,8 @@ class _Entry(NamedTuple):
 
 class _Journal:
     def __init__(self) -> None:
-        self.entries: list[_Entry] = []
-        self.replays: list[_Entry] = []
+        self.entries: list[_JournalEntry] = []
+        self.replays: list[_JournalEntry] = []
         self.guesses: list[Any] = []  # The unconfirmed ones that tracing has used.
         self.corrections = collections.Counter[object]()
 
@@ -55,7 +55,7 @@ class _Journal:
         self.entries, self.replays = [], self.entries + self.replays
         self.guesses = []
 
-    def take(self, key: Hashable, samples: list[np.ndarray]) -> _Entry | None:
+    def take(self, key: Hashable, samples: list[np.ndarray]) -> _JournalEntry | None:
         for index, entry in enumerate(self.replays):
             if entry.key == key and all(map(are_close, entry.samples, samples)):
                 return self.replays.pop(index)
@@ -152,7 +152,7 @@ def once(key: Hashable, arrays: Sequence[Any], run: Callable[[], T]) -> T:
         entry = entry or journal.take(key, samples)
     if entry is None:
         with _current.holding(None):  # The code may call wrappers of its own.
-            entry = _Entry(key, samples, run())
+            entry = _JournalEntry(key, samples, run())
     for journal in journals:
         journal.entries.append(entry)
     return entry.result

@@ -30,7 +30,7 @@ the arrays that JAX first gave them, or had been used before in a compiled loop.
 Call the pullback that `jax.vjp` returned, and keep it for as long as you need it."""
 
 
-class Kept:
+class KeptPullback:
     """One call's pullback."""
 
     def __init__(self, pullback: Callable[..., Any]) -> None:
@@ -38,15 +38,15 @@ class Kept:
         self.shelf: weakref.ref[Shelf] | None = None
 
 
-_kept = weakref.WeakValueDictionary[int, Kept]()
+_kept = weakref.WeakValueDictionary[int, KeptPullback]()
 _serials = itertools.count()
-_collected: PerThread[list[Kept] | None] = PerThread(None)
+_collected: PerThread[list[KeptPullback] | None] = PerThread(None)
 
 
 def issue(pullback: Callable[..., Any]) -> np.ndarray:
     """A ticket. It must be made inside `collecting`, or nothing would hold it."""
     serial = next(_serials) % 2**31
-    _kept[serial] = kept = Kept(pullback)
+    _kept[serial] = kept = KeptPullback(pullback)
     assert _collected.value is not None
     _collected.value.append(kept)
     return np.resize(np.array([_MARK, serial], np.int32), TICKET.shape)
@@ -65,7 +65,7 @@ def is_like_tickets(x: Any) -> bool:
     return is_as_wide and str(x.dtype).endswith("int32")
 
 
-def _found_in(array: Any) -> list[Kept]:
+def _found_in(array: Any) -> list[KeptPullback]:
     rows = np.reshape(array.tolist(), (-1, *TICKET.shape))
     found = (_kept.get(int(row[1])) for row in rows if row[0] == _MARK)
     return [kept for kept in found if kept]
@@ -86,7 +86,7 @@ def collecting(function: Callable[..., Any]) -> Callable[..., Any]:
     """Holds the pullbacks that a function makes, and then ties them to its results."""
 
     def run(*arrays: object) -> Any:
-        outer, made = _collected.value, list[Kept]()
+        outer, made = _collected.value, list[KeptPullback]()
         with _collected.holding(made):
             results = function(*arrays)
         if made:
@@ -99,7 +99,7 @@ def collecting(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @dataclasses.dataclass(eq=False)
-class Program:
+class TicketUse:
     """What an XLA program does with tickets."""
 
     capacity: int  # How many its outputs can hold.
@@ -117,8 +117,8 @@ class Shelf:
     have left, and until then the last run's pullbacks stay.
     """
 
-    def __init__(self, program: Program) -> None:
-        self.kept: dict[Kept, None] = {}
+    def __init__(self, program: TicketUse) -> None:
+        self.kept: dict[KeptPullback, None] = {}
         self._program, self._added = program, 0
 
     def add(self, arrays: Iterable[Any]) -> None:

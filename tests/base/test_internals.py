@@ -12,7 +12,9 @@ from jax.interpreters import mlir
 from penzai import pz
 from penzai.deprecated.v1 import pz as pz1
 
+import penzai_jit as pj
 from penzai_jit._base import internals
+from penzai_jit._interop.effects import in_order
 
 
 def test_a_variable_keeps_its_value_in_one_plain_attribute():
@@ -276,3 +278,38 @@ def test_torchs_transformations_and_hooks():
     module.register_full_backward_pre_hook(abs), module.register_full_backward_hook(abs)
     tables = [list(vars(module)[name].values()) for name in internals.HOOK_TABLES]
     assert tables == [[abs]] * 4
+
+
+def test_a_programs_outputs_are_known_while_it_is_lowered():
+    seen, row = [], jax.core.ShapedArray((13,), jnp.int32)
+
+    def lower(ctx, x):
+        seen.append(internals.output_rows(ctx, row))
+        return [x]
+
+    probe = jex_core.Primitive("probe")
+    probe.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(probe, lower, cacheable=False)
+    inner, x = jax.jit(probe.bind), jnp.ones((2, 3, 13), jnp.int32)
+    jax.jit(lambda x: (inner(x), x[0] + 1, x * 0.5, x[..., :3])).lower(x)
+    assert seen == [9]
+
+
+def test_a_threads_tokens_can_be_forgotten():
+    internals.watch_tokens()
+    tokens = vars(sys.modules["jax._src.dispatch"].runtime_tokens)
+    jax.jit(lambda x: pj.FromNumpy(lambda x: None)(x))(jnp.ones(1))
+    assert in_order() <= tokens["current_tokens"].keys()
+    internals.forget_tokens()
+    assert not in_order() & tokens["current_tokens"].keys()
+
+
+@pytest.mark.torch
+def test_a_torch_modules_call_and_assertions():
+    import torch
+
+    module = torch.nn.Identity()
+    vars(module)[internals.MODULE_CALL] = abs
+    assert module(-1) == 1
+    with pytest.raises(RuntimeError, match="too large"):
+        internals.assert_in_graph(torch, torch.tensor(False), "too large")
