@@ -24,8 +24,11 @@ from ._layers.bucketed import Bucketed as Bucketed
 from ._layers.edits import Patch as Patch
 from ._layers.edits import Project as Project
 from ._layers.edits import Steer as Steer
+from ._layers.extended import After as After
 from ._layers.jitted import Jitted as Jitted
 from ._layers.wrapper import unwrap as unwrap
+from ._tools.after import after as after
+from ._tools.effects.connect import connect_effects as connect_effects
 from ._tools.effects.enclose import enclose_handlers as enclose_handlers
 from ._tools.effects.report import effect_report as effect_report
 from ._tools.effects.select import handlers_around as handlers_around
@@ -33,6 +36,7 @@ from ._tools.effects.select import handlers_inside as handlers_inside
 from ._tools.explain import explain as explain
 from ._tools.lower import lower as lower
 from ._tools.record.record import record as record
+from ._tools.refresh import refresh as refresh
 from ._tools.sweep.sweep import sweep as sweep
 from ._tools.verify import verify as verify
 from ._trace.cache import cache_info as cache_info

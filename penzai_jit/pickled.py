@@ -7,6 +7,7 @@ import importlib
 import sys
 
 _MODULES = {
+    "AfterLayer": "._layers.extended",
     "Blueprint": "._foreign.torch_layer",
     "CacheInfo": "._trace.cache",
     "EffectReport": "._tools.effects.report",
@@ -14,6 +15,7 @@ _MODULES = {
     "EquinoxModule": "._foreign.equinox_layer",
     "Event": "._base.events",
     "Explanation": "._tools.explain",
+    "HiddenKey": "._layers.extended",
     "HostFunction": "._foreign.numpy_layer",
     "JaxModule": "._backends.pytorch.module",
     "Loan": "._foreign.torch_loan",
@@ -27,6 +29,9 @@ _MODULES = {
     "Slot": "._tree.templates",
     "Verification": "._tools.verify",
     "WeightGroup": "._backends.pytorch.module",
+    "WithInitialStates": "._tools.effects.built_in",
+    "WithNamedKeywords": "._layers.extended",
+    "extended": "._layers.extended",
 }
 
 # Release 0.1.0 pickled these classes, and the public functions, by private paths.

@@ -44,6 +44,9 @@ SIGNATURES = {
     "Patch": "(value, where=True, positions=None)",
     "Project": "(direction, where=True, positions=None)",
     "Steer": "(vector, where=True, positions=None)",
+    "after": "(selection, layer, /)",
+    "connect_effects": "(tree, /)",
+    "refresh": "(tree, /)",
     "array_api.jit": (
         "(decorator=None, /, *, fail_on_error=False, rerun_on_error=False, "
         "decorator_args=None, decorator_kwargs=None)"
@@ -95,7 +98,7 @@ SIGNATURES = {
 
 def test_the_exported_names():
     expected = [name for name in SIGNATURES if "." not in name]
-    assert sorted(pj.__all__) == sorted([*expected, "EffectBoundaryError"])
+    assert sorted(pj.__all__) == sorted([*expected, "After", "EffectBoundaryError"])
     public = {name for name in dir(pj) if not name.startswith("_")}
     assert public - {"array_api", "demo", "lm", "pickled", "v1"} == set(pj.__all__)
     assert issubclass(pj.EffectBoundaryError, TypeError)

@@ -12,8 +12,10 @@ from .._base.errors import expect, expect_one_of
 from .._base.exports import public
 from .._base.tracebacks import hiding_frames
 from .._interop import libraries
+from .._layers.engine import driver_of
+from .._layers.facade import with_edit_advice
 from .._layers.jitted import Jitted
-from .._layers.wrapper import Wrapper, driver_of, option
+from .._layers.wrapper import Wrapper, option
 from .._trace.executor import Executor
 from .._tree.places import Place, naming_cycles
 from .computation import Target
@@ -47,6 +49,9 @@ class Adapter(Wrapper):
             return self._on_tensors(tensors, args, kwargs)
         return self._call(args, kwargs)
 
+    def _call_method(self, name: str, args: Args, kwargs: Kwargs) -> object:
+        return Adapter.__call__(self._for_method(name), *args, **kwargs)  # type: ignore[arg-type]
+
     def _on_tensors(self, tensors: Tensors, args: Args, kwargs: Kwargs) -> object:
         raise TypeError(
             f"{type(self).__name__} was given a torch tensor.\nUse `pj.OnTorch`, or "
@@ -60,6 +65,7 @@ def _tensors_in(args: Args, kwargs: Kwargs) -> Tensors:
 
 
 @public
+@with_edit_advice
 @pz.pytree_dataclass
 class OnTorch(Adapter, pz.nn.Layer):
     """Runs a JAX layer with PyTorch's operations.
@@ -114,6 +120,7 @@ class OnTorch(Adapter, pz.nn.Layer):
 
 
 @public
+@with_edit_advice
 @pz.pytree_dataclass
 class OnNumpy(Adapter, pz.nn.Layer):
     """Runs a JAX layer with NumPy's operations, so that XLA compiles nothing.
@@ -132,6 +139,7 @@ class OnNumpy(Adapter, pz.nn.Layer):
 
 
 @public
+@with_edit_advice
 @pz.pytree_dataclass
 class OnCupy(Adapter, pz.nn.Layer):
     """Runs a JAX layer with CuPy's operations, on CuPy's current GPU.

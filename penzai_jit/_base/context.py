@@ -52,6 +52,11 @@ def is_jit_disabled() -> bool:
     return jax.config.jax_disable_jit  # type: ignore[attr-defined]
 
 
+def is_debugging() -> bool:
+    """Whether JAX is set to raise an error at a NaN or an infinity."""
+    return jax.config.jax_debug_nans or jax.config.jax_debug_infs  # type: ignore[attr-defined]
+
+
 def is_x64_enabled() -> bool:
     return jax.config.jax_enable_x64  # type: ignore[attr-defined]
 

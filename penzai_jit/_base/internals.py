@@ -51,6 +51,9 @@ HOOK_TABLES = (
 # What a torch module's `__call__` runs. It also runs torch's global hooks.
 MODULE_CALL = "_call_impl"
 
+# `nnx.tabulate` sets this on each module, and reads it when the module is called.
+NNX_TABLE_ID = "_nnx_tabulate_id"
+
 # Both words of a threefry block. JAX 0.12 draws several streams at once from them.
 raw_bits_of = operator.attrgetter("raw_bits")
 
@@ -263,3 +266,10 @@ def forget_tokens() -> None:
 def assert_in_graph(torch: Any, condition: object, message: str) -> None:
     """A check of a tensor's value that `torch.compile` and `torch.export` keep."""
     torch._assert_async(condition, message)
+
+
+def mismatched_trees(frame: types.FrameType) -> tuple[object, object] | None:
+    """If a frame is wording JAX's error for two trees' different nodes, those nodes."""
+    if frame.f_globals.get("__name__") != "jax._src.tree_util":
+        return None
+    return frame.f_locals.get("prefix_tree"), frame.f_locals.get("full_tree")

@@ -11,6 +11,7 @@ from collections.abc import Hashable
 from typing import Any, TypeVar
 
 from .._base.caches import BoundedCache, per_object
+from .._base.context import is_debugging
 from .fingerprint import fingerprint
 from .graph import Graph
 
@@ -48,6 +49,8 @@ def derived_from(graph: Graph) -> dict[Hashable, Any]:
     a graph with large constants, which a shared entry would keep alive.
     """
     traits = graph.traits
+    if is_debugging():  # The fingerprint also ignores which layer made an equation.
+        return {}
     if graph.rules or traits.calls_host or traits.constant_bytes > _MAX_RECENT_BYTES:
         return {}
     found = _derived.get(fingerprint(graph))

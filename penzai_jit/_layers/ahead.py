@@ -1,9 +1,12 @@
 """What `pj.lower` returns: a call's XLA programs, to inspect or compile in advance."""
 
 import collections
+import copy
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import jax
 
 from .._signature.call import ROOT, Call
 from .._trace.executor import Executor
@@ -12,7 +15,7 @@ from .._trace.regions import Boundary
 from .._trace.trace import Trace
 from .._xla.compile import Job, compile_all, jobs_of
 from .._xla.executor import Xla
-from .engine import Driver
+from .engine import driver_of
 
 
 class Program:
@@ -61,6 +64,19 @@ class Program:
         return f"{paths[0]}{others}: {size} operations, {state}"
 
 
+class _Compiled(NamedTuple):
+    """A call's executables and how often each runs. It holds none of the arrays."""
+
+    runs: list[tuple[jax.stages.Compiled, int]]
+
+    def cost_analysis(self) -> dict[str, float]:
+        totals: dict[str, float] = collections.defaultdict(float)
+        for compiled, count in self.runs:
+            for name, value in dict(compiled.cost_analysis() or {}).items():
+                totals[name] += value * count
+        return dict(totals)
+
+
 class Lowering:
     """All the XLA programs that one call of a wrapper would run.
 
@@ -68,10 +84,7 @@ class Lowering:
         programs: Each distinct `Program`, in order of first use.
     """
 
-    def __init__(
-        self, layer: Boundary, driver: Driver, trace: Trace, jobs: Sequence[Job]
-    ) -> None:
-        self._driver = driver
+    def __init__(self, layer: Boundary, trace: Trace, jobs: Sequence[Job]) -> None:
         self._layer, self._trace, self._jobs = layer, trace, jobs
         self.programs = tuple(map(Program, jobs))
 
@@ -81,28 +94,31 @@ class Lowering:
 
     def cost_analysis(self) -> dict[str, float]:
         """Compiles the programs and returns XLA's estimates, summed over every run."""
-        self.compile()
-        totals: dict[str, float] = collections.defaultdict(float)
-        for program in self.programs:
-            for name, value in program.cost_analysis().items():
-                totals[name] += value * len(program.paths)
-        return dict(totals)
+        return self.compile().cost_analysis()
 
     def compile(self) -> Any:
-        """Compiles the programs, so that the call will not. Returns the wrapper."""
+        """Compiles the programs, so that the call will not, and returns the wrapper.
+
+        That then has this call's `cost_analysis`. If it has another call's already, the
+        result is an equal copy of it.
+        """
         compile_all(self._jobs)
+        runs = [(x.executable.compiled[x.key], len(x.paths)) for x in self._jobs]
+        layer, compiled = self._layer, _Compiled(runs)
         # Without this, treescope would still show the wrapper as "not called yet".
-        self._driver.last_trace = weakref.ref(self._trace)
-        return self._layer
+        driver_of(layer).last_trace = weakref.ref(self._trace)
+        if driver_of(layer).compiled not in (None, compiled):
+            layer = copy.copy(layer)
+            driver_of(layer).last_trace = weakref.ref(self._trace)
+        driver_of(layer).compiled = compiled
+        return layer
 
     def __repr__(self) -> str:
         count = f"programs: {len(self.programs)}"
         return "\n  ".join([count, *map(repr, self.programs)])
 
 
-def lowering(
-    layer: Boundary, driver: Driver, executor: Executor, call: Call
-) -> Lowering:
+def lowering(layer: Boundary, executor: Executor, call: Call) -> Lowering:
     """Traces and lowers a call of the wrapper `layer`, without running it."""
     if not isinstance(executor, Xla):
         raise TypeError(
@@ -111,4 +127,4 @@ def lowering(
         )
     trace = trace_for(call, ROOT, executor)
     jobs = jobs_of(executor.linked(trace), trace.inputs(call))
-    return Lowering(layer, driver, trace, jobs)
+    return Lowering(layer, trace, jobs)

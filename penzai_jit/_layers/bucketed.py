@@ -23,11 +23,12 @@ from .._trace import history
 from .._trace.executor import Executor
 from .._tree import paths
 from .._tree.named import length_of, root_of
-from .facade import Facade
+from .engine import driver_of
+from .facade import Facade, with_edit_advice
 from .jitted import Jitted
 from .padded_run import PaddingExecutor
 from .shared_trace import call_on_shared_trace
-from .wrapper import Wrapper, driver_of, option
+from .wrapper import Wrapper, introduce_to_nnx, option
 
 _SMALLEST = 16
 _DERIVATIVES = frozenset({"JVPTrace", "LinearizeTrace"})
@@ -55,6 +56,7 @@ def _can_pad() -> bool:
 
 
 @public
+@with_edit_advice
 @pz.pytree_dataclass
 class Bucketed(Facade, pz.nn.Layer):
     """Pads an axis to one of a few sizes, so that a new length needs no compile.
@@ -81,6 +83,7 @@ class Bucketed(Facade, pz.nn.Layer):
 
     def __post_init__(self) -> None:
         check_callable(self.body, ROOT)
+        introduce_to_nnx(self)
         expect(isinstance(self.axis, str), "axis", "the name of an axis", self.axis)
         if self.sizes is not None:
             sizes = [*self.sizes] if isinstance(self.sizes, Iterable) else []
@@ -102,6 +105,19 @@ class Bucketed(Facade, pz.nn.Layer):
                     return found[0]
             executor = self._executor_for(args, kwargs)
             return driver_of(wrapper).call(wrapper, executor, args, kwargs)
+
+    def _for_method(self, name: str) -> "Bucketed":
+        body: Any = self.body
+        own = (
+            body._for_method(name) if isinstance(body, Facade) else getattr(body, name)
+        )
+        return dataclasses.replace(self, body=own)
+
+    def _call_method(self, name: str, args: Args, kwargs: Kwargs) -> object:
+        leaves = root_of((args, kwargs)).leaves()
+        if all(length_of(x.node, self.axis) is None for x in leaves):
+            return getattr(self.body, name)(*args, **kwargs)
+        return self._for_method(name)(*args, **kwargs)
 
     def _paddings(self, args: Args, kwargs: Kwargs) -> tuple[list[_Padding], Wrapper]:
         """How to pad the axis of each nested `Bucketed`, and the wrapper inside."""

@@ -12,8 +12,10 @@ from penzai.core.named_axes import NamedArrayBase
 
 from .._base.errors import expect
 from .._base.exports import public
+from .._trace.scope import SeesBatch
 from .._tree.flatten import is_array
 from .._tree.named import data_axes, data_of, with_data
+from .mapped import is_mapped, own_part
 from .positions import (
     KV_SEQ,
     POSITION_AXES,
@@ -28,7 +30,7 @@ from .positions import (
 _ROWS = "batch"
 
 
-class _Edit(PerPosition):
+class _Edit(PerPosition, SeesBatch):
     """What the edits share: all but how `_edited` makes the new values."""
 
     where: Any
@@ -58,7 +60,9 @@ class _Edit(PerPosition):
         _check_mask(self.where)  # A selection can set it without the constructor.
         arrays, limits = [], self._limits(x, side_inputs)
         for field in (name, "where"):
-            array, covered = at_positions(getattr(self, field), x, side_inputs)
+            array, covered = at_positions(
+                _unmapped(getattr(self, field), x), x, side_inputs
+            )
             arrays.append(_aligned(array, x, f"{title} {field}"))
             limits += covered
         old, (operand, where) = jnp.asarray(data_of(x)), arrays
@@ -224,6 +228,18 @@ def _check_mask(where: Any) -> None:
         is_mask = np.ndim(data) and not (is_known and np.any(np.asarray(data) >> 1))
         fix = "To choose token positions, pass them as `positions=`."
         expect(is_mask, "where", "a mask of booleans or floats", where, fix)
+
+
+def _unmapped(operand: Any, x: Any) -> Any:
+    """Under `jax.vmap`, positional axes that the input lacks are the mapped ones."""
+    count = len(_layout(operand)[1]) - len(_layout(x)[1])
+    if count <= 0 or not is_mapped():
+        return operand
+    is_named = isinstance(operand, NamedArrayBase)
+    whole = operand.with_positional_prefix() if is_named else operand
+    if (part := own_part(jnp.asarray(data_of(whole)), count)) is None:
+        return operand
+    return with_data(whole, part) if is_named else part
 
 
 def _blended(share: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:

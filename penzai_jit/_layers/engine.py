@@ -7,14 +7,14 @@ from typing import Any
 
 from .._base import events, settings
 from .._base.aliases import Args, DonateMode, Kwargs
-from .._base.context import is_jit_disabled, is_transformed
+from .._base.context import is_debugging, is_jit_disabled, is_transformed
 from .._graph.region_calls import region_scope
 from .._signature.body import Body
 from .._signature.call import ROOT, Call, capture, check_callable
 from .._trace import blame, guesses, hooks, scope
 from .._trace.executor import NO_CONTEXT, Executor
 from .._trace.lookup import trace_for
-from .._trace.regions import Boundary
+from .._trace.regions import LABELLED, Boundary
 from .._trace.trace import Trace
 from .._tree.flatten import Mode
 from .._tree.patterns import Pattern
@@ -24,6 +24,7 @@ from .fast_path import FastPath
 from .speculation import Speculation
 
 _FEW_OBJECTS = 16
+_driver_lock = threading.Lock()
 
 
 class Driver:
@@ -35,6 +36,8 @@ class Driver:
     def __init__(self) -> None:
         self.body: Body | None = None  # The wrapper's body, once it is worth keeping.
         self.last_trace: weakref.ref[Trace] | None = None  # For treescope.
+        self.methods: dict[str, Any] = {}  # A wrapper for each of the body's.
+        self.compiled: Any = None  # What `lower(...).compile()` has compiled.
         # Keeping the body takes longer than flattening it, and an edited model is
         # often called only once. So it is kept from the second call on.
         self._was_called = False
@@ -69,7 +72,8 @@ class Driver:
             result = guesses.correcting(stage, (layer.body, args, kwargs))
         else:
             result, fast_path = None, self._fast_path
-            if fast_path and not kwargs and fast_path.body.tree is layer.body:
+            is_ready = fast_path and not kwargs and not is_debugging()
+            if fast_path and is_ready and fast_path.body.tree is layer.body:
                 result = fast_path.run(args, options["extra_key"])
             if result is None:
                 self._fast_path = None
@@ -82,6 +86,10 @@ class Driver:
     def _capture(
         self, layer: Boundary, mode: Mode, args: Args, kwargs: Kwargs, path: str = ROOT
     ) -> Call:
+        if is_debugging():
+            return capture(
+                layer.body, LABELLED, args, kwargs, path, mode, layer.effects
+            )
         known = self.body if self.body and self.body.tree is layer.body else None
         given = layer.body, layer.regions, args, kwargs
         call = capture(
@@ -124,7 +132,7 @@ class Driver:
             with self._lock:
                 return self._run(layer, executor, args, kwargs, is_locked=True)
         body = self.body
-        if body and body.tree is layer.body:
+        if body and body.tree is layer.body and not is_debugging():
             if early := self._speculation.run(
                 body, executor, args, kwargs, self._arguments
             ):
@@ -150,7 +158,7 @@ class Driver:
         guesses.before_running(trace)
         try:
             outputs = executor.run(trace, call)
-            if executor.can_speculate(trace):
+            if executor.can_speculate(trace) and call.body.regions is not LABELLED:
                 self._speculation.observe(call, trace)
             self._remember(call, trace)
             return trace.results.deliver(call, outputs)
@@ -164,3 +172,17 @@ class Driver:
             self.last_trace, self._arguments = weakref.ref(trace), None
         elif not self._arguments and len(call.flat.objects) > _FEW_OBJECTS:
             self._arguments = list(map(Pattern, call.arguments.specs))
+
+
+def driver_of(wrapper: Any) -> Driver:
+    """Returns the wrapper's driver, which is created on first use.
+
+    `__init__` could not create it, since unflattening and unpickling skip `__init__`.
+    """
+    try:
+        return wrapper._driver
+    except AttributeError:
+        with _driver_lock:
+            if not hasattr(wrapper, "_driver"):
+                object.__setattr__(wrapper, "_driver", Driver())
+        return wrapper._driver

@@ -1,11 +1,29 @@
 """Makes a wrapper look like its body, by forwarding attributes, items and metadata."""
 
 import copy
+import dataclasses
 import functools
 import inspect
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self
+from typing import Any, Self, TypeVar
+
+from .._base.aliases import Args, Kwargs
+from .._base.internals import NNX_TABLE_ID
+from .._tree.flatten import is_array
+from .._tree.places import Place
+
+T = TypeVar("T")
+
+_BASE_MODULES = ("flax.nnx.module", "flax.nnx.helpers", "penzai.core")
+
+_FROZEN = """\
+Cannot set {name!r} on a {cls}, which is immutable like any Penzai layer.
+{fix}"""
+_SET_OPTION = "Make a copy with `dataclasses.replace(wrapper, {}=...)`."
+_SET_IN_BODY = """\
+Edit a copy with `pz.select(wrapper).at(lambda m: m.body.{0}).set(...)`, or with \
+`eqx.tree_at`. If the body can change in place, as in NNX, set `wrapper.body.{0}`."""
 
 
 class _Doc:
@@ -32,6 +50,7 @@ class Facade:
     __slots__ = ()
     body: Any
     _lower: Callable[..., object]
+    _call_method: Callable[[str, Args, Kwargs], object]
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
@@ -53,7 +72,11 @@ class Facade:
             if name == "lower" and hasattr(type(self), "_lower"):
                 # If the body has an attribute named `lower`, ours must not hide it.
                 return getattr(body, name, self._lower)
-            if not name.startswith("_") or name == "__qualname__":
+            if not name.startswith("_") and _is_own_method(body, name):
+                return types.MethodType(
+                    _forwarding(name, getattr(body, name).__func__), self
+                )
+            if not name.startswith("_") or name in ("__qualname__", NNX_TABLE_ID):
                 return getattr(body, name)
             # Without `__name__` and `__code__`, transformations such as `jax.vmap`
             # would render the whole model as text to get a name for it.
@@ -99,6 +122,40 @@ class Facade:
         else:
             vars(bound)["body"] = types.MethodType(body, instance)
         return bound
+
+
+def with_edit_advice(cls: type[T]) -> type[T]:
+    """Decorates a wrapper's dataclass, whose own `__setattr__` would give no fix."""
+
+    def refuse(self: Any, name: str, _: object) -> None:
+        if name != NNX_TABLE_ID:  # The body's will do.
+            is_field = name in {x.name for x in dataclasses.fields(self)}
+            fix = (_SET_OPTION if is_field else _SET_IN_BODY).format(name)
+            message = _FROZEN.format(name=name, cls=type(self).__name__, fix=fix)
+            raise dataclasses.FrozenInstanceError(message)
+
+    cls.__setattr__ = refuse  # type: ignore[method-assign]
+    return cls
+
+
+def _is_own_method(body: object, name: str) -> bool:
+    """Whether it is a method of the model's class, and not of its library's base."""
+    found = getattr(body, name, None)
+    if getattr(found, "__self__", None) is not body or not hasattr(found, "__func__"):
+        return False
+    return not str(found.__func__.__module__).startswith(_BASE_MODULES)  # type: ignore[union-attr]
+
+
+@functools.lru_cache(maxsize=256)
+def _forwarding(name: str, function: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(function)
+    def method(self: Facade, /, *args: object, **kwargs: object) -> object:
+        leaves = (place.node for place in Place((args, kwargs)).walk())
+        if any(is_array(x) or hasattr(type(x), "__torch_function__") for x in leaves):
+            return self._call_method(name, args, kwargs)
+        return getattr(self.body, name)(*args, **kwargs)
+
+    return method
 
 
 def _signature_of(body: Callable[..., object]) -> inspect.Signature | None:

@@ -7,17 +7,19 @@ from penzai import pz
 
 from .._base.aliases import DonateMode, EffectMode, Regions
 from .._base.exports import public
+from .facade import with_edit_advice
 from .wrapper import Wrapper, option
 
 
 @public
+@with_edit_advice
 @pz.pytree_dataclass
 class Jitted(Wrapper, pz.nn.Layer):
     """Runs `body` compiled, and stays a model that can be inspected and edited.
 
     Call it as you would call the body. The wrapper has the body's signature, name,
     length and items, and forwards any public attribute that it lacks to the body. A
-    forwarded method runs eagerly: to compile one, write `Jitted(body.encode)`.
+    forwarded method that is given arrays is compiled, with the wrapper's options.
     `lower(*args, **kwargs)` returns the programs of a call, as `pj.lower` does.
 
     It also decorates a function, or a method whose first parameter is `self`, with or

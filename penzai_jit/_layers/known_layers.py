@@ -16,6 +16,7 @@ from .._signature import code, libraries
 from .._tree import nodes
 from .._tree.places import Place, until
 from .._tree.variables import is_variable, split_with_values
+from .extended import AfterLayer
 from .facade import Facade
 from .positions import POSITION_AXES, PerPosition
 
@@ -24,6 +25,7 @@ MASKS = (pz.nn.ApplyCausalAttentionMask, pz.nn.ApplyCausalSlidingWindowAttention
 _nn = pz.nn
 _GROUPS = (
     *(_nn.Sequential, _nn.NamedGroup, _nn.Residual, _nn.LayerStack, Facade),
+    AfterLayer,
     *(_nn.BranchAndAddTogether, _nn.BranchAndMultiplyTogether),
 )
 _GROUP_NAMES = frozenset({"Checkpointed", "TransformerLM"})  # Slow to import.
@@ -101,7 +103,7 @@ def is_attention_part(layer: Any, axes: Collection[str]) -> bool:
 
 def has_layers(node: object) -> bool:
     """Whether the layers in it are called as they are, so that a walk can go on."""
-    is_attention = isinstance(node, _nn.Attention) and _is_ours_or_penzais(node)
+    is_attention = issubclass(type(node), _nn.Attention) and _is_ours_or_penzais(node)
     return type(node) in (list, tuple) or is_attention or is_group(node)
 
 

@@ -24,11 +24,12 @@ from .._trace.results import write_all
 from .._tree.named import root_of
 from .._tree.places import Place
 from .._tree.variables import Variable, is_standard
+from .engine import driver_of
 from .known_layers import arrays_along, ignores_length, innermost_layers
 from .padded_run import PaddedTrace
 from .padding import resized_by_name
 from .positions import POSITION_AXES, PerPosition
-from .wrapper import Wrapper, driver_of
+from .wrapper import Wrapper
 
 
 @per_object

@@ -6,10 +6,12 @@ from penzai.deprecated.v1 import pz
 
 from .._base.aliases import DonateMode, EffectMode, Regions
 from .._base.exports import named_in
+from .facade import with_edit_advice
 from .wrapper import Wrapper, option
 
 
 @named_in("penzai_jit.v1")
+@with_edit_advice
 @pz.pytree_dataclass
 class Jitted(Wrapper, pz.Layer):
     """`penzai_jit.Jitted` as a V1 layer, with its body's input and output structure.

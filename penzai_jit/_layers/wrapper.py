@@ -1,13 +1,18 @@
 """The base class of `Jitted` and the adapters, and `unwrap`, which removes wrappers."""
 
+import copy
 import dataclasses
-import threading
+import sys
+import types
 import typing
 from typing import Any, ClassVar
+
+from penzai import pz
 
 from .._base.aliases import Args, DonateMode, Kwargs, Renderer
 from .._base.errors import expect, expect_one_of
 from .._base.exports import public
+from .._base.internals import mismatched_trees
 from .._base.tracebacks import hide_frames, hiding_frames
 from .._signature.call import ROOT, capture, check_callable
 from .._trace import regions
@@ -15,13 +20,11 @@ from .._trace.executor import Executor
 from .._tree.flatten import Mode
 from .._tree.places import Place, naming_cycles
 from .._xla.executor import XLA
-from .engine import Driver
+from .engine import driver_of
 from .facade import Facade
 
 if typing.TYPE_CHECKING:
     from .ahead import Lowering
-
-_driver_lock = threading.Lock()
 
 
 def option(default: object) -> Any:
@@ -30,7 +33,27 @@ def option(default: object) -> Any:
     return dataclasses.field(default=default, kw_only=True, metadata=metadata)
 
 
-class Wrapper(Facade, regions.Boundary):
+class _WrapperClass(type(pz.Struct)):  # type: ignore[misc]
+    def __repr__(cls) -> str:
+        """JAX's error for an optimizer's state from another backend shows only this."""
+        first, second = mismatched_trees(sys._getframe(1)) or (None, None)
+        if type(first) is not cls or not isinstance(second, Wrapper):
+            return super().__repr__()
+        fix = f'state = pj.swap_backend(state, "{cls._backend}")'
+        return f"{super().__repr__()} (to convert an optimizer's state: `{fix}`)"
+
+
+def introduce_to_nnx(wrapper: Facade) -> None:
+    """Lets wrappers of this class be children of NNX modules, and be tabulated.
+
+    A wrapped function would be a leaf that JAX cannot trace, so it changes nothing.
+    """
+    nnx = sys.modules.get("flax.nnx")
+    if nnx and not isinstance(wrapper.body, types.FunctionType):
+        nnx.Pytree.register(nnx.register_data_type(type(wrapper)))
+
+
+class Wrapper(Facade, regions.Boundary, metaclass=_WrapperClass):
     """The base class of layers that trace their `body` and run the trace in its place.
 
     A subclass is a dataclass with a `body` and options, whose `__call__` calls `_call`.
@@ -63,8 +86,29 @@ class Wrapper(Facade, regions.Boundary):
             hide_frames(error)
             raise
 
+    def _for_method(self, name: str) -> "Wrapper":
+        """A wrapper like this one, around one of the body's methods."""
+        method, known = getattr(self.body, name), driver_of(self).methods
+        if name not in known or known[name].body.__func__ is not method.__func__:
+            known[name] = copy.copy(self)
+            vars(known[name])["body"] = method
+        return known[name]
+
+    def _call_method(self, name: str, args: Args, kwargs: Kwargs) -> object:
+        return self._for_method(name)._call(args, kwargs)
+
+    def cost_analysis(self) -> dict[str, float]:
+        """After `lower(...).compile()`, XLA's estimates for that call, summed."""
+        if (compiled := driver_of(self).compiled) is None:
+            raise ValueError(
+                "There is no call to analyse.\n"
+                "Write `wrapper.lower(x).compile().cost_analysis()`."
+            )
+        return compiled.cost_analysis()
+
     def __post_init__(self) -> None:
         check_callable(self.body, ROOT)
+        introduce_to_nnx(self)
         regions.check(self.regions)
         is_known = isinstance(self.effects, str) and self.effects in ("carry", "error")
         expect(is_known, "effects", '"carry" or "error"', self.effects, "", ValueError)
@@ -79,7 +123,7 @@ class Wrapper(Facade, regions.Boundary):
 
         given = self.body, self.regions, args, kwargs
         call = capture(*given, ROOT, Mode.ABSTRACT, self.effects)
-        return lowering(self, driver_of(self), self._calling_executor(), call)
+        return lowering(self, self._calling_executor(), call)
 
     def __treescope_repr__(self, path: str | None, subtree_renderer: Renderer) -> Any:
         from .render import render
@@ -93,20 +137,7 @@ class Wrapper(Facade, regions.Boundary):
         # A pickle from an older release may lack a field, which then gets its default.
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
             self.__dict__[field.name] = state.get(field.name, field.default)
-
-
-def driver_of(wrapper: Wrapper) -> Driver:
-    """Returns the wrapper's driver, which is created on first use.
-
-    `__init__` could not create it, since unflattening and unpickling skip `__init__`.
-    """
-    try:
-        return wrapper._driver
-    except AttributeError:
-        with _driver_lock:
-            if not hasattr(wrapper, "_driver"):
-                object.__setattr__(wrapper, "_driver", Driver())
-        return wrapper._driver
+        introduce_to_nnx(self)
 
 
 @public

@@ -9,7 +9,9 @@ from .._base.tables import Table, Tabular, change_first
 from .._layers.wrapper import Wrapper
 from .._signature.call import ROOT
 from .._trace import cache, history
+from .._tree import paths
 from .._tree.flatten import Mode
+from .refresh import outdated
 from .request import Keywords, capture_request
 
 
@@ -20,7 +22,8 @@ class Explanation(Tabular):
 
     Attributes:
         will_trace: Whether it would trace. Only a trace can lead to a new program.
-        reasons: What differs from the most similar call that was traced lately.
+        reasons: What differs from the most similar call that was traced lately, and
+            which layers are of a class that has since been defined again.
     """
 
     will_trace: bool
@@ -48,6 +51,13 @@ def explain(layer: Wrapper, /, args: Args, kwargs: Keywords = None) -> Explanati
     call = capture_request("explain", layer, args, kwargs, Mode.ABSTRACT)
     if settings.runs_eagerly():
         return Explanation(False, ("jitting is turned off, so the body runs eagerly",))
+    roots = paths.roots_of_call(ROOT, layer.body, call.args, call.kwargs)
+    notes = tuple(
+        f"{place.path}: its class {type(place.node).__name__} has been defined again, "
+        "so call `pj.refresh`"
+        for root in roots
+        for place in outdated(root.node, root.path)
+    )
     if cache.search(call):
-        return Explanation(False)
-    return Explanation(True, history.cause_of(call, ROOT).reasons())
+        return Explanation(False, notes)
+    return Explanation(True, history.cause_of(call, ROOT).reasons() + notes)

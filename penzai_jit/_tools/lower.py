@@ -4,7 +4,7 @@ from .._base.aliases import Args
 from .._base.exports import public
 from .._base.tracebacks import hiding_frames
 from .._layers.ahead import Lowering, lowering
-from .._layers.wrapper import Wrapper, driver_of
+from .._layers.wrapper import Wrapper
 from .._tree.flatten import Mode
 from .request import Keywords, capture_request
 
@@ -22,4 +22,4 @@ def lower(layer: Wrapper, /, args: Args, kwargs: Keywords = None) -> Lowering:
         >>> assert pj.lower(pj.Jitted(mlp), (x,)).cost_analysis()["flops"] > 0
     """
     call = capture_request("lower", layer, args, kwargs, Mode.ABSTRACT)
-    return lowering(layer, driver_of(layer), layer._calling_executor(), call)
+    return lowering(layer, layer._calling_executor(), call)

@@ -63,14 +63,22 @@ def _capture(
         return None
     outer.note(call.body)
     if option is GLUE:
+        if _needs_batch(call):
+            return None
         call.snapshot(NO_CODE)
         if call.runs_user_code() or call.last_snapshot.has_opaque_state:
             return None
     return call
 
 
+def _needs_batch(call: Call) -> bool:
+    """Whether a block must see the `vmap` around it, which a trace of its own hides."""
+    is_marked = any(issubclass(cls, scope.SeesBatch) for cls in call.body.classes)
+    return is_marked and "BatchTrace" in scope.transformations_inside()
+
+
 def _call_block(outer: Scope, step: str, call: Call) -> object:
-    trace = _find_or_trace(outer, step, call)
+    trace = None if _needs_batch(call) else _find_or_trace(outer, step, call)
     if trace is None:
         return _run_inline(outer, step, call)
     if not trace.is_glue and (reordered := axis_order.in_result_order(call, trace)):

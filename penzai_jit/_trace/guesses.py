@@ -72,9 +72,8 @@ def _has_real_values() -> bool:
 
 def can_be_corrected() -> bool:
     """Whether a wrong guess that is made now would lead to another try."""
-    inside = outer.trace_id if (outer := scope.active.value) else None
     # JAX would keep its trace of an inner `jit` or `scan`, with the wrong guess.
-    return _current.value is not None and transformations(inside) <= _STEP_BY_STEP
+    return bool(_current.value) and scope.transformations_inside() <= _STEP_BY_STEP
 
 
 def note_guess(guess: Any) -> None:

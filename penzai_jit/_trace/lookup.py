@@ -95,7 +95,12 @@ def _trace_body(call: Call, path: str, is_tool: bool) -> Trace:
     pinned, targets = set[int](), set[int]()
     while True:
         call.snapshot(NO_CODE)
-        attempt = Attempt(call, Scope(path, sites, blocks.call_region, is_tool), pinned)
+        own = Scope(path, sites, blocks.call_region, is_tool)
+        if call.body.regions is regions.LABELLED:
+            from .labels import LabellingScope
+
+            own = LabellingScope(path, call, is_tool)
+        attempt = Attempt(call, own, pinned)
         _check_originals(attempt)
         targets |= attempt.callback_targets()
         wanted = targets | attempt.compared_with_originals()

@@ -7,7 +7,7 @@ been compiled. So "auto" takes a model's repeated blocks, and nothing smaller.
 import collections
 import types
 import typing
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from penzai import pz
@@ -26,7 +26,10 @@ GLUE: Any = "glue"
 It gets no program of its own: its equations join its parent's. Its trace is cached only
 so that an edit elsewhere need not trace it again.
 """
+LABELLED: Any = "none while JAX looks for NaNs"
+"""The option under `jax.debug_nans`. Each equation then names its layer."""
 
+_LIBRARIES = ("equinox", "flax", "penzai")
 # Library classes that only group other layers, so their type says nothing about them.
 _GROUPING = frozenset(
     {"BranchAndAddTogether", "BranchAndMultiplyTogether", "Checkpointed", "DropoutMLP"}
@@ -44,6 +47,19 @@ class Boundary:
     body: Callable[..., Any]
     regions: Regions
     effects: EffectMode
+
+
+class StandIn:
+    """Base of the layers that stand for another, and count as one of its class."""
+
+    __slots__ = ()
+
+    def node_class(self) -> type:
+        raise NotImplementedError
+
+
+def _class_of(layer: Any) -> type:
+    return layer.node_class() if issubclass(type(layer), StandIn) else type(layer)
 
 
 class Site(NamedTuple):
@@ -78,14 +94,17 @@ def _is_types(regions: object) -> bool:
 
 
 def _is_layer(node: object) -> bool:
-    return callable(node) and nodes.is_module_type(type(node))
+    cls = type(node)
+    return callable(node) and (
+        nodes.is_module_type(cls) or nodes.is_nnx_module_type(cls)
+    )
 
 
 def choose(
     body: object, regions: Any, wrappers: bool = False, glue: bool = False
 ) -> list[Site]:
     """The outermost regions below `body`. `wrappers` and `glue` list those too."""
-    if regions is None or regions is NESTED or regions is GLUE:
+    if regions is None or any(regions is x for x in (NESTED, GLUE, LABELLED)):
         return []
     check(regions)
     is_auto = isinstance(regions, str)
@@ -94,14 +113,14 @@ def choose(
 
     def matches(node: object, block_types: frozenset[type]) -> bool:
         if is_auto:
-            return type(node) in block_types
+            return _class_of(node) in block_types
         return bool(chosen(node)) if chosen else isinstance(node, regions)
 
     def visit(place: Place, owner: object, block_types: frozenset[type]) -> None:
         if place.parts is None or isinstance(place.node, Boundary):
             return
         kind, is_sequence = place.parts.kind, False
-        if kind.cls in (list, tuple, dict):
+        if kind.cls in (list, tuple, dict) or _is_nnx_container(place.node):
             is_sequence = is_auto and _runs_in_sequence(owner, place.path)
         else:
             owner = place.node
@@ -157,6 +176,11 @@ def _is_penzais(node: object) -> bool:
     return _library_of(type(node)) == "penzai" and isinstance(node, pz.nn.Layer)
 
 
+def _is_nnx_container(node: object) -> bool:
+    is_nnx = nodes.is_nnx_module_type(type(node))
+    return is_nnx and isinstance(node, (Sequence, Mapping))
+
+
 def _runs_in_sequence(owner: object, path: str) -> bool:
     """Whether the container at `path` holds layers that `owner` runs in turn."""
     if _library_of(type(owner)) == "penzai":
@@ -167,13 +191,13 @@ def _runs_in_sequence(owner: object, path: str) -> bool:
 def _block_types(layers: Sequence[object]) -> frozenset[type]:
     by_type = collections.defaultdict(list)
     for layer in filter(_is_layer, layers):
-        by_type[type(layer)].append(layer)
+        by_type[_class_of(layer)].append(layer)
     return frozenset(cls for cls, group in by_type.items() if _are_blocks(cls, group))
 
 
 def _are_blocks(cls: type, layers: Sequence[object]) -> bool:
     """Whether layers of one type and one container are a model's repeated blocks."""
-    if _library_of(cls) not in ("penzai", "equinox"):
+    if _library_of(cls) not in _LIBRARIES:
         return len(layers) > 1
     if cls.__name__.endswith("TransformerBlock"):
         return True

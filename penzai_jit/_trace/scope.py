@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from jax.extend import core as jex_core
 
 from .._base.aliases import Args, Kwargs
+from .._base.internals import transformations
 from .._base.restoring import on_exit, restoring, set_until_exit
 from .._base.threads import PerThread
 from .._graph.passes import InlinedBlock
@@ -37,6 +38,12 @@ class Transparent:
 
     A block that was rebuilt to hold one still counts as the region that it was.
     """
+
+    __slots__ = ()
+
+
+class SeesBatch:
+    """Marks a layer that needs to know of a `jax.vmap` around its region."""
 
     __slots__ = ()
 
@@ -86,7 +93,7 @@ class Scope:
             on_exit(self._let_go)
             self._body, self._layers = body, [follow(body, x.route) for x in self.sites]
             self.trace_id = self.trace_id or id(jex_core.find_top_trace(()))
-            self._classes = set(map(type, self._layers))
+            self._classes = self._intercepted()
             for layer, site in zip(self._layers, self.sites, strict=True):
                 self._turns.setdefault(id(layer), _Paths()).append(site.path)
             for owner in set(map(_owner_of_call, self._classes)):
@@ -96,6 +103,9 @@ class Scope:
             return function()
 
         return restoring(run)
+
+    def _intercepted(self) -> set[type]:
+        return set(map(type, self._layers))
 
     def _let_go(self) -> None:
         self._body, self._layers, self._bodies = None, [], {}  # They hold tracers.
@@ -161,6 +171,11 @@ def _contents(layer: object) -> tuple[tuple[type, ...], set[int]]:
 
 
 active: PerThread[Scope | None] = PerThread(None)
+
+
+def transformations_inside() -> set[str]:
+    """Those that this thread has entered since the innermost trace of ours began."""
+    return transformations(outer.trace_id if (outer := active.value) else None)
 
 
 def _owner_of_call(cls: type) -> type:

@@ -5,8 +5,11 @@ An implementation that can cross is flattened and rebuilt as one more kind of va
 
 import collections
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+
+import jax
 
 from .._base.errors import expect
 from .._base.exports import public
@@ -90,6 +93,18 @@ def is_plain_data(impl: EffectImpl) -> bool:
     """Whether an implementation is an immutable pytree, and so crosses as data."""
     parts = [place.parts for place in Place(impl).walk()]
     return bool(parts[0]) and not any(part.kind.mutable for part in parts if part)
+
+
+def may_cross(protocol: type) -> bool:
+    """False if an effect has implementations, and none of their classes can cross."""
+    pending: list[Any] = [nodes.v1_class("EffectRuntimeImpl")]
+    found = []
+    while pending:
+        pending += (cls := pending.pop()).__subclasses__()
+        if not inspect.isabstract(cls) and cls.effect_protocol() is protocol:
+            is_known = cls in _registered or cls in _built_in()
+            found.append(is_known or jax.tree_util.is_tree_node(cls))
+    return any(found) or not found
 
 
 def boundary_error(

@@ -120,13 +120,18 @@ def is_module_type(cls: type) -> bool:
     return issubclass(cls, (pz.Struct, module))
 
 
+def is_nnx_loaded() -> bool:
+    return "flax.nnx" in sys.modules
+
+
 def is_nnx_variable_type(cls: type) -> bool:
     """JAX sees these as nodes. To us they are variables, and so leaves."""
     return issubclass(cls, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
 
 
 def is_nnx_module_type(cls: type) -> bool:
-    return issubclass(cls, getattr(sys.modules.get("flax.nnx"), "Pytree", ()))
+    """Not `issubclass`, which is also true of our wrappers once NNX knows them."""
+    return getattr(sys.modules.get("flax.nnx"), "Pytree", None) in cls.__mro__
 
 
 def _as_leaf(_: object) -> None:

@@ -6,6 +6,7 @@ import jax
 
 from .._base.aliases import Arrays
 from .._base.sequences import picker
+from .._graph import nans
 from .._signature.call import Call
 from .._trace.executor import Executor
 from .._trace.trace import Trace
@@ -31,7 +32,11 @@ class Xla(Executor):
         linked, inputs = self.linked(trace), trace.inputs(call)
         if not linked.is_compiled:
             prepare(linked, inputs)
-        return self._start(linked, inputs)
+        try:
+            return self._start(linked, inputs)
+        except FloatingPointError as error:
+            nans.explain(error, trace.graph, inputs)
+            raise
 
     def stage(self, trace: Trace, call: Call, path: str) -> Arrays:
         from . import staged  # With its transformations, it would slow the import.

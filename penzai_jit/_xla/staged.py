@@ -14,10 +14,9 @@ from jax.interpreters import ad, batching, mlir
 
 from .._base.aliases import Arrays, Aval, Avals, Effects, Sparse
 from .._base.context import current_context, is_jit_disabled
-from .._base.internals import transformations
 from .._base.sequences import chosen, spread
-from .._graph import passes
-from .._graph.graph import STAGED_CALL, avals_of
+from .._graph import nans, passes
+from .._graph.graph import STAGED_CALL, Graph, avals_of
 from .._graph.pieces import Pieces, cut
 from .._graph.region_calls import is_passable
 from .._graph.transforms import pieces as transforms
@@ -34,18 +33,13 @@ _IMMEDIATE = frozenset({"JVPTrace", "LinearizeTrace", "BatchTrace"})
 """These pass each operation on as it comes."""
 
 
-def _transformations() -> set[str]:
-    outer = scope.active.value
-    return transformations(outer.trace_id if outer else None)
-
-
 def is_wanted(trace: Trace) -> bool:
     """Whether a call under a transformation will be run operation by operation.
 
     So it is directly inside another wrapper, which takes the pieces as its regions.
     Under `jit`, `scan` or the like it joins a program, and JAX must see inside it.
     """
-    if not (found := _transformations()):
+    if not (found := scope.transformations_inside()):
         return False
     # A checkpoint would save all the results of an operation that has an effect.
     if found - _IMMEDIATE and (scope.active.value or trace.graph.effects):
@@ -116,7 +110,12 @@ def _run(*inputs: jax.Array, call: Staged) -> Arrays:
         return call.pieces.evaluate(*inputs)
     if not call.linked.is_compiled:
         prepare(call.linked, inputs)
-    return list(call.linked.plan.run(inputs))
+    try:
+        return list(call.linked.plan.run(inputs))
+    except FloatingPointError as error:
+        pieces = call.pieces
+        nans.explain(error, Graph.traced(pieces.evaluate, pieces.in_avals), inputs)
+        raise
 
 
 def _abstract(*_: Aval, call: Staged) -> tuple[Avals, Effects]:
@@ -126,7 +125,9 @@ def _abstract(*_: Aval, call: Staged) -> tuple[Avals, Effects]:
 def _jvp(primals: Arrays, tangents: Arrays, *, call: Staged) -> tuple[Arrays, Sparse]:
     active, count = are_nonzero(tangents), len(call.out_avals)
     given = chosen(active, tangents)
-    if _transformations() <= _IMMEDIATE:  # Nothing will transpose it, so save nothing.
+    if (
+        scope.transformations_inside() <= _IMMEDIATE
+    ):  # Nothing will transpose it, so save nothing.
         both, mask = call.derive(_pushed_forward, active)
         outputs = both(*primals, *given)
         found = outputs[count:]

@@ -49,7 +49,8 @@ def test_the_report(model):
         )
     lines = str(report).splitlines()
     assert lines[0] == "Effects: 1 broken, 1 unhandled, 2 crossing, 2 contained"
-    assert lines[4].endswith(f"crossing Jitted at {wrapper}")
+    assert lines[5].endswith(f"crossing Jitted at {wrapper}")
+    assert "connect_effects" in lines[-3]
     assert str(pj.effect_report(Jitted(abs))) == "Effects: none"
 
 
@@ -92,7 +93,7 @@ def test_the_report_of_a_v2_model():
 def test_a_long_report_prints_short_and_renders_whole_with_tags_as_text():
     report = pj.effect_report([tell(f"<script>{i}") for i in range(100)])
     assert len(report) == 100
-    assert len(str(report).splitlines()) < 25
+    assert len(str(report).splitlines()) < 26
     assert "<script>99" in treescope.render_to_text(report)
     html = treescope.render_to_html(report, compressed=False)
     assert "&lt;script&gt;99" in html.replace("&amp;", "&")

@@ -199,13 +199,12 @@ def test_a_site_that_cannot_be_recorded(use, message):
 
 
 def test_bad_arguments():
-    root, stacked = pz.select(linear()), pz.select(transformer(1, use_layer_stack=True))
+    root = pz.select(linear())
     for selection, options, message in [
         (linear(), {}, "takes a selection"),
         (root.at_instances_of(Block), {}, "is empty"),
         (root.at_instances_of(pz.Parameter), {}, r"\.weights is a Parameter"),
         ([root, pz.select(linear())], {}, "of one model"),
-        (stacked.at_instances_of(pz.nn.Softmax), {}, "inside a LayerStack"),
         (root, {"args": vector()}, "args must be a tuple"),
         (root, {"measure": 3}, "measure must be a function"),
         (root, {"measure": abs}, r"one real number, not float32\[4\]"),

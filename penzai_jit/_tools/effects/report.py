@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Literal, overload
 
@@ -12,15 +13,23 @@ from ..._base.internals import IMPL_TAG
 from ..._base.tables import Table, Tabular
 from ..._layers.wrapper import Wrapper
 from ..._trace import regions
-from ..._tree import nodes
+from ..._tree import effects, nodes
 from ..._tree.places import Place, naming_cycles
 from .survey import handler_of, is_reference, survey, wrappers_above
 
-Status = Literal["contained", "crossing", "unhandled", "broken"]
+Status = Literal["contained", "crossing", "unhandled", "broken", "refused"]
 
-_MAX_ROWS = 20
+_MAX_ROWS = 10
 _HEADER = ("path", "effect", "tag", "handler", "status")
-_URGENCY = {"broken": 0, "unhandled": 1, "crossing": 2, "contained": 3}
+_URGENCY = {"broken": 0, "refused": 1, "unhandled": 2, "crossing": 3, "contained": 4}
+_WIDTH = 80
+_FIXES = {
+    "broken": "its handler is not around it. Call `pj.connect_effects(model)`.",
+    "refused": "it cannot cross its wrapper. Call `pj.enclose_handlers(model)`, or "
+    '`pj.register_effect` and use `effects="carry"`.',
+    "unhandled": "call `pj.connect_effects(model)`. If no handler around it can take "
+    "it, add one with that handler's `.handling(model)`.",
+}
 
 
 @pickled
@@ -36,7 +45,8 @@ class Entry:
         tag: Its tag, state name or label, or None.
         handler: The id of its handler, or None.
         status: "contained" if no wrapper lies between it and its handler, "crossing" if
-            one does, "unhandled" for a request, "broken" if its handler is missing.
+            one does, "unhandled" for a request, "broken" if its handler is missing,
+            "refused" if it crosses a wrapper that will raise `EffectBoundaryError`.
         crosses: The paths of the wrappers that it crosses, outermost first.
         region: The path of the innermost region or wrapper that holds it, or None.
     """
@@ -83,12 +93,41 @@ class EffectReport(Sequence[Entry], Tabular):
         counts = [f"{statuses.count(s)} {s}" for s in _URGENCY if s in statuses]
         return f"Effects: {', '.join(counts) or 'none'}"
 
+    def _by_urgency(self) -> list[Entry]:
+        return sorted(self.entries, key=lambda entry: _URGENCY[entry.status])
+
+    def _fixes(self) -> list[str]:
+        statuses = {entry.status for entry in self.entries}
+        return [f"If {x}, {fix}" for x, fix in _FIXES.items() if x in statuses]
+
     def _table(self) -> Table:
-        entries = sorted(self.entries, key=lambda entry: _URGENCY[entry.status])
-        return Table(self._summary(), _HEADER, [entry._cells() for entry in entries])
+        rows = [entry._cells() for entry in self._by_urgency()]
+        return Table(" ".join([self._summary(), *self._fixes()]), _HEADER, rows)
 
     def __repr__(self) -> str:
-        return self._table().text(_MAX_ROWS)
+        """Paths are too long for a table in a terminal, so each has its own lines."""
+        lines = [self._summary()]
+        for entry in self._by_urgency()[:_MAX_ROWS]:
+            path, effect, tag, handler, status = entry._cells()
+            words = effect, tag, handler and f"of {handler}"
+            lines += _wrapped(f"{' '.join(filter(None, words))}: {status}", "  ")
+            lines += _wrapped(path, "    ")
+        hidden = len(self) - _MAX_ROWS
+        lines += [f"  and {hidden} more"] * (hidden > 0)
+        return "\n".join(
+            lines + [x for fix in self._fixes() for x in _wrapped(fix, "")]
+        )
+
+
+def _wrapped(text: str, indent: str) -> list[str]:
+    """Lines that break after a space, or between the steps of a path."""
+    lines, room = [indent], _WIDTH - len(indent) - 2
+    for part in re.split(r"(?<= )|(?<!pj)(?=\.\w)", text):
+        for start in range(0, len(part), room):
+            if len(lines[-1] + (piece := part[start : start + room]).rstrip()) > _WIDTH:
+                lines.append(indent + "  ")
+            lines[-1] += piece
+    return [line.rstrip() for line in lines]
 
 
 @public
@@ -135,13 +174,19 @@ def _entry(place: Place) -> Entry | None:
         kind, handler_id, handler = "reference", node.handler_id, handler_of(place)
         crosses = wrappers_above(place, handler) if handler else ()
         status = "crossing" if crosses else "contained" if handler else "broken"
+        can_cross = effects.may_cross(place.node.effect_protocol())
     elif nodes.is_effect_type(type(node)):
         # Its handler is running, and so is outside the tree that we see.
         kind, handler_id = "implementation", node.handler_id()
         crosses = wrappers_above(place)
         status = "crossing" if crosses else "contained"
+        can_cross = bool(effects.kind_of(node)) or effects.is_plain_data(node)
     else:
         return None
+    if status == "crossing":
+        wrappers = (x.node for x in place.lineage() if x.path in crosses)
+        if not can_cross or any(x.effects == "error" for x in wrappers):
+            status = "refused"
     effect = place.node.effect_protocol()
     return entry(kind, effect, _tag(node), handler_id, status, crosses)
 

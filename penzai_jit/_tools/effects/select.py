@@ -1,7 +1,7 @@
 """Selects V1 effect handlers by where they stand relative to wrappers."""
 
 import typing
-from collections.abc import Collection, Container
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -24,7 +24,8 @@ def _protocol(effect: Any) -> type | None:
     return effect
 
 
-def _select(tree: object, paths: Container[str]) -> pz.Selection[Any]:
+def _select(tree: object, paths: Collection[str]) -> pz.Selection[Any]:
+    paths = {x.replace(".after_node", "") for x in paths}  # A key path hides this step.
     return pz.select(tree).at_subtrees_where(
         lambda keypath, _: jax.tree_util.keystr(keypath) in paths, with_keypath=True
     )

@@ -16,9 +16,10 @@ from ..._layers.bucketed import Bucketed
 from ..._layers.jitted import Jitted
 from ..._layers.wrapper import Wrapper
 from ..._tree.places import Place, naming_cycles
-from ..request import Keywords, check_selection, places_of
+from ..after import with_layers
+from ..request import Keywords, check_selection, layers_of, model_of
 from .runs import Measure, TappedModel
-from .taps import tapped
+from .taps import Tap
 
 
 @pickled
@@ -29,7 +30,8 @@ class Recording:
     Attributes:
         result: What the model returned.
         paths: Each site's path, to be pasted after the name of the selected model.
-        values: What each site returned. An axis that `jax.vmap` had mapped is in front.
+        values: What each site returned. An axis that `jax.vmap` had mapped is in front,
+            and one in a `LayerStack` has the stack's named axis.
         gradients: The measure's derivative by each value, or None without a measure.
             It has None in place of an array of integers.
     """
@@ -65,7 +67,7 @@ def record(
     """Runs a model once, compiled, and keeps what the selected layers return.
 
     Neither the model nor its variables change. Each site must run exactly once. While
-    it is recorded, a layer is inside another, which `isinstance` takes for it.
+    it is recorded, a layer is as `pj.after` makes it, and `isinstance` cannot tell.
 
     Args:
         selection: A `pz.select` of layers in a model, wrapped or not. For sites inside
@@ -85,8 +87,8 @@ def record(
         measure is None or callable(measure), "measure", "a function or None", measure
     )
     model, sites = _sites(selection)
-    model, found = tapped(model, {site.route: site.path for site in sites})
-    taps = {site.path: found[site.route] for site in sites}
+    taps = {site.path: Tap.at(site) for site in sites}
+    model = with_layers(model, {site.route: taps[site.path] for site in sites})
     if type(model) is Bucketed:
         given = args, dict(kwargs or {})
         wrapper, executor = model._paddings(*given)[1], model._executor_for(*given)
@@ -115,16 +117,5 @@ def _sites(given: Any) -> tuple[Any, list[Place]]:
         ):
             raise ValueError("The selections must all be of one model. Select from it.")
     keypaths = [keypath for x in selections for keypath in x.selected_by_path]
-    sites = places_of("record", model, keypaths)
-    for site in sites:
-        if not callable(site.node):
-            raise TypeError(
-                f"pj.record keeps what layers return, but {site.path or 'the model'} "
-                f"is a {type(site.node).__name__}.\nSelect the layer that holds it."
-            )
-        if any(isinstance(x.node, pz.nn.LayerStack) for x in site.lineage()[:-1]):
-            raise ValueError(
-                f"pj.record needs each site to run exactly once, but {site.path} is "
-                "inside a LayerStack.\nSelect the stack, or build a model without one."
-            )
-    return model, sites
+    model = model_of(selections[0])
+    return model, layers_of("record", model, keypaths)

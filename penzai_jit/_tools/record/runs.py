@@ -23,7 +23,7 @@ from ..._tree.named import data_of, root_of, with_data
 from ..._tree.places import Place
 from ..._tree.templates import filled, take_leaves
 from ..request import Keywords, capture_request
-from .taps import Tap
+from .taps import Tap, is_value
 
 Measure = Callable[[Any], Any]
 ByPath = dict[str, Any]
@@ -97,13 +97,18 @@ class TappedModel:
             trace = self._trace(call)
             _, values = self._built(call, trace, avals_of(trace.graph.outvars))
         make = functools.cache(jnp.zeros)
+
+        def zeros(x: Any) -> object:
+            if not is_inexact(data := data_of(x)):
+                return None
+            made = make(data.shape, data.dtype)
+            return made if data is x else with_data(x, made)
+
         found = {}
         for path, value in values.items():
-            leaves = (x.node for x in Place(value).leaves())
-            arrays = [x for x in leaves if is_array(x) or type(x) is Aval]
-            found[path] = [
-                make(x.shape, x.dtype) if is_inexact(x) else None for x in arrays
-            ]
+            leaves = (x.node for x in root_of(value).leaves())
+            arrays = [x for x in leaves if is_value(x) or type(data_of(x)) is Aval]
+            found[path] = list(map(zeros, arrays))
         return found
 
     def with_gradients(
@@ -130,11 +135,8 @@ def _like(value: object, arrays: Sparse) -> object:
     """A value with other arrays. A named one is None as a whole if its data is."""
     remaining = iter(arrays)
 
-    def replace(place: Place, node: Any) -> object:
-        if not is_array(data_of(node)):
-            return node
-        data = next(remaining)
-        return data if data is None or data_of(node) is node else with_data(node, data)
+    def replace(_: Place, node: object) -> object:
+        return next(remaining) if is_value(node) else node
 
     return root_of(value).rebuild(replace, fresh=True)
 

@@ -26,7 +26,7 @@ from ..._trace.sandbox import Sandbox
 from ..._tree.flatten import BadLeafError, from_numpy
 from ..._tree.nodes import Parts
 from ..._tree.places import Place, until
-from ..request import Keywords, capture_request, check_selection, places_of
+from ..request import Keywords, capture_request, check_selection, model_of, places_of
 from .executor import Batcher, Columns, SweepExecutor
 from .variants import Edit, Group, groups_of, varies
 
@@ -79,7 +79,7 @@ def sweep(
         {'features': 2, 'site': 1, 'value': 2}
     """
     _check(selection, edit, measure, batch_size)
-    values, model = _listed(values), selection.deselect()
+    values, model = _listed(values), model_of(selection)
     keypaths = list(selection.selected_by_path)
     if isinstance(model, Wrapper) and model._backend == "jax" and keypaths[0]:
         keypaths = [keypath[1:] for keypath in keypaths]

@@ -1,0 +1,57 @@
+"""`pj.after`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from penzai import pz
+
+from .._base.errors import expect
+from .._base.exports import public
+from .._layers.extended import WithNamedKeywords, extended
+from .._tree import nodes
+from .._tree.places import Route, naming_cycles
+from .request import check_selection, layers_of, model_of
+
+
+@public
+@naming_cycles
+def after(selection: pz.Selection[Any], layer: Callable[..., Any], /) -> Any:
+    """Returns a copy of a model in which `layer` gets each selected node's result.
+
+    If that is a tuple, `layer` gets its first entry. The node keeps its signature, its
+    attributes and its weights' paths, and becomes an instance of `After`. So this works
+    where `insert_after` cannot: on a block that takes several arguments, on a field of
+    an Equinox or NNX module, and in a `LayerStack`.
+
+    The copy shares Penzai's variables with the model, and has its own NNX variables.
+
+    Args:
+        selection: A `pz.select` of layers in a model, wrapped or not.
+        layer: A layer or function of one argument. A Penzai layer also gets the node's
+            keyword arguments, and anything else gets those that it names.
+
+    Examples:
+        >>> hidden = pz.select(mlp).at_instances_of(pz.nn.Elementwise)
+        >>> pj.after(hidden, pj.Patch(0.0))(x).unwrap("features").tolist()
+        [0.0, 0.0]
+    """
+    check_selection("after", selection)
+    expect(callable(layer), "layer", "a layer or a function", layer)
+    layer = layer if isinstance(layer, pz.nn.Layer) else WithNamedKeywords.of(layer)
+    model = model_of(selection)
+    sites = layers_of("after", model, selection.selected_by_path)
+    return with_layers(model, {site.route: layer for site in sites})
+
+
+def with_layers(tree: Any, layers: Mapping[Route, Callable[..., Any]]) -> Any:
+    """A copy with a layer after the node at each route. One may be inside another."""
+    above = {route[:end] for route in layers for end in range(len(route))}
+
+    def visit(node: Any, route: Route) -> Any:
+        if route in above and (parts := nodes.split(node)):
+            node = parts.join(
+                [visit(x, (*route, i)) for i, x in enumerate(parts.children)]
+            )
+        return extended(node, layers[route]) if route in layers else node
+
+    return visit(tree, ())

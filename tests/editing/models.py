@@ -1,0 +1,125 @@
+"""One tiny transformer in Penzai, Equinox and NNX, called as `model(tokens, mask)`."""
+
+import types
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from penzai import pz
+
+from ..helpers import import_nnx
+
+WIDTH, DEPTH = 8, 4
+TOKENS, MASK = jnp.array([3, 1, 4, 1, 5]), jnp.tril(jnp.ones((5, 5), bool))
+OTHER_TOKENS = jnp.array([2, 7, 1, 8, 2])
+
+
+def weight(seed, rows=WIDTH):
+    data = np.random.default_rng(seed).normal(size=(rows, WIDTH)) / WIDTH**0.5
+    return jnp.asarray(data, np.float32)
+
+
+def block_of(attention, mlp, x, mask):
+    scores = jnp.where(mask, attention(x) @ x.T, -1e9)
+    x = x + jax.nn.softmax(scores) @ x
+    return x + jax.vmap(mlp)(x)
+
+
+def run_blocks(table, blocks, tokens, mask):
+    x = table[tokens]
+    for block in blocks:
+        x = block(x, mask)
+    return x @ table.T
+
+
+@pz.pytree_dataclass
+class PenzaiDense(pz.nn.Layer):
+    weight: pz.Parameter
+
+    def __call__(self, x, /, **side_inputs):
+        return jnp.tanh(x @ self.weight.value)
+
+
+@pz.pytree_dataclass
+class PenzaiBlock(pz.nn.Layer):
+    attention: PenzaiDense
+    mlp: PenzaiDense
+
+    def __call__(self, x, mask):
+        return block_of(self.attention, lambda x: self.mlp(x), x, mask)
+
+
+@pz.pytree_dataclass
+class PenzaiModel(pz.nn.Layer):
+    table: pz.Parameter
+    blocks: list
+
+    def __call__(self, tokens, mask):
+        return run_blocks(self.table.value, self.blocks, tokens, mask)
+
+    def first(self, tokens):
+        return self.blocks[0](self.table.value[tokens], MASK)
+
+
+class EquinoxDense(eqx.Module):
+    weight: jax.Array
+
+    def __call__(self, x):
+        return jnp.tanh(x @ self.weight)
+
+
+class EquinoxBlock(eqx.Module):
+    attention: EquinoxDense
+    mlp: EquinoxDense
+
+    def __call__(self, x, mask):
+        return block_of(self.attention, self.mlp, x, mask)
+
+
+class EquinoxModel(eqx.Module):
+    table: jax.Array
+    blocks: list
+
+    def __call__(self, tokens, mask):
+        return run_blocks(self.table, self.blocks, tokens, mask)
+
+    def first(self, tokens):
+        return self.blocks[0](self.table[tokens], MASK)
+
+
+def build(library):
+    """The model, its classes, and the gradient of a function of it by its weights."""
+    if library == "penzai":
+        classes = PenzaiDense, PenzaiBlock, PenzaiModel
+
+        def hold(x, seed):
+            return pz.Parameter(value=x, label=f"weight {seed}")
+
+        def gradient(loss, model):
+            return jax.grad(loss)(pz.freeze_params(model))
+
+    elif library == "equinox":
+        classes, hold = (EquinoxDense, EquinoxBlock, EquinoxModel), lambda x, _: x
+
+        def gradient(loss, model):
+            return eqx.filter_grad(loss)(model)
+
+    else:
+        nnx = import_nnx()
+        from .nnx_models import NnxBlock, NnxDense, NnxModel
+
+        classes, hold = (NnxDense, NnxBlock, NnxModel), lambda x, _: nnx.Param(x)
+
+        def gradient(loss, model):
+            return nnx.grad(loss)(model)
+
+    dense, block, whole = classes
+    blocks = [
+        block(*(dense(hold(weight(seed), seed)) for seed in (2 * i, 2 * i + 1)))
+        for i in range(DEPTH)
+    ]
+    model = whole(hold(weight(99, 10), 99), blocks)
+    return types.SimpleNamespace(
+        model=model, Dense=dense, Block=block, gradient=gradient
+    )

@@ -1,0 +1,114 @@
+"""NNX's variables, random streams and shared references, in and around wrappers."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import pytest
+from penzai import pz
+
+import penzai_jit as pj
+
+from ..helpers import assert_same, compiles, import_nnx
+
+nnx = import_nnx()
+X = jnp.sin(jnp.arange(12.0)).reshape(3, 4)
+
+
+class Block(nnx.Module):
+    def __init__(self, rngs):
+        self.linear = nnx.Linear(4, 4, rngs=rngs)
+        self.norm = nnx.BatchNorm(4, rngs=rngs)
+        self.dropout, self.rngs = nnx.Dropout(0.3), rngs
+
+    def __call__(self, x):
+        return x + self.dropout(self.norm(self.linear(x)), rngs=self.rngs)
+
+
+class Model(nnx.Module):
+    """All blocks draw from one stream, and two of them have one kernel."""
+
+    def __init__(self, wrap=lambda x: x):
+        rngs = nnx.Rngs(0)
+        blocks = [Block(rngs) for _ in range(4)]
+        blocks[2].linear.kernel = blocks[0].linear.kernel
+        self.blocks = nnx.List(map(wrap, blocks))
+
+    def __call__(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
+def state_of(model):
+    state = nnx.state(model, nnx.Not(nnx.RngKey))
+    return [jnp.asarray(x) for x in jax.tree.leaves(state)]
+
+
+def blocks_of(model):
+    return pz.select(model).at_instances_of(Block)
+
+
+def loss(model):
+    return jnp.sin(model(X)).sum()
+
+
+def test_regions_keep_state_streams_and_ties():
+    ours, eager = pj.Jitted(Model()), Model()
+    for index in range(3):
+        with compiles() as seen:
+            found = ours(X)
+        assert_same(found, eager(X), 1e-4)
+        assert index == 0 or seen.count == 0
+    assert_same(state_of(ours.body), state_of(eager), 1e-4)
+    assert max(len(x.paths) for x in pj.lower(ours, (X,)).programs) >= 3
+    ours.eval(), eager.eval()
+    assert_same(ours(X), eager(X), 1e-4)
+
+
+def test_an_edited_copy_keeps_what_was_shared():
+    model, eager = Model(), Model()
+    before = state_of(model)
+    edited = pj.after(blocks_of(pj.Jitted(model)).pick_nth_selected(2), pj.Steer(0.0))
+    first, _, third, _ = edited.blocks
+    assert first.rngs.default.count is third.rngs.default.count
+    assert first.linear.kernel is third.linear.kernel
+    assert first.norm.mean is not third.norm.mean
+    for _ in range(2):
+        assert_same(edited(X), eager(X), 1e-4)
+    assert_same(state_of(model), before)
+
+
+def test_recording_changes_nothing():
+    model = Model()
+    before = state_of(model)
+    found = pj.record(blocks_of(model), args=(X,))
+    assert_same(state_of(model), before)
+    assert_same(found.values[-1], model(X), 1e-4)
+
+
+def test_a_wrapper_is_a_child():
+    ours, eager = Model(pj.Jitted), Model()
+    assert_same(ours(X), eager(X), 1e-4)
+    assert_same(state_of(ours), state_of(eager), 1e-4)
+    slopes = [jax.tree.leaves(nnx.grad(loss)(x)) for x in (ours, eager)]
+    assert_same(*slopes, 1e-3)
+    assert_same(nnx.jit(loss)(ours), loss(eager), 1e-4)
+    ours.eval(), eager.eval()
+    assert ours.blocks[1].dropout.deterministic
+    assert_same(nnx.merge(*nnx.split(ours))(X), eager(X), 1e-4)
+
+    saved = pickle.dumps(nnx.to_pure_dict(nnx.state(ours, nnx.Not(nnx.RngKey))))
+    fresh = Model(pj.Jitted)
+    fresh.eval(), fresh(X)
+    nnx.update(fresh, pickle.loads(saved))
+    assert_same(fresh(X), eager(X), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: pj.Jitted(Model()), lambda: Model(pj.Jitted)]
+)
+def test_tabulate(build):
+    model = build()
+    assert "BatchNorm" in nnx.tabulate(model, X)
+    assert_same(build()(X), Model()(X), 1e-4)
