@@ -69,4 +69,4 @@ def test_a_class_name_means_one_thing():
 def test_each_folder_has_its_tests():
     folders = {x.parent.name[1:] for x in PACKAGE.glob("_*/__init__.py")}
     tested = {x.parent.name for x in pathlib.Path(__file__).parent.glob("*/test_*.py")}
-    assert folders | {"lm"} == tested
+    assert folders | {"lm", "editing"} == tested

@@ -28,7 +28,7 @@ from .facade import Facade, with_edit_advice
 from .jitted import Jitted
 from .padded_run import PaddingExecutor
 from .shared_trace import call_on_shared_trace
-from .wrapper import Wrapper, introduce_to_nnx, option
+from .wrapper import Wrapper, WrapperClass, introduce_to_nnx, option
 
 _SMALLEST = 16
 _DERIVATIVES = frozenset({"JVPTrace", "LinearizeTrace"})
@@ -58,7 +58,7 @@ def _can_pad() -> bool:
 @public
 @with_edit_advice
 @pz.pytree_dataclass
-class Bucketed(Facade, pz.nn.Layer):
+class Bucketed(Facade, pz.nn.Layer, metaclass=WrapperClass):
     """Pads an axis to one of a few sizes, so that a new length needs no compile.
 
     It gives the body's own answer, for any body. The compiled program is padded, and

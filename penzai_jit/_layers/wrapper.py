@@ -26,6 +26,8 @@ from .facade import Facade
 if typing.TYPE_CHECKING:
     from .ahead import Lowering
 
+_FLATTENING = ("tree_flatten", "tree_flatten_with_keys", "key_for_field")
+
 
 def option(default: object) -> Any:
     """Declares a wrapper's option: a static, keyword-only dataclass field."""
@@ -33,7 +35,11 @@ def option(default: object) -> Any:
     return dataclasses.field(default=default, kw_only=True, metadata=metadata)
 
 
-class _WrapperClass(type(pz.Struct)):  # type: ignore[misc]
+class WrapperClass(type(pz.Struct)):  # type: ignore[misc]
+    def __dir__(cls) -> list[str]:
+        """`nnx.tabulate` replaces each listed method with one that flattens `self`."""
+        return [name for name in super().__dir__() if name not in _FLATTENING]
+
     def __repr__(cls) -> str:
         """JAX's error for an optimizer's state from another backend shows only this."""
         first, second = mismatched_trees(sys._getframe(1)) or (None, None)
@@ -53,7 +59,7 @@ def introduce_to_nnx(wrapper: Facade) -> None:
         nnx.Pytree.register(nnx.register_data_type(type(wrapper)))
 
 
-class Wrapper(Facade, regions.Boundary, metaclass=_WrapperClass):
+class Wrapper(Facade, regions.Boundary, metaclass=WrapperClass):
     """The base class of layers that trace their `body` and run the trace in its place.
 
     A subclass is a dataclass with a `body` and options, whose `__call__` calls `_call`.

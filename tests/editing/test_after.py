@@ -10,7 +10,7 @@ from penzai import pz
 
 import penzai_jit as pj
 
-from ..helpers import assert_same, tokens, transformer, vector
+from ..helpers import assert_same, tokens, transformer
 from .models import MASK, TOKENS, build
 
 
@@ -47,14 +47,14 @@ def stack():
         linear = pz.nn.Linear.from_config("linear", init_base_rng, **axes)
         return pz.nn.Sequential([linear, pz.nn.Elementwise(jnp.tanh)])
 
-    return pz.nn.LayerStack.from_stackable_builder(
+    return pz.nn.LayerStack.from_sublayer_builder(
         block, "block", 3, jax.random.key(0), {}
     )
 
 
 def test_a_layer_in_a_stack_is_recorded_and_patched():
-    model, x = pj.Jitted(stack()), vector()
-    weights = model.stacked_sublayers.sublayers[0].weights.value
+    model, x = pj.Jitted(stack()), pz.nx.arange("features", 4) / 4
+    weights = model.stacked_sublayers.sublayers[0].sublayers[0].weights.value
 
     def reference(edit, x=x):
         x, seen = x.unwrap("features"), []
@@ -89,7 +89,7 @@ def test_a_language_model_is_padded_and_generates_as_with_insert_after():
 def test_a_bucketed_method_is_compiled():
     model = build("equinox").model
     with pj.watch() as log:
-        assert_same(pj.Bucketed(model).first(TOKENS), model.first(TOKENS))
+        assert_same(pj.Bucketed(pj.Jitted(model)).first(TOKENS), model.first(TOKENS))
     assert log.compiles
 
 
@@ -101,7 +101,7 @@ def test_the_cost_is_the_sum_over_the_programs_that_run():
 
 
 def test_an_optimizers_state_after_swapping_the_backend():
-    model, optimizer = pj.Jitted(build("equinox").model), optax.adam(0.1)
+    model, optimizer = pj.Jitted(build("equinox").model), optax.sgd(0.001, momentum=0.9)
 
     def step(model, state):
         slopes = jax.grad(lambda m: jnp.sin(m(TOKENS, MASK)).sum())(model)
@@ -148,4 +148,4 @@ def test_a_nan_in_a_loop_is_found_and_one_that_is_masked_is_not():
 
     np.testing.assert_allclose(run(Guarded(), abs), [0, np.log(9)], rtol=1e-6)
     with pytest.raises(FloatingPointError, match=r"sublayers\[1\] made the first NaN"):
-        run(Guarded(), Root(), Guarded(), jnp.log)
+        run(Guarded(), Root(), jnp.log)

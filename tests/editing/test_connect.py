@@ -1,4 +1,4 @@
-"""`pj.connect_effects`. The oracle is a model that was built that way from the start."""
+"""`pj.connect_effects`. The oracle is a model built that way from the start."""
 
 import pickle
 

@@ -105,10 +105,8 @@ def test_a_wrapper_is_a_child():
     assert_same(fresh(X), eager(X), 1e-4)
 
 
-@pytest.mark.parametrize(
-    "build", [lambda: pj.Jitted(Model()), lambda: Model(pj.Jitted)]
-)
-def test_tabulate(build):
-    model = build()
-    assert "BatchNorm" in nnx.tabulate(model, X)
-    assert_same(build()(X), Model()(X), 1e-4)
+@pytest.mark.parametrize("wrap", [pj.Jitted, pj.OnNumpy])
+def test_tabulate(wrap):
+    for model in wrap(Model()), Model(wrap):
+        assert "BatchNorm" in nnx.tabulate(model, X, console_kwargs={"width": 200})
+        assert_same(model(X), Model()(X), 1e-4)

@@ -1,5 +1,6 @@
 """Models of everyday Python, made from a recipe so that each wrapper gets a twin."""
 
+import dataclasses
 import functools
 import inspect
 import types
@@ -9,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from penzai import pz
+
+import penzai_jit as pj
 
 from ..helpers import import_nnx
 
@@ -130,6 +133,33 @@ class Masked(Plain):
         return super().__call__(x, kv, found) + mask
 
 
+class InNnx(nnx.Module):
+    def __init__(self, weight, tally, total, use):
+        self.weight, self.tally, self.use = weight, tally, use
+        self.total = nnx.data(total)
+
+    def __call__(self, x, kv, found):
+        return self.use(self, x, kv, found)
+
+
+def with_fields(block, **changed):
+    """A new block, which keeps any layers that `pj.after` has added."""
+    fields = {x.name: getattr(block, x.name) for x in dataclasses.fields(Plain)}
+    if not isinstance(block, pj.After):
+        return type(block)(**fields | changed)
+    new = with_fields(block.without_after(), **fields | changed)
+    for layer in block.after_layers:
+        new = pj.after(pz.select(new), layer)
+    return with_tally(new, (fields | changed)["tally"])
+
+
+def with_tally(block, tally):
+    """`pj.after` copies an NNX block's variables, and the tests follow the first."""
+    if isinstance(block, InNnx):
+        block.tally = tally
+    return block
+
+
 def rebuilt(block):
     is_state = lambda x: isinstance(x, Tally)  # noqa: E731
     return jax.tree.map(lambda leaf: leaf, block, is_leaf=is_state)
@@ -176,10 +206,10 @@ class Model(eqx.Module):
 
 
 def build_block(uses, recipe):
-    use, is_masked = recipe
+    use, cls = recipe
     total = pz.StateVariable(jnp.zeros((), int), label="total")
     weight = jax.device_put(np.int32(2))
-    return (Masked if is_masked else Plain)(weight, Tally(), total, uses[use])
+    return cls(weight, Tally(), total, uses[use])
 
 
 def build_model(world, parent, layers):

@@ -23,19 +23,33 @@ from penzai import pz
 import penzai_jit as pj
 
 from ..helpers import assert_same
-from .idioms import PARENTS, Plain, Tally, World, blocks_of, build_block, build_model
+from .idioms import (
+    PARENTS,
+    InNnx,
+    Masked,
+    Plain,
+    Tally,
+    World,
+    blocks_of,
+    build_block,
+    build_model,
+    with_fields,
+    with_tally,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*traces in a row")
 
 CALLS = int(os.environ.get("SOAK_CALLS", "0"))
 
-recipes = st.tuples(st.sampled_from(list(blocks_of(World()))), st.booleans())
+recipes = st.tuples(
+    st.sampled_from(list(blocks_of(World()))), st.sampled_from([Plain, Masked, InNnx])
+)
 places, numbers = st.integers(0, 5), st.integers(-1, 3)
 changes = st.one_of(
     st.tuples(st.sampled_from(["global", "closure", "module", "history"]), numbers),
     st.tuples(st.sampled_from(["weight", "tally", "repeat", "remove", "size"]), places),
     st.tuples(st.just("fails"), st.booleans()),
-    st.tuples(st.sampled_from(["gradient", "signal"]), places),
+    st.tuples(st.sampled_from(["gradient", "signal", "after"]), places),
     st.tuples(st.just("insert"), st.tuples(places, recipes)),
     st.tuples(st.just("parent"), st.sampled_from(list(PARENTS))),
 )
@@ -66,7 +80,7 @@ class Notebook:
             world.script.HISTORY.append(value)
         elif what == "fails":
             world.script.FAILS = value
-            layers[-1] = build_block(self.uses, ("may fail", False))
+            layers[-1] = build_block(self.uses, ("may fail", Plain))
         elif what == "size":
             self.size = 3 + value % 2
         elif what == "tally":
@@ -79,6 +93,9 @@ class Notebook:
             layers.insert(value[0], build_block(self.uses, value[1]))
         elif what == "parent":
             self.set_model(build_model(world, value, layers))
+        elif what == "after":
+            new = pj.after(pz.select(layers[at]), pj.Steer(value))
+            layers[at] = with_tally(new, layers[at].tally)
         elif what == "weight":
             weight = jax.device_put(np.int32(value))
             edited = [*layers[:at], rebuilt_with(layers[at], weight), *layers[at + 1 :]]
@@ -109,7 +126,7 @@ class Notebook:
     def gradient(self):
         def total(x):  # Variables hold tracers afterwards, so it has its own.
             layers = [
-                type(x)(x.weight, Tally(), pz.StateVariable(0, label="total"), x.use)
+                with_fields(x, tally=Tally(), total=pz.StateVariable(0, label="total"))
                 for x in self.model.layers
             ]
             y, losses, _ = self.wrap(type(self.model)(layers, self.model.run))(x)
@@ -187,7 +204,7 @@ def writing_on_a_thread(notebooks, counts):
 
 
 def rebuilt_with(block, weight):
-    return type(block)(weight, block.tally, block.total, block.use)
+    return with_fields(block, weight=weight)
 
 
 WAYS = [lambda model: model, pj.Jitted, lambda model: pj.Jitted(model, regions=None)]
