@@ -4,6 +4,7 @@ import collections
 import contextlib
 import importlib.util
 import sys
+import threading
 import types
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
@@ -237,6 +238,9 @@ class CodeSearch:
                 names = {*names, *self._names}
             for name in sorted(names):
                 value = namespace.get(name)
+                # Flax keeps the variables of its running transformations in these.
+                if prefix.startswith("flax.") and isinstance(value, threading.local):
+                    continue
                 if not is_stock or callable(value) or type(value) is types.ModuleType:
                     for found in self._global(namespace, name, prefix, is_open):
                         yield found._replace(is_stock=is_stock)

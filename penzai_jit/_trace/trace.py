@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from .._base.aliases import Arrays
-from .._graph.graph import HOST_CALL, Graph, avals_of
+from .._graph.graph import HOST_CALL, Graph
 from .._graph.plan import Plan
 from .._graph.region_calls import as_glue, as_region_call
 from .._graph.rule_checks import notifying
@@ -22,6 +22,10 @@ from .observer import observers
 from .regions import GLUE
 
 T = TypeVar("T")
+
+_NOT_AN_ARRAY = """\
+The body uses a {}, one of JAX's experimental types, which a wrapper cannot trace.
+Convert an NNX model with `nnx.with_vars(model, hijax=False)`, or use `jax.jit`."""
 
 
 class Trace:
@@ -81,8 +85,10 @@ class Trace:
             if isinstance(value, jax.core.Tracer):
                 self.has_outer_tracers = True
             elif not isinstance(value, (jax.Array, jax.Ref)):
+                if not isinstance(var.aval, jax.core.ShapedArray):
+                    raise TypeError(_NOT_AN_ARRAY.format(type(value).__name__))
                 with jax.core.eval_context():
-                    value = jax.device_put(np.array(value, avals_of([var])[0].dtype))
+                    value = jax.device_put(np.array(value, var.aval.dtype))
             elif location := call.last_snapshot.locate(value):
                 fetched.append(var)
                 self.closure_arrays.append(location)

@@ -110,3 +110,28 @@ def test_tabulate(wrap):
     for model in wrap(Model()), Model(wrap):
         assert "BatchNorm" in nnx.tabulate(model, X, console_kwargs={"width": 200})
         assert_same(model(X), Model()(X), 1e-4)
+
+
+def test_nnx_transformations_in_a_body_that_names_nnx():
+    axes = nnx.StateAxes({(nnx.Param, "params"): 0, ...: None})
+
+    class Scanned(nnx.Module):
+        @nnx.split_rngs(splits=3, only="params")
+        @nnx.vmap(in_axes=(axes, axes))
+        def __init__(self, rngs):
+            self.linear = nnx.Linear(4, 4, rngs=rngs)
+            self.norm = nnx.BatchNorm(4, rngs=rngs)
+
+        @nnx.scan(in_axes=(axes, nnx.Carry))
+        def __call__(self, x):
+            return nnx.gelu(self.norm(self.linear(x))), None
+
+    ours, eager = (Scanned(nnx.Rngs(params=0)) for _ in range(2))
+    assert_same(pj.Jitted(ours)(X), eager(X), 1e-4)
+
+
+def test_hijax_variables_are_refused_with_a_fix():
+    model = nnx.with_vars(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), hijax=True)
+    with pytest.raises(TypeError, match="hijax=False"):
+        pj.Jitted(model)(X)
+    assert_same(pj.Jitted(nnx.with_vars(model, hijax=False))(X), model(X))
