@@ -18,7 +18,7 @@ from .._base.aliases import Arrays, Regions
 from .._base.bytecode import Uses
 from .._base.caches import BoundedCache
 from .._base.internals import RAW_VALUE
-from .._base.sequences import are_identical, picker
+from .._base.sequences import picker
 from .._tree import nodes, patches, paths
 from .._tree.build import Repeats, numbered, repeats_in
 from .._tree.flatten import BadLeafError, Flattener, Mode, Numbers, RegionFlattener
@@ -233,7 +233,7 @@ class Body:
 
     def adopt_snapshots(self, other: "Body") -> None:
         """Shares the snapshots of an equal block, if it has the very same statics."""
-        if are_identical(self.statics, other.statics):
+        if _are_same(self.statics, other.statics):
             self.snapshots = {
                 traced: kept
                 for traced, kept in other.snapshots.items()

@@ -235,8 +235,11 @@ def _replacement(old: Spec | Stamp, new: Spec | Stamp, path: str) -> Change:
     before, after = _describe(old), _describe(new)
     if before != after:
         text = f": {before} -> {after}"
-    elif isinstance(new, NodeSpec):
-        text = f": {after} was redefined"
+    elif isinstance(new, NodeSpec) and isinstance(old, NodeSpec):
+        # `pj.after` makes a subclass with the same name.
+        did = "lost the layers after it" * (new.kind.cls in old.kind.cls.__bases__)
+        did += "got layers after it" * (old.kind.cls in new.kind.cls.__bases__)
+        text = f": {after} {did or 'was redefined'}"
     else:
         text = f": {after} {'changed' if type(new) is Buffer else 'was replaced'}"
     if any(isinstance(key, (ArraySpec, NodeSpec, Blank)) for key in (old, new)):

@@ -16,6 +16,7 @@ import jax
 from penzai import pz
 from penzai.core import variables
 
+from .._base.caches import BoundedCache
 from .._base.sequences import picker
 
 
@@ -270,7 +271,36 @@ def _split_nnx_module(node: object) -> Parts:
     cls, state = cast(type, type(node)), vars(node)
     steps = tuple([str(key) for key, _ in keyed])
     kind, statics, children = _nnx_module_kind(cls, tuple(state), steps)
-    return Parts(kind, statics(state), children(state))
+    own = [_shared(x) if _is_flax_mapping(type(x)) else x for x in statics(state)]
+    return Parts(kind, own, children(state))
+
+
+@functools.lru_cache(maxsize=256)
+def _is_flax_mapping(cls: type) -> bool:
+    is_immutable = cls.__name__ in ("HashableMapping", "FrozenDict")
+    return is_immutable and cls.__module__.startswith("flax.")
+
+
+_mappings = BoundedCache[Hashable, object](256)
+_mappings_by_id: dict[int, tuple[object, object]] = {}
+
+
+def _shared(mapping: Any) -> object:
+    """One object for equal mappings of flags, of which each NNX module has some.
+
+    Equal blocks then have the very same statics, and so share their snapshots.
+    """
+    if known := _mappings_by_id.get(id(mapping)):
+        return known[1]
+    key = type(mapping), *mapping.items()
+    if any(type(k) not in (str, int) or type(v) is not bool for k, v in key[1:]):
+        return mapping
+    if (found := _mappings.get(key)) is None:
+        found = _mappings.put(key, mapping)
+    if len(_mappings_by_id) > 4096:
+        _mappings_by_id.clear()
+    _mappings_by_id[id(mapping)] = mapping, found
+    return found
 
 
 def split_as_jax_does(node: object) -> Parts | None:
