@@ -275,10 +275,9 @@ def _split_nnx_module(node: object) -> Parts:
     return Parts(kind, own, children(state))
 
 
-@functools.lru_cache(maxsize=256)
 def _is_flax_mapping(cls: type) -> bool:
     is_immutable = cls.__name__ in ("HashableMapping", "FrozenDict")
-    return is_immutable and cls.__module__.startswith("flax.")
+    return is_immutable and str(cls.__module__).startswith("flax.")
 
 
 _mappings = BoundedCache[Hashable, object](256)
@@ -292,8 +291,9 @@ def _shared(mapping: Any) -> object:
     """
     if known := _mappings_by_id.get(id(mapping)):
         return known[1]
-    key = type(mapping), *mapping.items()
-    if any(type(k) not in (str, int) or type(v) is not bool for k, v in key[1:]):
+    items = tuple(mapping.items())
+    key: Any = type(mapping), items
+    if any(type(k) not in (str, int) or type(v) is not bool for k, v in items):
         return mapping
     if (found := _mappings.get(key)) is None:
         found = _mappings.put(key, mapping)
