@@ -55,18 +55,18 @@ class Task:
             here = pz.nx.arange("seq", LENGTH) == position
             return pz.nn.Sequential([block, pj.Patch(saved, where=here)])
 
-        saved = pj.record(self.blocks, args=(self.clean,)).values
+        saved = pj.record(self.blocks, args=(self.clean,), result=False).values
         given = {"values": range(LENGTH), "args": (self.corrupt,), "measure": _measure}
         found = pj.sweep(self.blocks, restore, per_site=saved, **given)
         return np.asarray(found.unwrap("site", "value"))
 
     def attribution(self) -> np.ndarray:
-        new = pj.record(self.heads, args=(self.clean,)).values
-        old = pj.record(self.heads, args=(self.corrupt,), measure=_measure)
+        record = functools.partial(pj.record, self.heads, result=False)
+        new = record(args=(self.clean,)).values
+        old = record(args=(self.corrupt,), measure=_measure)
         return np.array(_products(new, old.values, old.gradients))
 
 
-@pj.Jitted
 def _measure(logits: Any) -> jax.Array:
     last = logits[{"seq": -1}].unwrap("batch", "vocabulary")
     return (last[:, 100] - last[:, 200]).mean()
@@ -108,7 +108,7 @@ def _beside_lens(work: str, rounds: int, is_warm: bool, target: float) -> None:
         at_least(f"Times faster than {LENS}", found[LENS] / found["penzai_jit"], target)
 
 
-patching = functools.partial(_beside_lens, "patching", 1, False, 2)
+patching = functools.partial(_beside_lens, "patching", 1, False, 4.5)
 attribution = functools.partial(_beside_lens, "attribution", 7, True, 1.2)
 
 

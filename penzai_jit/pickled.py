@@ -21,6 +21,7 @@ _MODULES = {
     "Loan": "._foreign.torch_loan",
     "Log": "._base.events",
     "NnxModule": "._foreign.nnx_layer",
+    "PieceRun": "._base.events",
     "Positions": "._layers.positions",
     "Programs": "._backends.pytorch.module",
     "Recording": "._tools.record.record",

@@ -40,7 +40,8 @@ def test_examples(page):
 def test_examples_with_flax():
     import_nnx()
     found = [x for page in PAGES for x in examples(page) if "nnx" in x]
-    assert_runs(["import jax, jax.numpy as jnp, optax, penzai_jit as pj", *found], ROOT)
+    imports = "import jax, jax.numpy as jnp, optax, penzai_jit as pj"
+    assert_runs([imports, "from penzai import pz", *found], ROOT)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -34,7 +34,8 @@ SIGNATURES = {
     ),
     "FromTorch.to_module": "(self)",
     "Jitted": (
-        "(body, *, regions='auto', effects='carry', donate_state=False, donate='none')"
+        "(body, *, regions='auto', effects='carry', donate_state=False, donate='none', "
+        "reuse=False)"
     ),
     "OnCupy": "(body, *, regions='auto', effects='carry')",
     "OnNumpy": "(body, *, regions='auto', effects='carry')",
@@ -77,7 +78,7 @@ SIGNATURES = {
     "lm.load": "(name, *, dtype='float32')",
     "lm.load_tokenizer": "(name)",
     "lower": "(layer, /, args, kwargs=None)",
-    "record": "(selection, /, *, args, kwargs=None, measure=None)",
+    "record": "(selection, /, *, args, kwargs=None, measure=None, result=True)",
     "register_effect": "(impl_type, *, export, rebuild, commit)",
     "register_primitive": "(primitive, backend, rule)",
     "set_config": "(**options)",
@@ -89,7 +90,8 @@ SIGNATURES = {
     "unwrap": "(tree)",
     "use_disk_cache": "(path)",
     "v1.Jitted": (
-        "(body, *, regions='auto', effects='carry', donate_state=False, donate='none')"
+        "(body, *, regions='auto', effects='carry', donate_state=False, donate='none', "
+        "reuse=False)"
     ),
     "verify": "(layer, /, args, kwargs=None, *, rtol=None, atol=None)",
     "watch": "()",

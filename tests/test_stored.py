@@ -105,7 +105,7 @@ def test_reports(load):
     assert "first call" in log._repr_mimebundle_()["text/html"]
     assert found["verification"] == pj.verify(pj.Jitted(abs), (jnp.ones(1),))
     assert found["explanation"].reasons == ("argument axes: ('x',) -> ('x', 'b')",)
-    assert dataclasses.astuple(found["cache"]) == (1, 1, 512, 1, 1)
+    assert dataclasses.astuple(found["cache"]) == (1, 1, 512, 1, 1, 0)
     assert (entry.path, entry.status) == (".body.sublayers[1].saved", "crossing")
 
 

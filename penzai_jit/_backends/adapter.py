@@ -31,7 +31,7 @@ class Adapter(Wrapper):
     """Base of the wrappers that do their arithmetic outside XLA."""
 
     __slots__ = ("_weights",)
-    donate_state, donate = False, "none"
+    donate_state, donate, reuse = False, "none", False
 
     def _target(self) -> Target:
         return Target(libraries.get(self._backend))

@@ -2,22 +2,25 @@
 
 import contextlib
 import dataclasses
+import itertools
+import operator
 import threading
 import time
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
 
 import jax
 
 from .exports import pickled, public
-from .tables import Table, Tabular, change_first
+from .tables import Span, Table, Tabular, change_first
 from .threads import PerThread
 
 PROGRAM_PREFIX = "penzai_jit_"
 """Starts the name of every function that we hand to `jax.jit`."""
 
-Work = Literal["trace", "compile", "load", "fuse", "lower"]
+Work = Literal["trace", "compile", "load", "fuse", "lower", "eager"]
 
+_MAX_SHOWN_RUNS = 10
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 _DISK_HIT_EVENT = "/jax/compilation_cache/cache_retrieval_time_sec"
 
@@ -32,7 +35,8 @@ class Event:
             compiled one of our programs, which an outer `jax.jit`'s is not; "load" for
             a program from the disk cache; "lower" for one written for an adapter's
             library; "fuse" for a block that must be traced with its parent, as it has
-            side effects. Equal blocks of your own code get one "trace" between them,
+            side effects; "eager" for a tool's `measure` that cannot be compiled with
+            the model. Equal blocks of your own code get one "trace" between them,
             though two of them run.
         path: The layer concerned, to be pasted after the outermost wrapper's name.
         reason: Why the work was needed. A call is compared with the most similar of the
@@ -53,17 +57,51 @@ class Event:
 
 
 @pickled
+class PieceRun(NamedTuple):
+    """A region, or the code between two, and whether a call runs it or skips it."""
+
+    path: str
+    runs: bool
+
+
+def stretches(
+    pieces: Sequence[PieceRun], verbs: tuple[str, str]
+) -> list[tuple[str, str]]:
+    """Sums up neighbours that fare alike, as `("ran", "3 pieces, .a to .c")`."""
+    found = []
+    for runs, alike in itertools.groupby(pieces, operator.attrgetter("runs")):
+        paths = [piece.path for piece in alike]
+        # The code between the body's regions has the body's path, which says little.
+        named = [path for path in paths if path != ".body"] or paths
+        count = f"{len(paths)} piece" + "s" * (len(paths) > 1)
+        ends = " to ".join(dict.fromkeys([named[0], named[-1]]))
+        found.append((verbs[runs], f"{count}, {ends}"))
+    return found
+
+
+@pickled
 class Log(Tabular):
     """What happened inside a `watch` block, on any thread. Print it.
 
     Attributes:
         calls: How often a wrapper was called, not counting calls inside another.
         events: The slow work, in the order in which it ended.
+        runs: For each call with `reuse=True` and each batch of a sweep, its pieces in
+            order. Each has a `path`, and `runs`, which is False if it was skipped.
     """
 
     def __init__(self) -> None:
         self.calls = 0
         self.events: list[Event] = []
+        self.runs: list[tuple[PieceRun, ...]] = []
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"runs": []} | state)  # An older pickle has none.
+
+    @property
+    def reused(self) -> int:
+        """How many pieces were skipped."""
+        return sum(not piece.runs for run in self.runs for piece in run)
 
     @property
     def traces(self) -> int:
@@ -74,20 +112,34 @@ class Log(Tabular):
         return sum(event.kind == "compile" for event in self.events)
 
     def _totals(self) -> str:
-        return f"calls: {self.calls}, traces: {self.traces}, compiles: {self.compiles}"
+        text = f"calls: {self.calls}, traces: {self.traces}, compiles: {self.compiles}"
+        return text + f", reused: {self.reused}" * bool(self.runs)
+
+    def _run_rows(self) -> list[tuple[str, str, str]]:
+        first = max(len(self.runs) - _MAX_SHOWN_RUNS, 0)
+        return [
+            (verb, f"run {number}", what)
+            for number, run in enumerate(self.runs[first:], first + 1)
+            for verb, what in stretches(run, ("skipped", "ran"))
+        ]
 
     def __repr__(self) -> str:
-        return "\n".join([self._totals(), *(f"  {event}" for event in self.events)])
+        runs = [f"{verb:<7} {run:>9}  {what}" for verb, run, what in self._run_rows()]
+        return "\n  ".join([self._totals(), *map(str, self.events), *runs])
 
     def _table(self) -> Table:
         events = sorted(self.events, key=lambda event: event._ended - event.seconds)
         times = [(event._ended - event.seconds, event._ended) for event in events]
         first = times[0][0] if times else 0
         length = max((end - first for _, end in times), default=0) or 1
-        rows = [
+        rows: list[tuple[str, ...]] = [
             (e.kind, f"{e.seconds:.3f}", e.path, change_first(e.reason)) for e in events
         ]
-        spans = [((a - first) / length, (b - first) / length) for a, b in times]
+        spans: list[Span] = [
+            ((a - first) / length, (b - first) / length) for a, b in times
+        ]
+        rows += [(verb, "", run, what) for verb, run, what in self._run_rows()]
+        spans += [None] * (len(rows) - len(spans))
         return Table(self._totals(), ("kind", "seconds", "path", "reason"), rows, spans)
 
 
@@ -109,6 +161,12 @@ def record(kind: Work, path: str, reason: str, seconds: float) -> None:
     with _lock:
         for log in logs:
             log.events.append(event)
+
+
+def record_run(pieces: tuple[PieceRun, ...]) -> None:
+    with _lock:
+        for log in logs:
+            log.runs.append(pieces)
 
 
 def compiling(path: str, reason: str) -> contextlib.AbstractContextManager[None]:

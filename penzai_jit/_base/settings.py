@@ -1,9 +1,11 @@
 """Settings: global ones, and each thread's overrides."""
 
 import contextlib
+import numbers
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal, TypedDict, Unpack
 
+from . import kept
 from .context import is_jit_disabled
 from .errors import expect
 from .exports import public
@@ -15,9 +17,16 @@ class Options(TypedDict, total=False):
     on_retrace: Literal["allow", "warn", "raise"]
     post_hook: Callable[[Any, Any], object] | None
     extra_key: Hashable
+    reuse_bytes: int
 
 
-_global = Options(enabled=True, on_retrace="allow", post_hook=None, extra_key=None)
+_global = Options(
+    enabled=True,
+    on_retrace="allow",
+    post_hook=None,
+    extra_key=None,
+    reuse_bytes=1 << 30,
+)
 _overrides = PerThread(Options())
 
 
@@ -41,6 +50,10 @@ def _check(options: Options) -> None:
     if (hook := options["post_hook"]) is not None:
         expected = "a function of (layer, result) or None"
         expect(callable(hook), "post_hook", expected, hook)
+    limit = options["reuse_bytes"]
+    is_size = isinstance(limit, numbers.Real) and not isinstance(limit, bool)
+    expect(is_size, "reuse_bytes", "a number of bytes", limit)
+    expect(limit >= 0, "reuse_bytes", "at least 0", limit, "", ValueError)
     try:
         hash(options["extra_key"])
     except TypeError as error:
@@ -58,6 +71,7 @@ def set_config(**options: Unpack[Options]) -> None:
     """
     _check(options)
     _global.update(options)
+    _apply_limit(options)
 
 
 @public
@@ -75,6 +89,8 @@ def config(**options: Unpack[Options]) -> contextlib.AbstractContextManager[None
             variables, except inside another wrapper or a JAX transformation.
         extra_key (Hashable): Joins the signature, so a new one forces a new trace. Use
             it for state that is compared by identity or not seen at all.
+        reuse_bytes (int): The most that wrappers with `reuse=True` keep between them,
+            1 GiB by default. A lower bound drops the excess at once.
 
     Examples:
         >>> with pj.config(enabled=False):
@@ -87,5 +103,14 @@ def config(**options: Unpack[Options]) -> contextlib.AbstractContextManager[None
 
 @contextlib.contextmanager
 def _overridden(options: Options) -> Iterator[None]:
-    with _overrides.holding(_overrides.value | options):
-        yield
+    try:
+        with _overrides.holding(_overrides.value | options):
+            _apply_limit(options)
+            yield
+    finally:
+        _apply_limit(options)
+
+
+def _apply_limit(changed: Options) -> None:
+    if "reuse_bytes" in changed:
+        kept.shared.trim(current()["reuse_bytes"])

@@ -8,6 +8,8 @@ from typing import Any
 
 from .aliases import Renderer
 
+Span = tuple[float, float] | None
+
 _BAR_WIDTH = 16
 _CELL_STYLE = "text-align:left;padding:1px 8px;font-family:monospace"
 
@@ -19,7 +21,7 @@ class Table:
     title: str
     header: Sequence[str] = ()
     rows: Sequence[Sequence[str]] = ()
-    spans: Sequence[tuple[float, float]] = ()
+    spans: Sequence[Span] = ()
     """For each row, where its bar starts and ends, from 0 to 1, if it has one."""
 
     def lines(self, limit: int | None = None, bars: bool = False) -> list[str]:
@@ -63,13 +65,17 @@ def change_first(reason: str) -> str:
     return f"{found[2]}, at {found[1]}" if found else reason
 
 
-def _text_bar(span: tuple[float, float]) -> str:
+def _text_bar(span: Span) -> str:
+    if span is None:
+        return ""
     start = min(int(span[0] * _BAR_WIDTH), _BAR_WIDTH - 1)
     end = max(round(span[1] * _BAR_WIDTH), start + 1)
     return ("·" * start + "█" * (end - start)).ljust(_BAR_WIDTH, "·")
 
 
-def _html_bar(span: tuple[float, float]) -> str:
+def _html_bar(span: Span) -> str:
+    if span is None:
+        return ""
     start, end = span
     return (
         f'<div style="width:12em;background:#8882"><div style="margin-left:{start:.1%};'

@@ -83,6 +83,12 @@ class Traits(NamedTuple):
     def calls_host(self) -> bool:
         return HOST_CALL in self.primitives
 
+    @property
+    def is_pure(self) -> bool:
+        """Whether a second run would give the same results, and do nothing else."""
+        is_unrepeatable = self.calls_host or "rng_uniform" in self.primitives
+        return not (self.has_effects or self.callbacks or is_unrepeatable)
+
 
 class Trimmed(NamedTuple):
     """A graph reduced to the inputs that it reads and the outputs that it computes.

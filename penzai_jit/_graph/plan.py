@@ -1,5 +1,6 @@
 """Runs a fixed sequence of calls, such as the executables of one trace."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -41,6 +42,14 @@ class Plan:
         ]
         self._outputs = picker(outputs)
         self._forwarded = [reg for reg in kept if reg < input_count]
+
+    def replacing(
+        self, functions: Sequence[Callable[..., Iterable[object]] | None]
+    ) -> "Plan":
+        """A copy with other functions for its instructions. None keeps one's own."""
+        new, pairs = copy.copy(self), zip(functions, self._code, strict=True)
+        new._code = [(f or old, operands, freed) for f, (old, operands, freed) in pairs]
+        return new
 
     def run(self, inputs: Sequence[object]) -> Sequence[Any]:
         """Returns the outputs, and frees each intermediate after its last use."""

@@ -47,9 +47,9 @@ class Driver:
         self._speculation, self._lock = Speculation(), threading.RLock()
         self._writes = False  # Whether some call has written a variable or a node.
 
-    def donor(self, state: bool, mode: DonateMode) -> Executor:
+    def donor(self, state: bool, mode: DonateMode, reuses: bool) -> Executor:
         """The executor of a wrapper that donates, which remembers its last outputs."""
-        self._donor = self._donor or DonatingXla(Offer(state, mode))
+        self._donor = self._donor or DonatingXla(Offer(state, mode), reuses)
         return self._donor
 
     def call(

@@ -39,6 +39,9 @@ class Jitted(Wrapper, pz.nn.Layer):
             ("all-except-first"). A variable's value is donated only if the call writes
             that variable. "warn" and "warn-except-first" donate in the same way, and
             also warn of an array that no result could reuse.
+        reuse: Whether to keep what each region computes, and skip a region whose
+            program and inputs are those of an earlier call, by any wrapper with this
+            option. The setting `reuse_bytes` bounds what is kept.
 
     Examples:
         >>> pj.Jitted(mlp)(x).named_shape
@@ -50,6 +53,7 @@ class Jitted(Wrapper, pz.nn.Layer):
     effects: EffectMode = option("carry")
     donate_state: bool = option(False)
     donate: DonateMode = option("none")
+    reuse: bool = option(False)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self._call(args, kwargs)

@@ -25,6 +25,7 @@ class Jitted(Wrapper, pz.Layer):
     effects: EffectMode = option("carry")
     donate_state: bool = option(False)
     donate: DonateMode = option("none")
+    reuse: bool = option(False)
 
     # The body checks its own input and output structure while it is traced.
     @pz.unchecked_layer_call

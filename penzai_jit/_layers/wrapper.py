@@ -19,7 +19,7 @@ from .._trace import regions
 from .._trace.executor import Executor
 from .._tree.flatten import Mode
 from .._tree.places import Place, naming_cycles
-from .._xla.executor import XLA
+from .._xla.executor import REUSING_XLA, XLA
 from .engine import driver_of
 from .facade import Facade
 
@@ -72,15 +72,16 @@ class Wrapper(Facade, regions.Boundary, metaclass=WrapperClass):
     _backend: ClassVar[str] = "jax"
     donate_state: bool
     donate: DonateMode
+    reuse: bool
 
     def _executor(self) -> Executor:
         """Returns the executor that runs this wrapper's traces, ignoring donation."""
-        return XLA
+        return REUSING_XLA if self.reuse else XLA
 
     def _calling_executor(self) -> Executor:
         """Returns the executor for a real call, which donates if the options say so."""
         if self.donate_state or self.donate != "none":
-            return driver_of(self).donor(self.donate_state, self.donate)
+            return driver_of(self).donor(self.donate_state, self.donate, self.reuse)
         return self._executor()
 
     def _call(self, args: Args, kwargs: Kwargs) -> Any:
@@ -118,8 +119,8 @@ class Wrapper(Facade, regions.Boundary, metaclass=WrapperClass):
         regions.check(self.regions)
         is_known = isinstance(self.effects, str) and self.effects in ("carry", "error")
         expect(is_known, "effects", '"carry" or "error"', self.effects, "", ValueError)
-        donates = self.donate_state
-        expect(isinstance(donates, bool), "donate_state", "True or False", donates)
+        for name, flag in ("donate_state", self.donate_state), ("reuse", self.reuse):
+            expect(isinstance(flag, bool), name, "True or False", flag)
         expect_one_of(typing.get_args(DonateMode), "donate", self.donate)
 
     @hiding_frames

@@ -1,9 +1,10 @@
-"""Says whether a call would trace, and why."""
+"""Says whether a call would trace, why, and which of its pieces would run."""
 
 import dataclasses
 
-from .._base import settings
+from .._base import kept, settings
 from .._base.aliases import Args
+from .._base.events import PieceRun, stretches
 from .._base.exports import pickled, public
 from .._base.tables import Table, Tabular, change_first
 from .._layers.wrapper import Wrapper
@@ -11,6 +12,8 @@ from .._signature.call import ROOT
 from .._trace import cache, history
 from .._tree import paths
 from .._tree.flatten import Mode
+from .._xla.executor import Xla
+from .._xla.reuse import Schedule
 from .refresh import outdated
 from .request import Keywords, capture_request
 
@@ -24,18 +27,26 @@ class Explanation(Tabular):
         will_trace: Whether it would trace. Only a trace can lead to a new program.
         reasons: What differs from the most similar call that was traced lately, and
             which layers are of a class that has since been defined again.
+        pieces: With `reuse=True`, the call's pieces in order. Each has a `path`, and
+            `runs`, which is False if it would be skipped. It is empty if the call would
+            trace, as the pieces are known only then.
     """
 
     will_trace: bool
     reasons: tuple[str, ...] = ()
+    pieces: tuple[PieceRun, ...] = ()
+
+    def _lines(self) -> list[str]:
+        pieces = stretches(self.pieces, ("skip", "run"))
+        return [*self.reasons, *(f"It will {verb} {what}" for verb, what in pieces)]
 
     def _table(self) -> Table:
         verdict = f"This call will {'trace' if self.will_trace else 'not trace'}"
         title = verdict + (":" if self.reasons else ".")
-        return Table(title, ["reason"], [[change_first(x)] for x in self.reasons])
+        return Table(title, ["reason"], [[change_first(x)] for x in self._lines()])
 
     def __repr__(self) -> str:
-        return "\n  ".join([self._table().title, *self.reasons])
+        return "\n  ".join([self._table().title, *self._lines()])
 
 
 @public
@@ -58,6 +69,10 @@ def explain(layer: Wrapper, /, args: Args, kwargs: Keywords = None) -> Explanati
         for root in roots
         for place in outdated(root.node, root.path)
     )
-    if cache.search(call):
-        return Explanation(False, notes)
+    if trace := cache.search(call):
+        executor = layer._calling_executor()
+        if not (isinstance(executor, Xla) and executor.reuses):
+            return Explanation(False, notes)
+        schedule = Schedule(executor.linked(trace), trace.inputs(call), kept.shared)
+        return Explanation(False, notes, schedule.pieces())
     return Explanation(True, history.cause_of(call, ROOT).reasons() + notes)

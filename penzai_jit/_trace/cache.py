@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections.abc import Hashable, Iterator
 
+from .._base import kept as outputs
 from .._base.caches import BoundedCache
 from .._base.exports import pickled, public
 from .._graph import programs
@@ -34,6 +35,7 @@ class CacheInfo:
         maxsize: The most traces that are kept.
         currsize: The traces that are kept now.
         programs: The distinct programs of all backends that are kept now.
+        reuse_bytes: The size of the arrays that `reuse=True` has kept.
     """
 
     hits: int
@@ -41,6 +43,7 @@ class CacheInfo:
     maxsize: int
     currsize: int
     programs: int
+    reuse_bytes: int = 0
 
 
 traces = BoundedCache[Signature, Trace](512)
@@ -195,20 +198,21 @@ def cache_info() -> CacheInfo:
     Examples:
         >>> y = pj.Jitted(mlp)(x)
         >>> pj.cache_info()
-        CacheInfo(hits=0, misses=1, maxsize=512, currsize=1, programs=1)
+        CacheInfo(hits=0, misses=1, maxsize=512, currsize=1, programs=1, reuse_bytes=0)
     """
     hits, misses = counts["hits"], counts["misses"]
-    return CacheInfo(hits, misses, traces.maxsize, len(traces), programs.count())
+    sizes = traces.maxsize, len(traces), programs.count(), outputs.shared.size
+    return CacheInfo(hits, misses, *sizes)
 
 
 @public
 def clear_cache() -> None:
-    """Forgets every trace and program. The disk cache is left alone.
+    """Forgets every trace, program and kept array. The disk cache is left alone.
 
     Examples:
         >>> pj.clear_cache()
     """
-    own = traces, _glue, _pure, _codes, stock_snapshots
+    own = traces, _glue, _pure, _codes, stock_snapshots, outputs.shared
     for cache in (*own, programs, history.families, history.warned, counts):
         cache.clear()
     block_pattern.cache_clear()

@@ -21,7 +21,7 @@ class Run(NamedTuple):
 
 
 class Executor(abc.ABC):
-    """Runs traces. XLA, each adapter and a sweep have one."""
+    """Runs traces. XLA, each adapter and `Bucketed` have one."""
 
     mode = Mode.CALL  # What counts as an array in the calls that it runs.
     shares_lengths = False  # Whether the traces of several lengths run one program.

@@ -260,6 +260,11 @@ class Results:
         values = [(i, kind, maker_of(spec)) for i, kind, spec in self.writes]
         return maker_of(self.spec), values
 
+    @property
+    def fills_containers(self) -> bool:
+        """Whether `build` itself stores values in containers of the user's."""
+        return bool(self._slots)
+
     def has_layout_of(self, other: "Results") -> bool:
         own = self.spec, self.writes, self._repeats
         return own == (other.spec, other.writes, other._repeats)

@@ -104,11 +104,17 @@ class Trace:
         fetched = [call.last_snapshot.fetch(x) for x in self.closure_arrays]
         return (*call.arrays, *self._constants, *fetched)
 
-    def with_graph(self, graph: Graph) -> "Trace":
-        """A copy for an executor to run, whose only inputs are the call's arrays."""
+    def with_same_inputs(self, graph: Graph) -> "Trace":
+        """A copy with another graph, for an executor to run."""
         new = copy.copy(self)
-        new.graph, new.products, new._constants, new.closure_arrays = graph, {}, [], []
+        new.graph, new.products = graph, {}
         vars(new).pop("_region_call", None)
+        return new
+
+    def with_graph(self, graph: Graph) -> "Trace":
+        """As `with_same_inputs`, for a graph that takes only the call's arrays."""
+        new = self.with_same_inputs(graph)
+        new._constants, new.closure_arrays = [], []
         return new
 
     def product(self, key: Hashable, make: Callable[[], T]) -> T:

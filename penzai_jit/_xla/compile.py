@@ -84,7 +84,7 @@ def jobs_of(linked: Linked, inputs: Arrays) -> list[Job]:
             aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type
         )
 
-    for executable, registers, scalars, path in linked.launches:
+    for executable, registers, scalars, path, *_ in linked.launches:
         placed = tuple([placements[register] for register in registers])
         key = (context, placed)
         job = jobs.get((executable, key))

@@ -11,7 +11,7 @@ from .._graph import passes, programs
 from .._graph.fingerprint import fingerprint
 from .._graph.graph import Graph, avals_of, jit
 from .._graph.scalars import Lifted, Scalar, pack
-from . import failures
+from . import failures, recipes
 
 _lock = threading.Lock()
 
@@ -27,7 +27,8 @@ class Executable:
         others = (i for i in range(len(graph.invars)) if i not in donated)
         self.order = [*donated, *others]
         self.traits, self.scalars = graph.traits, fingerprint(graph).scalars
-        self.lifted = lifted
+        self.lifted, self.serial = lifted, recipes.unique()
+        self.is_pure = graph.traits.is_pure
         self.out_avals = avals_of(graph.outvars)
         self.compiled: dict[Hashable, jax.stages.Compiled] = {}  # By `Job.key`.
         graph = Graph([graph.invars[i] for i in self.order], graph.eqns, graph.outvars)

@@ -1,9 +1,10 @@
-"""Runs traces on XLA, with or without donation."""
+"""Runs traces on XLA, with or without donation and reuse."""
 
 import collections
 
 import jax
 
+from .._base import kept
 from .._base.aliases import Arrays
 from .._base.sequences import picker
 from .._graph import nans
@@ -14,19 +15,23 @@ from .._tree.flatten import is_key
 from .compile import prepare
 from .donation import Offer
 from .link import Linked, link
+from .reuse import Schedule
 
 
 class Xla(Executor):
     """Links and compiles a trace on its first run. A run returns once it is queued."""
+
+    def __init__(self, reuses: bool = False) -> None:
+        self.reuses = reuses
 
     def offer(self, trace: Trace) -> Offer | None:
         """What it may donate."""
         return None
 
     def linked(self, trace: Trace) -> Linked:
-        offer = self.offer(trace)
-        found = trace.products.get(offer)
-        return found or trace.products.setdefault(offer, link(trace, offer))
+        key = self.offer(trace), self.reuses
+        found = trace.products.get(key)
+        return found or trace.products.setdefault(key, link(trace, *key))
 
     def run(self, trace: Trace, call: Call) -> Arrays:
         linked, inputs = self.linked(trace), trace.inputs(call)
@@ -47,22 +52,25 @@ class Xla(Executor):
         return made(*trace.inputs(call))
 
     def _start(self, linked: Linked, inputs: Arrays) -> Arrays:
+        if self.reuses:
+            return Schedule(linked, inputs, kept.shared).run()
         return linked.plan.run(inputs)
 
     def has_programs(self, trace: Trace) -> bool:
         return all(launch.executable.compiled for launch in self.linked(trace).launches)
 
     def can_speculate(self, trace: Trace) -> bool:
-        return self.offer(trace) is None
+        return self.offer(trace) is None and not self.reuses
 
 
-XLA = Xla()
+XLA, REUSING_XLA = Xla(), Xla(reuses=True)
 
 
 class DonatingXla(Xla):
     """Updates one wrapper's arrays in place, first copying a buffer that is shared."""
 
-    def __init__(self, offer: Offer) -> None:
+    def __init__(self, offer: Offer, reuses: bool) -> None:
+        super().__init__(reuses)
         self._offer, self._last_outputs = offer, set[int]()
 
     def offer(self, trace: Trace) -> Offer | None:
@@ -72,7 +80,7 @@ class DonatingXla(Xla):
 
     def _start(self, linked: Linked, inputs: Arrays) -> Arrays:
         if not linked.donated:
-            return linked.plan.run(inputs)
+            return super()._start(linked, inputs)
         given = picker(linked.donated)(inputs)
         if self._last_outputs.issuperset(map(id, given)):
             # Each of those had a new buffer, so in a loop comparing ids is enough.
@@ -86,7 +94,7 @@ class DonatingXla(Xla):
             for position in linked.donated:
                 if counts[buffers[position]] > 1:
                     inputs[position] = jax.device_put(inputs[position], may_alias=False)
-        outputs = linked.plan.run(inputs)
+        outputs = super()._start(linked, inputs)
         self._last_outputs = set(map(id, outputs))
         return outputs
 

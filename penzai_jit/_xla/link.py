@@ -10,6 +10,7 @@ from .._graph import passes
 from .._graph.pieces import Pieces, cut
 from .._graph.plan import Instruction, Plan
 from .._trace.trace import Trace
+from . import recipes
 from .donation import Offer, donations
 from .executable import Executable, executable_for
 
@@ -21,6 +22,8 @@ class Launch(NamedTuple):
     inputs: list[int]
     scalars: Arrays
     path: str
+    outputs: range
+    recipe: bytes  # Stands for the executable with these scalars.
 
     def instruction(self) -> Instruction:
         run, scalars = self.executable.run, self.scalars
@@ -36,7 +39,7 @@ class Linked:
     """
 
     def __init__(self, pieces: Pieces, gifts: Mapping[int, int]) -> None:
-        outputs = pieces.outputs
+        self.outputs = outputs = pieces.outputs
         last_user = {reg: piece for piece in pieces.in_order for reg in piece.inputs}
         self.donated: list[int] = []
         self.launches: list[Launch] = []
@@ -56,12 +59,19 @@ class Linked:
             inputs = [piece.inputs[position] for position in executable.order]
             with jax.core.eval_context():
                 scalars = list(map(jax.device_put, vectors))
-            self.launches.append(Launch(executable, inputs, scalars, piece.path))
+            recipe = recipes.digest(executable.serial, *vectors)
+            place = piece.path, piece.outputs
+            self.launches.append(Launch(executable, inputs, scalars, *place, recipe))
         code = [launch.instruction() for launch in self.launches]
         self.plan = Plan(len(pieces.in_avals), code, outputs)
         self.is_compiled = False  # For at least one placement of the inputs.
 
 
-def link(trace: Trace, offer: Offer | None) -> Linked:
-    pieces = cut(trace.graph, trace.is_cut, passes.BEFORE_CUT)
+def pieces_of(trace: Trace, reuses: bool) -> Pieces:
+    rewrites = passes.BEFORE_CUT_FOR_REUSE if reuses else passes.BEFORE_CUT
+    return cut(trace.graph, trace.is_cut, rewrites)
+
+
+def link(trace: Trace, offer: Offer | None, reuses: bool) -> Linked:
+    pieces = pieces_of(trace, reuses)
     return Linked(pieces, donations(pieces, trace, offer) if offer else {})

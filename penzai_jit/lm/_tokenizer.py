@@ -10,6 +10,7 @@ from penzai.core.named_axes import NamedArray, NamedArrayBase
 
 from .._base.errors import expect, require
 from .._base.tables import Table, Tabular
+from .._tools.purity import Unchanging
 from .._tree.named import to_numpy
 from . import _files
 from ._layers import public
@@ -41,7 +42,7 @@ class TokenTable(Tabular):
 
 
 @public
-class Tokenizer:
+class Tokenizer(Unchanging):
     """Turns text into the tokens that a model takes. `load_tokenizer` makes one.
 
     Attributes:

@@ -16,7 +16,7 @@ from penzai.toolshed.model_rewiring import KnockOutAttentionHeads
 from penzai.toolshed.save_intermediates import SaveIntermediate
 
 import penzai_jit as pj
-from penzai_jit._tools.sweep import executor, variants
+from penzai_jit._tools.sweep import batches, variants
 
 from ..helpers import (
     Accumulate,
@@ -157,36 +157,53 @@ def test_an_edit_may_reuse_a_numpy_buffer():
     check(each_block(pj.Jitted(blocks(2))), edit, [1, 2])
 
 
-def runs_of(monkeypatch):
-    """The path and batch size of each piece that is run."""
-    seen, call = [], executor._call
-
-    def spy(graph, operands, path):
-        seen.append((path, graph.outvars[0].aval.shape[:-1]))
-        return call(graph, operands, path)
-
-    monkeypatch.setattr(executor, "_call", spy)
-    return seen
-
-
-def test_earlier_work_is_reused_and_values_are_batched(monkeypatch):
-    seen, sites = runs_of(monkeypatch), each_block(pj.Jitted(blocks(4)))
-    check(sites, scale_weight, [2, 3, 4], args=(np.ones(4, np.float32),))
-    assert sorted(path for path, batch in seen if not batch) == [
-        f".sublayers[{index}]" for index in range(3)
-    ]
-    assert [batch for _, batch in seen if batch] == [(3,)] * (4 + 3 + 2 + 1)
+def test_earlier_work_is_reused_and_values_are_batched():
+    sites = each_block(pj.Jitted(blocks(4)))
+    with pj.watch() as log:
+        check(sites, scale_weight, [2, 3, 4], args=(np.ones(4, np.float32),))
+    ran = [[x.path[-2] for x in run if x.runs and "[" in x.path] for run in log.runs]
+    assert list(map("".join, ran)) == ["0123", "0123", "123", "23"]
+    assert pj.cache_info().reuse_bytes == 0
 
 
 def test_memory_bounds_the_default_batch(monkeypatch):
-    seen, sites = runs_of(monkeypatch), each_block(pj.Jitted(blocks(2)))
-    monkeypatch.setattr(executor, "MEMORY_BUDGET", 200)
-    check(sites, scale_weight, range(6))
-    assert max(batch for _, batch in seen) == (2,)
-    seen.clear()
+    sites = each_block(pj.Jitted(blocks(2)))
+    monkeypatch.setattr(batches, "MEMORY_BUDGET", 200)
+    with pj.watch() as log:
+        check(sites, scale_weight, range(6))
+    assert len(log.runs) == 2 * 3
     monkeypatch.setattr(variants, "MEMORY_BUDGET", 0)
-    check(sites, scale_weight, range(3), batch_size=3)
-    assert max(batch for _, batch in seen) == ()
+    with pj.watch() as log:
+        check(sites, scale_weight, range(3), batch_size=3)
+    assert len(log.runs) == 2 * 3
+
+
+@pytest.mark.parametrize("batch_size", [None, 150])
+@pytest.mark.parametrize("measure", [jnp.sum, lambda y: float(y.sum())])
+def test_many_values_need_no_large_program(batch_size, measure):
+    sites, scales = pz.select(pz.nn.Identity()), jnp.arange(150.0)
+    found = pj.sweep(
+        sites,
+        lambda _, x: pj.Steer(x),
+        values=pz.nx.wrap(scales, "value"),
+        args=(pz.nx.ones({}),),
+        measure=lambda y: measure(y.unwrap()),
+        batch_size=batch_size,
+    )
+    assert_same(found.unwrap("site", "value")[0], scales + 1)
+
+
+def test_a_measure_may_return_one_buffer_every_time():
+    buffer, box = np.zeros((), np.float32), {}
+
+    def measure(y):
+        buffer[...] = box["number"] = float(y[0])
+        return buffer, box
+
+    given = pz.select(pz.nn.Identity()), lambda _, x: pj.Patch(x)
+    found = pj.sweep(*given, values=[1.0, 2.0], args=(ones(),), measure=measure)
+    for table in found[0], found[1]["number"]:
+        assert table.unwrap("site", "value").tolist() == [[1, 2]]
 
 
 def test_hooks_see_every_run():

@@ -1,4 +1,4 @@
-"""Everyday Python gives one answer with regions, without them, and eagerly.
+"""Everyday Python gives one answer with regions, without them, with reuse, and eagerly.
 
 `make soak` runs it for 100,000 calls.
 """
@@ -123,6 +123,14 @@ class Notebook:
             self.set_state(before)
             return str(error), before
 
+    def bits(self):
+        """What a call gives and writes. The state is reset afterwards."""
+        before, draws = self.state(), self.world.rng.bit_generator.state
+        found = [np.asarray(x).tobytes() for x in jax.tree.leaves(self.call())]
+        self.set_state(before)
+        self.world.rng.bit_generator.state = draws
+        return found
+
     def gradient(self):
         def total(x):  # Variables hold tracers afterwards, so it has its own.
             layers = [
@@ -207,7 +215,12 @@ def rebuilt_with(block, weight):
     return with_fields(block, weight=weight)
 
 
-WAYS = [lambda model: model, pj.Jitted, lambda model: pj.Jitted(model, regions=None)]
+WAYS = [
+    lambda model: model,
+    pj.Jitted,
+    lambda model: pj.Jitted(model, regions=None),
+    lambda model: pj.Jitted(model, reuse=True),
+]
 
 
 def agree(answers):
@@ -238,14 +251,17 @@ def compare(counts, repeats):
                         notebooks[0].change("size", step[1])
                     if step[0] == "gradient":
                         agree([notebook.gradient() for notebook in notebooks])
-                        counts["gradients"] += 2
+                        counts["gradients"] += len(WAYS) - 1
                     agree([notebook.call() for notebook in notebooks])
                 for _ in range(repeats - 1):
                     agree(found := [notebook.call() for notebook in notebooks])
-                    counts["failures"] += 2 * (found[0][0] == "mine")
+                    counts["failures"] += (len(WAYS) - 1) * (found[0][0] == "mine")
                 assert gc.isenabled() and type(vars(Plain)["__call__"]) is type(compare)
+            reused = [notebooks[-1].bits() for _ in range(2)]
+            pj.clear_cache()
+            assert reused == [notebooks[-1].bits()] * 2
         counts.update(event.kind for event in log.events)
-        counts.update(calls=log.calls, changes=len(steps))
+        counts.update(calls=log.calls, changes=len(steps), reused=log.reused)
 
     return run
 
@@ -256,6 +272,7 @@ def test_regions_answer_as_one_program_and_as_eager():
     compare(counts, repeats=2)()
     assert counts["calls"] > 50
     assert counts["fuse"] > 0
+    assert counts["reused"] > 0
 
 
 @pytest.mark.slow

@@ -43,7 +43,7 @@ CUMULATIVE = frozenset({"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"}
 SCATTERS = frozenset(
     f"scatter{x}" for x in ("", "-add", "-max", "-min", "-mul", "-sub")
 )
-_ELEMENTWISE = """
+_ELEMENTWISE_NAMES = """
     abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh
     atanpi bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj convert_element_type
     copy cos cosh cospi digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1
@@ -54,6 +54,7 @@ _ELEMENTWISE = """
     shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square
     stop_gradient sub tan tanh tanpi xor zeta
 """
+ELEMENTWISE = frozenset(_ELEMENTWISE_NAMES.split())
 
 
 def shape_of(operand: Operand) -> Axes:
@@ -277,7 +278,7 @@ def _scatter(eqn: Eqn) -> Labels:
 
 
 RULES: dict[str, Callable[[Eqn], Labels]] = {
-    **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(REDUCTIONS, lambda x: _without(x, x.params["axes"], Role.MIXED)),
     **dict.fromkeys(CUMULATIVE, _cumulative),
     **dict.fromkeys(SCATTERS, _scatter),

@@ -12,6 +12,7 @@ from .inlined import cut_out_blocks as cut_out_blocks
 from .inputs import lift_scalars
 from .matrices import use_plain_matrices
 from .order import drop_copies, drop_dead_code, hoist_glue, sink_glue
+from .slices import share_slices
 from .staged import open_staged_calls
 
 Passes = Sequence[Callable[[Graph], Graph]]
@@ -20,7 +21,8 @@ AFTER_TRACE: Passes = (open_staged_calls, drop_copies, drop_dead_code)
 AFTER_USER_CODE: Passes = (pass_closed_values, *AFTER_TRACE)
 """In place of `AFTER_TRACE`, for a trace that may hold the user's derivative rules."""
 BEFORE_CUT: Passes = (hoist_glue, sink_glue)
-"""A sweep skips these: they could move an edit ahead of the work that it reuses."""
+BEFORE_CUT_FOR_REUSE: Passes = (sink_glue, share_slices)
+"""Hoisting could move an edit ahead of the work that is to be reused."""
 BEFORE_LOWERING: Passes = (drop_dead_code,)
 """For an adapter, on each graph that it inlines."""
 

@@ -1,7 +1,7 @@
 """`pj.record`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -15,10 +15,13 @@ from ..._base.tracebacks import hiding_frames
 from ..._layers.bucketed import Bucketed
 from ..._layers.jitted import Jitted
 from ..._layers.wrapper import Wrapper
+from ..._signature.snapshot import Snapshot
+from ..._signature.traced_code import NO_CODE
 from ..._tree.places import Place, naming_cycles
 from ..after import with_layers
+from ..measures import Measure
 from ..request import Keywords, check_selection, layers_of, model_of
-from .runs import Measure, TappedModel
+from .runs import TappedModel
 from .taps import Tap
 
 
@@ -28,7 +31,7 @@ class Recording:
     """The outcome of `record`.
 
     Attributes:
-        result: What the model returned.
+        result: What the model returned, or None with `result=False`.
         paths: Each site's path, to be pasted after the name of the selected model.
         values: What each site returned. An axis that `jax.vmap` had mapped is in front,
             and one in a `LayerStack` has the stack's named axis.
@@ -63,6 +66,7 @@ def record(
     args: Args,
     kwargs: Keywords = None,
     measure: Measure | None = None,
+    result: bool = True,
 ) -> Recording:
     """Runs a model once, compiled, and keeps what the selected layers return.
 
@@ -75,7 +79,11 @@ def record(
         args: The model's positional arguments, as a tuple.
         kwargs: Its keyword arguments.
         measure: A function from the model's result to one real number. With it, one
-            backward pass gives that number's derivative by every value.
+            backward pass gives that number's derivative by every value. It is
+            compiled with the model if it can be, as for `sweep`.
+        result: Whether the model's result is wanted. If not, what only the result needs
+            does not run: the model stops after its last site, unless there is a
+            measure.
 
     Examples:
         >>> sites = pz.select(mlp).at_instances_of(pz.nn.Elementwise)
@@ -86,6 +94,7 @@ def record(
     expect(
         measure is None or callable(measure), "measure", "a function or None", measure
     )
+    expect(isinstance(result, bool), "result", "True or False", result)
     model, sites = _sites(selection)
     taps = {site.path: Tap.at(site) for site in sites}
     model = with_layers(model, {site.route: taps[site.path] for site in sites})
@@ -95,27 +104,31 @@ def record(
     else:
         wrapper = model if isinstance(model, Wrapper) else Jitted(model)
         executor = wrapper._executor()
-    recorder, gradients = TappedModel(wrapper, executor, taps), None
+    recorder = TappedModel(wrapper, executor, taps, args, kwargs, result)
     events.count_call()
-    if measure:
-        result, values, gradients = recorder.with_gradients(args, kwargs, measure)
-    else:
-        result, values = recorder.run(args, kwargs)
+    outcome, gradients = (
+        recorder.with_gradients(measure) if measure else (recorder.run(), None)
+    )
     paths = tuple(site.path for site in sites)
+    values = tuple(outcome.values[path] for path in paths)
     slopes = None if gradients is None else tuple(gradients[path] for path in paths)
-    return Recording(result, paths, tuple(values[path] for path in paths), slopes)
+    return Recording(outcome.result if result else None, paths, values, slopes)
 
 
 def _sites(given: Any) -> tuple[Any, list[Place]]:
     selections = given if type(given) in (list, tuple) and given else [given]
     for selection in selections:
         check_selection("record", selection)
-    model, *others = (selection.deselect() for selection in selections)
-    for other in others:
-        if list(map(id, jax.tree.leaves(other))) != list(
-            map(id, jax.tree.leaves(model))
-        ):
-            raise ValueError("The selections must all be of one model. Select from it.")
+    models = [selection.deselect() for selection in selections]
+    if len(models) > 1 and len(set(map(_identity, models))) > 1:
+        raise ValueError("The selections must all be of one model. Select from it.")
     keypaths = [keypath for x in selections for keypath in x.selected_by_path]
     model = model_of(selections[0])
     return model, layers_of("record", model, keypaths)
+
+
+def _identity(model: object) -> Hashable:
+    """Equal for two copies of one model, which have the very same weights."""
+    nodes = [(x.path, x.parts) for x in Place(model).walk() if x.parts]
+    layout = tuple((path, parts.kind.cls, *parts.statics) for path, parts in nodes)
+    return Snapshot([layout], (), {}, NO_CODE).key, *map(id, jax.tree.leaves(model))

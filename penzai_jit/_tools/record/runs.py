@@ -1,8 +1,8 @@
 """Runs a model that has taps, and writes nothing back."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,34 +11,50 @@ from ..._base import settings
 from ..._base.aliases import Args, Arrays, Aval, Sparse
 from ..._base.context import is_transformed
 from ..._base.internals import RAW_VALUE
+from ..._graph.ends import cut_short
 from ..._graph.graph import avals_of, is_inexact
 from ..._signature.call import ROOT, Call
 from ..._signature.traced_code import NO_CODE
 from ..._trace.executor import Executor
 from ..._trace.lookup import trace_for
+from ..._trace.results import Write
 from ..._trace.sandbox import Sandbox
 from ..._trace.trace import Trace
 from ..._tree.flatten import is_array
 from ..._tree.named import data_of, root_of, with_data
 from ..._tree.places import Place
 from ..._tree.templates import filled, take_leaves
+from ..._tree.variables import split_with_values
+from ..._xla.executor import Xla
+from ..measures import Measure, MeasureCompiler, check_nnx_state, placeholders, written
 from ..request import Keywords, capture_request
 from .taps import Tap, is_value
 
-Measure = Callable[[Any], Any]
 ByPath = dict[str, Any]
 
 
-def _is_differentiable(leaf: Any) -> bool:
-    return is_array(leaf) and is_inexact(jax.typeof(leaf))
+class TappedRun(NamedTuple):
+    result: Any
+    values: ByPath
+    measured: Any = None
 
 
 class TappedModel:
-    def __init__(self, wrapper: Any, executor: Executor, taps: dict[str, Tap]) -> None:
-        self._wrapper, self._executor, self._taps = wrapper, executor, taps
+    """One call of a wrapper whose body has taps."""
 
-    def _capture(self, args: Args, kwargs: Keywords) -> Call:
-        return capture_request("record", self._wrapper, args, kwargs)
+    def __init__(
+        self,
+        wrapper: Any,
+        executor: Executor,
+        taps: dict[str, Tap],
+        args: Args,
+        kwargs: Keywords,
+        wants_result: bool,
+    ) -> None:
+        self._executor, self._taps, self._wants_result = executor, taps, wants_result
+        self._capture = functools.partial(
+            capture_request, "record", wrapper, args, kwargs
+        )
 
     def _values(self, written: dict[int, Any]) -> ByPath:
         values = {}
@@ -72,28 +88,62 @@ class TappedModel:
                 )
         return trace
 
-    def run(self, args: Args, kwargs: Keywords) -> tuple[Any, ByPath]:
-        call, executor = self._capture(args, kwargs), self._executor
+    def run(self, measure: Measure | None = None) -> TappedRun:
+        call = self._capture()
         if settings.runs_eagerly():
             call.snapshot(NO_CODE)
             sandbox = Sandbox(call, call.arrays)
-            result, pairs = (
-                sandbox.run(),
-                zip(call.variables(), sandbox.values, strict=True),
-            )
-            return result, self._values({id(x): y.kind.read(y.var) for x, y in pairs})
+            result = sandbox.run()
+            pairs = zip(call.variables(), sandbox.values, strict=True)
+            writes = [Write(y.kind, x, z.value) for x, y in pairs for z in y.updates()]
+            return self._outcome(result, writes, measure)
         trace = self._trace(call)
-        if is_transformed():
-            outputs = trace.watching_rules(executor.stage(trace, call, ROOT))
-            return self._built(call, trace, outputs)
-        return self._built(call, trace, executor.run(trace, call))
+        is_xla = isinstance(self._executor, Xla)  # Neither padded nor on an adapter.
+        compiled = measure and is_xla and MeasureCompiler(measure).compiled(trace, call)
+        is_all_needed = self._wants_result or trace.results.fills_containers
+        if not compiled and (measure or is_all_needed):
+            outputs = self._outputs(trace, call)
+            return self._outcome(*trace.results.build(call, outputs), measure)
 
-    def _zeros(self, args: Args, kwargs: Keywords) -> ByPath:
+        outputs = placeholders(trace)
+        kept = self._wanted(trace, call, outputs)
+        if compiled:
+            found = self._outputs(*compiled.after(trace, call, kept))
+        else:
+            found = self._outputs(_stopping_early(trace, kept), call)
+        for position, array in zip(kept, found, strict=False):
+            outputs[position] = array
+        measured = compiled.build(found[len(kept) :]) if compiled else None
+        return TappedRun(*self._built(call, trace, outputs), measured)
+
+    def _outputs(self, trace: Trace, call: Call) -> Arrays:
+        if is_transformed():
+            return trace.watching_rules(self._executor.stage(trace, call, ROOT))
+        return self._executor.run(trace, call)
+
+    def _wanted(self, trace: Trace, call: Call, outputs: Arrays) -> tuple[int, ...]:
+        """The positions of the outputs that the recording holds."""
+        result, values = self._built(call, trace, outputs)
+        held = Place((values, self._wants_result and result), split=split_with_values)
+        ids = {id(place.node) for place in held.leaves()}
+        return tuple(i for i, x in enumerate(outputs) if id(x) in ids)
+
+    def _outcome(
+        self, result: object, writes: list[Write], measure: Measure | None
+    ) -> TappedRun:
+        values = self._values({id(x.var): x.value for x in writes})
+        if measure is None:
+            return TappedRun(result, values)
+        check_nnx_state(measure, writes)
+        with written(writes):
+            return TappedRun(result, values, measure(result))
+
+    def _zeros(self) -> ByPath:
         """For each site, zeros for each inexact array, and None for any other."""
         if settings.runs_eagerly():
-            _, values = self.run(args, kwargs)
+            values = self.run().values
         else:
-            call = self._capture(args, kwargs)
+            call = self._capture()
             trace = self._trace(call)
             _, values = self._built(call, trace, avals_of(trace.graph.outvars))
         make = functools.cache(jnp.zeros)
@@ -111,24 +161,33 @@ class TappedModel:
             found[path] = list(map(zeros, arrays))
         return found
 
-    def with_gradients(
-        self, args: Args, kwargs: Keywords, measure: Measure
-    ) -> tuple[Any, ByPath, ByPath]:
+    def with_gradients(self, measure: Measure) -> tuple[TappedRun, ByPath]:
         templates: list[Any] = []
 
-        def forward(shifts: ByPath) -> tuple[Arrays, Arrays]:
+        def forward(shifts: ByPath) -> tuple[jax.Array, Arrays]:
             for path, tap in self._taps.items():
                 setattr(tap.shifts, RAW_VALUE, shifts[path])
-            result, values = self.run(args, kwargs)
-            template, places = take_leaves(Place((result, values)), is_array)
+            result, values, measured = self.run(measure)
+            held = result if self._wants_result else None, values
+            template, places = take_leaves(Place(held), is_array)
             templates.append(template)
-            own = take_leaves(Place(result), _is_differentiable)[1]
-            return [x.node for x in own], [x.node for x in places]
+            return _as_number(measured), [x.node for x in places]
 
-        _, backward, arrays = jax.vjp(forward, self._zeros(args, kwargs), has_aux=True)
+        found, arrays = jax.grad(forward, has_aux=True)(self._zeros())
         result, values = filled(templates[0], arrays)
-        (found,) = backward(list(_slopes(measure, result)))
-        return result, values, {x: _like(values[x], found[x]) for x in values}
+        return TappedRun(result, values), {
+            x: _like(values[x], found[x]) for x in values
+        }
+
+
+def _stopping_early(trace: Trace, kept: tuple[int, ...]) -> Trace:
+    def make() -> Trace:
+        graph = trace.graph
+        return trace.with_same_inputs(
+            cut_short(graph, [graph.outvars[i] for i in kept])
+        )
+
+    return trace.product((cut_short, kept), make)
 
 
 def _like(value: object, arrays: Sparse) -> object:
@@ -141,19 +200,13 @@ def _like(value: object, arrays: Sparse) -> object:
     return root_of(value).rebuild(replace, fresh=True)
 
 
-def _slopes(measure: Measure, result: object) -> Arrays:
-    """The measure's derivative by each inexact array of the result."""
-    template, places = take_leaves(Place(result), _is_differentiable)
-
-    def scalar(arrays: Arrays) -> jax.Array:
-        found = data_of(measure(filled(template, arrays)))
-        is_real = is_array(found) and jnp.issubdtype(found.dtype, jnp.floating)
-        if not (isinstance(found, float) or (is_real and not found.shape)):
-            shown = jax.typeof(found) if is_array(found) else type(found).__name__
-            raise TypeError(
-                f"measure must return one real number, not {shown}.\n"
-                "Sum or average over every axis."
-            )
-        return found
-
-    return jax.grad(scalar)([place.node for place in places])
+def _as_number(measured: object) -> jax.Array:
+    found = data_of(measured)
+    is_real = is_array(found) and jnp.issubdtype(found.dtype, jnp.floating)
+    if not (isinstance(found, float) or (is_real and not found.shape)):
+        shown = jax.typeof(found) if is_array(found) else type(found).__name__
+        raise TypeError(
+            f"measure must return one real number, not {shown}.\n"
+            "Sum or average over every axis."
+        )
+    return found

@@ -1,11 +1,12 @@
 """`pj.sweep`."""
 
 import collections
-import contextlib
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from penzai import pz
 
@@ -23,11 +24,14 @@ from ..._signature.traced_code import NO_CODE
 from ..._trace.lookup import trace_for
 from ..._trace.results import Write
 from ..._trace.sandbox import Sandbox
+from ..._trace.trace import Trace
 from ..._tree.flatten import BadLeafError, from_numpy
+from ..._tree.named import data_axes
 from ..._tree.nodes import Parts
 from ..._tree.places import Place, until
+from ..measures import Measure, MeasureCompiler, check_nnx_state, written
 from ..request import Keywords, capture_request, check_selection, model_of, places_of
-from .executor import Batcher, Columns, SweepExecutor
+from .batches import Batcher, Columns
 from .variants import Edit, Group, groups_of, varies
 
 
@@ -56,15 +60,16 @@ def sweep(
         selection: A `pz.select` of a model, which is wrapped if it is not a `Jitted`.
         edit: `edit(node, value)` returns what should take the node's place. It must
             change nothing that the model reads, as edits are made ahead of their runs.
-        measure: `measure(output)` returns a number, an array or a tree of them. It
-            runs eagerly, so wrap a costly one in `Jitted`. While it runs, the model's
-            variables hold what that run wrote.
+        measure: `measure(output)` returns a number, an array or a tree of them. If it
+            is plainly pure or is a `Jitted`, it is compiled with the model, and the
+            output head computes only what it reads. Any other runs eagerly, while the
+            model's variables hold what that run wrote.
         args: The model's positional arguments, as a tuple.
         kwargs: Its keyword arguments.
         values: A sequence, an array to be split along its first axis, or a named array
             with the axis "value". By default the one value None.
-        batch_size: The most values to run at once. By default as many as keep a
-            region's intermediates within 256 MiB.
+        batch_size: The most values to run at once. By default up to 64, and as many
+            as keep a region's intermediates within 256 MiB.
         per_site: One item for each site, such as a recording's values. With it, the
             call is `edit(node, value, item)`.
 
@@ -94,16 +99,15 @@ def sweep(
             "Keep that state in a `pz.StateVariable`."
         )
 
-    batcher = Batcher(batch_size)
+    runner = _Runner(model, base, measure, Batcher(batch_size, model.reuse))
     table: list[list[object]] = [[None] * len(values) for _ in sites]
     with progress("Sweeping", len(sites) * len(values), "run") as bar:
         for row, site, own in zip(table, sites, edits, strict=True):
             for group in groups_of(site.node, own, values, base):
-                runs = _runs(model, base, site, group, batcher)
-                for index, (output, writes) in zip(group.indices, runs, strict=True):
+                runs = runner.measurements(site, group)
+                for index, measurement in zip(group.indices, runs, strict=True):
                     events.count_call()
-                    with _written(writes):
-                        row[index] = measure(output)
+                    row[index] = measurement
                     bar.done += 1
     split = until(pz.nx.is_namedarray)
     found = [Place(x, split=split) for row in table for x in row]
@@ -130,7 +134,11 @@ def _listed(values: Any) -> list[object]:
     if values is None:
         return [None]
     if pz.nx.is_namedarray(values) and "value" in values.named_shape:
-        values = pz.nx.unstack(values, "value")
+        # JAX lists an array in chunks, where `unstack` would be one huge program.
+        others = {k: v for k, v in values.named_shape.items() if k != "value"}
+        data = values.order_as("value", *others).data_array
+        rows = jnp.moveaxis(data, len(values.positional_shape), 0)
+        values = [pz.nx.NamedArray(collections.OrderedDict(others), x) for x in rows]
     elif pz.nx.is_namedarray(values) and not values.positional_shape:
         raise ValueError(
             f'values has the axes {tuple(values.named_shape)}, but none is "value".\n'
@@ -163,51 +171,71 @@ def _edits(edit: Edit, per_site: Any, count: int) -> list[Edit]:
     return list(map(with_item, per_site))
 
 
-@contextlib.contextmanager
-def _written(writes: Sequence[Write]) -> Iterator[None]:
-    """A V1 effect's update cannot be taken back, so those are left out."""
-    with contextlib.ExitStack() as stack:
-        for kind, var, value in writes:
-            if not kind.is_effect:
-                stack.callback(kind.write, var, kind.read(var))
-                kind.write(var, value)
-        yield
+class _Runner:
+    """Runs each group of one sweep's edits, and measures the runs."""
 
+    def __init__(
+        self, model: Wrapper, base: Call, measure: Measure, batcher: Batcher
+    ) -> None:
+        self._model, self._base, self._batcher = model, base, batcher
+        self._measure, self._compiler = measure, MeasureCompiler(measure)
+        self._is_checked = False
 
-def _runs(
-    model: Wrapper, base: Call, site: Place, group: Group, batcher: Batcher
-) -> Iterator[tuple[object, Sequence[Write]]]:
-    body = site.root_with(group.node)
-    given = base.args, base.kwargs
-    call = capture(body, model.regions, *given, effect_mode=model.effects)
-    columns, count = group.columns(call, site.route), len(group.indices)
-    # A NumPy array counts as it was when its edit was made. A later one may reuse it.
-    call.arrays = tuple(columns.get(i, [x])[0] for i, x in enumerate(call.arrays))
-    columns = {position: xs for position, xs in columns.items() if varies(xs)}
-    if settings.runs_eagerly():
-        call.snapshot(NO_CODE)
+    def measurements(self, site: Place, group: Group) -> Iterator[object]:
+        model, given = self._model, (self._base.args, self._base.kwargs)
+        body = site.root_with(group.node)
+        call = capture(body, model.regions, *given, effect_mode=model.effects)
+        columns, count = group.columns(call, site.route), len(group.indices)
+        # A NumPy array counts as it was at its edit, as a later edit may reuse it.
+        call.arrays = tuple(columns.get(i, [x])[0] for i, x in enumerate(call.arrays))
+        columns = {position: xs for position, xs in columns.items() if varies(xs)}
+        if settings.runs_eagerly():
+            call.snapshot(NO_CODE)
+            for index in range(count):
+                yield self._eagerly(
+                    Sandbox(call, _arrays_of(call, columns, index)), call
+                )
+            return
+        trace = trace_for(call, ROOT, is_tool=True)
+        if not trace.why_not_kept:
+            yield from self._of_trace(trace, call, columns, count)
+            return
+        # The body draws random numbers or counts in Python, so each run needs a trace.
         for index in range(count):
-            sandbox = Sandbox(call, _arrays_of(call, columns, index))
-            result, pairs = (
-                sandbox.run(),
-                zip(call.variables(), sandbox.values, strict=True),
-            )
-            yield (
-                result,
-                [Write(x.kind, var, y.value) for var, x in pairs for y in x.updates()],
-            )
-        return
-    trace = trace_for(call, ROOT, is_tool=True)
-    if not trace.why_not_kept:
-        executor = SweepExecutor(batcher, columns, count)
-        for _ in range(count):
-            yield trace.results.build(call, executor.run(trace, call))
-        return
-    # The body draws random numbers or counts in Python, so each run needs a trace.
-    for index in range(count):
-        call.arrays = _arrays_of(call, columns, index)
-        trace = trace_for(call, ROOT, is_tool=True) if index else trace
-        yield trace.results.build(call, SweepExecutor(batcher, {}, 1).run(trace, call))
+            call.arrays = _arrays_of(call, columns, index)
+            trace = trace_for(call, ROOT, is_tool=True) if index else trace
+            yield from self._of_trace(trace, call, {}, 1)
+
+    def _eagerly(self, sandbox: Sandbox, call: Call) -> object:
+        result = sandbox.run()
+        pairs = zip(call.variables(), sandbox.values, strict=True)
+        writes = [Write(x.kind, var, y.value) for var, x in pairs for y in x.updates()]
+        return self._measured(result, writes)
+
+    def _of_trace(
+        self, trace: Trace, call: Call, columns: Columns, count: int
+    ) -> Iterator[object]:
+        if compiled := self._compiler.compiled(trace, call):
+            trace, call = compiled.after(trace, call, kept=())
+        for batch in self._batcher.batches(trace, trace.inputs(call), columns, count):
+            for row in batch.rows(on_host=bool(compiled)):
+                if compiled:
+                    yield compiled.build(row)
+                else:
+                    yield self._measured(*trace.results.build(call, row))
+
+    def _measured(self, result: object, writes: Sequence[Write]) -> object:
+        if not self._is_checked:
+            self._is_checked = True
+            check_nnx_state(self._measure, writes)
+        with written(writes):
+            # The measure may return one buffer or container every time.
+            return Place(self._measure(result)).rebuild(_copied, fresh=True)
+
+
+def _copied(_: Place, node: Any) -> object:
+    is_buffer = hasattr(node, "__array__") and not isinstance(node, jax.Array)
+    return copy.deepcopy(node) if is_buffer else node
 
 
 def _arrays_of(call: Call, columns: Columns, index: int) -> tuple[Any, ...]:
@@ -227,10 +255,10 @@ def _stacked(runs: Sequence[Place], sites: int, values: int) -> object:
             columns = list(zip(*rows, strict=True))
         else:
             arrays = [
-                x.node.order_as(*axes) if pz.nx.is_namedarray(x.node) else x.node
+                _ordered(x.node, axes) if pz.nx.is_namedarray(x.node) else x.node
                 for x in runs
             ]
-            data = np.stack([getattr(x, "data_array", x) for x in arrays], -1)
+            data = np.stack(arrays, -1)
             data = jax.device_put(
                 from_numpy(data).reshape(*data.shape[:-1], sites, values)
             )
@@ -250,6 +278,16 @@ def _stacked(runs: Sequence[Place], sites: int, values: int) -> object:
         )
     axes |= {"site": sites, "value": values}
     return pz.nx.NamedArray(collections.OrderedDict(axes), data)
+
+
+def _ordered(array: Any, axes: dict[str, int]) -> np.ndarray:
+    """The data of a named array, with its positional axes first and then these."""
+    named = data_axes(array)
+    if named.keys() != axes.keys():
+        raise ValueError(f"one has the axes {[*axes]}, and one {[*named]}")
+    positional = range(len(array.positional_shape))
+    first = getattr(array, "data_axis_for_logical_axis", positional)
+    return np.asarray(array.data_array).transpose([*first, *(named[x] for x in axes)])
 
 
 def _is_like(a: Parts | None, b: Parts) -> bool:

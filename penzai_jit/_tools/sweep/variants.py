@@ -19,7 +19,7 @@ from ..._tree.flatten import BadLeafError, Flattener
 from ..._tree.places import Place, Route
 from ..._tree.specs import ArraySpec, NodeSpec, Spec
 from ..._tree.variables import Variable, is_standard, is_variable, kind_of
-from .executor import MEMORY_BUDGET, Columns
+from .batches import MEMORY_BUDGET, Columns
 
 Edit = Callable[..., object]
 

@@ -1,0 +1,126 @@
+"""Runs one trace for many values of some inputs, several of them at a time."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._base import events, kept
+from ..._base.aliases import Arrays
+from ..._graph.graph import Graph, avals_of, jit, variables_in
+from ..._graph.pieces import Pieces
+from ..._graph.transforms.graphs import Axis
+from ..._graph.transforms.pieces import batched
+from ..._signature.call import ROOT
+from ..._trace.trace import Trace
+from ..._tree.flatten import is_key
+from ..._xla.compile import prepare
+from ..._xla.executor import REUSING_XLA
+from ..._xla.link import Linked, pieces_of
+from ..._xla.reuse import Schedule
+
+MEMORY_BUDGET = 256 << 20
+"""Bytes that the intermediates of one piece may take over a batch, by default."""
+
+# XLA's time to compile a program grows faster than its number of inputs or outputs.
+# This is also the largest batch by default, as a larger one is no quicker.
+_MAX_OPERANDS = 64
+
+Columns = dict[int, list[jax.Array]]
+"""For some inputs, by position, their value in each run."""
+
+_stack = jit("stack", lambda *arrays: jnp.stack(arrays))
+_join = jit("join", lambda *arrays: jnp.concatenate(arrays))
+_row = jit("row", lambda x, i: jax.lax.dynamic_index_in_dim(x, i, keepdims=False))
+
+
+class BatchOutputs(NamedTuple):
+    """The outputs of `size` runs. One that differs between them has a first axis."""
+
+    outputs: Arrays
+    axes: list[int | None]
+    size: int
+
+    def rows(self, on_host: bool) -> Iterator[list[Any]]:
+        outputs = list(map(np.asarray, self.outputs)) if on_host else self.outputs
+        pairs = list(zip(outputs, self.axes, strict=True))
+        take: Any = np.ndarray.__getitem__ if on_host else _row
+        for index in range(self.size):
+            with events.compiling(ROOT, "to split a sweep's results"):
+                row = [x if axis is None else take(x, index) for x, axis in pairs]
+            yield row
+
+
+class Batcher:
+    """Serves one sweep.
+
+    Unless the model has `reuse=True`, it keeps only what its last batch could use, and
+    nothing outlives the sweep.
+    """
+
+    def __init__(self, batch_size: int | None, reuses: bool) -> None:
+        self._batch_size = batch_size
+        self._store = kept.shared if reuses else kept.OutputStore()
+
+    def batches(
+        self, trace: Trace, inputs: Arrays, columns: Columns, count: int
+    ) -> Iterator[BatchOutputs]:
+        given, size = list(inputs), 1
+        if columns and _can_batch(trace.graph):
+            pieces = pieces_of(trace, reuses=True)
+            limit = self._batch_size or _affordable(pieces, columns)
+            size = math.ceil(count / math.ceil(count / limit))
+        linked, axes = None, list[int | None]([None] * len(trace.graph.outvars))
+        for start in range(0, count, size):
+            # The last batch is filled up, as another size would be another compile.
+            batch = [min(index, count - 1) for index in range(start, start + size)]
+            for position, column in columns.items():
+                arrays = [column[index] for index in batch]
+                given[position] = _stacked(arrays) if size > 1 else arrays[0]
+            if linked is None and size > 1:
+                in_axes = [0 if i in columns else None for i in range(len(given))]
+                types = list(map(jax.typeof, given))
+                mapped, found = batched(pieces, Axis(None, size), types, in_axes)
+                linked, axes = Linked(mapped, {}), list(found)
+            linked = linked or REUSING_XLA.linked(trace)
+            if not linked.is_compiled:
+                prepare(linked, given)
+            schedule = Schedule(linked, given, self._store, varying=columns)
+            if self._store is not kept.shared:
+                self._store.keep_only(schedule.keys)
+            outputs = schedule.run(keeps_results=False)
+            del schedule
+            yield BatchOutputs(outputs, axes, min(size, count - start))
+
+
+def _stacked(arrays: Arrays, join: Any = _stack) -> jax.Array:
+    starts = range(0, len(arrays), _MAX_OPERANDS)
+    with events.compiling(ROOT, "to stack a sweep's values"):
+        parts = [join(*arrays[i : i + _MAX_OPERANDS]) for i in starts]
+    return parts[0] if len(parts) == 1 else _stacked(parts, _join)
+
+
+def _can_batch(graph: Graph) -> bool:
+    """Under `vmap`, only threefry gives each key the numbers that it gives alone."""
+    dtypes = graph.traits.dtypes.union(aval.dtype for aval in avals_of(graph.invars))
+    others = [dtype for dtype in dtypes if is_key(dtype) and "fry" not in str(dtype)]
+    draws = others or "rng_bit_generator" in graph.traits.primitives
+    return graph.traits.is_pure and not draws
+
+
+def _affordable(pieces: Pieces, columns: Columns) -> int:
+    """The largest batch within the budget, if no intermediate of a piece were freed."""
+    varying, peak = set(columns), 1
+    for piece in pieces.in_order:
+        pairs = zip(piece.graph.invars, piece.inputs, strict=True)
+        reached = {var for var, register in pairs if register in varying}
+        if reached:
+            varying.update(piece.outputs)
+            for eqn in piece.graph.eqns:
+                if not reached.isdisjoint(variables_in(eqn.invars)):
+                    reached.update(eqn.outvars)
+            peak = max(peak, sum(x.size * x.dtype.itemsize for x in avals_of(reached)))
+    return min(max(MEMORY_BUDGET // peak, 1), _MAX_OPERANDS)

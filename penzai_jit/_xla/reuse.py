@@ -1,0 +1,120 @@
+"""Runs linked pieces, and skips those whose outputs are kept or are not needed."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+
+import jax
+
+from .._base import events, kept, settings
+from .._base.aliases import Arrays
+from .._base.context import current_context, is_debugging
+from .._signature.call import ROOT
+from . import recipes
+from .link import Launch, Linked
+from .recipes import Recipe
+
+
+class Schedule:
+    """Decides which pieces of one call must run, given what is kept in a `store`.
+
+    A piece runs if it has a callback, or if its outputs are needed and not kept. So
+    after an edit in block 20 only block 19's outputs must still be there.
+
+    Args:
+        linked: The pieces.
+        inputs: The call's arrays.
+        store: Where outputs are looked up and kept.
+        varying: The positions of inputs that will not come again, so that nothing is
+            to be kept of the pieces that they reach.
+    """
+
+    def __init__(
+        self,
+        linked: Linked,
+        inputs: Arrays,
+        store: kept.OutputStore,
+        varying: Collection[int] = (),
+    ) -> None:
+        self._linked, self._inputs, self._store = linked, inputs, store
+        self.keys = _keys(linked, inputs, {*varying, *linked.donated})
+        self._found = list(map(self._lookup, self.keys))
+        self.runs: list[bool] = []  # For each piece, whether it must run.
+        needed = set(linked.outputs)
+        for launch, found in zip(linked.launches[::-1], self._found[::-1], strict=True):
+            is_due = found is None and not needed.isdisjoint(launch.outputs)
+            self.runs.append(is_due or not launch.executable.is_pure)
+            needed.update(launch.inputs if self.runs[-1] else ())
+        self.runs.reverse()
+
+    def _lookup(self, key: Recipe) -> Arrays | None:
+        return self._store.get(key, is_use=False) if key else None
+
+    def pieces(self) -> tuple[events.PieceRun, ...]:
+        paths = (ROOT + launch.path for launch in self._linked.launches)
+        return tuple(map(events.PieceRun, paths, self.runs))
+
+    def run(self, keeps_results: bool = True) -> Arrays:
+        """Returns the outputs, none of which is a kept array.
+
+        The caller may donate or delete those, or let torch write to their memory. So a
+        result is copied when it is kept, and again when it is taken.
+        """
+        linked, limit = self._linked, settings.current()["reuse_bytes"]
+        results, count = set(linked.outputs), len(self._inputs)
+
+        def copied(launch: Launch, arrays: Arrays) -> Arrays:
+            pairs = zip(launch.outputs, arrays, strict=True)
+            return [_copy(x) if register in results else x for register, x in pairs]
+
+        def skip(launch: Launch, found: Arrays | None, *_: object) -> Sequence[object]:
+            return (
+                [None] * len(launch.outputs) if found is None else copied(launch, found)
+            )
+
+        def keep(launch: Launch, key: bytes, *given: jax.Array) -> Arrays:
+            # JAX may hand an input back as it is, and that could be a model's weight.
+            ids, made = (
+                set(map(id, given)),
+                launch.executable.run(*given, *launch.scalars),
+            )
+            outputs = [_copy(x) if id(x) in ids else x for x in made]
+            is_wanted = keeps_results or results.isdisjoint(launch.outputs)
+            if is_wanted and kept.size_of(outputs) <= limit:
+                own = [self._inputs[i] for i in launch.inputs if i < count]
+                sources = filter(recipes.is_known_by_identity, own)
+                self._store.put(key, copied(launch, outputs), sources, limit)
+            return outputs
+
+        functions: list[Callable[..., Sequence[object]] | None] = []
+        steps = zip(linked.launches, self.keys, self._found, self.runs, strict=True)
+        for launch, key, found, runs in steps:
+            if runs:
+                functions.append(functools.partial(keep, launch, key) if key else None)
+                continue
+            functions.append(functools.partial(skip, launch, found))
+            if key:
+                self._store.get(key)  # It counts as used, even if nothing needs it now.
+        if events.logs:
+            events.record_run(self.pieces())
+        return linked.plan.replacing(functions).run(self._inputs)
+
+
+def _copy(array: jax.Array) -> jax.Array:
+    return jax.device_put(array, may_alias=False)
+
+
+def _keys(linked: Linked, inputs: Arrays, unknown: set[int]) -> list[Recipe]:
+    """For each piece, the digest of its program and its inputs."""
+    if is_debugging():  # Only a program that runs is checked for NaNs.
+        return [None] * len(linked.launches)
+    known = [
+        None if i in unknown else recipes.of_input(x) for i, x in enumerate(inputs)
+    ]
+    context, keys = recipes.tag_of(current_context()), []
+    for launch in linked.launches:
+        own, key = [known[i] for i in launch.inputs], None
+        if launch.executable.is_pure and None not in own:
+            key = recipes.digest(context, launch.recipe, b"".join(filter(None, own)))
+        keys.append(key)
+        known += recipes.of_outputs(key, len(launch.outputs))
+    return keys
