@@ -61,7 +61,9 @@ def real() -> None:
 
 
 def long_sweep(count: int) -> Figures:
-    model = MLP.from_config("mlp", jax.random.key(0), [8, 32, 2])
+    model = MLP.from_config(
+        name="mlp", init_base_rng=jax.random.key(0), feature_sizes=[8, 32, 2]
+    )
     site = pz.select(model).at_instances_of(pz.nn.Elementwise)
     values = pz.nx.wrap(jnp.linspace(0, 1, count), "value")
     x, figures = pz.nx.ones({"features": 8}), {}

@@ -9,7 +9,6 @@ from penzai import pz
 from penzai.core.named_axes import NamedArray, NamedArrayBase
 from penzai.models.transformer import model_parts
 
-from .._layers.edits import Patch
 from .._layers.known_layers import innermost_layers
 from .._layers.positions import POSITIONS, SEQ
 from .._tree.flatten import is_array
@@ -167,4 +166,4 @@ def _with_nans(result: Any, is_bad: NamedArray) -> Any:
     ):
         return result
     count = pz.nx.nmap(jnp.cumsum)(is_bad.untag(SEQ), dtype=np.int32).tag(SEQ)
-    return Patch(np.nan, where=count > 0)(result)
+    return pz.nx.nmap(jnp.where)(count > 0, np.nan, result).order_like(result)
