@@ -3,12 +3,12 @@
 import functools
 import statistics
 import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from penzai import pz
-from penzai.models.transformer import model_parts
 
 import penzai_jit as pj
 
@@ -38,10 +38,8 @@ class Task:
         self.ids[:, :, 0] = 50256
         self.clean, self.corrupt = (pz.nx.wrap(x, "batch", "seq") for x in self.ids)
         self.model = pj.Jitted(pj.lm.load(GPT2))
-        root = pz.select(self.model)
-        self.blocks = root.at_instances_of(model_parts.TransformerBlock)
-        attentions = root.at_instances_of(pz.nn.Attention)
-        self.heads = attentions.at(lambda x: x.attn_value_to_output.sublayers[0])
+        self.blocks = pj.lm.at(self.model, "resid_post")
+        self.heads = pj.lm.at(self.model, "z")
 
     def plain(self) -> Any:
         return self.model(self.clean)
@@ -52,22 +50,25 @@ class Task:
 
     def patching(self) -> np.ndarray:
         def restore(block: Any, position: int, saved: Any) -> Any:
-            here = pz.nx.arange("seq", LENGTH) == position
-            return pz.nn.Sequential([block, pj.Patch(saved, where=here)])
+            return pz.nn.Sequential([block, pj.Patch(saved, positions=position)])
 
         saved = pj.record(self.blocks, args=(self.clean,), result=False).values
-        given = {"values": range(LENGTH), "args": (self.corrupt,), "measure": _measure}
+        given = {
+            "values": range(LENGTH),
+            "args": (self.corrupt,),
+            "measure": logit_difference,
+        }
         found = pj.sweep(self.blocks, restore, per_site=saved, **given)
         return np.asarray(found.unwrap("site", "value"))
 
     def attribution(self) -> np.ndarray:
         record = functools.partial(pj.record, self.heads, result=False)
         new = record(args=(self.clean,)).values
-        old = record(args=(self.corrupt,), measure=_measure)
+        old = record(args=(self.corrupt,), measure=logit_difference)
         return np.array(_products(new, old.values, old.gradients))
 
 
-def _measure(logits: Any) -> jax.Array:
+def logit_difference(logits: Any) -> jax.Array:
     last = logits[{"seq": -1}].unwrap("batch", "vocabulary")
     return (last[:, 100] - last[:, 200]).mean()
 
@@ -88,19 +89,23 @@ def recording() -> None:
     at_most("Times the plain call", times["pj.record"] / times["plain call"], 1.15)
 
 
-def _beside_lens(work: str, rounds: int, is_warm: bool, target: float) -> None:
-    task, times = Task(), dict[str, list[float]]()
+def beside_lens(
+    task: Task, work: str, rounds: int, is_warm: bool, target: float
+) -> None:
+    """Times one of a task's methods, and the peer's function of that name."""
+    times = dict[str, list[float]]()
     with lens.started(GPT2) as peer:
         for _ in range(rounds + is_warm):
             if not is_warm:
                 pj.clear_cache(), jax.clear_caches()
             start = time.perf_counter()
-            ours = getattr(task, work)()
+            ours = jax.block_until_ready(getattr(task, work)())
             times.setdefault("penzai_jit", []).append(time.perf_counter() - start)
             if peer:
                 theirs, taken = peer(work, *task.ids.tolist())
                 times.setdefault(LENS, []).append(taken)
-                np.testing.assert_allclose(ours, theirs, atol=2e-3)
+                if theirs is not None:
+                    np.testing.assert_allclose(ours, theirs, atol=2e-3)
     found = {how: statistics.median(values[is_warm:]) for how, values in times.items()}
     header = "", "warm" if is_warm else "with compiling"
     table(f"{GPT2}, {work}", header, [(how, duration(x)) for how, x in found.items()])
@@ -108,8 +113,12 @@ def _beside_lens(work: str, rounds: int, is_warm: bool, target: float) -> None:
         at_least(f"Times faster than {LENS}", found[LENS] / found["penzai_jit"], target)
 
 
-patching = functools.partial(_beside_lens, "patching", 1, False, 4.5)
-attribution = functools.partial(_beside_lens, "attribution", 7, True, 1.2)
+def patching() -> None:
+    beside_lens(Task(), "patching", 1, False, 4.5)
+
+
+def attribution() -> None:
+    beside_lens(Task(), "attribution", 7, True, 1.2)
 
 
 def peak(work: str, prompts: int) -> Figures:
@@ -120,10 +129,16 @@ def peak(work: str, prompts: int) -> Figures:
 
 
 def memory() -> None:
-    counts = PROMPTS, 10 * PROMPTS
+    memory_table(peak, ("plain", "record", "patching", "attribution"), PROMPTS)
+
+
+def memory_table(
+    peak: Callable[..., Figures], works: Sequence[str], prompts: int
+) -> None:
+    counts = prompts, 10 * prompts
     rows = [
         (work, *(f"{in_fresh_process(peak, work, n)['peak']:.0f}" for n in counts))
-        for work in ("plain", "record", "patching", "attribution")
+        for work in works
     ]
     header = "", *(f"{count} prompts" for count in counts)
     table(f"{GPT2}, MiB added at the peak of a first call", header, rows)

@@ -84,6 +84,97 @@ def attribution(model: Any, *prompts: list[list[int]]) -> list[list[float]]:
     return [((a - b) * slope).sum((0, 1, 3)).tolist() for a, b, slope in triples]
 
 
+def cache(model: Any, clean: list[list[int]], _: object) -> None:
+    import torch
+
+    with torch.inference_mode():
+        wanted = "hook_resid_pre", "hook_pattern"
+        model.run_with_cache(
+            torch.tensor(clean), names_filter=lambda x: x.endswith(wanted)
+        )
+
+
+def save_sites(model: Any, ids: list[list[int]], path: str) -> None:
+    import numpy as np
+    import torch
+
+    model.set_use_attn_result(True)
+    with torch.inference_mode():
+        logits, saved = model.run_with_cache(torch.tensor(ids))
+    stream = "resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out"
+    names = {x: f"hook_{x}" for x in stream}
+    names |= {
+        x: f"attn.hook_{x}" for x in (*"qkvz", "attn_scores", "pattern", "result")
+    }
+    names |= {"mlp_pre": "mlp.hook_pre", "mlp_post": "mlp.hook_post"}
+    found = {
+        site: np.stack([saved[f"blocks.{i}.{x}"] for i in range(model.cfg.n_layers)])
+        for site, x in names.items()
+    }
+    for site in "attn_scores", "pattern":
+        found[site] = found[site].swapaxes(2, 3)
+    ends = {"embed": saved["hook_embed"], "final_norm": saved["ln_final.hook_out"]}
+    np.savez(path, **found, **ends, logits=logits)
+
+
+def _source_hooks(model: Any, found: list[Any]) -> list[tuple[str, Any]]:
+    """They add each source to a list, with the heads along a first axis."""
+
+    def keep(x: Any, hook: Any) -> None:
+        found.append(x.detach().movedim(2, 0) if x.ndim == 4 else x.detach()[None])
+
+    kinds, blocks = ("attn.hook_result", "hook_mlp_out"), range(model.cfg.n_layers)
+    names = ["blocks.0.hook_in", *(f"blocks.{i}.{x}" for i in blocks for x in kinds)]
+    return [(name, keep) for name in names]
+
+
+def edge_attribution(model: Any, *prompts: list[list[int]]) -> list[list[float]]:
+    """It computes no gradient by a weight, and no score for a pair without an edge."""
+    import torch
+
+    for option in "split_qkv_input", "attn_result", "hook_mlp_in":
+        getattr(model, f"set_use_{option}")(True)
+    clean, corrupt = map(torch.tensor, prompts)
+    own, other, inputs = [], [], []
+
+    def keep(x: Any, hook: Any) -> Any:
+        inputs.append((x.view_as(x), sum(map(len, own))))
+        return inputs[-1][0]
+
+    with torch.no_grad():
+        model.run_with_hooks(corrupt, fwd_hooks=_source_hooks(model, other))
+    kinds = *(f"attn.hook_{x}_input" for x in "qkv"), "hook_mlp_in"
+    names = [f"blocks.{i}.{x}" for i in range(model.cfg.n_layers) for x in kinds]
+    hooks = [(name, keep) for name in (*names, "ln_final.hook_in")]
+    logits = model.run_with_hooks(clean, fwd_hooks=_source_hooks(model, own) + hooks)
+    slopes = torch.autograd.grad(_measure(logits), [x for x, _ in inputs])
+    changes, columns = (torch.cat(other) - torch.cat(own)).flatten(1), []
+    for slope, (_, count) in zip(slopes, inputs, strict=True):
+        rows = (slope.movedim(2, 0) if slope.ndim == 4 else slope[None]).flatten(1)
+        scores = changes[:count] @ rows.T
+        columns.append(torch.nn.functional.pad(scores, (0, 0, 0, len(changes) - count)))
+    return torch.cat(columns, 1).tolist()
+
+
+def path_patching(model: Any, *prompts: list[list[int]]) -> list[float]:
+    """One run for each head. Split inputs are not needed, and would be slower."""
+    import torch
+
+    clean, corrupt = map(torch.tensor, prompts)
+    own, other = [], []
+
+    def one_run(change: Any) -> float:
+        hooks = [("ln_final.hook_in", lambda x, hook: x + change)]
+        return float(_measure(model.run_with_hooks(clean, fwd_hooks=hooks)))
+
+    with torch.inference_mode():
+        model.set_use_attn_result(True)
+        for tokens, found in (clean, own), (corrupt, other):
+            model.run_with_hooks(tokens, fwd_hooks=_source_hooks(model, found))
+        model.set_use_attn_result(False)
+        return list(map(one_run, torch.cat(other[1::2]) - torch.cat(own[1::2])))
+
+
 def serve(name: str, *flags: str) -> None:
     answers, start = sys.stdout, time.perf_counter()
     with contextlib.redirect_stdout(sys.stderr):

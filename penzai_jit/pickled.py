@@ -7,14 +7,17 @@ import importlib
 import sys
 
 _MODULES = {
+    "Activations": ".lm._sites.activations",
     "AfterLayer": "._layers.extended",
     "Blueprint": "._foreign.torch_layer",
     "CacheInfo": "._trace.cache",
+    "Edges": ".lm._circuits.edges",
     "EffectReport": "._tools.effects.report",
     "Entry": "._tools.effects.report",
     "EquinoxModule": "._foreign.equinox_layer",
     "Event": "._base.events",
     "Explanation": "._tools.explain",
+    "HeadAxes": ".lm._sites.heads",
     "HiddenKey": "._layers.extended",
     "HostFunction": "._foreign.numpy_layer",
     "JaxModule": "._backends.pytorch.module",
@@ -26,6 +29,7 @@ _MODULES = {
     "Programs": "._backends.pytorch.module",
     "Recording": "._tools.record.record",
     "Redirected": "._foreign.torch_loan",
+    "ResultSite": ".lm._sites.layers",
     "Skeleton": "._foreign.torch_skeleton",
     "Slot": "._tree.templates",
     "Verification": "._tools.verify",

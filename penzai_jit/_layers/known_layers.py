@@ -13,6 +13,7 @@ from penzai.toolshed.model_rewiring import KnockOutAttentionHeads
 from penzai.toolshed.save_intermediates import SaveIntermediate
 
 from .._signature import code, libraries
+from .._trace.regions import Placeholder
 from .._tree import nodes
 from .._tree.places import Place, until
 from .._tree.variables import is_variable, split_with_values
@@ -25,7 +26,7 @@ MASKS = (pz.nn.ApplyCausalAttentionMask, pz.nn.ApplyCausalSlidingWindowAttention
 _nn = pz.nn
 _GROUPS = (
     *(_nn.Sequential, _nn.NamedGroup, _nn.Residual, _nn.LayerStack, Facade),
-    AfterLayer,
+    *(AfterLayer, Placeholder),
     *(_nn.BranchAndAddTogether, _nn.BranchAndMultiplyTogether),
 )
 _GROUP_NAMES = frozenset({"Checkpointed", "TransformerLM"})  # Slow to import.

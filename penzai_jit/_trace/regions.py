@@ -58,11 +58,20 @@ class StandIn:
         raise NotImplementedError
 
 
+class Placeholder:
+    """Base of the layers that mark a place for edits. An idle one is no region."""
+
+    __slots__ = ()
+
+    def is_idle(self) -> bool:
+        raise NotImplementedError
+
+
 def _class_of(layer: Any) -> type:
     return layer.node_class() if issubclass(type(layer), StandIn) else type(layer)
 
 
-class Site(NamedTuple):
+class RegionPlace(NamedTuple):
     """Where a region is in a body."""
 
     route: Route
@@ -102,7 +111,7 @@ def _is_layer(node: object) -> bool:
 
 def choose(
     body: object, regions: Any, wrappers: bool = False, glue: bool = False
-) -> list[Site]:
+) -> list[RegionPlace]:
     """The outermost regions below `body`. `wrappers` and `glue` list those too."""
     if regions is None or any(regions is x for x in (NESTED, GLUE, LABELLED)):
         return []
@@ -129,31 +138,33 @@ def choose(
         follows_block = False
         for child in place.children():
             node = child.node
+            if issubclass(type(node), Placeholder) and node.is_idle():
+                continue
             is_wrapper = isinstance(node, Boundary)
             is_region = (not is_wrapper and _is_layer(node)) and (
                 matches(node, block_types) or (follows_block and _is_hook(node))
             )
             follows_block = is_region and is_sequence
             if is_region or (is_wrapper and wrappers):
-                sites.append(Site(child.route, child.path))
+                sites.append(RegionPlace(child.route, child.path))
                 continue
             count = len(sites)
             visit(child, owner, block_types)
             if glue and own_types and len(sites) == count and _is_basic(node):
-                sites.append(Site(child.route, child.path, is_glue=True))
+                sites.append(RegionPlace(child.route, child.path, is_glue=True))
 
     visit(Place(body), None, frozenset())
     return sites
 
 
-def glue_in(region: object) -> list[Site]:
+def glue_in(region: object) -> list[RegionPlace]:
     """The outermost basic layers in a region that only Penzai's own layers call."""
 
-    def visit(place: Place) -> Iterator[Site]:
+    def visit(place: Place) -> Iterator[RegionPlace]:
         if type(place.node) in (list, tuple) or _is_penzais(place.node):
             for child in place.children():
                 if _is_penzais(child.node) and _is_basic(child.node):
-                    yield Site(child.route, child.path, is_glue=True)
+                    yield RegionPlace(child.route, child.path, is_glue=True)
                 else:
                     yield from visit(child)
 

@@ -23,7 +23,7 @@ from .._signature.body import Body
 from .._signature.guard import Interceptor
 from .._tree.patterns import Pattern, block_pattern
 from .._tree.places import Place, follow, until
-from .regions import Site
+from .regions import RegionPlace
 
 T = TypeVar("T")
 
@@ -52,7 +52,11 @@ class Scope:
     """The regions of a body that runs at `path`, and what is called in their place."""
 
     def __init__(
-        self, path: str, sites: Sequence[Site], handler: Handler, is_tool: bool = False
+        self,
+        path: str,
+        sites: Sequence[RegionPlace],
+        handler: Handler,
+        is_tool: bool = False,
     ) -> None:
         self.path, self.sites, self.handler, self.is_tool = (
             path,
@@ -74,7 +78,11 @@ class Scope:
         self._others: dict[int, str] = {}
 
     def inner(
-        self, step: str, layer: object, sites: Sequence[Site], is_inline: bool = False
+        self,
+        step: str,
+        layer: object,
+        sites: Sequence[RegionPlace],
+        is_inline: bool = False,
     ) -> "Scope":
         """The scope of a region, which `is_inline` if it shares this JAX trace."""
         inner = Scope(self.path + step, sites, self.handler, self.is_tool)

@@ -14,8 +14,6 @@ from .._base.context import is_transformed
 from .._base.errors import expect
 from .._base.progress import progress
 from .._base.tracebacks import hiding_frames, warn
-from .._layers.bucketed import Bucketed
-from .._layers.wrapper import Wrapper
 from .._trace.history import bucketing, warned
 from .._tree.flatten import is_array
 from .._tree.named import data_of
@@ -24,6 +22,7 @@ from ._decoders import CachedDecoder, Decoder, PlainDecoder
 from ._layers import public
 from ._sampling import Sampler, is_integer
 from ._tokens import Padded, check_ids, seems_padded, token_rows
+from ._wrappers import opened
 
 _UNCACHED = """\
 {}, so a cache would give other tokens than plain calls do. generate calls the model \
@@ -73,7 +72,7 @@ def generate(
         >>> tokenizer.decode(pj.lm.generate(gpt2, prompt, max_new_tokens=3))
         ' four, five'
     """
-    wrapper, transformer = _opened(model)
+    wrapper, transformer = opened(model)
     if is_transformed():
         raise TypeError(
             "generate runs its own loop, so it cannot be traced.\n"
@@ -109,20 +108,6 @@ def _continued(
             decoder.append(new[:, step])
             bar.done += 1
     return decoder.named(new[:, : bar.done])
-
-
-def _opened(model: object) -> tuple[Wrapper | None, Any]:
-    """The innermost wrapper around a transformer, and that."""
-    wrapper, body = None, model
-    while isinstance(body, (Wrapper, Bucketed)):
-        wrapper, body = body if isinstance(body, Wrapper) else wrapper, body.body
-    if not isinstance(body, model_parts.TransformerLM):
-        raise TypeError(
-            f"model must be a Penzai TransformerLM, wrapped or not, but it is a "
-            f"{type(body).__name__}.\nPass the model without a cache, and make edits "
-            "inside it."
-        )
-    return wrapper, body
 
 
 def _prompt_rows(

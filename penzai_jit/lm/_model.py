@@ -10,7 +10,7 @@ from penzai.core.named_axes import NamedArray, NamedArrayBase
 from penzai.models.transformer import model_parts
 
 from .._layers.known_layers import innermost_layers
-from .._layers.positions import POSITIONS, SEQ
+from .._layers.positions import POSITIONS, SEQ, SideInputs
 from .._tree.flatten import is_array
 from ._layers import public
 from ._rows import for_padded_rows
@@ -71,6 +71,20 @@ class LanguageModel(model_parts.TransformerLM):
                 tokens of each text are counted from 0.
             **side_inputs: For layers that you have inserted.
         """
+        body, ids, given, is_bad = self._prepared(
+            tokens, attention_mask, token_positions, **side_inputs
+        )
+        result = body(ids, **given)
+        return result if is_bad is None else with_nans(result, is_bad)
+
+    def _prepared(
+        self,
+        tokens: object,
+        attention_mask: Any = None,
+        token_positions: Any = None,
+        **side_inputs: object,
+    ) -> tuple[Any, NamedArrayBase, SideInputs, NamedArray | None]:
+        """The body to call, its input and side inputs, and where that is invalid."""
         for name in _REFUSED_KEYWORDS.keys() & side_inputs.keys():
             raise TypeError(
                 f"{name} is a keyword of transformers that this model does not honour."
@@ -90,8 +104,7 @@ class LanguageModel(model_parts.TransformerLM):
             is_last = isinstance(tokens, Padded) and token_positions is None
             body = for_padded_rows(body, is_last, is_known=mask is not None)
         is_bad = self._bad_tokens(ids, positions, mask)
-        result = body(ids, **side_inputs, **{POSITIONS: positions})
-        return result if is_bad is None else _with_nans(result, is_bad)
+        return body, ids, {**side_inputs, POSITIONS: positions}, is_bad
 
     def _bad_tokens(
         self, ids: NamedArrayBase, positions: Any, mask: NamedArrayBase | None
@@ -154,7 +167,7 @@ def _check_named(x: object, name: str) -> None:
     raise TypeError(f'{name} must be a named array along "seq", not {found}.\n{fix}')
 
 
-def _with_nans(result: Any, is_bad: NamedArray) -> Any:
+def with_nans(result: Any, is_bad: NamedArray) -> Any:
     """The logits of an invalid token, and of those that attend to it, mean nothing.
 
     A NaN in its embedding would also reach the earlier tokens, as zero times NaN.

@@ -17,7 +17,9 @@ from ._layers import public
 _Pair = tuple[NamedArray, NamedArray]
 
 
-def _full_precision(*operands: NamedArray) -> contextlib.AbstractContextManager[object]:
+def full_precision(
+    *operands: NamedArray | jax.Array,
+) -> contextlib.AbstractContextManager[object]:
     """Keeps a GPU from rounding float32 operands to TF32, and a TPU to bfloat16."""
     chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     if chosen is not None or all(x.dtype.itemsize < 4 for x in operands):
@@ -42,7 +44,7 @@ class PreciseLinear(pz.nn.Linear):
     """
 
     def __call__(self, x: NamedArray, /, **side_inputs: object) -> NamedArray:
-        with _full_precision(x, self.weights.value):
+        with full_precision(x, self.weights.value):
             return super().__call__(x, **side_inputs)
 
 
@@ -61,7 +63,7 @@ class AttentionScores(pz.nn.NamedEinsum):
 
     def __call__(self, pair: _Pair, /, **side_inputs: object) -> NamedArray:
         queries, keys = map(_widened, pair)
-        with _full_precision(queries, keys):
+        with full_precision(queries, keys):
             return super().__call__((queries, keys), **side_inputs)
 
 
@@ -80,7 +82,7 @@ class MixValues(pz.nn.NamedEinsum):
 
     def __call__(self, pair: _Pair, /, **side_inputs: object) -> NamedArray:
         pattern, values = pair
-        with _full_precision(values):
+        with full_precision(values):
             return super().__call__(
                 (pattern.astype(values.dtype), values), **side_inputs
             )

@@ -14,6 +14,8 @@ from .._tools.purity import Unchanging
 from .._tree.named import to_numpy
 from . import _files
 from ._layers import public
+from ._pictures.attention import Labels, draw_attention
+from ._pictures.svg import Picture
 from ._spelling import Inner, Spelling
 from ._tokens import Padded, named, token_rows
 
@@ -141,17 +143,8 @@ class Tokenizer(Unchanging):
             logits: The model's output for them.
             top: How many predictions to list, with their probabilities.
         """
-        rows, axes = token_rows(tokens, "tokens")
-        expect(
-            not axes,
-            "tokens",
-            'along "seq" alone',
-            axes,
-            "Index the others.",
-            ValueError,
-        )
         expect(isinstance(top, int) and top > 0, "top", "a positive integer", top)
-        ids, header = rows[0].tolist(), ["position", "id", "token"]
+        ids, header = _one_text(tokens), ["position", "id", "token"]
         text = Spelling(self.inner).text
         lines = [[str(i), str(x), repr(text([x]))] for i, x in enumerate(ids)]
         if logits is not None:
@@ -170,8 +163,36 @@ class Tokenizer(Unchanging):
                 line += [f"{text([x])!r} {shares[x]:.1%}" for x in best.tolist()]
         return TokenTable(Table(f"{len(ids)} tokens", header, lines))
 
+    def show_attention(
+        self,
+        tokens: NamedArrayBase,
+        pattern: NamedArrayBase,
+        *,
+        labels: Labels | None = None,
+    ) -> Picture:
+        """Draws each head's pattern for a notebook, labelled with one text's tokens.
+
+        Args:
+            tokens: Along "seq" alone.
+            pattern: The site "pattern" for them. Each entry along its axes other than
+                "seq" and "kv_seq" gets a panel, up to 20,000 rows in all.
+            labels: What to call the entries of some axes, as in `{"block": [9, 10]}`.
+                By default they are counted from 0.
+        """
+        text = Spelling(self.inner).text
+        texts = [text([x]) for x in _one_text(tokens)]
+        return draw_attention(texts, pattern, labels or {})
+
     def __repr__(self) -> str:
         return f"Tokenizer({len(self.inner)} tokens)"
+
+
+def _one_text(tokens: object) -> list[int]:
+    rows, axes = token_rows(tokens, "tokens")
+    expect(
+        not axes, "tokens", 'along "seq" alone', axes, "Index the others.", ValueError
+    )
+    return rows[0].tolist()
 
 
 def _nested(items: Sequence[object], axes: dict[str, int]) -> Any:

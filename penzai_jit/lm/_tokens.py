@@ -89,8 +89,17 @@ def check_ids(ids: np.ndarray, vocabulary: int, name: str) -> None:
         )
 
 
-def token_rows(tokens: object, name: str) -> tuple[list[np.ndarray], dict[str, int]]:
-    """Each sequence without its padding, and the axes besides "seq"."""
+def own_rows(tokens: object, name: str, vocabulary: int) -> list[np.ndarray] | None:
+    """Each sequence without its padding, checked, or None if the tokens are traced."""
+    if not _has_values(_checked_array(tokens, name)):
+        return None
+    rows, _ = token_rows(tokens, name)
+    for row in rows:
+        check_ids(row, vocabulary, name)
+    return rows
+
+
+def _checked_array(tokens: object, name: str) -> NamedArrayBase:
     array = tokens.tokens if isinstance(tokens, Padded) else tokens
     if not (
         isinstance(array, NamedArrayBase)
@@ -103,6 +112,12 @@ def token_rows(tokens: object, name: str) -> tuple[list[np.ndarray], dict[str, i
             f'{name} must be a named array of integers with the axis "seq", not '
             f"{found}.\nMake it with `tokenizer.encode(text)`."
         )
+    return array
+
+
+def token_rows(tokens: object, name: str) -> tuple[list[np.ndarray], dict[str, int]]:
+    """Each sequence without its padding, and the axes besides "seq"."""
+    array = _checked_array(tokens, name)
     axes = {axis: size for axis, size in array.named_shape.items() if axis != "seq"}
     data = to_numpy(array, *axes, "seq")
     rows = [data[index] for index in np.ndindex(*axes.values())]

@@ -91,11 +91,20 @@ def record(
         >>> found.paths, found.gradients[0].named_shape
         (('.sublayers[1]',), {'features': 32})
     """
-    expect(
-        measure is None or callable(measure), "measure", "a function or None", measure
-    )
     expect(isinstance(result, bool), "result", "True or False", result)
-    model, sites = _sites(selection)
+    return record_places(*_sites(selection), args, kwargs, measure, result)
+
+
+def record_places(
+    model: Any,
+    sites: Sequence[Place],
+    args: Args,
+    kwargs: Keywords,
+    measure: Measure | None,
+    result: bool,
+) -> Recording:
+    is_measure = measure is None or callable(measure)
+    expect(is_measure, "measure", "a function or None", measure)
     taps = {site.path: Tap.at(site) for site in sites}
     model = with_layers(model, {site.route: taps[site.path] for site in sites})
     if type(model) is Bucketed:

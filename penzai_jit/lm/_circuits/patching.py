@@ -1,0 +1,171 @@
+"""`lm.patch_edges`.
+
+Each block's differences from the other run are one array, which is never copied. A
+destination adds them up in one small program for each earlier block. So all blocks
+share their programs, and a backward pass keeps each difference once.
+"""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from penzai import pz
+from penzai.core.named_axes import NamedArray, NamedArrayBase
+
+from ..._base.errors import expect
+from ..._base.tracebacks import hiding_frames
+from ..._layers.jitted import Jitted
+from ..._layers.positions import SideInputs
+from ..._tree.named import data_axes, data_of
+from .._layers import public
+from .._model import with_nans
+from .._sites.heads import HeadAxes
+from .._sites.layers import through
+from .._sites.roles import block_count
+from .._tokens import Padded, own_rows
+from .._wrappers import opened, wrapped_like
+from .blocks import BlockParts, Context, Patching, run_block, weighted
+from .edges import DESTINATION, SOURCE
+from .runs import Run, check_pair, misaligned, other_sources
+
+
+@public
+@pz.pytree_dataclass
+class PatchedEdges(pz.nn.Layer):
+    """A model with some of its edges patched. `patch_edges` makes one.
+
+    `at`, `activations` and `loss` take it. Its "resid" sites are the plain sum of the
+    sources, as each destination reads a stream of its own.
+
+    Attributes:
+        model: The model, with its wrappers and edits.
+        other_tokens: The tokens of the other run.
+        masks: The mask's rows for each block's destinations, and then for the logits.
+
+    Examples:
+        >>> patched = pj.lm.patch_edges(gpt2, tokenizer.encode("Hello"), 0.5)
+        >>> len(patched.masks)
+        7
+    """
+
+    model: Any
+    other_tokens: NamedArrayBase | Padded
+    masks: tuple[Any, ...]
+
+    @hiding_frames
+    def __call__(
+        self, tokens: NamedArrayBase | Padded, /, **side_inputs: object
+    ) -> NamedArray:
+        wrapper, transformer = opened(self.model)
+        check_pair(tokens, self.other_tokens, transformer.metadata.vocab_size)
+        given = transformer, tokens, self.other_tokens, self.masks, side_inputs
+        return wrapped_like(wrapper, _patched_logits)(*given)
+
+
+@public
+@hiding_frames
+def patch_edges(
+    model: object, other_tokens: NamedArrayBase | Padded, mask: NamedArrayBase | float
+) -> PatchedEdges:
+    """A model in which each destination reads some sources from another run.
+
+    It reads each source blended, by the mask, toward what that source gave on
+    `other_tokens`. So a mask of zeros gives the model's own logits, and one of ones
+    gives those of `other_tokens`. Another mask costs no compile, and the logits are
+    differentiable by the mask.
+
+    Each call makes both runs, compiled, with the model's edits in both. To try many
+    masks, use `pj.sweep` or `reuse=True`, which skip what a mask leaves alone.
+
+    Args:
+        model: A transformer, which may be wrapped and edited.
+        other_tokens: Texts as long as those that the result will be called on.
+        mask: Booleans or floats along "source" and "destination", in the order of
+            `edges`. It may lack an axis, or be a number. Entries without an edge have
+            no effect.
+
+    Examples:
+        >>> mask = pj.lm.edges(gpt2).between("a5.h*", "logits")
+        >>> patched = pj.lm.patch_edges(gpt2, tokenizer.encode("A, B,"), mask)
+        >>> patched(tokenizer.encode("One, two,")).named_shape
+        {'seq': 4, 'vocabulary': 50257}
+    """
+    transformer = opened(model)[1]
+    own_rows(other_tokens, "other_tokens", transformer.metadata.vocab_size)
+    (queries, keys), count = HeadAxes.of(transformer.metadata), block_count(transformer)
+    width = len(queries) + 2 * len(keys) + 1
+    shape = {DESTINATION: count * width + 1, SOURCE: count * (len(queries) + 1) + 1}
+    matrix = _matrix(mask, shape)
+    # As separate NumPy arrays, the rows that two masks have in common count as equal.
+    masks = *matrix[:-1].reshape(count, width, -1), matrix[-1:]
+    return PatchedEdges(model, other_tokens, masks)
+
+
+def _matrix(mask: Any, shape: dict[str, int]) -> Any:
+    data, is_named = data_of(mask), isinstance(mask, NamedArrayBase)
+    axes = data_axes(mask) if is_named else {}
+    is_array = isinstance(data, (numbers.Real, np.generic, np.ndarray, jax.Array))
+    fits = is_array and np.ndim(data) == len(axes) and not np.iscomplexobj(data)
+    fits = fits and all(shape.get(str(x)) == data.shape[i] for x, i in axes.items())
+    shown = dict(mask.named_shape) if is_named else type(mask)
+    fix = "Make it from `pj.lm.edges(model)`. For several masks, use `pj.sweep`."
+    expect(fits, "mask", f"a named array along {shape}", shown, fix, ValueError)
+    library = jnp if isinstance(data, jax.core.Tracer) else np
+    data = library.asarray(data, np.float32)
+    data = data.transpose([axes[x] for x in shape if x in axes])
+    data = data.reshape([size if x in axes else 1 for x, size in shape.items()])
+    return library.broadcast_to(data, [*shape.values()])
+
+
+@Jitted
+def _read(
+    total: jax.Array | None, mask: jax.Array, differences: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Adds some sources' differences, and moves the mask on to the next sources."""
+    count = len(differences)
+    more = weighted(mask[:, :count], differences)
+    return more if total is None else total + more, jnp.roll(mask, -count, axis=1)
+
+
+def _offsets(mask: jax.Array, differences: list[jax.Array]) -> tuple[Any, jax.Array]:
+    total = None
+    for own in differences:
+        total, mask = _read(total, mask, own)
+    return total, mask
+
+
+def _patched_logits(
+    transformer: object,
+    tokens: object,
+    other_tokens: object,
+    masks: tuple[jax.Array, ...],
+    side_inputs: SideInputs,
+) -> NamedArray:
+    others = other_sources(transformer, other_tokens, tokens, side_inputs)
+    parts, stream, context, is_bad = Run.start(transformer, tokens, side_inputs)
+    differences = [others[0] - context.plain(stream)]
+    steps = zip(parts.blocks, parts.after_blocks, masks[:-1], others[1:], strict=True)
+    for block, after, mask, other in steps:
+        given = block, stream, *_offsets(mask, differences), other, context
+        stream, own = _patched_block(*given)
+        stream = through(after, stream, context.side_inputs)
+        differences.append(own)
+    stream = context.shifted(stream, _offsets(masks[-1], differences)[0][0])
+    logits = through(parts.ending, stream, context.side_inputs)
+    is_wrong = misaligned(tokens, other_tokens)  # Only a traced call gets this far.
+    return with_nans(logits, is_wrong if is_bad is None else is_wrong | is_bad)
+
+
+@Jitted
+def _patched_block(
+    block: BlockParts,
+    stream: NamedArray,
+    offsets: jax.Array,
+    mask: jax.Array,
+    other: jax.Array,
+    context: Context,
+) -> tuple[NamedArray, jax.Array]:
+    shares = mask[-1, : len(other) - 1]
+    return run_block(block, stream, Patching(offsets, shares, other), context)

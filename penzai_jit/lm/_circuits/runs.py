@@ -1,0 +1,97 @@
+"""What a patched run and an attribution share: their checks, and the other run."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+from penzai import pz
+from penzai.core.named_axes import NamedArray
+
+from ..._layers.positions import SideInputs
+from ..._tools.record.taps import Tap
+from ..._tree.places import Place
+from .._sites.layers import through
+from .._tokens import Padded, own_rows
+from .._wrappers import taking_padded
+from .blocks import Context, compiled_block
+from .parts import ModelParts, parts_of
+
+_MISALIGNED = """\
+tokens has {}, but other_tokens has {}.
+Edges are patched position by position, so give each row texts of equal length."""
+
+
+class Run(NamedTuple):
+    """A call of a transformer, up to its first block."""
+
+    parts: ModelParts
+    stream: NamedArray
+    context: Context
+    is_bad: NamedArray | None  # Where a traced token is invalid.
+
+    @staticmethod
+    def start(
+        transformer: Any, tokens: object, side_inputs: SideInputs, like: Any = None
+    ) -> "Run":
+        """`like` are the tokens whose order of axes the plain arrays are to have."""
+        model = taking_padded(transformer)
+        body, ids, side_inputs, is_bad = model._prepared(tokens, **side_inputs)
+        parts = parts_of(dataclasses.replace(model, body=body))
+        axes = *_shape(tokens if like is None else like), "embedding"
+        stream = through(parts.embedding, ids, side_inputs).order_as(*axes)
+        return Run(parts, stream, Context(axes, side_inputs), is_bad)
+
+
+def _shape(tokens: Any) -> dict[str, int]:
+    return dict((tokens.tokens if isinstance(tokens, Padded) else tokens).named_shape)
+
+
+def check_pair(tokens: object, other_tokens: object, vocabulary: int) -> None:
+    rows = own_rows(tokens, "tokens", vocabulary)
+    others = own_rows(other_tokens, "other_tokens", vocabulary)
+    if _shape(tokens) != _shape(other_tokens):
+        shapes = (f"the shape {_shape(x)}" for x in (tokens, other_tokens))
+        raise ValueError(_MISALIGNED.format(*shapes))
+    if rows is not None and others is not None:
+        ours, theirs = (
+            _lengths(x).order_as(*_rows(tokens)) for x in (tokens, other_tokens)
+        )
+        pairs = zip(
+            *(x.data_array.ravel().tolist() for x in (ours, theirs)), strict=True
+        )
+        for row, (a, b) in enumerate(pairs):
+            if a != b:
+                raise ValueError(_MISALIGNED.format(f"{a} tokens in row {row}", b))
+
+
+def _rows(tokens: object) -> list[str]:
+    return [name for name in _shape(tokens) if name != "seq"]
+
+
+def _lengths(tokens: Any) -> Any:
+    if isinstance(tokens, Padded):
+        return tokens.lengths
+    shape = _shape(tokens)
+    return pz.nx.full({name: shape[name] for name in _rows(tokens)}, shape["seq"])
+
+
+def misaligned(tokens: object, other_tokens: object) -> NamedArray:
+    """True at the tokens of each row whose two texts differ in length."""
+    differs = _lengths(tokens) != _lengths(other_tokens)
+    return differs.broadcast_to((), _shape(tokens))
+
+
+def other_sources(
+    transformer: Any, other_tokens: object, tokens: object, side_inputs: SideInputs
+) -> list[jax.Array]:
+    """The embedding and then each block's sources, in a run that is not recorded."""
+    untapped = Place(transformer).rebuild(
+        lambda _, x: pz.nn.Identity() if type(x) is Tap else x
+    )
+    parts, stream, context, _ = Run.start(untapped, other_tokens, side_inputs, tokens)
+    found = [context.plain(stream)[None]]
+    for block, after in zip(parts.blocks, parts.after_blocks, strict=True):
+        stream, sources = compiled_block(block, stream, None, context)
+        stream = through(after, stream, context.side_inputs)
+        found.append(sources)
+    return found

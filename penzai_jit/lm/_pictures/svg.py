@@ -1,0 +1,57 @@
+"""What the pictures share. They are built as element trees, so text stays text."""
+
+import dataclasses
+from collections.abc import Iterable
+from xml.etree.ElementTree import Element, SubElement, tostring
+
+BLUE, RED = "#2f7ed8", "#d9534f"
+FONT_SIZE, LETTER_WIDTH = 11, 6.7
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Picture:
+    """Shows in a notebook as the last value of a cell, or with IPython's `display`.
+
+    Attributes:
+        caption: What it shows.
+        html: The whole picture, which a file can hold as it is.
+    """
+
+    caption: str
+    html: str
+
+    def __repr__(self) -> str:
+        return self.caption
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        return {"text/plain": self.caption, "text/html": self.html}
+
+
+def add(
+    parent: Element, tag: str, text: str | None = None, /, **given: object
+) -> Element:
+    """A new child. An underscore in the name of an attribute stands for a hyphen."""
+    attributes = {
+        name.replace("_", "-"): f"{value:.4g}" if type(value) is float else str(value)
+        for name, value in given.items()
+    }
+    child = SubElement(parent, tag, attributes)
+    child.text = text
+    return child
+
+
+def canvas(width: float, height: float) -> Element:
+    """Its text has the notebook's colour, so that it shows in a dark theme too."""
+    sizes = {"width": str(round(width)), "height": str(round(height))}
+    font = {"font-size": str(FONT_SIZE), "fill": "currentColor"}
+    return Element("svg", sizes | font, style="flex:none;max-width:none")
+
+
+def picture(caption: str, panels: Iterable[Element]) -> Picture:
+    # Without these classes, Jupyter would typeset what stands between two dollar signs.
+    classes = {"class": "tex2jax_ignore mathjax_ignore"}
+    root = Element("div", classes, style="font-family:monospace")
+    add(root, "div", caption)
+    style = "display:flex;flex-wrap:wrap;gap:12px;max-height:60em;overflow:auto"
+    add(root, "div", style=style).extend(panels)
+    return Picture(caption, tostring(root, "us-ascii", "html").decode())

@@ -1,0 +1,1 @@
+"""A transformer's activations and weights by name, in every family."""

@@ -1,0 +1,145 @@
+"""`lm.at` and `lm.activations`."""
+
+import collections
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from penzai import pz
+from penzai.core.named_axes import NamedArray, NamedArrayBase
+
+from ..._base.errors import expect
+from ..._base.exports import pickled
+from ..._base.tracebacks import hiding_frames
+from ..._layers.jitted import Jitted
+from ..._tools.measures import Measure
+from ..._tools.record.record import record_places
+from ..._tree.places import follow
+from .._layers import public
+from .._tokens import Padded, own_rows
+from .layout import (
+    BLOCK,
+    OUTSIDE_BLOCKS,
+    Blocks,
+    Layout,
+    check_no_block,
+    indices,
+    is_index,
+)
+
+
+@public
+@hiding_frames
+def at(model: object, site: str, block: Blocks = None) -> pz.Selection[Any]:
+    """Selects a named activation, for `insert_after`, `pj.record` or `pj.sweep`.
+
+    The selection is in a copy of the model that has a `Site` at each activation, and
+    shares the model's weights. Selections of one model can be recorded together. A
+    site's value includes the edits that have been made there.
+
+    Args:
+        model: A transformer, which may be wrapped and edited.
+        site: A name from [the table of sites](activations.md#sites).
+        block: An index, which may be negative, a sequence of them, or None for all.
+
+    Raises:
+        ValueError: For a site or block that the model lacks. It lists what there is.
+
+    Examples:
+        >>> here = pz.nx.arange("heads", 12) == 7
+        >>> edited = pj.lm.at(gpt2, "z", block=-1).insert_after(pj.Patch(0.0, here))
+        >>> pj.lm.at(edited, "pattern").count()
+        6
+    """
+    layout = Layout(model)
+    routes = [place.route for place in layout.values(site, block)]
+    if site in OUTSIDE_BLOCKS:
+        check_no_block(site, block)
+    found = pz.select(layout.model).at(
+        lambda copy: tuple(follow(copy, route) for route in routes), multiple=True
+    )
+    items = dict(zip(sorted(routes), found.selected_by_path.items(), strict=True))
+    in_order = collections.OrderedDict(items[route] for route in routes)
+    return pz.Selection(in_order, found.remainder)
+
+
+@pickled
+class Activations(dict[str, NamedArray]):
+    """A dict from the name of each site to its value.
+
+    Attributes:
+        gradients: The measure's derivative by each value, or None without a measure.
+    """
+
+    gradients: dict[str, NamedArray] | None = None
+
+
+@public
+@hiding_frames
+def activations(
+    model: object,
+    tokens: NamedArrayBase | Padded,
+    sites: str | Iterable[str],
+    *,
+    block: Blocks = None,
+    measure: Measure | None = None,
+) -> Activations:
+    """Runs a model, compiled, as far as is needed to get the values at some sites.
+
+    Neither the model nor its variables change. The values at padding mean nothing.
+
+    Args:
+        model: A transformer, which may be wrapped and edited.
+        tokens: Ids along "seq", or a `Padded`.
+        sites: One or more names from [the table of sites](activations.md#sites).
+        block: As for `at`. Unless it is one index, a site in the blocks gets the axis
+            "block", in the order given.
+        measure: A function from the logits to one real number. With it the result also
+            has `gradients`.
+
+    Examples:
+        >>> found = pj.lm.activations(gpt2, tokenizer.encode("Hello, world"), ["z"])
+        >>> sorted(found["z"].named_shape.items())
+        [('block', 6), ('heads', 12), ('projection', 64), ('seq', 3)]
+    """
+    layout, names = Layout(model), site_names(sites)
+    own_rows(tokens, "tokens", layout.transformer.metadata.vocab_size)
+    chosen = indices(block, len(layout.blocks))
+    places = {name: layout.values(name, chosen) for name in names}
+    wanted = [place for own in places.values() for place in own]
+    found = record_places(layout.model, wanted, (tokens,), None, measure, False)
+
+    def by_name(values: Sequence[NamedArray]) -> dict[str, NamedArray]:
+        remaining = iter(values)
+        groups = {name: [next(remaining) for _ in own] for name, own in places.items()}
+        return {name: joined(name, own, block) for name, own in groups.items()}
+
+    result = Activations(by_name(found.values))
+    result.gradients = found.gradients and by_name(found.gradients)  # type: ignore[assignment]
+    return result
+
+
+def site_names(sites: str | Iterable[str]) -> list[str]:
+    names = list(sites) if isinstance(sites, Iterable) else []
+    names = [sites] if isinstance(sites, str) else names
+    are_names = names and all(isinstance(name, str) for name in names)
+    expect(are_names, "sites", "a site's name, or one or more in a list", sites)
+    return names
+
+
+def joined(name: str, values: list[NamedArray], block: Blocks) -> NamedArray:
+    """The one value of a site outside the blocks or of one block, or else a stack."""
+    if name in OUTSIDE_BLOCKS or is_index(block):
+        return values[0]
+    shapes = [dict(x.named_shape) for x in values]
+    for shape in shapes:
+        if shape != shapes[0]:
+            raise ValueError(
+                f"{name!r} has the shape {shapes[0]} in one block and {shape} in "
+                "another, so it cannot be stacked.\nAsk for one block at a time."
+            )
+    return stacked(values)
+
+
+@Jitted
+def stacked(values: list[NamedArray]) -> NamedArray:
+    return pz.nx.stack(values, BLOCK).order_as(BLOCK, *values[0].named_shape)

@@ -1,0 +1,69 @@
+"""Converts between a model's own head axes and the single one that a site has.
+
+With grouped queries a model has "head_groups" and "query_heads", in that order.
+"""
+
+import dataclasses
+import math
+from collections.abc import Collection
+from typing import Any
+
+from penzai import pz
+from penzai.core.named_axes import NamedArray
+
+from ..._base.exports import pickled
+from ..._tree.places import Place
+
+HEADS, KV_HEADS = "heads", "kv_heads"
+
+
+@pickled
+@dataclasses.dataclass(frozen=True)
+class HeadAxes:
+    """A site's one axis, and the names and sizes of the model's that make it up."""
+
+    axis: str
+    names: tuple[str, ...]
+    sizes: tuple[int, ...]
+
+    @staticmethod
+    def of(metadata: Any) -> tuple["HeadAxes", "HeadAxes"]:
+        """Those of the queries, and those of the keys and values."""
+        keys = metadata.common_head_axes
+        queries = {**keys, **metadata.query_only_head_axes}
+        return (
+            HeadAxes(HEADS, (*queries,), (*queries.values(),)),
+            HeadAxes(KV_HEADS, (*keys,), (*keys.values(),)),
+        )
+
+    def __len__(self) -> int:
+        return math.prod(self.sizes)
+
+    def merged(self, x: NamedArray) -> NamedArray:
+        if self.names == (self.axis,):
+            return x
+        return x.untag(*self.names).reshape(-1).tag(self.axis)
+
+    def split(self, x: NamedArray) -> NamedArray:
+        if self.names == (self.axis,):
+            return x
+        return x.untag(self.axis).reshape(self.sizes).tag(*self.names)
+
+
+def for_each_head(layer: object, names: Collection[str]) -> Any:
+    """A copy whose linear layers keep these axes, from their input to their result.
+
+    So an output projection no longer sums the heads, and a query projection takes
+    another input for each head.
+    """
+
+    def kept(_: Place, node: Any) -> object:
+        if not issubclass(type(node), pz.nn.Linear):
+            return node
+        return dataclasses.replace(
+            node,
+            in_axis_names=tuple(x for x in node.in_axis_names if x not in names),
+            out_axis_names=tuple(x for x in node.out_axis_names if x not in names),
+        )
+
+    return Place(layer).rebuild(kept)

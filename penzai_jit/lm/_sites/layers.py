@@ -1,0 +1,87 @@
+"""The layers that stand at a model's sites, in the copy that `lm.at` makes."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import jax.numpy as jnp
+from penzai import pz
+from penzai.core.named_axes import NamedArray
+
+from ..._base.exports import pickled
+from ..._layers.positions import SideInputs
+from ..._trace.regions import Placeholder
+from .._layers import public
+from .heads import HEADS, HeadAxes, for_each_head
+from .roles import is_linear
+
+
+def _static() -> Any:
+    return dataclasses.field(metadata={"pytree_node": False})
+
+
+def through(layers: Iterable[Any], x: Any, side_inputs: SideInputs) -> Any:
+    for layer in layers:
+        x = layer(x, **side_inputs)
+    return x
+
+
+@public
+@pz.pytree_dataclass
+class Site(Placeholder, pz.nn.Layer):
+    """Stands at a named activation, in the copy of a model that `at` selects in.
+
+    Until it is edited or recorded, it adds nothing to the compiled program.
+
+    Attributes:
+        sublayers: A `pz.nn.Identity`, and then the edits that have been made here.
+        name: The site's name, such as "resid_pre".
+        heads: The model's own head axes, which the sublayers get as one.
+
+    Examples:
+        >>> copy = pj.lm.at(gpt2, "z").deselect()
+        >>> pz.select(copy).at_instances_of(pj.lm.Site).get_sequence()[0].name
+        'embed'
+    """
+
+    sublayers: list[Any]
+    name: str = _static()
+    heads: HeadAxes | None = _static()
+
+    def is_idle(self) -> bool:
+        return all(type(x) is pz.nn.Identity for x in self.sublayers)
+
+    def __call__(self, x: Any, /, **side_inputs: object) -> Any:
+        if self.heads is None or self.is_idle():
+            return through(self.sublayers, x, side_inputs)
+        y = through(self.sublayers, self.heads.merged(x), side_inputs)
+        return self.heads.split(y)
+
+
+@pickled
+@pz.pytree_dataclass(has_implicitly_inherited_fields=True)
+class ResultSite(Site):
+    """Holds the output projection, and runs it head by head unless it is idle."""
+
+    projection: pz.nn.Layer
+
+    def __call__(self, z: NamedArray, /, **side_inputs: object) -> NamedArray:
+        if self.is_idle():
+            return self.projection(z, **side_inputs)
+        return summed(self.each_head(z, side_inputs))
+
+    def each_head(self, z: NamedArray, side_inputs: SideInputs) -> NamedArray:
+        if self.heads is None or not is_linear(self.projection):
+            raise ValueError(
+                "After an edit, attention's output projection is no longer linear, "
+                'so a head has no "result" of its own.\nMake that edit at the site "z" '
+                'or "attn_out".'
+            )
+        results = for_each_head(self.projection, self.heads.names)(z, **side_inputs)
+        return through(self.sublayers, self.heads.merged(results), side_inputs)
+
+
+def summed(results: NamedArray) -> NamedArray:
+    """The sum over the heads, rounded once as in a matrix product."""
+    wide = jnp.promote_types(results.dtype, jnp.float32)
+    return results.untag(HEADS).sum(dtype=wide).astype(results.dtype)

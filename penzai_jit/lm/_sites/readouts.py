@@ -1,0 +1,207 @@
+"""`lm.weights`, `lm.unembed` and `lm.loss`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from penzai import pz
+from penzai.core.named_axes import NamedArray, NamedArrayBase
+
+from ..._base.errors import expect
+from ..._base.tracebacks import hiding_frames
+from ..._layers.jitted import Jitted
+from ..._layers.positions import SEQ
+from ..._tree.places import Place
+from .._layers import public
+from .._tokens import Padded, own_rows
+from .._wrappers import opened, taking_padded, transformer_in, wrapped_like
+from .activations import joined
+from .heads import HeadAxes
+from .layers import Site
+from .layout import Blocks, Layout, check_no_block, indices
+from .norms import NORMS
+from .roles import HEAD, MLP_INPUT, MLP_OUTPUT, Roles, is_linear
+
+_MATRICES = {
+    "q": ("attention/query",),
+    "k": ("attention/key",),
+    "v": ("attention/value",),
+    "o": ("attention/output",),
+    "mlp_in": MLP_INPUT,
+    "mlp_gate": ("mlp/gating_linear",),
+    "mlp_out": MLP_OUTPUT,
+}
+
+
+@public
+@hiding_frames
+def weights(model: object, name: str, block: Blocks = None) -> NamedArray:
+    """One of a model's matrices, without its bias, and with the axes of the sites.
+
+    Nothing is folded in, apart from a low-rank adapter that stands beside the matrix.
+
+    Args:
+        model: A transformer, which may be wrapped and edited.
+        name: "embed", "unembed", "q", "k", "v", "o", "mlp_in", "mlp_out", or in a
+            gated MLP also "mlp_gate", whose result goes into the activation.
+        block: As for `activations`.
+
+    Examples:
+        >>> sorted(pj.lm.weights(gpt2, "k", block=0).named_shape.items())
+        [('embedding', 768), ('kv_heads', 12), ('projection', 64)]
+    """
+    layout, roles = Layout(model), Roles()
+    expect(isinstance(name, str), "name", 'a name such as "q"', name)
+    if name in ("embed", "unembed"):
+        check_no_block(name, block)
+        if name == "unembed":
+            return matrix_of(head_of(layout))
+        lookups = _outermost(layout.site("embed").parent, pz.nn.EmbeddingLookup)
+        return _first(lookups, "embedding table").node.table.embeddings.value
+    queries, keys = HeadAxes.of(layout.transformer.metadata)
+    heads = {"q": queries, "k": keys, "v": keys, "o": queries}.get(name)
+    found = []
+    for index in indices(block, len(layout.blocks)):
+        own = layout.blocks[index]
+        names = [x for x, labels in _MATRICES.items() if roles.has(own.node, *labels)]
+        if name not in names:
+            raise ValueError(
+                f"Block {index} has no weights {name!r}.\nThe model's are: "
+                f"{', '.join(['embed', 'unembed', *names])}."
+            )
+        linears = _outermost(own, pz.nn.Linear)
+        place = next(x for x in linears if roles.has(x.node, *_MATRICES[name]))
+        found.append(matrix_of(_with_adapters(place)))
+    matrix = joined(name, found, block)
+    return heads.merged(matrix) if heads else matrix
+
+
+def _outermost(place: Any, cls: Any) -> list[Place]:
+    """The instances of a class below a place, apart from the edits at its sites."""
+    if issubclass(type(place.node), cls):
+        return [place]
+    children = place.children()[issubclass(type(place.node), Site) :]
+    return [found for child in children for found in _outermost(child, cls)]
+
+
+def _first(places: Sequence[Place], what: str) -> Place:
+    if not places:
+        raise ValueError(f"The model's {what} has been replaced, so it cannot be read.")
+    return places[0]
+
+
+def _with_adapters(linear: Place) -> object:
+    """The outermost sum of linear branches that holds a matrix, or else just that."""
+    around = (x.node for x in linear.lineage())
+    sums = (x for x in around if type(x) is pz.nn.BranchAndAddTogether)
+    return next(filter(is_linear, sums), linear.node)
+
+
+def matrix_of(layer: Any) -> NamedArray:
+    if isinstance(layer, pz.nn.EmbeddingDecode):
+        return layer.table.embeddings.value
+    first = _outermost(Place(layer), pz.nn.Linear)[0].node
+    if first is layer:
+        return first.weights.value
+    # The matrix is what the layer makes of the identity.
+    sizes, dtype = first.input_axes, first.weights.value.dtype
+    rows = [f"row of {name}" for name in sizes]
+    eye = jnp.eye(math.prod(sizes.values()), dtype=dtype).reshape([*sizes.values()] * 2)
+    return Jitted(layer)(pz.nx.wrap(eye, *rows, *sizes)).untag(*rows).tag(*sizes)
+
+
+def _ending(layout: Layout, cls: Any, *labels: str) -> list[Place]:
+    """The instances of a class after the last block, if they have one of the labels."""
+    last, roles = layout.site("resid_post", len(layout.blocks) - 1), Roles()
+    steps = last.parent.children()[last.route[-1] + 1 :] if last.parent else []
+    found = [place for step in steps for place in _outermost(step, cls)]
+    return [x for x in found if not labels or roles.has(x.node, *labels)]
+
+
+def head_of(layout: Layout) -> object:
+    heads = _ending(layout, (pz.nn.Linear, pz.nn.EmbeddingDecode), *HEAD)
+    return _with_adapters(_first(heads, "output head"))
+
+
+def final_norm_of(layout: Layout) -> Place:
+    return _first(_ending(layout, NORMS, "final_norm"), "final norm")
+
+
+def soft_caps_of(layout: Layout) -> list[Place]:
+    return _ending(layout, pz.nn.TanhSoftCap)
+
+
+@public
+@hiding_frames
+def unembed(model: object, stream: NamedArrayBase) -> NamedArray:
+    """Applies a model's final norm, output head and soft cap, and none of its edits.
+
+    On the values of "resid_post" this is the logit lens.
+
+    Args:
+        model: A transformer, which may be wrapped and edited.
+        stream: Any named array with the axis "embedding".
+
+    Examples:
+        >>> found = pj.lm.activations(gpt2, tokenizer.encode("Hi"), "resid_post")
+        >>> pj.lm.unembed(gpt2, found["resid_post"]).named_shape
+        {'block': 6, 'seq': 1, 'vocabulary': 50257}
+    """
+    layout = Layout(model)
+    shape = dict(getattr(stream, "named_shape", {}))
+    width = layout.transformer.metadata.embedding_dim
+    ok = shape.get("embedding") == width and not stream.positional_shape
+    expected = f'a named array with an "embedding" of {width}'
+    shown = shape or type(stream)
+    expect(ok, "stream", expected, shown, "Name all its axes.", ValueError)
+    caps = (place.node for place in soft_caps_of(layout))
+    layers = pz.nn.Sequential([final_norm_of(layout).node, head_of(layout), *caps])
+    return wrapped_like(opened(model)[0], layers)(stream)
+
+
+@public
+@hiding_frames
+def loss(model: Any, tokens: NamedArrayBase | Padded) -> jax.Array:
+    """The mean next-token loss in nats, over all the texts' own tokens but their first.
+
+    It is computed in float32, and has a gradient.
+
+    Args:
+        model: A transformer, which may be wrapped and edited.
+        tokens: Ids along "seq", or a `Padded`.
+
+    Examples:
+        >>> bool(2 < pj.lm.loss(gpt2, tokenizer.encode("One, two, three, four")) < 3)
+        True
+    """
+    place = transformer_in(model)
+    if (transformer := taking_padded(place.node)) is not place.node:
+        model = place.root_with(transformer)
+    rows = own_rows(tokens, "tokens", transformer.metadata.vocab_size)
+    if rows is not None and max(map(len, rows), default=0) < 2:
+        raise ValueError(
+            "No text has two tokens, so there is nothing to predict.\nPass a longer "
+            "one, or begin it with a start token."
+        )
+    return _mean_loss(model(tokens), tokens)
+
+
+@Jitted
+def _mean_loss(logits: NamedArray, tokens: Any) -> jax.Array:
+    ids = tokens.tokens if isinstance(tokens, Padded) else tokens
+    lengths = tokens.lengths if isinstance(tokens, Padded) else ids.named_shape[SEQ]
+    is_scored = pz.nx.arange(SEQ, ids.named_shape[SEQ]) + 1 < lengths
+
+    def at_one_position(row: jax.Array, token: jax.Array, counts: jax.Array) -> Any:
+        row = jnp.where(counts, row, 0).astype(jnp.promote_types(row.dtype, np.float32))
+        return jax.nn.logsumexp(row) - row[jnp.where(counts, token, 0)]
+
+    following = pz.nx.nmap(jnp.roll)(ids.untag(SEQ), -1).tag(SEQ)
+    losses = pz.nx.nmap(at_one_position)(
+        logits.untag("vocabulary"), following, is_scored
+    )
+    chosen = is_scored.broadcast_like(losses).order_like(losses).data_array
+    return jnp.mean(losses.data_array, where=chosen)

@@ -1,0 +1,99 @@
+"""Tells a transformer's own parts from the layers that a user has put among them.
+
+Counting sublayers would go wrong after any edit. So a part with weights is known by the
+label that its family's file gave them, and any other part by its class.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from penzai import pz
+from penzai.core.named_axes import NamedArrayBase
+from penzai.models.transformer.model_parts import TransformerBlock
+
+from ..._layers.known_layers import innermost_layers
+from ..._trace.regions import Placeholder
+from ..._tree import nodes
+from ..._tree.places import Place, until
+from .._layers import AddPositionEmbedding, ApplyScaledRoPE
+
+ATTENTION = "pre_attention_norm", "attention", "post_attention_norm"
+MLP = "pre_ffw_norm", "mlp", "post_ffw_norm"
+HEAD = "lm_head", "embedder"
+MLP_INPUT = "mlp/in", "mlp/value_linear"
+MLP_OUTPUT = "mlp/out", "mlp/out_linear"
+
+_PARAMETERS = pz.Parameter, pz.ParameterValue, pz.ParameterSlot
+_LABEL = re.compile(r"/block_\d+/((\w+)(?:/\w+)?)|/(embedder|final_norm|lm_head)\b")
+_BY_CLASS: dict[type, str] = {
+    TransformerBlock: "block",
+    AddPositionEmbedding: "positions",
+    pz.nn.ConstantRescale: "rescale",
+    pz.nn.Elementwise: "activation",
+    pz.nn.LayerStack: "stack",
+    pz.nn.Softmax: "softmax",
+    **dict.fromkeys(
+        [ApplyScaledRoPE, pz.nn.ApplyRoPE, pz.nn.ApplyRoPEToSubset], "rope"
+    ),
+}
+_LINEAR = pz.nn.Linear, pz.nn.ConstantRescale, pz.nn.Identity
+
+
+class Roles:
+    """What each layer is or holds, such as "softmax" or "attention/query".
+
+    It serves one look at a model, during which the model must not change.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[object, frozenset[str]]] = {}
+
+    def has(self, node: object, *roles: str) -> bool:
+        return not self._of(node).isdisjoint(roles)
+
+    def find(self, steps: Sequence[object], *roles: str, start: int = 0) -> int | None:
+        """The index of the first step, from `start` on, with one of the roles."""
+        found = (i for i in range(start, len(steps)) if self.has(steps[i], *roles))
+        return next(found, None)
+
+    def _of(self, node: object) -> frozenset[str]:
+        if id(node) not in self._known:
+            self._known[id(node)] = node, frozenset(self._found_in(node))
+        return self._known[id(node)][1]
+
+    def _found_in(self, node: Any) -> Iterable[str]:
+        cls = type(node)
+        if issubclass(cls, _PARAMETERS):
+            found = isinstance(node.label, str) and _LABEL.search(node.label)
+            return filter(None, found.groups()) if found else ()
+        if issubclass(cls, Placeholder):  # Its sublayers are the user's.
+            return self._of(getattr(node, "projection", None))
+        if issubclass(cls, NamedArrayBase) or not (parts := nodes.split(node)):
+            return ()
+        own = {_BY_CLASS[x] for x in cls.__mro__ if x in _BY_CLASS}
+        return own.union(*map(self._of, parts.children))
+
+
+def steps_of(*layers: Any) -> list[Any]:
+    """The layers in turn, with each plain `Sequential` replaced by what is in it."""
+    nested = (
+        steps_of(*x.sublayers) if type(x) is pz.nn.Sequential else [x] for x in layers
+    )
+    return [step for steps in nested for step in steps]
+
+
+def block_count(transformer: Any) -> int:
+    def is_block(node: object) -> bool:
+        return issubclass(type(node), TransformerBlock)
+
+    return sum(
+        is_block(x.node) for x in Place(transformer, split=until(is_block)).walk()
+    )
+
+
+def is_linear(layer: object) -> bool:
+    """Whether it is a matrix, or a sum or chain of them as in a low-rank adapter."""
+    if pz.nn.BranchAndMultiplyTogether in (type(x.node) for x in Place(layer).walk()):
+        return False
+    return all(issubclass(type(x.node), _LINEAR) for x in innermost_layers(layer))

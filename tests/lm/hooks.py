@@ -1,0 +1,168 @@
+"""What hooks on transformers' model see at each site, and edges made by hooks."""
+
+import contextlib
+import sys
+from unittest import mock
+
+import numpy as np
+
+AXES = {
+    **dict.fromkeys(["q", "rot_q", "z"], ("heads", "projection")),
+    **dict.fromkeys(["k", "rot_k", "v"], ("kv_heads", "projection")),
+    **dict.fromkeys(["attn_scores", "pattern"], ("heads", "kv_seq")),
+    **dict.fromkeys(["mlp_pre", "mlp_post"], ("neurons",)),
+    "result": ("heads", "embedding"),
+    "logits": ("vocabulary",),
+}
+
+
+def as_numpy(value, site):
+    first = ["block"] * ("block" in value.named_shape)
+    return np.asarray(value.unwrap(*first, "seq", *AXES.get(site, ["embedding"])))
+
+
+def child(module, *names):
+    return next((getattr(module, x) for x in names if hasattr(module, x)), None)
+
+
+class Block:
+    def __init__(self, module, config):
+        self.module, self.heads = module, config.num_attention_heads
+        self.kv_heads = getattr(config, "num_key_value_heads", self.heads)
+        self.attention = child(module, "attn", "attention", "self_attn")
+        self.output = child(self.attention, "c_proj", "dense", "o_proj")
+        self.first_norm = child(module, "ln_1", "input_layernorm")
+        self.last_norm = child(module, "post_feedforward_layernorm")
+        self.post_norm = self.last_norm and module.post_attention_layernorm
+        seconds = "ln_2", "pre_feedforward_layernorm", "post_attention_layernorm"
+        self.second_norm = child(module, *seconds)
+        self.is_parallel = getattr(config, "use_parallel_residual", False)
+
+    def projection(self, kind):
+        return child(self.attention, "c_attn", "query_key_value", f"{kind}_proj")
+
+    def part(self, output, kind):
+        """A view of a projection's output, along tokens, heads and their entries."""
+        rows, position = output[0], "qkv".index(kind)
+        if hasattr(self.attention, "c_attn"):
+            return rows.unflatten(-1, (3, self.heads, -1))[:, position]
+        if hasattr(self.attention, "query_key_value"):
+            return rows.unflatten(-1, (self.heads, 3, -1))[:, :, position]
+        return rows.unflatten(-1, (self.kv_heads if position else self.heads, -1))
+
+    def output_matrix(self):
+        weight = self.output.weight
+        weight = weight if hasattr(self.attention, "c_proj") else weight.T
+        return weight.detach().unflatten(0, (self.heads, -1))
+
+
+class Hooked:
+    def __init__(self, reference):
+        self.reference, base = reference, reference.base_model
+        self.blocks = [Block(x, reference.config) for x in child(base, "h", "layers")]
+        self.final_norm = child(base, "ln_f", "final_layer_norm", "norm")
+
+    def run(self, ids, before=(), after=()):
+        """The logits, with hooks that get a module's input or its output."""
+        import torch
+
+        def first(x):
+            return x[0] if isinstance(x, tuple) else x
+
+        with torch.no_grad(), contextlib.ExitStack() as stack:
+            for module, f in before:
+                hook = module.register_forward_pre_hook(lambda _, x, f=f: f(x[0]))
+                stack.enter_context(hook)
+            for module, f in after:
+                hook = module.register_forward_hook(lambda _, x, y, f=f: f(first(y)))
+                stack.enter_context(hook)
+            return (
+                self.reference(torch.tensor([ids]), use_cache=False).logits[0].numpy()
+            )
+
+    def sites(self, ids):
+        import torch
+
+        found = {}
+
+        def keep(name, view=lambda x: x[0]):
+            return lambda x: found.setdefault(name, []).append(view(x).numpy().copy())
+
+        before = []
+        after = [(self.reference.get_input_embeddings(), keep("embed"))]
+        after.append((self.final_norm, keep("final_norm")))
+        for own in self.blocks:
+            mlp, split = (
+                own.module.mlp,
+                lambda x, n=own.heads: x[0].unflatten(-1, (n, -1)),
+            )
+            before += [
+                (own.module, keep("resid_pre")),
+                (own.output, keep("z", split)),
+                (child(mlp, "act", "act_fn"), keep("mlp_pre")),
+                (child(mlp, "c_proj", "dense_4h_to_h", "down_proj"), keep("mlp_post")),
+                *[(own.second_norm, keep("resid_mid"))] * (not own.is_parallel),
+            ]
+            after += [
+                (own.module, keep("resid_post")),
+                (own.post_norm or own.attention, keep("attn_out")),
+                (own.last_norm or mlp, keep("mlp_out")),
+            ]
+            for x in "qkv":
+                view = keep(x, lambda y, own=own, x=x: own.part(y, x))
+                after.append((own.projection(x), view))
+        code = sys.modules[type(self.blocks[0].attention).__module__]
+        attend, softmax = code.eager_attention_forward, torch.nn.functional.softmax
+
+        def swapped(x):
+            return x[0].transpose(0, 1)
+
+        def attention(module, queries, keys, *args, **kwargs):
+            if hasattr(code, "apply_rotary_pos_emb"):
+                keep("rot_q", swapped)(queries), keep("rot_k", swapped)(keys)
+            with mock.patch.object(torch.nn.functional, "softmax", watched):
+                return attend(module, queries, keys, *args, **kwargs)
+
+        def watched(scores, *args, **kwargs):
+            pattern = softmax(scores, *args, **kwargs)
+            keep("attn_scores", swapped)(scores), keep("pattern", swapped)(pattern)
+            return pattern
+
+        with mock.patch.object(code, "eager_attention_forward", attention):
+            found["logits"] = [self.run(ids, before, after)]
+        matrices = np.stack([x.output_matrix() for x in self.blocks])
+        found["result"] = np.einsum("bshp,bhpe->bshe", found["z"], matrices)
+        outside = "embed", "final_norm", "logits"
+        return {k: v[0] if k in outside else np.array(v) for k, v in found.items()}
+
+    def source(self, ids, name):
+        sites = self.sites(ids)
+        if name == "embed":
+            return sites["resid_pre"][0]
+        index, _, head = name[1:].partition(".h")
+        if not head:
+            return sites["mlp_out"][int(index)]
+        results = sites["result"][int(index)]
+        if self.blocks[int(index)].post_norm is None:
+            return results[:, int(head)]
+        total = results.sum(1) + self.blocks[int(index)].output.bias.detach().numpy()
+        return results[:, int(head)] * sites["attn_out"][int(index)] / total
+
+    def with_edge(self, ids, other_ids, source, destination):
+        import torch
+
+        change = torch.tensor(self.source(other_ids, source) - self.source(ids, source))
+        if destination == "logits":
+            return self.run(ids, [(self.final_norm, lambda x: x + change)])
+        index, *rest = destination[1:].split(".")
+        own = self.blocks[int(index)]
+        if not rest:
+            return self.run(ids, [(own.second_norm, lambda x: x + change)])
+        head, kind, seen = int(rest[0][1:]), rest[1], []
+        module = own.projection(kind)
+        self.run(ids, [(own.first_norm, lambda x: x + change)], [(module, seen.append)])
+
+        def replace(y):
+            own.part(y, kind)[:, head] = own.part(seen[0], kind)[:, head]
+
+        return self.run(ids, after=[(module, replace)])

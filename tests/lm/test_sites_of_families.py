@@ -1,0 +1,130 @@
+"""In every family, sites, weights, attributions and edges are those of transformers."""
+
+import numpy as np
+import pytest
+from penzai import pz
+
+import penzai_jit as pj
+
+from .checkpoints import IDS, SETTINGS, as_matrix, reference_of
+from .edits import named
+from .hooks import Hooked, as_numpy
+
+pytestmark = pytest.mark.torch
+
+OTHER = IDS[::-1]
+TOKENS, OTHER_TOKENS = named(IDS), named(OTHER)
+ALL = """
+    embed resid_pre q k v rot_q rot_k attn_scores pattern z result attn_out resid_mid
+    mlp_pre mlp_post mlp_out resid_post final_norm logits
+""".split()  # noqa: SIM905
+
+
+@pytest.fixture(scope="module", params=SETTINGS)
+def pair(request, tmp_path_factory):
+    reference, folder = reference_of(request.param), tmp_path_factory.mktemp("model")
+    reference.save_pretrained(folder)
+    return pj.Jitted(pj.lm.load(folder)), Hooked(reference)
+
+
+def close(ours, theirs, name=""):
+    np.testing.assert_allclose(ours, theirs, atol=1e-3, rtol=1e-3, err_msg=name)
+
+
+def test_sites(pair):
+    model, hooked = pair
+    expected = hooked.sites(IDS)
+    found = pj.lm.activations(model, TOKENS, expected)
+    for name, theirs in expected.items():
+        close(
+            *(np.maximum(x, -1e30) for x in (as_numpy(found[name], name), theirs)), name
+        )
+    for name in set(ALL) - set(expected):
+        with pytest.raises(ValueError, match=f"no site '{name}'.\n.*resid_post"):
+            pj.lm.at(model, name)
+    lens = pj.lm.unembed(model, found["resid_post"])
+    close(as_numpy(lens, "logits")[-1], expected["logits"])
+
+
+def test_weights_and_loss(pair):
+    import torch
+
+    model, hooked = pair
+    reference, own = hooked.reference, hooked.blocks[2]
+
+    def ours(name, *axes, block=None):
+        return pj.lm.weights(model, name, block).unwrap(*axes)
+
+    tables = reference.get_input_embeddings(), reference.get_output_embeddings()
+    for name, table in zip(["embed", "unembed"], tables, strict=True):
+        close(ours(name, "vocabulary", "embedding"), table.weight.detach())
+    close(
+        ours("o", "block", "heads", "projection", "embedding")[2], own.output_matrix()
+    )
+    with torch.no_grad():
+        eye = torch.eye(32)[None]
+        for kind, axis in ("q", "heads"), ("k", "kv_heads"), ("v", "kv_heads"):
+            matrix = own.projection(kind)(eye) - own.projection(kind)(0 * eye)
+            close(
+                ours(kind, "embedding", axis, "projection", block=2),
+                own.part(matrix, kind),
+            )
+        ids = torch.tensor([IDS])
+        close(pj.lm.loss(model, TOKENS), reference(ids, labels=ids).loss)
+    for name, key in ("mlp_in", "up"), ("mlp_gate", "gate"), ("mlp_out", "down"):
+        if linear := getattr(own.module.mlp, f"{key}_proj", None):
+            weight = linear.weight.detach()
+            found = ours(name, "neurons", "embedding", block=-2)
+            close(found, weight.T if key == "down" else weight)
+        elif key == "gate":
+            with pytest.raises(ValueError, match=r"no weights 'mlp_gate'.\n.*mlp_in"):
+                pj.lm.weights(model, name)
+
+
+def test_logit_attribution(pair):
+    model, hooked = pair
+    logits = hooked.run(IDS)[:, 7]
+    if cap := getattr(hooked.reference.config, "final_logit_softcapping", None):
+        logits = np.arctanh(logits / cap) * cap
+    shares = pj.lm.logit_attribution(model, TOKENS, 7)
+    close(shares.pop("edits").data_array, 0)
+    parts = (x.untag(*x.named_shape.keys() - {"seq"}).sum() for x in shares.values())
+    close(sum(parts).unwrap("seq"), logits)
+
+
+def test_edges(pair):
+    model, hooked = pair
+    edges = pj.lm.edges(model)
+    assert edges.between("a1.h2", "m1").data_array.any() != hooked.blocks[0].is_parallel
+
+    def patched(mask):
+        return as_matrix(pj.lm.patch_edges(model, OTHER_TOKENS, mask)(TOKENS))
+
+    close(patched(0.0), hooked.run(IDS))
+    close(patched(edges.exists), hooked.run(OTHER))
+    last = hooked.blocks[0].kv_heads - 1
+    cases = [("embed", "a1.h2.q"), ("a0.h1", f"a2.h{last}.k"), ("m1", "a3.h0.v")]
+    cases += [("a1.h3", "m2"), ("a2.h1", "logits")]
+    cases += [("a1.h2", "m1")] * (not hooked.blocks[0].is_parallel)
+    for edge in cases:
+        expected = hooked.with_edge(IDS, OTHER, *edge)
+        assert np.abs(expected - hooked.run(IDS)).max() > 1e-3
+        np.testing.assert_allclose(patched(edges.between(*edge)), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_sixteen_bits(tmp_path, dtype):
+    reference_of("gemma2", num_hidden_layers=2).save_pretrained(tmp_path)
+    models = [pj.Jitted(pj.lm.load(tmp_path, dtype=x)) for x in (dtype, "float32")]
+
+    def measure(logits):
+        return logits[{"seq": -1, "vocabulary": 3}]
+
+    for tool in (
+        lambda x: pj.lm.logit_attribution(x, TOKENS, 7)["heads"],
+        lambda x: pj.lm.patch_edges(x, OTHER_TOKENS, 0.5)(TOKENS),
+        lambda x: pj.lm.edge_attribution(x, TOKENS, OTHER_TOKENS, measure),
+        lambda x: pz.nx.wrap(pj.lm.loss(x, TOKENS)),
+    ):
+        ours, exact = (np.float32(tool(x).canonicalize().data_array) for x in models)
+        np.testing.assert_allclose(ours, exact, atol=0.1 * np.abs(exact).max())
