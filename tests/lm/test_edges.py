@@ -88,7 +88,7 @@ def test_programs_depend_on_neither_the_depth_nor_the_mask():
         pj.lm.edge_attribution(model, TOKENS, OTHER, measure)
 
     counts = []
-    for depth in 3, 6:
+    for depth in 7, 15:
         model = pj.Jitted(transformer(depth))
         pj.clear_cache()
         with pj.watch() as log:

@@ -8,6 +8,8 @@ forward pass needs no split inputs, and the backward pass splits one block at a 
 
 import copy
 import dataclasses
+import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -20,17 +22,19 @@ from ..._base.errors import expect
 from ..._base.progress import progress
 from ..._base.tracebacks import hiding_frames
 from ..._layers.jitted import Jitted
-from ..._layers.positions import PerPosition
+from ..._layers.positions import PerPosition, SideInputs
 from ..._tools.measures import Measure
 from ..._tools.record.record import record_places
 from ..._tree.places import Place
 from .._layers import public
 from .._products import full_precision
+from .._sites.heads import for_each_head
 from .._sites.layers import through
 from .._sites.layout import is_index
+from .._sites.norms import FixedNorm, is_plain_norm, widened
 from .._tokens import Padded
 from .._wrappers import opened, taking_padded, wrapped_like
-from .blocks import BlockParts, Context, Patching, run_block
+from .blocks import BlockParts, Context, Written, weighted
 from .edges import along_edges, edges_of
 from .parts import parts_of
 from .runs import Run, check_pair, other_sources
@@ -76,22 +80,25 @@ def edge_attribution(
     parts = parts_of(transformer)
     others = wrapped_like(wrapper, other_sources)(transformer, other_tokens, tokens, {})
 
-    def derivative(share: np.float32) -> list[jax.Array]:
-        given = transformer, tokens, others, share
-        kept, end = wrapped_like(wrapper, _forward)(*given)
+    def derivative(share: np.float32) -> list[list[jax.Array]]:
+        given = transformer, tokens, share
+        kept, end = wrapped_like(wrapper, _forward)(*given, others)
         body = pz.nn.Sequential([first := _Given(end), *parts.ending])
         ending = wrapped_like(wrapper, dataclasses.replace(transformer, body=body))
         site = next(x for x in Place(ending).walk() if x.node is first)
         found = record_places(ending, [site], (tokens,), None, measure, False)
         return wrapped_like(wrapper, _backward)(*given, kept, *found.gradients or ())
 
-    total = np.zeros((), np.float32)
+    exists = np.asarray(edges_of(parts).exists.data_array)
+    total = np.zeros(exists.shape, np.float32)
     with progress("Attributing", int(steps), "step") as bar:
         for step in range(steps):
-            total = total + np.concatenate(derivative(np.float32(step / steps)))
+            start = 0
+            for own in map(np.concatenate, derivative(np.float32(step / steps))):
+                total[: len(own), start : start + own.shape[1]] += own
+                start += own.shape[1]
             bar.done += 1
-    exists = np.asarray(edges_of(parts).exists.data_array)
-    return along_edges(np.where(exists, total.T / int(steps), 0))
+    return along_edges(np.where(exists, total / int(steps), 0))
 
 
 def _with_own_state(tree: object) -> Any:
@@ -117,95 +124,157 @@ class _State(NamedTuple):
     difference: jax.Array  # The sum of all the sources' differences so far.
 
 
+class _Saved(NamedTuple):
+    """What the backward pass needs of one block."""
+
+    state: _State
+    projected: list[NamedArray]
+    other_heads: jax.Array  # Their sum in the other run.
+
+
 class _Kept(NamedTuple):
-    states: list[_State]  # Before each block.
-    differences: list[jax.Array]  # The embedding's, and then each block's.
+    blocks: list[_Saved]
+    differences: list[jax.Array]  # Of all the sources, a few blocks to an array.
 
 
+def _rest_of_block(
+    block: BlockParts,
+    saved: _Saved,
+    mlp_shift: jax.Array | float,
+    share: jax.Array,
+    context: Context,
+) -> tuple[_State, Written]:
+    """Patches every edge by `share`. The new state lacks the other run's MLP."""
+    (stream, difference), projected, other_heads = saved
+
+    def mlp_offset(_: jax.Array, all_heads: jax.Array) -> jax.Array:
+        own = 0 if block.is_parallel else other_heads - all_heads
+        return share * (difference + own) + mlp_shift
+
+    written = block.finished(stream, projected, context, mlp_offset)
+    difference += other_heads - written.all_heads - written.mlp
+    return _State(written.stream, difference), written
+
+
+@Jitted
 def _step(
     block: BlockParts,
     state: _State,
-    shifts: jax.Array | float,
     other: jax.Array,
     share: jax.Array,
     context: Context,
-) -> tuple[_State, jax.Array]:
-    """One block, with every edge patched by `share` and `shifts` on its inputs."""
-    offsets = share * state.difference[None] + shifts
-    patching = Patching(offsets, jnp.full(len(other) - 1, share), other)
-    stream, own = run_block(block, state.stream, patching, context)
-    return _State(stream, state.difference + own.sum(0)), own
+) -> tuple[_State, _Saved, jax.Array]:
+    x = context.shifted(state.stream, share * state.difference)
+    saved = _Saved(state, block.projected(x, context), _total(other[:-1]))
+    (stream, difference), written = _rest_of_block(block, saved, 0.0, share, context)
+    return _State(stream, difference + other[-1]), saved, other - written.sources()
 
 
-_compiled_step = Jitted(_step)
+def _total(arrays: jax.Array) -> jax.Array:
+    """On a CPU, JAX 0.10 takes many times as long for a sum along the first axis."""
+    return weighted(jnp.ones(len(arrays)), arrays)
+
+
+_joined = Jitted(jnp.concatenate)
 
 
 def _forward(
-    transformer: object, tokens: object, others: list[jax.Array], share: jax.Array
+    transformer: object, tokens: object, share: jax.Array, others: list[jax.Array]
 ) -> tuple[_Kept, NamedArray]:
     """What the backward pass needs, and the input of the final norm."""
     parts, stream, context, _ = Run.start(transformer, tokens, {})
-    kept = _Kept([], [others[0] - context.plain(stream)])
-    state = _State(stream, kept.differences[0][0])
+    blocks, differences = [], [others[0] - context.plain(stream)]
+    state = _State(stream, differences[0][0])
     steps = zip(parts.blocks, parts.after_blocks, others[1:], strict=True)
     for block, after, other in steps:
-        kept.states.append(state)
-        state, own = _compiled_step(block, state, 0.0, other, share, context)
+        state, saved, own = _step(block, state, other, share, context)
         state = state._replace(stream=through(after, state.stream, context.side_inputs))
-        kept.differences.append(own)
-    return kept, context.shifted(state.stream, share * state.difference)
+        blocks.append(saved)
+        differences.append(own)
+    end = context.shifted(state.stream, share * state.difference)
+    # Larger arrays make quicker products, but score more pairs that have no edge.
+    size = math.ceil(len(differences) / 4)
+    groups = (differences[i : i + size] for i in range(0, len(differences), size))
+    return _Kept(blocks, list(map(_joined, groups))), end
+
+
+def _pulled_back(
+    layer: Any, x: NamedArray, slope: NamedArray, side_inputs: SideInputs
+) -> NamedArray:
+    """The derivative by a layer's input, given that by its result."""
+    if is_plain_norm(layer):  # JAX's own derivative is several times slower.
+        return FixedNorm.of(layer, x).pulled_back(widened(slope))
+
+    def call(x: NamedArray) -> NamedArray:
+        return layer(x, **side_inputs).order_like(slope).astype(slope.dtype)
+
+    return jax.vjp(call, x)[1](slope)[0]
+
+
+def _attention_slopes(
+    block: BlockParts, x: NamedArray, slopes: list[NamedArray], context: Context
+) -> Iterator[jax.Array]:
+    """The derivatives by the inputs of the query, key and value heads."""
+    side_inputs, inputs = context.side_inputs, [x]
+    for layer in block.reading:
+        inputs.append(layer(inputs[-1], **side_inputs))
+    for (last, heads), slope in zip(block.projections(), slopes, strict=True):
+        layers = [*block.reading, for_each_head(last, heads.names)]
+        sizes = dict(zip(heads.names, heads.sizes, strict=True))
+        for layer, own in reversed([*zip(layers, inputs, strict=True)]):
+            if not is_plain_norm(layer):
+                own = own.broadcast_to((), sizes).order_as(*sizes, *context.axes)
+            slope = _pulled_back(layer, own, slope, side_inputs)
+        yield context.plain(heads.merged(slope), heads.axis)
 
 
 @Jitted
 def _step_back(
-    block: BlockParts,
-    state: _State,
-    other: jax.Array,
-    share: jax.Array,
-    context: Context,
-    slopes: _State,
+    block: BlockParts, saved: _Saved, share: jax.Array, context: Context, slopes: _State
 ) -> tuple[_State, jax.Array]:
     """The derivatives by a block's state, and by the input of each destination."""
 
-    def step(state: _State, shifts: jax.Array) -> _State:
-        return _step(_with_own_state(block), state, shifts, other, share, context)[0]
+    def rest(saved: _Saved, mlp_shift: jax.Array) -> _State:
+        own = _with_own_state(block)
+        return _rest_of_block(own, saved, mlp_shift, share, context)[0]
 
-    queries, keys = map(len, block.heads)
-    shifts = jnp.zeros((queries + 2 * keys + 1, *other.shape[1:]), other.dtype)
-    return jax.vjp(step, state, shifts)[1](slopes)
+    stream, difference = saved.state
+    found, by_mlp = jax.vjp(rest, saved, jnp.zeros_like(difference))[1](slopes)
+    x = context.shifted(stream, share * difference)
+    by_heads = _attention_slopes(_with_own_state(block), x, found.projected, context)
+    by_input = jnp.concatenate([*by_heads, by_mlp[None]])
+    total = weighted(jnp.ones(len(by_input)).at[-1].set(0), by_input)
+    by_stream = context.shifted(found.state.stream, total).order_like(stream)
+    return _State(by_stream, found.state.difference + share * total), by_input
 
 
 @Jitted
-def _scored(rows: jax.Array, slopes: jax.Array, differences: jax.Array) -> jax.Array:
-    """Puts the scores of some sources in front of those of the later ones."""
-    a, b = (x.reshape(len(x), -1) for x in (slopes, differences))
+def _scored(differences: jax.Array, slopes: jax.Array) -> jax.Array:
+    a, b = (x.reshape(len(x), -1) for x in (differences, slopes))
     with full_precision(a):
-        return jnp.concatenate([a @ b.T, rows[:, : -len(b)]], axis=1)
+        return a @ b.T
 
 
 def _backward(
     transformer: object,
     tokens: object,
-    others: list[jax.Array],
     share: jax.Array,
     kept: _Kept,
     slope: NamedArray,
-) -> list[jax.Array]:
-    """The scores, in rows for each block's destinations and then for the logits."""
+) -> list[list[jax.Array]]:
+    """For each block and then the logits, the scores of the sources up to there."""
     parts, _, context, _ = Run.start(transformer, tokens, {})
-    count = sum(map(len, others))
+    starts = np.cumsum([0, *map(len, kept.differences[:-1])])
 
-    def scores(slopes: jax.Array, differences: list[jax.Array]) -> jax.Array:
-        rows = np.zeros((len(slopes), count), slopes.dtype)
-        for own in reversed(differences):
-            rows = _scored(rows, slopes, own)
-        return rows  # type: ignore[return-value]
+    def scores(by_input: jax.Array, block_count: int) -> list[jax.Array]:
+        end = 1 + block_count * (len(parts.blocks[0].heads[0]) + 1)
+        return [_scored(x, by_input) for x in kept.differences[: sum(starts < end)]]
 
+    found = [scores(context.plain(slope)[None], len(parts.blocks))]
     # Between blocks only fixed vectors are added, which leave a derivative as it is.
     slopes = _State(slope.order_as(*context.axes), share * context.plain(slope))
-    found = [scores(context.plain(slope)[None], kept.differences)]
     for index in reversed(range(len(parts.blocks))):
-        given = parts.blocks[index], kept.states[index], others[index + 1]
-        slopes, own = _step_back(*given, share, context, slopes)
-        found.append(scores(own, kept.differences[: index + 2]))
+        given = parts.blocks[index], kept.blocks[index], share, context
+        slopes, by_input = _step_back(*given, slopes)
+        found.append(scores(by_input, index + 1))
     return found[::-1]

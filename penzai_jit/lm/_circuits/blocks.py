@@ -1,11 +1,11 @@
 """Runs one block with another input for each query, key, value and MLP.
 
-The arrays here are plain ones in float32, with the axes of the stream after a first
-one. A block's *sources* are along that axis as its heads and then its MLP. Its
-*destinations* are the query heads, the key heads, the value heads and then the MLP.
+The plain arrays here are in float32, with the axes of the stream after a first one. A
+block's *sources* are along that axis as its heads and then its MLP. Its *destinations*
+are the query heads, the key heads, the value heads and then the MLP.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +13,9 @@ import jax.numpy as jnp
 from penzai import pz
 from penzai.core.named_axes import NamedArray
 
-from ..._layers.jitted import Jitted
 from ..._layers.positions import SideInputs
 from .._products import full_precision
-from .._sites.heads import HEADS, HeadAxes, for_each_head
+from .._sites.heads import HEADS, HeadAxes
 from .._sites.layers import ResultSite, summed, through
 from .._sites.norms import NORMS, FixedNorm, widened
 
@@ -36,12 +35,20 @@ class Context(NamedTuple):
         return (stream + pz.nx.wrap(offset, *first, *self.axes)).astype(stream.dtype)
 
 
-class Patching(NamedTuple):
-    """How one block's destinations are moved toward the other run."""
+class Written(NamedTuple):
+    """What a block has made."""
 
-    offsets: jax.Array  # From the earlier blocks: one for each destination, or for all.
-    shares: jax.Array  # Of each of its own heads' differences, for its MLP.
-    other: jax.Array  # Its sources in the other run.
+    stream: NamedArray
+    heads: jax.Array
+    all_heads: jax.Array  # Their sum, for which they need not be computed one by one.
+    mlp: jax.Array
+
+    def sources(self) -> jax.Array:
+        return jnp.concatenate([self.heads, self.mlp[None]])
+
+
+MlpOffset = Callable[[jax.Array, jax.Array], jax.Array]
+"""From a block's `heads` and `all_heads`, what to add to the input of its MLP."""
 
 
 class BlockParts(NamedTuple):
@@ -57,65 +64,54 @@ class BlockParts(NamedTuple):
     is_parallel: bool
     heads: tuple[HeadAxes, HeadAxes]
 
+    def projections(self) -> Iterator[tuple[Any, HeadAxes]]:
+        """The layers that make the queries, keys and values, each with its heads."""
+        own, (queries, keys) = self.attention, self.heads
+        layers = own.input_to_query, own.input_to_key, own.input_to_value
+        return zip(layers, (queries, keys, keys), strict=True)
 
-def weighted(weights: jax.Array, sources: jax.Array) -> jax.Array:
-    with full_precision(sources):
-        return jnp.tensordot(weights.astype(sources.dtype), sources, 1)
+    def projected(self, x: NamedArray, context: Context) -> list[NamedArray]:
+        """The queries, keys and values, if all read the same stream."""
+        x = through(self.reading, x, context.side_inputs)
+        return [layer(x, **context.side_inputs) for layer, _ in self.projections()]
 
+    def finished(
+        self,
+        stream: NamedArray,
+        projected: list[NamedArray],
+        context: Context,
+        mlp_offset: MlpOffset | None = None,
+    ) -> Written:
+        """Runs the rest of the block, given its queries, keys and values."""
+        added, heads, all_heads = self._attended(projected, context)
+        middle = through(self.between, stream + added, context.side_inputs)
+        x = stream if self.is_parallel else middle
+        if mlp_offset:
+            x = context.shifted(x, mlp_offset(heads, all_heads))
+        added = through(self.mlp, x, context.side_inputs)
+        stream = (middle + added).order_as(*context.axes)
+        return Written(stream, heads, all_heads, context.plain(added))
 
-def _projected(
-    block: BlockParts, stream: NamedArray, offsets: jax.Array | None, context: Context
-) -> list[NamedArray]:
-    """The queries, keys and values."""
-    own, side_inputs = block.attention, context.side_inputs
-    layers = own.input_to_query, own.input_to_key, own.input_to_value
-    if offsets is None or len(offsets) == 1:
-        x = stream if offsets is None else context.shifted(stream, offsets[0])
-        x = through(block.reading, x, side_inputs)
-        return [layer(x, **side_inputs) for layer in layers]
-    found, start = [], 0
-    for layer, heads in zip(layers, (*block.heads, block.heads[1]), strict=True):
-        x = context.shifted(stream, offsets[start : start + len(heads)], heads.axis)
-        x = through(block.reading, heads.split(x), side_inputs)
-        found.append(for_each_head(layer, heads.names)(x, **side_inputs))
-        start += len(heads)
-    return found
-
-
-def _attended(
-    block: BlockParts, stream: NamedArray, offsets: jax.Array | None, context: Context
-) -> tuple[NamedArray, jax.Array]:
-    """What attention adds to the stream, and each head's part in that."""
-    side_inputs = context.side_inputs
-    queries, keys, values = _projected(block, stream, offsets, context)
-    pattern = block.attention.query_key_to_attn((queries, keys), **side_inputs)
-    z = through(block.mixing, (pattern, values), side_inputs)
-    results = block.result.each_head(z, side_inputs)
-    total, parts = summed(results), widened(results)
-    for layer in block.writing:
-        if isinstance(layer, NORMS):
-            parts = FixedNorm.of(layer, total).linear(parts)
-        total = layer(total, **side_inputs)
-    return total, context.plain(parts, HEADS)
-
-
-def run_block(
-    block: BlockParts, stream: NamedArray, patching: Patching | None, context: Context
-) -> tuple[NamedArray, jax.Array]:
-    """The new stream and the sources, or if patched, the other run's less these."""
-    added, heads = _attended(block, stream, patching and patching.offsets, context)
-    middle = through(block.between, stream + added, context.side_inputs)
-    x = stream if block.is_parallel else middle
-    if patching:
-        heads, offset = patching.other[:-1] - heads, patching.offsets[-1]
-        if not block.is_parallel:
-            offset += weighted(patching.shares, heads)
-        x = context.shifted(x, offset)
-    added = through(block.mlp, x, context.side_inputs)
-    mlp = (
-        patching.other[-1] - context.plain(added) if patching else context.plain(added)
-    )
-    return (middle + added).order_as(*context.axes), jnp.concatenate([heads, mlp[None]])
+    def _attended(
+        self, projected: list[NamedArray], context: Context
+    ) -> tuple[NamedArray, jax.Array, jax.Array]:
+        """What attention adds to the stream, each head's part in it, and their sum."""
+        (queries, keys, values), side_inputs = projected, context.side_inputs
+        pattern = self.attention.query_key_to_attn((queries, keys), **side_inputs)
+        z = through(self.mixing, (pattern, values), side_inputs)
+        results = self.result.each_head(z, side_inputs)
+        is_idle = self.result.is_idle()
+        added = self.result(z, **side_inputs) if is_idle else summed(results)
+        heads, all_heads = widened(results), widened(added)
+        for layer in self.writing:
+            if isinstance(layer, NORMS):
+                heads, all_heads = map(
+                    FixedNorm.of(layer, added).linear, (heads, all_heads)
+                )
+            added = layer(added, **side_inputs)
+        return added, context.plain(heads, HEADS), context.plain(all_heads)
 
 
-compiled_block = Jitted(run_block)
+def weighted(weights: jax.Array, arrays: jax.Array) -> jax.Array:
+    with full_precision(arrays):
+        return jnp.tensordot(weights.astype(arrays.dtype), arrays, 1)

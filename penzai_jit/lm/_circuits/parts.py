@@ -14,19 +14,14 @@ from penzai.toolshed.save_intermediates import SaveIntermediate
 from ..._layers.edits import Steer
 from ..._layers.extended import AfterLayer
 from ..._tools.record.taps import Tap
-from .._products import PreciseLinear
 from .._sites.heads import HeadAxes
 from .._sites.layers import ResultSite, Site
-from .._sites.norms import NORMS
+from .._sites.norms import is_plain_norm
 from .._sites.placing import with_sites
 from .._sites.roles import ATTENTION, MLP, Roles
 from .blocks import BlockParts, Steps
 
 _ADDITIVE = pz.nn.AddBias, pz.nn.Identity, SaveIntermediate, Steer, Tap
-_OF_NORMS = (
-    *(pz.nn.CastToDType, pz.nn.Linear, pz.nn.RMSStandardize, pz.nn.Standardize),
-    *(PreciseLinear, *_ADDITIVE),
-)
 _NOT_A_SUM = """\
 {} changes the stream in or after block {}, so that the stream is no longer a sum of \
 sources, and the model has no edges.
@@ -85,11 +80,11 @@ def _refuse(index: int) -> NoReturn:
     raise ValueError(_NOT_STANDARD.format(index))
 
 
-def _checked(steps: Steps, index: int, allowed: tuple[type, ...] = _ADDITIVE) -> Steps:
+def _checked(steps: Steps, index: int) -> Steps:
     for step in _flat(steps):
         if type(step) is Site:
             _checked(step.sublayers, index)
-        elif type(step) not in allowed:
+        elif type(step) not in _ADDITIVE:
             raise ValueError(_NOT_A_SUM.format(f"A {type(step).__name__}", index))
     return steps
 
@@ -115,9 +110,7 @@ def _block(
         _refuse(index)
     writing = [*output[results[0] + 1 :], *first[middle + 1 :]]
     for step in writing:
-        if type(step) in NORMS and roles.has(step, "post_attention_norm"):
-            _checked(step.sublayers, index, _OF_NORMS)
-        else:
+        if not (is_plain_norm(step) and roles.has(step, "post_attention_norm")):
             _checked([step], index)
     return BlockParts(
         reading=first[:middle],

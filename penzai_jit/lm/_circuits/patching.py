@@ -21,12 +21,12 @@ from ..._layers.positions import SideInputs
 from ..._tree.named import data_axes, data_of
 from .._layers import public
 from .._model import with_nans
-from .._sites.heads import HeadAxes
+from .._sites.heads import HeadAxes, for_each_head
 from .._sites.layers import through
 from .._sites.roles import block_count
 from .._tokens import Padded, own_rows
 from .._wrappers import opened, wrapped_like
-from .blocks import BlockParts, Context, Patching, run_block, weighted
+from .blocks import BlockParts, Context, weighted
 from .edges import DESTINATION, SOURCE
 from .runs import Run, check_pair, misaligned, other_sources
 
@@ -167,5 +167,18 @@ def _patched_block(
     other: jax.Array,
     context: Context,
 ) -> tuple[NamedArray, jax.Array]:
-    shares = mask[-1, : len(other) - 1]
-    return run_block(block, stream, Patching(offsets, shares, other), context)
+    """The new stream, and how the other run's sources differ from this block's."""
+    projected, start, side_inputs = [], 0, context.side_inputs
+    for layer, heads in block.projections():
+        x = context.shifted(stream, offsets[start : start + len(heads)], heads.axis)
+        x = through(block.reading, heads.split(x), side_inputs)
+        projected.append(for_each_head(layer, heads.names)(x, **side_inputs))
+        start += len(heads)
+
+    def mlp_offset(heads: jax.Array, _: jax.Array) -> jax.Array:
+        if block.is_parallel:
+            return offsets[-1]
+        return offsets[-1] + weighted(mask[-1, : len(heads)], other[:-1] - heads)
+
+    written = block.finished(stream, projected, context, mlp_offset)
+    return written.stream, other - written.sources()

@@ -7,13 +7,14 @@ import jax
 from penzai import pz
 from penzai.core.named_axes import NamedArray
 
+from ..._layers.jitted import Jitted
 from ..._layers.positions import SideInputs
 from ..._tools.record.taps import Tap
 from ..._tree.places import Place
 from .._sites.layers import through
 from .._tokens import Padded, own_rows
 from .._wrappers import taking_padded
-from .blocks import Context, compiled_block
+from .blocks import BlockParts, Context
 from .parts import ModelParts, parts_of
 
 _MISALIGNED = """\
@@ -91,7 +92,15 @@ def other_sources(
     parts, stream, context, _ = Run.start(untapped, other_tokens, side_inputs, tokens)
     found = [context.plain(stream)[None]]
     for block, after in zip(parts.blocks, parts.after_blocks, strict=True):
-        stream, sources = compiled_block(block, stream, None, context)
+        stream, sources = _plain_block(block, stream, context)
         stream = through(after, stream, context.side_inputs)
         found.append(sources)
     return found
+
+
+@Jitted
+def _plain_block(
+    block: BlockParts, stream: NamedArray, context: Context
+) -> tuple[NamedArray, jax.Array]:
+    written = block.finished(stream, block.projected(stream, context), context)
+    return written.stream, written.sources()
