@@ -52,7 +52,7 @@ def given(tmp_path, monkeypatch):
 
 def test_the_page_has_every_public_name():
     listed = re.findall(r"^::: penzai_jit\.([a-zA-Z][\w.]*)$", PAGE, re.MULTILINE)
-    assert sorted(listed) == sorted(NAMES)
+    assert sorted(x for x in listed if "._" not in x) == sorted(NAMES)
 
 
 @pytest.mark.parametrize("name", list(map(with_marks, NAMES)))

@@ -136,6 +136,9 @@ def test_language_models(load, name):
     np.testing.assert_allclose(matrix, found["logits"][name], atol=tolerance)
     new = pj.lm.generate(model, batch, max_new_tokens=3)
     assert new.unwrap("batch", "seq").tolist() == found["generated"][name]
+    at_site = pj.lm.activations(model, batch, "logits")["logits"]
+    kept = np.asarray(at_site.unwrap("batch", "seq", "vocabulary"), np.float32)
+    np.testing.assert_allclose(kept[0], matrix[0], atol=tolerance)
 
 
 def transformers_in(tree):

@@ -43,11 +43,11 @@ def _refuse(model: object) -> NoReturn:
     )
 
 
-def taking_padded(transformer: Any) -> Any:
+def taking_padded(model: Any) -> Any:
     """Penzai's own class takes no `Padded`, so this gives ours in its place."""
-    if type(transformer) is TransformerLM:
-        return LanguageModel(transformer.body, transformer.metadata)
-    return transformer
+    if type(old := (place := transformer_in(model)).node) is TransformerLM:
+        return place.root_with(LanguageModel(old.body, old.metadata))
+    return model
 
 
 def wrapped_like(wrapper: Any, body: Callable[..., Any]) -> Any:

@@ -34,10 +34,10 @@ from .._sites.layout import is_index
 from .._sites.norms import FixedNorm, is_plain_norm, widened
 from .._tokens import Padded
 from .._wrappers import opened, taking_padded, wrapped_like
-from .blocks import BlockParts, Context, Written, weighted
+from .blocks import BlockOutput, BlockParts, RunContext, weighted
 from .edges import along_edges, edges_of
 from .parts import parts_of
-from .runs import Run, check_pair, other_sources
+from .runs import Opening, check_pair, other_sources
 
 
 @public
@@ -117,7 +117,7 @@ class _Given(PerPosition, pz.nn.Layer):
         return self.stream
 
 
-class _State(NamedTuple):
+class _Carried(NamedTuple):
     """What one block hands to the next."""
 
     stream: NamedArray
@@ -127,12 +127,12 @@ class _State(NamedTuple):
 class _Saved(NamedTuple):
     """What the backward pass needs of one block."""
 
-    state: _State
+    state: _Carried
     projected: list[NamedArray]
     other_heads: jax.Array  # Their sum in the other run.
 
 
-class _Kept(NamedTuple):
+class _ForwardPass(NamedTuple):
     blocks: list[_Saved]
     differences: list[jax.Array]  # Of all the sources, a few blocks to an array.
 
@@ -142,8 +142,8 @@ def _rest_of_block(
     saved: _Saved,
     mlp_shift: jax.Array | float,
     share: jax.Array,
-    context: Context,
-) -> tuple[_State, Written]:
+    context: RunContext,
+) -> tuple[_Carried, BlockOutput]:
     """Patches every edge by `share`. The new state lacks the other run's MLP."""
     (stream, difference), projected, other_heads = saved
 
@@ -153,21 +153,21 @@ def _rest_of_block(
 
     written = block.finished(stream, projected, context, mlp_offset)
     difference += other_heads - written.all_heads - written.mlp
-    return _State(written.stream, difference), written
+    return _Carried(written.stream, difference), written
 
 
 @Jitted
 def _step(
     block: BlockParts,
-    state: _State,
+    state: _Carried,
     other: jax.Array,
     share: jax.Array,
-    context: Context,
-) -> tuple[_State, _Saved, jax.Array]:
+    context: RunContext,
+) -> tuple[_Carried, _Saved, jax.Array]:
     x = context.shifted(state.stream, share * state.difference)
     saved = _Saved(state, block.projected(x, context), _total(other[:-1]))
     (stream, difference), written = _rest_of_block(block, saved, 0.0, share, context)
-    return _State(stream, difference + other[-1]), saved, other - written.sources()
+    return _Carried(stream, difference + other[-1]), saved, other - written.sources()
 
 
 def _total(arrays: jax.Array) -> jax.Array:
@@ -180,11 +180,11 @@ _joined = Jitted(jnp.concatenate)
 
 def _forward(
     transformer: object, tokens: object, share: jax.Array, others: list[jax.Array]
-) -> tuple[_Kept, NamedArray]:
+) -> tuple[_ForwardPass, NamedArray]:
     """What the backward pass needs, and the input of the final norm."""
-    parts, stream, context, _ = Run.start(transformer, tokens, {})
+    parts, stream, context, _ = Opening.of(transformer, tokens, {})
     blocks, differences = [], [others[0] - context.plain(stream)]
-    state = _State(stream, differences[0][0])
+    state = _Carried(stream, differences[0][0])
     steps = zip(parts.blocks, parts.after_blocks, others[1:], strict=True)
     for block, after, other in steps:
         state, saved, own = _step(block, state, other, share, context)
@@ -195,7 +195,7 @@ def _forward(
     # Larger arrays make quicker products, but score more pairs that have no edge.
     size = math.ceil(len(differences) / 4)
     groups = (differences[i : i + size] for i in range(0, len(differences), size))
-    return _Kept(blocks, list(map(_joined, groups))), end
+    return _ForwardPass(blocks, list(map(_joined, groups))), end
 
 
 def _pulled_back(
@@ -212,7 +212,7 @@ def _pulled_back(
 
 
 def _attention_slopes(
-    block: BlockParts, x: NamedArray, slopes: list[NamedArray], context: Context
+    block: BlockParts, x: NamedArray, slopes: list[NamedArray], context: RunContext
 ) -> Iterator[jax.Array]:
     """The derivatives by the inputs of the query, key and value heads."""
     side_inputs, inputs = context.side_inputs, [x]
@@ -230,11 +230,15 @@ def _attention_slopes(
 
 @Jitted
 def _step_back(
-    block: BlockParts, saved: _Saved, share: jax.Array, context: Context, slopes: _State
-) -> tuple[_State, jax.Array]:
+    block: BlockParts,
+    saved: _Saved,
+    share: jax.Array,
+    context: RunContext,
+    slopes: _Carried,
+) -> tuple[_Carried, jax.Array]:
     """The derivatives by a block's state, and by the input of each destination."""
 
-    def rest(saved: _Saved, mlp_shift: jax.Array) -> _State:
+    def rest(saved: _Saved, mlp_shift: jax.Array) -> _Carried:
         own = _with_own_state(block)
         return _rest_of_block(own, saved, mlp_shift, share, context)[0]
 
@@ -245,7 +249,7 @@ def _step_back(
     by_input = jnp.concatenate([*by_heads, by_mlp[None]])
     total = weighted(jnp.ones(len(by_input)).at[-1].set(0), by_input)
     by_stream = context.shifted(found.state.stream, total).order_like(stream)
-    return _State(by_stream, found.state.difference + share * total), by_input
+    return _Carried(by_stream, found.state.difference + share * total), by_input
 
 
 @Jitted
@@ -259,11 +263,11 @@ def _backward(
     transformer: object,
     tokens: object,
     share: jax.Array,
-    kept: _Kept,
+    kept: _ForwardPass,
     slope: NamedArray,
 ) -> list[list[jax.Array]]:
     """For each block and then the logits, the scores of the sources up to there."""
-    parts, _, context, _ = Run.start(transformer, tokens, {})
+    parts, _, context, _ = Opening.of(transformer, tokens, {})
     starts = np.cumsum([0, *map(len, kept.differences[:-1])])
 
     def scores(by_input: jax.Array, block_count: int) -> list[jax.Array]:
@@ -272,7 +276,7 @@ def _backward(
 
     found = [scores(context.plain(slope)[None], len(parts.blocks))]
     # Between blocks only fixed vectors are added, which leave a derivative as it is.
-    slopes = _State(slope.order_as(*context.axes), share * context.plain(slope))
+    slopes = _Carried(slope.order_as(*context.axes), share * context.plain(slope))
     for index in reversed(range(len(parts.blocks))):
         given = parts.blocks[index], kept.blocks[index], share, context
         slopes, by_input = _step_back(*given, slopes)

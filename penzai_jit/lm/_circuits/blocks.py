@@ -22,7 +22,7 @@ from .._sites.norms import NORMS, FixedNorm, widened
 Steps = list[Any]
 
 
-class Context(NamedTuple):
+class RunContext(NamedTuple):
     """What all the blocks of one run share."""
 
     axes: tuple[Hashable, ...]  # Those of the stream, in the order of the plain arrays.
@@ -35,7 +35,7 @@ class Context(NamedTuple):
         return (stream + pz.nx.wrap(offset, *first, *self.axes)).astype(stream.dtype)
 
 
-class Written(NamedTuple):
+class BlockOutput(NamedTuple):
     """What a block has made."""
 
     stream: NamedArray
@@ -70,7 +70,7 @@ class BlockParts(NamedTuple):
         layers = own.input_to_query, own.input_to_key, own.input_to_value
         return zip(layers, (queries, keys, keys), strict=True)
 
-    def projected(self, x: NamedArray, context: Context) -> list[NamedArray]:
+    def projected(self, x: NamedArray, context: RunContext) -> list[NamedArray]:
         """The queries, keys and values, if all read the same stream."""
         x = through(self.reading, x, context.side_inputs)
         return [layer(x, **context.side_inputs) for layer, _ in self.projections()]
@@ -79,9 +79,9 @@ class BlockParts(NamedTuple):
         self,
         stream: NamedArray,
         projected: list[NamedArray],
-        context: Context,
+        context: RunContext,
         mlp_offset: MlpOffset | None = None,
-    ) -> Written:
+    ) -> BlockOutput:
         """Runs the rest of the block, given its queries, keys and values."""
         added, heads, all_heads = self._attended(projected, context)
         middle = through(self.between, stream + added, context.side_inputs)
@@ -90,10 +90,10 @@ class BlockParts(NamedTuple):
             x = context.shifted(x, mlp_offset(heads, all_heads))
         added = through(self.mlp, x, context.side_inputs)
         stream = (middle + added).order_as(*context.axes)
-        return Written(stream, heads, all_heads, context.plain(added))
+        return BlockOutput(stream, heads, all_heads, context.plain(added))
 
     def _attended(
-        self, projected: list[NamedArray], context: Context
+        self, projected: list[NamedArray], context: RunContext
     ) -> tuple[NamedArray, jax.Array, jax.Array]:
         """What attention adds to the stream, each head's part in it, and their sum."""
         (queries, keys, values), side_inputs = projected, context.side_inputs

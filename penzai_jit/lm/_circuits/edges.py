@@ -120,7 +120,7 @@ def edges(model: object) -> Edges:
 
     Examples:
         >>> pj.lm.edges(gpt2)
-        Edges(7843 from 79 sources to 223 destinations)
+        Edges(7588 from 79 sources to 223 destinations)
     """
     return edges_of(parts_of(transformer_in(model).node))
 

@@ -26,9 +26,9 @@ from .._sites.layers import through
 from .._sites.roles import block_count
 from .._tokens import Padded, own_rows
 from .._wrappers import opened, wrapped_like
-from .blocks import BlockParts, Context, weighted
+from .blocks import BlockParts, RunContext, weighted
 from .edges import DESTINATION, SOURCE
-from .runs import Run, check_pair, misaligned, other_sources
+from .runs import Opening, check_pair, misaligned, other_sources
 
 
 @public
@@ -144,7 +144,7 @@ def _patched_logits(
     side_inputs: SideInputs,
 ) -> NamedArray:
     others = other_sources(transformer, other_tokens, tokens, side_inputs)
-    parts, stream, context, is_bad = Run.start(transformer, tokens, side_inputs)
+    parts, stream, context, is_bad = Opening.of(transformer, tokens, side_inputs)
     differences = [others[0] - context.plain(stream)]
     steps = zip(parts.blocks, parts.after_blocks, masks[:-1], others[1:], strict=True)
     for block, after, mask, other in steps:
@@ -165,7 +165,7 @@ def _patched_block(
     offsets: jax.Array,
     mask: jax.Array,
     other: jax.Array,
-    context: Context,
+    context: RunContext,
 ) -> tuple[NamedArray, jax.Array]:
     """The new stream, and how the other run's sources differ from this block's."""
     projected, start, side_inputs = [], 0, context.side_inputs

@@ -14,7 +14,7 @@ from ..._tree.places import Place
 from .._sites.layers import through
 from .._tokens import Padded, own_rows
 from .._wrappers import taking_padded
-from .blocks import BlockParts, Context
+from .blocks import BlockParts, RunContext
 from .parts import ModelParts, parts_of
 
 _MISALIGNED = """\
@@ -22,25 +22,25 @@ tokens has {}, but other_tokens has {}.
 Edges are patched position by position, so give each row texts of equal length."""
 
 
-class Run(NamedTuple):
+class Opening(NamedTuple):
     """A call of a transformer, up to its first block."""
 
     parts: ModelParts
     stream: NamedArray
-    context: Context
+    context: RunContext
     is_bad: NamedArray | None  # Where a traced token is invalid.
 
     @staticmethod
-    def start(
+    def of(
         transformer: Any, tokens: object, side_inputs: SideInputs, like: Any = None
-    ) -> "Run":
+    ) -> "Opening":
         """`like` are the tokens whose order of axes the plain arrays are to have."""
         model = taking_padded(transformer)
         body, ids, side_inputs, is_bad = model._prepared(tokens, **side_inputs)
         parts = parts_of(dataclasses.replace(model, body=body))
         axes = *_shape(tokens if like is None else like), "embedding"
         stream = through(parts.embedding, ids, side_inputs).order_as(*axes)
-        return Run(parts, stream, Context(axes, side_inputs), is_bad)
+        return Opening(parts, stream, RunContext(axes, side_inputs), is_bad)
 
 
 def _shape(tokens: Any) -> dict[str, int]:
@@ -89,7 +89,7 @@ def other_sources(
     untapped = Place(transformer).rebuild(
         lambda _, x: pz.nn.Identity() if type(x) is Tap else x
     )
-    parts, stream, context, _ = Run.start(untapped, other_tokens, side_inputs, tokens)
+    parts, stream, context, _ = Opening.of(untapped, other_tokens, side_inputs, tokens)
     found = [context.plain(stream)[None]]
     for block, after in zip(parts.blocks, parts.after_blocks, strict=True):
         stream, sources = _plain_block(block, stream, context)
@@ -100,7 +100,7 @@ def other_sources(
 
 @Jitted
 def _plain_block(
-    block: BlockParts, stream: NamedArray, context: Context
+    block: BlockParts, stream: NamedArray, context: RunContext
 ) -> tuple[NamedArray, jax.Array]:
     written = block.finished(stream, block.projected(stream, context), context)
     return written.stream, written.sources()

@@ -174,19 +174,17 @@ def loss(model: Any, tokens: NamedArrayBase | Padded) -> jax.Array:
         tokens: Ids along "seq", or a `Padded`.
 
     Examples:
-        >>> bool(2 < pj.lm.loss(gpt2, tokenizer.encode("One, two, three, four")) < 3)
-        True
+        >>> round(float(pj.lm.loss(gpt2, tokenizer.encode("One, two, three"))), 1)
+        4.6
     """
-    place = transformer_in(model)
-    if (transformer := taking_padded(place.node)) is not place.node:
-        model = place.root_with(transformer)
-    rows = own_rows(tokens, "tokens", transformer.metadata.vocab_size)
+    vocabulary = transformer_in(model).node.metadata.vocab_size
+    rows = own_rows(tokens, "tokens", vocabulary)
     if rows is not None and max(map(len, rows), default=0) < 2:
         raise ValueError(
             "No text has two tokens, so there is nothing to predict.\nPass a longer "
             "one, or begin it with a start token."
         )
-    return _mean_loss(model(tokens), tokens)
+    return _mean_loss(taking_padded(model)(tokens), tokens)
 
 
 @Jitted
