@@ -175,6 +175,27 @@ def path_patching(model: Any, *prompts: list[list[int]]) -> list[float]:
         return list(map(one_run, torch.cat(other[1::2]) - torch.cat(own[1::2])))
 
 
+def collect(model: Any, texts: list[str]) -> list[float]:
+    """One entry of the stream after block 6, at each text's last token."""
+    import torch
+
+    name, found = "blocks.6.hook_out", []
+    model.tokenizer.padding_side = "right"
+    with torch.inference_mode():
+        for start in range(0, len(texts), 32):
+            batch = model.tokenizer(
+                texts[start : start + 32],
+                padding=True,
+                add_special_tokens=False,
+                return_tensors="pt",
+            )
+            options = {"names_filter": [name], "stop_at_layer": 7}
+            stream = model.run_with_cache(batch["input_ids"], **options)[1][name]
+            last = batch["attention_mask"].sum(1) - 1
+            found += stream[torch.arange(len(last)), last, 0].tolist()
+    return found
+
+
 def serve(name: str, *flags: str) -> None:
     answers, start = sys.stdout, time.perf_counter()
     with contextlib.redirect_stdout(sys.stderr):

@@ -32,6 +32,7 @@ _MODULES = {
     "ResultSite": ".lm._sites.layers",
     "Skeleton": "._foreign.torch_skeleton",
     "Slot": "._tree.templates",
+    "Step": ".lm._steps",
     "Verification": "._tools.verify",
     "WeightGroup": "._backends.pytorch.module",
     "WithInitialStates": "._tools.effects.built_in",

@@ -8,7 +8,9 @@ import threading
 import time
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
 
+from .errors import require
 from .threads import PerThread
 from .tracebacks import warn
 
@@ -69,3 +71,11 @@ def progress(title: str, total: int, unit: str) -> Iterator[Progress]:
     finally:
         finished.set()
         thread.join()
+
+
+def counter(title: str, total: int | None, unit: str) -> Any:
+    """A bar for a generator. It moves only on `update`, so it can be abandoned."""
+    is_hidden = _is_showing.value or not is_interactive()
+    return require("tqdm", "lm").tqdm(
+        desc=title, total=total, unit=unit, leave=False, delay=DELAY, disable=is_hidden
+    )

@@ -19,14 +19,14 @@ from .._tree.places import Place, until
 from .._tree.variables import is_variable, split_with_values
 from .extended import AfterLayer
 from .facade import Facade
-from .positions import POSITION_AXES, PerPosition
+from .positions import POSITION_AXES, PerPosition, PerPositionGroup
 
 MASKS = (pz.nn.ApplyCausalAttentionMask, pz.nn.ApplyCausalSlidingWindowAttentionMask)
 
 _nn = pz.nn
 _GROUPS = (
     *(_nn.Sequential, _nn.NamedGroup, _nn.Residual, _nn.LayerStack, Facade),
-    *(AfterLayer, Placeholder),
+    *(AfterLayer, PerPositionGroup, Placeholder),
     *(_nn.BranchAndAddTogether, _nn.BranchAndMultiplyTogether),
 )
 _GROUP_NAMES = frozenset({"Checkpointed", "TransformerLM"})  # Slow to import.
@@ -42,7 +42,7 @@ def _is_ours_or_penzais(layer: object) -> bool:
 
 
 def is_group(layer: object) -> bool:
-    """Whether it only calls the layers in it, and adds or multiplies their results."""
+    """Whether it calls the layers in it, and combines their results entry by entry."""
     bases = type(layer).__mro__
     is_listed = issubclass(type(layer), _GROUPS)
     is_listed = is_listed or any(x.__name__ in _GROUP_NAMES for x in bases)

@@ -35,6 +35,12 @@ class PerPosition:
     __slots__ = ()
 
 
+class PerPositionGroup:
+    """Marks one that does so too, but also calls the layers that it holds."""
+
+    __slots__ = ()
+
+
 def positions_along(
     axis: str, x: NamedArrayBase, side_inputs: SideInputs
 ) -> NamedArray:

@@ -48,10 +48,15 @@ class Feed(pz.nn.Layer):
     rows: tuple[str, ...] = _static()
 
     def __call__(
-        self, tokens: NamedArray, positions: NamedArray, /, is_prompt: bool
+        self,
+        tokens: NamedArray,
+        positions: NamedArray,
+        /,
+        is_prompt: bool,
+        **side_inputs: object,
     ) -> jax.Array | None:
         # A slot that is not yet filled is later than every query, and so is masked.
-        side_inputs = {
+        side_inputs |= {
             POSITIONS: positions,
             CACHED_POSITIONS: pz.nx.arange(SEQ, self.size),
             "cache_end_index": 0 if is_prompt else positions[{SEQ: 0}],

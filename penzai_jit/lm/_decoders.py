@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -15,9 +15,16 @@ from .._layers.jitted import Jitted
 from .._layers.positions import SEQ
 from .._layers.wrapper import Wrapper
 from .._tree.named import to_numpy
+from .._tree.places import Place
 from . import _cache
+from ._rope import TEXT_LENGTHS, ApplyDynamicRoPE
 from ._saved import SavedActivations
 from ._tokens import named
+
+
+class Observer(Protocol):
+    def after_call(self, is_due: np.ndarray, longest: int) -> None:
+        """Gets the rows whose logits a call gave, and the longest text's length."""
 
 
 class Decoder(abc.ABC):
@@ -29,6 +36,7 @@ class Decoder(abc.ABC):
         prompts: Each row's tokens.
         axes: The named axes that the rows are along.
         count: The most tokens that will be added to each.
+        saved: What gathers the values that the model saves.
     """
 
     def __init__(
@@ -38,23 +46,25 @@ class Decoder(abc.ABC):
         prompts: Sequence[np.ndarray],
         axes: dict[str, int],
         count: int,
+        saved: SavedActivations,
     ) -> None:
         self._wrapper, self._transformer = wrapper, transformer
-        self._axes, self._count = axes, count
+        self._axes, self._saved = axes, saved
         self._lengths = np.array(list(map(len, prompts)))
-        longest = int(self._lengths.max())
-        limit = getattr(transformer.metadata, "max_positions", math.inf)
-        self._width = int(min(default_size(longest), limit))
-        self._tokens = np.zeros((len(prompts), self._width + count), np.int32)
+        self._room = self._width() + count
+        self._tokens = np.zeros((len(prompts), self._room), np.int32)
         for row, prompt in zip(self._tokens, prompts, strict=True):
             row[: len(prompt)] = prompt
-        self.saved = SavedActivations(transformer, [*axes])
 
-    def __len__(self) -> int:
-        return len(self._lengths)
+    def _width(self) -> int:
+        limit = getattr(self._transformer.metadata, "max_positions", math.inf)
+        return int(min(default_size(int(self._lengths.max())), limit))
+
+    def texts(self) -> list[np.ndarray]:
+        return [x[:n] for x, n in zip(self._tokens, self._lengths, strict=True)]
 
     @abc.abstractmethod
-    def logits(self) -> jax.Array | np.ndarray:
+    def logits(self, observer: Observer | None) -> jax.Array | np.ndarray:
         """A matrix with each row's logits for its next token."""
 
     def append(self, tokens: np.ndarray) -> None:
@@ -79,26 +89,39 @@ class CachedDecoder(Decoder):
     """Feeds the prompts without their last tokens, and then one token at a time."""
 
     _feed: Any = None
+    _stages: list[list[int]] | None = None
 
-    def logits(self) -> jax.Array:
+    def logits(self, observer: Observer | None) -> jax.Array:
         if self._feed is None:
-            length = self._width + self._count
-            feed, self._alarms = _cache.with_cache(
-                self._transformer, self._axes, length
-            )
+            given = self._transformer, self._axes, self._room
+            feed, self._alarms = _cache.with_cache(*given)
             self._feed = self._wrapped(feed, donate_state=True)
-            if self._lengths.max() > 1:
-                index = np.arange(self._width)
-                self._run(np.where(index < self._lengths[:, None] - 1, index, -1), True)
-        return self._run(self._lengths[:, None] - 1, False)
+            layers = (x.node for x in Place(self._transformer).walk())
+            self._ropes = {x for x in layers if issubclass(type(x), ApplyDynamicRoPE)}
+        # When a text's length changes its RoPE, the whole cache is out of date.
+        stages = [rope.stage(self._lengths).tolist() for rope in self._ropes]
+        if stages != self._stages and self._lengths.max() > 1:
+            self._saved.forget()
+            index = np.arange(self._width())
+            earlier = np.where(index < self._lengths[:, None] - 1, index, -1)
+            self._run(earlier, True, observer)
+        self._stages = stages
+        return self._run(self._lengths[:, None] - 1, False, observer)
 
-    def _run(self, positions: np.ndarray, is_prompt: bool) -> jax.Array:
+    def _run(
+        self, positions: np.ndarray, is_prompt: bool, observer: Observer | None
+    ) -> jax.Array:
         tokens = np.take_along_axis(self._tokens, np.maximum(positions, 0), axis=1)
-        logits = self._feed(
-            self.named(tokens), self.named(positions), is_prompt=is_prompt
-        )
+        given: dict[str, object] = {"is_prompt": is_prompt}
+        if self._ropes:
+            lengths = self._lengths.reshape([*self._axes.values()])
+            given[TEXT_LENGTHS] = named(lengths, *self._axes)
+        logits = self._feed(self.named(tokens), self.named(positions), **given)
         _cache.check(self._alarms)
-        self.saved.collect(self._grid(positions))
+        self._saved.collect(self._grid(positions))
+        if observer:
+            is_due = np.full(len(tokens), not is_prompt)
+            observer.after_call(is_due, int(self._lengths.max()))
         return logits
 
 
@@ -107,10 +130,10 @@ class PlainDecoder(Decoder):
 
     _model: Any = None
 
-    def logits(self) -> np.ndarray:
+    def logits(self, observer: Observer | None) -> np.ndarray:
         if self._model is None:
             self._model = Bucketed(self._wrapped(self._transformer, donate_state=False))
-        self.saved.forget()
+        self._saved.forget()
         rows: dict[int, np.ndarray] = {}
         # All rows go into each call, because an edit may hold an array along them.
         for length in np.unique(self._lengths):
@@ -120,5 +143,7 @@ class PlainDecoder(Decoder):
             matrix = last.reshape(-1, last.shape[-1])
             rows |= {i: matrix[i] for i in np.flatnonzero(is_due).tolist()}
             positions = np.where(is_due[:, None], np.arange(length), -1)
-            self.saved.collect(self._grid(positions))
+            self._saved.collect(self._grid(positions))
+            if observer:
+                observer.after_call(is_due, int(self._lengths.max()))
         return np.stack([rows[i] for i in sorted(rows)])

@@ -10,6 +10,7 @@ from penzai import pz
 from penzai.core.named_axes import NamedArray, NamedArrayBase
 from penzai.models.transformer import model_parts
 
+from .._base.aliases import Args
 from .._base.context import is_transformed
 from .._base.errors import expect
 from .._base.progress import progress
@@ -18,9 +19,10 @@ from .._trace.history import bucketing, warned
 from .._tree.flatten import is_array
 from .._tree.named import data_of
 from ._cache import UncacheableError
-from ._decoders import CachedDecoder, Decoder, PlainDecoder
+from ._decoders import CachedDecoder, Decoder, Observer, PlainDecoder
 from ._layers import public
 from ._sampling import Sampler, is_integer
+from ._saved import SavedActivations
 from ._tokens import Padded, check_ids, seems_padded, token_rows
 from ._wrappers import opened
 
@@ -31,6 +33,7 @@ For speed, have the layer work on one position at a time, and choose positions b
 side input `token_positions`, as `pj.Patch` does."""
 
 Prompt: TypeAlias = NamedArrayBase | Padded | Sequence[NamedArrayBase]
+Stop: TypeAlias = int | Iterable[int] | NamedArrayBase
 
 
 @public
@@ -45,7 +48,7 @@ def generate(
     top_k: int | None = None,
     top_p: float | None = None,
     key: jax.Array | None = None,
-    stop: int | Iterable[int] | NamedArrayBase = (),
+    stop: Stop = (),
 ) -> NamedArray:
     """The tokens that follow a prompt, along "seq" and the prompt's other axes.
 
@@ -72,42 +75,78 @@ def generate(
         >>> tokenizer.decode(pj.lm.generate(gpt2, prompt, max_new_tokens=3))
         ' four, five'
     """
-    wrapper, transformer = opened(model)
-    if is_transformed():
-        raise TypeError(
-            "generate runs its own loop, so it cannot be traced.\n"
-            "Call it outside `jax.jit`, `jax.vmap` and `pj.Jitted`."
-        )
-    rows, axes = _prompt_rows(prompt, transformer.metadata)
-    sampler, stops = Sampler.checked(temperature, top_k, top_p, key), _stop_ids(stop)
-    count = _checked_count(max_new_tokens, max(map(len, rows)), transformer.metadata)
-    given = wrapper, transformer, rows, axes, count
+    options = temperature, top_k, top_p, key
+    run = Generation(model, prompt, max_new_tokens, options, stop)
     try:
-        return _continued(CachedDecoder(*given), sampler, stops, count)
+        return _whole(run)
     except UncacheableError as error:
-        message = _UNCACHED.format(error)
-    if not warned.get(message):
-        warn(warned.put(message, message))
-    return _continued(PlainDecoder(*given), sampler, stops, count)
+        run.give_up_cache(error)
+    return _whole(run)
 
 
-def _continued(
-    decoder: Decoder, sampler: Sampler, stops: list[int], count: int
-) -> NamedArray:
-    new = np.empty((len(decoder), count), np.int32)
-    is_done = np.zeros(len(decoder), bool)
-    with (
-        decoder.saved,
-        progress("Generating", count, "token") as bar,
-        bucketing.holding(True),
-    ):
-        while (step := bar.done) < count and not is_done.all():
-            chosen = sampler.choose(decoder.logits(), step)
-            new[:, step] = np.where(is_done, new[:, step - 1], chosen)
-            is_done |= np.isin(new[:, step], stops)
-            decoder.append(new[:, step])
+def _whole(run: "Generation") -> NamedArray:
+    run.start(run.transformer)
+    with run.saved.protected(), progress("Generating", run.count, "token") as bar:
+        while not run.is_over():
+            run.step()
             bar.done += 1
-    return decoder.named(new[:, : bar.done])
+        run.saved.join()
+    return run.new_tokens(0)
+
+
+class Generation:
+    """The checked arguments of one generation, and how far it has come."""
+
+    def __init__(
+        self, model: object, prompt: Prompt, count: int, sampling: Args, stop: Stop
+    ) -> None:
+        self._wrapper, self.transformer = opened(model)
+        if is_transformed():
+            raise TypeError(
+                "generate runs its own loop, so it cannot be traced.\n"
+                "Call it outside `jax.jit`, `jax.vmap` and `pj.Jitted`."
+            )
+        metadata = self.transformer.metadata
+        self._prompts, self.axes = _prompt_rows(prompt, metadata)
+        self._sampler, self._stops = Sampler.checked(*sampling), stop_ids(stop)
+        self.count = _checked_count(count, max(map(len, self._prompts)), metadata)
+        self.saved = SavedActivations(self.transformer, [*self.axes])
+        self._kind: type[Decoder] = CachedDecoder
+
+    def start(self, transformer: object) -> None:
+        """Begins at the prompts, with the transformer or a copy that has probes."""
+        self._running, self.done = transformer, 0
+        self._new = np.empty((len(self._prompts), self.count), np.int32)
+        self._has_stopped = np.zeros(len(self._prompts), bool)
+        self._decode(self._prompts)
+
+    def _decode(self, texts: list[np.ndarray]) -> None:
+        given = self._wrapper, self._running, texts, self.axes, self.count - self.done
+        self._decoder = self._kind(*given, self.saved)
+
+    def give_up_cache(self, error: UncacheableError) -> None:
+        if not warned.get(message := _UNCACHED.format(error)):
+            warn(warned.put(message, message))
+        self._kind = PlainDecoder
+        self._decode(self._decoder.texts())
+
+    def is_over(self) -> bool:
+        return self.done == self.count or bool(self._has_stopped.all())
+
+    def step(self, observer: Observer | None = None) -> jax.Array | np.ndarray:
+        """Adds a token to each row, and returns the logits that it was chosen from."""
+        new, step = self._new, self.done
+        with bucketing.holding(True):
+            logits = self._decoder.logits(observer)
+        chosen = self._sampler.choose(logits, step)
+        new[:, step] = np.where(self._has_stopped, new[:, step - 1], chosen)
+        self._has_stopped |= np.isin(new[:, step], self._stops)
+        self._decoder.append(new[:, step])
+        self.done += 1
+        return logits
+
+    def new_tokens(self, start: int) -> NamedArray:
+        return self._decoder.named(self._new[:, start : self.done])
 
 
 def _prompt_rows(
@@ -134,7 +173,7 @@ def _prompt_rows(
     return rows, axes
 
 
-def _stop_ids(stop: Any) -> list[int]:
+def stop_ids(stop: Any) -> list[int]:
     data = data_of(stop)
     if is_array(data):
         data = np.ravel(data)

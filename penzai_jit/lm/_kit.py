@@ -3,37 +3,41 @@
 Labels, axes and the order of leaves are those of Penzai's own transformers.
 """
 
-import collections
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from penzai import pz
+from penzai.core.named_axes import NamedArray
 from penzai.models.transformer import model_parts
 from penzai.nn.layer import Layer
+from penzai.nn.parameters import ParameterLike
 
-from .._base.tracebacks import warn
+from . import _rope_settings
+from ._checkpoints.config import Config, refuse
+from ._checkpoints.files import Fields
+from ._checkpoints.weights import Share, Sizes, Stored
 from ._layers import AddPositionEmbedding, Metadata
 from ._model import LanguageModel
 from ._products import AttentionScores, MixValues, PreciseLinear
-from ._settings import Config, max_positions, refuse
-from ._weights import Checkpoint, aligned
-
-Sizes = dict[str, int]
 
 _FLOAT32 = np.dtype(np.float32)
 _MASKED = -2.3819763e38
+_WHOLE = Share(0, 1, 1)
 
 
-class Third(NamedTuple):
-    """One of query, key and value, in a fused output of `groups` such triples."""
+class Weights(Protocol):
+    """A `Checkpoint`, or for saving, a list of where each weight would be in one."""
 
-    position: int
-    groups: int
+    def __contains__(self, key: str) -> bool: ...
+    def parameter(
+        self, label: str, pieces: Sequence[Stored], axes: Sizes, dtype: np.dtype
+    ) -> ParameterLike[NamedArray]: ...
+    def tie(self, table: Stored, head: Stored) -> bool: ...
 
 
 @dataclasses.dataclass
@@ -41,7 +45,7 @@ class Kit:
     """Its methods take a label for some parameters, and their key in the checkpoint."""
 
     config: Config
-    weights: Checkpoint
+    weights: Weights
     dtype: np.dtype
 
     def __post_init__(self) -> None:
@@ -53,6 +57,7 @@ class Kit:
             refuse("num_key_value_heads", groups, f"a divisor of its {heads} heads")
         own_size = is_llama_like and getattr(config, "head_dim", None)
         self.head_size = own_size or config.hidden_size // heads
+        self.max_positions: int = config.max_position_embeddings
         self.common: Sizes = {"heads": heads}
         self.query_only: Sizes = {}
         if groups != heads:
@@ -65,12 +70,11 @@ class Kit:
     def scalar(self, value: float, dtype: np.dtype | None = None) -> jax.Array:
         return jax.device_put(np.asarray(value, dtype or self.dtype))
 
-    def _parameter(self, label: str, data: np.ndarray, axes: Sizes) -> pz.Parameter:
-        array = jax.device_put(data.reshape([*axes.values()]), may_alias=True)
-        value = pz.nx.NamedArray(
-            collections.OrderedDict(axes), array.block_until_ready()
-        )
-        return pz.Parameter(value=value, label=f"transformer/{label}")
+    def parameter(
+        self, label: str, axes: Sizes, *pieces: Stored, dtype: np.dtype | None = None
+    ) -> ParameterLike[NamedArray]:
+        label = f"transformer/{label}"
+        return self.weights.parameter(label, pieces, axes, dtype or self.dtype)
 
     def linear(
         self,
@@ -79,41 +83,32 @@ class Kit:
         inputs: Sizes,
         outputs: Sizes,
         has_bias: bool,
-        third: Third | None = None,
+        share: Share = _WHOLE,
         is_input_first: bool = False,
     ) -> Layer:
-        """`is_input_first` is for the matrices that GPT-2 stores transposed."""
-        count, width = math.prod(outputs.values()), math.prod(inputs.values())
+        """`is_input_first` is for the matrices that GPT-2 stores transposed.
 
-        def read(
-            name: str, before: tuple[int, ...], after: tuple[int, ...]
-        ) -> np.ndarray:
-            shape = *before, count * (3 if third else 1), *after
-            data = self.weights.read(f"{key}.{name}", shape, self.dtype)
-            if third is None:
-                return data
-            triples = data.reshape(math.prod(before) * third.groups, 3, -1)
-            part = aligned(triples[:, 0].shape, self.dtype)
-            part[...] = triples[:, third.position]
-            return part
-
+        `share` says which of the outputs of a fused matrix these are.
+        """
+        count = math.prod(outputs.values()) // (share.stop - share.start) * share.total
+        width = math.prod(inputs.values())
+        axes, stored = outputs | inputs, Stored(f"{key}.weight", (count, width), share)
         if is_input_first:
-            data, axes = read("weight", (width,), ()), inputs | outputs
-        else:
-            data, axes = read("weight", (), (width,)), outputs | inputs
-        matrix = self._parameter(f"{label}{'/Linear' * has_bias}.weights", data, axes)
+            in_each_row = share._replace(groups=width * share.groups)
+            stored = Stored(stored.key, (width, count), in_each_row, is_input_first)
+            axes = inputs | outputs
+        matrix = self.parameter(f"{label}{'/Linear' * has_bias}.weights", axes, stored)
         linear = PreciseLinear(matrix, tuple(inputs), tuple(outputs))
         if not has_bias:
             return linear
-        bias = self._parameter(f"{label}/AddBias.bias", read("bias", (), ()), outputs)
+        stored = Stored(f"{key}.bias", (count,), share)
+        bias = self.parameter(f"{label}/AddBias.bias", outputs, stored)
         return pz.nn.Affine([linear, pz.nn.AddBias(bias, ())])
 
     def _scale(self, label: str, key: str, axes: Sizes, offset: float = 0) -> Layer:
-        data = self.weights.read(f"{key}.weight", (*axes.values(),), _FLOAT32)
-        data += offset
-        return PreciseLinear(
-            self._parameter(f"{label}/scale.weights", data, axes), (), ()
-        )
+        stored = Stored(f"{key}.weight", (math.prod(axes.values()),), offset=offset)
+        scale = self.parameter(f"{label}/scale.weights", axes, stored, dtype=_FLOAT32)
+        return PreciseLinear(scale, (), ())
 
     def _in_float32(self, layers: list[Layer]) -> list[Layer]:
         """A norm's squares overflow in float16, and lose too much in bfloat16."""
@@ -122,10 +117,9 @@ class Kit:
         return [pz.nn.CastToDType(_FLOAT32), *layers, pz.nn.CastToDType(self.dtype)]
 
     def layer_norm(self, label: str, key: str, epsilon: float) -> Layer:
-        data = self.weights.read(f"{key}.bias", (*self.width.values(),), _FLOAT32)
-        shift = pz.nn.AddBias(
-            self._parameter(f"{label}/shift.bias", data, self.width), ()
-        )
+        stored = Stored(f"{key}.bias", (*self.width.values(),))
+        bias = self.parameter(f"{label}/shift.bias", self.width, stored, dtype=_FLOAT32)
+        shift = pz.nn.AddBias(bias, ())
         standardize = pz.nn.Standardize(("embedding",), epsilon)
         scale = self._scale(label, key, self.width)
         return pz.nn.LayerNorm(self._in_float32([standardize, scale, shift]))
@@ -136,6 +130,14 @@ class Kit:
         standardize = pz.nn.RMSStandardize(tuple(axes), epsilon)
         scale = self._scale(label, key, axes, offset)
         return pz.nn.RMSLayerNorm(self._in_float32([standardize, scale]))
+
+    def rope(self, settings: Fields | None = None, is_partial: bool = False) -> Layer:
+        """With `is_partial`, the family may turn only a part of each head."""
+        given = self.config, settings or self.config.rope_parameters
+        layer = _rope_settings.rope(*given, self.head_size, is_partial)
+        limit = _rope_settings.max_positions(*given)
+        self.max_positions = max(self.max_positions, limit)
+        return layer
 
     def soft_cap(self, cap: float | None, dtype: np.dtype | None = None) -> list[Layer]:
         return [] if cap is None else [pz.nn.TanhSoftCap(self.scalar(cap, dtype))]
@@ -177,29 +179,17 @@ class Kit:
 
     def positions(self, key: str) -> Layer:
         axes = {"positions": self.config.max_position_embeddings, **self.width}
-        data = self.weights.read(key, (*axes.values(),), self.dtype)
-        table = self._parameter("position_embedder.embeddings", data, axes)
+        stored = Stored(key, (*axes.values(),))
+        table = self.parameter("position_embedder.embeddings", axes, stored)
         return AddPositionEmbedding(pz.nn.EmbeddingTable(table, "positions"))
 
     def ends(self, key: str, head_key: str = "lm_head.weight") -> tuple[Layer, Layer]:
         """The embedding and the output head. Tied, they share a parameter."""
-        axes, weights = (
-            {"vocabulary": self.config.vocab_size, **self.width},
-            self.weights,
-        )
-        head_key = head_key if head_key in weights else "lm_head.weight"
-        keys, is_tied = [key, head_key], self.config.tie_word_embeddings
-        if is_tied:  # Either one may have been left out.
-            keys = [x for x in keys if x in weights] or [key]
-        first, *rest = (weights.read(x, (*axes.values(),), self.dtype) for x in keys)
-        table = head = self._parameter("embedder.embeddings", first, axes)
-        if rest and not (is_tied and all(map(np.array_equal, first, rest[0]))):
-            head = self._parameter("lm_head.weights", rest[0], axes)
-            if is_tied:
-                warn(
-                    f"{weights.name} has tie_word_embeddings, but {head_key} differs "
-                    f"from {key}. They are kept apart, as transformers keeps them."
-                )
+        axes = {"vocabulary": self.config.vocab_size, **self.width}
+        first, last = (Stored(x, (*axes.values(),)) for x in (key, head_key))
+        is_tied = self.config.tie_word_embeddings and self.weights.tie(first, last)
+        table = self.parameter("embedder.embeddings", axes, first)
+        head = table if is_tied else self.parameter("lm_head.weights", axes, last)
         lookup = pz.nn.EmbeddingLookup(pz.nn.EmbeddingTable(table, "vocabulary"))
         return lookup, PreciseLinear(head, ("embedding",), ("vocabulary",))
 
@@ -213,7 +203,7 @@ class Kit:
             mlp_hidden_dim=neurons,
             vocab_size=config.vocab_size,
             activation_dtype=getattr(jnp, self.dtype.name),
-            max_positions=max_positions(config),
+            max_positions=self.max_positions,
             padding_ids=_padding_ids(config),
         )
         return LanguageModel(pz.nn.Sequential(layers), metadata)

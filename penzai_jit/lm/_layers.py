@@ -27,6 +27,8 @@ class Metadata(model_parts.TransformerMetadata):
     Attributes:
         max_positions: The most positions that it is made for.
         padding_ids: The tokens that a tokenizer of this model may pad with.
+        config: The checkpoint's config, as JSON text. `save` needs it.
+        generation_config: The same of its generation config, if it has one.
 
     Examples:
         >>> gpt2.metadata.max_positions
@@ -35,6 +37,8 @@ class Metadata(model_parts.TransformerMetadata):
 
     max_positions: int
     padding_ids: tuple[int, ...] = ()
+    config: str | None = dataclasses.field(default=None, repr=False)
+    generation_config: str | None = dataclasses.field(default=None, repr=False)
 
 
 @public
@@ -72,38 +76,3 @@ class AddPositionEmbedding(PerPosition, pz.nn.Layer):
             return table.at[jnp.maximum(position, 0)].get(mode="fill")
 
         return x + pz.nx.nmap(row)(vectors.untag(axis), positions)
-
-
-@public
-@pz.pytree_dataclass
-class ApplyScaledRoPE(PerPosition, pz.nn.Layer):
-    """Rotary position embeddings with any frequencies, such as Llama 3's.
-
-    Attributes:
-        frequencies: Radians for each step in position. `n` of them turn the first `2n`
-            entries of the axis, each with the one that is `n` further on.
-        embedding_axis: The axis to turn.
-        positions_input_name: The side input with the positions.
-
-    Examples:
-        >>> rope = pj.lm.ApplyScaledRoPE((1.0, 0.1), "features")
-        >>> rope(x, token_positions=pz.nx.wrap(3)).named_shape
-        {'features': 8}
-    """
-
-    frequencies: tuple[float, ...] = _static()
-    embedding_axis: str = _static("projection")
-    positions_input_name: str = _static("token_positions")
-
-    def __call__(self, x: NamedArray, /, **side_inputs: NamedArray) -> NamedArray:
-        count, axis = len(self.frequencies), self.embedding_axis
-
-        def turn(row: jax.Array, position: jax.Array) -> jax.Array:
-            angles = position * jnp.array(self.frequencies, jnp.float32)
-            sin, cos = jnp.sin(angles), jnp.cos(angles)
-            a, b, rest = jnp.split(row, [count, 2 * count])
-            turned = jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest])
-            return turned.astype(row.dtype)
-
-        positions = side_inputs[self.positions_input_name]
-        return pz.nx.nmap(turn)(x.untag(axis), positions).tag(axis)

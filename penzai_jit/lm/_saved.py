@@ -1,8 +1,9 @@
 """Joins what a model saves at each step of a generation into the whole run's."""
 
 import collections
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +21,7 @@ _Part = tuple[NamedArrayBase, np.ndarray]
 
 
 class SavedActivations:
-    """Watches a model's state variables. If the block fails, they are put back.
+    """Watches a model's state variables.
 
     In the end, the index along "seq" is the token's position in every row. A shorter
     text has zeros after its tokens.
@@ -32,13 +33,20 @@ class SavedActivations:
         self._variables, self._rows = [*found.values()], rows
         self._parts = collections.defaultdict[tuple[int, str], list[_Part]](list)
 
-    def __enter__(self) -> "SavedActivations":
-        self._first = list(map(raw_value, self._variables))
-        for var, value in zip(self._variables, self._first, strict=True):
-            # The steps donate their state, and the user may hold on to this.
-            setattr(var, RAW_VALUE, Place(value).rebuild(_copied))
-        self._last = list(map(raw_value, self._variables))
-        return self
+    @contextlib.contextmanager
+    def protected(self) -> Iterator[None]:
+        """Surrounds one or more steps. If they fail, the variables are put back."""
+        first = list(zip(self._variables, map(raw_value, self._variables), strict=True))
+        try:
+            for var, value in first:
+                # The steps donate their state, and the user may hold on to this.
+                setattr(var, RAW_VALUE, Place(value).rebuild(_copied))
+            self._last = list(map(raw_value, self._variables))
+            yield
+        except BaseException:
+            for var, value in first:
+                setattr(var, RAW_VALUE, value)
+            raise
 
     def collect(self, positions: np.ndarray) -> None:
         """Follows a call, given its tokens' positions, with -1 for those to skip."""
@@ -54,13 +62,11 @@ class SavedActivations:
         """Drops what has been collected, when later calls will save it again."""
         self._parts.clear()
 
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        pairs = zip(self._variables, self._first, strict=True)
-        for index, (var, value) in enumerate(pairs):
-            if error is None:
-                join = functools.partial(self._joined, index)
-                value = root_of(raw_value(var)).rebuild(join)
-            setattr(var, RAW_VALUE, value)
+    def join(self) -> None:
+        """Gives each variable the whole run's values."""
+        for index, var in enumerate(self._variables):
+            join = functools.partial(self._joined, index)
+            setattr(var, RAW_VALUE, root_of(raw_value(var)).rebuild(join))
 
     def _joined(self, index: int, place: Place, array: Any) -> object:
         if not (parts := self._parts.get((index, place.path))):

@@ -1,33 +1,29 @@
 """Text to named token arrays, and back."""
 
-import os
-import pathlib
-from collections.abc import Sequence
-from typing import Any, overload
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 from penzai.core.named_axes import NamedArray, NamedArrayBase
 
-from .._base.errors import expect, require
+from .._base.errors import expect
 from .._base.tables import Table, Tabular
 from .._tools.purity import Unchanging
 from .._tree.named import to_numpy
-from . import _files
 from ._layers import public
 from ._pictures.attention import Labels, draw_attention
 from ._pictures.svg import Picture
+from ._sampling import is_integer
 from ._spelling import Inner, Spelling
-from ._tokens import Padded, named, token_rows
+from ._tokens import Padded, named, padded, token_rows
 
-_FILES = [
-    "config.json",
-    "tokenizer*",
-    "vocab.*",
-    "merges.txt",
-    "*tokens*.json",
-    "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
-]
+Chat: TypeAlias = Sequence[Mapping[str, Any]]
+
+# `apply_chat_template` ignores these when it only writes the text.
+_OF_ENCODING = {"max_length", "padding", "return_tensors", "tokenize", "truncation"}
+_NO_TEMPLATE = """\
+This tokenizer has no chat template, as is usual for a base model.
+Load a chat model's, or write the prompt yourself and `encode` it."""
 
 
 class TokenTable(Tabular):
@@ -51,6 +47,8 @@ class Tokenizer(Unchanging):
         inner: The tokenizer of transformers that does the work.
         eos_id: The token that ends a text, or None.
         pad_id: What `encode` pads with: the pad token, or else `eos_id`, or else 0.
+        stop_ids: The tokens that end a text or a reply: `eos_id`, and those of the
+            checkpoint's generation_config.json.
 
     Examples:
         >>> tokens = tokenizer.encode("Hello, world")
@@ -58,39 +56,101 @@ class Tokenizer(Unchanging):
         (['Hello', ',', ' world'], 'Hello, world')
     """
 
-    def __init__(self, inner: Inner) -> None:
+    _end_tokens: tuple[int, ...] = ()
+
+    def __init__(self, inner: Inner, stop_ids: Iterable[int] = ()) -> None:
+        self._end_tokens = tuple(stop_ids)
         self.inner = inner
         self.eos_id: int | None = inner.eos_token_id
         pad = inner.pad_token_id
         self.pad_id: int = (self.eos_id or 0) if pad is None else pad
 
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        ids = dict.fromkeys([self.eos_id, *self._end_tokens])
+        return tuple(x for x in ids if x is not None)
+
     @overload
-    def encode(self, text: str, *, special: bool = True) -> NamedArray: ...
+    def encode(
+        self, text: str, *, special: bool = True, max_length: int | None = None
+    ) -> NamedArray: ...
     @overload
-    def encode(self, text: list[str], *, special: bool = True) -> Padded: ...
-    def encode(self, text: str | Sequence[str], *, special: bool = True) -> object:
+    def encode(
+        self, text: list[str], *, special: bool = True, max_length: int | None = None
+    ) -> Padded: ...
+    def encode(
+        self,
+        text: str | Sequence[str],
+        *,
+        special: bool = True,
+        max_length: int | None = None,
+    ) -> object:
         """One text's tokens along "seq", or a list of texts as a `Padded` batch.
 
         Args:
             text: A text, or a list of them.
             special: Whether to add the tokens that the model expects, such as a start.
                 A text that has them already, as chat text may, does not get them twice.
+            max_length: Cuts each text so that it has at most this many tokens, with
+                those that were added.
         """
         texts = [text] if isinstance(text, str) else text
         ok = isinstance(texts, (list, tuple)) and all(isinstance(x, str) for x in texts)
         expect(ok and texts, "text", "a string or a list of one or more strings", text)
-        rows = self.inner([*texts], add_special_tokens=False)["input_ids"]
-        if special:
-            rows = list(map(Spelling(self.inner).with_ends, rows))
-        if isinstance(text, str):
-            return named(np.array(rows[0]), "seq")
-        lengths = list(map(len, rows))
-        padded = [row + [self.pad_id] * (max(lengths) - len(row)) for row in rows]
-        return Padded(
-            named(np.array(padded), "batch", "seq"), named(np.array(lengths), "batch")
-        )
+        rows = self._ids(texts)
+        spelling = Spelling(self.inner) if special else None
+        if spelling:
+            rows = list(map(spelling.with_ends, rows))
+        if max_length is not None:
+            ends = (len(spelling.start), len(spelling.end)) if spelling else (0, 0)
+            ok = is_integer(max_length) and max_length > sum(ends)
+            least = f"None, or an integer over {sum(ends)}"
+            expect(ok, "max_length", least, max_length, "", ValueError)
+            rows = [self._cut(row, int(max_length), *ends) for row in rows]
+        return self._named(rows, isinstance(text, str))
 
     __call__ = encode
+
+    def _ids(self, texts: Sequence[str]) -> list[list[int]]:
+        return self.inner([*texts], add_special_tokens=False, verbose=False)[
+            "input_ids"
+        ]
+
+    def _cut(self, row: list[int], length: int, before: int, after: int) -> list[int]:
+        """Keeps the tokens that were added `before` and `after` the text."""
+        excess = max(len(row) - length, 0)
+        start = before if self.inner.truncation_side == "left" else length - after
+        return row[:start] + row[start + excess :]
+
+    def _named(self, rows: list[list[int]], is_one: bool) -> NamedArray | Padded:
+        return named(np.array(rows[0]), "seq") if is_one else padded(rows, self.pad_id)
+
+    def chat(self, messages: Chat | Sequence[Chat], **options: object) -> Any:
+        """A chat's tokens, ready for the reply, or a list of chats as a `Padded` batch.
+
+        Args:
+            messages: Such as `[{"role": "user", "content": "Hello"}]`.
+            **options: For transformers' `apply_chat_template` and the template, such as
+                `continue_final_message=True` or `enable_thinking=False`.
+        """
+        chats: Any = [messages] if is_chat(messages) else messages
+        ok = isinstance(chats, (list, tuple)) and chats and all(map(is_chat, chats))
+        forms = 'a list such as [{"role": "user", "content": "Hello"}], or several'
+        expect(ok, "messages", forms, messages)
+        for message in (x for chat in chats for x in chat):
+            ok = "role" in message and message.keys() & {"content", "tool_calls"}
+            expect(ok, "A message", 'a dict with "role" and "content"', message)
+        if lost := sorted(options.keys() & _OF_ENCODING):
+            raise TypeError(
+                f"chat takes no {lost[0]}.\nGet the text from `tokenizer.inner."
+                "apply_chat_template(messages, tokenize=False)`, and `encode` that."
+            )
+        if not (self.inner.chat_template or options.get("chat_template")):
+            raise ValueError(_NO_TEMPLATE)
+        is_new_turn = not options.get("continue_final_message")
+        options = {"add_generation_prompt": is_new_turn, **options, "tokenize": False}
+        texts = [self.inner.apply_chat_template([*x], **options) for x in chats]
+        return self._named(self._ids(texts), is_chat(messages))
 
     def token_id(self, text: str) -> int:
         """The token with exactly this text, as `token_texts` gives it.
@@ -187,6 +247,16 @@ class Tokenizer(Unchanging):
         return f"Tokenizer({len(self.inner)} tokens)"
 
 
+def is_chat(given: object) -> bool:
+    is_list = isinstance(given, (list, tuple)) and len(given) > 0
+    return is_list and all(isinstance(x, Mapping) for x in given)  # type: ignore[attr-defined]
+
+
+def check_tokenizer(given: object) -> None:
+    fix = "For one of transformers', pass `pj.lm.Tokenizer(tokenizer)`."
+    expect(isinstance(given, Tokenizer), "tokenizer", "a Tokenizer", type(given), fix)
+
+
 def _one_text(tokens: object) -> list[int]:
     rows, axes = token_rows(tokens, "tokens")
     expect(
@@ -198,45 +268,3 @@ def _one_text(tokens: object) -> list[int]:
 def _nested(items: Sequence[object], axes: dict[str, int]) -> Any:
     grid = np.fromiter(items, object, len(items))
     return grid.reshape([*axes.values()]).tolist()
-
-
-def _named_config(folder: pathlib.Path, name: _files.Name) -> object | None:
-    """The model's config, with the name by which transformers corrects some tokenizers.
-
-    Given only the cache's folder, DeepSeek's would lose every space. Given the name in
-    place of the folder, a cached tokenizer would wait for a network that is down.
-    """
-    auto = require("transformers", "lm").AutoConfig
-    try:
-        config = auto.from_pretrained(folder, trust_remote_code=False)
-    except (
-        OSError,
-        ValueError,
-    ):  # A tokenizer needs no config that transformers knows.
-        return None
-    config.name_or_path = os.fspath(name)
-    return config
-
-
-@public
-def load_tokenizer(name: _files.Name) -> Tokenizer:
-    """Loads the tokenizer of a model on the hub, or in a folder.
-
-    Examples:
-        >>> pj.lm.load_tokenizer("distilbert/distilgpt2").token_id(" Paris")
-        6342
-    """
-    _files.check_name(name)
-    auto = require("transformers", "lm").AutoTokenizer
-    folder = _files.fetch(name, _FILES)
-    fix = "Save it there with `tokenizer.save_pretrained`."
-    try:
-        config = _named_config(folder, name)
-        inner = auto.from_pretrained(folder, config=config, trust_remote_code=False)
-    except Exception as error:  # The tokenizers library raises a bare `Exception`.
-        raise ValueError(
-            f"The tokenizer of {name} cannot be read: {error}\n{fix}"
-        ) from error
-    if len(inner) <= len(inner.added_tokens_decoder):  # It was made from defaults.
-        raise FileNotFoundError(f"{name} has no tokenizer.json or vocabulary.\n{fix}")
-    return Tokenizer(inner)

@@ -2,7 +2,7 @@
 
 import collections
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Sequence, Sized
 from typing import NamedTuple, Self
 
 import jax
@@ -65,6 +65,15 @@ class Padded(_Batch):
     def mask(self) -> NamedArray:
         """True at each text's own tokens, for `attention_mask` or an edit's `where`."""
         return self.lengths > pz.nx.arange("seq", self.tokens.named_shape["seq"])
+
+
+def padded(rows: Sequence[Sized], pad_id: int, size: int | None = None) -> Padded:
+    """A batch of `size` tokens to a row, by default as many as the longest has."""
+    lengths = np.array(list(map(len, rows)))
+    matrix = np.full((len(rows), size or lengths.max()), pad_id)
+    for target, row in zip(matrix, rows, strict=True):
+        target[: len(row)] = row
+    return Padded(named(matrix, "batch", "seq"), named(lengths, "batch"))
 
 
 def _has_values(x: object) -> bool:

@@ -1,5 +1,7 @@
 """Tiny random checkpoints with unusual settings, and transformers' answers."""
 
+import copy
+
 import numpy as np
 
 SIZES = {
@@ -18,6 +20,11 @@ LLAMA3 = {"rope_type": "llama3", "rope_theta": 200.0, "factor": 8.0}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 24}
 LINEAR = {"rope_type": "linear", "factor": 3.0, "rope_theta": 50.0}
+YARN = {"rope_type": "yarn", "factor": 5.0, "rope_theta": 20.0, "beta_fast": 2}
+YARN |= {"original_max_position_embeddings": 32}
+LONG = {"rope_type": "longrope", "partial_rotary_factor": 0.75, "rope_theta": 50.0}
+LONG |= {"short_factor": [1.0, 1.5, 2.0], "long_factor": [3.0, 4.0, 9.0]}
+DYNAMIC = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 50.0}
 SETTINGS = {
     "gpt2": {
         "n_inner": 24,
@@ -63,6 +70,34 @@ SETTINGS = {
         "final_logit_softcapping": 4.0,
         "attention_bias": True,
     },
+    "gemma3_text": {
+        **GROUPS,
+        "sliding_window": 3,
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 5,
+        "attn_logit_softcapping": 1.5,
+        "final_logit_softcapping": 4.0,
+        "rope_parameters": {
+            "full_attention": LINEAR,
+            "sliding_attention": {"rope_type": "default", "rope_theta": 9.0},
+        },
+    },
+    "olmo2": {**GROUPS, "attention_bias": True, "rope_parameters": YARN},
+    "phi3": {
+        **WIDE,
+        "num_key_value_heads": 2,
+        "sliding_window": 5,
+        "pad_token_id": None,
+        "original_max_position_embeddings": 12,
+        "rope_parameters": LONG,
+    },
+    "qwen3_moe": {
+        **GROUPS,
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 12,
+        "norm_topk_prob": True,
+    },
 }
 IDS = [3, 17, 5, 31, 8, 22, 9, 0, 12]
 
@@ -71,7 +106,7 @@ def reference_of(name, **changes):
     import torch
     import transformers
 
-    settings = SIZES | SETTINGS[name] | changes
+    settings = copy.deepcopy(SIZES | SETTINGS[name] | changes)
     config = transformers.AutoConfig.for_model(name.split()[0], **settings)
     model = transformers.AutoModelForCausalLM.from_config(
         config,

@@ -35,11 +35,12 @@ class Block:
         self.last_norm = child(module, "post_feedforward_layernorm")
         self.post_norm = self.last_norm and module.post_attention_layernorm
         seconds = "ln_2", "pre_feedforward_layernorm", "post_attention_layernorm"
-        self.second_norm = child(module, *seconds)
+        self.second_norm = child(module, *seconds) if self.first_norm else module.mlp
         self.is_parallel = getattr(config, "use_parallel_residual", False)
 
     def projection(self, kind):
-        return child(self.attention, "c_attn", "query_key_value", f"{kind}_proj")
+        fused = "c_attn", "query_key_value", "qkv_proj"
+        return child(self.attention, *fused, f"{kind}_proj")
 
     def part(self, output, kind):
         """A view of a projection's output, along tokens, heads and their entries."""
@@ -48,6 +49,9 @@ class Block:
             return rows.unflatten(-1, (3, self.heads, -1))[:, position]
         if hasattr(self.attention, "query_key_value"):
             return rows.unflatten(-1, (self.heads, 3, -1))[:, :, position]
+        if hasattr(self.attention, "qkv_proj"):
+            sizes = [self.heads, self.kv_heads, self.kv_heads]
+            return rows.unflatten(-1, (sum(sizes), -1)).split(sizes, 1)[position]
         return rows.unflatten(-1, (self.kv_heads if position else self.heads, -1))
 
     def output_matrix(self):
@@ -99,10 +103,11 @@ class Hooked:
             before += [
                 (own.module, keep("resid_pre")),
                 (own.output, keep("z", split)),
-                (child(mlp, "act", "act_fn"), keep("mlp_pre")),
-                (child(mlp, "c_proj", "dense_4h_to_h", "down_proj"), keep("mlp_post")),
                 *[(own.second_norm, keep("resid_mid"))] * (not own.is_parallel),
             ]
+            if last := child(mlp, "c_proj", "dense_4h_to_h", "down_proj"):
+                activation = child(mlp, "act", "act_fn", "activation_fn")
+                before += [(activation, keep("mlp_pre")), (last, keep("mlp_post"))]
             after += [
                 (own.module, keep("resid_post")),
                 (own.post_norm or own.attention, keep("attn_out")),
@@ -145,7 +150,8 @@ class Hooked:
         results = sites["result"][int(index)]
         if self.blocks[int(index)].post_norm is None:
             return results[:, int(head)]
-        total = results.sum(1) + self.blocks[int(index)].output.bias.detach().numpy()
+        bias = self.blocks[int(index)].output.bias
+        total = results.sum(1) + (0 if bias is None else bias.detach().numpy())
         return results[:, int(head)] * sites["attn_out"][int(index)] / total
 
     def with_edge(self, ids, other_ids, source, destination):
@@ -160,7 +166,8 @@ class Hooked:
             return self.run(ids, [(own.second_norm, lambda x: x + change)])
         head, kind, seen = int(rest[0][1:]), rest[1], []
         module = own.projection(kind)
-        self.run(ids, [(own.first_norm, lambda x: x + change)], [(module, seen.append)])
+        shift = own.first_norm or module, lambda x: x + change
+        self.run(ids, [shift], [(module, seen.append)])
 
         def replace(y):
             own.part(y, kind)[:, head] = own.part(seen[0], kind)[:, head]

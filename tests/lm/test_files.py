@@ -1,7 +1,6 @@
 """A checkpoint as it is really saved gives the same model, or a clear error."""
 
 import json
-import textwrap
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from penzai import pz
 import penzai_jit as pj
 
 from ..helpers import assert_same, run_python, values
-from .checkpoints import IDS, as_matrix, logits_of, reference_of
+from .checkpoints import IDS, LINEAR, as_matrix, logits_of, reference_of
 
 pytestmark = pytest.mark.torch
 
@@ -48,6 +47,50 @@ def test_shards(tmp_path):
     shards[1].unlink()
     with pytest.raises(FileNotFoundError, match=f"lacks the shard {shards[1].name}"):
         pj.lm.load(sharded)
+
+
+def test_the_index_decides(tmp_path):
+    from safetensors.numpy import load_file, save_file
+
+    sharded = saved(tmp_path / "sharded", max_shard_size="20KB")
+    first, *_, last = sorted(sharded.glob("*.safetensors"))
+    stale = {key: x * 0 for key, x in load_file(first).items()}
+    save_file({**{k: x.copy() for k, x in load_file(last).items()}, **stale}, last)
+    assert_same_model(sharded, saved(tmp_path / "whole"))
+    for homes in [first.name], {}, {"a": 3}, {"a": "../whole/model.safetensors"}:
+        index = json.dumps({"weight_map": homes})
+        (sharded / "model.safetensors.index.json").write_text(index)
+        with pytest.raises(ValueError, match="weight_map"):
+            pj.lm.load(sharded)
+
+
+def test_one_weight_under_two_keys(tmp_path):
+    edit_weights(saved(tmp_path), lambda x: x | {"norm.weight": np.zeros(32)})
+    with pytest.raises(ValueError, match="one weight twice"):
+        pj.lm.load(tmp_path)
+
+
+def test_a_config_that_names_its_weights(tmp_path):
+    import transformers
+
+    other = saved(tmp_path / "other")
+    edit_weights(other, lambda found: {key: x * 2 for key, x in found.items()})
+    edit_config(saved(tmp_path), transformers_weights="other/model.safetensors")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_same_model(tmp_path, other)
+    assert_same_model(tmp_path, reference)
+
+
+def test_a_file_is_not_opened_for_each_tensor(tmp_path, monkeypatch):
+    import safetensors
+
+    opened, real = [], safetensors.safe_open
+    reference_of("llama", num_hidden_layers=24).save_pretrained(tmp_path)
+    monkeypatch.setattr(
+        "safetensors.safe_open", lambda *x: opened.append(x) or real(*x)
+    )
+    pj.lm.load(tmp_path)
+    assert len(opened) == 1
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -109,10 +152,22 @@ def test_a_mistral_with_layer_types(tmp_path):
         ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),
+        ({"rope_parameters": {"rope_type": "proportional"}}, "'proportional'"),
+        ({"rope_parameters": {"rope_theta": None}}, "rope_theta=None"),
+        ({"rope_parameters": {"rope_theta": 0}}, "rope_theta=0"),
+        ({"rope_parameters": LINEAR | {"factor": -1.0}}, "factor=-1.0"),
+        ({"model_type": "qwen2", "num_hidden_layers": 10**6}, "num_hidden_layers=1000"),
+        ({"model_type": "mistral", "sliding_window": 0}, "sliding_window=0"),
+        ({"model_type": "gemma3"}, "text_config=None"),
+        ({"num_attention_heads": 0}, "num_attention_heads=0"),
+        ({"num_key_value_heads": 0}, "num_key_value_heads=0"),
+        ({"head_dim": 10**12}, "head_dim=1000"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps=nan"),
+        ({"transformers_weights": "../x.safetensors"}, "transformers_weights="),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_key_value_heads": 3}, "num_key_value_heads=3"),
-        ({"hidden_size": "wide"}, "config.json that is not valid"),
+        ({"hidden_size": "wide"}, "hidden_size='wide'"),
+        ({"attention_bias": "no"}, "config.json that is not valid"),
         ({"tie_word_embeddings": False}, "lacks the weight lm_head.weight"),
         ({"num_hidden_layers": 5}, "lacks the weight layers.4"),
         ({"intermediate_size": 8}, r"gate_proj.weight with the shape \(24, 32\)"),
@@ -160,17 +215,18 @@ def test_damaged_files(tmp_path):
         pj.lm.load(tmp_path / "absent")
 
 
-def test_a_pickle_and_code_are_not_run(tmp_path, monkeypatch):
+def test_a_pickle_and_code_are_not_run(tmp_path):
     import torch
+    import transformers
 
     reference = reference_of("llama")
     reference.config.save_pretrained(tmp_path)
     torch.save(reference.state_dict(), tmp_path / "pytorch_model.bin")
     with pytest.raises(FileNotFoundError, match="pickles") as caught:
         pj.lm.load(tmp_path)
-    monkeypatch.chdir(tmp_path)
-    exec(textwrap.dedent(str(caught.value).partition(":\n")[2]), {})
-    logits = as_matrix(pj.Jitted(pj.lm.load("converted"))(TOKENS))
+    line = str(caught.value).splitlines()[-1]
+    model = eval(line, {"pj": pj, "transformers": transformers})
+    logits = as_matrix(pj.Jitted(model)(TOKENS))
     np.testing.assert_allclose(logits, logits_of(reference), atol=1e-3)
 
     (saved(tmp_path) / "own.py").write_text("raise SystemExit('It ran.')")

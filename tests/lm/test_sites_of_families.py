@@ -71,11 +71,14 @@ def test_weights_and_loss(pair):
             )
         ids = torch.tensor([IDS])
         close(pj.lm.loss(model, TOKENS), reference(ids, labels=ids).loss)
+    mlp = getattr(own.module.mlp, "experts", own.module.mlp)
+    found = {k.removesuffix(".weight"): x for k, x in mlp.state_dict().items()}
+    if "gate_up_proj" in found:
+        found["gate_proj"], found["up_proj"] = found["gate_up_proj"].chunk(2, -2)
     for name, key in ("mlp_in", "up"), ("mlp_gate", "gate"), ("mlp_out", "down"):
-        if linear := getattr(own.module.mlp, f"{key}_proj", None):
-            weight = linear.weight.detach()
-            found = ours(name, "neurons", "embedding", block=-2)
-            close(found, weight.T if key == "down" else weight)
+        if (weight := found.get(f"{key}_proj")) is not None:
+            axes = ("experts", "neurons", "embedding")[-weight.ndim :]
+            close(ours(name, *axes, block=-2), weight.mT if key == "down" else weight)
         elif key == "gate":
             with pytest.raises(ValueError, match=r"no weights 'mlp_gate'.\n.*mlp_in"):
                 pj.lm.weights(model, name)

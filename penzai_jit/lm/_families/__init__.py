@@ -1,8 +1,27 @@
-"""One module for each `model_type`, whose `build` follows transformers' code."""
+"""One module for each `model_type`, whose `build` follows transformers' code.
 
-from . import gemma2, gpt2, gpt_neox, llama, mistral, qwen2, qwen3
+A module's `PREFIX` is the attribute that holds transformers' base model, unless that is
+"model".
+"""
 
-BUILDERS = {
-    family.__name__.rpartition(".")[2]: family.build
-    for family in (gpt2, gpt_neox, llama, mistral, qwen2, qwen3, gemma2)
+from . import (
+    gemma2,
+    gemma3_text,
+    gpt2,
+    gpt_neox,
+    llama,
+    mistral,
+    olmo2,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+)
+
+FAMILIES = {
+    family.__name__.rpartition(".")[2]: family
+    for family in (
+        *(gpt2, gpt_neox, llama, mistral, qwen2, qwen3, qwen3_moe),
+        *(gemma2, gemma3_text, olmo2, phi3),
+    )
 }

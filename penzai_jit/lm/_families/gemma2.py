@@ -3,13 +3,17 @@
 from penzai.models.transformer.model_parts import TransformerLM
 
 from .. import _settings
+from .._checkpoints.config import Config
 from .._kit import Kit
 from .llama import Variant, build_variant
 
 
 def build(kit: Kit) -> TransformerLM:
-    config = kit.config
-    variant = Variant(
+    return build_variant(kit, variant_of(kit.config))
+
+
+def variant_of(config: Config) -> Variant:
+    return Variant(
         input_bias=config.attention_bias,
         output_bias=config.attention_bias,
         windows=_settings.windows(config),
@@ -21,4 +25,3 @@ def build(kit: Kit) -> TransformerLM:
         attention_cap=config.attn_logit_softcapping,
         logit_cap=config.final_logit_softcapping,
     )
-    return build_variant(kit, variant)

@@ -2,6 +2,7 @@
 
 import functools
 
+from penzai import pz
 from penzai.models.transformer.model_parts import (
     TransformerFeedForward,
     TransformerLM,
@@ -9,13 +10,16 @@ from penzai.models.transformer.model_parts import (
 from penzai.nn.layer import Layer
 
 from .. import _settings
-from .._kit import Kit, Third, block
+from .._checkpoints.weights import Share
+from .._kit import Kit, block
+
+PREFIX = "transformer"
 
 
 def build(kit: Kit) -> TransformerLM:
     config, width, heads = kit.config, kit.width, kit.queries
     neurons = {"neurons": config.n_inner or 4 * config.n_embd}
-    activation = _settings.activation(config, "activation_function")
+    activation = pz.nn.Elementwise(_settings.activation(config, "activation_function"))
     norm = functools.partial(kit.layer_norm, epsilon=config.layer_norm_epsilon)
     linear = functools.partial(kit.linear, has_bias=True, is_input_first=True)
 
@@ -23,8 +27,8 @@ def build(kit: Kit) -> TransformerLM:
         label, key = f"block_{index}", f"h.{index}"
         fused = f"{key}.attn.c_attn", width, heads
         query, keys, value = (
-            linear(f"{label}/attention/{name}", *fused, third=Third(position, 1))
-            for position, name in enumerate(["query", "key", "value"])
+            linear(f"{label}/attention/{name}", *fused, share=Share(i, i + 1, 3))
+            for i, name in enumerate(["query", "key", "value"])
         )
         output = linear(f"{label}/attention/output", f"{key}.attn.c_proj", heads, width)
         scale = kit.head_size**-0.5 if config.scale_attn_weights else 1

@@ -11,21 +11,24 @@ from penzai.models.transformer.model_parts import (
 from penzai.nn.layer import Layer
 
 from .. import _settings
-from .._kit import Kit, Third, block
+from .._checkpoints.weights import Share
+from .._kit import Kit, block
+
+PREFIX = "gpt_neox"
 
 
 def build(kit: Kit) -> TransformerLM:
     config, width, heads = kit.config, kit.width, kit.queries
     neurons, has_bias = {"neurons": config.intermediate_size}, config.attention_bias
-    activation = _settings.activation(config, "hidden_act")
-    rope = _settings.rope(config, kit.head_size, is_partial=True)
+    activation = pz.nn.Elementwise(_settings.activation(config, "hidden_act"))
+    rope = kit.rope(is_partial=True)
     norm = functools.partial(kit.layer_norm, epsilon=config.layer_norm_eps)
 
     def attention(label: str, key: str) -> Layer:
         fused = f"{key}.query_key_value", width, heads, has_bias
         query, keys, value = (
-            kit.linear(f"{label}/{name}", *fused, Third(position, heads["heads"]))
-            for position, name in enumerate(["query", "key", "value"])
+            kit.linear(f"{label}/{name}", *fused, Share(i, i + 1, 3, heads["heads"]))
+            for i, name in enumerate(["query", "key", "value"])
         )
         output = kit.linear(f"{label}/output", f"{key}.dense", heads, width, has_bias)
         scale = kit.head_size**-0.5

@@ -1,7 +1,8 @@
 """Llama, and the shape that the later families vary: RMS norms, RoPE, a gated MLP."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 from penzai import pz
 from penzai.models.transformer.model_parts import (
@@ -11,6 +12,7 @@ from penzai.models.transformer.model_parts import (
 from penzai.nn.layer import Layer
 
 from .. import _settings
+from .._checkpoints.weights import Share, Sizes
 from .._kit import Kit, block
 
 
@@ -22,7 +24,9 @@ class Variant:
     output_bias: bool = False
     mlp_bias: bool = False
     windows: Sequence[int | None] | None = None
-    has_head_norms: bool = False  # On each head's query and key.
+    ropes: Sequence[Layer] | None = None  # One for each block.
+    head_norms: Literal["each", "all"] | None = None  # On the heads' queries and keys.
+    has_pre_norms: bool = True  # On what each branch reads from the stream.
     has_post_norms: bool = False  # On what each branch adds to the stream.
     norm_offset: float = 0
     activation_field: str = "hidden_act"
@@ -30,6 +34,10 @@ class Variant:
     query_scale: float | None = None
     attention_cap: float | None = None
     logit_cap: float | None = None
+    # The matrices that are parts of a fused one, as in `{"q": ("qkv", share)}`.
+    fused: Mapping[str, tuple[str, Share]] = dataclasses.field(default_factory=dict)
+    # Given a block's index, label and key, its MLP if that is of another kind.
+    other_mlp: Callable[[int, str, str], Layer | None] = lambda *_: None
 
 
 def build(kit: Kit) -> TransformerLM:
@@ -41,56 +49,66 @@ def build(kit: Kit) -> TransformerLM:
 def build_variant(kit: Kit, own: Variant) -> TransformerLM:
     config, width = kit.config, kit.width
     neurons = {"neurons": config.intermediate_size}
-    activation = _settings.activation(config, own.activation_field)
-    rope = _settings.rope(config, kit.head_size)
+    activation = pz.nn.Elementwise(_settings.activation(config, own.activation_field))
+    ropes = own.ropes or [kit.rope()] * config.num_hidden_layers
 
-    def norm(label: str, key: str) -> Layer:
-        return kit.rms_norm(label, key, width, own.norm_offset)
+    def norm(label: str, key: str, axes: Sizes = width) -> Layer:
+        return kit.rms_norm(label, key, axes, own.norm_offset)
 
-    def attention(label: str, key: str, window: int | None) -> Layer:
-        def project(name: str, axes: dict[str, int]) -> list[Layer]:
-            names = f"{label}/{name}", f"{key}.{name[0]}_proj"
-            layers = [kit.linear(*names, width, axes, own.input_bias)]
-            if own.has_head_norms and name != "value":
-                names = f"{label}/{name}_norm", f"{key}.{name[0]}_norm"
-                layers.append(kit.rms_norm(*names, {"projection": kit.head_size}))
+    def linear(label: str, key: str, name: str, *given: Any) -> Layer:
+        name, *share = own.fused.get(name, (name,))
+        return kit.linear(label, f"{key}.{name}_proj", *given, *share)
+
+    def attention(index: int, label: str, key: str) -> Layer:
+        def project(name: str, axes: Sizes) -> list[Layer]:
+            layers = [
+                linear(f"{label}/{name}", key, name[0], width, axes, own.input_bias)
+            ]
+            if own.head_norms and name != "value":
+                over = (
+                    axes if own.head_norms == "all" else {"projection": kit.head_size}
+                )
+                layers.append(
+                    norm(f"{label}/{name}_norm", f"{key}.{name[0]}_norm", over)
+                )
             return layers
 
-        names = f"{label}/output", f"{key}.o_proj"
         return kit.attention(
-            [*project("query", kit.queries), rope],
-            [*project("key", kit.keys), rope],
+            [*project("query", kit.queries), ropes[index]],
+            [*project("key", kit.keys), ropes[index]],
             project("value", kit.keys)[0],
-            kit.linear(*names, kit.queries, width, own.output_bias),
+            linear(f"{label}/output", key, "o", kit.queries, width, own.output_bias),
             own.query_scale or kit.head_size**-0.5,
-            window,
+            own.windows[index] if own.windows else None,
             own.attention_cap,
         )
 
     def mlp(label: str, key: str) -> Layer:
         up, down = (width, neurons, own.mlp_bias), (neurons, width, own.mlp_bias)
-        gate = kit.linear(f"{label}/gating_linear", f"{key}.gate_proj", *up)
-        value = kit.linear(f"{label}/value_linear", f"{key}.up_proj", *up)
+        gate = linear(f"{label}/gating_linear", key, "gate", *up)
+        value = linear(f"{label}/value_linear", key, "up", *up)
         branches = [pz.nn.NamedGroup("gate", [gate, activation]), value]
-        output = kit.linear(f"{label}/out_linear", f"{key}.down_proj", *down)
+        output = linear(f"{label}/out_linear", key, "down", *down)
         return TransformerFeedForward(
             [pz.nn.BranchAndMultiplyTogether(branches), output]
         )
 
     def one_block(index: int) -> Layer:
         label, key = f"block_{index}/", f"layers.{index}."
-        window, middle = own.windows and own.windows[index], "post_attention_layernorm"
-        first = [norm(label + "pre_attention_norm", key + "input_layernorm")]
-        first.append(attention(label + "attention", key + "self_attn", window or None))
+
+        def own_norm(name: str, stored: str) -> Layer:
+            return norm(f"{label}{name}_norm", f"{key}{stored}_layernorm")
+
+        names = label + "mlp", key + "mlp"
+        first = [attention(index, label + "attention", key + "self_attn")]
+        second = [own.other_mlp(index, *names) or mlp(*names)]
+        if own.has_pre_norms:
+            middle = "pre_feedforward" if own.has_post_norms else "post_attention"
+            first.insert(0, own_norm("pre_attention", "input"))
+            second.insert(0, own_norm("pre_ffw", middle))
         if own.has_post_norms:
-            first.append(norm(label + "post_attention_norm", key + middle))
-            middle = "pre_feedforward_layernorm"
-        second = [norm(label + "pre_ffw_norm", key + middle)]
-        second.append(mlp(label + "mlp", key + "mlp"))
-        if own.has_post_norms:
-            second.append(
-                norm(label + "post_ffw_norm", key + "post_feedforward_layernorm")
-            )
+            first.append(own_norm("post_attention", "post_attention"))
+            second.append(own_norm("post_ffw", "post_feedforward"))
         return block(first, second)
 
     lookup, head = kit.ends("embed_tokens.weight")

@@ -9,7 +9,7 @@ from .llama import Variant, build_variant
 
 def build(kit: Kit) -> TransformerLM:
     config = kit.config
-    windows = [config.sliding_window] * config.num_hidden_layers
+    windows = [_settings.window(config)] * config.num_hidden_layers
     if getattr(config, "layer_types", None):  # transformers reads this as a Ministral.
         windows = _settings.windows(config)
     return build_variant(kit, Variant(windows=windows))

@@ -10,6 +10,6 @@ from .llama import Variant, build_variant
 def build(kit: Kit) -> TransformerLM:
     bias, windows = kit.config.attention_bias, _settings.windows(kit.config)
     variant = Variant(
-        input_bias=bias, output_bias=bias, windows=windows, has_head_norms=True
+        input_bias=bias, output_bias=bias, windows=windows, head_norms="each"
     )
     return build_variant(kit, variant)

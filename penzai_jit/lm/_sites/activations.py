@@ -101,21 +101,34 @@ def activations(
         >>> sorted(found["z"].named_shape.items())
         [('block', 6), ('heads', 12), ('projection', 64), ('seq', 3)]
     """
-    layout, names = Layout(model), site_names(sites)
-    own_rows(tokens, "tokens", layout.transformer.metadata.vocab_size)
-    chosen = indices(block, len(layout.blocks))
-    places = {name: layout.values(name, chosen) for name in names}
-    wanted = [place for own in places.values() for place in own]
-    found = record_places(layout.model, wanted, (tokens,), None, measure, False)
+    return Recorder(model, sites, block).run(tokens, measure)
 
-    def by_name(values: Sequence[NamedArray]) -> dict[str, NamedArray]:
+
+class Recorder:
+    """Finds some sites of a model once, for any number of runs."""
+
+    def __init__(
+        self, model: object, sites: str | Iterable[str], block: Blocks
+    ) -> None:
+        layout, names = Layout(model), site_names(sites)
+        self.model, self.metadata = layout.model, layout.transformer.metadata
+        self._block, chosen = block, indices(block, len(layout.blocks))
+        self._places = {name: layout.values(name, chosen) for name in names}
+
+    def run(self, tokens: object, measure: Measure | None = None) -> Activations:
+        own_rows(tokens, "tokens", self.metadata.vocab_size)
+        wanted = [place for own in self._places.values() for place in own]
+        found = record_places(self.model, wanted, (tokens,), None, measure, False)
+        result = Activations(self._by_name(found.values))
+        result.gradients = self._by_name(found.gradients) if found.gradients else None
+        return result
+
+    def _by_name(self, values: Sequence[NamedArray]) -> dict[str, NamedArray]:
         remaining = iter(values)
-        groups = {name: [next(remaining) for _ in own] for name, own in places.items()}
-        return {name: joined(name, own, block) for name, own in groups.items()}
-
-    result = Activations(by_name(found.values))
-    result.gradients = found.gradients and by_name(found.gradients)  # type: ignore[assignment]
-    return result
+        return {
+            name: joined(name, [next(remaining) for _ in own], self._block)
+            for name, own in self._places.items()
+        }
 
 
 def site_names(sites: str | Iterable[str]) -> list[str]:

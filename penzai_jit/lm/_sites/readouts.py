@@ -15,6 +15,7 @@ from ..._base.tracebacks import hiding_frames
 from ..._layers.jitted import Jitted
 from ..._layers.positions import SEQ
 from ..._tree.places import Place
+from .._experts import MixtureOfExperts
 from .._layers import public
 from .._tokens import Padded, own_rows
 from .._wrappers import opened, taking_padded, transformer_in, wrapped_like
@@ -34,6 +35,7 @@ _MATRICES = {
     "mlp_gate": ("mlp/gating_linear",),
     "mlp_out": MLP_OUTPUT,
 }
+_OF_EXPERTS = {"mlp_in": "up", "mlp_gate": "gate", "mlp_out": "down"}
 
 
 @public
@@ -46,7 +48,8 @@ def weights(model: object, name: str, block: Blocks = None) -> NamedArray:
     Args:
         model: A transformer, which may be wrapped and edited.
         name: "embed", "unembed", "q", "k", "v", "o", "mlp_in", "mlp_out", or in a
-            gated MLP also "mlp_gate", whose result goes into the activation.
+            gated MLP also "mlp_gate", whose result goes into the activation. In a
+            mixture of experts, the last three also have the axis "experts".
         block: As for `activations`.
 
     Examples:
@@ -66,6 +69,9 @@ def weights(model: object, name: str, block: Blocks = None) -> NamedArray:
     found = []
     for index in indices(block, len(layout.blocks)):
         own = layout.blocks[index]
+        if name in _OF_EXPERTS and (mixtures := _outermost(own, MixtureOfExperts)):
+            found.append(getattr(mixtures[0].node, _OF_EXPERTS[name]).value)
+            continue
         names = [x for x, labels in _MATRICES.items() if roles.has(own.node, *labels)]
         if name not in names:
             raise ValueError(

@@ -16,7 +16,8 @@ from ..._layers.known_layers import innermost_layers
 from ..._trace.regions import Placeholder
 from ..._tree import nodes
 from ..._tree.places import Place, until
-from .._layers import AddPositionEmbedding, ApplyScaledRoPE
+from .._layers import AddPositionEmbedding
+from .._rope import ApplyScaledRoPE
 
 ATTENTION = "pre_attention_norm", "attention", "post_attention_norm"
 MLP = "pre_ffw_norm", "mlp", "post_ffw_norm"

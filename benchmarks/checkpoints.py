@@ -1,0 +1,60 @@
+"""The time to load deep checkpoints, and the memory that saving takes."""
+
+import functools
+import pathlib
+import tempfile
+
+from penzai import pz
+
+import penzai_jit as pj
+
+from . import models
+from .activations import GPT2
+from .harness import (
+    Figures,
+    at_most,
+    duration,
+    in_fresh_process,
+    interleaved,
+    seconds,
+    table,
+)
+from .memory import peak_added
+
+
+def depth() -> None:
+    import transformers
+
+    with tempfile.TemporaryDirectory() as root:
+        loads = {}
+        for blocks in 48, 480:
+            sizes = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 64}
+            config = transformers.LlamaConfig(
+                num_hidden_layers=blocks, num_attention_heads=4, **sizes
+            )
+            folder = pathlib.Path(root, str(blocks))
+            transformers.LlamaForCausalLM(config).save_pretrained(folder)
+            loads[f"{blocks} blocks"] = functools.partial(pj.lm.load, folder)
+        times = interleaved(loads, 5, 1)
+    rows = [(how, duration(x)) for how, x in times.items()]
+    table("A tiny Llama", ("", "loading"), rows)
+    growth = times["480 blocks"] / times["48 blocks"]
+    at_most("Growth with ten times the blocks", growth, 12)
+
+
+def one_save(name: str) -> Figures:
+    import transformers.models.auto.modeling_auto  # noqa: F401
+
+    model, figures = pj.lm.load(name), {}
+    size = sum(x.value.data_array.nbytes for x in pz.unbind_params(model)[1]) / 2**20
+    with tempfile.TemporaryDirectory() as folder:
+        save = functools.partial(pj.lm.save, model, folder)
+        added = peak_added(lambda: figures.update(time=seconds(save)))
+    return figures | {"peak": 1 + added / size}
+
+
+def saving() -> None:
+    runs = {name: in_fresh_process(one_save, name) for name in (models.REAL, GPT2)}
+    table("Saving", ("", "time"), [(k, duration(x["time"])) for k, x in runs.items()])
+    for name, x in runs.items():
+        at_most(f"Peak memory over the weights, {name}", x["peak"], 1.3)

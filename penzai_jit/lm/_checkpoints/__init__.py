@@ -1,0 +1,1 @@
+"""A checkpoint as transformers stores it: files, config, tensors and adapter."""

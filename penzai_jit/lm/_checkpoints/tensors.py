@@ -1,0 +1,137 @@
+"""A checkpoint's tensors by name, to be read a few rows at a time."""
+
+import contextlib
+import functools
+import pathlib
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._base.aliases import Axes
+from ..._base.errors import require
+from .files import INDEX, SINGLE, Source, is_inside, read_json
+
+HEAD_KEYS = "lm_head.weight", "embed_out.weight"
+FLOATS = ("F64", "F32", "F16", "BF16")
+
+# The base model's attribute, and what PEFT, `torch.compile` and `DataParallel` put
+# before it.
+_PREFIXES = re.compile(
+    r"^((transformer|gpt_neox|(language_|base_)?model|_orig_mod|module)\.)+"
+)
+_VISION = "vision_tower.", "multi_modal_projector."
+# What has been read of a file stays in memory until the file is closed, and opening it
+# takes time for each tensor in it. So it is opened anew after this many bytes for each.
+_BYTES_FOR_EACH_TENSOR = 8 << 10
+
+_PICKLES = """\
+{0} has no {1}. Other formats, such as pytorch_model.bin, are pickles, which can run \
+code, and are not read.
+If you trust it, install torch and load it through transformers:
+    pj.lm.load(transformers.AutoModelForCausalLM.from_pretrained({2}))"""
+
+
+class Tensor(NamedTuple):
+    key: str  # As it is stored.
+    shape: Axes
+    dtype: str  # By the names of safetensors.
+    rows: Callable[[int, int], np.ndarray]  # From a start to a stop.
+
+
+def bare(key: str) -> str:
+    """A key without what differs between the ways to save one model."""
+    return _PREFIXES.sub("", key).replace("embed_out", "lm_head")
+
+
+def by_bare_key(tensors: Iterable[Tensor], owner: object) -> dict[str, Tensor]:
+    """The tensors of the text model."""
+    found: dict[str, Tensor] = {}
+    for tensor in tensors:
+        if (first := found.setdefault(bare(tensor.key), tensor)) is not tensor:
+            raise ValueError(
+                f"{owner} has one weight twice, as {first.key} and {tensor.key}.\n"
+                "Save it again, to an empty folder."
+            )
+    return {key: x for key, x in found.items() if not key.startswith(_VISION)}
+
+
+class Reader(contextlib.ExitStack):
+    """Reads safetensors files, and has at most one of them open."""
+
+    _file: pathlib.Path | None = None
+    _opened: Any = None
+    _bytes_left = 0
+
+    def tensors(self, file: pathlib.Path) -> Iterator[Tensor]:
+        keys = self._open(file).keys()
+        for key in keys:
+            view = self._open(file).get_slice(key)
+            rows = functools.partial(self._rows, file, key)
+            yield Tensor(key, (*view.get_shape(),), view.get_dtype(), rows)
+
+    def _rows(self, file: pathlib.Path, key: str, start: int, stop: int) -> np.ndarray:
+        data = self._open(file).get_slice(key)[start:stop]
+        self._bytes_left -= data.nbytes
+        return data
+
+    def _open(self, file: pathlib.Path) -> Any:
+        if file == self._file and self._bytes_left >= 0:
+            return self._opened
+        self.close()
+        safetensors = require("safetensors", "lm")
+        try:
+            self._opened = self.enter_context(safetensors.safe_open(file, "numpy"))
+        except safetensors.SafetensorError as error:
+            raise ValueError(
+                f"{file} is truncated or damaged ({error}).\nDelete it and fetch it "
+                "again. If it is a pointer of Git LFS, run `git lfs pull`."
+            ) from None
+        self._file = file
+        self._bytes_left = _BYTES_FOR_EACH_TENSOR * len(self._opened.keys())
+        return self._opened
+
+
+def stored_tensors(source: Source, chosen: object, reader: Reader) -> Iterator[Tensor]:
+    """Those in a checkpoint's files. `chosen` is the file that its config names."""
+    if not (
+        chosen is None or is_inside(chosen, ".safetensors", ".safetensors.index.json")
+    ):
+        raise ValueError(
+            f"{source} has transformers_weights={chosen!r}.\nIt must name a "
+            "safetensors file or their index, inside the checkpoint."
+        )
+    names = [SINGLE, INDEX] if chosen is None else [str(chosen)]
+    folder = source.fetch(*names)
+    file = next((folder / x for x in names if (folder / x).is_file()), None)
+    if file is None:
+        raise FileNotFoundError(
+            _PICKLES.format(source, names[0], source.as_arguments())
+        )
+    if file.suffix != ".json":
+        yield from reader.tensors(file)
+        return
+    homes = _weight_map(file)
+    shards = sorted(set(homes.values()))
+    folder = source.fetch(*shards)
+    for shard in shards:
+        if not (folder / shard).is_file():
+            raise FileNotFoundError(
+                f"{source} lacks the shard {shard}, which its index lists. Copy it "
+                "again."
+            )
+        # If several shards have a key, the index decides.
+        tensors = reader.tensors(folder / shard)
+        yield from (x for x in tensors if homes.get(x.key, shard) == shard)
+
+
+def _weight_map(index: pathlib.Path) -> dict[str, str]:
+    homes = (read_json(index) or {}).get("weight_map")
+    if not (isinstance(homes, dict) and homes):
+        problem = "no weight_map from each weight to its shard"
+    elif odd := [x for x in homes.values() if not is_inside(x, ".safetensors")]:
+        problem = f"{odd[0]!r} in its weight_map, which is no shard in this checkpoint"
+    else:
+        return homes
+    raise ValueError(f"{index} has {problem}.\nCopy it again.")

@@ -1,0 +1,154 @@
+"""`lm.collect`.
+
+Padding a batch to its longest text wastes most of the work on texts of mixed length. So
+on a CPU a batch runs in groups of similar length, each padded to one of a few shapes.
+"""
+
+import collections
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import jax
+import numpy as np
+from penzai.core.named_axes import NamedArray
+
+from .._base.errors import expect
+from .._base.progress import counter
+from .._base.tracebacks import hiding_frames
+from .._layers.bucketed import default_size
+from .._layers.known_layers import ignores_length
+from .._layers.positions import POSITION_AXES
+from .._trace.history import bucketing
+from .._tree.named import to_numpy
+from ._layers import public
+from ._sampling import is_integer
+from ._sites.activations import Activations, Recorder
+from ._sites.layout import Blocks
+from ._tokenizer import Tokenizer, check_tokenizer
+from ._tokens import Padded, padded, token_rows
+
+_BATCH = "batch"
+_GROUP_TOKENS = 256  # With fewer, a CPU's matrix products slow down.
+
+
+@public
+@hiding_frames
+def collect(
+    model: object,
+    tokenizer: Tokenizer,
+    texts: Iterable[str],
+    sites: str | Iterable[str],
+    *,
+    block: Blocks = None,
+    batch_size: int = 32,
+    max_length: int | None = None,
+) -> Iterator[tuple[Padded, Activations]]:
+    """Yields each batch of some texts, in order, with its values at some sites.
+
+    It reads one batch of texts at a time, keeps nothing, and shows a progress bar. The
+    model stops after its last site. The values at padding are zero.
+
+    Args:
+        model: A transformer, which may be wrapped and edited.
+        tokenizer: The model's.
+        texts: Any iterable of strings, such as a file or `dataset["text"]`.
+        sites: As for `activations`.
+        block: As for `activations`.
+        batch_size: How many texts each batch has, apart from the last.
+        max_length: Cuts each text to this many tokens. Without it, a text that is
+            longer than the model's `max_positions` is an error.
+
+    Examples:
+        >>> texts = ["One", "One, two", "One, two, three"]
+        >>> for batch, found in pj.lm.collect(gpt2, tokenizer, texts, "z", block=0):
+        ...     print(found["z"][{"seq": batch.last}].named_shape["batch"])
+        3
+    """
+    check_tokenizer(tokenizer)
+    is_many = isinstance(texts, Iterable) or hasattr(texts, "__getitem__")
+    if not is_many or isinstance(texts, (str, bytes, Mapping)):
+        raise TypeError(
+            f"texts must be an iterable of strings, not a {type(texts).__name__}.\n"
+            'Pass `[text]` for one text, and `dataset["text"]` for a dataset.'
+        )
+    ok = is_integer(batch_size) and batch_size > 0
+    expect(ok, "batch_size", "a positive integer", batch_size, "", ValueError)
+    tokenizer.encode("", max_length=max_length)  # That checks `max_length` now.
+    collector = _Collector(Recorder(model, sites, block), int(batch_size))
+    return collector.batches(tokenizer, texts, max_length)
+
+
+class _Collector:
+    def __init__(self, recorder: Recorder, batch_size: int) -> None:
+        self._recorder, self._batch_size = recorder, batch_size
+        self._limit = getattr(recorder.metadata, "max_positions", math.inf)
+        # A layer of the user's must see each batch as it is, and no made-up rows.
+        self._may_regroup = ignores_length(recorder.model, [_BATCH])
+
+    def batches(
+        self, tokenizer: Tokenizer, texts: Iterable[str], max_length: int | None
+    ) -> Iterator[tuple[Padded, Activations]]:
+        total, numbered = operator.length_hint(texts) or None, enumerate(texts)
+        with counter("Collecting", total, "text") as bar:
+            while chunk := dict(itertools.islice(numbered, self._batch_size)):
+                for index, text in chunk.items():
+                    fix = 'For a dataset, pass a column: `dataset["text"]`.'
+                    expect(
+                        isinstance(text, str), f"Text {index}", "a string", text, fix
+                    )
+                batch = tokenizer.encode([*chunk.values()], max_length=max_length)
+                rows = token_rows(batch, "tokens")[0]
+                for index, row in zip(chunk, rows, strict=True):
+                    self._check_length(index, len(row))
+                yield batch, self._activations(rows)
+                bar.update(len(rows))
+
+    def _check_length(self, index: int, length: int) -> None:
+        if length > self._limit:
+            raise ValueError(
+                f"Text {index} has {length} tokens, but the model has only "
+                f"{self._limit} positions.\nPass `max_length`, or split the text."
+            )
+
+    def _groups(self, lengths: Sequence[int]) -> Iterator[tuple[list[int], int, int]]:
+        """Which rows run together, and to how many rows and tokens they are padded."""
+        order = list(range(len(lengths)))
+        if self._may_regroup:
+            order.sort(key=lengths.__getitem__, reverse=True)
+        while order:
+            size = int(min(default_size(max(lengths[i] for i in order)), self._limit))
+            count = self._batch_size if self._may_regroup else len(order)
+            if self._may_regroup and jax.default_backend() == "cpu":
+                count = min(count, max(_GROUP_TOKENS // size, 1))
+            yield order[:count], count, size
+            del order[:count]
+
+    @hiding_frames
+    def _activations(self, rows: list[np.ndarray]) -> Activations:
+        lengths = list(map(len, rows))
+        found: dict[str, tuple[dict[str, int], np.ndarray]] = {}
+        for group, count, size in self._groups(lengths):
+            own = [rows[i] for i in group] + [np.zeros(0, int)] * (count - len(group))
+            with bucketing.holding(True):
+                values = self._recorder.run(padded(own, 0, size))
+            for name, value in values.items():
+                if name not in found:
+                    axes = {**value.named_shape, _BATCH: len(rows)}
+                    axes |= {x: max(lengths) for x in POSITION_AXES if x in axes}
+                    found[name] = axes, np.zeros([*axes.values()], value.dtype)
+                axes, whole = found[name]
+                data = to_numpy(value, *axes)
+                for source, target in enumerate(group):
+                    entries = _of_row(axes, source, lengths[target])
+                    whole[_of_row(axes, target, lengths[target])] = data[entries]
+        return Activations(
+            (name, NamedArray(collections.OrderedDict(axes), jax.device_put(whole)))
+            for name, (axes, whole) in found.items()
+        )
+
+
+def _of_row(axes: Iterable[str], row: int, length: int) -> tuple[int | slice, ...]:
+    own = dict.fromkeys(POSITION_AXES, slice(length))
+    return tuple(row if x == _BATCH else own.get(x, slice(None)) for x in axes)

@@ -1,0 +1,87 @@
+"""An MLP that sends each token to a few of many experts."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from penzai import pz
+from penzai.core.named_axes import NamedArray
+from penzai.nn.parameters import ParameterLike
+
+from .._layers.positions import PerPositionGroup
+from ._activations import Activation
+from ._layers import public
+from ._products import full_precision
+
+EXPERTS = "experts"
+_AXES = EXPERTS, "neurons", "embedding"
+
+
+def _static() -> Any:
+    return dataclasses.field(metadata={"pytree_node": False})
+
+
+@public
+@pz.pytree_dataclass
+class MixtureOfExperts(PerPositionGroup, pz.nn.Layer):
+    """Gated MLPs, of which a router chooses a few for each token.
+
+    For a few tokens it reads only the chosen experts' weights. For more it runs every
+    expert on every token, and keeps the chosen results.
+
+    Attributes:
+        router: Gives logits along "experts". Edit them with a layer after its matrix.
+        gate: The matrices before the activation, along "experts", "neurons" and
+            "embedding".
+        up: The matrices whose result is gated, along the same axes.
+        down: The output matrices, along the same axes.
+        activation: The function on the gate.
+        count: How many experts each token gets.
+        normalizes: Whether the chosen experts' shares are scaled to add up to 1.
+
+    Examples:
+        >>> pz.select(gpt2).at_instances_of(pj.lm.MixtureOfExperts).count()
+        0
+    """
+
+    router: pz.nn.Layer
+    gate: ParameterLike[NamedArray]
+    up: ParameterLike[NamedArray]
+    down: ParameterLike[NamedArray]
+    activation: Activation = _static()
+    count: int = _static()
+    normalizes: bool = _static()
+
+    def __call__(self, x: NamedArray, /, **side_inputs: object) -> NamedArray:
+        logits = self.router(x, **side_inputs)
+        tokens = math.prod(logits.named_shape.values()) // logits.named_shape[EXPERTS]
+        is_few = 2 * tokens * self.count <= logits.named_shape[EXPERTS]
+        weights = [own.value.untag(*_AXES) for own in (self.gate, self.up, self.down)]
+        run = pz.nx.nmap(self._chosen_only if is_few else self._all_experts)
+        with full_precision(x):
+            y = run(x.untag("embedding"), logits.untag(EXPERTS), *weights)
+        return y.tag("embedding")
+
+    def _choice(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The chosen experts' shares, and their numbers."""
+        wide = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+        shares, chosen = jax.lax.top_k(jax.nn.softmax(wide), self.count)
+        return shares / shares.sum() if self.normalizes else shares, chosen
+
+    def _chosen_only(self, x: jax.Array, logits: jax.Array, *weights: Any) -> jax.Array:
+        shares, chosen = self._choice(logits)
+        return self._mixed(x, shares, *(own[chosen] for own in weights))
+
+    def _all_experts(self, x: jax.Array, logits: jax.Array, *weights: Any) -> jax.Array:
+        shares, chosen = self._choice(logits)
+        is_chosen = chosen[:, None] == jnp.arange(len(logits))
+        return self._mixed(x, jnp.where(is_chosen, shares[:, None], 0).sum(0), *weights)
+
+    def _mixed(self, x: jax.Array, shares: jax.Array, *weights: Any) -> jax.Array:
+        gate, up, down = weights
+        # An expert that is not chosen may overflow, and zero times that would be NaN.
+        a, b = (jnp.where(shares[:, None] != 0, own @ x, 0) for own in (gate, up))
+        neurons = self.activation(a) * b
+        return jnp.tensordot((neurons * shares[:, None]).astype(neurons.dtype), down, 2)

@@ -1,0 +1,21 @@
+"""Gemma 3's text model: Gemma 2 with head norms, and a RoPE for each kind of block."""
+
+import dataclasses
+
+from penzai.models.transformer.model_parts import TransformerLM
+
+from .._kit import Kit
+from .gemma2 import variant_of
+from .llama import build_variant
+
+
+def build(kit: Kit) -> TransformerLM:
+    common, kinds = variant_of(kit.config), kit.config.layer_types
+    ropes = {x: kit.rope(kit.config.rope_parameters[x]) for x in sorted(set(kinds))}
+    variant = dataclasses.replace(
+        common,
+        ropes=[ropes[kind] for kind in kinds],
+        head_norms="each",
+        attention_cap=None,  # transformers reads this setting, and does not apply it.
+    )
+    return build_variant(kit, variant)

@@ -1,0 +1,26 @@
+"""Phi-3: a Llama with fused matrices, partial RoPE and perhaps a window."""
+
+from penzai.models.transformer.model_parts import TransformerLM
+
+from .. import _settings
+from .._checkpoints.weights import Share
+from .._kit import Kit
+from .llama import Variant, build_variant
+
+
+def build(kit: Kit) -> TransformerLM:
+    config, count = kit.config, kit.config.num_hidden_layers
+    queries, keys = config.num_attention_heads, config.num_key_value_heads
+    total = queries + 2 * keys
+    variant = Variant(
+        windows=[_settings.window(config)] * count,
+        ropes=[kit.rope(is_partial=True)] * count,
+        fused={
+            "q": ("qkv", Share(0, queries, total)),
+            "k": ("qkv", Share(queries, queries + keys, total)),
+            "v": ("qkv", Share(queries + keys, total, total)),
+            "gate": ("gate_up", Share(0, 1, 2)),
+            "up": ("gate_up", Share(1, 2, 2)),
+        },
+    )
+    return build_variant(kit, variant)

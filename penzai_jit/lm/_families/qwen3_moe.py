@@ -1,0 +1,55 @@
+"""Qwen3's mixture of experts: a Qwen3 in which most MLPs are many small ones."""
+
+from penzai import pz
+from penzai.models.transformer.model_parts import TransformerLM
+from penzai.nn.layer import Layer
+
+from .. import _settings
+from .._checkpoints.config import reject
+from .._checkpoints.weights import Share, Stored
+from .._experts import EXPERTS, MixtureOfExperts
+from .._kit import Kit
+from .llama import Variant, build_variant
+
+
+def build(kit: Kit) -> TransformerLM:
+    config, bias = kit.config, kit.config.attention_bias
+    experts, count = {EXPERTS: config.num_experts}, config.num_experts_per_tok
+    if count > config.num_experts:
+        reject("num_experts_per_tok", count, f"at most its {experts[EXPERTS]} experts")
+    neurons = {"neurons": config.moe_intermediate_size}
+
+    def matrices(label: str, key: str, name: str) -> pz.Parameter[pz.nx.NamedArray]:
+        """Files have a tensor for each expert. A model in memory has them stacked."""
+        axes = kit.width | neurons if name == "down" else neurons | kit.width
+        size, (rows, columns) = config.num_experts, axes.values()
+        if f"{key}.down_proj" not in kit.weights:
+            keys = (f"{key}.{i}.{name}_proj.weight" for i in range(size))
+            pieces = [Stored(x, (rows, columns)) for x in keys]
+        elif name == "down":
+            pieces = [Stored(f"{key}.down_proj", (size, rows, columns))]
+        else:
+            half = Share(name == "up", 1 + (name == "up"), 2, size)
+            pieces = [Stored(f"{key}.gate_up_proj", (size, 2 * rows, columns), half)]
+        return kit.parameter(f"{label}/experts_{name}.weights", experts | axes, *pieces)
+
+    def mixture(index: int, label: str, key: str) -> Layer | None:
+        if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
+            return None
+        router = kit.linear(f"{label}/router", f"{key}.gate", kit.width, experts, False)
+        return MixtureOfExperts(
+            pz.nn.Sequential([router]),
+            *(matrices(label, f"{key}.experts", x) for x in ("gate", "up", "down")),
+            activation=_settings.activation(config, "hidden_act"),
+            count=count,
+            normalizes=config.norm_topk_prob,
+        )
+
+    variant = Variant(
+        input_bias=bias,
+        output_bias=bias,
+        windows=[_settings.window(config)] * config.num_hidden_layers,
+        head_norms="each",
+        other_mlp=mixture,
+    )
+    return build_variant(kit, variant)

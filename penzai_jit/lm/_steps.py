@@ -1,0 +1,153 @@
+"""`lm.generate_steps`."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from penzai import pz
+from penzai.core.named_axes import NamedArray
+from penzai.toolshed.save_intermediates import SaveIntermediate
+
+from .._base.exports import pickled
+from .._base.tracebacks import hiding_frames
+from .._layers.positions import KV_SEQ, SEQ
+from .._tools.after import with_layers
+from .._tree.named import to_numpy
+from ._cache import UncacheableError
+from ._generate import Generation, Prompt, Stop
+from ._layers import public
+from ._sites.activations import joined, site_names
+from ._sites.layout import Blocks, Layout
+
+
+@pickled
+@dataclasses.dataclass(frozen=True, eq=False)
+class Step:
+    """One new token of each row. Its arrays have one entry along "seq".
+
+    Attributes:
+        tokens: The new tokens.
+        logits: The logits from which they were chosen.
+        activations: By the name of each site, its value at the position that gave
+            those logits. Along "kv_seq" it is as long as the longest text so far.
+    """
+
+    tokens: NamedArray
+    logits: NamedArray
+    activations: dict[str, NamedArray]
+
+
+@public
+@hiding_frames
+def generate_steps(
+    model: pz.nn.Layer,
+    prompt: Prompt,
+    /,
+    *,
+    max_new_tokens: int,
+    sites: str | Iterable[str] = (),
+    block: Blocks = None,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    key: jax.Array | None = None,
+    stop: Stop = (),
+) -> Iterator[Step]:
+    """Yields the tokens of `generate` as they are made, with logits and activations.
+
+    Nothing runs until the next step is asked for, so you can stop at any time. The
+    model's state variables can be read and set between steps.
+
+    Args:
+        model: As for `generate`, like all the arguments but these two.
+        sites: Names from [the table of sites](activations.md#sites).
+        block: As for `activations`.
+
+    Examples:
+        >>> prompt = tokenizer.encode("One, two, three,")
+        >>> steps = pj.lm.generate_steps(gpt2, prompt, max_new_tokens=9, sites="z")
+        >>> first = next(steps)
+        >>> tokenizer.decode(first.tokens), first.activations["z"].named_shape["block"]
+        (' four', 6)
+    """
+    options = temperature, top_k, top_p, key
+    run = Generation(model, prompt, max_new_tokens, options, stop)
+    names = site_names(sites) if isinstance(sites, str) or sites else []
+    probes = _Probes(run, names, list(block) if isinstance(block, Iterator) else block)
+    return _steps(run, probes)
+
+
+def _steps(run: Generation, probes: "_Probes") -> Iterator[Step]:
+    run.start(probes.transformer)
+    while not run.is_over():
+        yield _step(run, probes)
+    run.saved.join()
+
+
+@hiding_frames
+def _step(run: Generation, probes: "_Probes") -> Step:
+    try:
+        with run.saved.protected():
+            logits = run.step(probes)
+    except UncacheableError as error:
+        run.give_up_cache(error)
+        with run.saved.protected():
+            logits = run.step(probes)
+    shape = {**run.axes, SEQ: 1, "vocabulary": logits.shape[1]}
+    return Step(run.new_tokens(run.done - 1), _named(logits, shape), probes.taken())
+
+
+def _named(data: jax.Array | np.ndarray, shape: dict[str, int]) -> NamedArray:
+    array = jax.device_put(data.reshape([*shape.values()]))
+    return NamedArray(collections.OrderedDict(shape), array)
+
+
+class _Probes:
+    """Gathers each row's values at some sites, from the calls that a decoder makes."""
+
+    def __init__(self, run: Generation, names: list[str], block: Blocks) -> None:
+        self._rows, self._block = run.axes, block
+        self._variables: dict[str, list[pz.StateVariable[object]]] = {}
+        self._found: dict[str, tuple[dict[str, int], np.ndarray]] = {}
+        self.transformer = run.transformer
+        if names:
+            layout, layers = Layout(run.transformer), {}
+            for name in dict.fromkeys(names):
+                own = self._variables[name] = []
+                for place in layout.values(name, block):
+                    own.append(pz.StateVariable(None, label=f"step {place.path}"))
+                    layers[place.route] = SaveIntermediate(own[-1])
+            self.transformer = with_layers(layout.model, layers)
+
+    def after_call(self, is_due: np.ndarray, longest: int) -> None:
+        """Keeps the last position of the rows whose logits the call has given."""
+        for name, variables in self._variables.items():
+            values = [var.value for var in variables]
+            for var in variables:  # Or else the next call would have another signature.
+                var.value = None
+            if is_due.any():
+                self._keep(name, joined(name, values, self._block), is_due, longest)
+
+    def _keep(self, name: str, x: NamedArray, is_due: np.ndarray, longest: int) -> None:
+        others = {k: n for k, n in x.named_shape.items() if k not in (*self._rows, SEQ)}
+        data = to_numpy(x, SEQ, *self._rows, *others)[-1]
+        data = data.reshape(len(is_due), *others.values())
+        if KV_SEQ in others:
+            others[KV_SEQ] = longest
+        if name not in self._found:
+            shape = len(is_due), *others.values()
+            self._found[name] = others, np.zeros(shape, data.dtype)
+        whole = self._found[name][1]
+        ends = [slice(min(a, b)) for a, b in zip(data.shape, whole.shape, strict=True)]
+        entries: Any = is_due, *ends[1:]
+        whole[entries] = data[entries]
+
+    def taken(self) -> dict[str, NamedArray]:
+        found, self._found = self._found, {}
+        return {
+            name: _named(data, {**self._rows, SEQ: 1, **others})
+            for name, (others, data) in found.items()
+        }

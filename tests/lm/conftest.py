@@ -1,0 +1,3 @@
+from .hub import publish
+
+__all__ = ["publish"]

@@ -1,0 +1,109 @@
+"""`collect` gives each text the values that it has alone."""
+
+import copy
+import itertools
+
+import numpy as np
+import pytest
+from penzai import pz
+
+import penzai_jit as pj
+from penzai_jit._base import progress
+
+from ..helpers import Apply, compiles
+from .checkpoints import reference_of
+from .vocabularies import built
+
+pytestmark = pytest.mark.torch
+
+TEXTS = [" ".join(["big", "world", "in"][i % 3] for i in range(n)) for n in range(39)]
+
+
+@pytest.fixture(scope="module")
+def pair():
+    tokenizer = pj.lm.Tokenizer(copy.deepcopy(built("never")))
+    tokenizer.inner.backend_tokenizer.post_processor = None  # So "" has no tokens.
+    sizes = {"vocab_size": len(tokenizer.inner), "num_hidden_layers": 2}
+    return pj.Jitted(pj.lm.load(reference_of("gpt2", **sizes))), tokenizer
+
+
+def centred(x, *_):
+    return x - x.untag("seq").mean()
+
+
+@pytest.mark.parametrize("edit", [pj.Steer(0.5, positions=1), Apply(centred)])
+def test_texts_of_mixed_length(pair, edit, monkeypatch):
+    monkeypatch.setattr("penzai_jit.lm._collect._GROUP_TOKENS", 64)
+    model, tokenizer = pj.lm.at(pair[0], "embed").insert_after(edit), pair[1]
+    texts, sites = [TEXTS[n] for n in (2, 38, 0, 20, 1, 2, 0)], ["z", "pattern"]
+    batches = [*pj.lm.collect(model, tokenizer, iter(texts), sites, batch_size=6)]
+    assert [x for batch, _ in batches for x in tokenizer.decode(batch)] == [
+        tokenizer.decode(tokenizer.encode(x)) for x in texts
+    ]
+    for number, text in enumerate(texts):
+        (batch, found), tokens = batches[number // 6], tokenizer.encode(text)
+        alone = text and pj.lm.activations(pj.OnNumpy(model), tokens, sites)
+        for name, axis in ("z", "projection"), ("pattern", "kv_seq"):
+            axes = "block", "heads", "seq", axis
+            ours = np.asarray(found[name][{"batch": number % 6}].unwrap(*axes))
+            expected = np.zeros_like(ours)
+            if alone:
+                own = alone[name].unwrap(*axes)
+                expected[..., : own.shape[2], : own.shape[3]] = own
+            assert ours.shape[2] == batch.tokens.named_shape["seq"]
+            np.testing.assert_allclose(ours, expected, atol=1e-4)
+
+
+def test_it_is_lazy_and_uses_few_programs(pair):
+    read = []
+    endless = (read.append(x) or x for x in itertools.cycle(TEXTS))
+    batches = pj.lm.collect(*pair, endless, "resid_post", block=0, batch_size=5)
+    assert not read
+    with pj.watch() as log:
+        assert len([*itertools.islice(batches, 8)]) * 5 == len(read)
+    assert 0 < log.compiles <= 3 * 3  # For 16, 32 and 40 tokens.
+    with compiles() as seen:
+        *_, (last, _) = pj.lm.collect(
+            *pair, TEXTS[1:], "resid_post", block=0, batch_size=5
+        )
+    assert (seen.count, last.lengths.named_shape) == (0, {"batch": 3})
+
+
+def test_a_hook_sees_each_batch_as_it_is(pair):
+    seen = []
+    hook = pj.FromNumpy(lambda x: seen.append(len(x)) or x, axes=("batch", "embedding"))
+    model = pj.lm.at(pair[0], "embed").insert_after(hook)
+    assert len([*pj.lm.collect(model, pair[1], TEXTS[1:4], "z", batch_size=2)]) == 2
+    assert set(seen) == {1, 2}
+
+
+def test_a_dataset_and_the_bar(pair, monkeypatch, capsys):
+    import datasets
+
+    monkeypatch.setattr(progress, "is_interactive", lambda: True)
+    monkeypatch.setattr(progress, "DELAY", 0)
+    dataset = datasets.Dataset.from_dict({"text": TEXTS[1:8]})
+    for texts in dataset["text"], dataset.to_iterable_dataset()["text"]:
+        batches = pj.lm.collect(*pair, texts, "embed", batch_size=4, max_length=3)
+        lengths = [n for x, _ in batches for n in x.lengths.unwrap("batch").tolist()]
+        assert lengths == [1, 2, 3, 3, 3, 3, 3]
+    assert "0/7" in capsys.readouterr().err
+    with pytest.raises(TypeError, match=r"Text 0 must be a string.*\n.*a column"):
+        next(pj.lm.collect(*pair, dataset, "embed"))
+
+
+def test_bad_input(pair):
+    for texts, options, message in [
+        ("big", {}, r"\[text\]"),
+        (TEXTS, {"batch_size": 0}, "batch_size"),
+        (TEXTS, {"max_length": 0}, "max_length"),
+        (TEXTS, {"block": 2}, "no block 2"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            pj.lm.collect(*pair, texts, "z", **options)
+    with pytest.raises(ValueError, match=r"Text 1 has 76 tokens.*\n.*max_length"):
+        next(pj.lm.collect(*pair, ["big", f"{TEXTS[-1]} {TEXTS[-1]}"], "z"))
+    with pytest.raises(TypeError, match="Text 1 must be a string, not None"):
+        next(pj.lm.collect(*pair, ["big", None], "z"))
+    assert [*pj.lm.collect(*pair, [], "z")] == []
+    assert pz.nx.is_namedarray(next(pj.lm.collect(*pair, [""], "z"))[1]["z"])
