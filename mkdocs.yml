@@ -15,6 +15,7 @@ nav:
   - Home: index.md
   - guide.md
   - language.md
+  - checkpoints.md
   - activations.md
   - training.md
   - moving.md

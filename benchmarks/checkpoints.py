@@ -22,7 +22,12 @@ from .harness import (
 from .memory import peak_added
 
 
+def _loads(folder: pathlib.Path, count: int) -> list[object]:
+    return [pj.lm.load(folder) for _ in range(count)]
+
+
 def depth() -> None:
+    """Each sample loads 480 blocks, so that both sizes pay for garbage collection."""
     import transformers
 
     with tempfile.TemporaryDirectory() as root:
@@ -34,8 +39,9 @@ def depth() -> None:
             )
             folder = pathlib.Path(root, str(blocks))
             transformers.LlamaForCausalLM(config).save_pretrained(folder)
-            loads[f"{blocks} blocks"] = functools.partial(pj.lm.load, folder)
+            loads[f"{blocks} blocks"] = functools.partial(_loads, folder, 480 // blocks)
         times = interleaved(loads, 5, 1)
+    times["48 blocks"] /= 10
     rows = [(how, duration(x)) for how, x in times.items()]
     table("A tiny Llama", ("", "loading"), rows)
     growth = times["480 blocks"] / times["48 blocks"]

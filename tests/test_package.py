@@ -75,8 +75,30 @@ SIGNATURES = {
         "(model, prompt, /, *, max_new_tokens, temperature=0.0, top_k=None, "
         "top_p=None, key=None, stop=())"
     ),
-    "lm.load": "(name, *, dtype='float32')",
-    "lm.load_tokenizer": "(name)",
+    "lm.load": "(name, *, dtype='float32', revision=None)",
+    "lm.load_tokenizer": "(name, *, revision=None)",
+    "lm.activations": "(model, tokens, sites, *, block=None, measure=None)",
+    "lm.at": "(model, site, block=None)",
+    "lm.collect": (
+        "(model, tokenizer, texts, sites, *, block=None, batch_size=32, "
+        "max_length=None)"
+    ),
+    "lm.complete": (
+        "(model, tokenizer, prompt, /, *, max_new_tokens=None, temperature=0.0, "
+        "top_k=None, top_p=None, key=None, stop=())"
+    ),
+    "lm.edge_attribution": "(model, tokens, other_tokens, measure, *, steps=1)",
+    "lm.edges": "(model)",
+    "lm.generate_steps": (
+        "(model, prompt, /, *, max_new_tokens, sites=(), block=None, temperature=0.0, "
+        "top_k=None, top_p=None, key=None, stop=())"
+    ),
+    "lm.logit_attribution": "(model, tokens, target)",
+    "lm.loss": "(model, tokens)",
+    "lm.patch_edges": "(model, other_tokens, mask)",
+    "lm.save": "(model, folder)",
+    "lm.unembed": "(model, stream)",
+    "lm.weights": "(model, name, block=None)",
     "lower": "(layer, /, args, kwargs=None)",
     "record": "(selection, /, *, args, kwargs=None, measure=None, result=True)",
     "register_effect": "(impl_type, *, export, rebuild, commit)",

@@ -21,7 +21,7 @@ from penzai.models.transformer import model_parts
 import penzai_jit as pj
 
 from .helpers import assert_same, check, run_python, vector
-from .lm.checkpoints import reference_of
+from .lm.checkpoints import IDS, as_matrix, reference_of
 
 DATA = pathlib.Path(__file__).parent / "data"
 
@@ -139,6 +139,17 @@ def test_language_models(load, name):
     at_site = pj.lm.activations(model, batch, "logits")["logits"]
     kept = np.asarray(at_site.unwrap("batch", "seq", "vocabulary"), np.float32)
     np.testing.assert_allclose(kept[0], matrix[0], atol=tolerance)
+
+
+@pytest.mark.parametrize("name", ["phi3", "qwen3_moe"])
+def test_language_models_with_sites_and_configs(name, tmp_path):
+    pytest.importorskip("transformers")
+    found = pickle.loads((DATA / "language-sites.pickle").read_bytes())
+    plain, edited, *logits = found[name]
+    pj.lm.save(plain, tmp_path)
+    for model, expected in zip([pj.lm.load(tmp_path), edited], logits, strict=True):
+        ours = pj.OnNumpy(model)(pz.nx.wrap(np.array(IDS), "seq"))
+        np.testing.assert_allclose(as_matrix(ours), expected, atol=1e-3)
 
 
 def transformers_in(tree):

@@ -43,7 +43,7 @@ def load(
 ) -> TransformerLM:
     """Loads a pretrained language model as an ordinary Penzai `TransformerLM`.
 
-    [The manual](language.md#load-a-model) lists the families. The weights are on JAX's
+    [The manual](checkpoints.md#families) lists the families. The weights are on JAX's
     default device, and not committed to it. Only safetensors are read, and no code of
     the checkpoint's is run.
 

@@ -38,6 +38,7 @@ _SIZES = {
         2**31 - 1,
     ),
 }
+_NEEDED = "num_experts", "num_local_experts"  # transformers checks the rest for null.
 _POSITIVE = "attn_logit_softcapping", "final_logit_softcapping", "query_pre_attn_scalar"
 _EPSILONS = "layer_norm_eps", "layer_norm_epsilon", "rms_norm_eps"
 
@@ -108,7 +109,7 @@ def _check(fields: Fields) -> None:
     for field in filter(fields.get, _MUST_BE_OFF):
         refuse(field, fields[field], f"no {field}")
     for field, value in fields.items():
-        if value is None:
+        if value is None and field not in _NEEDED:
             continue
         if field in _SIZES and not (type(value) is int and 0 < value <= _SIZES[field]):
             reject(field, value, f"a whole number from 1 to {_SIZES[field]:,}")
