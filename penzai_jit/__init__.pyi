@@ -41,6 +41,10 @@ from ._tools.sweep.sweep import sweep as sweep
 from ._tools.verify import verify as verify
 from ._trace.cache import cache_info as cache_info
 from ._trace.cache import clear_cache as clear_cache
+from ._translate.layer import TorchLayer as TorchLayer
+from ._translate.selection import at_modules as at_modules
+from ._translate.structure import TorchOutput as TorchOutput
+from ._translate.translate import translate_torch as translate_torch
 from ._tree.effects import EffectBoundaryError as EffectBoundaryError
 from ._tree.effects import register_effect as register_effect
 from ._xla.disk import use_disk_cache as use_disk_cache

@@ -37,7 +37,7 @@ GOOD = {
     pj.record: {"selection": pz.select(abs), "args": (1,)},
     pj.Bucketed: {"body": abs},
     pj.lm.load: {"name": "."},
-    pj.lm.load_tokenizer: {},
+    pj.lm.load_tokenizer: {"name": "."},
 }
 CASES = [
     (function, name)

@@ -85,11 +85,6 @@ def test_loading_a_folder(tmp_path, kind, options):
 @pytest.mark.parametrize(
     ("kind", "options", "message"),
     [
-        (
-            "llama",
-            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
-            "scaled RoPE",
-        ),
         ("gpt_neox", {"hidden_act": "mish"}, "hidden_act"),
         ("phi", {}, "model_type='phi'"),
     ],

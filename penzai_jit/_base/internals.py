@@ -6,6 +6,7 @@ import functools
 import gc
 import math
 import operator
+import os
 import sys
 import threading
 import traceback
@@ -51,6 +52,9 @@ HOOK_TABLES = (
 # What a torch module's `__call__` runs. It also runs torch's global hooks.
 MODULE_CALL = "_call_impl"
 
+# The only place that says which arguments an ATen operation writes to.
+schema_of = operator.attrgetter("_schema")
+
 # `nnx.tabulate` sets this on each module, and reads it when the module is called.
 NNX_TABLE_ID = "_nnx_tabulate_id"
 
@@ -74,6 +78,13 @@ def scan_counts(eqn: Eqn) -> tuple[int, int]:
         return eqn.params["num_consts"], eqn.params["num_carry"]
     fixed, carried, _ = map(len, eqn.params["ft_in"].unpack())  # JAX 0.11 and later.
     return fixed, carried
+
+
+def is_jaxs_softmax(eqn: Eqn) -> bool:
+    """Whether a `custom_jvp_call` is that of `jax.nn.softmax`, as from JAX 0.12 on."""
+    info = eqn.params["call_jaxpr"].jaxpr.debug_info
+    is_jaxs = str(info.func_filename).startswith(jax.__path__[0] + os.sep)
+    return is_jaxs and info.func_name == "_softmax"
 
 
 def expansion_of(eqn: Eqn) -> Callable[..., object]:
@@ -266,6 +277,19 @@ def forget_tokens() -> None:
 def assert_in_graph(torch: Any, condition: object, message: str) -> None:
     """A check of a tensor's value that `torch.compile` and `torch.export` keep."""
     torch._assert_async(condition, message)
+
+
+def function_base(torch: Any) -> type:
+    """The class whose `apply` every `torch.autograd.Function` calls through `super()`.
+
+    torch's export drops such a function's `backward`, and has no hook for its calls.
+    """
+    return torch.autograd.function._SingleLevelFunction
+
+
+def treating_sizes_alike(torch: Any) -> contextlib.AbstractContextManager[object]:
+    """By default an export assumes without a record that no size is 1."""
+    return torch.fx.experimental._config.patch(backed_size_oblivious=True)
 
 
 def mismatched_trees(frame: types.FrameType) -> tuple[object, object] | None:

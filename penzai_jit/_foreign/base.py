@@ -12,7 +12,10 @@ from .._tree.variables import is_variable
 from .axes import Arguments
 from .calls import Loop, Task
 
-_PENZAIS_OWN = frozenset(
+LINK = "torch_link"
+"""The keyword by which a translated layer tells its child what no argument holds."""
+
+PENZAIS_OWN = frozenset(
     {"cache_end_index", "kv_token_positions", "random_stream", "token_positions"}
 )
 
@@ -39,7 +42,7 @@ def meant_for(
     if any(p.kind is p.VAR_KEYWORD for p in parameters) and (
         takes_any or _is_users(function)
     ):
-        names |= side_inputs.keys() - _PENZAIS_OWN
+        names |= side_inputs.keys() - PENZAIS_OWN - {LINK}
     for name in names & side_inputs.keys():
         if any(is_variable(x.node) for x in Place(side_inputs[name]).walk()):
             raise TypeError(

@@ -113,7 +113,7 @@ def _uses_autograd(module: Module) -> bool:
     return any(_AUTOGRAD & names_in(x) for x in functions + helpers)
 
 
-def _check_weight(x: Tensor, what: str) -> None:
+def check_weight(x: Tensor, what: str) -> None:
     if torch.nn.parameter.is_lazy(x) or x.is_meta:
         raise ValueError(
             f"{what} has no value yet.\nLoad the module's weights, or call a lazy "
@@ -175,7 +175,7 @@ class Skeleton(ForeignCode):
     @classmethod
     def of(cls, module: Module, title: str) -> "Skeleton":
         for name, x in _tensors(module):
-            _check_weight(x, f"The weight {name!r} of {title!r}")
+            check_weight(x, f"The weight {name!r} of {title!r}")
         return cls(module if custom_code(module) else _copy_with(module, _on_meta))
 
     @property

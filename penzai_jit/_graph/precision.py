@@ -1,9 +1,12 @@
-"""Interprets the `precision` parameter of a matrix product or convolution."""
+"""Sets and interprets the precision of a matrix product or convolution."""
 
+import contextlib
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
+from penzai.core.named_axes import NamedArray
 
 Precision = tuple[lax.Precision, ...] | lax.DotAlgorithm | lax.DotAlgorithmPreset | None
 """The values that `eqn.params["precision"]` can have."""
@@ -17,6 +20,16 @@ class FloatType(NamedTuple):
 BFLOAT16, TF32 = FloatType(8, 7), FloatType(8, 10)
 
 _PRESETS = {"BF16": BFLOAT16, "F16": FloatType(5, 10), "TF32": TF32}
+
+
+def full_precision(
+    *operands: NamedArray | jax.Array,
+) -> contextlib.AbstractContextManager[object]:
+    """Keeps a GPU from rounding float32 operands to TF32, and a TPU to bfloat16."""
+    chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    if chosen is not None or all(x.dtype.itemsize < 4 for x in operands):
+        return contextlib.nullcontext()
+    return jax.default_matmul_precision("highest")
 
 
 def operand_types(precision: Precision) -> tuple[FloatType, ...]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -20,6 +20,8 @@ Glue = list[list[Eqn]]
 _CUT, _FUSED = "region", "fused_region"
 _NAMES = (PROGRAM_PREFIX + _CUT, PROGRAM_PREFIX + _FUSED)
 _SCOPE_PREFIX = "region:"
+# In JAX 0.12, `inline=True` waits until lowering, which hides the equations from us.
+_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 
 def as_region_call(graph: Graph, is_cut: bool) -> Plan:
@@ -32,7 +34,7 @@ def as_region_call(graph: Graph, is_cut: bool) -> Plan:
 
 def as_glue(graph: Graph) -> Plan:
     """A plan that adds a graph's own equations to the trace under which it runs."""
-    return _as_call(graph, functools.partial(jax.jit, inline=True))
+    return _as_call(graph, functools.partial(jax.jit, inline=_WHILE_TRACING))
 
 
 def _as_call(graph: Graph, wrap: Callable[..., Callable[..., Arrays]]) -> Plan:

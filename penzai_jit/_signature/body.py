@@ -22,7 +22,7 @@ from .._base.sequences import picker
 from .._tree import nodes, patches, paths
 from .._tree.build import Repeats, numbered, repeats_in
 from .._tree.flatten import BadLeafError, Flattener, Mode, Numbers, RegionFlattener
-from .._tree.nodes import Parts
+from .._tree.nodes import Parts, TranslatedNode
 from .._tree.patterns import Pattern
 from .._tree.redirects import is_redirecting
 from .._tree.specs import STATIC, ArraySpec, NodeSpec, Spec, Specs
@@ -167,6 +167,7 @@ class Body:
         self.statics, self.effects = flat.statics, flat.effects
         self.variables, self.variable_indices = flat.variables, flat.indices
         self.classes = [kind.cls for kind in flat.kinds]
+        self.is_translated = any(issubclass(x, TranslatedNode) for x in self.classes)
         self.label_list = flat.labels
         self.label_numbers: dict[Hashable, int] = {}
         numbers = self.label_numbers

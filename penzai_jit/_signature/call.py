@@ -144,7 +144,7 @@ class Call:
         """None if only stock code will run, which never tests identity with `is`."""
         body, objects = self.body, self.flat.objects
         last, first = self.last_snapshot, self.body_snapshot
-        if not (first.runs_user_code or last.runs_user_code):
+        if not (first.runs_user_code or last.runs_user_code or body.is_translated):
             return None
         if (overlap := last.body_overlap) is None:
             overlap = last.body_overlap = self._overlap(body.numbers, 0)

@@ -10,7 +10,7 @@ import builtins
 import dis
 import functools
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -60,9 +60,16 @@ class _ImpureError(Exception):
     pass
 
 
-def why_not_traceable(function: object, argument: object) -> str | None:
-    """What a function does that tracing would not repeat, or None if it is pure."""
-    search = _PurityCheck()
+def why_not_traceable(
+    function: object,
+    argument: object,
+    is_harmless: Callable[[Any], bool] = lambda _: False,
+) -> str | None:
+    """What a function does that tracing would not repeat, or None if it is pure.
+
+    `is_harmless` vouches for the values of a library that this file does not know.
+    """
+    search = _PurityCheck(is_harmless)
     try:
         search.visit(function, "its function")
         search.visit(argument, "the model's result")
@@ -72,7 +79,8 @@ def why_not_traceable(function: object, argument: object) -> str | None:
 
 
 class _PurityCheck:
-    def __init__(self) -> None:
+    def __init__(self, is_harmless: Callable[[Any], bool]) -> None:
+        self._is_harmless = is_harmless
         self.writes = False  # Whether some code may change a container or an array.
         self.is_mutable = False  # Whether it can reach one that it did not make.
         self._seen: dict[int, object] = {}
@@ -92,7 +100,7 @@ class _PurityCheck:
             return
         if isinstance(value, (*_VALUES, Unchanging)) or id(value) in _HARMLESS:
             return
-        if cls is pz.Parameter or value is Ellipsis:
+        if cls is pz.Parameter or value is Ellipsis or self._is_harmless(value):
             return
         if isinstance(value, Wrapper) and value._backend == "jax":
             return  # Its body is traced in any case.

@@ -67,6 +67,12 @@ class Placeholder:
         raise NotImplementedError
 
 
+class KnownBlock:
+    """Base of the layers that say themselves that they are repeated blocks."""
+
+    __slots__ = ()
+
+
 def _class_of(layer: Any) -> type:
     return layer.node_class() if issubclass(type(layer), StandIn) else type(layer)
 
@@ -122,7 +128,9 @@ def choose(
 
     def matches(node: object, block_types: frozenset[type]) -> bool:
         if is_auto:
-            return _class_of(node) in block_types
+            return (cls := _class_of(node)) in block_types or issubclass(
+                cls, KnownBlock
+            )
         return bool(chosen(node)) if chosen else isinstance(node, regions)
 
     def visit(place: Place, owner: object, block_types: frozenset[type]) -> None:
@@ -208,6 +216,8 @@ def _block_types(layers: Sequence[object]) -> frozenset[type]:
 
 def _are_blocks(cls: type, layers: Sequence[object]) -> bool:
     """Whether layers of one type and one container are a model's repeated blocks."""
+    if issubclass(cls, nodes.TranslatedNode):  # One class serves all torch modules.
+        return False
     if _library_of(cls) not in _LIBRARIES:
         return len(layers) > 1
     if cls.__name__.endswith("TransformerBlock"):

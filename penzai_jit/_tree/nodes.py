@@ -65,6 +65,16 @@ new = tuple.__new__
 """Makes a `NamedTuple` in a third of its constructor's time, where a profile asks."""
 
 
+class TranslatedNode:
+    """Marks a layer that was translated from torch.
+
+    Its field `name` is a label, so that equal blocks share a trace. Like a user's code,
+    it can tell whether two of its arguments are one array.
+    """
+
+    __slots__ = ()
+
+
 def _dict_kind(cls: type) -> Kind:
     def join(keys: Sequence[Hashable], values: Sequence[object]) -> object:
         return cls(zip(keys, values, strict=True))
@@ -185,7 +195,7 @@ def _field_splitter(cls: type) -> Callable[[object], Parts]:
         and not field.metadata.get("static", False)
     ]
     label = "label" if issubclass(cls, _LABELLED) else None
-    if (cls.__module__, cls.__name__) in _NAMED:
+    if (cls.__module__, cls.__name__) in _NAMED or issubclass(cls, TranslatedNode):
         label = "name"
 
     @functools.cache

@@ -6,14 +6,16 @@ tag. Two classes are still never equal, because their first fields have differen
 
 import functools
 import struct
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 from penzai.core import variables
 
 from .._base.aliases import Aval, Axes
 from .nodes import Kind
 
-_ATOM_TYPES = frozenset({type(None), bool, int, str, bytes})
+T = TypeVar("T")
+
+_ATOM_TYPES = {type(None), bool, int, str, bytes}
 _EXACT = frozenset({str, int})  # Tuples of these are equal only if they are the same.
 _DOUBLE = struct.Struct("d")
 
@@ -81,6 +83,12 @@ LABEL_TYPES = (str, variables.AutoStateVarLabel, variables.ScopedStateVarLabel)
 def _shared_atom(value: object) -> Atom:
     """A model has thousands of equal ones, which would keep the collector busy."""
     return Atom(type(value), value)
+
+
+def keyed_by_equality(cls: type[T]) -> type[T]:
+    """Decorates an immutable class whose `==` is exact, so that none is looked into."""
+    _ATOM_TYPES.add(cls)
+    return cls
 
 
 def atom(value: Any) -> Atom | None:

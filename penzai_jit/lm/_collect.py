@@ -24,7 +24,7 @@ from .._trace.history import bucketing
 from .._tree.named import to_numpy
 from ._layers import public
 from ._sampling import is_integer
-from ._sites.activations import Activations, Recorder
+from ._sites.activations import Activations, SiteRecorder
 from ._sites.layout import Blocks
 from ._tokenizer import Tokenizer, check_tokenizer
 from ._tokens import Padded, padded, token_rows
@@ -76,12 +76,12 @@ def collect(
     ok = is_integer(batch_size) and batch_size > 0
     expect(ok, "batch_size", "a positive integer", batch_size, "", ValueError)
     tokenizer.encode("", max_length=max_length)  # That checks `max_length` now.
-    collector = _Collector(Recorder(model, sites, block), int(batch_size))
+    collector = _Collector(SiteRecorder(model, sites, block), int(batch_size))
     return collector.batches(tokenizer, texts, max_length)
 
 
 class _Collector:
-    def __init__(self, recorder: Recorder, batch_size: int) -> None:
+    def __init__(self, recorder: SiteRecorder, batch_size: int) -> None:
         self._recorder, self._batch_size = recorder, batch_size
         self._limit = getattr(recorder.metadata, "max_positions", math.inf)
         # A layer of the user's must see each batch as it is, and no made-up rows.

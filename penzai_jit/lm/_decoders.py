@@ -22,7 +22,7 @@ from ._saved import SavedActivations
 from ._tokens import named
 
 
-class Observer(Protocol):
+class StepObserver(Protocol):
     def after_call(self, is_due: np.ndarray, longest: int) -> None:
         """Gets the rows whose logits a call gave, and the longest text's length."""
 
@@ -64,7 +64,7 @@ class Decoder(abc.ABC):
         return [x[:n] for x, n in zip(self._tokens, self._lengths, strict=True)]
 
     @abc.abstractmethod
-    def logits(self, observer: Observer | None) -> jax.Array | np.ndarray:
+    def logits(self, observer: StepObserver | None) -> jax.Array | np.ndarray:
         """A matrix with each row's logits for its next token."""
 
     def append(self, tokens: np.ndarray) -> None:
@@ -91,7 +91,7 @@ class CachedDecoder(Decoder):
     _feed: Any = None
     _stages: list[list[int]] | None = None
 
-    def logits(self, observer: Observer | None) -> jax.Array:
+    def logits(self, observer: StepObserver | None) -> jax.Array:
         if self._feed is None:
             given = self._transformer, self._axes, self._room
             feed, self._alarms = _cache.with_cache(*given)
@@ -109,7 +109,7 @@ class CachedDecoder(Decoder):
         return self._run(self._lengths[:, None] - 1, False, observer)
 
     def _run(
-        self, positions: np.ndarray, is_prompt: bool, observer: Observer | None
+        self, positions: np.ndarray, is_prompt: bool, observer: StepObserver | None
     ) -> jax.Array:
         tokens = np.take_along_axis(self._tokens, np.maximum(positions, 0), axis=1)
         given: dict[str, object] = {"is_prompt": is_prompt}
@@ -130,7 +130,7 @@ class PlainDecoder(Decoder):
 
     _model: Any = None
 
-    def logits(self, observer: Observer | None) -> np.ndarray:
+    def logits(self, observer: StepObserver | None) -> np.ndarray:
         if self._model is None:
             self._model = Bucketed(self._wrapped(self._transformer, donate_state=False))
         self._saved.forget()

@@ -10,10 +10,10 @@ from penzai import pz
 from penzai.core.named_axes import NamedArray
 from penzai.nn.parameters import ParameterLike
 
+from .._graph.precision import full_precision
 from .._layers.positions import PerPositionGroup
 from ._activations import Activation
 from ._layers import public
-from ._products import full_precision
 
 EXPERTS = "experts"
 _AXES = EXPERTS, "neurons", "embedding"

@@ -19,7 +19,7 @@ from .._trace.history import bucketing, warned
 from .._tree.flatten import is_array
 from .._tree.named import data_of
 from ._cache import UncacheableError
-from ._decoders import CachedDecoder, Decoder, Observer, PlainDecoder
+from ._decoders import CachedDecoder, Decoder, PlainDecoder, StepObserver
 from ._layers import public
 from ._sampling import Sampler, is_integer
 from ._saved import SavedActivations
@@ -133,7 +133,7 @@ class Generation:
     def is_over(self) -> bool:
         return self.done == self.count or bool(self._has_stopped.all())
 
-    def step(self, observer: Observer | None = None) -> jax.Array | np.ndarray:
+    def step(self, observer: StepObserver | None = None) -> jax.Array | np.ndarray:
         """Adds a token to each row, and returns the logits that it was chosen from."""
         new, step = self._new, self.done
         with bucketing.holding(True):

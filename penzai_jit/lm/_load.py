@@ -23,14 +23,14 @@ from ._checkpoints.files import (
     Source,
     read_json,
 )
-from ._checkpoints.tensors import Reader, Tensor, stored_tensors
+from ._checkpoints.tensors import FileReader, Tensor, stored_tensors
 from ._checkpoints.weights import Checkpoint
 from ._families import FAMILIES
 from ._kit import Kit
 from ._layers import public
 
 _DTYPES = ("float32", "bfloat16", "float16")
-_NO_ADAPTER = adapters.Adapter({}, {}, {})
+_NO_ADAPTER = adapters.LoraAdapter({}, {}, {})
 
 _Opened = tuple[Config, Fields | None, Checkpoint]
 """The config, the generation config and the weights."""
@@ -74,7 +74,7 @@ def load(
     ok = source is not None or revision is None
     expect(ok, "revision", "None for a model in memory", revision, "", ValueError)
     try:
-        with Reader() as reader:
+        with FileReader() as reader:
             opened = _of_files(source, reader) if source else _of_module(name)
             config, generation, weights = opened
             family = FAMILIES[config.model_type]
@@ -98,7 +98,7 @@ def _of_module(model: Any) -> _Opened:
     return config, generation and json.loads(generation.to_json_string()), weights
 
 
-def _of_files(source: Source, reader: Reader) -> _Opened:
+def _of_files(source: Source, reader: FileReader) -> _Opened:
     base, adapter = source, _NO_ADAPTER
     if (options := adapters.adapter_config(source)) is not None:
         adapters.check_options(source, options)

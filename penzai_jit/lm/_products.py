@@ -5,26 +5,14 @@ The precision is set in these layers and not around the model, because a block m
 called alone, and a model with a cache calls only the body.
 """
 
-import contextlib
-
-import jax
 import jax.numpy as jnp
 from penzai import pz
 from penzai.core.named_axes import NamedArray
 
+from .._graph.precision import full_precision
 from ._layers import public
 
 _Pair = tuple[NamedArray, NamedArray]
-
-
-def full_precision(
-    *operands: NamedArray | jax.Array,
-) -> contextlib.AbstractContextManager[object]:
-    """Keeps a GPU from rounding float32 operands to TF32, and a TPU to bfloat16."""
-    chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-    if chosen is not None or all(x.dtype.itemsize < 4 for x in operands):
-        return contextlib.nullcontext()
-    return jax.default_matmul_precision("highest")
 
 
 def _widened(x: NamedArray) -> NamedArray:

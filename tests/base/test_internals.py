@@ -1,6 +1,7 @@
 """Fails when an undocumented attribute that we rely on changes."""
 
 import functools
+import importlib
 import sys
 
 import jax
@@ -313,3 +314,28 @@ def test_a_torch_modules_call_and_assertions():
     assert module(-1) == 1
     with pytest.raises(RuntimeError, match="too large"):
         internals.assert_in_graph(torch, torch.tensor(False), "too large")
+
+
+def test_jaxs_softmax_is_told_from_other_custom_rules():
+    def rules_in(function):
+        with jax.softmax_custom_jvp(True):
+            pending = list(jax.make_jaxpr(function)(jnp.ones(2)).eqns)
+        for eqn in pending:
+            if eqn.primitive.name == "jit":
+                pending += eqn.params["jaxpr"].eqns
+        return [x for x in pending if x.primitive.name == "custom_jvp_call"]
+
+    assert internals.is_jaxs_softmax(*rules_in(jax.nn.softmax))
+    assert not internals.is_jaxs_softmax(*rules_in(jax.nn.relu))
+
+
+@pytest.mark.torch
+def test_what_a_translation_reads_of_torch():
+    torch = pytest.importorskip("torch")
+    written = internals.schema_of(torch.ops.aten.add_.Tensor).arguments[0]
+    assert written.alias_info.is_write
+    base = internals.function_base(torch)
+    assert torch.autograd.Function.__mro__[1] is base and "apply" not in vars(base)
+    importlib.import_module("torch.fx.experimental.symbolic_shapes")
+    with internals.treating_sizes_alike(torch):
+        assert torch.fx.experimental._config.backed_size_oblivious

@@ -20,7 +20,7 @@ from jax.extend import source_info_util
 
 from ..._base.aliases import Arrays, Aval, Axes, Eqn, Operand
 from ..._base.caches import per_object
-from ..._base.internals import settings_of
+from ..._base.internals import is_jaxs_softmax, settings_of
 from ..graph import HOST_CALL, Graph
 from ..passes.bodies import alone, with_bodies
 from ..plan import Plan
@@ -108,6 +108,8 @@ class PaddedGraph:
             op = PaddedEqn(eqn, given, made, shapes, padding)
             if body := body_of(eqn):
                 has_rule = self._how.keeps_rules and eqn.primitive.name in HAVE_RULES
+                # Softmax's rule is its body's own derivative, so the body will do.
+                has_rule = has_rule and not is_jaxs_softmax(eqn)
                 if not (has_rule or STEPS in roles):
                     return self._call(op, body, operands)
             elif not any(role & _UNPADDED for role in roles.values()):

@@ -9,7 +9,7 @@ import numpy as np
 
 from .config import SettingError, is_number, refuse, reject
 from .files import ADAPTER_CONFIG, CONFIG, Fields, Source, read_json
-from .tensors import FLOATS, Reader, Tensor, bare, by_bare_key
+from .tensors import FLOATS, FileReader, Tensor, bare, by_bare_key
 
 _FILE, _PREFIX = "adapter_model.safetensors", "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(\.weight)?")
@@ -31,7 +31,7 @@ PEFT can merge it, if you trust it and have torch:
     pj.lm.load(peft.AutoPeftModelForCausalLM.from_pretrained({}).merge_and_unload())"""
 
 
-class Update(NamedTuple):
+class LowRankUpdate(NamedTuple):
     """Adds `scale * up @ down` to a matrix whose rows are outputs."""
 
     down: Tensor
@@ -46,10 +46,10 @@ class Update(NamedTuple):
         return (down.T, up.T) if is_input_first or self.is_table else (up, down)
 
 
-class Adapter(NamedTuple):
+class LoraAdapter(NamedTuple):
     """Each is by the bare key of the base model's weight."""
 
-    updates: dict[str, Update]
+    updates: dict[str, LowRankUpdate]
     copies: dict[str, Tensor]  # Weights of one layer's own, as of `modules_to_save`.
     base: dict[str, Tensor]  # New values, for all the layers that share the weight.
 
@@ -104,13 +104,13 @@ def check_options(source: Source, fields: Fields) -> None:
         reject("use_rslora", is_stabilised, "true or false")
 
 
-def read_adapter(source: Source, fields: Fields, reader: Reader) -> Adapter:
+def read_adapter(source: Source, fields: Fields, reader: FileReader) -> LoraAdapter:
     if not (file := source.fetch(_FILE) / _FILE).is_file():
         raise FileNotFoundError(
             f"{source} has {ADAPTER_CONFIG}, but no {_FILE}. A .bin file is not read."
             + _THROUGH_PEFT.format(source.as_arguments())
         )
-    adapter = Adapter({}, {}, {})
+    adapter = LoraAdapter({}, {}, {})
     factors: dict[tuple[str, bool], dict[str, Tensor]] = {}
     for key, tensor in by_bare_key(reader.tensors(file), source).items():
         if found := _FACTOR.fullmatch(key):
@@ -126,7 +126,7 @@ def read_adapter(source: Source, fields: Fields, reader: Reader) -> Adapter:
     return adapter
 
 
-def _update(pair: dict[str, Tensor], is_table: bool, fields: Fields) -> Update:
+def _update(pair: dict[str, Tensor], is_table: bool, fields: Fields) -> LowRankUpdate:
     key = next(iter(pair.values())).key
     module = key.removeprefix(_PREFIX).partition(".lora_")[0]
     are_matrices = all(len(x.shape) == 2 and x.dtype in FLOATS for x in pair.values())
@@ -144,7 +144,7 @@ def _update(pair: dict[str, Tensor], is_table: bool, fields: Fields) -> Update:
     if not 0 < pair["A"].shape[0] == pair["B"].shape[1] == rank:
         reject("r", rank, f"{pair['A'].shape[0]}, the rank of {key}")
     scale = alpha / (math.sqrt(rank) if fields.get("use_rslora") else rank)
-    return Update(pair["A"], pair["B"], scale, is_table)
+    return LowRankUpdate(pair["A"], pair["B"], scale, is_table)
 
 
 def _listed(fields: Fields, field: str, cls: type) -> list[Any]:

@@ -57,7 +57,7 @@ def by_bare_key(tensors: Iterable[Tensor], owner: object) -> dict[str, Tensor]:
     return {key: x for key, x in found.items() if not key.startswith(_VISION)}
 
 
-class Reader(contextlib.ExitStack):
+class FileReader(contextlib.ExitStack):
     """Reads safetensors files, and has at most one of them open."""
 
     _file: pathlib.Path | None = None
@@ -93,7 +93,9 @@ class Reader(contextlib.ExitStack):
         return self._opened
 
 
-def stored_tensors(source: Source, chosen: object, reader: Reader) -> Iterator[Tensor]:
+def stored_tensors(
+    source: Source, chosen: object, reader: FileReader
+) -> Iterator[Tensor]:
     """Those in a checkpoint's files. `chosen` is the file that its config names."""
     if not (
         chosen is None or is_inside(chosen, ".safetensors", ".safetensors.index.json")

@@ -14,7 +14,7 @@ from penzai.core.named_axes import NamedArray
 
 from ..._base.aliases import Axes
 from ..._base.tracebacks import warn
-from .adapters import Adapter
+from .adapters import LoraAdapter
 from .tensors import FLOATS, Tensor, bare, by_bare_key
 
 Sizes = dict[str, int]
@@ -71,7 +71,7 @@ class Checkpoint:
     """
 
     def __init__(
-        self, name: object, listed: Callable[[], Iterable[Tensor]], adapter: Adapter
+        self, name: object, listed: Callable[[], Iterable[Tensor]], adapter: LoraAdapter
     ) -> None:
         self._name, self._listed, self._adapter = name, listed, adapter
         self._read = set[str]()

@@ -21,13 +21,13 @@ from penzai.core.named_axes import NamedArray, NamedArrayBase
 from ..._base.errors import expect
 from ..._base.progress import progress
 from ..._base.tracebacks import hiding_frames
+from ..._graph.precision import full_precision
 from ..._layers.jitted import Jitted
 from ..._layers.positions import PerPosition, SideInputs
 from ..._tools.measures import Measure
 from ..._tools.record.record import record_places
 from ..._tree.places import Place
 from .._layers import public
-from .._products import full_precision
 from .._sites.heads import for_each_head
 from .._sites.layers import through
 from .._sites.layout import is_index

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from penzai import pz
 from penzai.core.named_axes import NamedArray
 
+from ..._graph.precision import full_precision
 from ..._layers.positions import SideInputs
-from .._products import full_precision
 from .._sites.heads import HEADS, HeadAxes
 from .._sites.layers import ResultSite, summed, through
 from .._sites.norms import NORMS, FixedNorm, widened

@@ -101,10 +101,10 @@ def activations(
         >>> sorted(found["z"].named_shape.items())
         [('block', 6), ('heads', 12), ('projection', 64), ('seq', 3)]
     """
-    return Recorder(model, sites, block).run(tokens, measure)
+    return SiteRecorder(model, sites, block).run(tokens, measure)
 
 
-class Recorder:
+class SiteRecorder:
     """Finds some sites of a model once, for any number of runs."""
 
     def __init__(

@@ -10,12 +10,12 @@ from penzai.core.named_axes import NamedArray, NamedArrayBase
 
 from ..._base.errors import expect
 from ..._base.tracebacks import hiding_frames
+from ..._graph.precision import full_precision
 from ..._layers.jitted import Jitted
 from ..._tools.record.record import record_places
 from ..._tree.named import data_of
 from ..._tree.places import Place
 from .._layers import public
-from .._products import full_precision
 from .._tokens import Padded, check_ids, own_rows
 from .._wrappers import opened
 from .activations import stacked

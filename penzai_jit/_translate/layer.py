@@ -1,0 +1,155 @@
+"""The layer that stands for one torch module."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from penzai import pz
+
+from .._base.aliases import Args, Kwargs, Renderer
+from .._base.exports import pickled, public
+from .._foreign.base import LINK, PENZAIS_OWN
+from .._trace.regions import KnownBlock
+from .._tree.nodes import TranslatedNode
+from .interpreter import Link, run
+from .matching import MismatchError, Slots
+from .program import Forward, Forwards
+from .structure import build
+
+_STATIC = {"pytree_node": False}
+
+
+@public
+@pz.pytree_dataclass
+class TorchLayer(TranslatedNode, pz.nn.Layer):
+    """One module of a model that `translate_torch` has made.
+
+    It takes and returns what the module does, with JAX arrays for tensors. Its children
+    and weights are also its attributes and items, as in `model.encoder.layer[3]`.
+
+    Attributes:
+        name: The module's dotted name in the model. A shared one has its first.
+        kind: The name of the module's class.
+        weights: Its own parameters and buffers. Those that train are `pz.Parameter`s,
+            and the others `pz.StateVariable`s.
+        children: A layer for each submodule.
+        constants: The other tensors that its code reads.
+        forwards: Its code.
+
+    Examples:
+        >>> model = pj.translate_torch(torch.nn.Linear(8, 3), args=(torch.ones(2, 8),))
+        >>> model.kind, model.weight.label, model(jnp.ones((5, 8))).shape
+        ('Linear', 'weight', (5, 3))
+    """
+
+    name: str = dataclasses.field(metadata=_STATIC)
+    kind: str = dataclasses.field(metadata=_STATIC)
+    # JAX would sort a plain dict, and put block 10 before block 2.
+    weights: collections.OrderedDict[str, Any]
+    children: collections.OrderedDict[str, Any]
+    constants: tuple[jax.Array, ...]
+    forwards: Forwards = dataclasses.field(metadata=_STATIC)
+
+    def __call__(self, /, *args: object, **kwargs: Any) -> Any:
+        link: Link | None = kwargs.pop(LINK, None)
+        try:
+            forward, slots = choose(self.forwards, args, kwargs, link)
+            run(forward.steps, self, slots)
+        except MismatchError as error:
+            title = f"{self.kind} {self.name!r}" if self.name else self.kind
+            raise ValueError(f"The translated {title} {error}") from None
+        if link and link.reply is not None and link.forward == forward.digest:
+            link.reply.value = (*slots.value_of(forward.sent),)
+        return build(forward.result, slots.value_of)
+
+    def __getattr__(self, name: str) -> Any:
+        # The fields are not yet set during unpickling or copying.
+        for field in ("children", "weights"):
+            if name in (found := vars(self).get(field, ())):
+                return found[name]
+        return object.__getattribute__(self, name)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self.children, *self.weights]
+
+    def __getitem__(self, key: int | slice | str) -> Any:
+        entries = self.children | self.weights
+        return entries[key] if isinstance(key, str) else list(self)[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.children or self.weights).values())
+
+    def __len__(self) -> int:
+        return len(self.children or self.weights)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Renderer) -> Any:
+        from treescope import formatting_util
+        from treescope import rendering_parts as parts
+
+        lines = []
+        for field in ("weights", "children"):
+            for key, x in getattr(self, field).items():
+                own = None if path is None else f"{path}.{field}[{key!r}]"
+                shown = subtree_renderer(x, own)
+                lines.append(parts.siblings_with_annotations(f"{key}=", shown, ","))
+        note = parts.comment_color(parts.text(f" # {self.name}" if self.name else ""))
+        return parts.build_foldable_tree_node_from_children(
+            prefix=parts.text(f"{self.kind}("),
+            children=[_spaced(x) for x in lines],
+            suffix=")",
+            path=path,
+            background_color=formatting_util.color_from_string(self.kind),
+            first_line_annotation=note,
+        )
+
+
+def _spaced(line: Any) -> Any:
+    from treescope import rendering_parts as parts
+
+    return parts.siblings_with_annotations(
+        line, parts.fold_condition(collapsed=parts.text(" "))
+    )
+
+
+@pickled
+@pz.pytree_dataclass(has_implicitly_inherited_fields=True)
+class TorchBlock(KnownBlock, TorchLayer):
+    """One of several modules of a class in a container, which is compiled on its own."""
+
+
+def choose(
+    forwards: Forwards, args: Args, kwargs: Kwargs, link: Link | None = None
+) -> tuple[Forward, Slots]:
+    """The first forward whose assumptions hold, and its slots with the arguments."""
+    if not forwards.variants:
+        raise MismatchError(
+            "was never called on the example, so it has no code.\nCall the layer that "
+            "holds it, or translate this submodule by itself."
+        )
+    linked = [x for x in forwards.variants if link and x.digest == link.forward]
+    candidates = linked or [x for x in forwards.variants if not x.received]
+    if not candidates:
+        raise MismatchError(
+            "needs values from its parent that are none of its arguments.\nCall the "
+            "parent, and pass on all keywords in any layer that you put around it."
+        )
+    given, errors = forwards.by_name(args, kwargs), []
+    for forward in candidates:
+        unused = PENZAIS_OWN.difference(forward.arguments.keys, forwards.parameters)
+        slots = Slots()
+        try:
+            slots.take_arguments(
+                forward, {name: x for name, x in given.items() if name not in unused}
+            )
+        except MismatchError as error:
+            errors.append(error)
+            continue
+        if link and linked:
+            slots.values.update(zip(forward.received, link.values, strict=True))
+        return forward, slots
+    raise errors[-1]

@@ -1,0 +1,217 @@
+"""Reading and writing at indices that are themselves arrays.
+
+torch raises for an index that is out of range. So do these rules when they can see it.
+A compiled program cannot, so there the result is NaN, or the lowest integer.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .shapes import along
+from .table import Array, Operand, cast, rule
+
+Indices = Sequence[Array | None]
+
+
+def _checked(index: Array, size: int, wraps: bool = False) -> Array:
+    """Indices from 0 on, with `size` in place of any that is out of range."""
+    index = index.astype(int) if index.dtype.itemsize < 4 else index
+    is_valid = (index >= (-size if wraps else 0)) & (index < size)
+    if not isinstance(is_valid, jax.core.Tracer) and not is_valid.all():
+        raise IndexError(
+            f"The index {index[~is_valid][0]} is out of range for a dimension of size "
+            f"{size}."
+        )
+    return jnp.where(is_valid, jnp.where(index < 0, index + size, index), size)
+
+
+def _invalid(dtype: np.dtype) -> Any:
+    if jnp.issubdtype(dtype, np.inexact):
+        return np.nan
+    return False if dtype.kind == "b" else jnp.iinfo(dtype).min
+
+
+def _spoilt_if_dropped(result: Array, index: Sequence[Any]) -> Array:
+    """JAX drops a write that is out of range, which would go unnoticed."""
+    pairs = zip(index, result.shape, strict=False)
+    flags = [(i == size).any() for i, size in pairs if isinstance(i, jax.Array)]
+    invalid = cast(_invalid(result.dtype), result.dtype)
+    return jnp.where(jnp.array(flags).any(), invalid, result)
+
+
+def _read(x: Array, index: Any) -> Array:
+    return x.at[index].get(mode="fill", fill_value=_invalid(x.dtype))
+
+
+@rule("embedding")
+def _embedding(
+    table: Array,
+    ids: Array,
+    padding: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Array:
+    rows = _read(table, _checked(ids, len(table)))
+    if scale_grad_by_freq:
+        counts = jnp.zeros(len(table), rows.dtype).at[ids].add(1)[ids][..., None]
+        fixed = jax.lax.stop_gradient(rows)
+        rows = fixed + (rows - fixed) / counts
+    if padding < 0:
+        return rows
+    return jnp.where((ids == padding)[..., None], jax.lax.stop_gradient(rows), rows)
+
+
+@rule("index_select")
+def _index_select(x: Array, dim: int, index: Array) -> Array:
+    if not x.ndim:
+        return x
+    return _read(x, along(x, dim, _checked(index.ravel(), x.shape[dim])))
+
+
+def _is_mask(index: Array | None) -> bool:
+    return index is not None and index.dtype in (np.bool_, np.uint8)
+
+
+def _advanced(x: Array, indices: Indices) -> tuple[Any, ...]:
+    if any(map(_is_mask, indices)):
+        raise NotImplementedError("the values of a mask would decide a shape")
+    pairs = zip(indices, x.shape, strict=False)
+    return tuple(slice(None) if i is None else _checked(i, n, True) for i, n in pairs)
+
+
+@rule("index.Tensor")
+def _index(x: Array, indices: Indices) -> Array:
+    return _read(x, _advanced(x, indices))
+
+
+@rule("index_put")
+def _index_put(x: Array, indices: Indices, new: Array, adds: bool = False) -> Array:
+    new = cast(new, x.dtype)
+    given = [(axis, i) for axis, i in enumerate(indices) if i is not None]
+    if len(given) == 1 and _is_mask(given[0][1]):
+        axis, mask = given[0]
+        rest = x.ndim - axis - mask.ndim
+        if np.prod(new.shape[: max(0, new.ndim - rest)]) == 1:  # The same for all.
+            new = new.reshape(new.shape[max(0, new.ndim - rest) :])
+            mask = mask.reshape(mask.shape + (1,) * rest)
+            return jnp.where(mask, x + new if adds else new, x)
+    index = _advanced(x, indices)
+    if adds and x.dtype == np.bool_:
+        return _spoilt_if_dropped(x.at[index].max(new), index)
+    return _spoilt_if_dropped(
+        (x.at[index].add if adds else x.at[index].set)(new), index
+    )
+
+
+def _grid(x: Array, dim: int, index: Array) -> tuple[Any, ...]:
+    """Where each entry of `index` points. It may be shorter than `x` on any side."""
+    grid: list[Any] = list(np.indices(index.shape, sparse=True))
+    grid[dim] = _checked(index, x.shape[dim])
+    return tuple(grid)
+
+
+@rule("gather")
+def _gather(x: Array, dim: int, index: Array, *, sparse_grad: bool = False) -> Array:
+    if not index.size:
+        return jnp.zeros(index.shape, x.dtype)
+    x = jnp.atleast_1d(x)
+    return _read(x, _grid(x, dim, jnp.atleast_1d(index))).reshape(index.shape)
+
+
+_COMBINE = {
+    "sum": "add",
+    "mean": "add",
+    "prod": "multiply",
+    "amax": "max",
+    "amin": "min",
+}
+
+
+@rule("scatter.src scatter.value scatter_reduce.two")
+def _scatter(
+    x: Array,
+    dim: int,
+    index: Array,
+    source: Operand,
+    reduce: str | None = None,
+    *,
+    include_self: bool = True,
+) -> Array:
+    if not index.size:
+        return x
+    shape, new = x.shape, cast(source, x.dtype)
+    x, index = jnp.atleast_1d(x, index)
+    new = new[tuple(map(slice, index.shape))] if new.ndim else new
+    grid = _grid(x, dim, index)
+    if reduce is None:
+        return _spoilt_if_dropped(x.at[grid].set(new), grid).reshape(shape)
+    if x.dtype == np.bool_:
+        x, new = x.astype(int), new.astype(int)
+    if not include_self:
+        x = x.at[grid].set(_neutral(reduce, x.dtype))
+    total = getattr(x.at[grid], _COMBINE[reduce])(new)
+    if reduce == "mean":
+        counts = jnp.full_like(x, include_self).at[grid].add(1).clip(1)
+        total = total // counts if x.dtype.kind in "iu" else total / counts
+    return _spoilt_if_dropped(total, grid).reshape(shape)
+
+
+def _neutral(reduce: str, dtype: np.dtype) -> Any:
+    if reduce not in ("amax", "amin"):
+        return int(reduce == "prod")
+    if dtype.kind in "iu":
+        return jnp.iinfo(dtype).min if reduce == "amax" else jnp.iinfo(dtype).max
+    return -np.inf if reduce == "amax" else np.inf
+
+
+@rule("scatter_add")
+def _scatter_add(x: Array, dim: int, index: Array, source: Array) -> Array:
+    return _scatter(x, dim, index, source, "sum")
+
+
+@rule("masked_scatter")
+def _masked_scatter(x: Array, mask: Array, source: Array) -> Array:
+    x, mask = jnp.broadcast_arrays(x, mask)
+    if not source.size:
+        return x
+    index = jnp.where(mask.ravel(), jnp.cumsum(mask.ravel()) - 1, 0)
+    new = _read(source.ravel(), _checked(index, source.size))
+    return jnp.where(mask, new.reshape(x.shape), x)
+
+
+@rule("searchsorted.Tensor")
+def _searchsorted(
+    edges: Array,
+    x: Array,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Array | None = None,
+) -> Array:
+    edges = edges if sorter is None else jnp.take_along_axis(edges, sorter, -1)
+
+    def search(edges: Array, x: Array) -> Array:
+        return jnp.searchsorted(edges, x, side or ("right" if right else "left"))
+
+    if edges.ndim == 1:
+        return search(edges, x)
+    return jnp.vectorize(search, signature="(n),(m)->(m)")(edges, x)
+
+
+@rule("bucketize.Tensor")
+def _bucketize(x: Array, edges: Array, **options: Any) -> Array:
+    return _searchsorted(edges, x, **options)
+
+
+@rule("histc")
+def _histc(x: Array, bins: int = 100, low: Any = 0, high: Any = 0) -> Array:
+    if low == high and x.size:
+        low, high = x.min(), x.max()
+        low, high = low - (low == high), high + (low == high)
+    index = ((x - low) * bins / (high - low)).astype(int).clip(0, bins - 1)
+    return jnp.zeros(bins, int).at[index].add((x >= low) & (x <= high))

@@ -1,0 +1,104 @@
+"""Matrix products, attention and convolution. float32 stays float32 on any device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ..._graph.precision import full_precision
+from .table import Array, cast, rule, wide, widened
+
+
+@rule("matmul mm bmm")
+def matmul(a: Array, b: Array) -> Array:
+    """For 16-bit operands the result is float32."""
+    with full_precision(a, b):
+        dtype = widened(jnp.promote_types(a.dtype, b.dtype))
+        return jnp.matmul(a, b, preferred_element_type=dtype)
+
+
+@rule("linear")
+def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
+    with full_precision(x, weight):
+        dtype = widened(jnp.promote_types(x.dtype, weight.dtype))
+        y = jnp.inner(x, weight, preferred_element_type=dtype)
+    return y if bias is None else y + wide(bias)
+
+
+@rule("addmm baddbmm")
+def _addmm(x: Array, a: Array, b: Array, *, beta: Any = 1, alpha: Any = 1) -> Array:
+    y = matmul(a, b)
+    y = y if alpha == 1 else y * cast(alpha, y.dtype)
+    return y + cast(beta, y.dtype) * wide(x) if beta else y  # 0 ignores NaN too.
+
+
+@rule("_grouped_mm transformers::grouped_mm_fallback")
+def _grouped_product(rows: Array, weights: Array, ends: Array | None = None) -> Array:
+    if ends is None or (rows.ndim, weights.ndim) != (2, 3):
+        raise NotImplementedError("only rows in groups, with a matrix each, are known")
+    with full_precision(rows, weights):
+        sizes = jnp.diff(ends, prepend=0)
+        dtype = widened(rows.dtype)
+        return lax.ragged_dot(rows, weights, sizes, preferred_element_type=dtype)
+
+
+@rule("scaled_dot_product_attention")
+def _attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    mask: Array | None = None,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Array:
+    if enable_gqa:
+        heads = query.shape[-3]
+        key, value = (x.repeat(heads // x.shape[-3], -3) for x in (key, value))
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scores = matmul(query, key.swapaxes(-1, -2)) * scale
+    if is_causal:
+        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf)
+    if mask is None:
+        return matmul(jax.nn.softmax(scores), wide(value))
+    # A query that may see no key gets zeros, where a plain softmax would give NaN.
+    is_seen = mask if mask.dtype == bool else mask != -jnp.inf
+    is_blind = ~is_seen.any(-1, keepdims=True)
+    bias = jnp.where(mask, 0, -jnp.inf) if mask.dtype == bool else wide(mask)
+    pattern = jax.nn.softmax(scores + jnp.where(is_blind, 0, bias))
+    return jnp.where(is_blind, 0, matmul(pattern, wide(value)))
+
+
+@rule("convolution")
+def _convolution(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    is_transposed: bool,
+    extra: Sequence[int],
+    groups: int,
+) -> Array:
+    count = weight.ndim - 2
+    stride, padding, dilation, extra = (
+        list(own) * (count // len(own)) for own in (stride, padding, dilation, extra)
+    )
+    pads, spread = [(p, p) for p in padding], None
+    if is_transposed:  # It is a plain one, by the flipped kernel, of a spread input.
+        kernel = weight.shape[2:]
+        weight = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
+        weight = jnp.flip(weight.reshape(-1, *weight.shape[2:]), range(2, 2 + count))
+        sides = zip(kernel, dilation, padding, extra, strict=True)
+        pads = [((k - 1) * d - p, (k - 1) * d - p + e) for k, d, p, e in sides]
+        stride, spread = [1] * count, stride
+    with full_precision(x, weight):
+        y = lax.conv_general_dilated(
+            wide(x), wide(weight), stride, pads, spread, dilation, None, groups
+        )
+    return y if bias is None else y + wide(bias).reshape(1, -1, *[1] * count)

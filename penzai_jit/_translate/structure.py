@@ -1,0 +1,193 @@
+"""A module's arguments and results, as templates that need neither torch nor its classes.
+
+A template has a `Container` for each tuple, list, mapping or record, and a `Slot` for
+each array. Any other object, such as a config or a cache, is known only by a text.
+"""
+
+import collections
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Self
+
+import jax
+import numpy as np
+
+from .._base.aliases import Renderer
+from .._base.exports import pickled, public
+
+_LITERALS = type(None), bool, int, float, complex, str
+
+
+@pickled
+@dataclasses.dataclass(frozen=True)
+class Container:
+    """`fields` are those of a record or output, with any that are None."""
+
+    kind: Literal["tuple", "list", "dict", "record", "output"]
+    keys: tuple[Any, ...]
+    items: tuple[Any, ...]
+    name: str = ""
+    fields: tuple[str, ...] = ()
+
+    def steps(self) -> list[str]:
+        return [f"[{key!r}]" for key in self.keys]
+
+
+@public
+@jax.tree_util.register_pytree_with_keys_class
+class TorchOutput(Mapping[str, Any]):
+    """What a translated layer returns in place of a transformers output or a dataclass.
+
+    It is a pytree and a mapping. Its keys are also attributes, and an integer or a
+    slice picks from its values. A field that the module left as None is no key.
+
+    Examples:
+        >>> output = pj.TorchOutput({"logits": jnp.ones(2)}, fields=["loss", "logits"])
+        >>> output.logits is output["logits"] is output[0], output.loss, list(output)
+        (True, None, ['logits'])
+    """
+
+    __slots__ = ("_entries", "_fields")
+
+    def __init__(self, entries: Mapping[str, Any], fields: Sequence[str] = ()) -> None:
+        self._entries, self._fields = dict(entries), tuple(fields)
+
+    def __getitem__(self, key: str | int | slice) -> Any:
+        return self._entries[key] if isinstance(key, str) else self.to_tuple()[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.__slots__ and name in (*self._entries, *self._fields):
+            return self._entries.get(name)
+        return object.__getattribute__(self, name)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._entries]
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (self._entries, self._fields)
+
+    def __repr__(self) -> str:
+        return f"TorchOutput({self._entries!r})"
+
+    def to_tuple(self) -> tuple[Any, ...]:
+        """The values, in order."""
+        return tuple(self._entries.values())
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, Any]], object]:
+        keyed: list[Any] = [(jax.tree_util.DictKey(k), x) for k, x in self.items()]
+        return keyed, (tuple(self), self._fields)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, values: Sequence[Any]) -> Self:
+        return cls(dict(zip(static[0], values, strict=True)), static[1])
+
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Renderer) -> Any:
+        from treescope import repr_lib
+
+        return repr_lib.render_dictionary_wrapper(
+            type(self), self._entries, path, subtree_renderer
+        )
+
+
+@functools.cache
+def _record_class(name: str, fields: tuple[str, ...]) -> Any:
+    cls: Any = collections.namedtuple(name, fields, module="penzai_jit")  # type: ignore[misc]
+    cls.__reduce__ = lambda self: (record_of, (name, fields, tuple(self)))
+    return cls
+
+
+@pickled
+def record_of(name: str, fields: tuple[str, ...], values: Sequence[object]) -> Any:
+    """A named tuple of our own, as the original's class would need torch to unpickle."""
+    return _record_class(name, fields)(*values)
+
+
+def split(node: Any) -> Container | None:
+    """One level of a structure, with the real items."""
+    name = type(node).__name__
+    if isinstance(node, (tuple, list)):
+        # torch's own, as from `x.max(0)`, have only `__match_args__`.
+        fields = getattr(node, "_fields", getattr(node, "__match_args__", ()))
+        keys, items = tuple(range(len(node))), tuple(node)
+        if fields:
+            return Container("record", keys, items, name, fields)
+        return Container("list" if isinstance(node, list) else "tuple", keys, items)
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        fields = tuple(field.name for field in dataclasses.fields(node))
+        found = {x: getattr(node, x, None) for x in fields}
+        found = dict(node) if isinstance(node, Mapping) else found
+        kept = {key: x for key, x in found.items() if x is not None}
+        return Container("output", (*kept,), (*kept.values(),), name, fields)
+    if isinstance(node, Mapping) and all(type(key) in _LITERALS for key in node):
+        return Container("dict", (*node,), (*node.values(),))
+    return None
+
+
+def as_static(value: Any) -> tuple[object, bool]:
+    """A literal for a value, and whether that tells it from every other value."""
+    cls = type(value)
+    if cls in _LITERALS:
+        return value, True
+    if isinstance(value, np.generic):
+        return value.item(), True
+    if isinstance(value, (enum.Enum, slice, range)) or value is Ellipsis:
+        return f"<{value!r}>", True
+    if isinstance(value, np.dtype) or isinstance(getattr(value, "dtype", 0), np.dtype):
+        if isinstance(value, (np.dtype, type)):  # JAX's stand for torch's.
+            return f"<torch.{np.dtype(value)}>", True
+    if cls.__module__ == "torch" and cls.__name__ in ("dtype", "device"):
+        return f"<{value}>", True
+    return f"<{cls.__name__} object>", False
+
+
+def template_of(tree: object, leaf: Callable[[Any], object]) -> Any:
+    """`leaf` gives what stands for an array or a size, and `NotImplemented` for the rest."""
+    if (found := leaf(tree)) is not NotImplemented:
+        return found
+    if (parts := split(tree)) is None or _is_config(tree):
+        return as_static(tree)[0]
+    items = tuple(template_of(x, leaf) for x in parts.items)
+    return dataclasses.replace(parts, items=items)
+
+
+def _is_config(node: object) -> bool:
+    return any(x.__name__ == "PreTrainedConfig" for x in type(node).__mro__)
+
+
+def mapped(template: Any, function: Callable[[Any], object]) -> Any:
+    """A template with other leaves."""
+    if type(template) is not Container:
+        return function(template)
+    items = tuple(mapped(x, function) for x in template.items)
+    return dataclasses.replace(template, items=items)
+
+
+def leaves_of(template: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    if type(template) is not Container:
+        yield path, template
+        return
+    for step, item in zip(template.steps(), template.items, strict=True):
+        yield from leaves_of(item, path + step)
+
+
+def build(template: Any, leaf: Callable[[Any], object]) -> Any:
+    if type(template) is not Container:
+        return leaf(template)
+    items = [build(x, leaf) for x in template.items]
+    if template.kind in ("tuple", "list"):
+        return items if template.kind == "list" else tuple(items)
+    if template.kind == "record":
+        return record_of(template.name, template.fields, items)
+    entries = dict(zip(template.keys, items, strict=True))
+    return entries if template.kind == "dict" else TorchOutput(entries, template.fields)

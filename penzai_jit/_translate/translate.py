@@ -1,0 +1,71 @@
+"""`pj.translate_torch`."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from .._base.aliases import Args
+from .._base.errors import expect, require
+from .._base.exports import public
+from .layer import TorchLayer
+from .selection import named_like
+
+if TYPE_CHECKING:
+    import torch
+
+_lock = threading.Lock()  # An export changes torch's own classes while it runs.
+
+
+@public
+def translate_torch(
+    module: "torch.nn.Module",
+    /,
+    *,
+    args: Args = (),
+    kwargs: Mapping[str, object] | None = None,
+    in_torch: Sequence[str] = (),
+) -> TorchLayer:
+    """Translates a torch module into a tree of JAX layers, one for each submodule.
+
+    The result is called as the module is, with JAX arrays for tensors, and needs no
+    torch. Sizes may differ from the example's, as far as the module's code treats them
+    alike. Any other difference, such as another flag, is an error that names it.
+
+    The module is left as it is. The result has copies of its weights, labelled with
+    their `state_dict` keys, and computes in the mode that the module is in.
+
+    Args:
+        module: Any module that `torch.export` can follow.
+        args: The positional arguments of an example call, with tensors.
+        kwargs: Its keyword arguments.
+        in_torch: Submodules that stay in torch, each as a `FromTorch`. They are named
+            as for `at_modules`.
+
+    Raises:
+        NotImplementedError: If a submodule cannot be translated. It names that, the
+            cause and a fix.
+
+    Examples:
+        >>> net = torch.nn.Sequential(torch.nn.Linear(8, 3), torch.nn.ReLU())
+        >>> model = pj.Jitted(pj.translate_torch(net, args=(torch.ones(2, 8),)))
+        >>> pj.record(pj.at_modules(model, "0"), args=(jnp.ones((5, 8)),)).values[0].shape
+        (5, 3)
+    """
+    is_module = isinstance(module, require("torch", "torch").nn.Module)
+    fix = "Put a function of tensors in the `forward` of one."
+    expect(is_module, "module", "a torch.nn.Module", type(module), fix)
+    fix = "For one argument write `args=(x,)`."
+    expect(type(args) is tuple, "args", "a tuple", type(args), fix)
+    expect(isinstance(kwargs or {}, Mapping), "kwargs", "a dict", type(kwargs))
+    in_torch = [in_torch] if isinstance(in_torch, str) else in_torch
+    are_names = all(x and isinstance(x, str) for x in in_torch)
+    expect(are_names, "in_torch", "a list of submodules' dotted names", in_torch)
+    names = [x for x, _ in module.named_modules(remove_duplicate=False)]
+    paths = [tuple(name.split(".")) for name in names if name]
+    kept = [path for pattern in in_torch for path in named_like(pattern, paths)]
+
+    from .export.assembly import translate
+    from .export.modules import Example
+
+    with _lock:
+        return translate(module, Example(args, dict(kwargs or {})), kept)
