@@ -30,6 +30,7 @@ from . import (
     revisions,
     scale,
     sweeps,
+    translating,
     warm,
 )
 
@@ -45,6 +46,9 @@ SECTIONS = {
     "foreign": backends.foreign,
     "foreign-gradient": foreign.gradient,
     "foreign-memory": foreign.memory,
+    "translate": translating.first_answers,
+    "translate-warm": translating.warm,
+    "translate-patching": translating.patching,
     "cold": cold.small,
     "real-cold": cold.real,
     "nnx": nnx_edits.edits,

@@ -41,6 +41,8 @@ def prepare(module: GraphModule, is_outermost: bool = True) -> None:
     _drop_identities(graph)
     _use_written_tensors(graph)
     _detach_operands(graph)
+    if is_outermost:
+        _drop_needless_aliases(graph)
     _SharedMemory(graph).separate()
     module.recompile()
 
@@ -120,6 +122,19 @@ def _detach_operands(graph: Graph) -> None:
                         detached = _added(graph, aten.detach.default, node, x)
                     detached.meta["val"] = x.meta["val"]
                     node.replace_input_with(x, detached)
+
+
+def _drop_needless_aliases(graph: Graph) -> None:
+    """After the last write, a tensor's last use needs no copy. Each would cost time."""
+    needless = []
+    for node in graph.nodes:
+        if any(_written_by(node)) or node.target is _AUTOCAST:
+            needless.clear()
+        elif node.target is aten.alias.default and max(node.args[0].users) is node:
+            needless.append(node)
+    for node in needless:
+        node.replace_all_uses_with(node.args[0])
+        graph.erase_node(node)
 
 
 def _storages(node: Node) -> list[object]:

@@ -60,17 +60,19 @@ def _attention(
         heads = query.shape[-3]
         key, value = (x.repeat(heads // x.shape[-3], -3) for x in (key, value))
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    scores = matmul(query, key.swapaxes(-1, -2)) * scale
+    with full_precision(query, key):
+        scores = jnp.einsum("...qd,...kd->...qk", wide(query) * scale, wide(key))
     if is_causal:
         scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf)
-    if mask is None:
-        return matmul(jax.nn.softmax(scores), wide(value))
-    # A query that may see no key gets zeros, where a plain softmax would give NaN.
-    is_seen = mask if mask.dtype == bool else mask != -jnp.inf
-    is_blind = ~is_seen.any(-1, keepdims=True)
-    bias = jnp.where(mask, 0, -jnp.inf) if mask.dtype == bool else wide(mask)
-    pattern = jax.nn.softmax(scores + jnp.where(is_blind, 0, bias))
-    return jnp.where(is_blind, 0, matmul(pattern, wide(value)))
+    if mask is not None:
+        scores += jnp.where(mask, 0, -jnp.inf) if mask.dtype == bool else wide(mask)
+    # The softmax is written out. Dividing after the product is a third quicker, and a
+    # query that may see no key must get zeros.
+    top = lax.stop_gradient(scores.max(-1, keepdims=True, initial=-jnp.inf))
+    is_blind = top == -jnp.inf
+    weights = jnp.exp(scores - jnp.where(is_blind, 0, top))
+    total = jnp.where(is_blind, 1, weights.sum(-1, keepdims=True))
+    return matmul(weights, wide(value)) / total
 
 
 @rule("convolution")
