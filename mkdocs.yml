@@ -25,6 +25,7 @@ nav:
   - backends.md
   - primitives.md
   - foreign.md
+  - translating.md
   - api.md
   - limits.md
   - benchmarks.md

@@ -47,6 +47,7 @@ SECTIONS = {
     "foreign-gradient": foreign.gradient,
     "foreign-memory": foreign.memory,
     "translate": translating.first_answers,
+    "translate-memory": translating.memory,
     "translate-warm": translating.warm,
     "translate-patching": translating.patching,
     "cold": cold.small,

@@ -58,10 +58,7 @@ def first_answer(way: str) -> Figures:
             with torch.no_grad():
                 return torch.compile(module)(**example)
 
-        start = time.perf_counter()
-        peak = peak_added(ours if way == "ours" else theirs)
-        size = sum(x.nbytes for x in module.parameters()) / 2**20
-        return {"time": time.perf_counter() - start, "peak": peak / size}
+        return {"time": seconds(ours if way == "ours" else theirs)}
 
 
 def first_answers() -> None:
@@ -70,12 +67,24 @@ def first_answers() -> None:
         [in_fresh_process(first_answer, x) for x in ways.values()] for _ in range(3)
     ]
     ours, theirs = (medians(own) for own in zip(*runs, strict=True))
-    rows = [
-        (name, duration(x["time"]), f"{x['peak']:.2f}")
-        for name, x in zip(ways, (ours, theirs), strict=True)
-    ]
-    table(f"{BERT}, first answer", ("", "time", "peak added, of the weights"), rows)
+    rows = zip(ways, [duration(x["time"]) for x in (ours, theirs)], strict=True)
+    table(f"{BERT}, first answer", ("", "with compiling"), rows)
     at_most("Share of torch.compile's time", ours["time"] / theirs["time"], 0.6)
+
+
+def peak() -> Figures:
+    import torch
+
+    module, example = load(), inputs(1, 16)
+    size = sum(x.nbytes for x in module.parameters() if x.sum().isfinite()) / 2**20
+    pj.translate_torch(torch.nn.Linear(2, 2), args=(torch.ones(2, 2),))  # The imports.
+    added = peak_added(lambda: pj.translate_torch(module, kwargs=example))
+    return {"peak": added / size}
+
+
+def memory() -> None:
+    print(f"\n### {BERT}, translating\n")
+    at_most("Peak added, over the weights' size", in_fresh_process(peak)["peak"], 1.2)
 
 
 def warm() -> None:

@@ -32,7 +32,7 @@ QUIET = [
 def with_marks(path):
     text = path.read_text()
     marks = [pytest.mark.torch] * ("torch" in text)
-    marks += [pytest.mark.hub] * ("lm.load" in text)
+    marks += [pytest.mark.hub] * ("lm.load" in text or "from_pretrained" in text)
     return pytest.param(path, id=path.stem, marks=marks)
 
 

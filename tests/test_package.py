@@ -45,38 +45,34 @@ SIGNATURES = {
     "Patch": "(value, where=True, positions=None)",
     "Project": "(direction, where=True, positions=None)",
     "Steer": "(vector, where=True, positions=None)",
+    "TorchLayer": "(name, kind, weights, children, constants, forwards)",
+    "TorchOutput": "(entries, fields=())",
     "after": "(selection, layer, /)",
-    "connect_effects": "(tree, /)",
-    "refresh": "(tree, /)",
     "array_api.jit": (
         "(decorator=None, /, *, fail_on_error=False, rerun_on_error=False, "
         "decorator_args=None, decorator_kwargs=None)"
     ),
     "as_torch_module": "(layer, *, in_axes=None, out_axes=None)",
+    "at_modules": "(model, pattern, /)",
     "backend_of": "(tree)",
     "cache_info": "()",
     "clear_cache": "()",
     "config": "(**options)",
+    "connect_effects": "(tree, /)",
     "convert": "(tree, name, *, bits=None)",
     "converting": "(name, *, bits=None, narrow=False, back=False)",
-    "float_type": "(tree)",
-    "int_type": "(tree)",
     "effect_report": "(tree)",
     "enclose_handlers": "(tree)",
     "explain": "(layer, /, args, kwargs=None)",
+    "float_type": "(tree)",
     "handlers_around": "(tree, *, effect=None)",
     "handlers_inside": "(tree, *, effect=None)",
+    "int_type": "(tree)",
     "lm.Activation": "(name)",
     "lm.AttentionScores": "(input_axes, output_axes)",
     "lm.LanguageModel": "(body, metadata)",
     "lm.MixValues": "(input_axes, output_axes)",
     "lm.PreciseLinear": "(weights, in_axis_names, out_axis_names)",
-    "lm.generate": (
-        "(model, prompt, /, *, max_new_tokens, temperature=0.0, top_k=None, "
-        "top_p=None, key=None, stop=())"
-    ),
-    "lm.load": "(name, *, dtype='float32', revision=None)",
-    "lm.load_tokenizer": "(name, *, revision=None)",
     "lm.activations": "(model, tokens, sites, *, block=None, measure=None)",
     "lm.at": "(model, site, block=None)",
     "lm.collect": (
@@ -89,10 +85,16 @@ SIGNATURES = {
     ),
     "lm.edge_attribution": "(model, tokens, other_tokens, measure, *, steps=1)",
     "lm.edges": "(model)",
+    "lm.generate": (
+        "(model, prompt, /, *, max_new_tokens, temperature=0.0, top_k=None, "
+        "top_p=None, key=None, stop=())"
+    ),
     "lm.generate_steps": (
         "(model, prompt, /, *, max_new_tokens, sites=(), block=None, temperature=0.0, "
         "top_k=None, top_p=None, key=None, stop=())"
     ),
+    "lm.load": "(name, *, dtype='float32', revision=None)",
+    "lm.load_tokenizer": "(name, *, revision=None)",
     "lm.logit_attribution": "(model, tokens, target)",
     "lm.loss": "(model, tokens)",
     "lm.patch_edges": "(model, other_tokens, mask)",
@@ -101,6 +103,7 @@ SIGNATURES = {
     "lm.weights": "(model, name, block=None)",
     "lower": "(layer, /, args, kwargs=None)",
     "record": "(selection, /, *, args, kwargs=None, measure=None, result=True)",
+    "refresh": "(tree, /)",
     "register_effect": "(impl_type, *, export, rebuild, commit)",
     "register_primitive": "(primitive, backend, rule)",
     "set_config": "(**options)",
@@ -109,6 +112,7 @@ SIGNATURES = {
         "(selection, edit, /, *, measure, args, kwargs=None, values=None, "
         "batch_size=None, per_site=None)"
     ),
+    "translate_torch": "(module, /, *, args=(), kwargs=None, in_torch=())",
     "unwrap": "(tree)",
     "use_disk_cache": "(path)",
     "v1.Jitted": (

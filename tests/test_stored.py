@@ -251,3 +251,14 @@ def test_a_torch_module_with_a_replaced_forward():
     layer.parameters["weight"].value *= 3
     module.weight.data *= 4
     assert (pj.Jitted(layer)(jnp.ones(1)), module(torch.ones(1)).item()) == (6, 8)
+
+
+def test_a_translated_model():
+    """It has blocks, a constant, state, a hidden value and a `backward` of its own."""
+    model, x, expected, slope = pickle.loads((DATA / "translated.pickle").read_bytes())
+    found = jax.grad(lambda x: model.children["jump"](x).sum())(x)
+    np.testing.assert_allclose(found, slope, atol=1e-6)
+    output = pj.Jitted(model)(x)
+    np.testing.assert_allclose(output.first.values, expected.first.values, atol=1e-5)
+    assert model.norm.num_batches_tracked.value == 1
+    assert not re.search(rb"penzai_jit[a-z.]*\._", pickle.dumps((model, output)))

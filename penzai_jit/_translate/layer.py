@@ -91,16 +91,21 @@ class TorchLayer(TranslatedNode, pz.nn.Layer):
         from treescope import formatting_util
         from treescope import rendering_parts as parts
 
-        lines = []
-        for field in ("weights", "children"):
-            for key, x in getattr(self, field).items():
-                own = None if path is None else f"{path}.{field}[{key!r}]"
-                shown = subtree_renderer(x, own)
-                lines.append(parts.siblings_with_annotations(f"{key}=", shown, ","))
+        entries = [
+            (
+                key,
+                subtree_renderer(
+                    x, None if path is None else f"{path}.{field}[{key!r}]"
+                ),
+            )
+            for field in ("weights", "children")
+            for key, x in getattr(self, field).items()
+        ]
         note = parts.comment_color(parts.text(f" # {self.name}" if self.name else ""))
         return parts.build_foldable_tree_node_from_children(
             prefix=parts.text(f"{self.kind}("),
-            children=[_spaced(x) for x in lines],
+            children=[parts.siblings_with_annotations(f"{k}=", x) for k, x in entries],
+            comma_separated=True,
             suffix=")",
             path=path,
             background_color=formatting_util.color_from_string(self.kind),
@@ -108,18 +113,10 @@ class TorchLayer(TranslatedNode, pz.nn.Layer):
         )
 
 
-def _spaced(line: Any) -> Any:
-    from treescope import rendering_parts as parts
-
-    return parts.siblings_with_annotations(
-        line, parts.fold_condition(collapsed=parts.text(" "))
-    )
-
-
 @pickled
 @pz.pytree_dataclass(has_implicitly_inherited_fields=True)
 class TorchBlock(KnownBlock, TorchLayer):
-    """One of several modules of a class in a container, which is compiled on its own."""
+    """One of several modules of one class in a container. It is a region."""
 
 
 def choose(
@@ -152,4 +149,13 @@ def choose(
         if link and linked:
             slots.values.update(zip(forward.received, link.values, strict=True))
         return forward, slots
-    raise errors[-1]
+    # The forward for one row would only complain that there are more.
+    counts = list(map(_fixed_sizes, candidates))
+    raise errors[counts.index(min(counts))]
+
+
+def _fixed_sizes(forward: Forward) -> int:
+    sizes = sum(type(size) is int for x in forward.types for size in x.shape)
+    return sizes + sum(
+        getattr(x.test, "function", "") == "==" for x in forward.conditions
+    )

@@ -28,7 +28,7 @@ class MismatchError(ValueError):
 
 
 class Slots:
-    """The values of one run of a forward, and names for those that came from outside."""
+    """The values of one run of a forward, with names for those from outside."""
 
     def __init__(self) -> None:
         self.values: dict[int, Any] = {}
@@ -137,8 +137,8 @@ def _shown(value: object) -> str:
 def _as_array(x: Any, name: str, wanted: ArrayType, fix: str) -> Any:
     if pz.nx.is_namedarray(x):
         raise MismatchError(
-            f"takes plain arrays, but {name} has named axes.\nPut them in torch's order "
-            "with `.unwrap(...)`."
+            f"takes plain arrays, but {name} has named axes.\nPut them in torch's "
+            "order with `.unwrap(...)`."
         )
     if library_of(x) == "torch":
         raise MismatchError(

@@ -83,7 +83,7 @@ class ModuleCall:
 @pickled
 @dataclasses.dataclass(frozen=True)
 class CustomGradient:
-    """Gives the outputs of a `torch.autograd.Function` the derivative of its `backward`.
+    """Gives the outputs of a `torch.autograd.Function` its own derivative.
 
     `steps` lead from the slots `cotangents` to `gradients`, one for each input, and may
     read the slots `saved`. They are None if `backward` could not be exported.

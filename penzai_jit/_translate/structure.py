@@ -1,4 +1,4 @@
-"""A module's arguments and results, as templates that need neither torch nor its classes.
+"""A module's arguments and results, as templates that need no torch.
 
 A template has a `Container` for each tuple, list, mapping or record, and a `Slot` for
 each array. Any other object, such as a config or a cache, is known only by a text.
@@ -100,16 +100,21 @@ class TorchOutput(Mapping[str, Any]):
         )
 
 
+def _reduce_record(record: Any) -> tuple[object, ...]:
+    return record_of, (type(record).__name__, record._fields, tuple(record))
+
+
 @functools.cache
 def _record_class(name: str, fields: tuple[str, ...]) -> Any:
-    cls: Any = collections.namedtuple(name, fields, module="penzai_jit")  # type: ignore[misc]
-    cls.__reduce__ = lambda self: (record_of, (name, fields, tuple(self)))
+    make: Any = collections.namedtuple
+    cls = make(name, fields, module="penzai_jit")
+    cls.__reduce__ = _reduce_record
     return cls
 
 
 @pickled
 def record_of(name: str, fields: tuple[str, ...], values: Sequence[object]) -> Any:
-    """A named tuple of our own, as the original's class would need torch to unpickle."""
+    """A named tuple of our own, as the original would need torch to unpickle."""
     return _record_class(name, fields)(*values)
 
 
@@ -152,7 +157,7 @@ def as_static(value: Any) -> tuple[object, bool]:
 
 
 def template_of(tree: object, leaf: Callable[[Any], object]) -> Any:
-    """`leaf` gives what stands for an array or a size, and `NotImplemented` for the rest."""
+    """`leaf` gives what stands for an array or a size, or else `NotImplemented`."""
     if (found := leaf(tree)) is not NotImplemented:
         return found
     if (parts := split(tree)) is None or _is_config(tree):

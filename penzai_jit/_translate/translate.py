@@ -48,7 +48,7 @@ def translate_torch(
     Examples:
         >>> net = torch.nn.Sequential(torch.nn.Linear(8, 3), torch.nn.ReLU())
         >>> model = pj.Jitted(pj.translate_torch(net, args=(torch.ones(2, 8),)))
-        >>> pj.record(pj.at_modules(model, "0"), args=(jnp.ones((5, 8)),)).values[0].shape
+        >>> model(jnp.ones((5, 8))).shape
         (5, 3)
     """
     is_module = isinstance(module, require("torch", "torch").nn.Module)

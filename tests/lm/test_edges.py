@@ -47,6 +47,7 @@ def edited(model):
 
 
 @pytest.mark.parametrize("wrap", [pj.OnNumpy, lambda x: pj.Bucketed(pj.Jitted(x))])
+@pytest.mark.slow
 def test_an_edited_model_on_a_padded_batch(wrap):
     model = wrap(edited(MODEL))
     for mask, given in (False, BATCH), (1.0, OTHERS):
@@ -63,6 +64,7 @@ def test_an_edited_model_on_a_padded_batch(wrap):
 @pytest.mark.parametrize(
     "model", [pj.Jitted(edited(MODEL)), pj.OnNumpy(transformer(2, num_kv_heads=1))]
 )
+@pytest.mark.slow
 def test_attribution_is_the_gradient_by_the_mask(model):
     slope = jax.grad(lambda x: measure(pj.lm.patch_edges(model, OTHERS, x)(BATCH)))
     ones = 1.0 + 0 * pj.lm.edges(model).exists
@@ -73,6 +75,7 @@ def test_attribution_is_the_gradient_by_the_mask(model):
     close(found, (first + second) / 2)
 
 
+@pytest.mark.slow
 def test_many_steps_add_up_to_the_change_and_leave_state_alone():
     saved = pz.StateVariable(None)
     model = pj.lm.at(pj.Jitted(MODEL), "z", 1).insert_after(SaveIntermediate(saved))
@@ -101,6 +104,7 @@ def test_programs_depend_on_neither_the_depth_nor_the_mask():
     assert seen.count == 0
 
 
+@pytest.mark.slow
 def test_a_sweep_and_reuse_skip_what_a_mask_leaves_alone():
     model = pj.Jitted(MODEL, reuse=True)
     masks = [EDGES.between(x, "logits") for x in ("a0.h1", "m1", "a2.h0")]
@@ -117,6 +121,7 @@ def test_a_sweep_and_reuse_skip_what_a_mask_leaves_alone():
     np.testing.assert_allclose(found.unwrap("site", "value")[0], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_tools_take_a_patched_model():
     patched = pj.lm.patch_edges(pj.Jitted(MODEL), OTHER, EDGES.between("*", "a1.h2.q"))
     ours, own, other = (

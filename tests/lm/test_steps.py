@@ -26,6 +26,7 @@ def close(a, b):
 
 
 @pytest.mark.parametrize("edit", [pj.Steer(0.5, positions=[2, 4]), Apply(centred)])
+@pytest.mark.slow
 def test_values_are_those_of_each_row_alone(edit):
     model, rows = pj.lm.at(MODEL, "resid_pre", 1).insert_after(edit), ROWS
     options = {"max_new_tokens": 3, "temperature": 1.0, "key": jax.random.key(0)}

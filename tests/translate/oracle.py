@@ -59,9 +59,11 @@ def check_gradients(model, module, *args, **kwargs):
     y = first_of(module(*args, **kwargs))
     weights = np.cos(np.arange(y.numel(), dtype=np.float32)).reshape(y.shape)
     trained = {n: x for n, x in module.named_parameters() if x.requires_grad}
-    slopes = torch.autograd.grad(
-        y, [*trained.values()], torch.tensor(weights), materialize_grads=True
-    )
+    module.zero_grad()
+    y.backward(torch.tensor(weights))
+    slopes = [
+        torch.zeros_like(x) if x.grad is None else x.grad for x in trained.values()
+    ]
     unbound, params = pz.unbind_params(model, freeze=True)
     given, keywords = pj.convert((args, kwargs), "jax")
 
@@ -87,6 +89,8 @@ def check_submodules(model, module, *args, **kwargs):
     for handle in handles:
         handle.remove()
     names = [name for name, runs in seen.items() if name and len(runs) == 1]
+    # Experts get their tokens from an unstable sort, so that order is torch's own.
+    names = [name for name in names if ".experts." not in name]
     given, keywords = pj.convert((args, kwargs), "jax")
     sites = [pj.at_modules(model, name) for name in names]
     found = pj.record(sites, args=given, kwargs=keywords)

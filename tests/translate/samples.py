@@ -55,7 +55,8 @@ def _scatters(reduce):
 
 _GROUPS = {
     "acos acosh asin asinh atan atanh cos cosh digamma erf erfc erfinv exp exp2 expm1 "
-    "lgamma log log10 log1p log2 reciprocal rsqrt sigmoid sin sinh sqrt tan tanh": _UNARY,
+    "lgamma log log10 log1p log2 reciprocal rsqrt sigmoid sin sinh sqrt": _UNARY,
+    "tan tanh": _UNARY,
     "abs ceil floor neg relu round sign trunc": [(KINKS,), *_UNARY],
     "round.decimals": [(M, {"decimals": 1})],
     "silu gelu softplus elu leaky_relu hardtanh": [(KINKS,), (HALF,)],
@@ -166,7 +167,10 @@ _GROUPS = {
     "prod.dim_int any.dim argmax argmin max.dim min.dim cumsum cumprod": _ALONG_ONE,
     "argmax argmin": [(TIES,), (SPECIAL,), (TIES, None, True)],
     "cumsum": [(MASK, 1), (EMPTY, 0)],
-    "var.correction": [(CUBE, [0, 2]), (M, None, {"correction": 0, "keepdim": True})],
+    "var.correction var_mean.correction": [
+        (CUBE, [0, 2]),
+        (M, None, {"correction": 0, "keepdim": True}),
+    ],
     "linalg_vector_norm": [
         *[(CUBE, order, [1]) for order in (2, 1, 0, 3, math.inf, -math.inf, -1)],
         (torch.zeros(3),),
@@ -217,8 +221,9 @@ _GROUPS = {
         (IMAGE[0], [2], [], [0], False, True, 3),
     ],
     "max_pool3d_with_indices avg_pool3d": [(VOLUME, [2, 3, 2], [2, 1, 2], [1, 1, 0])],
-    "_adaptive_avg_pool2d": [(IMAGE, [3, 8])],
-    "_adaptive_avg_pool3d": [(VOLUME, [2, 1, 4])],
+    "adaptive_avg_pool1d": [(LINE, [1])],
+    "adaptive_avg_pool2d _adaptive_avg_pool2d": [(IMAGE, [3, 8])],
+    "adaptive_avg_pool3d _adaptive_avg_pool3d": [(VOLUME, [2, 1, 4])],
     "upsample_nearest1d.vec": [(LINE, [10], None), (LINE, None, [1.7])],
     "upsample_nearest2d.vec": [(IMAGE, None, [2.0, 0.6])],
     "upsample_nearest3d.vec": [(VOLUME, [3, 4, 7], None)],

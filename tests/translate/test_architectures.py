@@ -29,7 +29,7 @@ def test_a_model_of_transformers(architecture):
     module, example = architecture.build(), architecture.inputs(2, 7)
     model = pj.Jitted(translated(module, **example), regions=None)
     other = architecture.inputs(3, 10 if architecture.has_any_length else 7)
-    assert len(check_submodules(model, module, **other)) > 10
+    assert len(check_submodules(model, module, **other)) >= 10
     check_gradients(model, module, **example)
     check_call(model, module, **architecture.inputs(1, 7))
 

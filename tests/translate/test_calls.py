@@ -56,6 +56,13 @@ def test_any_example_serves_one_row_and_many(name, example):
         check_call(model, module, torch.randn(batch, example[1]))
 
 
+def test_an_example_of_one_entry_serves_every_size():
+    module = Net(lambda _, x: x * (1 + (x.shape[0] == 1) + 2 * (x.shape[1] == 1)))
+    model = translated(module, torch.ones(1, 1))
+    for shape in (1, 1), (1, 4), (3, 1), (3, 4):
+        check_call(model, module, torch.randn(shape))
+
+
 def test_an_error_names_the_assumption_and_its_line():
     text = r"input.shape\[1\] > 4 \(from test_calls.py, line \d+\).*shape \(2, 3\)"
     with pytest.raises(ValueError, match=text):

@@ -1,4 +1,4 @@
-"""Modules with habits: writes in place, sharing, hidden state and gradients of their own."""
+"""Modules that write in place, share parts, hide state or define gradients."""
 
 import copy
 import dataclasses
@@ -15,6 +15,8 @@ import penzai_jit as pj
 
 pytestmark = pytest.mark.torch
 torch = pytest.importorskip("torch")
+
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from .oracle import (  # noqa: E402
     assert_agree,
@@ -138,6 +140,8 @@ HABITS = {
     "a write to a result that is an argument": write_to_a_result_that_is_an_argument,
     "a residual in place": residual_in_place,
     "no_grad and detach": without_gradient,
+    "a result made under no_grad": lambda m, x: m.b(m.blind(m.a, x)) + m.a(x),
+    "a checkpoint": lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True),
     "inference mode": in_inference_mode,
     "a write through data": write_through_data,
     "an attribute of a child": lambda m, x: m.b(m.stash(m.a(x)) * m.stash.kept),
@@ -158,6 +162,7 @@ def test_a_habit(habit):
         relu=nn.ReLU(inplace=True),
         same=nn.Dropout().eval(),
         stash=Net(stash),
+        blind=Net(torch.no_grad()(lambda _, layer, x: layer(x))),
         fill=Net(write_to_a_dict),
         apply_it=Net(lambda _, layer, x: layer(x).tanh()),
         scale=Net(lambda _, x, n: x / n**0.5),

@@ -55,6 +55,17 @@ def test_an_output_is_a_mapping_with_attributes(model, module):
     assert list(jax.tree.map(jnp.shape, output).items()) == [("logits", (2, 5, 50))]
 
 
+def test_values_that_transformers_collects_by_hooks(module):
+    inputs = INPUTS | {"output_hidden_states": True}
+    check_call(pj.Jitted(translated(module.bert, **inputs)), module.bert, **inputs)
+
+
+def test_a_cache_is_refused_with_the_fix():
+    module = next(x for x in MAIN if x.name.startswith("OPT")).build()
+    with pytest.raises(NotImplementedError, match=r"DynamicCache.*\n.*use_cache=False"):
+        translated(module, INPUTS["input_ids"])
+
+
 def test_blocks_are_selected_in_order():
     module = torch.nn.Sequential(*[torch.nn.Tanh() for _ in range(12)])
     selection = pj.at_modules(translated(module, torch.ones(2)), "*")

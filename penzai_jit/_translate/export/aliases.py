@@ -94,7 +94,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _use_written_tensors(graph: Graph) -> None:
-    """The export refers to a tensor by its last write. This refers to it by its origin."""
+    """Refers to each tensor by the node that made it, not by its last write."""
     for node in graph.nodes:
         if torch.Tag.inplace_view in getattr(node.target, "tags", ()):
             name, _, overload = node.target.__name__.partition(".")
@@ -126,7 +126,7 @@ def _detach_operands(graph: Graph) -> None:
 
 def _drop_needless_aliases(graph: Graph) -> None:
     """After the last write, a tensor's last use needs no copy. Each would cost time."""
-    needless = []
+    needless: list[Node] = []
     for node in graph.nodes:
         if any(_written_by(node)) or node.target is _AUTOCAST:
             needless.clear()

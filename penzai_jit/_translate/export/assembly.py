@@ -68,6 +68,10 @@ class _Assembly:
         self._tree, self._translation = tree, translation
         self._variables: dict[Names, Any] = {}
         self._constants: dict[int, jax.Array] = {}
+        # A conversion holds its tensor twice, so the largest come while there is room.
+        for name, _ in sorted(tree.weights.items(), key=lambda x: -x[1].nbytes):
+            if not tree.is_in_torch(name):
+                self._variable(name)
         self._members = collections.defaultdict[Names, list[Names]](list)
         for path in (*tree.weight_names, *tree.places):
             if path:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
 
 from ..._base import internals
 from ..._signature import code
@@ -34,7 +35,9 @@ def exporting_backward(
     base: Any = internals.function_base(torch)
     thread = threading.current_thread()
 
-    def apply(cls: Any, *args: object, **kwargs: object) -> object:
+    def apply(cls: Any, *args: Any, **kwargs: object) -> object:
+        if cls is CheckpointFunction:  # It only saves memory.
+            return args[0](*args[2:])
         is_torchs = code.package_of(cls.__module__) == "torch"
         if is_torchs or threading.current_thread() is not thread:
             return super(base, cls).apply(*args, **kwargs)
@@ -82,7 +85,7 @@ def _traced(cls: Any, args: Any, kwargs: Any, unmarked: Callable[[], Any]) -> ob
 
 
 def _gradients(cls: Any, context: object, args: Any, given: Any) -> list[Tensor | None]:
-    """One for each real input, or none at all. Then only differentiating is an error."""
+    """One for each real input. Without any, only differentiating is an error."""
     try:
         found = cls.backward(context, *given)
     except TORCH_ERRORS:

@@ -331,7 +331,7 @@ def _slots_in(value: Any) -> Iterator[int]:
 
 
 def _check_plain(templates: Any) -> None:
-    """Refuses objects that would cross from JAX to the caller or to torch as mere text."""
+    """Refuses objects that would reach the caller or torch as mere text."""
     for _, leaf in (x for template in templates for x in leaves_of(template)):
         if isinstance(leaf, str) and leaf.endswith(" object>"):
             fix = "Pass `use_cache=False` in the example." if "Cache" in leaf else ""

@@ -30,12 +30,11 @@ class UntranslatableError(NotImplementedError):
         kind = type(root.get_submodule(name)).__name__
         title = f"its {kind} {name!r}" if name else "its own `forward`"
         keep = (
-            f"pass `in_torch=[{name!r}]`, and a `FromTorch` runs in that module's place."
+            f"pass `in_torch=[{name!r}]`, and a `FromTorch` runs in its place."
             if name
             else "move that code to a submodule and name it in `in_torch`, or run the "
             "whole model with `pj.FromTorch`."
         )
         fix = f"{self.fix} Or {keep}" if self.fix else keep[0].upper() + keep[1:]
-        return NotImplementedError(
-            f"Cannot translate this {type(root).__name__}: {title} {self.reason}.\n{fix}"
-        )
+        cause = f"Cannot translate this {type(root).__name__}: {title} {self.reason}."
+        return NotImplementedError(f"{cause}\n{fix}")

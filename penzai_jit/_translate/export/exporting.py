@@ -171,11 +171,10 @@ class _Exporter:
             for name, first in names.items()
             if state[".".join(name)] is not given[first] and not tree.is_in_torch(name)
         }
-        for name, x in new.items():
-            if not isinstance(x, Tensor) or x.ndim != given[name].ndim:
-                raise UntranslatableError(f"changes the shape of `{name[-1]}`").at(
-                    name[:-1]
-                )
+        for first, x in new.items():
+            if not isinstance(x, Tensor) or x.ndim != given[first].ndim:
+                reason = f"changes the shape of `{first[-1]}`"
+                raise UntranslatableError(reason).at(first[:-1])
         self._replaced = list(new)
         return list(new.values())
 

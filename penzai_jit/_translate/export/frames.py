@@ -14,8 +14,8 @@ from .symbols import KnownSizes
 class Frame:
     """A call of the module at `path`, by the `parent` frame.
 
-    A frame stays open to change after its call has ended, because a later step elsewhere
-    may need one of its values.
+    A frame stays open to change after its call has ended, because a later step
+    elsewhere may need one of its values.
 
     Attributes:
         slots: Where it has each node of the graph, or each weight or module by name.

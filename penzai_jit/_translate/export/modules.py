@@ -1,4 +1,4 @@
-"""What is translated: a module's tree of submodules and weights, and an example call."""
+"""What is translated: a module's submodules and weights, and an example call."""
 
 import copy
 import inspect
@@ -62,8 +62,8 @@ class ModuleTree:
                 path
             ):
                 raise TypeError(
-                    f"The module {'.'.join(path)!r} is TorchScript, which has no Python "
-                    "code to export.\nUse the module that it was scripted from."
+                    f"The module {'.'.join(path)!r} is TorchScript, which has no "
+                    "Python code to export.\nUse the module that it was scripted from."
                 )
             if not self.is_in_torch(path):
                 python_state.check_hooks(path, module)
@@ -122,7 +122,7 @@ class Example:
         return [x for _, x in _leaves(self._tree, "") if isinstance(x, Tensor)]
 
     def tensors(self) -> list[Tensor]:
-        """Copies, because the export would take a tensor that is there twice for one."""
+        """Copies, or the export would merge two arguments that are one tensor."""
         layout = torch.contiguous_format
         with torch.inference_mode(False):
             return [x.detach().clone(memory_format=layout) for x in self._given()]
@@ -135,15 +135,19 @@ class Example:
     def has_one_row(self) -> bool:
         return any(x.shape[:1] == (1,) for x in self._given())
 
-    def neighbours(self) -> Iterator["Example"]:
-        """Code often has a branch for a size of 1. These examples take the other one."""
-        tensors = self._given()
+    def neighbours(self) -> list["Example"]:
+        """Code often has a branch for a size of 1. These examples take the other one.
+
+        They have 2 for 1 along any of the axes, or one row for several.
+        """
+        tensors, found = self._given(), [self]
         for axis in range(max((x.ndim for x in tensors), default=0)):
             sizes = [x.shape[axis] for x in tensors if x.ndim > axis]
             if 1 in sizes:
-                yield self._resized(axis, 1, 2)
+                found += [x._resized(axis, 1, 2) for x in found]
             elif axis == 0 and sizes[0]:
-                yield self._resized(axis, sizes[0], 1)
+                found.append(self._resized(axis, sizes[0], 1))
+        return found[1:]
 
     def _resized(self, axis: int, old: int, new: int) -> "Example":
         def resized(x: Tensor) -> Tensor:

@@ -122,7 +122,7 @@ def _try_out(
     def run(*arrays: jax.Array) -> jax.Array:
         left = iter(arrays)
         given = [next(left) if a else x for x, a in zip(leaves, is_array, strict=True)]
-        args, kwargs = tree.unflatten(given)
+        args, kwargs = jax.tree.unflatten(tree, given)
         return ops.apply(name, args, dict(kwargs), dtypes)[0]
 
     arrays = (x for x, a in zip(leaves, is_array, strict=True) if a)

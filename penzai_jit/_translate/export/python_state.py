@@ -58,7 +58,7 @@ def _content(value: object) -> Hashable:
 
 
 def attributes_of(modules: Mapping[Names, Module]) -> dict[Attribute, Hashable]:
-    """The content of plain attributes. torch and transformers keep only caches there."""
+    """The plain attributes. torch and transformers keep only caches in theirs."""
     return {
         (path, name): _content(value)
         for path, module in modules.items()
@@ -70,7 +70,7 @@ def attributes_of(modules: Mapping[Names, Module]) -> dict[Attribute, Hashable]:
 
 def refuse_reads(path: Names, module: Module, names: set[str]) -> None:
     """Makes it an error for a private copy to read these before it has set them."""
-    cls = type(module)
+    cls: Any = type(module)
 
     def read(self: Module, name: str) -> object:
         if name in names:

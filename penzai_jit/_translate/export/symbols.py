@@ -60,7 +60,7 @@ class Assumption(NamedTuple):
 
 
 def squeeze_assumptions(graph: Graph) -> Iterator[tuple[Any, bool]]:
-    """Each size that a `squeeze` has kept, which torch does not record, and if rightly."""
+    """Each size that a `squeeze` tests, and whether the export got that test right."""
     for node in graph.nodes:
         if getattr(node.target, "overloadpacket", None) is torch.ops.aten.squeeze:
             shape, dims = node.args[0].meta["val"].shape, [*node.args[1:], None][0]
@@ -142,7 +142,7 @@ class KnownSizes:
         return None
 
     def conditions(self, env: Any, assumptions: list[Assumption]) -> list[Condition]:
-        """Those that can be checked, and the ranges, which torch uses without a record."""
+        """Those that it can check, and the ranges that torch relies on in silence."""
         found = [Condition(self.express(x.test), x.source) for x in assumptions]  # type: ignore[arg-type]
         for expression, number in self._known.items():
             if expression.is_integer:

@@ -69,7 +69,7 @@ def with_tensors(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
 
 
 class Visits(torch.overrides.TorchFunctionMode):
-    """The calls of one export. As a mode, it also sees each call of a torch function."""
+    """The module calls of one export. As a mode, it also sees torch's functions."""
 
     def __init__(self, modules: Mapping[Names, Module], kept: frozenset[Names]) -> None:
         """Adds hooks to `modules`, which are a private copy's."""
@@ -132,7 +132,7 @@ class Visits(torch.overrides.TorchFunctionMode):
         return result
 
     def __torch_function__(
-        self, function: Any, types: object, args: Args = (), kwargs: Any = None
+        self, function: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> object:
         if self.path not in self._kept:
             if function in _RECURRENT:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -63,7 +62,8 @@ def _attention(
     with full_precision(query, key):
         scores = jnp.einsum("...qd,...kd->...qk", wide(query) * scale, wide(key))
     if is_causal:
-        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf)
+        is_earlier = jnp.tri(query.shape[-2], key.shape[-2], dtype=bool)
+        scores = jnp.where(is_earlier, scores, -jnp.inf)
     if mask is not None:
         scores += jnp.where(mask, 0, -jnp.inf) if mask.dtype == bool else wide(mask)
     # The softmax is written out. Dividing after the product is a third quicker, and a

@@ -26,14 +26,15 @@ def _reduced(
     return function(cast(x, widened(dtype)), axes_of(x, dim), keepdims=keepdim)
 
 
-for _names, _function in {
+_REDUCTIONS: dict[str, _Function] = {
     "sum sum.dim_IntList": jnp.sum,
     "mean mean.dim": jnp.mean,
     "prod prod.dim_int": jnp.prod,
     "amax max": jnp.max,
     "amin min": jnp.min,
     "logsumexp": jax.nn.logsumexp,
-}.items():
+}
+for _names, _function in _REDUCTIONS.items():
     rule(_names, takes_dtype=True)(functools.partial(_reduced, _function))
 
 
@@ -51,6 +52,12 @@ def _var(
     count = math.prod(x.shape[axis] for axis in axes)
     squares = (offsets * offsets.conj()).real.sum(axes, keepdims=keepdim)
     return squares / max(0, count - (1 if correction is None else correction))
+
+
+@rule("var_mean.correction")
+def _var_mean(x: Array, dim: Dims = None, **options: Any) -> tuple[Array, Array]:
+    variance = _var(x, dim, **options)
+    return variance, wide(x).mean(axes_of(x, dim)).reshape(variance.shape)
 
 
 @rule("linalg_vector_norm")

@@ -174,6 +174,8 @@ for _count in (2, 3):
     rule(f"avg_pool{_count}d")(functools.partial(_average_pool, _count))
     rule(f"_adaptive_avg_pool{_count}d")(_adaptive_average)
 
+# torch would decompose these through `as_strided`, which depends on a layout in memory.
+rule("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d")(_adaptive_average)
 rule("upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec")(_nearest)
 rule("upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec")(
     functools.partial(_interpolated, 2)
