@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import pickle
 import random
+import time
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import pytest
 from penzai import pz
 
 import penzai_jit as pj
+from penzai_jit._base import progress
 
 pytestmark = pytest.mark.torch
 torch = pytest.importorskip("torch")
@@ -255,6 +257,13 @@ def test_the_module_and_the_generators_are_left_as_they_were():
     assert "apply" not in vars(torch.autograd.Function.__mro__[1])
 
 
+def test_it_shows_progress(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "is_interactive", lambda: True)
+    monkeypatch.setattr(progress, "DELAY", 0)
+    translated(net(lambda m, x: time.sleep(0.3) or m.a(x)), rows())
+    assert "Translating" in capsys.readouterr().err
+
+
 def test_hooks_that_only_compute_are_translated():
     module, shift = net(lambda m, x: m.b(m.a(x))), torch.ones(4)
     module.a.register_forward_hook(lambda _, args, y: torch.relu(y) + shift)
@@ -323,11 +332,12 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("cause", REFUSED)
-def test_what_is_refused_can_stay_in_torch(cause):
+def test_what_is_refused_can_stay_in_torch(cause, capfd):
     module = nn.Sequential(nn.Linear(4, 4), nn.Sequential(REFUSED[cause]()), nn.ReLU())
     fix = r".*\n.*in_torch=\['1.0'\].*FromTorch"
     with pytest.raises(NotImplementedError, match=f"'1.0' .*({cause}){fix}"):
         translated(module, rows())
+    assert "def forward" not in capfd.readouterr().err
     model = pj.Jitted(translated(module, rows(), in_torch=["1.0"]))
     assert type(model[1][0]) is pj.FromTorch
     check_call(model, copy.deepcopy(module), rows(5))

@@ -45,6 +45,10 @@ def _is_number(node: Node) -> bool:
     return isinstance(node.meta.get("val"), (*SYMBOLS, int, float))
 
 
+def _type_of(node: Node) -> tuple[object, ...]:
+    return node.meta["val"].dtype, *map(expression_of, node.meta["val"].shape)
+
+
 def cut(tree: ModuleTree, export: Export, translation: Translation) -> None:
     _Cutter(tree, export, translation).run().finish(translation.forwards)
 
@@ -146,8 +150,8 @@ class _Cutter:
         frame = self._frame
         if frame.is_in_torch:
             _check_plain([visit.result])
-            for x in tensors:
-                list(map(hint_of, x.meta["val"].shape))
+            for size in (n for x in tensors for n in x.meta["val"].shape):
+                hint_of(size)  # Refuses a size that depends on values.
         else:
             frame.result = self._in_terms_of(frame, visit.result, tensors)
         if (parent := frame.parent) is None:
@@ -175,11 +179,10 @@ class _Cutter:
         self._homes[node] = self._frame
         if self._frame.is_in_torch or node.op == "get_attr":
             return
+        is_backward = not self._backward.isdisjoint(node.all_input_nodes)
         if node.target is marks.custom_gradient:
             self._add_custom_gradient(node)
-        elif node.target is marks.placeholder or self._backward & {
-            *node.all_input_nodes
-        }:
+        elif is_backward or node.target is marks.placeholder:
             self._backward.add(node)
         elif step := self._step(node):
             self._frame.steps.append(step)
@@ -235,12 +238,7 @@ class _Cutter:
                 continue
             paths = self._paths[self._export.weights[old]]
             if path := next((x for x in paths if _is_inside(x, frame.path)), None):
-                shape = tuple(old.meta["val"].shape)
-                value = new.meta["val"]
-                if (*map(expression_of, value.shape), value.dtype) != (
-                    *shape,
-                    old.meta["val"].dtype,
-                ):
+                if _type_of(new) != _type_of(old):
                     raise UntranslatableError(
                         f"changes the shape or dtype of `{path[-1]}`"
                     )

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import io
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -98,7 +97,14 @@ class _Exporter:
         lessons, weights = self._lessons, [*self._tree.weights.values()]
         inputs = self._example.tensors()
         shapes = [None] * len(weights), [self._dynamic_axes(x) for x in inputs]
-        with self._conditions():
+        with (
+            self._naming_the_module(),
+            warnings.catch_warnings(action="ignore"),
+            python_state.keeping_generators(),
+            internals.treating_sizes_alike(torch),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+        ):
             program = torch.export.export(
                 _FlatModule(self._run),
                 (weights, inputs),
@@ -122,21 +128,12 @@ class _Exporter:
         }
 
     @contextlib.contextmanager
-    def _conditions(self) -> Iterator[None]:
+    def _naming_the_module(self) -> Iterator[None]:
         try:
-            with (
-                warnings.catch_warnings(action="ignore"),
-                contextlib.redirect_stderr(
-                    io.StringIO()
-                ),  # A failure prints its graph.
-                python_state.keeping_generators(),
-                internals.treating_sizes_alike(torch),
-                torch.inference_mode(False),
-                torch.enable_grad(),
-            ):
-                yield
+            yield
         except UntranslatableError as error:
-            raise error.at(self._visits.path) from None
+            error.at(self._visits.path)
+            raise
         except TORCH_ERRORS as error:
             text = str(error).strip().partition("\n")[0][:300].rstrip(".")
             reason = f"fails under torch.export ({type(error).__name__}: {text})"
@@ -159,7 +156,9 @@ class _Exporter:
             watched[path].add(name)
         for path, attributes in watched.items():
             python_state.refuse_reads(path, own[path], attributes)
-        with self._visits, exporting_backward(self._visits.paused):
+        # If the export saw torch's own error, it would print the whole graph.
+        backward = exporting_backward(self._visits.paused)
+        with self._naming_the_module(), self._visits, backward:
             torch.func.functional_call(
                 self._module, state, args, kwargs, tie_weights=False
             )
