@@ -26,11 +26,11 @@ SIGNATURES = {
     ),
     "FromTorch": (
         "(parameters, buffers, *, name, module, training, axes=None, out_axes=None, "
-        "out_like=None, batched=False)"
+        "out_like=None, batched=False, device=None)"
     ),
     "FromTorch.from_module": (
         "(module, name, *, axes=None, out_axes=None, out_like=None, batched=False, "
-        "framework='penzai')"
+        "device=None, framework='penzai')"
     ),
     "FromTorch.to_module": "(self)",
     "Jitted": (

@@ -42,7 +42,7 @@ def _convert(array: jax.Array, lib: Library) -> _Converted:
 
 
 class ConvertedWeights:
-    """The converted arrays of one wrapper's last call."""
+    """The converted arrays of one wrapper's last call, apart from borrowed ones."""
 
     _last: tuple[object, Arrays, Sequence[_Converted], StoredArrays] = None, (), (), ()
 
@@ -52,7 +52,9 @@ class ConvertedWeights:
             return stored
         entries = lib.lasting(lambda: [_convert(array, lib) for array in arrays])
         stored = [entry.stored for entry in entries]
-        self._last = lib, arrays, entries, stored
+        kept = [entry for entry in entries if not lib.borrows(entry.array)]
+        is_whole = len(kept) == len(entries)
+        self._last = (lib, arrays, kept, stored) if is_whole else (None, (), kept, ())
         return stored
 
 

@@ -174,9 +174,9 @@ class _Translator:
             if not aval.shape:
                 key = (aval.dtype, value.tobytes())
                 if key not in self._known:
-                    self._known[key] = [Value((), self._lib.from_jax(value))]
+                    self._known[key] = [Value((), self._lib.kept_from_jax(value))]
                 return self._known[key][0]
-        return Value(aval.shape, self._lib.from_jax(value))
+        return Value(aval.shape, self._lib.kept_from_jax(value))
 
     def _inline(self, graph: Graph, consts: Arrays, inputs: list[Value]) -> list[Value]:
         known = map(self._constant, consts, avals_of(graph.invars))

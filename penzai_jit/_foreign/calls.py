@@ -167,13 +167,14 @@ class ForeignCall(HostCall):
     observer: Task | None = None  # If it may be a hook, the task that must be one.
     batchable: Mask = ()  # The operands whose first axis is a batch of any size.
     has_seed: bool = False  # Whether the last operand seeds its random numbers.
+    device: str | None = None  # torch's, if the user has chosen one.
 
     def __post_init__(self) -> None:
         vars(self).update(out_avals=(*self.out_avals,), batchable=(*self.batchable,))
 
     @property
     def library(self) -> Library:  # type: ignore[override]
-        return libraries.get(self.backend)
+        return libraries.get(self.backend, self.device)
 
     @property
     def has_guess(self) -> bool:  # type: ignore[override]
@@ -187,7 +188,7 @@ class ForeignCall(HostCall):
             self.guess.hold_code()
 
     def follows(self, lib: Library) -> bool:
-        return lib.name == self.backend
+        return lib is self.library if self.device else lib.name == self.backend
 
     def function(self, lib: Library) -> Function:
         def run(*arrays: Stored) -> StoredArrays:
@@ -204,7 +205,12 @@ class ForeignCall(HostCall):
 
     def repeated(self, compared: Mask) -> HostCall:
         task, avals = _Repeat(self.task, self.out_avals, compared), self.out_avals[-1:]
-        return ForeignCall(task, self.title, self.backend, avals, no_gradient=_TWICE)
+        return self._beside(task, avals)
+
+    def _beside(self, task: Task, avals: Avals) -> "ForeignCall":
+        """A call for the backward pass, on the same device."""
+        given = task, self.title, self.backend, avals
+        return ForeignCall(*given, no_gradient=_TWICE, device=self.device)
 
     def jvp(self, primals: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
         if self.observer:
@@ -225,9 +231,7 @@ class ForeignCall(HostCall):
         avals = [
             with_shape(x, x.shape) for x in map(jax.typeof, chosen(active, primals))
         ]
-        backward = ForeignCall(
-            _Pull(tuple(mask)), self.title, self.backend, avals, no_gradient=_TWICE
-        )
+        backward = self._beside(_Pull(tuple(mask)), avals)
         linear = _Tangent(backward, chosen(mask, self.out_avals))
         return results, spread(mask, linear.bind(ticket, *present(tangents)))
 

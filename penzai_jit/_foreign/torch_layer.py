@@ -15,6 +15,7 @@ from .._base.aliases import Args, Arrays, Aval, Kwargs
 from .._base.context import is_transformed
 from .._base.errors import expect, expect_one_of, require
 from .._base.exports import pickled, public
+from .._interop import libraries
 from .._interop.convert import convert
 from .._interop.effects import in_order
 from .._layers.wrapper import option
@@ -60,6 +61,8 @@ class FromTorch(ForeignLayer):
         module: The module without its weights.
         training: Whether it runs in training mode.
         axes: As for `FromNumpy`, and so are `out_axes`, `out_like` and `batched`.
+        device: Where the module runs, such as "cpu" or "cuda:1". By default that is the
+            GPU, if JAX and torch both have one.
 
     Examples:
         >>> layer = pj.FromTorch.from_module(torch.nn.Linear(8, 3), "probe")
@@ -76,6 +79,12 @@ class FromTorch(ForeignLayer):
     out_axes: object = option(None)
     out_like: object = option(None)
     batched: bool = option(False)
+    device: str | None = option(None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.device is not None:
+            self.__dict__["device"] = str(libraries.get("torch", self.device).device)
 
     @classmethod
     def from_module(
@@ -87,6 +96,7 @@ class FromTorch(ForeignLayer):
         out_axes: object = None,
         out_like: object = None,
         batched: bool = False,
+        device: "str | torch.device | None" = None,
         framework: Literal["penzai", "equinox", "nnx"] = "penzai",
     ) -> Any:
         """A layer with copies of a module's weights, in its current mode.
@@ -127,6 +137,7 @@ class FromTorch(ForeignLayer):
             out_axes=out_axes,
             out_like=out_like,
             batched=batched,
+            device=None if device is None else str(device),
         )
         if framework == "penzai":
             return layer
@@ -200,6 +211,7 @@ class FromTorch(ForeignLayer):
             batchable=[*arguments.has_axis, *others, *[False] * len(seeds)]
             * self.batched,
             has_seed=bool(seeds),
+            device=self.device,
         ).bind(*operands, *seeds)
         count = len(task.spec.avals)
         outputs = results[:count]
@@ -239,7 +251,8 @@ class FromTorch(ForeignLayer):
             lead = (max(arguments.size, 2),) * (call.batch is not None)
             pairs = zip(arguments.elements, arguments.has_axis, strict=True)
             avals = [Aval((*lead * flag, *x.shape), x.dtype) for x, flag in pairs]
-            error = try_out(guess, call, [*avals, *types], self._title, has_key)
+            lib = libraries.get("torch", self.device)
+            error = try_out(lib, guess, call, [*avals, *types], self._title, has_key)
             if error and not (has_values or declared):
                 error.add_note(_TRIAL_FAILED)
                 raise error

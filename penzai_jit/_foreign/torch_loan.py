@@ -126,10 +126,6 @@ class Loan:
     def __deepcopy__(self, memo: object) -> "Loan":
         return self  # A copied closure still refers to these parts.
 
-    @property
-    def states(self) -> list[State]:
-        return self._states
-
     def fork(self) -> "Loan":
         """A loan of the same parts, with attributes of its own."""
         other = copy.copy(self)

@@ -4,8 +4,8 @@ import contextlib
 import copy
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -16,10 +16,10 @@ from .._base.context import is_x64_enabled
 from .._base.errors import TURN_ON_X64
 from .._base.exports import pickled
 from .._base.internals import HOOK_TABLES, MODULE_CALL
-from .._base.sequences import are_identical
 from .._signature import code
 from .code import ForeignCode
 from .outputs import is_sparse
+from .torch_attributes import move_tensors, tensors_visiting
 from .torch_loan import (
     STOCK,
     Loan,
@@ -66,21 +66,6 @@ def _copy_with(module: Module, replace: Callable[[str, Tensor], Tensor]) -> Modu
                 owner, _, attribute = name.rpartition(".")
                 setattr(parts[owner], attribute, wanted)
         return made
-
-
-def _moved(value: Any, device: torch.device) -> object:
-    if isinstance(value, Tensor):
-        return value if isinstance(value, torch.nn.Parameter) else value.to(device)
-    if type(value) in (tuple, list) and any(isinstance(x, Tensor) for x in value):
-        items = [_moved(x, device) for x in value]
-        return value if are_identical(items, value) else type(value)(items)
-    return value
-
-
-def _follow(states: Iterable[Any], device: torch.device) -> None:
-    """Moves the tensors in plain attributes. `Module.to` would move only weights."""
-    for state in states:
-        state.update({name: _moved(x, device) for name, x in state.items()})
 
 
 @contextlib.contextmanager
@@ -235,7 +220,7 @@ class Skeleton(ForeignCode):
         if self.loan:
             self.loan.hand_over(list(module.modules()))
         device = next((x.device for x in weights.values()), torch.device("cpu"))
-        _follow(map(vars, module.modules()), device)
+        move_tensors(module, device)
         return module if module.training == training else module.train(training)
 
     def run(
@@ -250,15 +235,14 @@ class Skeleton(ForeignCode):
         mode = (
             self.loan.substituting(weights) if self.loan else contextlib.nullcontext()
         )
-        if device != self._device:
-            with self._lock:
-                parts = map(vars, self.__wrapped__.modules())
-                _follow(self.loan.states if self.loan else parts, device)
-                self._device = device
         with self.borrowed() as module, _in_mode(module, training):
+            if device != self._device and not self.loan:
+                move_tensors(module, device)
+                self._device = device
+            parts = self.loan.parts if self.loan else ()
 
             def run(module: Module) -> T:
-                with mode:
+                with tensors_visiting(parts, device), mode:
                     return function(module)
 
             call = torch.func.functional_call

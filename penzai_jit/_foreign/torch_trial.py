@@ -14,7 +14,6 @@ from torch import Tensor
 
 from .._base.aliases import Args, Aval, Kwargs
 from .._base.sequences import are_identical
-from .._interop import libraries
 from .._interop.libraries.base import Library
 from .code import Guess
 from .torch_call import Outcome, TorchCall
@@ -59,11 +58,16 @@ def _attributes(skeleton: Skeleton) -> list[object]:
 
 
 def try_out(
-    guess: Guess, call: TorchCall, avals: Sequence[Aval], title: str, has_key: bool
+    lib: Library,
+    guess: Guess,
+    call: TorchCall,
+    avals: Sequence[Aval],
+    title: str,
+    has_key: bool,
 ) -> Exception | None:
     """Fills in a guess, or returns the error of a trial that failed."""
     skeleton: Skeleton = guess.code()
-    lib, outcomes, errors = libraries.get("torch"), list[Outcome](), []
+    outcomes, errors = list[Outcome](), []
     has_flags = any(not np.issubdtype(x.dtype, np.inexact) for x in avals[call.count :])
     for integer in 1, 0:  # Lengths must not be 0, and a flag may be set either way.
         with contextlib.ExitStack() as stack:

@@ -1,7 +1,8 @@
 """Sets and interprets the precision of a matrix product or convolution."""
 
 import contextlib
-from typing import NamedTuple
+import re
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -62,14 +63,17 @@ def is_full(precision: Precision) -> bool:
     return not (is_default or operand_types(precision))
 
 
-def kept_bits(precision: Precision, platform: str) -> int:
+def kept_bits(precision: Precision, device: Any) -> int:
     """Returns how many mantissa bits of a float32 operand XLA keeps, at worst.
 
-    By default a CPU keeps them all, a GPU rounds to TF32 and a TPU to bfloat16.
+    By default a CPU keeps them all, a GPU rounds to TF32 if it has that type, and a TPU
+    rounds to bfloat16.
     """
     if types := operand_types(precision):
         return min(x.mantissa_bits for x in types)
-    if platform == "cpu" or is_full(precision):
+    platform, generation = device.platform, getattr(device, "compute_capability", "")
+    lacks_tf32 = re.fullmatch(r"[1-7]\.\d", generation)  # NVIDIA's, before Ampere.
+    if platform == "cpu" or lacks_tf32 or is_full(precision):
         return jnp.finfo(jnp.float32).nmant
     is_high = isinstance(precision, tuple) and lax.Precision.HIGH in precision
     return (BFLOAT16 if platform == "tpu" and not is_high else TF32).mantissa_bits

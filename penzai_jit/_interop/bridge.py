@@ -15,7 +15,14 @@ from .._base.aliases import Args, Arrays, Aval, Avals, Effects
 from .._base.internals import Destination
 from .._tree.flatten import is_key
 from .._xla import failures, tickets
-from .libraries.base import Function, Library, Stored, plain_dtype
+from . import libraries
+from .libraries.base import (
+    Function,
+    Library,
+    Stored,
+    explaining_lack_of_memory,
+    plain_dtype,
+)
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,15 +57,24 @@ class Bridge:
 
         def on_gpu(context: Any, outputs: Arrays, *inputs: jax.Array) -> None:
             with failures.numbered():
-                lib.wait()  # For constants and weights that its own stream is making.
-                with lib.on_stream(context.stream):
-                    results = self._run(map(view, inputs))
-                    for output, x in zip(outputs, results, strict=True):
-                        view(output)[...] = x
-                    lib.wait()
+                # The program may be on another GPU than the library.
+                buffers: list[Any] = [*outputs, *inputs]
+                gpu = buffers[0].__dlpack_device__()[1] if buffers else lib.gpu
+                near = libraries.get(lib.name, gpu)
 
-        def view(buffer: jax.Array) -> Stored:
-            return lib.stored(lib.xp.from_dlpack(buffer), np.dtype(buffer.dtype))
+                def view(buffer: jax.Array) -> Stored:
+                    dtype = np.dtype(buffer.dtype)
+                    return near.stored(near.xp.from_dlpack(buffer), dtype)
+
+                lib.wait()  # For constants and weights that its own stream is making.
+                with near.selected(), near.on_stream(context.stream):
+                    given = [
+                        lib.adopt(view(x), near, np.dtype(x.dtype)) for x in inputs
+                    ]
+                    results = self._run(given)
+                    for output, x in zip(outputs, results, strict=True):
+                        view(output)[...] = near.adopt(x, lib, np.dtype(output.dtype))
+                    near.wait()
 
         callback = on_host if self.destination.is_cpu else on_gpu
         is_kept = bool(self.effects)
@@ -86,7 +102,7 @@ class Bridge:
         lib = self.lib
         if self.shelf:
             self.shelf.make_room()
-        with lib.running():
+        with explaining_lack_of_memory(), lib.running():
             results = self.function(*map(lib.stored, arrays, self._dtypes))
         if self.shelf:
             self.shelf.add(results)

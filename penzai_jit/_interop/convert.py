@@ -15,7 +15,7 @@ from .._tree.flatten import is_array, is_key, is_numpy
 from .._tree.places import Place, naming_cycles
 from .._tree.variables import split_with_values
 from . import libraries
-from .libraries.base import Library, UnsupportedError, default_device, owned_by_jax
+from .libraries.base import Library, UnsupportedError, default_device
 
 _NAMES = ("jax", *libraries.NAMES)
 _Width = Callable[[np.dtype], int | None]
@@ -134,6 +134,8 @@ def _with_bits(dtype: np.dtype, bits: int | None) -> np.dtype:
 
 
 def _library_for(x: Any, source: str) -> Library:
+    if source == "cupy":
+        return libraries.get(source, x.device.id)
     return libraries.get(source, x.device if source == "torch" else None)
 
 
@@ -192,24 +194,43 @@ def _gpu_of(x: Any, source: str) -> int | None:
 def _library_near(name: str, gpu: int | None) -> Library:
     """Data stays on its GPU if the library can follow it there."""
     if name != "torch":
-        return libraries.get(name)
+        return libraries.get(name, gpu)
     follows = gpu is not None and require(name, name).cuda.is_available()
     return libraries.get(name, f"cuda:{gpu}" if follows else "cpu")
 
 
 def _between_gpu_libraries(x: Any, source: str, name: str, gpu: int) -> Any:
     """A copy that never visits the host, or None if the target is not on that GPU."""
-    x = x.detach() if source == "torch" else x
     if name == "jax":
         on_gpu = jax.default_backend() == "gpu"
         if not on_gpu:
             return None
         lib = _library_for(x, source)
-        result = owned_by_jax(lib.copy(x))
+        result = lib.copy_for_jax(x)
         return uncommitted(result) if lib.shares([default_device()]) else result
     lib = _library_near(name, gpu)
     if lib.gpu != gpu:
         return None
-    copy = lib.copy(lib.xp.from_dlpack(x))
+    owner = lib if source == "jax" else _library_for(x, source)
+    with owner.selected(), lib.selected():
+        view = lib.xp.from_dlpack(x if source == "jax" else owner.lent(x))
+        copy = lib.copy(view)
     lib.wait()
     return copy
+
+
+def placed_like(tree: object, like: Any) -> Any:
+    """Moves a tree's arrays to the device of `like`, whose library they are in."""
+    name = library_of(like)
+
+    def place(_: Place, x: Any) -> object:
+        if library_of(x) != name or isinstance(like, jax.core.Tracer):
+            return x
+        if name == "jax" and like.committed and len(like.devices()) == 1:
+            return jax.device_put(x, *like.devices())
+        if name == "cupy":
+            with like.device:
+                return sys.modules[name].asarray(x)
+        return x.to(like.device) if name == "torch" else x
+
+    return Place(tree, split=split_with_values).rebuild(place)

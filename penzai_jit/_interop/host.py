@@ -22,7 +22,7 @@ from .._graph.transforms.masks import BatchAxes, Batched, BatchInfo
 from .._xla import tickets
 from . import effects
 from .bridge import Bridge
-from .libraries.base import Function, Library, Stored
+from .libraries.base import Function, Library, Stored, explaining_lack_of_memory
 
 
 class HostCall(abc.ABC):
@@ -93,8 +93,12 @@ class HostCall(abc.ABC):
         `stored` is read last, so that a missing rule is reported before a bad dtype.
         """
         lib, function = self.library, self.function(self.library)
-        with lib.running():
-            made = function(*stored)
+        with explaining_lack_of_memory(), lib.running():
+            given = list(stored)
+            try:
+                made = function(*given)
+            finally:
+                lib.wait()
         pairs = zip(made, self.out_avals, strict=True)
         results = [lib.to_jax(x, aval, device) for x, aval in pairs]
         tickets.tie_to(results)

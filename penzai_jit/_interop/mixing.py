@@ -14,7 +14,15 @@ from .._base.exports import public
 from .._tree.flatten import is_key
 from .._tree.places import Place, naming_cycles
 from .._tree.variables import split_with_values
-from .convert import backend_of, check_target, check_width, dtype_of, library_of, moved
+from .convert import (
+    backend_of,
+    check_target,
+    check_width,
+    dtype_of,
+    library_of,
+    moved,
+    placed_like,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -33,7 +41,8 @@ def converting(
         name: "jax", "torch", "numpy" or "cupy".
         bits: 32 or 64, the width of the arguments. By default widths stay.
         narrow: Whether 64-bit results become 32-bit ones. Narrower ones stay.
-        back: Whether results are moved to the library of the arguments.
+        back: Whether results are moved to the library of the arguments, and to the
+            device of the first of its arrays.
 
     Raises:
         OverflowError: From a call, if an integer does not fit.
@@ -65,13 +74,18 @@ def converting(
                 *moved(args, name, lambda _: bits, "args"),
                 **moved(kwargs, name, lambda _: bits, "kwargs"),
             )
-            return (
-                moved(result, home, result_bits, "result") if narrow or home else result
-            )
+            if narrow or home:
+                result = moved(result, home, result_bits, "result")
+            return placed_like(result, _first((args, kwargs), home)) if home else result
 
         return converted
 
     return decorate
+
+
+def _first(tree: object, name: str) -> object:
+    leaves = (leaf.node for leaf in Place(tree, split=split_with_values).leaves())
+    return next(x for x in leaves if library_of(x) == name)
 
 
 def _bits_of(dtype: np.dtype) -> int:

@@ -20,6 +20,7 @@ from .._base.tables import Table, Tabular
 from .._base.tracebacks import hiding_frames
 from .._graph import precision
 from .._graph.graph import Graph
+from .._interop.libraries.base import default_device
 from .._layers.wrapper import Wrapper, unwrap
 from .._signature.call import ROOT, Call, capture
 from .._signature.snapshot import Snapshot
@@ -191,7 +192,7 @@ def _coarsest_tolerance(graph: Graph) -> float:
     floats = [x for x in graph.traits.dtypes if jnp.issubdtype(x, jnp.floating)]
     found = [_TOLERANCES[x.itemsize] for x in floats if x.itemsize > 1]
     for asked in graph.traits.precisions:
-        bits = precision.kept_bits(asked, jax.default_backend())
+        bits = precision.kept_bits(asked, default_device())
         found.append(min(_ROUNDINGS * 2.0**-bits, _TOLERANCES[2]))
     return max(found, default=0)
 

@@ -2,6 +2,7 @@
 
 import functools
 import tracemalloc
+import types
 
 import jax
 import jax.numpy as jnp
@@ -189,19 +190,25 @@ def test_the_highest_precision_holds_whatever_torch_is_set_to(request):
 
 
 @pytest.mark.parametrize(
-    ("platform", "asked", "is_ok"),
+    ("device", "asked", "is_ok"),
     [
-        ("cpu", None, False),
-        ("gpu", None, True),
-        ("tpu", None, True),
-        ("gpu", "highest", False),
+        ("cpu ", None, False),
+        ("gpu 8.0", None, True),
+        ("gpu 12.0", None, True),
+        ("gpu gfx942", None, True),
+        ("gpu 7.5", None, False),
+        ("tpu ", None, True),
+        ("gpu 9.0", "highest", False),
     ],
 )
-def test_verify_allows_for_the_platforms_products(monkeypatch, platform, asked, is_ok):
+def test_verify_allows_for_the_devices_products(monkeypatch, device, asked, is_ok):
+    platform, generation = device.split(" ")
+    device = types.SimpleNamespace(platform=platform, compute_capability=generation)
+
     def body(x):  # As if eager JAX alone had rounded its operands.
         scale = 1 if isinstance(x, jax.core.Tracer) else 1 + 2**-10
         return jnp.dot(x * scale, x, precision=asked)
 
     kept_bits = precision.kept_bits
-    monkeypatch.setattr(precision, "kept_bits", lambda x, _: kept_bits(x, platform))
+    monkeypatch.setattr(precision, "kept_bits", lambda x, _: kept_bits(x, device))
     assert pj.verify(pj.OnNumpy(body), (ones(),)).ok == is_ok

@@ -92,7 +92,7 @@ def test_sampling_with_a_kv_cache(name, stacked):
 
 def test_a_bfloat16_model_verifies(adapter):
     if adapter is pj.OnCupy:
-        pytest.skip("CuPy has no bfloat16")
+        pytest.importorskip("cupy", "14")
     dtypes = {"parameter_dtype": jnp.bfloat16, "activation_dtype": jnp.bfloat16}
     assert pj.verify(adapter(transformer(1, **dtypes)), (tokens(),)).ok
 

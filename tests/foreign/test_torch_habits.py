@@ -324,14 +324,36 @@ class Masked(nn.Linear):
         return super().forward(x) * self.mask + self.tables[0]
 
 
-@pytest.mark.parametrize("is_hooked", [False, True])
-def test_plain_tensors_follow_the_module_to_its_device(is_hooked):
+def test_plain_tensors_follow_the_module_to_its_device():
     module = Masked()
-    if is_hooked:
-        module.register_forward_hook(lambda *_: None)
     skeleton = pj.FromTorch.from_module(module, "m").module
     weights, meta = dict(module.named_parameters()), torch.device("meta")
     moved = skeleton.run(lambda x: [x.mask, *x.tables], weights, True, meta)
     assert all(x.is_meta for x in moved)
     assert module.mask.is_cpu
     assert module.tables[0].is_cpu
+
+
+def test_a_hooks_tensors_stay_the_users_on_another_device(monkeypatch):
+    from penzai_jit._foreign import torch_attributes
+
+    monkeypatch.setattr(torch_attributes, "_on", lambda x, _: x.clone())
+    module, used = torch.nn.Linear(4, 4), []
+    module.calls = module.alias = calls = torch.zeros(())
+    module.seen = seen = [first := torch.zeros(4)]
+
+    def hook(module, args, result):
+        used.append(module.calls)
+        module.calls += 1
+        module.alias.add_(10)
+        module.seen[0].add_(args[0])
+        seen.append(result.detach())
+
+    module.register_forward_hook(hook)
+    layer = pj.Jitted(pj.FromTorch.from_module(module, "m"))
+    layer(jnp.ones(4))
+    calls.sub_(5)
+    layer(jnp.ones(4))
+    assert not any(x is calls for x in used)
+    assert module.calls is calls and module.seen is seen and seen[0] is first
+    assert (calls.item(), first.tolist(), len(seen)) == (17, [2] * 4, 3)

@@ -1,6 +1,10 @@
 """Arrays that stay on a GPU. The first tests take that route on a CPU too."""
 
+import functools
 import gc
+import sys
+import types
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +14,8 @@ from penzai import pz
 
 import penzai_jit as pj
 from penzai_jit._interop import libraries
+from penzai_jit._interop.libraries.base import UnsupportedError
+from penzai_jit._interop.libraries.cupy import Cupy
 
 from ..adapters import ADAPTERS
 from ..helpers import assert_same, ones
@@ -36,6 +42,154 @@ def test_a_result_by_dlpack_owns_its_memory_and_is_placed_as_jax_would(monkeypat
     assert [y.committed for y in (free, committed, elsewhere)] == [False, True, False]
     assert (elsewhere.devices(), free.sum(), committed.sum()) == ({cpus[1]}, 64, 64)
     assert (free + jax.device_put(1.0, cpus[1])).devices() == {cpus[1]}
+
+
+@pytest.fixture
+def by_dlpack(monkeypatch):
+    """Has torch take JAX's arrays as on a GPU. Counts the views at each wait."""
+    import torch
+
+    lib, waits, views = libraries.get("torch"), [], []
+    from_dlpack, wait = torch.from_dlpack, lib.wait
+
+    def view(x):
+        result = from_dlpack(x)
+        views.append(weakref.ref(result.untyped_storage()))
+        return result
+
+    def count():
+        return sum(x() is not None for x in views)
+
+    monkeypatch.setattr(lib, "shares", lambda x: list(x) == jax.devices()[:1])
+    monkeypatch.setattr(lib, "wait", lambda: waits.append(count()) or wait())
+    monkeypatch.setattr(torch, "from_dlpack", view)
+    return types.SimpleNamespace(waits=waits, count=count, device=lib.device)
+
+
+@pz.pytree_dataclass
+class Running(pz.nn.Layer):
+    weight: jax.Array
+    total: pz.StateVariable
+
+    def __call__(self, x):
+        self.total.value += (y := x * self.weight)
+        return y * self.weight
+
+
+def running():
+    return Running(jnp.full(64, 2.0), pz.StateVariable(jnp.zeros(64)))
+
+
+@pytest.mark.torch
+def test_an_adapters_weights_can_be_donated_afterwards(by_dlpack):
+    layer = pj.OnTorch(body := running())
+    for _ in range(2):
+        layer(jnp.ones(64))
+    assert by_dlpack.waits[-1] == 3 and by_dlpack.count() == 0
+    pj.Jitted(body, donate_state=True)(jnp.ones(64))
+    jax.jit(lambda x: x + 1, donate_argnums=0)(body.weight)
+    assert body.weight.is_deleted() and body.total.value[0] == 6
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("how", ["backward", "func"])
+def test_a_stateful_adapter_under_autograd_waits_before_it_lets_go(by_dlpack, how):
+    import torch
+
+    layer = pj.OnTorch(running())
+    x = torch.ones(64, device=by_dlpack.device, requires_grad=True)
+    if how == "func":
+        y, pullback = torch.func.vjp(layer, x)
+    else:
+        y = layer(x)
+        pullback = functools.partial(torch.autograd.grad, y, x)
+    assert by_dlpack.waits[-1] > 0
+    by_dlpack.waits.clear()
+    assert pullback(torch.ones_like(y))[0].tolist() == [4] * 64
+    assert by_dlpack.waits[-1] > 0
+    assert layer.body.total.value.tolist() == [2] * 64
+
+
+@pytest.mark.torch
+def test_a_module_keeps_no_view_of_jaxs_memory(by_dlpack):
+    import torch
+
+    table = jnp.arange(64.0)
+    module = pj.as_torch_module(pz.nn.Sequential([running(), lambda x: x + table]))
+    assert module(torch.ones(64))[1] == 5
+    assert by_dlpack.count() == 0 < min(by_dlpack.waits)
+
+
+@pytest.mark.torch
+def test_running_out_of_memory_names_jaxs_setting(monkeypatch):
+    import torch
+
+    class Greedy(torch.nn.Module):
+        def forward(self, x):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    layer = pj.FromTorch.from_module(Greedy(), "m", device="cpu")
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with pytest.raises(torch.OutOfMemoryError, match="XLA_PYTHON_CLIENT_PREALLOCATE"):
+        layer(ones())
+
+
+@pytest.mark.torch
+def test_a_module_runs_on_the_device_that_it_is_given():
+    import torch
+
+    module, seen = torch.nn.Linear(4, 4), set()
+    module.register_full_backward_hook(lambda _, x, y: seen.add(y[0].device.type))
+    layer = pj.FromTorch.from_module(module, "m", device=torch.device("cpu"))
+    found = jax.grad(lambda x: pj.Jitted(layer)(x).sum())(ones())
+    np.testing.assert_allclose(found, module.weight.detach().sum(0), 1e-5)
+    assert (layer.device, seen) == ("cpu", {"cpu"})
+    with pytest.raises(ValueError, match="torch cannot use the device 'fast'"):
+        pj.FromTorch.from_module(module, "m", device="fast")
+
+
+def test_results_go_back_to_the_arguments_device():
+    device = jax.devices("cpu")[1]
+    double = pj.converting("numpy", back=True)(lambda x: {"y": x * 2})
+    assert double(jax.device_put(ones(), device))["y"].devices() == {device}
+    assert not double(ones())["y"].committed
+
+
+def numpy_as_cupy(monkeypatch, version):
+    fake = types.SimpleNamespace(**vars(np) | {"__version__": version})
+    monkeypatch.setitem(sys.modules, "cupyx.scipy.linalg", fake)
+    return Cupy(fake, 0)
+
+
+def test_cupy_has_bfloat16_from_version_14(monkeypatch):
+    dtype = jnp.dtype("bfloat16")
+    assert numpy_as_cupy(monkeypatch, "14.2.0").dtype(dtype) == dtype
+    with pytest.raises(UnsupportedError):
+        numpy_as_cupy(monkeypatch, "13.6.0").dtype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("svd", {"full": True, "vectors": True}), ("eigh", {"lower": True})],
+)
+def test_cupy_factors_a_matrix_with_nan_as_jax_does(monkeypatch, name, options):
+    matrices = np.stack([np.eye(3), np.eye(3)])
+    matrices[1, 2, 0] = np.nan
+    for x in numpy_as_cupy(monkeypatch, "14.2.0").linalg(name)(matrices, **options):
+        assert np.isfinite(x[0]).all() and np.isnan(x[1]).all()
+
+
+@needs_torch_on_a_gpu
+def test_a_tensor_stays_on_its_gpu():
+    import torch
+
+    x = torch.ones(4, device=f"cuda:{torch.cuda.device_count() - 1}")
+    (device,) = pj.convert(x, "jax").devices()
+    assert device.local_hardware_id == x.device.index
+    assert pj.converting("numpy", back=True)(np.sin)(x).device == x.device
+    layer = pj.Jitted(pj.OnTorch(jnp.negative, device=str(x.device)))
+    assert layer(ones()).tolist() == [-1] * 4
 
 
 @on_each_library

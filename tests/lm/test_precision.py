@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import types
 
 import jax
 import numpy as np
@@ -97,8 +98,8 @@ def test_generation(model, tmp_path, choice):
 def test_what_verify_expects_of_a_gpu(model, monkeypatch, choice, bits):
     found, kept_bits = set(), precision.kept_bits
 
-    def on_a_gpu(asked, platform):
-        found.add(kept := kept_bits(asked, "gpu"))
+    def on_a_gpu(asked, device):
+        found.add(kept := kept_bits(asked, types.SimpleNamespace(platform="gpu")))
         return kept
 
     monkeypatch.setattr(precision, "kept_bits", on_a_gpu)

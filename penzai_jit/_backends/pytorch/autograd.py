@@ -32,10 +32,14 @@ def _wanted_gradients(tensors: Sequence[Tensor]) -> Mask:
 
 
 class Autograd:
-    """What running a computation needs, made ahead so that Dynamo can trace it."""
+    """What running a computation needs, made ahead so that Dynamo can trace it.
 
-    def __init__(self, computation: Computation, active: Mask) -> None:
-        self.computation, self.active = computation, active
+    `borrows` says that inputs may be views of JAX's memory, which torch lets go of as
+    soon as it has queued the backward pass.
+    """
+
+    def __init__(self, computation: Computation, active: Mask, borrows: bool) -> None:
+        self.computation, self.active, self.borrows = computation, active, borrows
         self.library = lib = computation.library
         self.calls_host = computation.graph.traits.calls_host
         self.count = len(computation.out_avals)
@@ -64,7 +68,7 @@ class Autograd:
 
 
 def run(computation: Computation, inputs: Sequence[Tensor]) -> list[Tensor]:
-    return Autograd(computation, _wanted_gradients(inputs)).run(inputs)
+    return Autograd(computation, _wanted_gradients(inputs), borrows=True).run(inputs)
 
 
 def uncompiled(function: Callable[..., T]) -> Callable[..., T]:
@@ -109,6 +113,8 @@ class _Differentiable(torch.autograd.Function):
             given = [*residuals, *cotangents]
             with autograd.library.running():
                 found = autograd.backward.outputs(given, autograd.run_backward(*given))
+        if autograd.borrows:
+            autograd.library.wait()
         return None, *spread(autograd.active, _conjugated(found))
 
 
@@ -125,7 +131,9 @@ class _Transformable(torch.autograd.Function):
         lib = computation.library
         with lib.running():
             results = computation.function(lib)(*[x.detach() for x in inputs])
-        return tuple(map(torch.clone, results))
+        copies = tuple(map(torch.clone, results))
+        lib.wait()  # The inputs may be views of JAX's memory.
+        return copies
 
     @staticmethod
     def setup_context(ctx: FunctionCtx, inputs: tuple[Any, ...], output: Args) -> None:

@@ -22,6 +22,7 @@ from ..._base.internals import is_under_torch_func
 from ..._base.tracebacks import hiding_frames
 from ..._graph.graph import avals_of
 from ..._interop import libraries
+from ..._interop.libraries.base import explaining_lack_of_memory
 from ..._interop.libraries.torch import TORCH_DTYPES, Codec
 from ..._layers.wrapper import Wrapper
 from ..._signature.call import ROOT, Call, capture
@@ -68,7 +69,8 @@ class JaxModule(torch.nn.Module):
         for weight in weights:
             array = weight.array
             array = array if isinstance(array, jax.Array) else from_numpy(array)
-            tensor = lib.exposed(lib.copy(lib.from_jax(array)), array.dtype)
+            with explaining_lack_of_memory():
+                tensor = lib.exposed(lib.copy(lib.kept_from_jax(array)), array.dtype)
             self._types.append((is_key(array.dtype), jax.typeof(array).weak_type))
             self._register(weight.name, weight.role, tensor)
 
@@ -309,11 +311,13 @@ class _Wiring:
         self.in_codecs = [Codec(x.dtype) for x in inputs]
 
         def constants() -> list[Tensor | None]:
-            return [None if id(x) in positions else lib.from_jax(x) for x in inputs]
+            return [
+                None if id(x) in positions else lib.kept_from_jax(x) for x in inputs
+            ]
 
         self.constants = lib.isolated(constants) if -1 in self.positions else []
         mask = tuple(position >= 0 and active[position] for position in self.positions)
-        self.autograd = Autograd(computation_of(trace, target), mask)
+        self.autograd = Autograd(computation_of(trace, target), mask, borrows=False)
 
         avals = avals_of(trace.graph.outvars)
         self.avals, self.out_codecs = avals, [Codec(aval.dtype) for aval in avals]

@@ -13,7 +13,7 @@ from ..._base.context import is_x64_enabled
 from ..._base.errors import TURN_ON_X64
 from ..._base.internals import assert_in_graph, is_under_torch_func
 from ..._graph.graph import avals_of
-from ..._interop.libraries.base import Library
+from ..._interop.libraries.base import Library, explaining_lack_of_memory
 from ..._interop.libraries.torch import NUMPY_DTYPES, TORCH_DTYPES
 from ..._signature.call import Call
 from ..._trace.trace import Trace
@@ -119,7 +119,15 @@ class TensorExecutor(AdapterExecutor):
                 "The layer changes an argument in place, which OnTorch cannot carry "
                 "out of a call with tensors.\nReturn the new value."
             )
-        lib, inputs = self.target.library, list(self.stored_inputs(trace, call))
+        with explaining_lack_of_memory():
+            inputs = list(self.stored_inputs(trace, call))
+            try:
+                return self._run(trace, inputs)
+            finally:
+                self.target.library.wait()
+
+    def _run(self, trace: Trace, inputs: list[Tensor]) -> Arrays:
+        lib = self.target.library
         computation = computation_of(trace, self.target)
         outputs = autograd.run(computation, inputs)
         weights = set(map(id, inputs)).difference(map(id, self._given.values()))
@@ -127,8 +135,6 @@ class TensorExecutor(AdapterExecutor):
         count = trace.results.written_count
         # State stays JAX's, so that the model goes on working outside torch.
         state: list[Any] = [as_state(lib, x, aval) for x, aval in pairs[:count]]
-        if len(self._given) < len(call.flat.arrays):
-            lib.wait()  # JAX may free an argument of its own as soon as this returns.
         return state + [
             lib.exposed(x.clone() if id(x) in weights else x, aval.dtype)
             for x, aval in pairs[count:]

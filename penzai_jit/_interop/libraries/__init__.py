@@ -13,7 +13,7 @@ _libraries: dict[Hashable, Library] = {}
 
 
 def get(name: str, device: object = None) -> Library:
-    """The one `Library` for a name and, for torch, a device."""
+    """The one `Library` for a name and a device. A GPU may be given by its index."""
     if name == "torch":
         require("torch", "torch")
         from .torch import Torch, resolve_device
@@ -21,7 +21,7 @@ def get(name: str, device: object = None) -> Library:
         return _only(Torch, resolve_device(device))
     if name == "cupy":
         cupy = require("cupy", "cupy-cuda12", "cupy-cuda13")
-        return _only(Cupy, cupy, cupy.cuda.Device().id)
+        return _only(Cupy, cupy, cupy.cuda.Device(device).id)
     return _only(Numpy)
 
 

@@ -7,7 +7,8 @@ with is the signed type of that width, with the same bits.
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, Union
 
@@ -30,6 +31,11 @@ ProductKind = Literal["matmul", "conv"]
 T = TypeVar("T")
 
 _THREEFRY = "key<fry>"
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_TAKEN = f"""\
+JAX takes 75% of a GPU's memory when it starts.
+Set the environment variable {_PREALLOCATE}=false before that, or run this layer on \
+the CPU."""
 
 
 class UnsupportedError(Exception):
@@ -61,11 +67,17 @@ def default_device() -> object:
     return jax.local_devices(backend=chosen)[0] if is_platform else chosen
 
 
-def owned_by_jax(x: Stored) -> jax.Array:
-    """A copy on the same device, in memory that its library cannot hand out again."""
-    return jax.device_put(
-        jax.dlpack.from_dlpack(x), may_alias=False
-    ).block_until_ready()
+@contextlib.contextmanager
+def explaining_lack_of_memory() -> Iterator[None]:
+    """Tells torch's or CuPy's user where a GPU's memory has gone."""
+    try:
+        yield
+    except Exception as error:
+        is_taken = os.environ.get(_PREALLOCATE, "").lower() not in ("false", "0")
+        if type(error).__name__ == "OutOfMemoryError" and is_taken:
+            if jax.default_backend() == "gpu":
+                error.add_note(_TAKEN)
+        raise
 
 
 class Library(abc.ABC):
@@ -115,6 +127,10 @@ class Library(abc.ABC):
 
     def running(self) -> contextlib.AbstractContextManager[object]:
         """The settings under which rules give JAX's answers."""
+        return contextlib.nullcontext()
+
+    def selected(self) -> contextlib.AbstractContextManager[object]:
+        """Makes its GPU the current one, which DLPack needs."""
         return contextlib.nullcontext()
 
     def isolated(self, function: Callable[[], T]) -> T:
@@ -213,14 +229,43 @@ class Library(abc.ABC):
         """The NumPy dtype of an exposed array, or None if `x` is not one."""
 
     def from_jax(self, x: jax.Array | np.ndarray) -> Stored:
-        """The stored form of a JAX or NumPy array. It may share memory."""
+        """The stored form of a JAX or NumPy array. It may share memory.
+
+        If it `borrows` that, the caller must `wait` before letting go of the result,
+        and must not keep it: JAX cannot donate an array while it is borrowed.
+        """
         if is_key(x.dtype):
-            return self.stored(self.from_jax(jax.random.key_data(x)), x.dtype)
+            return self.stored(self.kept_from_jax(jax.random.key_data(x)), x.dtype)
         if x.dtype == jax.dtypes.float0:
             return self.zeros(x.shape, self.dtype(x.dtype))
-        if isinstance(x, jax.Array) and x.size and self.shares(x.devices()):
-            return self.stored(self.xp.from_dlpack(x), x.dtype)
+        if self.borrows(x):
+            with self.selected():
+                return self.stored(self.xp.from_dlpack(x), x.dtype)
         return self.from_numpy(np.asarray(x))
+
+    def kept_from_jax(self, x: jax.Array | np.ndarray) -> Stored:
+        """As `from_jax`, but it copies what that would borrow."""
+        stored = self.from_jax(x)
+        if not self.borrows(x):
+            return stored
+        with self.selected():
+            copy = self.copy(stored)
+        self.wait()
+        return copy
+
+    def borrows(self, x: jax.Array | np.ndarray) -> bool:
+        """Whether `from_jax` gives a view of a GPU's memory, through DLPack."""
+        return isinstance(x, jax.Array) and x.size > 0 and self.shares(x.devices())
+
+    def lent(self, x: Stored) -> Stored:
+        """An exposed array as DLPack can pass it on."""
+        return x
+
+    def copy_for_jax(self, x: Stored) -> jax.Array:
+        """An exposed array's copy on its GPU, in memory that JAX owns."""
+        with self.selected():
+            view = jax.dlpack.from_dlpack(self.copy(self.lent(x)))
+            return jax.device_put(view, may_alias=False).block_until_ready()
 
     def shares(self, devices: Iterable[Any]) -> bool:
         """Whether these JAX devices are this library's GPU and nothing else."""
@@ -240,7 +285,7 @@ class Library(abc.ABC):
             x = self.to_jax(self.stored(self.exposed(x, dtype), _UINT32), data, device)
             return jax.random.wrap_key_data(x, impl="threefry2x32")
         if aval.size and self.shares([device or default_device()]):
-            result = owned_by_jax(self.exposed(self.copy(x), dtype))
+            result = self.copy_for_jax(self.exposed(x, dtype))
             result = result if device else uncommitted(result)
         else:
             host: Any = np.array(self.to_numpy(x, dtype))

@@ -17,6 +17,7 @@ from .base import (
     UnsupportedError,
     is_extension,
 )
+from .nonfinite import checked, finite
 from .numpy import UFUNCS, Numpy, over_batch
 
 
@@ -28,7 +29,8 @@ class Cupy(Numpy):
 
     def dtype(self, dtype: np.dtype) -> np.dtype:
         stored = super().dtype(dtype)
-        if is_extension(stored):
+        has_bfloat16 = int(self.xp.__version__.split(".")[0]) >= 14
+        if is_extension(stored) and not (has_bfloat16 and stored.name == "bfloat16"):
             raise UnsupportedError(f"on {dtype}")
         return stored
 
@@ -39,10 +41,15 @@ class Cupy(Numpy):
         cupy, scipy = self.xp, require("cupyx.scipy.linalg", "cupy")
 
         def svd(a: Stored, *, full: bool, vectors: bool) -> StoredArrays:
+            ok, a = finite(a)
             if not vectors:
-                return [cupy.linalg.svd(a, compute_uv=False)]
+                return checked(ok, cupy.linalg.svd(a, compute_uv=False))
             u, s, vh = cupy.linalg.svd(a, full_matrices=full)
-            return s, u, vh
+            return checked(ok, s, u, vh)
+
+        def eigh(a: Stored, *, lower: bool) -> StoredArrays:
+            ok, a = finite(cupy.tril(a) if lower else cupy.triu(a))
+            return checked(ok, *cupy.linalg.eigh(a, "L" if lower else "U")[::-1])
 
         def solve(a: Stored, b: Stored, *, lower: bool, unit: bool) -> StoredArrays:
             options = {"lower": lower, "unit_diagonal": unit, "check_finite": False}
@@ -61,13 +68,16 @@ class Cupy(Numpy):
             "lu": lambda a: scipy.lu_factor(a, check_finite=False),
             "qr": lambda a, full: cupy.linalg.qr(a, "complete" if full else "reduced"),
             "svd": svd,
-            "eigh": lambda a, lower: cupy.linalg.eigh(a, "L" if lower else "U")[::-1],
+            "eigh": eigh,
         }
         if name not in functions:
             raise UnsupportedError("")
         return over_batch(cupy, functions[name])
 
     def running(self) -> contextlib.AbstractContextManager[object]:
+        return self.selected()
+
+    def selected(self) -> contextlib.AbstractContextManager[object]:
         return self.xp.cuda.Device(self.gpu)
 
     def on_stream(self, stream: int) -> contextlib.AbstractContextManager[object]:
@@ -78,7 +88,7 @@ class Cupy(Numpy):
         return cuda.ExternalStream(stream)
 
     def wait(self) -> None:
-        with self.running():
+        with self.selected():
             self.xp.cuda.get_current_stream().synchronize()
 
     def rounds(self, kind: ProductKind) -> bool:
@@ -106,7 +116,7 @@ class Cupy(Numpy):
         return lambda x: reduce(x, axes).astype(x.dtype, copy=False)
 
     def from_numpy(self, array: np.ndarray) -> Stored:
-        with self.running():
+        with self.selected():
             return self.xp.asarray(array)
 
     def to_numpy(self, x: Stored, dtype: np.dtype) -> np.ndarray:

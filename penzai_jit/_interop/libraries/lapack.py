@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
+from .nonfinite import checked, finite
+
 Matrix = np.ndarray
 Results = Sequence[np.ndarray]
 
@@ -35,16 +37,6 @@ def _rounded_up(size: complex) -> int:
     return max(int(float(size.real) * (1 + 2**-23)), 1)
 
 
-def _checked(ok: bool, *results: np.ndarray) -> Results:
-    return results if ok else [np.full_like(result, np.nan) for result in results]
-
-
-def _finite(a: Matrix) -> tuple[bool, Matrix]:
-    """Iterative routines may hang or print on input that is not finite."""
-    ok = bool(np.isfinite(a).all())
-    return ok, a if ok else np.zeros_like(a)
-
-
 def solve_triangular(a: Matrix, b: Matrix, *, lower: bool, unit: bool) -> Results:
     """The `x` in `a @ x == b`."""
     trsm = scipy.linalg.get_blas_funcs("trsm", [a])
@@ -54,7 +46,7 @@ def solve_triangular(a: Matrix, b: Matrix, *, lower: bool, unit: bool) -> Result
 def cholesky(a: Matrix) -> Results:
     """The lower factor, from the lower triangle."""
     factor, info = _call("potrf", a, lower=True)
-    return _checked(info == 0, factor)
+    return checked(info == 0, factor)
 
 
 def lu(a: Matrix) -> Results:
@@ -79,35 +71,35 @@ def householder_product(a: Matrix, scales: np.ndarray) -> Results:
 
 def svd(a: Matrix, *, full: bool, vectors: bool) -> Results:
     """The singular values and, if wanted, `u` and the adjoint of `v`."""
-    ok, a = _finite(a)
+    ok, a = finite(a)
     options = {"compute_uv": vectors, "full_matrices": full}
     size = _workspace("gesdd", a, *a.shape, **options)
     u, s, vh, info = _call("gesdd", a, lwork=size, **options)
-    return _checked(ok and info == 0, *([s, u, vh] if vectors else [s]))
+    return checked(ok and info == 0, *([s, u, vh] if vectors else [s]))
 
 
 def eigh(a: Matrix, *, lower: bool) -> Results:
     """The eigenvectors, then the eigenvalues in ascending order."""
-    ok, a = _finite(np.tril(a) if lower else np.triu(a))
+    ok, a = finite(np.tril(a) if lower else np.triu(a))
     name = "heevd" if np.iscomplexobj(a) else "syevd"
     size = _workspace(name, a, len(a), lower=lower)
     w, v, info = _call(name, a, lower=lower, lwork=size)
-    return _checked(ok and info == 0, v, w)
+    return checked(ok and info == 0, v, w)
 
 
 def eig(a: Matrix, *, left: bool, right: bool) -> Results:
     """The eigenvalues, then the left and right eigenvectors if wanted, all complex."""
-    ok, a = _finite(a)
+    ok, a = finite(a)
     results = scipy.linalg.eig(a, left=left, right=right, check_finite=False)
     dtype = np.result_type(a, np.complex64)
     parts = results if left or right else [results]
-    return _checked(ok, *(part.astype(dtype) for part in parts))
+    return checked(ok, *(part.astype(dtype) for part in parts))
 
 
 def schur(a: Matrix) -> Results:
     """The Schur form and the Schur vectors."""
-    ok, a = _finite(a)
-    return _checked(ok, *scipy.linalg.schur(a, check_finite=False))
+    ok, a = finite(a)
+    return checked(ok, *scipy.linalg.schur(a, check_finite=False))
 
 
 def hessenberg(a: Matrix) -> Results:

@@ -152,6 +152,9 @@ class Torch(Library):
             return torch.autocast(kind, enabled=False)
         return contextlib.nullcontext()
 
+    def selected(self) -> contextlib.AbstractContextManager[object]:
+        return super().selected() if self.gpu is None else torch.cuda.device(self.gpu)
+
     def isolated(self, function: Callable[[], T]) -> T:
         # Inference mode, export's fake tensors and `torch.func` are all per thread.
         def run() -> T:
@@ -256,6 +259,9 @@ class Torch(Library):
         if is_extension(dtype):
             x = x.detach().view(torch.int16 if dtype.itemsize == 2 else torch.int8)
         return x.numpy(force=True).view(dtype)
+
+    def lent(self, x: Tensor) -> Tensor:
+        return x.detach().resolve_conj().resolve_neg()
 
     def exposed(self, x: Tensor, dtype: np.dtype) -> Tensor:
         return Codec(dtype).exposed(x)
