@@ -23,9 +23,10 @@ from .._base.aliases import Arrays, Axes, Eqn
 from .._base.context import current_context
 from .._base.internals import settings_of
 from . import programs
+from .elementwise import ELEMENTWISE
 from .fingerprint import fingerprint
 from .graph import Graph, avals_of
-from .padding.labels import ELEMENTWISE, REDUCTIONS, RULES
+from .padding.labels import REDUCTIONS, RULES
 from .passes.bodies import alone
 from .passes.order import drop_dead_code
 from .scalars import open_graphs

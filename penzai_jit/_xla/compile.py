@@ -16,6 +16,7 @@ from .._base.progress import Progress, progress
 from .._signature.call import ROOT
 from .executable import Executable
 from .link import Linked
+from .meshes import with_copies
 
 _PLACING = frozenset({"device_put", "sharding_constraint", "shard_map", "reshard"})
 
@@ -84,12 +85,13 @@ def jobs_of(linked: Linked, inputs: Arrays) -> list[Job]:
             aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type
         )
 
-    for executable, registers, scalars, path, *_ in linked.launches:
+    for executable, registers, scalars, path, *_, copied in linked.launches:
         placed = tuple([placements[register] for register in registers])
         key = (context, placed)
         job = jobs.get((executable, key))
         if job is None:
-            operands = [*map(operand, registers), *scalars]
+            operands: Sequence[object] = [*map(operand, registers), *scalars]
+            operands = with_copies(operands, copied) if copied else operands
             job = jobs[executable, key] = Job(executable, key, operands, [])
         job.paths.append(ROOT + path)
 

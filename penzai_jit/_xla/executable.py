@@ -30,6 +30,8 @@ class Executable:
         self.lifted, self.serial = lifted, recipes.unique()
         self.is_pure = graph.traits.is_pure
         self.out_avals = avals_of(graph.outvars)
+        shardings = (getattr(x, "sharding", None) for x in avals_of(graph.invars))
+        self.is_on_mesh = any(x and x.mesh.size > 1 for x in shardings)
         self.compiled: dict[Hashable, jax.stages.Compiled] = {}  # By `Job.key`.
         graph = Graph([graph.invars[i] for i in self.order], graph.eqns, graph.outvars)
 

@@ -15,6 +15,7 @@ from .._tree.flatten import is_key
 from .compile import prepare
 from .donation import Offer
 from .link import Linked, link
+from .meshes import copy_of
 from .reuse import Schedule
 
 
@@ -93,7 +94,7 @@ class DonatingXla(Xla):
             counts, inputs = collections.Counter(buffers), list(inputs)
             for position in linked.donated:
                 if counts[buffers[position]] > 1:
-                    inputs[position] = jax.device_put(inputs[position], may_alias=False)
+                    inputs[position] = copy_of(inputs[position])
         outputs = super()._start(linked, inputs)
         self._last_outputs = set(map(id, outputs))
         return outputs

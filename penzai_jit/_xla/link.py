@@ -1,6 +1,7 @@
 """Links the pieces of a trace into a plan of shared executables."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from .._trace.trace import Trace
 from . import recipes
 from .donation import Offer, donations
 from .executable import Executable, executable_for
+from .meshes import run_on_mesh
 
 
 class Launch(NamedTuple):
@@ -24,11 +26,15 @@ class Launch(NamedTuple):
     path: str
     outputs: range
     recipe: bytes  # Stands for the executable with these scalars.
+    copied: list[int] | None
+    """On a mesh, the positions of the operands that may be kept on every device."""
 
-    def instruction(self) -> Instruction:
+    def function(self) -> Callable[..., Arrays]:
+        """Takes the values of the registers in `inputs`."""
         run, scalars = self.executable.run, self.scalars
-        function = (lambda *args: run(*args, *scalars)) if scalars else run
-        return Instruction(function, self.inputs)
+        if self.copied is not None:
+            run = functools.partial(run_on_mesh, run, self.copied)
+        return (lambda *args: run(*args, *scalars)) if scalars else run
 
 
 class Linked:
@@ -60,9 +66,15 @@ class Linked:
             with jax.core.eval_context():
                 scalars = list(map(jax.device_put, vectors))
             recipe = recipes.digest(executable.serial, *vectors)
+            copied = None
+            if executable.is_on_mesh:
+                count, given = len(pieces.in_avals), [*inputs, *[0] * len(scalars)]
+                copied = [i for i, x in enumerate(given) if x < count][len(positions) :]
             place = piece.path, piece.outputs
-            self.launches.append(Launch(executable, inputs, scalars, *place, recipe))
-        code = [launch.instruction() for launch in self.launches]
+            self.launches.append(
+                Launch(executable, inputs, scalars, *place, recipe, copied)
+            )
+        code = [Instruction(x.function(), x.inputs) for x in self.launches]
         self.plan = Plan(len(pieces.in_avals), code, outputs)
         self.is_compiled = False  # For at least one placement of the inputs.
 

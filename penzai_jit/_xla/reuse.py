@@ -11,6 +11,7 @@ from .._base.context import current_context, is_debugging
 from .._signature.call import ROOT
 from . import recipes
 from .link import Launch, Linked
+from .meshes import copy_of
 from .recipes import Recipe
 
 
@@ -64,7 +65,7 @@ class Schedule:
 
         def copied(launch: Launch, arrays: Arrays) -> Arrays:
             pairs = zip(launch.outputs, arrays, strict=True)
-            return [_copy(x) if register in results else x for register, x in pairs]
+            return [copy_of(x) if register in results else x for register, x in pairs]
 
         def skip(launch: Launch, found: Arrays | None, *_: object) -> Sequence[object]:
             return (
@@ -73,11 +74,8 @@ class Schedule:
 
         def keep(launch: Launch, key: bytes, *given: jax.Array) -> Arrays:
             # JAX may hand an input back as it is, and that could be a model's weight.
-            ids, made = (
-                set(map(id, given)),
-                launch.executable.run(*given, *launch.scalars),
-            )
-            outputs = [_copy(x) if id(x) in ids else x for x in made]
+            ids, made = set(map(id, given)), launch.function()(*given)
+            outputs = [copy_of(x) if id(x) in ids else x for x in made]
             is_wanted = keeps_results or results.isdisjoint(launch.outputs)
             if is_wanted and kept.size_of(outputs) <= limit:
                 own = [self._inputs[i] for i in launch.inputs if i < count]
@@ -97,10 +95,6 @@ class Schedule:
         if events.logs:
             events.record_run(self.pieces())
         return linked.plan.replacing(functions).run(self._inputs)
-
-
-def _copy(array: jax.Array) -> jax.Array:
-    return jax.device_put(array, may_alias=False)
 
 
 def _keys(linked: Linked, inputs: Arrays, unknown: set[int]) -> list[Recipe]:

@@ -23,6 +23,7 @@ from .._trace.scope import Transparent
 from .._tree.places import Place
 from . import _edits
 from ._probes import try_probe
+from ._sampling import NextToken
 
 _SMALLEST_CACHE = 128
 _PLAIN_LENGTHS = 7, 12
@@ -41,7 +42,7 @@ def _static() -> Any:
 
 @pz.pytree_dataclass
 class Feed(pz.nn.Layer):
-    """Adds tokens to the cache. After the prompt, it gives a matrix of logits."""
+    """Adds tokens to the cache. After the prompt, it says what may come next."""
 
     body: pz.nn.Layer
     size: int = _static()
@@ -54,7 +55,7 @@ class Feed(pz.nn.Layer):
         /,
         is_prompt: bool,
         **side_inputs: object,
-    ) -> jax.Array | None:
+    ) -> NextToken | None:
         # A slot that is not yet filled is later than every query, and so is masked.
         side_inputs |= {
             POSITIONS: positions,
@@ -65,7 +66,7 @@ class Feed(pz.nn.Layer):
         if is_prompt:
             return None
         rows = logits.unwrap(*self.rows, SEQ, "vocabulary")
-        return rows.reshape(-1, rows.shape[-1])
+        return NextToken.of(rows.reshape(-1, rows.shape[-1]))
 
 
 def with_cache(

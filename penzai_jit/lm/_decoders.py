@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-import jax
 import numpy as np
 from penzai.core.named_axes import NamedArray
 
@@ -18,6 +17,7 @@ from .._tree.named import to_numpy
 from .._tree.places import Place
 from . import _cache
 from ._rope import TEXT_LENGTHS, ApplyDynamicRoPE
+from ._sampling import NextToken
 from ._saved import SavedActivations
 from ._tokens import named
 
@@ -64,8 +64,8 @@ class Decoder(abc.ABC):
         return [x[:n] for x, n in zip(self._tokens, self._lengths, strict=True)]
 
     @abc.abstractmethod
-    def logits(self, observer: StepObserver | None) -> jax.Array | np.ndarray:
-        """A matrix with each row's logits for its next token."""
+    def next_token(self, observer: StepObserver | None) -> NextToken:
+        """What the model predicts for each row."""
 
     def append(self, tokens: np.ndarray) -> None:
         self._tokens[np.arange(len(tokens)), self._lengths] = tokens
@@ -91,7 +91,7 @@ class CachedDecoder(Decoder):
     _feed: Any = None
     _stages: list[list[int]] | None = None
 
-    def logits(self, observer: StepObserver | None) -> jax.Array:
+    def next_token(self, observer: StepObserver | None) -> NextToken:
         if self._feed is None:
             given = self._transformer, self._axes, self._room
             feed, self._alarms = _cache.with_cache(*given)
@@ -110,19 +110,19 @@ class CachedDecoder(Decoder):
 
     def _run(
         self, positions: np.ndarray, is_prompt: bool, observer: StepObserver | None
-    ) -> jax.Array:
+    ) -> NextToken:
         tokens = np.take_along_axis(self._tokens, np.maximum(positions, 0), axis=1)
         given: dict[str, object] = {"is_prompt": is_prompt}
         if self._ropes:
             lengths = self._lengths.reshape([*self._axes.values()])
             given[TEXT_LENGTHS] = named(lengths, *self._axes)
-        logits = self._feed(self.named(tokens), self.named(positions), **given)
+        result = self._feed(self.named(tokens), self.named(positions), **given)
         _cache.check(self._alarms)
         self._saved.collect(self._grid(positions))
         if observer:
             is_due = np.full(len(tokens), not is_prompt)
             observer.after_call(is_due, int(self._lengths.max()))
-        return logits
+        return result
 
 
 class PlainDecoder(Decoder):
@@ -130,7 +130,7 @@ class PlainDecoder(Decoder):
 
     _model: Any = None
 
-    def logits(self, observer: StepObserver | None) -> np.ndarray:
+    def next_token(self, observer: StepObserver | None) -> NextToken:
         if self._model is None:
             self._model = Bucketed(self._wrapped(self._transformer, donate_state=False))
         self._saved.forget()
@@ -146,4 +146,4 @@ class PlainDecoder(Decoder):
             self._saved.collect(self._grid(positions))
             if observer:
                 observer.after_call(is_due, int(self._lengths.max()))
-        return np.stack([rows[i] for i in sorted(rows)])
+        return NextToken.of(np.stack([rows[i] for i in sorted(rows)]))

@@ -21,6 +21,7 @@ from .._tree.named import data_of
 from ._cache import UncacheableError
 from ._decoders import CachedDecoder, Decoder, PlainDecoder, StepObserver
 from ._layers import public
+from ._meshes import check_explicit_splits
 from ._sampling import Sampler, is_integer
 from ._saved import SavedActivations
 from ._tokens import Padded, check_ids, seems_padded, token_rows
@@ -106,6 +107,7 @@ class Generation:
                 "generate runs its own loop, so it cannot be traced.\n"
                 "Call it outside `jax.jit`, `jax.vmap` and `pj.Jitted`."
             )
+        check_explicit_splits(self.transformer.body)
         metadata = self.transformer.metadata
         self._prompts, self.axes = _prompt_rows(prompt, metadata)
         self._sampler, self._stops = Sampler.checked(*sampling), stop_ids(stop)
@@ -137,13 +139,13 @@ class Generation:
         """Adds a token to each row, and returns the logits that it was chosen from."""
         new, step = self._new, self.done
         with bucketing.holding(True):
-            logits = self._decoder.logits(observer)
-        chosen = self._sampler.choose(logits, step)
+            next_token = self._decoder.next_token(observer)
+        chosen = self._sampler.choose(next_token, step)
         new[:, step] = np.where(self._has_stopped, new[:, step - 1], chosen)
         self._has_stopped |= np.isin(new[:, step], self._stops)
         self._decoder.append(new[:, step])
         self.done += 1
-        return logits
+        return next_token.logits
 
     def new_tokens(self, start: int) -> NamedArray:
         return self._decoder.named(self._new[:, start : self.done])

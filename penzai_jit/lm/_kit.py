@@ -4,8 +4,9 @@ Labels, axes and the order of leaves are those of Penzai's own transformers.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import jax
@@ -22,6 +23,7 @@ from ._checkpoints.config import Config, refuse
 from ._checkpoints.files import Fields
 from ._checkpoints.weights import Share, Sizes, Stored
 from ._layers import AddPositionEmbedding, Metadata
+from ._meshes import on_mesh, split_dimension
 from ._model import LanguageModel
 from ._products import AttentionScores, MixValues, PreciseLinear
 
@@ -35,7 +37,12 @@ class Weights(Protocol):
 
     def __contains__(self, key: str) -> bool: ...
     def parameter(
-        self, label: str, pieces: Sequence[Stored], axes: Sizes, dtype: np.dtype
+        self,
+        label: str,
+        pieces: Sequence[Stored],
+        axes: Sizes,
+        dtype: np.dtype,
+        put: Callable[[np.ndarray], jax.Array],
     ) -> ParameterLike[NamedArray]: ...
     def tie(self, table: Stored, head: Stored) -> bool: ...
 
@@ -47,6 +54,7 @@ class Kit:
     config: Config
     weights: Weights
     dtype: np.dtype
+    mesh: jax.sharding.Mesh | None = None
 
     def __post_init__(self) -> None:
         config = self.config
@@ -68,13 +76,20 @@ class Kit:
         self.queries = {**self.common, **self.query_only, "projection": self.head_size}
 
     def scalar(self, value: float, dtype: np.dtype | None = None) -> jax.Array:
-        return jax.device_put(np.asarray(value, dtype or self.dtype))
+        return self._put(np.asarray(value, dtype or self.dtype))
+
+    def _put(self, data: np.ndarray, split: int | None = None) -> jax.Array:
+        if self.mesh is None:
+            return jax.device_put(data, may_alias=True)
+        return on_mesh(data, self.mesh, split)
 
     def parameter(
         self, label: str, axes: Sizes, *pieces: Stored, dtype: np.dtype | None = None
     ) -> ParameterLike[NamedArray]:
         label = f"transformer/{label}"
-        return self.weights.parameter(label, pieces, axes, dtype or self.dtype)
+        split = None if self.mesh is None else split_dimension(label, axes, self.mesh)
+        put = functools.partial(self._put, split=split)
+        return self.weights.parameter(label, pieces, axes, dtype or self.dtype, put)
 
     def linear(
         self,

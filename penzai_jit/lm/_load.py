@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from penzai.models.transformer.model_parts import TransformerLM
 
@@ -28,6 +29,7 @@ from ._checkpoints.weights import Checkpoint
 from ._families import FAMILIES
 from ._kit import Kit
 from ._layers import public
+from ._meshes import check_mesh
 
 _DTYPES = ("float32", "bfloat16", "float16")
 _NO_ADAPTER = adapters.LoraAdapter({}, {}, {})
@@ -39,13 +41,16 @@ _Opened = tuple[Config, Fields | None, Checkpoint]
 @public
 @hiding_frames
 def load(
-    name: Name | Any, *, dtype: DTypeLike = "float32", revision: str | None = None
+    name: Name | Any,
+    *,
+    dtype: DTypeLike = "float32",
+    revision: str | None = None,
+    mesh: Mesh | None = None,
 ) -> TransformerLM:
     """Loads a pretrained language model as an ordinary Penzai `TransformerLM`.
 
-    [The manual](checkpoints.md#families) lists the families. The weights are on JAX's
-    default device, and not committed to it. Only safetensors are read, and no code of
-    the checkpoint's is run.
+    [The manual](checkpoints.md#families) lists the families. Only safetensors are read,
+    and no code of the checkpoint's is run.
 
     Args:
         name: A name on the Hugging Face hub, a folder written by `save_pretrained`, or
@@ -54,6 +59,8 @@ def load(
         dtype: "float32", "bfloat16" or "float16", whatever the files have. Norms always
             have float32 weights and compute in that.
         revision: A branch, tag or commit on the hub, such as Pythia's "step1000".
+        mesh: Devices to [divide the weights among](guide.md#shard-it). Without it they
+            are on JAX's default device, and not committed to it.
 
     Raises:
         ValueError: For a setting that is not implemented, or for weights that are
@@ -70,6 +77,7 @@ def load(
         chosen = np.dtype(dtype) if isinstance(dtype, (str, type, np.dtype)) else None
     ok = chosen is not None and chosen.name in _DTYPES
     expect(ok, "dtype", f"one of {', '.join(_DTYPES)}", dtype, "", ValueError)
+    check_mesh(mesh)
     source = None if modules.is_module(name) else Source.checked(name, revision)
     ok = source is not None or revision is None
     expect(ok, "revision", "None for a model in memory", revision, "", ValueError)
@@ -78,7 +86,7 @@ def load(
             opened = _of_files(source, reader) if source else _of_module(name)
             config, generation, weights = opened
             family = FAMILIES[config.model_type]
-            model = family.build(Kit(config, weights, np.dtype(dtype)))
+            model = family.build(Kit(config, weights, np.dtype(dtype), mesh))
     except SettingError as error:
         raise ValueError(f"{source or 'The model'} {error}") from None
     weights.check_all_read()

@@ -13,6 +13,7 @@ from .._layers.known_layers import innermost_layers
 from .._layers.positions import POSITIONS, SEQ, SideInputs
 from .._tree.flatten import is_array
 from ._layers import public
+from ._meshes import check_explicit_splits
 from ._rows import for_padded_rows
 from ._tokens import Padded, check_ids
 
@@ -92,6 +93,7 @@ class LanguageModel(model_parts.TransformerLM):
             )
         ids, mask = _unpacked(tokens, attention_mask)
         body, positions = self.body, token_positions
+        check_explicit_splits(body, ids)
         if mask is not None:
             is_real = mask != 0
             if positions is None:

@@ -5,14 +5,20 @@ The precision is set in these layers and not around the model, because a block m
 called alone, and a model with a cache calls only the body.
 """
 
+import jax
 import jax.numpy as jnp
 from penzai import pz
-from penzai.core.named_axes import NamedArray
+from penzai.core.named_axes import NamedArray, NamedArrayBase
 
 from .._graph.precision import full_precision
 from ._layers import public
 
 _Pair = tuple[NamedArray, NamedArray]
+
+
+def is_explicitly_split(x: NamedArrayBase) -> bool:
+    """Whether its type says that it is divided among devices."""
+    return any(jax.typeof(x.data_array).sharding.spec)
 
 
 def _widened(x: NamedArray) -> NamedArray:
@@ -32,8 +38,18 @@ class PreciseLinear(pz.nn.Linear):
     """
 
     def __call__(self, x: NamedArray, /, **side_inputs: object) -> NamedArray:
-        with full_precision(x, self.weights.value):
-            return super().__call__(x, **side_inputs)
+        with full_precision(x, weights := self.weights.value):
+            if not is_explicitly_split(weights):
+                return super().__call__(x, **side_inputs)
+            return self._gathered(x, weights)
+
+    def _gathered(self, x: NamedArray, weights: NamedArray) -> NamedArray:
+        """A result that is whole on each device, so that any layer can follow."""
+        ins, outs = self.in_axis_names, self.out_axis_names
+        mesh = jax.typeof(weights.data_array).sharding.mesh
+        whole = jax.NamedSharding(mesh, jax.P())
+        given = x.untag(*ins), weights.untag(*ins, *outs), len(ins)
+        return pz.nx.nmap(jnp.tensordot)(*given, out_sharding=whole).tag(*outs)
 
 
 @public

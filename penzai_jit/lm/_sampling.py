@@ -24,6 +24,21 @@ def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
+class NextToken(NamedTuple):
+    """Each row's logits, and its likeliest token, or -1 if that logit is not finite."""
+
+    logits: jax.Array | np.ndarray
+    likeliest: jax.Array | np.ndarray
+
+    @staticmethod
+    def of(logits: Any) -> "NextToken":
+        xp = np if isinstance(logits, np.ndarray) else jnp
+        wide = logits.astype(np.float32)
+        best = wide.argmax(axis=1)
+        # The maximum is NaN if any entry is.
+        return NextToken(logits, xp.where(xp.isfinite(wide.max(axis=1)), best, -1))
+
+
 class Sampler(NamedTuple):
     temperature: float
     top_k: int | None
@@ -51,11 +66,10 @@ class Sampler(NamedTuple):
             expect(ok, "key", "one random key", key, fix)
         return Sampler(temperature, top_k and int(top_k), top_p, key)
 
-    def choose(self, logits: jax.Array | np.ndarray, step: int) -> np.ndarray:
-        """One token for each row."""
-        values = np.asarray(logits).astype(np.float32, copy=False)
-        best = values.argmax(axis=1)
-        if not np.isfinite(values[np.arange(len(best)), best]).all():
+    def choose(self, next_token: NextToken, step: int) -> np.ndarray:
+        """One token for each row. Nothing else leaves the logits' device."""
+        logits, best = next_token.logits, np.asarray(next_token.likeliest)
+        if (best < 0).any():
             raise FloatingPointError(
                 f"The logits for new token {step} are NaN or infinite.\n"
                 "Check the model's edits, or load it in float32."

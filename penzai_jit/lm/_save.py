@@ -55,7 +55,12 @@ class _NoWeights:
         return False
 
     def parameter(
-        self, label: str, pieces: Sequence[Stored], axes: Sizes, dtype: np.dtype
+        self,
+        label: str,
+        pieces: Sequence[Stored],
+        axes: Sizes,
+        dtype: np.dtype,
+        put: object,
     ) -> pz.ParameterValue[NamedArray]:
         spec = jax.ShapeDtypeStruct((*axes.values(),), dtype)
         blank = NamedArray(collections.OrderedDict(axes), spec)

@@ -15,6 +15,7 @@ from .._base.internals import RAW_VALUE, raw_value
 from .._layers.positions import KV_SEQ, SEQ
 from .._tree.named import data_axes, length_of, root_of, with_data
 from .._tree.places import Place
+from .._xla.meshes import copy_of
 
 _Part = tuple[NamedArrayBase, np.ndarray]
 """What one call saved, with NumPy data, and the positions of that call's tokens."""
@@ -103,6 +104,4 @@ def _in_order(array: NamedArrayBase, names: Sequence[str]) -> np.ndarray:
 
 
 def _copied(_: Place, node: object) -> object:
-    return (
-        jax.device_put(node, may_alias=False) if isinstance(node, jax.Array) else node
-    )
+    return copy_of(node) if isinstance(node, jax.Array) else node

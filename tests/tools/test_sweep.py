@@ -368,3 +368,19 @@ def test_keys_give_the_loops_numbers(impl):
     )
     expected = jnp.stack([noise(key, offset, None) for offset in offsets])
     assert_same(found[{"site": 0}].tag("x").unwrap("value", "x"), expected)
+
+
+@pytest.mark.parametrize(("free", "size"), [(None, 8), (2**40, 8), (5000, 4), (0, 1)])
+def test_a_batch_takes_a_share_of_the_free_memory(monkeypatch, free, size):
+    sizes, stack = {1}, batches._stacked
+    monkeypatch.setattr(batches, "_free_bytes", lambda _: free)
+    monkeypatch.setattr(batches, "_stacked", lambda x: sizes.add(len(x)) or stack(x))
+    model = pj.Jitted(pz.nn.Sequential([pz.nn.Identity()]))
+    found = pj.sweep(
+        pz.select(model).at_instances_of(pz.nn.Identity),
+        lambda _, value: pz.nn.ConstantRescale(value),
+        measure=lambda y: y[0],
+        args=(jnp.ones(48),),
+        values=jnp.arange(8.0),
+    )
+    assert (max(sizes), found.data_array.ravel().tolist()) == (size, [*range(8)])

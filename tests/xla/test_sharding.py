@@ -159,9 +159,35 @@ def test_other_libraries_get_whole_arrays_once(kind):
     assert [x.shape for x in seen] == [(8, 8)]
 
 
-@pytest.mark.slow
-def test_two_processes():
-    program = """
+def test_more_blocks_than_a_cpu_device_can_queue():
+    """Without a wait after each block, this hangs and XLA aborts the process."""
+    with jax.set_mesh(mesh := mesh_of("Auto")):
+        put, weight = putter(mesh), np.eye(512, dtype="float32")
+        layer = Mlp(put(weight, None, "model"), put(weight * 0, "model", None))
+        model = pj.Jitted(pz.nn.Sequential([layer] * 96))
+        np.testing.assert_array_equal(model(put(weight, "data", None)), weight)
+
+
+@pytest.mark.parametrize("reuse", [False, True])
+def test_scalars_are_copied_to_the_mesh_once(reuse):
+    mesh, plain = mesh_of("Auto"), transformer(2)
+    model, x = pj.Jitted(sharded(plain, mesh), reuse=reuse), sharded(batch(), mesh)
+    rescales = pz.select(model).at_instances_of(pz.nn.ConstantRescale)
+    for factor in 1.5, 2.5, jnp.array(3.5):
+        edited = rescales.set(pz.nn.ConstantRescale(factor))
+        expected = edited(x)
+        with jax.transfer_guard_device_to_device("disallow"), pj.watch() as log:
+            y = edited(x)
+        assert log.compiles == 0
+        assert_same(y, expected)
+    factor.delete()
+    with pytest.raises(RuntimeError, match="deleted"):
+        edited(x)
+
+
+def in_two_processes(program, *args):
+    """Each has two devices. Returns what they print."""
+    start = """
         import sys
         import jax
 
@@ -169,7 +195,20 @@ def test_two_processes():
         jax.config.update("jax_num_cpu_devices", 2)
         address, rank = sys.argv[1], int(sys.argv[2])
         jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
+    """
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        runs = pool.map(
+            lambda i: run_python(start + program, address, i, *args), (0, 1)
+        )
+        return [run.stdout for run in runs]
 
+
+@pytest.mark.slow
+def test_two_processes():
+    program = """
         import numpy as np
         from jax.experimental import multihost_utils
         from penzai import pz
@@ -192,9 +231,4 @@ def test_two_processes():
             np.testing.assert_allclose(whole, expected.data_array, 1e-4, 1e-4)
         print(jax.device_count(), "devices agree")
     """
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        runs = list(pool.map(lambda rank: run_python(program, address, rank), range(2)))
-    assert all("4 devices agree" in run.stdout for run in runs)
+    assert all("4 devices agree" in x for x in in_two_processes(program))

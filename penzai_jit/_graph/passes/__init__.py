@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 
 from ..graph import Graph
 from ..scalars import Lifted
+from .attention import shrink_attention
 from .closures import pass_closed_values
 from .host_order import order_host_calls
 from .inlined import InlinedBlock as InlinedBlock
 from .inlined import cut_out_blocks as cut_out_blocks
 from .inputs import lift_scalars
 from .matrices import use_plain_matrices
+from .narrow import keep_weights_narrow
 from .order import drop_copies, drop_dead_code, hoist_glue, sink_glue
 from .slices import share_slices
 from .staged import open_staged_calls
@@ -23,13 +25,21 @@ AFTER_USER_CODE: Passes = (pass_closed_values, *AFTER_TRACE)
 BEFORE_CUT: Passes = (hoist_glue, sink_glue)
 BEFORE_CUT_FOR_REUSE: Passes = (sink_glue, share_slices)
 """Hoisting could move an edit ahead of the work that is to be reused."""
+BEFORE_DERIVATIVE: Passes = (functools.partial(shrink_attention, is_final=False),)
+"""For XLA, on each piece."""
 BEFORE_LOWERING: Passes = (drop_dead_code,)
 """For an adapter, on each graph that it inlines."""
 
 
 def before_compile(lifted: Lifted) -> Passes:
     lift = functools.partial(lift_scalars, lifted=lifted)
-    return use_plain_matrices, lift, order_host_calls
+    return (
+        lift,
+        shrink_attention,
+        use_plain_matrices,
+        keep_weights_narrow,
+        order_host_calls,
+    )
 
 
 def run(passes: Passes, graph: Graph) -> Graph:

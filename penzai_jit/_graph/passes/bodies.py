@@ -45,6 +45,13 @@ def spliced(eqn: Eqn, graph: Graph) -> list[Eqn]:
     ]
 
 
+def replaced(eqn: Eqn, function: FlatFunction) -> list[Eqn]:
+    """Returns equations that compute `eqn`'s results as `function` of its operands."""
+    with settings_of(eqn):
+        new = Graph.traced(function, avals_of(eqn.invars))
+    return [line.replace(source_info=eqn.source_info) for line in spliced(eqn, new)]
+
+
 def with_bodies(eqn: Eqn, bodies: Sequence[FlatFunction], operands: Arrays) -> Arrays:
     """Applies `eqn` to `operands`, with `bodies` in place of its `open_jaxprs`.
 

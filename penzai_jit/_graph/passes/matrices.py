@@ -10,10 +10,9 @@ import math
 
 import jax
 
-from ..._base.aliases import Axes, Eqn, Ints
-from ..._base.internals import settings_of
+from ..._base.aliases import Arrays, Axes, Eqn, Ints
 from ..graph import Graph, avals_of
-from .bodies import spliced
+from .bodies import replaced
 
 
 def _as_matrix(shape: Axes, contracted: Ints) -> tuple[tuple[int, int], int] | None:
@@ -36,7 +35,7 @@ def _rewrite(eqn: Eqn) -> list[Eqn]:
     """Returns the equations that replace `eqn`, which may be just `[eqn]`.
 
     A `dot_general` is rewritten if it contracts some axis, has no batch axes and no
-    mesh, and its larger operand has over two axes and can be reshaped to a matrix.
+    mesh, an operand has over two axes, and the larger one can be reshaped to a matrix.
     """
     if eqn.primitive.name != "dot_general":
         return [eqn]
@@ -50,13 +49,13 @@ def _rewrite(eqn: Eqn) -> list[Eqn]:
     if (
         batch[0]
         or not contracted[0]
-        or avals[big].ndim <= 2
+        or all(aval.ndim <= 2 for aval in avals)
         or _as_matrix(avals[big].shape, contracted[big]) is None
         or any(not aval.sharding.mesh.empty for aval in avals)
     ):
         return [eqn]
 
-    def product(*operands: jax.Array) -> jax.Array:
+    def product(*operands: jax.Array) -> Arrays:
         matrices, axes = [], []
         for operand, aval, summed in zip(operands, avals, contracted, strict=True):
             layout = _as_matrix(aval.shape, summed)
@@ -69,11 +68,9 @@ def _rewrite(eqn: Eqn) -> list[Eqn]:
             axes.append((layout[1],))
         params = eqn.params | {"dimension_numbers": (tuple(axes), ((), ()))}
         result = eqn.primitive.bind(*matrices, **params)
-        return jax.lax.reshape(result, avals_of(eqn.outvars)[0].shape)
+        return [jax.lax.reshape(result, avals_of(eqn.outvars)[0].shape)]
 
-    with settings_of(eqn):
-        new = Graph.of(jax.make_jaxpr(product)(*avals))
-    return [line.replace(source_info=eqn.source_info) for line in spliced(eqn, new)]
+    return replaced(eqn, product)
 
 
 def use_plain_matrices(graph: Graph) -> Graph:

@@ -77,6 +77,12 @@ def _traced(function: Callable[..., Arrays], avals: list[Aval]) -> Graph:
     return passes.run(passes.AFTER_TRACE, Graph.traced(function, avals))
 
 
+@_cached
+def prepared(graph: Graph) -> Graph:
+    """The graph in the form in which it is best differentiated, for XLA."""
+    return passes.run(passes.BEFORE_DERIVATIVE, graph)
+
+
 def _with_tangents(
     graph: Graph, active: Flags, jvp: Callable[..., _JvpResult]
 ) -> Derived:

@@ -36,7 +36,9 @@ def pushed_forward(old: Pieces, active: Flags) -> Transformed:
         operands = [values[i] for i in inputs]
         in_tangents = [tangents[i] for i in inputs]
         if present(in_tangents):
-            jvp_graph, mask = graphs.pushed_forward(graph, _are_present(in_tangents))
+            jvp_graph, mask = graphs.pushed_forward(
+                graphs.prepared(graph), _are_present(in_tangents)
+            )
             produced = new.call(jvp_graph, operands + present(in_tangents), path)
             values += produced[: len(outputs)]
             tangents += spread(mask, produced[len(outputs) :])
@@ -64,7 +66,9 @@ def linearized(old: Pieces, active: Flags) -> tuple[Pieces, Transformed]:
         operands = [values[i] for i in inputs]
         flags = tuple(is_active[i] for i in inputs)
         if any(flags):
-            forward_graph, linear_graph, mask = graphs.linearized(graph, flags)
+            forward_graph, linear_graph, mask = graphs.linearized(
+                graphs.prepared(graph), flags
+            )
             produced = forward.call(forward_graph, operands, path)
             values += produced[: len(outputs)]
             is_active += mask

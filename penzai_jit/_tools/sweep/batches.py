@@ -23,7 +23,9 @@ from ..._xla.link import Linked, pieces_of
 from ..._xla.reuse import Schedule
 
 MEMORY_BUDGET = 256 << 20
-"""Bytes that the intermediates of one piece may take over a batch, by default."""
+"""Bytes that the intermediates of one piece may take over a batch, on a CPU."""
+
+_SHARE_OF_FREE_MEMORY = 1 / 4
 
 # XLA's time to compile a program grows faster than its number of inputs or outputs.
 # This is also the largest batch by default, as a larger one is no quicker.
@@ -37,6 +39,14 @@ _join = jit("join", lambda *arrays: jnp.concatenate(arrays))
 _row = jit("row", lambda x, i: jax.lax.dynamic_index_in_dim(x, i, keepdims=False))
 
 
+def _on_host(x: jax.Array) -> np.ndarray:
+    if getattr(x, "is_fully_addressable", True) or x.is_fully_replicated:
+        return np.asarray(x)
+    from jax.experimental import multihost_utils
+
+    return multihost_utils.process_allgather(x, tiled=True)
+
+
 class BatchOutputs(NamedTuple):
     """The outputs of `size` runs. One that differs between them has a first axis."""
 
@@ -45,7 +55,7 @@ class BatchOutputs(NamedTuple):
     size: int
 
     def rows(self, on_host: bool) -> Iterator[list[Any]]:
-        outputs = list(map(np.asarray, self.outputs)) if on_host else self.outputs
+        outputs = list(map(_on_host, self.outputs)) if on_host else self.outputs
         pairs = list(zip(outputs, self.axes, strict=True))
         take: Any = np.ndarray.__getitem__ if on_host else _row
         for index in range(self.size):
@@ -71,7 +81,7 @@ class Batcher:
         given, size = list(inputs), 1
         if columns and _can_batch(trace.graph):
             pieces = pieces_of(trace, reuses=True)
-            limit = self._batch_size or _affordable(pieces, columns)
+            limit = self._batch_size or _affordable(pieces, columns, _budget(inputs))
             size = math.ceil(count / math.ceil(count / limit))
         linked, axes = None, list[int | None]([None] * len(trace.graph.outvars))
         for start in range(0, count, size):
@@ -111,7 +121,28 @@ def _can_batch(graph: Graph) -> bool:
     return graph.traits.is_pure and not draws
 
 
-def _affordable(pieces: Pieces, columns: Columns) -> int:
+def _budget(inputs: Arrays) -> int:
+    """A share of the memory that is free on the inputs' devices, if they report it.
+
+    It is a power of two, so that the next sweep has the same batches and programs.
+    Several processes must agree on their batches, and so go by no device.
+    """
+    shardings = {x.sharding for x in inputs if isinstance(x, jax.Array)}
+    if not all(x.is_fully_addressable for x in shardings):
+        return MEMORY_BUDGET
+    free = [_free_bytes(x) for own in shardings for x in own.device_set]
+    if not (known := [x for x in free if x is not None]):
+        return MEMORY_BUDGET
+    return 1 << max(int(min(known) * _SHARE_OF_FREE_MEMORY), 1).bit_length() - 1
+
+
+def _free_bytes(device: Any) -> int | None:
+    stats = device.memory_stats() or {}
+    limit = stats.get("bytes_limit")
+    return limit - stats["bytes_in_use"] if limit else None
+
+
+def _affordable(pieces: Pieces, columns: Columns, budget: int) -> int:
     """The largest batch within the budget, if no intermediate of a piece were freed."""
     varying, peak = set(columns), 1
     for piece in pieces.in_order:
@@ -123,4 +154,4 @@ def _affordable(pieces: Pieces, columns: Columns) -> int:
                 if not reached.isdisjoint(variables_in(eqn.invars)):
                     reached.update(eqn.outvars)
             peak = max(peak, sum(x.size * x.dtype.itemsize for x in avals_of(reached)))
-    return min(max(MEMORY_BUDGET // peak, 1), _MAX_OPERANDS)
+    return min(max(budget // peak, 1), _MAX_OPERANDS)

@@ -69,7 +69,8 @@ def sweep(
         values: A sequence, an array to be split along its first axis, or a named array
             with the axis "value". By default the one value None.
         batch_size: The most values to run at once. By default up to 64, and as many
-            as keep a region's intermediates within 256 MiB.
+            as keep a region's intermediates within a quarter of the device's free
+            memory, or within 256 MiB on a CPU.
         per_site: One item for each site, such as a recording's values. With it, the
             call is `edit(node, value, item)`.
 

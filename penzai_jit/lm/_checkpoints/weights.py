@@ -84,7 +84,12 @@ class Checkpoint:
         return bare(key) in self._tensors
 
     def parameter(
-        self, label: str, pieces: Sequence[Stored], axes: Sizes, dtype: np.dtype
+        self,
+        label: str,
+        pieces: Sequence[Stored],
+        axes: Sizes,
+        dtype: np.dtype,
+        put: Callable[[np.ndarray], jax.Array],
     ) -> pz.Parameter[NamedArray]:
         """A weight, which is made of some pieces of equal size, one after the other."""
         tensors = list(map(self._checked, pieces))
@@ -98,7 +103,7 @@ class Checkpoint:
                 self._fill(whole := np.empty(own.shape, dtype), own, tensor)
                 part = own.part_of(whole)
                 target.reshape(part.shape)[...] = part
-        array = jax.device_put(data, may_alias=True).block_until_ready()
+        array = put(data).block_until_ready()
         value = NamedArray(collections.OrderedDict(axes), array)
         return pz.Parameter(value=value, label=label)
 

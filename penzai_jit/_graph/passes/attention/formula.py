@@ -1,0 +1,228 @@
+"""Reads an attention out of a graph, as a formula in which layouts play no part.
+
+An attention is a matrix product of values and a pattern. The pattern comes from another
+product, the scores, through steps that treat each entry alone or reduce along the keys.
+That covers masks, caps, biases and most edits, and lets any tile of it be made alone.
+
+Each dimension of the pattern has a number, and so has every dimension of another array
+that lines up with it. Transposes and broadcasts only move those numbers about.
+"""
+
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...._base.aliases import Axes, Eqn, Operand
+from ...elementwise import ELEMENTWISE
+from ...graph import Graph, avals_of
+
+Dims = tuple[int | None, ...]
+"""The number of each dimension of an array. One of size 1 has None."""
+
+_REDUCTIONS = "reduce_max", "reduce_sum"
+_STEPS = ELEMENTWISE - {"sharding_constraint"}
+_MAX_DEPTH = 64
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Term:
+    """A step on other terms. One without any is a leaf, which the graph computes."""
+
+    var: Operand
+    dims: Dims
+    eqn: Eqn | None = None
+    terms: Sequence["Term"] = ()
+    has_scores: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name if self.eqn else ""
+
+    @property
+    def dtype(self) -> np.dtype:
+        return avals_of([self.var])[0].dtype
+
+    @functools.cached_property
+    def spanned(self) -> set[int]:
+        """The dimensions that its value has, without those it is only broadcast to."""
+        own = {x for x in self.dims if x is not None}
+        below = (dim for x in self.terms for dim in x.spanned)
+        return own.intersection(below) if self.terms else own
+
+    def walk(self) -> Iterator["Term"]:
+        seen, pending = {self}, [self]
+        while pending:
+            yield (term := pending.pop())
+            pending += [x for x in dict.fromkeys(term.terms) if x not in seen]
+            seen.update(term.terms)
+
+
+class Attention(NamedTuple):
+    mixing: Eqn
+    result: Term  # The product of `pattern` and `values`.
+    pattern: Term
+    values: Term
+    leaves: list[Term]
+    sizes: dict[int, int]  # Of the pattern's dimensions. The last two are these:
+    query: int
+    key: int
+
+
+def _shape(operand: Operand) -> Axes:
+    return getattr(operand.aval, "shape", ())
+
+
+def _on(operand: Operand, dims: Sequence[int | None]) -> Dims:
+    """Those numbers that apply to an operand, which may be a scalar."""
+    pairs = zip(dims, _shape(operand), strict=False)
+    return tuple(None if size == 1 else x for x, size in pairs)
+
+
+def _moved(eqn: Eqn, dims: Dims) -> Dims | None:
+    """The numbers on an equation's operand, if it only lays that out anew."""
+    name, params = eqn.primitive.name, eqn.params
+    if name == "transpose":
+        return tuple(dims[params["permutation"].index(i)] for i in range(len(dims)))
+    if name == "broadcast_in_dim":
+        return _on(eqn.invars[0], [dims[i] for i in params["broadcast_dimensions"]])
+    if name in ("copy", "squeeze", "reshape"):
+        old, new = _shape(eqn.invars[0]), _shape(eqn.outvars[0])
+        is_in_order = name != "reshape" or params["dimensions"] is None
+        if is_in_order and [x for x in old if x != 1] == [x for x in new if x != 1]:
+            numbers = (x for x in dims if x is not None)
+            return tuple(None if size == 1 else next(numbers) for size in old)
+    return None
+
+
+def _of_operands(eqn: Eqn, dims: Dims, summed: Sequence[int]) -> list[Dims]:
+    """The numbers on a product's operands, from those on its result."""
+    contracted, batch = eqn.params["dimension_numbers"]
+    free, found = iter(dims[len(batch[0]) :]), []
+    for side, operand in enumerate(eqn.invars):
+        known = dict(zip(batch[side], dims, strict=False))
+        known |= dict(zip(contracted[side], summed, strict=True))
+        own = [
+            known[i] if i in known else next(free) for i in range(len(_shape(operand)))
+        ]
+        found.append(_on(operand, own))
+    return found
+
+
+class Reader:
+    """Finds the attentions in a graph whose calls have been inlined."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._makers = {id(x): eqn for eqn in graph.eqns for x in eqn.outvars}
+        # The results of the equations that use each variable. None is the graph's.
+        self._users = collections.defaultdict[int, set[int | None]](set)
+        for eqn in graph.eqns:
+            for operand in eqn.invars:
+                self._users[id(operand)].update([*map(id, eqn.outvars)] or [None])
+        for output in graph.outvars:
+            self._users[id(output)].add(None)
+
+    def attention_ending_in(self, eqn: Eqn) -> Attention | None:
+        if eqn.primitive.name != "dot_general":
+            return None
+        contracted, _ = eqn.params["dimension_numbers"]
+        if len(contracted[0]) != 1:
+            return None
+        return self._attention(eqn, 0) or self._attention(eqn, 1)
+
+    def _attention(self, eqn: Eqn, side: int) -> Attention | None:
+        """Tries one of a product's operands as the pattern."""
+        (result,), pattern, values = eqn.outvars, eqn.invars[side], eqn.invars[1 - side]
+        key, numbers = len(_shape(result)), _on(result, range(len(_shape(result))))
+        dims = _of_operands(eqn, numbers, [key])
+        pairs = zip(dims[side], _shape(pattern), strict=True)
+        sizes = {x: size for x, size in pairs if x is not None}
+        rows = [x for x in sizes if x not in dims[1 - side]]
+        if not rows or key not in sizes or 0 in sizes.values():
+            return None
+        # Number them again, in the order in which a tile is to have them.
+        query = max(rows, key=sizes.__getitem__)
+        order = [*(x for x in sizes if x not in (query, key)), query, key]
+        order += [x for x in range(key) if x not in order]
+        numbers = tuple(None if x is None else order.index(x) for x in numbers)
+        sizes = {i: sizes[x] for i, x in enumerate(order) if x in sizes}
+        *_, query, key = sizes
+        dims = _of_operands(eqn, numbers, [key])
+        reading = _Reading(self._makers, query, key, sizes[key], len(order))
+        root, leaf = reading.term(pattern, dims[side]), Term(values, dims[1 - side])
+        steps = {x.name for x in root.walk() if x.has_scores}
+        inner = {id(result), *reading.scored}
+        if not {"exp", "reduce_sum"} <= steps or not {query, key} <= root.spanned:
+            return None
+        if any(self._users[x] - inner for x in reading.scored):
+            return None
+        whole = Term(result, numbers, eqn, [leaf, root] if side else [root, leaf], True)
+        leaves = [x for x in whole.walk() if not x.terms]
+        if any(any(x.sharding.spec) for x in avals_of(x.var for x in leaves)):
+            return None
+        return Attention(eqn, whole, root, leaf, leaves, sizes, query, key)
+
+
+class _Reading:
+    """The terms of one pattern."""
+
+    def __init__(
+        self, makers: dict[int, Eqn], query: int, key: int, keys: int, unused: int
+    ) -> None:
+        self._makers, self._square, self._key, self._keys = (
+            makers,
+            {query, key},
+            key,
+            keys,
+        )
+        self._numbers = itertools.count(unused)
+        self._terms: dict[tuple[int, Dims], Term] = {}
+        self.scored: set[int] = set()  # The variables that depend on the scores.
+
+    def term(self, var: Operand, dims: Dims, depth: int = 0) -> Term:
+        if (term := self._terms.get((id(var), dims))) is None:
+            eqn = self._makers.get(id(var)) if depth < _MAX_DEPTH else None
+            term = (eqn and self._made_by(eqn, dims, depth + 1)) or Term(var, dims)
+            self._terms[id(var), dims] = term
+            self.scored.update([id(var)] * term.has_scores)
+        return term
+
+    def _made_by(self, eqn: Eqn, dims: Dims, depth: int) -> Term | None:
+        name, var, is_square = (
+            eqn.primitive.name,
+            eqn.outvars[0],
+            self._square <= {*dims},
+        )
+        if (moved := _moved(eqn, dims)) is not None:
+            return self.term(eqn.invars[0], moved, depth)
+        if name == "iota":
+            return _iota(eqn, dims)
+        if name == "dot_general" and is_square:
+            count = len(eqn.params["dimension_numbers"][0][0])
+            own = _of_operands(eqn, dims, [*itertools.islice(self._numbers, count)])
+            return Term(var, dims, eqn, [*map(Term, eqn.invars, own)], True)
+        if name in _STEPS:
+            terms = [self.term(x, _on(x, dims), depth) for x in eqn.invars]
+        elif name in _REDUCTIONS and self._key not in dims:
+            axes, (operand,) = eqn.params["axes"], eqn.invars
+            if [_shape(operand)[i] for i in axes] != [self._keys]:
+                return None
+            longer = (*dims[: axes[0]], self._key, *dims[axes[0] :])
+            terms = [self.term(operand, longer, depth)]
+            if self._key not in terms[0].spanned:
+                return None
+        else:
+            return None
+        has_scores = any(x.has_scores for x in terms)
+        return (
+            Term(var, dims, eqn, terms, has_scores) if has_scores or is_square else None
+        )
+
+
+def _iota(eqn: Eqn, dims: Dims) -> Term:
+    """A leaf with only the dimension that it counts along."""
+    return Term(eqn.outvars[0], (dims[eqn.params["dimension"]],), eqn)

@@ -1,0 +1,84 @@
+"""The pass that keeps XLA's CPU backend from widening 16-bit weights in each matmul.
+
+XLA copies a whole matrix to float32 before it multiplies, which takes several times as
+long as a product with a few rows. It has one kernel that reads 16 bits as they are: for
+two bfloat16 matrices, with a float32 result. So such a product is written in that form.
+A float16 matrix is widened a strip at a time, within the cache. The sums are in float32
+either way, and are rounded once, as XLA would round them.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..._base.aliases import Arrays, Eqn
+from ..graph import Graph, avals_of
+from .bodies import replaced
+
+_STRIP = 1 << 15  # In entries. A matrix of two strips or less is left alone.
+_MIN_KERNEL_ROWS = (
+    4  # XLA does not use the kernel for one row, and it is slower on two.
+)
+_MAX_STRIP_ROWS = 8  # More rows repay the copy.
+
+
+def _rewrite(eqn: Eqn) -> list[Eqn]:
+    if eqn.primitive.name != "dot_general":
+        return [eqn]
+    avals, (result,) = avals_of(eqn.invars), avals_of(eqn.outvars)
+    contracted, batch = eqn.params["dimension_numbers"]
+    big = max((0, 1), key=lambda side: avals[side].size)
+    dtype = avals[big].dtype
+    if (
+        batch[0]
+        or len(contracted[0]) != 1
+        or not dtype == avals[1 - big].dtype in (jnp.bfloat16, jnp.float16)
+        or result.dtype not in (dtype, np.float32)
+        or not isinstance(eqn.params["precision"], tuple | None)
+        or avals[big].ndim != 2
+        or avals[big].size <= 2 * _STRIP
+        or any(aval.sharding.mesh.explicit_axes for aval in avals)
+    ):
+        return [eqn]
+    (axis,), (other_axis,) = contracted[big], contracted[1 - big]
+    rows = avals[1 - big].size // avals[big].shape[axis]
+    if not rows or (dtype == jnp.float16 and rows > _MAX_STRIP_ROWS):
+        return [eqn]
+
+    def product(*operands: jax.Array) -> Arrays:
+        x = jnp.moveaxis(operands[1 - big], other_axis, -1).reshape(rows, -1)
+        multiply = _by_kernel if dtype == jnp.bfloat16 else _by_strips
+        y = multiply(x, operands[big], axis).astype(result.dtype)
+        return [(y if big else y.T).reshape(result.shape)]
+
+    return replaced(eqn, product)
+
+
+def _by_kernel(x: jax.Array, matrix: jax.Array, axis: int) -> jax.Array:
+    padded = jnp.pad(x, [(0, max(_MIN_KERNEL_ROWS - len(x), 0)), (0, 0)])
+    numbers = ((1,), (axis,)), ((), ())
+    y = lax.dot_general(padded, matrix, numbers, lax.Precision.DEFAULT, np.float32)
+    return y[: len(x)]
+
+
+def _by_strips(x: jax.Array, matrix: jax.Array, axis: int) -> jax.Array:
+    x, step = x.astype(np.float32), max(_STRIP // matrix.shape[1], 1)
+    count, rest = divmod(len(matrix), step)
+
+    def add(start: jax.Array | int, size: int, y: jax.Array) -> jax.Array:
+        strip = lax.dynamic_slice_in_dim(matrix, start, size).astype(np.float32)
+        if axis:
+            return lax.dynamic_update_slice_in_dim(y, x @ strip.T, start, 1)
+        return y + lax.dynamic_slice_in_dim(x, start, size, 1) @ strip
+
+    y = jnp.zeros((len(x), matrix.shape[1 - axis]), np.float32)
+    with jax.default_matmul_precision("highest"):
+        y = lax.fori_loop(0, count, lambda i, y: add(i * step, step, y), y)
+        return add(count * step, rest, y) if rest else y
+
+
+def keep_weights_narrow(graph: Graph) -> Graph:
+    if jax.default_backend() != "cpu":
+        return graph
+    return graph.with_eqns([new for eqn in graph.eqns for new in _rewrite(eqn)])
