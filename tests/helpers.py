@@ -79,6 +79,12 @@ def check_often(jitted, *args, **kwargs):
     return check(jitted, *args, **kwargs)
 
 
+def largest_temporaries(jitted, *args):
+    """The bytes that the hungriest of a call's programs needs, besides its results."""
+    programs = pj.lower(jitted, args).programs
+    return max(x.memory_analysis().temp_size_in_bytes for x in programs)
+
+
 def values(tree):
     leaves = jax.tree.leaves(tree)
     return [x.value for x in leaves if isinstance(x, (pz.Parameter, pz.StateVariable))]

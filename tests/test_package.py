@@ -93,7 +93,7 @@ SIGNATURES = {
         "(model, prompt, /, *, max_new_tokens, sites=(), block=None, temperature=0.0, "
         "top_k=None, top_p=None, key=None, stop=())"
     ),
-    "lm.load": "(name, *, dtype='float32', revision=None)",
+    "lm.load": "(name, *, dtype='float32', revision=None, mesh=None)",
     "lm.load_tokenizer": "(name, *, revision=None)",
     "lm.logit_attribution": "(model, tokens, target)",
     "lm.loss": "(model, tokens)",

@@ -5,6 +5,7 @@ row of a batch. A cache gives the answers of plain calls only if no layer looks 
 tokens, or at several of the new ones together, and guards check that.
 """
 
+import collections
 import dataclasses
 from typing import Any, TypeAlias
 
@@ -13,11 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from penzai import pz
 from penzai.core.named_axes import NamedArray
-from penzai.models.transformer import sampling_mode
 from penzai.toolshed.model_rewiring import KnockOutAttentionHeads
 
 from .._base.context import is_transformed
+from .._base.sequences import are_identical
 from .._graph.padding.labels import Role
+from .._layers.known_layers import MASKS
 from .._layers.positions import CACHED_POSITIONS, KV_SEQ, POSITIONS, SEQ, SideInputs
 from .._trace.scope import Transparent
 from .._tree.places import Place
@@ -102,9 +104,42 @@ def with_cache(
 
     body = Place(_edits.with_guards(transformer.body, guard), ".body").rebuild(watch)
     size = max(_SMALLEST_CACHE, 1 << (length - 1).bit_length())
-    uncached = dataclasses.replace(transformer, body=body)
-    cached = sampling_mode.KVCachingTransformerLM.from_uncached(uncached, size, axes)
-    return Feed(cached.body, size, tuple(axes)), alarms
+    metadata = transformer.metadata
+    shape = {**axes, **metadata.common_head_axes, "projection": metadata.projection_dim}
+    cached = _caching(Place(body, ".body"), shape, size, metadata.activation_dtype)
+    return Feed(cached, size, tuple(axes)), alarms
+
+
+def _caching(place: Place, shape: dict[str, int], size: int, dtype: Any) -> Any:
+    """As Penzai's `from_uncached`, which is slower and compiles to make its zeros."""
+    node = place.node
+    if not issubclass(type(node), pz.nn.Attention):
+        if place.parts is None:
+            return node
+        children = [_caching(x, shape, size, dtype) for x in place.children()]
+        is_same = are_identical(children, place.parts.children)
+        return node if is_same else place.parts.join(children)
+    above = (x.node for x in place.lineage() if isinstance(x.node, pz.nn.LayerStack))
+    stacks = {x.stack_axis: x.stack_axis_size for x in above}
+    axes = collections.OrderedDict({**shape, **stacks, SEQ: size})
+    zeros = np.zeros([*axes.values()], dtype)
+    empty = tuple(
+        NamedArray(axes, jax.device_put(zeros, may_alias=False)) for _ in "kv"
+    )
+    each = dict.fromkeys(stacks, pz.nn.LayerStackVarBehavior.PER_LAYER)
+    metadata = {"layerstack_axes": each} if stacks else {}
+    cache = pz.StateVariable(empty, label=f"cache{place.path}", metadata=metadata)
+    node = place.rebuild(_masking_the_cache)
+    layers = (getattr(node, x.name) for x in dataclasses.fields(pz.nn.Attention))
+    return pz.nn.KVCachingAttention(*layers, SEQ, "cache_end_index", cache)
+
+
+def _masking_the_cache(place: Place, node: Any) -> object:
+    if not issubclass(type(node), MASKS):
+        return node
+    if node.kv_positions_input_name != POSITIONS:
+        raise UncacheableError(f"The mask at {place.path} has positions of its own")
+    return dataclasses.replace(node, kv_positions_input_name=CACHED_POSITIONS)
 
 
 def check(alarms: list[Alarm]) -> None:

@@ -14,7 +14,7 @@ from penzai.toolshed.save_intermediates import SaveIntermediate
 import penzai_jit as pj
 from penzai_jit._base import progress
 from penzai_jit.demo._models import knock_out_head
-from penzai_jit.lm._sampling import Sampler
+from penzai_jit.lm._sampling import NextToken, Sampler
 
 from ..helpers import Apply, compiles, tokens, transformer
 
@@ -156,7 +156,9 @@ def test_sampling_follows_its_key():
 )
 def test_the_distribution(temperature, top_k, top_p, weights):
     logits = jnp.log(jnp.tile(jnp.array([2.0, 4, 1, 3]), (8000, 1)))
-    drawn = Sampler.checked(temperature, top_k, top_p, KEY).choose(logits, 0)
+    drawn = Sampler.checked(temperature, top_k, top_p, KEY).choose(
+        NextToken.of(logits), 0
+    )
     counts = collections.Counter(drawn.tolist())
     assert set(counts) == set(np.flatnonzero(weights))
     shares = [counts[token] / 8000 for token in range(4)]

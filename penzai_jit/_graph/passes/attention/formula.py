@@ -162,6 +162,8 @@ class Reader:
             return None
         whole = Term(result, numbers, eqn, [leaf, root] if side else [root, leaf], True)
         leaves = [x for x in whole.walk() if not x.terms]
+        if any(id(x.var) in inner for x in leaves):
+            return None
         if any(any(x.sharding.spec) for x in avals_of(x.var for x in leaves)):
             return None
         return Attention(eqn, whole, root, leaf, leaves, sizes, query, key)

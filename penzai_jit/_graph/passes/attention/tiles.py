@@ -53,9 +53,14 @@ def in_tiles(attention: Attention, is_final: bool, leaves: Leaves) -> Labelled:
             finite = jnp.isfinite(leaves[attention.values].array).all()
             body = functools.partial(_skipping, attention, softmax, mask, finite, body)
     if not is_final:
-        # A backward pass then makes each tile again, and does not keep them all.
-        body = jax.checkpoint(body)
+        body = functools.partial(_checkpointed, body)
     return _over(query, count, step, body, leaves)
+
+
+def _checkpointed(body: _Body, leaves: Leaves) -> Labelled:
+    """A backward pass makes each tile again, and so does not keep them all."""
+    flat = jax.checkpoint(lambda *values: body(dict(zip(leaves, values, strict=True))))
+    return flat(*leaves.values())
 
 
 def _tile(attention: Attention, softmax: Softmax | None, leaves: Leaves) -> Labelled:

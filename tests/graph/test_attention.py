@@ -1,0 +1,268 @@
+"""Attention in tiles, against the unwrapped code. Most tests make the tiles tiny."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from penzai import pz
+
+import penzai_jit as pj
+from penzai_jit._graph.passes import attention
+from penzai_jit._graph.passes.attention import fused, tiles
+
+from ..helpers import assert_same, check, compiles, largest_temporaries, transformer
+from ..xla.test_sharding import mesh_of, sharded
+
+HIDDEN = np.float32(-2e38)
+
+
+@pytest.fixture
+def rewritten(monkeypatch):
+    """The attentions that have been given another form."""
+    found, replacement = [], attention._replacement
+
+    def spy(own, is_final):
+        new = replacement(own, is_final)
+        found.extend([own] * bool(new))
+        return new
+
+    monkeypatch.setattr(attention, "_replacement", spy)
+    return found
+
+
+@pytest.fixture
+def tiled(monkeypatch, rewritten):
+    limits = {"MIN_SCORES": 16, "MIN_QUERIES": 3, "MIN_KEYS_TO_SKIP": 8}
+    for name, value in {**limits, "CPU_TILE": 40, "ACCELERATOR_TILE": 40}.items():
+        monkeypatch.setattr(tiles, name, value)
+    return rewritten
+
+
+def arrays(*shapes, dtype="float32"):
+    random = np.random.default_rng(0)
+    return [jnp.asarray(random.normal(size=shape).astype(dtype)) for shape in shapes]
+
+
+def causal(count):
+    return np.tri(count, dtype=bool)
+
+
+def attend(q, k, v, mask, edit=lambda x: x, fill=HIDDEN):
+    scores = jnp.einsum("qgrd,kgd->grqk", q, k, preferred_element_type="float32")
+    pattern = edit(jax.nn.softmax(jnp.where(mask, scores / q.shape[-1] ** 0.5, fill)))
+    return jnp.einsum("grqk,kgd->qgrd", pattern.astype(v.dtype), v)
+
+
+def inputs(count=11, size=4, dtype="float32"):
+    return arrays((count, 2, 3, size), *[(count, 2, size)] * 2, dtype=dtype)
+
+
+def test_any_mask_and_any_values(tiled):
+    jitted, (q, k, v) = pj.Jitted(attend), inputs()
+    ends = st.tuples(st.integers(0, 11), st.integers(0, 11))
+
+    @given(
+        spans=st.lists(ends, min_size=11, max_size=11),
+        window=st.integers(1, 11),
+        is_window=st.booleans(),
+        fill=st.sampled_from([-2e38, -np.inf, -1.0]),
+        odd=st.sampled_from([0.0, 0.0, np.nan, np.inf]),
+    )
+    def agrees(spans, window, is_window, fill, odd):
+        mask = np.array([[a <= i < b for i in range(11)] for a, b in spans])
+        mask = causal(11) & ~np.tri(11, k=-window, dtype=bool) if is_window else mask
+        check(jitted, q, k, v.at[-1, 0, 0].add(odd), mask, fill=jnp.float32(fill))
+
+    agrees()
+    assert len(tiled) == 1
+
+
+@pytest.mark.parametrize("order", ["hqk", "qhk", "kqh", "khq"])
+def test_any_layout_and_cross_attention(tiled, order):
+    def function(q, k, v, bias):
+        scores = jnp.einsum(f"hqd,dkh->{order}", q, k) + jnp.einsum(
+            f"hqk->{order}", bias
+        )
+        pattern = jax.nn.softmax(jnp.tanh(scores), order.index("k"))
+        return jnp.einsum(f"ekh,{order}->eqh", v, pattern)
+
+    check(pj.Jitted(function), *arrays((3, 7, 4), (4, 9, 3), (5, 9, 3), (3, 7, 9)))
+    assert len(tiled) == 1
+
+
+EDITS = {
+    "heads": (lambda p: p * jnp.arange(3.0)[:, None, None], True),
+    "by index": (lambda p: p * (jnp.arange(11) != 2) / p.max(-1, keepdims=True), True),
+    "transposed": (lambda p: p + p.swapaxes(-1, -2), False),
+    "over queries": (lambda p: p / p.sum(-2, keepdims=True), False),
+    "over heads": (lambda p: p - p.mean(1, keepdims=True), False),
+    "one entry": (lambda p: p.at[0, 0, 3, 1].set(2.0), False),
+    "a row's sum": (
+        lambda p: jnp.broadcast_to(p.sum(-1, keepdims=True), p.shape),
+        False,
+    ),
+    "a sum of sums": (
+        lambda p: (
+            p * (jnp.broadcast_to(p.max(-1)[..., None], p.shape)).sum(-1)[..., None]
+        ),
+        False,
+    ),
+}
+
+
+@pytest.mark.parametrize(("edit", "is_tiled"), EDITS.values(), ids=EDITS)
+def test_edits_of_the_pattern(tiled, edit, is_tiled):
+    check(pj.Jitted(attend), *inputs(), causal(11), edit)
+    assert len(tiled) == is_tiled
+
+
+def test_a_second_mask_can_hide_a_whole_row(tiled):
+    def function(q, k, v, first):
+        scores = jnp.where(first, q @ k.T, HIDDEN)
+        return jax.nn.softmax(jnp.where(causal(12), scores, HIDDEN)) @ v
+
+    check(pj.Jitted(function), *arrays(*[(12, 4)] * 3), ~np.eye(12, dtype=bool))
+    assert len(tiled) == 1
+
+
+def text(count, **axes):
+    ids = np.arange(count * int(np.prod([*axes.values()])), dtype=np.int32) % 31
+    return pz.nx.wrap(ids.reshape(*axes.values(), count), *axes, "seq")
+
+
+@pytest.mark.parametrize(("heads", "queries"), [(1, 1), (1, 3), (2, 2)])
+def test_a_transformer_keeps_sharing_its_blocks(tiled, heads, queries):
+    model = transformer(num_kv_heads=heads, query_head_multiplier=queries)
+    x = text(13, batch=2)
+    expected = model(x)
+    with compiles() as seen:
+        assert_same(pj.Jitted(model)(x), expected)
+    assert (seen.count, len(tiled)) == (3, 1)
+
+
+def test_a_block_that_is_tapped_keeps_the_plain_form(tiled):
+    model, x = transformer(), text(13)
+    sites = pz.select(pj.Jitted(model)).at_instances_of(pz.nn.Softmax)
+    assert_same(pj.record(sites, args=(x,)).result, model(x))
+    assert not tiled
+
+
+def test_padding_and_generation(tiled):
+    model = transformer(2)
+    for count in 9, 14:
+        check(pj.Bucketed(pj.Jitted(model)), text(count))
+    assert tiled
+    x, new = text(12), pj.lm.generate(model, text(12), max_new_tokens=1)
+    assert new[{"seq": 0}].unwrap() == model(x)[{"seq": -1}].data_array.argmax()
+    assert 128 in {own.sizes[own.key] for own in tiled}
+
+
+def test_transformations(tiled):
+    args, jitted = inputs(), pj.Jitted(attend)
+    for transform in (
+        lambda f: jax.grad(lambda *x: f(*x).sum() ** 2, (0, 1, 2))(*args),
+        lambda f: jax.jvp(f, args, args),
+        lambda f: jax.vmap(f, (0, None, None))(jnp.stack([args[0]] * 2), *args[1:]),
+        lambda f: jax.hessian(lambda t: f(args[0] * t, *args[1:]).std())(1.0),
+    ):
+        pj.clear_cache()
+        tiled.clear()
+        ours = transform(lambda *x: jitted(*x, causal(11)))
+        assert_same(ours, transform(lambda *x: attend(*x, causal(11))), 1e-4)
+        assert tiled
+
+
+def test_a_custom_derivative_is_kept(tiled):
+    edit = jax.custom_jvp(lambda p: p * 2)
+    edit.defjvp(lambda primals, tangents: (primals[0] * 2, tangents[0] * 5))
+    q, *others = inputs()
+    loss = lambda q, f: f(q, *others, causal(11), edit).std()  # noqa: E731
+    assert_same(jax.grad(loss)(q, pj.Jitted(attend)), jax.grad(loss)(q, attend))
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_on_a_mesh(tiled, kind):
+    model, x, mesh = transformer(1), text(13), mesh_of(kind)
+    expected = model(x)
+    unbound, weights = pz.unbind_params(model, freeze=True)
+    whole = jax.device_put(weights, jax.NamedSharding(mesh, jax.P()))
+    model = (
+        sharded(model, mesh) if kind == "Auto" else pz.bind_variables(unbound, whole)
+    )
+    with jax.set_mesh(mesh):
+        assert_same(pj.Jitted(model)(x), expected)
+    assert tiled
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_sixteen_bits_lose_no_accuracy(tiled, dtype):
+    args = inputs(16, dtype=dtype)
+    exact = attend(*(x.astype("float32") for x in args), causal(16))
+    ours, plain = (f(*args, causal(16)) for f in (pj.Jitted(attend), attend))
+    assert (ours.dtype, len(tiled)) == (dtype, 1)
+    assert abs(ours - exact).mean() <= 1.1 * abs(plain - exact).mean()
+
+
+def scaled_first(q, k, v, mask, scale):
+    """As a loaded model does it."""
+    q, k = q.astype("float32") * scale, k.astype("float32")
+    scores = jnp.where(mask, jnp.einsum("qgrd,kgd->grqk", q, k), HIDDEN)
+    return jnp.einsum("grqk,kgd->qgrd", jax.nn.softmax(scores).astype(v.dtype), v)
+
+
+def assert_kernel_serves_only_the_usual_case(monkeypatch, count, size):
+    runs, kernel = [], jax.nn.dot_product_attention
+
+    def spy(*args, **options):
+        jax.debug.callback(lambda: runs.append(1))
+        return kernel(*args, **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", spy)
+    jitted, args = pj.Jitted(scaled_first), inputs(count, size, "bfloat16")
+    masks, scales = (causal(count), causal(count).T), (size**-0.5, 0.3)
+    for mask, scale in itertools.product(masks, scales):
+        runs.clear()
+        ours, plain = (
+            f(*args, mask, jnp.float32(scale)) for f in (jitted, scaled_first)
+        )
+        np.testing.assert_allclose(np.float32(ours), np.float32(plain), 2e-2, 2e-2)
+        jax.effects_barrier()
+        assert len(runs) == (mask is masks[0] and scale == scales[0])
+
+
+def test_the_fused_form_with_xla_in_place_of_cudnn(monkeypatch, tiled):
+    stand_ins = {"IMPLEMENTATION": "xla", "PLATFORM": "cpu", "MIN_LENGTH": 8}
+    for name, value in {**stand_ins, "has_kernel": lambda: True}.items():
+        monkeypatch.setattr(fused, name, value)
+    assert_kernel_serves_only_the_usual_case(monkeypatch, 12, 8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("count", "size"), [(1024, 64), (1111, 128)])
+def test_the_fused_form(monkeypatch, count, size):
+    if not fused.has_kernel():
+        pytest.skip("needs an NVIDIA GPU from Ampere on")
+    with jax.default_matmul_precision("highest"):
+        assert_kernel_serves_only_the_usual_case(monkeypatch, count, size)
+
+
+@pytest.mark.gpu
+def test_tiles_on_a_gpu(tiled):
+    with jax.default_matmul_precision("highest"):
+        check(pj.Jitted(attend), *inputs(), causal(11))
+    assert tiled
+
+
+def test_memory_is_linear_at_real_sizes():
+    def temporaries(count):
+        def function(q, k, v, positions):
+            return attend(q, k, v, positions[:, None] >= positions)
+
+        args = *inputs(count, 64), jnp.arange(count)
+        return largest_temporaries(pj.Jitted(function), *args)
+
+    assert temporaries(4096) < 5 * temporaries(1024)
