@@ -9,7 +9,7 @@ UNOPTIMISED := JAX_DISABLE_MOST_OPTIMIZATIONS=1 XLA_FLAGS=--xla_cpu_use_fusion_e
 CALLS ?= 100000
 COLAB_PYTHON ?= python3.13
 
-.PHONY: demo test quick soak colab lint docs bench gpu
+.PHONY: demo test quick soak colab lint docs bench gpu gpu-packages
 
 demo: $(VENV)/.$(if $(MODEL),lm,base)
 	$(BIN)/python -m penzai_jit.demo $(if $(MODEL),--model "$(MODEL)")
@@ -44,12 +44,14 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# In the environment that has your GPU's JAX, torch and CuPy, and the `test` extra.
-gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+# Pure Python, so the folder can be copied to a machine that has no network.
+gpu-packages:
+	$(PYTHON) -m pip install -q --upgrade --no-deps --no-compile --target .gpu-packages \
+		array-api-compat lazy-loader ordered-set penzai treescope
+
+# In an environment of your own, with your GPU's JAX. It downloads nothing.
 gpu:
-	$(PYTHON) -c 'import jax; jax.devices("gpu")'
-	$(PYTHON) -m pytest -q -rs -m gpu $(ARGS); tests=$$?; \
-		$(PYTHON) -m benchmarks gpu && exit $$tests
+	PYTHONPATH=$(CURDIR):$(CURDIR)/.gpu-packages $(PYTHON) -m benchmarks.gpu_run $(ARGS)
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

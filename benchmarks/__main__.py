@@ -7,8 +7,6 @@ import platform
 import sys
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-# The cold benchmarks start other processes, which need room on the GPU too.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 from . import (
     accuracy,
@@ -20,10 +18,10 @@ from . import (
     collecting,
     effects,
     foreign,
-    gpu,
     gradients,
     harness,
     language,
+    long_prompts,
     memory,
     nnx_edits,
     reuse,
@@ -62,6 +60,9 @@ SECTIONS = {
     "save": checkpoints.saving,
     "prompts": language.prompts,
     "generate": language.generation,
+    "generate-16": language.sixteen_bits,
+    "long-prompts": long_prompts.speed,
+    "attention-memory": long_prompts.memory,
     "accuracy": accuracy.sixteen_bits,
     "record": activations.recording,
     "patching": activations.patching,
@@ -82,7 +83,6 @@ SECTIONS = {
     "activations": memory.activations,
     "edits": memory.edits,
     "import": scale.imports,
-    "gpu": gpu.large,
 }
 
 

@@ -97,7 +97,7 @@ def compare(
 
 def small() -> None:
     times = compare("small", "Small model", 7, {})
-    for step, target in ((FIRST, 2.5), (NEW_EDIT, 6), (MOVED_EDIT, 80)):
+    for step, target in ((FIRST, 2.5), (NEW_EDIT, 6), (MOVED_EDIT, 100)):
         ratio = times[PENZAI][step] / times[OURS][step]
         at_least(f"Times faster than Penzai, {step}", ratio, target)
 

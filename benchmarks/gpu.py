@@ -1,7 +1,9 @@
-"""The large model on a GPU."""
+"""The parts of the GPU benchmark. Each takes the name of a model, and a title."""
 
 import functools
 import importlib.util
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -12,7 +14,7 @@ from penzai.models.transformer import model_parts
 
 import penzai_jit as pj
 
-from . import cold, gradients, models, warm
+from . import cold, gradients, harness, long_prompts, models, warm
 from .harness import (
     Figures,
     at_most,
@@ -23,7 +25,7 @@ from .harness import (
     table,
     timing_table,
 )
-from .models import OURS, PENZAI
+from .models import FUSED, OURS, PENZAI
 from .sweeps import knock_out, last_logit
 
 SWEEP = "pj.sweep"
@@ -79,7 +81,7 @@ def other_libraries(name: str, title: str) -> None:
             "OnTorch": pj.OnTorch(model),
             "one FromTorch MLP": _with_a_torch_mlp(model),
         }
-    if importlib.util.find_spec("cupy"):  # It has no bfloat16.
+    if importlib.util.find_spec("cupy"):  # Before version 14 it has no bfloat16.
         layers["OnCupy, float32"] = pj.OnCupy(models.load(name, jnp.float32)[0])
     calls = {how: functools.partial(layer, x) for how, layer in layers.items()}
     for call in calls.values():
@@ -91,27 +93,65 @@ def other_libraries(name: str, title: str) -> None:
     timing_table(f"{title}, on other libraries", times)
 
 
-def measure(name: str, title: str) -> None:
-    times = interleaved(models.peers(*models.load(name)), rounds=20, burst=10)
+def warm_call(name: str, title: str) -> None:
+    model, x = models.load(name)
+    calls = {"floor": models.floor(model, x)}
+    calls |= {
+        how: functools.partial(models.wrap(how, model), x) for how in (OURS, FUSED)
+    }
+    times = interleaved(calls, rounds=20, burst=10)
     timing_table(f"{title}, warm call", times)
     at_most("Times the floor", times[OURS] / times["floor"], 1.15)
-    timing_table(f"{title}, decode step", warm.decode_times(name))
-    cold.compare(name, title, 1, {})
-    gradients.compare(name, title)
+
+
+def edits(name: str, title: str) -> None:
+    times = cold.jax_series(name, OURS)
+    table(f"{title}, cold", ("", *times), [(OURS, *map(duration, times.values()))])
+
+
+def long_prompt(name: str, title: str) -> None:
+    """One attention, as a loaded model has it. `jax.jit` keeps the plain form."""
+    count, dtype = (4096, "bfloat16") if name == "gpu" else (1024, "float32")
+    layer, x, side_inputs = long_prompts.attention(count, dtype)
+    frozen, plain = pz.freeze_variables(layer), jax.jit(lambda f, x, y: f(x, **y))
+    calls = {
+        "floor": functools.partial(plain, frozen, x, side_inputs),
+        OURS: functools.partial(pj.Jitted(layer), x, **side_inputs),
+    }
+    expected, found = (call().astype("float32") for call in calls.values())
+    timing_table(f"{title}, one attention on {count} tokens", interleaved(calls, 10, 3))
+    error = abs(found - expected).data_array.max() / abs(expected).data_array.max()
+    at_most("Largest difference, over the largest entry", float(error), 0.02)
+
+
+def peers(name: str, title: str) -> None:
+    times = interleaved(models.peers(*models.load(name)), rounds=10, burst=5)
+    timing_table(f"{title}, warm call beside peers", times)
+
+
+def sweep(name: str, title: str) -> None:
     ways = SWEEP, "eqx.filter_jit", PENZAI
-    rows = [
-        (how, duration(in_fresh_process(sweep_time, name, how)[how])) for how in ways
-    ]
-    table(
-        f"{title}, a sweep over the heads of {_SWEPT_BLOCKS} blocks",
-        ("", "with compiling"),
-        rows,
-    )
-    other_libraries(name, title)
+    rows = [(x, duration(in_fresh_process(sweep_time, name, x)[x])) for x in ways]
+    what = f"a sweep over the heads of {_SWEPT_BLOCKS} blocks"
+    table(f"{title}, {what}", ("", "with compiling"), rows)
 
 
-def large() -> None:
-    if jax.default_backend() == "gpu":
-        measure("gpu", f"GPU model on {jax.devices()[0].device_kind}")
-    else:
-        print("\nThere is no GPU, so the GPU model was not run.")
+PARTS: dict[str, Callable[[str, str], object]] = {
+    "warm": warm_call,
+    "edits": edits,
+    "attention": long_prompt,
+    "libraries": other_libraries,
+    "peers": peers,
+    "decode": lambda name, title: timing_table(
+        f"{title}, decode step", warm.decode_times(name)
+    ),
+    "gradient": gradients.compare,
+    "sweep": sweep,
+    "cold-peers": lambda name, title: cold.compare(name, title, 1, {}),
+}
+"""The most important first."""
+
+if __name__ == "__main__":
+    part, name = sys.argv[1:]
+    PARTS[part](name, f"The {name} model on {jax.devices()[0].device_kind}")
+    sys.exit(bool(harness.missed))

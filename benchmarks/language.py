@@ -1,6 +1,7 @@
 """Loading a pretrained model, prompts of mixed lengths, and generation."""
 
 import collections
+import functools
 import importlib
 import os
 import subprocess
@@ -105,8 +106,9 @@ def prompts() -> None:
         for name, found in runs.items()
     ]
     table("100 prompts of 5 to 60 tokens", ("", *ways, "compiles"), rows)
-    ours, theirs = (runs[models.REAL][how] for how in ways)
-    at_most(f"Share of PyTorch's time, {models.REAL}", ours / theirs, 1.2)
+    for (name, found), limit in zip(runs.items(), (1.2, 2), strict=True):
+        ours, theirs = (found[how] for how in ways)
+        at_most(f"Share of PyTorch's time, {name}", ours / theirs, limit)
 
 
 def generation() -> None:
@@ -131,4 +133,18 @@ def generation() -> None:
     warm = interleaved(calls, rounds=3, burst=1)
     rows = [(how, duration(first[how]), duration(warm[how])) for how in calls]
     table(f"{models.REAL}, 32 greedy tokens", ("", "first", "warm"), rows)
-    at_least("Times faster", warm["transformers"] / warm["pj.lm.generate"], 1.3)
+    at_least("Times faster", warm["transformers"] / warm["pj.lm.generate"], 2)
+
+
+def sixteen_bits() -> None:
+    x = pz.nx.wrap(np.array(models.SENTENCE, np.int32), "seq")
+    generate = functools.partial(pj.lm.generate, max_new_tokens=32)
+    calls = {
+        dtype: functools.partial(generate, pj.lm.load(models.REAL, dtype=dtype), x)
+        for dtype in ("float32", "bfloat16", "float16")
+    }
+    times = interleaved(calls, rounds=5, burst=1)
+    shares = {dtype: value / times["float32"] for dtype, value in times.items()}
+    rows = [(x, duration(times[x]), f"{shares[x]:.2f}x") for x in times]
+    table(f"{models.REAL}, 32 greedy tokens", ("", "warm", "of float32's"), rows)
+    at_most("Share of float32's time, in bfloat16", shares["bfloat16"], 1.5)

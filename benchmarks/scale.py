@@ -92,8 +92,13 @@ def depth() -> None:
         for name in few
     ]
     table("Small model by depth", ("", "24 blocks", "240 blocks", "growth"), rows)
-    for name in ("overhead", "first call", "moved edit", MEMORY):
-        at_most(f"Growth of the {name}", growth[name], 10)
+    for name, limit in {
+        "overhead": 10,
+        "first call": 10,
+        "moved edit": 4,
+        MEMORY: 10,
+    }.items():
+        at_most(f"Growth of the {name}", growth[name], limit)
     # Ten times the weights no longer fit in the caches, which slows the floor too.
     at_most(
         "Warm call at 240, times the floor", many["warm call"] / many["floor"], 1.25

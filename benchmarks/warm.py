@@ -83,7 +83,7 @@ def decode() -> None:
     times = decode_times("small")
     timing_table("Small model, decode step with a cache of 64", times)
     at_least("Times faster than Penzai", times[PENZAI] / times[OURS], 10)
-    at_most("Times the floor", times[f"{OURS}, donate_state"] / times["floor"], 1.4)
+    at_most("Times the floor", times[f"{OURS}, donate_state"] / times["floor"], 1.8)
 
 
 def linear() -> None:

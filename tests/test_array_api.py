@@ -1,5 +1,3 @@
-import array_api_strict
-import dask.array
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +7,9 @@ from array_api_compat import array_namespace
 from penzai_jit.array_api import jit
 
 from .helpers import compiles, ones
+
+array_api_strict = pytest.importorskip("array_api_strict")
+dask_array = pytest.importorskip("dask.array")
 
 
 def norm(x):
@@ -34,7 +35,7 @@ def test_defaults(decorator):
         results = [function(x), function(x)]
     assert seen.count == 1
     assert results == [2, 2]
-    for xp in np, dask.array, array_api_strict:
+    for xp in np, dask_array, array_api_strict:
         result = function(xp.ones(4))
         assert array_namespace(result) is array_namespace(xp.ones(1))
         assert float(result) == 2

@@ -23,7 +23,7 @@ from .._graph.region_calls import region_scope
 from .._signature.call import Call, capture
 from .._signature.snapshot import holds_tracer
 from .._signature.traced_code import NO_CODE
-from .._tree import patches, paths
+from .._tree import patches, paths, patterns
 from .._tree.effects import EffectBoundaryError
 from .._tree.flatten import Mode, RegionFlattener
 from .._tree.places import NotATreeError
@@ -57,7 +57,8 @@ def _capture(
     option, path = GLUE if step in outer.glue else NESTED, outer.path + step
     try:
         given = layer, option, args, kwargs, path, Mode.REGION
-        call = capture(*given, likely_body=outer.pattern)
+        likely = patterns.recent.get((Mode.REGION, type(layer)))
+        call = capture(*given, likely_body=likely)
     except (EffectBoundaryError, NotATreeError) as error:
         _log_side_effect(outer, step, type(layer), str(error).partition("\n")[0], 0)
         return None
@@ -82,8 +83,8 @@ def _call_block(outer: Scope, step: str, call: Call) -> object:
     if trace is None:
         return _run_inline(outer, step, call)
     if not trace.is_glue and (reordered := axis_order.in_result_order(call, trace)):
-        given = reordered, call.kwargs, outer.path + step, Mode.REGION
-        usual = capture(call.body.tree, NESTED, *given)
+        own = call.arrays[: len(call.arrays) - len(call.flat.arrays)]
+        usual = Call(call.body, own, reordered, call.kwargs, Mode.REGION)
         other = _find_or_trace(outer, step, usual)
         if other and other.results.has_layout_of(trace.results):
             call, trace = usual, other

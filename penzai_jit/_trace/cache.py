@@ -18,7 +18,7 @@ from .._graph import programs
 from .._signature.body import outline_of, stock_snapshots
 from .._signature.call import Call, Signature
 from .._signature.traced_code import NO_CODE, TracedCode
-from .._tree.patterns import block_pattern
+from .._tree import patterns
 from . import history
 from .history import Record, counts
 from .trace import Trace
@@ -215,4 +215,4 @@ def clear_cache() -> None:
     own = traces, _glue, _pure, _codes, stock_snapshots, outputs.shared
     for cache in (*own, programs, history.families, history.warned, counts):
         cache.clear()
-    block_pattern.cache_clear()
+    patterns.recent.clear()

@@ -14,7 +14,7 @@ from .._signature.call import Call
 from .._signature.snapshot import Snapshot, holds_tracer
 from .._signature.stamps import Origin
 from .._tree import patches, variables
-from .._tree.build import Builder, SharingBuilder, maker_of
+from .._tree.build import Builder, SharingBuilder, block_makers, maker_of
 from .._tree.flatten import Flattener
 from .._tree.places import Place
 from .._tree.redirects import Redirects
@@ -83,7 +83,7 @@ class Sandbox:
         self._call, originals, builder = call, call.objects(), SharingBuilder(*leaves)
         repeats = sharing.in_body.value + sharing.in_arguments if sharing else ()
         builder.share(repeats, (), {i: originals[i] for i in pinned})
-        self.body = maker_of(body.spec)(builder)
+        self.body = maker_of(body.spec, block_makers())(builder)
         arguments = tuple(maker_of(spec)(builder) for spec in call.arguments.specs)
         self.args = arguments[: len(call.args)]
         self.kwargs = dict(zip(call.kwargs, arguments[len(call.args) :], strict=True))

@@ -21,8 +21,10 @@ from .._base.threads import PerThread
 from .._graph.passes import InlinedBlock
 from .._signature.body import Body
 from .._signature.guard import Interceptor
-from .._tree.patterns import Pattern, block_pattern
+from .._tree.flatten import Mode
+from .._tree.patterns import block_pattern
 from .._tree.places import Place, follow, until
+from .._tree.specs import NodeSpec
 from .regions import RegionPlace
 
 T = TypeVar("T")
@@ -67,7 +69,6 @@ class Scope:
         self.glue = {site.path for site in sites if site.is_glue}
         self.inlined: dict[str, InlinedBlock] = {}  # By the name of their JAX scope.
         self.logged: set[object] = set()  # The kinds of block with a "fuse" event.
-        self.pattern: Pattern | None = None  # That of the repeated blocks.
         self.trace_id: int | None = None  # That of the JAX trace that the body runs in.
         self.is_guess = False  # Whether `path` may be that of an equal layer.
         self._bodies: dict[Hashable, Body] = {}  # The latest region with each spec.
@@ -122,8 +123,8 @@ class Scope:
         """Spares a region the work that has been done for another with its spec."""
         if sibling := self._bodies.get(region.key):
             region.adopt_snapshots(sibling)
-            if not (self.pattern and self.pattern.spec is region.spec):
-                self.pattern = block_pattern(region.spec)
+            if type(spec := region.spec) is NodeSpec:
+                block_pattern(spec, Mode.REGION)
         self._bodies[region.key] = region
 
     def is_region(self, layer: object) -> bool:

@@ -7,8 +7,10 @@ from typing import Any
 
 from penzai import pz
 
+from .._base.caches import per_object
 from .flatten import Numbers
 from .nodes import Kind, attribute_of
+from .patterns import Pattern, recent
 from .specs import STATIC, Alias, ArraySpec, Atom, NodeSpec, Spec, atom
 from .variables import Variable, VariableKind
 
@@ -113,6 +115,16 @@ def maker_of(spec: Spec, known: dict[int, Maker] | None = None) -> Maker:
     if type(spec) is Alias:
         return lambda builder: builder.variables[spec.number]
     return _static if spec is STATIC else _label
+
+
+def block_makers() -> dict[int, Maker]:
+    """What is `known` to `maker_of` from earlier models."""
+    return {id(x.spec): _maker_for(x) for _, x in recent.items()}
+
+
+@per_object
+def _maker_for(pattern: Pattern) -> Maker:
+    return maker_of(pattern.spec)
 
 
 _static, _label = operator.methodcaller("static"), operator.methodcaller("label")

@@ -14,7 +14,7 @@ from penzai import pz
 from .._base.context import is_x64_enabled
 from .._base.errors import TURN_ON_X64
 from .._base.internals import aval_of
-from . import effects, nodes, specs
+from . import effects, nodes, patterns, specs
 from .nodes import new
 from .patterns import Pattern, block_pattern
 from .specs import LABEL, LABEL_TYPES, STATIC, Alias, ArraySpec, NodeSpec, Spec, atom
@@ -212,13 +212,12 @@ class Flattener:
     def _many(self, children: Sequence[object]) -> specs.Specs:
         """Once two in a row have one spec, the next are only checked against it."""
         found: list[Spec] = []
-        pattern = None
         for child in children:
+            pattern = patterns.recent.get((self.mode, type(child)))
             if pattern and self.takes(pattern, child):
                 spec = pattern.spec
             elif found[-1:] == [spec := self.tree(child)] and type(spec) is NodeSpec:
-                pattern = block_pattern(spec)
-                spec = found[-1] = pattern.spec
+                spec = found[-1] = block_pattern(spec, self.mode).spec
             found.append(spec)
         return tuple(found)
 

@@ -5,12 +5,12 @@ the flattener would. For anything unusual they ask the flattener itself.
 """
 
 import collections
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from penzai import pz
 
+from .._base.caches import BoundedCache
 from .._base.internals import aval_of
 from . import nodes
 from .nodes import attribute_of
@@ -43,10 +43,18 @@ class Pattern:
         return self._made[id(spec)]
 
 
-@functools.lru_cache(maxsize=16)
-def block_pattern(spec: Spec) -> Pattern:
-    """Each edit of a model finds the same one, whose spec then compares by identity."""
-    return Pattern(spec)
+recent = BoundedCache[tuple[Hashable, type], Pattern](16)
+"""That of the blocks of each class, for each mode of flattening.
+
+An edit leaves most blocks as they were, so the edited model's are matched at once.
+Their spec is then one object, by which others find what they have made from it.
+"""
+
+
+def block_pattern(spec: NodeSpec, mode: Hashable) -> Pattern:
+    """For a spec that two blocks have been seen to share."""
+    kept = recent.get(key := (mode, spec.kind.cls))
+    return kept if kept and kept.spec == spec else recent.put(key, Pattern(spec))
 
 
 def _general(spec: Spec) -> _Match:

@@ -14,7 +14,7 @@ import penzai_jit as pj
 from penzai_jit._graph import precision
 from penzai_jit.demo._models import knock_out_head
 
-from .checkpoints import IDS, reference_of
+from .checkpoints import IDS, as_matrix, logits_of, reference_of
 
 pytestmark = pytest.mark.torch
 
@@ -136,3 +136,13 @@ def test_an_edit_does_not_trace_the_input_projections_again(model, monkeypatch):
             edited(TOKENS)
         counts.append((log.compiles, ("embedding",) in traced))
     assert counts == [(3, True), (1, False), (0, False)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["gpt2", "llama biased"])
+def test_a_gpu_gives_the_logits_and_tokens_of_transformers(family):
+    reference = reference_of(family)
+    model, x, expected = pj.lm.load(reference), TOKENS, logits_of(reference)
+    np.testing.assert_allclose(as_matrix(pj.Jitted(model)(x)), expected, 2e-3, 2e-4)
+    new = pj.lm.generate(model, x, max_new_tokens=1).unwrap("seq")
+    assert new[0] == expected[-1].argmax()
