@@ -151,7 +151,7 @@ PARTS: dict[str, Callable[[str, str], object]] = {
 }
 """The most important first."""
 
-if __name__ == "__main__":
-    part, name = sys.argv[1:]
+
+def run(part: str, name: str) -> None:
     PARTS[part](name, f"The {name} model on {jax.devices()[0].device_kind}")
     sys.exit(bool(harness.missed))

@@ -77,12 +77,8 @@ def main() -> None:
             sys.exit("JAX finds no GPU. `--rehearse` runs a small model without one.")
         for step in options.steps or steps:
             limit = end - time.monotonic()
-            command = [
-                "-m",
-                "benchmarks.gpu",
-                step,
-                "small" if options.rehearse else "gpu",
-            ]
+            name = "small" if options.rehearse else "gpu"
+            command = ["-c", f"from benchmarks import gpu; gpu.run({step!r}, {name!r})"]
             if step == _TESTS:
                 command = _PYTEST
                 limit *= 1 if options.steps == [_TESTS] else _SHARE_FOR_TESTS

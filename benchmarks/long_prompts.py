@@ -47,8 +47,8 @@ def attention(count: int, dtype: str) -> tuple[Any, Any, dict[str, Any]]:
     """A loaded attention of 12 heads of 64, its input and its side inputs."""
     import transformers
 
-    config = transformers.GPT2Config(n_layer=1, vocab_size=8, n_positions=8)
-    config.bos_token_id = config.eos_token_id = 0
+    ends = {"bos_token_id": 0, "eos_token_id": 0}
+    config = transformers.GPT2Config(n_layer=1, vocab_size=8, n_positions=8, **ends)
     model = pj.lm.load(transformers.GPT2LMHeadModel(config), dtype=dtype)
     x = jax.random.normal(jax.random.key(0), (count, config.n_embd), dtype)
     layer = pz.select(model).at_instances_of(pz.nn.Attention).get()

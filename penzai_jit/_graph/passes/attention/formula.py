@@ -12,6 +12,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ Dims = tuple[int | None, ...]
 """The number of each dimension of an array. One of size 1 has None."""
 
 _REDUCTIONS = "reduce_max", "reduce_sum"
+_SCALING = "convert_element_type", "mul"
 _STEPS = ELEMENTWISE - {"sharding_constraint"}
 _MAX_DEPTH = 64
 
@@ -75,6 +77,10 @@ class Attention(NamedTuple):
 
 def _shape(operand: Operand) -> Axes:
     return getattr(operand.aval, "shape", ())
+
+
+def _size(operand: Operand) -> int:
+    return math.prod(_shape(operand))
 
 
 def _on(operand: Operand, dims: Sequence[int | None]) -> Dims:
@@ -193,6 +199,20 @@ class _Reading:
             self.scored.update([id(var)] * term.has_scores)
         return term
 
+    def _scaled(self, var: Operand, dims: Dims, depth: int = 0) -> Term:
+        """The queries or keys, from before any cast or product with a scalar."""
+        if (eqn := self._makers.get(id(var))) is None or depth == _MAX_DEPTH:
+            return Term(var, dims)
+        if (moved := _moved(eqn, dims)) is not None and _size(eqn.invars[0]) == _size(
+            var
+        ):
+            return self._scaled(eqn.invars[0], moved, depth + 1)
+        sizes = sorted(map(_size, eqn.invars))
+        if eqn.primitive.name in _SCALING and sizes[:-1] in ([], [1]):
+            terms = [self._scaled(x, _on(x, dims), depth + 1) for x in eqn.invars]
+            return Term(var, dims, eqn, terms)
+        return Term(var, dims)
+
     def _made_by(self, eqn: Eqn, dims: Dims, depth: int) -> Term | None:
         name, var, is_square = (
             eqn.primitive.name,
@@ -206,7 +226,7 @@ class _Reading:
         if name == "dot_general" and is_square:
             count = len(eqn.params["dimension_numbers"][0][0])
             own = _of_operands(eqn, dims, [*itertools.islice(self._numbers, count)])
-            return Term(var, dims, eqn, [*map(Term, eqn.invars, own)], True)
+            return Term(var, dims, eqn, [*map(self._scaled, eqn.invars, own)], True)
         if name in _STEPS:
             terms = [self.term(x, _on(x, dims), depth) for x in eqn.invars]
         elif name in _REDUCTIONS and self._key not in dims:

@@ -14,7 +14,7 @@ from jax import lax
 
 from ...graph import avals_of
 from .evaluation import Labelled, Leaves, evaluate
-from .formula import Attention
+from .formula import Attention, Term
 from .softmax import mask_of, softmax_of
 
 MIN_LENGTH = 1024
@@ -42,9 +42,11 @@ def with_cudnn(attention: Attention, in_tiles: _Form) -> _Form | None:
         return None
     if mask.scores.name != "dot_general" or mask.is_seen.spanned != {query, key}:
         return None
-    queries, keys = sorted(mask.scores.terms, key=lambda x: key in x.spanned)
+    factors: list[Term] = []
+    pair = sorted(mask.scores.terms, key=lambda x: key in x.spanned)
+    queries, keys = (_unscaled(x, factors) for x in pair)
     values, result = attention.values, attention.result
-    aval, result_aval = avals_of([values.var, result.var])
+    (aval,) = avals_of([values.var])
     groups = sorted(keys.spanned.intersection(attention.sizes) - {key})
     heads = sorted(set(attention.sizes) - {*groups, query, key})
     summed = [*keys.spanned.difference(attention.sizes)]
@@ -53,7 +55,8 @@ def with_cudnn(attention: Attention, in_tiles: _Form) -> _Form | None:
         len(summed) == len(free) == 1
         and queries.spanned == {*groups, *heads, query, *summed}
         and values.spanned == {*groups, key, *free}
-        and aval.dtype == result_aval.dtype in (jnp.bfloat16, jnp.float16)
+        and {x.dtype for x in (queries, keys, values, result)} == {aval.dtype}
+        and aval.dtype in (jnp.bfloat16, jnp.float16)
         and all(x.sharding.mesh.size <= 1 for x in avals_of([keys.var, values.var]))
     ):
         return None
@@ -63,9 +66,9 @@ def with_cudnn(attention: Attention, in_tiles: _Form) -> _Form | None:
 
     def compute(leaves: Leaves) -> Labelled:
         usual, scale = in_tiles(leaves), 1 / math.sqrt(size)
-        wide = leaves[queries].along([query, *groups, *heads, *summed]) / scale
-        q, wide_k = wide.astype(aval.dtype), leaves[keys].along([key, *groups, *summed])
-        k, v = wide_k.astype(aval.dtype), leaves[values].along([key, *groups, *free])
+        q = evaluate(queries, leaves).along([query, *groups, *heads, *summed])
+        k = evaluate(keys, leaves).along([key, *groups, *summed])
+        v = leaves[values].along([key, *groups, *free])
 
         def kernel() -> jax.Array:
             given = (x.reshape(1, length, -1, size) for x in (q, k, v))
@@ -78,7 +81,8 @@ def with_cudnn(attention: Attention, in_tiles: _Form) -> _Form | None:
         is_seen = evaluate(mask.is_seen, leaves).along([query, key])
         is_causal = (is_seen == jnp.tri(length, dtype=bool)).all()
         facts = [is_causal, mask.hides(leaves), jnp.isfinite(v).all()]
-        facts += [_fits(x, aval.dtype) for x in (wide, wide_k)]
+        factor = math.prod(evaluate(x, leaves).array for x in factors)
+        facts.append(jnp.isclose(factor, scale, 1e-6, 0))
         tiled = lambda: in_tiles(leaves).array  # noqa: E731
         either = lambda: lax.cond(jnp.array(facts).all(), kernel, tiled)  # noqa: E731
         array = lax.platform_dependent(default=tiled, **{PLATFORM: either})
@@ -87,8 +91,9 @@ def with_cudnn(attention: Attention, in_tiles: _Form) -> _Form | None:
     return compute
 
 
-def _fits(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    """Whether 16 bits hold it to float32's accuracy. XLA may drop a pair of casts."""
-    info = jnp.finfo(dtype)
-    rounded = lax.reduce_precision(x, 8, info.nmant)
-    return ((abs(rounded - x) <= 1e-6 * abs(x)) & (abs(x) <= info.max)).all()
+def _unscaled(term: Term, factors: list[Term]) -> Term:
+    """The term before it was widened to float32 and scaled by `factors`."""
+    while term.terms and term.dtype == jnp.float32:
+        *scalars, term = sorted(term.terms, key=lambda x: len(x.spanned))
+        factors += scalars
+    return term
