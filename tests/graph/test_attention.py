@@ -129,6 +129,17 @@ def test_a_second_mask_can_hide_a_whole_row(tiled):
     assert len(tiled) == 1
 
 
+def test_the_sum_may_divide_the_result(tiled):
+    """As in a translated model."""
+
+    def function(q, k, v):
+        weights = jnp.exp(q @ k.mT)
+        return (weights @ v) / weights.sum(-1, keepdims=True)
+
+    check(pj.Jitted(function), *arrays(*[(1, 2, 12, 4)] * 3))
+    assert len(tiled) == 1
+
+
 def text(count, **axes):
     ids = np.arange(count * int(np.prod([*axes.values()])), dtype=np.int32) % 31
     return pz.nx.wrap(ids.reshape(*axes.values(), count), *axes, "seq")

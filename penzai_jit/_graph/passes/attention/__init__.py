@@ -74,7 +74,7 @@ def _inlined(graph: Graph, inputs: Sequence[Operand], eqns: list[Eqn]) -> list[O
 
 
 def _replacement(attention: Attention, is_final: bool) -> list[Eqn] | None:
-    eqn, operands = attention.mixing, [x.var for x in attention.leaves]
+    eqn, operands = attention.last, [x.var for x in attention.leaves]
     plain = functools.partial(tiles.in_tiles, attention, is_final)
     function = is_final and fused.with_cudnn(attention, plain)
     if not (function or tiles.is_worth_it(attention)):

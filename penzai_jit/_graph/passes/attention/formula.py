@@ -65,8 +65,8 @@ class Term:
 
 
 class Attention(NamedTuple):
-    mixing: Eqn
-    result: Term  # The product of `pattern` and `values`.
+    last: Eqn
+    result: Term  # The product of `pattern` and `values`, or a quotient of that.
     pattern: Term
     values: Term
     leaves: list[Term]
@@ -132,18 +132,28 @@ class Reader:
         for output in graph.outvars:
             self._users[id(output)].add(None)
 
-    def attention_ending_in(self, eqn: Eqn) -> Attention | None:
-        if eqn.primitive.name != "dot_general":
+    def attention_ending_in(self, last: Eqn) -> Attention | None:
+        """`last` is the product with the values, or divides that by a sum."""
+        if last.primitive.name not in ("div", "dot_general"):
             return None
-        contracted, _ = eqn.params["dimension_numbers"]
-        if len(contracted[0]) != 1:
+        path, dims = [last], _on(last.outvars[0], range(len(_shape(last.outvars[0]))))
+        while path[-1].primitive.name != "dot_general":
+            eqn = path[-1]
+            moved = dims if eqn is last else _moved(eqn, dims)
+            if moved is None or _size(eqn.invars[0]) != _size(last.outvars[0]):
+                return None
+            if (maker := self._makers.get(id(eqn.invars[0]))) is None:
+                return None
+            path, dims = [*path, maker], moved
+        if len(path[-1].params["dimension_numbers"][0][0]) != 1:
             return None
-        return self._attention(eqn, 0) or self._attention(eqn, 1)
+        return self._attention(path, dims, 0) or self._attention(path, dims, 1)
 
-    def _attention(self, eqn: Eqn, side: int) -> Attention | None:
-        """Tries one of a product's operands as the pattern."""
+    def _attention(self, path: list[Eqn], numbers: Dims, side: int) -> Attention | None:
+        """Tries one operand of a product as the pattern. `path` leads back to that."""
+        last, eqn = path[0], path[-1]
         (result,), pattern, values = eqn.outvars, eqn.invars[side], eqn.invars[1 - side]
-        key, numbers = len(_shape(result)), _on(result, range(len(_shape(result))))
+        key = len(_shape(last.outvars[0]))
         dims = _of_operands(eqn, numbers, [key])
         pairs = zip(dims[side], _shape(pattern), strict=True)
         sizes = {x: size for x, size in pairs if x is not None}
@@ -154,25 +164,32 @@ class Reader:
         query = max(rows, key=sizes.__getitem__)
         order = [*(x for x in sizes if x not in (query, key)), query, key]
         order += [x for x in range(key) if x not in order]
+        outer = _on(last.outvars[0], [*map(order.index, range(key))])
         numbers = tuple(None if x is None else order.index(x) for x in numbers)
         sizes = {i: sizes[x] for i, x in enumerate(order) if x in sizes}
         *_, query, key = sizes
         dims = _of_operands(eqn, numbers, [key])
         reading = _Reading(self._makers, query, key, sizes[key], len(order))
         root, leaf = reading.term(pattern, dims[side]), Term(values, dims[1 - side])
-        steps = {x.name for x in root.walk() if x.has_scores}
-        inner = {id(result), *reading.scored}
+        whole = Term(result, numbers, eqn, [leaf, root] if side else [root, leaf], True)
+        if last is not eqn:
+            total = reading.term(last.invars[1], _on(last.invars[1], outer))
+            if not total.has_scores:
+                return None
+            whole = Term(last.outvars[0], outer, last, [whole, total], True)
+            reading.scored.update(id(x.outvars[0]) for x in path[1:])
+        steps = {x.name for x in whole.walk() if x.has_scores}
+        inner = {id(whole.var), *reading.scored}
         if not {"exp", "reduce_sum"} <= steps or not {query, key} <= root.spanned:
             return None
         if any(self._users[x] - inner for x in reading.scored):
             return None
-        whole = Term(result, numbers, eqn, [leaf, root] if side else [root, leaf], True)
         leaves = [x for x in whole.walk() if not x.terms]
         if any(id(x.var) in inner for x in leaves):
             return None
         if any(any(x.sharding.spec) for x in avals_of(x.var for x in leaves)):
             return None
-        return Attention(eqn, whole, root, leaf, leaves, sizes, query, key)
+        return Attention(last, whole, root, leaf, leaves, sizes, query, key)
 
 
 class _Reading:

@@ -37,7 +37,7 @@ def with_cudnn(attention: Attention, in_tiles: _Form) -> _Form | None:
     query, key, length = attention.query, attention.key, attention.sizes[attention.key]
     if not (has_kernel() and attention.sizes[query] == length >= MIN_LENGTH):
         return None
-    softmax = softmax_of(attention.pattern)
+    softmax = softmax_of(attention)
     if not softmax or softmax.is_padded or not (mask := mask_of(softmax, key)):
         return None
     if mask.scores.name != "dot_general" or mask.is_seen.spanned != {query, key}:

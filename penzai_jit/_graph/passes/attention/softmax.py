@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend import core as jex_core
 
 from .evaluation import Leaves, aligned, evaluate
-from .formula import Term
+from .formula import Attention, Term
 
 _HIDDEN = -1e30  # A score at or below this gets a weight of exactly 0.
 _CASTS = "convert_element_type", "stop_gradient"
@@ -66,7 +66,10 @@ def _operands(term: Term, name: str) -> list[Term]:
     return [*term.terms]
 
 
-def softmax_of(pattern: Term) -> Softmax | None:
+def softmax_of(attention: Attention) -> Softmax | None:
+    if attention.result.name != "dot_general":
+        return None
+    pattern = attention.pattern
     padded, real_keys = list[Term](), list[Term]()
     try:
         weights, total = _operands(quotient := _inside(pattern, 0, padded), "div")

@@ -36,7 +36,7 @@ def is_worth_it(attention: Attention) -> bool:
 def in_tiles(attention: Attention, is_final: bool, leaves: Leaves) -> Labelled:
     *others, query, key = sizes = attention.sizes
     count, room = sizes[query], ACCELERATOR_TILE // math.prod(sizes[x] for x in others)
-    softmax = softmax_of(attention.pattern)
+    softmax = softmax_of(attention)
     body: _Body = functools.partial(_tile, attention, softmax)
     # A loop over a dimension that is divided among devices would gather it.
     meshes = (x.sharding.mesh for x in avals_of(x.var for x in attention.leaves))
@@ -50,7 +50,7 @@ def in_tiles(attention: Attention, is_final: bool, leaves: Leaves) -> Labelled:
             room //= sizes[dim]
         is_long = is_final and sizes[key] >= MIN_KEYS_TO_SKIP
         if is_long and softmax and (mask := mask_of(softmax, key)):
-            finite = jnp.isfinite(leaves[attention.values].array).all()
+            finite = jnp.isfinite(leaves[attention.values].array.sum(dtype=jnp.float32))
             body = functools.partial(_skipping, attention, softmax, mask, finite, body)
     if not is_final:
         body = functools.partial(_checkpointed, body)
