@@ -277,3 +277,11 @@ def test_memory_is_linear_at_real_sizes():
         return largest_temporaries(pj.Jitted(function), *args)
 
     assert temporaries(4096) < 5 * temporaries(1024)
+
+
+def test_ropes_sines_are_computed_once_for_all_heads():
+    rope = pj.Jitted(pz.nn.ApplyRoPE("projection", 10_000, "positions"))
+    x = pz.nx.wrap(*arrays((256, 3, 64)), "seq", "heads", "projection")
+    positions = pz.nx.arange("seq", 256)
+    assert_same(rope(x, positions=positions), rope.body(x, positions=positions), 1e-3)
+    assert "while" in rope.lower(x, positions=positions).as_text()

@@ -16,6 +16,7 @@ from .narrow import keep_weights_narrow
 from .order import drop_copies, drop_dead_code, hoist_glue, sink_glue
 from .slices import share_slices
 from .staged import open_staged_calls
+from .tables import keep_tables
 
 Passes = Sequence[Callable[[Graph], Graph]]
 
@@ -33,13 +34,8 @@ BEFORE_LOWERING: Passes = (drop_dead_code,)
 
 def before_compile(lifted: Lifted) -> Passes:
     lift = functools.partial(lift_scalars, lifted=lifted)
-    return (
-        lift,
-        shrink_attention,
-        use_plain_matrices,
-        keep_weights_narrow,
-        order_host_calls,
-    )
+    for_a_cpu = use_plain_matrices, keep_weights_narrow, keep_tables
+    return lift, shrink_attention, *for_a_cpu, order_host_calls
 
 
 def run(passes: Passes, graph: Graph) -> Graph:
