@@ -97,6 +97,7 @@ def test_any_layout_and_cross_attention(tiled, order):
 EDITS = {
     "heads": (lambda p: p * jnp.arange(3.0)[:, None, None], True),
     "by index": (lambda p: p * (jnp.arange(11) != 2) / p.max(-1, keepdims=True), True),
+    "8 bits": (lambda p: p.astype(jnp.float8_e4m3fn).astype(p.dtype), True),
     "transposed": (lambda p: p + p.swapaxes(-1, -2), False),
     "over queries": (lambda p: p / p.sum(-2, keepdims=True), False),
     "over heads": (lambda p: p - p.mean(1, keepdims=True), False),

@@ -80,6 +80,17 @@ def test_the_logits_are_those_of_transformers(family, kind):
     np.testing.assert_allclose(found, logits_of(reference), 2e-3, 2e-4)
 
 
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_a_long_prompt_in_sixteen_bits(kind):
+    reference = reference_of("llama", num_hidden_layers=1, max_position_embeddings=1024)
+    x = pz.nx.wrap(np.resize(np.int32(IDS), 1024), "seq")
+    model, plain = (
+        pj.lm.load(reference, dtype="bfloat16", mesh=x) for x in (mesh_of(kind), None)
+    )
+    found, expected = (np.float32(as_matrix(f(x))) for f in (pj.Jitted(model), plain))
+    assert abs(found - expected).mean() < 0.03 * abs(expected).mean()
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")

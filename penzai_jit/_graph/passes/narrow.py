@@ -43,7 +43,9 @@ def _rewrite(eqn: Eqn) -> list[Eqn]:
         return [eqn]
     (axis,), (other_axis,) = contracted[big], contracted[1 - big]
     rows = avals[1 - big].size // avals[big].shape[axis]
-    if not rows or (dtype == jnp.float16 and rows > _MAX_STRIP_ROWS):
+    # Each strip of a matrix that is divided among devices would be gathered.
+    suits_strips = rows <= _MAX_STRIP_ROWS and avals[big].sharding.mesh.size <= 1
+    if not rows or (dtype == jnp.float16 and not suits_strips):
         return [eqn]
 
     def product(*operands: jax.Array) -> Arrays:

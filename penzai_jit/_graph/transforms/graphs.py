@@ -12,7 +12,7 @@ from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 import jax
 
 from ..._base.aliases import Arrays, Aval, Eqn
-from ..._base.context import current_context
+from ..._base.context import current_context, is_debugging
 from ..._base.internals import is_axis_effect
 from ..._base.sequences import chosen, spread
 from .. import passes, programs
@@ -80,6 +80,8 @@ def _traced(function: Callable[..., Arrays], avals: list[Aval]) -> Graph:
 @_cached
 def prepared(graph: Graph) -> Graph:
     """The graph in the form in which it is best differentiated, for XLA."""
+    if is_debugging():  # Each equation must keep the name of its layer.
+        return graph
     return passes.run(passes.BEFORE_DERIVATIVE, graph)
 
 

@@ -198,12 +198,8 @@ class _Reading:
     def __init__(
         self, makers: dict[int, Eqn], query: int, key: int, keys: int, unused: int
     ) -> None:
-        self._makers, self._square, self._key, self._keys = (
-            makers,
-            {query, key},
-            key,
-            keys,
-        )
+        self._makers, self._square = makers, {query, key}
+        self._key, self._keys = key, keys
         self._numbers = itertools.count(unused)
         self._terms: dict[tuple[int, Dims], Term] = {}
         self.scored: set[int] = set()  # The variables that depend on the scores.
@@ -220,9 +216,8 @@ class _Reading:
         """The queries or keys, from before any cast or product with a scalar."""
         if (eqn := self._makers.get(id(var))) is None or depth == _MAX_DEPTH:
             return Term(var, dims)
-        if (moved := _moved(eqn, dims)) is not None and _size(eqn.invars[0]) == _size(
-            var
-        ):
+        moved = _moved(eqn, dims)
+        if moved is not None and _size(eqn.invars[0]) == _size(var):
             return self._scaled(eqn.invars[0], moved, depth + 1)
         sizes = sorted(map(_size, eqn.invars))
         if eqn.primitive.name in _SCALING and sizes[:-1] in ([], [1]):
@@ -231,11 +226,8 @@ class _Reading:
         return Term(var, dims)
 
     def _made_by(self, eqn: Eqn, dims: Dims, depth: int) -> Term | None:
-        name, var, is_square = (
-            eqn.primitive.name,
-            eqn.outvars[0],
-            self._square <= {*dims},
-        )
+        name, var = eqn.primitive.name, eqn.outvars[0]
+        is_square = self._square <= {*dims}
         if (moved := _moved(eqn, dims)) is not None:
             return self.term(eqn.invars[0], moved, depth)
         if name == "iota":
@@ -257,9 +249,8 @@ class _Reading:
         else:
             return None
         has_scores = any(x.has_scores for x in terms)
-        return (
-            Term(var, dims, eqn, terms, has_scores) if has_scores or is_square else None
-        )
+        is_needed = has_scores or is_square
+        return Term(var, dims, eqn, terms, has_scores) if is_needed else None
 
 
 def _iota(eqn: Eqn, dims: Dims) -> Term:

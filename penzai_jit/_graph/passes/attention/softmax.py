@@ -11,6 +11,7 @@ from .evaluation import Leaves, aligned, evaluate
 from .formula import Attention, Term
 
 _HIDDEN = -1e30  # A score at or below this gets a weight of exactly 0.
+_FLOATS = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64  # Casts only round these.
 _CASTS = "convert_element_type", "stop_gradient"
 _CAPPING = {"dot_general", "convert_element_type", "div", "mul", "tanh"}
 
@@ -51,7 +52,7 @@ def _inside(
     term: Term, fill: float, masks: list[Term], end: Term | None = None
 ) -> Term:
     """Looks through casts, and through masks with this fill, which it lists."""
-    while term is not end and jnp.issubdtype(term.dtype, jnp.floating):
+    while term is not end and term.dtype in _FLOATS:
         if _is_masking(term) and _is_constant(term.terms[1], fill):
             masks.append(term.terms[0])
         elif term.name not in _CASTS:
