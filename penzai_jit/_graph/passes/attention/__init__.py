@@ -20,7 +20,7 @@ from ..bodies import replaced
 from ..order import drop_dead_code
 from . import fused, tiles
 from .evaluation import labelled, laid_out
-from .formula import Attention, Reader
+from .formula import Attention, Finder
 
 
 def shrink_attention(graph: Graph, is_final: bool = True) -> Graph:
@@ -31,8 +31,8 @@ def shrink_attention(graph: Graph, is_final: bool = True) -> Graph:
         return graph
     eqns: list[Eqn] = []
     flat = Graph(graph.invars, eqns, _inlined(graph, graph.invars, eqns))
-    reader = Reader(flat)
-    found = [reader.attention_ending_in(eqn) for eqn in eqns]
+    finder = Finder(flat)
+    found = [finder.attention_ending_in(eqn) for eqn in eqns]
     new = [_replacement(x, is_final) if x else None for x in found]
     if not any(new):
         return graph

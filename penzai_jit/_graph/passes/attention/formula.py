@@ -119,7 +119,7 @@ def _of_operands(eqn: Eqn, dims: Dims, summed: Sequence[int]) -> list[Dims]:
     return found
 
 
-class Reader:
+class Finder:
     """Finds the attentions in a graph whose calls have been inlined."""
 
     def __init__(self, graph: Graph) -> None:
