@@ -10,10 +10,9 @@ from penzai import pz
 import penzai_jit as pj
 
 from . import models
+from .activations import GPT2
 from .harness import Figures, at_most, duration, in_fresh_process, interleaved, table
 from .memory import peak_added
-
-GPT2 = "openai-community/gpt2"
 
 
 def times_of(name: str) -> Figures:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -11,7 +12,7 @@ import numpy as np
 from jax.extend import core as jex_core
 from jax.extend.linear_util import WrappedFun
 
-from .._base.aliases import Arrays, Aval, Effects, Eqn, Jaxpr, Operand
+from .._base.aliases import Arrays, Aval, Axes, Effects, Eqn, Jaxpr, Operand
 from .._base.caches import per_object
 from .._base.context import DEBUG_INFO
 from .._base.events import PROGRAM_PREFIX
@@ -44,6 +45,15 @@ def variables_in(operands: Iterable[Operand]) -> list[jex_core.Var]:
 
 def avals_of(operands: Iterable[Operand]) -> list[Aval]:
     return [cast(Aval, x.aval) for x in operands]
+
+
+def shape_of(operand: Operand) -> Axes:
+    """A token, and the like, has no dimensions."""
+    return getattr(operand.aval, "shape", ())
+
+
+def size_of(operand: Operand) -> int:
+    return math.prod(shape_of(operand))
 
 
 def is_inexact(aval: Aval) -> bool:

@@ -212,7 +212,6 @@ def clear_cache() -> None:
     Examples:
         >>> pj.clear_cache()
     """
-    own = traces, _glue, _pure, _codes, stock_snapshots, outputs.shared
+    own = traces, _glue, _pure, _codes, stock_snapshots, patterns.recent, outputs.shared
     for cache in (*own, programs, history.families, history.warned, counts):
         cache.clear()
-    patterns.recent.clear()

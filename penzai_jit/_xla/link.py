@@ -68,8 +68,10 @@ class Linked:
             recipe = recipes.digest(executable.serial, *vectors)
             copied = None
             if executable.is_on_mesh:
-                count, given = len(pieces.in_avals), [*inputs, *[0] * len(scalars)]
-                copied = [i for i, x in enumerate(given) if x < count][len(positions) :]
+                # The call's own inputs that are not donated, and then the scalars.
+                kept = range(len(positions), len(inputs))
+                copied = [i for i in kept if inputs[i] < len(pieces.in_avals)]
+                copied += range(len(inputs), len(inputs) + len(scalars))
             place = piece.path, piece.outputs
             self.launches.append(
                 Launch(executable, inputs, scalars, *place, recipe, copied)

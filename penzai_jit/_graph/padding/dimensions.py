@@ -10,9 +10,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from ..._base.aliases import Axes, Eqn, Operand
 from ..._base.caches import per_object
 from ..._base.internals import scan_counts
-from ..graph import Graph
+from ..graph import Graph, shape_of
 from ..scalars import open_graphs
-from .labels import RULES, Label, Labels, Role, opaque, shape_of
+from .labels import RULES, Label, Labels, Role, opaque
 
 Group = Hashable
 Groups = frozenset[Group]

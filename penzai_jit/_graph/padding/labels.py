@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from ..._base.aliases import Axes, Eqn, Operand
 from ..elementwise import ELEMENTWISE
+from ..graph import shape_of
 
 Label = Hashable
 """None stands for a dimension that is related to no other."""
@@ -44,11 +45,6 @@ CUMULATIVE = frozenset({"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"}
 SCATTERS = frozenset(
     f"scatter{x}" for x in ("", "-add", "-max", "-min", "-mul", "-sub")
 )
-
-
-def shape_of(operand: Operand) -> Axes:
-    """A token, and the like, has no dimensions."""
-    return getattr(operand.aval, "shape", ())
 
 
 def _own(operand: Operand, name: Label) -> list[Label]:

@@ -21,12 +21,12 @@ from jax.extend import source_info_util
 from ..._base.aliases import Arrays, Aval, Axes, Eqn, Operand
 from ..._base.caches import per_object
 from ..._base.internals import is_jaxs_softmax, settings_of
-from ..graph import HOST_CALL, Graph
+from ..graph import HOST_CALL, Graph, shape_of
 from ..passes.bodies import alone, with_bodies
 from ..plan import Plan
 from ..region_calls import Region, as_region_call, is_region, path_of, region_scope
 from .dimensions import STEPS, Groups, body_of, dimensions_of
-from .labels import Role, shape_of
+from .labels import Role
 from .rules import RULES, PaddedEqn, take
 
 HAVE_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})

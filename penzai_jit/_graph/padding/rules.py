@@ -15,7 +15,8 @@ import numpy as np
 from jax import lax
 
 from ..._base.aliases import Arrays, Axes, Eqn
-from .labels import CUMULATIVE, REDUCTIONS, SCATTERS, shape_of
+from ..graph import shape_of
+from .labels import CUMULATIVE, REDUCTIONS, SCATTERS
 
 
 class PaddedEqn(NamedTuple):

@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Callable, Sequence
 
+import jax
+
 from ..graph import Graph
 from ..scalars import Lifted
 from .attention import shrink_attention
@@ -30,12 +32,13 @@ BEFORE_DERIVATIVE: Passes = (functools.partial(shrink_attention, is_final=False)
 """For XLA, on each piece."""
 BEFORE_LOWERING: Passes = (drop_dead_code,)
 """For an adapter, on each graph that it inlines."""
+_FOR_A_CPU: Passes = (use_plain_matrices, keep_weights_narrow, keep_tables)
 
 
 def before_compile(lifted: Lifted) -> Passes:
     lift = functools.partial(lift_scalars, lifted=lifted)
-    for_a_cpu = use_plain_matrices, keep_weights_narrow, keep_tables
-    return lift, shrink_attention, *for_a_cpu, order_host_calls
+    tuning = _FOR_A_CPU if jax.default_backend() == "cpu" else ()
+    return lift, shrink_attention, *tuning, order_host_calls
 
 
 def run(passes: Passes, graph: Graph) -> Graph:

@@ -74,7 +74,5 @@ def _rewrite(eqn: Eqn) -> list[Eqn]:
 
 
 def use_plain_matrices(graph: Graph) -> Graph:
-    """On a CPU, reshapes the operands of matrix products to two axes where it helps."""
-    if jax.default_backend() != "cpu":
-        return graph
+    """Reshapes the operands of matrix products to two axes where it helps."""
     return graph.with_eqns([new for eqn in graph.eqns for new in _rewrite(eqn)])

@@ -17,9 +17,7 @@ from ..graph import Graph, avals_of
 from .bodies import replaced
 
 _STRIP = 1 << 15  # In entries. A matrix of two strips or less is left alone.
-_MIN_KERNEL_ROWS = (
-    4  # XLA does not use the kernel for one row, and it is slower on two.
-)
+_MIN_KERNEL_ROWS = 4  # XLA skips the kernel for one row, and is slower on two.
 _MAX_STRIP_ROWS = 8  # More rows repay the copy.
 
 
@@ -81,6 +79,4 @@ def _by_strips(x: jax.Array, matrix: jax.Array, axis: int) -> jax.Array:
 
 
 def keep_weights_narrow(graph: Graph) -> Graph:
-    if jax.default_backend() != "cpu":
-        return graph
     return graph.with_eqns([new for eqn in graph.eqns for new in _rewrite(eqn)])

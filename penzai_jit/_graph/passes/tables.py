@@ -22,8 +22,6 @@ def _in_two_steps(eqn: Eqn, angles: jax.Array) -> Arrays:
 
 
 def keep_tables(graph: Graph) -> Graph:
-    if jax.default_backend() != "cpu":
-        return graph
     broadcasts = (x for x in graph.eqns if x.primitive.name == "broadcast_in_dim")
     shared = {id(eqn.invars[0]) for eqn in broadcasts}
 

@@ -14,7 +14,7 @@ from jax.extend import core as jex_core
 
 from ...._base.aliases import Arrays, Eqn, Operand
 from ...._base.internals import is_jaxs_softmax
-from ...graph import Graph, consts_of
+from ...graph import Graph, consts_of, size_of
 from ...scalars import open_jaxprs
 from ..bodies import replaced
 from ..order import drop_dead_code
@@ -27,7 +27,7 @@ def shrink_attention(graph: Graph, is_final: bool = True) -> Graph:
     """`is_final` is false for a graph that is yet to be differentiated."""
     if not {"exp", "dot_general"} <= graph.traits.primitives:
         return graph
-    if max(map(_size, _results(graph))) < tiles.MIN_SCORES:
+    if max(map(size_of, _results(graph))) < tiles.MIN_SCORES:
         return graph
     eqns: list[Eqn] = []
     flat = Graph(graph.invars, eqns, _inlined(graph, graph.invars, eqns))
@@ -38,10 +38,6 @@ def shrink_attention(graph: Graph, is_final: bool = True) -> Graph:
         return graph
     lines = [x for old, own in zip(eqns, new, strict=True) for x in own or [old]]
     return drop_dead_code(flat.with_eqns(lines))
-
-
-def _size(var: Operand) -> int:
-    return getattr(var.aval, "size", 0)
 
 
 def _body(eqn: Eqn) -> Graph | None:

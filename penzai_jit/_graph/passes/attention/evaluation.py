@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...._base.aliases import Axes
-from ...graph import avals_of
+from ...graph import shape_of
 from .formula import Term
 
 
@@ -57,9 +57,8 @@ def labelled(leaf: Term, array: jax.Array) -> Labelled:
 
 def laid_out(term: Term, value: Labelled) -> jax.Array:
     """The value of a term's variable."""
-    shape = avals_of([term.var])[0].shape
     dims = [-1 if x is None else x for x in term.dims]
-    return jnp.broadcast_to(value.along(dims), shape)
+    return jnp.broadcast_to(value.along(dims), shape_of(term.var))
 
 
 def evaluate(root: Term, known: Leaves) -> Labelled:

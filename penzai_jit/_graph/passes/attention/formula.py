@@ -12,15 +12,14 @@ import collections
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ...._base.aliases import Axes, Eqn, Operand
+from ...._base.aliases import Eqn, Operand
 from ...elementwise import ELEMENTWISE
-from ...graph import Graph, avals_of
+from ...graph import Graph, avals_of, shape_of, size_of
 
 Dims = tuple[int | None, ...]
 """The number of each dimension of an array. One of size 1 has None."""
@@ -75,17 +74,9 @@ class Attention(NamedTuple):
     key: int
 
 
-def _shape(operand: Operand) -> Axes:
-    return getattr(operand.aval, "shape", ())
-
-
-def _size(operand: Operand) -> int:
-    return math.prod(_shape(operand))
-
-
 def _on(operand: Operand, dims: Sequence[int | None]) -> Dims:
     """Those numbers that apply to an operand, which may be a scalar."""
-    pairs = zip(dims, _shape(operand), strict=False)
+    pairs = zip(dims, shape_of(operand), strict=False)
     return tuple(None if size == 1 else x for x, size in pairs)
 
 
@@ -97,7 +88,7 @@ def _moved(eqn: Eqn, dims: Dims) -> Dims | None:
     if name == "broadcast_in_dim":
         return _on(eqn.invars[0], [dims[i] for i in params["broadcast_dimensions"]])
     if name in ("copy", "squeeze", "reshape"):
-        old, new = _shape(eqn.invars[0]), _shape(eqn.outvars[0])
+        old, new = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
         is_in_order = name != "reshape" or params["dimensions"] is None
         if is_in_order and [x for x in old if x != 1] == [x for x in new if x != 1]:
             numbers = (x for x in dims if x is not None)
@@ -113,7 +104,8 @@ def _of_operands(eqn: Eqn, dims: Dims, summed: Sequence[int]) -> list[Dims]:
         known = dict(zip(batch[side], dims, strict=False))
         known |= dict(zip(contracted[side], summed, strict=True))
         own = [
-            known[i] if i in known else next(free) for i in range(len(_shape(operand)))
+            known[i] if i in known else next(free)
+            for i in range(len(shape_of(operand)))
         ]
         found.append(_on(operand, own))
     return found
@@ -136,11 +128,11 @@ class Finder:
         """`last` is the product with the values, or divides that by a sum."""
         if last.primitive.name not in ("div", "dot_general"):
             return None
-        path, dims = [last], _on(last.outvars[0], range(len(_shape(last.outvars[0]))))
+        path, dims = [last], _on(last.outvars[0], range(len(shape_of(last.outvars[0]))))
         while path[-1].primitive.name != "dot_general":
             eqn = path[-1]
             moved = dims if eqn is last else _moved(eqn, dims)
-            if moved is None or _size(eqn.invars[0]) != _size(last.outvars[0]):
+            if moved is None or size_of(eqn.invars[0]) != size_of(last.outvars[0]):
                 return None
             if (maker := self._makers.get(id(eqn.invars[0]))) is None:
                 return None
@@ -153,9 +145,9 @@ class Finder:
         """Tries one operand of a product as the pattern. `path` leads back to that."""
         last, eqn = path[0], path[-1]
         (result,), pattern, values = eqn.outvars, eqn.invars[side], eqn.invars[1 - side]
-        key = len(_shape(last.outvars[0]))
+        key = len(shape_of(last.outvars[0]))
         dims = _of_operands(eqn, numbers, [key])
-        pairs = zip(dims[side], _shape(pattern), strict=True)
+        pairs = zip(dims[side], shape_of(pattern), strict=True)
         sizes = {x: size for x, size in pairs if x is not None}
         rows = [x for x in sizes if x not in dims[1 - side]]
         if not rows or key not in sizes or 0 in sizes.values():
@@ -217,9 +209,9 @@ class _Reading:
         if (eqn := self._makers.get(id(var))) is None or depth == _MAX_DEPTH:
             return Term(var, dims)
         moved = _moved(eqn, dims)
-        if moved is not None and _size(eqn.invars[0]) == _size(var):
+        if moved is not None and size_of(eqn.invars[0]) == size_of(var):
             return self._scaled(eqn.invars[0], moved, depth + 1)
-        sizes = sorted(map(_size, eqn.invars))
+        sizes = sorted(map(size_of, eqn.invars))
         if eqn.primitive.name in _SCALING and sizes[:-1] in ([], [1]):
             terms = [self._scaled(x, _on(x, dims), depth + 1) for x in eqn.invars]
             return Term(var, dims, eqn, terms)
@@ -240,7 +232,7 @@ class _Reading:
             terms = [self.term(x, _on(x, dims), depth) for x in eqn.invars]
         elif name in _REDUCTIONS and self._key not in dims:
             axes, (operand,) = eqn.params["axes"], eqn.invars
-            if [_shape(operand)[i] for i in axes] != [self._keys]:
+            if [shape_of(operand)[i] for i in axes] != [self._keys]:
                 return None
             longer = (*dims[: axes[0]], self._key, *dims[axes[0] :])
             terms = [self.term(operand, longer, depth)]

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...graph import avals_of
+from ...graph import avals_of, size_of
 from .evaluation import Labelled, Leaves, evaluate
 from .formula import Attention, Term
 from .softmax import mask_of, softmax_of
@@ -61,11 +61,11 @@ def with_cudnn(attention: Attention, in_tiles: _Form) -> _Form | None:
     ):
         return None
     size = aval.shape[values.dims.index(free[0])]
-    if size % 8 or size > 128 or avals_of([keys.var])[0].size != aval.size:
+    if size % 8 or size > 128 or size_of(keys.var) != aval.size:
         return None
 
     def compute(leaves: Leaves) -> Labelled:
-        usual, scale = in_tiles(leaves), 1 / math.sqrt(size)
+        dims, scale = (query, *groups, *heads, *free), 1 / math.sqrt(size)
         q = evaluate(queries, leaves).along([query, *groups, *heads, *summed])
         k = evaluate(keys, leaves).along([key, *groups, *summed])
         v = leaves[values].along([key, *groups, *free])
@@ -75,18 +75,17 @@ def with_cudnn(attention: Attention, in_tiles: _Form) -> _Form | None:
             mixed = jax.nn.dot_product_attention(
                 *given, scale=scale, is_causal=True, implementation=IMPLEMENTATION
             )
-            dims = query, *groups, *heads, *free
-            return Labelled(mixed.reshape(q.shape), dims).along(usual.dims)
+            return mixed.reshape(q.shape)
 
         is_seen = evaluate(mask.is_seen, leaves).along([query, key])
         is_causal = (is_seen == jnp.tri(length, dtype=bool)).all()
         facts = [is_causal, mask.hides(leaves), jnp.isfinite(v).all()]
         factor = math.prod(evaluate(x, leaves).array for x in factors)
         facts.append(jnp.isclose(factor, scale, 1e-6, 0))
-        tiled = lambda: in_tiles(leaves).array  # noqa: E731
+        tiled = lambda: in_tiles(leaves).along(dims)  # noqa: E731
         either = lambda: lax.cond(jnp.array(facts).all(), kernel, tiled)  # noqa: E731
         array = lax.platform_dependent(default=tiled, **{PLATFORM: either})
-        return Labelled(array, usual.dims)
+        return Labelled(array, dims)
 
     return compute
 

@@ -35,13 +35,13 @@ def is_worth_it(attention: Attention) -> bool:
 
 def in_tiles(attention: Attention, is_final: bool, leaves: Leaves) -> Labelled:
     *others, query, key = sizes = attention.sizes
-    count, room = sizes[query], ACCELERATOR_TILE // math.prod(sizes[x] for x in others)
+    count, heads = sizes[query], math.prod(sizes[x] for x in others)
     softmax = softmax_of(attention)
     body: _Body = functools.partial(_tile, attention, softmax)
     # A loop over a dimension that is divided among devices would gather it.
     meshes = (x.sharding.mesh for x in avals_of(x.var for x in attention.leaves))
     is_cpu = jax.default_backend() == "cpu"
-    room = CPU_TILE if is_cpu else room
+    room = CPU_TILE if is_cpu else ACCELERATOR_TILE // heads
     step = min(max(room // sizes[key], MIN_QUERIES), count)
     if is_cpu and all(x.size <= 1 for x in meshes):
         room //= step * sizes[key]
