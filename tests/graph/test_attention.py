@@ -173,6 +173,17 @@ def test_padding_and_generation(tiled):
     assert 128 in {own.sizes[own.key] for own in tiled}
 
 
+@pytest.mark.torch
+def test_a_loaded_model_with_a_soft_cap_and_a_window(tiled):
+    from ..lm.checkpoints import reference_of
+
+    settings = {"sliding_window": 4, "attn_logit_softcapping": 0.5}
+    model = pj.lm.load(reference_of("gemma2", num_hidden_layers=2, **settings))
+    assert_same(pj.Jitted(model)(text(13)), model(text(13)), 2e-4)
+    assert len(tiled) == 2
+    assert all("tanh" in {x.name for x in own.pattern.walk()} for own in tiled)
+
+
 def test_transformations(tiled):
     args, jitted = inputs(), pj.Jitted(attend)
     for transform in (

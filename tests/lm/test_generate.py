@@ -202,3 +202,18 @@ def test_bad_arguments(changes, message):
     given = {"model": MODEL, "prompt": tokens(3), "max_new_tokens": 2} | changes
     with pytest.raises((TypeError, ValueError), match=message):
         pj.lm.generate(given.pop("model"), given.pop("prompt"), **given)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_only_the_tokens_are_read_on_the_host(monkeypatch, temperature):
+    next_token, read, asarray = NextToken.of(jnp.eye(2, 5) * 99), [], np.asarray
+    sampler = Sampler.checked(temperature, None, None, KEY)
+
+    def spy(x, *args, **options):
+        read.append(np.shape(x))
+        return asarray(x, *args, **options)
+
+    monkeypatch.setattr(np, "asarray", spy)
+    assert sampler.choose(next_token, 0).tolist() == [0, 1]
+    assert (2,) in read
+    assert (2, 5) not in read
