@@ -19,7 +19,7 @@ from .._base.bytecode import Uses
 from .._base.caches import BoundedCache
 from .._base.internals import RAW_VALUE
 from .._base.sequences import picker
-from .._tree import nodes, patches, paths
+from .._tree import nodes, paths
 from .._tree.build import Repeats, numbered, repeats_in
 from .._tree.flatten import BadLeafError, Flattener, Mode, Numbers, RegionFlattener
 from .._tree.nodes import Parts, TranslatedNode
@@ -68,7 +68,6 @@ class _Recorder(Flattener):
     def __init__(self, mode: Mode) -> None:
         super().__init__(mode=mode)
         self.guard = Guard()
-        self.guard.binding(patches.frozen_writes, "last")
         self._named = NamedVariables()
         self.readers: dict[type[Reader], Reader] = {NamedVariables: self._named}
         self._is_users = functools.cache(code.is_user_class)
@@ -85,9 +84,9 @@ class _Recorder(Flattener):
             if kind is nodes.DEFAULT_DICT:
                 statics = (self.guard.attribute(node, "default_factory"), *keys)
         elif (is_users and kind.fields) or nodes.is_nnx_module_type(kind.cls):
-            # A frozen class of the user's may set its fields with `object.__setattr__`.
-            # Checking the libraries' frozen layers too would add a fifth to a call.
             self.guard.mapping(nodes.attribute_of(node, "__dict__"))
+        elif kind.fields is not None:  # `object.__setattr__` can change a frozen layer.
+            self.guard.fields(nodes.attribute_of(node, "__dict__"))
         elif kind.mutable:
             self.guard.probe(node, lambda: same(nodes.split(node), parts))
         read = Parts(kind, statics, children) if kind.mutable else parts
@@ -104,6 +103,7 @@ class _Recorder(Flattener):
         if spec:
             axes = array.data_axis_for_name if spec.view else array.named_axes
             self.guard.mapping(axes)
+            self.guard.fields(vars(array))
         return spec
 
     def variable(self, var: Variable) -> Spec:

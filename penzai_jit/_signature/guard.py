@@ -49,6 +49,8 @@ class Guard:
         self._lengths: list[int] = []
         self._iterables: list[Collection[object]] = []
         self._items: list[object] = []
+        self._field_views: list[Collection[object]] = []
+        self._fields: list[object] = []
         self._namespaces: list[dict[Any, object]] = []
         self._keys: list[Hashable] = []
         self._bound: list[object] = []
@@ -83,6 +85,14 @@ class Guard:
             self._iterables += (mapping, mapping.values())
             self._items += keys + values
         return keys, values
+
+    def fields(self, state: dict[str, object]) -> None:
+        """Reads the values in a frozen layer's `__dict__`, without their names.
+
+        A model has a thousand such layers, and `mapping` would take twice as long.
+        """
+        self._field_views.append(state.values())
+        self._fields += state.values()
 
     def binding(self, namespace: dict[Any, object], key: Hashable) -> Any:
         """Reads one entry of a dict, which may be `MISSING`."""
@@ -134,6 +144,12 @@ class Guard:
                 return False
             items = chain.from_iterable(self._iterables)
             if any(map(operator.is_not, items, self._items)):
+                return False
+        if self._field_views:
+            fields = list(chain.from_iterable(self._field_views))
+            if len(fields) != len(self._fields):
+                return False
+            if any(map(operator.is_not, fields, self._fields)):
                 return False
         if self._keys:
             bound = map(dict.get, self._namespaces, self._keys, repeat(MISSING))

@@ -19,10 +19,6 @@ Contents = dict[Any, Any]
 Changes = tuple[tuple[Any, ...] | None, Contents]
 """The keys to remove, or None for all, and then the entries to set. It is a pytree."""
 
-
-frozen_writes: dict[str, object] = {"last": None}
-"""Changes whenever we write to a frozen layer, whose fields no guard checks."""
-
 _Reader = Callable[[Any], list[Any] | Contents]
 
 
@@ -84,8 +80,6 @@ def _apply(node: Any, changes: Changes) -> None:
         state.pop(key, None)
     for key, value in entries.items():
         state[key] = value
-    if nodes.is_module_type(type(node)):
-        frozen_writes["last"] = object()
     if nodes.is_nnx_variable_type(type(node)):  # It gave a copy.
         node.set_metadata(state)
 
