@@ -1,6 +1,7 @@
 """Reads state that other libraries keep in C: random generators, iterators, tensors."""
 
 import ctypes
+import hashlib
 import io
 import itertools
 import operator
@@ -18,7 +19,7 @@ from .internals import writes_to
 
 _NUMPYS = np.random.RandomState, np.random.Generator, np.random.BitGenerator
 _GENERATORS = random.Random, queue.SimpleQueue, *_NUMPYS
-_MAX_COMPARED_BYTES = 1 << 16
+_CHUNK_BYTES = 16 << 20
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
 
@@ -51,7 +52,7 @@ def generator_state(value: Any) -> bytes | str | int | None:
         is_systems = isinstance(value, random.SystemRandom)
         return None if is_systems else pickle.dumps(value.getstate())
     if isinstance(value, _torch_class("Generator")):
-        return _bytes_in(value.get_state().untyped_storage())
+        return _digest_of(value.get_state())
     if isinstance(value, np.random.RandomState):
         return pickle.dumps(value.get_state(legacy=False))
     bits = getattr(value, "bit_generator", value)
@@ -83,31 +84,58 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, _torch_class("Tensor"))
 
 
+def is_torch_module_type(cls: type) -> bool:
+    return issubclass(cls, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def has_own_memory(tensor: Any) -> bool:
+    """Whether a torch tensor's values are a block of memory that can be read as it is.
+
+    A subclass with a `__torch_dispatch__` keeps its values in other tensors, which are
+    among its attributes.
+    """
+    torch = sys.modules["torch"]
+    if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested:
+        return False
+    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return is_plain and torch.func.debug_unwrap(tensor) is tensor
+
+
 def tensor_state(tensor: Any) -> Hashable:
     """A value that changes when a torch tensor is changed in place.
 
-    torch does not count a write through `.data` or through a NumPy view, or one to a
-    tensor of inference mode. So the content is compared too, where that is quick or is
-    the only way.
+    torch's own count of writes misses a fused optimizer's step, a write through `.data`
+    or a NumPy view, and any write in inference mode. So the content is hashed too.
     """
-    torch, version = (
-        sys.modules["torch"],
-        None if tensor.is_inference() else writes_to(tensor),
-    )
-    is_dense = tensor.layout is torch.strided and not (
-        tensor.is_meta or tensor.is_nested
-    )
-    if not (is_dense and type(tensor) in (torch.Tensor, torch.nn.Parameter)):
-        return version
-    if torch.func.debug_unwrap(tensor) is not tensor:
-        return version
-    layout = tuple(tensor.shape), tensor.stride(), tensor.data_ptr()
+    version = None if tensor.is_inference() else writes_to(tensor)
+    if has_own_memory(tensor):
+        layout = tuple(tensor.shape), tensor.stride(), tensor.data_ptr()
+        return version, layout, _digest_of(tensor)
+    if str(tensor.layout).startswith("torch.sparse") and not tensor.is_meta:
+        entries = tensor.detach().to_sparse().coalesce()
+        return version, _digest_of(entries.indices()), _digest_of(entries.values())
+    return version
+
+
+def _digest_of(tensor: Any) -> bytes:
+    """The hash of the memory from a tensor's first entry to its last."""
     storage = tensor.untyped_storage()
-    if version is None or (tensor.is_cpu and storage.nbytes() <= _MAX_COMPARED_BYTES):
-        return version, layout, hash(_bytes_in(storage.cpu()))
-    return version, layout
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    entry_count = 1 + sum((size - 1) * stride for size, stride in steps)
+    start = tensor.storage_offset() * tensor.element_size()
+    end = min(start + entry_count * tensor.element_size(), storage.nbytes())
+    digest = hashlib.sha256()
+    for offset in range(start, end, _CHUNK_BYTES):
+        # The slice is a view, which `cpu` copies only if it is on another device.
+        chunk = storage[offset : min(offset + _CHUNK_BYTES, end)].cpu()
+        digest.update(_memory_of(chunk))
+    return digest.digest()
 
 
-def _bytes_in(storage: Any) -> bytes:
-    """Without any torch operation, which `torch.func` would transform."""
-    return ctypes.string_at(storage.data_ptr(), storage.nbytes())
+def _memory_of(storage: Any) -> memoryview:
+    """A view of a CPU storage, which is valid for as long as the storage lives.
+
+    It takes no torch operation, which `torch.func` would transform.
+    """
+    array_type = ctypes.c_char * storage.nbytes()
+    return memoryview(array_type.from_address(storage.data_ptr()))

@@ -183,7 +183,7 @@ class Call:
         return f"the {type(node).__name__}{found}"
 
     def hashed_bytes(self) -> collections.Counter[Origin]:
-        """How much NumPy data the snapshots compare on each call, by origin."""
+        """How much NumPy and torch data the snapshots hash on each call, by origin."""
         sizes = collections.Counter[Origin]()
         for snapshot in self.snapshots():
             for buffer, origin in snapshot.buffers:

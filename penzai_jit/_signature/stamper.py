@@ -332,6 +332,19 @@ class Stamper:
             return Composite((stamp.dtype, stamp.shape), None, items)
         return stamp
 
+    def _tensor(self, tensor: Any, depth: int) -> dict[str, Stamp]:
+        """The stamps of a torch tensor's values, and of a gradient that is read."""
+        self.has_arrays = True
+        if foreign_state.has_own_memory(tensor):
+            self.buffers.append((tensor, self._origin))
+        state = foreign_state.tensor_state(tensor)
+        self.guard.probe(tensor, lambda: foreign_state.tensor_state(tensor) == state)
+        parts: dict[str, Stamp] = {"": Atom(type(tensor), state)}
+        if "grad" in self.traced.uses and (tensor.is_leaf or tensor.retains_grad):
+            gradient = self.guard.attribute(tensor, "grad")
+            parts[".grad"] = self._stamp(gradient, depth)
+        return parts
+
     def _hidden_variable(self, var: Variable, depth: int) -> Stamp:
         self.hidden.append((var, self._origin))
         if nodes.is_nnx_variable_type(type(var)):
@@ -368,7 +381,9 @@ class Stamper:
         if is_users:
             self.guard.attribute(value, "__class__")  # `%autoreload` replaces it.
         if not is_readable:
-            depth, uses = depth + _LIBRARY_OBJECT_DEPTH, None
+            uses = None
+            if not foreign_state.is_torch_module_type(cls):  # Its parts are the model.
+                depth += _LIBRARY_OBJECT_DEPTH
             # One that says what equals it, as NNX's mappings do, has no more to it.
             is_readable = cls.__eq__ is not object.__eq__ and cls.__hash__ is not None
         parts = {".__class__": self._stamp(cls, depth)}
@@ -429,11 +444,7 @@ class Stamper:
         elif isinstance(value, _BUFFERS):
             parts[""] = self._buffer(value, depth)
         elif foreign_state.is_tensor(value):
-            version = foreign_state.tensor_state(value)
-            self.guard.probe(
-                value, lambda: foreign_state.tensor_state(value) == version
-            )
-            parts[""], self.has_arrays = Atom(type(value), version), True
+            parts |= self._tensor(value, depth)
             return False
         elif base is contextvars.ContextVar:
             current = value.get(None)

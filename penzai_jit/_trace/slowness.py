@@ -19,12 +19,13 @@ _NOT_KEPT = """\
 The layer at {} {}. It has done so for 2 traces in a row, so every call is traced \
 again, and may be compiled again. The answers are right, but slow.
 Keep state in a variable, draw random numbers from a JAX key or a `pz.RandomStream`, \
-and record values with `pj.FromNumpy(seen.append)`."""
+and record values with `pj.FromNumpy(seen.append)`. Read files and the clock outside \
+the layer, and pass it their values as arrays."""
 _LARGE = """\
-The layer at {} reads {}, which holds {} MB of NumPy data. That is hashed on every \
-call, in case it has changed in place.
-Make it a JAX array with `jnp.asarray`, or give the layer only the part that it \
-needs."""
+The layer at {} reads {}, which holds {} MB of NumPy or torch data. That is hashed on \
+every call, in case it has changed in place.
+Make it a JAX array with `jnp.asarray` or `pj.convert(tensor, "jax")`, or give the \
+layer only the part that it needs."""
 _NEW_LENGTH = """\
 {} has been new for {} traces in a row, and each length is a compile. Pad it to a \
 few lengths: `pj.Bucketed(model, {!r})`."""

@@ -20,9 +20,10 @@ import pytest
 from penzai import pz
 
 import penzai_jit as pj
+from penzai_jit._base import foreign_state
 from penzai_jit._signature import stamps
 
-from ..helpers import Apply, check, check_often, import_nnx, ones
+from ..helpers import Apply, check, check_often, import_nnx, linear, ones, vector
 from .test_staleness import assert_follows
 
 
@@ -330,6 +331,25 @@ def test_a_frozen_field_that_is_set_all_the_same():
     assert_follows(pj.Jitted(norm), lambda: step(norm, ones()))
 
 
+@pytest.mark.parametrize("regions", ["auto", None])
+def test_a_field_of_a_librarys_frozen_layer_that_is_set_between_calls(regions):
+    def follows(layer, owner, name, value, x):
+        jitted = pj.Jitted(pz.nn.Sequential([layer, layer]), regions=regions)
+        assert_follows(jitted, lambda: object.__setattr__(owner, name, value), x)
+
+    rescale = pz.nn.ConstantRescale(2)
+    follows(rescale, rescale, "by", 3, ones())
+    activation = pz.nn.Elementwise(jnp.sin)
+    follows(pz.nn.Residual(activation), activation, "fn", jnp.cos, vector())
+    frozen = pz.freeze_params(linear())
+    weights = frozen.sublayers[0].weights
+    follows(frozen, weights, "value", weights.value * 2, vector())
+    follows(frozen, weights.value, "data_array", jnp.eye(4), vector())
+    norm = eqx.nn.LayerNorm(4)
+    follows(norm, norm, "bias", jnp.ones(4), ones())
+    follows(norm, norm, "use_bias", False, ones())
+
+
 def test_a_cache_that_is_cleared_after_what_it_reads_has_changed():
     rates = [2]
     rate = functools.cache(lambda: rates[0])
@@ -410,3 +430,70 @@ def test_a_torch_tensor_that_is_changed_in_place(place, size, change):
         "module": lambda x: x * float(module.weight[0]),
     }[place]
     assert_follows(pj.Jitted(body), lambda: change(tensor))
+
+
+def fused_step(weight):
+    import torch
+
+    weight.grad = torch.ones_like(weight)
+    torch.optim.AdamW([weight], lr=0.5, fused=True).step()
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    "change",
+    [
+        fused_step,
+        lambda weight: weight.data[-1, -1].mul_(2),
+        lambda weight: weight.detach().numpy().fill(5),
+    ],
+)
+@pytest.mark.parametrize("place", ["closure", "subclass", "view", "deep module"])
+def test_a_write_to_a_large_tensor_that_torch_does_not_count(place, change):
+    import torch
+
+    class Tagged(torch.nn.Parameter):
+        pass
+
+    cls = Tagged if place == "subclass" else torch.nn.Parameter
+    weight = cls(torch.ones(200, 200))
+    read = weight.detach().T[100:, 150:] if place == "view" else weight
+    module = torch.nn.ParameterList([weight])
+    for _ in range(7):
+        module = torch.nn.Sequential(module)
+
+    def from_module(x):
+        return x * module[0][0][0][0][0][0][0][0][-1, -1].item()
+
+    body = from_module if place == "deep module" else lambda x: x * read[-1, -1].item()
+    assert_follows(pj.Jitted(body), lambda: change(weight))
+
+
+@pytest.mark.torch
+def test_a_sparse_tensor_and_a_gradient():
+    import torch
+
+    sparse = torch.eye(3).to_sparse()
+    jitted = pj.Jitted(lambda x: x * sparse.sum().item())
+    assert_follows(jitted, lambda: sparse.values().numpy().fill(2))
+
+    weight = torch.ones(3, requires_grad=True)
+    weight.sum().backward()
+    jitted = pj.Jitted(lambda x: x * weight.grad[0].item())
+    assert_follows(jitted, lambda: weight.sum().backward())
+    assert_follows(jitted, lambda: setattr(weight, "grad", torch.zeros(3)))
+
+
+@pytest.mark.torch
+def test_a_large_tensor_is_hashed_in_chunks_with_one_warning(monkeypatch):
+    import torch
+
+    monkeypatch.setattr(foreign_state, "_CHUNK_BYTES", 3 << 20)
+    table = torch.zeros(10 << 20, dtype=torch.uint8)
+    jitted = pj.Jitted(lambda x: x * int(table[-1]))
+    with pytest.warns(UserWarning, match="table.* 10 MB.*\n.*pj.convert") as caught:
+        assert_follows(jitted, lambda: table.data[-1].fill_(2))
+    assert len(caught) == 1
+
+    converted = pj.convert(table, "jax")
+    check(pj.Jitted(lambda x: x * converted[-1]), ones())
