@@ -297,3 +297,21 @@ def mismatched_trees(frame: types.FrameType) -> tuple[object, object] | None:
     if frame.f_globals.get("__name__") != "jax._src.tree_util":
         return None
     return frame.f_locals.get("prefix_tree"), frame.f_locals.get("full_tree")
+
+
+def is_jaxs_bookkeeping(frame: types.FrameType) -> bool:
+    """Whether a frame is of JAX's compiler, or calls a `jax.monitoring` listener."""
+    return frame.f_globals.get("__name__") in (
+        "jax._src.compiler",
+        "jax._src.monitoring",
+    )
+
+
+def is_nnx_capture(frame: types.FrameType | None) -> bool:
+    """Whether a frame is that of `nnx.capture`, as it looks for its function's module.
+
+    It asks `inspect.ismethod` and reads `__self__`, or else asks `isinstance`. If all
+    that fails, it takes the first argument for the module, and captures nothing.
+    """
+    capture = getattr(sys.modules.get("flax.nnx"), "capture", None)
+    return bool(frame and capture and frame.f_code is capture.__code__)

@@ -13,7 +13,7 @@ from .._tree.specs import Alias, ArraySpec, Atom, Blank, NodeSpec, Spec
 from .call import Signature
 from .libraries import METHODS
 from .snapshot import SnapshotKey
-from .stamps import Buffer, Composite, Identity, Location, Origin, Stamp
+from .stamps import Buffer, Composite, Identity, Location, Origin, Secret, Stamp
 
 _CONTAINERS = (list, tuple, dict, set, frozenset)
 _Topic = Literal["static", "float", "structure", "sharing", "length", "other"]
@@ -170,6 +170,8 @@ def _describe(key: object) -> str:
             return repr(np.frombuffer(key.content, key.dtype)[0])
         case Buffer():
             return f"NumPy {key.dtype}{list(key.shape)}"
+        case Secret():
+            return "its value"
         case Composite(steps=(".__class__", *_)):
             return f"a {_describe(key.parts[0])}"
         case Composite(head=type() as cls):
@@ -241,7 +243,8 @@ def _replacement(old: Spec | Stamp, new: Spec | Stamp, path: str) -> Change:
         did += "got layers after it" * (old.kind.cls in new.kind.cls.__bases__)
         text = f": {after} {did or 'was redefined'}"
     else:
-        text = f": {after} {'changed' if type(new) is Buffer else 'was replaced'}"
+        is_data = type(new) in (Buffer, Secret)
+        text = f": {after} {'changed' if is_data else 'was replaced'}"
     if any(isinstance(key, (ArraySpec, NodeSpec, Blank)) for key in (old, new)):
         return Change(path, text, "structure")
     are_floats = all(type(key) is Atom and key.cls is float for key in (old, new))

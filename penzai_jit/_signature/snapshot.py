@@ -12,7 +12,7 @@ import jax
 from .._base.bytecode import Uses, nested_in
 from .._tree.flatten import Numbers
 from .._tree.specs import atom
-from . import code, libraries, stamps
+from . import code, environment, libraries, stamps
 from .guard import Guard
 from .stamper import Stamper
 from .stamps import Identity, Location, Origin, Stamp
@@ -66,6 +66,8 @@ class Snapshot(Stamper):
             self.entries[libraries.METHODS] = methods.stamp
             for origin, value in methods.replaced:
                 self.enter(origin, value)
+        if parent is None:
+            self.entries.update(environment.stamps_of(traced.environment, self.guard))
         self.catch_up()
         if log is None:
             self.key = stamps.intern(tuple(self.entries.items()))

@@ -58,6 +58,12 @@ class Buffer(NamedTuple):
         return cls(content, data.dtype, data.shape)
 
 
+class Secret(NamedTuple):
+    """A value that no log may show, such as that of an environment variable."""
+
+    digest: bytes
+
+
 class Sealed:
     """Holds code that runs on the host on every call. No signature looks inside.
 
@@ -113,7 +119,7 @@ class Identity:
         )
 
 
-Stamp = Atom | Alias | Location | Composite | Buffer | Identity
+Stamp = Atom | Alias | Location | Composite | Buffer | Secret | Identity
 
 
 class Interned(Generic[T]):

@@ -72,12 +72,15 @@ class TracedCode:
     trace may stand for another block only while the flag still has that value.
     """
     opens_closures: bool = False  # Whether to read the cells of every function.
+    environment: frozenset[str | None] = frozenset()
+    """The environment variables that the code has read. None stands for all."""
 
     def interned(self) -> "TracedCode":
         if not self.functions and self.sinks is None:
             return NO_CODE
         options = self.packages, self.sinks, self.is_guessed, self.counts_writes
-        return _interned.setdefault((frozenset(self.functions), options), self)
+        key = frozenset(self.functions), options, self.environment
+        return _interned.setdefault(key, self)
 
     def follows(self, home: Home) -> bool:
         """Whether a module's code is the user's, or is read as if it were."""

@@ -6,11 +6,12 @@ of a debugger or of a profiler, so we take whichever is free.
 
 import abc
 import inspect
+import os
 import random
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -20,12 +21,15 @@ from .._base import internals
 from .._base.bytecode import updates_in
 from .._base.restoring import on_exit, restoring, set_until_exit
 from .._signature import code
+from . import outside_reads
 
 T = TypeVar("T")
 
 _POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
 _IMPORTER = "<frozen importlib._bootstrap>"
-_HOOKS = (sys.gettrace, sys.settrace), (sys.getprofile, sys.setprofile)
+_REPORTERS = ("logging", "warnings", "_py_warnings")
+_ENVIRONMENT_HELPERS = ("os", "collections", "pathlib", "posixpath", "ntpath")
+_ENVIRONMENT_TYPE = type(os.environ)
 _monitoring: Any = getattr(sys, "monitoring", None)
 
 
@@ -59,12 +63,28 @@ class Listener(abc.ABC):
     def note_entropy(self) -> None:
         """Is called when a generator is seeded by the operating system."""
 
+    @abc.abstractmethod
+    def follows(self, namespace: dict[str, Any]) -> bool:
+        """Whether code with these globals counts as the body's own."""
+
+    @abc.abstractmethod
+    def note_environment(self, name: str | None) -> None:
+        """Is called before the body reads an environment variable, or None for all."""
+
+    @abc.abstractmethod
+    def note_outside_read(self, what: str) -> None:
+        """Is called before the body reads the clock or a file, with words for that."""
+
 
 class _State(threading.local):
     listeners: tuple[Listener, ...] = ()  # The innermost comes last.
     is_on = False
     has_answered = False
     interruption: types.FrameType | None = None  # The latest in this trace.
+
+    def __init__(self) -> None:
+        self.suspect_lines: dict[int, outside_reads.Lines] = {}
+        """By the id of their code, which the listeners keep alive."""
 
 
 _state = _State()
@@ -110,6 +130,71 @@ def _on_entropy(frame: types.FrameType, listener: Listener) -> None:
         listener.note_entropy()
 
 
+def _callers(frame: types.FrameType | None) -> Iterator[types.FrameType]:
+    """A frame and those that have called it, since the innermost recording began."""
+    while frame and frame.f_code is not record.__code__:
+        yield frame
+        frame = frame.f_back
+
+
+def _package_of(frame: types.FrameType) -> str:
+    return code.package_of(frame.f_globals.get("__name__"))
+
+
+def _is_reporting(frame: types.FrameType) -> bool:
+    """Whether it runs for a log, a warning or a compile, as a user's handler may."""
+    return any(
+        _package_of(caller) in _REPORTERS or internals.is_jaxs_bookkeeping(caller)
+        for caller in _callers(frame)
+    )
+
+
+def _on_environment(frame: types.FrameType, listener: Listener) -> None:
+    readers = (x for x in _callers(frame) if _package_of(x) not in _ENVIRONMENT_HELPERS)
+    reader = next(readers, None)
+    if not (reader and listener.follows(reader.f_globals)) or _is_reporting(reader):
+        return
+    if frame.f_code.co_argcount == 1:  # It is `__iter__`.
+        listener.note_environment(None)
+        return
+    name = frame.f_locals[frame.f_code.co_varnames[1]]
+    if isinstance(name, (str, bytes)):
+        listener.note_environment(os.fsdecode(name))
+
+
+def _on_line(frame: types.FrameType) -> None:
+    """Tells the listeners if the line that a frame is at reads the clock or a file."""
+    names = _state.suspect_lines.get(id(frame.f_code), {}).get(frame.f_lineno)
+    if not (names and _state.is_on) or _is_incidental(frame) or _is_reporting(frame):
+        return
+    source = outside_reads.source_read(frame, names)
+    # A library's read counts if the body has asked for it, and not if JAX has.
+    for caller in _callers(frame) if source else ():
+        if _is_followed(caller):
+            place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+            for listener in _state.listeners:
+                listener.note_outside_read(f"{source} at {place}")
+            return
+        if _package_of(caller) in ("jax", "penzai_jit"):
+            return
+
+
+def _is_followed(frame: types.FrameType) -> bool:
+    return any(listener.follows(frame.f_globals) for listener in _state.listeners)
+
+
+def _watch_lines(frame: types.FrameType) -> None:
+    body = frame.f_code
+    lines = outside_reads.suspect_lines(frame, is_users=_is_followed(frame))
+    if not lines:
+        return
+    _state.suspect_lines[id(body)] = _state.suspect_lines.get(id(body), {}) | lines
+    with _tool_lock:
+        if number := _tool_number(__package__):
+            _code_with_line_events.append(body)
+            _monitoring.set_local_events(number, body, _monitoring.events.LINE)
+
+
 # The few stock functions whose calls say something about the user's code.
 _WATCHED: dict[Any, Callable[[types.FrameType, Listener], None]] = {
     inspect.unwrap(jax.custom_jvp.__call__): _on_rule,
@@ -117,6 +202,8 @@ _WATCHED: dict[Any, Callable[[types.FrameType, Listener], None]] = {
     jax.core.Tracer.__add__: _on_operator,  # All operators share its code.
     random.SystemRandom.getrandbits: _on_entropy,
     random.Random.seed: _on_entropy,
+    _ENVIRONMENT_TYPE.__getitem__: _on_environment,  # `get` and `in` call it too.
+    _ENVIRONMENT_TYPE.__iter__: _on_environment,
 }
 _handlers = {id(function.__code__): on for function, on in _WATCHED.items()}
 _watched_modules = {id(function.__globals__) for function in _WATCHED}
@@ -146,6 +233,7 @@ def _notice(frame: types.FrameType) -> None:
             if key not in listener.heard:
                 listener.heard[key] = body, namespace
                 listener.hear(body, namespace)
+        _watch_lines(frame)
         everyone[-1].settle()
 
 
@@ -169,18 +257,37 @@ def _is_interruption(frame: types.FrameType) -> bool:
     )
 
 
-def _is_incidental(frame: types.FrameType | None) -> bool:
+def _is_incidental(frame: types.FrameType) -> bool:
     """Whether an interruption has called it, or an import, which runs only once."""
-    while frame and frame.f_code is not record.__code__:
-        if frame is _state.interruption or frame.f_code.co_filename == _IMPORTER:
-            return True
-        frame = frame.f_back
-    return False
+    return any(
+        caller is _state.interruption or caller.f_code.co_filename == _IMPORTER
+        for caller in _callers(frame)
+    )
 
 
-def _hook(frame: types.FrameType, event: str, _: object) -> None:
-    if id(frame.f_globals) not in _ignored and event == "call":
+def _trace_hook(frame: types.FrameType, event: str, _: object) -> Any:
+    """Python calls it as a function starts, and what it returns for each line."""
+    if id(frame.f_globals) in _ignored:
+        return None
+    if event == "call":
         _notice(frame)
+    elif event == "line":
+        _on_line(frame)
+    return _trace_hook if id(frame.f_code) in _state.suspect_lines else None
+
+
+def _profile_hook(frame: types.FrameType, event: str, _: object) -> None:
+    """A profiler is told of no lines, but of each call that a line makes."""
+    if event == "call" and id(frame.f_globals) not in _ignored:
+        _notice(frame)
+    if _state.suspect_lines and event in ("call", "c_call"):
+        _on_line(frame if event == "c_call" else frame.f_back or frame)
+
+
+_HOOKS: list[tuple[Callable[[], object], Callable[[Any], None], object]] = [
+    (sys.gettrace, sys.settrace, _trace_hook),
+    (sys.getprofile, sys.setprofile, _profile_hook),
+]
 
 
 def _monitor(body: types.CodeType, offset: int) -> object:
@@ -191,6 +298,11 @@ def _monitor(body: types.CodeType, offset: int) -> object:
     return None
 
 
+def _monitor_line(body: types.CodeType, line: int) -> None:
+    _on_line(sys._getframe(1))
+
+
+_code_with_line_events: list[types.CodeType] = []
 _tool_users: set[object] = set()  # Each recording, on any thread.
 _tool_lock = threading.RLock()
 
@@ -214,7 +326,12 @@ def _use_tool(user: object, is_used: bool) -> None:
                 callback = _monitor if _tool_users else None
                 _monitoring.register_callback(number, event, callback)
             _monitoring.set_events(number, sum(events) if _tool_users else 0)
+            on_line = _monitor_line if _tool_users else None
+            _monitoring.register_callback(number, _monitoring.events.LINE, on_line)
             if not _tool_users:
+                for body in _code_with_line_events:
+                    _monitoring.set_local_events(number, body, 0)
+                _code_with_line_events.clear()
                 _monitoring.free_tool_id(number)
 
 
@@ -229,13 +346,14 @@ def _turn(is_on: bool) -> None:
     if _state.is_on:
         _check_hook()
     _state.is_on = is_on
-    for get, put in _HOOKS:
-        if get() is _hook:
+    for get, put, hook in _HOOKS:
+        if get() is hook:
             put(None)
     if is_on:
-        free = [put for get, put in _HOOKS if get() is None]
+        free = [(put, hook) for get, put, hook in _HOOKS if get() is None]
         if free and not _tool_number(__package__):
-            free[0](_hook)
+            put, hook = free[0]
+            put(hook)
         _check_hook()
 
 
@@ -259,6 +377,8 @@ def record(listener: Listener, function: Callable[[], T]) -> T:
 
     def run() -> T:
         on_exit(_turn, _state.is_on)
+        if not _state.listeners:
+            set_until_exit(_state, "suspect_lines", {})
         set_until_exit(_state, "listeners", (*_state.listeners, listener))
         set_until_exit(_state, "interruption", None)
         on_exit(_use_tool, listener, False)

@@ -16,11 +16,12 @@ from .._base import foreign_state, internals
 from .._base.bytecode import names_in
 from .._graph.graph import Graph
 from .._graph.rules import functions_in
-from .._signature import code
+from .._signature import code, environment
 from .._signature.call import Call
 from .._signature.changes import ChangeLog, Mutation
+from .._signature.search import home_of
 from .._signature.snapshot import Snapshot, holds_tracer, reachable_code
-from .._signature.stamps import Identity, Origin
+from .._signature.stamps import Identity, Origin, Secret
 from .._signature.traced_code import NO_CODE, Home, TracedCode
 from .._tree import nodes
 from .._tree.flatten import Mode
@@ -53,6 +54,8 @@ class Observer(hooks.Listener):
         self._guessed = self._heard.copy()
         self._packages = frozenset[str]()
         self._has_missed = self._took_entropy = False
+        self._environment: dict[str | None, Secret] = {}  # Each as it was first read.
+        self._outside_read: str | None = None  # Words for the first.
         self._named_generators: set[int] = set()  # By id.
         self._settle: Callable[[Snapshot], object] | None = None
         snapshots = call.snapshots()
@@ -121,11 +124,26 @@ class Observer(hooks.Listener):
     def note_entropy(self) -> None:
         self._took_entropy = True
 
+    def follows(self, namespace: dict[str, Any]) -> bool:
+        assert self.snapshot
+        return self.snapshot.traced.follows(home_of(namespace))
+
+    def note_environment(self, name: str | None) -> None:
+        if name not in self._environment:
+            self._environment[name] = environment.stamp_of(name)
+
+    def note_outside_read(self, what: str) -> None:
+        # With an `extra_key`, the user has said what stands for such state.
+        if self._call.extra_key is None:
+            self._outside_read = self._outside_read or what
+
     def inherit(self, traced: TracedCode, rules: RuleInputs | None) -> None:
         """Takes on the dependencies of a trace that this one uses."""
         self._heard.update(traced.functions)
         self._packages |= traced.packages
         self._has_missed |= traced.is_guessed
+        for name in traced.environment:
+            self.note_environment(name)
         self.called_rules += filter(None, [rules])
 
     def moved_rule(self) -> str | None:
@@ -171,9 +189,15 @@ class Observer(hooks.Listener):
             guessed |= self.rules.traced.functions if self.rules else {}
             functions |= {x: None for x in guessed if x[0] not in host.code}
         sinks = host.sinks(frozenset(TracedCode(functions).uses))
-        is_block = self._call.flat.mode is Mode.REGION
-        options = self._packages, sinks, self._has_missed, is_block
-        self._call.snapshot(TracedCode(dict(functions), *options).interned())
+        traced = TracedCode(
+            dict(functions),
+            self._packages,
+            sinks,
+            is_guessed=self._has_missed,
+            counts_writes=self._call.flat.mode is Mode.REGION,
+            environment=frozenset(self._environment),
+        )
+        self._call.snapshot(traced.interned())
 
     def side_effects(self) -> list[Mutation]:
         """The mutations, less those that a callback or another thread accounts for."""
@@ -190,6 +214,11 @@ class Observer(hooks.Listener):
         """Why running the body again might trace another program, if it might."""
         if self._took_entropy:
             return "makes a random generator without a seed"
+        if self._outside_read:
+            return f"reads {self._outside_read}"
+        for name, stamp in self._environment.items():
+            if environment.stamp_of(name) != stamp:
+                return f"changes and reads {environment.origin_of(name)}"
         snapshots = self._call.snapshots()
         for snapshot in snapshots:
             for origin in snapshot.iterators:
