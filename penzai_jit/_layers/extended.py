@@ -3,7 +3,8 @@
 Equinox and NNX know a weight by its path, and their layers test each other's classes.
 So there the node is an instance of a subclass, with one more field. Penzai's tools
 replace layers by class, which would drop that field. So any other node is put inside a
-holder, which adds no step to a path.
+holder, which adds no step to a path. The holder passes for the node when a parent asks
+`isinstance`, and not when such a tool does.
 """
 
 import dataclasses
@@ -21,6 +22,7 @@ from .._base.exports import pickled, public
 from .._trace.regions import StandIn
 from .._tree import nodes
 from .._tree.places import Place
+from . import askers
 
 Layers = tuple[Callable[..., Any], ...]
 
@@ -116,11 +118,21 @@ class AfterLayer(After, pz.nn.Layer):
         return HiddenKey(field_name) if is_hidden else super().key_for_field(field_name)
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # While it is recorded, a parent may ask `isinstance`.
-        layers, node = vars(self).get(_FIELD, ()), vars(self).get("after_node")
-        is_recorded = any(isinstance(x, WholeResult) for x in layers)
-        is_ours = type(node).__module__.startswith("penzai_jit")
-        return type(node) if is_recorded and not is_ours else type(self)
+    def __class__(self) -> type:
+        """The node's class for a parent, and its own for what searches or copies it."""
+        if "after_node" not in vars(self):  # It is being unpickled.
+            return type(self)
+        node_class = type(self.after_node)
+        if askers.is_asked_by_a_model(sys._getframe(1)):
+            return node_class
+        # A recording notices if its tap is dropped, so there libraries see the node.
+        is_recorded = any(isinstance(x, WholeResult) for x in self.after_layers)
+        is_ours = node_class.__module__.startswith("penzai_jit")
+        return node_class if is_recorded and not is_ours else type(self)
+
+    def __reduce__(self) -> tuple[type, Args]:
+        """The default would make `pickle` read `__class__` in its caller's name."""
+        return type(self), (self.after_node, self.after_layers)
 
     def __getattr__(self, name: str) -> Any:
         # The field is not yet set during unpickling or copying.

@@ -19,9 +19,9 @@ def after(selection: pz.Selection[Any], layer: Callable[..., Any], /) -> Any:
     """Returns a copy of a model in which `layer` gets each selected node's result.
 
     If that is a tuple, `layer` gets its first entry. The node keeps its signature, its
-    attributes and its weights' paths, and becomes an instance of `After`. So this works
-    where `insert_after` cannot: on a block that takes several arguments, on a field of
-    an Equinox or NNX module, and in a `LayerStack`.
+    attributes and its weights' paths. It stays an instance of its class, and becomes
+    one of `After` too. So this works where `insert_after` cannot: on a block that takes
+    several arguments, on a field of an Equinox or NNX module, and in a `LayerStack`.
 
     The copy shares Penzai's variables with the model, and has its own NNX variables.
 

@@ -1,5 +1,10 @@
 """`pj.after` on unusual sites, and the other rows of editing by hand."""
 
+import copy
+import dataclasses
+import functools
+import pickle
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -7,10 +12,12 @@ import numpy as np
 import optax
 import pytest
 from penzai import pz
+from penzai.models.transformer import sampling_mode
+from penzai.toolshed import lora
 
 import penzai_jit as pj
 
-from ..helpers import assert_same, tokens, transformer
+from ..helpers import assert_same, linear, static, tokens, transformer, vector
 from .models import MASK, TOKENS, build
 
 
@@ -27,6 +34,107 @@ def test_the_first_entry_of_a_tuple_and_named_keywords():
     (value,) = pj.record(pz.select(Pair()), args=(x + 5, x)).values
     assert_same(value, (x + 5, x + 1))
     assert_same(pj.after(pz.select(Pair()), pj.Patch(value[0]))(x, x), (x + 5, x + 1))
+
+
+@pz.pytree_dataclass
+class Shift(pz.nn.Layer):
+    by: float
+
+    def __call__(self, x, /, **side_inputs):
+        return x + self.by
+
+
+@pz.pytree_dataclass
+class Picky(pz.nn.Layer):
+    """Doubles the result of each layer that passes a test."""
+
+    sublayers: list
+    test: object = static()
+
+    def __call__(self, x, /, **side_inputs):
+        for layer in self.sublayers:
+            x = layer(x) * (2 if self.test(layer) else 1)
+        return x
+
+
+def matches(layer):
+    match layer:
+        case Shift(by=1):
+            return True
+    return False
+
+
+@functools.singledispatch
+def dispatched(layer):
+    return False
+
+
+dispatched.register(Shift, lambda layer: True)
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda layer: isinstance(layer, Shift),
+        lambda layer: isinstance(layer, int | Shift),
+        lambda layer: layer.__class__ is Shift,
+        lambda layer: any(jax.tree.map(lambda _: isinstance(layer, Shift), [0])),
+        matches,
+        dispatched,
+    ],
+)
+def test_a_parent_sees_the_class_of_an_edited_penzai_layer(test):
+    model = Picky([Shift(1.0), pz.nn.Identity()], test)
+    edited = pj.after(pz.select(model).at_instances_of(Shift), jnp.negative)
+    x = jnp.arange(3.0)
+    assert_same(edited(x), -2 * (x + 1))
+    assert_same(pj.Jitted(edited)(x), -2 * (x + 1))
+    site = pz.select(edited).at(lambda m: m.sublayers[1])
+    assert_same(pj.record(site, args=(x,)).values[0], -2 * (x + 1))
+
+
+def is_shift(node):
+    return isinstance(node, Shift)
+
+
+def doubled(node):
+    return Shift(2 * node.by) if is_shift(node) else node
+
+
+@pytest.mark.parametrize(
+    "replace",
+    [
+        lambda m: pz.select(m).at_instances_of(Shift).apply(doubled),
+        lambda m: pz.select(m).at_subtrees_where(is_shift).apply(doubled),
+        lambda m: pz.select(m).at_equal_to(Shift(1.0)).set(Shift(2.0)),
+        lambda m: jax.tree.map(doubled, m, is_leaf=is_shift),
+        lambda m: jax.tree.map_with_path(lambda _, x: doubled(x), m, is_leaf=is_shift),
+    ],
+)
+def test_replacing_layers_by_class_keeps_the_edit(replace):
+    edited = pz.nn.Sequential([pj.after(pz.select(Shift(1.0)), jnp.negative)])
+    assert replace(edited)(0.0) == -2
+
+
+def test_penzais_helpers_keep_the_edit():
+    linears = pz.select(linear()).at_instances_of(pz.nn.Linear)
+    edited = pj.after(linears, pj.Steer(1.0))
+    tuned = lora.loraify_linears_in_selection(pz.select(edited), 2, jax.random.key(0))
+    assert_same(tuned(vector()).unwrap("x"), edited(vector()).unwrap("x"))
+
+    attentions = pz.select(transformer(1)).at_instances_of(pz.nn.Attention)
+    edited = pj.after(attentions, pj.Steer(1.0))
+    cached = sampling_mode.KVCachingTransformerLM.from_uncached(edited, 8, {})
+    assert pz.select(cached).at_instances_of(pj.Steer).count() == 1
+
+
+def test_an_edited_penzai_layer_is_copied_and_compared_as_itself():
+    edited = pj.after(pz.select(Shift(1.0)), pj.Steer(3.0))
+    assert isinstance(edited, Shift) and isinstance(edited, pj.After)
+    assert edited != Shift(1.0) and Shift(1.0) != edited
+    copies = [pickle.loads(pickle.dumps(edited, protocol)) for protocol in (0, 2, 5)]
+    copies += [copy.copy(edited), copy.deepcopy(edited), dataclasses.replace(edited)]
+    assert [other(jnp.zeros(())) for other in copies] == [4] * 6
 
 
 def test_bad_arguments():
