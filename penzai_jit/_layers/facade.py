@@ -4,12 +4,14 @@ import copy
 import dataclasses
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, TypeVar
 
 from .._base.aliases import Args, Kwargs
-from .._base.internals import NNX_TABLE_ID
+from .._base.internals import NNX_TABLE_ID, is_nnx_capture
+from .._tree import nodes
 from .._tree.flatten import is_array
 from .._tree.places import Place
 
@@ -24,6 +26,10 @@ _SET_OPTION = "Make a copy with `dataclasses.replace(wrapper, {}=...)`."
 _SET_IN_BODY = """\
 Edit a copy with `pz.select(wrapper).at(lambda m: m.body.{0}).set(...)`, or with \
 `eqx.tree_at`. If the body can change in place, as in NNX, set `wrapper.body.{0}`."""
+_CAPTURED_METHOD = """\
+nnx.capture cannot find the module behind a method that was read from a {0}, and \
+would capture nothing.
+Wrap the method itself, as in `nnx.capture(pj.{0}(model.encode), nnx.Intermediate)`."""
 
 
 class _Doc:
@@ -87,7 +93,25 @@ class Facade:
                 return next(x.__code__ for x in methods if hasattr(x, name))
             if name == "__signature__":
                 return _signature_of(body)
+            if name == "__self__" and is_nnx_capture(sys._getframe(1)):
+                return _nnx_module_in(body)
         return object.__getattribute__(self, name)  # Raises the usual AttributeError.
+
+    @property
+    def __class__(self) -> type:
+        """For `nnx.capture` alone, a wrapper is a method of the module in it."""
+        asker = sys._getframe(0).f_back
+        if not (asker and is_nnx_capture(asker.f_back)):
+            return type(self)
+        if _nnx_module_in(self.body) is None:
+            return type(self)
+        if asker.f_code is inspect.ismethod.__code__:
+            return types.MethodType
+        raise TypeError(_CAPTURED_METHOD.format(type(self).__name__))
+
+    @__class__.setter
+    def __class__(self, cls: type) -> None:  # `%autoreload` sets it.
+        vars(object)["__class__"].__set__(self, cls)
 
     def __dir__(self) -> Iterable[str]:
         forwarded = (name for name in dir(self.body) if not name.startswith("_"))
@@ -136,6 +160,15 @@ def with_edit_advice(cls: type[T]) -> type[T]:
 
     cls.__setattr__ = refuse  # type: ignore[method-assign]
     return cls
+
+
+def _nnx_module_in(body: object) -> object:
+    """The NNX module that a body is, or is a method of. None if there is none."""
+    if issubclass(type(body), Facade):
+        return _nnx_module_in(vars(body)["body"])
+    if isinstance(body, types.MethodType):
+        return _nnx_module_in(body.__self__)
+    return body if nodes.is_nnx_module_type(type(body)) else None
 
 
 def _is_own_method(body: object, name: str) -> bool:

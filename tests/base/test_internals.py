@@ -17,6 +17,8 @@ import penzai_jit as pj
 from penzai_jit._base import internals
 from penzai_jit._interop.effects import in_order
 
+from ..helpers import import_nnx
+
 
 def test_a_variable_keeps_its_value_in_one_plain_attribute():
     for var in (pz.Parameter(value=1.0, label="p"), pz.StateVariable(1.0)):
@@ -339,3 +341,35 @@ def test_what_a_translation_reads_of_torch():
     importlib.import_module("torch.fx.experimental.symbolic_shapes")
     with internals.treating_sizes_alike(torch):
         assert torch.fx.experimental._config.backed_size_oblivious
+
+
+def test_the_frames_of_jaxs_bookkeeping():
+    callers = []
+
+    def listen(event, **details):
+        callers.append(sys._getframe(1))
+
+    jax.monitoring.register_event_listener(listen)
+    try:
+        jax.monitoring.record_event("/penzai_jit/test")
+    finally:
+        jax.monitoring.unregister_event_listener(listen)
+    assert internals.is_jaxs_bookkeeping(*callers)
+    assert not internals.is_jaxs_bookkeeping(sys._getframe())
+    assert "jax._src.compiler" in sys.modules
+
+
+def test_how_nnx_capture_looks_for_its_module():
+    nnx = import_nnx()
+    askers = []
+
+    class Probe:
+        @property
+        def __class__(self):
+            asker = sys._getframe(1)
+            if internals.is_nnx_capture(asker.f_back):
+                askers.append(asker.f_code.co_name)
+            return Probe
+
+    nnx.capture(Probe(), nnx.Intermediate)
+    assert askers == ["ismethod", "__instancecheck__"]

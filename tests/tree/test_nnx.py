@@ -245,6 +245,56 @@ def test_capture(capture):
     assert len(eager[0]) == 4
 
 
+class Sowing(nnx.Module):
+    def __init__(self):
+        self.linear = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+
+    def __call__(self, x):
+        hidden = self.perturb("slope", self.encode(x))
+        self.sow(nnx.Intermediate, "hidden", hidden)
+        return hidden.sum()
+
+    def encode(self, x):
+        self.sow(nnx.Intermediate, "input", x)
+        return self.linear(x)
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        lambda wrap, model: wrap(model),
+        lambda wrap, model: wrap(wrap(model)),
+        lambda wrap, model: wrap(model.encode),
+        lambda wrap, model: wrap(nnx.Sequential(jnp.sin, model)),
+    ],
+)
+@pytest.mark.parametrize("options", [{}, {"method_outputs": nnx.Intermediate}])
+def test_capture_of_a_wrapper_gives_the_models_own_state(wrapped, options):
+    def run(wrap):
+        function = wrapped(wrap, Sowing())
+        capture = nnx.capture(function, nnx.Intermediate, **options)
+        return list(map(list, jax.tree.leaves_with_path([capture(X), capture(2 * X)])))
+
+    assert_same(run(pj.Jitted), eager := run(lambda f: f), 1e-4)
+    assert len(eager) >= 4
+
+
+def test_capture_of_a_wrapper_with_perturbations():
+    def run(wrap):
+        _, zeros = nnx.capture(wrap(Sowing()), nnx.Perturbation)(X)
+        loss = lambda model, zeros: nnx.capture(wrap(model), init=zeros)(X)  # noqa: E731
+        return jax.tree.leaves(nnx.grad(loss, argnums=1)(Sowing(), zeros))
+
+    assert_same(run(pj.Jitted), [jnp.ones(X.shape)])
+
+
+def test_capture_of_a_forwarded_method_is_refused():
+    model = Sowing()
+    with pytest.raises(TypeError, match=r"capture nothing.\n.*Jitted\(model.encode\)"):
+        nnx.capture(pj.Jitted(model).encode, nnx.Intermediate)
+    assert "input" in nnx.capture(pj.Jitted(model.encode), nnx.Intermediate)(X)[1]
+
+
 @pytest.mark.torch
 def test_state_becomes_a_torch_modules_buffers():
     import torch
