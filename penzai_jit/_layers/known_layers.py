@@ -33,7 +33,7 @@ _GROUP_NAMES = frozenset({"Checkpointed", "TransformerLM"})  # Slow to import.
 _BASIC = (
     *(_nn.AddBias, _nn.CastToDType, _nn.ConstantRescale, _nn.Identity, _nn.Linear),
     *(_nn.ApplyRoPE, _nn.ApplyRoPEToSubset, _nn.EmbeddingDecode, _nn.EmbeddingLookup),
-    *(_nn.TanhSoftCap, SaveIntermediate),
+    *(_nn.DisabledDropout, _nn.TanhSoftCap, SaveIntermediate),
 )
 
 

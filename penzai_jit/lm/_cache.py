@@ -2,12 +2,14 @@
 
 So an edit that counts along "kv_seq" finds the same keys as in a plain call, in every
 row of a batch. A cache gives the answers of plain calls only if no layer looks at later
-tokens, or at several of the new ones together, and guards check that.
+tokens, or at several of the new ones together. Alarms check the first as the model
+runs, and `_user_layers/cache_checks.py` the second before it does.
 """
 
 import collections
 import dataclasses
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,37 +18,44 @@ from penzai import pz
 from penzai.core.named_axes import NamedArray
 from penzai.toolshed.model_rewiring import KnockOutAttentionHeads
 
-from .._base.context import is_transformed
 from .._base.sequences import are_identical
-from .._graph.padding.labels import Role
 from .._layers.known_layers import MASKS
-from .._layers.positions import CACHED_POSITIONS, KV_SEQ, POSITIONS, SEQ, SideInputs
-from .._trace.scope import Transparent
+from .._layers.positions import CACHED_POSITIONS, KV_SEQ, POSITIONS, SEQ
 from .._tree.places import Place
-from . import _edits
-from ._probes import try_probe
 from ._sampling import NextToken
+from ._user_layers.cache_checks import (
+    StepGuard,
+    StepTypes,
+    UncacheableError,
+    uncacheable,
+)
+from ._user_layers.finding import may_unmask, replaced_at, unknown_layers
 
 _SMALLEST_CACHE = 128
-_PLAIN_LENGTHS = 7, 12
 
 Alarm: TypeAlias = pz.StateVariable[jax.Array]
 """Becomes true if the values of a call show that the cache gave another answer."""
-
-
-class UncacheableError(Exception):
-    """A layer needs plain calls on the whole text. The message says which, and why."""
 
 
 def _static() -> Any:
     return dataclasses.field(metadata={"pytree_node": False})
 
 
+class FeedResult(NamedTuple):
+    next_token: NextToken | None  # None after a prompt.
+    input_types: tuple[StepTypes | None, ...]  # For each of the user's layers.
+
+
 @pz.pytree_dataclass
 class Feed(pz.nn.Layer):
-    """Adds tokens to the cache. After the prompt, it says what may come next."""
+    """Adds tokens to the cache. After the prompt, it says what may come next.
+
+    Attributes:
+        noted_types: The variables of the `StepGuard`s in the body.
+    """
 
     body: pz.nn.Layer
+    noted_types: tuple[pz.StateVariable[Any], ...]
     size: int = _static()
     rows: tuple[str, ...] = _static()
 
@@ -57,7 +66,7 @@ class Feed(pz.nn.Layer):
         /,
         is_prompt: bool,
         **side_inputs: object,
-    ) -> NextToken | None:
+    ) -> FeedResult:
         # A slot that is not yet filled is later than every query, and so is masked.
         side_inputs |= {
             POSITIONS: positions,
@@ -65,49 +74,90 @@ class Feed(pz.nn.Layer):
             "cache_end_index": 0 if is_prompt else positions[{SEQ: 0}],
         }
         logits = self.body(tokens, **side_inputs)
+        input_types = tuple(map(StepGuard.take_types, self.noted_types))
         if is_prompt:
-            return None
+            return FeedResult(None, ())
         rows = logits.unwrap(*self.rows, SEQ, "vocabulary")
-        return NextToken.of(rows.reshape(-1, rows.shape[-1]))
+        return FeedResult(NextToken.of(rows.reshape(-1, rows.shape[-1])), input_types)
+
+    def with_layers(self, replace: Callable[[StepGuard], object]) -> "Feed":
+        """A copy with the same cache, and `replace(guard)` in each `StepGuard`."""
+
+        def rebuild(_: Place, node: Any) -> object:
+            if type(node) is not StepGuard:
+                return node
+            return dataclasses.replace(node, layer=replace(node))
+
+        return dataclasses.replace(self, body=Place(self.body).rebuild(rebuild))
 
 
-def with_cache(
-    transformer: Any, axes: dict[str, int], length: int
-) -> tuple[Feed, list[Alarm]]:
-    """The model with room for `length` tokens, and alarms to check after each call."""
+class CachedModel(NamedTuple):
+    """A model with a cache.
+
+    Attributes:
+        alarms: What to check after each call.
+        user_layers: The layers that we do not know, in the model without a cache.
+    """
+
+    feed: Feed
+    alarms: list[Alarm]
+    user_layers: list[Place]
+
+
+def with_cache(transformer: Any, axes: dict[str, int], length: int) -> CachedModel:
+    """The model with room for `length` tokens in each row."""
+    root = Place(transformer.body, ".body")
+    user_layers = [
+        place
+        for place in unknown_layers(root)
+        if type(place.node) is not KnockOutAttentionHeads
+    ]
+    body = transformer.body
+    noted_types = []
+    for place in user_layers:
+        if any(issubclass(type(x.node), pz.nn.Attention) for x in place.walk()):
+            raise uncacheable(
+                place.path, "is or holds an attention that we do not know"
+            )
+        each = _in_stacks(place, pz.nn.LayerStackVarBehavior.PER_LAYER)
+        types = pz.StateVariable(None, label=f"types{place.path}", metadata=each)
+        noted_types.append(types)
+        body = replaced_at(body, place, StepGuard(place.node, types, place.path))
+
     alarms: list[Alarm] = []
 
-    def alarm(why: str) -> Alarm:
-        layers = (place.node for place in Place(transformer.body).walk())
-        stacks = (x.stack_axis for x in layers if isinstance(x, pz.nn.LayerStack))
-        shared = dict.fromkeys(stacks, pz.nn.LayerStackVarBehavior.SHARED)
-        off, metadata = jax.device_put(np.False_), {"layerstack_axes": shared}
-        alarms.append(pz.StateVariable(off, label=why, metadata=metadata))
-        return alarms[-1]
-
-    def guard(layer: object, path: str) -> object:
-        if type(layer) is KnockOutAttentionHeads:
-            return layer
-        if _edits.sees_positions(layer):
-            why = (
-                f'The layer at {path} changes its input in code that sees all of "seq"'
-            )
-            return _HookGuard(layer, alarm(why))
-        return _StepGuard(layer, path)
-
     def watch(place: Place, node: Any) -> object:
-        if type(node) is not pz.nn.Attention or not _edits.may_unmask(place.node):
+        if type(node) is not pz.nn.Attention or not may_unmask(place.node):
             return node
-        why = f"The attention at {place.path} gives weight to later tokens"
-        layers = pz.nn.Sequential([node.query_key_to_attn, _CausalityCheck(alarm(why))])
+        alarm = pz.StateVariable(
+            jax.device_put(np.False_),
+            label=f"The attention at {place.path} gives weight to later tokens",
+            metadata=_in_stacks(place, pz.nn.LayerStackVarBehavior.SHARED),
+        )
+        alarms.append(alarm)
+        layers = pz.nn.Sequential([node.query_key_to_attn, _CausalityCheck(alarm)])
         return dataclasses.replace(node, query_key_to_attn=layers)
 
-    body = Place(_edits.with_guards(transformer.body, guard), ".body").rebuild(watch)
+    body = Place(body, ".body").rebuild(watch)
     size = max(_SMALLEST_CACHE, 1 << (length - 1).bit_length())
     metadata = transformer.metadata
     shape = {**axes, **metadata.common_head_axes, "projection": metadata.projection_dim}
     cached = _caching(Place(body, ".body"), shape, size, metadata.activation_dtype)
-    return Feed(cached, size, tuple(axes)), alarms
+    feed = Feed(cached, tuple(noted_types), size, tuple(axes))
+    return CachedModel(feed, alarms, user_layers)
+
+
+def _stacks_around(place: Place) -> dict[str, int]:
+    """The axis and size of each `LayerStack` that holds a place."""
+    nodes = (x.node for x in place.lineage())
+    stacks = (x for x in nodes if isinstance(x, pz.nn.LayerStack))
+    return {x.stack_axis: x.stack_axis_size for x in stacks}
+
+
+def _in_stacks(place: Place, behavior: pz.nn.LayerStackVarBehavior) -> dict[str, Any]:
+    """The metadata of a new variable at a place."""
+    behaviors = dict.fromkeys(_stacks_around(place), behavior)
+    return {"layerstack_axes": behaviors} if behaviors else {}
 
 
 def _caching(place: Place, shape: dict[str, int], size: int, dtype: Any) -> Any:
@@ -119,15 +169,12 @@ def _caching(place: Place, shape: dict[str, int], size: int, dtype: Any) -> Any:
         children = [_caching(x, shape, size, dtype) for x in place.children()]
         is_same = are_identical(children, place.parts.children)
         return node if is_same else place.parts.join(children)
-    above = (x.node for x in place.lineage() if isinstance(x.node, pz.nn.LayerStack))
-    stacks = {x.stack_axis: x.stack_axis_size for x in above}
-    axes = collections.OrderedDict({**shape, **stacks, SEQ: size})
+    axes = collections.OrderedDict({**shape, **_stacks_around(place), SEQ: size})
     zeros = np.zeros([*axes.values()], dtype)
     empty = tuple(
         NamedArray(axes, jax.device_put(zeros, may_alias=False)) for _ in "kv"
     )
-    each = dict.fromkeys(stacks, pz.nn.LayerStackVarBehavior.PER_LAYER)
-    metadata = {"layerstack_axes": each} if stacks else {}
+    metadata = _in_stacks(place, pz.nn.LayerStackVarBehavior.PER_LAYER)
     cache = pz.StateVariable(empty, label=f"cache{place.path}", metadata=metadata)
     node = place.rebuild(_masking_the_cache)
     layers = (getattr(node, x.name) for x in dataclasses.fields(pz.nn.Attention))
@@ -158,48 +205,3 @@ class _CausalityCheck(pz.nn.Layer):
         looks_ahead = (queries >= 0) & (keys > queries) & (abs(pattern) > 0)
         self.alarm.value |= jnp.any(looks_ahead.data_array)
         return pattern
-
-
-@pz.pytree_dataclass
-class _HookGuard(Transparent, pz.nn.Layer):
-    """For a torch or NumPy layer. Only a call shows whether it is more than a hook."""
-
-    layer: Any
-    alarm: Alarm
-
-    def __call__(self, x: object, /, **side_inputs: Any) -> Any:
-        result = self.layer(x, **side_inputs)
-        self.alarm.value |= _edits.differs(result, x)
-        return result
-
-
-@pz.pytree_dataclass
-class _StepGuard(Transparent, pz.nn.Layer):
-    """Checks that a layer does to one new token what it would do to a whole text."""
-
-    layer: Any
-    path: str = _static()
-
-    def __call__(self, x: object, /, **side_inputs: Any) -> Any:
-        is_foreign = _edits.sees_positions(self.layer) is not None
-        if is_transformed() and not is_foreign:
-            self._check(x, side_inputs)
-        result = self.layer(x, **side_inputs)
-        # A hook that keeps what it sees must not be given tracers in an eager call.
-        if not (is_transformed() or is_foreign or result is x):
-            self._check(x, side_inputs)
-        return _edits.without_padding(result, x, side_inputs)
-
-    def _check(self, x: object, side_inputs: SideInputs) -> None:
-        lengths = *_PLAIN_LENGTHS, None
-        probes = [try_probe(self.layer, x, side_inputs, n) for n in lengths]
-        plain, *others = probes
-        if not (plain and all(x and plain.has_steps_of(x) for x in others)):
-            why = "depends on the length of the text"
-        elif plain.role_of(plain.queries) or plain.held_along(plain.queries):
-            why = 'counts or mixes the entries along "seq"'
-        elif plain.queries & plain.keys or plain.role_of(plain.keys) & ~Role.INDEXED:
-            why = 'mixes the entries along "kv_seq"'
-        else:
-            return
-        raise UncacheableError(f"The layer at {self.path} {why}")

@@ -18,20 +18,21 @@ from .._base.tracebacks import hiding_frames, warn
 from .._trace.history import bucketing, warned
 from .._tree.flatten import is_array
 from .._tree.named import data_of
-from ._cache import UncacheableError
-from ._decoders import CachedDecoder, Decoder, PlainDecoder, StepObserver
+from ._decoders import CachedDecoder, Decoder, PlainDecoder, StepObserver, Texts
 from ._layers import public
 from ._meshes import check_explicit_splits
 from ._sampling import Sampler, is_integer
 from ._saved import SavedActivations
 from ._tokens import Padded, check_ids, seems_padded, token_rows
+from ._user_layers.cache_checks import UncacheableError
 from ._wrappers import opened
 
 _UNCACHED = """\
 {}, so a cache would give other tokens than plain calls do. generate calls the model \
 on the whole text for each new token instead, which is right but slow.
 For speed, have the layer work on one position at a time, and choose positions by the \
-side input `token_positions`, as `pj.Patch` does."""
+side input `token_positions`, as `pj.Patch` does. Give torch or NumPy code `axes` \
+without "seq"."""
 
 Prompt: TypeAlias = NamedArrayBase | Padded | Sequence[NamedArrayBase]
 Stop: TypeAlias = int | Iterable[int] | NamedArrayBase
@@ -53,11 +54,11 @@ def generate(
 ) -> NamedArray:
     """The tokens that follow a prompt, along "seq" and the prompt's other axes.
 
-    Each row gets the tokens that plain calls on that row alone would give. With a
-    key-value cache, the layers see all but the prompt's last token at once, padded at
-    the end, and then one token at a time. If an edit needs the whole text, there is no
-    cache, and one warning about speed. A state variable that the layers give an array
-    along "seq" ends up with the whole run's.
+    Each row gets the tokens that plain calls on that row alone would give. In 16
+    bits, rounding can decide a near tie another way. With a key-value cache, the layers
+    see all but the prompt's last token at once, and then one token at a time. If an
+    edit needs the whole text, there is no cache, and one warning about speed. A state
+    variable that the layers give an array along "seq" ends up with the whole run's.
 
     Args:
         model: A `TransformerLM` with its edits, wrapped or not. A wrapper's backend and
@@ -120,11 +121,16 @@ class Generation:
         self._running, self.done = transformer, 0
         self._new = np.empty((len(self._prompts), self.count), np.int32)
         self._has_stopped = np.zeros(len(self._prompts), bool)
-        self._decode(self._prompts)
+        self._decode(Texts(self._prompts, self.axes, is_open=~self._has_stopped))
 
-    def _decode(self, texts: list[np.ndarray]) -> None:
-        given = self._wrapper, self._running, texts, self.axes, self.count - self.done
-        self._decoder = self._kind(*given, self.saved)
+    def _decode(self, texts: Texts) -> None:
+        self._decoder = self._kind(
+            self._wrapper,
+            self._running,
+            texts,
+            count=self.count - self.done,
+            saved=self.saved,
+        )
 
     def give_up_cache(self, error: UncacheableError) -> None:
         if not warned.get(message := _UNCACHED.format(error)):
@@ -143,7 +149,7 @@ class Generation:
         chosen = self._sampler.choose(next_token, step)
         new[:, step] = np.where(self._has_stopped, new[:, step - 1], chosen)
         self._has_stopped |= np.isin(new[:, step], self._stops)
-        self._decoder.append(new[:, step])
+        self._decoder.append(new[:, step], is_open=~self._has_stopped)
         self.done += 1
         return next_token.logits
 

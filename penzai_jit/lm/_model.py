@@ -14,8 +14,8 @@ from .._layers.positions import POSITIONS, SEQ, SideInputs
 from .._tree.flatten import is_array
 from ._layers import public
 from ._meshes import check_explicit_splits
-from ._rows import for_padded_rows
 from ._tokens import Padded, check_ids
+from ._user_layers.row_guard import for_padded_rows
 
 _RECORD = "Record activations with `pj.record`."
 _GENERATE = "`pj.lm.generate` adds a cache. Leave this keyword out."
@@ -104,7 +104,7 @@ class LanguageModel(model_parts.TransformerLM):
             positions = pz.nx.arange(SEQ, ids.named_shape[SEQ])
         elif SEQ in getattr(positions, "named_shape", ()):
             is_last = isinstance(tokens, Padded) and token_positions is None
-            body = for_padded_rows(body, is_last, is_known=mask is not None)
+            body = for_padded_rows(body, is_padding_last=is_last)
         is_bad = self._bad_tokens(ids, positions, mask)
         return body, ids, {**side_inputs, POSITIONS: positions}, is_bad
 

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -16,11 +15,11 @@ from .._base.tracebacks import hiding_frames
 from .._layers.positions import KV_SEQ, SEQ
 from .._tools.after import with_layers
 from .._tree.named import to_numpy
-from ._cache import UncacheableError
 from ._generate import Generation, Prompt, Stop
 from ._layers import public
 from ._sites.activations import joined, site_names
 from ._sites.layout import Blocks, Layout
+from ._user_layers.cache_checks import UncacheableError
 
 
 @pickled
@@ -111,7 +110,7 @@ class _Probes:
     def __init__(self, run: Generation, names: list[str], block: Blocks) -> None:
         self._rows, self._block = run.axes, block
         self._variables: dict[str, list[pz.StateVariable[object]]] = {}
-        self._found: dict[str, tuple[dict[str, int], np.ndarray]] = {}
+        self._values: dict[str, NamedArray] = {}
         self.transformer = run.transformer
         if names:
             layout, layers = Layout(run.transformer), {}
@@ -122,32 +121,26 @@ class _Probes:
                     layers[place.route] = SaveIntermediate(own[-1])
             self.transformer = with_layers(layout.model, layers)
 
-    def after_call(self, is_due: np.ndarray, longest: int) -> None:
-        """Keeps the last position of the rows whose logits the call has given."""
+    def after_call(self, last: np.ndarray | None, longest: int) -> None:
+        """Keeps each row's values at the position that gave its logits."""
         for name, variables in self._variables.items():
             values = [var.value for var in variables]
             for var in variables:  # Or else the next call would have another signature.
                 var.value = None
-            if is_due.any():
-                self._keep(name, joined(name, values, self._block), is_due, longest)
+            if last is not None:
+                whole = joined(name, values, self._block)
+                self._values[name] = self._at(whole, last, longest)
 
-    def _keep(self, name: str, x: NamedArray, is_due: np.ndarray, longest: int) -> None:
+    def _at(self, x: NamedArray, last: np.ndarray, longest: int) -> NamedArray:
         others = {k: n for k, n in x.named_shape.items() if k not in (*self._rows, SEQ)}
-        data = to_numpy(x, SEQ, *self._rows, *others)[-1]
-        data = data.reshape(len(is_due), *others.values())
+        data = to_numpy(x, *self._rows, SEQ, *others)
+        data = data.reshape(len(last), -1, *others.values())[np.arange(len(last)), last]
         if KV_SEQ in others:
             others[KV_SEQ] = longest
-        if name not in self._found:
-            shape = len(is_due), *others.values()
-            self._found[name] = others, np.zeros(shape, data.dtype)
-        whole = self._found[name][1]
-        ends = [slice(min(a, b)) for a, b in zip(data.shape, whole.shape, strict=True)]
-        entries: Any = is_due, *ends[1:]
-        whole[entries] = data[entries]
+        data = data[(slice(None), *map(slice, others.values()))]
+        return _named(data, {**self._rows, SEQ: 1, **others})
 
     def taken(self) -> dict[str, NamedArray]:
-        found, self._found = self._found, {}
-        return {
-            name: _named(data, {**self._rows, SEQ: 1, **others})
-            for name, (others, data) in found.items()
-        }
+        values = self._values
+        self._values = {}
+        return values

@@ -81,6 +81,27 @@ def largest(x, _):
     return x + x.untag("seq").max()
 
 
+def along_seq(function):
+    """A user's layer that gives `function` a plain array whose first axis is "seq"."""
+    return Edit(lambda x, _: nmap(function)(x.untag("seq")).tag("seq"))
+
+
+def from_index(start):
+    return along_seq(lambda x: x.at[start:].add(3.0))
+
+
+def at_length(length):
+    return along_seq(lambda x: -x if len(x) == length else x)
+
+
+def counting_length(start):
+    return along_seq(lambda x: x * max(len(x) - start, 1))
+
+
+BY_LENGTH = {"slice": from_index, "test": at_length, "count": counting_length}
+"""Layers that treat each position alone at some lengths, but not from or at one."""
+
+
 def mask_along(axis, *chosen):
     return pz.nx.wrap(np.isin(np.arange(3), chosen), axis)
 

@@ -69,12 +69,13 @@ def test_it_is_lazy_and_uses_few_programs(pair):
     assert (seen.count, last.lengths.named_shape) == (0, {"batch": 3})
 
 
-def test_a_hook_sees_each_batch_as_it_is(pair):
+def test_a_hook_sees_each_token_once(pair):
     seen = []
-    hook = pj.FromNumpy(lambda x: seen.append(len(x)) or x, axes=("batch", "embedding"))
+    hook = pj.FromNumpy(seen.append, axes=("batch", "embedding"))
     model = pj.lm.at(pair[0], "embed").insert_after(hook)
-    assert len([*pj.lm.collect(model, pair[1], TEXTS[1:4], "z", batch_size=2)]) == 2
-    assert set(seen) == {1, 2}
+    batches = [*pj.lm.collect(model, pair[1], TEXTS[1:4], "z", batch_size=2)]
+    count = sum(batch.lengths.data_array.sum() for batch, _ in batches)
+    assert [len(x) for x in seen] == [1] * count
 
 
 def test_a_dataset_and_the_bar(pair, monkeypatch, capsys):

@@ -4,22 +4,19 @@ import contextlib
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from penzai import pz
 from penzai.models.transformer import model_parts
-from penzai.toolshed.save_intermediates import SaveIntermediate
 
 import penzai_jit as pj
 from penzai_jit._trace.history import warned
 from penzai_jit.demo._models import knock_out_head
 
-from ..helpers import Apply, compiles, transformer
+from ..helpers import compiles, transformer
 from .edits import (
     CACHEABLE,
     EDITS,
-    Edit,
     after_block,
     alone,
     assert_rows,
@@ -159,55 +156,6 @@ def test_other_positions_masks_and_sites_cost_no_compile():
         for model, (ids, mask) in zip(models, batches, strict=True):
             model(ids, attention_mask=mask)
     assert seen.count == 0
-
-
-def test_a_hook_sees_a_batch_once():
-    seen = []
-    model = after_block(MODEL, pj.FromNumpy(lambda x: seen.append(x.shape)))
-    batch = batch_of(ROWS)
-    logits = pj.Jitted(model)(batch)
-    assert_rows(logits, batch.mask, expected_of(MODEL))
-    assert len(seen) == 1
-
-
-def test_numpy_code_that_mixes_positions():
-    def centre(x):
-        return x - x.mean(0) / 2
-
-    model = after_block(MODEL, pj.FromNumpy(centre, axes=("seq",)))
-    for layer in model, pj.Jitted(model):
-        with pytest.raises(ValueError, match=r"\.body\.sublayers.* sees all of"):
-            jax.block_until_ready(layer(batch_of(ROWS)))
-    with warns_of_no_cache(True), pytest.warns(UserWarning, match="cannot pad"):
-        new = pj.lm.generate(model, named(ROWS[1]), max_new_tokens=2)
-    own = new.unwrap("seq").tolist()
-    assert own == [alone(model, ROWS[1] + own[:i])[-1].argmax() for i in range(2)]
-
-    model = after_block(MODEL, pj.FromNumpy(centre, axes=("embedding",)))
-    batch = batch_of(ROWS)
-    assert_rows(pj.Jitted(model)(batch), batch.mask, expected_of(model))
-
-
-def test_a_layer_that_cannot_be_masked_is_refused():
-    def sort(x, _):
-        return pz.nx.nmap(jnp.sort)(x.untag("seq")).tag("seq")
-
-    with pytest.raises(ValueError, match=r"\.body\.sublayers.*\n.*each text alone"):
-        pj.Jitted(after_block(MODEL, Edit(sort)))(batch_of(ROWS))
-
-
-def test_an_edit_with_state_runs_once():
-    def count(x, calls, _):
-        calls.value += 1
-        return 2 * x
-
-    calls, saved = pz.StateVariable(jnp.zeros(())), pz.StateVariable(None)
-    layers = pz.nn.Sequential([Apply(count, calls), SaveIntermediate(saved)])
-    model = after_block(MODEL, layers)
-    for layer in model, pj.Jitted(model), pj.Bucketed(pj.Jitted(model)):
-        layer(batch_of(ROWS))
-        assert saved.value.named_shape == {"batch": 2, "seq": 5, "embedding": 16}
-    assert calls.value == 3
 
 
 @pytest.mark.parametrize("name", ["hide a key", "look ahead"])

@@ -13,7 +13,17 @@ import penzai_jit as pj
 
 from ..helpers import compiles
 from .checkpoints import SETTINGS, as_matrix, reference_of
-from .edits import CACHEABLE, EDITS, alone, assert_rows, batch_of, named, padded
+from .edits import (
+    BY_LENGTH,
+    CACHEABLE,
+    EDITS,
+    after_block,
+    alone,
+    assert_rows,
+    batch_of,
+    named,
+    padded,
+)
 
 pytestmark = pytest.mark.torch
 
@@ -34,34 +44,56 @@ def load(tmp_path_factory):
     return load
 
 
-@pytest.mark.slow
-@hypothesis.settings(  # An example takes seconds, so shrinking would take minutes.
-    max_examples=hypothesis.settings().max_examples // 2,
+def check_rows(model, rows, side, new_tokens, keeps_cache):
+    pj.clear_cache()
+    ids, mask = padded(rows, side)
+    plain = functools.cache(lambda *row: alone(model, row, compiled=True))
+    expected = [plain(*row) for row in rows]
+    assert_rows(pj.Jitted(model)(ids, attention_mask=mask), mask, expected)
+    with warnings.catch_warnings():
+        if not keeps_cache:
+            warnings.filterwarnings("ignore", ".*right but slow|Bucketed cannot pad")
+        bucketed = pj.Bucketed(pj.Jitted(model))
+        assert_rows(bucketed(ids, attention_mask=mask), mask, expected)
+        steps = [
+            *pj.lm.generate_steps(model, batch_of(rows), max_new_tokens=new_tokens)
+        ]
+    for index, row in enumerate(rows):
+        for step in steps:
+            logits = as_matrix(step.logits[{"batch": index}])[0]
+            np.testing.assert_allclose(logits, plain(*row)[-1], atol=1e-3, rtol=1e-3)
+            row = [*row, step.tokens[{"batch": index, "seq": 0}].unwrap().item()]
+
+
+# An example takes seconds, so shrinking would take minutes.
+FEW_EXAMPLES = hypothesis.settings(
+    max_examples=hypothesis.settings().max_examples // 3,
     phases=[hypothesis.Phase.generate],
 )
+FAMILIES = st.sampled_from([*SETTINGS])
+SIDES = st.sampled_from(["left", "right"])
+
+
+@pytest.mark.slow
+@FEW_EXAMPLES
 @hypothesis.given(
-    family=st.sampled_from([*SETTINGS]),
-    rows=ROWS,
-    side=st.sampled_from(["left", "right"]),
-    edit=st.sampled_from([*EDITS]),
+    family=FAMILIES, rows=ROWS, side=SIDES, edit=st.sampled_from([*EDITS])
 )
 def test_a_batch_a_bucket_and_generation(load, family, rows, side, edit):
-    pj.clear_cache()
-    model, (ids, mask) = EDITS[edit](load(family)), padded(rows, side)
-    expected = [alone(model, row, compiled=True) for row in rows]
-    assert_rows(pj.Jitted(model)(ids, attention_mask=mask), mask, expected)
-    bucketed = pj.Bucketed(pj.Jitted(model))
-    assert_rows(bucketed(ids, attention_mask=mask), mask, expected)
+    model = EDITS[edit](load(family))
+    check_rows(model, rows, side, new_tokens=2, keeps_cache=edit in CACHEABLE)
 
-    with warnings.catch_warnings():
-        if edit not in CACHEABLE:
-            warnings.filterwarnings("ignore", ".*right but slow")
-        new = pj.lm.generate(model, batch_of(rows), max_new_tokens=2)
-    found = zip(rows, expected, new.unwrap("batch", "seq").tolist(), strict=True)
-    for row, before, (first, second) in found:
-        after = alone(model, [*row, first], compiled=True)
-        for logits, token in (before[-1], first), (after[-1], second):
-            assert logits[token] >= logits.max() - 1e-3
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", BY_LENGTH)
+@hypothesis.settings(FEW_EXAMPLES, max_examples=FEW_EXAMPLES.max_examples // 2)
+@hypothesis.given(family=FAMILIES, rows=ROWS, side=SIDES, data=st.data())
+def test_layers_that_go_by_the_length(load, kind, family, rows, side, data):
+    """Some row is at most as long as the layer's special length, and then passes it."""
+    row = data.draw(st.sampled_from(rows))
+    length = len(row) + data.draw(st.integers(0, 1))
+    model = after_block(load(family), BY_LENGTH[kind](length))
+    check_rows(model, rows, side, new_tokens=length - len(row) + 3, keeps_cache=False)
 
 
 @pytest.mark.parametrize("family", SETTINGS)
