@@ -3,9 +3,7 @@
 import dataclasses
 import dis
 import enum
-import functools
 import inspect
-import sys
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -14,50 +12,22 @@ import jax
 import jax.numpy as jnp
 
 from .._base.exports import public
-from .._layers.extended import After, subclass_of
 from .._signature import code
 from .._tree import nodes
 from .._tree.flatten import is_array
 from .._tree.places import Place, naming_cycles
 from .._tree.variables import split_variable
+from .redefinitions import NoCounterpartError, latest
 
 _NO_DEFAULT = """\
 The new {cls} has the field {field!r}, which its instance at {path} lacks.
 Give the field a default in the class, or build the model again."""
-
-
-def _subclasses(cls: type) -> Iterator[type]:
-    subclasses: list[type] = type.__subclasses__(cls)
-    for subclass in subclasses:
-        yield subclass
-        yield from _subclasses(subclass)
-
-
-def _is_extended(cls: type) -> bool:
-    return issubclass(cls, After) and not cls.__module__.startswith("penzai_jit")
-
-
-def latest(cls: type) -> type:
-    """The class that now has this one's module and name."""
-    if _is_extended(cls):
-        return subclass_of(latest(cls.__bases__[1]))
-    if not code.is_user_class(cls):
-        return cls
-    name = cls.__module__, cls.__qualname__
-
-    def is_namesake(other: object) -> bool:
-        is_class = isinstance(other, type) and not _is_extended(other)
-        return is_class and (other.__module__, other.__qualname__) == name  # type: ignore[attr-defined]
-
-    found: Any = sys.modules.get(cls.__module__)
-    for part in cls.__qualname__.split("."):
-        found = getattr(found, part, None)
-    if is_namesake(found):
-        return found
-    # It was defined in a function. A base lists its subclasses from the oldest on.
-    base = next(x for x in cls.__mro__ if not code.is_user_class(x))
-    others = type.__subclasses__(base) if base is object else _subclasses(base)
-    return [cls, *filter(is_namesake, others)][-1]
+_NO_COUNTERPART = """\
+The function that made the class {cls}, at {path}, has been defined again. None of the \
+classes that it has made since is known to be this one's new version, as their \
+closures, attributes or methods differ.
+Call that function with the arguments that made this class, and keep its result while \
+you refresh. If you have changed those values, build the model again."""
 
 
 def outdated(tree: object, path: str) -> Iterator[Place]:
@@ -66,7 +36,11 @@ def outdated(tree: object, path: str) -> Iterator[Place]:
     for place in Place(tree, path).walk():
         if (cls := type(place.node)) not in seen:
             seen.add(cls)
-            if latest(cls) is not cls:
+            try:
+                is_outdated = latest(cls) is not cls
+            except NoCounterpartError:
+                is_outdated = True
+            if is_outdated:
                 yield place
 
 
@@ -79,12 +53,16 @@ def refresh(tree: object, /) -> Any:
     notebook's cell is run again. Each instance keeps its fields. A new field gets its
     default, and one that the class no longer has is dropped.
 
+    A class that a function made gives way only to one with equal closures, attributes
+    and bases. So the classes that it makes from other arguments stay apart.
+
     Args:
         tree: Any pytree, such as a model together with its optimizer's state. The copy
             shares its arrays and variables.
 
     Raises:
-        TypeError: If a new field has no default.
+        TypeError: If a new field has no default, or if a class's function has been
+            defined again and has made no class like it.
 
     Examples:
         >>> assert pj.refresh(mlp) is mlp
@@ -94,7 +72,7 @@ def refresh(tree: object, /) -> Any:
 
 class _Refresher:
     def __init__(self) -> None:
-        self._latest: Any = functools.cache(latest)
+        self._versions: dict[type, type] = {}
         self._done: dict[int, tuple[object, object]] = {}
 
     def tree(self, tree: object, path: str) -> Any:
@@ -103,12 +81,23 @@ class _Refresher:
             self._done[id(tree)] = tree, Place(tree, path).rebuild(self._node)
         return self._done[id(tree)][1]
 
+    def _latest(self, cls: type, place: Place) -> Any:
+        if cls not in self._versions:
+            try:
+                self._versions[cls] = latest(cls)
+            except NoCounterpartError:
+                path = place.path or "the root"
+                message = _NO_COUNTERPART.format(cls=cls.__qualname__, path=path)
+                raise TypeError(message) from None
+        return self._versions[cls]
+
     def _node(self, place: Place, node: Any) -> object:
         if isinstance(node, type):  # As in `regions=Block`.
-            return self._latest(node)
+            return self._latest(node, place)
         if type(node) is types.MethodType:
             return self._method(place.node, node)
-        old, new = type(node), self._latest(type(node))
+        old = type(node)
+        new = self._latest(old, place)
         if (parts := nodes.split(node)) and not parts.kind.keyed:
             steps = zip(parts.statics, parts.kind.static_steps, strict=False)
             statics = [self.tree(x, place.path + step) for x, step in steps]

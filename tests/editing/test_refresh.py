@@ -181,19 +181,82 @@ class Layer(eqx.Module):
     assert_same(method(X), X * 5 + 5)
 
 
-def test_a_class_from_a_function_and_a_dropped_field():
-    def define(is_new):
-        class Scale(eqx.Module):
-            weight: object
-            if not is_new:
-                unused: object = None
+FACTORIES = {
+    "closure": "def __call__(self, x): return {edit}x * gain",
+    "attribute": "by = gain\n        def __call__(self, x): return {edit}x * self.by",
+    "default": "def __call__(self, x, by=gain): return {edit}x * by",
+    "helper": "def __call__(self, x): return {edit}helper(x)",
+    "property": "by = property(lambda self: gain)\n"
+    "        def __call__(self, x): return {edit}x * self.by",
+}
+FACTORY = """
+def scaling(gain):
+    def helper(x):
+        return x * gain
+    class Scale(eqx.Module):
+        {field}
+        {members}
+    return Scale
+"""
 
+
+@pytest.fixture(params=FACTORIES)
+def define_factory(request, notebook):
+    def run_cell(edit="", field=""):
+        members = FACTORIES[request.param].format(edit=edit)
+        exec(FACTORY.format(members=members, field=field), vars(notebook))
+        return notebook.scaling
+
+    return run_cell
+
+
+def test_classes_that_one_function_made_stay_apart(define_factory):
+    scaling = define_factory()
+    model = Stack([scaling(2)(), scaling(3)()])
+    assert pj.refresh(model) is model
+    assert "refresh" not in str(pj.explain(pj.Jitted(model), (X,)))
+
+
+def test_each_class_from_an_edited_function_finds_its_counterpart(define_factory):
+    scaling = define_factory(field="unused: object = None")
+    old = [scaling(2)(X), scaling(3)(X)]
+    scaling = define_factory(edit="1 + ")
+    triple = scaling(3)
+    with pytest.raises(TypeError, match=r"Scale, at \[0\].*\n.*Call that function"):
+        pj.refresh(old)
+    assert "pj.refresh" in str(pj.explain(pj.Jitted(old[0]), (X,)))
+    double = scaling(2)
+    new = pj.refresh(old)
+    assert eqx.tree_equal(new, [double(), triple()])
+    assert_same([layer(X) for layer in new], [1 + X * 2, 1 + X * 3])
+
+
+def test_other_ways_to_make_several_classes_of_one_name(notebook):
+    cell = """
+layers = []
+for gain in (2, 3):
+    class Looped(eqx.Module):
+        by = gain
+        def __call__(self, x):
+            return x * self.by
+    layers.append(Looped())
+def make(is_negated, base, function):
+    class Chosen(eqx.Module):
+        if is_negated:
             def __call__(self, x):
-                return x * self.weight + is_new
-
-        return Scale
-
-    old, cls = define(False)(X, X), define(True)
-    new = pj.refresh({"model": old})["model"]
-    assert eqx.tree_equal(new, cls(X))
-    assert_same(new(X), X * X + 1)
+                return -x
+        else:
+            def __call__(self, x):
+                return x
+    class Derived(base):
+        pass
+    class Applied(eqx.Module):
+        def __call__(self, x):
+            return function(x)
+    Built = type("Built", (eqx.Module,), {"__call__": lambda self, x: function(x)})
+    return [Chosen(), Derived(), Applied(), Built()]
+layers += make(False, type(layers[0]), lambda x: x + 1)
+layers += make(True, type(layers[1]), lambda x: x + 2)
+"""
+    exec(cell, vars(notebook))
+    assert pj.refresh(notebook.layers) is notebook.layers
