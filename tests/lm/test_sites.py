@@ -254,6 +254,70 @@ def test_a_share_is_what_scaling_its_source_changes():
     close(share, unscaled(part)[0] / unscaled(stream)[1])
 
 
+WITH_POST_NORMS = transformer(1, use_post_attn_norm=True)
+
+
+def division_in(model, label):
+    """The `RMSStandardize` of the norm whose scale has a label."""
+    norms = pz.select(model).at_instances_of(pz.nn.RMSLayerNorm)
+    norm = norms.where(lambda x: label in pz.unbind_params(x)[1][0].label)
+    return norm.at_instances_of(pz.nn.RMSStandardize)
+
+
+@pytest.mark.parametrize("label", ["final_norm", "post_attention_norm"])
+@pytest.mark.parametrize(
+    "replace",
+    [
+        lambda division: division.set(pz.nn.Identity()),
+        lambda division: division.remove_from_parent(),
+        lambda division: division.set(pz.nn.ConstantRescale(0.3)),
+        lambda division: division.set(pz.nn.Standardize("embedding")),
+    ],
+)
+def test_attribution_after_a_norms_division_was_replaced(replace, label):
+    model = pj.OnNumpy(replace(division_in(WITH_POST_NORMS, label)))
+    shares = pj.lm.logit_attribution(model, TOKENS, 3)
+    total = shares["embed"] + shares["bias"] + shares["mlp"].untag("block").sum()
+    total += shares["heads"].untag("block", "heads").sum()
+    close(total, model(TOKENS)[{"vocabulary": 3}])
+    assert shares["bias"].named_shape == {"seq": 5}
+
+
+@pz.pytree_dataclass(has_implicitly_inherited_fields=True)
+class HalvingStandardize(pz.nn.RMSStandardize):
+    def __call__(self, x, **side_inputs):
+        return super().__call__(x) / 2
+
+
+@pytest.mark.parametrize(
+    ("label", "title"),
+    [("final_norm", "The final norm"), ("post_attention_norm", "attention of block 0")],
+)
+@pytest.mark.parametrize(
+    "layer",
+    [
+        pz.nn.Elementwise(jnp.tanh),
+        pz.nn.RMSStandardize(("seq", "embedding")),
+        HalvingStandardize("embedding"),
+    ],
+)
+def test_attribution_names_a_norm_whose_division_is_unknown(layer, label, title):
+    model = division_in(WITH_POST_NORMS, label).set(layer)
+    message = rf"{title} .* {type(layer).__name__} at \.body.*\n.*Identity"
+    with pytest.raises(ValueError, match=message):
+        pj.lm.logit_attribution(model, TOKENS, 3)
+    if label == "post_attention_norm":
+        with pytest.raises(ValueError, match="RMSLayerNorm changes the stream"):
+            pj.lm.edges(model)
+
+
+def test_attribution_names_a_norm_that_was_taken_apart():
+    norms = pz.select(WITH_POST_NORMS).at_instances_of(pz.nn.RMSLayerNorm)
+    model = norms.pick_nth_selected(1).apply(lambda x: pz.nn.Sequential(x.sublayers))
+    with pytest.raises(ValueError, match=r"block 0 has been replaced.*\n.*Keep"):
+        pj.lm.logit_attribution(model, TOKENS, 3)
+
+
 def test_pickles():
     edited = pj.lm.at(pj.Jitted(MODEL), "result", 1).insert_after(WITHOUT_HEAD)
     edited = pz.select(edited).at_instances_of(pz.nn.Elementwise).set(pz.nn.Identity())

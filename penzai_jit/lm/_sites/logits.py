@@ -21,11 +21,15 @@ from .._wrappers import opened
 from .activations import stacked
 from .heads import HEADS, HeadAxes
 from .layout import BLOCK, Layout, is_index, last_layer
-from .norms import NORMS, FixedNorm, widened
+from .norms import NORMS, FixedNorm, check_can_be_fixed, widened
 from .readouts import final_norm_of, head_of, matrix_of, soft_caps_of
 from .roles import Roles
 
 _VOCABULARY = "vocabulary"
+_REPLACED = """\
+{title} has been replaced by another layer with its weights, at {path}, so the heads' \
+shares are unknown.
+Keep the `LayerNorm` or `RMSLayerNorm`, and edit the layers in it."""
 
 
 @public
@@ -36,7 +40,8 @@ def logit_attribution(
     """Each component's direct share in the logit of a token, at each position.
 
     The norms' divisors are held at the values that they have in this run. So the shares
-    add up to the logit, before any soft cap.
+    add up to the logit, before any soft cap. A norm's division may have been removed,
+    or replaced by a `pz.nn.ConstantRescale`. Any other replacement is a `ValueError`.
 
     Args:
         model: A transformer, which may be wrapped and edited.
@@ -61,7 +66,9 @@ def logit_attribution(
     own_rows(tokens, "tokens", vocabulary)
     _check_target(target, tokens, vocabulary)
     layout, roles = Layout(model), Roles()
-    norm, caps = final_norm_of(layout), soft_caps_of(layout)
+    norm = final_norm_of(layout)
+    check_can_be_fixed(norm, "The final norm")
+    caps = soft_caps_of(layout)
     blocks = [_sources(layout, index, roles) for index in range(len(layout.blocks))]
     ends = _Ends(
         embedded=_before(layout.site("resid_pre", 0)),
@@ -132,14 +139,24 @@ def _edited_logits(layout: Layout, caps: list[Place]) -> Place | None:
     return None if end.node is head_of(layout) else end
 
 
+def _norm_after_attention(end: Place, index: int, roles: Roles) -> Place | None:
+    """The norm before a block's site "attn_out", if the family has one there."""
+    title = f"The norm after the attention of block {index}"
+    for step in _siblings(end):
+        if roles.has(step.node, "post_attention_norm"):
+            norms = (x for x in step.walk() if issubclass(type(x.node), NORMS))
+            if (norm := next(norms, None)) is None:
+                raise ValueError(_REPLACED.format(title=title, path=step.path))
+            check_can_be_fixed(norm, title)
+            return norm
+    return None
+
+
 def _sources(layout: Layout, index: int, roles: Roles) -> _Sources:
     result, end = layout.site("result", index), layout.site("attn_out", index)
     is_idle = result.node.is_idle()
     later = [x.node for x in _siblings(result) if roles.has(x.node, "attention/output")]
-    steps = (x for x in _siblings(end) if roles.has(x.node, "post_attention_norm"))
-    norms = [
-        x for step in steps for x in step.walk() if issubclass(type(x.node), NORMS)
-    ]
+    norm = _norm_after_attention(end, index, roles)
     return _Sources(
         heads=last_layer(layout.site("z", index) if is_idle else result),
         projection=matrix_of(*result.node.projection.sublayers[:1])
@@ -147,8 +164,8 @@ def _sources(layout: Layout, index: int, roles: Roles) -> _Sources:
         else None,
         axes=result.node.heads,
         biases=[x.bias.value for x in later if isinstance(x, pz.nn.AddBias)],
-        norm=norms[0].node if norms else None,
-        norm_input=_before(norms[0]) if norms else None,
+        norm=norm.node if norm else None,
+        norm_input=_before(norm) if norm else None,
         mlp=last_layer(layout.site("mlp_out", index)),
     )
 
@@ -208,6 +225,6 @@ def _completed(*given: NamedArray) -> dict[str, NamedArray]:
         "embed": embed,
         "heads": heads.order_as(BLOCK, HEADS, *axes),
         "mlp": mlp.order_as(BLOCK, *axes),
-        "bias": bias.order_as(*axes),
+        "bias": bias.broadcast_like(embed).order_as(*axes),
         "edits": (logit - total).order_as(*axes),
     }

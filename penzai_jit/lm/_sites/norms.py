@@ -8,10 +8,19 @@ from penzai import pz
 from penzai.core.named_axes import NamedArray
 
 from ..._layers.known_layers import innermost_layers
+from ..._signature.code import is_user_class
+from ..._tree.places import Place
 
 NORMS = pz.nn.LayerNorm, pz.nn.RMSLayerNorm
 
 _EMBEDDING = "embedding"
+_AFFINE = pz.nn.AddBias, pz.nn.CastToDType, pz.nn.ConstantRescale, pz.nn.Identity
+_UNKNOWN = """\
+{title} does not have exactly one `Standardize` or `RMSStandardize` across the \
+embedding. It has a {name} at {path}, whose divisor cannot be held fixed, so the logit \
+has no shares.
+Leave the norm's own layer there, or replace it with a `pz.nn.Identity` or a \
+`pz.nn.ConstantRescale`."""
 
 
 def widened(x: NamedArray) -> NamedArray:
@@ -32,18 +41,27 @@ class FixedNorm(NamedTuple):
 
     @staticmethod
     def of(norm: object, x: NamedArray) -> "FixedNorm":
-        """The map that a norm applies to `x`, without any edits inside it."""
+        """The map that a norm applies to `x`, without any edits inside it.
+
+        The norm must have passed `is_plain_norm` or `check_can_be_fixed`.
+        """
         gain, shift, is_centred, unit = FixedNorm()
-        for layer in (place.node for place in innermost_layers(norm)):
-            if isinstance(layer, (pz.nn.Standardize, pz.nn.RMSStandardize)):
+        layers = [place.node for place in innermost_layers(norm)]
+        is_divided = any(map(_is_standardizer, layers))
+        for layer in layers:
+            if _is_standardizer(layer):
                 is_centred = isinstance(layer, pz.nn.Standardize)
                 y = _centred(widened(x)) if is_centred else widened(x)
                 square = (y * y).untag(_EMBEDDING).mean()
                 gain = pz.nx.nmap(jax.lax.rsqrt)(square + layer.epsilon)
                 unit = y * gain
-            elif isinstance(layer, pz.nn.Linear) and not layer.in_axis_names:
+            elif _is_scale(layer):
                 gain *= layer.weights.value
-            elif isinstance(layer, pz.nn.AddBias):
+                shift *= layer.weights.value
+            elif type(layer) is pz.nn.ConstantRescale and not is_divided:
+                gain *= layer.by
+                shift *= layer.by
+            elif _is_shift(layer):
                 shift += layer.bias.value
         return FixedNorm(gain, shift, is_centred, unit)
 
@@ -62,12 +80,41 @@ class FixedNorm(NamedTuple):
         return self.transposed(slope) - along * self.unit
 
 
+def _is_standardizer(layer: Any) -> bool:
+    """Whether it is Penzai's own division by the size of the embedding."""
+    if type(layer) not in (pz.nn.Standardize, pz.nn.RMSStandardize):
+        return False
+    across = [layer.across] if isinstance(layer.across, str) else list(layer.across)
+    return across == [_EMBEDDING]
+
+
+def _is_scale(layer: Any) -> bool:
+    """Whether it multiplies each entry by a weight."""
+    is_linear = issubclass(type(layer), pz.nn.Linear) and not is_user_class(type(layer))
+    return is_linear and not (layer.in_axis_names or layer.out_axis_names)
+
+
+def _is_shift(layer: object) -> bool:
+    return type(layer) is pz.nn.AddBias
+
+
 def is_plain_norm(layer: object) -> bool:
     """Whether it is a norm without any edit inside."""
     if type(layer) not in NORMS:
         return False
     steps = [x.node for x in innermost_layers(layer)]
-    first, *rest = (x for x in steps if type(x) is not pz.nn.CastToDType)
-    kinds = zip(rest, (pz.nn.Linear, pz.nn.AddBias), strict=False)
-    is_affine = len(rest) <= 2 and all(issubclass(type(x), cls) for x, cls in kinds)
-    return is_affine and type(first) in (pz.nn.Standardize, pz.nn.RMSStandardize)
+    steps = [x for x in steps if type(x) is not pz.nn.CastToDType]
+    tests = _is_standardizer, _is_scale, _is_shift
+    are_usual = all(test(x) for test, x in zip(tests, steps, strict=False))
+    return are_usual and 1 <= len(steps) <= len(tests)
+
+
+def check_can_be_fixed(norm: Place, title: str) -> None:
+    """Refuses a norm in which an unknown layer may have taken over the division."""
+    steps = list(innermost_layers(norm.node, norm.path))
+    count = sum(_is_standardizer(step.node) for step in steps)
+    for step in steps if count != 1 else ():
+        is_affine = _is_scale(step.node) or type(step.node) in _AFFINE
+        if not is_affine:
+            name = type(step.node).__name__
+            raise ValueError(_UNKNOWN.format(title=title, name=name, path=step.path))
