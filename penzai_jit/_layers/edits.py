@@ -26,6 +26,7 @@ from .positions import (
     at_positions,
     positions_along,
 )
+from .reach import Reach
 
 _ROWS = "batch"
 
@@ -45,6 +46,12 @@ class _Edit(PerPosition, SeesBatch):
         _check_mask(self.where)
         if self.positions is not None:
             object.__setattr__(self, "positions", Positions.of(self.positions))
+        self._reach(name).check()
+
+    def _reach(self, name: str) -> Reach:
+        positions = None if self.positions is None else Positions.of(self.positions)
+        operand = getattr(self, name)
+        return Reach(type(self).__name__, name, operand, self.where, positions)
 
     def _edited(self, old: jax.Array, operand: jax.Array, x: Any) -> jax.Array:
         """The new data, given the input `x`, its data, and the edit's own, aligned."""
@@ -73,6 +80,10 @@ class _Edit(PerPosition, SeesBatch):
         masks += [] if jnp.issubdtype(where.dtype, np.floating) else [where != 0]
         mask = functools.reduce(operator.and_, masks, True)
         data = jnp.where(mask, new.astype(old.dtype), old)
+        unreached = self._reach(name).unreached(x, side_inputs)
+        if unreached is not None:
+            is_unreached = _aligned(unreached, x, f"{title} positions")
+            data = jnp.where(is_unreached, _not_a_value(old.dtype), data)
         return with_data(x, data) if isinstance(x, NamedArrayBase) else data
 
     def _limits(self, x: Any, side_inputs: SideInputs) -> list[NamedArrayBase]:
@@ -100,7 +111,8 @@ class Patch(_Edit, pz.nn.Layer):
     The value and the mask broadcast against the input: named axes by name, and
     positional ones as in NumPy. Along "seq" and "kv_seq" they have an entry for each
     token position, and later positions are left alone. So a value that was recorded on
-    a prompt also works in a batch and in generation.
+    a prompt also works in a batch and in generation. It is an error to name a position
+    that they do not reach, or to give a longer text a single entry without `positions`.
 
     The result has the input's dtype and axes. Arrays are traced, so another value, mask
     or position costs no compile.
@@ -214,6 +226,13 @@ class Project(_Edit, pz.nn.Layer):
         square = (vector * vector.conj()).sum(axes, keepdims=True)
         overlap = (old * vector.conj()).sum(axes, keepdims=True)
         return old - vector * (overlap / jnp.where(largest == 0, 1, square))
+
+
+def _not_a_value(dtype: np.dtype) -> np.ndarray:
+    """What a compiled call gives in place of an error."""
+    if jnp.issubdtype(dtype, np.integer):
+        return np.array(jnp.iinfo(dtype).min, dtype)
+    return np.array(np.nan).astype(dtype)
 
 
 def _is_operand(value: object) -> bool:

@@ -17,7 +17,7 @@ from penzai.core.named_axes import NamedArray, NamedArrayBase
 from .._base.errors import expect
 from .._base.exports import pickled
 from .._tree.flatten import is_array
-from .._tree.named import data_of, with_data
+from .._tree.named import data_axes, data_of, with_data
 
 SEQ, KV_SEQ = POSITION_AXES = ("seq", "kv_seq")
 POSITIONS, CACHED_POSITIONS = "token_positions", "kv_token_positions"
@@ -68,15 +68,19 @@ def at_positions(
         for axis in POSITION_AXES:
             if axis not in operand.named_shape or axis not in x.named_shape:
                 continue
-            positions, size = (
-                positions_along(axis, x, side_inputs),
-                operand.named_shape[axis],
-            )
-            has_shape = positions.named_shape.items() <= operand.named_shape.items()
-            if CACHED_POSITIONS in side_inputs or not has_shape:
+            positions = positions_along(axis, x, side_inputs)
+            if not is_laid_out_like_batch(operand, positions, side_inputs):
+                size = operand.named_shape[axis]
                 covered.append((positions >= 0) & (positions < size))
                 operand = take_along(operand, axis, positions)
     return operand, covered
+
+
+def is_laid_out_like_batch(
+    operand: NamedArrayBase, positions: NamedArray, side_inputs: SideInputs
+) -> bool:
+    has_shape = positions.named_shape.items() <= operand.named_shape.items()
+    return has_shape and CACHED_POSITIONS not in side_inputs
 
 
 def take_along(x: NamedArrayBase, axis: str, indices: NamedArrayBase) -> NamedArray:
@@ -117,11 +121,44 @@ class Positions(pz.Struct):
         return Positions(*map(_as_ranges, (first, after, step)))
 
     def contain(self, positions: NamedArray) -> NamedArray:
-        def is_among(index: jax.Array, start: Any, stop: Any, step: Any) -> jax.Array:
-            is_inside = (start <= index) & (index < stop)
-            return jnp.any(is_inside & ((index - start) % step == 0))
+        return pz.nx.nmap(_is_among)(positions, self.start, self.stop, self.step)
 
-        return pz.nx.nmap(is_among)(positions, self.start, self.stop, self.step)
+    def demanded(self, positions: NamedArray, size: int) -> NamedArray:
+        """Which positions an array with `size` entries must reach, to serve these."""
+        is_met = _ends_with_array(self.start, self.stop, size)
+        stop = pz.nx.nmap(jnp.where)(is_met, 0, self.stop)
+        return pz.nx.nmap(_is_among)(positions, self.start, stop, self.step)
+
+    def first_beyond(self, size: int) -> int | None:
+        """The first demanded position from `size` on, unless the ranges are traced."""
+        fields = self.start, self.stop, self.step
+        if any(map(_is_traced, fields)):
+            return None
+        names = [*dict.fromkeys(name for x in fields for name in x.named_shape)]
+        start, stop, step = (_along(x, names) for x in fields)
+        first = start - np.minimum(start - size, 0) // step * step
+        is_demanded = (first < stop) & ~_ends_with_array(start, stop, size)
+        return int(first[is_demanded].min()) if is_demanded.any() else None
+
+
+def _is_among(index: jax.Array, start: Any, stop: Any, step: Any) -> jax.Array:
+    is_inside = (start <= index) & (index < stop)
+    return jnp.any(is_inside & ((index - start) % step == 0))
+
+
+def _ends_with_array(start: Any, stop: Any, size: int) -> Any:
+    """Whether a range has no end of its own, and so stops where an array does.
+
+    One entry is more likely meant for every position than for the first alone.
+    """
+    return (stop == _END) & (start < size) & (size > 1)
+
+
+def _along(x: NamedArray, names: list[Any]) -> np.ndarray:
+    """The ranges' data in NumPy, with these named axes after the positional one."""
+    order = [data_axes(x)[name] for name in names if name in x.named_shape]
+    data = np.asarray(x.data_array, np.int64).transpose(0, *order)
+    return data.reshape(len(data), *(x.named_shape.get(name, 1) for name in names))
 
 
 def _is_traced(x: NamedArrayBase) -> bool:
@@ -156,10 +193,12 @@ def _checked(item: Any, given: object, max_rank: int) -> NamedArrayBase:
 
 def _as_ranges(x: NamedArrayBase) -> NamedArray:
     """Pads the positional axis by repeating, or with an empty range if it is empty."""
-    data, library = x.data_array, jnp if _is_traced(x) else np
-    data = data if x.positional_shape else data[None]
-    widths = [(0, -len(data) % _SPANS if len(data) else _SPANS)] + [(0, 0)] * (
-        data.ndim - 1
-    )
+    library = jnp if _is_traced(x) else np
+    data = x.data_array if x.positional_shape else x.data_array[None]
+    missing = -len(data) % _SPANS if len(data) else _SPANS
+    widths = [(0, missing)] + [(0, 0)] * (data.ndim - 1)
     data = library.pad(data, widths, "edge" if len(data) else "constant")
-    return pz.nx.NamedArray(x.named_axes, jax.device_put(data))
+    if library is np:
+        with jax.core.eval_context():  # Known positions stay known inside a trace.
+            data = jax.device_put(data)
+    return pz.nx.NamedArray(x.named_axes, data)

@@ -40,9 +40,14 @@ def _verdicts(_: Body) -> dict[tuple[tuple[str, ...], bool], bool]:
 def _can_share(tree: object, axes: tuple[str, ...], has_keywords: bool) -> bool:
     if not ignores_length(tree, axes):
         return False
+    layers = [place.node for place in innermost_layers(tree)]
+    # An edit refuses a single entry for a longer text, which padding would make of it.
+    edits = [x for x in layers if isinstance(x, PerPosition)]
+    for array in arrays_along(edits, POSITION_AXES):
+        if any(array.named_shape.get(axis) == 1 for axis in POSITION_AXES):
+            return False
     # A keyword may give other positions, or padding on the left. How these edits then
     # find their entries depends on the length.
-    layers = (place.node for place in innermost_layers(tree))
     return not has_keywords or not any(
         type(x) is KnockOutAttentionHeads
         or (isinstance(x, PerPosition) and arrays_along(x, POSITION_AXES))

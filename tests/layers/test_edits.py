@@ -15,7 +15,7 @@ from penzai.models.transformer import model_parts
 
 import penzai_jit as pj
 
-from ..helpers import assert_same, compiles, tokens, transformer
+from ..helpers import assert_same, check, compiles, tokens, transformer
 from ..lm.test_generate import MODEL, assert_greedy, listed
 
 SIZES = {"a": 2, "b": 3, "c": 2}
@@ -234,3 +234,76 @@ def test_a_patching_table():
         ValueError, match="per_site has 2 items, but the selection has 3"
     ):
         pj.sweep(blocks, restore, per_site=clean.values[:2], **given)
+
+
+def along_seq(size):
+    return pz.nx.wrap(np.arange(1.0, size + 1, dtype=np.float32), "seq")
+
+
+EIGHT = pz.nx.zeros({"seq": 8})
+AT_SIX = pz.nx.arange("seq", 8) == 6
+
+
+@pytest.mark.parametrize("edit", [pj.Patch, pj.Steer])
+@pytest.mark.parametrize(
+    ("size", "options", "position"),
+    [
+        (1, {"positions": 6}, 6),
+        (4, {"positions": [0, 4]}, 4),
+        (4, {"positions": slice(1, 9, 2)}, 5),
+        (4, {"positions": slice(5, None)}, 5),
+        (1, {"positions": slice(None)}, 1),
+        (4, {"positions": pz.nx.wrap(np.array([3, 7]), "batch")}, 7),
+        (4, {"where": AT_SIX}, 6),
+        (1, {"where": 0.5 * AT_SIX}, 6),
+        (8, {"where": along_seq(4) > 0, "positions": 6}, 6),
+    ],
+)
+def test_a_position_that_an_array_does_not_reach(edit, size, options, position):
+    with pytest.raises(ValueError, match=f"cannot reach position {position}.\nTo use"):
+        edit(along_seq(size), **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"positions": slice(2, None)}, [0, 0, 3, 4]),
+        ({"positions": slice(1, 5, 2)}, [0, 2, 0, 4]),
+        ({"positions": []}, [0, 0, 0, 0]),
+        ({"where": pz.nx.arange("seq", 8) == 1}, [0, 2, 0, 0]),
+    ],
+)
+def test_positions_that_it_does_reach(options, expected):
+    edited = check(pj.Jitted(pj.Patch(along_seq(4), **options)), EIGHT)
+    assert edited.unwrap("seq").tolist() == expected + [0] * 4
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, pj.Jitted, pj.Bucketed])
+def test_one_entry_for_a_longer_text(wrap):
+    value = along_seq(1)
+    fixes = r'`vector\[{"seq": 0}\]`.*`positions=0`'
+    with pytest.raises(ValueError, match=f"1 entry along .* longer text.\n.*{fixes}"):
+        wrap(pj.Steer(value))(EIGHT)
+    assert wrap(pj.Steer(value[{"seq": 0}]))(EIGHT).data_array.tolist() == [1] * 8
+    assert wrap(pj.Steer(value, positions=0))(EIGHT).data_array.tolist()[:2] == [1, 0]
+    assert wrap(pj.Steer(value))(value).data_array.tolist() == [2]
+
+
+def test_keys_that_an_array_does_not_reach():
+    def keys(x):
+        return x.untag("seq").tag("kv_seq")
+
+    with pytest.raises(ValueError, match=r'"kv_seq".* position 6'):
+        pj.Patch(keys(along_seq(4)), where=keys(AT_SIX))
+
+
+def test_a_position_that_the_constructor_did_not_see():
+    reaching = pj.Patch(along_seq(8), positions=6)
+    edited = pz.select(reaching).at(lambda x: x.value).set(along_seq(4))
+    with pytest.raises(ValueError, match="cannot reach all the positions"):
+        edited(EIGHT)
+    by_argument = pj.Jitted(lambda x, i: pj.Patch(along_seq(4), positions=i)(x))
+    for result in pj.Jitted(edited)(EIGHT), by_argument(EIGHT, jnp.array(6)):
+        assert_same(pz.nx.nmap(jnp.isnan)(result), AT_SIX)
+    with pytest.raises(ValueError, match="cannot reach position 6"):
+        by_argument(EIGHT, 6)
