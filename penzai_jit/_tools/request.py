@@ -1,5 +1,6 @@
 """Checks what the tools take: `(layer, args, kwargs)` or a selection."""
 
+import dataclasses
 import functools
 import gc
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,7 +8,9 @@ from typing import Any
 
 from penzai import pz
 
+from .._base.aliases import Args, Kwargs
 from .._base.errors import expect
+from .._layers.facade import Facade
 from .._layers.wrapper import Wrapper
 from .._signature.call import ROOT, Call, capture
 from .._tree import nodes
@@ -16,6 +19,28 @@ from .._tree.places import Place, until
 from .._tree.variables import nnx_value, split_variable
 
 Keywords = Mapping[str, object] | None
+
+
+class ChecksArguments:
+    """Marks a model that can refuse bad values, which its compiled call cannot."""
+
+    __slots__ = ()
+
+    def _with_checked_arguments(self, args: Args, kwargs: Kwargs) -> object:
+        """Raises for bad arguments. Returns the model to call with these ones."""
+        raise NotImplementedError
+
+
+def with_checked_arguments(model: Any, args: object, kwargs: object) -> Any:
+    """The model to call, in the same wrappers, once it has checked its arguments."""
+    if type(args) is not tuple or not isinstance(kwargs or {}, Mapping):
+        return model  # `capture_request` explains what is wrong.
+    if issubclass(type(model), ChecksArguments):
+        return model._with_checked_arguments(args, kwargs or {})
+    if not (isinstance(model, Facade) and type(model).__module__ == "penzai_jit"):
+        return model
+    body = with_checked_arguments(model.body, args, kwargs)
+    return model if body is model.body else dataclasses.replace(model, body=body)  # type: ignore[type-var]
 
 
 def capture_request(

@@ -9,14 +9,19 @@ from penzai import pz
 from penzai.core.named_axes import NamedArray, NamedArrayBase
 from penzai.models.transformer import model_parts
 
+from .._base.aliases import Args, Kwargs
+from .._base.internals import RAW_VALUE, raw_value
 from .._layers.known_layers import innermost_layers
 from .._layers.positions import POSITIONS, SEQ, SideInputs
+from .._tools.request import ChecksArguments
 from .._tree.flatten import is_array
+from .._tree.named import root_of
 from ._layers import public
 from ._meshes import check_explicit_splits
-from ._tokens import Padded, check_ids
+from ._tokens import Padded, check_ids, own_rows
 from ._user_layers.row_guard import for_padded_rows
 
+_MASKING = "attention_mask", "token_positions"
 _RECORD = "Record activations with `pj.record`."
 _GENERATE = "`pj.lm.generate` adds a cache. Leave this keyword out."
 _REFUSED_KEYWORDS = {
@@ -40,7 +45,7 @@ _REFUSED_KEYWORDS = {
 
 @public
 @pz.pytree_dataclass(has_implicitly_inherited_fields=True)
-class LanguageModel(model_parts.TransformerLM):
+class LanguageModel(model_parts.TransformerLM, ChecksArguments):
     """Penzai's `TransformerLM`, for padded batches too. `load` makes one.
 
     Each text in a batch gets the logits that it gets alone, with the model's edits.
@@ -62,7 +67,7 @@ class LanguageModel(model_parts.TransformerLM):
         """Returns the logits, along "vocabulary" and the axes of the tokens.
 
         An id outside the vocabulary is an error. A compiled call cannot raise one, and
-        gives NaN from that token on.
+        gives NaN from that token on, in the logits and in what the model saves.
 
         Args:
             tokens: Ids along "seq" and any other named axes, or a `Padded`.
@@ -75,8 +80,32 @@ class LanguageModel(model_parts.TransformerLM):
         body, ids, given, is_bad = self._prepared(
             tokens, attention_mask, token_positions, **side_inputs
         )
+        if is_bad is None:
+            return body(ids, **given)
+        variables = self._variables_to_mark(body, side_inputs)
+        values_before = list(map(raw_value, variables))
         result = body(ids, **given)
-        return result if is_bad is None else with_nans(result, is_bad)
+        for variable, before in zip(variables, values_before, strict=True):
+            if raw_value(variable) is not before:
+                saved = root_of(raw_value(variable))
+                marked = saved.rebuild(lambda _, x: with_nans(x, is_bad))
+                setattr(variable, RAW_VALUE, marked)
+        return with_nans(result, is_bad)
+
+    def _variables_to_mark(self, *trees: object) -> list[pz.StateVariable[Any]]:
+        """Those that could get the activations of an invalid token."""
+        leaves = jax.tree.leaves(trees)
+        return list({id(x): x for x in leaves if type(x) is pz.StateVariable}.values())
+
+    def _with_checked_arguments(self, args: Args, kwargs: Kwargs) -> "LanguageModel":
+        has_plain_tokens = len(args) == 1 and kwargs.keys().isdisjoint(_MASKING)
+        if type(self) is not LanguageModel or not has_plain_tokens:
+            return self
+        ids, _ = _unpacked(args[0], None)
+        size = self._vocabulary_size(ids)
+        if size is None or own_rows(args[0], "tokens", size) is None:
+            return self
+        return _WithValidTokens(self.body, self.metadata)
 
     def _prepared(
         self,
@@ -112,11 +141,9 @@ class LanguageModel(model_parts.TransformerLM):
         self, ids: NamedArrayBase, positions: Any, mask: NamedArrayBase | None
     ) -> NamedArray | None:
         """Where a traced input is invalid. One with values raises an error."""
-        layers = (place.node for place in innermost_layers(self.body))
-        lookup = next((x for x in layers if isinstance(x, pz.nn.EmbeddingLookup)), None)
-        if lookup is None or not jnp.issubdtype(ids.dtype, np.integer):
-            return None  # The user has replaced the embedding.
-        size = lookup.table.embeddings.value.named_shape[lookup.table.vocabulary_axis]
+        size = self._vocabulary_size(ids)
+        if size is None:
+            return None
         last = min(size - 1, int(jnp.iinfo(ids.dtype).max))
         is_bad = ((ids < 0) | (ids > last)) & (positions >= 0)
         is_odd = None if mask is None else (mask != 0) & (mask != 1)
@@ -131,6 +158,22 @@ class LanguageModel(model_parts.TransformerLM):
             np.asarray(pz.nx.nmap(jnp.where)(is_bad, ids, 0).data_array), size, "tokens"
         )
         return None
+
+    def _vocabulary_size(self, ids: NamedArrayBase) -> int | None:
+        """None if the user has replaced the embedding."""
+        layers = (place.node for place in innermost_layers(self.body))
+        lookup = next((x for x in layers if isinstance(x, pz.nn.EmbeddingLookup)), None)
+        if lookup is None or not jnp.issubdtype(ids.dtype, np.integer):
+            return None
+        return lookup.table.embeddings.value.named_shape[lookup.table.vocabulary_axis]
+
+
+@pz.pytree_dataclass(has_implicitly_inherited_fields=True)
+class _WithValidTokens(LanguageModel):
+    """For one call whose tokens are checked, which spares copying what it saves."""
+
+    def _variables_to_mark(self, *trees: object) -> list[pz.StateVariable[Any]]:
+        return []
 
 
 def _unpacked(tokens: Any, mask: Any) -> tuple[NamedArrayBase, NamedArrayBase | None]:

@@ -75,7 +75,7 @@ def test_a_hook_sees_each_token_once(pair):
     model = pj.lm.at(pair[0], "embed").insert_after(hook)
     batches = [*pj.lm.collect(model, pair[1], TEXTS[1:4], "z", batch_size=2)]
     count = sum(batch.lengths.data_array.sum() for batch, _ in batches)
-    assert [len(x) for x in seen] == [1] * count
+    assert [len(x) for x in seen] == [1] * int(count)
 
 
 def test_a_dataset_and_the_bar(pair, monkeypatch, capsys):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from penzai import pz
 from penzai.models.transformer import model_parts
+from penzai.toolshed.save_intermediates import SaveIntermediate
 
 import penzai_jit as pj
 from penzai_jit._trace.history import warned
@@ -237,3 +238,40 @@ def test_numpy_counts_named_stops_and_tiny_temperatures():
         assert generate(max_new_tokens=3, stop=stop) == greedy[:1]
     options = {"temperature": 1e-40, "top_p": 0.9, "key": jax.random.key(0)}
     assert generate(max_new_tokens=3, **options) == greedy
+
+
+@pytest.mark.parametrize("token", [-100, 32])
+def test_no_activation_of_an_invalid_token_looks_valid(token):
+    ids = named([3, 17, token, 31])
+
+    def blocks(model):
+        return pz.select(model).at_instances_of(model_parts.TransformerBlock)
+
+    for model in MODEL, pj.Jitted(MODEL), pj.Bucketed(pj.Jitted(MODEL)):
+        with pytest.raises(ValueError, match=f"token {token}, but the model's"):
+            pj.record(blocks(model), args=(ids,))
+
+    saved = pz.StateVariable(None)
+    pj.Jitted(after_block(MODEL, SaveIntermediate(saved)))(ids)
+    nested = pj.record(blocks(pz.nn.Sequential([MODEL])), args=(ids,), result=False)
+    options = {"attention_mask": named([1] * 4)}
+    masked = pj.record(blocks(MODEL), args=(ids,), kwargs=options)
+    for value in saved.value, *nested.values, *masked.values:
+        is_nan = np.isnan(value.unwrap("seq", "embedding"))
+        assert is_nan.all(1).tolist() == is_nan.any(1).tolist() == [0, 0, 1, 1]
+
+
+def test_a_value_from_one_step_is_not_dropped():
+    options = {"max_new_tokens": 1, "sites": "resid_post", "block": 0}
+    (step,) = pj.lm.generate_steps(MODEL, named(ROWS[1]), **options)
+    value = step.activations["resid_post"]
+    with pytest.raises(ValueError, match=r'position 2.\n.*value\[{"seq": 0}\]'):
+        pj.Patch(value, positions=2)
+    with pytest.raises(ValueError, match="the rest of a longer text"):
+        pj.lm.generate(
+            after_block(MODEL, pj.Steer(value)), named([3]), max_new_tokens=2
+        )
+    patched = after_block(MODEL, pj.Patch(value[{"seq": 0}], positions=2))
+    np.testing.assert_allclose(
+        alone(patched, ROWS[1]), alone(MODEL, ROWS[1]), atol=1e-4
+    )

@@ -20,7 +20,13 @@ from ..._signature.traced_code import NO_CODE
 from ..._tree.places import Place, naming_cycles
 from ..after import with_layers
 from ..measures import Measure
-from ..request import Keywords, check_selection, layers_of, model_of
+from ..request import (
+    Keywords,
+    check_selection,
+    layers_of,
+    model_of,
+    with_checked_arguments,
+)
 from .runs import TappedModel
 from .taps import Tap
 
@@ -107,6 +113,7 @@ def record_places(
     expect(is_measure, "measure", "a function or None", measure)
     taps = {site.path: Tap.at(site) for site in sites}
     model = with_layers(model, {site.route: taps[site.path] for site in sites})
+    model = with_checked_arguments(model, args, kwargs)
     if type(model) is Bucketed:
         given = args, dict(kwargs or {})
         wrapper, executor = model._paddings(*given)[1], model._executor_for(*given)
