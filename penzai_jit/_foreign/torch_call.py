@@ -14,9 +14,9 @@ from .._base.aliases import Mask
 from .._base.internals import writes_to
 from .._base.sequences import chosen
 from .._interop.libraries.base import Library
-from .._interop.libraries.torch import signed
 from .._tree.templates import filled
 from .outputs import Result, take_results
+from .torch_modes import are_equal
 from .torch_skeleton import Skeleton
 
 Tensors = Sequence[Tensor]
@@ -84,7 +84,7 @@ class TorchCall(NamedTuple):
             if (new := weights[name]) is not given[name] or writes_to(new) != version:
                 touched.add(name)
             # A write through `.data`, or by batch norm, does not count as a version.
-            if (name in touched or name not in read_only) and not _same(old, new):
+            if (name in touched or name not in read_only) and not are_equal(old, new):
                 changed[name] = new if new is None else new.detach().clone()
         copy, outputs = (
             Result.of(lib, result),
@@ -154,13 +154,6 @@ class TorchCall(NamedTuple):
 
 def _type_of(x: Tensor) -> object:
     return x.shape, x.dtype, x.device
-
-
-def _same(a: Tensor, b: object) -> bool:
-    if not isinstance(b, Tensor) or a.shape != b.shape:
-        return False
-    b = signed(b.detach())
-    return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())
 
 
 def _gradients(

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import threading
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -29,6 +30,7 @@ from .torch_loan import (
     named_by,
     names_in,
 )
+from .torch_modes import ModeSwitch, has_custom_switch, in_mode, set_mode
 
 T = TypeVar("T")
 
@@ -66,22 +68,6 @@ def _copy_with(module: Module, replace: Callable[[str, Tensor], Tensor]) -> Modu
                 owner, _, attribute = name.rpartition(".")
                 setattr(parts[owner], attribute, wanted)
         return made
-
-
-@contextlib.contextmanager
-def _in_mode(module: Module, training: bool) -> Iterator[None]:
-    """Submodules keep their own modes, unless the layer's has been changed."""
-    if module.training == training:
-        yield
-        return
-    modes = [(part, part.training) for part in module.modules()]
-    try:
-        module.train(training)
-        yield
-    finally:
-        module.train(not training)
-        for part, mode in modes:
-            part.training = mode
 
 
 def _uses_autograd(module: Module) -> bool:
@@ -149,6 +135,8 @@ class Skeleton(ForeignCode):
             self.is_stock = packages <= STOCK and not self.loan
             """Whether it has no code of the user's, so that a trial run is harmless."""
             self.uses_autograd = _uses_autograd(module)
+            self._has_custom_switch = has_custom_switch(module)
+            self._is_known_to_train = False  # Whether `train()` leaves weights alone.
             self.dtypes = {name: x.dtype for name, x in _tensors(module)}
             self.frozen = {
                 n for n, x in module.named_parameters() if not x.requires_grad
@@ -221,7 +209,9 @@ class Skeleton(ForeignCode):
             self.loan.hand_over(list(module.modules()))
         device = next((x.device for x in weights.values()), torch.device("cpu"))
         move_tensors(module, device)
-        return module if module.training == training else module.train(training)
+        if module.training != training:
+            set_mode(module, training)
+        return module
 
     def run(
         self,
@@ -231,23 +221,46 @@ class Skeleton(ForeignCode):
         device: torch.device,
     ) -> T:
         """Calls a function of the module with these weights, and updates the dict."""
-        given = {f"held.{name}": weights[x] for name, x in self._owners.items()}
-        mode = (
-            self.loan.substituting(weights) if self.loan else contextlib.nullcontext()
-        )
-        with self.borrowed() as module, _in_mode(module, training):
+        with_weights = functools.partial(self._call_with_weights, device=device)
+        with self.borrowed() as module:
             if device != self._device and not self.loan:
                 move_tensors(module, device)
                 self._device = device
-            parts = self.loan.parts if self.loan else ()
+            if module.training == training or not self._has_custom_switch:
+                with in_mode(module, training):
+                    return with_weights(function, weights)
+            if training and not self._is_known_to_train:
+                ModeSwitch(module, with_weights).refuse_unmerging(weights)
+                self._is_known_to_train = True
+            switch = ModeSwitch(module, with_weights)
 
-            def run(module: Module) -> T:
-                with tensors_visiting(parts, device), mode:
-                    return function(module)
+            def run_switched(module: Module) -> T:
+                self.carried += switch.computed  # No gradient can pass through those.
+                return function(module)
 
-            call = torch.func.functional_call
-            result = call(self._holder, given, (run,), tie_weights=False)
+            return switch.run(run_switched, weights)
+
+    def _call_with_weights(
+        self,
+        function: Callable[[Module], T],
+        weights: dict[str, Tensor],
+        device: torch.device,
+    ) -> T:
+        """Calls a function of the borrowed module, and updates the dict."""
+        held = {f"held.{name}": weights[x] for name, x in self._owners.items()}
+        substitution = (
+            self.loan.substituting(weights) if self.loan else contextlib.nullcontext()
+        )
+        parts = self.loan.parts if self.loan else ()
+
+        def run(module: Module) -> T:
+            with tensors_visiting(parts, device), substitution:
+                return function(module)
+
+        result = torch.func.functional_call(
+            self._holder, held, (run,), tie_weights=False
+        )
         for name, owner in self._owners.items():
             if name == owner:
-                weights[name] = given[f"held.{name}"]
+                weights[name] = held[f"held.{name}"]
         return result

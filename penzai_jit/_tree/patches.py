@@ -122,7 +122,7 @@ class Watch:
         found: dict[int, Changes | None] = {}
         for position, read, old in self._olds.values():
             node, custom = self._objects[position], self._custom.get(position)
-            if custom or not _has_same_items(old, read(node)):
+            if custom or not has_same_items(old, read(node)):
                 old, new = _as_contents(node, old), _as_contents(node, read(node))
                 if changes := _changes(node, old | (custom[1] if custom else {}), new):
                     found[position] = changes
@@ -139,7 +139,8 @@ def _own_containers(state: list[Any] | Contents, parts: nodes.Parts) -> Contents
     return {name: x.copy() for name, x in own if id(x) not in children}
 
 
-def _has_same_items(old: Any, new: Any) -> bool:
+def has_same_items(old: Any, new: Any) -> bool:
+    """Whether two lists, or two dicts, hold the very same objects in one order."""
     if len(old) != len(new) or not all(map(operator.is_, old, new)):
         return False
     return isinstance(old, list) or all(map(operator.is_, old.values(), new.values()))
