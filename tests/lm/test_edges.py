@@ -135,6 +135,50 @@ def test_the_tools_take_a_patched_model():
     )
 
 
+ONE_BLOCK = transformer(1)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "prompts", "others"),
+    [(pj.Jitted, TOKENS, OTHER), (jax.jit, BATCH, OTHERS)],
+)
+def test_a_mask_trains_in_a_compiled_step_that_closes_over_its_prompts(
+    wrap, prompts, others
+):
+    def loss(mask):
+        allowed = pj.lm.edges(ONE_BLOCK).between("*", "*")
+        return measure(pj.lm.patch_edges(ONE_BLOCK, others, mask * allowed)(prompts))
+
+    @wrap
+    def step(mask):
+        value, slope = jax.value_and_grad(loss)(mask)
+        return value, mask - 0.01 * slope
+
+    def attribute():
+        return pj.lm.edge_attribution(ONE_BLOCK, prompts, others, measure)
+
+    first, mask = step(0.0 * pj.lm.edges(ONE_BLOCK).exists.astype(np.float32))
+    assert step(mask)[0] < first
+    close(wrap(attribute)(), mask / -0.01)
+
+
+def test_a_compiled_step_refuses_prompts_of_other_lengths():
+    others = batch_of([ROWS[0], [1, 2]])
+    step = jax.jit(lambda mask: pj.lm.patch_edges(ONE_BLOCK, others, mask)(BATCH))
+    with pytest.raises(ValueError, match="3 tokens in row 1, but other_tokens has 2"):
+        step(0.5)
+
+
+def test_attribution_through_a_norm_with_a_full_matrix():
+    axes = {"embedding": 16}
+    matrix = pz.nn.Linear.from_config("mixing", jax.random.key(0), axes, axes)
+    norm = pz.select(ONE_BLOCK).at_instances_of(pz.nn.RMSLayerNorm).pick_nth_selected(0)
+    model = pj.OnNumpy(norm.at(lambda x: x.sublayers[1]).set(matrix))
+    slope = jax.grad(lambda x: measure(pj.lm.patch_edges(model, OTHER, x)(TOKENS)))
+    scores = pj.lm.edge_attribution(model, TOKENS, OTHER, measure)
+    close(scores, slope(0 * scores))
+
+
 def test_rows_of_other_lengths_are_an_error_or_nan():
     patched = pj.lm.patch_edges(MODEL, batch_of([ROWS[0], [1, 2]]), 0.5)
     with pytest.raises(ValueError, match="3 tokens in row 1, but other_tokens has 2"):

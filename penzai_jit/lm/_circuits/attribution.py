@@ -18,6 +18,7 @@ import numpy as np
 from penzai import pz
 from penzai.core.named_axes import NamedArray, NamedArrayBase
 
+from ..._base.context import is_transformed
 from ..._base.errors import expect
 from ..._base.progress import progress
 from ..._base.tracebacks import hiding_frames
@@ -90,15 +91,19 @@ def edge_attribution(
         return wrapped_like(wrapper, _backward)(*given, kept, *found.gradients or ())
 
     exists = np.asarray(edges_of(parts).exists.data_array)
-    total = np.zeros(exists.shape, np.float32)
+    library = jnp if is_transformed() else np  # NumPy compiles nothing.
+    total = library.zeros(exists.shape, np.float32)
     with progress("Attributing", int(steps), "step") as bar:
         for step in range(steps):
-            start = 0
-            for own in map(np.concatenate, derivative(np.float32(step / steps))):
-                total[: len(own), start : start + own.shape[1]] += own
-                start += own.shape[1]
+            columns = []
+            for scores in map(
+                library.concatenate, derivative(np.float32(step / steps))
+            ):
+                later_sources = len(exists) - len(scores)
+                columns.append(library.pad(scores, [(0, later_sources), (0, 0)]))
+            total += library.concatenate(columns, axis=1)
             bar.done += 1
-    return along_edges(np.where(exists, total / int(steps), 0))
+    return along_edges(library.where(exists, total / int(steps), 0))
 
 
 def _with_own_state(tree: object) -> Any:

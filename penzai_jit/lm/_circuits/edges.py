@@ -5,7 +5,6 @@ import dataclasses
 import difflib
 import fnmatch
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -25,9 +24,12 @@ from .parts import ModelParts, parts_of
 SOURCE, DESTINATION = AXES = "source", "destination"
 
 
-def along_edges(matrix: Any) -> NamedArray:
+def along_edges(matrix: np.ndarray | jax.Array) -> NamedArray:
     axes = collections.OrderedDict(zip(AXES, matrix.shape, strict=True))
-    return pz.nx.NamedArray(axes, jax.device_put(matrix))
+    if isinstance(matrix, jax.Array):
+        return pz.nx.NamedArray(axes, matrix)
+    with jax.core.eval_context():  # A mask keeps its values inside a compiled step.
+        return pz.nx.NamedArray(axes, jax.device_put(matrix))
 
 
 @pickled

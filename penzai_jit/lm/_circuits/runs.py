@@ -4,12 +4,14 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from penzai import pz
 from penzai.core.named_axes import NamedArray
 
 from ..._layers.jitted import Jitted
 from ..._layers.positions import SideInputs
 from ..._tools.record.taps import Tap
+from ..._tree.named import to_numpy
 from ..._tree.places import Place
 from .._sites.layers import through
 from .._tokens import Padded, own_rows
@@ -54,15 +56,19 @@ def check_pair(tokens: object, other_tokens: object, vocabulary: int) -> None:
         shapes = (f"the shape {_shape(x)}" for x in (tokens, other_tokens))
         raise ValueError(_MISALIGNED.format(*shapes))
     if rows is not None and others is not None:
-        ours, theirs = (
-            _lengths(x).order_as(*_rows(tokens)) for x in (tokens, other_tokens)
-        )
-        pairs = zip(
-            *(x.data_array.ravel().tolist() for x in (ours, theirs)), strict=True
-        )
-        for row, (a, b) in enumerate(pairs):
-            if a != b:
-                raise ValueError(_MISALIGNED.format(f"{a} tokens in row {row}", b))
+        lengths = _known_lengths(tokens, _rows(tokens))
+        other_lengths = _known_lengths(other_tokens, _rows(tokens))
+        for row in np.flatnonzero(lengths != other_lengths):
+            length = f"{lengths[row]} tokens in row {row}"
+            raise ValueError(_MISALIGNED.format(length, other_lengths[row]))
+
+
+def _known_lengths(tokens: object, axes: list[str]) -> np.ndarray:
+    """The rows' lengths in NumPy. Inside a compiled step, JAX would trace them."""
+    if isinstance(tokens, Padded):
+        return to_numpy(tokens.lengths, *axes).ravel()
+    shape = _shape(tokens)
+    return np.full([shape[name] for name in axes], shape["seq"]).ravel()
 
 
 def _rows(tokens: object) -> list[str]:
