@@ -180,6 +180,19 @@ def _is_within(part: dis.Positions | None, whole: dis.Positions | None) -> bool:
     return (part.lineno, part.col_offset) >= (whole.lineno, whole.col_offset)
 
 
+def span_of(position: dis.Positions | None) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The line and column at which an instruction's source starts, and ends."""
+    line, end_line, column, end_column = (x or 0 for x in position or dis.Positions())
+    return (line, column), (end_line, end_column)
+
+
+def is_inside(part: dis.Instruction, whole: dis.Instruction) -> bool:
+    """Whether one instruction's source is a part of another's, or all of it."""
+    start, end = span_of(part.positions)
+    outer_start, outer_end = span_of(whole.positions)
+    return outer_start <= start and end <= outer_end
+
+
 def nested_in(code: types.CodeType) -> Iterator[types.CodeType]:
     """`code`, and that of the lambdas and functions defined inside it."""
     yield code

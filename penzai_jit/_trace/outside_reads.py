@@ -25,6 +25,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from .._base.bytecode import is_inside, span_of
 from .._signature.guard import MISSING
 
 CLOCK = "the clock"
@@ -201,29 +202,17 @@ def _call_of(name: DottedName, body: types.CodeType) -> list[dis.Instruction] | 
     start = max(i for i, step in enumerate(steps) if step.positions == name.position)
     for end in range(start + 1, len(steps)):
         # A call starts in the source where its function's name does.
-        if _span(steps[end].positions)[0] == _span(name.position)[0]:
+        if span_of(steps[end].positions)[0] == span_of(name.position)[0]:
             is_call = steps[end].opname.startswith(_CALL_STEPS)
             return steps[start + 1 : end] if is_call else None
     return None
-
-
-def _span(position: dis.Positions | None) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The line and column at which an instruction's source starts, and ends."""
-    line, end_line, column, end_column = (x or 0 for x in position or dis.Positions())
-    return (line, column), (end_line, end_column)
-
-
-def _is_inside(part: dis.Instruction, whole: dis.Instruction) -> bool:
-    start, end = _span(part.positions)
-    outer_start, outer_end = _span(whole.positions)
-    return outer_start <= start and end <= outer_end
 
 
 def _arguments_of(name: DottedName, frame: types.FrameType) -> Iterator[object]:
     """The arguments of a name's call. One that has to be computed is `MISSING`."""
     steps = _call_of(name, frame.f_code) or []
     for index, step in enumerate(steps):
-        if any(_is_inside(step, later) for later in steps[index + 1 :]):
+        if any(is_inside(step, later) for later in steps[index + 1 :]):
             continue
         if variables := _variables_loaded(step):
             yield from (_variable_in(frame, variable) for variable in variables)

@@ -14,7 +14,7 @@ from ..._base.internals import RAW_VALUE
 from ..._graph.ends import cut_short
 from ..._graph.graph import avals_of, is_inexact
 from ..._signature.call import ROOT, Call
-from ..._signature.traced_code import NO_CODE
+from ..._signature.traced_code import NO_CODE, TracedCode
 from ..._trace.executor import Executor
 from ..._trace.lookup import trace_for
 from ..._trace.results import Write
@@ -28,9 +28,17 @@ from ..._tree.variables import split_with_values
 from ..._xla.executor import Xla
 from ..measures import Measure, MeasureCompiler, check_nnx_state, placeholders, written
 from ..request import Keywords, capture_request
+from .exact_types import code_in_reach, type_reader_in, with_exact_types
 from .taps import Tap, is_value
 
 ByPath = dict[str, Any]
+
+_NOT_FOLLOWED = """\
+pj.record did not see {path} run. Its parent skips it, or calls a copy of it, as \
+`eqx.filter_vmap` and `LayerStack` do. A copy cannot be recorded here, because \
+{reader} reads an object's exact type, and so could tell a recorded layer from a plain \
+one.
+Test with `isinstance` there, or select the layer around the site."""
 
 
 class TappedRun(NamedTuple):
@@ -51,15 +59,35 @@ class TappedModel:
         kwargs: Keywords,
         wants_result: bool,
     ) -> None:
-        self._executor, self._taps, self._wants_result = executor, taps, wants_result
-        self._capture = functools.partial(
-            capture_request, "record", wrapper, args, kwargs
-        )
+        self._wrapper = wrapper
+        self._executor = executor
+        self._taps = taps
+        self._args = args
+        self._kwargs = kwargs
+        self._wants_result = wants_result
+        self._type_reader: str | None = None  # The user's function that calls `type`.
+        self._hidden_taps: list[Tap] = []  # Those that were hidden from it.
+
+    def _capture(self) -> Call:
+        return capture_request("record", self._wrapper, self._args, self._kwargs)
+
+    def _hide_taps_from(self, traced: TracedCode) -> bool:
+        """Hides the taps if this code could see them, and says whether it has."""
+        if self._type_reader or not (reader := type_reader_in(traced)):
+            return False
+        self._type_reader = reader
+        self._wrapper, self._hidden_taps = with_exact_types(self._wrapper)
+        return bool(self._hidden_taps)
 
     def _values(self, written: dict[int, Any]) -> ByPath:
         values = {}
         for path, tap in self._taps.items():
-            if len(runs := written.get(id(tap.runs), ())) != 1:
+            runs = written.get(id(tap.runs), ())
+            if not runs and any(x.runs is tap.runs for x in self._hidden_taps):
+                raise ValueError(
+                    _NOT_FOLLOWED.format(path=path, reader=self._type_reader)
+                )
+            if len(runs) != 1:
                 raise ValueError(
                     f"pj.record needs each site to run exactly once, but {path} ran "
                     f"{len(runs)} times.\nLeave it out of the selection."
@@ -73,10 +101,13 @@ class TappedModel:
         result, writes = trace.results.build(call, outputs)
         return result, self._values({id(x.var): x.value for x in writes})
 
-    def _trace(self, call: Call) -> Trace:
+    def _traced(self) -> tuple[Call, Trace]:
+        call = self._capture()
         trace = trace_for(call, ROOT, is_tool=True)
+        if self._hide_taps_from(trace.traced):
+            return self._traced()
         if not trace.has_outer_tracers or is_transformed():
-            return trace
+            return call, trace
         pairs = zip(trace.graph.invars, trace.inputs(call), strict=True)
         leaked = {id(var) for var, x in pairs if isinstance(x, jax.core.Tracer)}
         for path, value in self._built(call, trace, trace.graph.outvars)[1].items():
@@ -86,18 +117,20 @@ class TappedModel:
                     "`jax.checkpoint` or `jax.jit` that it runs in.\n"
                     "Select the layer around that."
                 )
-        return trace
+        return call, trace
 
     def run(self, measure: Measure | None = None) -> TappedRun:
-        call = self._capture()
         if settings.runs_eagerly():
+            call = self._capture()
+            if self._hide_taps_from(code_in_reach(call)):
+                call = self._capture()
             call.snapshot(NO_CODE)
             sandbox = Sandbox(call, call.arrays)
             result = sandbox.run()
             pairs = zip(call.variables(), sandbox.values, strict=True)
             writes = [Write(y.kind, x, z.value) for x, y in pairs for z in y.updates()]
             return self._outcome(result, writes, measure)
-        trace = self._trace(call)
+        call, trace = self._traced()
         is_xla = isinstance(self._executor, Xla)  # Neither padded nor on an adapter.
         compiled = measure and is_xla and MeasureCompiler(measure).compiled(trace, call)
         is_all_needed = self._wants_result or trace.results.fills_containers
@@ -143,8 +176,7 @@ class TappedModel:
         if settings.runs_eagerly():
             values = self.run().values
         else:
-            call = self._capture()
-            trace = self._trace(call)
+            call, trace = self._traced()
             _, values = self._built(call, trace, avals_of(trace.graph.outvars))
         make = functools.cache(jnp.zeros)
 
