@@ -125,6 +125,15 @@ class TracedCode:
         found = (bytecode.names_in(x).compares_or_formats for x in self.code_objects)
         return any(found) or not _FORMATTING.isdisjoint(self.uses)
 
+    def may_read(self, attribute: str) -> bool:
+        """Whether the code may have read this attribute of any object."""
+        users = (body for body, home in self.functions if self.follows(home))
+        takes_in_objects = any(
+            names.compares_or_formats or names.uses.keys() & (_COPYING | _FORMATTING)
+            for names in map(bytecode.names_in, users)
+        )
+        return takes_in_objects or self.reflects or attribute in self.uses
+
     def uses_of(self, name: str | None, is_field: bool = False) -> Uses | None:
         """What is done with the value called `name`. None means all of it is read."""
         if not self.functions:  # Before a trace, nothing is known to be unread.

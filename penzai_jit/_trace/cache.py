@@ -109,6 +109,22 @@ def search(call: Call) -> Trace | None:
     return None
 
 
+def find_for_any_labels(call: Call) -> Trace | None:
+    """A trace that `add_for_any_labels` has kept."""
+    for _ in _each_snapshot(call):
+        trace = traces.get(call.signature(with_labels=False))
+        if trace is not None:
+            return trace
+    return None
+
+
+def add_for_any_labels(call: Call, trace: Trace) -> None:
+    """Lets a trace serve variables with other labels, if its code reads none."""
+    has_labels = trace.traced.may_read("label") or trace.results.labels
+    if trace.is_reusable and not (has_labels or trace.rules):
+        traces.put(call.signature(with_labels=False), trace)
+
+
 def is_known_pure(call: Call) -> bool:
     return any(
         _pure.get(call.signature(with_labels=True)) for _ in _each_snapshot(call)

@@ -458,6 +458,27 @@ def test_a_verdict_follows_what_the_layer_reads_at_any_length():
             check_steps(model, [[3, 17, 5]], 2)
 
 
+@pytest.mark.parametrize("reads_label", [False, True])
+def test_layers_that_differ_in_their_labels(reads_label):
+    lengths = []
+
+    def scaled(x, weight, _):
+        lengths.append(x.named_shape["seq"])
+        return x * weight.value
+
+    def by_label(x, weight, _):
+        return x * {("second", 4): -1.0}.get((weight.label, x.named_shape["seq"]), 1.0)
+
+    function = by_label if reads_label else scaled
+    layers = [
+        Apply(function, pz.Parameter(value=2.0, label=label))
+        for label in ("first", "second")
+    ]
+    pj.Jitted(after_block(MODEL, pz.nn.Sequential(layers)))(batch_of(ROWS))
+    assert lengths.count(5) == (0 if reads_label else 1)
+    check_batch(pj.Jitted, pz.nn.Sequential(layers))
+
+
 @pytest.mark.parametrize(
     ("prompts", "expected"), [([ROWS[0][:5]], 7), ([ROWS[0], ROWS[2]], 11)]
 )

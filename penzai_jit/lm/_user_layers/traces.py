@@ -20,7 +20,7 @@ from ..._graph.padding.labels import SCATTERS, Role
 from ..._graph.passes.order import drop_dead_code
 from ..._layers.positions import POSITION_AXES
 from ..._signature.call import capture
-from ..._trace import hooks, scope
+from ..._trace import cache, hooks, scope
 from ..._trace.lookup import trace_for
 from ..._tree.named import data_axes, data_of, root_of, with_data
 from ..._tree.templates import filled, take_leaves
@@ -39,12 +39,18 @@ def traced_once(function: Callable[..., T], *args: object, path: str) -> T:
     """Calls a function that traces the layer at `path`, through the cache of traces.
 
     The function's Python code then runs again only if something that it reads has
-    changed, at whichever length it read that. Outside any trace, it may return only
-    static values.
+    changed, at whichever length it read that. Layers that differ only in their weights
+    and labels, as the adapters of a model's blocks do, share the work. Outside any
+    trace, the function may return only static values.
     """
     with hooks.paused():
         call = capture(function, regions=None, args=args, kwargs={}, path=path)
-        trace = trace_for(call, path, is_tool=True)
+        trace = cache.find_for_any_labels(call)
+        if trace is None:
+            trace = trace_for(call, path, is_tool=True)
+            cache.add_for_any_labels(call, trace)
+        else:
+            trace.report_use(call)
         if trace.why_not_kept:
             raise TypeError(_PYTHON_STATE.format(path=path, why=trace.why_not_kept))
         outputs = trace.graph.evaluate(*trace.inputs(call)) if is_transformed() else []
