@@ -136,6 +136,7 @@ class Positions(pz.Struct):
             return None
         names = [*dict.fromkeys(name for x in fields for name in x.named_shape)]
         start, stop, step = (_along(x, names) for x in fields)
+        step = np.maximum(step, 1)  # That of an empty range is 0.
         first = start - np.minimum(start - size, 0) // step * step
         is_demanded = (first < stop) & ~_ends_with_array(start, stop, size)
         return int(first[is_demanded].min()) if is_demanded.any() else None
