@@ -1,4 +1,4 @@
-"""Reads state that other libraries keep in C: random generators, iterators, tensors."""
+"""Reads state that other libraries keep in C: generators, iterators and data."""
 
 import ctypes
 import hashlib
@@ -82,6 +82,34 @@ def torch_generators() -> list[object]:
 
 def is_tensor(value: object) -> bool:
     return isinstance(value, _torch_class("Tensor"))
+
+
+def is_pandas_table(value: object) -> bool:
+    pandas = sys.modules.get("pandas")
+    classes = getattr(pandas, "DataFrame", ()), getattr(pandas, "Series", ())
+    return issubclass(type(value), classes)
+
+
+def pandas_state(table: Any) -> bytes:
+    """The hash of a `DataFrame`'s or a `Series`'s values, labels and types."""
+    columns = [table] if table.ndim == 1 else [column for _, column in table.items()]
+    digest = hashlib.sha256(repr(table.attrs).encode())
+    for column in table.index, *columns:
+        values = column.to_numpy()
+        digest.update(repr((column.name, column.dtype, len(column))).encode())
+        # The bytes of strings and other objects would only be their addresses.
+        has_objects = values.dtype.hasobject
+        digest.update(
+            repr(values.tolist()).encode() if has_objects else values.tobytes()
+        )
+    return digest.digest()
+
+
+def byte_count(data: Any) -> int:
+    """The size of an array, a tensor or a table, or 0 if it does not tell."""
+    if is_pandas_table(data):
+        return int(np.sum(data.memory_usage()))
+    return getattr(data, "nbytes", 0)
 
 
 def is_torch_module_type(cls: type) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from .._base import settings
 from .._base.aliases import Args, Arrays, EffectMode, Kwargs, Regions
 from .._base.context import Context, current_context
+from .._base.foreign_state import byte_count
 from .._tree import effects, paths
 from .._tree.build import Repeats, numbered, repeats_in
 from .._tree.flatten import BadLeafError, Flattener, Mode, Numbers, RegionFlattener
@@ -183,11 +184,11 @@ class Call:
         return f"the {type(node).__name__}{found}"
 
     def hashed_bytes(self) -> collections.Counter[Origin]:
-        """How much NumPy and torch data the snapshots hash on each call, by origin."""
+        """How much data the snapshots hash on each call, by origin."""
         sizes = collections.Counter[Origin]()
         for snapshot in self.snapshots():
             for buffer, origin in snapshot.buffers:
-                sizes[self.origin_in(snapshot, origin)] += getattr(buffer, "nbytes", 0)
+                sizes[self.origin_in(snapshot, origin)] += byte_count(buffer)
         return sizes
 
     def origin_in(self, snapshot: Snapshot, origin: Origin) -> Origin:

@@ -284,6 +284,8 @@ class Stamper:
             return self._hidden_variable(value, depth)
         if cls is np.ndarray:
             return self._buffer(value, depth)
+        if foreign_state.is_pandas_table(value):
+            return self._table(value)
         if isinstance(value, _NOT_DATA) or cls is object:
             self._stamp(cls, depth)
             return self._identity(value)
@@ -344,6 +346,14 @@ class Stamper:
             gradient = self.guard.attribute(tensor, "grad")
             parts[".grad"] = self._stamp(gradient, depth)
         return parts
+
+    def _table(self, table: object) -> Stamp:
+        """pandas keeps a table's values in C, and only caches in its attributes."""
+        self.has_arrays = True
+        self.buffers.append((table, self._origin))
+        state = foreign_state.pandas_state(table)
+        self.guard.probe(table, lambda: foreign_state.pandas_state(table) == state)
+        return Composite(self._identity(table), ("",), (stamps.Secret(state),))
 
     def _hidden_variable(self, var: Variable, depth: int) -> Stamp:
         self.hidden.append((var, self._origin))

@@ -59,7 +59,7 @@ class Buffer(NamedTuple):
 
 
 class Secret(NamedTuple):
-    """A value that no log may show, such as that of an environment variable."""
+    """A value that logs do not show, such as that of an environment variable."""
 
     digest: bytes
 

@@ -22,7 +22,7 @@ Keep state in a variable, draw random numbers from a JAX key or a `pz.RandomStre
 and record values with `pj.FromNumpy(seen.append)`. Read files and the clock outside \
 the layer, and pass it their values as arrays."""
 _LARGE = """\
-The layer at {} reads {}, which holds {} MB of NumPy or torch data. That is hashed on \
+The layer at {} reads {}, which holds {} MB of data outside JAX. That is hashed on \
 every call, in case it has changed in place.
 Make it a JAX array with `jnp.asarray` or `pj.convert(tensor, "jax")`, or give the \
 layer only the part that it needs."""

@@ -497,3 +497,14 @@ def test_a_large_tensor_is_hashed_in_chunks_with_one_warning(monkeypatch):
 
     converted = pj.convert(table, "jax")
     check(pj.Jitted(lambda x: x * converted[-1]), ones())
+
+
+def test_a_pandas_table_that_is_changed_in_place():
+    pandas = pytest.importorskip("pandas")
+    table = pandas.DataFrame({"gain": [1.0, 2.0], "notes": [["a"], None]})
+    series = pandas.Series([1.0, 2.0])
+    jitted = pj.Jitted(lambda x: x * float(table["gain"].sum() * series.sum()))
+    assert_follows(jitted, lambda: operator.setitem(table.loc, (0, "gain"), 5.0))
+    assert_follows(jitted, lambda: operator.setitem(table, "gain", [7.0, 8.0]))
+    assert_follows(jitted, lambda: operator.setitem(series, 0, 4.0))
+    assert not pj.explain(jitted, (ones(),)).will_trace
