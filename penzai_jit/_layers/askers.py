@@ -4,14 +4,31 @@ A layer that stands for another must pass for it where a model runs. It must not
 a model is searched or rebuilt, because a tool that replaced it would lose its extras.
 """
 
+import abc
 import types
 
 from penzai import pz
 
 from .._signature import code
+from .._tree import nodes
 
 # These only pass on their caller's question, as `ABCMeta.__instancecheck__` does.
 _GO_BETWEENS = ("abc", "functools", "typing")
+
+
+class Lookalike:
+    """Base of the layers that pass for the one inside them, when a parent asks."""
+
+    __slots__ = ()
+
+    def _stands_for(self) -> object:
+        raise NotImplementedError
+
+
+def class_behind(layer: Lookalike) -> type:
+    """The class of a layer without all its wrappers and holders."""
+    inner = layer._stands_for()
+    return class_behind(inner) if isinstance(inner, Lookalike) else type(inner)
 
 
 def is_asked_by_a_model(frame: types.FrameType) -> bool:
@@ -30,6 +47,29 @@ def is_asked_by_a_model(frame: types.FrameType) -> bool:
             return True
         frame = frame.f_back
     return not _searches_a_tree(frame)
+
+
+def is_tested_by_a_layer(frame: types.FrameType) -> bool:
+    """Whether this frame is that of an `isinstance` test in a method of a layer.
+
+    The classes of Penzai, Equinox and NNX layers are all abstract base classes.
+    """
+    if frame.f_code is not abc.ABCMeta.__instancecheck__.__code__:
+        return False
+    caller = frame.f_back
+    while caller:
+        module = str(caller.f_globals.get("__name__"))
+        is_library = code.is_stock_namespace(caller.f_globals) or module.startswith(
+            "flax."
+        )
+        if is_library and not module.startswith("equinox.nn."):
+            return False
+        if caller.f_code.co_varnames[:1] == ("self",):
+            cls = type(caller.f_locals.get("self"))
+            if nodes.is_module_type(cls) or nodes.is_nnx_module_type(cls):
+                return True
+        caller = caller.f_back
+    return False
 
 
 def _searches_a_tree(frame: types.FrameType) -> bool:

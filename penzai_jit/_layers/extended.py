@@ -98,7 +98,7 @@ class HiddenKey(CustomGetAttrKey):
 
 @pickled
 @pz.pytree_dataclass
-class AfterLayer(After, pz.nn.Layer):
+class AfterLayer(After, askers.Lookalike, pz.nn.Layer):
     """Has the attributes, items and signature of `after_node`, and calls that first."""
 
     after_node: Any
@@ -113,6 +113,9 @@ class AfterLayer(After, pz.nn.Layer):
     def node_class(self) -> type:
         return type(self.after_node)
 
+    def _stands_for(self) -> object:
+        return self.after_node
+
     def key_for_field(self, field_name: str) -> Hashable:
         is_hidden = field_name == "after_node"
         return HiddenKey(field_name) if is_hidden else super().key_for_field(field_name)
@@ -123,7 +126,10 @@ class AfterLayer(After, pz.nn.Layer):
         if "after_node" not in vars(self):  # It is being unpickled.
             return type(self)
         node_class = type(self.after_node)
-        if askers.is_asked_by_a_model(sys._getframe(1)):
+        asker = sys._getframe(1)
+        if askers.is_tested_by_a_layer(asker):
+            return askers.class_behind(self)
+        if askers.is_asked_by_a_model(asker):
             return node_class
         # A recording notices if its tap is dropped, so there libraries see the node.
         is_recorded = any(isinstance(x, WholeResult) for x in self.after_layers)

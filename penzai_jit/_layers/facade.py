@@ -14,6 +14,7 @@ from .._base.internals import NNX_TABLE_ID, is_nnx_capture
 from .._tree import nodes
 from .._tree.flatten import is_array
 from .._tree.places import Place
+from . import askers
 
 T = TypeVar("T")
 
@@ -46,7 +47,7 @@ class _Doc:
         return body.__doc__ if hasattr(body, "__qualname__") else self._text
 
 
-class Facade:
+class Facade(askers.Lookalike):
     """The base class of wrappers, which forwards to `body` what the wrapper lacks.
 
     Public attributes, items, the name and the `inspect` signature are read from the
@@ -99,11 +100,17 @@ class Facade:
 
     @property
     def __class__(self) -> type:
-        """For `nnx.capture` alone, a wrapper is a method of the module in it."""
+        """The wrapper's own class, with two exceptions.
+
+        A parent layer that tests `isinstance` sees the body's class too. For
+        `nnx.capture`, the wrapper is a method of the module in it.
+        """
         asker = sys._getframe(0).f_back
-        if not (asker and is_nnx_capture(asker.f_back)):
+        if asker is None or "body" not in vars(self):
             return type(self)
-        if _nnx_module_in(self.body) is None:
+        if askers.is_tested_by_a_layer(asker):
+            return askers.class_behind(self)
+        if not is_nnx_capture(asker.f_back) or _nnx_module_in(self.body) is None:
             return type(self)
         if asker.f_code is inspect.ismethod.__code__:
             return types.MethodType
@@ -112,6 +119,9 @@ class Facade:
     @__class__.setter
     def __class__(self, cls: type) -> None:  # `%autoreload` sets it.
         vars(object)["__class__"].__set__(self, cls)
+
+    def _stands_for(self) -> object:
+        return self.body
 
     def __dir__(self) -> Iterable[str]:
         forwarded = (name for name in dir(self.body) if not name.startswith("_"))

@@ -93,6 +93,37 @@ def test_a_parent_sees_the_class_of_an_edited_penzai_layer(test):
     assert_same(pj.record(site, args=(x,)).values[0], -2 * (x + 1))
 
 
+@pytest.mark.parametrize("test", [lambda layer: isinstance(layer, Shift), matches])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        pj.Jitted,
+        lambda layer: pj.OnNumpy(pj.Jitted(layer)),
+        lambda layer: pj.Jitted(pj.after(pz.select(layer), jnp.abs)),
+        lambda layer: pj.after(pz.select(pj.Jitted(layer)), jnp.abs),
+    ],
+)
+def test_a_parent_sees_the_class_of_a_wrapped_layer(wrap, test):
+    model = Picky([wrap(Shift(1.0))], test)
+    x = jnp.arange(3.0)
+    assert_same(model(x), 2 * (x + 1))
+    assert_same(pj.Jitted(model)(x), 2 * (x + 1))
+    assert not isinstance(model.sublayers[0], Shift)
+
+
+def test_a_stateful_equinox_sequence_of_wrapped_layers():
+    norm, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(2, "batch", mode="ema")
+
+    def run(layer):
+        model = eqx.nn.Sequential([eqx.nn.Sequential([layer])])
+        call = jax.vmap(
+            lambda x, state: model(x, state=state), (0, None), (0, None), "batch"
+        )
+        return jax.tree.leaves(call(jnp.eye(2), jax.tree.map(jnp.copy, state)))
+
+    assert_same(run(pj.Jitted(norm)), run(norm))
+
+
 def is_shift(node):
     return isinstance(node, Shift)
 

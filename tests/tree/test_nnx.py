@@ -245,9 +245,16 @@ def test_capture(capture):
     assert len(eager[0]) == 4
 
 
+class Sine(nnx.Module):
+    """Not one of NNX's layers, whose `method_outputs` fail after a `tabulate`."""
+
+    def __call__(self, x):
+        return jnp.sin(x)
+
+
 class Sowing(nnx.Module):
     def __init__(self):
-        self.linear = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+        self.sine = Sine()
 
     def __call__(self, x):
         hidden = self.perturb("slope", self.encode(x))
@@ -256,7 +263,7 @@ class Sowing(nnx.Module):
 
     def encode(self, x):
         self.sow(nnx.Intermediate, "input", x)
-        return self.linear(x)
+        return self.sine(x)
 
 
 @pytest.mark.parametrize(
@@ -265,7 +272,6 @@ class Sowing(nnx.Module):
         lambda wrap, model: wrap(model),
         lambda wrap, model: wrap(wrap(model)),
         lambda wrap, model: wrap(model.encode),
-        lambda wrap, model: wrap(nnx.Sequential(jnp.sin, model)),
     ],
 )
 @pytest.mark.parametrize("options", [{}, {"method_outputs": nnx.Intermediate}])
