@@ -88,7 +88,8 @@ def config(**options: Unpack[Options]) -> contextlib.AbstractContextManager[None
         post_hook (Callable): Called with `(layer, result)` once a call has written its
             variables, except inside another wrapper or a JAX transformation.
         extra_key (Hashable): Joins the signature, so a new one forces a new trace. Use
-            it for state that is compared by identity or not seen at all.
+            it for state that is compared by identity or not seen at all. With one, a
+            body that reads a file or the clock keeps its trace.
         reuse_bytes (int): The most that wrappers with `reuse=True` keep between them,
             1 GiB by default. A lower bound drops the excess at once.
 
