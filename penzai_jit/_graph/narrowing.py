@@ -8,6 +8,10 @@ its own operands for theirs, until a product is reached:
     tanh(x @ w)[-1:, 7:8]   becomes   tanh(x[-1:] @ w[:, 7:8])
 
 Every equation is also evaluated in full. What is then unused is removed as dead code.
+
+Values and tangents stay as they were, and so do gradients, with one exception. A NaN or
+an inf among the entries that are not read would meet a cotangent of 0, and put NaN into
+the gradient. Those entries are no longer computed, so that gradient is finite.
 """
 
 import functools
@@ -27,6 +31,7 @@ from .elementwise import ELEMENTWISE
 from .fingerprint import fingerprint
 from .graph import Graph, avals_of
 from .padding.labels import REDUCTIONS, RULES
+from .padding.rules import without_cotangent
 from .passes.bodies import alone
 from .passes.order import drop_dead_code
 from .scalars import open_graphs
@@ -93,14 +98,15 @@ def narrowed(
     extra = [x for x, i in zip(then.invars, sources, strict=True) if i is None]
 
     def function(*args: jax.Array) -> Arrays:
-        given = iter(map(_Lazy, args))
-        made = _run(first, [next(given) for _ in first.invars])
-        found = _run(then, [next(given) if i is None else made[i] for i in sources])
-        return [x.whole for x in [*(made[i] for i in kept), *found]]
+        inputs = iter(map(_Lazy, args))
+        made = _run(first, [next(inputs) for _ in first.invars])
+        outputs = _run(then, [next(inputs) if i is None else made[i] for i in sources])
+        return [x.whole for x in [*(made[i] for i in kept), *outputs]]
 
     # A fingerprint leaves derivative rules out, so those are keyed by their graph.
-    own = then if then.rules else fingerprint(then)
-    cache, key = programs.derived_from(first), (own, sources, kept, current_context())
+    then_key = then if then.rules else fingerprint(then)
+    key = (then_key, sources, kept, current_context())
+    cache = programs.derived_from(first)
     if key not in cache:
         avals = avals_of([*first.invars, *extra])
         cache[key] = drop_dead_code(Graph.traced(function, avals))
@@ -131,7 +137,7 @@ def _apply(eqn: Eqn, operands: list[_Lazy]) -> list[_Lazy]:
     if not distances or max(distances) >= _MAX_DISTANCE:
         return list(map(_Lazy, results))
     whole = results[0]
-    compute: Any = None
+    compute: Callable[[_Window, _Memo], jax.Array] | None = None
     if name in _PASSING:
         compute = functools.partial(_passed_on, eqn, operands, whole)
     elif name == "gather" and _is_plain_gather(eqn):
@@ -144,7 +150,8 @@ def _apply(eqn: Eqn, operands: list[_Lazy]) -> list[_Lazy]:
 
 
 def _window_of(eqn: Eqn, operands: list[_Lazy]) -> _Window | None:
-    name, shape = eqn.primitive.name, jnp.shape(operands[0].whole)
+    name = eqn.primitive.name
+    shape = jnp.shape(operands[0].whole)
     sizes = avals_of(eqn.outvars)[0].shape
     if name == "slice" and set(eqn.params["strides"] or ()) <= {1}:
         starts = eqn.params["start_indices"]
@@ -203,7 +210,8 @@ def _gathered(
     eqn: Eqn, operand: _Lazy, indices: jax.Array, window: _Window, _: _Memo
 ) -> jax.Array:
     """A window of a gather's result, from one window of the operand for each point."""
-    numbers, sizes = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
+    numbers = eqn.params["dimension_numbers"]
+    sizes = eqn.params["slice_sizes"]
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     remaining = [d for d in range(len(sizes)) if d not in dropped]
     rank = len(remaining) + indices.ndim - 1
@@ -223,14 +231,19 @@ def _gathered(
 
     def at_one_point(start: jax.Array) -> jax.Array:
         inside = jnp.clip(start, 0, limits)
-        own = {d: _Extent(0, size) for d, size in enumerate(sizes)}
-        own |= {d: _Extent(inside[i], sizes[d], copies) for i, d in enumerate(moved)}
+        is_inside = jnp.all(inside == start)
+        extents = {d: _Extent(0, size) for d, size in enumerate(sizes)}
+        extents |= {
+            d: _Extent(inside[i], sizes[d], copies) for i, d in enumerate(moved)
+        }
         # It has a memo of its own, as its values must not leave the `vmap`.
-        found = operand.part(_within(own, inner), {})
+        entries = operand.part(_within(extents, inner), {})
         if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
-            filler = jnp.asarray(eqn.params["fill_value"], found.dtype)
-            found = jnp.where(jnp.all(inside == start), found, filler)
-        return lax.squeeze(found, dropped)
+            filler = jnp.asarray(eqn.params["fill_value"], entries.dtype)
+            entries = jnp.where(is_inside, entries, filler)
+        elif eqn.params["mode"] == lax.GatherScatterMode.PROMISE_IN_BOUNDS:
+            entries = without_cotangent(entries, ~is_inside)
+        return lax.squeeze(entries, dropped)
 
     mapped = functools.reduce(lambda f, _: jax.vmap(f), points, at_one_point)
     return jnp.moveaxis(mapped(starts), range(len(points)), points)

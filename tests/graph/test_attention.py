@@ -1,6 +1,6 @@
 """Attention in tiles, against the unwrapped code. Most tests make the tiles tiny."""
 
-import itertools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -23,15 +23,16 @@ HIDDEN = np.float32(-2e38)
 @pytest.fixture
 def rewritten(monkeypatch):
     """The attentions that have been given another form."""
-    found, replacement = [], attention._replacement
+    attentions = []
+    replacement = attention._replacement
 
-    def spy(own, is_final):
-        new = replacement(own, is_final)
-        found.extend([own] * bool(new))
+    def spy(candidate, is_final):
+        new = replacement(candidate, is_final)
+        attentions.extend([candidate] * bool(new))
         return new
 
     monkeypatch.setattr(attention, "_replacement", spy)
-    return found
+    return attentions
 
 
 @pytest.fixture
@@ -62,7 +63,8 @@ def inputs(count=11, size=4, dtype="float32"):
 
 
 def test_any_mask_and_any_values(tiled):
-    jitted, (q, k, v) = pj.Jitted(attend), inputs()
+    jitted = pj.Jitted(attend)
+    q, k, v = inputs()
     ends = st.tuples(st.integers(0, 11), st.integers(0, 11))
 
     @given(
@@ -157,7 +159,8 @@ def test_a_transformer_keeps_sharing_its_blocks(tiled, heads, queries):
 
 
 def test_a_block_that_is_tapped_keeps_the_plain_form(tiled):
-    model, x = transformer(), text(13)
+    model = transformer()
+    x = text(13)
     sites = pz.select(pj.Jitted(model)).at_instances_of(pz.nn.Softmax)
     assert_same(pj.record(sites, args=(x,)).result, model(x))
     assert not tiled
@@ -168,7 +171,8 @@ def test_padding_and_generation(tiled):
     for count in 9, 14:
         check(pj.Bucketed(pj.Jitted(model)), text(count))
     assert tiled
-    x, new = text(12), pj.lm.generate(model, text(12), max_new_tokens=1)
+    x = text(12)
+    new = pj.lm.generate(model, x, max_new_tokens=1)
     assert new[{"seq": 0}].unwrap() == model(x)[{"seq": -1}].data_array.argmax()
     assert 128 in {own.sizes[own.key] for own in tiled}
 
@@ -185,7 +189,8 @@ def test_a_loaded_model_with_a_soft_cap_and_a_window(tiled):
 
 
 def test_transformations(tiled):
-    args, jitted = inputs(), pj.Jitted(attend)
+    args = inputs()
+    jitted = pj.Jitted(attend)
     for transform in (
         lambda f: jax.grad(lambda *x: f(*x).sum() ** 2, (0, 1, 2))(*args),
         lambda f: jax.jvp(f, args, args),
@@ -199,6 +204,90 @@ def test_transformations(tiled):
         assert tiled
 
 
+def test_a_frozen_pattern_gives_the_queries_no_gradient(rewritten):
+    def function(q, k, v):
+        return (jax.lax.stop_gradient(jax.nn.softmax(q @ k.T)) @ v).sum()
+
+    assert not jax.grad(pj.Jitted(function))(*arrays(*[(768, 8)] * 3)).any()
+    assert rewritten
+
+
+def test_rows_of_padding_may_be_zeroed_after_the_softmax(rewritten):
+    def function(q, k, v, mask):
+        pattern = jax.nn.softmax(jnp.where(mask, q @ k.T, -np.inf))
+        return jnp.where(mask, pattern, jnp.zeros_like(pattern)) @ v
+
+    def outcome(f):
+        result, pullback = jax.vjp(lambda *x: f(*x, mask), *args)
+        return result, pullback(jnp.ones_like(result))
+
+    args = arrays(*[(768, 8)] * 3)
+    mask = causal(768) & (np.arange(768) >= 5)
+    assert not check(pj.Jitted(function), *args, mask)[:5].any()
+    assert_same(outcome(pj.Jitted(function)), outcome(jax.jit(function)), 1e-4)
+    assert len(rewritten) == 2
+
+
+@pytest.mark.hub
+@pytest.mark.torch
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [300, 1000])
+def test_gradients_with_frozen_patterns_are_those_of_transformers(rewritten, count):
+    import torch
+    import transformers
+
+    name = "distilbert/distilgpt2"
+    ids = np.random.default_rng(0).integers(0, 50_000, count, np.int32)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype="float32", attn_implementation="eager"
+    )
+    reference.requires_grad_(False)
+    embedded = reference.transformer.wte(torch.tensor(ids[None])).requires_grad_()
+    softmax = torch.nn.functional.softmax
+    with pytest.MonkeyPatch.context() as patch:
+        detached = lambda *args, **options: softmax(*args, **options).detach()  # noqa: E731
+        patch.setattr(torch.nn.functional, "softmax", detached)
+        reference(inputs_embeds=embedded, logits_to_keep=1).logits[0, -1, 7].backward()
+    expected = embedded.grad[0].numpy()
+
+    freeze = pz.nn.Elementwise(jax.lax.stop_gradient)
+    frozen = pj.lm.at(pj.lm.load(name), "pattern").insert_after(freeze)
+    recording = pj.record(
+        pj.lm.at(frozen, "embed"),
+        args=(pz.nx.wrap(ids, "seq"),),
+        measure=lambda logits: logits[{"seq": -1, "vocabulary": 7}].unwrap(),
+        result=False,
+    )
+    ours = recording.gradients[0].unwrap("seq", "embedding")
+    np.testing.assert_allclose(ours, expected, atol=1e-4 * abs(expected).max())
+    assert rewritten
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("wrap", [lambda x: x, pj.Bucketed], ids=["plain", "padded"])
+def test_a_plain_softmax_gets_both_shortcuts(monkeypatch, tiled, wrap, dtype):
+    used = set()
+
+    def spy_on(name):
+        function = getattr(tiles, name)
+        monkeypatch.setattr(tiles, name, lambda *x: used.add(name) or function(*x))
+
+    def function(x):
+        x = x.unwrap("seq", "features").astype(dtype)
+        is_seen = jnp.arange(len(x))[:, None] >= jnp.arange(len(x))
+        mixed = jax.nn.softmax(jnp.where(is_seen, x @ x.T, -np.inf)) @ x
+        return pz.nx.wrap(mixed.astype("float32"), "seq", "features")
+
+    spy_on("_dividing_last")
+    spy_on("_skipping")
+    x = pz.nx.wrap(*arrays((13, 4)), "seq", "features")
+    assert_same(wrap(pj.Jitted(function))(x), function(x), 3e-2)
+    assert used == {"_dividing_last", "_skipping"}
+    used.clear()
+    jax.grad(lambda x: wrap(pj.Jitted(function))(x).data_array.sum())(x)
+    assert used == {"_dividing_last"}
+
+
 def test_a_custom_derivative_is_kept(tiled):
     edit = jax.custom_jvp(lambda p: p * 2)
     edit.defjvp(lambda primals, tangents: (primals[0] * 2, tangents[0] * 5))
@@ -209,7 +298,9 @@ def test_a_custom_derivative_is_kept(tiled):
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_on_a_mesh(tiled, kind):
-    model, x, mesh = transformer(1), text(13), mesh_of(kind)
+    model = transformer(1)
+    x = text(13)
+    mesh = mesh_of(kind)
     expected = model(x)
     unbound, weights = pz.unbind_params(model, freeze=True)
     whole = jax.device_put(weights, jax.NamedSharding(mesh, jax.P()))
@@ -232,36 +323,97 @@ def test_sixteen_bits_lose_no_accuracy(tiled, dtype):
 
 def scaled_first(q, k, v, mask, scale):
     """As a loaded model does it."""
-    q, k = q.astype("float32") * scale, k.astype("float32")
+    q = q.astype("float32") * scale
+    k = k.astype("float32")
     scores = jnp.where(mask, jnp.einsum("qgrd,kgd->grqk", q, k), HIDDEN)
     return jnp.einsum("grqk,kgd->qgrd", jax.nn.softmax(scores).astype(v.dtype), v)
 
 
 def assert_kernel_serves_only_the_usual_case(monkeypatch, count, size):
-    runs, kernel = [], jax.nn.dot_product_attention
+    runs = []
+    kernel = jax.nn.dot_product_attention
 
     def spy(*args, **options):
         jax.debug.callback(lambda: runs.append(1))
         return kernel(*args, **options)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", spy)
-    jitted, args = pj.Jitted(scaled_first), inputs(count, size, "bfloat16")
-    masks, scales = (causal(count), causal(count).T), (size**-0.5, 0.3)
-    for mask, scale in itertools.product(masks, scales):
+    jitted = pj.Jitted(scaled_first)
+    q, k, v = inputs(count, size, "bfloat16")
+    usual = [q, k, v, causal(count), jnp.float32(size**-0.5)]
+    jax.block_until_ready(jitted(*usual))  # The kernel also runs once on its own.
+    jax.effects_barrier()
+    changes = [
+        (1, k.at[0, 0, 0].set(np.inf)),
+        (2, v.at[-1, 0, 0].set(np.nan)),
+        (2, v.at[..., 0].set(1e38)),
+        (3, causal(count).T),
+        (4, jnp.float32(0.3)),
+    ]
+    for args in [usual, *([*usual[:i], x, *usual[i + 1 :]] for i, x in changes)]:
         runs.clear()
-        ours, plain = (
-            f(*args, mask, jnp.float32(scale)) for f in (jitted, scaled_first)
-        )
+        ours, plain = (f(*args) for f in (jitted, scaled_first))
         np.testing.assert_allclose(np.float32(ours), np.float32(plain), 2e-2, 2e-2)
         jax.effects_barrier()
-        assert len(runs) == (mask is masks[0] and scale == scales[0])
+        assert len(runs) == (args is usual)
 
 
-def test_the_fused_form_with_xla_in_place_of_cudnn(monkeypatch, tiled):
-    stand_ins = {"IMPLEMENTATION": "xla", "PLATFORM": "cpu", "MIN_LENGTH": 8}
-    for name, value in {**stand_ins, "has_kernel": lambda: True}.items():
-        monkeypatch.setattr(fused, name, value)
+@pytest.fixture
+def kernel_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(fused, "has_kernel", lambda: True)
+    monkeypatch.setattr(fused, "PLATFORM", "cpu")
+    monkeypatch.setattr(fused, "MIN_LENGTH", 8)
+    monkeypatch.setattr(fused, "_reported_failures", [])
+    fused._failure_of.cache_clear()
+    yield
+    fused._failure_of.cache_clear()
+
+
+def test_the_fused_form_with_xla_as_its_kernel(monkeypatch, tiled, kernel_on_the_cpu):
+    monkeypatch.setattr(fused, "IMPLEMENTATION", "xla")
     assert_kernel_serves_only_the_usual_case(monkeypatch, 12, 8)
+
+
+def refused_by_xla(q, *_, **__):
+    return jax.ffi.ffi_call("no_such_kernel", jax.ShapeDtypeStruct(q.shape, q.dtype))(q)
+
+
+def without_a_lowering(q, *_, **__):
+    primitive = jax.extend.core.Primitive("no_such_kernel")
+    primitive.def_abstract_eval(lambda aval: aval)
+    return primitive.bind(q)
+
+
+def failing_as_it_runs(q, *_, **__):
+    def fail(_):
+        raise MemoryError
+
+    return jax.pure_callback(fail, jax.ShapeDtypeStruct(q.shape, q.dtype), q)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs cuDNN to be missing")
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        pytest.param(jax.nn.dot_product_attention, id="missing"),
+        without_a_lowering,
+        refused_by_xla,
+        failing_as_it_runs,
+    ],
+)
+def test_a_failure_of_cudnn_gives_tiles_and_one_warning(
+    monkeypatch, tiled, kernel_on_the_cpu, kernel
+):
+    monkeypatch.setattr(jax.nn, "dot_product_attention", kernel)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for count in 12, 16:
+            args = [*inputs(count, 8, "bfloat16"), causal(count), jnp.float32(8**-0.5)]
+            ours = np.float32(pj.Jitted(scaled_first)(*args))
+            np.testing.assert_allclose(ours, np.float32(scaled_first(*args)), atol=2e-2)
+    (warning,) = caught
+    assert "cuDNN's fused attention failed" in str(warning.message)
+    assert len(tiled) == 2
 
 
 @pytest.mark.gpu
@@ -285,8 +437,8 @@ def test_memory_is_linear_at_real_sizes():
         def function(q, k, v, positions):
             return attend(q, k, v, positions[:, None] >= positions)
 
-        args = *inputs(count, 64), jnp.arange(count)
-        return largest_temporaries(pj.Jitted(function), *args)
+        jitted = pj.Jitted(function)
+        return largest_temporaries(jitted, *inputs(count, 64), jnp.arange(count))
 
     assert temporaries(4096) < 5 * temporaries(1024)
 

@@ -12,7 +12,9 @@ from penzai_jit._graph.graph import Graph
 
 RNG = np.random.default_rng(0)
 X, W = (RNG.normal(size=x).astype(np.float32) for x in [(3, 5, 16), (7, 16)])
-ROWS, LAST, IDS = np.arange(3), np.array([4, 0, 2]), np.array([6, 1, 1])
+ROWS = np.arange(3)
+LAST = np.array([4, 0, 2])
+IDS = np.array([6, 1, 1])
 
 HEADS = [
     lambda x, w: x @ w.T,
@@ -89,7 +91,10 @@ def products(function):
     ],
 )
 def test_only_what_is_read_is_computed(head, measure, entries):
-    ours, plain = joined(head, measure), lambda x, w: measure(head(x, w))
+    def plain(x, w):
+        return measure(head(x, w))
+
+    ours = joined(head, measure)
     assert products(ours) == entries
 
     def outcome(f):
@@ -99,3 +104,16 @@ def test_only_what_is_read_is_computed(head, measure, entries):
 
     for a, b in zip(*map(jax.tree.leaves, map(outcome, (ours, plain))), strict=True):
         np.testing.assert_allclose(a, b, atol=1e-3, rtol=1e-4)
+
+
+def test_a_nan_that_is_not_read_stays_out_of_the_gradient():
+    """The one way in which a joined graph differs from its two parts."""
+
+    def measure(y):
+        return y[0, -1, 3]
+
+    spoilt = jnp.asarray(W).at[5, 0].set(np.nan)
+    plain = jax.grad(lambda x, w: measure(HEADS[0](x, w)))
+    assert np.isnan(plain(X, spoilt)).any()
+    ours = jax.grad(joined(HEADS[0], measure))
+    np.testing.assert_allclose(ours(X, spoilt), plain(X, W))

@@ -70,7 +70,8 @@ def padded_call(function, x, excess, junk=None):
             widths = [(0, excess * (i in axes)) for i in range(y.ndim)]
             fill = {"mode": "edge"} if junk is None else {"constant_values": junk}
             inputs.append(jnp.pad(y, widths, **fill))
-        (y,), (axes,) = form.graph.evaluate(np.int32(excess), *inputs), form.output_axes
+        (y,) = form.graph.evaluate(np.int32(excess), *inputs)
+        (axes,) = form.output_axes
         return y[tuple(slice(n - excess * (i in axes)) for i, n in enumerate(y.shape))]
 
     return run, form.obstacles
@@ -82,7 +83,8 @@ def matrix(length):
 
 @pytest.mark.parametrize("name", ALL)
 def test_values_and_gradients(name):
-    x, function = matrix(5), ALL[name]
+    x = matrix(5)
+    function = ALL[name]
     run, obstacles = padded_call(function, x, 4, junk=np.nan)
     edged, _ = padded_call(function, x, 4)
     slope = lambda f: jax.grad(lambda x: jnp.sin(f(x)).sum())  # noqa: E731
@@ -107,3 +109,12 @@ def test_steps_in_a_row(names, length, excess):
     run, _ = padded_call(function, x, excess, junk=np.nan)
     ours, plain = jax.jit(lambda x: (run(x), function(x)))(x)
     np.testing.assert_allclose(ours, plain, rtol=1e-3, atol=1e-4, equal_nan=False)
+
+
+def test_extremes_of_a_float_without_infinities():
+    def function(x):
+        narrow = x.astype(jnp.float8_e4m3fn)
+        return x + narrow.max(0).astype(x.dtype) * narrow.min(0).astype(x.dtype)
+
+    run, _ = padded_call(function, matrix(5), 4)
+    np.testing.assert_array_equal(run(matrix(5)), function(jnp.asarray(matrix(5))))

@@ -20,16 +20,15 @@ from jax.extend import source_info_util
 
 from ..._base.aliases import Arrays, Aval, Axes, Eqn, Operand
 from ..._base.caches import per_object
-from ..._base.internals import is_jaxs_softmax, settings_of
+from ..._base.internals import settings_of
 from ..graph import HOST_CALL, Graph, shape_of
-from ..passes.bodies import alone, with_bodies
+from ..passes.bodies import HAVE_RULES as HAVE_RULES
+from ..passes.bodies import FlatFunction, alone, needs_its_rule, with_bodies
 from ..plan import Plan
 from ..region_calls import Region, as_region_call, is_region, path_of, region_scope
 from .dimensions import STEPS, Groups, body_of, dimensions_of
 from .labels import Role
 from .rules import RULES, PaddedEqn, take
-
-HAVE_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
 _PADDING = Aval((), np.dtype(np.int32))
 _UNPADDED = Role.RIGID | Role.RANDOM
@@ -68,7 +67,8 @@ class PaddedGraph:
 
     def __init__(self, graph: Graph, groups: Groups, how: Widening) -> None:
         dimensions = dimensions_of(graph)
-        self._groups, self._how = groups, how
+        self._groups = groups
+        self._how = how
         self.input_axes = dimensions.axes_in(groups, graph.invars)
         self.output_axes = dimensions.axes_in(groups, graph.outvars)
         self.obstacles: list[Obstacle] = []
@@ -87,7 +87,8 @@ class PaddedGraph:
         return aval.update(shape=self._wide_shape(array, axes)) if axes else aval
 
     def _evaluate(self, graph: Graph, padding: jax.Array, *inputs: jax.Array) -> Arrays:
-        dimensions, indices = dimensions_of(graph), iter(range(len(graph.eqns)))
+        dimensions = dimensions_of(graph)
+        indices = iter(range(len(graph.eqns)))
 
         def literal(x: jex_core.Literal) -> Any:
             (axes,) = dimensions.axes_in(self._groups, [x])
@@ -95,21 +96,20 @@ class PaddedGraph:
 
         def apply(eqn: Eqn, operands: Arrays) -> Arrays:
             index = next(indices)
-            given = dimensions.axes_in(self._groups, eqn.invars)
-            made = dimensions.axes_in(self._groups, eqn.outvars)
+            operand_axes = dimensions.axes_in(self._groups, eqn.invars)
+            result_axes = dimensions.axes_in(self._groups, eqn.outvars)
             roles = {
                 label: role
                 for label, role in dimensions.labels[index].roles.items()
                 if dimensions.of_label(index, label) in self._groups
             }
-            if not (any(roles.values()) or (self._how.excess and any([*given, *made]))):
+            is_widened = self._how.excess and any([*operand_axes, *result_axes])
+            if not (any(roles.values()) or is_widened):
                 return alone(eqn)(*operands)
-            shapes = list(map(self._wide_shape, eqn.outvars, made))
-            op = PaddedEqn(eqn, given, made, shapes, padding)
+            shapes = list(map(self._wide_shape, eqn.outvars, result_axes))
+            op = PaddedEqn(eqn, operand_axes, result_axes, shapes, padding)
             if body := body_of(eqn):
-                has_rule = self._how.keeps_rules and eqn.primitive.name in HAVE_RULES
-                # Softmax's rule is its body's own derivative, so the body will do.
-                has_rule = has_rule and not is_jaxs_softmax(eqn)
+                has_rule = self._how.keeps_rules and needs_its_rule(eqn)
                 if not (has_rule or STEPS in roles):
                     return self._call(op, body, operands)
             elif not any(role & _UNPADDED for role in roles.values()):
@@ -121,8 +121,10 @@ class PaddedGraph:
         return graph.interpret(inputs, literal, apply)
 
     def _call(self, op: PaddedEqn, body: Graph, operands: Arrays) -> Arrays:
-        eqn, dimensions = op.eqn, dimensions_of(body)
-        arrays, outer = [*body.invars, *body.outvars], [*eqn.invars, *eqn.outvars]
+        eqn = op.eqn
+        dimensions = dimensions_of(body)
+        arrays = [*body.invars, *body.outvars]
+        outer = [*eqn.invars, *eqn.outvars]
         # Inside a scan, a stacked array has lost its first dimension.
         axes = [
             tuple(i - len(shape_of(whole)) + len(shape_of(x)) for i in own)
@@ -137,7 +139,7 @@ class PaddedGraph:
             with region_scope(path):
                 plan = inner._as_region(Region.of(eqn).is_cut)
                 return plan.run([op.padding, *operands])
-        function: Any = functools.partial(inner.graph.evaluate, op.padding)
+        function: FlatFunction = functools.partial(inner.graph.evaluate, op.padding)
         if eqn.primitive.name == "remat2" and self._how.keeps_rules:
             function = jax.checkpoint(function, policy=eqn.params["policy"])
         return with_bodies(eqn, [function], operands)

@@ -6,6 +6,7 @@ that would turn a gradient into NaN.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from ..._base.aliases import Arrays, Axes, Eqn
 from ..graph import shape_of
 from .labels import CUMULATIVE, REDUCTIONS, SCATTERS
 
+_PROMISED = lax.GatherScatterMode.PROMISE_IN_BOUNDS
+
 
 class PaddedEqn(NamedTuple):
     """An equation, with the padded dimensions of each operand and result."""
@@ -29,8 +32,8 @@ class PaddedEqn(NamedTuple):
     padding: jax.Array  # How many entries at the end of each such dimension it is.
 
     def bind(self, *operands: jax.Array, **params: object) -> Arrays:
-        found = self.eqn.primitive.bind(*operands, **self.eqn.params | params)
-        return found if self.eqn.primitive.multiple_results else [found]
+        results = self.eqn.primitive.bind(*operands, **self.eqn.params | params)
+        return results if self.eqn.primitive.multiple_results else [results]
 
     def masked(
         self, operands: Arrays, which: int, axes: Sequence[int], fill: Any
@@ -66,6 +69,29 @@ def take(x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
     return jnp.take(x, indices, axis, mode="clip")
 
 
+def without_cotangent(windows: jax.Array, is_outside: jax.Array) -> jax.Array:
+    """The same windows, with the derivatives that they have in a gather out of bounds.
+
+    By default JAX's indexing reads the nearest entry for an index out of bounds, but
+    its backward pass drops that entry's cotangent. A rewrite that moves such an index
+    into bounds gets the same by reading each window at index 1 of a stack of one.
+
+    Args:
+        windows: What was gathered. The first dimensions are those of `is_outside`.
+        is_outside: For each window, whether its index was out of bounds.
+    """
+
+    def read(window: jax.Array, index: jax.Array) -> jax.Array:
+        numbers = lax.GatherDimensionNumbers(tuple(range(window.ndim)), (0,), (0,))
+        return lax.gather(
+            window[None], index[None], numbers, (1, *window.shape), mode=_PROMISED
+        )
+
+    for _ in range(is_outside.ndim):
+        read = jax.vmap(read)
+    return read(windows, is_outside.astype(np.int32))
+
+
 def _neutral(name: str, dtype: np.dtype) -> object:
     """The value that a reduction ignores."""
     if name.endswith(("max", "min", "logsumexp")):
@@ -74,6 +100,10 @@ def _neutral(name: str, dtype: np.dtype) -> object:
             ends = False, True
         elif jnp.issubdtype(dtype, np.integer):
             ends = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
+        elif not np.isinf(
+            np.asarray(np.inf).astype(dtype)
+        ):  # As with most 8-bit floats.
+            ends = jnp.finfo(dtype).min, jnp.finfo(dtype).max
         return ends[name.endswith("min")]
     return ~np.zeros((), dtype) if name.endswith("and") else int(name.endswith("prod"))
 
@@ -83,11 +113,37 @@ def _reduce(op: PaddedEqn, operands: Arrays) -> Arrays:
     return op.bind(op.masked(operands, 0, op.eqn.params["axes"], fill))
 
 
+def _extreme(op: PaddedEqn, operands: Arrays) -> Arrays:
+    """A maximum or a minimum, whose derivative is the mean over the entries that tie.
+
+    If the real entries are all as infinite as the fill, the padding ties too, and
+    dilutes that mean. A factor makes up for it, and leaves the value infinite.
+    """
+    (x,) = operands
+    (result,) = _reduce(op, operands)
+    fill = np.asarray(_neutral(op.eqn.primitive.name, x.dtype), x.dtype)
+    sizes = [x.shape[i] for i in op.eqn.params["axes"] if i in op.operand_axes[0]]
+    if not (sizes and jnp.issubdtype(x.dtype, np.floating) and np.isinf(fill)):
+        return [result]
+    dilution = math.prod(size / (size - op.padding) for size in sizes)
+    correction = lax.full_like(result, dilution)
+    factor = lax.select(lax.eq(result, fill), correction, lax.full_like(result, 1))
+    return [lax.mul(result, factor)]
+
+
 def _accumulate(op: PaddedEqn, operands: Arrays) -> Arrays:
+    """Always starts at the real entries.
+
+    JAX's derivative combines entries in a tree. Padding ahead of them would change that
+    tree, and so how a running maximum shares its derivative among ties.
+    """
+    axis = op.eqn.params["axis"]
     fill = _neutral(op.eqn.primitive.name, operands[0].dtype)
-    axes = [op.eqn.params["axis"]]
-    (result,) = op.bind(op.masked(operands, 0, axes, fill))
-    return [op.refilled(result, axes) if op.eqn.params["reverse"] else result]
+    if not (op.eqn.params["reverse"] and axis in op.operand_axes[0]):
+        return op.bind(op.masked(operands, 0, [axis], fill))
+    flipped = _flipped(op, operands[0], axis)
+    (result,) = op.bind(op.masked([flipped], 0, [axis], fill), reverse=False)
+    return [_flipped(op, result, axis)]
 
 
 def _dot(op: PaddedEqn, operands: Arrays) -> Arrays:
@@ -97,14 +153,16 @@ def _dot(op: PaddedEqn, operands: Arrays) -> Arrays:
 
 
 def _iota(op: PaddedEqn, operands: Arrays) -> Arrays:
-    axis, shape = op.eqn.params["dimension"], op.result_shapes[0]
+    axis = op.eqn.params["dimension"]
+    shape = op.result_shapes[0]
     index = op.indices(axis).astype(op.eqn.params["dtype"])
     return [lax.broadcast_in_dim(index, shape, [axis])]
 
 
 def _sliced(op: PaddedEqn, x: jax.Array, which: int, starts: Axes, steps: Axes) -> Any:
     """The result at `which`, which is a slice of the operand `x`."""
-    old, new = shape_of(op.eqn.invars[0]), shape_of(op.eqn.outvars[which])
+    old = shape_of(op.eqn.invars[0])
+    new = shape_of(op.eqn.outvars[which])
     padded = {*op.operand_axes[0], *op.result_axes[which]}
     for axis, (start, step) in enumerate(zip(starts, steps, strict=True)):
         if new[axis] != old[axis] and axis in padded:
@@ -116,12 +174,16 @@ def _sliced(op: PaddedEqn, x: jax.Array, which: int, starts: Axes, steps: Axes) 
 
 
 def _slice(op: PaddedEqn, operands: Arrays) -> Arrays:
-    starts, steps = op.eqn.params["start_indices"], op.eqn.params["strides"]
+    starts = op.eqn.params["start_indices"]
+    steps = op.eqn.params["strides"]
     return [_sliced(op, operands[0], 0, starts, steps or (1,) * len(starts))]
 
 
 def _split(op: PaddedEqn, operands: Arrays) -> Arrays:
-    (x,), axis, results, start = operands, op.eqn.params["axis"], [], 0
+    (x,) = operands
+    axis = op.eqn.params["axis"]
+    results = []
+    start = 0
     for which, size in enumerate(op.eqn.params["sizes"]):
         starts = tuple(start * (i == axis) for i in range(x.ndim))
         results.append(_sliced(op, x, which, starts, (1,) * x.ndim))
@@ -129,12 +191,17 @@ def _split(op: PaddedEqn, operands: Arrays) -> Arrays:
     return results
 
 
+def _flipped(op: PaddedEqn, x: jax.Array, axis: int) -> jax.Array:
+    """Reverses the real entries of a dimension, and leaves its padding at the end."""
+    is_padded = axis in op.operand_axes[0]
+    last = op.last_start(x, axis, 1) if is_padded else x.shape[axis] - 1
+    return take(x, last - op.indices(axis), axis)
+
+
 def _reverse(op: PaddedEqn, operands: Arrays) -> Arrays:
     (x,) = operands
     for axis in op.eqn.params["dimensions"]:
-        is_padded = axis in op.operand_axes[0]
-        last = op.last_start(x, axis, 1) if is_padded else x.shape[axis] - 1
-        x = take(x, last - op.indices(axis), axis)
+        x = _flipped(op, x, axis)
     return [x]
 
 
@@ -155,7 +222,8 @@ def _concatenate(op: PaddedEqn, operands: Arrays) -> Arrays:
 
 
 def _pad(op: PaddedEqn, operands: Arrays) -> Arrays:
-    (x, fill), config = operands, op.eqn.params["padding_config"]
+    x, fill = operands
+    config = op.eqn.params["padding_config"]
     padded = {*op.operand_axes[0], *op.result_axes[0]}
     fixed = [(0, 0, 0) if i in padded else own for i, own in enumerate(config)]
     x = lax.pad(x, fill, fixed)
@@ -208,24 +276,43 @@ def _bounded(
     columns = list(
         jnp.unstack(indices.astype(jnp.promote_types(indices.dtype, np.int32)), axis=-1)
     )
-    is_dropped = op.eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    # Where an index breaks its promise, XLA's gather clips and its scatter drops.
+    mode = op.eqn.params["mode"]
+    is_dropped = mode == lax.GatherScatterMode.FILL_OR_DROP or (
+        mode == _PROMISED and op.eqn.primitive.name in SCATTERS
+    )
     for column, axis in enumerate(axes):
         if axis in op.operand_axes[0]:
-            index, last = columns[column], op.last_start(x, axis, sizes[axis])
+            index = columns[column]
+            last = op.last_start(x, axis, sizes[axis])
             beyond = x.shape[axis] if is_dropped else last
             columns[column] = jnp.where(index > last, beyond, index)
     return jnp.stack(columns, axis=-1)
 
 
 def _gather(op: PaddedEqn, operands: Arrays) -> Arrays:
-    (x, indices), sizes = operands, op.eqn.params["slice_sizes"]
-    indexed = op.eqn.params["dimension_numbers"].start_index_map
+    x, indices = operands
+    sizes = op.eqn.params["slice_sizes"]
+    numbers = op.eqn.params["dimension_numbers"]
+    indexed = numbers.start_index_map
     wide = _window_sizes(op, x, sizes)
     sizes = tuple(sizes[i] if i in indexed else size for i, size in enumerate(wide))
-    indices = _bounded(op, x, indices, indexed, sizes)
+    bounded = _bounded(op, x, indices, indexed, sizes)
     # Repeated padding breaks both promises, and a gradient's scatter relies on them.
     promises = {"unique_indices": False, "indices_are_sorted": False}
-    return op.bind(x, indices, slice_sizes=sizes, **promises)
+    (result,) = op.bind(x, bounded, slice_sizes=sizes, **promises)
+    is_differentiable = jnp.issubdtype(x.dtype, np.inexact)
+    if (
+        bounded is indices
+        or op.eqn.params["mode"] != _PROMISED
+        or not is_differentiable
+    ):
+        return [result]
+    points = [i for i in range(result.ndim) if i not in numbers.offset_dims]
+    leading = range(len(points))
+    windows = jnp.moveaxis(result, points, leading)
+    windows = without_cotangent(windows, (bounded != indices).any(-1))
+    return [jnp.moveaxis(windows, leading, points)]
 
 
 def _scatter(op: PaddedEqn, operands: Arrays) -> Arrays:
@@ -255,6 +342,8 @@ RULES: dict[str, Callable[[PaddedEqn, Arrays], Arrays]] = {
     "gather": _gather,
     "iota": _iota,
     "pad": _pad,
+    "reduce_max": _extreme,
+    "reduce_min": _extreme,
     "reshape": functools.partial(_with_shape, "new_sizes"),
     "rev": _reverse,
     "slice": _slice,

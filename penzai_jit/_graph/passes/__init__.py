@@ -9,6 +9,7 @@ from ..graph import Graph
 from ..scalars import Lifted
 from .attention import shrink_attention
 from .closures import pass_closed_values
+from .final import forbid_derivatives
 from .host_order import order_host_calls
 from .inlined import InlinedBlock as InlinedBlock
 from .inlined import cut_out_blocks as cut_out_blocks
@@ -36,9 +37,10 @@ _FOR_A_CPU: Passes = (use_plain_matrices, keep_weights_narrow, keep_tables)
 
 
 def before_compile(lifted: Lifted) -> Passes:
+    """These keep a graph's values, but not its derivatives."""
     lift = functools.partial(lift_scalars, lifted=lifted)
     tuning = _FOR_A_CPU if jax.default_backend() == "cpu" else ()
-    return lift, shrink_attention, *tuning, order_host_calls
+    return lift, shrink_attention, *tuning, order_host_calls, forbid_derivatives
 
 
 def run(passes: Passes, graph: Graph) -> Graph:

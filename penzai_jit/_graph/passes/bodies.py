@@ -9,10 +9,24 @@ import jax.numpy as jnp
 from jax.extend import core as jex_core
 
 from ..._base.aliases import Arrays, Eqn
-from ..._base.internals import scan_counts, settings_of
+from ..._base.internals import is_jaxs_softmax, scan_counts, settings_of
 from ..graph import Graph, avals_of
 
 FlatFunction = Callable[..., Arrays]
+
+HAVE_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+
+
+def needs_its_rule(eqn: Eqn) -> bool:
+    """Whether an equation has a custom derivative that may differ from its body's.
+
+    The rule of `jax.nn.softmax` is its body's derivative, unless it is given `where=`.
+    Then the two differ on a row that is all masked, and in where they carry a NaN.
+    """
+    name = eqn.primitive.name
+    if name == "custom_jvp_call" and is_jaxs_softmax(eqn):
+        return "select_n" in Graph.of(eqn.params["call_jaxpr"]).traits.primitives
+    return name in HAVE_RULES
 
 
 def alone(eqn: Eqn) -> FlatFunction:
@@ -64,7 +78,9 @@ def with_bodies(eqn: Eqn, bodies: Sequence[FlatFunction], operands: Arrays) -> A
 
 
 def _rebuilt(eqn: Eqn, bodies: Sequence[FlatFunction], operands: Arrays) -> Arrays:
-    name, params, body = eqn.primitive.name, eqn.params, bodies[-1]
+    name = eqn.primitive.name
+    params = eqn.params
+    body = bodies[-1]
     if name == "cond":
         return jax.lax.switch(operands[0], bodies, *operands[1:])
     if name == "while":
@@ -82,10 +98,8 @@ def _rebuilt(eqn: Eqn, bodies: Sequence[FlatFunction], operands: Arrays) -> Arra
         return results[:num_carry], results[num_carry:]
 
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
-    initial, items = (
-        operands[num_consts : num_consts + num_carry],
-        operands[num_consts + num_carry :],
-    )
+    initial = operands[num_consts : num_consts + num_carry]
+    items = operands[num_consts + num_carry :]
     carry, stacked = jax.lax.scan(scanned, initial, items, **options)
     return [*carry, *stacked]
 
@@ -100,7 +114,8 @@ def _while_loop(condition: FlatFunction, step: FlatFunction, initial: Arrays) ->
 
     def advance(state: Arrays) -> Arrays:
         is_running, *carry = state
-        results, axes = step(*carry), tuple(range(is_running.ndim))
+        results = step(*carry)
+        axes = tuple(range(is_running.ndim))
         if axes:
             results = [
                 jax.lax.select(

@@ -20,10 +20,14 @@ def lift_scalars(graph: Graph, lifted: Lifted) -> Graph:
     Those inputs follow the original ones, and are the vectors that `scalars.pack`
     makes. For example, `lambda x: x * 2.0 + 1.0` becomes `lambda x, floats: x *
     floats[0] + floats[1]`.
+
+    Custom derivative rules are dropped, as they would keep the old scalars. So a caller
+    must refuse to differentiate the result if `graph` has any.
     """
     if lifted == "none":
         return graph
-    scalars, count = fingerprint(graph).scalars, len(graph.invars)
+    scalars = fingerprint(graph).scalars
+    count = len(graph.invars)
     vectors = pack(scalars, lifted)
 
     def function(*args: jax.Array) -> Arrays:

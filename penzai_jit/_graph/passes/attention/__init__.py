@@ -6,17 +6,15 @@ the scores or the pattern, or uses them for anything else, is left as it is.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
-from jax.extend import core as jex_core
 
 from ...._base.aliases import Arrays, Eqn, Operand
-from ...._base.internals import is_jaxs_softmax
 from ...graph import Graph, consts_of, size_of
+from ...inlining import inlined
 from ...scalars import open_jaxprs
-from ..bodies import replaced
+from ..bodies import HAVE_RULES, needs_its_rule, replaced
 from ..order import drop_dead_code
 from . import fused, tiles
 from .evaluation import labelled, laid_out
@@ -24,61 +22,56 @@ from .formula import Attention, Finder
 
 
 def shrink_attention(graph: Graph, is_final: bool = True) -> Graph:
-    """`is_final` is false for a graph that is yet to be differentiated."""
+    """Rewrites each long attention in a graph.
+
+    Args:
+        graph: The graph.
+        is_final: Whether the result will only be compiled. It then has the graph's
+            values, but need not have its derivatives.
+    """
     if not {"exp", "dot_general"} <= graph.traits.primitives:
         return graph
-    if max(map(size_of, _results(graph))) < tiles.MIN_SCORES:
+    body_of = functools.partial(_body_of, is_final=is_final)
+    if max(map(size_of, _results(graph, body_of))) < tiles.MIN_SCORES:
         return graph
-    eqns: list[Eqn] = []
-    flat = Graph(graph.invars, eqns, _inlined(graph, graph.invars, eqns))
+    flat = inlined(graph, body_of)
     finder = Finder(flat)
-    found = [finder.attention_ending_in(eqn) for eqn in eqns]
-    new = [_replacement(x, is_final) if x else None for x in found]
-    if not any(new):
+    attentions = map(finder.attention_ending_in, flat.eqns)
+    replacements = [_replacement(x, is_final) if x else None for x in attentions]
+    if not any(replacements):
         return graph
-    lines = [x for old, own in zip(eqns, new, strict=True) for x in own or [old]]
-    return drop_dead_code(flat.with_eqns(lines))
+    pairs = zip(flat.eqns, replacements, strict=True)
+    eqns = [eqn for old, new in pairs for eqn in new or [old]]
+    return drop_dead_code(flat.with_eqns(eqns))
 
 
-def _body(eqn: Eqn) -> Graph | None:
-    """What a call does, if putting that in its place loses no derivative rule."""
-    name = eqn.primitive.name
-    is_softmax = name == "custom_jvp_call" and is_jaxs_softmax(eqn)
-    if eqn.effects or not (name == "jit" or is_softmax):
+def _body_of(eqn: Eqn, is_final: bool) -> Graph | None:
+    """What a call does, if putting that in its place loses no rule that is needed."""
+    if eqn.effects or eqn.primitive.name not in ("jit", *HAVE_RULES):
+        return None
+    if not is_final and needs_its_rule(eqn):
         return None
     return next((Graph.of(x) for x in open_jaxprs(eqn) if not consts_of(x)), None)
 
 
-def _results(graph: Graph) -> Iterator[Operand]:
+def _results(graph: Graph, body_of: Callable[[Eqn], Graph | None]) -> Iterator[Operand]:
     for eqn in graph.eqns:
         yield from eqn.outvars
-        if body := _body(eqn):
-            yield from _results(body)
-
-
-def _inlined(graph: Graph, inputs: Sequence[Operand], eqns: list[Eqn]) -> list[Operand]:
-    """Adds a graph's equations to `eqns`, with new variables. Returns its outputs."""
-
-    def add(eqn: Eqn, operands: list[Any]) -> Sequence[Operand]:
-        if body := _body(eqn):
-            return _inlined(body, operands, eqns)
-        results = [jex_core.Var(x.aval) for x in eqn.outvars]
-        eqns.append(eqn.replace(invars=operands, outvars=results))
-        return results
-
-    return graph.interpret(inputs, lambda literal: literal, add)
+        if body := body_of(eqn):
+            yield from _results(body, body_of)
 
 
 def _replacement(attention: Attention, is_final: bool) -> list[Eqn] | None:
-    eqn, operands = attention.last, [x.var for x in attention.leaves]
-    plain = functools.partial(tiles.in_tiles, attention, is_final)
-    function = is_final and fused.with_cudnn(attention, plain)
-    if not (function or tiles.is_worth_it(attention)):
+    in_tiles = functools.partial(tiles.in_tiles, attention, is_final=is_final)
+    with_kernel = fused.with_cudnn(attention, in_tiles) if is_final else None
+    if not (with_kernel or tiles.is_worth_it(attention)):
         return None
+    body = with_kernel or in_tiles
 
     def compute(*arrays: jax.Array) -> Arrays:
         pairs = zip(attention.leaves, arrays, strict=True)
         leaves = {leaf: labelled(leaf, array) for leaf, array in pairs}
-        return [laid_out(attention.result, (function or plain)(leaves))]
+        return [laid_out(attention.result, body(leaves))]
 
-    return replaced(eqn.replace(invars=operands), compute)
+    operands = [leaf.var for leaf in attention.leaves]
+    return replaced(attention.last.replace(invars=operands), compute)

@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jax.extend import core as jex_core
 
 from ...._base.aliases import Eqn, Operand
 from ...elementwise import ELEMENTWISE
@@ -51,23 +52,49 @@ class Term:
     @functools.cached_property
     def spanned(self) -> set[int]:
         """The dimensions that its value has, without those it is only broadcast to."""
-        own = {x for x in self.dims if x is not None}
+        numbers = {x for x in self.dims if x is not None}
         below = (dim for x in self.terms for dim in x.spanned)
-        return own.intersection(below) if self.terms else own
+        return numbers.intersection(below) if self.terms else numbers
 
     def walk(self) -> Iterator["Term"]:
-        seen, pending = {self}, [self]
+        seen = {self}
+        pending = [self]
         while pending:
-            yield (term := pending.pop())
+            term = pending.pop()
+            yield term
             pending += [x for x in dict.fromkeys(term.terms) if x not in seen]
             seen.update(term.terms)
+
+
+def is_same(first: Term, second: Term) -> bool:
+    """Whether two terms are the same steps on the same leaves, and so are equal."""
+
+    @functools.cache
+    def compare(a: Term, b: Term) -> bool:
+        if a.name != b.name or a.dtype != b.dtype:
+            return False
+        if a.name == "iota":
+            return a.dims == b.dims
+        if a.eqn and b.eqn:
+            is_same_step = a.eqn.params == b.eqn.params and a.spanned == b.spanned
+            has_same_count = len(a.terms) == len(b.terms)
+            return (
+                is_same_step and has_same_count and all(map(compare, a.terms, b.terms))
+            )
+        if isinstance(a.var, jex_core.Literal) and isinstance(b.var, jex_core.Literal):
+            values = [np.asarray(x.val) for x in (a.var, b.var)]
+            return a.dims == b.dims and values[0].tobytes() == values[1].tobytes()
+        return a.dims == b.dims and a.var is b.var
+
+    return compare(first, second)
 
 
 class Attention(NamedTuple):
     last: Eqn
     result: Term  # The product of `pattern` and `values`, or a quotient of that.
     pattern: Term
-    values: Term
+    values: Term  # A leaf.
+    value_steps: Term  # The same array, with the steps that made it, such as a mask.
     leaves: list[Term]
     sizes: dict[int, int]  # Of the pattern's dimensions. The last two are these:
     query: int
@@ -82,13 +109,15 @@ def _on(operand: Operand, dims: Sequence[int | None]) -> Dims:
 
 def _moved(eqn: Eqn, dims: Dims) -> Dims | None:
     """The numbers on an equation's operand, if it only lays that out anew."""
-    name, params = eqn.primitive.name, eqn.params
+    name = eqn.primitive.name
+    params = eqn.params
     if name == "transpose":
         return tuple(dims[params["permutation"].index(i)] for i in range(len(dims)))
     if name == "broadcast_in_dim":
         return _on(eqn.invars[0], [dims[i] for i in params["broadcast_dimensions"]])
     if name in ("copy", "squeeze", "reshape"):
-        old, new = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
+        old = shape_of(eqn.invars[0])
+        new = shape_of(eqn.outvars[0])
         is_in_order = name != "reshape" or params["dimensions"] is None
         if is_in_order and [x for x in old if x != 1] == [x for x in new if x != 1]:
             numbers = (x for x in dims if x is not None)
@@ -99,16 +128,17 @@ def _moved(eqn: Eqn, dims: Dims) -> Dims | None:
 def _of_operands(eqn: Eqn, dims: Dims, summed: Sequence[int]) -> list[Dims]:
     """The numbers on a product's operands, from those on its result."""
     contracted, batch = eqn.params["dimension_numbers"]
-    free, found = iter(dims[len(batch[0]) :]), []
+    free = iter(dims[len(batch[0]) :])
+    operand_dims = []
     for side, operand in enumerate(eqn.invars):
         known = dict(zip(batch[side], dims, strict=False))
         known |= dict(zip(contracted[side], summed, strict=True))
-        own = [
+        numbers = [
             known[i] if i in known else next(free)
             for i in range(len(shape_of(operand)))
         ]
-        found.append(_on(operand, own))
-    return found
+        operand_dims.append(_on(operand, numbers))
+    return operand_dims
 
 
 class Finder:
@@ -128,7 +158,8 @@ class Finder:
         """`last` is the product with the values, or divides that by a sum."""
         if last.primitive.name not in ("div", "dot_general"):
             return None
-        path, dims = [last], _on(last.outvars[0], range(len(shape_of(last.outvars[0]))))
+        path = [last]
+        dims = _on(last.outvars[0], range(len(shape_of(last.outvars[0]))))
         while path[-1].primitive.name != "dot_general":
             eqn = path[-1]
             moved = dims if eqn is last else _moved(eqn, dims)
@@ -136,15 +167,19 @@ class Finder:
                 return None
             if (maker := self._makers.get(id(eqn.invars[0]))) is None:
                 return None
-            path, dims = [*path, maker], moved
+            path.append(maker)
+            dims = moved
         if len(path[-1].params["dimension_numbers"][0][0]) != 1:
             return None
         return self._attention(path, dims, 0) or self._attention(path, dims, 1)
 
     def _attention(self, path: list[Eqn], numbers: Dims, side: int) -> Attention | None:
         """Tries one operand of a product as the pattern. `path` leads back to that."""
-        last, eqn = path[0], path[-1]
-        (result,), pattern, values = eqn.outvars, eqn.invars[side], eqn.invars[1 - side]
+        last = path[0]
+        eqn = path[-1]
+        (result,) = eqn.outvars
+        pattern = eqn.invars[side]
+        values = eqn.invars[1 - side]
         key = len(shape_of(last.outvars[0]))
         dims = _of_operands(eqn, numbers, [key])
         pairs = zip(dims[side], shape_of(pattern), strict=True)
@@ -162,7 +197,8 @@ class Finder:
         *_, query, key = sizes
         dims = _of_operands(eqn, numbers, [key])
         reading = _Reading(self._makers, query, key, sizes[key], len(order))
-        root, leaf = reading.term(pattern, dims[side]), Term(values, dims[1 - side])
+        root = reading.term(pattern, dims[side])
+        leaf = Term(values, dims[1 - side])
         whole = Term(result, numbers, eqn, [leaf, root] if side else [root, leaf], True)
         if last is not eqn:
             total = reading.term(last.invars[1], _on(last.invars[1], outer))
@@ -181,7 +217,18 @@ class Finder:
             return None
         if any(any(x.sharding.spec) for x in avals_of(x.var for x in leaves)):
             return None
-        return Attention(last, whole, root, leaf, leaves, sizes, query, key)
+        along_keys = _Reading(self._makers, key, key, sizes[key], len(order))
+        return Attention(
+            last=last,
+            result=whole,
+            pattern=root,
+            values=leaf,
+            value_steps=along_keys.term(values, leaf.dims),
+            leaves=leaves,
+            sizes=sizes,
+            query=query,
+            key=key,
+        )
 
 
 class _Reading:
@@ -190,8 +237,10 @@ class _Reading:
     def __init__(
         self, makers: dict[int, Eqn], query: int, key: int, keys: int, unused: int
     ) -> None:
-        self._makers, self._square = makers, {query, key}
-        self._key, self._keys = key, keys
+        self._makers = makers
+        self._square = {query, key}
+        self._key = key
+        self._keys = keys
         self._numbers = itertools.count(unused)
         self._terms: dict[tuple[int, Dims], Term] = {}
         self.scored: set[int] = set()  # The variables that depend on the scores.
@@ -218,7 +267,8 @@ class _Reading:
         return Term(var, dims)
 
     def _made_by(self, eqn: Eqn, dims: Dims, depth: int) -> Term | None:
-        name, var = eqn.primitive.name, eqn.outvars[0]
+        name = eqn.primitive.name
+        var = eqn.outvars[0]
         is_square = self._square <= {*dims}
         if (moved := _moved(eqn, dims)) is not None:
             return self.term(eqn.invars[0], moved, depth)
@@ -226,12 +276,14 @@ class _Reading:
             return _iota(eqn, dims)
         if name == "dot_general" and is_square:
             count = len(eqn.params["dimension_numbers"][0][0])
-            own = _of_operands(eqn, dims, [*itertools.islice(self._numbers, count)])
-            return Term(var, dims, eqn, [*map(self._scaled, eqn.invars, own)], True)
+            summed = [*itertools.islice(self._numbers, count)]
+            terms = [*map(self._scaled, eqn.invars, _of_operands(eqn, dims, summed))]
+            return Term(var, dims, eqn, terms, has_scores=True)
         if name in _STEPS:
             terms = [self.term(x, _on(x, dims), depth) for x in eqn.invars]
         elif name in _REDUCTIONS and self._key not in dims:
-            axes, (operand,) = eqn.params["axes"], eqn.invars
+            axes = eqn.params["axes"]
+            (operand,) = eqn.invars
             if [shape_of(operand)[i] for i in axes] != [self._keys]:
                 return None
             longer = (*dims[: axes[0]], self._key, *dims[axes[0] :])
@@ -241,7 +293,9 @@ class _Reading:
         else:
             return None
         has_scores = any(x.has_scores for x in terms)
-        is_needed = has_scores or is_square
+        # Each mask of padding computes the true length anew, which `is_same` must see.
+        is_length = not shape_of(var) and avals_of([var])[0].dtype == np.int32
+        is_needed = has_scores or is_square or is_length
         return Term(var, dims, eqn, terms, has_scores) if is_needed else None
 
 

@@ -1,37 +1,63 @@
-"""Recognises the usual pattern, a softmax of masked scores, and which keys it needs."""
+"""Recognises the usual pattern, a softmax of masked scores, on which shortcuts rest.
+
+An attention in a form that this module does not know is computed just as it is written.
+"""
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core as jex_core
 
-from .evaluation import Leaves, aligned, evaluate
-from .formula import Attention, Term
+from .formula import Attention, Term, is_same
 
-_HIDDEN = -1e30  # A score at or below this gets a weight of exactly 0.
-_FLOATS = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64  # Casts only round these.
-_CASTS = "convert_element_type", "stop_gradient"
+FLOATS = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64
+"""Casts among these only round, and each has an infinity."""
+
 _CAPPING = {"dot_general", "convert_element_type", "div", "mul", "tanh"}
 
 
 class Softmax(NamedTuple):
-    """`Bucketed` adds masks for its padding, which stand around these terms."""
+    """The terms of this pattern, in which each mask is optional:
 
-    quotient: Term  # The exponentials over their sum.
+        maximum = max(where(is_real, scores, -inf))
+        weights = exp(scores - maximum)
+        total = sum(where(is_real, weights, 0))
+        pattern = where(pattern_mask, cast(weights / total), 0)
+
+    `is_real` is the mask that `Bucketed` adds for its padding. So a real key's weight
+    is at most 1, and the total is at least 1 if any key is real.
+    """
+
+    quotient: Term  # `weights / total`
     scores: Term  # With the model's mask.
-    real_keys: list[Term]  # The masks that hide padding from the maximum.
-    is_padded: bool
+    maximum: Term  # The reduction itself.
+    is_real: Term | None
+    is_frozen: bool  # Whether there is a `stop_gradient` after the quotient.
+    pattern_masks: list[Term]
+    pattern_casts: list[Term]
+
+    @property
+    def subtracted(self) -> Term:
+        """The maximum, after the steps that lead from it to `scores - maximum`."""
+        weights, _ = self.quotient.terms
+        return weights.terms[0].terms[1]
+
+    @property
+    def is_normalized(self) -> bool:
+        """Whether the pattern has just the keys that are in the total."""
+        if self.is_real is None:
+            return not self.pattern_masks
+        are_same = [is_same(mask, self.is_real) for mask in self.pattern_masks]
+        return bool(are_same) and all(are_same)
 
 
 class Mask(NamedTuple):
-    scores: Term  # Before the mask.
+    """The terms of `where(is_seen, scores, fill)`."""
+
+    scores: Term
     is_seen: Term
     fill: Term
-
-    def hides(self, leaves: Leaves) -> jax.Array:
-        return leaves[self.fill].array.astype(jnp.float32) <= _HIDDEN
 
 
 def _is_scalar(term: Term) -> bool:
@@ -48,65 +74,133 @@ def _is_masking(term: Term) -> bool:
     return not term.terms[0].has_scores and _is_scalar(term.terms[1])
 
 
-def _inside(
-    term: Term, fill: float, masks: list[Term], end: Term | None = None
-) -> Term:
-    """Looks through casts, and through masks with this fill, which it lists."""
-    while term is not end and term.dtype in _FLOATS:
-        if _is_masking(term) and _is_constant(term.terms[1], fill):
-            masks.append(term.terms[0])
-        elif term.name not in _CASTS:
-            break
-        term = term.terms[-1]
-    return term
+def _is_filled_with(term: Term, fill: float) -> bool:
+    return _is_masking(term) and _is_constant(term.terms[1], fill)
 
 
-def _operands(term: Term, name: str) -> list[Term]:
-    if term.name != name:
-        raise LookupError(name)
-    return [*term.terms]
+def _reduced(term: Term, reduction: str) -> Term | None:
+    """The operand of `term`, if that is a reduction of this name."""
+    return term.terms[0] if term.name == reduction else None
+
+
+def _summed(total: Term) -> Term | None:
+    """The operand of a sum, without the casts in which JAX sums 16 bits as float32."""
+    if total.name != "convert_element_type":
+        return _reduced(total, "reduce_sum")
+    summed = _reduced(total.terms[0], "reduce_sum")
+    return summed if summed and summed.dtype == jnp.float32 else None
+
+
+def _is_widened(term: Term, original: Term) -> bool:
+    """Whether `term` is `original`, or a cast of that to float32."""
+    is_cast = term.name == "convert_element_type" and term.dtype == jnp.float32
+    return term is original or (is_cast and term.terms[0] is original)
+
+
+def _bare_maximum(term: Term) -> Term:
+    """Looks through the steps that leave the value of a maximum above -inf as it is.
+
+    `stop_gradient` and `max(-inf, x)` come from `jax.nn.softmax`. The third is the
+    factor by which padding corrects the derivative of a maximum of -inf.
+    """
+    while term.name == "stop_gradient":
+        (term,) = term.terms
+    if term.name == "max" and _is_constant(term.terms[0], -np.inf):
+        term = term.terms[1]
+    if term.name != "mul" or term.terms[1].name != "select_n":
+        return term
+    maximum, factor = term.terms
+    condition, usual_factor, *_ = factor.terms
+    is_correction = (
+        condition.name == "eq"
+        and condition.terms[0] is maximum
+        and _is_constant(condition.terms[1], -np.inf)
+        and _is_constant(usual_factor, 1)
+    )
+    return maximum if is_correction else term
 
 
 def softmax_of(attention: Attention) -> Softmax | None:
+    """The attention's pattern as a `Softmax`, or None if it has another form."""
     if attention.result.name != "dot_general":
         return None
-    pattern = attention.pattern
-    padded, real_keys = list[Term](), list[Term]()
-    try:
-        weights, total = _operands(quotient := _inside(pattern, 0, padded), "div")
-        (summed,) = _operands(_inside(total, np.nan, []), "reduce_sum")
-        scores, highest = _operands(_operands(weights, "exp")[0], "sub")
-        floor, highest = _operands(_inside(highest, np.nan, []), "max")
-        (compared,) = _operands(highest, "reduce_max")
-    except LookupError:
+    masks = []
+    casts = []
+    is_frozen = False
+    quotient = attention.pattern
+    while quotient.name != "div":
+        if _is_filled_with(quotient, 0):
+            masks.append(quotient.terms[0])
+        elif quotient.name == "convert_element_type" and quotient.dtype in FLOATS:
+            casts.append(quotient)
+        elif quotient.name == "stop_gradient":
+            is_frozen = True
+        else:
+            return None
+        quotient = quotient.terms[-1]
+
+    weights, total = quotient.terms
+    if weights.name != "exp" or weights.terms[0].name != "sub":
         return None
-    if (
-        _is_constant(floor, -np.inf)
-        and _inside(summed, 0, padded) is weights
-        and _inside(compared, -np.inf, real_keys, scores) is scores
+    scores, subtracted = weights.terms[0].terms
+    maximum = _bare_maximum(subtracted)
+    summed = _summed(total)
+    compared = _reduced(maximum, "reduce_max")
+    if summed is None or compared is None or quotient.dtype not in FLOATS:
+        return None
+    if _is_widened(summed, weights) and compared is scores:
+        is_real = None
+    elif (
+        _is_filled_with(summed, 0)
+        and _is_filled_with(compared, -np.inf)
+        and _is_widened(summed.terms[2], weights)
+        and compared.terms[2] is scores
+        and is_same(summed.terms[0], compared.terms[0])
     ):
-        return Softmax(quotient, scores, real_keys, bool(padded or real_keys))
-    return None
+        is_real = summed.terms[0]
+    else:
+        return None
+    return Softmax(
+        quotient=quotient,
+        scores=scores,
+        maximum=maximum,
+        is_real=is_real,
+        is_frozen=is_frozen,
+        pattern_masks=masks,
+        pattern_casts=casts,
+    )
+
+
+def hides_only_padding(attention: Attention, softmax: Softmax) -> bool:
+    """Whether the keys that are not real, if any, have had their values set to 0."""
+    if softmax.is_real is None:
+        return True
+    values = attention.value_steps
+    return _is_filled_with(values, 0) and is_same(values.terms[0], softmax.is_real)
 
 
 def mask_of(softmax: Softmax, key: int) -> Mask | None:
-    """None if a second mask, or a bias, could make a score as low as the fill."""
+    """The model's mask, if the scores inside it are a product that is scaled or capped.
+
+    A second mask, or a bias, could make a score as low as the fill.
+    """
     if not _is_masking(softmax.scores):
         return None
     is_seen, fill, scores = softmax.scores.terms
-    steps = [x for x in scores.walk() if x.has_scores]
-    others = (x for step in steps if step.name != "dot_general" for x in step.terms)
-    is_capped = all(x.has_scores or _is_scalar(x) for x in others)
-    if is_capped and {x.name for x in steps} <= _CAPPING and key in is_seen.spanned:
-        return Mask(scores, is_seen, fill)
-    return None
+    if key not in is_seen.spanned or not scores.has_scores:
+        return None
+    steps = [term for term in scores.walk() if term.has_scores]
+    if not all(map(_is_capping, steps)):
+        return None
+    if any(term.terms and term.dtype not in FLOATS for term in scores.walk()):
+        return None
+    return Mask(scores, is_seen, fill)
 
 
-def seen_keys(softmax: Softmax, mask: Mask, key: int, leaves: Leaves) -> jax.Array:
-    """The keys that have a weight. A query that sees none weighs them all alike."""
-    own, *others = (evaluate(x, leaves) for x in (mask.is_seen, *softmax.real_keys))
-    dims, masks = aligned([own, *others])
-    sees_some = jnp.array(masks).all(0).any(dims.index(key)).all()
-    by_key = own.along([*sorted({*own.dims} - {key}), key])
-    is_seen = by_key.reshape(-1, by_key.shape[-1]).any(0)
-    return is_seen | ~(sees_some & mask.hides(leaves))
+def _is_capping(step: Term) -> bool:
+    """Whether bounds on the operands of a step give a bound on its result."""
+    if step.name == "div":
+        return _is_scalar(step.terms[1])
+    if step.name == "mul":
+        return all(term.has_scores or _is_scalar(term) for term in step.terms)
+    return step.name in _CAPPING

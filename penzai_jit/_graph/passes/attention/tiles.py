@@ -1,4 +1,9 @@
-"""Computes an attention for a few queries at a time, and on a CPU head by head."""
+"""Computes an attention for a few queries at a time, and on a CPU head by head.
+
+A tile is the attention's own formula on fewer queries, and so has its derivatives too.
+A plain softmax gets two shortcuts. Its total divides the mixed values, and if it will
+not be differentiated, the keys that a tile cannot see are left out.
+"""
 
 import functools
 import math
@@ -11,7 +16,8 @@ from jax import lax
 from ...graph import avals_of
 from .evaluation import Labelled, Leaves, aligned, evaluate, product
 from .formula import Attention
-from .softmax import Mask, Softmax, mask_of, seen_keys, softmax_of
+from .hidden_keys import is_far_below, seen_keys
+from .softmax import FLOATS, Mask, Softmax, hides_only_padding, mask_of, softmax_of
 
 MIN_SCORES = 1 << 19
 """An attention with fewer scores is left as it is."""
@@ -22,117 +28,183 @@ CPU_TILE = 1 << 18
 ACCELERATOR_TILE = 1 << 26
 MIN_QUERIES = 128
 MIN_KEYS_TO_SKIP = 1024
+MAX_SUM = 1e38  # Safely within float32's range.
 _SPANS = 4  # Each length of a span of keys is compiled.
 
-_Body = Callable[[Leaves], Labelled]
+Body = Callable[[Leaves], Labelled]
+"""Computes an attention's result from its leaves, or from parts of them."""
 
 
 def is_worth_it(attention: Attention) -> bool:
-    sizes, is_cpu = attention.sizes, jax.default_backend() == "cpu"
-    least = MIN_SCORES if is_cpu else ACCELERATOR_TILE + 1
+    sizes = attention.sizes
+    least = MIN_SCORES if jax.default_backend() == "cpu" else ACCELERATOR_TILE + 1
     return math.prod(sizes.values()) >= least and sizes[attention.query] >= MIN_QUERIES
 
 
-def in_tiles(attention: Attention, is_final: bool, leaves: Leaves) -> Labelled:
-    *others, query, key = sizes = attention.sizes
-    count, heads = sizes[query], math.prod(sizes[x] for x in others)
+def in_tiles(attention: Attention, leaves: Leaves, *, is_final: bool) -> Labelled:
+    """The attention's result. If it `is_final`, only the value is right."""
+    sizes = attention.sizes
+    *head_dims, query, key = sizes
     softmax = softmax_of(attention)
-    body: _Body = functools.partial(_tile, attention, softmax)
+    values, value_dims = leaves[attention.values]
+    # No weight is above 1, so this bounds every weighted sum of the values.
+    values_bound = jnp.abs(lax.stop_gradient(values)).astype(jnp.float32).sum()
+    body: Body = functools.partial(evaluate, attention.result)
+    if softmax and _can_divide_last(attention, softmax, is_final):
+        headroom = _headroom(attention, values_bound)
+        leaves = leaves | {attention.values: Labelled(values / headroom, value_dims)}
+        body = functools.partial(_dividing_last, attention, softmax, headroom)
+
+    is_cpu = jax.default_backend() == "cpu"
+    heads = math.prod(sizes[dim] for dim in head_dims)
+    room = CPU_TILE if is_cpu else ACCELERATOR_TILE // heads
+    queries = min(max(room // sizes[key], MIN_QUERIES), sizes[query])
     # A loop over a dimension that is divided among devices would gather it.
     meshes = (x.sharding.mesh for x in avals_of(x.var for x in attention.leaves))
-    is_cpu = jax.default_backend() == "cpu"
-    room = CPU_TILE if is_cpu else ACCELERATOR_TILE // heads
-    step = min(max(room // sizes[key], MIN_QUERIES), count)
-    if is_cpu and all(x.size <= 1 for x in meshes):
-        room //= step * sizes[key]
-        for dim in reversed(others):
-            body = functools.partial(_over, dim, sizes[dim], max(room, 1), body)
+    if is_cpu and all(mesh.size <= 1 for mesh in meshes):
+        room //= queries * sizes[key]
+        for dim in reversed(head_dims):
+            body = _in_parts(body, dim=dim, size=sizes[dim], most=max(room, 1))
             room //= sizes[dim]
-        is_long = is_final and sizes[key] >= MIN_KEYS_TO_SKIP
-        if is_long and softmax and (mask := mask_of(softmax, key)):
-            finite = jnp.isfinite(leaves[attention.values].array.sum(dtype=jnp.float32))
-            body = functools.partial(_skipping, attention, softmax, mask, finite, body)
+        mask = mask_of(softmax, key) if softmax and is_final else None
+        if softmax and mask and sizes[key] >= MIN_KEYS_TO_SKIP:
+            can_skip = jnp.isfinite(values_bound) & is_far_below(mask, leaves)
+            body = _skipping(body, attention, softmax, mask, can_skip)
     if not is_final:
         body = functools.partial(_checkpointed, body)
-    return _over(query, count, step, body, leaves)
+    return _in_parts(body, dim=query, size=sizes[query], most=queries)(leaves)
 
 
-def _checkpointed(body: _Body, leaves: Leaves) -> Labelled:
+def _checkpointed(body: Body, leaves: Leaves) -> Labelled:
     """A backward pass makes each tile again, and so does not keep them all."""
     flat = jax.checkpoint(lambda *values: body(dict(zip(leaves, values, strict=True))))
     return flat(*leaves.values())
 
 
-def _tile(attention: Attention, softmax: Softmax | None, leaves: Leaves) -> Labelled:
-    """A softmax's sum divides the mixed values, which are fewer than the scores."""
-    result = attention.result
-    if softmax is None:
-        return evaluate(result, leaves)
-    weights, total = softmax.quotient.terms
-    known = leaves | {weights: evaluate(weights, leaves)}
-    pattern = evaluate(attention.pattern, known | {softmax.quotient: known[weights]})
-    wide = jnp.promote_types(result.dtype, jnp.float32)
-    mixed = product(
-        result, pattern, leaves[attention.values], preferred_element_type=wide
+def _can_divide_last(attention: Attention, softmax: Softmax, is_final: bool) -> bool:
+    """Whether `_dividing_last` differs from the formula only in how it rounds."""
+    assert attention.result.eqn
+    precision = attention.result.eqn.params["precision"]
+    # In a backward pass, the pattern's mask stops a NaN in a hidden key's value. Once
+    # that is mixed in, it would reach the other keys through the total.
+    keeps_derivatives = not softmax.is_frozen and hides_only_padding(attention, softmax)
+    return (
+        softmax.is_normalized
+        and (is_final or keeps_derivatives)
+        and len(softmax.pattern_casts) <= 1
+        and attention.pattern.dtype == attention.values.dtype
+        and attention.result.dtype in FLOATS
+        # An algorithm, in place of a precision, would fix the dtypes of the product.
+        and isinstance(precision, tuple | None)
     )
-    dims, (sums, totals) = aligned([mixed, evaluate(total, known)])
-    return Labelled((sums / totals.astype(wide)).astype(result.dtype), dims)
 
 
-def _over(dim: int, size: int, most: int, body: _Body, leaves: Leaves) -> Labelled:
-    """Calls `body` on parts of a dimension, and joins the results."""
+def _headroom(attention: Attention, values_bound: jax.Array) -> jax.Array:
+    """What the values must be divided by, so that no weighted sum of them overflows.
+
+    That is 1 unless they are huge, and then a power of two, which rounds nothing.
+    """
+    dtype = attention.values.dtype
+    if dtype == jnp.float16:  # These are summed in float32, which has the room.
+        return jnp.ones((), dtype)
+    over_key_count = 2.0 ** attention.sizes[attention.key].bit_length()
+    return jnp.where(values_bound < MAX_SUM, 1, over_key_count).astype(dtype)
+
+
+def _dividing_last(
+    attention: Attention, softmax: Softmax, headroom: jax.Array, leaves: Leaves
+) -> Labelled:
+    """Divides the mixed values by the softmax's total, as they are fewer than scores.
+
+    The values in `leaves` have been divided by `headroom`.
+    """
+    result = attention.result
+    weights_term, total_term = softmax.quotient.terms
+    known = leaves | {softmax.scores: evaluate(softmax.scores, leaves)}
+    # The maximum cancels out of the quotient, and so out of its derivative.
+    known[softmax.subtracted] = lax.stop_gradient(evaluate(softmax.maximum, known))
+    known[weights_term] = evaluate(weights_term, known)
+    total = evaluate(total_term, known)
+    if softmax.is_real:
+        total = _at_least_one_key(
+            total, evaluate(softmax.is_real, known), attention.key
+        )
+
+    weights = evaluate(
+        attention.pattern, known | {softmax.quotient: known[weights_term]}
+    )
+    values = leaves[attention.values]
+    wide = jnp.result_type(result.dtype, values.array.dtype, jnp.float32)
+    mixed = product(result, weights, values, preferred_element_type=wide)
+    dims, (sums, totals) = aligned([mixed, total])
+    means = sums / totals.astype(wide) * headroom.astype(wide)
+    return Labelled(means.astype(result.dtype), dims)
+
+
+def _at_least_one_key(total: Labelled, is_real: Labelled, key: int) -> Labelled:
+    """The total, or 1 for a query without a real key, whose pattern is all zeros."""
+    other_dims = tuple(dim for dim in is_real.dims if dim != key)
+    has_key = Labelled(is_real.along([*other_dims, key]).any(-1), other_dims)
+    dims, (totals, have_keys) = aligned([total, has_key])
+    return Labelled(jnp.where(have_keys, totals, 1), dims)
+
+
+def _in_parts(body: Body, *, dim: int, size: int, most: int) -> Body:
+    """Calls `body` on at most `most` entries of a dimension at a time."""
     count = -(-size // most)
     step = -(-size // count)
-    if count == 1:
-        return body(leaves)
 
-    def parts(x: Labelled) -> Labelled:
-        array, dims = x.first(dim)
-        # Copies of the last entry give finite results, which are dropped.
-        widths = [(0, count * step - size)] + [(0, 0)] * (array.ndim - 1)
-        array = jnp.pad(array, widths, "edge") if count * step > size else array
+    def split(value: Labelled) -> Labelled:
+        array, dims = value.first(dim)
+        if count * step > size:
+            # Copies of the last entry are as finite as it is, and so are their slopes.
+            widths = [(0, count * step - size)] + [(0, 0)] * (array.ndim - 1)
+            array = jnp.pad(array, widths, "edge")
         if step == 1:
             return Labelled(array, dims[1:])
         return Labelled(array.reshape(count, step, *array.shape[1:]), dims)
 
-    def part(own: dict[int, Labelled]) -> Labelled:
-        result = body(leaves | {terms[i]: x for i, x in own.items()})
-        return result.first(dim) if dim in result.dims else result
+    def loop(leaves: Leaves) -> Labelled:
+        terms = [term for term, value in leaves.items() if dim in value.dims]
+        if count == 1 or not terms:
+            return body(leaves)
 
-    terms = [*leaves]
-    given = {i: parts(x) for i, x in enumerate(leaves.values()) if dim in x.dims}
-    if not given:
-        return body(leaves)
-    array, dims = lax.map(part, given)
-    if step == 1:
-        return Labelled(array, (dim, *dims))
-    return Labelled(array.reshape(-1, *array.shape[2:])[:size], dims)
+        def on_part(parts: list[Labelled]) -> Labelled:
+            result = body(leaves | dict(zip(terms, parts, strict=True)))
+            return result.first(dim) if dim in result.dims else result
+
+        array, dims = lax.map(on_part, [split(leaves[term]) for term in terms])
+        if step == 1:
+            return Labelled(array, (dim, *dims))
+        return Labelled(array.reshape(-1, *array.shape[2:])[:size], dims)
+
+    return loop
 
 
 def _skipping(
-    attention: Attention,
-    softmax: Softmax,
-    mask: Mask,
-    has_finite_values: jax.Array,
-    body: _Body,
-    leaves: Leaves,
-) -> Labelled:
+    body: Body, attention: Attention, softmax: Softmax, mask: Mask, can_skip: jax.Array
+) -> Body:
     """Calls `body` without the first and last keys that are hidden from every query."""
-    key, count = attention.key, attention.sizes[attention.key]
-    # Zero times an infinite value is NaN, so then hidden keys do count.
-    is_seen = seen_keys(softmax, mask, key, leaves) | ~has_finite_values
-    start, stop = is_seen.argmax(), count - is_seen[::-1].argmax()
+    key = attention.key
+    count = attention.sizes[key]
     step = -(-count // _SPANS)
-
-    def on_span(length: int) -> Labelled:
-        def cut(x: Labelled) -> Labelled:
-            axis = x.dims.index(key)
-            return Labelled(
-                lax.dynamic_slice_in_dim(x.array, start, length, axis), x.dims
-            )
-
-        return body(leaves | {k: cut(x) for k, x in leaves.items() if key in x.dims})
-
     lengths = [*range(step, count, step), count]
-    branches = [functools.partial(on_span, length) for length in lengths]
-    return lax.switch((stop - start - 1) // step, branches)
+
+    def on_span(leaves: Leaves, start: jax.Array, length: int) -> Labelled:
+        def cut(value: Labelled) -> Labelled:
+            if key not in value.dims:
+                return value
+            axis = value.dims.index(key)
+            array = lax.dynamic_slice_in_dim(value.array, start, length, axis)
+            return Labelled(array, value.dims)
+
+        return body({term: cut(value) for term, value in leaves.items()})
+
+    def on_needed_keys(leaves: Leaves) -> Labelled:
+        is_needed = seen_keys(softmax, mask, key, leaves) | ~can_skip
+        start = is_needed.argmax()
+        stop = count - is_needed[::-1].argmax()
+        branches = [functools.partial(on_span, leaves, start, n) for n in lengths]
+        return lax.switch((stop - start - 1) // step, branches)
+
+    return on_needed_keys
