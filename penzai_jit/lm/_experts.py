@@ -58,7 +58,7 @@ class MixtureOfExperts(PerPositionGroup, pz.nn.Layer):
         logits = self.router(x, **side_inputs)
         tokens = math.prod(logits.named_shape.values()) // logits.named_shape[EXPERTS]
         is_few = 2 * tokens * self.count <= logits.named_shape[EXPERTS]
-        weights = [own.value.untag(*_AXES) for own in (self.gate, self.up, self.down)]
+        weights = [w.value.untag(*_AXES) for w in (self.gate, self.up, self.down)]
         run = pz.nx.nmap(self._chosen_only if is_few else self._all_experts)
         with full_precision(x):
             y = run(x.untag("embedding"), logits.untag(EXPERTS), *weights)
@@ -70,18 +70,53 @@ class MixtureOfExperts(PerPositionGroup, pz.nn.Layer):
         shares, chosen = jax.lax.top_k(jax.nn.softmax(wide), self.count)
         return shares / shares.sum() if self.normalizes else shares, chosen
 
-    def _chosen_only(self, x: jax.Array, logits: jax.Array, *weights: Any) -> jax.Array:
+    def _chosen_only(
+        self,
+        x: jax.Array,
+        logits: jax.Array,
+        gate: jax.Array,
+        up: jax.Array,
+        down: jax.Array,
+    ) -> jax.Array:
         shares, chosen = self._choice(logits)
-        return self._mixed(x, shares, *(own[chosen] for own in weights))
+        neurons = self._neurons(gate[chosen] @ x, up[chosen] @ x, shares)
+        return jnp.tensordot(neurons, down[chosen], axes=2)
 
-    def _all_experts(self, x: jax.Array, logits: jax.Array, *weights: Any) -> jax.Array:
+    def _all_experts(
+        self,
+        x: jax.Array,
+        logits: jax.Array,
+        gate: jax.Array,
+        up: jax.Array,
+        down: jax.Array,
+    ) -> jax.Array:
+        """As `_chosen_only`, even if another expert overflows or has NaN weights.
+
+        A share of 0 would not hide those, as 0 times inf is NaN. So each expert has
+        products of its own, whose operands and results are masked.
+        """
         shares, chosen = self._choice(logits)
-        is_chosen = chosen[:, None] == jnp.arange(len(logits))
-        return self._mixed(x, jnp.where(is_chosen, shares[:, None], 0).sum(0), *weights)
+        is_choice = chosen[:, None] == jnp.arange(len(logits))
+        is_chosen = is_choice.any(0)[:, None]
+        all_shares = jnp.where(is_choice, shares[:, None], 0).sum(0)
 
-    def _mixed(self, x: jax.Array, shares: jax.Array, *weights: Any) -> jax.Array:
-        gate, up, down = weights
-        # An expert that is not chosen may overflow, and zero times that would be NaN.
-        a, b = (jnp.where(shares[:, None] != 0, own @ x, 0) for own in (gate, up))
-        neurons = self.activation(a) * b
-        return jnp.tensordot((neurons * shares[:, None]).astype(neurons.dtype), down, 2)
+        def product(formula: str, matrices: jax.Array, vectors: jax.Array) -> jax.Array:
+            wide = jnp.result_type(matrices, vectors, jnp.float32)
+            vectors = jnp.where(is_chosen, vectors, 0)
+            results = jnp.einsum(
+                formula, vectors, matrices, preferred_element_type=wide
+            )
+            return jnp.where(is_chosen, results, 0)
+
+        gates = product("ed,end->en", gate, x).astype(jnp.result_type(gate, x))
+        gated = product("ed,end->en", up, x).astype(jnp.result_type(up, x))
+        neurons = self._neurons(gates, gated, all_shares)
+        outputs = product("en,end->ed", down, neurons)
+        return outputs.sum(0).astype(jnp.result_type(down, neurons))
+
+    def _neurons(
+        self, gates: jax.Array, gated: jax.Array, shares: jax.Array
+    ) -> jax.Array:
+        """Each expert's neurons, scaled by its share."""
+        neurons = self.activation(gates) * gated
+        return (neurons * shares[:, None]).astype(neurons.dtype)
