@@ -65,14 +65,16 @@ class _Edit(PerPosition, SeesBatch):
                 "\nPut the layer after one that returns a single array."
             )
         _check_mask(self.where)  # A selection can set it without the constructor.
-        arrays, limits = [], self._limits(x, side_inputs)
+        arrays = []
+        limits = self._limits(x, side_inputs)
         for field in (name, "where"):
             array, covered = at_positions(
                 _unmapped(getattr(self, field), x), x, side_inputs
             )
             arrays.append(_aligned(array, x, f"{title} {field}"))
             limits += covered
-        old, (operand, where) = jnp.asarray(data_of(x)), arrays
+        old = jnp.asarray(data_of(x))
+        operand, where = arrays
         new = self._edited(old, operand, x)
         if jnp.issubdtype(where.dtype, np.floating):
             new = _blended(where, new, old)
@@ -88,7 +90,8 @@ class _Edit(PerPosition, SeesBatch):
 
     def _limits(self, x: Any, side_inputs: SideInputs) -> list[NamedArrayBase]:
         """Masks of the entries that may be edited, whatever `where` says."""
-        axes, limits = getattr(x, "named_shape", {}), []
+        axes = getattr(x, "named_shape", {})
+        limits = []
         if KV_SEQ in axes:  # Otherwise a query could come to attend to padding.
             limits.append(positions_along(KV_SEQ, x, side_inputs) >= 0)
         if self.positions is not None:

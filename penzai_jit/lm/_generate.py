@@ -111,14 +111,16 @@ class Generation:
         check_explicit_splits(self.transformer.body)
         metadata = self.transformer.metadata
         self._prompts, self.axes = _prompt_rows(prompt, metadata)
-        self._sampler, self._stops = Sampler.checked(*sampling), stop_ids(stop)
+        self._sampler = Sampler.checked(*sampling)
+        self._stops = stop_ids(stop)
         self.count = _checked_count(count, max(map(len, self._prompts)), metadata)
         self.saved = SavedActivations(self.transformer, [*self.axes])
         self._kind: type[Decoder] = CachedDecoder
 
     def start(self, transformer: object) -> None:
         """Begins at the prompts, with the transformer or a copy that has probes."""
-        self._running, self.done = transformer, 0
+        self._running = transformer
+        self.done = 0
         self._new = np.empty((len(self._prompts), self.count), np.int32)
         self._has_stopped = np.zeros(len(self._prompts), bool)
         self._decode(Texts(self._prompts, self.axes, is_open=~self._has_stopped))
@@ -143,7 +145,8 @@ class Generation:
 
     def step(self, observer: StepObserver | None = None) -> jax.Array | np.ndarray:
         """Adds a token to each row, and returns the logits that it was chosen from."""
-        new, step = self._new, self.done
+        new = self._new
+        step = self.done
         with bucketing.holding(True):
             next_token = self._decoder.next_token(observer)
         chosen = self._sampler.choose(next_token, step)

@@ -121,7 +121,8 @@ class LanguageModel(model_parts.TransformerLM, ChecksArguments):
                 f"\n{_REFUSED_KEYWORDS[name]}"
             )
         ids, mask = _unpacked(tokens, attention_mask)
-        body, positions = self.body, token_positions
+        body = self.body
+        positions = token_positions
         check_explicit_splits(body, ids)
         if mask is not None:
             is_real = mask != 0
@@ -184,7 +185,8 @@ def _unpacked(tokens: Any, mask: Any) -> tuple[NamedArrayBase, NamedArrayBase | 
                 "Pass `batch` alone, or `batch.tokens` with your mask."
             )
         _check_named(tokens.tokens, "The tokens of a Padded")
-        tokens, mask = tokens.tokens, tokens.mask
+        mask = tokens.mask
+        tokens = tokens.tokens
     _check_named(tokens, "tokens")
     if mask is not None:
         _check_named(mask, "attention_mask")

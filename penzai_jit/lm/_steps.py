@@ -108,12 +108,14 @@ class _Probes:
     """Gathers each row's values at some sites, from the calls that a decoder makes."""
 
     def __init__(self, run: Generation, names: list[str], block: Blocks) -> None:
-        self._rows, self._block = run.axes, block
+        self._rows = run.axes
+        self._block = block
         self._variables: dict[str, list[pz.StateVariable[object]]] = {}
         self._values: dict[str, NamedArray] = {}
         self.transformer = run.transformer
         if names:
-            layout, layers = Layout(run.transformer), {}
+            layout = Layout(run.transformer)
+            layers = {}
             for name in dict.fromkeys(names):
                 own = self._variables[name] = []
                 for place in layout.values(name, block):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from penzai import pz
+from penzai.models.transformer.model_parts import TransformerBlock
 from penzai.toolshed.save_intermediates import SaveIntermediate
 
 import penzai_jit as pj
@@ -310,7 +311,7 @@ def test_an_array_for_the_batch_in_a_closure(wrap):
     values = stream(MODEL, batch=2, seq=3)
     model = wrap(after_block(MODEL, Edit(lambda x, _: x + values)))
     batch = batch_of([[1, 2, 3], [4, 5, 6]])
-    with pytest.raises(ValueError, match=f"(?s){PATH}.*pass `batch.tokens`"):
+    with pytest.raises(ValueError, match=f"(?s){PATH} is.*pass `batch.tokens`"):
         model(batch)
     assert model(batch.tokens).named_shape["batch"] == 2
 
@@ -351,14 +352,7 @@ def test_a_list_in_the_layer():
 
 
 def test_recording_inside_a_users_layer():
-    @pz.pytree_dataclass
-    class Holder(pz.nn.Layer):
-        inner: Any
-
-        def __call__(self, x, /, **side_inputs):
-            return centre(self.inner(x, **side_inputs), None)
-
-    model = pj.Jitted(after_block(MODEL, Holder(pj.Steer(1.0))))
+    model = pj.Jitted(after_block(MODEL, Gate(pj.Steer(1.0))))
     site = pz.select(model).at_instances_of(pj.Steer)
     (values,) = pj.record(site, args=(batch_of(ROWS),)).values
     (expected,) = pj.record(site, args=(named(ROWS[1]),)).values
@@ -561,3 +555,33 @@ def test_eager_generation_shows_a_layer_no_tracer():
     with pj.config(enabled=False), without_cache("eager mode"):
         pj.lm.generate(model, batch_of([[3, 17], [9]]), max_new_tokens=1)
     assert [isinstance(x, jax.core.Tracer) for x in seen] == [False, False]
+
+
+@pz.pytree_dataclass
+class Gate(pz.nn.Layer):
+    inner: Any
+
+    def __call__(self, x, /, **side_inputs):
+        return (x + self.inner(x, **side_inputs)) / 2
+
+
+def test_a_users_layer_around_a_block_or_a_wrapper():
+    check_batch(pj.Jitted, Gate(pj.Jitted(Edit(centre))))
+    block = pz.select(MODEL).at_instances_of(TransformerBlock).get_sequence()[1]
+    check_batch(pj.Jitted, Gate(block), [[3, 17, 5], [9]])
+    with without_cache("holds an attention"):
+        check_steps(after_block(MODEL, Gate(block)), [[3, 17]], 1)
+
+
+def test_stacked_blocks():
+    plain = transformer(2, use_layer_stack=True)
+    stacked = pj.lm.LanguageModel(plain.body, plain.metadata)
+    attention = pz.select(stacked).at_instances_of(pz.nn.Attention)
+    shared = {"layerstack_axes": {"blocks": pz.nn.LayerStackVarBehavior.SHARED}}
+    count = pz.StateVariable(jnp.zeros((), int), metadata=shared)
+    vectors = pz.Parameter(value=stream(MODEL, blocks=2), label="vectors")
+    layers = [Apply(count_tokens, count), Apply(lambda x, v, _: x + v.value, vectors)]
+    model = attention.insert_after(pz.nn.Sequential(layers))
+    pj.lm.generate(model, batch_of([[3, 17, 5], [9]]), max_new_tokens=2)
+    assert count.value == 2 * (4 + 2)
+    check_steps(model, [[3, 17, 5], [9]], 2)

@@ -124,7 +124,8 @@ def _by_padded_form(branches: list[Branch], width: int) -> list[Branch]:
 
 def _padded(branch: Branch, width: int) -> PaddedGraph | None:
     """The branch's graph at one more than the width, so that every row has padding."""
-    trace, length = branch.trace, branch.size
+    trace = branch.trace
+    length = branch.size
     if length < 2 or trace.is_observer:
         return None
     how = Widening(excess=width + 1 - length, keeps_rules=True)

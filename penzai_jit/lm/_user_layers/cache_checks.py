@@ -32,7 +32,8 @@ from ..._tree.places import Place
 from ..._tree.variables import Variable, split_with_values
 from .calls import LAYER_ERRORS, LayerCall
 from .finding import without_padding
-from .traces import LayerTrace, ResultGraph, struct_like, traced_once, types_of
+from .surveys import surveyed
+from .traces import LayerTrace, ResultGraph, struct_like, types_of
 
 _LENGTHS_AT_ONCE = 8
 """One entry in the cache of traces holds the verdicts for this many lengths."""
@@ -291,7 +292,7 @@ class CachedLayer:
         if isinstance(self._layer, ForeignLayer):
             return self._foreign_verdict(self._layer, len(span))
         if (piece, span) not in self._verdicts:
-            self._verdicts[piece, span] = traced_once(
+            self._verdicts[piece, span] = surveyed(
                 _verdict,
                 self._layer,
                 self._types,

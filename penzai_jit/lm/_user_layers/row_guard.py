@@ -21,7 +21,8 @@ from .branches import BatchRun, run_branches
 from .calls import LAYER_ERRORS, CallInputs, CallOutputs, LayerCall
 from .finding import with_guards, without_padding
 from .rows import Reordering, RowCall, RowOutputs, axes_of_width, reordered, row_at
-from .traces import LayerTrace, traced_once, types_of
+from .surveys import surveyed
+from .traces import LayerTrace, types_of
 
 _ON_ONE_ROW = """\
 In a padded batch, the layer at {path} is called on each row's own tokens, as a batch \
@@ -96,7 +97,7 @@ class RowGuard(Transparent, pz.nn.Layer):
 
         lengths = self.lengths or range(1, positions.named_shape[SEQ] + 1)
         with self._naming_the_layer():
-            run = traced_once(
+            run = surveyed(
                 _trace_rows,
                 self.layer,
                 x,

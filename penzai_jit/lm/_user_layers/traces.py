@@ -1,7 +1,7 @@
 """Traces of a user's layer, and proofs that two differ in their lengths alone."""
 
 import functools
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -10,7 +10,6 @@ from jax import lax
 from penzai.core.named_axes import NamedArrayBase
 
 from ..._base.aliases import Arrays, Axes, Eqn, Operand
-from ..._base.context import is_transformed
 from ..._graph import passes
 from ..._graph.fingerprint import Fingerprint
 from ..._graph.graph import Graph, shape_of, variables_in
@@ -19,42 +18,12 @@ from ..._graph.padding.forms import form_of, without_calls
 from ..._graph.padding.labels import SCATTERS, Role
 from ..._graph.passes.order import drop_dead_code
 from ..._layers.positions import POSITION_AXES
-from ..._signature.call import capture
-from ..._trace import cache, hooks, scope
-from ..._trace.lookup import trace_for
+from ..._trace import hooks
 from ..._tree.named import data_axes, data_of, root_of, with_data
 from ..._tree.templates import filled, take_leaves
 from .calls import CallInputs, CallOutputs, LayerCall, is_value
 
 T = TypeVar("T")
-
-_PYTHON_STATE = """\
-The layer at {path} {why}. We must trace it at several lengths, which would do that \
-more often than a plain call does.
-Keep its state in a `pz.StateVariable` and draw with a JAX key, or call the model on \
-each whole text alone."""
-
-
-def traced_once(function: Callable[..., T], *args: object, path: str) -> T:
-    """Calls a function that traces the layer at `path`, through the cache of traces.
-
-    The function's Python code then runs again only if something that it reads has
-    changed, at whichever length it read that. Layers that differ only in their weights
-    and labels, as the adapters of a model's blocks do, share the work. Outside any
-    trace, the function may return only static values.
-    """
-    with hooks.paused():
-        call = capture(function, regions=None, args=args, kwargs={}, path=path)
-        trace = cache.find_for_any_labels(call)
-        if trace is None:
-            trace = trace_for(call, path, is_tool=True)
-            cache.add_for_any_labels(call, trace)
-        else:
-            trace.report_use(call)
-        if trace.why_not_kept:
-            raise TypeError(_PYTHON_STATE.format(path=path, why=trace.why_not_kept))
-        outputs = trace.graph.evaluate(*trace.inputs(call)) if is_transformed() else []
-        return trace.results.deliver(call, outputs)  # type: ignore[return-value]
 
 
 def struct_like(data: Any, shape: Sequence[int]) -> jax.ShapeDtypeStruct:
@@ -116,9 +85,7 @@ class LayerTrace:
             self._outputs = list(map(type_of, arrays))
             return list(map(data_of, arrays))
 
-        # The copy that runs is no region of the wrapper that is tracing.
-        with scope.active.holding(None):
-            closed = jax.make_jaxpr(run)(*map(data_of, self._inputs))
+        closed = jax.make_jaxpr(run)(*map(data_of, self._inputs))
         with hooks.paused():
             self.graph = passes.run(passes.AFTER_USER_CODE, Graph.of(closed))
         self.consts: Arrays = closed.consts
