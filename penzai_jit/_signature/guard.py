@@ -146,10 +146,11 @@ class Guard:
             if any(map(operator.is_not, items, self._items)):
                 return False
         if self._field_views:
-            fields = list(chain.from_iterable(self._field_views))
-            if len(fields) != len(self._fields):
+            # The marker comes next only if there are as many fields as before.
+            fields = chain.from_iterable(chain(self._field_views, [[MISSING]]))
+            if any(map(operator.is_not, self._fields, fields)):
                 return False
-            if any(map(operator.is_not, fields, self._fields)):
+            if next(fields, None) is not MISSING:
                 return False
         if self._keys:
             bound = map(dict.get, self._namespaces, self._keys, repeat(MISSING))
