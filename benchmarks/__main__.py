@@ -29,6 +29,7 @@ from . import (
     scale,
     sweeps,
     translating,
+    user_layers,
     warm,
 )
 
@@ -61,6 +62,8 @@ SECTIONS = {
     "prompts": language.prompts,
     "generate": language.generation,
     "generate-16": language.sixteen_bits,
+    "generate-edits": user_layers.generation,
+    "padded-edits": user_layers.padded_batches,
     "long-prompts": long_prompts.speed,
     "attention-memory": long_prompts.memory,
     "accuracy": accuracy.sixteen_bits,

@@ -33,7 +33,7 @@ To use one entry wherever the edit applies, pass `{field}[{{"{axis}": {entry}}}]
 {other_fix}."""
 
 
-class _Extent(NamedTuple):
+class _ArrayLength(NamedTuple):
     """How far one of an edit's arrays goes along "seq" or "kv_seq"."""
 
     field: str
@@ -56,17 +56,17 @@ class Reach(NamedTuple):
     where: Any
     positions: Positions | None
 
-    def _extents(self) -> Iterator[_Extent]:
+    def _extents(self) -> Iterator[_ArrayLength]:
         for field, array in (self.field, self.operand), ("where", self.where):
             for axis in POSITION_AXES:
                 size = length_of(array, axis)
                 if size is not None:
-                    yield _Extent(field, array, axis, size)
+                    yield _ArrayLength(field, array, axis, size)
 
-    def _is_chosen_by_positions(self, extent: _Extent) -> bool:
+    def _is_chosen_by_positions(self, extent: _ArrayLength) -> bool:
         return extent.axis == SEQ and self.positions is not None
 
-    def _is_chosen_by_mask(self, extent: _Extent) -> bool:
+    def _is_chosen_by_mask(self, extent: _ArrayLength) -> bool:
         return (length_of(self.where, extent.axis) or 0) > extent.size
 
     def check(self) -> None:
@@ -100,7 +100,7 @@ class Reach(NamedTuple):
         return functools.reduce(operator.or_, masks) if masks else None
 
     def _unreached_along(
-        self, extent: _Extent, x: NamedArrayBase, side_inputs: SideInputs
+        self, extent: _ArrayLength, x: NamedArrayBase, side_inputs: SideInputs
     ) -> NamedArray | None:
         index = positions_along(extent.axis, x, side_inputs)
         if is_laid_out_like_batch(extent.array, index, side_inputs):
@@ -116,7 +116,7 @@ class Reach(NamedTuple):
                 raise self._too_short(extent, "the rest of a longer text")
         return None if is_named is None else is_named & (index >= extent.size)
 
-    def _too_short(self, extent: _Extent, what: str) -> ValueError:
+    def _too_short(self, extent: _ArrayLength, what: str) -> ValueError:
         other_fix = f"choose only positions below {extent.size}"
         if extent.size == 1:
             other_fix = "pass `positions=0` to edit the first token alone"

@@ -76,8 +76,7 @@ def record(
 ) -> Recording:
     """Runs a model once, compiled, and keeps what the selected layers return.
 
-    Neither the model nor its variables change. Each site must run exactly once. While
-    it is recorded, a layer is as `pj.after` makes it, and `isinstance` cannot tell.
+    Neither the model nor its variables change. Each site must run exactly once.
 
     Args:
         selection: A `pz.select` of layers in a model, wrapped or not. For sites inside

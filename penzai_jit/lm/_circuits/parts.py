@@ -19,6 +19,7 @@ from .._sites.layers import ResultSite, Site
 from .._sites.norms import is_plain_norm
 from .._sites.placing import with_sites
 from .._sites.roles import ATTENTION, MLP, Roles
+from .._user_layers.row_guard import RowGuard
 from .blocks import BlockParts, Steps
 
 _ADDITIVE = pz.nn.AddBias, pz.nn.Identity, SaveIntermediate, Steer, Tap
@@ -85,7 +86,8 @@ def _checked(steps: Steps, index: int) -> Steps:
         if type(step) is Site:
             _checked(step.sublayers, index)
         elif type(step) not in _ADDITIVE:
-            raise ValueError(_NOT_A_SUM.format(f"A {type(step).__name__}", index))
+            layer = step.layer if type(step) is RowGuard else step
+            raise ValueError(_NOT_A_SUM.format(f"A {type(layer).__name__}", index))
     return steps
 
 
