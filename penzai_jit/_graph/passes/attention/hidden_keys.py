@@ -20,8 +20,12 @@ _MAX_SCORE = 1e29
 
 
 def magnitude(array: jax.Array) -> jax.Array:
-    """The largest absolute value, in float32."""
-    return jnp.abs(array.astype(jnp.float32)).max(initial=0)
+    """The largest absolute value, in float32.
+
+    With `abs` before the reduction, XLA would make a copy of a transposed array.
+    """
+    ends = jnp.stack([array.max(initial=0), array.min(initial=0)])
+    return jnp.abs(ends.astype(jnp.float32)).max()
 
 
 def is_far_below(mask: Mask, leaves: Leaves) -> jax.Array:

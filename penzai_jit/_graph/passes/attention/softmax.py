@@ -192,9 +192,14 @@ def mask_of(softmax: Softmax, key: int) -> Mask | None:
     steps = [term for term in scores.walk() if term.has_scores]
     if not all(map(_is_capping, steps)):
         return None
-    if any(term.terms and term.dtype not in FLOATS for term in scores.walk()):
+    if not all(map(_has_real_bound, scores.walk())):
         return None
     return Mask(scores, is_seen, fill)
+
+
+def _has_real_bound(term: Term) -> bool:
+    """A leaf may hold any real numbers, but a step on integers could wrap around."""
+    return term.dtype in FLOATS if term.terms else term.dtype.kind != "c"
 
 
 def _is_capping(step: Term) -> bool:

@@ -16,7 +16,7 @@ from jax import lax
 from ...graph import avals_of
 from .evaluation import Labelled, Leaves, aligned, evaluate, product
 from .formula import Attention
-from .hidden_keys import is_far_below, seen_keys
+from .hidden_keys import is_far_below, magnitude, seen_keys
 from .softmax import FLOATS, Mask, Softmax, hides_only_padding, mask_of, softmax_of
 
 MIN_SCORES = 1 << 19
@@ -46,13 +46,10 @@ def in_tiles(attention: Attention, leaves: Leaves, *, is_final: bool) -> Labelle
     sizes = attention.sizes
     *head_dims, query, key = sizes
     softmax = softmax_of(attention)
-    values, value_dims = leaves[attention.values]
-    # No weight is above 1, so this bounds every weighted sum of the values.
-    values_bound = jnp.abs(lax.stop_gradient(values)).astype(jnp.float32).sum()
+    values = lax.stop_gradient(leaves[attention.values].array)
     body: Body = functools.partial(evaluate, attention.result)
     if softmax and _can_divide_last(attention, softmax, is_final):
-        headroom = _headroom(attention, values_bound)
-        leaves = leaves | {attention.values: Labelled(values / headroom, value_dims)}
+        headroom = _headroom(values, key_count=sizes[key])
         body = functools.partial(_dividing_last, attention, softmax, headroom)
 
     is_cpu = jax.default_backend() == "cpu"
@@ -68,7 +65,8 @@ def in_tiles(attention: Attention, leaves: Leaves, *, is_final: bool) -> Labelle
             room //= sizes[dim]
         mask = mask_of(softmax, key) if softmax and is_final else None
         if softmax and mask and sizes[key] >= MIN_KEYS_TO_SKIP:
-            can_skip = jnp.isfinite(values_bound) & is_far_below(mask, leaves)
+            are_finite = jnp.isfinite(values.sum(dtype=jnp.float32))
+            can_skip = are_finite & is_far_below(mask, leaves)
             body = _skipping(body, attention, softmax, mask, can_skip)
     if not is_final:
         body = functools.partial(_checkpointed, body)
@@ -99,25 +97,22 @@ def _can_divide_last(attention: Attention, softmax: Softmax, is_final: bool) -> 
     )
 
 
-def _headroom(attention: Attention, values_bound: jax.Array) -> jax.Array:
+def _headroom(values: jax.Array, key_count: int) -> jax.Array:
     """What the values must be divided by, so that no weighted sum of them overflows.
 
     That is 1 unless they are huge, and then a power of two, which rounds nothing.
     """
-    dtype = attention.values.dtype
+    dtype = values.dtype
     if dtype == jnp.float16:  # These are summed in float32, which has the room.
         return jnp.ones((), dtype)
-    over_key_count = 2.0 ** attention.sizes[attention.key].bit_length()
-    return jnp.where(values_bound < MAX_SUM, 1, over_key_count).astype(dtype)
+    has_room = magnitude(values) <= MAX_SUM / key_count  # No weight is above 1.
+    return jnp.where(has_room, 1, 2.0 ** key_count.bit_length()).astype(dtype)
 
 
 def _dividing_last(
     attention: Attention, softmax: Softmax, headroom: jax.Array, leaves: Leaves
 ) -> Labelled:
-    """Divides the mixed values by the softmax's total, as they are fewer than scores.
-
-    The values in `leaves` have been divided by `headroom`.
-    """
+    """Divides the mixed values by the total, as they are fewer than the scores."""
     result = attention.result
     weights_term, total_term = softmax.quotient.terms
     known = leaves | {softmax.scores: evaluate(softmax.scores, leaves)}
@@ -133,7 +128,8 @@ def _dividing_last(
     weights = evaluate(
         attention.pattern, known | {softmax.quotient: known[weights_term]}
     )
-    values = leaves[attention.values]
+    unscaled, value_dims = leaves[attention.values]
+    values = Labelled(unscaled / headroom, value_dims)
     wide = jnp.result_type(result.dtype, values.array.dtype, jnp.float32)
     mixed = product(result, weights, values, preferred_element_type=wide)
     dims, (sums, totals) = aligned([mixed, total])
