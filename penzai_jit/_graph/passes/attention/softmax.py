@@ -31,17 +31,11 @@ class Softmax(NamedTuple):
 
     quotient: Term  # `weights / total`
     scores: Term  # With the model's mask.
-    maximum: Term  # The reduction itself.
+    maximum: Term
     is_real: Term | None
     is_frozen: bool  # Whether there is a `stop_gradient` after the quotient.
     pattern_masks: list[Term]
     pattern_casts: list[Term]
-
-    @property
-    def subtracted(self) -> Term:
-        """The maximum, after the steps that lead from it to `scores - maximum`."""
-        weights, _ = self.quotient.terms
-        return weights.terms[0].terms[1]
 
     @property
     def is_normalized(self) -> bool:
@@ -142,10 +136,9 @@ def softmax_of(attention: Attention) -> Softmax | None:
     weights, total = quotient.terms
     if weights.name != "exp" or weights.terms[0].name != "sub":
         return None
-    scores, subtracted = weights.terms[0].terms
-    maximum = _bare_maximum(subtracted)
+    scores, maximum = weights.terms[0].terms
     summed = _summed(total)
-    compared = _reduced(maximum, "reduce_max")
+    compared = _reduced(_bare_maximum(maximum), "reduce_max")
     if summed is None or compared is None or quotient.dtype not in FLOATS:
         return None
     if _is_widened(summed, weights) and compared is scores:

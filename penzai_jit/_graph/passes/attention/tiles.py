@@ -117,7 +117,7 @@ def _dividing_last(
     weights_term, total_term = softmax.quotient.terms
     known = leaves | {softmax.scores: evaluate(softmax.scores, leaves)}
     # The maximum cancels out of the quotient, and so out of its derivative.
-    known[softmax.subtracted] = lax.stop_gradient(evaluate(softmax.maximum, known))
+    known[softmax.maximum] = lax.stop_gradient(evaluate(softmax.maximum, known))
     known[weights_term] = evaluate(weights_term, known)
     total = evaluate(total_term, known)
     if softmax.is_real:
