@@ -77,11 +77,11 @@ SIGNATURES = {
     "lm.at": "(model, site, block=None)",
     "lm.collect": (
         "(model, tokenizer, texts, sites, *, block=None, batch_size=32, "
-        "max_length=None)"
+        "max_length=None, **options)"
     ),
     "lm.complete": (
         "(model, tokenizer, prompt, /, *, max_new_tokens=None, temperature=0.0, "
-        "top_k=None, top_p=None, key=None, stop=())"
+        "top_k=None, top_p=None, key=None, stop=(), **options)"
     ),
     "lm.edge_attribution": "(model, tokens, other_tokens, measure, *, steps=1)",
     "lm.edges": "(model)",
@@ -90,8 +90,8 @@ SIGNATURES = {
         "top_p=None, key=None, stop=())"
     ),
     "lm.generate_steps": (
-        "(model, prompt, /, *, max_new_tokens, sites=(), block=None, temperature=0.0, "
-        "top_k=None, top_p=None, key=None, stop=())"
+        "(model, prompt, /, *, max_new_tokens, sites=(), block=None, tokenizer=None, "
+        "temperature=0.0, top_k=None, top_p=None, key=None, stop=())"
     ),
     "lm.load": "(name, *, dtype='float32', revision=None, mesh=None)",
     "lm.load_tokenizer": "(name, *, revision=None)",

@@ -8,6 +8,7 @@ import collections
 import itertools
 import math
 import operator
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import jax
@@ -22,15 +23,20 @@ from .._layers.known_layers import ignores_length
 from .._layers.positions import POSITION_AXES
 from .._trace.history import bucketing
 from .._tree.named import to_numpy
+from ._chats import Chat, TemplateOptions, check_options_have_a_chat, is_prompt
 from ._layers import public
 from ._sampling import is_integer
 from ._sites.activations import Activations, SiteRecorder
 from ._sites.layout import Blocks
 from ._tokenizer import Tokenizer, check_tokenizer
-from ._tokens import Padded, padded, token_rows
+from ._tokens import Padded, padded
 
 _BATCH = "batch"
 _GROUP_TOKENS = 256  # With fewer, a CPU's matrix products slow down.
+
+_NOT_A_TEXT = """\
+Text {index} must be a string or a list of messages, not {text}.
+For a dataset, pass a column: `dataset["text"]`. For one chat, pass `[chat]`."""
 
 
 @public
@@ -38,12 +44,13 @@ _GROUP_TOKENS = 256  # With fewer, a CPU's matrix products slow down.
 def collect(
     model: object,
     tokenizer: Tokenizer,
-    texts: Iterable[str],
+    texts: Iterable[str | Chat],
     sites: str | Iterable[str],
     *,
     block: Blocks = None,
     batch_size: int = 32,
     max_length: int | None = None,
+    **options: object,
 ) -> Iterator[tuple[Padded, Activations]]:
     """Yields each batch of some texts, in order, with its values at some sites.
 
@@ -53,12 +60,13 @@ def collect(
     Args:
         model: A transformer, which may be wrapped and edited.
         tokenizer: The model's.
-        texts: Any iterable of strings, such as a file or `dataset["text"]`.
+        texts: Any iterable of strings or chats, such as a file or `dataset["text"]`.
         sites: As for `activations`.
         block: As for `activations`.
         batch_size: How many texts each batch has, apart from the last.
         max_length: Cuts each text to this many tokens. Without it, a text that is
             longer than the model's `max_positions` is an error.
+        **options: For the chats' template, as for `Tokenizer.chat`.
 
     Examples:
         >>> texts = ["One", "One, two", "One, two, three"]
@@ -70,40 +78,50 @@ def collect(
     is_many = isinstance(texts, Iterable) or hasattr(texts, "__getitem__")
     if not is_many or isinstance(texts, (str, bytes, Mapping)):
         raise TypeError(
-            f"texts must be an iterable of strings, not a {type(texts).__name__}.\n"
+            f"texts must be an iterable of strings or chats, not a "
+            f"{type(texts).__name__}.\n"
             'Pass `[text]` for one text, and `dataset["text"]` for a dataset.'
         )
     ok = is_integer(batch_size) and batch_size > 0
     expect(ok, "batch_size", "a positive integer", batch_size, "", ValueError)
     tokenizer.encode("", max_length=max_length)  # That checks `max_length` now.
     collector = _Collector(SiteRecorder(model, sites, block), int(batch_size))
-    return collector.batches(tokenizer, texts, max_length)
+    return collector.batches(tokenizer, texts, max_length, options)
 
 
 class _Collector:
     def __init__(self, recorder: SiteRecorder, batch_size: int) -> None:
-        self._recorder, self._batch_size = recorder, batch_size
+        self._recorder = recorder
+        self._batch_size = batch_size
         self._limit = getattr(recorder.metadata, "max_positions", math.inf)
         # A layer of the user's must see each batch as it is, and no made-up rows.
         self._may_regroup = ignores_length(recorder.model, [_BATCH])
 
     def batches(
-        self, tokenizer: Tokenizer, texts: Iterable[str], max_length: int | None
+        self,
+        tokenizer: Tokenizer,
+        texts: Iterable[str | Chat],
+        max_length: int | None,
+        options: TemplateOptions,
     ) -> Iterator[tuple[Padded, Activations]]:
-        total, numbered = operator.length_hint(texts) or None, enumerate(texts)
+        total = operator.length_hint(texts) or None
+        numbered = enumerate(texts)
         with counter("Collecting", total, "text") as bar:
             while chunk := dict(itertools.islice(numbered, self._batch_size)):
                 for index, text in chunk.items():
-                    fix = 'For a dataset, pass a column: `dataset["text"]`.'
-                    expect(
-                        isinstance(text, str), f"Text {index}", "a string", text, fix
-                    )
-                batch = tokenizer.encode([*chunk.values()], max_length=max_length)
-                rows = token_rows(batch, "tokens")[0]
-                for index, row in zip(chunk, rows, strict=True):
+                    if not is_prompt(text):
+                        shown = reprlib.repr(text)
+                        raise TypeError(_NOT_A_TEXT.format(index=index, text=shown))
+                prompts = list(chunk.values())
+                if 0 in chunk:  # A later batch may happen to have only texts.
+                    check_options_have_a_chat(prompts, options)
+                ids = tokenizer._rows(
+                    prompts, options, special=True, max_length=max_length
+                )
+                for index, row in zip(chunk, ids, strict=True):
                     self._check_length(index, len(row))
-                yield batch, self._activations(rows)
-                bar.update(len(rows))
+                yield padded(ids, tokenizer.pad_id), self._activations(ids)
+                bar.update(len(ids))
 
     def _check_length(self, index: int, length: int) -> None:
         if length > self._limit:
@@ -126,29 +144,30 @@ class _Collector:
             del order[:count]
 
     @hiding_frames
-    def _activations(self, rows: list[np.ndarray]) -> Activations:
+    def _activations(self, rows: list[list[int]]) -> Activations:
         lengths = list(map(len, rows))
-        found: dict[str, tuple[dict[str, int], np.ndarray]] = {}
+        width = max(*lengths, 1)  # As `padded` has it.
+        sites: dict[str, tuple[dict[str, int], np.ndarray]] = {}
         for group, count, size in self._groups(lengths):
-            own = [rows[i] for i in group] + [np.zeros(0, int)] * (count - len(group))
+            group_rows = [rows[i] for i in group] + [[]] * (count - len(group))
             with bucketing.holding(True):
-                values = self._recorder.run(padded(own, 0, size))
+                values = self._recorder.run(padded(group_rows, 0, size))
             for name, value in values.items():
-                if name not in found:
+                if name not in sites:
                     axes = {**value.named_shape, _BATCH: len(rows)}
-                    axes |= {x: max(lengths) for x in POSITION_AXES if x in axes}
-                    found[name] = axes, np.zeros([*axes.values()], value.dtype)
-                axes, whole = found[name]
+                    axes |= {x: width for x in POSITION_AXES if x in axes}
+                    sites[name] = axes, np.zeros([*axes.values()], value.dtype)
+                axes, whole = sites[name]
                 data = to_numpy(value, *axes)
                 for source, target in enumerate(group):
                     entries = _of_row(axes, source, lengths[target])
                     whole[_of_row(axes, target, lengths[target])] = data[entries]
         return Activations(
             (name, NamedArray(collections.OrderedDict(axes), jax.device_put(whole)))
-            for name, (axes, whole) in found.items()
+            for name, (axes, whole) in sites.items()
         )
 
 
 def _of_row(axes: Iterable[str], row: int, length: int) -> tuple[int | slice, ...]:
-    own = dict.fromkeys(POSITION_AXES, slice(length))
-    return tuple(row if x == _BATCH else own.get(x, slice(None)) for x in axes)
+    indices = {_BATCH: row, **dict.fromkeys(POSITION_AXES, slice(length))}
+    return tuple(indices.get(x, slice(None)) for x in axes)

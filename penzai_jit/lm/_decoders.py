@@ -86,14 +86,14 @@ class Decoder(abc.ABC):
         self._is_open = texts.is_open
         self._saved = saved
         self._lengths = np.array(list(map(len, texts.rows)))
-        self._room = self._width() + count
+        self._limit = getattr(transformer.metadata, "max_positions", math.inf)
+        self._room = int(min(self._width() + count, self._limit))
         self._tokens = np.zeros((len(texts.rows), self._room), np.int32)
         for target, row in zip(self._tokens, texts.rows, strict=True):
             target[: len(row)] = row
 
     def _width(self) -> int:
-        limit = getattr(self._transformer.metadata, "max_positions", math.inf)
-        return int(min(default_size(int(self._lengths.max())), limit))
+        return int(min(default_size(int(self._lengths.max())), self._limit))
 
     def texts(self) -> Texts:
         rows = [x[:n] for x, n in zip(self._tokens, self._lengths, strict=True)]

@@ -1,7 +1,7 @@
 """Continues a prompt, token by token."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -10,7 +10,6 @@ from penzai import pz
 from penzai.core.named_axes import NamedArray, NamedArrayBase
 from penzai.models.transformer import model_parts
 
-from .._base.aliases import Args
 from .._base.context import is_transformed
 from .._base.errors import expect
 from .._base.progress import progress
@@ -77,30 +76,39 @@ def generate(
         >>> tokenizer.decode(pj.lm.generate(gpt2, prompt, max_new_tokens=3))
         ' four, five'
     """
-    options = temperature, top_k, top_p, key
-    run = Generation(model, prompt, max_new_tokens, options, stop)
-    try:
-        return _whole(run)
-    except UncacheableError as error:
-        run.give_up_cache(error)
-    return _whole(run)
-
-
-def _whole(run: "Generation") -> NamedArray:
-    run.start(run.transformer)
-    with run.saved.protected(), progress("Generating", run.count, "token") as bar:
-        while not run.is_over():
-            run.step()
-            bar.done += 1
-        run.saved.join()
+    run = Generation(
+        model,
+        prompt,
+        count=max_new_tokens,
+        sampler=Sampler.checked(temperature, top_k, top_p, key),
+        stop=stop,
+    )
+    run.run_to_the_end()
     return run.new_tokens(0)
 
 
 class Generation:
-    """The checked arguments of one generation, and how far it has come."""
+    """The checked arguments of one generation, and how far it has come.
+
+    Args:
+        model: As for `generate`, like `prompt` and `stop`.
+        count: The most new tokens of a row.
+        sampler: What chooses each token.
+        stops_at_limit: Whether a row stops when the model has no more positions for
+            it. Otherwise every row must have room for `count` tokens.
+        is_complete: Tells from a row's index and its new tokens whether it is to stop.
+    """
 
     def __init__(
-        self, model: object, prompt: Prompt, count: int, sampling: Args, stop: Stop
+        self,
+        model: object,
+        prompt: Prompt,
+        *,
+        count: int,
+        sampler: Sampler,
+        stop: Stop,
+        stops_at_limit: bool = False,
+        is_complete: Callable[[int, list[int]], bool] | None = None,
     ) -> None:
         self._wrapper, self.transformer = opened(model)
         if is_transformed():
@@ -110,20 +118,38 @@ class Generation:
             )
         check_explicit_splits(self.transformer.body)
         metadata = self.transformer.metadata
-        self._prompts, self.axes = _prompt_rows(prompt, metadata)
-        self._sampler = Sampler.checked(*sampling)
+        self.prompts, self.axes = _prompt_rows(prompt, metadata)
+        self._sampler = sampler
         self._stops = stop_ids(stop)
-        self.count = _checked_count(count, max(map(len, self._prompts)), metadata)
+        self._is_complete = is_complete
+        self._budgets = _budgets(self.prompts, count, metadata, stops_at_limit)
+        self.count = int(self._budgets.max())
         self.saved = SavedActivations(self.transformer, [*self.axes])
         self._kind: type[Decoder] = CachedDecoder
+
+    def run_to_the_end(self) -> None:
+        try:
+            return self._run_from_the_prompts()
+        except UncacheableError as error:
+            self.give_up_cache(error)
+        return self._run_from_the_prompts()
+
+    def _run_from_the_prompts(self) -> None:
+        self.start(self.transformer)
+        with self.saved.protected(), progress("Generating", self.count, "token") as bar:
+            while not self.is_over():
+                self.step()
+                bar.done += 1
+            self.saved.join()
 
     def start(self, transformer: object) -> None:
         """Begins at the prompts, with the transformer or a copy that has probes."""
         self._running = transformer
         self.done = 0
-        self._new = np.empty((len(self._prompts), self.count), np.int32)
-        self._has_stopped = np.zeros(len(self._prompts), bool)
-        self._decode(Texts(self._prompts, self.axes, is_open=~self._has_stopped))
+        self._new = np.empty((len(self.prompts), self.count), np.int32)
+        self._new_lengths = np.zeros(len(self.prompts), int)
+        self.is_open = np.ones(len(self.prompts), bool)
+        self._decode(Texts(self.prompts, self.axes, self.is_open))
 
     def _decode(self, texts: Texts) -> None:
         self._decoder = self._kind(
@@ -135,13 +161,14 @@ class Generation:
         )
 
     def give_up_cache(self, error: UncacheableError) -> None:
-        if not warned.get(message := _UNCACHED.format(error)):
+        message = _UNCACHED.format(error)
+        if not warned.get(message):
             warn(warned.put(message, message))
         self._kind = PlainDecoder
         self._decode(self._decoder.texts())
 
     def is_over(self) -> bool:
-        return self.done == self.count or bool(self._has_stopped.all())
+        return self.done == self.count or not self.is_open.any()
 
     def step(self, observer: StepObserver | None = None) -> jax.Array | np.ndarray:
         """Adds a token to each row, and returns the logits that it was chosen from."""
@@ -150,13 +177,27 @@ class Generation:
         with bucketing.holding(True):
             next_token = self._decoder.next_token(observer)
         chosen = self._sampler.choose(next_token, step)
-        new[:, step] = np.where(self._has_stopped, new[:, step - 1], chosen)
-        self._has_stopped |= np.isin(new[:, step], self._stops)
-        self._decoder.append(new[:, step], is_open=~self._has_stopped)
+        new[:, step] = np.where(self.is_open, chosen, new[:, step - 1])
+        self._new_lengths += self.is_open
         self.done += 1
+        self.is_open = self._rows_to_continue()
+        self._decoder.append(new[:, step], self.is_open)
         return next_token.logits
 
+    def _rows_to_continue(self) -> np.ndarray:
+        is_open = self.is_open & (self.done < self._budgets)
+        is_open &= ~np.isin(self._new[:, self.done - 1], self._stops)
+        if self._is_complete:
+            for row in np.flatnonzero(is_open).tolist():
+                is_open[row] = not self._is_complete(row, self.new_ids(row))
+        return is_open
+
+    def new_ids(self, row: int, start: int = 0) -> list[int]:
+        """A row's new tokens from step `start` on, until it stopped."""
+        return self._new[row, start : self._new_lengths[row]].tolist()
+
     def new_tokens(self, start: int) -> NamedArray:
+        """The tokens from step `start` on. A row that has stopped repeats its last."""
         return self._decoder.named(self._new[:, start : self.done])
 
 
@@ -164,10 +205,11 @@ def _prompt_rows(
     prompt: Any, metadata: model_parts.TransformerMetadata
 ) -> tuple[list[np.ndarray], dict[str, int]]:
     if type(prompt) in (list, tuple):
-        found = [token_rows(item, "Each prompt") for item in prompt]
-        others = [axes for _, axes in found if axes]
+        items = [token_rows(item, "Each prompt") for item in prompt]
+        others = [axes for _, axes in items if axes]
         expect(not others, "Each prompt", 'along "seq" alone', others, "", ValueError)
-        rows, axes = [own[0] for own, _ in found], {"batch": len(found)}
+        rows = [item_rows[0] for item_rows, _ in items]
+        axes = {"batch": len(items)}
     else:
         rows, axes = token_rows(prompt, "prompt")
     if not rows or not all(map(len, rows)):
@@ -193,12 +235,18 @@ def stop_ids(stop: Any) -> list[int]:
     return list(map(int, items))
 
 
-def _checked_count(count: int, longest: int, metadata: object) -> int:
+def _budgets(
+    prompts: list[np.ndarray], count: int, metadata: object, stops_at_limit: bool
+) -> np.ndarray:
+    """The most new tokens of each row."""
     ok = is_integer(count) and count >= 0
-    expect(ok, "max_new_tokens", "an integer of 0 or more", count, "", ValueError)
-    if longest + int(count) > (limit := getattr(metadata, "max_positions", math.inf)):
+    expect(ok, "max_new_tokens", "an integer of 0 or more", count, error=ValueError)
+    limit = getattr(metadata, "max_positions", math.inf)
+    longest = max(map(len, prompts))
+    least = 1 if stops_at_limit else int(count)
+    if longest + least > limit:
         raise ValueError(
-            f"A prompt of {longest} tokens and max_new_tokens={count} pass the model's "
+            f"A prompt of {longest} tokens and max_new_tokens={least} pass the model's "
             f"limit of {limit} positions.\nShorten one of them."
         )
-    return int(count)
+    return np.array([int(min(int(count), limit - len(row))) for row in prompts])

@@ -88,6 +88,29 @@ class Spelling:
         return self._inner.get_added_vocab().get(text) if token is None else token
 
 
+class TextStream:
+    """A text that gains one token after another, read in whole characters."""
+
+    def __init__(self, spelling: Spelling, prompt: list[int]) -> None:
+        self._spelling = spelling
+        self._pending: list[int] = []  # Tokens whose text ends inside a character.
+        self._read = 0  # How many characters of that text have been handed out.
+        self.gain(prompt, is_last=False)
+
+    def gain(self, ids: list[int], *, is_last: bool) -> str:
+        """What these tokens add. An unfinished character waits, unless `is_last`."""
+        self._pending += ids
+        text = self._spelling.text(self._pending) if self._pending else ""
+        whole = text if is_last else text.rstrip(_BROKEN)
+        gained = whole[self._read :]
+        if whole == text:
+            self._pending = []
+            self._read = 0
+        else:
+            self._read += len(gained)
+        return gained
+
+
 @per_object
 def _tokens_by_text(inner: Inner) -> dict[str, int]:
     spelling, vocabulary = Spelling(inner), inner.get_vocab()

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,8 +18,12 @@ from .._tools.after import with_layers
 from .._tree.named import to_numpy
 from ._generate import Generation, Prompt, Stop
 from ._layers import public
+from ._sampling import Sampler
 from ._sites.activations import joined, site_names
 from ._sites.layout import Blocks, Layout
+from ._spelling import Spelling, TextStream
+from ._tokenizer import Tokenizer, check_tokenizer
+from ._tokens import nested
 from ._user_layers.cache_checks import UncacheableError
 
 
@@ -32,11 +37,15 @@ class Step:
         logits: The logits from which they were chosen.
         activations: By the name of each site, its value at the position that gave
             those logits. Along "kv_seq" it is as long as the longest text so far.
+        text: What the text gained in this step, or a list of that for a batch. A
+            character that spans tokens comes whole with its last one, and a row that
+            has stopped gains "". It is None unless `generate_steps` has a `tokenizer`.
     """
 
     tokens: NamedArray
     logits: NamedArray
     activations: dict[str, NamedArray]
+    text: Any = None
 
 
 @public
@@ -49,6 +58,7 @@ def generate_steps(
     max_new_tokens: int,
     sites: str | Iterable[str] = (),
     block: Blocks = None,
+    tokenizer: Tokenizer | None = None,
     temperature: float = 0.0,
     top_k: int | None = None,
     top_p: float | None = None,
@@ -61,9 +71,10 @@ def generate_steps(
     model's state variables can be read and set between steps.
 
     Args:
-        model: As for `generate`, like all the arguments but these two.
+        model: As for `generate`, like all the arguments but these three.
         sites: Names from [the table of sites](activations.md#sites).
         block: As for `activations`.
+        tokenizer: The model's, which gives each step its `text`.
 
     Examples:
         >>> prompt = tokenizer.encode("One, two, three,")
@@ -72,22 +83,34 @@ def generate_steps(
         >>> tokenizer.decode(first.tokens), first.activations["z"].named_shape["block"]
         (' four', 6)
     """
-    options = temperature, top_k, top_p, key
-    run = Generation(model, prompt, max_new_tokens, options, stop)
+    run = Generation(
+        model,
+        prompt,
+        count=max_new_tokens,
+        sampler=Sampler.checked(temperature, top_k, top_p, key),
+        stop=stop,
+    )
     names = site_names(sites) if isinstance(sites, str) or sites else []
     probes = _Probes(run, names, list(block) if isinstance(block, Iterator) else block)
-    return _steps(run, probes)
+    streams = []
+    if tokenizer is not None:
+        check_tokenizer(tokenizer)
+        spelling = Spelling(tokenizer.inner)
+        streams = [TextStream(spelling, row.tolist()) for row in run.prompts]
+    return _steps(run, probes, streams)
 
 
-def _steps(run: Generation, probes: "_Probes") -> Iterator[Step]:
+def _steps(
+    run: Generation, probes: "_Probes", streams: list[TextStream]
+) -> Iterator[Step]:
     run.start(probes.transformer)
     while not run.is_over():
-        yield _step(run, probes)
+        yield _step(run, probes, streams)
     run.saved.join()
 
 
 @hiding_frames
-def _step(run: Generation, probes: "_Probes") -> Step:
+def _step(run: Generation, probes: "_Probes", streams: list[TextStream]) -> Step:
     try:
         with run.saved.protected():
             logits = run.step(probes)
@@ -96,7 +119,20 @@ def _step(run: Generation, probes: "_Probes") -> Step:
         with run.saved.protected():
             logits = run.step(probes)
     shape = {**run.axes, SEQ: 1, "vocabulary": logits.shape[1]}
-    return Step(run.new_tokens(run.done - 1), _named(logits, shape), probes.taken())
+    return Step(
+        tokens=run.new_tokens(run.done - 1),
+        logits=_named(logits, shape),
+        activations=probes.taken(),
+        text=_gained_text(run, streams) if streams else None,
+    )
+
+
+def _gained_text(run: Generation, streams: list[TextStream]) -> object:
+    texts = [
+        stream.gain(run.new_ids(row, run.done - 1), is_last=not run.is_open[row])
+        for row, stream in enumerate(streams)
+    ]
+    return nested(texts, run.axes)
 
 
 def _named(data: jax.Array | np.ndarray, shape: dict[str, int]) -> NamedArray:

@@ -1,7 +1,7 @@
 """Text to named token arrays, and back."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias, overload
+from collections.abc import Iterable, Sequence
+from typing import Any, overload
 
 import numpy as np
 from penzai.core.named_axes import NamedArray, NamedArrayBase
@@ -10,20 +10,20 @@ from .._base.errors import expect
 from .._base.tables import Table, Tabular
 from .._tools.purity import Unchanging
 from .._tree.named import to_numpy
+from ._chats import (
+    Chat,
+    TemplateOptions,
+    chat_ids,
+    check_options_have_a_chat,
+    is_chat,
+    is_prompt,
+)
 from ._layers import public
 from ._pictures.attention import Labels, draw_attention
 from ._pictures.svg import Picture
 from ._sampling import is_integer
 from ._spelling import Inner, Spelling
-from ._tokens import Padded, named, padded, token_rows
-
-Chat: TypeAlias = Sequence[Mapping[str, Any]]
-
-# `apply_chat_template` ignores these when it only writes the text.
-_OF_ENCODING = {"max_length", "padding", "return_tensors", "tokenize", "truncation"}
-_NO_TEMPLATE = """\
-This tokenizer has no chat template, as is usual for a base model.
-Load a chat model's, or write the prompt yourself and `encode` it."""
+from ._tokens import Padded, named, nested, padded, token_rows
 
 
 class TokenTable(Tabular):
@@ -72,61 +72,102 @@ class Tokenizer(Unchanging):
 
     @overload
     def encode(
-        self, text: str, *, special: bool = True, max_length: int | None = None
-    ) -> NamedArray: ...
-    @overload
-    def encode(
-        self, text: list[str], *, special: bool = True, max_length: int | None = None
-    ) -> Padded: ...
-    def encode(
         self,
-        text: str | Sequence[str],
+        text: str | Chat,
         *,
         special: bool = True,
         max_length: int | None = None,
+        **options: object,
+    ) -> NamedArray: ...
+    @overload
+    def encode(
+        self,
+        text: Sequence[str | Chat],
+        *,
+        special: bool = True,
+        max_length: int | None = None,
+        **options: object,
+    ) -> Padded: ...
+    def encode(
+        self,
+        text: Any,
+        *,
+        special: bool = True,
+        max_length: int | None = None,
+        **options: object,
     ) -> object:
-        """One text's tokens along "seq", or a list of texts as a `Padded` batch.
+        """The tokens of a text or a chat along "seq", or a list as a `Padded` batch.
 
         Args:
-            text: A text, or a list of them.
-            special: Whether to add the tokens that the model expects, such as a start.
-                A text that has them already, as chat text may, does not get them twice.
+            text: A text, a chat as for `chat`, or a list of texts and chats.
+            special: Whether to add the tokens that the model expects around a text,
+                such as a start, unless it has them. A chat gets its template's tokens.
             max_length: Cuts each text so that it has at most this many tokens, with
                 those that were added.
+            **options: For the chats' template, as for `chat`.
         """
-        texts = [text] if isinstance(text, str) else text
-        ok = isinstance(texts, (list, tuple)) and all(isinstance(x, str) for x in texts)
-        expect(ok and texts, "text", "a string or a list of one or more strings", text)
-        rows = self._ids(texts)
-        spelling = Spelling(self.inner) if special else None
-        if spelling:
-            rows = list(map(spelling.with_ends, rows))
-        if max_length is not None:
-            ends = (len(spelling.start), len(spelling.end)) if spelling else (0, 0)
-            ok = is_integer(max_length) and max_length > sum(ends)
-            least = f"None, or an integer over {sum(ends)}"
-            expect(ok, "max_length", least, max_length, "", ValueError)
-            rows = [self._cut(row, int(max_length), *ends) for row in rows]
-        return self._named(rows, isinstance(text, str))
+        is_one = is_prompt(text)
+        prompts = [text] if is_one else text
+        ok = isinstance(prompts, (list, tuple)) and all(map(is_prompt, prompts))
+        forms = "a string, a list of messages, or a list of one or more of those"
+        expect(ok and prompts, "text", forms, text)
+        check_options_have_a_chat(prompts, options)
+        rows = self._rows(prompts, options, special=special, max_length=max_length)
+        return named(np.array(rows[0]), "seq") if is_one else padded(rows, self.pad_id)
 
     __call__ = encode
 
-    def _ids(self, texts: Sequence[str]) -> list[list[int]]:
-        return self.inner([*texts], add_special_tokens=False, verbose=False)[
-            "input_ids"
-        ]
+    def _rows(
+        self,
+        prompts: Sequence[str | Chat],
+        options: TemplateOptions,
+        *,
+        special: bool,
+        max_length: int | None,
+    ) -> list[list[int]]:
+        spelling = Spelling(self.inner) if special else None
+        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+        bare_rows = iter(self._bare_ids(texts))
+        rows = []
+        for prompt in prompts:
+            if not isinstance(prompt, str):
+                row = self._cut(chat_ids(self.inner, prompt, options), max_length)
+            elif spelling:
+                row = self._cut(
+                    spelling.with_ends(next(bare_rows)),
+                    max_length,
+                    before=len(spelling.start),
+                    after=len(spelling.end),
+                )
+            else:
+                row = self._cut(next(bare_rows), max_length)
+            rows.append(row)
+        return rows
 
-    def _cut(self, row: list[int], length: int, before: int, after: int) -> list[int]:
+    def _bare_ids(self, texts: list[str]) -> list[list[int]]:
+        if not texts:
+            return []
+        return self.inner(texts, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def _cut(
+        self, row: list[int], length: int | None, *, before: int = 0, after: int = 0
+    ) -> list[int]:
         """Keeps the tokens that were added `before` and `after` the text."""
+        if length is None:
+            return row
+        ok = is_integer(length) and length > before + after
+        least = f"None, or an integer over {before + after}"
+        expect(ok, "max_length", least, length, error=ValueError)
+        length = int(length)
         excess = max(len(row) - length, 0)
         start = before if self.inner.truncation_side == "left" else length - after
         return row[:start] + row[start + excess :]
 
-    def _named(self, rows: list[list[int]], is_one: bool) -> NamedArray | Padded:
-        return named(np.array(rows[0]), "seq") if is_one else padded(rows, self.pad_id)
+    def chat(self, messages: Chat | Sequence[Chat], **options: Any) -> Any:
+        """A chat's tokens, or a list of chats as a `Padded` batch.
 
-    def chat(self, messages: Chat | Sequence[Chat], **options: object) -> Any:
-        """A chat's tokens, ready for the reply, or a list of chats as a `Padded` batch.
+        A chat that ends with the assistant's message ends with that turn, closed. Any
+        other gets the header of the assistant's reply.
 
         Args:
             messages: Such as `[{"role": "user", "content": "Hello"}]`.
@@ -137,20 +178,7 @@ class Tokenizer(Unchanging):
         ok = isinstance(chats, (list, tuple)) and chats and all(map(is_chat, chats))
         forms = 'a list such as [{"role": "user", "content": "Hello"}], or several'
         expect(ok, "messages", forms, messages)
-        for message in (x for chat in chats for x in chat):
-            ok = "role" in message and message.keys() & {"content", "tool_calls"}
-            expect(ok, "A message", 'a dict with "role" and "content"', message)
-        if lost := sorted(options.keys() & _OF_ENCODING):
-            raise TypeError(
-                f"chat takes no {lost[0]}.\nGet the text from `tokenizer.inner."
-                "apply_chat_template(messages, tokenize=False)`, and `encode` that."
-            )
-        if not (self.inner.chat_template or options.get("chat_template")):
-            raise ValueError(_NO_TEMPLATE)
-        is_new_turn = not options.get("continue_final_message")
-        options = {"add_generation_prompt": is_new_turn, **options, "tokenize": False}
-        texts = [self.inner.apply_chat_template([*x], **options) for x in chats]
-        return self._named(self._ids(texts), is_chat(messages))
+        return self.encode(messages, **options)
 
     def token_id(self, text: str) -> int:
         """The token with exactly this text, as `token_texts` gives it.
@@ -181,13 +209,13 @@ class Tokenizer(Unchanging):
         """
         rows, axes = token_rows(tokens, "tokens")
         text = Spelling(self.inner).text
-        return _nested([text(row.tolist(), special) for row in rows], axes)
+        return nested([text(row.tolist(), special) for row in rows], axes)
 
     def token_texts(self, tokens: NamedArrayBase | Padded) -> Any:
         """Each token's text with its spaces, in lists as `decode` has texts."""
         rows, axes = token_rows(tokens, "tokens")
         text = Spelling(self.inner).text
-        return _nested([[text([x]) for x in row.tolist()] for row in rows], axes)
+        return nested([[text([x]) for x in row.tolist()] for row in rows], axes)
 
     def show(
         self,
@@ -247,11 +275,6 @@ class Tokenizer(Unchanging):
         return f"Tokenizer({len(self.inner)} tokens)"
 
 
-def is_chat(given: object) -> bool:
-    is_list = isinstance(given, (list, tuple)) and len(given) > 0
-    return is_list and all(isinstance(x, Mapping) for x in given)  # type: ignore[attr-defined]
-
-
 def check_tokenizer(given: object) -> None:
     fix = "For one of transformers', pass `pj.lm.Tokenizer(tokenizer)`."
     expect(isinstance(given, Tokenizer), "tokenizer", "a Tokenizer", type(given), fix)
@@ -263,8 +286,3 @@ def _one_text(tokens: object) -> list[int]:
         not axes, "tokens", 'along "seq" alone', axes, "Index the others.", ValueError
     )
     return rows[0].tolist()
-
-
-def _nested(items: Sequence[object], axes: dict[str, int]) -> Any:
-    grid = np.fromiter(items, object, len(items))
-    return grid.reshape([*axes.values()]).tolist()

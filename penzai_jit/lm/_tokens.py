@@ -3,7 +3,7 @@
 import collections
 import weakref
 from collections.abc import Collection, Sequence, Sized
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -68,9 +68,12 @@ class Padded(_Batch):
 
 
 def padded(rows: Sequence[Sized], pad_id: int, size: int | None = None) -> Padded:
-    """A batch of `size` tokens to a row, by default as many as the longest has."""
+    """A batch of `size` tokens to a row, by default as many as the longest has.
+
+    Empty texts get one token of padding, so that `last` is an index into their rows.
+    """
     lengths = np.array(list(map(len, rows)))
-    matrix = np.full((len(rows), size or lengths.max()), pad_id)
+    matrix = np.full((len(rows), size or lengths.max(initial=1)), pad_id)
     for target, row in zip(matrix, rows, strict=True):
         target[: len(row)] = row
     return Padded(named(matrix, "batch", "seq"), named(lengths, "batch"))
@@ -134,3 +137,9 @@ def token_rows(tokens: object, name: str) -> tuple[list[np.ndarray], dict[str, i
         lengths = to_numpy(tokens.lengths, *axes).flat
         rows = [row[:length] for row, length in zip(rows, lengths, strict=True)]
     return rows, axes
+
+
+def nested(items: Sequence[object], axes: dict[str, int]) -> Any:
+    """One item for each row of `token_rows`, in a level of lists for each axis."""
+    grid = np.fromiter(items, object, len(items))
+    return grid.reshape([*axes.values()]).tolist()

@@ -11,6 +11,7 @@ import penzai_jit as pj
 from penzai_jit._base import progress
 
 from ..helpers import Apply, compiles
+from ..test_docs import ROOT, examples
 from .checkpoints import reference_of
 from .vocabularies import built
 
@@ -104,7 +105,52 @@ def test_bad_input(pair):
             pj.lm.collect(*pair, texts, "z", **options)
     with pytest.raises(ValueError, match=r"Text 1 has 76 tokens.*\n.*max_length"):
         next(pj.lm.collect(*pair, ["big", f"{TEXTS[-1]} {TEXTS[-1]}"], "z"))
-    with pytest.raises(TypeError, match="Text 1 must be a string, not None"):
+    with pytest.raises(TypeError, match=r"Text 1 must be a string.*, not None"):
         next(pj.lm.collect(*pair, ["big", None], "z"))
     assert [*pj.lm.collect(*pair, [], "z")] == []
-    assert pz.nx.is_namedarray(next(pj.lm.collect(*pair, [""], "z"))[1]["z"])
+    with pytest.raises(TypeError, match="unexpected keyword argument 'blocks'"):
+        next(pj.lm.collect(*pair, TEXTS, "z", blocks=0))
+    with pytest.raises(TypeError, match=r"pass `\[chat\]`"):
+        next(pj.lm.collect(*pair, [{"role": "user", "content": "big"}], "z"))
+
+
+def test_a_batch_of_empty_texts_has_zeros(pair):
+    ((batch, values),) = pj.lm.collect(*pair, ["", ""], ["z", "pattern"])
+    assert not batch.mask.data_array.any()
+    for value in values.values():
+        last = value[{"seq": batch.last}]
+        assert last.named_shape["batch"] == 2
+        assert last.data_array.size
+        assert not last.data_array.any()
+
+
+def test_chats(pair):
+    model = pair[0]
+    tokenizer = pj.lm.Tokenizer(copy.deepcopy(built("never")))
+    tokenizer.inner.chat_template = (
+        "{% for x in messages %}{{ x.content }}2{% endfor %}"
+    )
+    chat = [{"role": "user", "content": "in"}, {"role": "assistant", "content": "big"}]
+    for options in {}, {"continue_final_message": True}:
+        ids = tokenizer.inner.apply_chat_template(chat, **options)["input_ids"]
+        prompts = iter([chat, "big", "big"])
+        batches = pj.lm.collect(model, tokenizer, prompts, "z", batch_size=2, **options)
+        (batch, values), _ = batches
+        assert batch.tokens[{"batch": 0}].unwrap("seq").tolist() == ids
+        alone = pj.lm.activations(pj.OnNumpy(model), pz.nx.wrap(ids, "seq"), "z")["z"]
+        ours = values["z"][{"batch": 0}].order_like(alone)
+        np.testing.assert_allclose(ours.data_array, alone.data_array, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_manuals_mean_on_a_model_in_sixteen_bits(pair, dtype):
+    (recipe,) = (x for x in examples(ROOT / "docs/activations.md") if "collect(" in x)
+    tokenizer = pair[1]
+    sizes = {"vocab_size": len(tokenizer.inner), "num_hidden_layers": 3}
+    model = pj.lm.load(reference_of("gpt2", **sizes), dtype=dtype)
+    model = pj.lm.at(pj.OnNumpy(model), "resid_post", 2).insert_after(
+        pj.Patch(30_080.0)
+    )
+    names = {"pj": pj, "model": model, "tokenizer": tokenizer}
+    exec(recipe, names)
+    np.testing.assert_allclose(np.float32(names["mean"].data_array), 30_080, rtol=1e-6)
