@@ -1,8 +1,9 @@
-"""The time to load deep checkpoints, and the memory that saving takes."""
+"""The time to load deep checkpoints and torch models, and the memory to save."""
 
 import functools
 import pathlib
 import tempfile
+import unittest.mock
 
 from penzai import pz
 
@@ -16,10 +17,13 @@ from .harness import (
     duration,
     in_fresh_process,
     interleaved,
+    medians,
     seconds,
     table,
 )
 from .memory import peak_added
+
+CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def _loads(folder: pathlib.Path, count: int) -> list[object]:
@@ -46,6 +50,30 @@ def depth() -> None:
     table("A tiny Llama", ("", "loading"), rows)
     growth = times["480 blocks"] / times["48 blocks"]
     at_most("Growth with ten times the blocks", growth, 12)
+
+
+def first_load(is_checked: bool) -> Figures:
+    import transformers
+
+    module = transformers.AutoModelForCausalLM.from_pretrained(CHAT)
+    load = functools.partial(pj.lm.load, module)
+    if is_checked:
+        return {"time": seconds(load)}
+    with unittest.mock.patch("penzai_jit.lm._load.check_module"):
+        return {"time": seconds(load)}
+
+
+def module_check() -> None:
+    """Each sample is a process's first load, so it pays for the check's compiles."""
+    runs: dict[bool, list[Figures]] = {True: [], False: []}
+    for _ in range(3):
+        for is_checked, samples in runs.items():
+            samples.append(in_fresh_process(first_load, is_checked))
+    checked = medians(runs[True])["time"]
+    unchecked = medians(runs[False])["time"]
+    rows = [("without the check", duration(unchecked)), ("with it", duration(checked))]
+    table("Loading SmolLM2 from a torch model", ("", "time"), rows)
+    at_most("Seconds that the check adds", checked - unchecked, 2)
 
 
 def one_save(name: str) -> Figures:

@@ -49,6 +49,9 @@ HOOK_TABLES = (
     "_backward_hooks",
 )
 
+# Which attention function a transformers model calls. It has a setter, and no getter.
+attention_implementation = operator.attrgetter("_attn_implementation")
+
 # What a torch module's `__call__` runs. It also runs torch's global hooks.
 MODULE_CALL = "_call_impl"
 
@@ -290,6 +293,14 @@ def function_base(torch: Any) -> type:
 def treating_sizes_alike(torch: Any) -> contextlib.AbstractContextManager[object]:
     """By default an export assumes without a record that no size is 1."""
     return torch.fx.experimental._config.patch(backed_size_oblivious=True)
+
+
+def fake_rules() -> dict[Any, Callable[..., Any]]:
+    """The functions that give an export the shapes of some operations' results.
+
+    The rule for a slice fails before torch 2.13, and no public call replaces one.
+    """
+    return sys.modules["torch._subclasses.fake_impls"].op_implementations_dict
 
 
 def mismatched_trees(frame: types.FrameType) -> tuple[object, object] | None:

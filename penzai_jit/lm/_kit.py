@@ -35,7 +35,6 @@ _WHOLE = Share(0, 1, 1)
 class Weights(Protocol):
     """A `Checkpoint`, or for saving, a list of where each weight would be in one."""
 
-    def __contains__(self, key: str) -> bool: ...
     def parameter(
         self,
         label: str,
@@ -148,9 +147,9 @@ class Kit:
 
     def rope(self, settings: Fields | None = None, is_partial: bool = False) -> Layer:
         """With `is_partial`, the family may turn only a part of each head."""
-        given = self.config, settings or self.config.rope_parameters
-        layer = _rope_settings.rope(*given, self.head_size, is_partial)
-        limit = _rope_settings.max_positions(*given)
+        settings = settings or self.config.rope_parameters
+        layer = _rope_settings.rope(self.config, settings, self.head_size, is_partial)
+        limit = _rope_settings.max_positions(self.config, settings)
         self.max_positions = max(self.max_positions, limit)
         return layer
 

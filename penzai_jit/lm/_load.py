@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,30 +11,28 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from penzai.models.transformer.model_parts import TransformerLM
 
-from .._base.errors import expect
-from .._base.tracebacks import hiding_frames
+from .._base.errors import expect, require
+from .._base.tracebacks import hiding_frames, warn
 from ._checkpoints import adapters, modules
-from ._checkpoints.config import Config, SettingError, checked_config
-from ._checkpoints.files import (
-    CONFIG,
-    GENERATION_CONFIG,
-    Fields,
-    Name,
-    Source,
-    read_json,
-)
-from ._checkpoints.tensors import FileReader, Tensor, stored_tensors
+from ._checkpoints.adapter_options import check_options
+from ._checkpoints.changes import Changes
+from ._checkpoints.config import Config, blaming, checked_config, text_fields
+from ._checkpoints.files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Fields, Name
+from ._checkpoints.module_copies import without_adapters
+from ._checkpoints.sources import Source
+from ._checkpoints.tensors import FileReader, stored_tensors
 from ._checkpoints.weights import Checkpoint
 from ._families import FAMILIES
 from ._kit import Kit
 from ._layers import public
 from ._meshes import check_mesh
+from ._module_check import check_module
 
 _DTYPES = ("float32", "bfloat16", "float16")
-_NO_ADAPTER = adapters.LoraAdapter({}, {}, {})
-
-_Opened = tuple[Config, Fields | None, Checkpoint]
-"""The config, the generation config and the weights."""
+_ANOTHER_BASE = f"""\
+To use another base, such as the same model without quantisation, name it as \
+base_model_name_or_path in the adapter's {ADAPTER_CONFIG}. For an adapter on the hub, \
+do that in a copy from `hf download --local-dir`."""
 
 
 @public
@@ -54,7 +51,7 @@ def load(
 
     Args:
         name: A name on the Hugging Face hub, a folder written by `save_pretrained`, or
-            a transformers model, whose weights are copied. A PEFT LoRA adapter there is
+            a model of transformers or PEFT, whose weights are copied. A PEFT adapter is
             merged into its base model.
         dtype: "float32", "bfloat16" or "float16", whatever the files have. Norms always
             have float32 weights and compute in that.
@@ -63,8 +60,9 @@ def load(
             are on JAX's default device, and not committed to it.
 
     Raises:
-        ValueError: For a setting that is not implemented, or for weights that are
-            missing, damaged or of another shape than the config says.
+        ValueError: For a setting that is not implemented, for weights that are
+            missing, damaged or of another shape than the config says, or for a model
+            in memory that computes something else on a few tokens.
         OSError: If the files cannot be found or fetched.
 
     Examples:
@@ -78,51 +76,91 @@ def load(
     ok = chosen is not None and chosen.name in _DTYPES
     expect(ok, "dtype", f"one of {', '.join(_DTYPES)}", dtype, "", ValueError)
     check_mesh(mesh)
-    source = None if modules.is_module(name) else Source.checked(name, revision)
-    ok = source is not None or revision is None
-    expect(ok, "revision", "None for a model in memory", revision, "", ValueError)
-    try:
-        with FileReader() as reader:
-            opened = _of_files(source, reader) if source else _of_module(name)
-            config, generation, weights = opened
-            family = FAMILIES[config.model_type]
-            model = family.build(Kit(config, weights, np.dtype(dtype), mesh))
-    except SettingError as error:
-        raise ValueError(f"{source or 'The model'} {error}") from None
-    weights.check_all_read()
-    texts = config.to_json_string(), json.dumps(generation) if generation else None
-    metadata = dataclasses.replace(
-        model.metadata, config=texts[0], generation_config=texts[1]
-    )
-    return dataclasses.replace(model, metadata=metadata)
+    if modules.is_module(name):
+        ok = revision is None
+        expect(ok, "revision", "None for a model in memory", revision, "", ValueError)
+        return _from_module(name, np.dtype(dtype), mesh)
+    source = Source.checked(name, revision)
+    require("transformers", "lm")  # Before any download.
+    with FileReader() as reader:
+        return _from_files(source, reader, np.dtype(dtype), mesh)
 
 
-def _of_module(model: Any) -> _Opened:
-    modules.check_plain(model)
-    config = checked_config(model.config.to_dict(), FAMILIES)
-    generation = getattr(model, "generation_config", None)
-    tensors = functools.partial(modules.tensors_of, model)
-    weights = Checkpoint("The model", tensors, _NO_ADAPTER)
-    return config, generation and json.loads(generation.to_json_string()), weights
+def _from_module(
+    module: modules.Module, dtype: np.dtype, mesh: Mesh | None
+) -> TransformerLM:
+    modules.check_plain(module)
+    tuned = modules.transformers_model_in(module)
+    with blaming("The model"):
+        checked_config(text_fields(tuned.config.to_dict()), FAMILIES)  # Before a merge.
+        plain = without_adapters(module)
+        config = checked_config(text_fields(plain.config.to_dict()), FAMILIES)
+        tensors = functools.partial(modules.tensors_of, plain)
+        weights = Checkpoint("The model", tensors, Changes())
+        check_module(tuned, plain, config, weights)
+        return _built(
+            Kit(config, weights, dtype, mesh),
+            weights,
+            fields=json.loads(config.to_json_string()),
+            generation=modules.generation_fields(plain),
+        )
 
 
-def _of_files(source: Source, reader: FileReader) -> _Opened:
-    base, adapter = source, _NO_ADAPTER
-    if (options := adapters.adapter_config(source)) is not None:
-        adapters.check_options(source, options)
-        if not adapters.is_beside_base(source):
-            base = adapters.base_of(source, options)
-        adapter = adapters.read_adapter(source, options, reader)
-    folder = base.settings()
-    if (fields := read_json(folder / CONFIG)) is None:
+def _from_files(
+    source: Source, reader: FileReader, dtype: np.dtype, mesh: Mesh | None
+) -> TransformerLM:
+    snapshot = base = source.open()
+    options = snapshot.read_json(ADAPTER_CONFIG)
+    blaming_base = functools.partial(blaming, source)
+    if options is not None:
+        with blaming(source):
+            check_options(source, options)
+        base = adapters.base_of(snapshot, options)
+        owner = f"{base}, the base model of the adapter {source},"
+        blaming_base = functools.partial(blaming, owner, _ANOTHER_BASE)
+    all_fields = base.read_json(CONFIG)
+    if all_fields is None:
+        base.check_online()
         raise FileNotFoundError(
             f"{base} has no {CONFIG}. Pass a folder that `save_pretrained` wrote."
         )
-    config, chosen = (
-        checked_config(fields, FAMILIES),
-        fields.get("transformers_weights"),
-    )
-    tensors: Callable[[], Iterable[Tensor]]
+    with blaming_base():
+        fields = text_fields(all_fields)
+        config = checked_config(fields, FAMILIES)
+    changes = Changes()
+    if options is not None:
+        with blaming(source):
+            changes = adapters.read_adapter(snapshot, options, config, reader)
+    if changes.new_vocab_size is not None:
+        config.vocab_size = fields["vocab_size"] = changes.new_vocab_size
+    chosen = all_fields.get("transformers_weights")
     tensors = functools.partial(stored_tensors, base, chosen, reader)
-    generation = read_json(folder / GENERATION_CONFIG)
-    return config, generation, Checkpoint(base, tensors, adapter)
+    weights = Checkpoint(base, tensors, changes)
+    generation = base.read_json(GENERATION_CONFIG)
+    with blaming_base():
+        return _built(Kit(config, weights, dtype, mesh), weights, fields, generation)
+
+
+def _built(
+    kit: Kit, weights: Checkpoint, fields: Fields, generation: Fields | None
+) -> TransformerLM:
+    """Builds the model, and keeps the two configs in its metadata."""
+    config: Config = kit.config
+    family = FAMILIES[config.model_type]
+    if kit.dtype == np.float16 and getattr(family, "OVERFLOWS_FLOAT16", False):
+        warn(
+            f"The activations of {config.model_type} models outgrow float16, whose "
+            "largest number is 65,504, and then every logit is NaN.\n"
+            'Pass dtype="bfloat16".'
+        )
+    model = family.build(kit)
+    weights.check_all_read()
+    if config.eos_token_id is not None:
+        # `complete` reads the end token here, and would not know the family's default.
+        fields = {"eos_token_id": config.eos_token_id, **fields}
+    metadata = dataclasses.replace(
+        model.metadata,
+        config=json.dumps(fields),
+        generation_config=json.dumps(generation) if generation else None,
+    )
+    return dataclasses.replace(model, metadata=metadata)

@@ -28,10 +28,15 @@ def _factor(config: Config, settings: Fields) -> float:
 def max_positions(config: Config, settings: Fields) -> int:
     """The most positions that the model is made for.
 
-    With Llama 3's RoPE and LongRoPE, the config has the stretched length already.
+    With Llama 3's RoPE and LongRoPE, the config has the stretched length already. With
+    linear RoPE it has that only in Gemma 3, or if it also gives the original length.
     """
     limit: int = config.max_position_embeddings
-    if (kind := settings.get("rope_type")) in ("linear", "dynamic"):
+    kind = settings.get("rope_type")
+    if kind == "linear" and config.model_type != "gemma3_text":
+        original = _number(settings, _ORIGINAL, default=limit)
+        return max(limit, int(original * _number(settings, "factor")))
+    if kind == "dynamic":
         return max(limit, int(limit * _number(settings, "factor")))
     if kind == "yarn":
         return max(limit, int(settings[_ORIGINAL] * _factor(config, settings)))

@@ -7,13 +7,10 @@ import math
 import os
 import pathlib
 import shutil
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from penzai import pz
-from penzai.core.named_axes import NamedArray, NamedArrayBase
+from penzai.core.named_axes import NamedArrayBase
 from penzai.models.transformer.model_parts import TransformerLM
 
 from .._base.errors import expect, require
@@ -22,11 +19,12 @@ from .._base.tracebacks import hiding_frames
 from .._tree.named import to_numpy
 from .._tree.places import Place
 from . import _matching
-from ._checkpoints.config import Config, checked_config
-from ._checkpoints.files import CONFIG, GENERATION_CONFIG, INDEX, Name
+from ._checkpoints.blanks import Blanks, Wanted
+from ._checkpoints.config import DTYPE_FIELDS, Config, checked_config
+from ._checkpoints.files import CONFIG, GENERATION_CONFIG, INDEX, Fields, Name
 from ._checkpoints.folder import check_folder, replace_checkpoint
 from ._checkpoints.tensors import HEAD_KEYS
-from ._checkpoints.weights import Sizes, Stored
+from ._checkpoints.weights import Stored
 from ._families import FAMILIES
 from ._kit import Kit
 from ._layers import public
@@ -40,43 +38,11 @@ Load its checkpoint again as `fresh`, and give that these weights, without any e
     pz.bind_variables(pz.unbind_params(fresh)[0], pz.unbind_params(model)[1])"""
 
 
-class _Wanted(NamedTuple):
-    pieces: Sequence[Stored]
-    axes: Sizes
-
-
-class _NoWeights:
-    """Lets a family build its model without values, and notes where each would be."""
-
-    def __init__(self) -> None:
-        self.wanted: dict[int, _Wanted] = {}  # By the id of what stands for the value.
-
-    def __contains__(self, key: str) -> bool:
-        return False
-
-    def parameter(
-        self,
-        label: str,
-        pieces: Sequence[Stored],
-        axes: Sizes,
-        dtype: np.dtype,
-        put: object,
-    ) -> pz.ParameterValue[NamedArray]:
-        spec = jax.ShapeDtypeStruct((*axes.values(),), dtype)
-        blank = NamedArray(collections.OrderedDict(axes), spec)
-        self.wanted[id(blank)] = _Wanted(pieces, axes)
-        return pz.ParameterValue(value=blank, label=label)
-
-    def tie(self, table: Stored, head: Stored) -> bool:
-        self.tied = table.key, head.key
-        return False
-
-
 class _Portion(NamedTuple):
     """One of a weight's pieces, which is all or part of a tensor."""
 
     value: NamedArrayBase
-    wanted: _Wanted
+    wanted: Wanted
     number: int
 
     @property
@@ -124,10 +90,11 @@ def save(model: object, folder: Name) -> None:
     metadata = place.node.metadata
     if getattr(metadata, "config", None) is None:
         raise ValueError(_NO_CONFIG)
-    config = checked_config(json.loads(metadata.config), FAMILIES)
+    fields = json.loads(metadata.config)
+    config = checked_config(fields, FAMILIES)
     dtype = np.dtype(metadata.activation_dtype)
     tensors = _tensors(Place(place.node, place.path), config, dtype)
-    texts = {CONFIG: _config_text(config, dtype)}
+    texts = {CONFIG: _config_text(fields, config, dtype)}
     if metadata.generation_config:
         texts[GENERATION_CONFIG] = metadata.generation_config
     check_folder(path := pathlib.Path(folder).expanduser().resolve())
@@ -136,7 +103,7 @@ def save(model: object, folder: Name) -> None:
 
 def _tensors(place: Place, config: Config, dtype: np.dtype) -> _Tensors:
     """It unties the config if the embedding and the head have come apart."""
-    family, weights = FAMILIES[config.model_type], _NoWeights()
+    family, weights = FAMILIES[config.model_type], Blanks()
     plain = Place(family.build(Kit(config, weights, dtype)))
     found: _Tensors = collections.defaultdict(list)
     bodies = place.children()[0], plain.children()[0]
@@ -154,11 +121,19 @@ def _tensors(place: Place, config: Config, dtype: np.dtype) -> _Tensors:
     return {x if x in HEAD_KEYS else f"{prefix}.{x}": own for x, own in found.items()}
 
 
-def _config_text(config: Config, dtype: np.dtype) -> str:
+def _config_text(fields: Fields, config: Config, dtype: np.dtype) -> str:
+    """Writes the source's own fields, which its version of transformers can read.
+
+    `config` has them in the installed version's spelling. Given `rope_parameters`,
+    transformers 4 would take its default RoPE without a word.
+    """
     auto = require("transformers.models.auto.modeling_auto", "lm")
     name = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]
-    fields = json.loads(config.to_json_string())
-    fields |= {"architectures": [name], "dtype": dtype.name}
+    fields = fields | {"architectures": [name]}
+    dtype_fields = fields.keys() & DTYPE_FIELDS or [
+        "torch_dtype"
+    ]  # All versions read it.
+    fields |= dict.fromkeys(dtype_fields, dtype.name)
     fields["tie_word_embeddings"] = config.tie_word_embeddings
     return json.dumps(fields, indent=2, sort_keys=True)
 

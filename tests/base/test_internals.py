@@ -341,6 +341,8 @@ def test_what_a_translation_reads_of_torch():
     importlib.import_module("torch.fx.experimental.symbolic_shapes")
     with internals.treating_sizes_alike(torch):
         assert torch.fx.experimental._config.backed_size_oblivious
+    if torch.__version__ < "2.13":
+        assert callable(internals.fake_rules()[torch.ops.aten.slice.Tensor])
 
 
 def test_the_frames_of_jaxs_bookkeeping():
@@ -373,3 +375,11 @@ def test_how_nnx_capture_looks_for_its_module():
 
     nnx.capture(Probe(), nnx.Intermediate)
     assert askers == ["ismethod", "__instancecheck__"]
+
+
+@pytest.mark.torch
+def test_a_configs_attention_implementation():
+    import transformers
+
+    config = transformers.LlamaConfig(attn_implementation="sdpa")
+    assert internals.attention_implementation(config) == "sdpa"

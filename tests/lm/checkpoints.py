@@ -3,6 +3,9 @@
 import copy
 
 import numpy as np
+from penzai import pz
+
+import penzai_jit as pj
 
 SIZES = {
     "vocab_size": 40,
@@ -128,3 +131,8 @@ def logits_of(reference, ids=IDS):
 
 def as_matrix(logits):
     return np.asarray(logits.unwrap("seq", "vocabulary"), np.float32)
+
+
+def assert_logits(model, reference, ids=IDS):
+    ours = as_matrix(pj.OnNumpy(model)(pz.nx.wrap(np.array(ids, np.int32), "seq")))
+    np.testing.assert_allclose(ours, logits_of(reference, ids), atol=1e-3)

@@ -1,6 +1,7 @@
 """A function that plays the Hugging Face hub."""
 
 import hashlib
+import itertools
 import json
 import sys
 import urllib.parse
@@ -27,7 +28,9 @@ def publish(tmp_path, monkeypatch):
     """Gives a function that makes the folder of a repository on an in-process hub."""
     import huggingface_hub as hub
 
-    httpx, folders = http_library(), {}
+    httpx = http_library()
+    folders = {}
+    numbers = itertools.count()
 
     def answer(request):
         path = urllib.parse.unquote(request.url.path).removeprefix("/api/models")
@@ -35,10 +38,10 @@ def publish(tmp_path, monkeypatch):
         if (folder := folders.get(f"{owner}/{name}")) is None:
             return httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
         revision = rest[1] if len(rest) > 1 else "main"
-        commits = {hashlib.sha1(x.encode()).hexdigest(): x for x in folder}
-        if (revision := commits.get(revision, revision)) not in folder:
+        if revision not in folder:
             return httpx.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
-        commit, folder = hashlib.sha1(revision.encode()).hexdigest(), folder[revision]
+        folder = folder[revision]
+        commit = folder.name
         files = {
             x.relative_to(folder).as_posix(): x.read_bytes()
             for x in folder.rglob("*.*")
@@ -64,8 +67,10 @@ def publish(tmp_path, monkeypatch):
         return httpx.Response(200, headers=headers, content=files[below])
 
     def publish(name, inner, revision="main", **settings):
-        folder = tmp_path / "hub" / name / revision
-        folders.setdefault(name, {})[revision] = folder
+        """Each call is a new commit. The earlier ones stay."""
+        commit = f"{next(numbers):040x}"
+        folder = tmp_path / "hub" / name / commit
+        folders.setdefault(name, {}).update({revision: folder, commit: folder})
         inner.save_pretrained(folder)
         (folder / "config.json").write_text('{"model_type": "llama"}')
         path = folder / "tokenizer_config.json"

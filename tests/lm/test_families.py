@@ -92,6 +92,8 @@ def test_tied_embeddings_are_one_parameter(pair):
         ("llama", LINEAR | {"factor": 4.0}, 256),
         ("gpt_neox", LINEAR | {"factor": 1.5}, 96),
         ("gpt2", LINEAR, 64),
+        ("llama", LINEAR | {"original_max_position_embeddings": 16}, 64),
+        ("gemma3_text", {"full_attention": LINEAR, "sliding_attention": LINEAR}, 64),
     ],
 )
 def test_the_limit_of_each_kind_of_rope(tmp_path, name, rope, limit):

@@ -109,6 +109,23 @@ def test_half_precision(tmp_path, name, dtype):
     assert pj.lm.generate(model, TOKENS, max_new_tokens=2).named_shape == {"seq": 2}
 
 
+def test_what_float16_cannot_hold(tmp_path):
+    reference = reference_of("gemma3_text", num_hidden_layers=2)
+    reference.model.layers[0].post_feedforward_layernorm.weight.data[:] = 1e5
+    reference.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match='dtype="bfloat16"'):
+        model = pj.lm.load(tmp_path, dtype="float16")
+    assert np.isnan(as_matrix(pj.Jitted(model)(TOKENS))).all()
+    logits = pj.OnNumpy(pj.lm.load(tmp_path, dtype="bfloat16"))(TOKENS)
+    np.testing.assert_allclose(as_matrix(logits), logits_of(reference), atol=0.15)
+
+    reference = reference_of("llama").bfloat16()
+    reference.model.layers[0].mlp.up_proj.weight.data[0, 0] = 1e5
+    reference.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"up_proj\.weight that are too large"):
+        pj.lm.load(tmp_path, dtype="float16")
+
+
 @pytest.mark.parametrize(
     "prefix", ["", "_orig_mod.transformer.", "module.transformer."]
 )
@@ -147,7 +164,7 @@ def test_a_mistral_with_layer_types(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "bert"}, "model_type='bert'.*\n.*gpt2, gpt_neox"),
+        ({"model_type": "bert"}, "='bert'.*\n.*gpt2, gpt_neox.*\n.*translate_torch"),
         ({"is_causal": False}, "is_causal=False"),
         ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),

@@ -45,12 +45,14 @@ def contents(folder):
     return {x.relative_to(folder): x.is_file() and x.read_bytes() for x in found}
 
 
+@pytest.mark.filterwarnings("ignore:The activations of gemma3")
 @pytest.mark.parametrize("name", SETTINGS)
 def test_every_family(name, tmp_path):
     reference = reference_of(name)
     reference.generation_config.eos_token_id = [5, 6]
+    reference.save_pretrained(tmp_path / "source")
     for dtype in "bfloat16", "float16", "float32":
-        model = pj.lm.load(reference, dtype=dtype)
+        model = pj.lm.load(tmp_path / "source", dtype=dtype)
         pj.lm.save(model, tmp_path)
         again = pj.lm.load(tmp_path, dtype=dtype)
         assert_same(values(again), values(model), 0)
@@ -58,6 +60,32 @@ def test_every_family(name, tmp_path):
     assert type(opened).__name__ == opened.config.architectures[0]
     assert opened.generation_config.eos_token_id == [5, 6]
     np.testing.assert_allclose(logits_of(opened), logits_of(reference), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "spelling"),
+    [
+        ("llama", {"rope_theta": 500000, "rope_scaling": None}),
+        (
+            "llama",
+            {"rope_theta": 50, "rope_scaling": {"type": "linear", "factor": 2.0}},
+        ),
+        ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 50}),
+        ("gemma3_text", {"rope_theta": 50.0, "rope_local_base_freq": 9.0}),
+    ],
+)
+def test_a_config_of_transformers_4_keeps_its_spelling(tmp_path, name, spelling):
+    reference_of(name).save_pretrained(tmp_path / "source")
+    path = tmp_path / "source/config.json"
+    fields = json.loads(path.read_text())
+    del fields["rope_parameters"], fields["dtype"]
+    fields |= {"torch_dtype": "float16", "transformers_version": "4.43.0", **spelling}
+    path.write_text(json.dumps(fields))
+    model = pj.lm.load(tmp_path / "source")
+    pj.lm.save(model, tmp_path / "saved")
+    saved = json.loads((tmp_path / "saved/config.json").read_text())
+    assert saved == fields | {"torch_dtype": "float32"}
+    assert_opens(model, tmp_path / "saved")
 
 
 def test_shards_replace_one_file_and_back(model, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Tokenizers by their name on the hub, which is played here by a function."""
 
+import base64
 import json
 
 import pytest
@@ -90,3 +91,46 @@ def test_the_cache_serves_when_the_network_fails(publish, monkeypatch, failure):
 
     answer_with(fail, monkeypatch)
     assert pj.lm.load_tokenizer("a/cached").token_id("</s>") == 2
+
+
+def test_a_tokenizer_that_transformers_has_cached(publish, monkeypatch):
+    """The listing of the repository is cached too, as after a sharded download."""
+    import huggingface_hub as hub
+    import transformers
+
+    folder = publish("a/gemma", built("llama"))
+    (folder / "tokenizer.model").write_text("Not needed beside tokenizer.json.")
+    (folder / "generation_config.json").write_text('{"eos_token_id": 2}')
+    hub.snapshot_download("a/gemma", allow_patterns=["*r.json", "*r_config.json"])
+    hub.snapshot_download("a/gemma", allow_patterns=["config.json"])
+    go_offline(monkeypatch)
+    expected = transformers.AutoTokenizer.from_pretrained("a/gemma").encode("in Paris")
+    ours = pj.lm.load_tokenizer("a/gemma").encode("in Paris")
+    assert ours.unwrap("seq").tolist() == expected
+
+
+def test_transformers_chooses_the_files(publish, monkeypatch):
+    import transformers
+
+    folder = publish("a/tekken", built("llama"))
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    (folder / "config.json").write_text('{"model_type": "mistral"}')
+    pieces = [*(bytes([x]) for x in range(256)), b"in", b"ar"]
+    vocabulary = [
+        {"rank": rank, "token_bytes": base64.b64encode(x).decode(), "token_str": None}
+        for rank, x in enumerate(pieces)
+    ]
+    special = [
+        {"rank": rank, "token_str": x, "is_control": True}
+        for rank, x in enumerate(["<unk>", "<s>", "</s>", "<pad>"])
+    ]
+    config = {"pattern": r" ?\w+", "version": "v7", "default_num_special_tokens": 4}
+    config |= {"default_vocab_size": 262, "num_vocab_tokens": 258}
+    tekken = {"config": config, "vocab": vocabulary, "special_tokens": special}
+    (folder / "tekken.json").write_text(json.dumps(tekken))
+    expected = transformers.AutoTokenizer.from_pretrained(folder).encode("in Paris")
+    for _ in "online", "offline":
+        ours = pj.lm.load_tokenizer("a/tekken").encode("in Paris")
+        assert ours.unwrap("seq").tolist() == expected
+        go_offline(monkeypatch)

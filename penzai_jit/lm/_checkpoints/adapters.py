@@ -1,193 +1,227 @@
 """Reads a LoRA adapter that PEFT has saved, as changes to its base model's weights."""
 
-import math
+import functools
 import re
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 
-from .config import SettingError, is_number, refuse, reject
-from .files import ADAPTER_CONFIG, CONFIG, Fields, Source, read_json
-from .tensors import FLOATS, FileReader, Tensor, bare, by_bare_key
+from . import adapter_options
+from .changes import Changes, LowRankUpdate, TrainedTokens
+from .config import Config, SettingError, reject
+from .files import ADAPTER_CONFIG, CONFIG, Fields
+from .sources import Snapshot, Source
+from .tensors import (
+    FLOATS,
+    HEAD,
+    FileReader,
+    Tensor,
+    bare,
+    by_bare_key,
+    expert_matrices,
+)
 
-_FILE, _PREFIX = "adapter_model.safetensors", "base_model.model."
+_FILE = "adapter_model.safetensors"
+_PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(\.weight)?")
-_APPLIED = {
-    *("alpha_pattern", "base_model_name_or_path", "bias", "exclude_modules"),
-    *("init_lora_weights", "layers_pattern", "layers_to_transform", "lora_alpha"),
-    *("modules_to_save", "peft_type", "r", "rank_pattern", "revision"),
-    *("target_modules", "task_type", "use_rslora"),
-}
-# PEFT sets `fan_in_fan_out` by the kind of layer, whatever the config says.
-_WITHOUT_EFFECT = {
-    *("auto_mapping", "eva_config", "fan_in_fan_out", "inference_mode"),
-    *("lora_dropout", "megatron_core", "peft_version", "qalora_group_size"),
-}
-# Most of the others also change the base model's weights.
-_PLAIN_STARTS = True, False, "gaussian", "eva", "orthogonal"
-_THROUGH_PEFT = """
-PEFT can merge it, if you trust it and have torch:
-    pj.lm.load(peft.AutoPeftModelForCausalLM.from_pretrained({}).merge_and_unload())"""
+_TOKENS = ".trainable_tokens_delta"
+# The attributes in which PEFT's layers hold the layer that they replace.
+_WRAPPERS = re.compile(
+    r"\.(base_layer|modules_to_save|original_module|token_adapter)\b"
+)
+_STACKS = "gate_up_proj", "down_proj"  # In the order in which PEFT wraps them.
+_MODEL_WEIGHTS = re.compile(r"(?!adapter_).*\.safetensors|pytorch_model.*\.bin")
+
+_BOTH_READINGS = """\
+{0} also holds a whole model, and its files do not say if the adapter is merged into it.
+If it is, load a copy of those files without adapter_config.json.
+If that model is the base, set base_model_name_or_path to {0.source.name!r}."""
+
+_Pair = dict[str, Tensor]
+"""A target's two LoRA matrices, under "A" and "B"."""
 
 
-class LowRankUpdate(NamedTuple):
-    """Adds `scale * up @ down` to a matrix whose rows are outputs."""
-
-    down: Tensor
-    up: Tensor
-    scale: float
-    is_table: bool  # An embedding's rows are inputs.
-
-    def factors(self, is_input_first: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Two matrices whose product is laid out as the weight is."""
-        down, up = (x.rows(0, x.shape[0]).astype(np.float32) for x in self[:2])
-        up *= self.scale
-        return (down.T, up.T) if is_input_first or self.is_table else (up, down)
+def holds_a_model(adapter: Snapshot) -> bool:
+    """Whether there is a whole model beside the adapter."""
+    if not (adapter.folder / CONFIG).is_file():
+        return False
+    return any(map(_MODEL_WEIGHTS.fullmatch, adapter.file_names()))
 
 
-class LoraAdapter(NamedTuple):
-    """Each is by the bare key of the base model's weight."""
+def base_of(
+    adapter: Snapshot, options: Fields, *, allow_uncached: bool = False
+) -> Snapshot:
+    """Opens the base model that the adapter names, as PEFT does.
 
-    updates: dict[str, LowRankUpdate]
-    copies: dict[str, Tensor]  # Weights of one layer's own, as of `modules_to_save`.
-    base: dict[str, Tensor]  # New values, for all the layers that share the weight.
-
-
-def adapter_config(source: Source) -> Fields | None:
-    return read_json(source.settings() / ADAPTER_CONFIG)
-
-
-def is_beside_base(source: Source) -> bool:
-    """On the hub, transformers takes the base that the adapter names in any case."""
-    folder = source.settings()
-    weights = {x.name for x in folder.glob("*.safetensors")} - {_FILE}
-    has_weights = bool(weights) or any(folder.glob("pytorch_model*.bin"))
-    return source.is_folder() and (folder / CONFIG).is_file() and has_weights
+    Weights beside the adapter are no substitute, as they often have it merged in.
+    """
+    try:
+        return _named_base(adapter, options, allow_uncached)
+    except (OSError, ValueError) as error:
+        if holds_a_model(adapter):
+            error.args = (f"{error}\n{_BOTH_READINGS.format(adapter)}",)
+        raise
 
 
-def base_of(source: Source, fields: Fields) -> Source:
-    name, revision = fields.get("base_model_name_or_path"), fields.get("revision")
+def _named_base(adapter: Snapshot, options: Fields, allow_uncached: bool) -> Snapshot:
+    name = options.get("base_model_name_or_path")
+    revision = options.get("revision")
     if not (isinstance(name, str) and name and isinstance(revision, str | None)):
         raise ValueError(
-            f"{source} is an adapter, with base_model_name_or_path={name!r} and "
+            f"{adapter} is an adapter, with base_model_name_or_path={name!r} and "
             f"revision={revision!r}.\nName its base model in {ADAPTER_CONFIG}."
         )
-    base = Source(name, revision or None)
+    source = Source(name, revision or None)
+    is_beside = source.is_same_as(adapter.source)
+    if is_beside and holds_a_model(adapter):
+        return adapter
+    note = f"That is the base_model_name_or_path of the adapter {adapter}."
     try:
-        is_adapter = adapter_config(base) is not None
+        base = source.open(allow_uncached=allow_uncached)
     except OSError as error:
-        error.add_note(f"That is the base_model_name_or_path of the adapter {source}.")
+        error.args = (f"{error}\n{note}",)
         raise
-    if is_adapter:
+    if base.read_json(ADAPTER_CONFIG) is not None:
         raise ValueError(
-            f"The base_model_name_or_path of {source} is {base}, which is an adapter "
+            f"The base_model_name_or_path of {adapter} is {base}, which is an adapter "
             f"too.\nName a whole model in {ADAPTER_CONFIG}."
         )
+    if not (allow_uncached or (base.folder / CONFIG).is_file()):
+        base.check_online()
+        raise FileNotFoundError(f"{base} has no {CONFIG}.\n{note}")
     return base
 
 
-def check_options(source: Source, fields: Fields) -> None:
-    if (kind := fields.get("peft_type")) != "LORA":
-        refuse("peft_type", kind, "a LoRA adapter")
-    if (task := fields.get("task_type")) not in (None, "CAUSAL_LM"):
-        refuse("task_type", task, "the task 'CAUSAL_LM'")
-    others = [x for x in fields if fields[x] and x not in _APPLIED | _WITHOUT_EFFECT]
-    if fields.get("init_lora_weights", True) not in _PLAIN_STARTS:
-        others.append("init_lora_weights")
-    for name in others:
-        raise SettingError(
-            f"has an adapter with {name}={fields[name]!r}, which is not implemented."
-            + _THROUGH_PEFT.format(source.as_arguments())
-        )
-    if not isinstance(is_stabilised := fields.get("use_rslora"), bool | None):
-        reject("use_rslora", is_stabilised, "true or false")
-
-
-def read_adapter(source: Source, fields: Fields, reader: FileReader) -> LoraAdapter:
-    if not (file := source.fetch(_FILE) / _FILE).is_file():
+def read_adapter(
+    adapter: Snapshot, options: Fields, base_config: Config, reader: FileReader
+) -> Changes:
+    adapter.fetch(_FILE)
+    if not (adapter.folder / _FILE).is_file():
+        adapter.check_online()
         raise FileNotFoundError(
-            f"{source} has {ADAPTER_CONFIG}, but no {_FILE}. A .bin file is not read."
-            + _THROUGH_PEFT.format(source.as_arguments())
+            f"{adapter} has {ADAPTER_CONFIG}, but no {_FILE}. A .bin file is not "
+            f"read.\n{adapter_options.through_peft(adapter.source)}"
         )
-    adapter = LoraAdapter({}, {}, {})
-    factors: dict[tuple[str, bool], dict[str, Tensor]] = {}
-    for key, tensor in by_bare_key(reader.tensors(file), source).items():
-        if found := _FACTOR.fullmatch(key):
-            factors.setdefault((found[1], bool(found[2])), {})[found[3]] = tensor
-        elif any(f"{bare(x)}." in key for x in _listed(fields, "modules_to_save", str)):
-            adapter.copies[key] = tensor
+    changes = Changes()
+    pairs: dict[tuple[str, bool], _Pair] = {}
+    for tensor in by_bare_key(reader.tensors(adapter.folder / _FILE), adapter).values():
+        factor = _FACTOR.fullmatch(tensor.key.removeprefix(_PREFIX))
+        if factor:
+            pairs.setdefault((factor[1], bool(factor[2])), {})[factor[3]] = tensor
         else:
-            adapter.base[key.replace(".base_layer.", ".")] = tensor
-    for (module, is_table), pair in factors.items():
-        adapter.updates[f"{module}.weight"] = _update(pair, is_table, fields)
-    if not factors:
+            _add_weight(changes, tensor, options)
+    if not pairs:
         raise SettingError(f"has no LoRA matrices in {_FILE}.\nSave it again.")
-    return adapter
+    for (wrapped, is_table), pair in pairs.items():
+        _check_pair(wrapped, pair)
+        if _WRAPPERS.sub("", wrapped).endswith(".experts"):
+            changes.updates.update(_of_experts(wrapped, pair, options, base_config))
+        else:
+            module = _WRAPPERS.sub("", wrapped)
+            update = _of_matrix(module, pair, is_table, options)
+            changes.updates[bare(f"{module}.weight")] = update
+    vocab_size = changes.vocab_size(base_config.vocab_size)
+    if vocab_size != base_config.vocab_size:
+        changes.new_vocab_size = vocab_size
+    return changes
 
 
-def _update(pair: dict[str, Tensor], is_table: bool, fields: Fields) -> LowRankUpdate:
-    key = next(iter(pair.values())).key
-    module = key.removeprefix(_PREFIX).partition(".lora_")[0]
+def _add_weight(changes: Changes, tensor: Tensor, options: Fields) -> None:
+    """Files a tensor that is not a LoRA matrix under the weight that it changes."""
+    name = _WRAPPERS.sub("", tensor.key.removeprefix(_PREFIX))
+    key = bare(name)
+    copied = adapter_options.listed(options, "modules_to_save", str)
+    if name.endswith(_TOKENS):
+        module = name.removesuffix(_TOKENS)
+        ids = adapter_options.trained_ids(module, options)
+        weight = bare(f"{module}.weight")
+        if ids is not None:
+            changes.tokens[weight] = TrainedTokens(ids, tensor)
+        elif weight != HEAD:  # A tied head's are only a copy of the embedding's.
+            field = "trainable_token_indices"
+            reject(field, options[field], f"an object that names {module}")
+    elif ".original_module." in tensor.key:
+        changes.base[key] = tensor
+    elif any(f"{bare(x)}." in key for x in copied):
+        changes.copies[key] = tensor
+    else:
+        changes.base[key] = tensor
+
+
+def _check_pair(module: str, pair: _Pair) -> None:
     are_matrices = all(len(x.shape) == 2 and x.dtype in FLOATS for x in pair.values())
     if len(pair) != 2 or not are_matrices:
         raise SettingError(
             f"lacks lora_A or lora_B for {module}, as a matrix.\nSave it again."
         )
-    if not _is_target(module, fields):
-        raise SettingError(
-            f"has LoRA matrices for {module}, which target_modules, exclude_modules "
-            "or layers_to_transform leave out.\nUse the config that was saved with it."
-        )
-    rank = _for_module(module, fields, "r", "rank_pattern")
-    alpha = _for_module(module, fields, "lora_alpha", "alpha_pattern")
-    if not 0 < pair["A"].shape[0] == pair["B"].shape[1] == rank:
-        reject("r", rank, f"{pair['A'].shape[0]}, the rank of {key}")
-    scale = alpha / (math.sqrt(rank) if fields.get("use_rslora") else rank)
-    return LowRankUpdate(pair["A"], pair["B"], scale, is_table)
 
 
-def _listed(fields: Fields, field: str, cls: type) -> list[Any]:
-    given = fields.get(field)
-    items = given if isinstance(given, list) else [given] * (given is not None)
-    if not all(type(x) is cls for x in items):
-        reject(field, given, f"a list of {cls.__name__}")
-    return items
+def _not_a_target(module: str) -> SettingError:
+    return SettingError(
+        f"has LoRA matrices for {module}, which target_modules, target_parameters, "
+        "exclude_modules or layers_to_transform leave out.\nUse the config that was "
+        "saved with it."
+    )
 
 
-def _matching(patterns: Iterable[str], module: str, prefix: str = "") -> list[str]:
-    try:
-        return [x for x in patterns if re.fullmatch(f"{prefix}({x})", module)]
-    except re.error as error:
-        raise SettingError(
-            f"has {error.pattern!r} in {ADAPTER_CONFIG}, which is not a regular "
-            f"expression ({error}).\nCorrect the file."
-        ) from None
+def _checked_scale(target: str, pair: _Pair, options: Fields, count: int = 1) -> float:
+    """`count` is the number of matrices whose factors are stacked in the pair."""
+    rank, scale = adapter_options.rank_and_scale(target, options)
+    down = pair["A"]
+    if not down.shape[0] == pair["B"].shape[1] == rank * count:
+        reject("r", rank, f"{down.shape[0] // count}, the rank of {down.key}")
+    return scale
 
 
-def _is_target(module: str, fields: Fields) -> bool:
-    def is_among(field: str) -> bool:
-        names = _listed(fields, field, str)
-        if isinstance(fields.get(field), str):
-            return names == ["all-linear"] or bool(_matching(names, module))
-        return any(f".{module}".endswith(f".{name}") for name in names)
+def _of_matrix(
+    module: str, pair: _Pair, is_table: bool, options: Fields
+) -> LowRankUpdate:
+    def factors() -> tuple[np.ndarray, np.ndarray]:
+        return pair["B"].whole(), pair["A"].whole()
 
-    blocks = _listed(fields, "layers_to_transform", int)
-    index = re.search(r"\.(\d+)\.", module)
-    is_left_out = blocks and index and int(index[1]) not in blocks
-    if is_left_out or is_among("exclude_modules"):
-        return False
-    return fields.get("target_modules") is None or is_among("target_modules")
+    key = pair["A"].key
+    parameter = f"{module}.weight"
+    if adapter_options.is_among(parameter, options, "target_parameters"):
+        scale = _checked_scale(parameter, pair, options)
+        return LowRankUpdate(key, factors, scale, product_rows="rows")
+    # PEFT saves the factors of a tied head, though it lists only the embedding.
+    is_tied_head = options.get("ensure_weight_tying") and bare(parameter) == HEAD
+    if not (is_tied_head or adapter_options.is_target(module, options)):
+        raise _not_a_target(module)
+    scale = _checked_scale(module, pair, options)
+    return LowRankUpdate(key, factors, scale, "columns" if is_table else "outputs")
 
 
-def _for_module(module: str, fields: Fields, field: str, exceptions: str) -> float:
-    """A number that the first matching pattern sets, or else the field for all."""
-    if not isinstance(patterns := fields.get(exceptions) or {}, dict):
-        reject(exceptions, patterns, "an object")
-    if found := _matching(patterns, module, r"(.*\.)?"):
-        field, value = exceptions, patterns[found[0]]
-    else:
-        value = fields.get(field, 8)  # That is PEFT's default for both.
-    if not (is_number(value) and abs(value) < 1e38):
-        reject(field, value, "a number")
-    return value
+def _of_experts(
+    wrapped: str, pair: _Pair, options: Fields, base_config: Config
+) -> Iterator[tuple[str, LowRankUpdate]]:
+    """Divides the update of a stack of experts into one for each of their matrices.
+
+    PEFT wraps the experts once for each stack that it targets. So with both, the keys
+    of "gate_up_proj" have one "base_layer" in them, and those of "down_proj" none.
+    """
+    module = _WRAPPERS.sub("", wrapped)
+    stacks = [f"{module}.{name}" for name in reversed(_STACKS)]
+    outermost_first = [
+        x for x in stacks if adapter_options.is_among(x, options, "target_parameters")
+    ]
+    depth = wrapped.count(".base_layer")
+    if depth >= len(outermost_first):
+        raise _not_a_target(module)
+    stack = outermost_first[depth]
+    count = getattr(base_config, "num_experts", 1)
+    scale = _checked_scale(stack, pair, options, count)
+    down = pair["A"]
+    up = pair["B"]
+    rank = down.shape[0] // count
+    whole_up = functools.cache(up.whole)
+
+    def factors(expert: int, span: range) -> tuple[np.ndarray, np.ndarray]:
+        """An expert's rows of A lie together, and its columns of B are spread out."""
+        rows = down.rows(expert * rank, (expert + 1) * rank).astype(np.float32)
+        return whole_up()[span.start : span.stop, expert::count], rows
+
+    for expert in range(count):
+        for key, span in expert_matrices(stack, expert, up.shape[0]).items():
+            read = functools.partial(factors, expert, span)
+            yield bare(key), LowRankUpdate(down.key, read, scale, product_rows="rows")

@@ -1,7 +1,9 @@
 """Checks a config, and has transformers fill in its defaults and rename old fields."""
 
+import contextlib
+import copy
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any, NoReturn
 
 from ..._base.errors import require
@@ -17,11 +19,10 @@ _MUST_BE_OFF = (
     "quantization_config",
     "use_bidirectional_attention",
 )
-# These say how the files were written, which a saved model has to say anew.
-_OF_THE_FILES = (
-    *("_name_or_path", "architectures", "auto_map", "dtype", "torch_dtype"),
-    *("transformers_version", "transformers_weights"),
-)
+# These point at the source's files and classes, which a saved model does not have.
+_OF_THE_SOURCE = "_name_or_path", "architectures", "auto_map", "transformers_weights"
+DTYPE_FIELDS = "dtype", "torch_dtype"
+"""The names of one setting, since transformers 4.56 and before it."""
 # The largest of each size. Work in proportion to the first few starts before any weight
 # has shown whether they are true.
 _SIZES = {
@@ -50,6 +51,15 @@ class SettingError(ValueError):
     """
 
 
+@contextlib.contextmanager
+def blaming(owner: object, advice: str = "") -> Iterator[None]:
+    """Puts a checkpoint's name before the message of any `SettingError`."""
+    try:
+        yield
+    except SettingError as error:
+        raise ValueError(f"{owner} {error}\n{advice}".rstrip()) from None
+
+
 def refuse(field: str, value: object, allowed: str) -> NoReturn:
     raise SettingError(
         f"has {field}={value!r}, which is not implemented.\n"
@@ -74,13 +84,25 @@ def positive(field: str, value: Any) -> float:
     return value
 
 
+def text_fields(fields: Fields) -> Fields:
+    """Picks the settings of the text model, spelled as the source spells them."""
+    text = _of_text_model(fields)
+    return {key: value for key, value in text.items() if key not in _OF_THE_SOURCE}
+
+
 def checked_config(fields: Fields, families: Collection[str]) -> Config:
-    """The config of the text model."""
+    """Makes the config of a text model from its `text_fields`."""
     transformers = require("transformers", "lm")
-    fields = {k: v for k, v in _of_text_model(fields).items() if k not in _OF_THE_FILES}
+    # transformers writes its own spelling into the dicts that it is given.
+    fields = copy.deepcopy({k: v for k, v in fields.items() if k not in DTYPE_FIELDS})
     family = fields.pop("model_type", None)
     if not isinstance(family, str) or family not in families:
-        refuse("model_type", family, f"one of {', '.join(families)}")
+        raise SettingError(
+            f"has model_type={family!r}, which is not implemented.\n"
+            f"Choose a model with one of {', '.join(families)}.\n"
+            "Or load it with transformers, and pass that module to "
+            "`pj.translate_torch`, which takes other families too."
+        )
     _check(fields)
     try:
         return transformers.AutoConfig.for_model(family, **fields)
@@ -93,7 +115,10 @@ def _of_text_model(fields: Fields) -> Fields:
         return fields
     if not isinstance(text := fields.get("text_config"), dict):
         reject("text_config", text, "an object")
-    outer = "bos_token_id", "eos_token_id", "pad_token_id", "quantization_config"
+    outer = (
+        *("bos_token_id", "eos_token_id", "pad_token_id", "quantization_config"),
+        *("transformers_version", *DTYPE_FIELDS),
+    )
     return {
         **text,
         **{key: fields[key] for key in outer if fields.get(key) is not None},

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import math
 import pathlib
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -11,9 +13,14 @@ import numpy as np
 
 from ..._base.aliases import Axes
 from ..._base.errors import require
-from .files import INDEX, SINGLE, Source, is_inside, read_json
+from .files import INDEX, SINGLE, is_inside, read_json
+from .sources import Snapshot
+
+Slices = tuple[slice, ...]
 
 HEAD_KEYS = "lm_head.weight", "embed_out.weight"
+HEAD = "lm_head.weight"  # This and the next are bare keys.
+EMBEDDINGS = "embed_tokens.weight", "embed_in.weight", "wte.weight"
 FLOATS = ("F64", "F32", "F16", "BF16")
 
 # The base model's attribute, and what PEFT, `torch.compile` and `DataParallel` put
@@ -21,10 +28,12 @@ FLOATS = ("F64", "F32", "F16", "BF16")
 _PREFIXES = re.compile(
     r"^((transformer|gpt_neox|(language_|base_)?model|_orig_mod|module)\.)+"
 )
+_STACKED = re.compile(r"(.+\.experts)\.(gate_up_proj|down_proj)")
 _VISION = "vision_tower.", "multi_modal_projector."
 # What has been read of a file stays in memory until the file is closed, and opening it
 # takes time for each tensor in it. So it is opened anew after this many bytes for each.
 _BYTES_FOR_EACH_TENSOR = 8 << 10
+_ENTRIES_AT_ONCE = 1 << 19
 
 _PICKLES = """\
 {0} has no {1}. Other formats, such as pytorch_model.bin, are pickles, which can run \
@@ -37,7 +46,23 @@ class Tensor(NamedTuple):
     key: str  # As it is stored.
     shape: Axes
     dtype: str  # By the names of safetensors.
-    rows: Callable[[int, int], np.ndarray]  # From a start to a stop.
+    read: Callable[[Slices], np.ndarray]
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        return self.read((slice(start, stop),))
+
+    def whole(self) -> np.ndarray:
+        return self.rows(0, self.shape[0]).astype(np.float32)
+
+    def with_rows(
+        self, shape: Axes, rows: Callable[[int, int], np.ndarray]
+    ) -> "Tensor":
+        """Derives a tensor, whose rows `rows` computes from a start to a stop."""
+
+        def read(index: Slices) -> np.ndarray:
+            return rows(index[0].start, index[0].stop)[:, *index[1:]]
+
+        return self._replace(shape=shape, read=read)
 
 
 def bare(key: str) -> str:
@@ -45,16 +70,54 @@ def bare(key: str) -> str:
     return _PREFIXES.sub("", key).replace("embed_out", "lm_head")
 
 
+def row_spans(shape: Axes) -> Iterator[tuple[int, int]]:
+    """Divides a tensor's rows into spans that take little memory."""
+    count = max(_ENTRIES_AT_ONCE // math.prod(shape[1:]), 1)
+    return ((x, min(x + count, shape[0])) for x in range(0, shape[0], count))
+
+
 def by_bare_key(tensors: Iterable[Tensor], owner: object) -> dict[str, Tensor]:
-    """The tensors of the text model."""
-    found: dict[str, Tensor] = {}
-    for tensor in tensors:
-        if (first := found.setdefault(bare(tensor.key), tensor)) is not tensor:
+    """Keys the tensors of the text model, with one for each matrix of each expert."""
+    keyed: dict[str, Tensor] = {}
+    for tensor in itertools.chain.from_iterable(map(_unstacked, tensors)):
+        first = keyed.setdefault(bare(tensor.key), tensor)
+        if first is not tensor:
             raise ValueError(
                 f"{owner} has one weight twice, as {first.key} and {tensor.key}.\n"
                 "Save it again, to an empty folder."
             )
-    return {key: x for key, x in found.items() if not key.startswith(_VISION)}
+    return {key: x for key, x in keyed.items() if not key.startswith(_VISION)}
+
+
+def expert_matrices(stack: str, expert: int, row_count: int) -> dict[str, range]:
+    """Maps the keys of an expert's matrices to their rows in its layer of a stack.
+
+    Most files have a tensor for each matrix. transformers stacks them in memory, as
+    "experts.down_proj" and as "experts.gate_up_proj", where the gate's rows come first.
+    """
+    owner, _, stack_name = stack.rpartition(".")
+    names = stack_name.removesuffix("_proj").split("_")
+    size = row_count // len(names)
+    return {
+        f"{owner}.{expert}.{name}_proj.weight": range(i * size, (i + 1) * size)
+        for i, name in enumerate(names)
+    }
+
+
+def _unstacked(tensor: Tensor) -> Iterator[Tensor]:
+    if not (_STACKED.fullmatch(tensor.key) and len(tensor.shape) == 3):
+        yield tensor
+        return
+
+    def rows(expert: int, span: range, start: int, stop: int) -> np.ndarray:
+        index = slice(expert, expert + 1), slice(span.start + start, span.start + stop)
+        return tensor.read(index)[0]
+
+    experts, row_count, width = tensor.shape
+    for expert in range(experts):
+        for key, span in expert_matrices(tensor.key, expert, row_count).items():
+            expert_rows = functools.partial(rows, expert, span)
+            yield tensor.with_rows((len(span), width), expert_rows)._replace(key=key)
 
 
 class FileReader(contextlib.ExitStack):
@@ -68,11 +131,11 @@ class FileReader(contextlib.ExitStack):
         keys = self._open(file).keys()
         for key in keys:
             view = self._open(file).get_slice(key)
-            rows = functools.partial(self._rows, file, key)
-            yield Tensor(key, (*view.get_shape(),), view.get_dtype(), rows)
+            read = functools.partial(self._read, file, key)
+            yield Tensor(key, (*view.get_shape(),), view.get_dtype(), read)
 
-    def _rows(self, file: pathlib.Path, key: str, start: int, stop: int) -> np.ndarray:
-        data = self._open(file).get_slice(key)[start:stop]
+    def _read(self, file: pathlib.Path, key: str, index: Slices) -> np.ndarray:
+        data = self._open(file).get_slice(key)[index]
         self._bytes_left -= data.nbytes
         return data
 
@@ -94,9 +157,11 @@ class FileReader(contextlib.ExitStack):
 
 
 def stored_tensors(
-    source: Source, chosen: object, reader: FileReader
+    snapshot: Snapshot, chosen: object, reader: FileReader
 ) -> Iterator[Tensor]:
     """Those in a checkpoint's files. `chosen` is the file that its config names."""
+    source = snapshot.source
+    folder = snapshot.folder
     if not (
         chosen is None or is_inside(chosen, ".safetensors", ".safetensors.index.json")
     ):
@@ -105,9 +170,10 @@ def stored_tensors(
             "safetensors file or their index, inside the checkpoint."
         )
     names = [SINGLE, INDEX] if chosen is None else [str(chosen)]
-    folder = source.fetch(*names)
+    snapshot.fetch(*names)
     file = next((folder / x for x in names if (folder / x).is_file()), None)
     if file is None:
+        snapshot.check_online()
         raise FileNotFoundError(
             _PICKLES.format(source, names[0], source.as_arguments())
         )
@@ -116,9 +182,10 @@ def stored_tensors(
         return
     homes = _weight_map(file)
     shards = sorted(set(homes.values()))
-    folder = source.fetch(*shards)
+    snapshot.fetch(*shards)
     for shard in shards:
         if not (folder / shard).is_file():
+            snapshot.check_online()
             raise FileNotFoundError(
                 f"{source} lacks the shard {shard}, which its index lists. Copy it "
                 "again."

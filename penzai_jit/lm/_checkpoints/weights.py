@@ -4,7 +4,7 @@ import collections
 import functools
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -14,13 +14,12 @@ from penzai.core.named_axes import NamedArray
 
 from ..._base.aliases import Axes
 from ..._base.tracebacks import warn
-from .adapters import LoraAdapter
-from .tensors import FLOATS, Tensor, bare, by_bare_key
+from .changes import Changes
+from .tensors import FLOATS, Tensor, bare, by_bare_key, row_spans
 
 Sizes = dict[str, int]
 
 _BUFFERS = re.compile(r"(attn|attention)\.(masked_)?bias$|\.inv_freq$")  # Not weights.
-_CHUNK = 1 << 19
 _ALIGNMENT = 64
 
 
@@ -59,11 +58,6 @@ def _aligned(shape: Axes, dtype: np.dtype) -> np.ndarray:
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
-def _chunks(shape: Axes) -> Iterator[tuple[int, int]]:
-    rows = max(_CHUNK // math.prod(shape[1:]), 1)
-    return ((x, min(x + rows, shape[0])) for x in range(0, shape[0], rows))
-
-
 class Checkpoint:
     """A checkpoint's tensors, with its adapter merged in.
 
@@ -71,7 +65,7 @@ class Checkpoint:
     """
 
     def __init__(
-        self, name: object, listed: Callable[[], Iterable[Tensor]], adapter: LoraAdapter
+        self, name: object, listed: Callable[[], Iterable[Tensor]], adapter: Changes
     ) -> None:
         self._name, self._listed, self._adapter = name, listed, adapter
         self._read = set[str]()
@@ -79,9 +73,6 @@ class Checkpoint:
     @functools.cached_property
     def _tensors(self) -> dict[str, Tensor]:
         return by_bare_key(self._listed(), self._name)
-
-    def __contains__(self, key: str) -> bool:
-        return bare(key) in self._tensors
 
     def parameter(
         self,
@@ -92,7 +83,7 @@ class Checkpoint:
         put: Callable[[np.ndarray], jax.Array],
     ) -> pz.Parameter[NamedArray]:
         """A weight, which is made of some pieces of equal size, one after the other."""
-        tensors = list(map(self._checked, pieces))
+        tensors = list(map(self.tensor, pieces))
         data = _aligned((*axes.values(),), dtype)
         for own, tensor, target in zip(
             pieces, tensors, data.reshape(len(pieces), -1), strict=True
@@ -107,31 +98,29 @@ class Checkpoint:
         value = NamedArray(collections.OrderedDict(axes), array)
         return pz.Parameter(value=value, label=label)
 
-    def _fill(self, target: np.ndarray, own: Stored, tensor: Tensor) -> None:
-        factors = None
-        if update := self._adapter.updates.get(bare(own.key)):
-            factors = update.factors(own.is_input_first)
-            if (len(factors[0]), factors[1].shape[1]) != own.shape:
-                raise ValueError(
-                    f"{update.down.key} and its lora_B do not fit {tensor.key} of "
-                    f"{self._name}, with the shape {own.shape}.\nUse the base model "
-                    "that the adapter was trained on."
-                )
-        for start, stop in _chunks(own.shape):
+    def _fill(self, target: np.ndarray, stored: Stored, tensor: Tensor) -> None:
+        can_overflow = target.dtype == np.float16 and tensor.dtype != "F16"
+        for start, stop in row_spans(stored.shape):
             rows = tensor.rows(start, stop)
-            if factors:
-                rows = rows.astype(np.float32) + factors[0][start:stop] @ factors[1]
-            target[start:stop] = rows
-        if own.offset:
-            target += own.offset
+            with np.errstate(over="ignore"):
+                target[start:stop] = rows
+            if can_overflow and _has_overflowed(rows, target[start:stop]):
+                raise ValueError(
+                    f"{self._name} has numbers in {tensor.key} that are too large for "
+                    'float16.\nPass dtype="bfloat16".'
+                )
+        if stored.offset:
+            target += stored.offset
 
-    def _checked(self, own: Stored) -> Tensor:
-        key, name, adapter = bare(own.key), self._name, self._adapter
+    def tensor(self, stored: Stored) -> Tensor:
+        """Finds and checks a tensor. Its rows come with the adapter's changes."""
+        key = bare(stored.key)
+        name = self._name
         self._read.add(key)
-        tensor = adapter.copies.get(key) or adapter.base.get(key)
-        if (tensor := tensor or self._tensors.get(key)) is None:
+        tensor = self._adapter.replacement(key) or self._tensors.get(key)
+        if tensor is None:
             raise ValueError(
-                f"{name} lacks the weight {own.key}, which its config calls for.\n"
+                f"{name} lacks the weight {stored.key}, which its config calls for.\n"
                 "Save the whole language model with its head: `AutoModelForCausalLM`."
             )
         if tensor.dtype not in FLOATS:
@@ -139,44 +128,57 @@ class Checkpoint:
                 f"{name} stores {tensor.key} as {tensor.dtype}. Quantised weights "
                 "cannot be loaded: choose a checkpoint with floats."
             )
-        if tensor.shape != own.shape:
+        tensor = self._adapter.with_tokens(key, tensor)
+        if tensor.shape != stored.shape:
             raise ValueError(
                 f"{name} has {tensor.key} with the shape {tensor.shape}, but its "
-                f"config calls for {own.shape}.\nUse the config that was saved with it."
+                f"config calls for {stored.shape}.\n"
+                "Use the config that was saved with it."
             )
-        return tensor
+        update = self._adapter.updates.get(key)
+        if update is None:
+            return tensor
+        return update.added_to(tensor, stored.is_input_first, owner=name)
 
     def tie(self, table: Stored, head: Stored) -> bool:
         """Lets either stand in for the other, and says if they are then one weight."""
-        keys, adapter = (bare(table.key), bare(head.key)), self._adapter
-        for tensors in self._tensors, adapter.base:
+        keys = bare(table.key), bare(head.key)
+        for tensors in self._tensors, self._adapter.base:
             for key, other in keys, keys[::-1]:
                 if other in tensors:
                     tensors.setdefault(key, tensors[other])
-        a, b = self._checked(table), self._checked(head)
-        if any(key in adapter.updates or key in adapter.copies for key in keys):
-            return False
-        spans = () if a is b else _chunks(table.shape)
+        self._adapter.tie_tokens(*keys)
+        a = self.tensor(table)
+        b = self.tensor(head)
+        spans = () if a is b else row_spans(table.shape)
         if all(np.array_equal(a.rows(*x), b.rows(*x), equal_nan=True) for x in spans):
             return True
-        warn(
-            f"{self._name} has tie_word_embeddings, but {b.key} differs from {a.key}. "
-            "They are kept apart, as transformers keeps them."
-        )
+        if self._adapter.changed_keys().isdisjoint(keys):
+            warn(
+                f"{self._name} has tie_word_embeddings, but {b.key} differs from "
+                f"{a.key}. They are kept apart, as transformers keeps them."
+            )
         return False
 
     def check_all_read(self) -> None:
-        if keys := sorted(set[str]().union(*self._adapter) - self._read):
+        unused = sorted(self._adapter.changed_keys() - self._read)
+        if unused:
             raise ValueError(
-                f"The adapter changes {_some(keys)}, which {self._name} has no use "
+                f"The adapter changes {_some(unused)}, which {self._name} has no use "
                 "for.\nUse the base model that the adapter was trained on."
             )
         unread = self._tensors.keys() - self._read
-        if keys := sorted(key for key in unread if not _BUFFERS.search(key)):
+        unused = sorted(key for key in unread if not _BUFFERS.search(key))
+        if unused:
             warn(
                 f"{self._name} has weights that its config has no use for: "
-                f"{_some(keys)}. Check that the two belong together."
+                f"{_some(unused)}. Check that the two belong together."
             )
+
+
+def _has_overflowed(wide: np.ndarray, narrow: np.ndarray) -> bool:
+    is_infinite = np.isinf(narrow)
+    return bool(is_infinite.any() and np.isfinite(wide[is_infinite]).any())
 
 
 def _some(keys: Sequence[str]) -> str:

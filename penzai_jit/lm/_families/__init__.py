@@ -1,7 +1,7 @@
 """One module for each `model_type`, whose `build` follows transformers' code.
 
 A module's `PREFIX` is the attribute that holds transformers' base model, unless that is
-"model".
+"model". It sets `OVERFLOWS_FLOAT16` if its published models pass that type's range.
 """
 
 from . import (

@@ -8,6 +8,8 @@ from .._kit import Kit
 from .gemma2 import variant_of
 from .llama import build_variant
 
+OVERFLOWS_FLOAT16 = True
+
 
 def build(kit: Kit) -> TransformerLM:
     common, kinds = variant_of(kit.config), kit.config.layer_types

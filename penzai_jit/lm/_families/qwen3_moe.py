@@ -6,7 +6,7 @@ from penzai.nn.layer import Layer
 
 from .. import _settings
 from .._checkpoints.config import reject
-from .._checkpoints.weights import Share, Stored
+from .._checkpoints.weights import Stored
 from .._experts import EXPERTS, MixtureOfExperts
 from .._kit import Kit
 from .llama import Variant, build_variant
@@ -20,17 +20,9 @@ def build(kit: Kit) -> TransformerLM:
     neurons = {"neurons": config.moe_intermediate_size}
 
     def matrices(label: str, key: str, name: str) -> pz.Parameter[pz.nx.NamedArray]:
-        """Files have a tensor for each expert. A model in memory has them stacked."""
         axes = kit.width | neurons if name == "down" else neurons | kit.width
-        size, (rows, columns) = config.num_experts, axes.values()
-        if f"{key}.down_proj" not in kit.weights:
-            keys = (f"{key}.{i}.{name}_proj.weight" for i in range(size))
-            pieces = [Stored(x, (rows, columns)) for x in keys]
-        elif name == "down":
-            pieces = [Stored(f"{key}.down_proj", (size, rows, columns))]
-        else:
-            half = Share(name == "up", 1 + (name == "up"), 2, size)
-            pieces = [Stored(f"{key}.gate_up_proj", (size, 2 * rows, columns), half)]
+        keys = (f"{key}.{i}.{name}_proj.weight" for i in range(config.num_experts))
+        pieces = [Stored(x, (*axes.values(),)) for x in keys]
         return kit.parameter(f"{label}/experts_{name}.weights", experts | axes, *pieces)
 
     def mixture(index: int, label: str, key: str) -> Layer | None:
