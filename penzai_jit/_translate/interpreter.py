@@ -36,12 +36,13 @@ class Link(NamedTuple):
 
 
 def run(steps: Iterable[ForwardStep], layer: Any, slots: Slots) -> None:
+    bounds = ops.KnownBounds()
     for step in steps:
         match step:
             case OperationCall():
                 args = slots.value_of(step.args)
                 kwargs = {name: slots.value_of(x) for name, x in step.kwargs}
-                results = ops.apply(step.name, args, kwargs, step.dtypes)
+                results = ops.apply(step.name, args, kwargs, step.dtypes, bounds)
                 slots.values.update(zip(step.results, results, strict=True))
             case Access():
                 _access(step, layer, slots)

@@ -119,6 +119,7 @@ def test_everyday_functions_and_their_gradients():
 LINALG = {name for name, topic in table.TOPICS.items() if topic.endswith("linalg")}
 # Ours: the host call has tests of its own, and other rules are written with the second.
 OWN = {"penzai_jit_call", "penzai_jit_host_call", "penzai_jit_native"}
+OWN.add("penzai_jit_overflow_check")  # Tested in translate/test_integers.py.
 SOLVERS = {"linear_solve", "maybe_set", "vprim"}  # Tested in test_solvers.py.
 
 

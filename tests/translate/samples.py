@@ -33,6 +33,15 @@ ROWS = ints(2, 3, low=0, high=3)
 UNIQUE = t([[2, 0, 1], [0, 1, 2]])
 QKV = real(2, 4, 3, 5), real(2, 4, 6, 5), real(2, 4, 6, 2)
 BLIND = t([[True] * 6, [False] * 6, [True, False] * 3])
+ZEROS = t([[0.0, 0.0, 0.0, 0.0], [0.0, 3.0, 0.0, -1.0], [0.1, 0.1, 0.1, 0.1]])
+GAPS = t([[1.0, math.nan, 3.0, 0.0], [2.0, 5.0, math.nan, math.nan]])
+MASKED = real(3, 6).masked_fill(~BLIND, -math.inf)
+REPEATS = t([[0, 0, 1, 1], [0, 1, 1, 3], [2, 2, 2, 0]])
+SQUARES = real(2, 4, 4) + 3 * torch.eye(4)
+GRID = torch.cat([real(2, 1, 3, 2) * 1.5, t([-1.0, 0.0, 1.0] * 4).view(2, 1, 3, 2)], 1)
+BAGS = M, t([1, 2, 2, 0, 1, 0]), t([0, 3, 3, 5])
+COUNTS = torch.arange(1.0, 50)
+STEADY = COUNTS[:, None].repeat(1, 41)
 
 _UNARY = [(M,), (INTS,), (ZERO_D,), (EMPTY,), (HALF,)]
 _PROMOTED = [
@@ -90,9 +99,27 @@ _GROUPS = {
         for mode in ("floor", "trunc", None)
     ],
     "atan2 hypot logaddexp copysign.Tensor": [(M, C)],
+    "atan2 copysign.Tensor": [(ZEROS, ZEROS.flip(0))],
+    "fmax fmin": [(GAPS, GAPS.flip(1)), (TIES, TIES.flip(0)), (INTS, C)],
+    "digamma lgamma": [(KINKS - 3.3,)],
+    "log2 log10 sqrt rsqrt": [(t([0.0, -1.0, 1e-30, 3e38, math.inf]),)],
+    "sinc celu hardsigmoid hardswish": [(KINKS * 3,), (KINKS * 50,), (HALF,)],
+    "celu": [(KINKS, 2.0)],
+    "xlogy.Tensor special_xlog1py": [(ZEROS, ZEROS.flip(0).abs()), (ZEROS[0], C)],
+    "binary_cross_entropy": [
+        (ZEROS.clamp(0, 1), MASK.float(), None, 0),
+        (M.sigmoid(), M.cos().abs(), C),
+        (M.sigmoid(), M.cos().abs(), None, 2),
+    ],
+    "div.Tensor": [(ZEROS[0], t(1e-25))],
     "copysign.Scalar": [(M, -1)],
     "pow.Tensor_Scalar": [(KINKS, 2), (M, -1), (M.abs(), 0.3), (INTS, 3), (KINKS, 3.0)],
-    "pow.Tensor_Tensor": [(M.abs(), C), (INTS, DIVISORS), (t(2.0), INTS)],
+    "pow.Tensor_Tensor": [
+        (M.abs(), C),
+        (INTS, DIVISORS),
+        (t(2.0), INTS),
+        (ZEROS.abs(), ZEROS.flip(0).abs()),
+    ],
     "pow.Scalar": [(2, M), (10.0, DIVISORS)],
     "clamp": [(KINKS, 0, 1), (INTS, 0.5), (SPECIAL.half(), None, 0.5), (M, 1, -1)],
     "clamp.Tensor": [(M, C), (M, None, C)],
@@ -118,6 +145,7 @@ _GROUPS = {
     "empty_strided empty_permuted": [([2, 0], [1, 0])],
     "scalar_tensor": [(2,), (-math.inf, {"dtype": torch.half})],
     "arange.start_step": [(0, 5), (7, -2, -3), (0, 1, 0.3), (3, 3)],
+    "linspace": [(-1, 1, 7), (2, 5, 1), (0, 1, 0), (0, 77, 9, {"dtype": torch.int64})],
     "copy": [(M, DIVISORS), (INTS, M * 2)],
     "cat": [([M, INTS], 1), ([M, t([]), EMPTY],), ([t([]), t([])],)],
     "split_with_sizes": [(CUBE, [1, 0, 3], -1)],
@@ -130,6 +158,11 @@ _GROUPS = {
     "unfold": [(CUBE, 1, 2, 1), (KINKS, 0, 3, 2), (ZERO_D, 0, 1, 1)],
     "constant_pad_nd": [(CUBE, [1, -2, 0, 1], 2.5), (INTS, [1, 1])],
     "embedding": [(M, ROWS), (M, ROWS, 1), (M, t([0, 0, 2]), -1, True), (M, t(1))],
+    "embedding_bag": [(*BAGS, False, mode) for mode in range(3)],
+    "embedding_bag.padding_idx": [
+        *[(*BAGS, False, mode, False, None, False, 2) for mode in (1, 2)],
+        (*BAGS[:2], t([0, 2, 6]), False, 0, False, real(6), True, None),
+    ],
     "index_select": [(CUBE, -1, t([3, 0, 3])), (M, 0, t(1)), (ZERO_D, 0, t([0]))],
     "index.Tensor": [
         (CUBE, [None, ROWS - 3]),
@@ -148,9 +181,18 @@ _GROUPS = {
     "scatter.value": [(M, 0, ROWS, 2), (MASK, 1, ROWS, True)],
     "scatter_add": [(M, 0, ROWS, real(2, 3))],
     "scatter_reduce.two": [
-        x for name in ("sum", "mean", "amax", "amin") for x in _scatters(name)
-    ]
-    + _scatters("prod")[2:],
+        *[
+            x
+            for name in ("sum", "mean", "amax", "amin", "prod")
+            for x in _scatters(name)
+        ],
+        *[
+            (ZEROS, 1, REPEATS, ZEROS.flip(0), name, {"include_self": includes})
+            for name in ("prod", "amax")
+            for includes in (True, False)
+        ],
+        (ZEROS, 1, REPEATS, ZEROS.flip(1), "amin", {"include_self": False}),
+    ],
     "masked_scatter": [(M, MASK[0], real(12))],
     "searchsorted.Tensor": [
         (KINKS, TIES, {"right": True}),
@@ -167,7 +209,15 @@ _GROUPS = {
     "prod.dim_int any.dim argmax argmin max.dim min.dim cumsum cumprod": _ALONG_ONE,
     "argmax argmin": [(TIES,), (SPECIAL,), (TIES, None, True)],
     "cumsum": [(MASK, 1), (EMPTY, 0)],
-    "var.correction var_mean.correction": [
+    "prod.dim_int cumprod": [(ZEROS, 1)],
+    "cummax cummin median.dim nanmedian.dim": [*_ALONG_ONE, (GAPS, 1)],
+    "cummax": [(MASK, 1)],
+    "median nanmedian": [(TIES,), (GAPS,), (INTS,), (ZERO_D,), (EMPTY,)],
+    "kthvalue": [(CUBE, 2), (M, 1, 0, True), (GAPS[0], 4), (DIVISORS, 3), (ZERO_D, 1)],
+    "logcumsumexp": [(CUBE, 1), (ZERO_D, 0), (MASKED, -1), (KINKS * 50, 0)],
+    "_safe_softmax": [(MASKED, -1), (HALF, 0, torch.float32)],
+    "var.correction var_mean.correction std.correction std_mean.correction": [
+        (ZEROS, [1]),
         (CUBE, [0, 2]),
         (M, None, {"correction": 0, "keepdim": True}),
     ],
@@ -176,6 +226,7 @@ _GROUPS = {
         (torch.zeros(3),),
     ],
     "_cdist_forward": [(CUBE, real(2, 5, 4), 2.0, None), (M, M, 1.0, None)],
+    "_euclidean_dist": [(CUBE, real(2, 5, 4)), (TIES, TIES)],
     "_softmax _log_softmax": [(CUBE, 1, False), (HALF, -1, False), (ZERO_D, 0, False)],
     "sort": [(M,), (C, 0, True), (ZERO_D,)],
     "sort.stable": [(TIES, {"stable": True, "descending": x}) for x in (True, False)],
@@ -194,6 +245,16 @@ _GROUPS = {
     "mm": [(M, M.T), (INTS, INTS.T), (EMPTY.T, EMPTY)],
     "bmm": [(CUBE, CUBE.mT)],
     "linear": [(CUBE, M, real(3)), (C, M), (M, C)],
+    "bilinear": [(CUBE, real(2, 3, 5), real(3, 4, 5), real(3)), (C, C, SQUARES)],
+    "linalg_inv": [(SQUARES,)],
+    "linalg_solve": [
+        *[(SQUARES, b) for b in (C, M.T, M[:2])],
+        (SQUARES, M, {"left": False}),
+    ],
+    "linalg_solve_triangular": [
+        (SQUARES, M.T, {"upper": True}),
+        (SQUARES[0], CUBE, {"upper": False, "left": False, "unitriangular": True}),
+    ],
     "addmm": [(real(3), M, M.T, {"alpha": 2}), (SPECIAL[:3], M, M.T, {"beta": 0})],
     "baddbmm": [(real(2, 1, 3), CUBE, CUBE.mT, {"beta": 0.5})],
     "_grouped_mm transformers::grouped_mm_fallback": [
@@ -202,7 +263,7 @@ _GROUPS = {
     "scaled_dot_product_attention": [
         QKV,
         (*QKV, BLIND, {"scale": 0.3}),
-        (*QKV, real(3, 6).masked_fill(~BLIND, -math.inf)),
+        (*QKV, MASKED),
         (QKV[0], QKV[1][:, :2], QKV[2][:, :2], None, 0.0, True, {"enable_gqa": True}),
     ],
     "convolution": [
@@ -221,6 +282,8 @@ _GROUPS = {
         (IMAGE[0], [2], [], [0], False, True, 3),
     ],
     "max_pool3d_with_indices avg_pool3d": [(VOLUME, [2, 3, 2], [2, 1, 2], [1, 1, 0])],
+    "adaptive_max_pool2d": [(IMAGE.relu(), [3, 8]), (LINE, [1, 1])],
+    "adaptive_max_pool3d": [(VOLUME, [2, 1, 4])],
     "adaptive_avg_pool1d": [(LINE, [1])],
     "adaptive_avg_pool2d _adaptive_avg_pool2d": [(IMAGE, [3, 8])],
     "adaptive_avg_pool3d _adaptive_avg_pool3d": [(VOLUME, [2, 1, 4])],
@@ -232,10 +295,94 @@ _GROUPS = {
         (IMAGE, [9, 4], True, None),
         (IMAGE, None, False, [1.7, 0.6]),
     ],
+    "_upsample_bilinear2d_aa.vec _upsample_bicubic2d_aa.vec": [
+        (IMAGE, [3, 4], True, None),
+        (IMAGE, None, False, [1.7, 0.45]),
+    ],
+    "grid_sampler": [
+        *[
+            (IMAGE / 4, GRID, mode, padding, (mode + padding) % 2 == 0)
+            for mode in range(3)
+            for padding in range(3)
+        ],
+        (VOLUME, real(1, 2, 1, 3, 3), 0, 2, False),
+    ],
     "upsample_trilinear3d.vec": [(VOLUME, [3, 4, 7], False, None)],
 }
 
-SAMPLES = {}
-for _names, _cases in _GROUPS.items():
-    for _name in _names.split():
-        SAMPLES.setdefault(_name, []).extend(_cases)
+# Here torch's first result is exact, and ours must have the same bits.
+_EXACT_GROUPS = {
+    "div.Scalar": [(COUNTS * 41, 41), (COUNTS.long() * 41, 41)],
+    "div.Tensor": [(COUNTS[:, None] * COUNTS, COUNTS), (COUNTS * 41, t(41.0))],
+    "div.Scalar_mode": [
+        (COUNTS * -41, 41, {"rounding_mode": mode}) for mode in ("floor", "trunc")
+    ],
+    "remainder.Scalar fmod.Scalar": [(COUNTS * -41, 41)],
+    "round.decimals": [(COUNTS / 7, {"decimals": 2}), (COUNTS * 7, {"decimals": -1})],
+    "log2": [(t([2.0**k for k in range(-126, 128)]),)],
+    "log10": [(t([10.0**k for k in range(-30, 31)]),)],
+    "exp2": [(COUNTS - 25,)],
+    "pow.Scalar": [(2, COUNTS - 25), (10, COUNTS[:10])],
+    "pow.Tensor_Scalar": [(COUNTS**2, 0.5), (COUNTS**2, 1.5), (COUNTS, 4)],
+    "sqrt": [(COUNTS**2,)],
+    "rsqrt reciprocal": [(4**COUNTS,)],
+    "hypot": [(COUNTS * 3, COUNTS * 4)],
+    "linalg_vector_norm": [(COUNTS[:, None] * t([3.0, 4.0]), 2, [1])],
+    "mean.dim": [(STEADY, [1])],
+    "var.correction": [(STEADY / 10, [1])],
+    "std.correction": [(COUNTS[:, None] * t([-1.0, 1.0] * 41 + [0.0]), [1])],
+    "layer_norm": [(STEADY, [41], None, None, 1e-12)],
+    "avg_pool2d": [(STEADY[None], [1, 41]), (INTS[None] + 2**25, [2])],
+    "adaptive_avg_pool1d": [(STEADY, [1]), (STEADY, [3])],
+    "scatter_reduce.two": [
+        (STEADY, 1, 0 * STEADY.long()[:, 1:], STEADY[:, 1:], "mean")
+    ],
+    "histc": [(COUNTS, 41, 0, 41)],
+    "linspace": [(0, 41 * 48, 49), (0, 48, 17, {"dtype": torch.int64})],
+    "arange.start_step": [(0, 2**33, 2**30, {"dtype": torch.float32})],
+    "_to_copy": [(COUNTS * 9, {"dtype": x}) for x in (torch.uint8, torch.int8)],
+}
+
+# These results fit in torch's int64, and need more than 32 bits.
+_LARGE = t([[2**30, 2**30, 2**30, 2**30]])
+_FIRSTS = t([[0, 0, 0, 0]])
+_HUGE = t([[3e9]])
+_WIDE_GROUPS = {
+    "add.Tensor mul.Tensor": [(_LARGE, _LARGE)],
+    "add.Scalar": [(_LARGE, 2**15, 2**15)],
+    "sub.Tensor": [(_LARGE, -_LARGE)],
+    "mul.Scalar pow.Tensor_Scalar __lshift__.Scalar": [(_LARGE, 2)],
+    "pow.Scalar": [(2, t([40]))],
+    "bitwise_left_shift.Tensor": [(t([1]), t([40]))],
+    "abs neg": [(-2 * _LARGE,)],
+    "floor_divide": [(-2 * _LARGE, t(-1))],
+    "sum": [(_LARGE,), (_HUGE.bfloat16(), {"dtype": torch.int64})],
+    "prod": [(t([2**16, 2**16]),)],
+    "cumsum cumprod": [(_LARGE[:, :2], 1)],
+    "mm": [(_LARGE, _LARGE.T)],
+    "addmm": [(t([0]), _LARGE, _LARGE.T)],
+    "scatter_add": [(_LARGE, 1, _FIRSTS, _LARGE)],
+    "scatter_reduce.two": [(_LARGE, 1, _FIRSTS, _LARGE, "mean")],
+    "index_put": [(_LARGE, [t([0])], _LARGE, True)],
+    "avg_pool2d": [(_LARGE[None], [1, 4])],
+    "_to_copy": [
+        (x, {"dtype": torch.int64}) for x in (_HUGE, -_HUGE, _HUGE.to(torch.uint32))
+    ],
+    "copy": [(_LARGE, _HUGE)],
+    "arange.start_step": [(0, 2**33, 2**30)],
+    "linspace": [(0, 2**33, 3, {"dtype": torch.int64})],
+    "full": [([1], 2**33), ([1], 3e9, {"dtype": torch.int64})],
+}
+
+
+def _by_name(groups):
+    samples = {}
+    for names, cases in groups.items():
+        for name in names.split():
+            samples.setdefault(name, []).extend(cases)
+    return samples
+
+
+SAMPLES = _by_name(_GROUPS)
+EXACT = _by_name(_EXACT_GROUPS)
+TOO_WIDE = _by_name(_WIDE_GROUPS)

@@ -13,7 +13,7 @@ from penzai_jit._translate import ops
 pytestmark = pytest.mark.torch
 torch = pytest.importorskip("torch")
 
-from .samples import SAMPLES  # noqa: E402
+from .samples import EXACT, SAMPLES, TOO_WIDE  # noqa: E402
 
 
 def operation_named(name):
@@ -23,6 +23,10 @@ def operation_named(name):
     packet, _, overload = name.partition(".")
     found = getattr(getattr(torch.ops, library or "aten"), packet)
     return getattr(found, overload or "default")
+
+
+def arguments_in(case):
+    return (case[:-1], case[-1]) if type(case[-1]) is dict else (case, {})
 
 
 def weights_like(y):
@@ -35,6 +39,7 @@ def in_torch(name, args, kwargs):
     leaves = jax.tree.leaves(args)
     real = [i for i, x in enumerate(leaves) if getattr(x, "dtype", 0) == torch.float32]
     real = real[:-2] if "batch_norm" in name and "no_stats" not in name else real
+    real = real[:2] if name == "binary_cross_entropy" else real
     for i in real:
         leaves[i].requires_grad_()
     found = operation_named(name)(*args, **kwargs)
@@ -87,7 +92,7 @@ def test_every_operation_has_samples():
 def test_an_operation_is_torchs(name):
     expected, functions, inputs = [], [], []
     for case in SAMPLES[name]:
-        args, kwargs = (case[:-1], case[-1]) if type(case[-1]) is dict else (case, {})
+        args, kwargs = arguments_in(case)
         expected.append(found := in_torch(name, args, kwargs))
         function, arrays = in_jax(name, args, kwargs, *found)
         functions.append(function)
@@ -95,7 +100,9 @@ def test_an_operation_is_torchs(name):
     # One program for all the cases, which is several times quicker to compile.
     run = jax.jit(lambda xs: [f(x) for f, x in zip(functions, xs, strict=True)])
     for i, (slopes, results) in enumerate(run(inputs)):
-        for ours, theirs in zip(results, expected[i][0], strict=True):
+        pairs = list(zip(results, expected[i][0], strict=True))
+        # The other results of `embedding_bag` differ between torch's own devices.
+        for ours, theirs in pairs[:1] if "embedding_bag" in name else pairs:
             assert_close(ours, theirs, f"case {i}")
         for position, theirs in expected[i][1].items():
             is_defined = np.isfinite(theirs.numpy())
@@ -103,6 +110,34 @@ def test_an_operation_is_torchs(name):
             assert_close(
                 ours, theirs.nan_to_num(0, 0, 0), f"case {i}, slope {position}"
             )
+
+
+def prepared(name, case):
+    """torch's first result, and a function that computes ours in one program."""
+    args, kwargs = arguments_in(case)
+    results, _ = in_torch(name, args, kwargs)
+    function, arrays = in_jax(name, args, kwargs, results, wanted=())
+
+    def ours():
+        _, (first, *_) = jax.jit(function)(arrays)
+        return np.asarray(first)
+
+    return results[0].detach().numpy(), ours
+
+
+@pytest.mark.parametrize("name", sorted(EXACT))
+def test_what_torch_gets_exactly_is_exact(name):
+    for case in EXACT[name]:
+        expected, ours = prepared(name, case)
+        np.testing.assert_array_equal(ours(), expected)
+
+
+@pytest.mark.parametrize("name", sorted(TOO_WIDE))
+def test_an_integer_that_needs_64_bits_is_an_error(name):
+    for case in TOO_WIDE[name]:
+        _, ours = prepared(name, case)
+        with pytest.raises(Exception, match=r"32 bits|out of bounds for int32"):
+            ours()
 
 
 @pytest.mark.parametrize(

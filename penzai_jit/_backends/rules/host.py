@@ -1,5 +1,6 @@
 """Callbacks. Also the calls of adapters and foreign layers."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 
 from ..._base.aliases import Arrays
 from ..._graph.graph import HOST_CALL
+from ..._graph.overflow import OVERFLOW_CHECK, check_now
 from ..._interop import libraries
 from ..._interop.libraries.base import Stored
 from ..table import CALLBACKS, Op, Recipe, rule
@@ -32,6 +34,23 @@ def _callback(op: Op) -> Recipe:
         ]
 
     return lib.opaque(call, op.name)
+
+
+@rule(OVERFLOW_CHECK)
+def _overflow_check(op: Op) -> Recipe:
+    lib = op.lib
+    check = lib.opaque(functools.partial(check_now, message=op["message"]), op.name)
+    if lib.name != "torch":
+        return check
+
+    def check_in_torch(flags: Stored) -> Stored:
+        if not lib.xp.compiler.is_exporting():
+            return check(flags)
+        # An exported program runs no Python, but it fails on an index out of range.
+        index = flags.long().reshape(-1)
+        return flags.new_zeros(1).index_select(0, index).reshape(flags.shape)
+
+    return check_in_torch
 
 
 @rule(HOST_CALL)

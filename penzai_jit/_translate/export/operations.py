@@ -22,7 +22,6 @@ _IGNORED = frozenset(
     {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
 )
 _X64 = f"Turn on 64-bit mode with {TURN_ON_X64}."
-_LARGE_FACTOR = 2**16
 
 
 def name_of(operation: Any) -> str:
@@ -78,7 +77,7 @@ def check(node: Node) -> None:
         )
     results = tensors_of(node)
     if not is_x64_enabled():
-        _check_width(node, name, results[0])
+        _check_width(results[0])
     shape = tuple(map(hint_of, results[0].shape))
     dtypes = tuple(map(dtype_name, results))
     try:
@@ -89,19 +88,9 @@ def check(node: Node) -> None:
         raise UntranslatableError(f"uses `{name}`, and {error}") from None
 
 
-def _check_width(node: Node, name: str, result: Tensor) -> None:
+def _check_width(result: Tensor) -> None:
     if result.dtype in (torch.float64, torch.complex128) and result.ndim:
         raise UntranslatableError("computes in float64, which JAX would round", _X64)
-    if result.dtype == torch.int64:
-        numbers = [abs(x) for x in node.args if isinstance(x, int)]
-        factors = [2**x for x in numbers] if "shift" in name else numbers
-        if (
-            name.startswith(("mul.", "__lshift"))
-            and max([0, *factors]) >= _LARGE_FACTOR
-        ):
-            raise UntranslatableError(
-                f"multiplies integers by {max(factors)}, which may need 64 bits", _X64
-            )
 
 
 def _example(node: Node) -> Any:

@@ -3,13 +3,18 @@
 from . import (  # noqa: F401
     elementwise,
     indexing,
+    linalg,
     norms,
+    ordering,
     products,
     recurrent,
     reductions,
+    resizing,
     shapes,
     windows,
 )
-from .table import OPERATIONS, apply
+from .bounds import KnownBounds
+from .integers import apply
+from .table import OPERATIONS
 
-__all__ = ["OPERATIONS", "apply"]
+__all__ = ["OPERATIONS", "KnownBounds", "apply"]

@@ -1,6 +1,7 @@
 """Operations on each entry. At a kink, the derivative is the one that torch takes."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -11,12 +12,22 @@ import numpy as np
 from jax import lax
 from jax.scipy import special
 
-from .table import Array, Operand, cast, is_float, promoting, rule, wide, widened
+from .exact import logarithm, quotient
+from .table import (
+    Array,
+    Operand,
+    cast,
+    is_float,
+    promoting,
+    rule,
+    wide,
+    widened,
+    with_gradient,
+)
 
 for _name in """
-    acos acosh asin asinh atan atan2 atanh ceil cos cosh exp exp2 expm1 floor hypot log
-    log10 log1p log2 logaddexp maximum minimum reciprocal sign sin sinh sqrt tan tanh
-    trunc
+    acos acosh asin asinh atan atanh ceil cos cosh exp expm1 floor hypot log log1p
+    logaddexp maximum minimum sign sin sinh sqrt tan tanh trunc
 """.split():  # noqa: SIM905
     promoting(_name)(getattr(jnp, _name))
 
@@ -24,7 +35,6 @@ _BINARY: dict[str, Callable[..., Array]] = {
     "bitwise_and": jnp.bitwise_and,
     "bitwise_or": jnp.bitwise_or,
     "bitwise_xor": jnp.bitwise_xor,
-    "copysign": jnp.copysign,
     "fmod": jnp.fmod,
     "mul": jnp.multiply,
     "remainder": jnp.remainder,
@@ -37,12 +47,17 @@ for _name, _function in (("l", jnp.left_shift), ("r", jnp.right_shift)):
     promoting(f"bitwise_{_function.__name__}.Tensor")(_function)
 
 promoting("bitwise_not")(jnp.bitwise_not)
-promoting("digamma")(lambda x: jnp.where(x == 0, -1 / x, special.digamma(x)))
 promoting("erf")(lax.erf)
 promoting("erfc")(lax.erfc)
 promoting("erfinv")(lax.erf_inv)
+promoting("exp2")(lambda x: cast(2, x.dtype) ** x)  # JAX's own goes through `exp`.
+promoting("fmax")(lambda a, b: jnp.where((a >= b) | jnp.isnan(b), a, b))
+promoting("fmin")(lambda a, b: jnp.where((a <= b) | jnp.isnan(b), a, b))
 promoting("lgamma")(lax.lgamma)
+promoting("log10")(functools.partial(logarithm, base=10))
+promoting("log2")(functools.partial(logarithm, base=2))
 promoting("neg")(jnp.negative)
+promoting("reciprocal")(lambda x: quotient(jnp.ones_like(x), x))
 promoting("relu")(jax.nn.relu)
 promoting("rsqrt")(lax.rsqrt)
 promoting("sigmoid")(jax.nn.sigmoid)
@@ -92,6 +107,33 @@ def _abs(x: Array) -> Array:
     return jnp.where(x == 0, 0, abs(x)) if is_float(x.dtype) else abs(x)
 
 
+@promoting("copysign.Tensor copysign.Scalar")
+def _copysign(x: Array, sign: Array) -> Array:
+    return jnp.copysign(jnp.where(x == 0, 0, x), sign)
+
+
+@promoting("atan2")
+def _atan2(y: Array, x: Array) -> Array:
+    is_origin = (x == 0) & (y == 0)
+    elsewhere = jnp.atan2(jnp.where(is_origin, 0, y), jnp.where(is_origin, 1, x))
+    return jnp.where(is_origin, lax.stop_gradient(jnp.atan2(y, x)), elsewhere)
+
+
+@promoting("sinc")
+def _sinc(x: Array) -> Array:
+    angle = math.pi * jnp.where(x == 0, 1, x)
+    return jnp.where(x == 0, 1, jnp.sin(angle) / angle)
+
+
+def _times_log(log: Callable[[Array], Array], pole: int, x: Array, y: Array) -> Array:
+    """0 times the logarithm is 0, even where `y` is at or below its pole."""
+    return x * log(jnp.where((x == 0) & ((y <= pole) | (y == jnp.inf)), pole + 1, y))
+
+
+promoting("xlogy.Tensor")(functools.partial(_times_log, jnp.log, 0))
+promoting("special_xlog1py")(functools.partial(_times_log, jnp.log1p, -1))
+
+
 @promoting("add.Tensor add.Scalar")
 def _add(a: Array, b: Array, scale: Any = 1, *, alpha: Any = 1) -> Array:
     """The overload for a number takes its `alpha` by position."""
@@ -107,20 +149,27 @@ def _scaled(x: Array, by: Any) -> Array:
     return x if type(by) is int and by == 1 else x * cast(by, x.dtype)
 
 
-@promoting("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode")
-def _div(a: Array, b: Array, *, rounding_mode: str | None = None) -> Array:
+@rule("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode", takes_dtype=True)
+def _div(
+    dividend: Operand,
+    divisor: Any,
+    *,
+    rounding_mode: str | None = None,
+    dtype: np.dtype,
+) -> Array:
+    a = cast(dividend, widened(dtype))
     if rounding_mode is None:
-        return a / b
-    a, b = jnp.broadcast_arrays(a, b)
+        return quotient(a, divisor)
+    a, b = jnp.broadcast_arrays(a, cast(divisor, a.dtype))
     if not is_float(a.dtype):
         return a // b if rounding_mode == "floor" else lax.div(a, b)
     a, b = lax.stop_gradient((a, b))
     if rounding_mode == "trunc":
-        return jnp.trunc(a / b)
+        return jnp.trunc(quotient(a, b))
     return jnp.where(b == 0, a / b, a // b)
 
 
-promoting("floor_divide")(functools.partial(_div, rounding_mode="floor"))
+rule("floor_divide", takes_dtype=True)(functools.partial(_div, rounding_mode="floor"))
 
 
 @rule("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar", takes_dtype=True)
@@ -130,14 +179,31 @@ def _pow(base: Operand, exponent: Any, *, dtype: np.dtype) -> Array:
         return lax.integer_pow(x, int(exponent))
     y = cast(exponent, x.dtype)
     if dtype.kind not in "iu":
-        return x**y
+        return jnp.where((x == 0) & (y == 0), 1, x) ** y  # There the slopes are 0.
     inverse = jnp.where(abs(x) == 1, x ** (y % 2), 0)
     return jnp.where(y < 0, inverse, x ** jnp.maximum(y, 0))
 
 
 @promoting("round round.decimals")
 def _round(x: Array, *, decimals: int = 0) -> Array:
-    return jnp.round(x, decimals)
+    if not (decimals and is_float(x.dtype)):
+        return jnp.round(x, decimals)
+    scale = 10.0 ** abs(decimals)
+    if decimals < 0:
+        return jnp.round(quotient(x, scale)) * scale
+    return quotient(jnp.round(x * scale), scale)
+
+
+@promoting("digamma")
+def _digamma(x: Array) -> Array:
+    """Below 0 it is reflected, because JAX's derivative is wrong there."""
+    is_negative = x < 0
+    # The branch that is not taken must have a finite slope too.
+    angle = math.pi * jnp.where(is_negative, x - jnp.round(x), 0.25)
+    correction = jnp.where(angle == 0, jnp.nan, math.pi / jnp.tan(angle))
+    value = special.digamma(jnp.where(is_negative, 1 - x, x))
+    value -= jnp.where(is_negative, correction, 0)
+    return jnp.where(x == 0, jnp.copysign(jnp.inf, -x), value)
 
 
 @promoting("clamp clamp.Tensor")
@@ -161,6 +227,21 @@ def _leaky_relu(x: Array, slope: Operand = 0.01) -> Array:
 def _elu(x: Array, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Array:
     below = alpha * jnp.expm1(jnp.where(x > 0, 0, x) * input_scale)
     return scale * jnp.where(x > 0, x, below)
+
+
+@promoting("celu")
+def _celu(x: Array, alpha: Any = 1) -> Array:
+    return _elu(x, alpha, input_scale=1 / alpha)
+
+
+@promoting("hardsigmoid")
+def _hardsigmoid(x: Array) -> Array:
+    return quotient(_hardtanh(x + 3, 0, 6), 6)
+
+
+@promoting("hardswish")
+def _hardswish(x: Array) -> Array:
+    return quotient(x * _hardtanh(x + 3, 0, 6), 6)
 
 
 @promoting("softplus")
@@ -187,13 +268,5 @@ def _masked_fill(x: Array, mask: Array, value: Operand) -> Array:
 
 
 rule("penzai_jit::stop_gradient")(lax.stop_gradient)
-
-
-@rule("penzai_jit::with_gradient")
-@jax.custom_jvp
-def _with_gradient(value: Array, source: Array) -> Array:
-    """A write that autograd does not see leaves a tensor its old gradient."""
-    return value
-
-
-_with_gradient.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
+# A write that autograd does not see leaves a tensor its old gradient.
+rule("penzai_jit::with_gradient")(with_gradient)

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .exact import quotient
 from .shapes import along
-from .table import Array, Operand, cast, rule
+from .table import Array, Operand, cast, is_float, rule, wide, with_gradient
 
 Indices = Sequence[Array | None]
 
@@ -63,6 +64,46 @@ def _embedding(
     if padding < 0:
         return rows
     return jnp.where((ids == padding)[..., None], jax.lax.stop_gradient(rows), rows)
+
+
+@rule("embedding_bag embedding_bag.padding_idx")
+def _embedding_bag(
+    table: Array,
+    ids: Array,
+    starts: Array,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    weights: Array | None = None,
+    includes_end: bool = False,
+    padding: int | None = None,
+) -> tuple[Array, ...]:
+    """Its other results serve torch's backward pass alone."""
+    if scale_grad_by_freq:
+        raise NotImplementedError("its `scale_grad_by_freq` is not known")
+    count = len(starts) - includes_end
+    places = jnp.arange(len(ids))
+    # What belongs to no bag gets the number `count`, which segments leave out.
+    bags = jnp.searchsorted(starts, places, side="right") - 1
+    if padding is not None:
+        bags = jnp.where(ids == padding % len(table), count, bags)
+    rows = wide(_embedding(table, ids))
+    if weights is not None:
+        rows *= wide(weights)[:, None]
+    reduce = ("sum", "mean", "max")[mode]
+    if reduce == "max":
+        tops = jax.ops.segment_max(jax.lax.stop_gradient(rows), bags, count)
+        is_top = (rows == _read(tops, bags)) | jnp.isnan(rows)
+        candidates = jnp.where(is_top, places[:, None], len(ids))
+        first = jax.ops.segment_min(candidates, bags, count).clip(max=len(ids))
+        # An empty bag reads an extra row of zeros.
+        pooled = jnp.take_along_axis(jnp.pad(rows, [(0, 1), (0, 0)]), first, 0)
+    else:
+        pooled = jax.ops.segment_sum(rows, bags, count)
+    if reduce == "mean":
+        sizes = jax.ops.segment_sum(jnp.ones_like(bags), bags, count)
+        pooled = quotient(pooled, sizes.clip(1)[:, None])
+    return pooled, ids[:0], ids[:0], ids[:0]
 
 
 @rule("index_select")
@@ -151,13 +192,43 @@ def _scatter(
         return _spoilt_if_dropped(x.at[grid].set(new), grid).reshape(shape)
     if x.dtype == np.bool_:
         x, new = x.astype(int), new.astype(int)
+    old = x
     if not include_self:
         x = x.at[grid].set(_neutral(reduce, x.dtype))
-    total = getattr(x.at[grid], _COMBINE[reduce])(new)
+    if reduce == "prod" and is_float(x.dtype):
+        total = _scattered_product(x, new, grid)
+    else:
+        total = getattr(x.at[grid], _COMBINE[reduce])(new)
+    if reduce in ("amax", "amin") and is_float(x.dtype) and not include_self:
+        # In a tie torch sets aside a share of the gradient for the excluded entry.
+        ties = jnp.zeros_like(x).at[grid].add(cast(new == total[grid], x.dtype))
+        share = jnp.where((old == total) & (ties > 0), ties / (ties + 1), 1)
+        total = with_gradient(total, total * share)
     if reduce == "mean":
         counts = jnp.full_like(x, include_self).at[grid].add(1).clip(1)
-        total = total // counts if x.dtype.kind in "iu" else total / counts
+        total = total // counts if x.dtype.kind in "iu" else quotient(total, counts)
     return _spoilt_if_dropped(total, grid).reshape(shape)
+
+
+@jax.custom_jvp
+def _scattered_product(x: Array, factors: Array, grid: tuple[Any, ...]) -> Array:
+    """JAX has a derivative for this only where no index is repeated."""
+    return x.at[grid].multiply(factors)
+
+
+@_scattered_product.defjvp
+def _scattered_product_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    x, factors, grid = primals
+    x_tangent, factor_tangents, _ = tangents
+    is_zero = factors == 0
+    nonzero = jnp.where(is_zero, 1, factors)
+    zeros_elsewhere = jnp.zeros(x.shape, int).at[grid].add(is_zero)[grid] - is_zero
+    # A factor's slope is the product of all the others that go to its place.
+    others = _scattered_product(x, nonzero, grid)[grid] / nonzero
+    slopes = jnp.where(zeros_elsewhere > 0, 0, others)
+    tangent = x_tangent * _scattered_product(jnp.ones_like(x), factors, grid)
+    tangent = tangent.at[grid].add(slopes * factor_tangents)
+    return _scattered_product(x, factors, grid), tangent
 
 
 def _neutral(reduce: str, dtype: np.dtype) -> Any:
@@ -213,5 +284,6 @@ def _histc(x: Array, bins: int = 100, low: Any = 0, high: Any = 0) -> Array:
     if low == high and x.size:
         low, high = x.min(), x.max()
         low, high = low - (low == high), high + (low == high)
-    index = ((x - low) * bins / (high - low)).astype(int).clip(0, bins - 1)
+    places = quotient(wide(x - low) * bins, high - low)
+    index = places.astype(int).clip(0, bins - 1)
     return jnp.zeros(bins, int).at[index].add((x >= low) & (x <= high))

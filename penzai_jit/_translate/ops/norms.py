@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import lax
 
+from . import exact
 from .table import Array, rule, wide
 
 
 def _moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
-    mean = x.mean(axes, keepdims=True)
+    mean = exact.mean(x, axes, keepdims=True)  # Equal entries must leave no offsets.
     return mean, jnp.square(x - mean).mean(axes, keepdims=True)
 
 

@@ -26,6 +26,13 @@ def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     return y if bias is None else y + wide(bias)
 
 
+@rule("bilinear")
+def _bilinear(a: Array, b: Array, weight: Array, bias: Array | None = None) -> Array:
+    with full_precision(a, b, weight):
+        y = jnp.einsum("...i,oij,...j->...o", wide(a), wide(weight), wide(b))
+    return y if bias is None else y + wide(bias)
+
+
 @rule("addmm baddbmm")
 def _addmm(x: Array, a: Array, b: Array, *, beta: Any = 1, alpha: Any = 1) -> Array:
     y = matmul(a, b)

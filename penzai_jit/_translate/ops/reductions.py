@@ -1,4 +1,4 @@
-"""Operations along dimensions: sums, extremes, sorting and Fourier transforms."""
+"""Operations along dimensions: sums, moments, norms and Fourier transforms."""
 
 import functools
 import math
@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .table import Array, Dims, axes_of, cast, is_float, rule, wide, widened
+from .exact import mean, quotient
+from .products import matmul
+from .table import Array, Dims, along_one, axes_of, cast, rule, wide, widened
 
 _Function = Callable[..., Array]
 
@@ -28,7 +30,7 @@ def _reduced(
 
 _REDUCTIONS: dict[str, _Function] = {
     "sum sum.dim_IntList": jnp.sum,
-    "mean mean.dim": jnp.mean,
+    "mean mean.dim": mean,
     "prod prod.dim_int": jnp.prod,
     "amax max": jnp.max,
     "amin min": jnp.min,
@@ -43,21 +45,37 @@ def _any(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
     return jnp.any(x, () if dim == [] else axes_of(x, dim), keepdims=keepdim)
 
 
-@rule("var.correction")
-def _var(
-    x: Array, dim: Dims = None, *, correction: Any = None, keepdim: bool = False
-) -> Array:
-    x, axes = wide(x), axes_of(x, dim)
-    offsets = x - x.mean(axes, keepdims=True)
-    count = math.prod(x.shape[axis] for axis in axes)
-    squares = (offsets * offsets.conj()).real.sum(axes, keepdims=keepdim)
-    return squares / max(0, count - (1 if correction is None else correction))
+def _root(x: Array, order: float = 2) -> Array:
+    """A root whose derivative at 0 is 0, as that of torch's norms and `std` is."""
+    safe = jnp.where(x == 0, 1, x)
+    return jnp.where(x == 0, 0, jnp.sqrt(safe) if order == 2 else safe ** (1 / order))
 
 
 @rule("var_mean.correction")
-def _var_mean(x: Array, dim: Dims = None, **options: Any) -> tuple[Array, Array]:
-    variance = _var(x, dim, **options)
-    return variance, wide(x).mean(axes_of(x, dim)).reshape(variance.shape)
+def _var_mean(
+    x: Array, dim: Dims = None, *, correction: Any = None, keepdim: bool = False
+) -> tuple[Array, Array]:
+    axes = axes_of(x, dim)
+    estimate = mean(wide(x), axes, keepdims=True)
+    offsets = wide(x) - estimate
+    # Taking out the mean's rounding leaves a row of equal entries no variance at all.
+    error = mean(offsets, axes, keepdims=True)
+    offsets -= error
+    squares = (offsets * offsets.conj()).real.sum(axes, keepdims=keepdim)
+    count = math.prod(x.shape[axis] for axis in axes)
+    freedom = max(0, count - (1 if correction is None else correction))
+    center = jnp.where(jnp.isfinite(error), estimate + error, estimate)
+    return quotient(squares, freedom), center.reshape(squares.shape)
+
+
+@rule("std_mean.correction")
+def _std_mean(x: Array, dim: Dims = None, **options: Any) -> tuple[Array, Array]:
+    variance, center = _var_mean(x, dim, **options)
+    return _root(variance), center
+
+
+rule("var.correction")(lambda *args, **options: _var_mean(*args, **options)[0])
+rule("std.correction")(lambda *args, **options: _std_mean(*args, **options)[0])
 
 
 @rule("linalg_vector_norm")
@@ -74,7 +92,7 @@ def _norm(x: Array, order: Any = 2, dim: Dims = None, keepdim: bool = False) -> 
     total = (sizes**order).sum(axes, keepdims=keepdim)
     if order < 0:
         return total ** (1 / order)
-    return jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / order))
+    return _root(total, order)
 
 
 @rule("_cdist_forward")
@@ -82,76 +100,73 @@ def _cdist(a: Array, b: Array, order: float, compute_mode: int | None) -> Array:
     return _norm(a[..., :, None, :] - b[..., None, :, :], order, -1)
 
 
-def _along_one(names: str, takes_dtype: bool = False) -> Callable[[Any], Any]:
-    """For a rule of a tensor and one dimension, which a 0-d tensor also has."""
-
-    def register(function: Any) -> Any:
-        @rule(names, takes_dtype)
-        def with_one_axis(x: Array, *args: Any, **kwargs: Any) -> Any:
-            results = function(jnp.atleast_1d(x), *args, **kwargs)
-            return results if x.ndim else jax.tree.map(lambda y: y.reshape(()), results)
-
-        return function
-
-    return register
+@rule("_euclidean_dist")
+def _euclidean_distances(a: Array, b: Array) -> Array:
+    """What `cdist` does for many points."""
+    a_squares = jnp.square(wide(a)).sum(-1)[..., :, None]
+    b_squares = jnp.square(wide(b)).sum(-1)[..., None, :]
+    return _root(jnp.maximum(a_squares + b_squares - 2 * matmul(a, b.mT), 0))
 
 
-@_along_one("cumsum", takes_dtype=True)
+@rule("binary_cross_entropy")
+def _binary_cross_entropy(
+    x: Array, target: Array, weight: Array | None = None, reduction: int = 1
+) -> Array:
+    """torch bounds the logarithms and their slopes, for predictions of 0 and 1."""
+    x = wide(x)
+    target = wide(target)
+    fixed = lax.stop_gradient(x)
+    log_yes = jnp.maximum(jnp.log(fixed), -100)
+    log_no = jnp.maximum(jnp.log1p(-fixed), -100)
+    losses = (target - 1) * log_no - target * log_yes
+    slope = (x - target) / jnp.maximum(x * (1 - x), 1e-12)
+    losses += _with_slope(x, slope)
+    if weight is not None:
+        losses *= wide(weight)
+    reduce = (None, mean, jnp.sum)[reduction]
+    return reduce(losses, range(losses.ndim)) if reduce else losses
+
+
+@jax.custom_jvp
+def _with_slope(x: Array, slope: Array) -> Array:
+    """Zeros, whose derivative by `x` is `slope`."""
+    return jnp.zeros_like(x)
+
+
+_with_slope.defjvps(lambda tangent, _, x, slope: tangent * slope, None)
+
+
+@along_one("cumsum", takes_dtype=True)
 def _cumsum(x: Array, dim: int, *, dtype: np.dtype) -> Array:
     return jnp.cumsum(cast(x, widened(dtype)), dim)
 
 
-@_along_one("cumprod", takes_dtype=True)
+@along_one("cumprod", takes_dtype=True)
 def _cumprod(x: Array, dim: int, *, dtype: np.dtype) -> Array:
     return jnp.cumprod(cast(x, widened(dtype)), dim)
 
 
-@_along_one("_softmax")
+@along_one("logcumsumexp")
+def _logcumsumexp(x: Array, dim: int) -> Array:
+    return lax.cumlogsumexp(wide(x), dim % x.ndim)
+
+
+@along_one("_safe_softmax", takes_dtype=True)
+def _safe_softmax(x: Array, dim: int, *_: object, dtype: np.dtype) -> Array:
+    """A row that is all masked gives zeros, and gets no gradient."""
+    x = wide(cast(x, dtype))
+    is_blind = (x == -jnp.inf).all(dim, keepdims=True)
+    return jnp.where(is_blind, 0, jax.nn.softmax(jnp.where(is_blind, 0, x), dim))
+
+
+@along_one("_softmax")
 def _softmax(x: Array, dim: int, half_to_float: bool) -> Array:
     return jax.nn.softmax(wide(x), dim)
 
 
-@_along_one("_log_softmax")
+@along_one("_log_softmax")
 def _log_softmax(x: Array, dim: int, half_to_float: bool) -> Array:
     return jax.nn.log_softmax(wide(x), dim)
-
-
-def _place(find: _Function, x: Array, dim: Any = None, keepdim: bool = False) -> Array:
-    return find(x, dim, keepdims=keepdim)
-
-
-def _extreme(
-    find: _Function, x: Array, dim: int, keepdim: bool = False
-) -> tuple[Array, Array]:
-    """The whole gradient goes to the entry that is named, even in a tie."""
-    index = find(x, dim, keepdims=True)
-    value = jnp.take_along_axis(x, index, dim)
-    return (value, index) if keepdim else (value.squeeze(dim), index.squeeze(dim))
-
-
-for _name, _find in (("max", jnp.argmax), ("min", jnp.argmin)):
-    _along_one(f"arg{_name}")(functools.partial(_place, _find))
-    _along_one(f"{_name}.dim")(functools.partial(_extreme, _find))
-
-
-@_along_one("sort sort.stable")
-def _sort(
-    x: Array, dim: int = -1, descending: bool = False, *, stable: bool | None = None
-) -> tuple[Array, Array]:
-    index = jnp.argsort(x, dim, stable=True, descending=descending)
-    return jnp.take_along_axis(x, index, dim), index
-
-
-@_along_one("topk")
-def _topk(
-    x: Array, k: int, dim: int = -1, largest: bool = True, is_sorted: bool = True
-) -> tuple[Array, ...]:
-    if largest and is_float(x.dtype):
-        keys = jnp.where(jnp.isnan(x), jnp.nan, x)  # A NaN is largest, of either sign.
-        index = jnp.moveaxis(lax.top_k(jnp.moveaxis(keys, dim, -1), k)[1], -1, dim)
-        return jnp.take_along_axis(x, index, dim), index
-    found = _sort(x, dim, largest)
-    return tuple(lax.slice_in_dim(y, 0, k, axis=dim % x.ndim) for y in found)
 
 
 # torch's codes for dividing by nothing, by the root of the size, and by the size.

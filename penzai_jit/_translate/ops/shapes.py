@@ -45,9 +45,30 @@ rule("scalar_tensor", takes_dtype=True)(cast)
 @rule("arange.start_step", takes_dtype=True)
 def _arange(start: Any, end: Any, step: Any = 1, *, dtype: np.dtype) -> Array:
     count = max(0, math.ceil((end - start) / step))
-    if all(type(x) is int for x in (start, step)):
+    if all(type(x) is int for x in (start, step)) and max(abs(start), abs(end)) < 2**30:
         return cast(start + step * jnp.arange(count), dtype)
-    return cast(start + step * np.arange(count), dtype)
+    return _constant(start + step * np.arange(count), dtype)
+
+
+def _constant(values: np.ndarray, dtype: np.dtype) -> Array:
+    """NumPy refuses an integer that does not fit only if it comes from a list."""
+    return cast(values.tolist() if dtype.kind == "i" else values, dtype)
+
+
+@rule("linspace", takes_dtype=True)
+def _linspace(start: Any, end: Any, count: int, *, dtype: np.dtype) -> Array:
+    """torch rounds the step, and takes each half of the points from its own end."""
+    is_whole = dtype.kind in "iu"
+    ends = np.array([start, end]).astype(np.int64 if is_whole else dtype)
+    if count < 2:
+        return _constant(ends[:count], dtype)
+    step = (ends[1] - ends[0]) / (count - 1)
+    if not is_whole:
+        step = step.astype(dtype)
+    steps = np.arange(count, dtype=np.float64)
+    from_start = ends[0] + step * steps
+    from_end = ends[1] - step * steps[::-1]
+    return _constant(np.where(steps < count // 2, from_start, from_end), dtype)
 
 
 @rule("copy")

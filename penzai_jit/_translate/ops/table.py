@@ -53,6 +53,20 @@ def promoting(names: str) -> Callable[[F], F]:
     return register
 
 
+def along_one(names: str, takes_dtype: bool = False) -> Callable[[F], F]:
+    """For a rule of a tensor and one dimension, which a 0-d tensor also has."""
+
+    def register(function: F) -> F:
+        @rule(names, takes_dtype)
+        def with_one_axis(x: Array, *args: Any, **kwargs: Any) -> Any:
+            results = function(jnp.atleast_1d(x), *args, **kwargs)
+            return results if x.ndim else jax.tree.map(lambda y: y.reshape(()), results)
+
+        return function
+
+    return register
+
+
 @functools.cache
 def _dtype(name: str) -> np.dtype:
     return jnp.dtype(getattr(jnp, name))
@@ -84,7 +98,18 @@ def cast(x: Any, dtype: np.dtype) -> Array:
             return jnp.asarray(np.asarray(x, dtype))
     if x.dtype.kind == "c" and dtype.kind not in "cb":
         x = x.real
+    if dtype.kind in "iu" and dtype.itemsize < 4 and is_float(x.dtype):
+        x = x.astype(np.int32)  # torch wraps around, where XLA would clip.
     return x if x.dtype == dtype and not x.weak_type else x.astype(dtype)
+
+
+@jax.custom_jvp
+def with_gradient(value: Array, source: Array) -> Array:
+    """Returns `value`, with the derivative that `source` has."""
+    return value
+
+
+with_gradient.defjvp(lambda primals, tangents: (with_gradient(*primals), tangents[1]))
 
 
 def axes_of(x: Array, dim: Dims) -> tuple[int, ...]:
@@ -93,10 +118,10 @@ def axes_of(x: Array, dim: Dims) -> tuple[int, ...]:
     return tuple(sorted(d % x.ndim for d in dims)) if x.ndim else ()
 
 
-def apply(
+def results_of(
     name: str, args: Sequence[Any], kwargs: Mapping[str, Any], dtypes: Sequence[str]
 ) -> list[Array]:
-    """An operation's results, in torch's `dtypes`."""
+    """Runs an operation's rule, and converts the results to torch's `dtypes`."""
     operation, wanted = OPERATIONS[name], [dtype_named(x) for x in dtypes]
     if operation.takes_dtype:
         kwargs = {**kwargs, "dtype": wanted[0]}

@@ -1,4 +1,4 @@
-"""Pooling and resizing of images, over their last dimensions."""
+"""Pooling of images, over their last dimensions."""
 
 import functools
 import math
@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .table import Array, cast, rule, wide
+from .exact import quotient
+from .table import Array, cast, is_float, rule, wide
 
 Sizes = Sequence[int]
 
@@ -31,6 +32,13 @@ class _Window(NamedTuple):
         starts = np.arange(count) * self.stride - self.padding
         starts = starts[starts < self.size]
         return starts[:, None] + np.arange(self.width) * self.dilation
+
+    def real_entries(self) -> np.ndarray:
+        """As `entries`, with a window's first real one for those in the padding."""
+        entries = self.entries()
+        is_real = (entries >= 0) & (entries < self.size)
+        first = np.take_along_axis(entries, is_real.argmax(1)[:, None], 1)
+        return np.where(is_real, entries, first)
 
 
 def _windows(
@@ -55,6 +63,26 @@ def _pooled(x: Array, windows: list[_Window], start: Any, combine: Any) -> Array
     )
 
 
+def _largest(x: Array, entries: Sequence[np.ndarray]) -> tuple[Array, Array]:
+    """Each window's first maximum, and its flat index in the pooled dimensions.
+
+    Along the pooled dimension `d`, window `i` has the indices `entries[d][i]`.
+    """
+    count = len(entries)
+    # `places[i, j, a, b]` is the flat index of entry (a, b) of window (i, j).
+    places = np.zeros((1,) * 2 * count, np.int32)
+    for axis, indices in enumerate(entries):
+        others = [i for i in range(2 * count) if i % count != axis]
+        steps = np.expand_dims(indices, others).astype(np.int32)
+        places = places * x.shape[axis - count] + steps
+    places = places.reshape(*places.shape[:count], -1)
+    flat = x.reshape(*x.shape[:-count], math.prod(x.shape[-count:]))
+    values = flat[..., places]
+    best = values.argmax(-1, keepdims=True)
+    index = jnp.take_along_axis(jnp.broadcast_to(places, values.shape), best, -1)
+    return jnp.take_along_axis(values, best, -1)[..., 0], index[..., 0]
+
+
 def _max_pool(
     count: int,
     x: Array,
@@ -65,24 +93,10 @@ def _max_pool(
     rounds_up: bool = False,
 ) -> tuple[Array, Array]:
     windows = _windows(x, count, rounds_up, width, stride or width, padding, dilation)
-    # `places[i, j, a, b]` is the flat index of entry (a, b) of window (i, j). One in
-    # the padding is moved to the window's first real entry.
-    places = np.zeros((1,) * 2 * count, np.int32)
-    for axis, window in enumerate(windows):
-        entries = window.entries()
-        is_real = (entries >= 0) & (entries < window.size)
-        first = np.take_along_axis(entries, is_real.argmax(1)[:, None], 1)
-        others = [i for i in range(2 * count) if i % count != axis]
-        own = np.expand_dims(np.where(is_real, entries, first), others)
-        places = places * window.size + own.astype(np.int32)
-    places = places.reshape(*places.shape[:count], -1)
-    flat = x.reshape(*x.shape[:-count], math.prod(x.shape[-count:]))
-    values = flat[..., places]
-    best = values.argmax(-1, keepdims=True)
-    index = jnp.take_along_axis(jnp.broadcast_to(places, values.shape), best, -1)
+    values, index = _largest(x, [window.real_entries() for window in windows])
     if x.dtype.kind in "iu" or any(w.dilation > 1 for w in windows):
-        return jnp.take_along_axis(values, best, -1)[..., 0], index[..., 0]
-    return _pooled(x, windows, -np.inf, lax.max), index[..., 0]
+        return values, index
+    return _pooled(x, windows, -np.inf, lax.max), index
 
 
 def _average_pool(
@@ -102,71 +116,37 @@ def _average_pool(
         own = ((entries >= -margin) & (entries < window.size + margin)).sum(1)
         sizes = np.multiply.outer(sizes, own)
     total = _pooled(wide(x), windows, np.zeros((), wide(x).dtype), lax.add)
-    return total / cast(divisor or sizes, total.dtype)
+    if is_float(total.dtype):
+        return quotient(total, divisor or sizes)
+    counts = jnp.broadcast_to(cast(divisor or sizes, total.dtype), total.shape)
+    return lax.div(total, counts)
+
+
+def _adaptive_windows(old: int, new: int) -> tuple[np.ndarray, np.ndarray]:
+    """The indices in each window, and their number. A short window repeats its last."""
+    steps = np.arange(new)
+    starts = steps * old // new
+    ends = -(-(steps + 1) * old // new)
+    entries = starts[:, None] + np.arange((ends - starts).max(initial=1))
+    return np.minimum(entries, ends[:, None] - 1), ends - starts
+
+
+@rule("adaptive_max_pool2d adaptive_max_pool3d")
+def _adaptive_max(x: Array, sizes: Sizes) -> tuple[Array, Array]:
+    pairs = zip(x.shape[-len(sizes) :], sizes, strict=True)
+    return _largest(x, [_adaptive_windows(old, new)[0] for old, new in pairs])
 
 
 def _adaptive_average(x: Array, sizes: Sizes) -> Array:
-    x = wide(x)
+    total = wide(x)
+    counts = np.ones(())
     for axis, new in enumerate(sizes, x.ndim - len(sizes)):
-        old, steps = x.shape[axis], np.arange(new)
-        starts, ends = steps * old // new, -(-(steps + 1) * old // new)
-        entries = starts[:, None] + np.arange((ends - starts).max(initial=1))
-        shares = (entries < ends[:, None]) / (ends - starts)[:, None]
-        x = _mixed(x, axis, np.minimum(entries, ends[:, None] - 1), shares)
-    return x
-
-
-def _mixed(x: Array, axis: int, entries: np.ndarray, shares: np.ndarray) -> Array:
-    """Output `i` along the axis is the sum of `shares[i] * x[entries[i]]`."""
-    taken = jnp.moveaxis(x, axis, -1)[..., entries]
-    return jnp.moveaxis((taken * cast(shares, x.dtype)).sum(-1), -1, axis)
-
-
-def _new_sizes(
-    x: Array, sizes: Sizes | None, scales: Sequence[float] | None
-) -> list[tuple[int, int, np.float32]]:
-    """Each resized axis, its new size, and the step in the input for each output."""
-    count = len(sizes or scales or ())
-    found = []
-    for i, axis in enumerate(range(x.ndim - count, x.ndim)):
-        old = x.shape[axis]
-        if scales:
-            found.append((axis, int(old * scales[i]), np.float32(1 / scales[i])))
-        elif sizes:
-            found.append((axis, sizes[i], np.float32(old) / np.float32(sizes[i])))
-    return found
-
-
-def _nearest(x: Array, sizes: Sizes | None, scales: Sequence[float] | None) -> Array:
-    for axis, new, step in _new_sizes(x, sizes, scales):
-        if new != x.shape[axis]:
-            places = (np.arange(new, dtype=np.float32) * step).astype(int)
-            places = np.arange(new) // 2 if new == 2 * x.shape[axis] else places
-            x = x.take(np.minimum(places, x.shape[axis] - 1), axis)
-    return x
-
-
-def _interpolated(
-    taps: int,
-    x: Array,
-    sizes: Sizes | None,
-    aligns_corners: bool,
-    scales: Sequence[float] | None,
-) -> Array:
-    """Linear with 2 taps, and with 4 cubic, by Keys's kernel for -0.75."""
-    x = wide(x)
-    for axis, new, step in _new_sizes(x, sizes, scales):
-        old = x.shape[axis]
-        if new == old and taps == 2:
-            continue
-        places = (np.arange(new) + 0.5) * step - 0.5
-        places = np.linspace(0, old - 1, new) if aligns_corners else places
-        entries = np.floor(places)[:, None] + np.arange(taps) - (taps // 2 - 1)
-        d = abs(entries - places[:, None])
-        near, far = (1.25 * d - 2.25) * d * d + 1, -0.75 * (((d - 5) * d + 8) * d - 4)
-        shares = 1 - d if taps == 2 else np.where(d <= 1, near, far)
-        x = _mixed(x, axis, entries.clip(0, old - 1).astype(int), shares)
-    return x
+        entries, lengths = _adaptive_windows(x.shape[axis], new)
+        is_counted = np.arange(entries.shape[1]) < lengths[:, None]
+        taken = jnp.moveaxis(total, axis, -1)[..., entries]
+        total = jnp.moveaxis(jnp.where(is_counted, taken, 0).sum(-1), -1, axis)
+        counts = np.multiply.outer(counts, lengths)
+    return quotient(total, counts)
 
 
 for _count in (2, 3):
@@ -176,8 +156,3 @@ for _count in (2, 3):
 
 # torch would decompose these through `as_strided`, which depends on a layout in memory.
 rule("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d")(_adaptive_average)
-rule("upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec")(_nearest)
-rule("upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec")(
-    functools.partial(_interpolated, 2)
-)
-rule("upsample_bicubic2d.vec")(functools.partial(_interpolated, 4))
