@@ -13,8 +13,8 @@ from .._base.exports import public
 from .._base.internals import uncommitted
 from .._tree.flatten import is_array, is_key, is_numpy
 from .._tree.places import Place, naming_cycles
-from .._tree.variables import split_with_values
 from . import libraries
+from .containers import split_containers
 from .libraries.base import Library, UnsupportedError, default_device
 
 _NAMES = ("jax", *libraries.NAMES)
@@ -43,7 +43,7 @@ def backend_of(tree: object) -> str:
         >>> assert pj.backend_of(mlp) == "jax"
     """
     found: dict[str | None, str] = {}
-    for leaf in Place(tree, split=split_with_values).leaves():
+    for leaf in Place(tree, split=split_containers).leaves():
         found.setdefault(library_of(leaf.node), leaf.path)
     names = [name for name in found if name not in (None, "numpy")]
     if len(names) > 1:
@@ -70,7 +70,9 @@ def convert(tree: object, name: str, *, bits: int | None = None) -> Any:
     uint32 words.
 
     Args:
-        tree: Any pytree. A variable whose value changes is replaced by a new one.
+        tree: Any pytree. It may also hold mappings, lists and tuples that JAX does not
+            know, such as a tokenizer's result. A variable whose value changes is
+            replaced by a new one.
         name: "jax", "torch", "numpy" or "cupy".
         bits: 32 or 64, the width of all floats and integers, and of each half of a
             complex number. By default widths stay, as far as JAX's 64-bit mode allows.
@@ -115,7 +117,7 @@ def moved(tree: object, name: str | None, bits_for: _Width, root: str) -> Any:
                 f"cannot be moved to {name or source}.\nCast it first, or pass `bits`."
             ) from None
 
-    return Place(tree, root, split_with_values).rebuild(move)
+    return Place(tree, root, split_containers).rebuild(move)
 
 
 def dtype_of(x: Any, source: str) -> np.dtype | None:
@@ -233,4 +235,4 @@ def placed_like(tree: object, like: Any) -> Any:
                 return sys.modules[name].asarray(x)
         return x.to(like.device) if name == "torch" else x
 
-    return Place(tree, split=split_with_values).rebuild(place)
+    return Place(tree, split=split_containers).rebuild(place)

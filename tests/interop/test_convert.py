@@ -1,3 +1,6 @@
+import collections
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +12,16 @@ from penzai import pz
 import penzai_jit as pj
 
 from ..backends.cases import ALL, Draw
-from ..helpers import assert_same, block, linear, ones, vector, weights_of
+from ..helpers import (
+    assert_same,
+    block,
+    linear,
+    ones,
+    tokens,
+    transformer,
+    vector,
+    weights_of,
+)
 
 
 @given(seed=st.integers(0, 2**32))
@@ -91,3 +103,64 @@ def test_bad_input():
         pj.convert(ones(), "numpy", bits=16)
     with pytest.raises(ValueError, match="jax_enable_x64"):
         pj.convert(ones(), "jax", bits=64)
+
+
+class Attributes(dict):
+    def __init__(self, **entries):
+        super().__init__(entries)
+        vars(self).update(entries)
+
+
+class Rows(list):
+    pass
+
+
+def test_containers_that_jax_does_not_know():
+    x = jnp.arange(2)
+    tree = collections.UserDict(
+        attributes=Attributes(x=x), rows=Rows([x]), view=types.MappingProxyType({0: x})
+    )
+    moved = pj.convert(tree, "numpy")
+    assert [*map(type, [moved, *moved.values()])] == [
+        type(tree),
+        Attributes,
+        Rows,
+        dict,
+    ]
+    attributes = moved["attributes"]
+    for y in attributes.x, attributes["x"], moved["rows"][0], moved["view"][0]:
+        assert type(y) is np.ndarray and y.tolist() == [0, 1]
+    assert tree["attributes"].x is x and pj.backend_of(tree) == "jax"
+    assert pj.convert(tree, "jax") is tree
+
+
+@pytest.mark.torch
+def test_the_containers_of_transformers_and_torch():
+    torch = pytest.importorskip("torch")
+    from transformers import BatchEncoding
+    from transformers.modeling_outputs import BaseModelOutput
+
+    x = torch.tensor([[3, 5]])
+    tree = BatchEncoding({"input_ids": x}), BaseModelOutput(x), x.max(1)
+    moved = pj.convert(tree, "jax")
+    assert [*map(type, moved)] == [*map(type, tree)]
+    encoding, output, largest = moved
+    for y in encoding.input_ids, output.last_hidden_state, output[0], largest.values:
+        assert isinstance(y, jax.Array) and y.max() == 5
+    assert tree[0].input_ids is tree[1].last_hidden_state is x
+
+
+def test_our_own_results_are_pytrees():
+    model = transformer()
+    ids = tokens(3)
+    recording = pj.record(pj.lm.at(model, "z", 0), args=(ids,))
+    assert pj.backend_of(pj.convert(recording, "numpy").values) == "numpy"
+    activations = pj.lm.activations(
+        model, ids, ["z", "q"], measure=lambda y: y.data_array.sum()
+    )
+    moved = pj.convert(activations, "numpy")
+    assert type(moved) is type(activations) and list(moved) == ["z", "q"]
+    assert type(moved["z"].data_array) is np.ndarray
+    assert type(moved.gradients["q"].data_array) is np.ndarray
+    doubled = jax.jit(lambda tree: jax.tree.map(lambda x: 2 * x, tree))(activations)
+    assert_same(doubled.gradients["z"], 2 * activations.gradients["z"])

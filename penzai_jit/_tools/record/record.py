@@ -32,9 +32,10 @@ from .taps import Tap
 
 
 @pickled
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Recording:
-    """The outcome of `record`.
+    """The outcome of `record`. It is a pytree.
 
     Attributes:
         result: What the model returned, or None with `result=False`.
@@ -46,7 +47,7 @@ class Recording:
     """
 
     result: Any
-    paths: tuple[str, ...]
+    paths: tuple[str, ...] = dataclasses.field(metadata={"static": True})
     values: tuple[Any, ...]
     gradients: tuple[Any, ...] | None = None
 
@@ -69,7 +70,7 @@ def record(
     selection: pz.Selection[Any] | Sequence[pz.Selection[Any]],
     /,
     *,
-    args: Args,
+    args: Args = (),
     kwargs: Keywords = None,
     measure: Measure | None = None,
     result: bool = True,

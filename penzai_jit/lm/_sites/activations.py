@@ -2,8 +2,9 @@
 
 import collections
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
+import jax
 from penzai import pz
 from penzai.core.named_axes import NamedArray, NamedArrayBase
 
@@ -63,14 +64,29 @@ def at(model: object, site: str, block: Blocks = None) -> pz.Selection[Any]:
 
 
 @pickled
+@jax.tree_util.register_pytree_with_keys_class
 class Activations(dict[str, NamedArray]):
-    """A dict from the name of each site to its value.
+    """A dict from the name of each site to its value. It is a pytree.
 
     Attributes:
         gradients: The measure's derivative by each value, or None without a measure.
     """
 
     gradients: dict[str, NamedArray] | None = None
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[str, ...]]:
+        children: list[tuple[Any, Any]] = [
+            (jax.tree_util.DictKey(name), value) for name, value in self.items()
+        ]
+        children.append((jax.tree_util.GetAttrKey("gradients"), self.gradients))
+        return children, tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], children: Sequence[Any]) -> Self:
+        *values, gradients = children
+        result = cls(zip(names, values, strict=True))
+        result.gradients = gradients
+        return result
 
 
 @public
