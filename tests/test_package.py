@@ -63,7 +63,7 @@ SIGNATURES = {
     "converting": "(name, *, bits=None, narrow=False, back=False)",
     "effect_report": "(tree)",
     "enclose_handlers": "(tree)",
-    "explain": "(layer, /, args, kwargs=None)",
+    "explain": "(layer, /, args=(), kwargs=None)",
     "float_type": "(tree)",
     "handlers_around": "(tree, *, effect=None)",
     "handlers_inside": "(tree, *, effect=None)",
@@ -101,15 +101,15 @@ SIGNATURES = {
     "lm.save": "(model, folder)",
     "lm.unembed": "(model, stream)",
     "lm.weights": "(model, name, block=None)",
-    "lower": "(layer, /, args, kwargs=None)",
-    "record": "(selection, /, *, args, kwargs=None, measure=None, result=True)",
+    "lower": "(layer, /, args=(), kwargs=None)",
+    "record": "(selection, /, *, args=(), kwargs=None, measure=None, result=True)",
     "refresh": "(tree, /)",
     "register_effect": "(impl_type, *, export, rebuild, commit)",
     "register_primitive": "(primitive, backend, rule)",
     "set_config": "(**options)",
     "swap_backend": "(tree, name)",
     "sweep": (
-        "(selection, edit, /, *, measure, args, kwargs=None, values=None, "
+        "(selection, edit, /, *, measure, args=(), kwargs=None, values=None, "
         "batch_size=None, per_site=None)"
     ),
     "translate_torch": "(module, /, *, args=(), kwargs=None, in_torch=())",
@@ -119,7 +119,7 @@ SIGNATURES = {
         "(body, *, regions='auto', effects='carry', donate_state=False, donate='none', "
         "reuse=False)"
     ),
-    "verify": "(layer, /, args, kwargs=None, *, rtol=None, atol=None)",
+    "verify": "(layer, /, args=(), kwargs=None, *, rtol=None, atol=None)",
     "watch": "()",
 }
 

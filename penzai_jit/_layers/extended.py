@@ -30,9 +30,19 @@ _FIELD = "after_layers"
 
 
 class WholeResult:
-    """Marks a layer that gets all of a tuple, and that a parent must not notice."""
+    """Marks a layer that gets all of a result, and that a parent must not notice."""
 
     __slots__ = ()
+
+
+class HasFirstEntry:
+    """Marks a result whose first entry is edited, as a tuple's is."""
+
+    __slots__ = ()
+
+    def _with_first(self, edit: Callable[[Any], object]) -> object:
+        """A copy in which `edit` has replaced the first entry."""
+        raise NotImplementedError
 
 
 @public
@@ -58,11 +68,14 @@ class After(StandIn):
 
 def _passed_on(node: After, result: Any, kwargs: Kwargs) -> object:
     for layer in node.after_layers:
-        if isinstance(result, tuple) and result and not isinstance(layer, WholeResult):
+        has_entries = isinstance(result, (tuple, HasFirstEntry)) and result
+        if isinstance(layer, WholeResult) or not has_entries:
+            result = layer(result, **kwargs)
+        elif isinstance(result, HasFirstEntry):
+            result = result._with_first(functools.partial(layer, **kwargs))
+        else:
             make = getattr(result, "_make", tuple)
             result = make((layer(result[0], **kwargs), *result[1:]))
-        else:
-            result = layer(result, **kwargs)
     return result
 
 

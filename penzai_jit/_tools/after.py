@@ -13,15 +13,26 @@ from .._tree.places import Route, naming_cycles
 from .request import check_selection, layers_of, model_of
 
 
+class ChecksEdits:
+    """Marks a layer that can know that nothing after it would ever run."""
+
+    __slots__ = ()
+
+    def _check_edit(self) -> None:
+        """Raises if so."""
+        raise NotImplementedError
+
+
 @public
 @naming_cycles
 def after(selection: pz.Selection[Any], layer: Callable[..., Any], /) -> Any:
     """Returns a copy of a model in which `layer` gets each selected node's result.
 
-    If that is a tuple, `layer` gets its first entry. The node keeps its signature, its
-    attributes and its weights' paths. It stays an instance of its class, and becomes
-    one of `After` too. So this works where `insert_after` cannot: on a block that takes
-    several arguments, on a field of an Equinox or NNX module, and in a `LayerStack`.
+    If that is a tuple or a `TorchOutput`, `layer` gets its first entry. The node keeps
+    its signature, its attributes and its weights' paths. It stays an instance of its
+    class, and becomes one of `After` too. So this works where `insert_after` cannot: on
+    a block that takes several arguments, on a field of an Equinox or NNX module, and in
+    a `LayerStack`.
 
     The copy shares Penzai's variables with the model, and has its own NNX variables.
 
@@ -40,6 +51,9 @@ def after(selection: pz.Selection[Any], layer: Callable[..., Any], /) -> Any:
     layer = layer if isinstance(layer, pz.nn.Layer) else WithNamedKeywords.of(layer)
     model = model_of(selection)
     sites = layers_of("after", model, selection.selected_by_path)
+    for site in sites:
+        if issubclass(type(site.node), ChecksEdits):
+            site.node._check_edit()
     return with_layers(model, {site.route: layer for site in sites})
 
 

@@ -50,7 +50,7 @@ class Explanation(Tabular):
 
 
 @public
-def explain(layer: Wrapper, /, args: Args, kwargs: Keywords = None) -> Explanation:
+def explain(layer: Wrapper, /, args: Args = (), kwargs: Keywords = None) -> Explanation:
     """Says whether `layer(*args, **kwargs)` would trace, and why. It runs nothing.
 
     A `jax.ShapeDtypeStruct` may stand for any array. Whether a trace leads to a compile

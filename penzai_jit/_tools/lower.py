@@ -11,7 +11,7 @@ from .request import Keywords, capture_request
 
 @public
 @hiding_frames
-def lower(layer: Wrapper, /, args: Args, kwargs: Keywords = None) -> Lowering:
+def lower(layer: Wrapper, /, args: Args = (), kwargs: Keywords = None) -> Lowering:
     """Traces `layer(*args, **kwargs)` and returns its programs, without running them.
 
     A `jax.ShapeDtypeStruct` may stand for any array, in the arguments or the layer.

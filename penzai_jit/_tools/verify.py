@@ -83,7 +83,7 @@ class Verification(Tabular):
 def verify(
     layer: Wrapper,
     /,
-    args: Args,
+    args: Args = (),
     kwargs: Keywords = None,
     *,
     rtol: float | None = None,

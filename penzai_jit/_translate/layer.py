@@ -11,10 +11,12 @@ from penzai import pz
 from .._base.aliases import Args, Kwargs, Renderer
 from .._base.exports import pickled, public
 from .._foreign.base import LINK, PENZAIS_OWN
+from .._tools.after import ChecksEdits
 from .._trace.regions import KnownBlock
 from .._tree.nodes import TranslatedNode
 from .interpreter import Link, run
-from .matching import MismatchError, Slots
+from .limits import as_limit
+from .matching import AssumptionError, MismatchError, Slots
 from .program import Forward, Forwards
 from .structure import build
 
@@ -23,7 +25,7 @@ _STATIC = {"pytree_node": False}
 
 @public
 @pz.pytree_dataclass
-class TorchLayer(TranslatedNode, pz.nn.Layer):
+class TorchLayer(TranslatedNode, ChecksEdits, pz.nn.Layer):
     """One module of a model that `translate_torch` has made.
 
     It takes and returns what the module does, with JAX arrays for tensors. Its children
@@ -58,11 +60,21 @@ class TorchLayer(TranslatedNode, pz.nn.Layer):
             forward, slots = choose(self.forwards, args, kwargs, link)
             run(forward.steps, self, slots)
         except MismatchError as error:
-            title = f"{self.kind} {self.name!r}" if self.name else self.kind
-            raise ValueError(f"The translated {title} {error}") from None
+            raise ValueError(f"{self._title()} {error}") from None
         if link and link.reply is not None and link.forward == forward.digest:
             link.reply.value = (*slots.value_of(forward.sent),)
         return build(forward.result, slots.value_of)
+
+    def _title(self) -> str:
+        title = f"The translated {self.kind}"
+        return f"{title} {self.name!r}" if self.name else title
+
+    def _check_edit(self) -> None:
+        if not self.forwards.variants:
+            raise ValueError(
+                f"{self._title()} is never called, so an edit after it would have no "
+                "effect.\nSelect the module that holds it, or those inside it."
+            )
 
     def __getattr__(self, name: str) -> Any:
         # The fields are not yet set during unpickling or copying.
@@ -149,6 +161,9 @@ def choose(
         if link and linked:
             slots.values.update(zip(forward.received, link.values, strict=True))
         return forward, slots
+    limit = as_limit([x for x in errors if isinstance(x, AssumptionError)])
+    if limit:
+        raise limit
     # The forward for one row would only complain that there are more.
     counts = list(map(_fixed_sizes, candidates))
     raise errors[counts.index(min(counts))]

@@ -16,15 +16,29 @@ from .._interop.convert import convert, library_of
 from .._tree.flatten import is_array
 from .._tree.templates import Slot
 from .ops.table import dtype_named
-from .program import ArrayType, Forward, is_same_literal
+from .program import ArrayType, Condition, Forward, is_same_literal
 from .sizes import Size, as_text, evaluate
 from .structure import Container, as_static, split
 
-_AGAIN = "Translate the module again, with an example of this call."
+AGAIN = "Translate the module again, with an example of this call."
 
 
 class MismatchError(ValueError):
     """Its text continues a sentence that starts with the layer's name."""
+
+
+class AssumptionError(MismatchError):
+    """A call has the types of a forward, but sizes that fail one of its conditions."""
+
+    def __init__(self, forward: Forward, condition: Condition, slots: "Slots") -> None:
+        super().__init__(
+            f"was translated under the assumption "
+            f"{as_text(condition.test, slots.names)}{condition.source}, but "
+            f"{slots.shapes()}.\n{AGAIN}"
+        )
+        self.forward = forward
+        self.condition = condition
+        self.slots = slots
 
 
 class Slots:
@@ -43,7 +57,7 @@ class Slots:
         known = dict(zip(forward.arguments.keys, forward.arguments.items, strict=True))
         for name in given.keys() - known.keys():
             raise MismatchError(
-                f"got the argument {name!r}, which it was translated without.\n{_AGAIN}"
+                f"got the argument {name!r}, which it was translated without.\n{AGAIN}"
             )
         for name, template in known.items():
             if name not in given:
@@ -51,19 +65,15 @@ class Slots:
                 shown = f"{name}={template!r}" if is_static else repr(name)
                 raise MismatchError(
                     f"was translated with the argument {shown}, which this call "
-                    f"lacks.\nPass it. Or else: {_AGAIN}"
+                    f"lacks.\nPass it. Or else: {AGAIN}"
                 )
             self._take(template, given[name], name)
         self.check(forward.types)
         for condition in forward.conditions:
             if not evaluate(condition.test, self.values):
-                raise MismatchError(
-                    f"was translated under the assumption "
-                    f"{as_text(condition.test, self.names)}{condition.source}, but "
-                    f"{self._shapes()}.\n{_AGAIN}"
-                )
+                raise AssumptionError(forward, condition, self)
 
-    def _shapes(self) -> str:
+    def shapes(self) -> str:
         return " and ".join(
             f"{self.names[slot]} has the shape {x.shape}"
             if hasattr(x, "shape")
@@ -87,7 +97,7 @@ class Slots:
             if not parts or keys not in ([*template.keys], _sorted(template.keys)):
                 raise MismatchError(
                     f"was translated with the entries {list(template.keys)} in {name}, "
-                    f"but got {keys if parts else _shown(value)}.\n{_AGAIN}"
+                    f"but got {keys if parts else _shown(value)}.\n{AGAIN}"
                 )
             items = dict(zip(parts.keys, parts.items, strict=True))
             rows = zip(template.keys, template.items, template.steps(), strict=True)
@@ -96,7 +106,7 @@ class Slots:
         elif not is_same_literal(as_static(value)[0], template):
             raise MismatchError(
                 f"was translated with {name}={template!r}, but got {_shown(value)}."
-                f"\n{_AGAIN}"
+                f"\n{AGAIN}"
             )
 
     def take_result(self, template: Any, value: Any, name: str) -> None:
@@ -110,7 +120,7 @@ class Slots:
             for key, item, step in rows:
                 self.take_result(item, items.get(key), name + step)
 
-    def check(self, types: Iterable[ArrayType], fix: str = _AGAIN) -> None:
+    def check(self, types: Iterable[ArrayType], fix: str = AGAIN) -> None:
         for wanted in (types := list(types)):
             x, name = self.values[wanted.slot], self.names[wanted.slot]
             self.values[wanted.slot] = _as_array(x, name, wanted, fix)

@@ -16,6 +16,7 @@ import numpy as np
 
 from .._base.aliases import Renderer
 from .._base.exports import pickled, public
+from .._layers.extended import HasFirstEntry
 
 _LITERALS = type(None), bool, int, float, complex, str
 
@@ -37,7 +38,7 @@ class Container:
 
 @public
 @jax.tree_util.register_pytree_with_keys_class
-class TorchOutput(Mapping[str, Any]):
+class TorchOutput(HasFirstEntry, Mapping[str, Any]):
     """What a translated layer returns in place of a transformers output or a dataclass.
 
     It is a pytree and a mapping. Its keys are also attributes, and an integer or a
@@ -83,6 +84,10 @@ class TorchOutput(Mapping[str, Any]):
     def to_tuple(self) -> tuple[Any, ...]:
         """The values, in order."""
         return tuple(self._entries.values())
+
+    def _with_first(self, edit: Callable[[Any], object]) -> Self:
+        key = next(iter(self))
+        return type(self)(self._entries | {key: edit(self[key])}, self._fields)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[object, Any]], object]:
         keyed: list[Any] = [(jax.tree_util.DictKey(k), x) for k, x in self.items()]

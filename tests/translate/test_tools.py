@@ -96,8 +96,28 @@ def test_an_edit_compiles_one_block_and_a_move_none(model, module):
         check_call(steered(first, 1), module, **INPUTS)
 
 
+def test_an_edit_gets_the_first_entry_of_an_output(model, module):
+    def shift(_, args, output):
+        output.last_hidden_state = output.last_hidden_state + 1
+
+    site = pj.at_modules(model, "bert.encoder")
+    edited = pj.after(site, pj.Steer(jnp.ones(16)))
+    with module.bert.encoder.register_forward_hook(shift):
+        check_call(edited, module, **INPUTS)
+    assert type(pj.record(site, kwargs=ARRAYS).values[0]) is pj.TorchOutput
+    output = pj.TorchOutput({"b": 1, "a": 2}, fields=["none", "b", "a"])
+    negated = pj.after(pz.select(pz.nn.Identity()), lambda x: -x)(output)
+    assert negated.to_tuple() == (-1, 2) and negated.none is None and output.b == 1
+
+
+@pytest.mark.parametrize("name", ["layer", "layer.0.attention.self.dropout"])
+def test_an_edit_after_a_module_that_never_runs_is_an_error(model, name):
+    with pytest.raises(ValueError, match=f"{name}' is never called"):
+        pj.after(pj.at_modules(model, f"bert.encoder.{name}"), pj.Patch(0.0))
+
+
 def test_a_sweep_patches_by_block_and_position(model, module):
-    clean = pj.record(pj.at_modules(model, BLOCKS), args=(), kwargs=ARRAYS)
+    clean = pj.record(pj.at_modules(model, BLOCKS), kwargs=ARRAYS)
     other = text(2, 5)
     table = pj.sweep(
         pj.at_modules(model, BLOCKS),
@@ -105,7 +125,6 @@ def test_a_sweep_patches_by_block_and_position(model, module):
         per_site=clean.values,
         values=jnp.eye(5, dtype=bool)[..., None],
         measure=lambda output: output.logits[0, 1, 7],
-        args=(),
         kwargs=pj.convert(other, "jax"),
     ).unwrap("site", "value")
     for block, position in [(0, 1), (2, 3), (3, 1)]:
@@ -123,7 +142,6 @@ def test_recorded_gradients(model, module):
         expected = torch.autograd.grad(module(**INPUTS).logits[0, 1, 7], seen)
     found = pj.record(
         pj.at_modules(model, "bert.encoder.layer.2.intermediate"),
-        args=(),
         kwargs=ARRAYS,
         measure=lambda output: output.logits[0, 1, 7],
     )
@@ -137,7 +155,7 @@ def test_reuse_and_explain(model):
         ours = steered(reusing, 3, 2.0)(**ARRAYS)
     assert log.reused == 4
     assert_agree(ours, steered(model, 3, 2.0)(**ARRAYS))
-    assert "['layer']" in str(pj.explain(model, (), ARRAYS))
+    assert "['layer']" in str(pj.explain(model, kwargs=ARRAYS))
 
 
 def test_sharded_weights_and_inputs(model, module):

@@ -43,7 +43,7 @@ def sweep(
     /,
     *,
     measure: Callable[[Any], object],
-    args: Args,
+    args: Args = (),
     kwargs: Keywords = None,
     values: Any = None,
     batch_size: int | None = None,
