@@ -87,6 +87,37 @@ def memory() -> None:
     at_most("Peak added, over the weights' size", in_fresh_process(peak)["peak"], 1.2)
 
 
+def time_of_check() -> Figures:
+    """The seconds of a translation, and those that it spends on comparing."""
+    from penzai_jit._translate.export import assembly
+
+    module = load()
+    example = inputs(1, 16)
+    module(**example)  # It reads the mapped weights into memory.
+    spent = []
+
+    def timed(function: Any, *args: object) -> object:
+        start = time.perf_counter()
+        result = function(*args)
+        spent.append(time.perf_counter() - start)
+        return result
+
+    assembly.run_in_torch = functools.partial(timed, assembly.run_in_torch)
+    assembly.compare = functools.partial(timed, assembly.compare)
+    total = seconds(lambda: pj.translate_torch(module, kwargs=example))
+    return {"check": sum(spent), "rest": total - sum(spent)}
+
+
+def check() -> None:
+    times = medians([in_fresh_process(time_of_check) for _ in range(3)])
+    rows = [
+        ("comparing with the module", duration(times["check"])),
+        ("the rest", duration(times["rest"])),
+    ]
+    table(f"{BERT}, translating", ("", "time"), rows)
+    at_most("Share that the check adds", times["check"] / times["rest"], 0.15)
+
+
 def warm() -> None:
     import torch
 
@@ -136,10 +167,9 @@ def patching() -> None:
             lambda block, where, value: pj.after(
                 pz.select(block), pj.Patch(value, where)
             ),
-            per_site=pj.record(blocks, args=(), kwargs=given, result=False).values,
+            per_site=pj.record(blocks, kwargs=given, result=False).values,
             values=np.eye(15, dtype=bool)[..., None],
             measure=measure,
-            args=(),
             kwargs=pj.convert(other, "jax"),
         )
         found["ours"] = np.asarray(table.unwrap("site", "value"))

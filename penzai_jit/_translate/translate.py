@@ -13,6 +13,7 @@ from .selection import named_like
 if TYPE_CHECKING:
     import torch
 
+_OLDEST_TORCH = "2.10"  # As in pyproject.toml, which binds only the extra's users.
 _lock = threading.Lock()  # An export changes torch's own classes while it runs.
 
 
@@ -32,7 +33,8 @@ def translate_torch(
     alike. Any other difference, such as another flag, is an error that names it.
 
     The module is left as it is. The result has copies of its weights, labelled with
-    their `state_dict` keys, and computes in the mode that the module is in.
+    their `state_dict` keys, and computes in the mode that the module is in. It is
+    compared with a copy of the module on the example, in two calls.
 
     Args:
         module: Any module that `torch.export` can follow.
@@ -42,8 +44,8 @@ def translate_torch(
             as for `at_modules`.
 
     Raises:
-        NotImplementedError: If a submodule cannot be translated. It names that, the
-            cause and a fix.
+        NotImplementedError: If a submodule cannot be translated, or if its translation
+            differs by more than rounding. It names that, the cause and a fix.
 
     Examples:
         >>> net = torch.nn.Sequential(torch.nn.Linear(8, 3), torch.nn.ReLU())
@@ -51,7 +53,14 @@ def translate_torch(
         >>> model(jnp.ones((5, 8))).shape
         (5, 3)
     """
-    is_module = isinstance(module, require("torch", "torch").nn.Module)
+    library = require("torch", "torch")
+    if library.__version__ < _OLDEST_TORCH:
+        raise ImportError(
+            f"pj.translate_torch needs torch {_OLDEST_TORCH} or later, not "
+            f"{library.__version__}, which has not been tested.\nUpgrade with "
+            '`pip install "penzai-jit[torch]"`.'
+        )
+    is_module = isinstance(module, library.nn.Module)
     fix = "Put a function of tensors in the `forward` of one."
     expect(is_module, "module", "a torch.nn.Module", type(module), fix)
     fix = "For one argument write `args=(x,)`."

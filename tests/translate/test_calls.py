@@ -1,6 +1,7 @@
 """A call gives torch's answer, or an error that names what the export assumed."""
 
 import functools
+import logging
 
 import jax.numpy as jnp
 import numpy as np
@@ -120,3 +121,81 @@ def test_arguments_that_were_one_tensor_must_stay_one():
     check_call(pj.Jitted(model, regions=pj.TorchLayer), module, rows())
     with pytest.raises(ValueError, match="one tensor as both"):
         model.inner(X, X + 1)
+
+
+SLICES = [
+    slice(-3, None),
+    slice(2, None),
+    slice(None, -2),
+    slice(1, -1),
+    slice(-4, 3, 2),
+]
+
+
+def test_a_slice_has_torchs_length_at_every_size():
+    def parts(_, x):
+        ends = [*SLICES, slice(x.shape[1] // 2, 4)]
+        return [(x[:, s] + 1, x * x[:, s].shape[1]) for s in ends]
+
+    module = Net(parts)
+    model = pj.Jitted(translated(module, torch.ones(1, 7)))
+    for length in (1, 2, 3, 5, 7, 10):
+        x = torch.randn(1, length)
+        try:
+            check_call(model, module, x)
+        except ValueError as error:
+            assert length < 7 and "Translate the module again" in str(error)
+
+
+class InChunks(torch.nn.Module):
+    def forward(self, input_ids):
+        padded = torch.nn.functional.pad(input_ids, (0, -input_ids.shape[1] % 8))
+        return sum(padded[:, i * 8] for i in range(padded.shape[1] // 8))
+
+
+@pytest.mark.parametrize(
+    "example, length, text",
+    [(5, 11, "at most 8 tokens"), (11, 5, "from 9 to 16 tokens")],
+)
+def test_whole_chunks_are_worded_as_a_range(example, length, text):
+    module = InChunks()
+    model = translated(module, torch.ones(2, example, dtype=int))
+    for batch in (1, 3):
+        with pytest.raises(ValueError, match=f"{text} along axis 1 of input_ids"):
+            model(jnp.ones((batch, length), int))
+    check_call(model, module, torch.arange(2 * example + 2).reshape(2, -1))
+
+
+def test_an_export_that_is_discarded_prints_nothing(caplog, monkeypatch):
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    for function, x in (lambda m, x: m.w @ x, rows(4)), (lambda m, x: x + m.w, rows(1)):
+        translated(Net(function, w=torch.ones(4, 4)), x)
+    assert not [x for x in caplog.records if x.levelno >= logging.WARNING]
+    logger.error("It is heard again.")
+    assert "heard again" in caplog.text
+
+
+def test_a_transformer_takes_any_mask_without_a_hint():
+    torch.manual_seed(0)
+    module = torch.nn.Transformer(4, 2, 1, 1, 4, batch_first=True).eval()
+
+    def inputs(mask):
+        x = torch.randn(1, len(mask), 4)
+        return {"src": x, "tgt": x.cos(), "src_mask": mask, "tgt_mask": mask}
+
+    causal = module.generate_square_subsequent_mask
+    model = pj.Jitted(translated(module, **inputs(causal(3))))
+    for mask in causal(5), causal(5).T:
+        check_call(model, module, **inputs(mask))
+
+
+def test_a_stack_of_the_users_layers_needs_the_hint():
+    layer = Net(lambda _, x, is_causal, **masks: x + is_causal)
+    layer.self_attn = torch.nn.MultiheadAttention(4, 1)
+    module = torch.nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)
+    mask = torch.nn.Transformer.generate_square_subsequent_mask(3)
+    with pytest.raises(NotImplementedError, match="`is_causal=True`"):
+        translated(module, rows(), mask=mask)
+    model = translated(module, rows(), mask=mask, is_causal=True)
+    check_call(model, module, rows(), mask=mask, is_causal=True)

@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+import pathlib
 import pickle
 import random
+import re
 import time
 
 import jax
@@ -314,8 +316,8 @@ REFUSED = {
     "operation `special_bessel_j0`": lambda: Net(
         lambda _, x: torch.special.bessel_j0(x)
     ),
-    "`linalg_lu_factor_ex`|`linalg_inv_ex`": lambda: Net(
-        lambda m, x: x @ torch.linalg.inv(m.own.weight + torch.eye(4)),
+    "`linalg_matrix_exp`": lambda: Net(
+        lambda m, x: x @ torch.linalg.matrix_exp(m.own.weight),
         own=nn.Linear(4, 4),
     ),
     "decide a branch": lambda: Net(lambda _, x: x if x.sum() > 0 else -x),
@@ -327,7 +329,7 @@ REFUSED = {
     "attribute `last`": lambda: Net(remember, last=[0.0]),
     "has the hook": hooked,
     "float64": lambda: Net(lambda _, x: x.double().cos().float()),
-    "64 bits": lambda: Net(lambda _, x: ((x > 0).long() * 1_000_003 % 7).float()),
+    "64-bit integers": lambda: Net(lambda _, x: ((x > 0).long() * 2**40 % 7).float()),
 }
 
 
@@ -341,7 +343,7 @@ def test_what_is_refused_can_stay_in_torch(cause, capfd):
     model = pj.Jitted(translated(module, rows(), in_torch=["1.0"]))
     assert type(model[1][0]) is pj.FromTorch
     check_call(model, copy.deepcopy(module), rows(5))
-    if "inv" in cause:
+    if "matrix_exp" in cause:
         check_gradients(model, module, rows())
 
 
@@ -394,3 +396,11 @@ def test_a_backward_that_cannot_be_exported_is_an_error_only_for_gradients():
 def test_bad_input(call, error, text):
     with pytest.raises(error, match=text):
         call(net(lambda m, x: m.a(x)))
+
+
+def test_a_torch_below_our_bound_is_refused(monkeypatch):
+    project = (pathlib.Path(__file__).parents[2] / "pyproject.toml").read_text()
+    bound = re.search(r'"torch>=([\d.]+)"', project)[1]
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1+cpu"))
+    with pytest.raises(ImportError, match=f"needs torch {bound} or later, not 2.9.1"):
+        translated(nn.Tanh(), rows())

@@ -19,6 +19,8 @@ from ..layer import TorchBlock, TorchLayer, choose
 from ..matching import MismatchError
 from ..ops.table import dtype_named
 from ..program import Names
+from .check.comparing import compare
+from .check.in_torch import run_in_torch
 from .cutting import Translation, cut
 from .errors import TORCH_ERRORS, UntranslatableError
 from .exporting import export
@@ -31,18 +33,23 @@ _CONTAINERS = torch.nn.ModuleDict, torch.nn.ModuleList, torch.nn.Sequential
 def translate(module: Module, example: Example, kept: Sequence[Names]) -> TorchLayer:
     tree, translation = ModuleTree(module, kept), Translation()
     example.check()
-    with progress("Translating", 4, "step") as bar:
+    with progress("Translating", 5, "step") as bar:
         try:
             tree.check()
+            # This comes first, or a global cache would be filled with fake tensors.
+            expected = run_in_torch(tree, example)
             exported = export(tree, example)
             bar.done += 1
             cut(tree, exported, translation)
+            bar.done += 1
+            _add_neighbours(tree, example, translation)
+            bar.done += 1
+            model = _Assembly(tree, translation).layer_at(())
+            bar.done += 1
+            compare(tree, example, model, expected)
         except UntranslatableError as error:
             raise error.explained(module) from error.__cause__
-        bar.done += 1
-        _add_neighbours(tree, example, translation)
-        bar.done += 1
-        return _Assembly(tree, translation).layer_at(())
+    return model
 
 
 def _add_neighbours(
@@ -110,7 +117,8 @@ class _Assembly:
             x = self._tree.weights[first]
             is_trained = isinstance(x, torch.nn.Parameter) and x.requires_grad
             kind = pz.Parameter if is_trained else pz.StateVariable
-            value = convert(x, "jax") if value is None else value
+            if value is None:  # Without the wait, the copies on the way would pile up.
+                value = convert(x, "jax").block_until_ready()
             self._variables[first] = kind(value=value, label=".".join(first))
         return self._variables[first]
 

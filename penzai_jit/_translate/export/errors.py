@@ -13,12 +13,21 @@ TORCH_ERRORS = (
 EVAL = "If that is dropout, call `.eval()` on the model first."
 
 
+def summary_of(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:300].rstrip('.')}"
+
+
 class UntranslatableError(NotImplementedError):
     """`reason` continues a sentence that starts with the module's name."""
 
-    def __init__(self, reason: str, fix: str = "") -> None:
+    def __init__(
+        self, reason: str, fix: str = "", *, can_stay_in_torch: bool = True
+    ) -> None:
         super().__init__(reason)
-        self.reason, self.fix = reason, fix
+        self.reason = reason
+        self.fix = fix
+        self.can_stay_in_torch = can_stay_in_torch
         self.path: Names | None = None
 
     def at(self, path: Names) -> "UntranslatableError":
@@ -36,5 +45,6 @@ class UntranslatableError(NotImplementedError):
             "whole model with `pj.FromTorch`."
         )
         fix = f"{self.fix} Or {keep}" if self.fix else keep[0].upper() + keep[1:]
+        fix = fix if self.can_stay_in_torch else self.fix
         cause = f"Cannot translate this {type(root).__name__}: {title} {self.reason}."
         return NotImplementedError(f"{cause}\n{fix}")

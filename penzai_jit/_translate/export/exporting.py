@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import dataclasses
+import logging
+import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,9 +16,9 @@ from torch.nn import Module
 
 from ..._base import internals
 from ..program import Names
-from . import aliases, python_state, stubs, symbols
+from . import aliases, causal_hints, python_state, slices, stubs, symbols
 from .autograd import exporting_backward
-from .errors import TORCH_ERRORS, UntranslatableError
+from .errors import TORCH_ERRORS, UntranslatableError, summary_of
 from .modules import Example, ModuleTree, modules_of
 from .operations import decompositions
 from .symbols import Assumption
@@ -82,12 +84,32 @@ def export(tree: ModuleTree, example: Example) -> Export:
         lessons = found
 
 
+@contextlib.contextmanager
+def _without_torchs_complaints() -> Iterator[None]:
+    """torch logs a traceback before it raises. We report the error, or try again."""
+    thread = threading.get_ident()
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.levelno < logging.WARNING or record.thread != thread
+
+    names = list(logging.root.manager.loggerDict)
+    loggers = [logging.getLogger(x) for x in names if x.startswith("torch.")]
+    for logger in loggers:
+        logger.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(is_shown)
+
+
 class _Exporter:
     def __init__(self, tree: ModuleTree, example: Example, lessons: _Lessons) -> None:
         self._tree, self._example, self._lessons = tree, example, lessons
-        self._module = tree.private_copy()
+        self._module = tree.private_copy({id(x): x for x in tree.weights.values()})
         self._modules = modules_of(self._module)
         stubs.install(tree, self._modules, example, lessons.stubbed)
+        causal_hints.install(self._modules.values())
         self._visits = Visits(self._modules, tree.kept)
         self._replaced: list[Names] = []
         self._changed: set[python_state.Attribute] = set()
@@ -100,8 +122,10 @@ class _Exporter:
         with (
             self._naming_the_module(),
             warnings.catch_warnings(action="ignore"),
+            _without_torchs_complaints(),
             python_state.keeping_generators(),
             internals.treating_sizes_alike(torch),
+            slices.with_symbolic_lengths(),
             torch.inference_mode(False),
             torch.enable_grad(),
         ):
@@ -135,12 +159,13 @@ class _Exporter:
             error.at(self._visits.path)
             raise
         except TORCH_ERRORS as error:
-            text = str(error).strip().partition("\n")[0][:300].rstrip(".")
-            reason = f"fails under torch.export ({type(error).__name__}: {text})"
+            path = self._visits.path
+            reason = f"fails under torch.export ({summary_of(error)})"
+            fix = ""
             if "DataDependent" in type(error).__name__:
                 reason = "lets the values of a tensor decide a branch or a size"
-            fix = "" if "lets" in reason else "Check that it runs on the example."
-            raise UntranslatableError(reason, fix).at(self._visits.path) from error
+                fix = causal_hints.fix_for(self._modules[path])
+            raise UntranslatableError(reason, fix).at(path) from error
 
     def _run(self, weights: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
         tree, given = self._tree, dict(zip(self._tree.weights, weights, strict=True))

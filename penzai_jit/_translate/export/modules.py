@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,13 +20,13 @@ from . import python_state
 from .visits import with_tensors
 
 
-def _parts(name: str) -> Names:
+def path_of(name: str) -> Names:
     return tuple(name.split(".")) if name else ()
 
 
 def modules_of(root: Module) -> dict[Names, Module]:
     """Each module once, by the first of its names."""
-    return {_parts(name): module for name, module in root.named_modules()}
+    return {path_of(name): module for name, module in root.named_modules()}
 
 
 class ModuleTree:
@@ -43,10 +43,10 @@ class ModuleTree:
     def __init__(self, root: Module, kept: Sequence[Names]) -> None:
         self.root = root
         every = root.named_modules(remove_duplicate=False)
-        self.places = {_parts(name): module for name, module in every}
+        self.places = {path_of(name): module for name, module in every}
         self.module_names = _first_names(self.places)
         tensors = {
-            _parts(name): x
+            path_of(name): x
             for listed in (root.named_parameters, root.named_buffers)
             for name, x in listed(remove_duplicate=False)
         }
@@ -73,11 +73,12 @@ class ModuleTree:
         above = (path[:end] for end in range(len(path) + 1))
         return any(self.module_names.get(x) in self.kept for x in above)
 
-    def private_copy(self, shares_weights: bool = True) -> Module:
-        """Without the user's hooks on the modules that stay in torch."""
-        memo = copy_memo(
-            self.root.modules(), self.weights.values() if shares_weights else ()
-        )
+    def private_copy(self, stand_ins: Mapping[int, Tensor]) -> Module:
+        """A copy without the user's hooks on the modules that stay in torch.
+
+        A weight is copied too, unless `stand_ins` has a tensor for its id.
+        """
+        memo = copy_memo(self.root.modules(), ()) | dict(stand_ins)
         for path, module in self.places.items():
             for table in (
                 vars(module)[x] for x in HOOK_TABLES if self.is_in_torch(path)
@@ -119,7 +120,7 @@ class Example:
                 )
 
     def _given(self) -> list[Tensor]:
-        return [x for _, x in _leaves(self._tree, "") if isinstance(x, Tensor)]
+        return tensors_in(self._tree)
 
     def tensors(self) -> list[Tensor]:
         """Copies, or the export would merge two arguments that are one tensor."""
@@ -156,6 +157,10 @@ class Example:
             return torch.cat([x.narrow(axis, 0, 1)] * new, axis)
 
         return Example(*self.filled([*map(resized, self._given())]))
+
+
+def tensors_in(tree: object) -> list[Tensor]:
+    return [x for _, x in _leaves(tree, "") if isinstance(x, Tensor)]
 
 
 def _leaves(tree: object, path: str) -> Iterator[tuple[str, object]]:

@@ -30,7 +30,7 @@ def install(
     """Replaces the `forward` of these modules of a private copy."""
     if not paths:
         return
-    real = modules_of(tree.private_copy(shares_weights=False))
+    real = modules_of(tree.private_copy({}))
     for path in paths:
         results = collections.deque[Any]()
         real[path].register_forward_hook(functools.partial(_keep, results))

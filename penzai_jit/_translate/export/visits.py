@@ -139,6 +139,11 @@ class Visits(torch.overrides.TorchFunctionMode):
                 return _recurrent(function.__name__, *args)
             if function is Tensor.register_hook:
                 raise UntranslatableError("registers a hook on a tensor's gradient")
+            # An example without padded labels would not show this.
+            if function is torch.nn.functional.multilabel_margin_loss:
+                raise UntranslatableError(
+                    "uses `multilabel_margin_loss`, which torch exports wrongly"
+                )
         # The export would not record that these hide a value from autograd.
         if function == Tensor.data.__get__:
             return args[0].detach()

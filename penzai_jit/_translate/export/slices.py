@@ -1,0 +1,73 @@
+"""The length of a slice, for the versions of torch that cannot work it out.
+
+Whether `x[:, -3:]` has three entries depends on the size of `x`. Before 2.13, torch
+then gives up, and treats the length as if it depended on the values of a tensor.
+"""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ..._base import internals
+
+_Size = int | torch.SymInt
+
+
+@contextlib.contextmanager
+def with_symbolic_lengths() -> Iterator[None]:
+    if torch.__version__ >= "2.13":
+        yield
+        return
+    rules = internals.fake_rules()
+    operation = torch.ops.aten.slice.Tensor
+    original = rules[operation]
+    rules[operation] = _fake_slice
+    try:
+        yield
+    finally:
+        rules[operation] = original
+
+
+def _fake_slice(
+    mode: object,
+    operation: object,
+    x: Tensor,
+    dim: int = 0,
+    start: _Size | None = None,
+    end: _Size | None = None,
+    step: _Size = 1,
+) -> Tensor:
+    shape = list(x.shape)
+    strides = list(x.stride())
+    first = _position(start, shape[dim], default=0)
+    last = _position(end, shape[dim], default=shape[dim])
+    offset = x.storage_offset() + first * strides[dim]
+    shape[dim] = (_larger(last - first, 0) + step - 1) // step
+    strides[dim] *= step
+    return x.as_strided(shape, strides, offset)
+
+
+def _position(index: _Size | None, size: _Size, default: _Size) -> Any:
+    """An end of a slice, from 0 to `size`."""
+    if index is None:
+        return default
+    if statically_known_true(index == sys.maxsize):
+        return size
+    return _larger(index + size, 0) if index < 0 else _smaller(index, size)
+
+
+def _larger(a: _Size, b: _Size) -> Any:
+    if statically_known_true(a >= b):
+        return a
+    return b if statically_known_true(a <= b) else torch.sym_max(a, b)
+
+
+def _smaller(a: _Size, b: _Size) -> Any:
+    if statically_known_true(a <= b):
+        return a
+    return b if statically_known_true(a >= b) else torch.sym_min(a, b)
