@@ -5,6 +5,7 @@ models is an edit that saving would lose.
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -65,7 +66,7 @@ def _pairs_in_parts(own: Place, plain: Place) -> Iterator[Pair]:
     if not (a and b and len(a.children) == len(b.children)):
         refuse(own, "has other parts than its config calls for")
     for step, x, y in zip(a.kind.static_steps, a.statics, b.statics, strict=False):
-        if x != y:
+        if not _is_same_static(x, y):
             refuse(own, f"has {step[1:]}={x!r}, where its config has {y!r}")
     for x, y in zip(own.children(), plain.children(), strict=True):
         if isinstance(y.node, pz.ParameterValue):
@@ -78,6 +79,15 @@ def _pairs_in_parts(own: Place, plain: Place) -> Iterator[Pair]:
             yield from _pairs_in_parts(x, y)
         elif not _is_same_number(x.node, y.node):
             refuse(x, f"is {x.node!r}, where its config has {y.node!r}")
+
+
+def _is_same_static(a: object, b: object) -> bool:
+    """A pickle's RoPE frequencies from another processor can differ in the last bit."""
+    if type(a) is tuple and type(b) is tuple:
+        return len(a) == len(b) and all(map(_is_same_static, a, b))
+    if type(a) is float and type(b) is float:
+        return math.isclose(a, b, rel_tol=1e-14)
+    return a == b
 
 
 def _is_same_number(a: Any, b: Any) -> bool:

@@ -33,7 +33,7 @@ _TOLERANCE = 1e-4  # As a share of the length of a token's vector.
 # runs on inputs that are nudged by a few roundings, and the tolerance grows by a
 # multiple of their effect.
 _NUDGE = 1e-6
-_NUDGE_COUNT = 3
+_NUDGE_COUNT = 2
 _NUDGE_MARGIN = 10
 
 _DIFFERS = """\
@@ -147,10 +147,12 @@ def _difference(a: np.ndarray, b: np.ndarray) -> float:
     if a.shape != b.shape:
         return np.inf
     with np.errstate(invalid="ignore"):
-        rows = np.stack([a, b]).astype(np.float64)
-        lengths = np.linalg.norm(rows, axis=-1).max(0)
-        distances = np.linalg.norm(rows[0] - rows[1], axis=-1)
-        return float(np.max(distances / np.maximum(lengths, 1e-30), initial=0))
+        lengths = np.maximum(_row_lengths(a), _row_lengths(b)).clip(min=1e-30)
+        return float(np.max(_row_lengths(a - b) / lengths, initial=0))
+
+
+def _row_lengths(matrix: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.einsum("...i,...i", matrix, matrix, dtype=np.float64))
 
 
 def _is_routing_clear(logits: np.ndarray, chosen_count: int) -> np.ndarray:

@@ -163,6 +163,14 @@ def test_an_edit_is_refused_with_its_path(model, tmp_path, edit, message):
     assert eval("edited" + path) is not None and not contents(tmp_path)
 
 
+def test_frequencies_from_another_processor(model, tmp_path):
+    rope = pz.select(model).at_instances_of(pj.lm.ApplyScaledRoPE).get_sequence()[0]
+    frequencies = tuple(np.nextafter(rope.frequencies, 0).tolist())
+    moved = change(pj.lm.ApplyScaledRoPE, frequencies=frequencies)(model)
+    pj.lm.save(moved, tmp_path)
+    assert_opens(moved, tmp_path)
+
+
 def test_a_layer_around_the_model_is_refused(model, tmp_path):
     with pytest.raises(ValueError, match="it is a Sequential"):
         pj.lm.save(pz.nn.Sequential([model, pj.Steer(1.0)]), tmp_path)

@@ -160,6 +160,17 @@ def test_a_model_in_the_middle_of_training(name, changes):
     np.testing.assert_equal(state_of(reference), before)
 
 
+def test_one_buffer_under_two_names():
+    import torch
+
+    reference = small(rope_parameters=DYNAMIC, max_position_embeddings=8).bfloat16()
+    for ids in IDS, IDS[:2]:  # The short text puts the first frequencies back.
+        reference(torch.tensor([ids]))
+    before = state_of(reference)
+    pj.lm.load(reference)
+    np.testing.assert_equal(state_of(reference), before)
+
+
 @pytest.mark.parametrize("spread", [0, 1e-7, 1e-6])
 def test_ties_among_experts(spread):
     reference = small("qwen3_moe")
@@ -167,6 +178,18 @@ def test_ties_among_experts(spread):
         router = block.mlp.gate.weight.data
         router[:] = router[0] + spread * router
     assert pj.lm.load(reference).metadata.vocab_size == 40
+
+
+def test_a_lower_precision_for_torchs_products():
+    import torch
+
+    reference = small(hidden_size=256)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        pj.lm.load(reference)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_scores_that_magnify_rounding():
@@ -180,18 +203,33 @@ def test_scores_that_magnify_rounding():
     assert pj.lm.load(reference).metadata.vocab_size == 40
 
 
-def test_wrapped_dispatched_and_headless_models():
+def test_other_forms_of_one_model():
     import accelerate.hooks
     import torch
 
     reference = small()
+
+    class Subclass(type(reference)):
+        def __init__(self):
+            super().__init__(reference.config)
+            self.load_state_dict(reference.state_dict())
+
+    with torch.inference_mode():
+        frozen = Subclass()
     expected = values(pj.lm.load(reference))
     dispatched = copy.deepcopy(reference).double()
     for block in dispatched.model.layers:
         hook = accelerate.hooks.AlignDevicesHook("cpu")
         accelerate.hooks.add_hook_to_module(block, hook)
-    for model in dispatched, torch.compile(reference, backend="eager"), reference.model:
+    for model in (
+        frozen,
+        dispatched,
+        torch.compile(reference, backend="eager"),
+        reference.model,
+    ):
         assert_same(values(pj.lm.load(model)), expected, 0)
+    with torch.inference_mode():
+        assert_same(values(pj.lm.load(reference)), expected, 0)
 
 
 @pytest.mark.hub

@@ -87,7 +87,8 @@ class Changes:
             tensor = self.replacement(key)
             if tensor is not None and tensor.shape:
                 return tensor.shape[0]
-        return max([base_size, *(max(x.ids) + 1 for x in self.tokens.values())])
+        trained = (self.tokens[key] for key in VOCABULARY_KEYS if key in self.tokens)
+        return max([base_size, *(max(x.ids) + 1 for x in trained)])
 
     def tie_tokens(self, table: str, head: str) -> None:
         """Gives a tied head the embedding's trained tokens, unless it has its own."""

@@ -1,5 +1,6 @@
 """Copies of a transformers model, which can be run or merged in place of the user's."""
 
+import collections
 import copy
 import inspect
 from typing import Any
@@ -26,18 +27,16 @@ def light_copy(model: Module) -> Module:
     configs: dict[int, Any] = {}
 
     def copied(value: Any) -> Any:
+        if type(value) in (dict, collections.OrderedDict):
+            return type(value)({key: copied(x) for key, x in value.items()})
+        if type(value) in (list, set):
+            return value.copy()
         if isinstance(value, torch.nn.Module):
             return copied_module(value)
         if isinstance(value, torch.nn.Parameter):
             return torch.nn.Parameter(value.detach(), requires_grad=False)
         if isinstance(value, config_class):
             return copy.deepcopy(value, configs)
-        if isinstance(value, (list, set)):
-            return copy.copy(value)
-        if isinstance(value, dict):
-            entries = copy.copy(value)
-            entries.update({key: copied(x) for key, x in value.items()})
-            return entries
         return value
 
     def copied_module(module: Module) -> Module:
@@ -49,7 +48,7 @@ def light_copy(model: Module) -> Module:
         plain_forward = inspect.unwrap(type(module).forward)
         if getattr(forward, "__func__", forward) is plain_forward:
             vars(new).pop("forward", None)
-        for name, buffer in module.named_buffers(recurse=False):
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             setattr(new, name, buffer.detach().clone())
         return new
 
@@ -94,8 +93,9 @@ def as_its_config_says(model: Module) -> Module:
     """Builds a model anew from its config, with new buffers and no parameter values."""
     torch = require("torch", "torch")
     config = copy.deepcopy(model.config)
+    cls = next(x for x in type(model).__mro__ if package_of(x) == "transformers")
     with torch.device("meta"):
-        fresh = type(model)(config)
+        fresh = cls(config)
     for module in fresh.modules():
         for name, buffer in module.named_buffers(recurse=False):
             blank = torch.empty(buffer.shape, dtype=torch.float32, device="cpu")
