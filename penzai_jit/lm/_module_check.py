@@ -6,7 +6,9 @@ depth. Both sides run in float32 and widen one stage's weights at a time, so the
 of the module and of the loaded model do not matter.
 """
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -35,6 +37,7 @@ _TOLERANCE = 1e-4  # As a share of the length of a token's vector.
 _NUDGE = 1e-6
 _NUDGE_COUNT = 2
 _NUDGE_MARGIN = 10
+_exact_products = functools.partial(jax.default_matmul_precision, "highest")
 
 _DIFFERS = """\
 The model does not compute what its config and weights describe, which are all that \
@@ -72,10 +75,23 @@ def check_module(
     # Dynamic RoPE forgets an earlier long text only on one that is below its limit.
     count = min(_TOKEN_COUNT, max(config.max_position_embeddings - 1, 1))
     ids = np.random.default_rng(0).integers(config.vocab_size, size=count)
-    fresh = as_its_config_says(plain)
-    run = run_copy(module, fresh, ids)
-    for stage in _stages(model.body.sublayers, run, ids):
-        layer = _with_weights(stage.layers, blanks, checkpoint)
+    layers = model.body.sublayers
+    with ThreadPoolExecutor(1) as pool:
+        # XLA compiles a block while torch runs, and JAX keeps the program for later.
+        compiled = pool.submit(
+            _lowered_block(layers, count, config.hidden_size).compile
+        )
+        fresh = as_its_config_says(plain)
+        run = run_copy(module, fresh, ids)
+        compiled.result()
+
+    def read(blank: NamedArray) -> NamedArray:
+        pieces, axes = blanks.wanted[id(blank)]
+        put = functools.partial(jax.device_put, may_alias=True)
+        return checkpoint.parameter("", pieces, axes, _FLOAT32, put).value
+
+    for stage in _stages(layers, run, ids):
+        layer = _with_values(stage.layers, read)
         is_settled = np.ones(count, bool)
         if stage.path in run.router_logits:
             logits = run.router_logits[stage.path]
@@ -97,24 +113,29 @@ def _stages(layers: list[pz.nn.Layer], run: Run, ids: np.ndarray) -> Iterator[_S
     yield _Stage("the final norm or the head", ending, last_stream, run.result)
 
 
-def _with_weights(
-    layers: list[pz.nn.Layer], blanks: Blanks, checkpoint: Checkpoint
+def _with_values(
+    layers: list[pz.nn.Layer], value_for: Callable[[NamedArray], NamedArray]
 ) -> pz.nn.Layer:
-    """Reads the layers' weights. They get no labels, so equal blocks compile once."""
+    """Fills in the layers' blanks. They get no labels, so equal blocks compile once."""
 
     def is_blank(node: object) -> bool:
         return isinstance(node, pz.ParameterValue)
 
-    def put(data: np.ndarray) -> jax.Array:
-        return jax.device_put(data, may_alias=True)
-
     def filled(node: pz.ParameterValue[NamedArray]) -> object:
         if not is_blank(node):
             return node
-        pieces, axes = blanks.wanted[id(node.value)]
-        return checkpoint.parameter("", pieces, axes, _FLOAT32, put).freeze()
+        return pz.ParameterValue(value=value_for(node.value), label="")
 
     return jax.tree.map(filled, pz.nn.Sequential(layers), is_leaf=is_blank)
+
+
+def _lowered_block(
+    layers: list[pz.nn.Layer], token_count: int, width: int
+) -> jax.stages.Lowered:
+    block = next(x for x in layers if isinstance(x, TransformerBlock))
+    inputs = np.empty((1 + _NUDGE_COUNT, token_count, width), np.float32)
+    with _exact_products():
+        return _outputs.lower(_with_values([block], lambda blank: blank), inputs)
 
 
 @jax.jit
@@ -133,7 +154,7 @@ def _agrees(layer: pz.nn.Layer, stage: _Stage, is_settled: np.ndarray) -> bool:
         shape = _NUDGE_COUNT, *stage.start.shape
         nudges = np.random.default_rng(0).normal(1, _NUDGE, shape).astype(np.float32)
         inputs = np.concatenate([inputs, inputs * nudges])
-    with jax.default_matmul_precision("highest"), jax.debug_nans(False):
+    with _exact_products(), jax.debug_nans(False):
         ours, *nudged = np.asarray(_outputs(layer, inputs))[:, is_settled]
     expected = stage.expected[is_settled]
     if not np.isfinite(expected).all():
