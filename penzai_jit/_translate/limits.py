@@ -4,6 +4,7 @@ Code that pads a text to whole chunks leaves dozens of assumptions such as
 `(n + (64 - n % 64) % 64) // 64 == 1`. Trying the sizes nearby shows what they mean.
 """
 
+import contextlib
 import functools
 import itertools
 import types
@@ -54,8 +55,10 @@ def _is_taken(errors: Sequence[AssumptionError], axis: int, old: int, new: int) 
 
     for error in errors:
         values = {slot: resized(x) for slot, x in error.slots.values.items()}
-        if all(evaluate(x.test, values) for x in error.forward.conditions):
-            return True
+        # A formula may divide by a size that is 0 here.
+        with contextlib.suppress(ArithmeticError, ValueError):
+            if all(evaluate(x.test, values) for x in error.forward.conditions):
+                return True
     return False
 
 

@@ -15,6 +15,8 @@ import penzai_jit as pj
 pytestmark = pytest.mark.torch
 torch = pytest.importorskip("torch")
 
+from penzai_jit._translate.export.modules import Example  # noqa: E402
+
 from .oracle import check_call, translated  # noqa: E402
 from .test_modules import Net, rows  # noqa: E402
 
@@ -139,12 +141,8 @@ def test_a_slice_has_torchs_length_at_every_size():
 
     module = Net(parts)
     model = pj.Jitted(translated(module, torch.ones(1, 7)))
-    for length in (1, 2, 3, 5, 7, 10):
-        x = torch.randn(1, length)
-        try:
-            check_call(model, module, x)
-        except ValueError as error:
-            assert length < 7 and "Translate the module again" in str(error)
+    for length in (1, 2, 3, 5, 10):
+        check_call(model, module, torch.randn(1, length))
 
 
 class InChunks(torch.nn.Module):
@@ -176,7 +174,9 @@ def test_an_export_that_is_discarded_prints_nothing(caplog, monkeypatch):
     assert "heard again" in caplog.text
 
 
-def test_a_transformer_takes_any_mask_without_a_hint():
+@pytest.mark.slow
+def test_a_transformer_takes_any_mask_without_a_hint(monkeypatch):
+    monkeypatch.setattr(Example, "neighbours", lambda _: [])  # They only take time.
     torch.manual_seed(0)
     module = torch.nn.Transformer(4, 2, 1, 1, 4, batch_first=True).eval()
 

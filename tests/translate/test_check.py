@@ -14,7 +14,7 @@ import penzai_jit as pj
 pytestmark = pytest.mark.torch
 torch = pytest.importorskip("torch")
 
-from penzai_jit._translate.export.check import comparing  # noqa: E402
+from penzai_jit._translate.export.check import comparing, in_jax  # noqa: E402
 from penzai_jit._translate.export.modules import Example  # noqa: E402
 
 from .architectures import Architecture, causal  # noqa: E402
@@ -151,6 +151,16 @@ def test_rounding_alone_is_no_difference(case, monkeypatch):
     monkeypatch.setattr(comparing, "run_without_xla", lambda *_: None)
     translated(module, rows(8))
     assert any(excused), "The case is too tame: it is within the plain tolerance."
+
+
+def test_a_module_that_the_adapter_cannot_run_is_checked_too(monkeypatch):
+    def without_rules(body):
+        raise NotImplementedError
+
+    monkeypatch.setattr(in_jax, "OnTorch", without_rules)
+    translated(wrong(lambda x: x + 0), rows())
+    with pytest.raises(NotImplementedError, match="first to differ"):
+        translated(wrong(lambda x: x + 1), rows())
 
 
 def test_a_fault_shows_beside_what_rounding_explains():

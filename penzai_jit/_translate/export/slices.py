@@ -7,7 +7,7 @@ then gives up, and treats the length as if it depended on the values of a tensor
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..._base import internals
 
-_Size = int | torch.SymInt
+_Size: TypeAlias = int | torch.SymInt
 
 
 @contextlib.contextmanager
@@ -52,7 +52,7 @@ def _fake_slice(
     return x.as_strided(shape, strides, offset)
 
 
-def _position(index: _Size | None, size: _Size, default: _Size) -> Any:
+def _position(index: _Size | None, size: _Size, default: _Size) -> _Size:
     """An end of a slice, from 0 to `size`."""
     if index is None:
         return default
@@ -61,13 +61,13 @@ def _position(index: _Size | None, size: _Size, default: _Size) -> Any:
     return _larger(index + size, 0) if index < 0 else _smaller(index, size)
 
 
-def _larger(a: _Size, b: _Size) -> Any:
+def _larger(a: _Size, b: _Size) -> _Size:
     if statically_known_true(a >= b):
         return a
     return b if statically_known_true(a <= b) else torch.sym_max(a, b)
 
 
-def _smaller(a: _Size, b: _Size) -> Any:
+def _smaller(a: _Size, b: _Size) -> _Size:
     if statically_known_true(a <= b):
         return a
     return b if statically_known_true(a >= b) else torch.sym_min(a, b)

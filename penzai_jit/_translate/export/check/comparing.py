@@ -160,17 +160,18 @@ def _refusal(
     subject = {
         "argument": f"the argument {key.entry} that it gives {'.'.join(key.path)!r}",
         "result": f"its result{key.entry}",
-        "weight": f"`{key.entry}`",
+        "weight": f"afterwards, `{key.entry}`",
     }[key.part]
     if ours is None or theirs is None:
         difference = f"is missing in {'JAX' if ours is None else 'torch'}"
     elif ours.shape != theirs.shape:
-        shapes = tuple(ours.shape), tuple(theirs.shape)
-        difference = "has the shape {} in JAX and {} in torch".format(*shapes)
+        difference = f"has the shape {[*ours.shape]}, and {[*theirs.shape]} in torch"
     else:
         worst = int(_excesses(ours, theirs).argmax())
-        entries = (x.flatten()[worst].item() for x in (ours, theirs))
-        difference = "has {:.6g} in JAX where torch has {:.6g}".format(*entries)
-    when = "on a second call with the example" if key.call else "on the example"
+        in_jax = ours.flatten()[worst].item()
+        in_torch = theirs.flatten()[worst].item()
+        difference = f"has {in_jax:.7g} in JAX where torch has {in_torch:.7g}"
+    is_drift = key.call > 0 and key.part != "weight"
+    when = "on a second call with the example" if is_drift else "on the example"
     reason = f"is the first to differ from torch {when}: {subject} {difference}"
-    return UntranslatableError(reason, _SECOND_CALL if key.call else "").at(key.author)
+    return UntranslatableError(reason, _SECOND_CALL if is_drift else "").at(key.author)

@@ -104,7 +104,7 @@ class Rounding:
         return with_tensors(result, replaced)
 
     def _with_ties_shuffled(self, function: Any, args: Args, kwargs: Kwargs) -> object:
-        x: Any = args[0]
+        x: Tensor = args[0]
         position = _DIM_POSITIONS[function]
         dim = args[position] if len(args) > position else kwargs.get("dim", -1)
         if x.ndim == 0:

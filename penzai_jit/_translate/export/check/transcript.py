@@ -34,7 +34,7 @@ class Key(NamedTuple):
 
 
 def weight_key(name: Names) -> Key:
-    return Key(CALLS - 1, name[:-1], 0, "weight", name[-1], name[:-1])
+    return Key(CALLS - 1, name[:-1], 0, part="weight", entry=name[-1], author=name[:-1])
 
 
 class Transcript:
@@ -85,9 +85,10 @@ class Transcript:
             arguments = self._template(dict(enumerate(args)) | kwargs)
             for entry, x in leaves_of(arguments):
                 if library_of(x):
-                    self.values[
-                        Key(self.call, path, turn, "argument", entry, caller)
-                    ] = x
+                    key = Key(
+                        self.call, path, turn, "argument", entry=entry, author=caller
+                    )
+                    self.values[key] = x
 
     def end(self, path: Names, result: object) -> None:
         while self.path != path:  # That module raised, and its caller went on.
@@ -101,7 +102,8 @@ class Transcript:
         elif self._has_submodules or not path:
             for entry, x in leaves_of(self._template(result)):
                 if library_of(x) or isinstance(x, (int, float, complex)):
-                    self.values[Key(self.call, path, turn, "result", entry, path)] = x
+                    key = Key(self.call, path, turn, "result", entry=entry, author=path)
+                    self.values[key] = x
 
     def _template(self, tree: object) -> Container | object:
         def copied(x: object) -> object:
