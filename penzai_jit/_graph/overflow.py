@@ -44,7 +44,7 @@ def _lower_check(ctx: mlir.LoweringRuleContext, flags: Any, *, message: str) -> 
     return mlir.lower_fun(check, multiple_results=False)(ctx, flags)
 
 
-def _lower_failure(ctx: mlir.LoweringRuleContext, flags: Any, *, message: str) -> Any:
+def _lower_failure(ctx: Any, flags: Any, *, message: str) -> Any:
     # `jax.pure_callback` would fail on one device, and leave the others waiting.
     def fail(_: object) -> NoReturn:
         raise OverflowError(message)

@@ -106,6 +106,8 @@ _GROUPS = {
     "sinc celu hardsigmoid hardswish": [(KINKS * 3,), (KINKS * 50,), (HALF,)],
     "celu": [(KINKS, 2.0)],
     "xlogy.Tensor special_xlog1py": [(ZEROS, ZEROS.flip(0).abs()), (ZEROS[0], C)],
+    "xlogy.Scalar_Self special_xlog1py.self_scalar": [(2, ZEROS), (0, ZEROS)],
+    "xlogy.Scalar_Other special_xlog1py.other_scalar": [(ZEROS, 2)],
     "binary_cross_entropy": [
         (ZEROS.clamp(0, 1), MASK.float(), None, 0),
         (M.sigmoid(), M.cos().abs(), C),

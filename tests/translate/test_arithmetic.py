@@ -18,7 +18,7 @@ from .test_modules import Net  # noqa: E402
 
 
 def exact_results(_, x):
-    """XLA would rewrite each of these quotients in another way."""
+    """XLA would rewrite each of these in another way."""
     return {
         "by a constant": (x * 41 / 41).long(),
         "by a size": x * len(x) / len(x),
@@ -28,6 +28,7 @@ def exact_results(_, x):
         "of a quotient": x / 3 / 7,
         "by a root": 7 * x / (x * x).sqrt(),
         "mean": x[:, None].expand(3, -1, 41).mean(-1),
+        "rounded by a sum": (x / 7 + 2**23) - 2**23,
         "log2": torch.log2(2**x).floor(),
     }
 

@@ -47,8 +47,9 @@ def _overflow_check(op: Op) -> Recipe:
         if not lib.xp.compiler.is_exporting():
             return check(flags)
         # An exported program runs no Python, but it fails on an index out of range.
-        index = flags.long().reshape(-1)
-        return flags.new_zeros(1).index_select(0, index).reshape(flags.shape)
+        index = lib.cast(flags, lib.xp.int64).reshape(-1)
+        only_false = lib.zeros((1,), lib.xp.bool)
+        return lib.xp.index_select(only_false, 0, index).reshape(flags.shape)
 
     return check_in_torch
 

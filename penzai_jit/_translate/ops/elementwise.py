@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.scipy import special
 
-from .exact import logarithm, quotient
+from .exact import logarithm, quotient, unmerged
 from .table import (
     Array,
     Operand,
@@ -130,19 +130,23 @@ def _times_log(log: Callable[[Array], Array], pole: int, x: Array, y: Array) -> 
     return x * log(jnp.where((x == 0) & ((y <= pole) | (y == jnp.inf)), pole + 1, y))
 
 
-promoting("xlogy.Tensor")(functools.partial(_times_log, jnp.log, 0))
-promoting("special_xlog1py")(functools.partial(_times_log, jnp.log1p, -1))
+promoting("xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other")(
+    functools.partial(_times_log, jnp.log, 0)
+)
+promoting("special_xlog1py special_xlog1py.self_scalar special_xlog1py.other_scalar")(
+    functools.partial(_times_log, jnp.log1p, -1)
+)
 
 
 @promoting("add.Tensor add.Scalar")
 def _add(a: Array, b: Array, scale: Any = 1, *, alpha: Any = 1) -> Array:
     """The overload for a number takes its `alpha` by position."""
-    return a + _scaled(_scaled(b, scale), alpha)
+    return a + unmerged(_scaled(_scaled(b, scale), alpha))
 
 
 @promoting("sub.Tensor sub.Scalar")
 def _sub(a: Array, b: Array, scale: Any = 1, *, alpha: Any = 1) -> Array:
-    return a - _scaled(_scaled(b, scale), alpha)
+    return a - unmerged(_scaled(_scaled(b, scale), alpha))
 
 
 def _scaled(x: Array, by: Any) -> Array:
@@ -159,7 +163,9 @@ def _div(
 ) -> Array:
     a = cast(dividend, widened(dtype))
     if rounding_mode is None:
-        return quotient(a, divisor)
+        # A power of two has an exact reciprocal, and passes know a plain division.
+        is_plain = type(divisor) in (int, float) and math.frexp(divisor)[0] == 0.5
+        return a / cast(divisor, a.dtype) if is_plain else quotient(a, divisor)
     a, b = jnp.broadcast_arrays(a, cast(divisor, a.dtype))
     if not is_float(a.dtype):
         return a // b if rounding_mode == "floor" else lax.div(a, b)

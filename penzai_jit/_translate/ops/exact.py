@@ -1,4 +1,4 @@
-"""Quotients and logarithms that are exact wherever torch's are.
+"""Quotients, sums and logarithms that are exact wherever torch's are.
 
 An error in the last bit matters once a result is rounded down or compared. XLA would
 make `41 / 41` less than 1, and `log2(8192)` less than 13.
@@ -17,13 +17,24 @@ from .table import Array, cast, is_float, with_gradient
 
 def quotient(a: Array, b: Array | np.ndarray | float) -> Array:
     """Divides floats with one rounding, also if the divisor is constant or repeated."""
-    is_power_of_two = isinstance(b, (int, float)) and abs(math.frexp(b)[0]) == 0.5
-    if is_power_of_two or not is_float(a.dtype):
+    if not is_float(a.dtype):
         return a / cast(b, a.dtype)
-    return _divide(*jnp.broadcast_arrays(a, cast(b, a.dtype)))
+    divisor = cast(b, a.dtype)
+    result = _divide(*jnp.broadcast_arrays(a, lax.stop_gradient(divisor)))
+    return result / _relative(divisor) if isinstance(b, jax.Array) else result
 
 
-@jax.custom_jvp
+def _relative(x: Array) -> Array:
+    """Ones, whose derivative is that of `x` over its value.
+
+    JAX's derivative of a quotient squares the divisor, which overflows for a tiny one.
+    A rule of our own would hide the step from the passes for attention and sweeps.
+    """
+    fixed = lax.stop_gradient(x)
+    is_usual = jnp.isfinite(fixed) & (fixed != 0)
+    return 1 + jnp.where(is_usual, x - fixed, 0) / jnp.where(is_usual, fixed, 1)
+
+
 def _divide(a: Array, b: Array) -> Array:
     # XLA multiplies by the reciprocal of a divisor that is a constant or a broadcast,
     # and merges quotients. So both operands go through a choice that is never taken,
@@ -36,15 +47,10 @@ def _divide(a: Array, b: Array) -> Array:
     return jnp.where(never, 0, a) / jnp.where(never, 1, b)
 
 
-@_divide.defjvp
-def _divide_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    """JAX's own rule squares the divisor, which overflows for a tiny one."""
-    a, b = primals
-    a_tangent, b_tangent = tangents
-    result = _divide(a, b)
-    return result, (a_tangent - result * b_tangent) / b
+def unmerged(term: Array) -> Array:
+    """Keeps XLA from adding constants first, which undoes `(x + 2**23) - 2**23`."""
+    is_number = not term.ndim and is_float(term.dtype)
+    return lax.optimization_barrier(term) if is_number else term
 
 
 def mean(x: Array, axes: Sequence[int], keepdims: bool = False) -> Array:
