@@ -298,9 +298,14 @@ def treating_sizes_alike(torch: Any) -> contextlib.AbstractContextManager[object
 def fake_rules() -> dict[Any, Callable[..., Any]]:
     """The functions that give an export the shapes of some operations' results.
 
-    The rule for a slice fails before torch 2.13, and no public call replaces one.
+    The rule for a slice fails in torch 2.10, and no public call replaces one.
     """
     return sys.modules["torch._subclasses.fake_impls"].op_implementations_dict
+
+
+def pooling_division() -> tuple[dict[str, Any], str]:
+    """The namespace and the name of the function by which pooling divides a size."""
+    return vars(sys.modules["torch._meta_registrations"]), "div_rtn"
 
 
 def mismatched_trees(frame: types.FrameType) -> tuple[object, object] | None:

@@ -343,6 +343,8 @@ def test_what_a_translation_reads_of_torch():
         assert torch.fx.experimental._config.backed_size_oblivious
     if torch.__version__ < "2.13":
         assert callable(internals.fake_rules()[torch.ops.aten.slice.Tensor])
+        namespace, name = internals.pooling_division()
+        assert namespace[name](-7, 2) == -4
 
 
 def test_the_frames_of_jaxs_bookkeeping():

@@ -16,7 +16,7 @@ from torch.nn import Module
 
 from ..._base import internals
 from ..program import Names
-from . import aliases, causal_hints, python_state, slices, stubs, symbols
+from . import aliases, causal_hints, older_torch, python_state, stubs, symbols
 from .autograd import exporting_backward
 from .errors import TORCH_ERRORS, UntranslatableError, summary_of
 from .modules import Example, ModuleTree, modules_of
@@ -125,7 +125,7 @@ class _Exporter:
             _without_torchs_complaints(),
             python_state.keeping_generators(),
             internals.treating_sizes_alike(torch),
-            slices.with_symbolic_lengths(),
+            older_torch.with_later_size_rules(),
             torch.inference_mode(False),
             torch.enable_grad(),
         ):

@@ -1,13 +1,15 @@
-"""The length of a slice, for the versions of torch that cannot work it out.
+"""Gives an export by torch 2.10 to 2.12 the sizes that later versions work out.
 
-Whether `x[:, -3:]` has three entries depends on the size of `x`. Before 2.13, torch
-then gives up, and treats the length as if it depended on the values of a tensor.
+Whether `x[:, -3:]` has three entries depends on the size of `x`. torch 2.10 then gives
+up, and treats the length as if it depended on the values of a tensor. And before 2.13,
+pooling assumes for no reason that a size leaves the example's remainder.
 """
 
 import contextlib
+import operator
 import sys
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -19,18 +21,25 @@ _Size: TypeAlias = int | torch.SymInt
 
 
 @contextlib.contextmanager
-def with_symbolic_lengths() -> Iterator[None]:
+def with_later_size_rules() -> Iterator[None]:
     if torch.__version__ >= "2.13":
         yield
         return
-    rules = internals.fake_rules()
-    operation = torch.ops.aten.slice.Tensor
-    original = rules[operation]
-    rules[operation] = _fake_slice
+    with (
+        _replacing(internals.fake_rules(), torch.ops.aten.slice.Tensor, _fake_slice),
+        _replacing(*internals.pooling_division(), operator.floordiv),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _replacing(table: dict[Any, Any], key: object, rule: object) -> Iterator[None]:
+    original = table[key]
+    table[key] = rule
     try:
         yield
     finally:
-        rules[operation] = original
+        table[key] = original
 
 
 def _fake_slice(
