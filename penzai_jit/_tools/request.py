@@ -33,7 +33,7 @@ class ChecksArguments:
 
 def with_checked_arguments(model: Any, args: object, kwargs: object) -> Any:
     """The model to call, in the same wrappers, once it has checked its arguments."""
-    if type(args) is not tuple or not isinstance(kwargs or {}, Mapping):
+    if type(args) is not tuple or not isinstance(kwargs, Mapping | None):
         return model  # `capture_request` explains what is wrong.
     if issubclass(type(model), ChecksArguments):
         return model._with_checked_arguments(args, kwargs or {})
