@@ -169,5 +169,6 @@ class _Collector:
 
 
 def _of_row(axes: Iterable[str], row: int, length: int) -> tuple[int | slice, ...]:
-    indices = {_BATCH: row, **dict.fromkeys(POSITION_AXES, slice(length))}
+    indices: dict[str, int | slice] = {axis: slice(length) for axis in POSITION_AXES}
+    indices[_BATCH] = row
     return tuple(indices.get(x, slice(None)) for x in axes)
