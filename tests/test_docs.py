@@ -52,4 +52,5 @@ def test_links(page):
         headings = re.findall(
             r"^#+ (.*)", (page.parent / file).read_text(), re.MULTILINE
         )
-        assert anchor in ["", *(h.lower().replace(" ", "-") for h in headings)]
+        words = [re.sub(r"[^\w -]", "", heading).lower() for heading in headings]
+        assert anchor in ["", *(heading.replace(" ", "-") for heading in words)]
