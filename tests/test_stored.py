@@ -262,3 +262,61 @@ def test_a_translated_model():
     np.testing.assert_allclose(output.first.values, expected.first.values, atol=1e-5)
     assert model.norm.num_batches_tracked.value == 1
     assert not re.search(rb"penzai_jit[a-z.]*\._", pickle.dumps((model, output)))
+
+
+@pytest.fixture(params=["as stored", "stored again"])
+def load_005f4cd(request):
+    def load(name):
+        stored = pickle.loads((DATA / f"{name}-005f4cd.pickle").read_bytes())
+        if request.param == "as stored":
+            return stored
+        data = pickle.dumps(stored)
+        assert not re.search(rb"penzai_jit[a-z.]*\._", data)
+        return pickle.loads(data)
+
+    return load
+
+
+def test_buckets_edits_and_reuse(load_005f4cd):
+    calls = load_005f4cd("layers")
+    assert len(calls) == 10
+    for layer, x, expected in calls.values():
+        assert_same(layer(x), expected)
+    with_options = calls["options"][0]
+    assert (with_options.donate, with_options.reuse) == ("all-except-first", True)
+    assert calls["bucketed"][0].sizes == (4, 8)
+    assert calls["bucketed plain"][0].axis == "embedding"
+
+
+def test_results_of_tools(load_005f4cd):
+    results = load_005f4cd("results")
+    assert results["log"].calls == 2
+    assert "2 pieces" in repr(results["log"])
+    assert [piece.runs for piece in results["explanation"].pieces] == [False, False]
+    recording = results["recording"]
+    assert recording.paths == (".body.sublayers[0]",)
+    assert_same(recording.values[0] * 6, recording.result)
+
+
+def test_circuits_and_activations(load_005f4cd):
+    stored = load_005f4cd("language")
+    tokens = pz.nx.wrap(jnp.array(IDS), "seq")
+    for model, expected in stored["models"].values():
+        np.testing.assert_allclose(as_matrix(model(tokens)), expected, atol=1e-3)
+    plain = stored["plain"]
+    edges = pj.lm.edges(plain)
+    assert_same(stored["edges"].between("m0", "logits"), edges.between("m0", "logits"))
+    activations = pj.lm.activations(plain, tokens, "resid_post", block=0)
+    assert_same(stored["activations"], activations, 1e-3)
+    step = stored["step"]
+    last = activations["resid_post"][{"seq": slice(-1, None)}]
+    assert_same(step.activations["resid_post"].order_like(last), last, 1e-3)
+    assert step.text is None
+
+
+@pytest.mark.torch
+def test_torch_layers_for_each_library_and_edited_translations(load_005f4cd):
+    calls = load_005f4cd("torch")
+    assert len(calls) == 4
+    for layer, x, expected in calls.values():
+        np.testing.assert_allclose(layer(jnp.asarray(x)), expected, atol=1e-5)
