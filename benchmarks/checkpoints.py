@@ -59,7 +59,7 @@ def first_load(is_checked: bool) -> Figures:
     load = functools.partial(pj.lm.load, module)
     if is_checked:
         return {"time": seconds(load)}
-    with unittest.mock.patch("penzai_jit.lm._load.check_module"):
+    with unittest.mock.patch("penzai_jit.lm._loading.load.check_module"):
         return {"time": seconds(load)}
 
 

@@ -4,7 +4,7 @@ import lazy_loader as _lazy_loader
 
 # `pickled` must be loaded before a pickle from 0.1.0 asks for one of its old paths.
 from . import pickled as pickled
-from ._layers.jitted import Jitted as Jitted
+from ._wrappers.jitted import Jitted as Jitted
 
 # `__init__.pyi` lists the public names. What a plain call does not need is loaded on
 # first use, to keep the import short.

@@ -13,6 +13,10 @@ from ._backends.user_rules import register_primitive as register_primitive
 from ._base.events import watch as watch
 from ._base.settings import config as config
 from ._base.settings import set_config as set_config
+from ._edits.after import After as After
+from ._edits.layers import Patch as Patch
+from ._edits.layers import Project as Project
+from ._edits.layers import Steer as Steer
 from ._foreign.numpy_layer import FromNumpy as FromNumpy
 from ._foreign.torch_layer import FromTorch as FromTorch
 from ._interop.convert import backend_of as backend_of
@@ -20,13 +24,6 @@ from ._interop.convert import convert as convert
 from ._interop.mixing import converting as converting
 from ._interop.mixing import float_type as float_type
 from ._interop.mixing import int_type as int_type
-from ._layers.bucketed import Bucketed as Bucketed
-from ._layers.edits import Patch as Patch
-from ._layers.edits import Project as Project
-from ._layers.edits import Steer as Steer
-from ._layers.extended import After as After
-from ._layers.jitted import Jitted as Jitted
-from ._layers.wrapper import unwrap as unwrap
 from ._tools.after import after as after
 from ._tools.effects.connect import connect_effects as connect_effects
 from ._tools.effects.enclose import enclose_handlers as enclose_handlers
@@ -47,4 +44,7 @@ from ._translate.structure import TorchOutput as TorchOutput
 from ._translate.translate import translate_torch as translate_torch
 from ._tree.effects import EffectBoundaryError as EffectBoundaryError
 from ._tree.effects import register_effect as register_effect
+from ._wrappers.bucketed import Bucketed as Bucketed
+from ._wrappers.jitted import Jitted as Jitted
+from ._wrappers.wrapper import unwrap as unwrap
 from ._xla.disk import use_disk_cache as use_disk_cache

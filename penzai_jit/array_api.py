@@ -13,8 +13,8 @@ import numpy as np
 from ._base.aliases import Args, Kwargs
 from ._base.errors import expect, require
 from ._base.tracebacks import warn
-from ._layers.jitted import Jitted
 from ._tree.places import Place
+from ._wrappers.jitted import Jitted
 
 __all__ = ["jit"]
 

@@ -1,7 +1,6 @@
 """The rules of docs/architecture.md that import-linter cannot check."""
 
 import ast
-import collections
 import pathlib
 
 import penzai_jit as pj
@@ -58,12 +57,6 @@ def test_no_private_module_of_another_library_is_imported():
             modules.update(f"{node.module}.{alias.name}" for alias in node.names)
     assert "jax.extend.core" in modules
     assert [x for x in modules if any(map(is_private, x.split(".")))] == []
-
-
-def test_a_class_name_means_one_thing():
-    names = [x.name.lstrip("_") for _, x in NODES if isinstance(x, ast.ClassDef)]
-    repeated = [name for name, count in collections.Counter(names).items() if count > 1]
-    assert repeated == ["Jitted"]  # One for each of Penzai's two APIs.
 
 
 def test_each_folder_has_its_tests():

@@ -10,14 +10,15 @@ from .._base.aliases import Args, EffectMode, Kwargs, Regions
 from .._base.context import is_transformed
 from .._base.errors import expect, expect_one_of
 from .._base.exports import public
+from .._base.fields import option
 from .._base.tracebacks import hiding_frames
+from .._call.driver import driver_of
 from .._interop import libraries
-from .._layers.engine import driver_of
-from .._layers.facade import with_edit_advice
-from .._layers.jitted import Jitted
-from .._layers.wrapper import Wrapper, option
 from .._trace.executor import Executor
 from .._tree.places import Place, naming_cycles
+from .._wrappers.facade import with_edit_advice
+from .._wrappers.jitted import Jitted
+from .._wrappers.wrapper import Wrapper
 from .computation import Target
 from .executor import AdapterExecutor, ConvertedWeights
 
@@ -187,7 +188,7 @@ def swap_backend(tree: object, name: str) -> Any:
         cls: Callable[..., Wrapper] = _CLASSES[name]
         v1_layers = sys.modules.get("penzai.deprecated.v1.core.layer")
         if name == "jax" and isinstance(node.body, getattr(v1_layers, "Layer", ())):
-            from .._layers import v1_jitted
+            from .._wrappers import v1_jitted
 
             cls = v1_jitted.Jitted
         return cls(node.body, regions=node.regions, effects=node.effects)

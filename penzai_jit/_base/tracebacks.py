@@ -9,12 +9,16 @@ from typing import ParamSpec, TypeVar
 
 import jax
 
+from .caches import BoundedCache
 from .internals import error_behind
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 RAISED_IN = "Raised in the layer at "
+
+warned = BoundedCache[str, bool](64)
+"""The topics that have had their one warning."""
 
 
 def hiding_frames(function: Callable[P, T]) -> Callable[P, T]:
@@ -63,6 +67,17 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     while frame.f_back and _is_in("penzai_jit", frame):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, category, level)
+
+
+def warn_once(message: str, *, topic: str | None = None) -> None:
+    """Warns, unless there has been a warning on this topic since `clear_cache`.
+
+    The topic is the message itself by default.
+    """
+    topic = topic or message
+    if not warned.get(topic):
+        warned.put(topic, True)
+        warn(message)
 
 
 def _is_in(package: str, frame: FrameType) -> bool:

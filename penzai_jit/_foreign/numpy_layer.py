@@ -1,6 +1,5 @@
 """A NumPy function as a layer."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,9 +12,9 @@ from .._base.aliases import Args, Aval, Avals, Kwargs, Mask, Renderer
 from .._base.context import is_x64_enabled
 from .._base.errors import expect
 from .._base.exports import pickled, public
+from .._base.fields import option, static_field
 from .._interop.effects import in_order
 from .._interop.libraries.base import Library, StoredArrays
-from .._layers.wrapper import option
 from .._trace import guesses
 from .._tree.places import Place
 from .._tree.templates import Slot, filled
@@ -72,7 +71,7 @@ class FromNumpy(ForeignLayer):
         [1. 1. 1. 1. 1. 1. 1. 1.]
     """
 
-    fn: Callable[..., Any] = dataclasses.field(metadata={"pytree_node": False})
+    fn: Callable[..., Any] = static_field()
     vjp: Callable[..., Any] | None = option(None)
     axes: Sequence[str] | None = option(None)
     out_axes: object = option(None)

@@ -15,10 +15,10 @@ from .._base.aliases import Args, Arrays, Aval, Kwargs
 from .._base.context import is_transformed
 from .._base.errors import expect, expect_one_of, require
 from .._base.exports import pickled, public
+from .._base.fields import option
 from .._interop import libraries
 from .._interop.convert import convert
 from .._interop.effects import in_order
-from .._layers.wrapper import option
 from .._trace import guesses
 from .._tree.flatten import is_key
 from .._tree.variables import Variable, is_variable

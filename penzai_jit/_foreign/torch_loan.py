@@ -19,10 +19,10 @@ from torch import Tensor
 from torch.nn import Module
 
 from .._base.aliases import Args, Kwargs
-from .._base.bytecode import nested_in
 from .._base.exports import pickled
 from .._base.internals import HOOK_TABLES
 from .._signature import code
+from .._signature.bytecode import nested_in
 
 State = dict[str, Any]
 """The attributes of one module."""

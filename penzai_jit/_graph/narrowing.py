@@ -27,11 +27,11 @@ from .._base.aliases import Arrays, Axes, Eqn
 from .._base.context import current_context
 from .._base.internals import settings_of
 from . import programs
+from .cotangents import without_cotangent
+from .dimensions.labels import REDUCTIONS, RULES
 from .elementwise import ELEMENTWISE
 from .fingerprint import fingerprint
 from .graph import Graph, avals_of
-from .padding.labels import REDUCTIONS, RULES
-from .padding.rules import without_cotangent
 from .passes.bodies import alone
 from .passes.order import drop_dead_code
 from .scalars import open_graphs

@@ -15,19 +15,20 @@ import numpy as np
 from penzai import pz
 
 from .._base.aliases import Arrays, Regions
-from .._base.bytecode import Uses
 from .._base.caches import BoundedCache
+from .._base.features import FeatureRole, has_role
 from .._base.internals import RAW_VALUE
 from .._base.sequences import picker
 from .._tree import nodes, paths
 from .._tree.build import Repeats, numbered, repeats_in
 from .._tree.flatten import BadLeafError, Flattener, Mode, Numbers, RegionFlattener
-from .._tree.nodes import Parts, TranslatedNode
+from .._tree.nodes import Parts
 from .._tree.patterns import Pattern
 from .._tree.redirects import is_redirecting
 from .._tree.specs import STATIC, ArraySpec, NodeSpec, Spec, Specs
 from .._tree.variables import Variable, is_standard
 from . import code
+from .bytecode import Uses
 from .guard import Guard
 from .readers import NamedVariables, NumpyLeaves, Reader, reader_for, same
 from .snapshot import Snapshot
@@ -167,7 +168,9 @@ class Body:
         self.statics, self.effects = flat.statics, flat.effects
         self.variables, self.variable_indices = flat.variables, flat.indices
         self.classes = [kind.cls for kind in flat.kinds]
-        self.is_translated = any(issubclass(x, TranslatedNode) for x in self.classes)
+        self.is_translated = any(
+            has_role(x, FeatureRole.TRANSLATED) for x in self.classes
+        )
         self.label_list = flat.labels
         self.label_numbers: dict[Hashable, int] = {}
         numbers = self.label_numbers

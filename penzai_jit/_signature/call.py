@@ -7,7 +7,6 @@ from typing import NamedTuple
 from .._base import settings
 from .._base.aliases import Args, Arrays, EffectMode, Kwargs, Regions
 from .._base.context import Context, current_context
-from .._base.foreign_state import byte_count
 from .._tree import effects, paths
 from .._tree.build import Repeats, numbered, repeats_in
 from .._tree.flatten import BadLeafError, Flattener, Mode, Numbers, RegionFlattener
@@ -17,6 +16,7 @@ from .._tree.places import too_deep
 from .._tree.specs import Specs
 from .._tree.variables import Variable
 from .body import Body, BodySpecs, capture_body
+from .foreign_state import byte_count
 from .snapshot import Overlap, Snapshot, SnapshotKey
 from .stamps import Interned, Origin
 from .traced_code import TracedCode

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from .._base.aliases import Args
-from .._base.foreign_state import generator_state
 from .._tree.specs import is_same
 from . import code
+from .foreign_state import generator_state
 from .guard import DELETED, MISSING, Guard, members_of
 from .stamps import Origin
 

@@ -9,9 +9,9 @@ import types
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from .._base.bytecode import Uses, names_in, nested_in
 from .._tree.specs import atom
 from . import code
+from .bytecode import Uses, names_in, nested_in
 from .guard import MISSING, Guard
 from .traced_code import Home, TracedCode, uses_reflection
 

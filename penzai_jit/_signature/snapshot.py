@@ -9,10 +9,10 @@ from collections.abc import Iterable, Sequence
 
 import jax
 
-from .._base.bytecode import Uses, nested_in
 from .._tree.flatten import Numbers
 from .._tree.specs import atom
 from . import code, environment, libraries, stamps
+from .bytecode import Uses, nested_in
 from .guard import Guard
 from .stamper import Stamper
 from .stamps import Identity, Location, Origin, Stamp

@@ -22,15 +22,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._base import foreign_state
 from .._base.aliases import Args
-from .._base.bytecode import STORE, Uses
 from .._base.internals import RAW_VALUE
 from .._tree import nodes, redirects, variables
 from .._tree.flatten import JAX_ARRAYS, Numbers
 from .._tree.specs import Alias, Atom, atom
 from .._tree.variables import EffectImpl, Variable
-from . import code, libraries, stamps, traced_code
+from . import code, foreign_state, libraries, stamps, traced_code
+from .bytecode import STORE, Uses
 from .guard import DELETED, MISSING, Guard
 from .readers import same
 from .search import CodeSearch

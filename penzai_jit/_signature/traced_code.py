@@ -16,10 +16,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._base import bytecode
-from .._base.bytecode import CALL, SET_ATTRIBUTE, STORE, UPDATE, WHOLE, Use, Uses
 from .._tree.specs import atom
-from . import code
+from . import bytecode, code
+from .bytecode import CALL, SET_ATTRIBUTE, STORE, UPDATE, WHOLE, Use, Uses
 from .stamps import Identity
 
 PASSED_ON: Uses = frozenset({WHOLE})

@@ -7,20 +7,11 @@ from penzai import pz
 
 from .._base.errors import expect
 from .._base.exports import public
-from .._layers.extended import WithNamedKeywords, extended
+from .._base.features import is_feature
+from .._edits.after import WithNamedKeywords, extended
 from .._tree import nodes
 from .._tree.places import Route, naming_cycles
 from .request import check_selection, layers_of, model_of
-
-
-class ChecksEdits:
-    """Marks a layer that can know that nothing after it would ever run."""
-
-    __slots__ = ()
-
-    def _check_edit(self) -> None:
-        """Raises if so."""
-        raise NotImplementedError
 
 
 @public
@@ -52,7 +43,7 @@ def after(selection: pz.Selection[Any], layer: Callable[..., Any], /) -> Any:
     model = model_of(selection)
     sites = layers_of("after", model, selection.selected_by_path)
     for site in sites:
-        if issubclass(type(site.node), ChecksEdits):
+        if is_feature(site.node):
             site.node._check_edit()
     return with_layers(model, {site.route: layer for site in sites})
 

@@ -7,11 +7,11 @@ from .._base.aliases import Args
 from .._base.events import PieceRun, stretches
 from .._base.exports import pickled, public
 from .._base.tables import Table, Tabular, change_first
-from .._layers.wrapper import Wrapper
 from .._signature.call import ROOT
 from .._trace import cache, history
 from .._tree import paths
 from .._tree.flatten import Mode
+from .._wrappers.wrapper import Wrapper
 from .._xla.executor import Xla
 from .._xla.reuse import Schedule
 from .refresh import outdated

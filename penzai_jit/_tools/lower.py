@@ -3,9 +3,9 @@
 from .._base.aliases import Args
 from .._base.exports import public
 from .._base.tracebacks import hiding_frames
-from .._layers.ahead import Lowering, lowering
-from .._layers.wrapper import Wrapper
 from .._tree.flatten import Mode
+from .._wrappers.lowering import Lowering, lowering
+from .._wrappers.wrapper import Wrapper
 from .request import Keywords, capture_request
 
 

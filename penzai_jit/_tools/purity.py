@@ -17,11 +17,12 @@ import jax
 import numpy as np
 from penzai import pz
 
-from .._base.bytecode import names_in, nested_in
-from .._layers.wrapper import Wrapper
+from .._base.features import FeatureRole, has_role
 from .._signature import code
+from .._signature.bytecode import names_in, nested_in
 from .._tree import nodes
 from .._tree.specs import atom
+from .._wrappers.wrapper import Wrapper
 
 _LIBRARIES = frozenset({"equinox", "jax", "jaxlib", "math", "optax", "penzai"})
 _BUILTINS = """
@@ -48,12 +49,6 @@ _STATEMENTS = {
     "PUSH_EXC_INFO": "has a `try` or a `with`",
 }
 _ITEM_WRITES = frozenset({"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"})
-
-
-class Unchanging:
-    """Marks a class whose methods have no side effects."""
-
-    __slots__ = ()
 
 
 class _ImpureError(Exception):
@@ -98,7 +93,9 @@ class _PurityCheck:
         self.is_mutable |= isinstance(value, (list, dict, np.ndarray))
         if cls is np.ndarray and not value.dtype.hasobject:
             return
-        if isinstance(value, (*_VALUES, Unchanging)) or id(value) in _HARMLESS:
+        if isinstance(value, _VALUES) or id(value) in _HARMLESS:
+            return
+        if has_role(cls, FeatureRole.PURE_METHODS):
             return
         if cls is pz.Parameter or value is Ellipsis or self._is_harmless(value):
             return
@@ -111,7 +108,7 @@ class _PurityCheck:
             yield from ((x, "") for x in given)
         elif cls is types.MethodType:
             yield value.__self__, ""
-            if not isinstance(value.__self__, Unchanging):
+            if not has_role(type(value.__self__), FeatureRole.PURE_METHODS):
                 yield value.__func__, ""
         elif (parts := nodes.split(value)) and _has_no_code(cls):
             yield from ((x, "") for x in (*parts.statics, *parts.children))

@@ -19,9 +19,9 @@ import sys
 import types
 from collections.abc import Iterator
 
-from .._base.bytecode import nested_in
-from .._layers.extended import After, subclass_of
+from .._edits.after import After, subclass_of
 from .._signature import code
+from .._signature.bytecode import nested_in
 from .._signature.guard import members_of
 from .._signature.snapshot import Snapshot
 from .._signature.traced_code import NO_CODE

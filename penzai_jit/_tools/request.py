@@ -8,36 +8,26 @@ from typing import Any
 
 from penzai import pz
 
-from .._base.aliases import Args, Kwargs
 from .._base.errors import expect
-from .._layers.facade import Facade
-from .._layers.wrapper import Wrapper
+from .._base.features import is_feature
 from .._signature.call import ROOT, Call, capture
 from .._tree import nodes
 from .._tree.flatten import Mode
 from .._tree.places import Place, until
 from .._tree.variables import nnx_value, split_variable
+from .._wrappers.facade import Facade
+from .._wrappers.wrapper import Wrapper
 
 Keywords = Mapping[str, object] | None
-
-
-class ChecksArguments:
-    """Marks a model that can refuse bad values, which its compiled call cannot."""
-
-    __slots__ = ()
-
-    def _with_checked_arguments(self, args: Args, kwargs: Kwargs) -> object:
-        """Raises for bad arguments. Returns the model to call with these ones."""
-        raise NotImplementedError
 
 
 def with_checked_arguments(model: Any, args: object, kwargs: object) -> Any:
     """The model to call, in the same wrappers, once it has checked its arguments."""
     if type(args) is not tuple or not isinstance(kwargs, Mapping | None):
         return model  # `capture_request` explains what is wrong.
-    if issubclass(type(model), ChecksArguments):
-        return model._with_checked_arguments(args, kwargs or {})
     if not (isinstance(model, Facade) and type(model).__module__ == "penzai_jit"):
+        if is_feature(model):
+            return model._with_checked_arguments(args, kwargs or {})
         return model
     body = with_checked_arguments(model.body, args, kwargs)
     return model if body is model.body else dataclasses.replace(model, body=body)  # type: ignore[type-var]

@@ -21,7 +21,6 @@ from .._base.tracebacks import hiding_frames
 from .._graph import precision
 from .._graph.graph import Graph
 from .._interop.libraries.base import default_device
-from .._layers.wrapper import Wrapper, unwrap
 from .._signature.call import ROOT, Call, capture
 from .._signature.snapshot import Snapshot
 from .._signature.traced_code import NO_CODE
@@ -33,6 +32,7 @@ from .._tree import paths, variables
 from .._tree.flatten import is_array, is_key, is_numpy
 from .._tree.patches import IN_PLACE
 from .._tree.places import Place
+from .._wrappers.wrapper import Wrapper, unwrap
 from .request import Keywords, capture_request
 
 # By the size of the float in bytes. Compiled code fuses and reorders operations, and a

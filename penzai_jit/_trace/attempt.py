@@ -8,12 +8,11 @@ from jax.extend import core as jex_core
 
 from .._base import internals
 from .._base.aliases import Arrays
-from .._base.bytecode import names_in
-from .._base.restoring import on_exit, restoring
 from .._base.tracebacks import warn
 from .._graph import passes
 from .._graph.graph import Graph
 from .._graph.rule_checks import without_derivative
+from .._signature.bytecode import names_in
 from .._signature.call import Call
 from .._signature.code import is_user_class
 from .._signature.snapshot import Snapshot, holds_tracer, tracers_in
@@ -25,6 +24,7 @@ from . import blame
 from .callbacks import HostCode
 from .derivative_rules import MOVED_ON
 from .observer import Observer
+from .restoring import on_exit, restoring
 from .results import Results
 from .sandbox import Sandbox
 from .scope import Scope

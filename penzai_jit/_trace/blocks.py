@@ -18,6 +18,7 @@ import jax
 from .._base import events, internals, settings
 from .._base.aliases import Args, Kwargs
 from .._base.context import is_transformed
+from .._base.features import FeatureRole, has_role
 from .._graph.passes import InlinedBlock
 from .._graph.region_calls import region_scope
 from .._signature.call import Call, capture
@@ -74,7 +75,7 @@ def _capture(
 
 def _needs_batch(call: Call) -> bool:
     """Whether a block must see the `vmap` around it, which a trace of its own hides."""
-    is_marked = any(issubclass(cls, scope.SeesBatch) for cls in call.body.classes)
+    is_marked = any(has_role(cls, FeatureRole.SEES_BATCH) for cls in call.body.classes)
     return is_marked and "BatchTrace" in scope.transformations_inside()
 
 

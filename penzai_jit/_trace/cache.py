@@ -14,6 +14,7 @@ from collections.abc import Hashable, Iterator
 from .._base import kept as outputs
 from .._base.caches import BoundedCache
 from .._base.exports import pickled, public
+from .._base.tracebacks import warned
 from .._graph import programs
 from .._signature.body import outline_of, stock_snapshots
 from .._signature.call import Call, Signature
@@ -229,5 +230,5 @@ def clear_cache() -> None:
         >>> pj.clear_cache()
     """
     own = traces, _glue, _pure, _codes, stock_snapshots, patterns.recent, outputs.shared
-    for cache in (*own, programs, history.families, history.warned, counts):
+    for cache in (*own, programs, history.families, warned, counts):
         cache.clear()

@@ -10,8 +10,8 @@ import functools
 import types
 from collections.abc import Sequence
 
-from .._base.bytecode import STORE, Names, names_in, nested_in
 from .._signature import code
+from .._signature.bytecode import STORE, Names, names_in, nested_in
 from .._signature.stamps import Identity
 from .._signature.traced_code import WRITING_METHODS
 

@@ -64,8 +64,6 @@ class Record:
 
 families = BoundedCache[Hashable, tuple[Callable[[], Record | None], ...]](64)
 """The last few records for each class or function."""
-warned = BoundedCache[str, str](64)
-"""The places that have had their one warning about speed."""
 
 
 def _family(body: Any) -> Hashable:

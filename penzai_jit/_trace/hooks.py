@@ -18,10 +18,10 @@ import jax
 import numpy as np
 
 from .._base import internals
-from .._base.bytecode import updates_in
-from .._base.restoring import on_exit, restoring, set_until_exit
 from .._signature import code
+from .._signature.bytecode import updates_in
 from . import outside_reads
+from .restoring import on_exit, restoring, set_until_exit
 
 T = TypeVar("T")
 

@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from .._base import foreign_state, internals
-from .._base.bytecode import names_in
+from .._base import internals
 from .._graph.graph import Graph
 from .._graph.rules import functions_in
-from .._signature import code, environment
+from .._signature import code, environment, foreign_state
+from .._signature.bytecode import names_in
 from .._signature.call import Call
 from .._signature.changes import ChangeLog, Mutation
 from .._signature.search import home_of

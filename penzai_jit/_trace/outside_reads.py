@@ -25,7 +25,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.bytecode import is_inside, span_of
+from .._signature.bytecode import is_inside, span_of
 from .._signature.guard import MISSING
 
 CLOCK = "the clock"

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from penzai import pz
 
 from .._base.aliases import EffectMode, Regions
+from .._base.features import FeatureRole, has_role, is_feature
 from .._signature import code
 from .._tree import nodes
 from .._tree.places import Place, Route
@@ -49,32 +50,8 @@ class Boundary:
     effects: EffectMode
 
 
-class StandIn:
-    """Base of the layers that stand for another, and count as one of its class."""
-
-    __slots__ = ()
-
-    def node_class(self) -> type:
-        raise NotImplementedError
-
-
-class Placeholder:
-    """Base of the layers that mark a place for edits. An idle one is no region."""
-
-    __slots__ = ()
-
-    def is_idle(self) -> bool:
-        raise NotImplementedError
-
-
-class KnownBlock:
-    """Base of the layers that say themselves that they are repeated blocks."""
-
-    __slots__ = ()
-
-
 def _class_of(layer: Any) -> type:
-    return layer.node_class() if issubclass(type(layer), StandIn) else type(layer)
+    return layer._node_class() if is_feature(layer) else type(layer)
 
 
 class RegionPlace(NamedTuple):
@@ -128,9 +105,8 @@ def choose(
 
     def matches(node: object, block_types: frozenset[type]) -> bool:
         if is_auto:
-            return (cls := _class_of(node)) in block_types or issubclass(
-                cls, KnownBlock
-            )
+            cls = _class_of(node)
+            return cls in block_types or has_role(cls, FeatureRole.BLOCK)
         return bool(chosen(node)) if chosen else isinstance(node, regions)
 
     def visit(place: Place, owner: object, block_types: frozenset[type]) -> None:
@@ -146,7 +122,7 @@ def choose(
         follows_block = False
         for child in place.children():
             node = child.node
-            if issubclass(type(node), Placeholder) and node.is_idle():
+            if is_feature(node) and node._is_idle():
                 continue
             is_wrapper = isinstance(node, Boundary)
             is_region = (not is_wrapper and _is_layer(node)) and (
@@ -216,7 +192,7 @@ def _block_types(layers: Sequence[object]) -> frozenset[type]:
 
 def _are_blocks(cls: type, layers: Sequence[object]) -> bool:
     """Whether layers of one type and one container are a model's repeated blocks."""
-    if issubclass(cls, nodes.TranslatedNode):  # One class serves all torch modules.
+    if has_role(cls, FeatureRole.TRANSLATED):  # One class serves all torch modules.
         return False
     if _library_of(cls) not in _LIBRARIES:
         return len(layers) > 1

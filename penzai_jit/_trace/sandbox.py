@@ -8,7 +8,6 @@ from penzai import pz
 
 from .._base.aliases import Arrays
 from .._base.context import is_transformed
-from .._base.restoring import on_exit, restoring
 from .._base.sequences import are_identical
 from .._signature.call import Call
 from .._signature.snapshot import Snapshot, holds_tracer
@@ -20,6 +19,7 @@ from .._tree.places import Place
 from .._tree.redirects import Redirects
 from .._tree.specs import Spec
 from .._tree.variables import Variable
+from .restoring import on_exit, restoring
 
 T = TypeVar("T")
 

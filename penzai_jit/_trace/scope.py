@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 from jax.extend import core as jex_core
 
 from .._base.aliases import Args, Kwargs
+from .._base.features import FeatureRole, has_role
 from .._base.internals import transformations
-from .._base.restoring import on_exit, restoring, set_until_exit
 from .._base.threads import PerThread
 from .._graph.passes import InlinedBlock
 from .._signature.body import Body
@@ -26,6 +26,7 @@ from .._tree.patterns import block_pattern
 from .._tree.places import Place, follow, until
 from .._tree.specs import NodeSpec
 from .regions import RegionPlace
+from .restoring import on_exit, restoring, set_until_exit
 
 T = TypeVar("T")
 
@@ -33,21 +34,6 @@ Handler = Callable[[Any, Args, Kwargs], object]
 _Paths = collections.deque[str]
 
 _lock = threading.RLock()
-
-
-class Transparent:
-    """Marks a layer that a model puts around another one while it runs.
-
-    A block that was rebuilt to hold one still counts as the region that it was.
-    """
-
-    __slots__ = ()
-
-
-class SeesBatch:
-    """Marks a layer that needs to know of a `jax.vmap` around its region."""
-
-    __slots__ = ()
 
 
 class Scope:
@@ -175,7 +161,7 @@ def _contents(layer: object) -> tuple[tuple[type, ...], set[int]]:
     """The classes of the layers in it, and the ids of its leaves."""
     places = list(Place(layer).walk())
     found = (type(x.node) for x in places if x.parts and callable(x.node))
-    classes = tuple(cls for cls in found if not issubclass(cls, Transparent))
+    classes = tuple(cls for cls in found if not has_role(cls, FeatureRole.TRANSPARENT))
     return classes, {id(x.node) for x in places if not x.parts}
 
 

@@ -2,10 +2,10 @@
 
 from .._base import settings
 from .._base.context import is_transformed
-from .._base.tracebacks import warn
+from .._base.tracebacks import warn, warn_once
 from .._signature.call import Call
 from .executor import Executor
-from .history import Cause, warned
+from .history import Cause
 from .trace import Trace
 
 _WARN_AFTER_CHANGES = 5
@@ -56,9 +56,9 @@ def warn_if_slow(
             warn(_NOT_KEPT.format(path, trace.why_not_kept))
         return
     for origin, size in call.hashed_bytes().items():
-        where = call.describe(origin, path) if size > _MAX_HASHED_BYTES else None
-        if where and not warned.get(where):
-            warn(_LARGE.format(path, warned.put(where, where), size // 10**6))
+        if size > _MAX_HASHED_BYTES:
+            where = call.describe(origin, path)
+            warn_once(_LARGE.format(path, where, size // 10**6), topic=where)
     streak, topics = cause.streak, {change.about for change in cause.changes}
     if streak.length != _WARN_AFTER_CHANGES:
         return

@@ -1,7 +1,6 @@
 """The layer that stands for one torch module."""
 
 import collections
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,22 +9,19 @@ from penzai import pz
 
 from .._base.aliases import Args, Kwargs, Renderer
 from .._base.exports import pickled, public
+from .._base.features import Feature, FeatureRole
+from .._base.fields import static_field
 from .._foreign.base import LINK, PENZAIS_OWN
-from .._tools.after import ChecksEdits
-from .._trace.regions import KnownBlock
-from .._tree.nodes import TranslatedNode
 from .interpreter import Link, run
 from .limits import as_limit
 from .matching import AssumptionError, MismatchError, Slots
 from .program import Forward, Forwards
 from .structure import build
 
-_STATIC = {"pytree_node": False}
-
 
 @public
 @pz.pytree_dataclass
-class TorchLayer(TranslatedNode, ChecksEdits, pz.nn.Layer):
+class TorchLayer(Feature, pz.nn.Layer):
     """One module of a model that `translate_torch` has made.
 
     It takes and returns what the module does, with JAX arrays for tensors. Its children
@@ -46,13 +42,15 @@ class TorchLayer(TranslatedNode, ChecksEdits, pz.nn.Layer):
         ('Linear', 'weight', (5, 3))
     """
 
-    name: str = dataclasses.field(metadata=_STATIC)
-    kind: str = dataclasses.field(metadata=_STATIC)
+    _feature_roles = FeatureRole.TRANSLATED
+
+    name: str = static_field()
+    kind: str = static_field()
     # JAX would sort a plain dict, and put block 10 before block 2.
     weights: collections.OrderedDict[str, Any]
     children: collections.OrderedDict[str, Any]
     constants: tuple[jax.Array, ...]
-    forwards: Forwards = dataclasses.field(metadata=_STATIC)
+    forwards: Forwards = static_field()
 
     def __call__(self, /, *args: object, **kwargs: Any) -> Any:
         link: Link | None = kwargs.pop(LINK, None)
@@ -127,8 +125,10 @@ class TorchLayer(TranslatedNode, ChecksEdits, pz.nn.Layer):
 
 @pickled
 @pz.pytree_dataclass(has_implicitly_inherited_fields=True)
-class TorchBlock(KnownBlock, TorchLayer):
+class TorchBlock(TorchLayer):
     """One of several modules of one class in a container. It is a region."""
+
+    _feature_roles = FeatureRole.BLOCK | FeatureRole.TRANSLATED
 
 
 def choose(

@@ -9,8 +9,8 @@ from penzai import pz
 
 from .._base.errors import expect
 from .._base.exports import public
-from .._layers.extended import AfterLayer
-from .._layers.wrapper import Wrapper
+from .._edits.after import AfterLayer
+from .._wrappers.wrapper import Wrapper
 from .layer import TorchLayer
 from .program import Names
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from .._base.aliases import Renderer
 from .._base.exports import pickled, public
-from .._layers.extended import HasFirstEntry
+from .._base.features import Feature, FeatureRole
 
 _LITERALS = type(None), bool, int, float, complex, str
 
@@ -38,7 +38,7 @@ class Container:
 
 @public
 @jax.tree_util.register_pytree_with_keys_class
-class TorchOutput(HasFirstEntry, Mapping[str, Any]):
+class TorchOutput(Feature, Mapping[str, Any]):
     """What a translated layer returns in place of a transformers output or a dataclass.
 
     It is a pytree and a mapping. Its keys are also attributes, and an integer or a
@@ -49,6 +49,8 @@ class TorchOutput(HasFirstEntry, Mapping[str, Any]):
         >>> output.logits is output["logits"] is output[0], output.loss, list(output)
         (True, None, ['logits'])
     """
+
+    _feature_roles = FeatureRole.FIRST_ENTRY
 
     __slots__ = ("_entries", "_fields")
 

@@ -17,6 +17,7 @@ from penzai import pz
 from penzai.core import variables
 
 from .._base.caches import BoundedCache
+from .._base.features import FeatureRole, has_role
 from .._base.sequences import picker
 
 
@@ -63,16 +64,6 @@ class Parts(NamedTuple):
 
 new = tuple.__new__
 """Makes a `NamedTuple` in a third of its constructor's time, where a profile asks."""
-
-
-class TranslatedNode:
-    """Marks a layer that was translated from torch.
-
-    Its field `name` is a label, so that equal blocks share a trace. Like a user's code,
-    it can tell whether two of its arguments are one array.
-    """
-
-    __slots__ = ()
 
 
 def _dict_kind(cls: type) -> Kind:
@@ -195,7 +186,9 @@ def _field_splitter(cls: type) -> Callable[[object], Parts]:
         and not field.metadata.get("static", False)
     ]
     label = "label" if issubclass(cls, _LABELLED) else None
-    if (cls.__module__, cls.__name__) in _NAMED or issubclass(cls, TranslatedNode):
+    if (cls.__module__, cls.__name__) in _NAMED or has_role(
+        cls, FeatureRole.TRANSLATED
+    ):
         label = "name"
 
     @functools.cache

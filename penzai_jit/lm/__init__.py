@@ -1,27 +1,27 @@
 """Pretrained language models: loading, text and generation. Needs the `lm` extra."""
 
-from ._activations import Activation
 from ._circuits.attribution import edge_attribution
 from ._circuits.edges import edges
 from ._circuits.patching import PatchedEdges, patch_edges
-from ._collect import collect
-from ._complete import complete
-from ._experts import MixtureOfExperts
-from ._generate import generate
-from ._layers import AddPositionEmbedding, Metadata
-from ._load import load
-from ._load_tokenizer import load_tokenizer
-from ._model import LanguageModel
-from ._products import AttentionScores, MixValues, PreciseLinear
-from ._rope import ApplyDynamicRoPE, ApplyScaledRoPE
-from ._save import save
+from ._generation.complete import complete
+from ._generation.generate import generate
+from ._generation.steps import generate_steps
+from ._loading.load import load
+from ._loading.save import save
+from ._model.activation_functions import Activation
+from ._model.experts import MixtureOfExperts
+from ._model.language_model import LanguageModel
+from ._model.layers import AddPositionEmbedding, Metadata
+from ._model.products import AttentionScores, MixValues, PreciseLinear
+from ._model.rope import ApplyDynamicRoPE, ApplyScaledRoPE
+from ._model.tokens import Padded
 from ._sites.activations import activations, at
+from ._sites.collect import collect
 from ._sites.layers import Site
 from ._sites.logits import logit_attribution
 from ._sites.readouts import loss, unembed, weights
-from ._steps import generate_steps
-from ._tokenizer import Tokenizer
-from ._tokens import Padded
+from ._text.load_tokenizer import load_tokenizer
+from ._text.tokenizer import Tokenizer
 
 __all__ = [
     "Activation",

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from penzai import pz
 
 import penzai_jit as pj
+from penzai_jit._base.tracebacks import warned
 from penzai_jit._graph.passes import attention
 from penzai_jit._graph.passes.attention import fused, tiles
 
@@ -363,7 +364,7 @@ def kernel_on_the_cpu(monkeypatch):
     monkeypatch.setattr(fused, "has_kernel", lambda: True)
     monkeypatch.setattr(fused, "PLATFORM", "cpu")
     monkeypatch.setattr(fused, "MIN_LENGTH", 8)
-    monkeypatch.setattr(fused, "_reported_failures", [])
+    warned.clear()
     fused._failure_of.cache_clear()
     yield
     fused._failure_of.cache_clear()

@@ -13,15 +13,16 @@ from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 
 from penzai_jit._graph import passes
+from penzai_jit._graph.dimensions.joining import dimensions_of
 from penzai_jit._graph.ends import followed_by
 from penzai_jit._graph.fingerprint import fingerprint
 from penzai_jit._graph.graph import Graph, avals_of
-from penzai_jit._graph.padding.dimensions import dimensions_of
-from penzai_jit._graph.padding.rewrite import PaddedGraph, Widening
-from penzai_jit._graph.passes import narrow, tables
+from penzai_jit._graph.passes import sixteen_bits as narrow
+from penzai_jit._graph.passes import tables
 from penzai_jit._graph.passes.attention import tiles
 from penzai_jit._graph.scalars import pack
-from penzai_jit._layers.padding import resized
+from penzai_jit._padding.arrays import resized
+from penzai_jit._padding.graphs.rewrite import PaddedGraph, Widening
 
 from . import programs
 from .programs import DIFFERENTIATED, Inputs

@@ -34,7 +34,7 @@ def centred(x, *_):
 
 @pytest.mark.parametrize("edit", [pj.Steer(0.5, positions=1), Apply(centred)])
 def test_texts_of_mixed_length(pair, edit, monkeypatch):
-    monkeypatch.setattr("penzai_jit.lm._collect._GROUP_TOKENS", 64)
+    monkeypatch.setattr("penzai_jit.lm._sites.collect._GROUP_TOKENS", 64)
     model, tokenizer = pj.lm.at(pair[0], "embed").insert_after(edit), pair[1]
     texts, sites = [TEXTS[n] for n in (2, 38, 0, 20, 1, 2, 0)], ["z", "pattern"]
     batches = [*pj.lm.collect(model, tokenizer, iter(texts), sites, batch_size=6)]

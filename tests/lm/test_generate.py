@@ -14,7 +14,7 @@ from penzai.toolshed.save_intermediates import SaveIntermediate
 import penzai_jit as pj
 from penzai_jit._base import progress
 from penzai_jit.demo._models import knock_out_head
-from penzai_jit.lm._sampling import NextToken, Sampler
+from penzai_jit.lm._generation.sampling import NextToken, Sampler
 
 from ..helpers import Apply, compiles, tokens, transformer
 

@@ -11,7 +11,7 @@ from penzai.models.transformer import model_parts
 from penzai.toolshed.save_intermediates import SaveIntermediate
 
 import penzai_jit as pj
-from penzai_jit._trace.history import warned
+from penzai_jit._base.tracebacks import warned
 from penzai_jit.demo._models import knock_out_head
 
 from ..helpers import compiles, transformer

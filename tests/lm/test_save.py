@@ -93,7 +93,7 @@ def test_shards_replace_one_file_and_back(model, tmp_path, monkeypatch):
     pj.lm.save(pj.lm.load(reference_of("gpt2")), tmp_path)
     whole = set(contents(tmp_path))
     with monkeypatch.context() as patch:
-        patch.setattr("penzai_jit.lm._save._SHARD_BYTES", 30_000)
+        patch.setattr("penzai_jit.lm._loading.save._SHARD_BYTES", 30_000)
         pj.lm.save(model, tmp_path)
     assert len([*tmp_path.glob("model-*")]) > 2
     assert_opens(model, tmp_path)

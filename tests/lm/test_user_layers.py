@@ -13,7 +13,7 @@ from penzai.models.transformer.model_parts import TransformerBlock
 from penzai.toolshed.save_intermediates import SaveIntermediate
 
 import penzai_jit as pj
-from penzai_jit._trace.history import warned
+from penzai_jit._base.tracebacks import warned
 
 from ..helpers import Apply, compiles, transformer
 from .edits import (

@@ -20,8 +20,7 @@ import pytest
 from penzai import pz
 
 import penzai_jit as pj
-from penzai_jit._base import foreign_state
-from penzai_jit._signature import stamps
+from penzai_jit._signature import foreign_state, stamps
 
 from ..helpers import Apply, check, check_often, import_nnx, linear, ones, vector
 from .test_staleness import assert_follows

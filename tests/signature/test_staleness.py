@@ -19,7 +19,7 @@ import pytest
 from penzai import pz
 
 import penzai_jit as pj
-from penzai_jit._layers.engine import driver_of
+from penzai_jit._call.driver import driver_of
 
 from ..helpers import (
     Apply,

@@ -24,7 +24,6 @@ from ..._graph.graph import avals_of
 from ..._interop import libraries
 from ..._interop.libraries.base import explaining_lack_of_memory
 from ..._interop.libraries.torch import TORCH_DTYPES, Codec
-from ..._layers.wrapper import Wrapper
 from ..._signature.call import ROOT, Call, capture
 from ..._trace import cache, guesses
 from ..._trace.lookup import trace_for
@@ -35,6 +34,7 @@ from ..._tree.patches import IN_PLACE
 from ..._tree.places import Place
 from ..._tree.templates import Slot, filled
 from ..._tree.variables import split_with_values
+from ..._wrappers.wrapper import Wrapper
 from ..computation import Target
 from ..executor import computation_of
 from .autograd import Autograd, uncompiled

@@ -7,7 +7,7 @@ from typing import Any
 from penzai import pz
 
 from ..._base.aliases import AxisNames
-from ..._layers.wrapper import option
+from ..._base.fields import option
 from ..._tree.places import Place, until
 
 InAxes = dict[int | str, AxisNames]

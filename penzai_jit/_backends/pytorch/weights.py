@@ -9,12 +9,12 @@ import jax
 import numpy as np
 from penzai import pz
 
-from ..._layers.wrapper import Wrapper
 from ..._tree import nodes
 from ..._tree.flatten import is_array
 from ..._tree.places import Place
 from ..._tree.templates import Slot
 from ..._tree.variables import kind_of, split_with_values
+from ..._wrappers.wrapper import Wrapper
 
 Role = Literal["trained", "frozen", "buffer"]
 

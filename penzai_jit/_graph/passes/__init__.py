@@ -15,8 +15,8 @@ from .inlined import InlinedBlock as InlinedBlock
 from .inlined import cut_out_blocks as cut_out_blocks
 from .inputs import lift_scalars
 from .matrices import use_plain_matrices
-from .narrow import keep_weights_narrow
 from .order import drop_copies, drop_dead_code, hoist_glue, sink_glue
+from .sixteen_bits import keep_weights_narrow
 from .slices import share_slices
 from .staged import open_staged_calls
 from .tables import keep_tables

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from ..._base.exports import public
 from ..._base.sequences import are_identical
-from ..._layers.wrapper import Wrapper
 from ..._tree.places import Place, naming_cycles
+from ..._wrappers.wrapper import Wrapper
 from .survey import is_handler, is_reference
 
 
@@ -54,7 +54,7 @@ def _enclose(place: Place, outer_ids: frozenset[str]) -> _Moved:
     if not are_identical(new, parts.children):
         node = parts.join(new)
     if travelling and not open_ids:
-        from ..._layers.v1_jitted import Jitted
+        from ..._wrappers.v1_jitted import Jitted
 
         cls: Any = Jitted if travelling[0]._backend == "jax" else type(travelling[0])
         return _Moved(cls(**vars(travelling[0]) | {"body": node}))

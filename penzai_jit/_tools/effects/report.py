@@ -11,10 +11,10 @@ from penzai import pz
 from ..._base.exports import pickled, public
 from ..._base.internals import IMPL_TAG
 from ..._base.tables import Table, Tabular
-from ..._layers.wrapper import Wrapper
 from ..._trace import regions
 from ..._tree import effects, nodes
 from ..._tree.places import Place, naming_cycles
+from ..._wrappers.wrapper import Wrapper
 from .survey import handler_of, is_reference, survey, wrappers_above
 
 Status = Literal["contained", "crossing", "unhandled", "broken", "refused"]

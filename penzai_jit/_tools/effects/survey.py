@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Iterator
 
-from ..._layers.wrapper import Wrapper
 from ..._tree import nodes
 from ..._tree.places import Place
+from ..._wrappers.wrapper import Wrapper
 
 
 def survey(tree: object) -> Iterator[Place]:

@@ -6,7 +6,6 @@ So such a model keeps its own layers, and their calls are intercepted as a regio
 """
 
 import copy
-import dataclasses
 import dis
 import functools
 import types
@@ -16,19 +15,20 @@ from penzai import pz
 
 from ..._base import settings
 from ..._base.aliases import Args, Kwargs
-from ..._base.bytecode import is_inside
-from ..._base.foreign_state import is_defined_in_python
+from ..._base.fields import static_field
 from ..._base.sequences import are_identical
-from ..._layers.extended import After, extended
-from ..._layers.wrapper import Wrapper
+from ..._edits.after import After, extended
 from ..._signature import code
+from ..._signature.bytecode import is_inside
 from ..._signature.call import ROOT, Call
+from ..._signature.foreign_state import is_defined_in_python
 from ..._signature.snapshot import Snapshot
 from ..._signature.traced_code import NO_CODE, TracedCode
 from ..._trace import scope
 from ..._trace.regions import RegionPlace
 from ..._tree import nodes
 from ..._tree.places import Route, follow
+from ..._wrappers.wrapper import Wrapper
 from .taps import Tap
 
 _BLIND_PACKAGES = ("builtins", "collections", "penzai", "penzai_jit")
@@ -74,7 +74,7 @@ class _TappedByIdentity(pz.nn.Layer):
 
     model: Any
     taps: list[Tap]
-    routes: tuple[Route, ...] = dataclasses.field(metadata={"pytree_node": False})
+    routes: tuple[Route, ...] = static_field()
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         layers = (follow(self.model, route) for route in self.routes)
@@ -125,6 +125,6 @@ def _movable_tap_of(node: Any) -> Tap | None:
     """The tap after a node, unless it is a function, whose calls we cannot divert."""
     if not issubclass(type(node), After):
         return None
-    owner = next(x for x in node.node_class().__mro__ if "__call__" in vars(x))
+    owner = next(x for x in node._node_class().__mro__ if "__call__" in vars(x))
     last = node.after_layers[-1]
     return last if type(last) is Tap and is_defined_in_python(owner) else None

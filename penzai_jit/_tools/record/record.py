@@ -12,12 +12,12 @@ from ..._base.aliases import Args, Renderer
 from ..._base.errors import expect
 from ..._base.exports import pickled, public
 from ..._base.tracebacks import hiding_frames
-from ..._layers.bucketed import Bucketed
-from ..._layers.jitted import Jitted
-from ..._layers.wrapper import Wrapper
 from ..._signature.snapshot import Snapshot
 from ..._signature.traced_code import NO_CODE
 from ..._tree.places import Place, naming_cycles
+from ..._wrappers.bucketed import Bucketed
+from ..._wrappers.jitted import Jitted
+from ..._wrappers.wrapper import Wrapper
 from ..after import with_layers
 from ..measures import Measure
 from ..request import (

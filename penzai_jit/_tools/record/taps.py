@@ -8,10 +8,9 @@ from penzai import pz
 from penzai.core.named_axes import NamedArrayBase
 
 from ..._base.aliases import Arrays
+from ..._base.features import Feature, FeatureRole
 from ..._base.internals import RAW_VALUE, raw_value
-from ..._layers.extended import WholeResult
-from ..._layers.mapped import is_mapped, on_whole_batch
-from ..._layers.positions import PerPosition
+from ..._edits.mapped import is_mapped, on_whole_batch
 from ..._trace import scope
 from ..._tree.flatten import is_array
 from ..._tree.named import data_of, root_of
@@ -28,7 +27,7 @@ def is_value(node: object) -> bool:
 
 
 @pz.pytree_dataclass
-class Tap(WholeResult, PerPosition, scope.SeesBatch, pz.nn.Layer):
+class Tap(Feature, pz.nn.Layer):
     """Keeps its input.
 
     Attributes:
@@ -36,6 +35,10 @@ class Tap(WholeResult, PerPosition, scope.SeesBatch, pz.nn.Layer):
         shifts: None, or an array to add to each inexact one of an input. They are
             zeros, and the derivative by them is that by the input.
     """
+
+    _feature_roles = (
+        FeatureRole.WHOLE_RESULT | FeatureRole.PER_POSITION | FeatureRole.SEES_BATCH
+    )
 
     runs: pz.StateVariable[Any] = dataclasses.field(repr=False)
     shifts: pz.StateVariable[Any] = dataclasses.field(repr=False)

@@ -17,8 +17,6 @@ from ..._base.errors import expect
 from ..._base.exports import public
 from ..._base.progress import progress
 from ..._base.tracebacks import hiding_frames
-from ..._layers.jitted import Jitted
-from ..._layers.wrapper import Wrapper
 from ..._signature.call import ROOT, Call, capture
 from ..._signature.traced_code import NO_CODE
 from ..._trace.lookup import trace_for
@@ -29,6 +27,8 @@ from ..._tree.flatten import BadLeafError, from_numpy
 from ..._tree.named import data_axes
 from ..._tree.nodes import Parts
 from ..._tree.places import Place, until
+from ..._wrappers.jitted import Jitted
+from ..._wrappers.wrapper import Wrapper
 from ..measures import Measure, MeasureCompiler, check_nnx_state, written
 from ..request import Keywords, capture_request, check_selection, model_of, places_of
 from .batches import Batcher, Columns

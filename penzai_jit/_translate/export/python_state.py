@@ -14,10 +14,9 @@ import numpy as np
 import torch
 from torch.nn import Module
 
-from ..._base import foreign_state
 from ..._base.internals import HOOK_TABLES
 from ..._foreign.torch_loan import STOCK, is_custom
-from ..._signature import code
+from ..._signature import code, foreign_state
 from ..._signature.snapshot import Snapshot
 from ..._signature.traced_code import NO_CODE
 from ..._tools.purity import why_not_traceable

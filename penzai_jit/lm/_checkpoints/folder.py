@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Callable
 
-from ..._base.restoring import on_exit, restoring
+from ..._trace.restoring import on_exit, restoring
 from .files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, INDEX, read_json
 
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors")

@@ -20,21 +20,22 @@ from penzai.core.named_axes import NamedArray, NamedArrayBase
 
 from ..._base.context import is_transformed
 from ..._base.errors import expect
+from ..._base.features import Feature, FeatureRole
 from ..._base.progress import progress
 from ..._base.tracebacks import hiding_frames
+from ..._edits.positions import SideInputs
 from ..._graph.precision import full_precision
-from ..._layers.jitted import Jitted
-from ..._layers.positions import PerPosition, SideInputs
 from ..._tools.measures import Measure
 from ..._tools.record.record import record_places
 from ..._tree.places import Place
-from .._layers import public
+from ..._wrappers.jitted import Jitted
+from .._model.layers import public
+from .._model.tokens import Padded
+from .._model.wrappers import opened, taking_padded, wrapped_like
 from .._sites.heads import for_each_head
 from .._sites.layers import through
 from .._sites.layout import is_index
 from .._sites.norms import FixedNorm, is_plain_norm, widened
-from .._tokens import Padded
-from .._wrappers import opened, taking_padded, wrapped_like
 from .blocks import BlockOutput, BlockParts, RunContext, weighted
 from .edges import along_edges, edges_of
 from .parts import parts_of
@@ -113,8 +114,10 @@ def _with_own_state(tree: object) -> Any:
 
 
 @pz.pytree_dataclass
-class _Given(PerPosition, pz.nn.Layer):
+class _Given(Feature, pz.nn.Layer):
     """Stands for all the layers before the final norm."""
+
+    _feature_roles = FeatureRole.PER_POSITION
 
     stream: NamedArray
 

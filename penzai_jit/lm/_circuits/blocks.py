@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from penzai import pz
 from penzai.core.named_axes import NamedArray
 
+from ..._edits.positions import SideInputs
 from ..._graph.precision import full_precision
-from ..._layers.positions import SideInputs
 from .._sites.heads import HEADS, HeadAxes
 from .._sites.layers import ResultSite, summed, through
 from .._sites.norms import NORMS, FixedNorm, widened
@@ -100,7 +100,7 @@ class BlockParts(NamedTuple):
         pattern = self.attention.query_key_to_attn((queries, keys), **side_inputs)
         z = through(self.mixing, (pattern, values), side_inputs)
         results = self.result.each_head(z, side_inputs)
-        is_idle = self.result.is_idle()
+        is_idle = self.result._is_idle()
         added = self.result(z, **side_inputs) if is_idle else summed(results)
         heads, all_heads = widened(results), widened(added)
         for layer in self.writing:

@@ -15,10 +15,10 @@ from ..._base.errors import expect
 from ..._base.exports import pickled
 from ..._base.tracebacks import hiding_frames
 from ..._tree.named import to_numpy
-from .._layers import public
+from .._model.layers import public
+from .._model.wrappers import transformer_in
 from .._pictures.circuit import draw_circuit
 from .._pictures.svg import Picture
-from .._wrappers import transformer_in
 from .parts import ModelParts, parts_of
 
 SOURCE, DESTINATION = AXES = "source", "destination"

@@ -11,8 +11,8 @@ from penzai import pz
 from penzai.models.transformer.model_parts import TransformerBlock
 from penzai.toolshed.save_intermediates import SaveIntermediate
 
-from ..._layers.edits import Steer
-from ..._layers.extended import AfterLayer
+from ..._edits.after import AfterLayer
+from ..._edits.layers import Steer
 from ..._tools.record.taps import Tap
 from .._sites.heads import HeadAxes
 from .._sites.layers import ResultSite, Site

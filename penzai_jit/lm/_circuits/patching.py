@@ -16,16 +16,16 @@ from penzai.core.named_axes import NamedArray, NamedArrayBase
 
 from ..._base.errors import expect
 from ..._base.tracebacks import hiding_frames
-from ..._layers.jitted import Jitted
-from ..._layers.positions import SideInputs
+from ..._edits.positions import SideInputs
 from ..._tree.named import data_axes, data_of
-from .._layers import public
-from .._model import with_nans
+from ..._wrappers.jitted import Jitted
+from .._model.language_model import with_nans
+from .._model.layers import public
+from .._model.tokens import Padded, own_rows
+from .._model.wrappers import opened, wrapped_like
 from .._sites.heads import HeadAxes, for_each_head
 from .._sites.layers import through
 from .._sites.roles import block_count
-from .._tokens import Padded, own_rows
-from .._wrappers import opened, wrapped_like
 from .blocks import BlockParts, RunContext, weighted
 from .edges import DESTINATION, SOURCE
 from .runs import Opening, check_pair, misaligned, other_sources

@@ -8,14 +8,14 @@ import numpy as np
 from penzai import pz
 from penzai.core.named_axes import NamedArray
 
-from ..._layers.jitted import Jitted
-from ..._layers.positions import SideInputs
+from ..._edits.positions import SideInputs
 from ..._tools.record.taps import Tap
 from ..._tree.named import to_numpy
 from ..._tree.places import Place
+from ..._wrappers.jitted import Jitted
+from .._model.tokens import Padded, own_rows
+from .._model.wrappers import taking_padded
 from .._sites.layers import through
-from .._tokens import Padded, own_rows
-from .._wrappers import taking_padded
 from .blocks import BlockParts, RunContext
 from .parts import ModelParts, parts_of
 

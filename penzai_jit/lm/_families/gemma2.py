@@ -2,9 +2,9 @@
 
 from penzai.models.transformer.model_parts import TransformerLM
 
-from .. import _settings
 from .._checkpoints.config import Config
-from .._kit import Kit
+from . import settings
+from .kit import Kit
 from .llama import Variant, build_variant
 
 
@@ -16,7 +16,7 @@ def variant_of(config: Config) -> Variant:
     return Variant(
         input_bias=config.attention_bias,
         output_bias=config.attention_bias,
-        windows=_settings.windows(config),
+        windows=settings.windows(config),
         has_post_norms=True,
         norm_offset=1,
         activation_field="hidden_activation",

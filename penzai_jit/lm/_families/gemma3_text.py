@@ -4,8 +4,8 @@ import dataclasses
 
 from penzai.models.transformer.model_parts import TransformerLM
 
-from .._kit import Kit
 from .gemma2 import variant_of
+from .kit import Kit
 from .llama import build_variant
 
 OVERFLOWS_FLOAT16 = True

@@ -9,9 +9,9 @@ from penzai.models.transformer.model_parts import (
 )
 from penzai.nn.layer import Layer
 
-from .. import _settings
 from .._checkpoints.weights import Share
-from .._kit import Kit, block
+from . import settings
+from .kit import Kit, block
 
 PREFIX = "transformer"
 
@@ -19,7 +19,7 @@ PREFIX = "transformer"
 def build(kit: Kit) -> TransformerLM:
     config, width, heads = kit.config, kit.width, kit.queries
     neurons = {"neurons": config.n_inner or 4 * config.n_embd}
-    activation = pz.nn.Elementwise(_settings.activation(config, "activation_function"))
+    activation = pz.nn.Elementwise(settings.activation(config, "activation_function"))
     norm = functools.partial(kit.layer_norm, epsilon=config.layer_norm_epsilon)
     linear = functools.partial(kit.linear, has_bias=True, is_input_first=True)
 

@@ -10,9 +10,9 @@ from penzai.models.transformer.model_parts import (
 )
 from penzai.nn.layer import Layer
 
-from .. import _settings
 from .._checkpoints.weights import Share
-from .._kit import Kit, block
+from . import settings
+from .kit import Kit, block
 
 PREFIX = "gpt_neox"
 
@@ -20,7 +20,7 @@ PREFIX = "gpt_neox"
 def build(kit: Kit) -> TransformerLM:
     config, width, heads = kit.config, kit.width, kit.queries
     neurons, has_bias = {"neurons": config.intermediate_size}, config.attention_bias
-    activation = pz.nn.Elementwise(_settings.activation(config, "hidden_act"))
+    activation = pz.nn.Elementwise(settings.activation(config, "hidden_act"))
     rope = kit.rope(is_partial=True)
     norm = functools.partial(kit.layer_norm, epsilon=config.layer_norm_eps)
 

@@ -11,9 +11,9 @@ from penzai.models.transformer.model_parts import (
 )
 from penzai.nn.layer import Layer
 
-from .. import _settings
 from .._checkpoints.weights import Share, Sizes
-from .._kit import Kit, block
+from . import settings
+from .kit import Kit, block
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,7 +49,7 @@ def build(kit: Kit) -> TransformerLM:
 def build_variant(kit: Kit, own: Variant) -> TransformerLM:
     config, width = kit.config, kit.width
     neurons = {"neurons": config.intermediate_size}
-    activation = pz.nn.Elementwise(_settings.activation(config, own.activation_field))
+    activation = pz.nn.Elementwise(settings.activation(config, own.activation_field))
     ropes = own.ropes or [kit.rope()] * config.num_hidden_layers
 
     def norm(label: str, key: str, axes: Sizes = width) -> Layer:

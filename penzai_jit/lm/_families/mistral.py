@@ -2,14 +2,14 @@
 
 from penzai.models.transformer.model_parts import TransformerLM
 
-from .. import _settings
-from .._kit import Kit
+from . import settings
+from .kit import Kit
 from .llama import Variant, build_variant
 
 
 def build(kit: Kit) -> TransformerLM:
     config = kit.config
-    windows = [_settings.window(config)] * config.num_hidden_layers
+    windows = [settings.window(config)] * config.num_hidden_layers
     if getattr(config, "layer_types", None):  # transformers reads this as a Ministral.
-        windows = _settings.windows(config)
+        windows = settings.windows(config)
     return build_variant(kit, Variant(windows=windows))

@@ -2,7 +2,7 @@
 
 from penzai.models.transformer.model_parts import TransformerLM
 
-from .._kit import Kit
+from .kit import Kit
 from .llama import Variant, build_variant
 
 

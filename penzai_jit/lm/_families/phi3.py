@@ -2,9 +2,9 @@
 
 from penzai.models.transformer.model_parts import TransformerLM
 
-from .. import _settings
 from .._checkpoints.weights import Share
-from .._kit import Kit
+from . import settings
+from .kit import Kit
 from .llama import Variant, build_variant
 
 
@@ -13,7 +13,7 @@ def build(kit: Kit) -> TransformerLM:
     queries, keys = config.num_attention_heads, config.num_key_value_heads
     total = queries + 2 * keys
     variant = Variant(
-        windows=[_settings.window(config)] * count,
+        windows=[settings.window(config)] * count,
         ropes=[kit.rope(is_partial=True)] * count,
         fused={
             "q": ("qkv", Share(0, queries, total)),

@@ -2,11 +2,11 @@
 
 from penzai.models.transformer.model_parts import TransformerLM
 
-from .. import _settings
-from .._kit import Kit
+from . import settings
+from .kit import Kit
 from .llama import Variant, build_variant
 
 
 def build(kit: Kit) -> TransformerLM:
-    windows = _settings.windows(kit.config)
+    windows = settings.windows(kit.config)
     return build_variant(kit, Variant(input_bias=True, windows=windows))

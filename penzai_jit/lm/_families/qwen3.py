@@ -2,13 +2,13 @@
 
 from penzai.models.transformer.model_parts import TransformerLM
 
-from .. import _settings
-from .._kit import Kit
+from . import settings
+from .kit import Kit
 from .llama import Variant, build_variant
 
 
 def build(kit: Kit) -> TransformerLM:
-    bias, windows = kit.config.attention_bias, _settings.windows(kit.config)
+    bias, windows = kit.config.attention_bias, settings.windows(kit.config)
     variant = Variant(
         input_bias=bias, output_bias=bias, windows=windows, head_norms="each"
     )

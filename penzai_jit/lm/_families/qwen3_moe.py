@@ -4,11 +4,11 @@ from penzai import pz
 from penzai.models.transformer.model_parts import TransformerLM
 from penzai.nn.layer import Layer
 
-from .. import _settings
 from .._checkpoints.config import reject
 from .._checkpoints.weights import Stored
-from .._experts import EXPERTS, MixtureOfExperts
-from .._kit import Kit
+from .._model.experts import EXPERTS, MixtureOfExperts
+from . import settings
+from .kit import Kit
 from .llama import Variant, build_variant
 
 
@@ -32,7 +32,7 @@ def build(kit: Kit) -> TransformerLM:
         return MixtureOfExperts(
             pz.nn.Sequential([router]),
             *(matrices(label, f"{key}.experts", x) for x in ("gate", "up", "down")),
-            activation=_settings.activation(config, "hidden_act"),
+            activation=settings.activation(config, "hidden_act"),
             count=count,
             normalizes=config.norm_topk_prob,
         )
@@ -40,7 +40,7 @@ def build(kit: Kit) -> TransformerLM:
     variant = Variant(
         input_bias=bias,
         output_bias=bias,
-        windows=[_settings.window(config)] * config.num_hidden_layers,
+        windows=[settings.window(config)] * config.num_hidden_layers,
         head_norms="each",
         other_mlp=mixture,
     )

@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from ..._base.errors import expect
-from ..._layers.positions import KV_SEQ, SEQ
+from ..._edits.positions import KV_SEQ, SEQ
 from ..._tree.named import to_numpy
 from .svg import BLUE, LETTER_WIDTH, RED, Picture, add, canvas, picture
 

@@ -11,12 +11,12 @@ from penzai.core.named_axes import NamedArray, NamedArrayBase
 from ..._base.errors import expect
 from ..._base.exports import pickled
 from ..._base.tracebacks import hiding_frames
-from ..._layers.jitted import Jitted
 from ..._tools.measures import Measure
 from ..._tools.record.record import record_places
 from ..._tree.places import follow
-from .._layers import public
-from .._tokens import Padded, own_rows
+from ..._wrappers.jitted import Jitted
+from .._model.layers import public
+from .._model.tokens import Padded, own_rows
 from .layout import (
     BLOCK,
     OUTSIDE_BLOCKS,

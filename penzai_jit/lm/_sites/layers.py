@@ -1,6 +1,5 @@
 """The layers that stand at a model's sites, in the copy that `lm.at` makes."""
 
-import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,15 +8,12 @@ from penzai import pz
 from penzai.core.named_axes import NamedArray
 
 from ..._base.exports import pickled
-from ..._layers.positions import SideInputs
-from ..._trace.regions import Placeholder
-from .._layers import public
+from ..._base.features import Feature, FeatureRole
+from ..._base.fields import static_field
+from ..._edits.positions import SideInputs
+from .._model.layers import public
 from .heads import HEADS, HeadAxes, for_each_head
 from .roles import is_linear
-
-
-def _static() -> Any:
-    return dataclasses.field(metadata={"pytree_node": False})
 
 
 def through(layers: Iterable[Any], x: Any, side_inputs: SideInputs) -> Any:
@@ -28,7 +24,7 @@ def through(layers: Iterable[Any], x: Any, side_inputs: SideInputs) -> Any:
 
 @public
 @pz.pytree_dataclass
-class Site(Placeholder, pz.nn.Layer):
+class Site(Feature, pz.nn.Layer):
     """Stands at a named activation, in the copy of a model that `at` selects in.
 
     Until it is edited or recorded, it adds nothing to the compiled program.
@@ -44,15 +40,17 @@ class Site(Placeholder, pz.nn.Layer):
         'embed'
     """
 
-    sublayers: list[Any]
-    name: str = _static()
-    heads: HeadAxes | None = _static()
+    _feature_roles = FeatureRole.PLACEHOLDER | FeatureRole.GROUP
 
-    def is_idle(self) -> bool:
+    sublayers: list[Any]
+    name: str = static_field()
+    heads: HeadAxes | None = static_field()
+
+    def _is_idle(self) -> bool:
         return all(type(x) is pz.nn.Identity for x in self.sublayers)
 
     def __call__(self, x: Any, /, **side_inputs: object) -> Any:
-        if self.heads is None or self.is_idle():
+        if self.heads is None or self._is_idle():
             return through(self.sublayers, x, side_inputs)
         y = through(self.sublayers, self.heads.merged(x), side_inputs)
         return self.heads.split(y)
@@ -66,7 +64,7 @@ class ResultSite(Site):
     projection: pz.nn.Layer
 
     def __call__(self, z: NamedArray, /, **side_inputs: object) -> NamedArray:
-        if self.is_idle():
+        if self._is_idle():
             return self.projection(z, **side_inputs)
         return summed(self.each_head(z, side_inputs))
 

@@ -10,7 +10,7 @@ from penzai.models.transformer.model_parts import TransformerBlock
 
 from ..._base.errors import expect
 from ..._tree.places import Place
-from .._wrappers import transformer_in
+from .._model.wrappers import transformer_in
 from .layers import Site
 from .placing import with_sites
 

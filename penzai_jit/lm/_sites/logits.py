@@ -11,13 +11,13 @@ from penzai.core.named_axes import NamedArray, NamedArrayBase
 from ..._base.errors import expect
 from ..._base.tracebacks import hiding_frames
 from ..._graph.precision import full_precision
-from ..._layers.jitted import Jitted
 from ..._tools.record.record import record_places
 from ..._tree.named import data_of
 from ..._tree.places import Place
-from .._layers import public
-from .._tokens import Padded, check_ids, own_rows
-from .._wrappers import opened
+from ..._wrappers.jitted import Jitted
+from .._model.layers import public
+from .._model.tokens import Padded, check_ids, own_rows
+from .._model.wrappers import opened
 from .activations import stacked
 from .heads import HEADS, HeadAxes
 from .layout import BLOCK, Layout, is_index, last_layer
@@ -135,7 +135,7 @@ def _before(place: Place) -> Place:
 def _edited_logits(layout: Layout, caps: list[Place]) -> Place | None:
     """The logits before any soft cap, if the head alone does not make those."""
     last = layout.site("logits")
-    end = _before(caps[0]) if caps else _before(last) if last.node.is_idle() else last
+    end = _before(caps[0]) if caps else _before(last) if last.node._is_idle() else last
     return None if end.node is head_of(layout) else end
 
 
@@ -154,7 +154,7 @@ def _norm_after_attention(end: Place, index: int, roles: Roles) -> Place | None:
 
 def _sources(layout: Layout, index: int, roles: Roles) -> _Sources:
     result, end = layout.site("result", index), layout.site("attn_out", index)
-    is_idle = result.node.is_idle()
+    is_idle = result.node._is_idle()
     later = [x.node for x in _siblings(result) if roles.has(x.node, "attention/output")]
     norm = _norm_after_attention(end, index, roles)
     return _Sources(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from penzai import pz
 from penzai.core.named_axes import NamedArray
 
-from ..._layers.known_layers import innermost_layers
+from ..._padding.known_layers import innermost_layers
 from ..._signature.code import is_user_class
 from ..._tree.places import Place
 

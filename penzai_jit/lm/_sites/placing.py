@@ -13,9 +13,9 @@ from typing import Any
 from penzai import pz
 from penzai.models.transformer.model_parts import TransformerBlock
 
-from ..._layers.facade import Facade
 from ..._tree import nodes
-from .._wrappers import taking_padded
+from ..._wrappers.facade import Facade
+from .._model.wrappers import taking_padded
 from .heads import HeadAxes
 from .layers import ResultSite, Site
 from .roles import ATTENTION, HEAD, MLP, MLP_OUTPUT, Roles, is_linear, steps_of

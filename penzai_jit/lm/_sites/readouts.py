@@ -12,13 +12,13 @@ from penzai.core.named_axes import NamedArray, NamedArrayBase
 
 from ..._base.errors import expect
 from ..._base.tracebacks import hiding_frames
-from ..._layers.jitted import Jitted
-from ..._layers.positions import SEQ
+from ..._edits.positions import SEQ
 from ..._tree.places import Place
-from .._experts import MixtureOfExperts
-from .._layers import public
-from .._tokens import Padded, own_rows
-from .._wrappers import opened, taking_padded, transformer_in, wrapped_like
+from ..._wrappers.jitted import Jitted
+from .._model.experts import MixtureOfExperts
+from .._model.layers import public
+from .._model.tokens import Padded, own_rows
+from .._model.wrappers import opened, taking_padded, transformer_in, wrapped_like
 from .activations import joined
 from .heads import HeadAxes
 from .layers import Site

@@ -12,12 +12,12 @@ from penzai import pz
 from penzai.core.named_axes import NamedArrayBase
 from penzai.models.transformer.model_parts import TransformerBlock
 
-from ..._layers.known_layers import innermost_layers
-from ..._trace.regions import Placeholder
+from ..._base.features import FeatureRole, has_role
+from ..._padding.known_layers import innermost_layers
 from ..._tree import nodes
 from ..._tree.places import Place, until
-from .._layers import AddPositionEmbedding
-from .._rope import ApplyScaledRoPE
+from .._model.layers import AddPositionEmbedding
+from .._model.rope import ApplyScaledRoPE
 
 ATTENTION = "pre_attention_norm", "attention", "post_attention_norm"
 MLP = "pre_ffw_norm", "mlp", "post_ffw_norm"
@@ -68,7 +68,7 @@ class Roles:
         if issubclass(cls, _PARAMETERS):
             found = isinstance(node.label, str) and _LABEL.search(node.label)
             return filter(None, found.groups()) if found else ()
-        if issubclass(cls, Placeholder):  # Its sublayers are the user's.
+        if has_role(cls, FeatureRole.PLACEHOLDER):  # Its sublayers are the user's.
             return self._of(getattr(node, "projection", None))
         if issubclass(cls, NamedArrayBase) or not (parts := nodes.split(node)):
             return ()

@@ -15,25 +15,20 @@ import jax
 from penzai import pz
 from penzai.core.named_axes import NamedArrayBase
 
+from ..._base.features import Feature, FeatureRole
+from ..._base.fields import static_field
 from ..._base.internals import RAW_VALUE, raw_value
+from ..._edits.positions import KV_SEQ, POSITION_AXES, POSITIONS, SEQ, SideInputs
 from ..._foreign.numpy_layer import FromNumpy
 from ..._foreign.options import ForeignLayer
-from ..._graph.padding.dimensions import Group
-from ..._layers.positions import (
-    KV_SEQ,
-    POSITION_AXES,
-    POSITIONS,
-    SEQ,
-    SideInputs,
-)
-from ..._trace.scope import Transparent
+from ..._graph.dimensions.joining import Group
+from ..._padding.rows.calls import LAYER_ERRORS, LayerCall
+from ..._padding.rows.surveys import surveyed
+from ..._padding.rows.traces import LayerTrace, ResultGraph, struct_like, types_of
 from ..._tree.named import data_axes, root_of, with_data
 from ..._tree.places import Place
 from ..._tree.variables import Variable, split_with_values
-from .calls import LAYER_ERRORS, LayerCall
 from .finding import without_padding
-from .surveys import surveyed
-from .traces import LayerTrace, ResultGraph, struct_like, types_of
 
 _LENGTHS_AT_ONCE = 8
 """One entry in the cache of traces holds the verdicts for this many lengths."""
@@ -90,16 +85,18 @@ def _is_key_axis(x: NamedArrayBase, name: Hashable) -> bool:
 
 
 @pz.pytree_dataclass
-class StepGuard(Transparent, pz.nn.Layer):
+class StepGuard(Feature, pz.nn.Layer):
     """Holds a user's layer in a model with a cache, and notes its input's types.
 
     Attributes:
         types: Gets the `StepTypes`. Whoever calls the model takes them out again.
     """
 
+    _feature_roles = FeatureRole.TRANSPARENT
+
     layer: Any
     types: pz.StateVariable[Any]
-    path: str = dataclasses.field(metadata={"pytree_node": False})
+    path: str = static_field()
 
     def __call__(self, x: object, /, **side_inputs: Any) -> Any:
         setattr(self.types, RAW_VALUE, StepTypes.of(x, side_inputs))

@@ -12,15 +12,10 @@ from penzai import pz
 from penzai.core.named_axes import NamedArrayBase
 from penzai.toolshed.save_intermediates import SaveIntermediate
 
-from ..._layers import known_layers
-from ..._layers.known_layers import MASKS, innermost_layers
-from ..._layers.positions import (
-    KV_SEQ,
-    POSITION_AXES,
-    PerPosition,
-    SideInputs,
-    positions_along,
-)
+from ..._base.features import FeatureRole, has_role
+from ..._edits.positions import KV_SEQ, POSITION_AXES, SideInputs, positions_along
+from ..._padding import known_layers
+from ..._padding.known_layers import MASKS, innermost_layers
 from ..._tree.named import root_of
 from ..._tree.places import Place
 from ..._tree.variables import is_variable
@@ -68,7 +63,8 @@ class _AttentionParts:
         if self._has(layer):
             return True
         is_after_mask = any(layer is x for x in self.after_mask)
-        if is_after_mask and not isinstance(layer, (*_KEEP_MASK, PerPosition)):
+        is_per_token = has_role(type(layer), FeatureRole.PER_POSITION)
+        if is_after_mask and not (is_per_token or isinstance(layer, _KEEP_MASK)):
             return False
         return known_layers.is_per_position(layer, POSITION_AXES)
 

@@ -13,16 +13,24 @@ from penzai import pz
 from penzai.core.named_axes import NamedArray
 from penzai.toolshed.model_rewiring import KnockOutAttentionHeads
 
+from ..._base.features import Feature, FeatureRole
+from ..._base.fields import static_field
+from ..._edits.positions import POSITIONS, SEQ, SideInputs
 from ..._foreign.numpy_layer import FromNumpy
-from ..._graph.padding.labels import Role
-from ..._layers.positions import POSITIONS, SEQ, SideInputs
-from ..._trace.scope import Transparent
-from .branches import BatchRun, run_branches
-from .calls import LAYER_ERRORS, CallInputs, CallOutputs, LayerCall
+from ..._graph.dimensions.labels import Role
+from ..._padding.rows.branches import BatchRun, run_branches
+from ..._padding.rows.calls import LAYER_ERRORS, CallInputs, CallOutputs, LayerCall
+from ..._padding.rows.splitting import (
+    Reordering,
+    RowCall,
+    RowOutputs,
+    axes_of_width,
+    reordered,
+    row_at,
+)
+from ..._padding.rows.surveys import surveyed
+from ..._padding.rows.traces import LayerTrace, types_of
 from .finding import with_guards, without_padding
-from .rows import Reordering, RowCall, RowOutputs, axes_of_width, reordered, row_at
-from .surveys import surveyed
-from .traces import LayerTrace, types_of
 
 _ON_ONE_ROW = """\
 In a padded batch, the layer at {path} is called on each row's own tokens, as a batch \
@@ -31,10 +39,6 @@ An array for the whole batch must be a field of the layer, or go in a `pj.Patch`
 no row has padding, pass `batch.tokens`. Or call the model on each text alone."""
 _MIXES_ROWS = """\
 It mixes or counts the rows of the batch, which it cannot do one row at a time."""
-
-
-def _static() -> Any:
-    return dataclasses.field(metadata={"pytree_node": False})
 
 
 def for_padded_rows(body: object, *, is_padding_last: bool) -> Any:
@@ -51,8 +55,10 @@ def for_padded_rows(body: object, *, is_padding_last: bool) -> Any:
 
 
 @pz.pytree_dataclass
-class _PaddingLast(Transparent, pz.nn.Layer):
+class _PaddingLast(Feature, pz.nn.Layer):
     """For Penzai's knockout, which takes the first key for the text's first token."""
+
+    _feature_roles = FeatureRole.TRANSPARENT
 
     layer: KnockOutAttentionHeads
 
@@ -73,17 +79,19 @@ class _PaddingLast(Transparent, pz.nn.Layer):
 
 
 @pz.pytree_dataclass
-class RowGuard(Transparent, pz.nn.Layer):
+class RowGuard(Feature, pz.nn.Layer):
     """Calls a layer on each row's own tokens, one row after another.
 
     Attributes:
         lengths: Those that a row can have besides 0, or None for any up to the width.
     """
 
+    _feature_roles = FeatureRole.TRANSPARENT
+
     layer: Any
-    path: str = _static()
-    is_padding_last: bool = _static()
-    lengths: tuple[int, ...] | None = _static()
+    path: str = static_field()
+    is_padding_last: bool = static_field()
+    lengths: tuple[int, ...] | None = static_field()
 
     def __call__(self, x: Any, /, **side_inputs: Any) -> Any:
         positions = side_inputs[POSITIONS]

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from ...._base.aliases import Axes
-from ...._base.tracebacks import warn
+from ...._base.tracebacks import warn_once
 from ...graph import avals_of, size_of
 from .evaluation import Labelled, Leaves, evaluate
 from .formula import Attention, Term
@@ -35,8 +35,6 @@ _FAILED = """\
 cuDNN's fused attention failed, so long prompts run without it. The answers are right, \
 but come more slowly. The failure was {failure}
 For speed, install the version of cuDNN that your JAX asks for."""
-
-_reported_failures: list[str] = []
 
 
 def has_kernel() -> bool:
@@ -83,9 +81,8 @@ def _failure_of(
 def _kernel_works(query_shape: Axes, key_shape: Axes, dtype: np.dtype) -> bool:
     """Whether the kernel runs on such arrays. Only the first failure gets a warning."""
     failure = _failure_of(IMPLEMENTATION, query_shape, key_shape, dtype)
-    if failure and not _reported_failures:
-        _reported_failures.append(failure)
-        warn(_FAILED.format(failure=failure))
+    if failure:
+        warn_once(_FAILED.format(failure=failure), topic="cuDNN")
     return failure is None
 
 

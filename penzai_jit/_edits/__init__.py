@@ -1,0 +1,1 @@
+"""The layers that change an activation, and the nodes that `pj.after` makes."""

@@ -1,0 +1,229 @@
+"""The nodes that `pj.after` makes, which pass another layer's result through others.
+
+Equinox and NNX know a weight by its path, and their layers test each other's classes.
+So there the node is an instance of a subclass, with one more field. Penzai's tools
+replace layers by class, which would drop that field. So any other node is put inside a
+holder, which adds no step to a path. The holder passes for the node when a parent asks
+`isinstance`, and not when such a tool does.
+"""
+
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from penzai import pz
+from penzai.core.tree_util import CustomGetAttrKey
+
+from .._base.aliases import Args, Kwargs
+from .._base.exports import pickled, public
+from .._base.features import Feature, FeatureRole, has_role
+from .._base.fields import static_field
+from .._signature import askers
+from .._tree import nodes
+from .._tree.places import Place
+
+Layers = tuple[Callable[..., Any], ...]
+
+_FIELD = "after_layers"
+
+
+@public
+class After(Feature):
+    """The base class of the nodes that `pj.after` has edited.
+
+    Attributes:
+        after_layers: The layers that get the node's result, in turn.
+
+    Examples:
+        >>> edited = pj.after(pz.select(mlp).at_instances_of(pz.nn.Affine), jnp.sin)
+        >>> nodes = pz.select(edited).at_instances_of(pj.After)
+        >>> assert nodes.apply(lambda node: node.without_after()) == mlp
+    """
+
+    __slots__ = ()
+    after_layers: Layers
+
+    def without_after(self) -> Any:
+        """The node as it was, with its current weights."""
+        raise NotImplementedError
+
+
+def _passed_on(node: After, result: Any, kwargs: Kwargs) -> object:
+    for layer in node.after_layers:
+        is_like_a_tuple = has_role(type(result), FeatureRole.FIRST_ENTRY)
+        has_entries = (is_like_a_tuple or isinstance(result, tuple)) and result
+        if has_role(type(layer), FeatureRole.WHOLE_RESULT) or not has_entries:
+            result = layer(result, **kwargs)
+        elif is_like_a_tuple:
+            result = result._with_first(functools.partial(layer, **kwargs))
+        else:
+            make = getattr(result, "_make", tuple)
+            result = make((layer(result[0], **kwargs), *result[1:]))
+    return result
+
+
+@pickled
+@pz.pytree_dataclass
+class WithNamedKeywords(pz.nn.Layer):
+    """Calls something that is not a Penzai layer, with the keywords that it names."""
+
+    layer: Any
+    function: Any = static_field()
+
+    @staticmethod
+    def of(given: object) -> "WithNamedKeywords":
+        """A plain function is static, or `jax.grad` of the model would fail on it."""
+        is_tree = nodes.split(given) is not None
+        return WithNamedKeywords(*(given, None) if is_tree else (None, given))
+
+    def __call__(self, x: object, /, **kwargs: object) -> Any:
+        function = self.function if self.layer is None else self.layer
+        try:
+            names = [*inspect.signature(function).parameters][1:] if kwargs else []
+        except (TypeError, ValueError):  # Many built-in functions have no signature.
+            names = []
+        return function(x, **{n: kwargs[n] for n in names if n in kwargs})
+
+
+@pickled
+@dataclasses.dataclass(frozen=True)
+class HiddenKey(CustomGetAttrKey):
+    def __str__(self) -> str:
+        return ""
+
+
+@pickled
+@pz.pytree_dataclass
+class AfterLayer(After, pz.nn.Layer):
+    """Has the attributes, items and signature of `after_node`, and calls that first."""
+
+    _feature_roles = FeatureRole.GROUP
+
+    after_node: Any
+    after_layers: Layers
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        return _passed_on(self, self.after_node(*args, **kwargs), kwargs)
+
+    def without_after(self) -> Any:
+        return self.after_node
+
+    def _node_class(self) -> type:
+        return type(self.after_node)
+
+    def _stands_for(self) -> object:
+        return self.after_node
+
+    def key_for_field(self, field_name: str) -> Hashable:
+        is_hidden = field_name == "after_node"
+        return HiddenKey(field_name) if is_hidden else super().key_for_field(field_name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """The node's class for a parent, and its own for what searches or copies it."""
+        if "after_node" not in vars(self):  # It is being unpickled.
+            return type(self)
+        node_class = type(self.after_node)
+        asker = sys._getframe(1)
+        if askers.is_tested_by_a_layer(asker):
+            return askers.class_behind(self)
+        if askers.is_asked_by_a_model(asker):
+            return node_class
+        # A recording notices if its tap is dropped, so there libraries see the node.
+        is_recorded = any(
+            has_role(type(x), FeatureRole.WHOLE_RESULT) for x in self.after_layers
+        )
+        is_ours = node_class.__module__.startswith("penzai_jit")
+        return node_class if is_recorded and not is_ours else type(self)
+
+    def __reduce__(self) -> tuple[type, Args]:
+        """The default would make `pickle` read `__class__` in its caller's name."""
+        return type(self), (self.after_node, self.after_layers)
+
+    def __getattr__(self, name: str) -> Any:
+        # The field is not yet set during unpickling or copying.
+        if (node := vars(self).get("after_node")) is not None:
+            if name == "__signature__":
+                return inspect.signature(node)
+            if name == "__name__" or not name.startswith("_"):
+                return getattr(node, name)
+        return object.__getattribute__(self, name)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        return len(self.after_node)
+
+    def __getitem__(self, key: object) -> Any:
+        return self.after_node[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.after_node)
+
+
+class _AfterModule(After):
+    """Comes before an Equinox or NNX class among the bases of its subclass."""
+
+    __slots__ = ()
+
+    def _node_class(self) -> type:
+        return type(self).__bases__[1]
+
+    def without_after(self) -> Any:
+        node = recast(self, self._node_class())
+        if nodes.is_nnx_module_type(type(node)):
+            delattr(node, _FIELD)
+        else:
+            del nodes.attribute_of(node, "__dict__")[_FIELD]
+        return node
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, Args]:
+        return extended, (self.without_after(), *self.after_layers)
+
+
+@functools.cache
+def subclass_of(base: Any) -> type:
+    """It has its base's name and module, so it counts as the same kind of code."""
+
+    @functools.wraps(base.__call__)
+    def call(self: Any, /, *args: object, **kwargs: object) -> object:
+        return _passed_on(self, super(cls, self).__call__(*args, **kwargs), kwargs)
+
+    members = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    members["__call__"] = call
+    if nodes.is_module_type(base):
+        members["__annotations__"] = {_FIELD: Layers}
+        members[_FIELD] = dataclasses.field(default=(), kw_only=True)
+    cls: Any = type(base)(base.__name__, (_AfterModule, base), members)
+    return cls
+
+
+def recast(node: object, cls: type) -> Any:
+    """A copy of a module as an instance of another class, with the same variables."""
+    if nodes.is_nnx_module_type(cls):  # Its parts can change in place, so copy them.
+        node = Place(node).rebuild(lambda _, x: x, fresh=True)
+    new: object = object.__new__(cls)
+    nodes.attribute_of(new, "__dict__").update(nodes.attribute_of(node, "__dict__"))
+    return new
+
+
+@pickled
+def extended(node: Any, *layers: Callable[..., Any]) -> After:
+    """A copy of a node whose result goes through these Penzai layers."""
+    cls: Any = type(node)
+    if issubclass(cls, After):
+        node, layers = node.without_after(), (*node.after_layers, *layers)
+        cls = type(node)
+    is_nnx = nodes.is_nnx_module_type(cls)
+    if issubclass(cls, pz.Struct) or not (is_nnx or nodes.is_module_type(cls)):
+        return AfterLayer(node, layers)
+    new = recast(node, subclass_of(cls))
+    if is_nnx:
+        setattr(new, _FIELD, sys.modules["flax.nnx"].data(layers))
+    else:
+        nodes.attribute_of(new, "__dict__")[_FIELD] = layers
+    return new

@@ -1,0 +1,193 @@
+"""Token positions: which ones an edit is for, and where they are in an activation.
+
+A position counts a text's own tokens from 0. Padding has -1. The index along "seq" is
+the position only in a plain call, so layers get positions as a side input.
+"""
+
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from penzai import pz
+from penzai.core.named_axes import NamedArray, NamedArrayBase
+
+from .._base.errors import expect
+from .._base.exports import pickled
+from .._tree.flatten import is_array
+from .._tree.named import data_axes, data_of, with_data
+
+SEQ, KV_SEQ = POSITION_AXES = ("seq", "kv_seq")
+POSITIONS, CACHED_POSITIONS = "token_positions", "kv_token_positions"
+
+SideInputs = Mapping[str, Any]
+
+_END = np.iinfo(np.int32).max - 1
+_SPANS = 8  # Lists are padded to a multiple of this, so that most share one program.
+_FORMS = "an integer, a sequence of them, a slice, or a named array of integers"
+
+
+def positions_along(
+    axis: str, x: NamedArrayBase, side_inputs: SideInputs
+) -> NamedArray:
+    """The position of each entry of `x` along "seq" or "kv_seq"."""
+    given = side_inputs.get(POSITIONS)
+    if axis == KV_SEQ:
+        given = side_inputs.get(CACHED_POSITIONS, given)
+    size = x.named_shape[axis]
+    if not isinstance(given, NamedArrayBase) or given.named_shape.get(SEQ) != size:
+        return pz.nx.arange(axis, size)
+    return given if axis == SEQ else given.untag(SEQ).tag(axis)
+
+
+def at_positions(
+    operand: Any, x: Any, side_inputs: SideInputs
+) -> tuple[Any, list[NamedArray]]:
+    """An edit's array as it applies to `x`, and masks of the entries that it covers.
+
+    Along "seq" and "kv_seq" the array has one entry for each position. The exception is
+    one that has the very shape of the positions, as a value recorded on this batch
+    does. That is laid out like the batch, with its padding.
+    """
+    covered = []
+    if isinstance(operand, NamedArrayBase) and isinstance(x, NamedArrayBase):
+        for axis in POSITION_AXES:
+            if axis not in operand.named_shape or axis not in x.named_shape:
+                continue
+            positions = positions_along(axis, x, side_inputs)
+            if not is_laid_out_like_batch(operand, positions, side_inputs):
+                size = operand.named_shape[axis]
+                covered.append((positions >= 0) & (positions < size))
+                operand = take_along(operand, axis, positions)
+    return operand, covered
+
+
+def is_laid_out_like_batch(
+    operand: NamedArrayBase, positions: NamedArray, side_inputs: SideInputs
+) -> bool:
+    has_shape = positions.named_shape.items() <= operand.named_shape.items()
+    return has_shape and CACHED_POSITIONS not in side_inputs
+
+
+def take_along(x: NamedArrayBase, axis: str, indices: NamedArrayBase) -> NamedArray:
+    """The entries of `x` at some indices, which are themselves along `axis`."""
+    count = len(x.positional_shape)
+    names = [("positional", i) for i in range(count)]
+    take = pz.nx.nmap(lambda row, index: jnp.take(row, index, axis=0, mode="clip"))
+    return take(x.tag(*names).untag(axis), indices).untag(*names)
+
+
+@pickled
+@pz.pytree_dataclass
+class Positions(pz.Struct):
+    """Some ranges of positions. They are arrays, so that others cost no compile.
+
+    Each field has one positional axis, for the ranges, and may have named ones.
+    """
+
+    start: NamedArray
+    stop: NamedArray
+    step: NamedArray
+
+    @staticmethod
+    def of(given: Any) -> "Positions":
+        if isinstance(given, Positions):
+            return given
+        if isinstance(given, slice):
+            ends = zip((given.start, given.stop, given.step), (0, _END, 1), strict=True)
+            start, stop, step = (
+                _checked(default if x is None else x, given, 0) for x, default in ends
+            )
+            ok = _is_traced(step) or np.all(np.asarray(step.data_array) > 0)
+            expect(ok, "The step of positions", "positive", given.step, "", ValueError)
+            return Positions(*map(_as_ranges, (start, stop, step)))
+        first = _checked(given, given, 1)
+        after = with_data(first, first.data_array + 1)
+        step = _checked(np.ones(first.positional_shape, np.int32), given, 1)
+        return Positions(*map(_as_ranges, (first, after, step)))
+
+    def contain(self, positions: NamedArray) -> NamedArray:
+        return pz.nx.nmap(_is_among)(positions, self.start, self.stop, self.step)
+
+    def demanded(self, positions: NamedArray, size: int) -> NamedArray:
+        """Which positions an array with `size` entries must reach, to serve these."""
+        is_met = _ends_with_array(self.start, self.stop, size)
+        stop = pz.nx.nmap(jnp.where)(is_met, 0, self.stop)
+        return pz.nx.nmap(_is_among)(positions, self.start, stop, self.step)
+
+    def first_beyond(self, size: int) -> int | None:
+        """The first demanded position from `size` on, unless the ranges are traced."""
+        fields = self.start, self.stop, self.step
+        if any(map(_is_traced, fields)):
+            return None
+        names = [*dict.fromkeys(name for x in fields for name in x.named_shape)]
+        start, stop, step = (_along(x, names) for x in fields)
+        step = np.maximum(step, 1)  # That of an empty range is 0.
+        first = start - np.minimum(start - size, 0) // step * step
+        is_demanded = (first < stop) & ~_ends_with_array(start, stop, size)
+        return int(first[is_demanded].min()) if is_demanded.any() else None
+
+
+def _is_among(index: jax.Array, start: Any, stop: Any, step: Any) -> jax.Array:
+    is_inside = (start <= index) & (index < stop)
+    return jnp.any(is_inside & ((index - start) % step == 0))
+
+
+def _ends_with_array(start: Any, stop: Any, size: int) -> Any:
+    """Whether a range has no end of its own, and so stops where an array does.
+
+    One entry is more likely meant for every position than for the first alone.
+    """
+    return (stop == _END) & (start < size) & (size > 1)
+
+
+def _along(x: NamedArray, names: list[Any]) -> np.ndarray:
+    """The ranges' data in NumPy, with these named axes after the positional one."""
+    order = [data_axes(x)[name] for name in names if name in x.named_shape]
+    data = np.asarray(x.data_array, np.int64).transpose(0, *order)
+    return data.reshape(len(data), *(x.named_shape.get(name, 1) for name in names))
+
+
+def _is_traced(x: NamedArrayBase) -> bool:
+    return isinstance(x.data_array, jax.core.Tracer)
+
+
+def _checked(item: Any, given: object, max_rank: int) -> NamedArrayBase:
+    """Integers as a named array, whose data is NumPy's unless it is traced."""
+    if isinstance(item, (list, tuple, range)):
+        parts = [_checked(x, given, 0) for x in item]
+        expect(not any(x.named_shape for x in parts), "positions", _FORMS, given)
+        library = jnp if any(map(_is_traced, parts)) else np
+        item = library.array([x.data_array for x in parts], np.int32)
+    is_named = isinstance(item, NamedArrayBase)
+    expect(
+        is_named or is_array(item) or isinstance(item, int), "positions", _FORMS, given
+    )
+    data = data_of(item.with_positional_prefix() if is_named else item)
+    data = data if isinstance(data, jax.core.Tracer) else np.asarray(data)
+    axes = item.with_positional_prefix().named_axes if is_named else {}
+    ok = jnp.issubdtype(data.dtype, np.integer) and data.ndim - len(axes) <= max_rank
+    fix = "For a mask, use `where`."
+    expect(
+        ok and axes.keys().isdisjoint(POSITION_AXES), "positions", _FORMS, given, fix
+    )
+    if isinstance(data, np.ndarray):
+        fix = "For each text's last token, pass `batch.last`, or its length less 1."
+        expect((data >= 0).all(), "positions", "0 or more", given, fix, ValueError)
+        data = np.asarray(np.minimum(data.astype(np.uint64), _END))
+    return pz.nx.NamedArray(collections.OrderedDict(axes), data.astype(np.int32))
+
+
+def _as_ranges(x: NamedArrayBase) -> NamedArray:
+    """Pads the positional axis by repeating, or with an empty range if it is empty."""
+    library = jnp if _is_traced(x) else np
+    data = x.data_array if x.positional_shape else x.data_array[None]
+    missing = -len(data) % _SPANS if len(data) else _SPANS
+    widths = [(0, missing)] + [(0, 0)] * (data.ndim - 1)
+    data = library.pad(data, widths, "edge" if len(data) else "constant")
+    if library is np:
+        with jax.core.eval_context():  # Known positions stay known inside a trace.
+            data = jax.device_put(data)
+    return pz.nx.NamedArray(x.named_axes, data)

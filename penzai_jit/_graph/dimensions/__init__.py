@@ -1,0 +1,1 @@
+"""Finds which dimensions of a graph's arrays are the same axis."""

@@ -1,1 +1,0 @@
-"""The wrappers that users hold, and the driver of their calls."""

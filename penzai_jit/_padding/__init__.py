@@ -1,0 +1,1 @@
+"""Lets one compiled program serve inputs of many lengths, with unchanged answers."""

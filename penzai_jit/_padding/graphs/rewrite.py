@@ -1,0 +1,193 @@
+"""Makes the padded form of a graph, which takes the amount of padding as an input.
+
+For a mean over 5 entries that is padded to 16, it rewrites
+
+    lambda x: sum(x) / 5      as      lambda padding, x: sum(where(real, x, 0)) / 5
+
+in which `real` is `arange(16) < 16 - padding`. Other lengths give the same equations,
+apart from scalars such as the 5, and so they share an executable.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend import core as jex_core
+from jax.extend import source_info_util
+
+from ..._base.aliases import Arrays, Aval, Axes, Eqn, Operand
+from ..._base.caches import per_object
+from ..._base.internals import settings_of
+from ..._graph.dimensions.joining import STEPS, Groups, body_of, dimensions_of
+from ..._graph.dimensions.labels import Role
+from ..._graph.graph import HOST_CALL, Graph, shape_of
+from ..._graph.passes.bodies import HAVE_RULES as HAVE_RULES
+from ..._graph.passes.bodies import FlatFunction, alone, needs_its_rule, with_bodies
+from ..._graph.plan import Plan
+from ..._graph.region_calls import (
+    Region,
+    as_region_call,
+    is_region,
+    path_of,
+    region_scope,
+)
+from .rules import RULES, PaddedEqn, take
+
+_PADDING = Aval((), np.dtype(np.int32))
+_UNPADDED = Role.RIGID | Role.RANDOM
+
+
+class Widening(NamedTuple):
+    """How to pad a graph.
+
+    Attributes:
+        excess: How many entries to add to each padded dimension. It is 0 for a graph
+            that was traced with its padding, and only needs the masks.
+        keeps_rules: Whether the result may be differentiated. A function with a custom
+            derivative then keeps its true length, since we cannot pad that rule.
+    """
+
+    excess: int
+    keeps_rules: bool
+
+
+class Obstacle(NamedTuple):
+    """An equation that runs at its true length, so that each length is a compile."""
+
+    path: str  # That of the region that it is in.
+    what: str
+
+
+class PaddedGraph:
+    """A graph whose dimensions in `groups` have padding at their ends.
+
+    Attributes:
+        graph: Takes the number of entries that are padding, and then the old inputs.
+        input_axes: The padded dimensions of each of the old inputs.
+        output_axes: The same for each output.
+        obstacles: The equations that are not padded. They need a positive `excess`.
+    """
+
+    def __init__(self, graph: Graph, groups: Groups, how: Widening) -> None:
+        dimensions = dimensions_of(graph)
+        self._groups = groups
+        self._how = how
+        self.input_axes = dimensions.axes_in(groups, graph.invars)
+        self.output_axes = dimensions.axes_in(groups, graph.outvars)
+        self.obstacles: list[Obstacle] = []
+        avals = map(self._wide_aval, graph.invars, self.input_axes)
+        self.graph = Graph.traced(
+            functools.partial(self._evaluate, graph), [_PADDING, *avals]
+        )
+        self._region_calls: dict[bool, Plan] = {}
+
+    def _wide_shape(self, array: Operand, axes: Axes) -> Axes:
+        excess = self._how.excess
+        return tuple(n + excess * (i in axes) for i, n in enumerate(shape_of(array)))
+
+    def _wide_aval(self, array: Operand, axes: Axes) -> Any:
+        aval: Any = array.aval
+        return aval.update(shape=self._wide_shape(array, axes)) if axes else aval
+
+    def _evaluate(self, graph: Graph, padding: jax.Array, *inputs: jax.Array) -> Arrays:
+        dimensions = dimensions_of(graph)
+        indices = iter(range(len(graph.eqns)))
+
+        def literal(x: jex_core.Literal) -> Any:
+            (axes,) = dimensions.axes_in(self._groups, [x])
+            return _widened(x.val, axes, self._how.excess)
+
+        def apply(eqn: Eqn, operands: Arrays) -> Arrays:
+            index = next(indices)
+            operand_axes = dimensions.axes_in(self._groups, eqn.invars)
+            result_axes = dimensions.axes_in(self._groups, eqn.outvars)
+            roles = {
+                label: role
+                for label, role in dimensions.labels[index].roles.items()
+                if dimensions.of_label(index, label) in self._groups
+            }
+            is_widened = self._how.excess and any([*operand_axes, *result_axes])
+            if not (any(roles.values()) or is_widened):
+                return alone(eqn)(*operands)
+            shapes = list(map(self._wide_shape, eqn.outvars, result_axes))
+            op = PaddedEqn(eqn, operand_axes, result_axes, shapes, padding)
+            if body := body_of(eqn):
+                has_rule = self._how.keeps_rules and needs_its_rule(eqn)
+                if not (has_rule or STEPS in roles):
+                    return self._call(op, body, operands)
+            elif not any(role & _UNPADDED for role in roles.values()):
+                rule = RULES.get(eqn.primitive.name)
+                with settings_of(eqn):
+                    return rule(op, operands) if rule else op.bind(*operands)
+            return self._at_true_length(op, operands)
+
+        return graph.interpret(inputs, literal, apply)
+
+    def _call(self, op: PaddedEqn, body: Graph, operands: Arrays) -> Arrays:
+        eqn = op.eqn
+        dimensions = dimensions_of(body)
+        arrays = [*body.invars, *body.outvars]
+        outer = [*eqn.invars, *eqn.outvars]
+        # Inside a scan, a stacked array has lost its first dimension.
+        axes = [
+            tuple(i - len(shape_of(whole)) + len(shape_of(x)) for i in own)
+            for x, whole, own in zip(
+                arrays, outer, op.operand_axes + op.result_axes, strict=True
+            )
+        ]
+        inner = padded(body, dimensions.of_axes(arrays, axes), self._how)
+        path = path_of(eqn) if is_region(eqn) else ""
+        self.obstacles += [x._replace(path=path + x.path) for x in inner.obstacles]
+        if is_region(eqn):
+            with region_scope(path):
+                plan = inner._as_region(Region.of(eqn).is_cut)
+                return plan.run([op.padding, *operands])
+        function: FlatFunction = functools.partial(inner.graph.evaluate, op.padding)
+        if eqn.primitive.name == "remat2" and self._how.keeps_rules:
+            function = jax.checkpoint(function, policy=eqn.params["policy"])
+        return with_bodies(eqn, [function], operands)
+
+    def _as_region(self, is_cut: bool) -> Plan:
+        """Equal blocks must get the same call, or each would be a graph of its own."""
+        if is_cut not in self._region_calls:
+            self._region_calls[is_cut] = as_region_call(self.graph, is_cut)
+        return self._region_calls[is_cut]
+
+    def _at_true_length(self, op: PaddedEqn, operands: Arrays) -> Arrays:
+        eqn = op.eqn
+        self.obstacles.append(Obstacle("", _described(eqn)))
+        cropped = [
+            lax.slice(x, (0,) * x.ndim, shape_of(var)) if axes else x
+            for x, var, axes in zip(operands, eqn.invars, op.operand_axes, strict=True)
+        ]
+        pairs = zip(alone(eqn)(*cropped), op.result_axes, strict=True)
+        return [_widened(x, axes, self._how.excess) for x, axes in pairs]
+
+
+def _widened(x: Any, axes: Sequence[int], excess: int) -> Any:
+    for axis in axes:
+        x = take(x, lax.iota(np.int32, x.shape[axis] + excess), axis)
+    return x
+
+
+def _described(eqn: Eqn) -> str:
+    if eqn.primitive.name == HOST_CALL:
+        return str(eqn.params["call"])
+    line = source_info_util.summarize(eqn.source_info)
+    return f"`{eqn.primitive.name}`" + (f", from {line}" if line else "")
+
+
+@per_object
+def _padded_forms(_: Graph) -> dict[tuple[Groups, Widening], PaddedGraph]:
+    return {}
+
+
+def padded(graph: Graph, groups: Groups, how: Widening) -> PaddedGraph:
+    """The graph's padded form, which is made once for all the blocks that share it."""
+    forms = _padded_forms(graph)
+    if (groups, how) not in forms:
+        forms[groups, how] = PaddedGraph(graph, groups, how)
+    return forms[groups, how]

@@ -1,0 +1,1 @@
+"""The wrappers that users hold: `Jitted`, `Bucketed` and their base classes."""

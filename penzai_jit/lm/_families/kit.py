@@ -1,0 +1,234 @@
+"""Builds Penzai's layers around a checkpoint's weights, for every family.
+
+Labels, axes and the order of leaves are those of Penzai's own transformers.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from penzai import pz
+from penzai.core.named_axes import NamedArray
+from penzai.models.transformer import model_parts
+from penzai.nn.layer import Layer
+from penzai.nn.parameters import ParameterLike
+
+from .._checkpoints.config import Config, refuse
+from .._checkpoints.files import Fields
+from .._checkpoints.weights import Share, Sizes, Stored
+from .._model.language_model import LanguageModel
+from .._model.layers import AddPositionEmbedding, Metadata
+from .._model.meshes import on_mesh, split_dimension
+from .._model.products import AttentionScores, MixValues, PreciseLinear
+from . import rope_settings
+
+_FLOAT32 = np.dtype(np.float32)
+_MASKED = -2.3819763e38
+_WHOLE = Share(0, 1, 1)
+
+
+class Weights(Protocol):
+    """A `Checkpoint`, or for saving, a list of where each weight would be in one."""
+
+    def parameter(
+        self,
+        label: str,
+        pieces: Sequence[Stored],
+        axes: Sizes,
+        dtype: np.dtype,
+        put: Callable[[np.ndarray], jax.Array],
+    ) -> ParameterLike[NamedArray]: ...
+    def tie(self, table: Stored, head: Stored) -> bool: ...
+
+
+@dataclasses.dataclass
+class Kit:
+    """Its methods take a label for some parameters, and their key in the checkpoint."""
+
+    config: Config
+    weights: Weights
+    dtype: np.dtype
+    mesh: jax.sharding.Mesh | None = None
+
+    def __post_init__(self) -> None:
+        config = self.config
+        heads, groups = config.num_attention_heads, config.num_attention_heads
+        if is_llama_like := hasattr(type(config), "rms_norm_eps"):
+            groups = config.num_key_value_heads
+        if heads % groups:
+            refuse("num_key_value_heads", groups, f"a divisor of its {heads} heads")
+        own_size = is_llama_like and getattr(config, "head_dim", None)
+        self.head_size = own_size or config.hidden_size // heads
+        self.max_positions: int = config.max_position_embeddings
+        self.common: Sizes = {"heads": heads}
+        self.query_only: Sizes = {}
+        if groups != heads:
+            self.common = {"head_groups": groups} if groups > 1 else {}
+            self.query_only = {"query_heads": heads // groups}
+        self.width = {"embedding": config.hidden_size}
+        self.keys = {**self.common, "projection": self.head_size}
+        self.queries = {**self.common, **self.query_only, "projection": self.head_size}
+
+    def scalar(self, value: float, dtype: np.dtype | None = None) -> jax.Array:
+        return self._put(np.asarray(value, dtype or self.dtype))
+
+    def _put(self, data: np.ndarray, split: int | None = None) -> jax.Array:
+        if self.mesh is None:
+            return jax.device_put(data, may_alias=True)
+        return on_mesh(data, self.mesh, split)
+
+    def parameter(
+        self, label: str, axes: Sizes, *pieces: Stored, dtype: np.dtype | None = None
+    ) -> ParameterLike[NamedArray]:
+        label = f"transformer/{label}"
+        split = None if self.mesh is None else split_dimension(label, axes, self.mesh)
+        put = functools.partial(self._put, split=split)
+        return self.weights.parameter(label, pieces, axes, dtype or self.dtype, put)
+
+    def linear(
+        self,
+        label: str,
+        key: str,
+        inputs: Sizes,
+        outputs: Sizes,
+        has_bias: bool,
+        share: Share = _WHOLE,
+        is_input_first: bool = False,
+    ) -> Layer:
+        """`is_input_first` is for the matrices that GPT-2 stores transposed.
+
+        `share` says which of the outputs of a fused matrix these are.
+        """
+        count = math.prod(outputs.values()) // (share.stop - share.start) * share.total
+        width = math.prod(inputs.values())
+        axes, stored = outputs | inputs, Stored(f"{key}.weight", (count, width), share)
+        if is_input_first:
+            in_each_row = share._replace(groups=width * share.groups)
+            stored = Stored(stored.key, (width, count), in_each_row, is_input_first)
+            axes = inputs | outputs
+        matrix = self.parameter(f"{label}{'/Linear' * has_bias}.weights", axes, stored)
+        linear = PreciseLinear(matrix, tuple(inputs), tuple(outputs))
+        if not has_bias:
+            return linear
+        stored = Stored(f"{key}.bias", (count,), share)
+        bias = self.parameter(f"{label}/AddBias.bias", outputs, stored)
+        return pz.nn.Affine([linear, pz.nn.AddBias(bias, ())])
+
+    def _scale(self, label: str, key: str, axes: Sizes, offset: float = 0) -> Layer:
+        stored = Stored(f"{key}.weight", (math.prod(axes.values()),), offset=offset)
+        scale = self.parameter(f"{label}/scale.weights", axes, stored, dtype=_FLOAT32)
+        return PreciseLinear(scale, (), ())
+
+    def _in_float32(self, layers: list[Layer]) -> list[Layer]:
+        """A norm's squares overflow in float16, and lose too much in bfloat16."""
+        if self.dtype == _FLOAT32:
+            return layers
+        return [pz.nn.CastToDType(_FLOAT32), *layers, pz.nn.CastToDType(self.dtype)]
+
+    def layer_norm(self, label: str, key: str, epsilon: float) -> Layer:
+        stored = Stored(f"{key}.bias", (*self.width.values(),))
+        bias = self.parameter(f"{label}/shift.bias", self.width, stored, dtype=_FLOAT32)
+        shift = pz.nn.AddBias(bias, ())
+        standardize = pz.nn.Standardize(("embedding",), epsilon)
+        scale = self._scale(label, key, self.width)
+        return pz.nn.LayerNorm(self._in_float32([standardize, scale, shift]))
+
+    def rms_norm(self, label: str, key: str, axes: Sizes, offset: float = 0) -> Layer:
+        """`offset` is added to the stored scales."""
+        epsilon = self.scalar(self.config.rms_norm_eps, _FLOAT32)
+        standardize = pz.nn.RMSStandardize(tuple(axes), epsilon)
+        scale = self._scale(label, key, axes, offset)
+        return pz.nn.RMSLayerNorm(self._in_float32([standardize, scale]))
+
+    def rope(self, settings: Fields | None = None, is_partial: bool = False) -> Layer:
+        """With `is_partial`, the family may turn only a part of each head."""
+        settings = settings or self.config.rope_parameters
+        layer = rope_settings.rope(self.config, settings, self.head_size, is_partial)
+        limit = rope_settings.max_positions(self.config, settings)
+        self.max_positions = max(self.max_positions, limit)
+        return layer
+
+    def soft_cap(self, cap: float | None, dtype: np.dtype | None = None) -> list[Layer]:
+        return [] if cap is None else [pz.nn.TanhSoftCap(self.scalar(cap, dtype))]
+
+    def attention(
+        self,
+        query: Sequence[Layer],
+        key: Sequence[Layer],
+        value: Layer,
+        output: Layer,
+        scale: float,
+        window: int | None = None,
+        cap: float | None = None,
+    ) -> Layer:
+        """From the scaled queries to the pattern, it computes in float32."""
+        # A 16-bit scale would round each query a second time.
+        rescale = pz.nn.ConstantRescale(self.scalar(scale, _FLOAT32))
+        masked = self.scalar(_MASKED, _FLOAT32)
+        mask = pz.nn.ApplyCausalAttentionMask(masked)
+        if window is not None:
+            mask = pz.nn.ApplyCausalSlidingWindowAttentionMask(masked, window)
+        letters = {"heads": "h", "head_groups": "hg"}
+        letters["query_heads"] = "hq" if self.common else "h"
+        common = {name: letters[name] for name in self.common}
+        heads = {"seq": "tq", **common, **{x: letters[x] for x in self.query_only}}
+        queries, pattern = {**heads, "projection": "p"}, {**heads, "kv_seq": "tkv"}
+        keys = {"seq": "tkv", **common, "projection": "p"}
+        scores = AttentionScores((queries, keys), pattern)
+        mixing = MixValues((dict(pattern), dict(keys)), dict(queries))
+        return pz.nn.Attention(
+            pz.nn.Sequential([*query, rescale]),
+            pz.nn.Sequential([*key]),
+            pz.nn.Sequential([value]),
+            pz.nn.Sequential(
+                [scores, *self.soft_cap(cap, _FLOAT32), mask, pz.nn.Softmax("kv_seq")]
+            ),
+            pz.nn.Sequential([mixing, output]),
+        )
+
+    def positions(self, key: str) -> Layer:
+        axes = {"positions": self.config.max_position_embeddings, **self.width}
+        stored = Stored(key, (*axes.values(),))
+        table = self.parameter("position_embedder.embeddings", axes, stored)
+        return AddPositionEmbedding(pz.nn.EmbeddingTable(table, "positions"))
+
+    def ends(self, key: str, head_key: str = "lm_head.weight") -> tuple[Layer, Layer]:
+        """The embedding and the output head. Tied, they share a parameter."""
+        axes = {"vocabulary": self.config.vocab_size, **self.width}
+        first, last = (Stored(x, (*axes.values(),)) for x in (key, head_key))
+        is_tied = self.config.tie_word_embeddings and self.weights.tie(first, last)
+        table = self.parameter("embedder.embeddings", axes, first)
+        head = table if is_tied else self.parameter("lm_head.weights", axes, last)
+        lookup = pz.nn.EmbeddingLookup(pz.nn.EmbeddingTable(table, "vocabulary"))
+        return lookup, PreciseLinear(head, ("embedding",), ("vocabulary",))
+
+    def model(self, layers: list[Layer], neurons: int) -> model_parts.TransformerLM:
+        config = self.config
+        metadata = Metadata(
+            common_head_axes=self.common,
+            query_only_head_axes=self.query_only,
+            embedding_dim=config.hidden_size,
+            projection_dim=self.head_size,
+            mlp_hidden_dim=neurons,
+            vocab_size=config.vocab_size,
+            activation_dtype=getattr(jnp, self.dtype.name),
+            max_positions=self.max_positions,
+            padding_ids=_padding_ids(config),
+        )
+        return LanguageModel(pz.nn.Sequential(layers), metadata)
+
+
+def _padding_ids(config: Config) -> tuple[int, ...]:
+    ids = (getattr(config, f"{x}_token_id", None) for x in ("pad", "eos"))
+    return tuple(int(x) for own in ids if own is not None for x in np.ravel(own))
+
+
+def block(*branches: list[Layer]) -> Layer:
+    """Adds the result of each branch to the stream, one after the other."""
+    residuals = [pz.nn.Residual(pz.nn.Sequential(branch)) for branch in branches]
+    return model_parts.TransformerBlock(residuals)

@@ -1,0 +1,1 @@
+"""Continues a prompt, with a key-value cache where that is safe."""

@@ -1,0 +1,204 @@
+"""Gives a transformer a key-value cache, in which a token's slot is its position.
+
+So an edit that counts along "kv_seq" finds the same keys as in a plain call, in every
+row of a batch. A cache gives the answers of plain calls only if no layer looks at later
+tokens, or at several of the new ones together. Alarms check the first as the model
+runs, and `_user_layers/cache_checks.py` the second before it does.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from penzai import pz
+from penzai.core.named_axes import NamedArray
+from penzai.toolshed.model_rewiring import KnockOutAttentionHeads
+
+from ..._base.fields import static_field
+from ..._base.sequences import are_identical
+from ..._edits.positions import CACHED_POSITIONS, KV_SEQ, POSITIONS, SEQ
+from ..._padding.known_layers import MASKS
+from ..._tree.places import Place
+from .._user_layers.cache_checks import (
+    StepGuard,
+    StepTypes,
+    UncacheableError,
+    uncacheable,
+)
+from .._user_layers.finding import may_unmask, replaced_at, unknown_layers
+from .sampling import NextToken
+
+_SMALLEST_CACHE = 128
+
+Alarm: TypeAlias = pz.StateVariable[jax.Array]
+"""Becomes true if the values of a call show that the cache gave another answer."""
+
+
+class FeedResult(NamedTuple):
+    next_token: NextToken | None  # None after a prompt.
+    input_types: tuple[StepTypes | None, ...]  # For each of the user's layers.
+
+
+@pz.pytree_dataclass
+class Feed(pz.nn.Layer):
+    """Adds tokens to the cache. After the prompt, it says what may come next.
+
+    Attributes:
+        noted_types: The variables of the `StepGuard`s in the body.
+    """
+
+    body: pz.nn.Layer
+    noted_types: tuple[pz.StateVariable[Any], ...]
+    size: int = static_field()
+    rows: tuple[str, ...] = static_field()
+
+    def __call__(
+        self,
+        tokens: NamedArray,
+        positions: NamedArray,
+        /,
+        is_prompt: bool,
+        **side_inputs: object,
+    ) -> FeedResult:
+        # A slot that is not yet filled is later than every query, and so is masked.
+        side_inputs |= {
+            POSITIONS: positions,
+            CACHED_POSITIONS: pz.nx.arange(SEQ, self.size),
+            "cache_end_index": 0 if is_prompt else positions[{SEQ: 0}],
+        }
+        logits = self.body(tokens, **side_inputs)
+        input_types = tuple(map(StepGuard.take_types, self.noted_types))
+        if is_prompt:
+            return FeedResult(None, ())
+        rows = logits.unwrap(*self.rows, SEQ, "vocabulary")
+        return FeedResult(NextToken.of(rows.reshape(-1, rows.shape[-1])), input_types)
+
+    def with_layers(self, replace: Callable[[StepGuard], object]) -> "Feed":
+        """A copy with the same cache, and `replace(guard)` in each `StepGuard`."""
+
+        def rebuild(_: Place, node: Any) -> object:
+            if type(node) is not StepGuard:
+                return node
+            return dataclasses.replace(node, layer=replace(node))
+
+        return dataclasses.replace(self, body=Place(self.body).rebuild(rebuild))
+
+
+class CachedModel(NamedTuple):
+    """A model with a cache.
+
+    Attributes:
+        alarms: What to check after each call.
+        user_layers: The layers that we do not know, in the model without a cache.
+    """
+
+    feed: Feed
+    alarms: list[Alarm]
+    user_layers: list[Place]
+
+
+def with_cache(transformer: Any, axes: dict[str, int], length: int) -> CachedModel:
+    """The model with room for `length` tokens in each row."""
+    root = Place(transformer.body, ".body")
+    user_layers = [
+        place
+        for place in unknown_layers(root)
+        if type(place.node) is not KnockOutAttentionHeads
+    ]
+    body = transformer.body
+    noted_types = []
+    for place in user_layers:
+        if any(issubclass(type(x.node), pz.nn.Attention) for x in place.walk()):
+            raise uncacheable(
+                place.path, "is or holds an attention that we do not know"
+            )
+        each = _in_stacks(place, pz.nn.LayerStackVarBehavior.PER_LAYER)
+        types = pz.StateVariable(None, label=f"types{place.path}", metadata=each)
+        noted_types.append(types)
+        body = replaced_at(body, place, StepGuard(place.node, types, place.path))
+
+    alarms: list[Alarm] = []
+
+    def watch(place: Place, node: Any) -> object:
+        if type(node) is not pz.nn.Attention or not may_unmask(place.node):
+            return node
+        alarm = pz.StateVariable(
+            jax.device_put(np.False_),
+            label=f"The attention at {place.path} gives weight to later tokens",
+            metadata=_in_stacks(place, pz.nn.LayerStackVarBehavior.SHARED),
+        )
+        alarms.append(alarm)
+        layers = pz.nn.Sequential([node.query_key_to_attn, _CausalityCheck(alarm)])
+        return dataclasses.replace(node, query_key_to_attn=layers)
+
+    body = Place(body, ".body").rebuild(watch)
+    size = max(_SMALLEST_CACHE, 1 << (length - 1).bit_length())
+    metadata = transformer.metadata
+    shape = {**axes, **metadata.common_head_axes, "projection": metadata.projection_dim}
+    cached = _caching(Place(body, ".body"), shape, size, metadata.activation_dtype)
+    feed = Feed(cached, tuple(noted_types), size, tuple(axes))
+    return CachedModel(feed, alarms, user_layers)
+
+
+def _stacks_around(place: Place) -> dict[str, int]:
+    """The axis and size of each `LayerStack` that holds a place."""
+    nodes = (x.node for x in place.lineage())
+    stacks = (x for x in nodes if isinstance(x, pz.nn.LayerStack))
+    return {x.stack_axis: x.stack_axis_size for x in stacks}
+
+
+def _in_stacks(place: Place, behavior: pz.nn.LayerStackVarBehavior) -> dict[str, Any]:
+    """The metadata of a new variable at a place."""
+    behaviors = dict.fromkeys(_stacks_around(place), behavior)
+    return {"layerstack_axes": behaviors} if behaviors else {}
+
+
+def _caching(place: Place, shape: dict[str, int], size: int, dtype: Any) -> Any:
+    """As Penzai's `from_uncached`, which is slower and compiles to make its zeros."""
+    node = place.node
+    if not issubclass(type(node), pz.nn.Attention):
+        if place.parts is None:
+            return node
+        children = [_caching(x, shape, size, dtype) for x in place.children()]
+        is_same = are_identical(children, place.parts.children)
+        return node if is_same else place.parts.join(children)
+    axes = collections.OrderedDict({**shape, **_stacks_around(place), SEQ: size})
+    zeros = np.zeros([*axes.values()], dtype)
+    empty = tuple(
+        NamedArray(axes, jax.device_put(zeros, may_alias=False)) for _ in "kv"
+    )
+    metadata = _in_stacks(place, pz.nn.LayerStackVarBehavior.PER_LAYER)
+    cache = pz.StateVariable(empty, label=f"cache{place.path}", metadata=metadata)
+    node = place.rebuild(_masking_the_cache)
+    layers = (getattr(node, x.name) for x in dataclasses.fields(pz.nn.Attention))
+    return pz.nn.KVCachingAttention(*layers, SEQ, "cache_end_index", cache)
+
+
+def _masking_the_cache(place: Place, node: Any) -> object:
+    if not issubclass(type(node), MASKS):
+        return node
+    if node.kv_positions_input_name != POSITIONS:
+        raise UncacheableError(f"The mask at {place.path} has positions of its own")
+    return dataclasses.replace(node, kv_positions_input_name=CACHED_POSITIONS)
+
+
+def check(alarms: list[Alarm]) -> None:
+    for alarm in alarms:
+        if alarm.value:
+            raise UncacheableError(alarm.label)
+
+
+@pz.pytree_dataclass
+class _CausalityCheck(pz.nn.Layer):
+    alarm: Alarm
+
+    def __call__(self, pattern: NamedArray, /, **side_inputs: Any) -> NamedArray:
+        queries = side_inputs[POSITIONS]
+        keys = pz.nx.arange(KV_SEQ, pattern.named_shape[KV_SEQ])
+        looks_ahead = (queries >= 0) & (keys > queries) & (abs(pattern) > 0)
+        self.alarm.value |= jnp.any(looks_ahead.data_array)
+        return pattern

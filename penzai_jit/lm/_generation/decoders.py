@@ -1,0 +1,308 @@
+"""Two ways to get the logits for each row's next token: with a cache, and without."""
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from penzai import pz
+from penzai.core.named_axes import NamedArray
+from penzai.models.transformer.model_parts import TransformerLM
+
+from ..._base import settings
+from ..._call.driver import driver_of
+from ..._edits.positions import POSITIONS, SEQ
+from ..._signature.call import ROOT
+from ..._tools.measures import placeholders
+from ..._trace.lookup import trace_for
+from ..._tree.named import to_numpy
+from ..._tree.places import Place
+from ..._wrappers.bucketed import Bucketed, default_size
+from ..._wrappers.jitted import Jitted
+from ..._wrappers.wrapper import Wrapper
+from .._model.language_model import LanguageModel
+from .._model.rope import TEXT_LENGTHS, ApplyDynamicRoPE
+from .._model.tokens import named
+from .._user_layers.cache_checks import (
+    CachedLayer,
+    StepGuard,
+    UncacheableError,
+    uncacheable,
+)
+from .._user_layers.row_guard import RowGuard, for_padded_rows
+from . import cache
+from .sampling import NextToken
+from .saved import SavedActivations
+
+_OWN_CALL = """\
+The model's class {} has a `__call__` of its own, which we cannot give rows of unequal \
+length.
+Generate from each prompt alone, or move that code into a layer of the model's body."""
+
+
+class StepObserver(Protocol):
+    def after_call(self, last: np.ndarray | None, longest: int) -> None:
+        """Gets the index along "seq" that gave each row's logits, if a call gave any.
+
+        `longest` is the longest text's length.
+        """
+
+
+class Texts(NamedTuple):
+    """The rows of a generation so far."""
+
+    rows: Sequence[np.ndarray]
+    axes: dict[str, int]  # The named axes that the rows are along.
+    is_open: np.ndarray  # For each row, whether it has yet to stop.
+
+
+class Decoder(abc.ABC):
+    """Holds some texts as they grow, in a matrix with one row for each.
+
+    A row that has stopped gets no more tokens, so that no layer sees made-up ones.
+
+    Args:
+        wrapper: The one whose backend and regions are to be used, if there is one.
+        transformer: The model.
+        texts: What to continue.
+        count: The most tokens that will be added to each.
+        saved: What gathers the values that the model saves.
+    """
+
+    def __init__(
+        self,
+        wrapper: Wrapper | None,
+        transformer: Any,
+        texts: Texts,
+        count: int,
+        saved: SavedActivations,
+    ) -> None:
+        self._wrapper = wrapper
+        self._transformer = transformer
+        self._axes = texts.axes
+        self._is_open = texts.is_open
+        self._saved = saved
+        self._lengths = np.array(list(map(len, texts.rows)))
+        self._limit = getattr(transformer.metadata, "max_positions", math.inf)
+        self._room = int(min(self._width() + count, self._limit))
+        self._tokens = np.zeros((len(texts.rows), self._room), np.int32)
+        for target, row in zip(self._tokens, texts.rows, strict=True):
+            target[: len(row)] = row
+
+    def _width(self) -> int:
+        return int(min(default_size(int(self._lengths.max())), self._limit))
+
+    def texts(self) -> Texts:
+        rows = [x[:n] for x, n in zip(self._tokens, self._lengths, strict=True)]
+        return Texts(rows, self._axes, self._is_open)
+
+    @abc.abstractmethod
+    def next_token(self, observer: StepObserver | None) -> NextToken:
+        """What the model predicts for each row. For one that has stopped, anything."""
+
+    def append(self, tokens: np.ndarray, is_open: np.ndarray) -> None:
+        self._tokens[np.arange(len(tokens)), self._lengths] = tokens
+        self._lengths += is_open
+        self._is_open = is_open
+
+    def _is_ragged(self) -> bool:
+        return bool(np.ptp(self._lengths)) or not self._is_open.all()
+
+    def _positions(self, lengths: np.ndarray, width: int) -> np.ndarray:
+        index = np.arange(width)
+        return np.where(index < lengths[:, None], index, -1)
+
+    def _tokens_at(self, positions: np.ndarray) -> NamedArray:
+        index = np.maximum(positions, 0)
+        return self.named(np.take_along_axis(self._tokens, index, axis=1))
+
+    def _grid(self, matrix: np.ndarray) -> np.ndarray:
+        return matrix.reshape(*self._axes.values(), matrix.shape[1])
+
+    def named(self, matrix: np.ndarray) -> NamedArray:
+        return named(self._grid(matrix), *self._axes, SEQ)
+
+    def _wrapped(self, body: Any, donate_state: bool) -> Any:
+        wrapper: Any = self._wrapper
+        if wrapper is None or wrapper._backend == "jax":
+            regions = "auto" if wrapper is None else wrapper.regions
+            return Jitted(body, regions=regions, donate_state=donate_state)
+        return dataclasses.replace(wrapper, body=body)
+
+    def _has_own_call(self) -> bool:
+        usual = TransformerLM.__call__, LanguageModel.__call__
+        return type(self._transformer).__call__ not in usual
+
+
+class CachedDecoder(Decoder):
+    """Feeds the prompts without their last tokens, and then one token at a time.
+
+    The prompts are padded to a few sizes, so that other lengths share the programs.
+    If a hook or a variable could see that, its layer gets each row's own tokens.
+    """
+
+    _stages: list[list[int]] | None = None
+    _by_rows: tuple[tuple[int, ...], Any] | None = None  # The last such model.
+
+    @functools.cached_property
+    def _model(self) -> cache.CachedModel:
+        if self._has_own_call():
+            name = type(self._transformer).__name__
+            raise UncacheableError(f"The class {name} has a `__call__` of its own")
+        return cache.with_cache(self._transformer, self._axes, self._room)
+
+    @functools.cached_property
+    def _feed(self) -> Any:
+        return self._wrapped(self._model.feed, donate_state=True)
+
+    @functools.cached_property
+    def _ropes(self) -> set[ApplyDynamicRoPE]:
+        layers = (x.node for x in Place(self._transformer).walk())
+        return {x for x in layers if issubclass(type(x), ApplyDynamicRoPE)}
+
+    @functools.cached_property
+    def _user_layers(self) -> dict[str, CachedLayer]:
+        """By their paths. A trace of one step gives their types, and nothing runs."""
+        places = self._model.user_layers
+        if not places:
+            return {}
+        if settings.runs_eagerly():  # A layer must then see no tracer.
+            raise uncacheable(places[0].path, "cannot be checked in eager mode")
+        positions = self._step_positions()
+        args = self._tokens_at(positions), self.named(positions)
+        options = self._side_inputs(is_prompt=False)
+        call = driver_of(self._feed).capture(self._feed, args, options)
+        trace = trace_for(call, ROOT)
+        result, writes = trace.results.build(call, placeholders(trace))
+        written = {id(write.var) for write in writes}
+        return {
+            place.path: CachedLayer(place, types, written)
+            for place, types in zip(places, result.input_types, strict=True)
+            if types is not None
+        }
+
+    def next_token(self, observer: StepObserver | None) -> NextToken:
+        if self._user_layers:
+            self._check_pieces(np.ones_like(self._lengths))
+        # When a text's length changes its RoPE, the whole cache is out of date.
+        stages = [rope.stage(self._lengths).tolist() for rope in self._ropes]
+        if stages != self._stages and self._lengths.max() > 1:
+            self._feed_prompts(observer)
+        self._stages = stages
+        next_token = self._run(self._step_positions(), is_prompt=False)
+        if observer:
+            observer.after_call(np.zeros_like(self._lengths), int(self._lengths.max()))
+        assert next_token is not None
+        return next_token
+
+    def _step_positions(self) -> np.ndarray:
+        return np.where(self._is_open, self._lengths - 1, -1)[:, None]
+
+    def _feed_prompts(self, observer: StepObserver | None) -> None:
+        counts = self._lengths - self._is_open
+        width = self._width()
+        if not self._has_observers():
+            self._check_pieces(np.full_like(counts, width))
+        if self._has_observers():  # That check may have found one.
+            width = int(counts.max())
+            self._check_pieces(counts)
+            self._check_pieces(np.full_like(counts, width))
+        self._saved.forget()
+        self._run(self._positions(counts, width), is_prompt=True)
+        if observer:
+            observer.after_call(None, int(self._lengths.max()))
+
+    def _has_observers(self) -> bool:
+        return any(layer.is_observer for layer in self._user_layers.values())
+
+    def _check_pieces(self, pieces: np.ndarray) -> None:
+        """Checks that the user's layers can get this many tokens of each open row."""
+        rows = self._is_open & (pieces > 0)
+        pairs = zip(self._lengths[rows].tolist(), pieces[rows].tolist(), strict=True)
+        for length, piece in set(pairs):
+            for layer in self._user_layers.values():
+                layer.check(length, piece=piece, is_ragged=self._is_ragged())
+
+    def _side_inputs(self, is_prompt: bool) -> dict[str, object]:
+        side_inputs: dict[str, object] = {"is_prompt": is_prompt}
+        if self._ropes:
+            lengths = self._lengths.reshape([*self._axes.values()])
+            side_inputs[TEXT_LENGTHS] = named(lengths, *self._axes)
+        return side_inputs
+
+    def _run(self, positions: np.ndarray, is_prompt: bool) -> NextToken | None:
+        feed = self._feed
+        if self._has_observers() and (positions < 0).any():
+            counts = set((positions >= 0).sum(axis=1).tolist()) - {0}
+            feed = self._feed_by_rows(tuple(sorted(counts)))
+        tokens = self._tokens_at(positions)
+        result = feed(tokens, self.named(positions), **self._side_inputs(is_prompt))
+        cache.check(self._model.alarms)
+        self._saved.collect(self._grid(positions))
+        return result.next_token
+
+    def _feed_by_rows(self, lengths: tuple[int, ...]) -> Any:
+        """The model in which each hook and variable gets one row's tokens at a time."""
+
+        def guarded(guard: StepGuard) -> object:
+            layer = self._user_layers.get(guard.path)
+            if layer is None or not layer.is_observer:
+                return guard.layer
+            return RowGuard(
+                guard.layer, guard.path, is_padding_last=True, lengths=lengths
+            )
+
+        if self._by_rows is None or self._by_rows[0] != lengths:
+            feed = self._model.feed.with_layers(guarded)
+            self._by_rows = lengths, self._wrapped(feed, donate_state=True)
+        return self._by_rows[1]
+
+
+@pz.pytree_dataclass
+class _AfterLastTokens(pz.nn.Layer):
+    """Calls a model's body on texts with padding at the end, for what follows each."""
+
+    body: pz.nn.Layer
+
+    def __call__(self, tokens: NamedArray, positions: NamedArray, /) -> NextToken:
+        logits = self.body(tokens, **{POSITIONS: positions})
+        last = logits[{SEQ: positions.untag(SEQ).max()}]
+        rows = [name for name in tokens.named_shape if name != SEQ]
+        matrix = last.unwrap(*rows, "vocabulary")
+        return NextToken.of(matrix.reshape(-1, matrix.shape[-1]))
+
+
+class PlainDecoder(Decoder):
+    """Calls the model on the whole texts for each token, which suits any edit."""
+
+    @functools.cached_property
+    def _for_equal_rows(self) -> Bucketed:
+        return Bucketed(self._wrapped(self._transformer, donate_state=False))
+
+    @functools.cached_property
+    def _for_padded_rows(self) -> Any:
+        if self._has_own_call():
+            raise TypeError(_OWN_CALL.format(type(self._transformer).__name__))
+        body = for_padded_rows(self._transformer.body, is_padding_last=True)
+        return self._wrapped(_AfterLastTokens(body), donate_state=False)
+
+    def next_token(self, observer: StepObserver | None) -> NextToken:
+        longest = int(self._lengths.max())
+        is_ragged = self._is_ragged()
+        width = self._width() if is_ragged else longest
+        positions = self._positions(self._lengths, width)
+        tokens = self._tokens_at(positions)
+        if is_ragged:
+            next_token = self._for_padded_rows(tokens, self.named(positions))
+        else:
+            logits = self._for_equal_rows(tokens)
+            last = to_numpy(logits, *self._axes, SEQ, "vocabulary")[..., -1, :]
+            next_token = NextToken.of(last.reshape(-1, last.shape[-1]))
+        self._saved.forget()
+        self._saved.collect(self._grid(positions))
+        if observer:
+            observer.after_call(self._lengths - 1, longest)
+        return next_token

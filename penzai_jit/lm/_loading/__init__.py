@@ -1,0 +1,1 @@
+"""`lm.load` and `lm.save`, which join a checkpoint to its family."""

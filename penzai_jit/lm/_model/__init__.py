@@ -1,0 +1,1 @@
+"""A loaded model: its class, its layers, its tokens and the wrappers around it."""

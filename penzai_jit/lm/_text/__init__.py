@@ -1,0 +1,1 @@
+"""Texts and chats as tokens, and tokens as text."""
