@@ -1,5 +1,6 @@
 """The layers that run a JAX layer on another array library."""
 
+import dataclasses
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -12,13 +13,15 @@ from .._base.errors import expect, expect_one_of
 from .._base.exports import public
 from .._base.fields import option
 from .._base.tracebacks import hiding_frames
-from .._call.driver import driver_of
+from .._call.steps import CALLING
 from .._interop import libraries
 from .._trace.executor import Executor
+from .._trace.regions import with_body
+from .._tree.flatten import Mode
 from .._tree.places import Place, naming_cycles
 from .._wrappers.facade import with_edit_advice
 from .._wrappers.jitted import Jitted
-from .._wrappers.wrapper import Wrapper
+from .._wrappers.wrapper import BackendWrapper, Wrapper, drive
 from .computation import Target
 from .executor import AdapterExecutor, ConvertedWeights
 
@@ -28,7 +31,7 @@ if TYPE_CHECKING:
 Tensors = list["torch.Tensor"]
 
 
-class Adapter(Wrapper):
+class Adapter(BackendWrapper):
     """Base of the wrappers that do their arithmetic outside XLA."""
 
     __slots__ = ("_weights",)
@@ -117,7 +120,11 @@ class OnTorch(Adapter, pz.nn.Layer):
         device = tensors[0].device if self.device is None else self.device
         target = Target(libraries.get("torch", device), self.compile)
         executor = TensorExecutor(target, self._converted(), tensors)
-        return driver_of(self).call(self, executor, *executor.abstract(args, kwargs))
+        abstract_args, abstract_kwargs = executor.abstract(args, kwargs)
+        prepared = self._prepare(abstract_args, abstract_kwargs, CALLING)
+        return drive(
+            dataclasses.replace(prepared, executor=executor, mode=Mode.ABSTRACT)
+        )
 
 
 @public
@@ -161,6 +168,14 @@ class OnCupy(Adapter, pz.nn.Layer):
 _CLASSES = {cls._backend: cls for cls in (Jitted, OnTorch, OnNumpy, OnCupy)}
 
 
+def _on_backend(bucketed: Wrapper, name: str) -> Wrapper:
+    """A `Bucketed` compiles a plain body itself, so other backends need an adapter."""
+    places = Place(bucketed.body).walk()
+    if name == "jax" or any(isinstance(x.node, Wrapper) for x in places):
+        return bucketed
+    return with_body(bucketed, _CLASSES[name](bucketed.body))
+
+
 @public
 @naming_cycles
 def swap_backend(tree: object, name: str) -> Any:
@@ -177,15 +192,17 @@ def swap_backend(tree: object, name: str) -> Any:
         >>> assert pj.swap_backend(pj.Jitted(mlp), "numpy") == pj.OnNumpy(mlp)
     """
     expect_one_of(tuple(_CLASSES), "name", name)
-    found: list[Wrapper] = []
+    wrappers: list[Wrapper] = []
 
     def swap(_: Place, node: object) -> object:
         if not isinstance(node, Wrapper):
             return node
-        found.append(node)
+        wrappers.append(node)
+        if not isinstance(node, BackendWrapper):
+            return _on_backend(node, name)
         if node._backend == name:
             return node
-        cls: Callable[..., Wrapper] = _CLASSES[name]
+        cls: Callable[..., BackendWrapper] = _CLASSES[name]
         v1_layers = sys.modules.get("penzai.deprecated.v1.core.layer")
         if name == "jax" and isinstance(node.body, getattr(v1_layers, "Layer", ())):
             from .._wrappers import v1_jitted
@@ -194,7 +211,7 @@ def swap_backend(tree: object, name: str) -> Any:
         return cls(node.body, regions=node.regions, effects=node.effects)
 
     swapped = Place(tree).rebuild(swap)
-    if not found:
+    if not wrappers:
         raise ValueError(
             f"The tree, a {type(tree).__name__}, holds no Jitted or adapter.\n"
             f"Wrap it: `pj.{_CLASSES[name].__name__}(model)`."

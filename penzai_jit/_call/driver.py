@@ -1,30 +1,35 @@
-"""Takes a wrapper's call through its steps: capture, trace, run and write back."""
+"""Takes a call through its steps: capture, trace, link, run and write back."""
 
+import contextlib
 import functools
-import threading
-import weakref
-from typing import Any
 
 from .._base import events, settings
-from .._base.aliases import Args, DonateMode, Kwargs
+from .._base.aliases import Args
 from .._base.context import is_debugging, is_jit_disabled, is_transformed
 from .._graph.region_calls import region_scope
-from .._signature.body import Body
-from .._signature.call import ROOT, Call, capture, check_callable
-from .._trace import blame, guesses, hooks, scope
-from .._trace.executor import NO_CONTEXT, Executor
-from .._trace.lookup import trace_for
-from .._trace.regions import LABELLED, Boundary
-from .._trace.trace import Trace
+from .._signature.call import ROOT, check_callable
+from .._trace import guesses, hooks, scope
+from .._trace.executor import NO_CONTEXT
+from .._trace.regions import Boundary
 from .._tree.flatten import Mode
-from .._tree.patterns import Pattern
-from .._xla.donation import Offer
-from .._xla.executor import XLA, DonatingXla
+from .._xla.executor import XLA
+from .capturing import Capturer
 from .fast_path import FastPath
 from .speculation import Speculation
+from .state_lock import Protect, StateLock
+from .steps import PreparedCall, TracedCall
 
-_FEW_OBJECTS = 16
-_driver_lock = threading.Lock()
+
+def take_steps(
+    prepared: PreparedCall, protect: Protect, path: str = ROOT
+) -> tuple[TracedCall, object]:
+    """The five steps of a call. Returns the call as it was traced, and its result."""
+    captured = prepared.capture(path)  # 1. Capture.
+    traced = captured.trace()  # 2. Trace.
+    with protect(traced) as traced:
+        guesses.before_running(traced.trace)
+        outputs = traced.run()  # 3. Link, and 4. run.
+        return traced, traced.write_back(outputs)  # 5. Write back.
 
 
 class Driver:
@@ -34,155 +39,74 @@ class Driver:
     """
 
     def __init__(self) -> None:
-        self.body: Body | None = None  # The wrapper's body, once it is worth keeping.
-        self.last_trace: weakref.ref[Trace] | None = None  # For treescope.
-        self.methods: dict[str, Any] = {}  # A wrapper for each of the body's.
-        self.compiled: Any = None  # What `lower(...).compile()` has compiled.
-        # Keeping the body takes longer than flattening it, and an edited model is
-        # often called only once. So it is kept from the second call on.
-        self._was_called = False
-        self._arguments: list[Pattern] | None = None  # What a loop keeps passing.
+        self.capturer = Capturer()
+        self._state_lock = StateLock()
+        self._speculation = Speculation()
         self._fast_path: FastPath | None = None
-        self._donor: DonatingXla | None = None
-        self._speculation, self._lock = Speculation(), threading.RLock()
-        self._writes = False  # Whether some call has written a variable or a node.
 
-    def donor(self, state: bool, mode: DonateMode, reuses: bool) -> Executor:
-        """The executor of a wrapper that donates, which remembers its last outputs."""
-        self._donor = self._donor or DonatingXla(Offer(state, mode), reuses)
-        return self._donor
-
-    def call(
-        self, layer: Boundary, executor: Executor, args: Args, kwargs: Kwargs
-    ) -> Any:
-        """What `layer(*args, **kwargs)` returns."""
-        options, transformed = settings.current(), is_transformed()
+    def call(self, prepared: PreparedCall) -> object:
+        """Returns what the wrapper's call does, and reports it to the log and hook."""
         if events.logs and scope.active.value is None:
             events.count_call()
-        if executor.mode is Mode.ABSTRACT:  # It has tensors, so it cannot run eagerly.
-            with executor.settings():
-                result = guesses.correcting(
-                    functools.partial(self._run, layer, executor, args, kwargs)
-                )
-        elif not options["enabled"] or is_jit_disabled():
-            check_callable(layer.body, ROOT)
-            result = layer.body(*args, **kwargs)
-        elif transformed:
-            stage = functools.partial(self._stage, layer, executor, args, kwargs)
-            result = guesses.correcting(stage, (layer.body, args, kwargs))
-        else:
-            result, fast_path = None, self._fast_path
-            is_ready = fast_path and not kwargs and not is_debugging()
-            if fast_path and is_ready and fast_path.body.tree is layer.body:
-                result = fast_path.run(args, options["extra_key"])
-            if result is None:
-                self._fast_path = None
-                run = functools.partial(self._run, layer, executor, args, kwargs)
-                result = guesses.correcting(run, (layer.body, args, kwargs))
-        if (hook := options["post_hook"]) is not None and not transformed:
-            hook(layer, result)
+        transformed = is_transformed()
+        result = self._result(prepared, transformed=transformed)
+        hook = settings.current()["post_hook"]
+        if hook is not None and not transformed:
+            hook(prepared.wrapper, result)
         return result
 
-    def _capture(
-        self, layer: Boundary, mode: Mode, args: Args, kwargs: Kwargs, path: str = ROOT
-    ) -> Call:
-        if is_debugging():
-            return capture(
-                layer.body, LABELLED, args, kwargs, path, mode, layer.effects
-            )
-        known = self.body if self.body and self.body.tree is layer.body else None
-        given = layer.body, layer.regions, args, kwargs
-        call = capture(
-            *given, path, mode, layer.effects, known, self._was_called, self._arguments
-        )
-        self._was_called = True
-        if call.body is not known:
-            self.body = None if call.body.is_transient else call.body
-        return call
+    def repeat(self, wrapper: Boundary, args: Args) -> object:
+        """Returns the result of a call that the fast path can take, or else None."""
+        fast_path = self._fast_path
+        if fast_path is None or fast_path.body.tree is not wrapper.body:
+            return None
+        options = settings.current()
+        if not options["enabled"] or options["post_hook"] is not None:
+            return None
+        if is_transformed() or is_jit_disabled() or is_debugging():
+            return None
+        result = fast_path.run(args, options["extra_key"])
+        if events.logs and result is not None:
+            events.count_call()
+        return result
 
-    def capture(self, layer: Boundary, args: Args, kwargs: Kwargs) -> Call:
-        """Takes a call apart, and runs nothing."""
-        return self._capture(layer, Mode.CALL, args, kwargs)
+    def _result(self, prepared: PreparedCall, *, transformed: bool) -> object:
+        body = prepared.wrapper.body
+        take = self._stage if transformed else self._run
+        run = functools.partial(take, prepared)
+        if prepared.mode is Mode.ABSTRACT:  # It has tensors, so it cannot run eagerly.
+            with prepared.executor.settings():
+                return guesses.correcting(run)
+        if settings.runs_eagerly():
+            check_callable(body, ROOT)
+            return body(*prepared.args, **prepared.kwargs)
+        # This starts again if a foreign layer has guessed its result's types wrongly.
+        return guesses.correcting(run, (body, prepared.args, prepared.kwargs))
 
-    def _stage(
-        self, layer: Boundary, executor: Executor, args: Args, kwargs: Kwargs
-    ) -> object:
+    def _stage(self, prepared: PreparedCall) -> object:
         """Adds the call to an outer trace, which may be another wrapper's."""
-        outer = scope.active.value
-        step = "" if outer is None else outer.path_of(layer) + ROOT
-        path = ROOT if outer is None else outer.path + step
-        with hooks.paused(), NO_CONTEXT if outer is None else region_scope(step):
-            call = self._capture(layer, executor.mode, args, kwargs, path)
-            trace = trace_for(call, path)
-            guesses.before_running(trace)
-            outputs = trace.watching_rules(executor.stage(trace, call, path))
-            return trace.results.deliver(call, outputs)
+        path = ROOT
+        region: contextlib.AbstractContextManager[object] = NO_CONTEXT
+        if outer := scope.active.value:
+            step = outer.path_of(prepared.wrapper) + ROOT
+            path = outer.path + step
+            region = region_scope(step)
+        with hooks.paused(), region:
+            _, result = take_steps(prepared, contextlib.nullcontext, path)
+        return result
 
-    def _run(
-        self,
-        layer: Boundary,
-        executor: Executor,
-        args: Args,
-        kwargs: Kwargs,
-        is_locked: bool = False,
-    ) -> object:
+    def _run(self, prepared: PreparedCall) -> object:
         """Runs the call on real arrays."""
-        # Without the lock, two threads would read the same state and lose an update.
-        if self._writes and not is_locked:
-            with self._lock:
-                return self._run(layer, executor, args, kwargs, is_locked=True)
-        body = self.body
-        if body and body.tree is layer.body and not is_debugging():
-            if early := self._speculation.run(
-                body, executor, args, kwargs, self._arguments
-            ):
-                call, trace, outputs = early
-                if executor is XLA and FastPath.fits(call, trace):
-                    self._fast_path = FastPath(call, trace)
-                return trace.results.deliver(call, outputs)
-        call = self._capture(layer, executor.mode, args, kwargs)
-        trace = trace_for(call, ROOT, executor)
-        if trace.results.writes and not is_locked:
-            self._writes = True
-            # The variables were read without the lock, so read them again with it.
-            if trace.is_reusable:
-                return self._run(layer, executor, args, kwargs)
-            with self._lock:  # A second trace would repeat this one's side effects.
-                fresh = self._capture(layer, executor.mode, args, kwargs)
-                if (fresh.body.key, fresh.arguments) == (call.body.key, call.arguments):
-                    call.arrays = fresh.arrays
-                return self._finish(call, trace, executor)
-        return self._finish(call, trace, executor)
+        self._fast_path = None
+        return self._state_lock.around(self._run_in_turn, prepared)
 
-    def _finish(self, call: Call, trace: Trace, executor: Executor) -> object:
-        guesses.before_running(trace)
-        try:
-            outputs = executor.run(trace, call)
-            if executor.can_speculate(trace) and call.body.regions is not LABELLED:
-                self._speculation.observe(call, trace)
-            self._remember(call, trace)
-            return trace.results.deliver(call, outputs)
-        except BaseException as error:
-            blame.note_lost_state(error, call.variables())
-            raise
-
-    def _remember(self, call: Call, trace: Trace) -> None:
-        """If a trace repeats, the next call's arguments are matched to a pattern."""
-        if not (self.last_trace and self.last_trace() is trace):
-            self.last_trace, self._arguments = weakref.ref(trace), None
-        elif not self._arguments and len(call.flat.objects) > _FEW_OBJECTS:
-            self._arguments = list(map(Pattern, call.arguments.specs))
-
-
-def driver_of(wrapper: Any) -> Driver:
-    """Returns the wrapper's driver, which is created on first use.
-
-    `__init__` could not create it, since unflattening and unpickling skip `__init__`.
-    """
-    try:
-        return wrapper._driver
-    except AttributeError:
-        with _driver_lock:
-            if not hasattr(wrapper, "_driver"):
-                object.__setattr__(wrapper, "_driver", Driver())
-        return wrapper._driver
+    def _run_in_turn(self, prepared: PreparedCall, protect: Protect) -> object:
+        if started := self._speculation.run(prepared, self.capturer):
+            traced, outputs = started
+            if traced.executor is XLA and FastPath.fits(traced.call, traced.trace):
+                self._fast_path = FastPath(traced.call, traced.trace)
+            return traced.write_back(outputs)
+        traced, result = take_steps(prepared, protect)
+        self._speculation.observe(traced)
+        self.capturer.observe(traced.call, traced.trace)
+        return result

@@ -3,14 +3,15 @@
 import weakref
 from collections.abc import Hashable
 
-from .._base.aliases import Args, Kwargs
-from .._signature.body import Body
-from .._signature.call import Call, Patterns
+from .._base.aliases import Arrays
+from .._base.context import is_debugging
+from .._signature.call import Call
 from .._trace import blame, cache
-from .._trace.executor import Executor, Run
+from .._trace.regions import LABELLED
 from .._trace.trace import Trace
 from .._tree.flatten import BadLeafError
-from .._tree.nodes import new
+from .capturing import Capturer
+from .steps import PreparedCall, TracedCall
 
 WRONG_INPUT_ERRORS = RuntimeError, ValueError, FloatingPointError
 """What JAX raises for a deleted array, one on another device, or a NaN.
@@ -34,49 +35,78 @@ class Speculation:
 
     def __init__(self) -> None:
         self._trace: weakref.ref[Trace] | None = None
-        self._shape: Hashable = None  # The parts of a signature that are quick to get.
-        self._repeats, self._patience = 0, _FIRST_PATIENCE
+        self._outline: Hashable = None
+        self._repeats = 0
+        self._patience = _FIRST_PATIENCE
 
-    def observe(self, call: Call, trace: Trace) -> None:
+    def observe(self, traced: TracedCall) -> None:
         """Counts a call that was checked first."""
+        call = traced.call
+        trace = traced.trace
+        if call.body.regions is LABELLED or not traced.executor.can_speculate(trace):
+            return
         if self._trace and self._trace() is trace:
             self._repeats += trace.is_harmless
         else:
             self._repeats = 0
             self._trace = weakref.ref(trace)
-            self._shape = call.body.key, call.arguments, call.context
+            self._outline = _outline_of(call)
 
     def run(
-        self,
-        body: Body,
-        executor: Executor,
-        args: Args,
-        kwargs: Kwargs,
-        likely: Patterns,
-    ) -> Run | None:
+        self, prepared: PreparedCall, capturer: Capturer
+    ) -> tuple[TracedCall, Arrays] | None:
         """Starts the expected trace, and returns its run if that was the right one."""
-        if self._repeats < self._patience:
+        if self._repeats < self._patience or is_debugging():
             return None
-        arrays, trace = body.arrays(), self._trace and self._trace()
-        if arrays is None or not (trace and trace.is_harmless):
+        traced = self._expected(prepared, capturer)
+        if traced is None:
             return None
         try:
-            call = Call(body, arrays, args, kwargs, executor.mode, likely)
-        except (BadLeafError, RecursionError):  # `capture` explains these.
-            return None
-        if (body.key, call.arguments, call.context) != self._shape:
-            return None
-        is_right = lambda: body.is_current() and cache.find(call) is trace  # noqa: E731
-        try:
-            outputs = executor.run(trace, call)
+            outputs = traced.executor.run(traced.trace, traced.call)
         except WRONG_INPUT_ERRORS as error:
-            if is_right():
-                blame.note_lost_state(error, call.variables())
+            if _is_right(traced):
+                blame.note_lost_state(error, traced.call.variables())
                 raise
         else:
-            if is_right():
+            if _is_right(traced):
                 cache.counts["hits"] += 1
-                return new(Run, (call, trace, outputs))
+                return traced, outputs
         self._repeats = 0
         self._patience *= 4
         return None
+
+    def _expected(
+        self, prepared: PreparedCall, capturer: Capturer
+    ) -> TracedCall | None:
+        """The call with the last trace, if that fits as far as can be seen quickly."""
+        body = capturer.kept_body(prepared.wrapper)
+        trace = self._trace and self._trace()
+        executor = prepared.executor
+        if not (body and trace and trace.is_harmless and executor.can_speculate(trace)):
+            return None
+        arrays = body.arrays()
+        if arrays is None:
+            return None
+        try:
+            call = Call(
+                body,
+                arrays,
+                prepared.args,
+                prepared.kwargs,
+                mode=prepared.mode,
+                argument_patterns=capturer.argument_patterns,
+            )
+        except (BadLeafError, RecursionError):  # `capture` explains these.
+            return None
+        if _outline_of(call) != self._outline:
+            return None
+        return TracedCall(call, trace, executor)
+
+
+def _outline_of(call: Call) -> Hashable:
+    """The parts of a call's signature that are quick to get."""
+    return call.body.key, call.arguments, call.context
+
+
+def _is_right(traced: TracedCall) -> bool:
+    return traced.call.body.is_current() and cache.find(traced.call) is traced.trace

@@ -227,7 +227,9 @@ def _gathered(
     offsets = zip(remaining, numbers.offset_dims, strict=True)
     inner = {own: window[d] for own, d in offsets if d in window}
     copies = _entries(indices.shape[:-1], of_points)
-    limits = jnp.array([operand.whole.shape[d] - sizes[d] for d in moved], starts.dtype)
+    # They enter as scalars, so that programs for other lengths differ in scalars alone.
+    last_starts = [operand.whole.shape[d] - sizes[d] for d in moved]
+    limits = jnp.stack([lax.full((), last, starts.dtype) for last in last_starts])
 
     def at_one_point(start: jax.Array) -> jax.Array:
         inside = jnp.clip(start, 0, limits)

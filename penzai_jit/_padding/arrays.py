@@ -46,7 +46,12 @@ def resized(data: Any, axes: Axes, change: int) -> Any:
             x, [(0, change * (i in axes)) for i in range(x.ndim)], "edge"
         )
 
-    return _map_data(data, resize) if axes and change else data
+    if not (axes and change):
+        return data
+    if isinstance(data, jax.ShapeDtypeStruct):
+        shape = [size + change * (i in axes) for i, size in enumerate(data.shape)]
+        return data.update(shape=tuple(shape))
+    return _map_data(data, resize)
 
 
 def resized_by_name(tree: object, names: Collection[str], change: int) -> Any:

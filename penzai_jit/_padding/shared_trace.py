@@ -6,36 +6,48 @@ arguments. Its graph gets the same masks as any other.
 """
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 from penzai import pz
 from penzai.toolshed.model_rewiring import KnockOutAttentionHeads
 from penzai.toolshed.save_intermediates import SaveIntermediate
 
-from .._base import events, settings
-from .._base.aliases import Args, Kwargs
+from .._base.aliases import Arrays
 from .._base.caches import per_object
 from .._base.context import is_transformed
 from .._base.features import FeatureRole, has_role
-from .._call.driver import driver_of
+from .._call.steps import CapturedCall, Outcome, PreparedCall, TracedCall
 from .._edits.positions import POSITION_AXES
 from .._signature.body import Body
 from .._signature.call import ROOT
+from .._trace import cache, history
+from .._trace.executor import Executor
 from .._trace.lookup import trace_for
-from .._trace.results import write_all
+from .._trace.regions import with_body
+from .._trace.results import Write, write_all
+from .._trace.trace import Trace
 from .._tree.named import root_of
 from .._tree.places import Place
 from .._tree.variables import Variable, is_standard
-from .._wrappers.wrapper import Wrapper
 from .arrays import resized_by_name
-from .executor import PaddedTrace
-from .graphs.rewrite import Widening
+from .executor import Padding, PaddingExecutor
 from .known_layers import arrays_along, ignores_length, innermost_layers
 
 
 @per_object
 def _verdicts(_: Body) -> dict[tuple[tuple[str, ...], bool], bool]:
     return {}
+
+
+def _is_known_to_share(
+    body: Body, axes: tuple[str, ...], *, has_keywords: bool
+) -> bool:
+    verdicts = _verdicts(body)
+    key = axes, has_keywords
+    if key not in verdicts:
+        verdicts[key] = _can_share(body.tree, axes, has_keywords)
+    return verdicts[key]
 
 
 def _can_share(tree: object, axes: tuple[str, ...], has_keywords: bool) -> bool:
@@ -80,47 +92,136 @@ def _with_empty_savers(tree: object) -> tuple[Any, dict[int, Variable]]:
     return Place(tree).rebuild(replace), originals
 
 
-def call_on_shared_trace(
-    wrapper: Wrapper, args: Args, kwargs: Kwargs, axis: str, padding: int
-) -> tuple[object] | None:
-    """The call's result in a tuple, or None if it needs a trace of its own length."""
-    axes = POSITION_AXES if axis == POSITION_AXES[0] else (axis,)
-    arguments = [x.node for x in root_of((args, kwargs)).leaves()]
-    if not all(map(pz.nx.is_namedarray, arguments)) or arrays_along(
-        arguments, axes[1:]
-    ):
-        return None
-    args, kwargs = resized_by_name((args, kwargs), axes, padding)
-    call = driver_of(wrapper).capture(wrapper, args, kwargs)
-    verdicts, key = _verdicts(call.body), (axes, bool(kwargs))
-    if key not in verdicts:
-        verdicts[key] = _can_share(wrapper.body, *key)
-    if not verdicts[key]:
-        return None
-    originals: dict[int, Variable] = {}
-    if any(isinstance(x, pz.StateVariable) for x in call.body.variables):
-        body, originals = _with_empty_savers(wrapper.body)
-        twin = dataclasses.replace(wrapper, body=body)  # type: ignore[type-var]
-        call = driver_of(twin).capture(twin, args, kwargs)
+@dataclasses.dataclass(slots=True)
+class SharingCall(PreparedCall):
+    """A padded call that uses its bucket's trace if it can, and else one of its own.
 
-    executor, transformed = wrapper._executor(), is_transformed()
-    trace = trace_for(call, ROOT)
-    wide = PaddedTrace.of(trace, call, axis, Widening(0, transformed))
-    if wide.form.obstacles:
-        return None
-    events.count_call()
-    given = wide.trace, wide.call_with(call, padding, trace.inputs(call))
-    outputs = executor.stage(*given, ROOT) if transformed else executor.run(*given)
-    result, writes = trace.results.build(call, outputs, True)
-    result, *values = resized_by_name(
-        [result, *(x.value for x in writes)], axes, -padding
-    )
-    write_all(
-        [
+    Attributes:
+        padding: How its one axis is padded.
+        backend: The wrapper's own executor, which does not pad.
+    """
+
+    padding: Padding
+    backend: Executor
+
+    def capture(self, path: str = ROOT) -> CapturedCall:
+        return self._capture_padded(path) or self.capture_unpadded(path)
+
+    def capture_unpadded(self, path: str) -> CapturedCall:
+        return PreparedCall.capture(self, path)
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """The names that the padded axis has inside the body."""
+        axis = self.padding.axis
+        return POSITION_AXES if axis == POSITION_AXES[0] else (axis,)
+
+    def _capture_padded(self, path: str) -> CapturedCall | None:
+        axes = self.axes
+        arguments = [x.node for x in root_of((self.args, self.kwargs)).leaves()]
+        if not all(map(pz.nx.is_namedarray, arguments)):
+            return None
+        if arrays_along(arguments, axes[1:]):
+            return None
+        args, kwargs = resized_by_name(
+            (self.args, self.kwargs), axes, self.padding.added
+        )
+        padded = dataclasses.replace(self, args=args, kwargs=kwargs)
+        call = padded.capture_unpadded(path).call
+        if not _is_known_to_share(call.body, axes, has_keywords=bool(kwargs)):
+            return None
+        originals: dict[int, Variable] = {}
+        if any(isinstance(x, pz.StateVariable) for x in call.body.variables):
+            body, originals = _with_empty_savers(self.wrapper.body)
+            twin = with_body(self.wrapper, body)
+            padded = dataclasses.replace(padded, wrapper=twin, capturer=None)
+            call = padded.capture_unpadded(path).call
+        executor = PaddingExecutor(self.backend, self.padding, is_traced_padded=True)
+        return _CapturedPadded(call, executor, path, source=self, originals=originals)
+
+
+@dataclasses.dataclass(slots=True, kw_only=True)
+class _CapturedPadded(CapturedCall):
+    """A call of the body on padded arguments.
+
+    Attributes:
+        source: The call that it stands for.
+        originals: The model's variables, by the ids of those that stand for them.
+    """
+
+    source: SharingCall
+    originals: dict[int, Variable]
+
+    def trace(self, *, is_tool: bool = False) -> TracedCall:
+        with history.bucketing.holding(True):
+            trace = trace_for(self.call, self.path, is_tool=is_tool)
+        return self._traced(trace) or self._unpadded().trace(is_tool=is_tool)
+
+    def cached_trace(self) -> TracedCall | history.Cause:
+        if trace := cache.search(self.call):
+            return self._traced(trace) or self._unpadded().cached_trace()
+        return history.cause_of(self.call, self.path)
+
+    def _unpadded(self) -> CapturedCall:
+        return self.source.capture_unpadded(self.path)
+
+    def _traced(self, trace: Trace) -> TracedCall | None:
+        """The traced call, or None if some step of the trace needs the true length."""
+        executor = cast(PaddingExecutor, self.executor)
+        wide = executor.padded_trace(trace, self.call, keeps_rules=is_transformed())
+        if wide.form.obstacles:
+            return None
+        return _TracedPadded(self.call, trace, executor, self.path, captured=self)
+
+
+@dataclasses.dataclass(slots=True, kw_only=True)
+class _TracedPadded(TracedCall):
+    """A call with its bucket's trace, whose results and writes have to be cropped."""
+
+    captured: _CapturedPadded
+
+    def outcome(self, outputs: Sequence[object]) -> Outcome:
+        return self._cropped(*self.trace.results.build(self.call, outputs))
+
+    def write_back(self, outputs: Arrays) -> object:
+        padded = self.trace.results.build(self.call, outputs, will_write=True)
+        result, writes = self._cropped(*padded)
+        write_all(writes)
+        return result
+
+    def _cropped(self, result: object, writes: list[Write]) -> Outcome:
+        source = self.captured.source
+        originals = self.captured.originals
+        result, *values = resized_by_name(
+            [result, *(write.value for write in writes)],
+            source.axes,
+            -source.padding.added,
+        )
+        own_writes = [
             write._replace(var=originals.get(id(write.var), write.var), value=value)
             for write, value in zip(writes, values, strict=True)
         ]
+        return Outcome(result, own_writes)
+
+
+def with_padding(
+    prepared: PreparedCall, paddings: Sequence[Padding], *, may_share_trace: bool
+) -> PreparedCall:
+    """The same call, with these axes padded in its programs."""
+    executor = prepared.executor
+    for padding in paddings:
+        # In a trace, an axis with one entry cannot be told from a broadcast one.
+        if padding.length > 1:
+            executor = PaddingExecutor(executor, padding)
+    if not may_share_trace or len(paddings) != 1:
+        return dataclasses.replace(prepared, executor=executor)
+    return SharingCall(
+        wrapper=prepared.wrapper,
+        executor=executor,
+        args=prepared.args,
+        kwargs=prepared.kwargs,
+        mode=prepared.mode,
+        capturer=prepared.capturer,
+        padding=paddings[0],
+        backend=prepared.executor,
     )
-    if (hook := settings.current()["post_hook"]) is not None and not transformed:
-        hook(wrapper, result)
-    return (result,)

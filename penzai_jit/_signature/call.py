@@ -82,8 +82,9 @@ class Call:
         arrays: Arrays,
         args: Args,
         kwargs: Kwargs,
+        *,
         mode: Mode,
-        likely: Patterns = None,
+        argument_patterns: Patterns = None,
     ) -> None:
         self.body, self.args, self.kwargs = body, args, kwargs
         self.extra_key = settings.current()["extra_key"]
@@ -95,8 +96,8 @@ class Call:
             flat = Flattener(*known, mode)
         self.flat = flat
         values = (*args, *kwargs.values()) if kwargs else args
-        if likely and len(likely) == len(values):
-            specs = tuple(map(flat.expecting, likely, values))
+        if argument_patterns and len(argument_patterns) == len(values):
+            specs = tuple(map(flat.expecting, argument_patterns, values))
         else:
             specs = tuple(map(flat.tree, values))
         self.arguments = new(ArgumentSpecs, (specs, (*kwargs,)))
@@ -216,22 +217,25 @@ def capture(
     regions: Regions,
     args: Args,
     kwargs: Kwargs,
+    *,
     path: str = ROOT,
     mode: Mode = Mode.CALL,
     effect_mode: EffectMode = "carry",
-    known: Body | None = None,
-    is_kept: bool = False,
-    likely: Patterns = None,
-    likely_body: Pattern | None = None,
+    known_body: Body | None = None,
+    keeps_body: bool = False,
+    argument_patterns: Patterns = None,
+    body_pattern: Pattern | None = None,
 ) -> Call:
-    """Captures a call of `tree`, reusing the `known` capture if that is current."""
+    """Captures a call of `tree`, reusing `known_body` if that is current."""
     try:
-        body = known
+        body = known_body
         arrays = body.arrays() if body and body.is_current() else None
         if body is None or arrays is None:
             check_callable(tree, path)
-            body, arrays = capture_body(tree, regions, mode, is_kept, likely_body)
-        call = Call(body, arrays, args, kwargs, mode, likely)
+            body, arrays = capture_body(tree, regions, mode, keeps_body, body_pattern)
+        call = Call(
+            body, arrays, args, kwargs, mode=mode, argument_patterns=argument_patterns
+        )
     except BadLeafError as bad:
         places = paths.places_in_call(path, tree, args, kwargs)
         found = (place.path for place in places if place.node is bad.leaf)

@@ -1,21 +1,22 @@
 """Says whether a call would trace, why, and which of its pieces would run."""
 
 import dataclasses
+from typing import cast
 
 from .._base import kept, settings
 from .._base.aliases import Args
 from .._base.events import PieceRun, stretches
 from .._base.exports import pickled, public
 from .._base.tables import Table, Tabular, change_first
+from .._call.steps import INSPECTING, PreparedCall, TracedCall
 from .._signature.call import ROOT
-from .._trace import cache, history
+from .._trace import history
 from .._tree import paths
-from .._tree.flatten import Mode
 from .._wrappers.wrapper import Wrapper
 from .._xla.executor import Xla
 from .._xla.reuse import Schedule
 from .refresh import outdated
-from .request import Keywords, capture_request
+from .request import Keywords, prepare_request
 
 
 @pickled
@@ -59,20 +60,32 @@ def explain(layer: Wrapper, /, args: Args = (), kwargs: Keywords = None) -> Expl
     Examples:
         >>> assert pj.explain(pj.Jitted(mlp), (x,)).reasons == ("first call",)
     """
-    call = capture_request("explain", layer, args, kwargs, Mode.ABSTRACT)
+    prepared = prepare_request("explain", layer, args, kwargs, purpose=INSPECTING)
+    captured = prepared.capture()
     if settings.runs_eagerly():
-        return Explanation(False, ("jitting is turned off, so the body runs eagerly",))
-    roots = paths.roots_of_call(ROOT, layer.body, call.args, call.kwargs)
-    notes = tuple(
+        reason = "jitting is turned off, so the body runs eagerly"
+        return Explanation(will_trace=False, reasons=(reason,))
+    notes = _outdated_classes(prepared)
+    traced = captured.cached_trace()
+    if isinstance(traced, history.Cause):
+        return Explanation(will_trace=True, reasons=traced.reasons() + notes)
+    return Explanation(will_trace=False, reasons=notes, pieces=_pieces_of(traced))
+
+
+def _outdated_classes(prepared: PreparedCall) -> tuple[str, ...]:
+    body = prepared.wrapper.body
+    return tuple(
         f"{place.path}: its class {type(place.node).__name__} has been defined again, "
         "so call `pj.refresh`"
-        for root in roots
+        for root in paths.roots_of_call(ROOT, body, prepared.args, prepared.kwargs)
         for place in outdated(root.node, root.path)
     )
-    if trace := cache.search(call):
-        executor = layer._calling_executor()
-        if not (isinstance(executor, Xla) and executor.reuses):
-            return Explanation(False, notes)
-        schedule = Schedule(executor.linked(trace), trace.inputs(call), kept.shared)
-        return Explanation(False, notes, schedule.pieces())
-    return Explanation(True, history.cause_of(call, ROOT).reasons() + notes)
+
+
+def _pieces_of(traced: TracedCall) -> tuple[PieceRun, ...]:
+    """Which pieces would run and which be skipped, if the wrapper reuses any."""
+    if not traced.executor.reuses:
+        return ()
+    on_xla = traced.on_backend()
+    linked = cast(Xla, on_xla.executor).linked(on_xla.trace)
+    return Schedule(linked, on_xla.inputs, kept.shared).pieces()

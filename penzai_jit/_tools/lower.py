@@ -3,10 +3,10 @@
 from .._base.aliases import Args
 from .._base.exports import public
 from .._base.tracebacks import hiding_frames
-from .._tree.flatten import Mode
+from .._call.steps import INSPECTING
 from .._wrappers.lowering import Lowering, lowering
 from .._wrappers.wrapper import Wrapper
-from .request import Keywords, capture_request
+from .request import Keywords, prepare_request
 
 
 @public
@@ -21,5 +21,5 @@ def lower(layer: Wrapper, /, args: Args = (), kwargs: Keywords = None) -> Loweri
     Examples:
         >>> assert pj.lower(pj.Jitted(mlp), (x,)).cost_analysis()["flops"] > 0
     """
-    call = capture_request("lower", layer, args, kwargs, Mode.ABSTRACT)
-    return lowering(layer, layer._calling_executor(), call)
+    prepared = prepare_request("lower", layer, args, kwargs, purpose=INSPECTING)
+    return lowering(layer, prepared)

@@ -1,7 +1,6 @@
 """Applies a tool's `measure`: compiled with the model if it can be, or else eagerly."""
 
 import contextlib
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import jax
 from .._base import events
 from .._base.aliases import Arrays
 from .._base.context import is_transformed
+from .._call.steps import TracedCall
 from .._graph.ends import followed_by
 from .._graph.graph import avals_of
 from .._signature.call import ROOT, Call, capture
@@ -50,18 +50,22 @@ class CompiledMeasure(NamedTuple):
     call: Call
     sources: tuple[int | None, ...]  # For each of its inputs, which output that is.
 
-    def after(
-        self, trace: Trace, call: Call, kept: Sequence[int]
-    ) -> tuple[Trace, Call]:
+    def after(self, traced: TracedCall, kept: Sequence[int]) -> TracedCall:
         """The model's run, with the `kept` outputs and then the measure's."""
-        given = self.trace.graph, self.sources, tuple(kept)
-        joined = trace.product(
-            given, lambda: trace.with_graph(followed_by(trace.graph, *given))
-        )
-        pairs = zip(self.trace.inputs(self.call), self.sources, strict=True)
-        longer = copy.copy(call)
-        longer.arrays = (*trace.inputs(call), *(x for x, i in pairs if i is None))
-        return joined, longer
+        model = traced.trace
+        measure = self.trace.graph
+        kept = tuple(kept)
+
+        def join() -> Trace:
+            return model.with_graph(
+                followed_by(model.graph, measure, sources=self.sources, kept=kept)
+            )
+
+        joined = model.product((measure, self.sources, kept), join)
+        model_constants = model.inputs(traced.call)[len(traced.call.arrays) :]
+        inputs = zip(self.trace.inputs(self.call), self.sources, strict=True)
+        own_inputs = [array for array, source in inputs if source is None]
+        return traced.with_trace(joined.with_constants([*model_constants, *own_inputs]))
 
     def build(self, outputs: Arrays) -> Any:
         return self.trace.results.build(self.call, outputs)[0]
@@ -73,8 +77,8 @@ class MeasureCompiler:
     def __init__(self, measure: Measure) -> None:
         self._measure, self._is_eager = measure, False
 
-    def compiled(self, trace: Trace, call: Call) -> CompiledMeasure | None:
-        found = None if self._is_eager else self._traced(trace, call)
+    def compiled(self, model: TracedCall) -> CompiledMeasure | None:
+        found = None if self._is_eager else self._traced(model.trace, model.call)
         if isinstance(found, str):
             self._is_eager = True
             advice = "If it is pure, wrap it in `pj.Jitted`."
@@ -90,7 +94,9 @@ class MeasureCompiler:
         if reason := why_not_traceable(self._measure, result):
             return reason
         try:
-            own = capture(self._measure, None, (result,), {}, "measure", Mode.ABSTRACT)
+            own = capture(
+                self._measure, None, (result,), {}, path="measure", mode=Mode.ABSTRACT
+            )
             traced = trace_for(own, "measure", is_tool=True)
         except _NEEDS_VALUES:
             return "needs the values of its arrays"

@@ -22,7 +22,8 @@ from .._signature import code
 from .._signature.bytecode import names_in, nested_in
 from .._tree import nodes
 from .._tree.specs import atom
-from .._wrappers.wrapper import Wrapper
+from .._wrappers.access import backend_name
+from .._wrappers.wrapper import BackendWrapper
 
 _LIBRARIES = frozenset({"equinox", "jax", "jaxlib", "math", "optax", "penzai"})
 _BUILTINS = """
@@ -99,7 +100,7 @@ class _PurityCheck:
             return
         if cls is pz.Parameter or value is Ellipsis or self._is_harmless(value):
             return
-        if isinstance(value, Wrapper) and value._backend == "jax":
+        if isinstance(value, BackendWrapper) and backend_name(value) == "jax":
             return  # Its body is traced in any case.
         if cls is types.FunctionType and code.is_user_namespace(value.__globals__):
             yield from self._of_function(value)

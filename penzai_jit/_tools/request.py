@@ -1,6 +1,5 @@
 """Checks what the tools take: `(layer, args, kwargs)` or a selection."""
 
-import dataclasses
 import functools
 import gc
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,12 +9,11 @@ from penzai import pz
 
 from .._base.errors import expect
 from .._base.features import is_feature
-from .._signature.call import ROOT, Call, capture
+from .._call.steps import PreparedCall, Purpose
 from .._tree import nodes
-from .._tree.flatten import Mode
 from .._tree.places import Place, until
 from .._tree.variables import nnx_value, split_variable
-from .._wrappers.facade import Facade
+from .._wrappers.access import prepare, with_model_inside
 from .._wrappers.wrapper import Wrapper
 
 Keywords = Mapping[str, object] | None
@@ -24,18 +22,20 @@ Keywords = Mapping[str, object] | None
 def with_checked_arguments(model: Any, args: object, kwargs: object) -> Any:
     """The model to call, in the same wrappers, once it has checked its arguments."""
     if type(args) is not tuple or not isinstance(kwargs, Mapping | None):
-        return model  # `capture_request` explains what is wrong.
-    if not (isinstance(model, Facade) and type(model).__module__ == "penzai_jit"):
-        if is_feature(model):
-            return model._with_checked_arguments(args, kwargs or {})
-        return model
-    body = with_checked_arguments(model.body, args, kwargs)
-    return model if body is model.body else dataclasses.replace(model, body=body)  # type: ignore[type-var]
+        return model  # `prepare_request` explains what is wrong.
+
+    def checked(body: object) -> object:
+        if is_feature(body):
+            return body._with_checked_arguments(args, dict(kwargs or {}))
+        return body
+
+    return with_model_inside(model, checked)
 
 
-def capture_request(
-    tool: str, layer: object, args: object, kwargs: object, mode: Mode = Mode.CALL
-) -> Call:
+def prepare_request(
+    tool: str, layer: object, args: object, kwargs: object, *, purpose: Purpose
+) -> PreparedCall:
+    """Checks what the user has passed to a tool, and prepares that call."""
     if not isinstance(layer, Wrapper):
         raise TypeError(
             f"pj.{tool} takes a Jitted layer, not a {type(layer).__name__}.\n"
@@ -54,8 +54,7 @@ def capture_request(
         )
     are_names = all(isinstance(key, str) for key in kwargs or ())
     expect(are_names, "The keys of kwargs", "strings", list(kwargs or ()))
-    given = layer.body, layer.regions, args, dict(kwargs or {})
-    return capture(*given, ROOT, mode, layer.effects)
+    return prepare(layer, args, dict(kwargs or {}), purpose)
 
 
 def check_selection(tool: str, selection: object) -> None:

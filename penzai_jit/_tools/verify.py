@@ -18,6 +18,7 @@ from .._base.errors import expect
 from .._base.exports import pickled, public
 from .._base.tables import Table, Tabular
 from .._base.tracebacks import hiding_frames
+from .._call.steps import CHECKING, REWRITING, CapturedCall
 from .._graph import precision
 from .._graph.graph import Graph
 from .._interop.libraries.base import default_device
@@ -25,15 +26,14 @@ from .._signature.call import ROOT, Call, capture
 from .._signature.snapshot import Snapshot
 from .._signature.traced_code import NO_CODE
 from .._trace import regions, scope
-from .._trace.executor import Executor
-from .._trace.lookup import trace_for
 from .._trace.sandbox import Sandbox
 from .._tree import paths, variables
 from .._tree.flatten import is_array, is_key, is_numpy
 from .._tree.patches import IN_PLACE
 from .._tree.places import Place
-from .._wrappers.wrapper import Wrapper, unwrap
-from .request import Keywords, capture_request
+from .._wrappers.access import backend_name, prepare
+from .._wrappers.wrapper import BackendWrapper, Wrapper, unwrap
+from .request import Keywords, prepare_request
 
 # By the size of the float in bytes. Compiled code fuses and reorders operations, and a
 # deep model compounds the rounding.
@@ -97,7 +97,7 @@ def verify(
     64 bits to 32 costs.
 
     Args:
-        layer: A `Jitted` or an adapter.
+        layer: A `Jitted`, a `Bucketed` or an adapter.
         args: The positional arguments, as a tuple.
         kwargs: The keyword arguments.
         rtol: By default 1e-4 for float32, 1e-9 for float64 and 0.05 for 16-bit floats,
@@ -113,22 +113,27 @@ def verify(
         expect(is_number or value is None, name, "None or a number", value)
         ok = value is None or value >= 0
         expect(ok, name, "None or at least 0", value, error=ValueError)
-    call = capture_request("verify", layer, args, kwargs)
+    prepared = prepare_request("verify", layer, args, kwargs, purpose=CHECKING)
+    # The wrapper's own trace may be of padded arguments, unlike the eager run.
+    unpadded = prepare(layer, prepared.args, prepared.kwargs, REWRITING).capture()
+    call = unpadded.call
     if any(isinstance(array, jax.Ref) for array in call.arrays):
         raise TypeError(
             "pj.verify cannot take a `jax.Ref`: both runs would write to it.\n"
             "Verify a function that makes the reference itself, with `jax.new_ref`."
         )
-    executor, given = layer._executor(), _Tolerance(rtol, atol)
+    tolerance = _Tolerance(rtol, atol)
+    captured = prepared.capture()
     wide = _wide_inputs(call)
-    outcome = _compare(call, executor, given, {i: x for i, (_, x) in wide.items()})
+    eager_inputs = {position: data for position, (_, data) in wide.items()}
+    outcome = _compare(captured, call, tolerance, eager_inputs=eager_inputs)
     if outcome.ok:
         return outcome
-    if wide and _compare(call, executor, given).ok:  # It agrees on the narrowed inputs.
+    if wide and _compare(captured, call, tolerance).ok:  # It agrees once narrowed.
         names = " and ".join(f"{path} ({x.dtype})" for path, x in wide.values())
         detail = f"{outcome.detail}, as JAX narrows {names} to 32 bits"
         return dataclasses.replace(outcome, path=ROOT, detail=detail)
-    return dataclasses.replace(outcome, path=_first_bad_region(call, executor, given))
+    return dataclasses.replace(outcome, path=_first_bad_region(unpadded, tolerance))
 
 
 def _wide_inputs(call: Call) -> dict[int, tuple[str, np.ndarray]]:
@@ -150,16 +155,21 @@ class _Tolerance(NamedTuple):
 
 
 def _compare(
+    captured: CapturedCall,
     call: Call,
-    executor: Executor,
     given: _Tolerance,
+    *,
     eager_inputs: Mapping[int, Any] = {},
 ) -> Verification:
+    """Compares a wrapper's captured call with an eager run of `call`."""
     with settings.config(enabled=True, on_retrace="allow", post_hook=None):
-        trace = trace_for(call, ROOT, executor)
-        outputs = executor.run(trace, call)
-    result, writes = trace.results.build(call, outputs)
+        traced = captured.trace()
+        outputs = traced.run()
+    result, writes = traced.outcome(outputs)
+    trace = traced.trace
 
+    if call is not traced.call:
+        call.snapshot(trace.traced)
     inputs = [eager_inputs.get(i, x) for i, x in enumerate(call.arrays)]
     sandbox = Sandbox(call, inputs, trace.pinned)
     with settings.config(enabled=False, post_hook=None):
@@ -254,29 +264,34 @@ def _array_error(ours: Any, eager: Any, tolerance: _Tolerance) -> tuple[float, b
     return error, bool((gaps <= allowed).all())
 
 
-def _first_bad_region(call: Call, executor: Executor, given: _Tolerance) -> str:
+def _first_bad_region(whole: CapturedCall, tolerance: _Tolerance) -> str:
     """Runs the body eagerly and checks each region on the inputs that it gets there."""
+    call = whole.call
     sites = regions.choose(call.body.tree, call.body.regions or "auto", wrappers=True)
     sandbox = Sandbox(call, call.arrays)
-    found: list[str] = []
+    bad_paths: list[str] = []
 
-    def check(layer: Any, args: Args, kwargs: Kwargs) -> object:
+    def captured_alone(layer: object, args: Args, kwargs: Kwargs) -> CapturedCall:
+        if not isinstance(layer, BackendWrapper):
+            region_call = capture(layer, regions.NESTED, args, kwargs)
+            return CapturedCall(region_call, whole.executor)
+        captured = prepare(layer, args, kwargs, REWRITING).capture()
+        if backend_name(layer) == "jax":  # It becomes part of the outer one's graph.
+            return CapturedCall(captured.call, whole.executor)
+        return captured
+
+    def check(layer: object, args: Args, kwargs: Kwargs) -> object:
         path = inside.path + inside.path_of(layer)
-        if not found and not is_transformed():
-            is_wrapper = isinstance(layer, Wrapper)
-            body = layer.body if is_wrapper else layer
-            option = layer.regions if is_wrapper else regions.NESTED
-            part = capture(body, option, args, kwargs)
-            is_adapter = is_wrapper and layer._backend != "jax"
-            runner = layer._executor() if is_adapter else executor
+        if not bad_paths and not is_transformed():
+            part = captured_alone(layer, args, kwargs)
             with scope.active.holding(None):
-                if not _compare(part, runner, given).ok:
-                    if is_wrapper:
-                        path += _first_bad_region(part, runner, given)
-                    found.append(path)
+                if not _compare(part, part.call, tolerance).ok:
+                    if isinstance(layer, BackendWrapper):
+                        path += _first_bad_region(part, tolerance)
+                    bad_paths.append(path)
         return scope.plain(layer)(*args, **kwargs)
 
     inside = scope.Scope(ROOT, sites, check)
     with settings.config(enabled=False, post_hook=None):
         inside.run(sandbox.body, sandbox.run)
-    return found[0] if found else ROOT
+    return bad_paths[0] if bad_paths else ROOT

@@ -57,9 +57,16 @@ def _capture(
     """None if the layer is to run as an ordinary part of its parent."""
     option, path = GLUE if step in outer.glue else NESTED, outer.path + step
     try:
-        given = layer, option, args, kwargs, path, Mode.REGION
         likely = patterns.recent.get((Mode.REGION, type(layer)))
-        call = capture(*given, likely_body=likely)
+        call = capture(
+            layer,
+            option,
+            args,
+            kwargs,
+            path=path,
+            mode=Mode.REGION,
+            body_pattern=likely,
+        )
     except (EffectBoundaryError, NotATreeError) as error:
         _log_side_effect(outer, step, type(layer), str(error).partition("\n")[0], 0)
         return None
@@ -85,7 +92,7 @@ def _call_block(outer: Scope, step: str, call: Call) -> object:
         return _run_inline(outer, step, call)
     if not trace.is_glue and (reordered := axis_order.in_result_order(call, trace)):
         own = call.arrays[: len(call.arrays) - len(call.flat.arrays)]
-        usual = Call(call.body, own, reordered, call.kwargs, Mode.REGION)
+        usual = Call(call.body, own, reordered, call.kwargs, mode=Mode.REGION)
         other = _find_or_trace(outer, step, usual)
         if other and other.results.has_layout_of(trace.results):
             call, trace = usual, other

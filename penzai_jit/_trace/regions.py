@@ -5,10 +5,11 @@ been compiled. So "auto" takes a model's repeated blocks, and nothing smaller.
 """
 
 import collections
+import copy
 import types
 import typing
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from penzai import pz
 
@@ -36,6 +37,7 @@ _GROUPING = frozenset(
     {"BranchAndAddTogether", "BranchAndMultiplyTogether", "Checkpointed", "DropoutMLP"}
     | {"CheckedSequential", "MLP", "NamedGroup", "Residual", "Sequential"}
 )
+AnyWrapper = TypeVar("AnyWrapper")
 _MIN_SIMILARITY = 0.75
 _MAX_BASIC_LAYERS = 5
 _Inventory = collections.Counter[Hashable]
@@ -48,6 +50,16 @@ class Boundary:
     body: Callable[..., Any]
     regions: Regions
     effects: EffectMode
+
+
+def with_body(wrapper: AnyWrapper, body: object) -> AnyWrapper:
+    """A wrapper of the same class and options, around another body.
+
+    It calls no constructor, because a user's subclass may have one of its own.
+    """
+    new = copy.copy(wrapper)
+    vars(new)["body"] = body
+    return new
 
 
 def _class_of(layer: Any) -> type:

@@ -108,7 +108,6 @@ class Trace:
         """A copy with another graph, for an executor to run."""
         new = copy.copy(self)
         new.graph, new.products = graph, {}
-        vars(new).pop("_region_call", None)
         return new
 
     def with_graph(self, graph: Graph) -> "Trace":
@@ -117,15 +116,21 @@ class Trace:
         new._constants, new.closure_arrays = [], []
         return new
 
+    def with_constants(self, constants: Arrays) -> "Trace":
+        """A copy that shares its programs, and has these inputs after the call's."""
+        new = copy.copy(self)
+        new._constants = list(constants)
+        new.closure_arrays = []
+        return new
+
     def product(self, key: Hashable, make: Callable[[], T]) -> T:
         """What an executor needs to run this trace, made once for each `key`."""
         return self.products.get(key) or self.products.setdefault(key, make())
 
     def stage(self, call: Call) -> Arrays:
         """The outputs under a JAX transformation, to which this adds a region call."""
-        return self._region_call.run(self.inputs(call))
+        return self.product(Plan, self._region_call).run(self.inputs(call))
 
-    @functools.cached_property
     def _region_call(self) -> Plan:
         if self.is_glue:
             return as_glue(self.graph)

@@ -1,14 +1,12 @@
 """The `Bucketed` layer, which pads inputs so that many lengths share one executable.
 
-This module chooses the size. `padded_run.py` runs a trace at that size, and
-`shared_trace.py` spares known layers a trace for each length.
+This module chooses the size. `_padding/` runs a trace at that size.
 """
 
-import dataclasses
 import math
 import numbers
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from penzai import pz
 
@@ -19,26 +17,22 @@ from .._base.exports import public
 from .._base.fields import option, static_field
 from .._base.internals import transformations
 from .._base.tracebacks import hiding_frames
-from .._call.driver import driver_of
-from .._padding.executor import PaddingExecutor
-from .._padding.shared_trace import call_on_shared_trace
-from .._signature.call import ROOT, check_callable
-from .._trace import history
-from .._trace.executor import Executor
+from .._call.steps import CALLING, PreparedCall, Purpose
+from .._padding.executor import Padding
+from .._padding.shared_trace import with_padding
+from .._signature.call import ROOT
+from .._trace import scope
+from .._trace.regions import with_body
 from .._tree import paths
 from .._tree.named import length_of, root_of
-from .facade import Facade, with_edit_advice
+from .access import is_plain_wrapper, prepare
+from .facade import with_edit_advice
 from .jitted import Jitted
-from .wrapper import Wrapper, WrapperClass, introduce_to_nnx
+from .state import state_of
+from .wrapper import Wrapper, drive
 
 _SMALLEST = 16
 _DERIVATIVES = frozenset({"JVPTrace", "LinearizeTrace"})
-
-
-class _Padding(NamedTuple):
-    axis: str
-    length: int
-    added: int
 
 
 def default_size(length: int) -> int:
@@ -56,10 +50,35 @@ def _can_pad() -> bool:
     return transformations() <= _DERIVATIVES and not settings.runs_eagerly()
 
 
+def _sorted_sizes(sizes: object) -> tuple[int, ...]:
+    listed = [*sizes] if isinstance(sizes, Iterable) else []
+    are_positive = all(isinstance(x, numbers.Integral) and int(x) > 0 for x in listed)
+    expect(
+        listed and are_positive,
+        "sizes",
+        "some positive integers",
+        sizes,
+        error=ValueError,
+    )
+    return tuple(sorted(set(map(int, listed))))
+
+
+def _padded_call(
+    inner: Wrapper,
+    paddings: list[Padding],
+    args: Args,
+    kwargs: Kwargs,
+    purpose: Purpose,
+) -> PreparedCall:
+    # Padding copies the arrays, so donating them would gain nothing.
+    prepared = prepare(inner, args, kwargs, purpose._replace(may_donate=False))
+    return with_padding(prepared, paddings, may_share_trace=purpose.may_share_trace)
+
+
 @public
 @with_edit_advice
 @pz.pytree_dataclass
-class Bucketed(Facade, pz.nn.Layer, metaclass=WrapperClass):
+class Bucketed(Wrapper, pz.nn.Layer):
     """Pads an axis to one of a few sizes, so that a new length needs no compile.
 
     It gives the body's own answer, for any body. The compiled program is padded, and
@@ -67,7 +86,7 @@ class Bucketed(Facade, pz.nn.Layer, metaclass=WrapperClass):
     padded, such as a NumPy hook, runs at the true length, with one warning about speed.
 
     Attributes:
-        body: The model to call, usually a `Jitted` one.
+        body: The model to call. One that is not a wrapper is compiled as by `Jitted`.
         axis: The name of the axis to pad.
         sizes: The lengths to pad to. A longer input is an error. The default is 16, 32,
             48, 64, 96, 128 and so on, up to the body's `metadata.max_positions`.
@@ -83,36 +102,39 @@ class Bucketed(Facade, pz.nn.Layer, metaclass=WrapperClass):
     sizes: tuple[int, ...] | None = option(None)
 
     def __post_init__(self) -> None:
-        check_callable(self.body, ROOT)
-        introduce_to_nnx(self)
+        super().__post_init__()
         expect(isinstance(self.axis, str), "axis", "the name of an axis", self.axis)
         if self.sizes is not None:
-            sizes = [*self.sizes] if isinstance(self.sizes, Iterable) else []
-            ok = sizes and all(isinstance(x, numbers.Integral) and x > 0 for x in sizes)
-            expect(ok, "sizes", "some positive integers", self.sizes, "", ValueError)
-            object.__setattr__(self, "sizes", tuple(sorted(set(map(int, sizes)))))
+            object.__setattr__(self, "sizes", _sorted_sizes(self.sizes))
 
     @hiding_frames
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        paddings, wrapper = self._paddings(args, kwargs)
-        if not paddings:
+        paddings, inner = self._paddings(args, kwargs)
+        if paddings:
+            return drive(_padded_call(inner, paddings, args, kwargs, CALLING))
+        if scope.active.value:  # An outer wrapper compiles it, and has its regions.
             return self.body(*args, **kwargs)
-        # While `bucketing` is set, traces for new lengths do not count towards the
-        # warning that recommends `Bucketed`.
-        with history.bucketing.holding(True):
-            if len(paddings) == 1:
-                axis, _, padding = paddings[0]
-                if found := call_on_shared_trace(wrapper, args, kwargs, axis, padding):
-                    return found[0]
-            executor = self._executor_for(args, kwargs)
-            return driver_of(wrapper).call(wrapper, executor, args, kwargs)
+        return self._wrapped_body()(*args, **kwargs)
 
-    def _for_method(self, name: str) -> "Bucketed":
-        body: Any = self.body
-        own = (
-            body._for_method(name) if isinstance(body, Facade) else getattr(body, name)
-        )
-        return dataclasses.replace(self, body=own)
+    def _prepare(self, args: Args, kwargs: Kwargs, purpose: Purpose) -> PreparedCall:
+        paddings, inner = self._paddings(args, kwargs)
+        if paddings:
+            return _padded_call(inner, paddings, args, kwargs, purpose)
+        return prepare(inner, args, kwargs, purpose)
+
+    def _wrapped_body(self) -> Wrapper:
+        """The body if it is a plain wrapper, or else one `Jitted` for all calls."""
+        if is_plain_wrapper(self.body):
+            return self.body
+        derived = state_of(self).derived
+        if "__call__" not in derived or derived["__call__"].body is not self.body:
+            derived["__call__"] = Jitted(self.body)
+        return derived["__call__"]
+
+    def _for_method(self, name: str) -> Wrapper:
+        if isinstance(self.body, Wrapper):
+            return with_body(self, self.body._for_method(name))
+        return super()._for_method(name)
 
     def _call_method(self, name: str, args: Args, kwargs: Kwargs) -> object:
         leaves = root_of((args, kwargs)).leaves()
@@ -120,29 +142,17 @@ class Bucketed(Facade, pz.nn.Layer, metaclass=WrapperClass):
             return getattr(self.body, name)(*args, **kwargs)
         return self._for_method(name)(*args, **kwargs)
 
-    def _paddings(self, args: Args, kwargs: Kwargs) -> tuple[list[_Padding], Wrapper]:
+    def _paddings(self, args: Args, kwargs: Kwargs) -> tuple[list[Padding], Wrapper]:
         """How to pad the axis of each nested `Bucketed`, and the wrapper inside."""
-        layer: Any = self
+        layer: Wrapper = self
         paddings = []
         while isinstance(layer, Bucketed):
             length = layer._length(args, kwargs)
             size = layer._size(length)
             if length and size > 1 and _can_pad():
-                paddings.append(_Padding(layer.axis, length, size - length))
-            layer = layer.body
-        # A user's subclass of a wrapper may do more in its `__call__`.
-        is_ours = isinstance(layer, Wrapper) and type(layer).__module__ == "penzai_jit"
-        return paddings, layer if is_ours else Jitted(layer)
-
-    def _executor_for(self, args: Args, kwargs: Kwargs) -> Executor:
-        """Returns the executor that pads the traces of this call's true lengths."""
-        paddings, wrapper = self._paddings(args, kwargs)
-        executor = wrapper._executor()
-        for axis, length, padding in paddings:
-            # In a trace, an axis with one entry cannot be told from a broadcast one.
-            if length > 1:
-                executor = PaddingExecutor(executor, axis, padding)
-        return executor
+                paddings.append(Padding(layer.axis, length, added=size - length))
+            layer = layer._wrapped_body()
+        return paddings, layer
 
     def _length(self, args: Args, kwargs: Kwargs) -> int:
         """Returns the axis's length, which must be the same in all the arguments."""

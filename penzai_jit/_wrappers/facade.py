@@ -1,6 +1,5 @@
 """Makes a wrapper look like its body, by forwarding attributes, items and metadata."""
 
-import copy
 import dataclasses
 import functools
 import inspect
@@ -13,6 +12,7 @@ from .._base.aliases import Args, Kwargs
 from .._base.features import Feature, FeatureRole
 from .._base.internals import NNX_TABLE_ID, is_nnx_capture
 from .._signature import askers
+from .._trace.regions import with_body
 from .._tree import nodes
 from .._tree.flatten import is_array
 from .._tree.places import Place
@@ -60,6 +60,7 @@ class Facade(Feature):
     __slots__ = ()
     body: Any
     _lower: Callable[..., object]
+    __call__: Callable[..., Any]
     _call_method: Callable[[str, Args, Kwargs], object]
 
     def __init_subclass__(cls, **options: object) -> None:
@@ -79,8 +80,10 @@ class Facade(Feature):
         # would recurse into this method.
         if "body" in (state := self.__dict__):
             body = state["body"]
-            if name == "lower" and hasattr(type(self), "_lower"):
-                # If the body has an attribute named `lower`, ours must not hide it.
+            if name == "lower":
+                # If the model has an attribute named `lower`, ours must not hide it.
+                while issubclass(type(body), Facade):
+                    body = body.body
                 return getattr(body, name, self._lower)
             if not name.startswith("_") and _is_own_method(body, name):
                 return types.MethodType(
@@ -153,12 +156,9 @@ class Facade(Feature):
             isinstance(instance, type) or _is_method(self.body)
         ):
             return self
-        body, bound = self.body, copy.copy(self)
-        if isinstance(body, Facade):
-            vars(bound)["body"] = body.__get__(instance)
-        else:
-            vars(bound)["body"] = types.MethodType(body, instance)
-        return bound
+        if isinstance(self.body, Facade):
+            return with_body(self, self.body.__get__(instance))
+        return with_body(self, types.MethodType(self.body, instance))
 
 
 def with_edit_advice(cls: type[T]) -> type[T]:

@@ -9,13 +9,13 @@ from .._base.aliases import DonateMode, EffectMode, Regions
 from .._base.exports import public
 from .._base.fields import option
 from .facade import with_edit_advice
-from .wrapper import Wrapper
+from .wrapper import BackendWrapper
 
 
 @public
 @with_edit_advice
 @pz.pytree_dataclass
-class Jitted(Wrapper, pz.nn.Layer):
+class Jitted(BackendWrapper, pz.nn.Layer):
     """Runs `body` compiled, and stays a model that can be inspected and edited.
 
     Call it as you would call the body. The wrapper has the body's signature, name,

@@ -1,21 +1,15 @@
 """What `pj.lower` returns: a call's XLA programs, to inspect or compile in advance."""
 
-import collections
 import copy
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, cast
 
-import jax
-
-from .._call.driver import driver_of
-from .._signature.call import ROOT, Call
-from .._trace.executor import Executor
-from .._trace.lookup import trace_for
-from .._trace.regions import Boundary
+from .._call.steps import PreparedCall
 from .._trace.trace import Trace
 from .._xla.compile import Job, compile_all, jobs_of
 from .._xla.executor import Xla
+from .state import CompiledCall, HasState, state_of
 
 
 class Program:
@@ -64,19 +58,6 @@ class Program:
         return f"{paths[0]}{others}: {size} operations, {state}"
 
 
-class _Compiled(NamedTuple):
-    """A call's executables and how often each runs. It holds none of the arrays."""
-
-    runs: list[tuple[jax.stages.Compiled, int]]
-
-    def cost_analysis(self) -> dict[str, float]:
-        totals: dict[str, float] = collections.defaultdict(float)
-        for compiled, count in self.runs:
-            for name, value in dict(compiled.cost_analysis() or {}).items():
-                totals[name] += value * count
-        return dict(totals)
-
-
 class Lowering:
     """All the XLA programs that one call of a wrapper would run.
 
@@ -84,8 +65,13 @@ class Lowering:
         programs: Each distinct `Program`, in order of first use.
     """
 
-    def __init__(self, layer: Boundary, trace: Trace, jobs: Sequence[Job]) -> None:
-        self._layer, self._trace, self._jobs = layer, trace, jobs
+    def __init__(
+        self, wrapper: HasState, *, inner: HasState, trace: Trace, jobs: Sequence[Job]
+    ) -> None:
+        self._wrapper = wrapper
+        self._inner = inner  # The one in it that traces, which may be itself.
+        self._trace = trace
+        self._jobs = jobs
         self.programs = tuple(map(Program, jobs))
 
     def as_text(self) -> str:
@@ -104,27 +90,32 @@ class Lowering:
         """
         compile_all(self._jobs)
         runs = [(x.executable.compiled[x.key], len(x.paths)) for x in self._jobs]
-        layer, compiled = self._layer, _Compiled(runs)
-        # Without this, treescope would still show the wrapper as "not called yet".
-        driver_of(layer).last_trace = weakref.ref(self._trace)
-        if driver_of(layer).compiled not in (None, compiled):
-            layer = copy.copy(layer)
-            driver_of(layer).last_trace = weakref.ref(self._trace)
-        driver_of(layer).compiled = compiled
-        return layer
+        compiled = CompiledCall(runs)
+        wrapper = self._wrapper
+        if state_of(wrapper).compiled not in (None, compiled):
+            wrapper = copy.copy(wrapper)
+        state_of(wrapper).compiled = compiled
+        # Without this, treescope would still show them as "not called yet".
+        for layer in self._inner, wrapper:
+            state_of(layer).driver.capturer.last_trace = weakref.ref(self._trace)
+        return wrapper
 
     def __repr__(self) -> str:
         count = f"programs: {len(self.programs)}"
         return "\n  ".join([count, *map(repr, self.programs)])
 
 
-def lowering(layer: Boundary, executor: Executor, call: Call) -> Lowering:
-    """Traces and lowers a call of the wrapper `layer`, without running it."""
-    if not isinstance(executor, Xla):
+def lowering(wrapper: HasState, prepared: PreparedCall) -> Lowering:
+    """Traces and lowers a call of a wrapper, without running it."""
+    captured = prepared.capture()
+    inner = cast(HasState, prepared.wrapper)
+    if not prepared.executor.uses_xla:
         raise TypeError(
-            f"pj.lower shows XLA's programs, and {type(layer).__name__} has none.\n"
+            f"pj.lower shows XLA's programs, and {type(inner).__name__} has none.\n"
             'Pass `pj.swap_backend(layer, "jax")`.'
         )
-    trace = trace_for(call, ROOT, executor)
-    jobs = jobs_of(executor.linked(trace), trace.inputs(call))
-    return Lowering(layer, trace, jobs)
+    traced = captured.trace()
+    on_xla = traced.on_backend()
+    linked = cast(Xla, on_xla.executor).linked(on_xla.trace)
+    jobs = jobs_of(linked, on_xla.inputs)
+    return Lowering(wrapper, inner=inner, trace=traced.trace, jobs=jobs)

@@ -6,6 +6,7 @@ Rendering only reads the tree and the wrapper's last trace. It never traces or c
 import dataclasses
 import itertools
 import re
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -13,17 +14,22 @@ from treescope import formatting_util
 from treescope import rendering_parts as parts
 
 from .._base.aliases import Renderer
-from .._call.driver import Driver
 from .._signature.body import capture_body
 from .._signature.call import ROOT
 from .._trace import cache, regions
+from .._trace.trace import Trace
 from .._tree.flatten import BadLeafError, Mode
 
 _INDEXED = re.compile(r"(.*)\[(\d+)\]")
 
 
 def render(
-    wrapper: Any, backend: str, driver: Driver, path: str | None, renderer: Renderer
+    wrapper: regions.Boundary,
+    *,
+    backend: str,
+    last_trace: weakref.ref[Trace] | None,
+    path: str | None,
+    renderer: Renderer,
 ) -> object:
     """Renders a wrapper with a summary such as `# jax, 24 regions, compiled`."""
     # Displaying a `pz.Selection` puts marker nodes in the tree, on which the user's
@@ -34,7 +40,7 @@ def render(
     except Exception as error:
         sites, count = [], f"regions unknown ({type(error).__name__})"
     made = "compiled" if backend == "jax" else "lowered"
-    summary = f" # {backend}, {count}, {_status(wrapper, driver, made)}"
+    summary = f" # {backend}, {count}, {_status(wrapper, last_trace, made)}"
     runs = _as_slices([ROOT + site.path for site in sites])
     lines = [f"# region: {run}" for run in runs]
     return render_with(wrapper, summary, lines, path, renderer)
@@ -70,14 +76,16 @@ def render_with(
     )
 
 
-def _status(wrapper: Any, driver: Driver, made: str) -> str:
+def _status(
+    wrapper: regions.Boundary, last_trace: weakref.ref[Trace] | None, made: str
+) -> str:
     """Says whether the wrapper's last trace is still cached and still matches its body.
 
     `made` is the word for a trace that is ready to run: "compiled" or "lowered".
     """
-    if driver.last_trace is None:
+    if last_trace is None:
         return "not called yet"
-    trace = driver.last_trace()
+    trace = last_trace()
     if not (signature := trace and cache.signature_of(trace)):
         return f"no longer {made}"
     try:

@@ -8,13 +8,13 @@ from .._base.aliases import DonateMode, EffectMode, Regions
 from .._base.exports import named_in
 from .._base.fields import option
 from .facade import with_edit_advice
-from .wrapper import Wrapper
+from .wrapper import BackendWrapper
 
 
 @named_in("penzai_jit.v1")
 @with_edit_advice
 @pz.pytree_dataclass
-class Jitted(Wrapper, pz.Layer):
+class Jitted(BackendWrapper, pz.Layer):
     """`penzai_jit.Jitted` as a V1 layer, with its body's input and output structure.
 
     Examples:

@@ -22,6 +22,8 @@ from .reuse import Schedule
 class Xla(Executor):
     """Links and compiles a trace on its first run. A run returns once it is queued."""
 
+    uses_xla = True
+
     def __init__(self, reuses: bool = False) -> None:
         self.reuses = reuses
 

@@ -19,7 +19,7 @@ import pytest
 from penzai import pz
 
 import penzai_jit as pj
-from penzai_jit._call.driver import driver_of
+from penzai_jit._wrappers.state import state_of
 
 from ..helpers import (
     Apply,
@@ -484,9 +484,9 @@ def test_a_registered_node_that_is_unchanged_needs_no_new_capture():
     box = Box(ones() * 2)
     jitted = pj.Jitted(Apply(lambda x, box, _: x * box.scale, box))
     check(jitted, ones()), check(jitted, ones())
-    captured = driver_of(jitted).body
+    captured = state_of(jitted).driver.capturer.body
     check_often(jitted, ones())
-    assert driver_of(jitted).body is captured
+    assert state_of(jitted).driver.capturer.body is captured
     assert_follows(jitted, lambda: setattr(box, "scale", ones() * 3))
 
 

@@ -34,7 +34,7 @@ from ..._tree.patches import IN_PLACE
 from ..._tree.places import Place
 from ..._tree.templates import Slot, filled
 from ..._tree.variables import split_with_values
-from ..._wrappers.wrapper import Wrapper
+from ..._wrappers.wrapper import BackendWrapper
 from ..computation import Target
 from ..executor import computation_of
 from .autograd import Autograd, uncompiled
@@ -208,7 +208,7 @@ class JaxModule(torch.nn.Module):
             return placeholders[-1]
 
         args, kwargs = _map(restore, arguments)
-        while isinstance(body, Wrapper):
+        while isinstance(body, BackendWrapper):
             body = body.body
         regions = _option(layer, "regions", "auto")
         plain = WithoutNames(body, **self._axes)
@@ -270,7 +270,9 @@ def _is_plain(tree: object) -> bool:
 
 
 def _option(layer: object, name: str, default: object) -> Any:
-    return vars(layer).get(name, default) if isinstance(layer, Wrapper) else default
+    return (
+        vars(layer).get(name, default) if isinstance(layer, BackendWrapper) else default
+    )
 
 
 def _is_marker(node: Any) -> bool:

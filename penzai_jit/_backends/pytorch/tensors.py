@@ -17,7 +17,6 @@ from ..._interop.libraries.base import Library, explaining_lack_of_memory
 from ..._interop.libraries.torch import NUMPY_DTYPES, TORCH_DTYPES
 from ..._signature.call import Call
 from ..._trace.trace import Trace
-from ..._tree.flatten import Mode
 from ..._tree.places import Place
 from ..computation import Target
 from ..executor import AdapterExecutor, ConvertedWeights, computation_of
@@ -80,8 +79,6 @@ def as_state(lib: Library, x: Tensor, aval: Aval) -> jax.Array:
 
 class TensorExecutor(AdapterExecutor):
     """Runs one call whose arguments hold `tensors`, and answers with tensors."""
-
-    mode = Mode.ABSTRACT
 
     def __init__(
         self, target: Target, weights: ConvertedWeights, tensors: Sequence[Tensor]

@@ -14,7 +14,7 @@ from ..._tree.flatten import is_array
 from ..._tree.places import Place
 from ..._tree.templates import Slot
 from ..._tree.variables import kind_of, split_with_values
-from ..._wrappers.wrapper import Wrapper
+from ..._wrappers.wrapper import BackendWrapper
 
 Role = Literal["trained", "frozen", "buffer"]
 
@@ -68,7 +68,7 @@ def _name_and_role(leaf: Place) -> tuple[str, Role]:
             role = "buffer" if is_state or isinstance(node, pz.Struct) else "trained"
         if nodes.is_nnx_variable_type(type(node)):
             role = "buffer" if kind_of(node).is_state else "trained"
-        if not isinstance(node, (Wrapper, pz.nx.NamedArrayBase)):
+        if not isinstance(node, (BackendWrapper, pz.nx.NamedArrayBase)):
             words.append(re.sub(r"""^\.|^\[['"]?|['"]?\]$""", "", place.step))
     return ".".join(itertools.dropwhile(operator.not_, words)), role
 

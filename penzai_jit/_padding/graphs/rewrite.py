@@ -44,14 +44,16 @@ class Widening(NamedTuple):
     """How to pad a graph.
 
     Attributes:
-        excess: How many entries to add to each padded dimension. It is 0 for a graph
-            that was traced with its padding, and only needs the masks.
+        excess: How many entries to add to each padded dimension.
         keeps_rules: Whether the result may be differentiated. A function with a custom
             derivative then keeps its true length, since we cannot pad that rule.
+        masks_only: Whether the graph was traced with its padding. `excess` is then 0,
+            and the equations that need no mask stay as they are.
     """
 
     excess: int
     keeps_rules: bool
+    masks_only: bool = False
 
 
 class Obstacle(NamedTuple):
@@ -68,7 +70,7 @@ class PaddedGraph:
         graph: Takes the number of entries that are padding, and then the old inputs.
         input_axes: The padded dimensions of each of the old inputs.
         output_axes: The same for each output.
-        obstacles: The equations that are not padded. They need a positive `excess`.
+        obstacles: The equations that are not padded. They need the true length.
     """
 
     def __init__(self, graph: Graph, groups: Groups, how: Widening) -> None:
@@ -109,7 +111,8 @@ class PaddedGraph:
                 for label, role in dimensions.labels[index].roles.items()
                 if dimensions.of_label(index, label) in self._groups
             }
-            is_widened = self._how.excess and any([*operand_axes, *result_axes])
+            is_padded = any([*operand_axes, *result_axes])
+            is_widened = is_padded and not self._how.masks_only
             if not (any(roles.values()) or is_widened):
                 return alone(eqn)(*operands)
             shapes = list(map(self._wide_shape, eqn.outvars, result_axes))

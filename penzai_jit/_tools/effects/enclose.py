@@ -4,8 +4,10 @@ from typing import Any, NamedTuple
 
 from ..._base.exports import public
 from ..._base.sequences import are_identical
+from ..._trace.regions import with_body
 from ..._tree.places import Place, naming_cycles
-from ..._wrappers.wrapper import Wrapper
+from ..._wrappers.access import backend_name
+from ..._wrappers.wrapper import BackendWrapper
 from .survey import is_handler, is_reference
 
 
@@ -13,7 +15,7 @@ class _Moved(NamedTuple):
     tree: object
     open_ids: frozenset[str] = frozenset()
     """The handlers above `tree` that something in it refers to."""
-    travelling: tuple[Wrapper, ...] = ()
+    travelling: tuple[BackendWrapper, ...] = ()
     """The wrappers that were taken out of `tree` and have yet to be put back."""
 
 
@@ -46,16 +48,21 @@ def _enclose(place: Place, outer_ids: frozenset[str]) -> _Moved:
     travelling = tuple(wrapper for part in moved for wrapper in part.travelling)
     new = [part.tree for part in moved]
 
-    if isinstance(node, Wrapper):
+    if isinstance(node, BackendWrapper):
         if open_ids:
             return _Moved(new[0], open_ids, (node, *travelling))
-        if isinstance(new[0], Wrapper) and not isinstance(node.body, Wrapper):
+        if isinstance(new[0], BackendWrapper) and not isinstance(
+            node.body, BackendWrapper
+        ):
             new = [new[0].body]  # One arrived at the handler that this one holds.
     if not are_identical(new, parts.children):
         node = parts.join(new)
     if travelling and not open_ids:
         from ..._wrappers.v1_jitted import Jitted
 
-        cls: Any = Jitted if travelling[0]._backend == "jax" else type(travelling[0])
-        return _Moved(cls(**vars(travelling[0]) | {"body": node}))
+        first = travelling[0]
+        if backend_name(first) != "jax":
+            return _Moved(with_body(first, node))
+        # A handler is a V1 layer, and so needs V1's wrapper.
+        return _Moved(Jitted(**vars(first) | {"body": node}))
     return _Moved(node, open_ids, travelling)

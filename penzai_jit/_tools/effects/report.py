@@ -14,7 +14,7 @@ from ..._base.tables import Table, Tabular
 from ..._trace import regions
 from ..._tree import effects, nodes
 from ..._tree.places import Place, naming_cycles
-from ..._wrappers.wrapper import Wrapper
+from ..._wrappers.wrapper import BackendWrapper
 from .survey import handler_of, is_reference, survey, wrappers_above
 
 Status = Literal["contained", "crossing", "unhandled", "broken", "refused"]
@@ -147,7 +147,7 @@ def effect_report(tree: object) -> EffectReport:
 def _entries(tree: object) -> Iterator[Entry]:
     region_paths: set[str] = set()
     for place in survey(tree):
-        if isinstance(node := place.node, Wrapper):
+        if isinstance(node := place.node, BackendWrapper):
             sites = regions.choose(node.body, node.regions)
             region_paths |= {place.path, *(f"{place.path}.body{s.path}" for s in sites)}
         elif entry := _entry(place):

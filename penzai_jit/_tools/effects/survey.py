@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ..._tree import nodes
 from ..._tree.places import Place
-from ..._wrappers.wrapper import Wrapper
+from ..._wrappers.wrapper import BackendWrapper
 
 
 def survey(tree: object) -> Iterator[Place]:
@@ -33,4 +33,6 @@ def handler_of(reference: Place) -> Place | None:
 def wrappers_above(place: Place, handler: Place | None = None) -> tuple[str, ...]:
     """The paths of the wrappers between a handler, or else the root, and a place."""
     between = place.lineage()[len(handler.route) if handler else 0 : -1]
-    return tuple(above.path for above in between if isinstance(above.node, Wrapper))
+    return tuple(
+        above.path for above in between if isinstance(above.node, BackendWrapper)
+    )

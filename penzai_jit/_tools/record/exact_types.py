@@ -5,7 +5,6 @@ A tap usually comes with a holder or a subclass, as `pj.after` makes it. That pa
 So such a model keeps its own layers, and their calls are intercepted as a region's are.
 """
 
-import copy
 import dis
 import functools
 import types
@@ -25,10 +24,9 @@ from ..._signature.foreign_state import is_defined_in_python
 from ..._signature.snapshot import Snapshot
 from ..._signature.traced_code import NO_CODE, TracedCode
 from ..._trace import scope
-from ..._trace.regions import RegionPlace
+from ..._trace.regions import Boundary, RegionPlace, with_body
 from ..._tree import nodes
 from ..._tree.places import Route, follow
-from ..._wrappers.wrapper import Wrapper
 from .taps import Tap
 
 _BLIND_PACKAGES = ("builtins", "collections", "penzai", "penzai_jit")
@@ -90,7 +88,7 @@ class _TappedByIdentity(pz.nn.Layer):
             return scope.Scope(ROOT, sites, call_and_tap).run(self.model, run)
 
 
-def with_exact_types(wrapper: Wrapper) -> tuple[Wrapper, list[Tap]]:
+def with_exact_types(wrapper: Boundary) -> tuple[Boundary, list[Tap]]:
     """A wrapper in which no tap shows to the user's code, and the taps that moved."""
     taps: dict[Route, Tap] = {}
 
@@ -116,8 +114,8 @@ def with_exact_types(wrapper: Wrapper) -> tuple[Wrapper, list[Tap]]:
     if not taps:
         return wrapper, []
     body = _TappedByIdentity(model, list(taps.values()), tuple(taps))
-    new = copy.copy(wrapper)
-    vars(new).update(body=body, regions=None)  # A region too would run on a copy.
+    new = with_body(wrapper, body)
+    vars(new)["regions"] = None  # A region too would run on a copy.
     return new, body.taps
 
 

@@ -12,12 +12,11 @@ from ..._base.aliases import Args, Renderer
 from ..._base.errors import expect
 from ..._base.exports import pickled, public
 from ..._base.tracebacks import hiding_frames
+from ..._call.steps import REWRITING
 from ..._signature.snapshot import Snapshot
 from ..._signature.traced_code import NO_CODE
 from ..._tree.places import Place, naming_cycles
-from ..._wrappers.bucketed import Bucketed
-from ..._wrappers.jitted import Jitted
-from ..._wrappers.wrapper import Wrapper
+from ..._wrappers.access import as_wrapper
 from ..after import with_layers
 from ..measures import Measure
 from ..request import (
@@ -25,6 +24,7 @@ from ..request import (
     check_selection,
     layers_of,
     model_of,
+    prepare_request,
     with_checked_arguments,
 )
 from .runs import TappedModel
@@ -114,13 +114,9 @@ def record_places(
     taps = {site.path: Tap.at(site) for site in sites}
     model = with_layers(model, {site.route: taps[site.path] for site in sites})
     model = with_checked_arguments(model, args, kwargs)
-    if type(model) is Bucketed:
-        given = args, dict(kwargs or {})
-        wrapper, executor = model._paddings(*given)[1], model._executor_for(*given)
-    else:
-        wrapper = model if isinstance(model, Wrapper) else Jitted(model)
-        executor = wrapper._executor()
-    recorder = TappedModel(wrapper, executor, taps, args, kwargs, result)
+    wrapper = as_wrapper(model)
+    prepared = prepare_request("record", wrapper, args, kwargs, purpose=REWRITING)
+    recorder = TappedModel(prepared, taps, wants_result=result)
     events.count_call()
     outcome, gradients = (
         recorder.with_gradients(measure) if measure else (recorder.run(), None)

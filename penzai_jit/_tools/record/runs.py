@@ -1,5 +1,6 @@
 """Runs a model that has taps, and writes nothing back."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,26 +9,20 @@ import jax
 import jax.numpy as jnp
 
 from ..._base import settings
-from ..._base.aliases import Args, Arrays, Aval, Sparse
+from ..._base.aliases import Arrays, Aval, Sparse
 from ..._base.context import is_transformed
 from ..._base.internals import RAW_VALUE
+from ..._call.steps import Outcome, PreparedCall, TracedCall
 from ..._graph.ends import cut_short
 from ..._graph.graph import avals_of, is_inexact
-from ..._signature.call import ROOT, Call
-from ..._signature.traced_code import NO_CODE, TracedCode
-from ..._trace.executor import Executor
-from ..._trace.lookup import trace_for
-from ..._trace.results import Write
-from ..._trace.sandbox import Sandbox
+from ..._signature.traced_code import TracedCode
 from ..._trace.trace import Trace
 from ..._tree.flatten import is_array
 from ..._tree.named import data_of, root_of, with_data
 from ..._tree.places import Place
 from ..._tree.templates import filled, take_leaves
 from ..._tree.variables import split_with_values
-from ..._xla.executor import Xla
 from ..measures import Measure, MeasureCompiler, check_nnx_state, placeholders, written
-from ..request import Keywords, capture_request
 from .exact_types import code_in_reach, type_reader_in, with_exact_types
 from .taps import Tap, is_value
 
@@ -51,32 +46,21 @@ class TappedModel:
     """One call of a wrapper whose body has taps."""
 
     def __init__(
-        self,
-        wrapper: Any,
-        executor: Executor,
-        taps: dict[str, Tap],
-        args: Args,
-        kwargs: Keywords,
-        wants_result: bool,
+        self, prepared: PreparedCall, taps: dict[str, Tap], *, wants_result: bool
     ) -> None:
-        self._wrapper = wrapper
-        self._executor = executor
+        self._prepared = prepared
         self._taps = taps
-        self._args = args
-        self._kwargs = kwargs
         self._wants_result = wants_result
         self._type_reader: str | None = None  # The user's function that calls `type`.
         self._hidden_taps: list[Tap] = []  # Those that were hidden from it.
-
-    def _capture(self) -> Call:
-        return capture_request("record", self._wrapper, self._args, self._kwargs)
 
     def _hide_taps_from(self, traced: TracedCode) -> bool:
         """Hides the taps if this code could see them, and says whether it has."""
         if self._type_reader or not (reader := type_reader_in(traced)):
             return False
         self._type_reader = reader
-        self._wrapper, self._hidden_taps = with_exact_types(self._wrapper)
+        wrapper, self._hidden_taps = with_exact_types(self._prepared.wrapper)
+        self._prepared = dataclasses.replace(self._prepared, wrapper=wrapper)
         return bool(self._hidden_taps)
 
     def _values(self, written: dict[int, Any]) -> ByPath:
@@ -96,74 +80,66 @@ class TappedModel:
         return values
 
     def _built(
-        self, call: Call, trace: Trace, outputs: Sequence[object]
+        self, traced: TracedCall, outputs: Sequence[object]
     ) -> tuple[Any, ByPath]:
-        result, writes = trace.results.build(call, outputs)
+        result, writes = traced.outcome(outputs)
         return result, self._values({id(x.var): x.value for x in writes})
 
-    def _traced(self) -> tuple[Call, Trace]:
-        call = self._capture()
-        trace = trace_for(call, ROOT, is_tool=True)
-        if self._hide_taps_from(trace.traced):
+    def _traced(self) -> TracedCall:
+        traced = self._prepared.capture().trace(is_tool=True)
+        if self._hide_taps_from(traced.trace.traced):
             return self._traced()
-        if not trace.has_outer_tracers or is_transformed():
-            return call, trace
-        pairs = zip(trace.graph.invars, trace.inputs(call), strict=True)
-        leaked = {id(var) for var, x in pairs if isinstance(x, jax.core.Tracer)}
-        for path, value in self._built(call, trace, trace.graph.outvars)[1].items():
+        if traced.trace.has_outer_tracers and not is_transformed():
+            self._refuse_leaked_values(traced)
+        return traced
+
+    def _refuse_leaked_values(self, traced: TracedCall) -> None:
+        graph = traced.trace.graph
+        inputs = zip(graph.invars, traced.trace.inputs(traced.call), strict=True)
+        leaked = {id(var) for var, x in inputs if isinstance(x, jax.core.Tracer)}
+        _, values = self._built(traced, graph.outvars)
+        for path, value in values.items():
             if any(id(x.node) in leaked for x in Place(value).leaves()):
                 raise ValueError(
                     f"pj.record cannot take the value of {path} out of the "
                     "`jax.checkpoint` or `jax.jit` that it runs in.\n"
                     "Select the layer around that."
                 )
-        return call, trace
 
     def run(self, measure: Measure | None = None) -> TappedRun:
         if settings.runs_eagerly():
-            call = self._capture()
-            if self._hide_taps_from(code_in_reach(call)):
-                call = self._capture()
-            call.snapshot(NO_CODE)
-            sandbox = Sandbox(call, call.arrays)
-            result = sandbox.run()
-            pairs = zip(call.variables(), sandbox.values, strict=True)
-            writes = [Write(y.kind, x, z.value) for x, y in pairs for z in y.updates()]
-            return self._outcome(result, writes, measure)
-        call, trace = self._traced()
-        is_xla = isinstance(self._executor, Xla)  # Neither padded nor on an adapter.
-        compiled = measure and is_xla and MeasureCompiler(measure).compiled(trace, call)
-        is_all_needed = self._wants_result or trace.results.fills_containers
+            captured = self._prepared.capture()
+            if self._hide_taps_from(code_in_reach(captured.call)):
+                captured = self._prepared.capture()
+            return self._measured(captured.run_eagerly(), measure)
+        traced = self._traced()
+        compiled = None
+        if measure and traced.executor.uses_xla:
+            compiled = MeasureCompiler(measure).compiled(traced)
+        is_all_needed = self._wants_result or traced.trace.results.fills_containers
         if not compiled and (measure or is_all_needed):
-            outputs = self._outputs(trace, call)
-            return self._outcome(*trace.results.build(call, outputs), measure)
+            return self._measured(traced.outcome(traced.run()), measure)
 
-        outputs = placeholders(trace)
-        kept = self._wanted(trace, call, outputs)
+        outputs = placeholders(traced.trace)
+        kept = self._wanted(traced, outputs)
         if compiled:
-            found = self._outputs(*compiled.after(trace, call, kept))
+            arrays = compiled.after(traced, kept).run()
         else:
-            found = self._outputs(_stopping_early(trace, kept), call)
-        for position, array in zip(kept, found, strict=False):
+            arrays = traced.with_trace(_stopping_early(traced.trace, kept)).run()
+        for position, array in zip(kept, arrays, strict=False):
             outputs[position] = array
-        measured = compiled.build(found[len(kept) :]) if compiled else None
-        return TappedRun(*self._built(call, trace, outputs), measured)
+        measured = compiled.build(arrays[len(kept) :]) if compiled else None
+        return TappedRun(*self._built(traced, outputs), measured)
 
-    def _outputs(self, trace: Trace, call: Call) -> Arrays:
-        if is_transformed():
-            return trace.watching_rules(self._executor.stage(trace, call, ROOT))
-        return self._executor.run(trace, call)
-
-    def _wanted(self, trace: Trace, call: Call, outputs: Arrays) -> tuple[int, ...]:
+    def _wanted(self, traced: TracedCall, outputs: Arrays) -> tuple[int, ...]:
         """The positions of the outputs that the recording holds."""
-        result, values = self._built(call, trace, outputs)
+        result, values = self._built(traced, outputs)
         held = Place((values, self._wants_result and result), split=split_with_values)
         ids = {id(place.node) for place in held.leaves()}
         return tuple(i for i, x in enumerate(outputs) if id(x) in ids)
 
-    def _outcome(
-        self, result: object, writes: list[Write], measure: Measure | None
-    ) -> TappedRun:
+    def _measured(self, outcome: Outcome, measure: Measure | None) -> TappedRun:
+        result, writes = outcome
         values = self._values({id(x.var): x.value for x in writes})
         if measure is None:
             return TappedRun(result, values)
@@ -176,8 +152,8 @@ class TappedModel:
         if settings.runs_eagerly():
             values = self.run().values
         else:
-            call, trace = self._traced()
-            _, values = self._built(call, trace, avals_of(trace.graph.outvars))
+            traced = self._traced()
+            _, values = self._built(traced, avals_of(traced.trace.graph.outvars))
         make = functools.cache(jnp.zeros)
 
         def zeros(x: Any) -> object:

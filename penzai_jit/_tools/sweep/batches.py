@@ -31,7 +31,7 @@ _SHARE_OF_FREE_MEMORY = 1 / 4
 # This is also the largest batch by default, as a larger one is no quicker.
 _MAX_OPERANDS = 64
 
-Columns = dict[int, list[jax.Array]]
+Columns = dict[int, Arrays]
 """For some inputs, by position, their value in each run."""
 
 _stack = jit("stack", lambda *arrays: jnp.stack(arrays))

@@ -2,6 +2,8 @@
 
 import collections
 import copy
+import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,20 +19,19 @@ from ..._base.errors import expect
 from ..._base.exports import public
 from ..._base.progress import progress
 from ..._base.tracebacks import hiding_frames
-from ..._signature.call import ROOT, Call, capture
-from ..._signature.traced_code import NO_CODE
-from ..._trace.lookup import trace_for
+from ..._call.steps import REWRITING, PreparedCall, TracedCall
+from ..._signature.call import Call
+from ..._trace.regions import with_body
 from ..._trace.results import Write
-from ..._trace.sandbox import Sandbox
-from ..._trace.trace import Trace
 from ..._tree.flatten import BadLeafError, from_numpy
 from ..._tree.named import data_axes
 from ..._tree.nodes import Parts
 from ..._tree.places import Place, until
+from ..._wrappers.access import Model, backend_name, is_plain_wrapper
 from ..._wrappers.jitted import Jitted
-from ..._wrappers.wrapper import Wrapper
+from ..._wrappers.wrapper import BackendWrapper, Wrapper
 from ..measures import Measure, MeasureCompiler, check_nnx_state, written
-from ..request import Keywords, capture_request, check_selection, model_of, places_of
+from ..request import Keywords, check_selection, model_of, places_of, prepare_request
 from .batches import Batcher, Columns
 from .variants import Edit, Group, groups_of, varies
 
@@ -57,7 +58,7 @@ def sweep(
     time. The settings `post_hook` and `on_retrace` do not apply.
 
     Args:
-        selection: A `pz.select` of a model, which is wrapped if it is not a `Jitted`.
+        selection: A `pz.select` of a model, which is compiled if it is not wrapped.
         edit: `edit(node, value)` returns what should take the node's place. It must
             change nothing that the model reads, as edits are made ahead of their runs.
         measure: `measure(output)` returns a number, an array or a tree of them. If it
@@ -85,22 +86,23 @@ def sweep(
         {'features': 2, 'site': 1, 'value': 2}
     """
     _check(selection, edit, measure, batch_size)
-    values, model = _listed(values), model_of(selection)
+    values = _listed(values)
+    model = model_of(selection)
     keypaths = list(selection.selected_by_path)
-    if isinstance(model, Wrapper) and model._backend == "jax" and keypaths[0]:
-        keypaths = [keypath[1:] for keypath in keypaths]
-    else:
-        model = Jitted(model)
-    sites = places_of("sweep", model.body, keypaths)
+    wrapper, depth = _wrapper_for(model, keypaths)
+    prepared = prepare_request("sweep", wrapper, args, kwargs, purpose=REWRITING)
+    body = prepared.wrapper.body
+    sites = places_of("sweep", body, [keypath[depth:] for keypath in keypaths])
     edits = _edits(edit, per_site, len(sites))
-    base = capture_request("sweep", model, args, kwargs)
+    base = prepared.capture().call
     if any(isinstance(array, jax.Ref) for array in base.arrays):
         raise TypeError(
             "pj.sweep cannot take a `jax.Ref`: every run would write to it.\n"
             "Keep that state in a `pz.StateVariable`."
         )
 
-    runner = _Runner(model, base, measure, Batcher(batch_size, model.reuse))
+    batcher = Batcher(batch_size, reuses=prepared.executor.reuses)
+    runner = _Runner(prepared, measure, batcher)
     table: list[list[object]] = [[None] * len(values) for _ in sites]
     with progress("Sweeping", len(sites) * len(values), "run") as bar:
         for row, site, own in zip(table, sites, edits, strict=True):
@@ -129,6 +131,25 @@ def _check(
             "pj.sweep cannot run under a JAX transformation.\nCall it outside, or "
             "transform the function that you pass as the model."
         )
+
+
+def _wrapper_for(model: Model, keypaths: list[tuple[Any, ...]]) -> tuple[Wrapper, int]:
+    """The wrapper that runs a sweep, and the steps from the model to its traced body.
+
+    The sites must be in that body, and batching needs XLA. If the model's own wrappers
+    do not offer both, a `Jitted` goes around them.
+    """
+    depth = 0
+    layer = model
+    while is_plain_wrapper(layer):
+        depth += 1
+        if isinstance(layer, BackendWrapper):
+            break
+        layer = layer.body
+    are_inside = all(len(keypath) >= depth for keypath in keypaths)
+    if is_plain_wrapper(model) and are_inside and backend_name(model) == "jax":
+        return model, depth
+    return Jitted(model), 0
 
 
 def _listed(values: Any) -> list[object]:
@@ -176,54 +197,52 @@ class _Runner:
     """Runs each group of one sweep's edits, and measures the runs."""
 
     def __init__(
-        self, model: Wrapper, base: Call, measure: Measure, batcher: Batcher
+        self, prepared: PreparedCall, measure: Measure, batcher: Batcher
     ) -> None:
-        self._model, self._base, self._batcher = model, base, batcher
-        self._measure, self._compiler = measure, MeasureCompiler(measure)
+        self._prepared = prepared
+        self._measure = measure
+        self._batcher = batcher
+        self._compiler = MeasureCompiler(measure)
         self._is_checked = False
 
     def measurements(self, site: Place, group: Group) -> Iterator[object]:
-        model, given = self._model, (self._base.args, self._base.kwargs)
-        body = site.root_with(group.node)
-        call = capture(body, model.regions, *given, effect_mode=model.effects)
-        columns, count = group.columns(call, site.route), len(group.indices)
+        edited = with_body(self._prepared.wrapper, site.root_with(group.node))
+        captured = dataclasses.replace(self._prepared, wrapper=edited).capture()
+        call = captured.call
+        columns = group.columns(call, site.route)
+        count = len(group.indices)
         # A NumPy array counts as it was at its edit, as a later edit may reuse it.
-        call.arrays = tuple(columns.get(i, [x])[0] for i, x in enumerate(call.arrays))
+        call.arrays = _arrays_of(call, columns, index=0)
         columns = {position: xs for position, xs in columns.items() if varies(xs)}
         if settings.runs_eagerly():
-            call.snapshot(NO_CODE)
             for index in range(count):
-                yield self._eagerly(
-                    Sandbox(call, _arrays_of(call, columns, index)), call
-                )
+                outcome = captured.run_eagerly(_arrays_of(call, columns, index))
+                yield self._measured(*outcome)
             return
-        trace = trace_for(call, ROOT, is_tool=True)
-        if not trace.why_not_kept:
-            yield from self._of_trace(trace, call, columns, count)
+        traced = captured.trace(is_tool=True)
+        if not traced.trace.why_not_kept:
+            yield from self._of_trace(traced, columns, count)
             return
         # The body draws random numbers or counts in Python, so each run needs a trace.
         for index in range(count):
             call.arrays = _arrays_of(call, columns, index)
-            trace = trace_for(call, ROOT, is_tool=True) if index else trace
-            yield from self._of_trace(trace, call, {}, 1)
-
-    def _eagerly(self, sandbox: Sandbox, call: Call) -> object:
-        result = sandbox.run()
-        pairs = zip(call.variables(), sandbox.values, strict=True)
-        writes = [Write(x.kind, var, y.value) for var, x in pairs for y in x.updates()]
-        return self._measured(result, writes)
+            traced = captured.trace(is_tool=True) if index else traced
+            yield from self._of_trace(traced, columns={}, count=1)
 
     def _of_trace(
-        self, trace: Trace, call: Call, columns: Columns, count: int
+        self, traced: TracedCall, columns: Columns, count: int
     ) -> Iterator[object]:
-        if compiled := self._compiler.compiled(trace, call):
-            trace, call = compiled.after(trace, call, kept=())
-        for batch in self._batcher.batches(trace, trace.inputs(call), columns, count):
+        compiled = self._compiler.compiled(traced)
+        joined = compiled.after(traced, kept=()) if compiled else traced
+        on_xla = joined.on_backend()
+        columns = dict(itertools.starmap(on_xla.backend_column, columns.items()))
+        for batch in self._batcher.batches(on_xla.trace, on_xla.inputs, columns, count):
             for row in batch.rows(on_host=bool(compiled)):
+                outputs = on_xla.own_outputs(row)
                 if compiled:
-                    yield compiled.build(row)
+                    yield compiled.build(outputs)
                 else:
-                    yield self._measured(*trace.results.build(call, row))
+                    yield self._measured(*traced.outcome(outputs))
 
     def _measured(self, result: object, writes: Sequence[Write]) -> object:
         if not self._is_checked:

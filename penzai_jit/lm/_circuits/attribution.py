@@ -28,10 +28,11 @@ from ..._graph.precision import full_precision
 from ..._tools.measures import Measure
 from ..._tools.record.record import record_places
 from ..._tree.places import Place
+from ..._wrappers.access import wrapped_like
 from ..._wrappers.jitted import Jitted
 from .._model.layers import public
 from .._model.tokens import Padded
-from .._model.wrappers import opened, taking_padded, wrapped_like
+from .._model.wrappers import opened, taking_padded
 from .._sites.heads import for_each_head
 from .._sites.layers import through
 from .._sites.layout import is_index

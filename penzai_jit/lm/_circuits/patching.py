@@ -18,11 +18,12 @@ from ..._base.errors import expect
 from ..._base.tracebacks import hiding_frames
 from ..._edits.positions import SideInputs
 from ..._tree.named import data_axes, data_of
+from ..._wrappers.access import wrapped_like
 from ..._wrappers.jitted import Jitted
 from .._model.language_model import with_nans
 from .._model.layers import public
 from .._model.tokens import Padded, own_rows
-from .._model.wrappers import opened, wrapped_like
+from .._model.wrappers import opened
 from .._sites.heads import HeadAxes, for_each_head
 from .._sites.layers import through
 from .._sites.roles import block_count

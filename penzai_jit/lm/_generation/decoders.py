@@ -1,7 +1,6 @@
 """Two ways to get the logits for each row's next token: with a cache, and without."""
 
 import abc
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -13,16 +12,16 @@ from penzai.core.named_axes import NamedArray
 from penzai.models.transformer.model_parts import TransformerLM
 
 from ..._base import settings
-from ..._call.driver import driver_of
+from ..._call.steps import CALLING
 from ..._edits.positions import POSITIONS, SEQ
-from ..._signature.call import ROOT
 from ..._tools.measures import placeholders
-from ..._trace.lookup import trace_for
+from ..._trace.regions import with_body
 from ..._tree.named import to_numpy
 from ..._tree.places import Place
+from ..._wrappers.access import backend_name, prepare
 from ..._wrappers.bucketed import Bucketed, default_size
 from ..._wrappers.jitted import Jitted
-from ..._wrappers.wrapper import Wrapper
+from ..._wrappers.wrapper import BackendWrapper
 from .._model.language_model import LanguageModel
 from .._model.rope import TEXT_LENGTHS, ApplyDynamicRoPE
 from .._model.tokens import named
@@ -74,7 +73,7 @@ class Decoder(abc.ABC):
 
     def __init__(
         self,
-        wrapper: Wrapper | None,
+        wrapper: BackendWrapper | None,
         transformer: Any,
         texts: Texts,
         count: int,
@@ -127,10 +126,10 @@ class Decoder(abc.ABC):
 
     def _wrapped(self, body: Any, donate_state: bool) -> Any:
         wrapper: Any = self._wrapper
-        if wrapper is None or wrapper._backend == "jax":
+        if backend_name(wrapper) == "jax":
             regions = "auto" if wrapper is None else wrapper.regions
             return Jitted(body, regions=regions, donate_state=donate_state)
-        return dataclasses.replace(wrapper, body=body)
+        return with_body(wrapper, body)
 
     def _has_own_call(self) -> bool:
         usual = TransformerLM.__call__, LanguageModel.__call__
@@ -174,9 +173,8 @@ class CachedDecoder(Decoder):
         positions = self._step_positions()
         args = self._tokens_at(positions), self.named(positions)
         options = self._side_inputs(is_prompt=False)
-        call = driver_of(self._feed).capture(self._feed, args, options)
-        trace = trace_for(call, ROOT)
-        result, writes = trace.results.build(call, placeholders(trace))
+        traced = prepare(self._feed, args, options, CALLING).capture().trace()
+        result, writes = traced.outcome(placeholders(traced.trace))
         written = {id(write.var) for write in writes}
         return {
             place.path: CachedLayer(place, types, written)

@@ -17,7 +17,7 @@ from penzai.core.named_axes import NamedArrayBase
 from ..._edits.after import AfterLayer
 from ..._tree.flatten import is_array
 from ..._tree.places import Place
-from ..._wrappers.facade import Facade
+from ..._wrappers.access import is_plain_wrapper
 from .._sites.layers import ResultSite, Site
 
 _REFUSAL = """\
@@ -34,17 +34,12 @@ def refuse(place: Place, why: str) -> NoReturn:
     raise ValueError(_REFUSAL.format(place.path or "it", why))
 
 
-def is_wrapper(node: object) -> bool:
-    """A user's subclass of one of our wrappers may do more than its body does."""
-    return issubclass(type(node), Facade) and type(node).__module__ == "penzai_jit"
-
-
 def _steps(place: Place) -> Iterator[Place]:
     """The layers that run in turn, without those that only hold others."""
     cls, children = type(place.node), place.children()
     if cls is ResultSite:  # Its projection runs before its sublayers.
         children.reverse()
-    elif not (cls in _CHAINS or is_wrapper(place.node)):
+    elif not (cls in _CHAINS or is_plain_wrapper(place.node)):
         yield place
         return
     for child in children:

@@ -18,6 +18,7 @@ from ..._base.progress import progress
 from ..._base.tracebacks import hiding_frames
 from ..._tree.named import to_numpy
 from ..._tree.places import Place
+from ..._wrappers.access import is_plain_wrapper
 from .._checkpoints.config import DTYPE_FIELDS, Config, checked_config
 from .._checkpoints.files import CONFIG, GENERATION_CONFIG, INDEX, Fields, Name
 from .._checkpoints.folder import check_folder, replace_checkpoint
@@ -83,9 +84,7 @@ def save(model: object, folder: Name) -> None:
     place = transformer_in(model)
     for outer in place.lineage():
         cls = type(outer.node)
-        if not (
-            matching.is_wrapper(outer.node) or cls in (LanguageModel, TransformerLM)
-        ):
+        if not (is_plain_wrapper(outer.node) or cls in (LanguageModel, TransformerLM)):
             matching.refuse(outer, f"is a {cls.__name__}")
     metadata = place.node.metadata
     if getattr(metadata, "config", None) is None:

@@ -1,23 +1,21 @@
-"""Finds the transformer inside its wrappers, and runs other code as those would."""
+"""Finds the transformer inside its wrappers."""
 
-import dataclasses
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 from penzai.models.transformer.model_parts import TransformerLM
 
 from ..._tree.places import Place, until
-from ..._wrappers.bucketed import Bucketed
-from ..._wrappers.jitted import Jitted
-from ..._wrappers.wrapper import Wrapper
+from ..._wrappers.access import wrappers_around
+from ..._wrappers.wrapper import BackendWrapper
 from .language_model import LanguageModel
 
 
-def opened(model: object) -> tuple[Wrapper | None, Any]:
-    """The innermost wrapper around a transformer, and that."""
-    wrapper, body = None, model
-    while isinstance(body, (Wrapper, Bucketed)):
-        wrapper, body = body if isinstance(body, Wrapper) else wrapper, body.body
+def opened(model: object) -> tuple[BackendWrapper | None, Any]:
+    """The innermost `Jitted` or adapter around a transformer, and that transformer."""
+    wrappers = wrappers_around(model)
+    body = wrappers[-1].body if wrappers else model
+    backends = [x for x in wrappers if isinstance(x, BackendWrapper)]
+    wrapper = backends[-1] if backends else None
     if not isinstance(body, TransformerLM):
         _refuse(body)
     return wrapper, body
@@ -48,13 +46,3 @@ def taking_padded(model: Any) -> Any:
     if type(old := (place := transformer_in(model)).node) is TransformerLM:
         return place.root_with(LanguageModel(old.body, old.metadata))
     return model
-
-
-def wrapped_like(wrapper: Any, body: Callable[..., Any]) -> Any:
-    """Wraps a body for the same backend. It donates nothing."""
-    if wrapper is None:
-        return Jitted(body)
-    if wrapper._backend != "jax":
-        return dataclasses.replace(wrapper, body=body)
-    regions = None if wrapper.regions is None else "auto"
-    return Jitted(body, regions=regions, reuse=wrapper.reuse)

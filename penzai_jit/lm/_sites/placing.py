@@ -13,8 +13,9 @@ from typing import Any
 from penzai import pz
 from penzai.models.transformer.model_parts import TransformerBlock
 
+from ..._trace.regions import with_body
 from ..._tree import nodes
-from ..._wrappers.facade import Facade
+from ..._wrappers.wrapper import Wrapper
 from .._model.wrappers import taking_padded
 from .heads import HeadAxes
 from .layers import ResultSite, Site
@@ -73,8 +74,8 @@ class _Placer:
         return [_changed(x, cls, change) if has(x, *roles) else x for x in steps]
 
     def body(self, body: Any) -> object:
-        if isinstance(body, Facade):
-            return dataclasses.replace(body, body=self.body(body.body))  # type: ignore[type-var]
+        if isinstance(body, Wrapper):
+            return with_body(body, self.body(body.body))
         steps, find = steps_of(body), self._roles.find
         blocks = [i for i, x in enumerate(steps) if self._roles.has(x, "block")]
         if not blocks:

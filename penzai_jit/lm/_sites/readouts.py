@@ -14,11 +14,12 @@ from ..._base.errors import expect
 from ..._base.tracebacks import hiding_frames
 from ..._edits.positions import SEQ
 from ..._tree.places import Place
+from ..._wrappers.access import wrapped_like
 from ..._wrappers.jitted import Jitted
 from .._model.experts import MixtureOfExperts
 from .._model.layers import public
 from .._model.tokens import Padded, own_rows
-from .._model.wrappers import opened, taking_padded, transformer_in, wrapped_like
+from .._model.wrappers import opened, taking_padded, transformer_in
 from .activations import joined
 from .heads import HeadAxes
 from .layers import Site
