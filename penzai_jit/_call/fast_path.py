@@ -2,7 +2,8 @@
 
 import collections
 import weakref
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 from penzai import pz
 
@@ -29,7 +30,8 @@ class FastPath:
 
     @staticmethod
     def fits(call: Call, trace: Trace) -> bool:
-        specs, sharing = call.arguments.specs, call.sharing()
+        specs = call.arguments.specs
+        sharing = call.sharing()
         return (
             not (call.kwargs or call.flat.has_copies)
             and all(type(spec) is ArraySpec and not spec.view for spec in specs)
@@ -40,23 +42,26 @@ class FastPath:
         )
 
     def __init__(self, call: Call, trace: Trace) -> None:
-        self.body, self._snapshot = call.body, call.body_snapshot
+        self.body = call.body
+        self._snapshot = call.body_snapshot
         self._settings = call.context, call.extra_key, cache.traces.version
         self._linked = weakref.ref(XLA.linked(trace))
-        self._result: Any = trace.results.spec
-        specs: Any = call.arguments.specs
+        self._result_spec = cast(ArraySpec, trace.results.spec)
+        specs = cast(Sequence[ArraySpec], call.arguments.specs)
         self._types = list(map(type, call.args))
         self._avals = [spec.aval for spec in specs]
         self._axes = [collections.OrderedDict(spec.axes or ()) for spec in specs]
         # The user's code can test whether an argument `is` a weight or a global. These
         # are the ids for which that would be true, and so need another trace.
-        self._taken = None
+        self._known_ids = None
         if call.runs_user_code():
-            self._taken = call.body.numbers.keys() | self._snapshot.locations.keys()
+            self._known_ids = call.body.numbers.keys() | self._snapshot.locations.keys()
 
     def run(self, args: tuple[Any, ...], extra_key: object) -> object:
         """The result, or None if anything has changed."""
-        body, linked, arrays = self.body, self._linked(), []
+        body = self.body
+        linked = self._linked()
+        arrays = []
         if list(map(type, args)) != self._types or linked is None:
             return None
         if (current_context(), extra_key, cache.traces.version) != self._settings:
@@ -66,17 +71,18 @@ class FastPath:
             if is_named and arg.named_axes != axes:
                 return None
             arrays.append(arg.data_array if is_named else arg)
-        if self._taken is not None and not self._are_apart(args, arrays):
+        if self._known_ids is not None and not self._are_apart(args, arrays):
             return None
         try:
             if list(map(aval_of, arrays)) != self._avals:
                 return None
         except AttributeError:  # A named array may hold NumPy data.
             return None
-        if (own := body.arrays()) is None:
+        body_arrays = body.arrays()
+        if body_arrays is None:
             return None
         try:
-            outputs = linked.plan.run((*own, *arrays))
+            outputs = linked.plan.run((*body_arrays, *arrays))
         except WRONG_INPUT_ERRORS as error:
             if body.is_current() and self._snapshot.guard.is_intact():
                 blame.note_lost_state(error, body.variables)
@@ -85,8 +91,9 @@ class FastPath:
         if not (body.is_current() and self._snapshot.guard.is_intact()):
             return None
         cache.counts["hits"] += 1
-        return array_of(self._result, outputs[0])
+        return array_of(self._result_spec, outputs[0])
 
     def _are_apart(self, args: Args, arrays: list[object]) -> bool:
-        ids, taken = set(map(id, arrays)), self._taken or set()
-        return len(ids) == len(arrays) and taken.isdisjoint([*ids, *map(id, args)])
+        ids = set(map(id, arrays))
+        known_ids = self._known_ids or set()
+        return len(ids) == len(arrays) and known_ids.isdisjoint([*ids, *map(id, args)])

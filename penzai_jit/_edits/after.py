@@ -12,7 +12,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from penzai import pz
 from penzai.core.tree_util import CustomGetAttrKey
@@ -25,7 +25,8 @@ from .._signature import askers
 from .._tree import nodes
 from .._tree.places import Place
 
-Layers = tuple[Callable[..., Any], ...]
+Layer = Callable[..., object]
+Layers = tuple[Layer, ...]
 
 _FIELD = "after_layers"
 
@@ -70,17 +71,18 @@ def _passed_on(node: After, result: Any, kwargs: Kwargs) -> object:
 class WithNamedKeywords(pz.nn.Layer):
     """Calls something that is not a Penzai layer, with the keywords that it names."""
 
-    layer: Any
-    function: Any = static_field()
+    layer: Layer | None
+    function: Layer | None = static_field()
 
     @staticmethod
-    def of(given: object) -> "WithNamedKeywords":
+    def of(given: Layer) -> "WithNamedKeywords":
         """A plain function is static, or `jax.grad` of the model would fail on it."""
-        is_tree = nodes.split(given) is not None
-        return WithNamedKeywords(*(given, None) if is_tree else (None, given))
+        if nodes.split(given) is None:
+            return WithNamedKeywords(layer=None, function=given)
+        return WithNamedKeywords(layer=given, function=None)
 
-    def __call__(self, x: object, /, **kwargs: object) -> Any:
-        function = self.function if self.layer is None else self.layer
+    def __call__(self, x: object, /, **kwargs: object) -> object:
+        function = cast(Layer, self.function if self.layer is None else self.layer)
         try:
             names = [*inspect.signature(function).parameters][1:] if kwargs else []
         except (TypeError, ValueError):  # Many built-in functions have no signature.
@@ -91,6 +93,8 @@ class WithNamedKeywords(pz.nn.Layer):
 @pickled
 @dataclasses.dataclass(frozen=True)
 class HiddenKey(CustomGetAttrKey):
+    """A step of a key path that prints as nothing, so that paths stay as they were."""
+
     def __str__(self) -> str:
         return ""
 
@@ -145,7 +149,8 @@ class AfterLayer(After, pz.nn.Layer):
 
     def __getattr__(self, name: str) -> Any:
         # The field is not yet set during unpickling or copying.
-        if (node := vars(self).get("after_node")) is not None:
+        node = vars(self).get("after_node")
+        if node is not None:
             if name == "__signature__":
                 return inspect.signature(node)
             if name == "__name__" or not name.startswith("_"):
@@ -187,7 +192,10 @@ class _AfterModule(After):
 
 @functools.cache
 def subclass_of(base: Any) -> type:
-    """It has its base's name and module, so it counts as the same kind of code."""
+    """The class of an edited Equinox or NNX module.
+
+    It has its base's name and module, so it counts as the same kind of code.
+    """
 
     @functools.wraps(base.__call__)
     def call(self: Any, /, *args: object, **kwargs: object) -> object:
@@ -212,16 +220,17 @@ def recast(node: object, cls: type) -> Any:
 
 
 @pickled
-def extended(node: Any, *layers: Callable[..., Any]) -> After:
+def extended(node: Any, *layers: Layer) -> After:
     """A copy of a node whose result goes through these Penzai layers."""
-    cls: Any = type(node)
+    cls = type(node)
     if issubclass(cls, After):
-        node, layers = node.without_after(), (*node.after_layers, *layers)
+        layers = (*node.after_layers, *layers)
+        node = node.without_after()
         cls = type(node)
     is_nnx = nodes.is_nnx_module_type(cls)
     if issubclass(cls, pz.Struct) or not (is_nnx or nodes.is_module_type(cls)):
         return AfterLayer(node, layers)
-    new = recast(node, subclass_of(cls))
+    new = recast(node, subclass_of(cast(Hashable, cls)))
     if is_nnx:
         setattr(new, _FIELD, sys.modules["flax.nnx"].data(layers))
     else:

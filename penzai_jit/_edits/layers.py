@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -29,14 +30,20 @@ from .reach import Reach
 
 _ROWS = "batch"
 
+Operand: TypeAlias = NamedArrayBase | jax.Array | np.ndarray | complex
+"""A named array, a plain one or a number."""
+ChosenPositions: TypeAlias = (
+    int | Sequence[int] | slice | NamedArrayBase | Positions | None
+)
+
 
 class _Edit(Feature):
     """What the edits share: all but how `_edited` makes the new values."""
 
     _feature_roles = FeatureRole.PER_POSITION | FeatureRole.SEES_BATCH
 
-    where: Any
-    positions: Any
+    where: Operand
+    positions: ChosenPositions
 
     def _check(self, name: str) -> None:
         for field in (name, "where"):
@@ -54,11 +61,11 @@ class _Edit(Feature):
         operand = getattr(self, name)
         return Reach(type(self).__name__, name, operand, self.where, positions)
 
-    def _edited(self, old: jax.Array, operand: jax.Array, x: Any) -> jax.Array:
+    def _edited(self, old: jax.Array, operand: jax.Array, x: Operand) -> jax.Array:
         """The new data, given the input `x`, its data, and the edit's own, aligned."""
         raise NotImplementedError
 
-    def _apply(self, name: str, x: Any, side_inputs: SideInputs) -> Any:
+    def _apply(self, name: str, x: Operand, side_inputs: SideInputs) -> Operand:
         title = f"{type(self).__name__}'s"
         if not _is_operand(x):
             raise TypeError(
@@ -77,10 +84,12 @@ class _Edit(Feature):
         old = jnp.asarray(data_of(x))
         operand, where = arrays
         new = self._edited(old, operand, x)
-        if jnp.issubdtype(where.dtype, np.floating):
+        is_blend = jnp.issubdtype(where.dtype, np.floating)
+        if is_blend:
             new = _blended(where, new, old)
         masks = [_aligned(limit, x, f"{title} positions") for limit in limits]
-        masks += [] if jnp.issubdtype(where.dtype, np.floating) else [where != 0]
+        if not is_blend:
+            masks.append(where != 0)
         mask = functools.reduce(operator.and_, masks, True)
         data = jnp.where(mask, new.astype(old.dtype), old)
         unreached = self._reach(name).unreached(x, side_inputs)
@@ -89,7 +98,7 @@ class _Edit(Feature):
             data = jnp.where(is_unreached, _not_a_value(old.dtype), data)
         return with_data(x, data) if isinstance(x, NamedArrayBase) else data
 
-    def _limits(self, x: Any, side_inputs: SideInputs) -> list[NamedArrayBase]:
+    def _limits(self, x: Operand, side_inputs: SideInputs) -> list[NamedArrayBase]:
         """Masks of the entries that may be edited, whatever `where` says."""
         axes = getattr(x, "named_shape", {})
         limits = []
@@ -138,17 +147,17 @@ class Patch(_Edit, pz.nn.Layer):
         [1.0, 5.0, 1.0]
     """
 
-    value: Any
-    where: Any = True
-    positions: Any = None
+    value: Operand
+    where: Operand = True
+    positions: ChosenPositions = None
 
     def __post_init__(self) -> None:
         self._check("value")
 
-    def __call__(self, x: Any, /, **side_inputs: object) -> Any:
+    def __call__(self, x: Operand, /, **side_inputs: object) -> Operand:
         return self._apply("value", x, side_inputs)
 
-    def _edited(self, old: jax.Array, operand: jax.Array, x: Any) -> jax.Array:
+    def _edited(self, old: jax.Array, operand: jax.Array, x: Operand) -> jax.Array:
         return operand
 
 
@@ -167,17 +176,17 @@ class Steer(_Edit, pz.nn.Layer):
         [3.0, 3.0]
     """
 
-    vector: Any
-    where: Any = True
-    positions: Any = None
+    vector: Operand
+    where: Operand = True
+    positions: ChosenPositions = None
 
     def __post_init__(self) -> None:
         self._check("vector")
 
-    def __call__(self, x: Any, /, **side_inputs: object) -> Any:
+    def __call__(self, x: Operand, /, **side_inputs: object) -> Operand:
         return self._apply("vector", x, side_inputs)
 
-    def _edited(self, old: jax.Array, operand: jax.Array, x: Any) -> jax.Array:
+    def _edited(self, old: jax.Array, operand: jax.Array, x: Operand) -> jax.Array:
         return old + operand
 
 
@@ -198,28 +207,32 @@ class Project(_Edit, pz.nn.Layer):
         [0.0, 0.0]
     """
 
-    direction: Any
-    where: Any = True
-    positions: Any = None
+    direction: Operand
+    where: Operand = True
+    positions: ChosenPositions = None
 
     def __post_init__(self) -> None:
         self._check("direction")
         self._vector_axes(self.direction)
 
-    def __call__(self, x: Any, /, **side_inputs: object) -> Any:
+    def __call__(self, x: Operand, /, **side_inputs: object) -> Operand:
         return self._apply("direction", x, side_inputs)
 
-    def _vector_axes(self, x: Any) -> list[int]:
+    def _vector_axes(self, x: Operand) -> list[int]:
         """The axes of `x`'s data that the direction is a vector over."""
-        _, own_positional, own_names = _layout(self.direction)
-        _, positional, names = _layout(x)
-        axes = positional[len(positional) - len(own_positional) :]
-        axes += [names[n] for n in own_names if n not in (_ROWS, *POSITION_AXES)]
+        direction = _layout(self.direction)
+        target = _layout(x)
+        axes = target.positional[len(target.positional) - len(direction.positional) :]
+        axes += [
+            target.named[name]
+            for name in direction.named
+            if name not in (_ROWS, *POSITION_AXES)
+        ]
         expected = 'an array along an axis such as "embedding"'
-        expect(axes, "direction", expected, self.direction, "", ValueError)
+        expect(axes, "direction", expected, self.direction, error=ValueError)
         return axes
 
-    def _edited(self, old: jax.Array, operand: jax.Array, x: Any) -> jax.Array:
+    def _edited(self, old: jax.Array, operand: jax.Array, x: Operand) -> jax.Array:
         axes = tuple(self._vector_axes(x))
         dtype = jnp.result_type(old, operand, np.float32)
         shape = [(old if i in axes else operand).shape[i] for i in range(old.ndim)]
@@ -243,7 +256,7 @@ def _is_operand(value: object) -> bool:
     return is_array(value) or isinstance(value, (NamedArrayBase, int, float, complex))
 
 
-def _check_mask(where: Any) -> None:
+def _check_mask(where: Operand) -> None:
     """Refuses integers that were meant as positions. Any but 0 would count as true."""
     data = data_of(where)
     if jnp.issubdtype(jnp.result_type(data), np.integer):
@@ -253,67 +266,73 @@ def _check_mask(where: Any) -> None:
         expect(is_mask, "where", "a mask of booleans or floats", where, fix)
 
 
-def _unmapped(operand: Any, x: Any) -> Any:
+def _unmapped(operand: Operand, x: Operand) -> Operand:
     """Under `jax.vmap`, positional axes that the input lacks are the mapped ones."""
-    count = len(_layout(operand)[1]) - len(_layout(x)[1])
+    count = len(_layout(operand).positional) - len(_layout(x).positional)
     if count <= 0 or not is_mapped():
         return operand
-    is_named = isinstance(operand, NamedArrayBase)
-    whole = operand.with_positional_prefix() if is_named else operand
-    if (part := own_part(jnp.asarray(data_of(whole)), count)) is None:
+    whole = operand
+    if isinstance(operand, NamedArrayBase):
+        whole = operand.with_positional_prefix()
+    part = own_part(jnp.asarray(data_of(whole)), count)
+    if part is None:
         return operand
-    return with_data(whole, part) if is_named else part
+    return with_data(whole, part) if isinstance(whole, NamedArrayBase) else part
 
 
 def _blended(share: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
     """A side whose share is 0 is left out if it is not finite, or it would give NaN."""
-    new, old = (
-        jnp.where((share == 0) & ~jnp.isfinite(new), 0, new),
-        jnp.where((share == 1) & ~jnp.isfinite(old), 0, old),
-    )
+    new = jnp.where((share == 0) & ~jnp.isfinite(new), 0, new)
+    old = jnp.where((share == 1) & ~jnp.isfinite(old), 0, old)
     return share * new + (1 - share) * old
 
 
-def _layout(x: Any) -> tuple[jax.Array, list[int], dict[Any, int]]:
-    """Returns an array's data, and where its positional and named axes are in that."""
+class _Layout(NamedTuple):
+    """An array's data, and where its positional and named axes are in that."""
+
+    data: jax.Array
+    positional: list[int]
+    named: dict[Hashable, int]
+
+
+def _layout(x: Operand) -> _Layout:
     if not isinstance(x, NamedArrayBase):
-        return jnp.asarray(x), list(range(np.ndim(x))), {}
-    positional = getattr(
-        x, "data_axis_for_logical_axis", range(len(x.positional_shape))
-    )
-    return jnp.asarray(x.data_array), list(positional), data_axes(x)
+        return _Layout(jnp.asarray(x), list(range(np.ndim(x))), {})
+    leading = range(len(x.positional_shape))
+    positional = getattr(x, "data_axis_for_logical_axis", leading)
+    return _Layout(jnp.asarray(x.data_array), list(positional), data_axes(x))
 
 
-def _shape(x: Any) -> str:
+def _shape(x: Operand) -> str:
     """Formats an array's positional and named shape for an error message."""
     if not isinstance(x, NamedArrayBase):
         return str(np.shape(x))
     return f"{x.positional_shape or ''}{dict(x.named_shape)}"
 
 
-def _aligned(operand: Any, x: Any, name: str) -> jax.Array:
+def _aligned(operand: Operand, x: Operand, name: str) -> jax.Array:
     """Returns the operand's data, arranged to broadcast against the data of `x`.
 
     For example, if `x` stores the axes `(batch, features, seq)`, an operand with only
     `features` gets the shape `(1, features, 1)`. `name` is for error messages.
     """
-    (data, own_positional, own_names), (target, positional, names) = (
-        _layout(operand),
-        _layout(x),
-    )
+    source = _layout(operand)
+    data = source.data
+    target = _layout(x)
+    sizes = target.data.shape
     # Maps each axis of the operand's data to an axis of the input's. Positional axes
     # are paired from the right, as in NumPy, and named axes by name.
     destinations = dict(
-        zip(reversed(own_positional), reversed(positional), strict=False)
+        zip(reversed(source.positional), reversed(target.positional), strict=False)
     )
-    fits = all(data.shape[i] in (1, target.shape[k]) for i, k in destinations.items())
-    for axis in own_names.keys() & names.keys():
-        destinations[own_names[axis]] = names[axis]
-        fits &= data.shape[own_names[axis]] == target.shape[names[axis]]
+    fits = all(data.shape[i] in (1, sizes[k]) for i, k in destinations.items())
+    for axis in source.named.keys() & target.named.keys():
+        destinations[source.named[axis]] = target.named[axis]
+        fits &= data.shape[source.named[axis]] == sizes[target.named[axis]]
     if not fits or len(destinations) < data.ndim:
         raise ValueError(
             f"{name} has the shape {_shape(operand)}, which does not fit an input of "
             f"{_shape(x)}.\nGive it only axes that the input has, with the same sizes."
         )
-    data = data.reshape(data.shape + (1,) * (target.ndim - data.ndim))
+    data = data.reshape(data.shape + (1,) * (len(sizes) - data.ndim))
     return jnp.moveaxis(data, [*destinations], [*destinations.values()])

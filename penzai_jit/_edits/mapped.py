@@ -36,8 +36,9 @@ def own_part(array: jax.Array, count: int) -> jax.Array | None:
     fits = []
 
     def spread(probes: Arrays) -> Arrays:
-        sizes, own = probes[0].shape, array.shape[:count]
-        pairs = zip(reversed(own), reversed(sizes), strict=False)
+        sizes = probes[0].shape
+        leading_sizes = array.shape[:count]
+        pairs = zip(reversed(leading_sizes), reversed(sizes), strict=False)
         fits.append(count <= len(sizes) and all(a in (1, b) for a, b in pairs))
         shape = *sizes, *array.shape[count:]
         return [jnp.broadcast_to(array, shape)] if fits[0] else probes
@@ -49,12 +50,12 @@ def own_part(array: jax.Array, count: int) -> jax.Array | None:
 def _batch(
     info: BatchInfo, arrays: Arrays, axes: BatchAxes, *, update: Update
 ) -> object:
-    moved = [
-        jnp.broadcast_to(x, (info.size, *x.shape))
-        if i is None
-        else jnp.moveaxis(x, i, 0)
-        for x, i in zip(arrays, axes, strict=True)
-    ]
+    moved = []
+    for array, axis in zip(arrays, axes, strict=True):
+        if axis is None:
+            moved.append(jnp.broadcast_to(array, (info.size, *array.shape)))
+        else:
+            moved.append(jnp.moveaxis(array, axis, 0))
     return on_whole_batch(moved, update), [0] * len(moved)
 
 

@@ -5,8 +5,8 @@ the position only in a plain call, so layers get positions as a side input.
 """
 
 import collections
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,13 @@ from .._base.exports import pickled
 from .._tree.flatten import is_array
 from .._tree.named import data_axes, data_of, with_data
 
-SEQ, KV_SEQ = POSITION_AXES = ("seq", "kv_seq")
-POSITIONS, CACHED_POSITIONS = "token_positions", "kv_token_positions"
+SEQ = "seq"
+KV_SEQ = "kv_seq"
+POSITION_AXES = (SEQ, KV_SEQ)
+POSITIONS = "token_positions"
+CACHED_POSITIONS = "kv_token_positions"
+
+Integers: TypeAlias = NamedArrayBase | jax.Array | np.ndarray
 
 SideInputs = Mapping[str, Any]
 
@@ -33,13 +38,16 @@ def positions_along(
     axis: str, x: NamedArrayBase, side_inputs: SideInputs
 ) -> NamedArray:
     """The position of each entry of `x` along "seq" or "kv_seq"."""
-    given = side_inputs.get(POSITIONS)
+    positions = side_inputs.get(POSITIONS)
     if axis == KV_SEQ:
-        given = side_inputs.get(CACHED_POSITIONS, given)
+        positions = side_inputs.get(CACHED_POSITIONS, positions)
     size = x.named_shape[axis]
-    if not isinstance(given, NamedArrayBase) or given.named_shape.get(SEQ) != size:
+    if (
+        not isinstance(positions, NamedArrayBase)
+        or positions.named_shape.get(SEQ) != size
+    ):
         return pz.nx.arange(axis, size)
-    return given if axis == SEQ else given.untag(SEQ).tag(axis)
+    return positions if axis == SEQ else positions.untag(SEQ).tag(axis)
 
 
 def at_positions(
@@ -92,20 +100,27 @@ class Positions(pz.Struct):
     step: NamedArray
 
     @staticmethod
-    def of(given: Any) -> "Positions":
+    def of(given: object) -> "Positions":
         if isinstance(given, Positions):
             return given
         if isinstance(given, slice):
             ends = zip((given.start, given.stop, given.step), (0, _END, 1), strict=True)
             start, stop, step = (
-                _checked(default if x is None else x, given, 0) for x, default in ends
+                _checked(default if x is None else x, given, max_rank=0)
+                for x, default in ends
             )
-            ok = _is_traced(step) or np.all(np.asarray(step.data_array) > 0)
-            expect(ok, "The step of positions", "positive", given.step, "", ValueError)
+            is_positive = _is_traced(step) or np.all(np.asarray(step.data_array) > 0)
+            expect(
+                is_positive,
+                "The step of positions",
+                "positive",
+                given.step,
+                error=ValueError,
+            )
             return Positions(*map(_as_ranges, (start, stop, step)))
-        first = _checked(given, given, 1)
+        first = _checked(given, given, max_rank=1)
         after = with_data(first, first.data_array + 1)
-        step = _checked(np.ones(first.positional_shape, np.int32), given, 1)
+        step = _checked(np.ones(first.positional_shape, np.int32), given, max_rank=1)
         return Positions(*map(_as_ranges, (first, after, step)))
 
     def contain(self, positions: NamedArray) -> NamedArray:
@@ -130,12 +145,14 @@ class Positions(pz.Struct):
         return int(first[is_demanded].min()) if is_demanded.any() else None
 
 
-def _is_among(index: jax.Array, start: Any, stop: Any, step: Any) -> jax.Array:
+def _is_among(
+    index: jax.Array, start: jax.Array, stop: jax.Array, step: jax.Array
+) -> jax.Array:
     is_inside = (start <= index) & (index < stop)
     return jnp.any(is_inside & ((index - start) % step == 0))
 
 
-def _ends_with_array(start: Any, stop: Any, size: int) -> Any:
+def _ends_with_array(start: Integers, stop: Integers, size: int) -> Integers:
     """Whether a range has no end of its own, and so stops where an array does.
 
     One entry is more likely meant for every position than for the first alone.
@@ -143,7 +160,7 @@ def _ends_with_array(start: Any, stop: Any, size: int) -> Any:
     return (stop == _END) & (start < size) & (size > 1)
 
 
-def _along(x: NamedArray, names: list[Any]) -> np.ndarray:
+def _along(x: NamedArray, names: list[Hashable]) -> np.ndarray:
     """The ranges' data in NumPy, with these named axes after the positional one."""
     order = [data_axes(x)[name] for name in names if name in x.named_shape]
     data = np.asarray(x.data_array, np.int64).transpose(0, *order)
@@ -154,10 +171,10 @@ def _is_traced(x: NamedArrayBase) -> bool:
     return isinstance(x.data_array, jax.core.Tracer)
 
 
-def _checked(item: Any, given: object, max_rank: int) -> NamedArrayBase:
+def _checked(item: Any, given: object, *, max_rank: int) -> NamedArrayBase:
     """Integers as a named array, whose data is NumPy's unless it is traced."""
     if isinstance(item, (list, tuple, range)):
-        parts = [_checked(x, given, 0) for x in item]
+        parts = [_checked(x, given, max_rank=0) for x in item]
         expect(not any(x.named_shape for x in parts), "positions", _FORMS, given)
         library = jnp if any(map(_is_traced, parts)) else np
         item = library.array([x.data_array for x in parts], np.int32)
@@ -168,14 +185,27 @@ def _checked(item: Any, given: object, max_rank: int) -> NamedArrayBase:
     data = data_of(item.with_positional_prefix() if is_named else item)
     data = data if isinstance(data, jax.core.Tracer) else np.asarray(data)
     axes = item.with_positional_prefix().named_axes if is_named else {}
-    ok = jnp.issubdtype(data.dtype, np.integer) and data.ndim - len(axes) <= max_rank
+    are_integers = (
+        jnp.issubdtype(data.dtype, np.integer) and data.ndim - len(axes) <= max_rank
+    )
     fix = "For a mask, use `where`."
     expect(
-        ok and axes.keys().isdisjoint(POSITION_AXES), "positions", _FORMS, given, fix
+        are_integers and axes.keys().isdisjoint(POSITION_AXES),
+        "positions",
+        _FORMS,
+        given,
+        fix=fix,
     )
     if isinstance(data, np.ndarray):
         fix = "For each text's last token, pass `batch.last`, or its length less 1."
-        expect((data >= 0).all(), "positions", "0 or more", given, fix, ValueError)
+        expect(
+            (data >= 0).all(),
+            "positions",
+            "0 or more",
+            given,
+            fix=fix,
+            error=ValueError,
+        )
         data = np.asarray(np.minimum(data.astype(np.uint64), _END))
     return pz.nx.NamedArray(collections.OrderedDict(axes), data.astype(np.int32))
 

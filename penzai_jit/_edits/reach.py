@@ -52,7 +52,7 @@ class Reach(NamedTuple):
 
     edit: str
     field: str
-    operand: Any
+    operand: object
     where: Any
     positions: Positions | None
 
@@ -80,7 +80,7 @@ class Reach(NamedTuple):
             if position is not None:
                 raise self._too_short(extent, f"position {position}")
 
-    def unreached(self, x: Any, side_inputs: SideInputs) -> NamedArray | None:
+    def unreached(self, x: object, side_inputs: SideInputs) -> NamedArray | None:
         """The entries of an input that the edit names and cannot reach.
 
         Raises an error if their values or the shapes show that there are some. So only

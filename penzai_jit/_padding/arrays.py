@@ -5,6 +5,7 @@
 """
 
 from collections.abc import Callable, Collection
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from .._tree.flatten import is_key
 from .._tree.named import data_axes, root_of, with_data
 
 
-def _map_data(data: Any, change: Callable[[Any, Any], Any]) -> Any:
+def _map_data(data: Any, change: Callable[[ModuleType, Any], Any]) -> Any:
     """Replaces an array by `change(np, data)` or `change(jnp, data)`.
 
     The result keeps the array's PRNG key type and devices.
@@ -39,17 +40,18 @@ def _map_data(data: Any, change: Callable[[Any, Any], Any]) -> Any:
 def resized(data: Any, axes: Axes, change: int) -> Any:
     """Crops the end of some dimensions, or pads it by repeating the last entry."""
 
-    def resize(library: Any, x: Any) -> Any:
+    def resize(library: ModuleType, x: Any) -> Any:
         if change < 0:
             return x[tuple(slice(change if i in axes else None) for i in range(x.ndim))]
-        return library.pad(
-            x, [(0, change * (i in axes)) for i in range(x.ndim)], "edge"
-        )
+        widths = [(0, change if i in axes else 0) for i in range(x.ndim)]
+        return library.pad(x, widths, mode="edge")
 
     if not (axes and change):
         return data
     if isinstance(data, jax.ShapeDtypeStruct):
-        shape = [size + change * (i in axes) for i, size in enumerate(data.shape)]
+        shape = list(data.shape)
+        for axis in axes:
+            shape[axis] += change
         return data.update(shape=tuple(shape))
     return _map_data(data, resize)
 

@@ -132,7 +132,7 @@ class PaddingExecutor(Executor):
         with jax.core.eval_context():
             amount = jax.device_put(np.int32(self._padding.added))
         array_count = len(call.arrays)
-        leading = (amount, *inputs[array_count:])
+        leading = [amount, *inputs[array_count:]]
         wide_call = copy.copy(call)
         wide_call.arrays = (*leading, *inputs[:array_count])
 

@@ -5,7 +5,6 @@ may override anything.
 """
 
 from collections.abc import Collection, Iterator
-from typing import Any
 
 from penzai import pz
 from penzai.core.named_axes import NamedArrayBase
@@ -15,7 +14,6 @@ from penzai.toolshed.save_intermediates import SaveIntermediate
 from .._base.features import FeatureRole, has_role
 from .._edits.positions import POSITION_AXES
 from .._signature import code, libraries
-from .._tree import nodes
 from .._tree.places import Place, until
 from .._tree.variables import is_variable, split_with_values
 
@@ -23,14 +21,27 @@ MASKS = (pz.nn.ApplyCausalAttentionMask, pz.nn.ApplyCausalSlidingWindowAttention
 
 _nn = pz.nn
 _GROUPS = (
-    *(_nn.Sequential, _nn.NamedGroup, _nn.Residual, _nn.LayerStack),
-    *(_nn.BranchAndAddTogether, _nn.BranchAndMultiplyTogether),
+    _nn.BranchAndAddTogether,
+    _nn.BranchAndMultiplyTogether,
+    _nn.LayerStack,
+    _nn.NamedGroup,
+    _nn.Residual,
+    _nn.Sequential,
 )
 _GROUP_NAMES = frozenset({"Checkpointed", "TransformerLM"})  # Slow to import.
 _BASIC = (
-    *(_nn.AddBias, _nn.CastToDType, _nn.ConstantRescale, _nn.Identity, _nn.Linear),
-    *(_nn.ApplyRoPE, _nn.ApplyRoPEToSubset, _nn.EmbeddingDecode, _nn.EmbeddingLookup),
-    *(_nn.DisabledDropout, _nn.TanhSoftCap, SaveIntermediate),
+    _nn.AddBias,
+    _nn.ApplyRoPE,
+    _nn.ApplyRoPEToSubset,
+    _nn.CastToDType,
+    _nn.ConstantRescale,
+    _nn.DisabledDropout,
+    _nn.EmbeddingDecode,
+    _nn.EmbeddingLookup,
+    _nn.Identity,
+    _nn.Linear,
+    _nn.TanhSoftCap,
+    SaveIntermediate,
 )
 
 
@@ -54,12 +65,12 @@ def _names(axes: str | Collection[str]) -> set[str]:
 def arrays_along(tree: object, axes: Collection[str]) -> list[NamedArrayBase]:
     """The named arrays in a tree, or in its variables, that have one of the axes."""
     split = until(lambda node: isinstance(node, NamedArrayBase), split_with_values)
-    found = (place.node for place in Place(tree, split=split).walk())
-    named = (x for x in found if isinstance(x, NamedArrayBase))
+    parts = (place.node for place in Place(tree, split=split).walk())
+    named = (x for x in parts if isinstance(x, NamedArrayBase))
     return [x for x in named if not x.named_shape.keys().isdisjoint(axes)]
 
 
-def is_per_position(layer: Any, axes: Collection[str]) -> bool:
+def is_per_position(layer: object, axes: Collection[str]) -> bool:
     """Whether an entry's result depends on neither its index nor the other entries.
 
     It may depend on the entry's token position, which is a side input.
@@ -82,7 +93,7 @@ def is_per_position(layer: Any, axes: Collection[str]) -> bool:
     )
 
 
-def is_attention_part(layer: Any, axes: Collection[str]) -> bool:
+def is_attention_part(layer: object, axes: Collection[str]) -> bool:
     """Whether it is attention's own layer, which keeps the names of these axes."""
     if not _is_ours_or_penzais(layer):
         return False
@@ -108,7 +119,7 @@ def has_layers(node: object) -> bool:
 
 def innermost_layers(tree: object, path: str = "") -> Iterator[Place]:
     """The layers that are not groups, without looking inside those."""
-    split = lambda node: nodes.split(node) if has_layers(node) else None  # noqa: E731
+    split = until(lambda node: not has_layers(node))
     for place in Place(tree, path, split).walk():
         if not (place.parts or is_variable(place.node)) and callable(place.node):
             yield place

@@ -46,11 +46,11 @@ def _is_known_to_share(
     verdicts = _verdicts(body)
     key = axes, has_keywords
     if key not in verdicts:
-        verdicts[key] = _can_share(body.tree, axes, has_keywords)
+        verdicts[key] = _can_share(body.tree, axes, has_keywords=has_keywords)
     return verdicts[key]
 
 
-def _can_share(tree: object, axes: tuple[str, ...], has_keywords: bool) -> bool:
+def _can_share(tree: object, axes: tuple[str, ...], *, has_keywords: bool) -> bool:
     if not ignores_length(tree, axes):
         return False
     layers = [place.node for place in innermost_layers(tree)]
@@ -71,7 +71,11 @@ def _can_share(tree: object, axes: tuple[str, ...], has_keywords: bool) -> bool:
     )
 
 
-def _with_empty_savers(tree: object) -> tuple[Any, dict[int, Variable]]:
+def _is_in_a_saver(place: Place) -> bool:
+    return place.parent is not None and type(place.parent.node) is SaveIntermediate
+
+
+def _with_empty_savers(tree: object) -> tuple[object, dict[int, Variable]]:
     """A copy whose `SaveIntermediate`s have new variables, and the old by their ids.
 
     The old ones hold activations of the last call's length. Their shapes are part of
@@ -79,8 +83,8 @@ def _with_empty_savers(tree: object) -> tuple[Any, dict[int, Variable]]:
     """
     originals: dict[int, Variable] = {}
     leaves = [x for x in Place(tree).leaves() if isinstance(x.node, pz.StateVariable)]
-    is_read = lambda x: not (x.parent and type(x.parent.node) is SaveIntermediate)  # noqa: E731
-    saved = {id(x.node) for x in leaves} - {id(x.node) for x in leaves if is_read(x)}
+    read = {id(x.node) for x in leaves if not _is_in_a_saver(x)}
+    saved = {id(x.node) for x in leaves} - read
 
     def replace(_: Place, node: Any) -> object:
         if id(node) not in saved or not is_standard(node):

@@ -1,6 +1,6 @@
 """`pj.after`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from penzai import pz
@@ -8,15 +8,15 @@ from penzai import pz
 from .._base.errors import expect
 from .._base.exports import public
 from .._base.features import is_feature
-from .._edits.after import WithNamedKeywords, extended
+from .._edits.after import Layer, WithNamedKeywords, extended
 from .._tree import nodes
 from .._tree.places import Route, naming_cycles
-from .request import check_selection, layers_of, model_of
+from .selections import check_selection, layers_of, model_of
 
 
 @public
 @naming_cycles
-def after(selection: pz.Selection[Any], layer: Callable[..., Any], /) -> Any:
+def after(selection: pz.Selection[Any], layer: Layer, /) -> Any:
     """Returns a copy of a model in which `layer` gets each selected node's result.
 
     If that is a tuple or a `TorchOutput`, `layer` gets its first entry. The node keeps
@@ -48,12 +48,13 @@ def after(selection: pz.Selection[Any], layer: Callable[..., Any], /) -> Any:
     return with_layers(model, {site.route: layer for site in sites})
 
 
-def with_layers(tree: Any, layers: Mapping[Route, Callable[..., Any]]) -> Any:
+def with_layers(tree: object, layers: Mapping[Route, Layer]) -> Any:
     """A copy with a layer after the node at each route. One may be inside another."""
     above = {route[:end] for route in layers for end in range(len(route))}
 
-    def visit(node: Any, route: Route) -> Any:
-        if route in above and (parts := nodes.split(node)):
+    def visit(node: object, route: Route) -> object:
+        parts = nodes.split(node) if route in above else None
+        if parts:
             node = parts.join(
                 [visit(x, (*route, i)) for i, x in enumerate(parts.children)]
             )

@@ -75,16 +75,17 @@ class MeasureCompiler:
     """Serves one call of a tool, and logs once why its measure stays eager."""
 
     def __init__(self, measure: Measure) -> None:
-        self._measure, self._is_eager = measure, False
+        self._measure = measure
+        self._is_eager = False
 
     def compiled(self, model: TracedCall) -> CompiledMeasure | None:
-        found = None if self._is_eager else self._traced(model.trace, model.call)
-        if isinstance(found, str):
+        outcome = None if self._is_eager else self._traced(model.trace, model.call)
+        if isinstance(outcome, str):
             self._is_eager = True
             advice = "If it is pure, wrap it in `pj.Jitted`."
-            events.record("eager", ROOT, f"measure {found}. {advice}", 0)
+            events.record("eager", ROOT, f"measure {outcome}. {advice}", 0)
             return None
-        return found
+        return outcome
 
     def _traced(self, trace: Trace, call: Call) -> CompiledMeasure | str:
         if trace.results.fills_containers or trace.results.edited:
@@ -94,21 +95,29 @@ class MeasureCompiler:
         if reason := why_not_traceable(self._measure, result):
             return reason
         try:
-            own = capture(
+            measure_call = capture(
                 self._measure, None, (result,), {}, path="measure", mode=Mode.ABSTRACT
             )
-            traced = trace_for(own, "measure", is_tool=True)
+            measure_trace = trace_for(measure_call, "measure", is_tool=True)
         except _NEEDS_VALUES:
             return "needs the values of its arrays"
-        hidden = [var for x in own.snapshots() for var, _ in x.hidden]
-        if {id(x.var) for x in writes} & set(map(id, [*hidden, *own.variables()])):
+        hidden = [var for x in measure_call.snapshots() for var, _ in x.hidden]
+        if {id(x.var) for x in writes} & set(
+            map(id, [*hidden, *measure_call.variables()])
+        ):
             return "reads a variable that the model writes"
-        is_pure = traced.is_reusable and traced.graph.traits.is_pure
-        if not is_pure or traced.results.writes or traced.results.fills_containers:
+        is_pure = measure_trace.is_reusable and measure_trace.graph.traits.is_pure
+        if (
+            not is_pure
+            or measure_trace.results.writes
+            or measure_trace.results.fills_containers
+        ):
             return "has side effects"
         positions = {id(x): index for index, x in enumerate(outputs)}
-        sources = tuple(positions.get(id(x)) for x in traced.inputs(own))
-        return CompiledMeasure(traced, own, sources)
+        sources = tuple(
+            positions.get(id(x)) for x in measure_trace.inputs(measure_call)
+        )
+        return CompiledMeasure(measure_trace, measure_call, sources)
 
 
 def check_nnx_state(measure: Measure, writes: Sequence[Write]) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from penzai import pz
 
 from .._base import settings
@@ -111,8 +112,8 @@ def verify(
     for name, value in (("rtol", rtol), ("atol", atol)):
         is_number = isinstance(value, numbers.Real) or getattr(value, "shape", 0) == ()
         expect(is_number or value is None, name, "None or a number", value)
-        ok = value is None or value >= 0
-        expect(ok, name, "None or at least 0", value, error=ValueError)
+        is_in_range = value is None or value >= 0
+        expect(is_in_range, name, "None or at least 0", value, error=ValueError)
     prepared = prepare_request("verify", layer, args, kwargs, purpose=CHECKING)
     # The wrapper's own trace may be of padded arguments, unlike the eager run.
     unpadded = prepare(layer, prepared.args, prepared.kwargs, REWRITING).capture()
@@ -139,16 +140,19 @@ def verify(
 def _wide_inputs(call: Call) -> dict[int, tuple[str, np.ndarray]]:
     """The path and the data of each NumPy input that JAX narrows, by position."""
     places = paths.places_in_call(ROOT, call.body.tree, call.args, call.kwargs)
-    given = {place.path: place.node for place in places if is_numpy(place.node)}
-    found = {}
+    numpy_leaves = {place.path: place.node for place in places if is_numpy(place.node)}
+    wide = {}
     for position, place in enumerate(paths.array_places(call.roots(ROOT))):
-        data, narrow = given.get(place.path), call.arrays[position]
+        data = numpy_leaves.get(place.path)
+        narrow = call.arrays[position]
         if data is not None and data.dtype != narrow.dtype:
-            found[position] = place.path, data.copy()
-    return found
+            wide[position] = place.path, data.copy()
+    return wide
 
 
 class _Tolerance(NamedTuple):
+    """The tolerances that the user gave. None stands for the default."""
+
     rtol: float | None
     atol: float | None
     least: float = 0  # A lower bound on the default.
@@ -157,7 +161,7 @@ class _Tolerance(NamedTuple):
 def _compare(
     captured: CapturedCall,
     call: Call,
-    given: _Tolerance,
+    requested: _Tolerance,
     *,
     eager_inputs: Mapping[int, Any] = {},
 ) -> Verification:
@@ -184,7 +188,7 @@ def _compare(
             unchanged = [value.first()]
             pairs.append((name, (ours or unchanged)[0], (eager or unchanged)[0]))
 
-    tolerance = given._replace(least=_coarsest_tolerance(trace.graph))
+    tolerance = requested._replace(least=_coarsest_tolerance(trace.graph))
     gaps = [
         gap
         for name, ours, eager in pairs
@@ -194,17 +198,17 @@ def _compare(
     if bad and trace.why_not_kept:
         bad += f", but no two runs need agree: the layer {trace.why_not_kept}"
     largest = max((gap.size for gap in gaps), default=0.0)
-    return Verification(bad is None, largest, None, bad)
+    return Verification(ok=bad is None, max_error=largest, detail=bad)
 
 
 def _coarsest_tolerance(graph: Graph) -> float:
     """Float32 logits that were computed in bfloat16 are only that exact."""
     floats = [x for x in graph.traits.dtypes if jnp.issubdtype(x, jnp.floating)]
-    found = [_TOLERANCES[x.itemsize] for x in floats if x.itemsize > 1]
+    tolerances = [_TOLERANCES[x.itemsize] for x in floats if x.itemsize > 1]
     for asked in graph.traits.precisions:
         bits = precision.kept_bits(asked, default_device())
-        found.append(min(_ROUNDINGS * 2.0**-bits, _TOLERANCES[2]))
-    return max(found, default=0)
+        tolerances.append(min(_ROUNDINGS * 2.0**-bits, _TOLERANCES[2]))
+    return max(tolerances, default=0)
 
 
 class _Gap(NamedTuple):
@@ -216,7 +220,8 @@ class _Gap(NamedTuple):
 
 
 def _gaps(ours: Place, eager: Place, tolerance: _Tolerance) -> Iterator[_Gap]:
-    a, b = ours.node, eager.node
+    a = ours.node
+    b = eager.node
     if variables.is_variable(a) and variables.is_variable(b):
         return  # Their values are compared on their own.
     if pz.nx.is_namedarray(a) and pz.nx.is_namedarray(b):
@@ -241,14 +246,19 @@ def _same_static(a: object, b: object) -> bool:
     return Snapshot([a], (), {}, NO_CODE).key is Snapshot([b], (), {}, NO_CODE).key
 
 
-def _array_error(ours: Any, eager: Any, tolerance: _Tolerance) -> tuple[float, bool]:
-    ours, eager = jnp.asarray(ours), jnp.asarray(eager)
+def _array_error(
+    ours: ArrayLike, eager: ArrayLike, tolerance: _Tolerance
+) -> tuple[float, bool]:
+    ours = jnp.asarray(ours)
+    eager = jnp.asarray(eager)
     if (ours.shape, ours.dtype) != (eager.shape, eager.dtype):
         return math.inf, False
     if is_key(eager.dtype):
-        ours, eager = jax.random.key_data(ours), jax.random.key_data(eager)
+        ours = jax.random.key_data(ours)
+        eager = jax.random.key_data(eager)
     wide = np.complex128 if jnp.iscomplexobj(eager) else np.float64
-    a, b = np.asarray(ours).astype(wide), np.asarray(eager).astype(wide)
+    a = np.asarray(ours).astype(wide)
+    b = np.asarray(eager).astype(wide)
     with np.errstate(invalid="ignore"):
         agree = (a == b) | (np.isnan(a) & np.isnan(b))
         gaps = np.where(agree, 0, abs(a - b))

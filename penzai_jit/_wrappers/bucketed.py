@@ -158,8 +158,8 @@ class Bucketed(Wrapper, pz.nn.Layer):
         """Returns the axis's length, which must be the same in all the arguments."""
         roots = paths.roots_of_call(ROOT, None, args, kwargs)[1:]
         leaves = [x for root in roots for x in root_of(root.node, root.path).leaves()]
-        found = {length_of(x.node, self.axis): x.path for x in reversed(leaves)}
-        lengths = {n: path for n, path in found.items() if n is not None}
+        first_paths = {length_of(x.node, self.axis): x.path for x in reversed(leaves)}
+        lengths = {n: path for n, path in first_paths.items() if n is not None}
         if len(lengths) != 1:
             have = " and ".join(f"{path} has {n}" for n, path in lengths.items())
             raise ValueError(
@@ -182,7 +182,15 @@ class Bucketed(Wrapper, pz.nn.Layer):
             )
         return next(size for size in self.sizes if size >= length)
 
-    def __treescope_repr__(self, path: str | None, subtree_renderer: Renderer) -> Any:
+    def __treescope_repr__(
+        self, path: str | None, subtree_renderer: Renderer
+    ) -> object:
         from .render import render_with
 
-        return render_with(self, f" # pads {self.axis!r}", (), path, subtree_renderer)
+        return render_with(
+            self,
+            f" # pads {self.axis!r}",
+            lines=(),
+            path=path,
+            renderer=subtree_renderer,
+        )

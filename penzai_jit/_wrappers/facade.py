@@ -78,8 +78,8 @@ class Facade(Feature):
     def __getattr__(self, name: str) -> Any:
         # `body` is not yet set during unpickling or copying. Reading `self.body` then
         # would recurse into this method.
-        if "body" in (state := self.__dict__):
-            body = state["body"]
+        if "body" in self.__dict__:
+            body = self.__dict__["body"]
             if name == "lower":
                 # If the model has an attribute named `lower`, ours must not hide it.
                 while issubclass(type(body), Facade):
@@ -186,10 +186,11 @@ def _nnx_module_in(body: object) -> object:
 
 def _is_own_method(body: object, name: str) -> bool:
     """Whether it is a method of the model's class, and not of its library's base."""
-    found = getattr(body, name, None)
-    if getattr(found, "__self__", None) is not body or not hasattr(found, "__func__"):
+    method = getattr(body, name, None)
+    function = getattr(method, "__func__", None)
+    if function is None or getattr(method, "__self__", None) is not body:
         return False
-    return not str(found.__func__.__module__).startswith(_BASE_MODULES)  # type: ignore[union-attr]
+    return not str(function.__module__).startswith(_BASE_MODULES)
 
 
 @functools.lru_cache(maxsize=256)
@@ -211,7 +212,7 @@ def _signature_of(body: Callable[..., object]) -> inspect.Signature | None:
         return None
 
 
-def _is_method(body: Any) -> bool:
+def _is_method(body: Callable[..., object]) -> bool:
     """Whether the body is an unbound function whose first parameter is named `self`.
 
     Any other body stays unbound when its wrapper is a class attribute, like a

@@ -38,17 +38,19 @@ def render(
         sites = regions.choose(wrapper.body, wrapper.regions, wrappers=True)
         count = f"{len(sites) or 'no'} region{'' if len(sites) == 1 else 's'}"
     except Exception as error:
-        sites, count = [], f"regions unknown ({type(error).__name__})"
-    made = "compiled" if backend == "jax" else "lowered"
-    summary = f" # {backend}, {count}, {_status(wrapper, last_trace, made)}"
+        sites = []
+        count = f"regions unknown ({type(error).__name__})"
+    ready_word = "compiled" if backend == "jax" else "lowered"
+    summary = f" # {backend}, {count}, {_status(wrapper, last_trace, ready_word)}"
     runs = _as_slices([ROOT + site.path for site in sites])
     lines = [f"# region: {run}" for run in runs]
-    return render_with(wrapper, summary, lines, path, renderer)
+    return render_with(wrapper, summary, lines=lines, path=path, renderer=renderer)
 
 
 def render_with(
     wrapper: Any,
     summary: str,
+    *,
     lines: Sequence[str],
     path: str | None,
     renderer: Renderer,
@@ -77,24 +79,25 @@ def render_with(
 
 
 def _status(
-    wrapper: regions.Boundary, last_trace: weakref.ref[Trace] | None, made: str
+    wrapper: regions.Boundary, last_trace: weakref.ref[Trace] | None, ready_word: str
 ) -> str:
     """Says whether the wrapper's last trace is still cached and still matches its body.
 
-    `made` is the word for a trace that is ready to run: "compiled" or "lowered".
+    `ready_word` is the word for a trace that is ready to run: "compiled" or "lowered".
     """
     if last_trace is None:
         return "not called yet"
     trace = last_trace()
-    if not (signature := trace and cache.signature_of(trace)):
-        return f"no longer {made}"
+    signature = trace and cache.signature_of(trace)
+    if not signature:
+        return f"no longer {ready_word}"
     try:
         body, _ = capture_body(wrapper.body, wrapper.regions, Mode.CALL)
         statics = body.current_snapshot(signature.traced).key
         is_same = (body.key, statics) == (signature.body, signature.body_statics)
     except (BadLeafError, RecursionError):
         is_same = False
-    return made if is_same else f"changed since it was {made}"
+    return ready_word if is_same else f"changed since it was {ready_word}"
 
 
 def _as_slices(paths: Sequence[str]) -> Iterator[str]:

@@ -30,8 +30,11 @@ _STATE_REQUESTS = (
 )
 
 
-def request_for(reference: Any) -> object:
-    """None for a custom effect. A state has lost its value, so it asks to share one."""
+def request_for(reference: object) -> object:
+    """The request that a reference was made from, or None for a custom effect.
+
+    A state has lost its value, so it asks to share one.
+    """
     if isinstance(reference, random.HandledRandomRef):
         return random.RandomRequest()
     if isinstance(reference, side_input.HandledSideInputRef):
@@ -43,7 +46,7 @@ def request_for(reference: Any) -> object:
     return None
 
 
-def reference_for(request: Any, place: Place, at: Place) -> Any:
+def reference_for(request: object, place: Place, at: Place) -> Any:
     """The reference to the handler `at` some place, or None if that cannot take it."""
     handler = at.node
     if type(request) is random.RandomRequest and isinstance(handler, _RANDOM_HANDLERS):
@@ -65,7 +68,7 @@ def reference_for(request: Any, place: Place, at: Place) -> Any:
 
 
 def _references(at: Place, cls: type) -> list[tuple[Any, Place | None]]:
-    """Those inside a handler, each with its own handler."""
+    """The references of a class inside a handler, each with its own handler."""
     places = (x for x in at.walk() if is_reference(x.node) and isinstance(x.node, cls))
     return [(x.node, handler_of(x)) for x in places]
 
@@ -79,27 +82,34 @@ def _passes_on(at: Place, tag: object) -> bool:
 
 
 def _state_reference(request: Any, place: Place, at: Place) -> object:
-    found = _references(at, local_state.HandledLocalStateRef)
-    own = [x for x, owner in found if owner and owner.route == at.route]
-    alike = [x for x in own if x.category == request.category]
+    references = _references(at, local_state.HandledLocalStateRef)
+    handled = [x for x, owner in references if owner and owner.route == at.route]
+    alike = [x for x in handled if x.category == request.category]
     if isinstance(request, local_state.SharedLocalStateRequest):
         fits = any(x.name == request.name for x in alike)
     else:
-        fits = bool(alike) or not own
+        fits = bool(alike) or not handled
     name = request.name
     if name is None:  # An older state may have been named after this place.
         name = place.path[len(at.path + ".body") :]
-        while any(x.name == name for x in own):
+        while any(x.name == name for x in handled):
             name += "'"
-    given = at.node.handler_id, request.category, name, request.name is not None
-    return local_state.HandledLocalStateRef(*given) if fits else None
+    if not fits:
+        return None
+    return local_state.HandledLocalStateRef(
+        handler_id=at.node.handler_id,
+        category=request.category,
+        name=name,
+        was_explicitly_named=request.name is not None,
+    )
 
 
 def initial_state(request: object) -> tuple[object] | None:
     if isinstance(request, local_state.InitialLocalStateRequest):
         return (request.state_initializer(),)
-    is_frozen = isinstance(request, local_state.FrozenLocalStateRequest)
-    return (request.state,) if is_frozen else None  # type: ignore[attr-defined]
+    if isinstance(request, local_state.FrozenLocalStateRequest):
+        return (request.state,)
+    return None
 
 
 @pickled
@@ -110,10 +120,10 @@ class WithInitialStates(local_state.WithFunctionalLocalState):
     The caller's dict lacks those until it has come back from a call.
     """
 
-    initial_states: dict[str, Any]
+    initial_states: dict[str, object]
 
     @pz.unchecked_layer_call
-    def __call__(self, argument: tuple[Any, dict[str, Any]]) -> Any:
+    def __call__(self, argument: tuple[object, dict[str, object]]) -> object:
         inner, states = argument
         plain = local_state.WithFunctionalLocalState(self.handler_id, self.body)
         return plain((inner, self.initial_states | states))

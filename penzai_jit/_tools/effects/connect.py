@@ -26,7 +26,7 @@ def connect_effects(tree: object, /) -> Any:
     """
     from . import built_in
 
-    defaults: dict[tuple[int, ...], dict[str, Any]] = {}
+    defaults: dict[tuple[int, ...], dict[str, tuple[object]]] = {}
 
     def connected(place: Place) -> object:
         node = place.node
@@ -34,18 +34,21 @@ def connect_effects(tree: object, /) -> Any:
             node = built_in.request_for(node) or node
         if isinstance(node, nodes.v1_class("EffectRequest")):
             for handler in _handlers_above(place):
-                if found := built_in.reference_for(node, place, handler):
-                    if (initial := built_in.initial_state(node)) is not None:
-                        defaults.setdefault(handler.route, {})[found.name] = initial
-                    return found
+                reference = built_in.reference_for(node, place, handler)
+                if not reference:
+                    continue
+                initial = built_in.initial_state(node)
+                if initial is not None:
+                    defaults.setdefault(handler.route, {})[reference.name] = initial
+                return reference
             return node
         if place.parts is None:
             return node
         children = list(map(connected, place.children()))
         if any(a is not b for a, b in zip(children, place.parts.children, strict=True)):
             node = place.parts.join(children)
-        own = defaults.get(place.route) if is_handler(node) else None
-        return built_in.with_initial_states(node, own) if own else node
+        states = defaults.get(place.route) if is_handler(node) else None
+        return built_in.with_initial_states(node, states) if states else node
 
     return connected(Place(tree))
 

@@ -12,6 +12,8 @@ from .survey import is_handler, is_reference
 
 
 class _Moved(NamedTuple):
+    """A subtree whose wrappers have been moved outward, as far as its root."""
+
     tree: object
     open_ids: frozenset[str] = frozenset()
     """The handlers above `tree` that something in it refers to."""
@@ -34,29 +36,33 @@ def enclose_handlers(tree: object) -> Any:
 
 
 def _enclose(place: Place, outer_ids: frozenset[str]) -> _Moved:
-    node, parts = place.node, place.parts
+    node = place.node
+    parts = place.parts
     if is_reference(node):
         return _Moved(node, outer_ids & {node.handler_id})
     if parts is None:
         return _Moved(node)
-    moved, open_ids = [], frozenset[str]()
+    moved = []
+    open_ids = frozenset[str]()
     for child in place.children():
         is_handled = is_handler(node) and child.step == ".body"
         handled = {place.node.handler_id} if is_handled else set()
         moved.append(_enclose(child, outer_ids | handled))
         open_ids |= moved[-1].open_ids - handled
     travelling = tuple(wrapper for part in moved for wrapper in part.travelling)
-    new = [part.tree for part in moved]
+    children = [part.tree for part in moved]
 
     if isinstance(node, BackendWrapper):
         if open_ids:
-            return _Moved(new[0], open_ids, (node, *travelling))
-        if isinstance(new[0], BackendWrapper) and not isinstance(
+            return _Moved(children[0], open_ids, (node, *travelling))
+        if isinstance(children[0], BackendWrapper) and not isinstance(
             node.body, BackendWrapper
         ):
-            new = [new[0].body]  # One arrived at the handler that this one holds.
-    if not are_identical(new, parts.children):
-        node = parts.join(new)
+            children = [
+                children[0].body
+            ]  # One arrived at the handler that this one holds.
+    if not are_identical(children, parts.children):
+        node = parts.join(children)
     if travelling and not open_ids:
         from ..._wrappers.v1_jitted import Jitted
 

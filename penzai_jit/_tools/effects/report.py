@@ -1,7 +1,6 @@
 """Lists a tree's effects, and the state in its jitted regions."""
 
 import dataclasses
-import functools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Literal, overload
@@ -113,18 +112,21 @@ class EffectReport(Sequence[Entry], Tabular):
             lines += _wrapped(f"{' '.join(filter(None, words))}: {status}", "  ")
             lines += _wrapped(path, "    ")
         hidden = len(self) - _MAX_ROWS
-        lines += [f"  and {hidden} more"] * (hidden > 0)
-        return "\n".join(
-            lines + [x for fix in self._fixes() for x in _wrapped(fix, "")]
-        )
+        if hidden > 0:
+            lines.append(f"  and {hidden} more")
+        for fix in self._fixes():
+            lines += _wrapped(fix, "")
+        return "\n".join(lines)
 
 
 def _wrapped(text: str, indent: str) -> list[str]:
     """Lines that break after a space, or between the steps of a path."""
-    lines, room = [indent], _WIDTH - len(indent) - 2
+    lines = [indent]
+    room = _WIDTH - len(indent) - 2
     for part in re.split(r"(?<= )|(?<!pj)(?=\.\w)", text):
         for start in range(0, len(part), room):
-            if len(lines[-1] + (piece := part[start : start + room]).rstrip()) > _WIDTH:
+            piece = part[start : start + room]
+            if len(lines[-1] + piece.rstrip()) > _WIDTH:
                 lines.append(indent + "  ")
             lines[-1] += piece
     return [line.rstrip() for line in lines]
@@ -147,7 +149,8 @@ def effect_report(tree: object) -> EffectReport:
 def _entries(tree: object) -> Iterator[Entry]:
     region_paths: set[str] = set()
     for place in survey(tree):
-        if isinstance(node := place.node, BackendWrapper):
+        node = place.node
+        if isinstance(node, BackendWrapper):
             sites = regions.choose(node.body, node.regions)
             region_paths |= {place.path, *(f"{place.path}.body{s.path}" for s in sites)}
         elif entry := _entry(place):
@@ -157,38 +160,72 @@ def _entries(tree: object) -> Iterator[Entry]:
 
 def _entry(place: Place) -> Entry | None:
     """The entry of a place, but for its region, or None if it needs none."""
-    node, entry = place.node, functools.partial(Entry, place.path, region=None)
-    if isinstance(node, (pz.StateVariable, pz.RandomStream)):
-        crosses = wrappers_above(place)
-        if not crosses or isinstance(place.lineage()[-2].node, pz.RandomStream):
-            return None
-        if isinstance(node, pz.StateVariable):
-            kind, cls, label = "state variable", pz.StateVariable, node.label
-        else:
-            kind, cls, label = "random stream", pz.RandomStream, node.offset.label
-        return entry(kind, cls, label, None, "crossing", crosses)
+    if isinstance(place.node, (pz.StateVariable, pz.RandomStream)):
+        return _state_entry(place)
+    node = place.node
+    crosses: tuple[str, ...] = ()
+    handler_id = None
     status: Status
     if isinstance(node, nodes.v1_class("EffectRequest")):
-        kind, handler_id, crosses, status = "request", None, (), "unhandled"
+        kind = "request"
+        status = "unhandled"
     elif is_reference(node):
-        kind, handler_id, handler = "reference", node.handler_id, handler_of(place)
-        crosses = wrappers_above(place, handler) if handler else ()
-        status = "crossing" if crosses else "contained" if handler else "broken"
-        can_cross = effects.may_cross(place.node.effect_protocol())
+        kind = "reference"
+        handler_id = node.handler_id
+        if handler := handler_of(place):
+            crosses = wrappers_above(place, handler)
+            can_cross = effects.may_cross(node.effect_protocol())
+            status = _status(place, crosses, can_cross=can_cross)
+        else:
+            status = "broken"
     elif nodes.is_effect_type(type(node)):
         # Its handler is running, and so is outside the tree that we see.
-        kind, handler_id = "implementation", node.handler_id()
+        kind = "implementation"
+        handler_id = node.handler_id()
         crosses = wrappers_above(place)
-        status = "crossing" if crosses else "contained"
         can_cross = bool(effects.kind_of(node)) or effects.is_plain_data(node)
+        status = _status(place, crosses, can_cross=can_cross)
     else:
         return None
-    if status == "crossing":
-        wrappers = (x.node for x in place.lineage() if x.path in crosses)
-        if not can_cross or any(x.effects == "error" for x in wrappers):
-            status = "refused"
-    effect = place.node.effect_protocol()
-    return entry(kind, effect, _tag(node), handler_id, status, crosses)
+    return Entry(
+        path=place.path,
+        kind=kind,
+        effect=place.node.effect_protocol(),
+        tag=_tag(node),
+        handler=handler_id,
+        status=status,
+        crosses=crosses,
+        region=None,
+    )
+
+
+def _status(place: Place, crosses: tuple[str, ...], *, can_cross: bool) -> Status:
+    """The status of an effect that has a handler."""
+    if not crosses:
+        return "contained"
+    wrappers = (x.node for x in place.lineage() if x.path in crosses)
+    if not can_cross or any(x.effects == "error" for x in wrappers):
+        return "refused"
+    return "crossing"
+
+
+def _state_entry(place: Place) -> Entry | None:
+    """The entry of a state variable or a random stream, if it is inside a wrapper."""
+    crosses = wrappers_above(place)
+    if not crosses or isinstance(place.lineage()[-2].node, pz.RandomStream):
+        return None
+    is_stream = isinstance(place.node, pz.RandomStream)
+    variable = place.node.offset if is_stream else place.node
+    return Entry(
+        path=place.path,
+        kind="random stream" if is_stream else "state variable",
+        effect=pz.RandomStream if is_stream else pz.StateVariable,
+        tag=variable.label,
+        handler=None,
+        status="crossing",
+        crosses=crosses,
+        region=None,
+    )
 
 
 def _tag(node: object) -> object:

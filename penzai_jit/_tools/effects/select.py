@@ -14,13 +14,14 @@ from ..._tree.places import naming_cycles
 from .survey import handler_of, is_handler, is_reference, survey, wrappers_above
 
 
-def _protocol(effect: Any) -> type | None:
+def _protocol(effect: type | None) -> type | None:
     effect = typing.get_origin(effect) or effect
     names = "EffectRequest", "HandledEffectRef", "EffectRuntimeImpl", "EffectHandler"
     bases = tuple(map(nodes.v1_class, names))
     is_protocol = isinstance(effect, type) and not issubclass(effect, bases)
-    ok, fix = effect is None or is_protocol, "Pass a class such as pz.de.RandomEffect."
-    expect(ok, "effect", "an effect's protocol or None", effect, fix)
+    is_valid = effect is None or is_protocol
+    fix = "Pass a class such as pz.de.RandomEffect."
+    expect(is_valid, "effect", "an effect's protocol or None", effect, fix=fix)
     return effect
 
 
@@ -46,13 +47,14 @@ def handlers_around(tree: object, *, effect: type | None = None) -> pz.Selection
     Examples:
         >>> assert pj.handlers_around(handled).get() == handled
     """
-    effect, found = _protocol(effect), set()
+    effect = _protocol(effect)
+    paths = set()
     for place in survey(tree):
         if is_reference(place.node) and (handler := handler_of(place)):
             if effect is None or place.node.effect_protocol() is effect:
                 if wrappers_above(place, handler):
-                    found.add(handler.path)
-    return _select(tree, found)
+                    paths.add(handler.path)
+    return _select(tree, paths)
 
 
 @public
@@ -63,11 +65,12 @@ def handlers_inside(tree: object, *, effect: type | None = None) -> pz.Selection
     Examples:
         >>> assert pj.handlers_inside(pj.v1.Jitted(handled)).get() == handled
     """
-    effect, found = _protocol(effect), set()
+    effect = _protocol(effect)
+    paths = set()
     for place in survey(tree):
         if is_handler(place.node) and wrappers_above(place):
             handled = place.node.effect_protocol()
             handled = handled if isinstance(handled, Collection) else [handled]
             if effect is None or effect in handled:
-                found.add(place.path)
-    return _select(tree, found)
+                paths.add(place.path)
+    return _select(tree, paths)

@@ -19,14 +19,8 @@ from ..._tree.places import Place, naming_cycles
 from ..._wrappers.access import as_wrapper
 from ..after import with_layers
 from ..measures import Measure
-from ..request import (
-    Keywords,
-    check_selection,
-    layers_of,
-    model_of,
-    prepare_request,
-    with_checked_arguments,
-)
+from ..request import Keywords, prepare_request, with_checked_arguments
+from ..selections import check_selection, layers_of, model_of
 from .runs import TappedModel
 from .taps import Tap
 
@@ -51,13 +45,15 @@ class Recording:
     values: tuple[Any, ...]
     gradients: tuple[Any, ...] | None = None
 
-    def __treescope_repr__(self, path: str | None, subtree_renderer: Renderer) -> Any:
+    def __treescope_repr__(
+        self, path: str | None, subtree_renderer: Renderer
+    ) -> object:
         from treescope import repr_lib
 
         shown = {"result": self.result}
         for name in ("values", "gradients"):
-            if found := getattr(self, name):
-                shown[name] = dict(zip(self.paths, found, strict=True))
+            if arrays := getattr(self, name):
+                shown[name] = dict(zip(self.paths, arrays, strict=True))
         return repr_lib.render_object_constructor(
             type(self), shown, None, subtree_renderer
         )
@@ -98,7 +94,8 @@ def record(
         (('.sublayers[1]',), {'features': 32})
     """
     expect(isinstance(result, bool), "result", "True or False", result)
-    return record_places(*_sites(selection), args, kwargs, measure, result)
+    model, sites = _sites(selection)
+    return record_places(model, sites, args, kwargs, measure=measure, result=result)
 
 
 def record_places(
@@ -118,17 +115,21 @@ def record_places(
     prepared = prepare_request("record", wrapper, args, kwargs, purpose=REWRITING)
     recorder = TappedModel(prepared, taps, wants_result=result)
     events.count_call()
-    outcome, gradients = (
-        recorder.with_gradients(measure) if measure else (recorder.run(), None)
-    )
+    if measure:
+        outcome, gradients = recorder.with_gradients(measure)
+    else:
+        outcome = recorder.run()
+        gradients = None
     paths = tuple(site.path for site in sites)
     values = tuple(outcome.values[path] for path in paths)
     slopes = None if gradients is None else tuple(gradients[path] for path in paths)
     return Recording(outcome.result if result else None, paths, values, slopes)
 
 
-def _sites(given: Any) -> tuple[Any, list[Place]]:
-    selections = given if type(given) in (list, tuple) and given else [given]
+def _sites(selected: Any) -> tuple[Any, list[Place]]:
+    selections = (
+        selected if type(selected) in (list, tuple) and selected else [selected]
+    )
     for selection in selections:
         check_selection("record", selection)
     models = [selection.deselect() for selection in selections]

@@ -37,9 +37,11 @@ Test with `isinstance` there, or select the layer around the site."""
 
 
 class TappedRun(NamedTuple):
-    result: Any
+    """A run's result, each site's value, and what the measure gave if there is one."""
+
+    result: object
     values: ByPath
-    measured: Any = None
+    measured: object = None
 
 
 class TappedModel:
@@ -56,9 +58,11 @@ class TappedModel:
 
     def _hide_taps_from(self, traced: TracedCode) -> bool:
         """Hides the taps if this code could see them, and says whether it has."""
-        if self._type_reader or not (reader := type_reader_in(traced)):
+        if self._type_reader:
             return False
-        self._type_reader = reader
+        self._type_reader = type_reader_in(traced)
+        if not self._type_reader:
+            return False
         wrapper, self._hidden_taps = with_exact_types(self._prepared.wrapper)
         self._prepared = dataclasses.replace(self._prepared, wrapper=wrapper)
         return bool(self._hidden_taps)
@@ -81,7 +85,7 @@ class TappedModel:
 
     def _built(
         self, traced: TracedCall, outputs: Sequence[object]
-    ) -> tuple[Any, ByPath]:
+    ) -> tuple[object, ByPath]:
         result, writes = traced.outcome(outputs)
         return result, self._values({id(x.var): x.value for x in writes})
 
@@ -157,20 +161,21 @@ class TappedModel:
         make = functools.cache(jnp.zeros)
 
         def zeros(x: Any) -> object:
-            if not is_inexact(data := data_of(x)):
+            data = data_of(x)
+            if not is_inexact(data):
                 return None
-            made = make(data.shape, data.dtype)
-            return made if data is x else with_data(x, made)
+            zero_data = make(data.shape, data.dtype)
+            return zero_data if data is x else with_data(x, zero_data)
 
-        found = {}
+        shifts = {}
         for path, value in values.items():
             leaves = (x.node for x in root_of(value).leaves())
             arrays = [x for x in leaves if is_value(x) or type(data_of(x)) is Aval]
-            found[path] = list(map(zeros, arrays))
-        return found
+            shifts[path] = list(map(zeros, arrays))
+        return shifts
 
     def with_gradients(self, measure: Measure) -> tuple[TappedRun, ByPath]:
-        templates: list[Any] = []
+        templates: list[object] = []
 
         def forward(shifts: ByPath) -> tuple[jax.Array, Arrays]:
             for path, tap in self._taps.items():
@@ -181,11 +186,10 @@ class TappedModel:
             templates.append(template)
             return _as_number(measured), [x.node for x in places]
 
-        found, arrays = jax.grad(forward, has_aux=True)(self._zeros())
+        slopes, arrays = jax.grad(forward, has_aux=True)(self._zeros())
         result, values = filled(templates[0], arrays)
-        return TappedRun(result, values), {
-            x: _like(values[x], found[x]) for x in values
-        }
+        gradients = {path: _like(values[path], slopes[path]) for path in values}
+        return TappedRun(result, values), gradients
 
 
 def _stopping_early(trace: Trace, kept: tuple[int, ...]) -> Trace:
@@ -209,12 +213,12 @@ def _like(value: object, arrays: Sparse) -> object:
 
 
 def _as_number(measured: object) -> jax.Array:
-    found = data_of(measured)
-    is_real = is_array(found) and jnp.issubdtype(found.dtype, jnp.floating)
-    if not (isinstance(found, float) or (is_real and not found.shape)):
-        shown = jax.typeof(found) if is_array(found) else type(found).__name__
+    data = data_of(measured)
+    is_real = is_array(data) and jnp.issubdtype(data.dtype, jnp.floating)
+    if not (isinstance(data, float) or (is_real and not data.shape)):
+        shown = jax.typeof(data) if is_array(data) else type(data).__name__
         raise TypeError(
             f"measure must return one real number, not {shown}.\n"
             "Sum or average over every axis."
         )
-    return found
+    return data

@@ -28,7 +28,7 @@ def is_value(node: object) -> bool:
 
 @pz.pytree_dataclass
 class Tap(Feature, pz.nn.Layer):
-    """Keeps its input.
+    """A layer that keeps its input, for `record`.
 
     Attributes:
         runs: A tuple with the input of each call.
@@ -55,7 +55,7 @@ class Tap(Feature, pz.nn.Layer):
             pz.StateVariable(None, label=f"shifts {site.path}", metadata=metadata),
         )
 
-    def __call__(self, result: object, /, **side_inputs: object) -> Any:
+    def __call__(self, result: object, /, **side_inputs: object) -> object:
         is_stacked = bool(self.runs.metadata)
         loops = scope.transformations_inside() - _RUNS_ONCE
         if loops and not (is_stacked and loops == {"scan"} and not is_mapped()):
@@ -71,7 +71,8 @@ class Tap(Feature, pz.nn.Layer):
             whole = filled(template, arrays)
             value = root_of(whole).rebuild(_as_named) if is_stacked else whole
             setattr(self.runs, RAW_VALUE, (*raw_value(self.runs), value))
-            if (shifts := raw_value(self.shifts)) is None:
+            shifts = raw_value(self.shifts)
+            if shifts is None:
                 return arrays
             values = [x.node for x in take_leaves(root_of(whole), is_value)[1]]
             return [_shifted(*pair) for pair in zip(values, shifts, strict=True)]
@@ -80,11 +81,11 @@ class Tap(Feature, pz.nn.Layer):
         return result if raw_value(self.shifts) is None else filled(template, shifted)
 
 
-def _with_names_last(_: Place, node: Any) -> object:
+def _with_names_last(_: Place, node: object) -> object:
     return node.with_positional_prefix() if isinstance(node, NamedArrayBase) else node
 
 
-def _as_named(_: Place, node: Any) -> object:
+def _as_named(_: Place, node: object) -> object:
     """A `LayerStack` stacks only named arrays."""
     return pz.nx.wrap(node) if is_array(node) else node
 

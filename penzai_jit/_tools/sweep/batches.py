@@ -1,7 +1,7 @@
 """Runs one trace for many values of some inputs, several of them at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -47,6 +47,10 @@ def _on_host(x: jax.Array) -> np.ndarray:
     return multihost_utils.process_allgather(x, tiled=True)
 
 
+def _row_of(array: np.ndarray | jax.Array, index: int) -> np.ndarray | jax.Array:
+    return array[index] if isinstance(array, np.ndarray) else _row(array, index)
+
+
 class BatchOutputs(NamedTuple):
     """The outputs of `size` runs. One that differs between them has a first axis."""
 
@@ -54,51 +58,57 @@ class BatchOutputs(NamedTuple):
     axes: list[int | None]
     size: int
 
-    def rows(self, on_host: bool) -> Iterator[list[Any]]:
-        outputs = list(map(_on_host, self.outputs)) if on_host else self.outputs
+    def rows(self, *, on_host: bool) -> Iterator[list[Any]]:
+        outputs: Sequence[np.ndarray | jax.Array] = self.outputs
+        if on_host:
+            outputs = list(map(_on_host, self.outputs))
         pairs = list(zip(outputs, self.axes, strict=True))
-        take: Any = np.ndarray.__getitem__ if on_host else _row
         for index in range(self.size):
             with events.compiling(ROOT, "to split a sweep's results"):
-                row = [x if axis is None else take(x, index) for x, axis in pairs]
+                row = [x if axis is None else _row_of(x, index) for x, axis in pairs]
             yield row
 
 
 class Batcher:
-    """Serves one sweep.
+    """Runs the batches of one sweep.
 
     Unless the model has `reuse=True`, it keeps only what its last batch could use, and
     nothing outlives the sweep.
     """
 
-    def __init__(self, batch_size: int | None, reuses: bool) -> None:
+    def __init__(self, batch_size: int | None, *, reuses: bool) -> None:
         self._batch_size = batch_size
         self._store = kept.shared if reuses else kept.OutputStore()
 
     def batches(
         self, trace: Trace, inputs: Arrays, columns: Columns, count: int
     ) -> Iterator[BatchOutputs]:
-        given, size = list(inputs), 1
+        batch_inputs = list(inputs)
+        size = 1
         if columns and _can_batch(trace.graph):
             pieces = pieces_of(trace, reuses=True)
             limit = self._batch_size or _affordable(pieces, columns, _budget(inputs))
             size = math.ceil(count / math.ceil(count / limit))
-        linked, axes = None, list[int | None]([None] * len(trace.graph.outvars))
+        linked = None
+        axes: list[int | None] = [None] * len(trace.graph.outvars)
         for start in range(0, count, size):
             # The last batch is filled up, as another size would be another compile.
             batch = [min(index, count - 1) for index in range(start, start + size)]
             for position, column in columns.items():
                 arrays = [column[index] for index in batch]
-                given[position] = _stacked(arrays) if size > 1 else arrays[0]
+                batch_inputs[position] = _stacked(arrays) if size > 1 else arrays[0]
             if linked is None and size > 1:
-                in_axes = [0 if i in columns else None for i in range(len(given))]
-                types = list(map(jax.typeof, given))
-                mapped, found = batched(pieces, Axis(None, size), types, in_axes)
-                linked, axes = Linked(mapped, {}), list(found)
+                in_axes = [
+                    0 if i in columns else None for i in range(len(batch_inputs))
+                ]
+                types = list(map(jax.typeof, batch_inputs))
+                mapped, out_axes = batched(pieces, Axis(None, size), types, in_axes)
+                linked = Linked(mapped, {})
+                axes = list(out_axes)
             linked = linked or REUSING_XLA.linked(trace)
             if not linked.is_compiled:
-                prepare(linked, given)
-            schedule = Schedule(linked, given, self._store, varying=columns)
+                prepare(linked, batch_inputs)
+            schedule = Schedule(linked, batch_inputs, self._store, varying=columns)
             if self._store is not kept.shared:
                 self._store.keep_only(schedule.keys)
             outputs = schedule.run(keeps_results=False)
@@ -106,7 +116,7 @@ class Batcher:
             yield BatchOutputs(outputs, axes, min(size, count - start))
 
 
-def _stacked(arrays: Arrays, join: Any = _stack) -> jax.Array:
+def _stacked(arrays: Arrays, join: Callable[..., jax.Array] = _stack) -> jax.Array:
     starts = range(0, len(arrays), _MAX_OPERANDS)
     with events.compiling(ROOT, "to stack a sweep's values"):
         parts = [join(*arrays[i : i + _MAX_OPERANDS]) for i in starts]
@@ -130,10 +140,12 @@ def _budget(inputs: Arrays) -> int:
     shardings = {x.sharding for x in inputs if isinstance(x, jax.Array)}
     if not all(x.is_fully_addressable for x in shardings):
         return MEMORY_BUDGET
-    free = [_free_bytes(x) for own in shardings for x in own.device_set]
-    if not (known := [x for x in free if x is not None]):
+    free = [_free_bytes(x) for sharding in shardings for x in sharding.device_set]
+    known = [x for x in free if x is not None]
+    if not known:
         return MEMORY_BUDGET
-    return 1 << max(int(min(known) * _SHARE_OF_FREE_MEMORY), 1).bit_length() - 1
+    share = max(int(min(known) * _SHARE_OF_FREE_MEMORY), 1)
+    return 2 ** (share.bit_length() - 1)
 
 
 def _free_bytes(device: Any) -> int | None:
@@ -144,7 +156,8 @@ def _free_bytes(device: Any) -> int | None:
 
 def _affordable(pieces: Pieces, columns: Columns, budget: int) -> int:
     """The largest batch within the budget, if no intermediate of a piece were freed."""
-    varying, peak = set(columns), 1
+    varying = set(columns)
+    peak = 1
     for piece in pieces.in_order:
         pairs = zip(piece.graph.invars, piece.inputs, strict=True)
         reached = {var for var, register in pairs if register in varying}

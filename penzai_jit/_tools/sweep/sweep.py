@@ -23,16 +23,15 @@ from ..._call.steps import REWRITING, PreparedCall, TracedCall
 from ..._signature.call import Call
 from ..._trace.regions import with_body
 from ..._trace.results import Write
-from ..._tree.flatten import BadLeafError, from_numpy
-from ..._tree.named import data_axes
-from ..._tree.nodes import Parts
 from ..._tree.places import Place, until
 from ..._wrappers.access import Model, backend_name, is_plain_wrapper
 from ..._wrappers.jitted import Jitted
 from ..._wrappers.wrapper import BackendWrapper, Wrapper
 from ..measures import Measure, MeasureCompiler, check_nnx_state, written
-from ..request import Keywords, check_selection, model_of, places_of, prepare_request
+from ..request import Keywords, prepare_request
+from ..selections import KeyPath, check_selection, model_of, places_of
 from .batches import Batcher, Columns
+from .tables import stacked
 from .variants import Edit, Group, groups_of, varies
 
 
@@ -105,16 +104,16 @@ def sweep(
     runner = _Runner(prepared, measure, batcher)
     table: list[list[object]] = [[None] * len(values) for _ in sites]
     with progress("Sweeping", len(sites) * len(values), "run") as bar:
-        for row, site, own in zip(table, sites, edits, strict=True):
-            for group in groups_of(site.node, own, values, base):
+        for row, site, site_edit in zip(table, sites, edits, strict=True):
+            for group in groups_of(site.node, site_edit, values, base):
                 runs = runner.measurements(site, group)
                 for index, measurement in zip(group.indices, runs, strict=True):
                     events.count_call()
                     row[index] = measurement
                     bar.done += 1
     split = until(pz.nx.is_namedarray)
-    found = [Place(x, split=split) for row in table for x in row]
-    return _stacked(found, len(sites), len(values))
+    measurements = [Place(x, split=split) for row in table for x in row]
+    return stacked(measurements, sites=len(sites), values=len(values))
 
 
 def _check(
@@ -125,7 +124,9 @@ def _check(
         expect(callable(function), name, "a function", function)
     if batch_size is not None:
         is_count = isinstance(batch_size, (int, np.integer)) and batch_size > 0
-        expect(is_count, "batch_size", "None or at least 1", batch_size, "", ValueError)
+        expect(
+            is_count, "batch_size", "None or at least 1", batch_size, error=ValueError
+        )
     if is_transformed():
         raise TypeError(
             "pj.sweep cannot run under a JAX transformation.\nCall it outside, or "
@@ -133,7 +134,7 @@ def _check(
         )
 
 
-def _wrapper_for(model: Model, keypaths: list[tuple[Any, ...]]) -> tuple[Wrapper, int]:
+def _wrapper_for(model: Model, keypaths: Sequence[KeyPath]) -> tuple[Wrapper, int]:
     """The wrapper that runs a sweep, and the steps from the model to its traced body.
 
     The sites must be in that body, and batching needs XLA. If the model's own wrappers
@@ -253,62 +254,13 @@ class _Runner:
             return Place(self._measure(result)).rebuild(_copied, fresh=True)
 
 
-def _copied(_: Place, node: Any) -> object:
+def _copied(_: Place, node: object) -> object:
     is_buffer = hasattr(node, "__array__") and not isinstance(node, jax.Array)
     return copy.deepcopy(node) if is_buffer else node
 
 
-def _arrays_of(call: Call, columns: Columns, index: int) -> tuple[Any, ...]:
+def _arrays_of(call: Call, columns: Columns, index: int) -> tuple[jax.Array, ...]:
     """The inputs of one of a group's runs."""
     return tuple(
         columns[i][index] if i in columns else x for i, x in enumerate(call.arrays)
     )
-
-
-def _stacked(runs: Sequence[Place], sites: int, values: int) -> object:
-    """One measurement for each site and value, as a tree of named arrays."""
-    parts, path = runs[0].parts, runs[0].path
-    axes = dict(getattr(runs[0].node, "named_shape", {}))
-    try:
-        if parts:
-            rows = [x.children() if _is_like(x.parts, parts) else () for x in runs]
-            columns = list(zip(*rows, strict=True))
-        else:
-            arrays = [
-                _ordered(x.node, axes) if pz.nx.is_namedarray(x.node) else x.node
-                for x in runs
-            ]
-            data = np.stack(arrays, -1)
-            data = jax.device_put(
-                from_numpy(data).reshape(*data.shape[:-1], sites, values)
-            )
-    except BadLeafError as bad:
-        raise bad.explain(f"the result of measure{path}") from None
-    except (ValueError, TypeError, AttributeError) as error:
-        raise ValueError(
-            f"What measure returns{path and ' at ' + path} cannot be stacked "
-            f"({error}).\nReturn a number, an array or a tree of them, of one shape in "
-            "every run."
-        ) from None
-    if parts:
-        return parts.join([_stacked(column, sites, values) for column in columns])
-    if clash := {"site", "value"}.intersection(axes):
-        raise ValueError(
-            f"What measure returns has an axis {clash.pop()!r} already.\nRename it."
-        )
-    axes |= {"site": sites, "value": values}
-    return pz.nx.NamedArray(collections.OrderedDict(axes), data)
-
-
-def _ordered(array: Any, axes: dict[str, int]) -> np.ndarray:
-    """The data of a named array, with its positional axes first and then these."""
-    named = data_axes(array)
-    if named.keys() != axes.keys():
-        raise ValueError(f"one has the axes {[*axes]}, and one {[*named]}")
-    positional = range(len(array.positional_shape))
-    first = getattr(array, "data_axis_for_logical_axis", positional)
-    return np.asarray(array.data_array).transpose([*first, *(named[x] for x in axes)])
-
-
-def _is_like(a: Parts | None, b: Parts) -> bool:
-    return a is not None and (a.kind, a.statics) == (b.kind, b.statics)

@@ -35,7 +35,8 @@ class Group:
 
     def columns(self, call: Call, route: Route) -> Columns:
         """Each of the edits' arrays, by position among those of a call with `node`."""
-        spec, start = call.body.spec, 0
+        spec = call.body.spec
+        start = 0
         for index in route:
             siblings = cast(NodeSpec, spec).children
             start += sum(map(_array_count, siblings[:index]))
@@ -56,14 +57,14 @@ def _array_count(spec: Spec) -> int:
     return isinstance(spec, ArraySpec)
 
 
-def _positions(own: Spec, whole: Spec, start: int) -> Iterator[int]:
-    """Where the arrays of `own` are in a call, given its spec and start there."""
-    if isinstance(own, NodeSpec):
+def _positions(edit_spec: Spec, whole: Spec, start: int) -> Iterator[int]:
+    """Where the arrays of an edit are in a call, given its spec and start there."""
+    if isinstance(edit_spec, NodeSpec):
         counterparts = cast(NodeSpec, whole).children
-        for part, counterpart in zip(own.children, counterparts, strict=True):
+        for part, counterpart in zip(edit_spec.children, counterparts, strict=True):
             yield from _positions(part, counterpart, start)
             start += _array_count(counterpart)
-    elif isinstance(own, ArraySpec):
+    elif isinstance(edit_spec, ArraySpec):
         yield start
 
 
@@ -72,7 +73,8 @@ def groups_of(
 ) -> Iterator[Group]:
     """Makes each edit, with the value as it was given."""
     known = {id(var): index for index, var in enumerate(base.variables())}
-    guard, own = _SavedState(node), set(map(id, base.arrays))
+    saved = _SavedState(node)
+    model_arrays = set(map(id, base.arrays))
     objects = base.objects()
     numbers = numbered(objects)
     groups: dict[Hashable, Group] = {}
@@ -81,7 +83,7 @@ def groups_of(
         try:
             edited = edit(node, value)
         finally:
-            was_changed = guard.restore()
+            was_changed = saved.restore()
         if was_changed or (edited is None and node is not None):
             raise ValueError(
                 "edit must return the new node and leave the one that it is given as "
@@ -105,10 +107,11 @@ def groups_of(
         group.indices.append(index)
         group.arrays.append(flat.arrays)
         # An edit may make a whole new weight, so only so many are kept waiting.
-        held += sum(x.nbytes for x in flat.arrays if id(x) not in own)
+        held += sum(x.nbytes for x in flat.arrays if id(x) not in model_arrays)
         if held > MEMORY_BUDGET:
             yield from groups.values()
-            groups, held = {}, 0
+            groups = {}
+            held = 0
     yield from groups.values()
 
 
@@ -117,14 +120,14 @@ class _SavedState:
 
     def __init__(self, node: object) -> None:
         guard = self._guard = Guard()
-        found = [place.node for place in Place(node).walk()]
+        parts = [place.node for place in Place(node).walk()]
         self._values = [
             (var, guard.attribute(var, RAW_VALUE))
-            for var in found
+            for var in parts
             if isinstance(var, Variable) and is_standard(var)
         ]
-        self._lists = [(x, guard.items(x)) for x in found if isinstance(x, list)]
-        self._dicts = [(x, guard.mapping(x)) for x in found if isinstance(x, dict)]
+        self._lists = [(x, guard.items(x)) for x in parts if isinstance(x, list)]
+        self._dicts = [(x, guard.mapping(x)) for x in parts if isinstance(x, dict)]
 
     def restore(self) -> bool:
         if self._guard.is_intact():

@@ -1,0 +1,111 @@
+"""Reads the `pz.Selection` that a tool is given: its model, and its places in that."""
+
+import functools
+import gc
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from penzai import pz
+
+from .._tree import nodes
+from .._tree.places import Place, until
+from .._tree.variables import nnx_value, split_variable
+
+KeyPath = Sequence[Any]
+"""The steps that `jax.tree_util` gives for a node."""
+
+
+def check_selection(tool: str, selection: object) -> None:
+    if not isinstance(selection, pz.Selection):
+        raise TypeError(
+            f"pj.{tool} takes a selection, not a {type(selection).__name__}.\nMake "
+            "one, such as `pz.select(model).at_instances_of(pz.nn.Softmax)`."
+        )
+    if selection.is_empty():
+        raise ValueError(
+            f"The selection is empty, so there is nothing to {tool}.\nDisplay the "
+            "model to see which types and paths it has."
+        )
+
+
+def places_of(tool: str, tree: object, keypaths: Iterable[KeyPath]) -> list[Place]:
+    """The places that a selection's key paths lead to."""
+    root = Place(tree)
+    places = []
+    children = functools.cache(lambda place: {x.step: x for x in place.children()})
+    for keypath in keypaths:
+        place = root
+        for key in (str(x) or f".{x.name}" for x in keypath):  # As `after` hides one.
+            if key not in children(place):
+                raise ValueError(
+                    f"pj.{tool} cannot follow the step {key} into a "
+                    f"{type(place.node).__name__}.\nSelect a node that holds it."
+                )
+            place = children(place)[key]
+        places.append(place)
+    return places
+
+
+def layers_of(tool: str, tree: object, keypaths: Iterable[KeyPath]) -> list[Place]:
+    sites = places_of(tool, tree, keypaths)
+    for site in sites:
+        if not callable(site.node):
+            raise TypeError(
+                f"pj.{tool} needs layers, but {site.path or 'the model'} is a "
+                f"{type(site.node).__name__}.\nSelect the layer that holds it."
+            )
+    return sites
+
+
+def model_of(selection: pz.Selection[Any]) -> Any:
+    """The tree that a selection was made in.
+
+    Selecting has copied all NNX variables outside the selected nodes, and has made
+    several of one that was shared. So here all are copied, and shared as they were.
+    """
+    model = selection.deselect()
+    if () in selection.selected_by_path or not nodes.is_nnx_loaded():
+        return model
+
+    def copied(_: Place, node: Any) -> object:
+        if not nodes.is_nnx_variable_type(type(node)):
+            return node
+        parts = split_variable(node)
+        return parts.join(parts.children)
+
+    def restored(_: Place, node: object) -> object:
+        return _tied_again(node) if nodes.is_nnx_module_type(type(node)) else node
+
+    outermost = until(lambda node: nodes.is_nnx_module_type(type(node)))
+    return Place(Place(model, split=outermost).rebuild(restored)).rebuild(copied)
+
+
+def _nnx_variables(module: object) -> list[Any]:
+    leaves = (place.node for place in Place(module).leaves())
+    return [x for x in leaves if nodes.is_nnx_variable_type(type(x))]
+
+
+def _tied_again(copy: object) -> object:
+    """A copy of a module, with one variable wherever the original has one.
+
+    Two variables with one array were either one, or were made from the same array. Only
+    the original tells which, and nothing but the garbage collector leads back to it.
+    """
+    variables = _nnx_variables(copy)
+    arrays = _array_ids(variables)
+    if len(set(arrays)) == len(arrays):
+        return copy
+    cls = type(copy)
+    # Each instance refers to its class.
+    instances = [x for x in gc.get_referrers(cls) if type(x) is cls]
+    candidates = [variables]
+    for other in map(_nnx_variables, instances):
+        if _array_ids(other) == arrays:
+            candidates.append(other)
+    originals = min(candidates, key=lambda x: len(set(map(id, x))))
+    tied = dict(zip(map(id, variables), originals, strict=True))
+    return Place(copy).rebuild(lambda _, x: tied.get(id(x), x))
+
+
+def _array_ids(variables: list[Any]) -> list[int]:
+    return [id(nnx_value(variable)) for variable in variables]
