@@ -2,6 +2,7 @@
 
 import ast
 import pathlib
+import re
 
 import penzai_jit as pj
 
@@ -63,3 +64,13 @@ def test_each_folder_has_its_tests():
     folders = {x.parent.name[1:] for x in PACKAGE.glob("_*/__init__.py")}
     tested = {x.parent.name for x in pathlib.Path(__file__).parent.glob("*/test_*.py")}
     assert folders | {"lm", "editing"} == tested
+
+
+def test_the_files_that_the_architecture_names_exist():
+    root = pathlib.Path(__file__).parent.parent
+    page = (root / "docs/architecture.md").read_text()
+    names = set(re.findall(r"[\w/]+\.py\b|(?<=`)[\w/]+/(?=`)", page))
+    paths = [*PACKAGE.rglob("*.py"), *(root / "tests").rglob("*.py")]
+    listing = "\n".join(path.as_posix() for path in paths)
+    assert len(names) > 50
+    assert [name for name in names if f"/{name}" not in listing] == []
