@@ -10,6 +10,8 @@ from ._backends.adapter import OnTorch as OnTorch
 from ._backends.adapter import swap_backend as swap_backend
 from ._backends.pytorch.export import as_torch_module as as_torch_module
 from ._backends.user_rules import register_primitive as register_primitive
+from ._base.events import Event as Event
+from ._base.events import Log as Log
 from ._base.events import watch as watch
 from ._base.settings import config as config
 from ._base.settings import set_config as set_config
@@ -27,15 +29,21 @@ from ._interop.mixing import int_type as int_type
 from ._tools.after import after as after
 from ._tools.effects.connect import connect_effects as connect_effects
 from ._tools.effects.enclose import enclose_handlers as enclose_handlers
+from ._tools.effects.report import EffectReport as EffectReport
+from ._tools.effects.report import Entry as Entry
 from ._tools.effects.report import effect_report as effect_report
 from ._tools.effects.select import handlers_around as handlers_around
 from ._tools.effects.select import handlers_inside as handlers_inside
+from ._tools.explain import Explanation as Explanation
 from ._tools.explain import explain as explain
 from ._tools.lower import lower as lower
+from ._tools.record.record import Recording as Recording
 from ._tools.record.record import record as record
 from ._tools.refresh import refresh as refresh
 from ._tools.sweep.sweep import sweep as sweep
+from ._tools.verify import Verification as Verification
 from ._tools.verify import verify as verify
+from ._trace.cache import CacheInfo as CacheInfo
 from ._trace.cache import cache_info as cache_info
 from ._trace.cache import clear_cache as clear_cache
 from ._translate.layer import TorchLayer as TorchLayer
@@ -46,5 +54,9 @@ from ._tree.effects import EffectBoundaryError as EffectBoundaryError
 from ._tree.effects import register_effect as register_effect
 from ._wrappers.bucketed import Bucketed as Bucketed
 from ._wrappers.jitted import Jitted as Jitted
+from ._wrappers.lowering import Lowering as Lowering
+from ._wrappers.lowering import Program as Program
 from ._wrappers.wrapper import unwrap as unwrap
 from ._xla.disk import use_disk_cache as use_disk_cache
+
+__version__: str

@@ -1,4 +1,4 @@
-"""The classes that pickles name besides those of the API.
+"""The classes that pickles name through this module: results, and private classes.
 
 These names stay for as long as pickles must open. Nothing here is meant to be called.
 """
@@ -66,9 +66,10 @@ for _name in _OLD_MODULES.split():
 
 
 def __getattr__(name: str) -> object:
-    name, package = _OLD_NAMES.get(name, name), sys.modules[__package__]
+    name = _OLD_NAMES.get(name, name)
     if name in _MODULES:
         return getattr(importlib.import_module(_MODULES[name], __package__), name)
+    package = sys.modules[__package__]
     if name in package.__all__:
         return getattr(package, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,13 +1,21 @@
 import functools
+import importlib.metadata
 import importlib.resources
 import inspect
 import operator
+import pathlib
+import re
+import tomllib
 
+import jax.numpy as jnp
 import pytest
+from penzai import pz
 
 import penzai_jit as pj
 
-from .helpers import run_python
+from .helpers import Apply, run_python
+
+ROOT = pathlib.Path(__file__).parent.parent
 
 
 def signature_of(function):
@@ -122,21 +130,86 @@ SIGNATURES = {
     "verify": "(layer, /, args=(), kwargs=None, *, rtol=None, atol=None)",
     "watch": "()",
 }
+# Users do not construct these, so their signatures are free to change.
+OTHER_CLASSES = [
+    "After",
+    "CacheInfo",
+    "EffectBoundaryError",
+    "EffectReport",
+    "Entry",
+    "Event",
+    "Explanation",
+    "Log",
+    "Lowering",
+    "Program",
+    "Recording",
+    "Verification",
+]
 
 
 def test_the_exported_names():
     expected = [name for name in SIGNATURES if "." not in name]
-    assert sorted(pj.__all__) == sorted([*expected, "After", "EffectBoundaryError"])
+    assert sorted(pj.__all__) == sorted(expected + OTHER_CLASSES)
     public = {name for name in dir(pj) if not name.startswith("_")}
     assert public - {"array_api", "demo", "lm", "pickled", "v1"} == set(pj.__all__)
     assert issubclass(pj.EffectBoundaryError, TypeError)
-    assert (pj.v1.__all__, pj.array_api.__all__) == (["Jitted"], ["jit"])
+    assert pj.v1.__all__ == ["Jitted"]
+    assert pj.array_api.__all__ == ["jit"]
     assert importlib.resources.files(pj).joinpath("py.typed").is_file()
 
 
 def test_their_signatures():
-    found = {name: signature_of(operator.attrgetter(name)(pj)) for name in SIGNATURES}
-    assert found == SIGNATURES
+    actual = {name: signature_of(operator.attrgetter(name)(pj)) for name in SIGNATURES}
+    assert actual == SIGNATURES
+
+
+def test_results_are_of_the_exported_types():
+    jitted = pj.Jitted(pz.nn.Sequential([pz.nn.ConstantRescale(2.0)]))
+    x = jnp.ones(1)
+    site = pz.select(jitted).at_instances_of(pz.nn.ConstantRescale)
+    pj.clear_cache()
+    with pj.watch() as log:
+        jitted(x)
+    lowering = pj.lower(jitted, args=(x,))
+    counter = Apply(lambda x, count, _: x, pz.StateVariable(0, label="count"))
+    report = pj.effect_report(pj.Jitted(counter))
+
+    assert type(log) is pj.Log
+    assert type(log.events[0]) is pj.Event
+    assert type(lowering) is pj.Lowering
+    assert type(lowering.programs[0]) is pj.Program
+    assert type(report) is pj.EffectReport
+    assert type(report[0]) is pj.Entry
+    assert type(pj.explain(jitted, args=(x,))) is pj.Explanation
+    assert type(pj.verify(jitted, args=(x,))) is pj.Verification
+    assert type(pj.record(site, args=(x,))) is pj.Recording
+    assert type(pj.cache_info()) is pj.CacheInfo
+
+
+@pytest.mark.parametrize("name", ["Activations", "Edges", "Step"])
+def test_the_result_types_of_lm_are_those_that_pickles_name(name):
+    assert getattr(pj.lm, name) is getattr(pj.pickled, name)
+
+
+def test_the_version_is_the_installed_one():
+    assert pj.__version__ == importlib.metadata.version("penzai-jit")
+
+
+def test_a_clone_that_is_not_installed_has_no_version(monkeypatch):
+    def not_installed(name):
+        raise importlib.metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(importlib.metadata, "version", not_installed)
+    assert not hasattr(pj, "__version__")
+    with pytest.raises(AttributeError, match=r"(?s)being installed.*pip install -e"):
+        _ = pj.__version__
+
+
+def test_the_changelog_starts_with_this_version():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    changelog = (ROOT / "CHANGELOG.md").read_text()
+    versions = re.findall(r"^## (\d.*)", changelog, re.MULTILINE)
+    assert versions[0] == project["version"]
 
 
 @pytest.mark.slow
@@ -156,7 +229,8 @@ def test_importing_and_calling_loads_little_and_changes_nothing():
         from tests.helpers import tokens, transformer
         jitted = pj.Jitted(transformer(2))
         jitted(tokens())
-        pj.effect_report(jitted), pj.handlers_around(jitted)
+        pj.effect_report(jitted)
+        pj.handlers_around(jitted)
         pj.enclose_handlers(jitted)
         heavy = "torch scipy numba cupy transformers equinox penzai.deprecated.v1"
         print([name for name in heavy.split() if name in sys.modules])

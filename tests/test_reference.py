@@ -1,4 +1,4 @@
-"""The API reference has every public name, and the example of each one runs."""
+"""The API reference has every public name, and their examples run."""
 
 import doctest
 import functools
@@ -20,15 +20,34 @@ NAMES = pj.__all__ + [
 ]
 
 
+def names_listed_in(text):
+    paths = re.findall(r"^::: penzai_jit\.([a-zA-Z][\w.]*)$", text, re.MULTILINE)
+    return [path for path in paths if "._" not in path]
+
+
+# A result type is shown in the example of the function that returns it.
+RESULT_TYPES = names_listed_in(PAGE.split("\n## Result types\n")[1].split("\n## ")[0])
+NAMES_WITH_EXAMPLES = [name for name in NAMES if name not in RESULT_TYPES]
+
+
 def docstring_of(name):
     return operator.attrgetter(name)(pj).__doc__
 
 
+def example_of(name):
+    return docstring_of(name).partition("Examples:")[2]
+
+
+def needs_a_download(name):
+    return bool(re.search("gpt2|tokenizer", example_of(name)))
+
+
 def with_marks(name):
-    example = docstring_of(name).partition("Examples:")[2]
-    downloads = bool(re.search("gpt2|tokenizer", example))
-    marks = [pytest.mark.torch] * ("torch" in example or downloads)
-    return pytest.param(name, marks=marks + [pytest.mark.hub] * downloads)
+    if needs_a_download(name):
+        return pytest.param(name, marks=[pytest.mark.torch, pytest.mark.hub])
+    if "torch" in example_of(name):
+        return pytest.param(name, marks=pytest.mark.torch)
+    return name
 
 
 @functools.cache
@@ -38,7 +57,7 @@ def pretrained():
 
 
 @pytest.fixture
-def given(tmp_path, monkeypatch):
+def page_globals(tmp_path, monkeypatch):
     """The names that the page sets up. What an example changes is put back."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(user_rules, "_rules", {})
@@ -51,18 +70,19 @@ def given(tmp_path, monkeypatch):
 
 
 def test_the_page_has_every_public_name():
-    listed = re.findall(r"^::: penzai_jit\.([a-zA-Z][\w.]*)$", PAGE, re.MULTILINE)
-    assert sorted(x for x in listed if "._" not in x) == sorted(NAMES)
+    assert sorted(names_listed_in(PAGE)) == sorted(NAMES)
 
 
-@pytest.mark.parametrize("name", list(map(with_marks, NAMES)))
-def test_the_example_runs(name, given):
-    parser, report = doctest.DocTestParser(), []
-    test = parser.get_doctest(docstring_of(name), given, name, None, None)
+@pytest.mark.parametrize("name", list(map(with_marks, NAMES_WITH_EXAMPLES)))
+def test_the_example_runs(name, page_globals):
+    test = doctest.DocTestParser().get_doctest(
+        docstring_of(name), globs=page_globals, name=name, filename=None, lineno=None
+    )
     if any("torch" in example.source for example in test.examples):
         test.globs["torch"] = pytest.importorskip("torch")
-    if re.search("gpt2|tokenizer", docstring_of(name).partition("Examples:")[2]):
+    if needs_a_download(name):
         test.globs |= pretrained()
     runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS)
+    report = []
     failed, attempted = runner.run(test, out=report.append)
     assert attempted and not failed, "".join(report)

@@ -1,11 +1,11 @@
 """Pretrained language models: loading, text and generation. Needs the `lm` extra."""
 
 from ._circuits.attribution import edge_attribution
-from ._circuits.edges import edges
+from ._circuits.edges import Edges, edges
 from ._circuits.patching import PatchedEdges, patch_edges
 from ._generation.complete import complete
 from ._generation.generate import generate
-from ._generation.steps import generate_steps
+from ._generation.steps import Step, generate_steps
 from ._loading.load import load
 from ._loading.save import save
 from ._model.activation_functions import Activation
@@ -15,7 +15,8 @@ from ._model.layers import AddPositionEmbedding, Metadata
 from ._model.products import AttentionScores, MixValues, PreciseLinear
 from ._model.rope import ApplyDynamicRoPE, ApplyScaledRoPE
 from ._model.tokens import Padded
-from ._sites.activations import activations, at
+from ._pictures.svg import Picture
+from ._sites.activations import Activations, activations, at
 from ._sites.collect import collect
 from ._sites.layers import Site
 from ._sites.logits import logit_attribution
@@ -25,18 +26,22 @@ from ._text.tokenizer import Tokenizer
 
 __all__ = [
     "Activation",
+    "Activations",
     "AddPositionEmbedding",
     "ApplyDynamicRoPE",
     "ApplyScaledRoPE",
     "AttentionScores",
+    "Edges",
     "LanguageModel",
     "Metadata",
     "MixValues",
     "MixtureOfExperts",
     "Padded",
     "PatchedEdges",
+    "Picture",
     "PreciseLinear",
     "Site",
+    "Step",
     "Tokenizer",
     "activations",
     "at",
