@@ -1,6 +1,7 @@
-"""Runs the benchmarks and prints them as Markdown. Exits 1 if a target is missed."""
+"""Runs the benchmarks and prints them as Markdown. Exits 1 if a ceiling is broken."""
 
 import argparse
+import functools
 import importlib.metadata
 import os
 import platform
@@ -33,15 +34,15 @@ from . import (
     warm,
 )
 
-SECTIONS = {
+SECTIONS: dict[str, harness.Call] = {
     "warm": warm.small,
     "decode": warm.decode,
     "linear": warm.linear,
     "real": warm.real,
     "effects": effects.gemma,
-    "numpy": backends.numpy,
+    "numpy": backends.on_numpy,
     "linalg": backends.linalg,
-    "torch": backends.torch,
+    "torch": backends.on_torch,
     "foreign": backends.foreign,
     "foreign-gradient": foreign.gradient,
     "foreign-memory": foreign.memory,
@@ -91,27 +92,28 @@ SECTIONS = {
 }
 
 
+def _describe_machine() -> str:
+    parts = [f"{os.cpu_count()} cores", f"Python {platform.python_version()}"]
+    for package in ("jax", "penzai", "equinox"):
+        parts.append(f"{package} {importlib.metadata.version(package)}")
+    return ", ".join(parts)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(SECTIONS)}")
     parser.add_argument("--against", metavar="COMMIT", help="compare with a commit")
     options = parser.parse_args()
-    chosen = options.sections or ([] if options.against else list(SECTIONS))
-    if unknown := set(chosen) - set(SECTIONS):
+    if unknown := set(options.sections) - set(SECTIONS):
         parser.error(
             f"unknown sections {sorted(unknown)}; choose from {list(SECTIONS)}"
         )
-    versions = [
-        f"{n} {importlib.metadata.version(n)}" for n in ("jax", "penzai", "equinox")
-    ]
-    machine = f"{os.cpu_count()} cores, Python {platform.python_version()}"
-    print(", ".join([machine, *versions]))
-    for name in chosen:
-        SECTIONS[name]()
+    chosen = {name: SECTIONS[name] for name in options.sections}
     if options.against:
-        revisions.compare(options.against)
-    if harness.missed:
-        sys.exit(f"\nMissed: {'; '.join(harness.missed)}")
+        comparison = functools.partial(revisions.compare, options.against)
+        chosen[f"against {options.against}"] = comparison
+    print(_describe_machine())
+    sys.exit(harness.run_sections(chosen or SECTIONS))
 
 
 if __name__ == "__main__":

@@ -11,14 +11,11 @@ from penzai.models.transformer.sampling_mode import KVCachingTransformerLM
 import penzai_jit as pj
 
 from .harness import Figures, at_most, in_fresh_process, table
+from .models import GPT2, PYTHIA, NamedArray
 
-Forward = Callable[[pz.nx.NamedArray], pz.nx.NamedArray]
+Forward = Callable[[NamedArray], NamedArray]
 
-MODELS = (
-    "EleutherAI/pythia-14m",
-    "openai-community/gpt2",
-    "HuggingFaceTB/SmolLM2-135M",
-)
+MODELS = (PYTHIA, GPT2, "HuggingFaceTB/SmolLM2-135M")
 DTYPES = ("float16", "bfloat16")
 SHORT = (
     "When Mary and John went to the store, John gave a drink to",
@@ -57,10 +54,11 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
-def divergences(exact: np.ndarray, found: np.ndarray) -> np.ndarray:
+def divergences(exact: np.ndarray, rounded: np.ndarray) -> np.ndarray:
     """The KL divergence at each position, from two matrices of logits."""
-    p, q = log_softmax(exact), log_softmax(found)
-    return (np.exp(p) * (p - q)).sum(-1)
+    log_p = log_softmax(exact)
+    log_q = log_softmax(rounded)
+    return (np.exp(log_p) * (log_p - log_q)).sum(-1)
 
 
 def their_logits(name: str, dtype: str, rows: list[np.ndarray]) -> list[np.ndarray]:
@@ -69,19 +67,26 @@ def their_logits(name: str, dtype: str, rows: list[np.ndarray]) -> list[np.ndarr
 
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     with torch.inference_mode():
-        return [model(torch.tensor(x[None])).logits[0].float().numpy() for x in rows]
+        return [
+            model(torch.tensor(row[None])).logits[0].float().numpy() for row in rows
+        ]
 
 
 def with_a_cache(model: pz.nn.Layer) -> Forward:
     """Feeds the tokens in two halves, so that the second reads the first's cache."""
 
-    def forward(tokens: pz.nx.NamedArray) -> pz.nx.NamedArray:
-        length, batch = tokens.named_shape["seq"], tokens.named_shape["batch"]
-        step = pj.Jitted(
-            KVCachingTransformerLM.from_uncached(model, length, {"batch": batch}, -1)
+    def forward(tokens: NamedArray) -> NamedArray:
+        length = tokens.named_shape["seq"]
+        cached = KVCachingTransformerLM.from_uncached(
+            model,
+            cache_len=length,
+            batch_axes={"batch": tokens.named_shape["batch"]},
+            pad_id=-1,
         )
-        halves = pz.slice[: length // 2], pz.slice[length // 2 :]
-        return pz.nx.concatenate([step(tokens[{"seq": x}]) for x in halves], "seq")
+        step = pj.Jitted(cached)
+        first_half = step(tokens[{"seq": pz.slice[: length // 2]}])
+        second_half = step(tokens[{"seq": pz.slice[length // 2 :]}])
+        return pz.nx.concatenate([first_half, second_half], "seq")
 
     return forward
 
@@ -95,9 +100,9 @@ WAYS: dict[str, Callable[[pz.nn.Layer], Forward]] = {
 def our_logits(forward: Forward, rows: list[np.ndarray]) -> list[np.ndarray]:
     longest = max(map(len, rows))
     padded = np.array([np.pad(row, (0, longest - len(row))) for row in rows])
-    found = forward(pz.nx.wrap(padded, "batch", "seq"))
-    logits = np.asarray(found.unwrap("batch", "seq", "vocabulary"), np.float32)
-    return [own[: len(row)] for own, row in zip(logits, rows, strict=True)]
+    named_logits = forward(pz.nx.wrap(padded, "batch", "seq"))
+    logits = np.asarray(named_logits.unwrap("batch", "seq", "vocabulary"), np.float32)
+    return [logits[index, : len(row)] for index, row in enumerate(rows)]
 
 
 def one_case(name: str, dtype: str, length: str) -> Figures:
@@ -105,24 +110,33 @@ def one_case(name: str, dtype: str, length: str) -> Figures:
     tokenizer = pj.lm.load_tokenizer(name)
     encoded = (tokenizer.encode(text).unwrap("seq") for text in texts()[length])
     rows = [np.asarray(ids)[:LONGEST] for ids in encoded]
-    exact, model = their_logits(name, "float32", rows), pj.lm.load(name, dtype=dtype)
+    exact = their_logits(name, "float32", rows)
+    model = pj.lm.load(name, dtype=dtype)
 
-    def mean(found: list[np.ndarray]) -> float:
-        return float(np.concatenate([*map(divergences, exact, found)]).mean())
+    def mean_divergence(logits: list[np.ndarray]) -> float:
+        by_text = list(map(divergences, exact, logits))
+        return float(np.concatenate(by_text).mean())
 
-    ours = {how: mean(our_logits(wrap(model), rows)) for how, wrap in WAYS.items()}
-    return ours | {"transformers": mean(their_logits(name, dtype, rows))}
+    means = {}
+    for way, wrap in WAYS.items():
+        means[way] = mean_divergence(our_logits(wrap(model), rows))
+    means["transformers"] = mean_divergence(their_logits(name, dtype, rows))
+    return means
 
 
 def sixteen_bits() -> None:
-    rows, ratios = [], []
+    rows = []
+    all_ratios = []
     for name, dtype, length in itertools.product(MODELS, DTYPES, texts()):
-        found = in_fresh_process(one_case, name, dtype, length)
-        theirs = found["transformers"]
-        ratios += (own := [found[how] / theirs for how in WAYS])
-        case = name.partition("/")[2], dtype, length
-        rows.append((*case, f"{theirs:.2g}", *(f"{x:.2f}x" for x in own)))
-    header = "", "dtype", "texts", "transformers", *WAYS
+        means = in_fresh_process(one_case, name, dtype, length)
+        theirs = means["transformers"]
+        ratios = [means[way] / theirs for way in WAYS]
+        all_ratios += ratios
+        short_name = name.partition("/")[2]
+        cells = [f"{ratio:.2f}x" for ratio in ratios]
+        rows.append((short_name, dtype, length, f"{theirs:.2g}", *cells))
+    header = ("", "dtype", "texts", "transformers", *WAYS)
     table("KL divergence from the float32 model", header, rows)
-    # Unlike the built-in `max`, NumPy's lets a NaN through, which misses the target.
-    at_most("Largest ratio to transformers' divergence", float(np.max(ratios)), 1.5)
+    # Unlike the built-in `max`, NumPy's lets a NaN through, which breaks the ceiling.
+    largest = float(np.max(all_ratios))
+    at_most("Largest ratio to transformers' divergence", largest, ceiling=1.5)

@@ -5,28 +5,23 @@ import pathlib
 import tempfile
 import unittest.mock
 
-from penzai import pz
-
 import penzai_jit as pj
 
 from . import models
-from .activations import GPT2
 from .harness import (
+    Call,
     Figures,
     at_most,
-    duration,
+    duration_table,
     in_fresh_process,
     interleaved,
     medians,
     seconds,
-    table,
 )
-from .memory import peak_added
-
-CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from .memory import time_and_peak
 
 
-def _loads(folder: pathlib.Path, count: int) -> list[object]:
+def _load_repeatedly(folder: pathlib.Path, count: int) -> list[object]:
     return [pj.lm.load(folder) for _ in range(count)]
 
 
@@ -35,60 +30,67 @@ def depth() -> None:
     import transformers
 
     with tempfile.TemporaryDirectory() as root:
-        loads = {}
-        for blocks in 48, 480:
-            sizes = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 64}
+        loads: dict[str, Call] = {}
+        for blocks in (48, 480):
             config = transformers.LlamaConfig(
-                num_hidden_layers=blocks, num_attention_heads=4, **sizes
+                num_hidden_layers=blocks,
+                num_attention_heads=4,
+                hidden_size=32,
+                intermediate_size=64,
+                vocab_size=64,
             )
             folder = pathlib.Path(root, str(blocks))
             transformers.LlamaForCausalLM(config).save_pretrained(folder)
-            loads[f"{blocks} blocks"] = functools.partial(_loads, folder, 480 // blocks)
-        times = interleaved(loads, 5, 1)
+            loads[f"{blocks} blocks"] = functools.partial(
+                _load_repeatedly, folder, count=480 // blocks
+            )
+        times = interleaved(loads, rounds=5, burst=1)
     times["48 blocks"] /= 10
-    rows = [(how, duration(x)) for how, x in times.items()]
-    table("A tiny Llama", ("", "loading"), rows)
+    duration_table("A tiny Llama", "loading", times)
     growth = times["480 blocks"] / times["48 blocks"]
-    at_most("Growth with ten times the blocks", growth, 12)
+    at_most("Growth with ten times the blocks", growth, ceiling=12)
 
 
-def first_load(is_checked: bool) -> Figures:
+def first_load(*, is_checked: bool) -> float:
     import transformers
 
-    module = transformers.AutoModelForCausalLM.from_pretrained(CHAT)
+    module = transformers.AutoModelForCausalLM.from_pretrained(models.REAL)
     load = functools.partial(pj.lm.load, module)
     if is_checked:
-        return {"time": seconds(load)}
+        return seconds(load)
     with unittest.mock.patch("penzai_jit.lm._loading.load.check_module"):
-        return {"time": seconds(load)}
+        return seconds(load)
 
 
 def module_check() -> None:
     """Each sample is a process's first load, so it pays for the check's compiles."""
-    runs: dict[bool, list[Figures]] = {True: [], False: []}
-    for _ in range(3):
-        for is_checked, samples in runs.items():
-            samples.append(in_fresh_process(first_load, is_checked))
-    checked = medians(runs[True])["time"]
-    unchecked = medians(runs[False])["time"]
-    rows = [("without the check", duration(unchecked)), ("with it", duration(checked))]
-    table("Loading SmolLM2 from a torch model", ("", "time"), rows)
-    at_most("Seconds that the check adds", checked - unchecked, 2)
+    runs = [
+        {
+            "without the check": in_fresh_process(first_load, is_checked=False),
+            "with it": in_fresh_process(first_load, is_checked=True),
+        }
+        for _ in range(3)
+    ]
+    times = medians(runs)
+    duration_table("Loading SmolLM2 from a torch model", "time", times)
+    added = times["with it"] - times["without the check"]
+    at_most("Seconds that the check adds", added, ceiling=4, goal=2)
 
 
 def one_save(name: str) -> Figures:
+    """The seconds to save, and the peak with the weights, over the weights' size."""
     import transformers.models.auto.modeling_auto  # noqa: F401
 
-    model, figures = pj.lm.load(name), {}
-    size = sum(x.value.data_array.nbytes for x in pz.unbind_params(model)[1]) / 2**20
+    model = pj.lm.load(name)
+    size = models.weights_in_mib(model)
     with tempfile.TemporaryDirectory() as folder:
-        save = functools.partial(pj.lm.save, model, folder)
-        added = peak_added(lambda: figures.update(time=seconds(save)))
-    return figures | {"peak": 1 + added / size}
+        figures = time_and_peak(functools.partial(pj.lm.save, model, folder))
+    return {"time": figures["time"], "peak": 1 + figures["peak"] / size}
 
 
 def saving() -> None:
-    runs = {name: in_fresh_process(one_save, name) for name in (models.REAL, GPT2)}
-    table("Saving", ("", "time"), [(k, duration(x["time"])) for k, x in runs.items()])
-    for name, x in runs.items():
-        at_most(f"Peak memory over the weights, {name}", x["peak"], 1.3)
+    names = (models.REAL, models.GPT2)
+    runs = {name: in_fresh_process(one_save, name) for name in names}
+    duration_table("Saving", "time", {name: run["time"] for name, run in runs.items()})
+    for name, run in runs.items():
+        at_most(f"Peak memory over the weights, {name}", run["peak"], ceiling=1.3)

@@ -1,79 +1,93 @@
 """Named sites, edge attribution and path patching on GPT-2, beside TransformerLens."""
 
-import functools
 import tempfile
-from typing import Any
 
+import jax
 import numpy as np
 from penzai import pz
 
 import penzai_jit as pj
 
 from . import lens
-from .activations import GPT2, LENS, Task, beside_lens, logit_difference, memory_table
-from .harness import (
-    Figures,
-    at_most,
-)
+from .activations import Task, beside_lens, logit_difference, memory_table
+from .harness import at_most, heading
+from .lens import LENS
 from .memory import peak_added
+from .models import GPT2, NamedArray
 
 PROMPTS = 8
+# The order in which the peer's arrays have these axes. A site's other axis comes last.
+_LEADING_AXES = ("block", "batch", "seq", "heads", "kv_heads")
 
 
 class CircuitTask(Task):
-    def cache(self) -> Any:
+    """A task with the work of this module."""
+
+    def cache(self) -> dict[str, NamedArray]:
         return dict(pj.lm.activations(self.model, self.clean, ["resid_pre", "pattern"]))
 
-    def edge_attribution(self) -> Any:
-        given = self.model, self.clean, self.corrupt, logit_difference
-        return pj.lm.edge_attribution(*given).unwrap("source", "destination")
+    def edge_attribution(self) -> jax.Array:
+        scores = pj.lm.edge_attribution(
+            self.model, self.clean, self.corrupt, measure=logit_difference
+        )
+        return scores.unwrap("source", "destination")
 
-    def path_patching(self) -> Any:
+    def path_patching(self) -> jax.Array:
         edges = pj.lm.edges(self.model)
         heads = [name for name in edges.sources if ".h" in name]
-        found = pj.sweep(
+        differences = pj.sweep(
             pz.select(self.model),
             lambda model, mask: pj.lm.patch_edges(model, self.corrupt, mask),
             values=[edges.between(head, "logits") for head in heads],
             args=(self.clean,),
             measure=logit_difference,
         )
-        return found.unwrap("site", "value")[0]
+        return differences.unwrap("site", "value")[0]
 
 
-def _beside_lens(work: str, rounds: int, is_warm: bool, target: float) -> None:
-    beside_lens(CircuitTask(PROMPTS), work, rounds, is_warm, target)
+def cache() -> None:
+    task = CircuitTask(PROMPTS)
+    beside_lens(task, "cache", rounds=15, is_warm=True, ceiling=1 / 0.9)
 
 
-cache = functools.partial(_beside_lens, "cache", 15, True, 1 / 0.9)
-attribution = functools.partial(_beside_lens, "edge_attribution", 5, True, 1.5)
-path_patching = functools.partial(_beside_lens, "path_patching", 1, False, 4)
+def attribution() -> None:
+    task = CircuitTask(PROMPTS)
+    beside_lens(task, "edge_attribution", rounds=5, is_warm=True, ceiling=1.5)
+
+
+def path_patching() -> None:
+    task = CircuitTask(PROMPTS)
+    beside_lens(task, "path_patching", rounds=1, is_warm=False, ceiling=4)
+
+
+def _relative_error(value: NamedArray, theirs: np.ndarray) -> float:
+    """The largest difference, over the peer's largest entry. Masks must be equal."""
+    leading = [axis for axis in _LEADING_AXES if axis in value.named_shape]
+    others = [axis for axis in value.named_shape if axis not in _LEADING_AXES]
+    ours = np.asarray(value.unwrap(*leading, *others))
+    is_masked = ours < -1e30
+    assert np.array_equal(is_masked, theirs < -1e30)
+    difference = ours[~is_masked] - theirs[~is_masked]
+    return np.abs(difference).max() / np.abs(theirs[~is_masked]).max()
 
 
 def agreement() -> None:
-    """Every site of every block, as a share of that site's largest entry."""
+    """Compares every site of every block with the peer's."""
     task = CircuitTask(2)
     with lens.started(GPT2) as peer, tempfile.NamedTemporaryFile(suffix=".npz") as file:
         if not peer:
             return
         peer("save_sites", task.ids[0].tolist(), file.name)
         theirs = dict(np.load(file.name))
-    found, errors = pj.lm.activations(task.model, task.clean, theirs), []
-    order = "block", "batch", "seq", "heads", "kv_heads"
-    for name, value in found.items():
-        first = [axis for axis in order if axis in value.named_shape]
-        ours = np.asarray(value.unwrap(*first, *value.named_shape.keys() - order))
-        is_masked = ours < -1e30
-        assert np.array_equal(is_masked, theirs[name] < -1e30)
-        ours, other = ours[~is_masked], theirs[name][~is_masked]
-        errors.append(np.abs(ours - other).max() / np.abs(other).max())
-    print(f"\n### {GPT2}, {len(errors)} sites beside those of {LENS}\n")
-    at_most("Largest relative difference", max(errors), 1e-4)
+    ours = pj.lm.activations(task.model, task.clean, sites=list(theirs))
+    errors = [_relative_error(value, theirs[site]) for site, value in ours.items()]
+    heading(f"{GPT2}, {len(errors)} sites beside those of {LENS}")
+    at_most("Largest relative difference", max(errors), ceiling=1e-4)
 
 
-def peak(work: str, prompts: int) -> Figures:
-    return {"peak": peak_added(getattr(CircuitTask(prompts), work))}
+def peak(work: str, prompts: int) -> float:
+    return peak_added(getattr(CircuitTask(prompts), work))
 
 
 def memory() -> None:
-    memory_table(peak, ("cache", "edge_attribution", "path_patching"), PROMPTS)
+    memory_table(peak, ("cache", "edge_attribution", "path_patching"), prompts=PROMPTS)

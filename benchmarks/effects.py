@@ -9,9 +9,10 @@ from penzai.deprecated.v1.toolshed import jit_wrapper
 
 import penzai_jit as pj
 
-from .harness import at_least, duration, interleaved, table
+from .harness import at_least, duration_table, interleaved
 
-OURS, PENZAI = "pj.v1.Jitted, whole", "Penzai Jitted, whole"
+OURS = "pj.v1.Jitted, whole"
+PENZAI = "Penzai Jitted, whole"
 
 
 def gemma() -> None:
@@ -39,6 +40,5 @@ def gemma() -> None:
     }
     calls = {name: functools.partial(layer, x) for name, layer in layers.items()}
     times = interleaved(calls, rounds=8, burst=5)
-    rows = [(name, duration(value)) for name, value in times.items()]
-    table("V1 Gemma of the small model's size, warm call", ("", "per call"), rows)
-    at_least("Times faster than Penzai", times[PENZAI] / times[OURS], 2)
+    duration_table("V1 Gemma of the small model's size, warm call", "per call", times)
+    at_least("Times faster than Penzai", times[PENZAI] / times[OURS], ceiling=2)

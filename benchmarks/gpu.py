@@ -4,7 +4,6 @@ import functools
 import importlib.util
 import sys
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -16,142 +15,143 @@ import penzai_jit as pj
 
 from . import cold, gradients, harness, long_prompts, models, warm
 from .harness import (
-    Figures,
     at_most,
     duration,
+    duration_table,
     in_fresh_process,
     interleaved,
     seconds,
     table,
     timing_table,
 )
-from .models import FUSED, OURS, PENZAI
-from .sweeps import knock_out, last_logit
+from .models import FILTER_JIT, FUSED, OURS, PENZAI
+from .sweeps import SWEEP, edited_models, knock_out, last_logit
 
-SWEEP = "pj.sweep"
 _SWEPT_BLOCKS = 4
 
 
-def sweep_time(name: str, how: str) -> Figures:
-    """Each head of the last blocks knocked out in turn, compiles included."""
+def sweep_time(name: str, way: str) -> float:
+    """The seconds to knock out each head of the last blocks, compiles included."""
     model, x = models.load(name)
     axes = model.metadata.common_head_axes
     masks = [pz.nx.wrap(row, *axes) for row in ~jnp.eye(*axes.values(), dtype=bool)]
     masks = [mask.astype(model.metadata.activation_dtype) for mask in masks]
-    body = pj.Jitted(model) if how == SWEEP else model
-    every = pz.select(body).at_instances_of(pz.nn.Softmax)
-    sites = every.pick_nth_selected(list(range(every.count())[-_SWEPT_BLOCKS:]))
-
+    root = pj.Jitted(model) if way == SWEEP else model
+    softmaxes = pz.select(root).at_instances_of(pz.nn.Softmax)
+    last_blocks = list(range(softmaxes.count()))[-_SWEPT_BLOCKS:]
+    sites = softmaxes.pick_nth_selected(last_blocks)
     filtered = eqx.filter_jit(lambda layer, x: layer(x))
 
-    def run() -> Any:
-        if how == SWEEP:
+    def run() -> object:
+        if way == SWEEP:
             return pj.sweep(
                 sites, knock_out, measure=last_logit, args=(x,), values=masks
             )
-        each = map(sites.pick_nth_selected, range(sites.count()))
-        edits = (site.set(knock_out(site.get(), m)) for site in each for m in masks)
-        if how == PENZAI:
-            return [last_logit(models.wrap(how, edit)(x)) for edit in edits]
+        edits = edited_models(sites, masks)
+        if way == PENZAI:
+            return [last_logit(models.wrap(way, edit)(x)) for edit in edits]
         return [last_logit(filtered(pz.freeze_variables(edit), x)) for edit in edits]
 
-    return {how: seconds(run)}
+    return seconds(run)
 
 
-def _with_a_torch_mlp(model: Any) -> Any:
+def _with_a_torch_mlp(model: model_parts.TransformerLM) -> pj.Jitted:
     import torch
 
-    size, dtype = model.metadata.embedding_dim, model.metadata.activation_dtype
-    parts = (
+    size = model.metadata.embedding_dim
+    dtype = getattr(torch, jnp.dtype(model.metadata.activation_dtype).name)
+    module = torch.nn.Sequential(
         torch.nn.Linear(size, 4 * size),
         torch.nn.GELU(),
         torch.nn.Linear(4 * size, size),
     )
-    module = torch.nn.Sequential(*parts).to(getattr(torch, jnp.dtype(dtype).name))
-    layer = pj.FromTorch.from_module(module.eval(), "mlp", axes=("seq", "embedding"))
+    module.to(dtype).eval()
+    layer = pj.FromTorch.from_module(module, "mlp", axes=("seq", "embedding"))
     mlps = pz.select(model).at_instances_of(model_parts.TransformerFeedForward)
     return pj.Jitted(mlps.pick_nth_selected(12).set(layer))
 
 
 def other_libraries(name: str, title: str) -> None:
     model, x = models.load(name)
-    layers = {OURS: pj.Jitted(model)}
+    layers: dict[str, pz.nn.Layer] = {OURS: pj.Jitted(model)}
     if importlib.util.find_spec("torch"):
-        layers |= {
-            "OnTorch": pj.OnTorch(model),
-            "one FromTorch MLP": _with_a_torch_mlp(model),
-        }
+        layers["OnTorch"] = pj.OnTorch(model)
+        layers["one FromTorch MLP"] = _with_a_torch_mlp(model)
     if importlib.util.find_spec("cupy"):  # Before version 14 it has no bfloat16.
-        layers["OnCupy, float32"] = pj.OnCupy(models.load(name, jnp.float32)[0])
-    calls = {how: functools.partial(layer, x) for how, layer in layers.items()}
+        float32_model, _ = models.load(name, dtype=jnp.float32)
+        layers["OnCupy, float32"] = pj.OnCupy(float32_model)
+    calls = {way: functools.partial(layer, x) for way, layer in layers.items()}
     for call in calls.values():
         seconds(call)
     with jax.transfer_guard_device_to_host("disallow"):
-        times = interleaved(
-            {"floor": models.floor(model, x)} | calls, rounds=10, burst=3
-        )
+        floor = models.floor(model, x)
+        times = interleaved({"floor": floor, **calls}, rounds=10, burst=3)
     timing_table(f"{title}, on other libraries", times)
 
 
 def warm_call(name: str, title: str) -> None:
     model, x = models.load(name)
     calls = {"floor": models.floor(model, x)}
-    calls |= {
-        how: functools.partial(models.wrap(how, model), x) for how in (OURS, FUSED)
-    }
+    for way in (OURS, FUSED):
+        calls[way] = functools.partial(models.wrap(way, model), x)
     times = interleaved(calls, rounds=20, burst=10)
     timing_table(f"{title}, warm call", times)
-    at_most("Times the floor", times[OURS] / times["floor"], 1.15)
+    at_most("Times the floor", times[OURS] / times["floor"], ceiling=1.15)
 
 
 def edits(name: str, title: str) -> None:
     times = cold.jax_series(name, OURS)
-    table(f"{title}, cold", ("", *times), [(OURS, *map(duration, times.values()))])
+    row = (OURS, *map(duration, times.values()))
+    table(f"{title}, cold", ("", *times), [row])
 
 
 def long_prompt(name: str, title: str) -> None:
-    """One attention, as a loaded model has it. `jax.jit` keeps the plain form."""
-    count, dtype = (4096, "bfloat16") if name == "gpu" else (1024, "float32")
-    layer, x, side_inputs = long_prompts.attention(count, dtype)
-    frozen, plain = pz.freeze_variables(layer), jax.jit(lambda f, x, y: f(x, **y))
-    calls = {
-        "floor": functools.partial(plain, frozen, x, side_inputs),
-        OURS: functools.partial(pj.Jitted(layer), x, **side_inputs),
-    }
-    expected, found = (call().astype("float32") for call in calls.values())
-    timing_table(f"{title}, one attention on {count} tokens", interleaved(calls, 10, 3))
-    error = abs(found - expected).data_array.max() / abs(expected).data_array.max()
-    at_most("Largest difference, over the largest entry", float(error), 0.02)
+    """Times one attention, as a loaded model has it. The floor is its plain form."""
+    length = 4096 if name == "gpu" else 1024
+    dtype = "bfloat16" if name == "gpu" else "float32"
+    layer, x, side_inputs = long_prompts.attention(length, dtype)
+    frozen = pz.freeze_variables(layer)
+    plain = functools.partial(long_prompts.plain_call, frozen, x, side_inputs)
+    ours = functools.partial(pj.Jitted(layer), x, **side_inputs)
+    expected = plain().astype("float32")
+    actual = ours().astype("float32")
+    times = interleaved({"floor": plain, OURS: ours}, rounds=10, burst=3)
+    timing_table(f"{title}, one attention on {length} tokens", times)
+    error = abs(actual - expected).data_array.max() / abs(expected).data_array.max()
+    at_most("Largest difference, over the largest entry", float(error), ceiling=0.02)
 
 
 def peers(name: str, title: str) -> None:
-    times = interleaved(models.peers(*models.load(name)), rounds=10, burst=5)
+    model, x = models.load(name)
+    times = interleaved(models.peers(model, x), rounds=10, burst=5)
     timing_table(f"{title}, warm call beside peers", times)
 
 
+def decode(name: str, title: str) -> None:
+    timing_table(f"{title}, decode step", warm.decode_times(name))
+
+
 def sweep(name: str, title: str) -> None:
-    ways = SWEEP, "eqx.filter_jit", PENZAI
-    rows = [(x, duration(in_fresh_process(sweep_time, name, x)[x])) for x in ways]
+    ways = (SWEEP, FILTER_JIT, PENZAI)
+    times = {way: in_fresh_process(sweep_time, name, way) for way in ways}
     what = f"a sweep over the heads of {_SWEPT_BLOCKS} blocks"
-    table(f"{title}, {what}", ("", "with compiling"), rows)
+    duration_table(f"{title}, {what}", "with compiling", times)
 
 
+# The most important come first.
 PARTS: dict[str, Callable[[str, str], object]] = {
     "warm": warm_call,
     "edits": edits,
     "attention": long_prompt,
     "libraries": other_libraries,
     "peers": peers,
-    "decode": lambda name, title: timing_table(
-        f"{title}, decode step", warm.decode_times(name)
-    ),
+    "decode": decode,
     "gradient": gradients.compare,
     "sweep": sweep,
-    "cold-peers": lambda name, title: cold.compare(name, title, 1, {}),
+    "cold-peers": cold.compare,
 }
-"""The most important first."""
 
 
 def run(part: str, name: str) -> None:
-    PARTS[part](name, f"The {name} model on {jax.devices()[0].device_kind}")
-    sys.exit(bool(harness.missed))
+    title = f"The {name} model on {jax.devices()[0].device_kind}"
+    sys.exit(harness.run_sections({part: functools.partial(PARTS[part], name, title)}))

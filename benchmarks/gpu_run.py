@@ -1,7 +1,7 @@
 """Runs the GPU tests and then the parts of the GPU benchmark, within a time limit.
 
 Each step has a process of its own, and its output is added to a file as it comes. The
-exit status is 1 if a step fails, a target is missed, or the tests do not finish.
+exit status is 1 if a step fails, a ceiling is broken, or the tests do not finish.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from .gpu import PARTS
 
 _TESTS = "tests"
 _PYTEST = ["-m", "pytest", "-q", "-m", "gpu", "-n", "auto", "--maxprocesses", "8"]
+_FIND_GPU = ["-c", "import jax; print(jax.__version__, jax.devices('gpu'))"]
 _SHARE_FOR_TESTS = 0.5
 _SETTINGS = {
     "HF_HUB_OFFLINE": "1",
@@ -30,7 +31,7 @@ _SETTINGS = {
 
 
 def _say(text: str, results: TextIO) -> None:
-    for file in sys.stdout, results:
+    for file in (sys.stdout, results):
         print(text, end="", file=file, flush=True)
 
 
@@ -49,7 +50,8 @@ def _run(arguments: list[str], limit: float, results: TextIO) -> int | None:
             for line in process.stdout or ():
                 _say(line, results)
 
-        (copier := threading.Thread(target=copy)).start()
+        copier = threading.Thread(target=copy)
+        copier.start()
         try:
             return process.wait(limit)
         except subprocess.TimeoutExpired:
@@ -60,7 +62,7 @@ def _run(arguments: list[str], limit: float, results: TextIO) -> int | None:
             copier.join()
 
 
-def main() -> None:
+def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("make gpu ARGS=", description=__doc__)
     steps = [_TESTS, *PARTS]
     parser.add_argument("steps", nargs="*", help=f"any of: {', '.join(steps)}")
@@ -70,29 +72,42 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.steps).difference(steps):
         parser.error(f"unknown steps {sorted(unknown)}; choose from {steps}")
-    end, failed, left = time.monotonic() + options.seconds, [], []
+    options.steps = options.steps or steps
+    return options
+
+
+def _arguments_for(step: str, model_name: str) -> list[str]:
+    if step == _TESTS:
+        return _PYTEST
+    return ["-c", f"from benchmarks import gpu; gpu.run({step!r}, {model_name!r})"]
+
+
+def main() -> None:
+    options = _parse_options()
+    model_name = "small" if options.rehearse else "gpu"
+    deadline = time.monotonic() + options.seconds
+    failed = []
+    unfinished = []
     with options.results.open("a") as results:
-        finding = ["-c", "import jax; print(jax.__version__, jax.devices('gpu'))"]
-        if not options.rehearse and _run(finding, options.seconds, results) != 0:
+        if not options.rehearse and _run(_FIND_GPU, options.seconds, results) != 0:
             sys.exit("JAX finds no GPU. `--rehearse` runs a small model without one.")
-        for step in options.steps or steps:
-            limit = end - time.monotonic()
-            name = "small" if options.rehearse else "gpu"
-            command = ["-c", f"from benchmarks import gpu; gpu.run({step!r}, {name!r})"]
-            if step == _TESTS:
-                command = _PYTEST
-                limit *= 1 if options.steps == [_TESTS] else _SHARE_FOR_TESTS
-            status = _run(command, limit, results) if limit > 0 else None
-            left += [step] if status is None else []
-            failed += [step] if status else []
-        if left:
-            _say(
-                f'\nOut of time. For the rest: make gpu ARGS="{" ".join(left)}"\n',
-                results,
-            )
+        for step in options.steps:
+            limit = deadline - time.monotonic()
+            if step == _TESTS and options.steps != [_TESTS]:
+                limit *= _SHARE_FOR_TESTS
+            status = None
+            if limit > 0:
+                status = _run(_arguments_for(step, model_name), limit, results)
+            if status is None:
+                unfinished.append(step)
+            elif status != 0:
+                failed.append(step)
+        if unfinished:
+            command = f'make gpu ARGS="{" ".join(unfinished)}"'
+            _say(f"\nOut of time. For the rest: {command}\n", results)
         if failed:
-            _say(f"\nFailed, or missed a target: {', '.join(failed)}\n", results)
-    sys.exit(bool(failed) or _TESTS in left)
+            _say(f"\nFailed, or broke a ceiling: {', '.join(failed)}\n", results)
+    sys.exit(bool(failed) or _TESTS in unfinished)
 
 
 if __name__ == "__main__":

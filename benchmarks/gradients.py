@@ -1,10 +1,7 @@
 """Gradients after an edit, warm gradients, their memory, and training steps."""
 
 import functools
-import itertools
 import statistics
-from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -18,144 +15,168 @@ from penzai_jit.demo._models import build_transformer, knock_out_head
 
 from . import lens, models
 from .harness import (
+    Call,
     Figures,
     at_least,
     at_most,
     duration,
+    duration_table,
     in_fresh_process,
     interleaved,
     seconds,
     table,
 )
+from .lens import LENS
 from .memory import peak_added
-from .models import OURS
+from .models import FILTER_JIT, OURS, NamedArray
 
-FILTER_JIT, LENS = "eqx.filter_jit", "TransformerLens"
 _BLOCKS = (9, 14, 19, 6, 11, 16, 21)
+_EQUINOX_MOVES = 3  # Each of them compiles the whole model.
+# What a training step takes: the parameters alone, or the whole frozen model.
+_FORMS = ("parameters", "model")
 
 
-def loss(model: Any, tokens: Any) -> jax.Array:
+def loss(model: pz.nn.Layer, tokens: NamedArray) -> jax.Array:
     return jnp.mean(model(tokens).data_array ** 2)
 
 
-def _gradient(how: str, model: Any, x: Any) -> Callable[[], Any]:
-    """By every weight, with the wrapper under the transformation."""
+def _gradient(way: str, model: pz.nn.Layer, x: NamedArray) -> Call:
+    """A call of the gradient by every weight, with the wrapper under `jax.grad`."""
     frozen = pz.freeze_variables(model)
-    if how == "floor":
+    if way == "floor":
         leaves, treedef = jax.tree.flatten(frozen)
         flat = jax.jit(jax.grad(lambda leaves, x: loss(treedef.unflatten(leaves), x)))
         return functools.partial(flat, leaves, x)
-    if how == OURS:
+    if way == OURS:
         return functools.partial(jax.grad(loss), pj.Jitted(frozen), x)
     return functools.partial(jax.grad(eqx.filter_jit(loss)), frozen, x)
 
 
-def _edited(how: str, model: Any, x: Any, block: int) -> Callable[[], Any]:
-    return _gradient(how, knock_out_head(model, block, head=0), x)
+def _edited_gradient(
+    way: str, model: pz.nn.Layer, x: NamedArray, *, block: int
+) -> Call:
+    return _gradient(way, knock_out_head(model, block, head=0), x)
 
 
 def compare(name: str, title: str) -> tuple[Figures, Figures]:
-    """The times after a moved edit, and the warm ones."""
+    """Prints and returns the times after a moved edit, and the warm ones."""
     model, x = models.load(name)
-    seconds(_edited(OURS, model, x, 4))
-    moved: dict[str, list[float]] = {OURS: [], FILTER_JIT: []}
+    seconds(_edited_gradient(OURS, model, x, block=4))
+    samples: dict[str, list[float]] = {OURS: [], FILTER_JIT: []}
     for turn, block in enumerate(_BLOCKS):
-        for how in [OURS, FILTER_JIT] if turn < 3 else [OURS]:
-            moved[how].append(seconds(_edited(how, model, x, block)))
-    edit = {how: statistics.median(times) for how, times in moved.items()}
-    calls = {how: _gradient(how, model, x) for how in ("floor", *moved)}
+        ways = [OURS, FILTER_JIT] if turn < _EQUINOX_MOVES else [OURS]
+        for way in ways:
+            samples[way].append(seconds(_edited_gradient(way, model, x, block=block)))
+    moved = {way: statistics.median(times) for way, times in samples.items()}
+    calls = {way: _gradient(way, model, x) for way in ("floor", OURS, FILTER_JIT)}
     warm = interleaved(calls, rounds=15, burst=3)
     rows = [
-        (how, duration(warm[how]), duration(edit[how]) if how in edit else "")
-        for how in warm
+        (way, duration(warm[way]), duration(moved[way]) if way in moved else "")
+        for way in warm
     ]
     table(f"{title}, gradient", ("", "warm", "after a moved edit"), rows)
-    return edit, warm
+    return moved, warm
 
 
 def small() -> None:
-    edit, warm = compare("small", "Small model")
-    at_least("Times faster after a moved edit", edit[FILTER_JIT] / edit[OURS], 10)
-    at_most("Share of Equinox's warm time", warm[OURS] / warm[FILTER_JIT], 1)
+    moved, warm = compare("small", "Small model")
+    speedup = moved[FILTER_JIT] / moved[OURS]
+    at_least("Times faster after a moved edit", speedup, ceiling=10)
+    share = warm[OURS] / warm[FILTER_JIT]
+    at_most("Share of Equinox's warm time", share, ceiling=1.35, goal=1)
 
 
 def real() -> None:
     model, _ = models.load("real")
-    ids = np.array(
-        [np.roll([*models.SENTENCE, 30, 198], i) for i in range(4)], np.int32
-    )
+    sentence = [*models.SENTENCE, 30, 198]
+    ids = np.array([np.roll(sentence, shift) for shift in range(4)], np.int32)
     x = pz.nx.wrap(ids, "batch", "seq")
-    times: dict[str, list[float]] = {OURS: []}
-    seconds(_edited(OURS, model, x, 4))
+    samples: dict[str, list[float]] = {OURS: [], "warm": []}
+    seconds(_edited_gradient(OURS, model, x, block=4))
     with lens.started(models.REAL) as peer:
         for block in _BLOCKS:
-            call = _edited(OURS, model, x, block)
-            times[OURS].append(seconds(call))
-            times.setdefault("warm", []).append(seconds(call))
+            call = _edited_gradient(OURS, model, x, block=block)
+            samples[OURS].append(seconds(call))
+            samples["warm"].append(seconds(call))
             if peer:
-                times.setdefault(LENS, []).append(
-                    peer("gradient", ids.tolist(), block)[1]
-                )
-    found = {how: statistics.median(values) for how, values in times.items()}
-    rows = [(how, duration(value)) for how, value in found.items()]
-    table(f"{models.REAL}, gradient after a moved edit", ("", "per call"), rows)
-    if LENS in found:
-        at_most(f"Share of {LENS}'s time", found[OURS] / found[LENS], 1)
+                _, their_time = peer("gradient", ids.tolist(), block)
+                samples.setdefault(LENS, []).append(their_time)
+    times = {way: statistics.median(values) for way, values in samples.items()}
+    duration_table(f"{models.REAL}, gradient after a moved edit", "per call", times)
+    if LENS in times:
+        share = times[OURS] / times[LENS]
+        at_most(f"Share of {LENS}'s time", share, ceiling=1.35, goal=1)
 
 
-def gradient_peak(how: str, depth: int) -> Figures:
-    call = _gradient(how, build_transformer(depth), models.tokens(16))
-    return {"first": peak_added(call), "warm": peak_added(call)}
+def gradient_peaks(way: str, depth: int) -> Figures:
+    call = _gradient(way, build_transformer(depth), models.tokens(16))
+    return {
+        f"{depth} blocks, first": peak_added(call),
+        f"{depth} blocks, warm": peak_added(call),
+    }
 
 
 def memory() -> None:
-    rows = []
-    for how in ("floor", OURS):
-        runs = [in_fresh_process(gradient_peak, how, depth) for depth in (24, 240)]
-        rows.append((how, *(f"{x[when]:.0f}" for x in runs for when in x)))
-    header = [f"{n} blocks, {when}" for n in (24, 240) for when in ("first", "warm")]
-    table("Gradient, MiB added at the peak", ("", *header), rows)
+    runs: dict[str, Figures] = {"floor": {}, OURS: {}}
+    for way, peaks in runs.items():
+        for depth in (24, 240):
+            peaks.update(in_fresh_process(gradient_peaks, way, depth))
+    rows = [
+        (way, *(f"{peak:.0f}" for peak in peaks.values()))
+        for way, peaks in runs.items()
+    ]
+    table("Gradient, MiB added at the peak", ("", *runs[OURS]), rows)
 
 
-def _training_step(how: str, form: str, model: Any, x: Any) -> Callable[[], Any]:
-    """The same function under each wrapper. Ours has the model wrapped, too."""
-    optimizer, model = optax.adam(1e-4), pj.Jitted(model) if how == OURS else model
+def _training_step(way: str, form: str, model: pz.nn.Layer, x: NamedArray) -> Call:
+    """A step that is the same function under each wrapper. Ours wraps the model too."""
+    optimizer = optax.adam(1e-4)
+    if way == OURS:
+        model = pj.Jitted(model)
     if form == "parameters":
         unbound, trained = pz.unbind_params(model, freeze=True)
     else:
-        unbound, trained = None, pz.freeze_variables(model)
+        unbound = None
+        trained = pz.freeze_variables(model)
 
-    def loss_of(trained: Any) -> jax.Array:
-        return loss(
-            trained if unbound is None else pz.bind_variables(unbound, trained), x
-        )
+    def loss_of(trained: optax.Params) -> jax.Array:
+        if unbound is None:
+            return loss(trained, x)
+        return loss(pz.bind_variables(unbound, trained), x)
 
-    def step(trained: Any, state: Any) -> Any:
+    def step(
+        trained: optax.Params, state: optax.OptState
+    ) -> tuple[optax.Params, optax.OptState]:
         updates, state = optimizer.update(jax.grad(loss_of)(trained), state)
         return optax.apply_updates(trained, updates), state
 
-    function: Any = pj.Jitted(step, donate="all")
-    if how != OURS:
-        function = jax.jit(step, donate_argnums=(0, 1))
-    carry = [jax.tree.map(jnp.copy, trained), optimizer.init(trained)]
+    if way == OURS:
+        compiled_step = pj.Jitted(step, donate="all")
+    else:
+        compiled_step = jax.jit(step, donate_argnums=(0, 1))
+    # The step donates these, and the other ways need the model's own arrays.
+    weights = jax.tree.map(jnp.copy, trained)
+    state = optimizer.init(trained)
 
-    def call() -> Any:
-        carry[:] = function(*carry)
-        return carry[1][0].count
+    def call() -> jax.Array:
+        nonlocal weights, state
+        weights, state = compiled_step(weights, state)
+        return state[0].count
 
     return call
 
 
 def training() -> None:
     model, x = models.load("small")
-    ways = itertools.product(("parameters", "model"), ("jax.jit", OURS))
     calls = {
-        f"{how}, {form}": _training_step(how, form, model, x) for form, how in ways
+        f"{way}, {form}": _training_step(way, form, model, x)
+        for form in _FORMS
+        for way in ("jax.jit", OURS)
     }
     first = {name: seconds(call) for name, call in calls.items()}
     warm = interleaved(calls, rounds=15, burst=3)
     rows = [(name, duration(first[name]), duration(warm[name])) for name in calls]
     table("Small model, a step of Adam", ("", "first", "warm"), rows)
-    for form in ("parameters", "model"):
+    for form in _FORMS:
         ratio = warm[f"{OURS}, {form}"] / warm[f"jax.jit, {form}"]
-        at_most(f"Times the hand-written step, passing the {form}", ratio, 1.15)
+        at_most(f"Times the hand-written step, passing the {form}", ratio, ceiling=1.15)

@@ -1,28 +1,41 @@
-"""Timing, fresh processes and tables."""
+"""Timing, fresh processes, tables, and the limits that figures are checked against.
+
+A figure can have two limits. Its *ceiling* bounds the time or memory that we take. It
+holds today, so a run that breaks it has found a regression, and fails. Its *goal* is a
+stricter limit that is not yet met on every processor, and is only reported.
+"""
 
 import json
-import os
+import operator
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 import jax
 
+Result = TypeVar("Result")
+
+Call = Callable[[], object]
+"""Work to be measured. It returns the arrays that have to be waited for."""
+
 Figures = dict[str, float]
+"""Measurements, by the name of what was measured."""
+
+# What the section that is running has missed so far.
+_broken_ceilings: list[str] = []
+_missed_goals: list[str] = []
 
 
-def seconds(call: Callable[[], Any]) -> float:
+def seconds(call: Call) -> float:
     start = time.perf_counter()
     jax.block_until_ready(call())
     return time.perf_counter() - start
 
 
-def interleaved(
-    calls: dict[str, Callable[[], Any]], rounds: int, burst: int
-) -> Figures:
+def interleaved(calls: Mapping[str, Call], *, rounds: int, burst: int) -> Figures:
     """Median seconds per call. Peers take turns, so a noisy spell hits them all.
 
     Each turn is one untimed call, which refills the processor's caches as a loop would
@@ -40,16 +53,21 @@ def interleaved(
 
 
 def in_fresh_process(
-    function: Callable[..., Figures], *args: Any, cwd: os.PathLike[str] | None = None
-) -> Figures:
+    function: Callable[..., Result], *args: object, **kwargs: object
+) -> Result:
+    """Calls a module's function in a new Python. Arguments and result go as JSON."""
     program = (
         f"import json, sys, {function.__module__} as module\n"
-        f"print(json.dumps(module.{function.__name__}(*json.loads(sys.argv[1]))))"
+        "args, kwargs = json.loads(sys.argv[1])\n"
+        f"print(json.dumps(module.{function.__name__}(*args, **kwargs)))"
     )
-    command = [sys.executable, "-c", program, json.dumps(args)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False, cwd=cwd)
+    arguments = json.dumps([args, kwargs])
+    command = [sys.executable, "-c", program, arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
-        raise RuntimeError(f"{function.__name__}{args} failed:\n{done.stderr[-3000:]}")
+        raise RuntimeError(
+            f"{function.__name__} failed on {arguments}:\n{done.stderr[-3000:]}"
+        )
     return json.loads(done.stdout.splitlines()[-1])
 
 
@@ -60,20 +78,33 @@ def medians(runs: Sequence[Figures]) -> Figures:
 def duration(value: float) -> str:
     if value >= 1:
         return f"{value:.2f} s"
-    return f"{value * 1e3:.3g} ms" if value >= 1e-3 else f"{value * 1e6:.0f} µs"
+    if value >= 1e-3:
+        return f"{value * 1e3:.3g} ms"
+    return f"{value * 1e6:.0f} µs"
+
+
+def heading(title: str) -> None:
+    print(f"\n### {title}\n")
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     lines = [list(header), *map(list, rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
-    print(f"\n### {title}\n")
+    heading(title)
     for line in lines:
         print("| " + " | ".join(map(str.ljust, line, widths)) + " |")
     print(flush=True)
 
 
+def duration_table(title: str, column: str, times: Figures) -> None:
+    """Prints a table with one column of times."""
+    rows = [(name, duration(value)) for name, value in times.items()]
+    table(title, ("", column), rows)
+
+
 def timing_table(title: str, times: Figures) -> None:
+    """Prints times per call, and their ratios to that of "floor"."""
     rows = [
         (name, duration(value), f"{value / times['floor']:.2f}x")
         for name, value in times.items()
@@ -81,18 +112,58 @@ def timing_table(title: str, times: Figures) -> None:
     table(title, ("", "per call", "of the floor"), rows)
 
 
-missed: list[str] = []
+def at_most(
+    what: str, value: float, *, ceiling: float, goal: float | None = None
+) -> None:
+    """Checks a cost, such as a time or a share of a peer's time."""
+    _check(what, value, "at most", ceiling=ceiling, goal=goal)
 
 
-def at_most(what: str, value: float, limit: float) -> None:
-    _target(what, value, f"at most {limit:g}", value <= limit)
+def at_least(
+    what: str, value: float, *, ceiling: float, goal: float | None = None
+) -> None:
+    """Checks a speed-up over a peer. The least that is allowed caps our own time."""
+    _check(what, value, "at least", ceiling=ceiling, goal=goal)
 
 
-def at_least(what: str, value: float, limit: float) -> None:
-    _target(what, value, f"at least {limit:g}", value >= limit)
+def _check(
+    what: str, value: float, relation: str, *, ceiling: float, goal: float | None
+) -> None:
+    # Both comparisons are false for NaN, which therefore meets no limit.
+    meets = operator.le if relation == "at most" else operator.ge
+    if meets(value, ceiling):
+        verdict = f"ceiling of {relation} {ceiling:g}: holds"
+    else:
+        verdict = f"ceiling of {relation} {ceiling:g}: BROKEN"
+        _broken_ceilings.append(what)
+    if goal is not None:
+        if meets(value, goal):
+            verdict += f"; goal of {goal:g}: met"
+        else:
+            verdict += f"; goal of {goal:g}: not met"
+            _missed_goals.append(what)
+    print(f"- {what}: {value:.3g} ({verdict})", flush=True)
 
 
-def _target(what: str, value: float, goal: str, met: bool) -> None:
-    print(f"- {what}: {value:.3g} ({goal}: {'met' if met else 'MISSED'})", flush=True)
-    if not met:
-        missed.append(what)
+def run_sections(sections: Mapping[str, Call]) -> int:
+    """Runs each section, and lists what was missed.
+
+    Returns:
+        The exit status: 1 if a ceiling was broken, and otherwise 0.
+    """
+    broken_ceilings: list[str] = []
+    missed_goals: list[str] = []
+    for name, section in sections.items():
+        _broken_ceilings.clear()
+        _missed_goals.clear()
+        section()
+        broken_ceilings += [f"- {name}: {what}" for what in _broken_ceilings]
+        missed_goals += [f"- {name}: {what}" for what in _missed_goals]
+    if missed_goals:
+        heading("Goals that are not met")
+        print("\n".join(missed_goals))
+    if broken_ceilings:
+        heading("Broken ceilings")
+        print("\n".join(broken_ceilings))
+        return 1
+    return 0

@@ -1,7 +1,10 @@
 """TransformerLens as a peer. It pins its own libraries, so it runs in its own process.
 
-Set `LENS_PYTHON` to a Python that has it. This file imports nothing of ours.
+Set `LENS_PYTHON` to a Python that has it. This file imports nothing of ours. `started`
+and `loading_times` run in our process, and the rest in the peer's.
 """
+
+from __future__ import annotations
 
 import contextlib
 import json
@@ -10,20 +13,42 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from transformer_lens.model_bridge import TransformerBridge
+
+LENS = "TransformerLens"
+
+Ids = list[list[int]]
+"""The tokens of a batch of prompts."""
+
+Hook = tuple[str, Callable[..., object]]
+"""The name of a hook point, and the function to call there."""
 
 
 @contextlib.contextmanager
 def started(name: str) -> Iterator[Callable[..., tuple[Any, float]] | None]:
-    """A function that has the peer, if any, do some work: its result and seconds."""
-    if not (python := os.environ.get("LENS_PYTHON")):
+    """Starts the peer on a model, and gives a function that has it do some work.
+
+    That takes the name of a function of this module and its arguments after the model,
+    and returns its result and seconds. It is None if there is no peer.
+    """
+    python = os.environ.get("LENS_PYTHON")
+    if not python:
         print("\nLENS_PYTHON is not set, so TransformerLens was not run.")
         yield None
         return
-    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([python, "-P", __file__, name], **pipes) as worker:
+    with subprocess.Popen(
+        [python, "-P", __file__, name],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as worker:
 
         def ask(*request: object) -> tuple[Any, float]:
+            assert worker.stdout is not None
             print(json.dumps(request), file=worker.stdin, flush=True)
             return json.loads(worker.stdout.readline())
 
@@ -31,155 +56,214 @@ def started(name: str) -> Iterator[Callable[..., tuple[Any, float]] | None]:
         yield ask
 
 
-def gradient(model: Any, ids: list[list[int]], block: int) -> None:
+def loading_times(name: str) -> dict[str, float] | None:
+    """The seconds that a fresh peer takes to import and to load, if there is one."""
+    python = os.environ.get("LENS_PYTHON")
+    if not python:
+        return None
+    output = subprocess.check_output([python, "-P", __file__, name, "--load"])
+    import_time, load_time = map(float, output.split())
+    return {"imports": import_time, "load": load_time}
+
+
+def _in_every_block(model: TransformerBridge, *points: str) -> list[str]:
+    """The full names of some hook points, block by block."""
+    return [
+        f"blocks.{block}.{point}"
+        for block in range(model.cfg.n_layers)
+        for point in points
+    ]
+
+
+def _logit_difference(logits: Tensor) -> Tensor:
+    return (logits[:, -1, 100] - logits[:, -1, 200]).mean()
+
+
+def gradient(model: TransformerBridge, ids: Ids, block: int) -> None:
     import torch
 
     mask = torch.ones(model.cfg.n_heads, 1)
     mask[0] = 0
     model.zero_grad()
     hooks = [(f"blocks.{block}.attn.hook_z", lambda z, hook: z * mask)]
-    model.run_with_hooks(torch.tensor(ids), fwd_hooks=hooks).square().mean().backward()
+    logits = model.run_with_hooks(torch.tensor(ids), fwd_hooks=hooks)
+    logits.square().mean().backward()
 
 
-def _measure(logits: Any) -> Any:
-    return (logits[:, -1, 100] - logits[:, -1, 200]).mean()
-
-
-def patching(model: Any, *prompts: list[list[int]]) -> list[list[float]]:
+def patching(
+    model: TransformerBridge, clean_ids: Ids, corrupt_ids: Ids
+) -> list[list[float]]:
     import torch
 
-    clean, corrupt = map(torch.tensor, prompts)
-    names = [f"blocks.{block}.hook_out" for block in range(model.cfg.n_layers)]
+    clean = torch.tensor(clean_ids)
+    corrupt = torch.tensor(corrupt_ids)
+    names = _in_every_block(model, "hook_out")
+    positions = range(clean.shape[1])
 
     def one_run(name: str, position: int) -> float:
-        def restore(stream: Any, hook: Any) -> Any:
+        def restore(stream: Tensor, hook: object) -> Tensor:
             stream[:, position] = saved[name][:, position]
             return stream
 
-        return float(
-            _measure(model.run_with_hooks(corrupt, fwd_hooks=[(name, restore)]))
-        )
+        logits = model.run_with_hooks(corrupt, fwd_hooks=[(name, restore)])
+        return float(_logit_difference(logits))
 
     with torch.inference_mode():
         _, saved = model.run_with_cache(clean, names_filter=names)
-        return [[one_run(name, i) for i in range(clean.shape[1])] for name in names]
+        return [[one_run(name, position) for position in positions] for name in names]
 
 
-def attribution(model: Any, *prompts: list[list[int]]) -> list[list[float]]:
-    """No gradient by a weight is computed."""
+def attribution(
+    model: TransformerBridge, clean_ids: Ids, corrupt_ids: Ids
+) -> list[list[float]]:
+    """Each head's first-order effect. No gradient by a weight is computed."""
     import torch
 
-    clean, corrupt = map(torch.tensor, prompts)
-    names = [f"blocks.{block}.attn.hook_z" for block in range(model.cfg.n_layers)]
-    new, old = [], []
+    names = _in_every_block(model, "attn.hook_z")
+    new_values: list[Tensor] = []
+    old_values: list[Tensor] = []
+
+    def keep_new(z: Tensor, hook: object) -> None:
+        new_values.append(z)
+
+    def keep_old(z: Tensor, hook: object) -> Tensor:
+        old_values.append(z)
+        return z
+
     with torch.no_grad():
-        model.run_with_hooks(
-            clean, fwd_hooks=[(x, lambda z, hook: new.append(z)) for x in names]
-        )
-    hooks = [(name, lambda z, hook: old.append(z) or z) for name in names]
-    slopes = torch.autograd.grad(
-        _measure(model.run_with_hooks(corrupt, fwd_hooks=hooks)), old
-    )
-    triples = zip(new, old, slopes, strict=True)
-    return [((a - b) * slope).sum((0, 1, 3)).tolist() for a, b, slope in triples]
+        hooks: list[Hook] = [(name, keep_new) for name in names]
+        model.run_with_hooks(torch.tensor(clean_ids), fwd_hooks=hooks)
+    hooks = [(name, keep_old) for name in names]
+    logits = model.run_with_hooks(torch.tensor(corrupt_ids), fwd_hooks=hooks)
+    gradients = torch.autograd.grad(_logit_difference(logits), old_values)
+    return [
+        ((new - old) * gradient).sum((0, 1, 3)).tolist()
+        for new, old, gradient in zip(new_values, old_values, gradients, strict=True)
+    ]
 
 
-def cache(model: Any, clean: list[list[int]], _: object) -> None:
+def cache(model: TransformerBridge, clean_ids: Ids, corrupt_ids: Ids) -> None:
     import torch
 
+    wanted = ("hook_resid_pre", "hook_pattern")
     with torch.inference_mode():
-        wanted = "hook_resid_pre", "hook_pattern"
         model.run_with_cache(
-            torch.tensor(clean), names_filter=lambda x: x.endswith(wanted)
+            torch.tensor(clean_ids), names_filter=lambda name: name.endswith(wanted)
         )
 
 
-def save_sites(model: Any, ids: list[list[int]], path: str) -> None:
+def save_sites(model: TransformerBridge, ids: Ids, path: str) -> None:
+    """Writes every site's values to a file, under our names for the sites."""
     import numpy as np
     import torch
 
     model.set_use_attn_result(True)
     with torch.inference_mode():
         logits, saved = model.run_with_cache(torch.tensor(ids))
-    stream = "resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out"
-    names = {x: f"hook_{x}" for x in stream}
-    names |= {
-        x: f"attn.hook_{x}" for x in (*"qkvz", "attn_scores", "pattern", "result")
+    points = {"mlp_pre": "mlp.hook_pre", "mlp_post": "mlp.hook_post"}
+    for site in ("resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out"):
+        points[site] = f"hook_{site}"
+    for site in ("q", "k", "v", "z", "attn_scores", "pattern", "result"):
+        points[site] = f"attn.hook_{site}"
+    values = {
+        site: np.stack([saved[name] for name in _in_every_block(model, point)])
+        for site, point in points.items()
     }
-    names |= {"mlp_pre": "mlp.hook_pre", "mlp_post": "mlp.hook_post"}
-    found = {
-        site: np.stack([saved[f"blocks.{i}.{x}"] for i in range(model.cfg.n_layers)])
-        for site, x in names.items()
-    }
-    for site in "attn_scores", "pattern":
-        found[site] = found[site].swapaxes(2, 3)
-    ends = {"embed": saved["hook_embed"], "final_norm": saved["ln_final.hook_out"]}
-    np.savez(path, **found, **ends, logits=logits)
+    for site in ("attn_scores", "pattern"):
+        values[site] = values[site].swapaxes(2, 3)
+    np.savez(
+        path,
+        **values,
+        embed=saved["hook_embed"],
+        final_norm=saved["ln_final.hook_out"],
+        logits=logits,
+    )
 
 
-def _source_hooks(model: Any, found: list[Any]) -> list[tuple[str, Any]]:
-    """They add each source to a list, with the heads along a first axis."""
-
-    def keep(x: Any, hook: Any) -> None:
-        found.append(x.detach().movedim(2, 0) if x.ndim == 4 else x.detach()[None])
-
-    kinds, blocks = ("attn.hook_result", "hook_mlp_out"), range(model.cfg.n_layers)
-    names = ["blocks.0.hook_in", *(f"blocks.{i}.{x}" for i in blocks for x in kinds)]
-    return [(name, keep) for name in names]
+def _heads_first(x: Tensor) -> Tensor:
+    """A value with its heads along the first axis. One without heads counts as one."""
+    return x.movedim(2, 0) if x.ndim == 4 else x[None]
 
 
-def edge_attribution(model: Any, *prompts: list[list[int]]) -> list[list[float]]:
-    """It computes no gradient by a weight, and no score for a pair without an edge."""
+def _source_hooks(model: TransformerBridge, sources: list[Tensor]) -> list[Hook]:
+    """Hooks that add each source's output to `sources`, with the heads first."""
+
+    def keep(x: Tensor, hook: object) -> None:
+        sources.append(_heads_first(x.detach()))
+
+    outputs = _in_every_block(model, "attn.hook_result", "hook_mlp_out")
+    return [(name, keep) for name in ["blocks.0.hook_in", *outputs]]
+
+
+def edge_attribution(
+    model: TransformerBridge, clean_ids: Ids, corrupt_ids: Ids
+) -> list[list[float]]:
+    """Scores every edge. No gradient by a weight is computed, and no other pair."""
     import torch
 
-    for option in "split_qkv_input", "attn_result", "hook_mlp_in":
-        getattr(model, f"set_use_{option}")(True)
-    clean, corrupt = map(torch.tensor, prompts)
-    own, other, inputs = [], [], []
+    model.set_use_split_qkv_input(True)
+    model.set_use_attn_result(True)
+    model.set_use_hook_mlp_in(True)
+    clean_sources: list[Tensor] = []
+    corrupt_sources: list[Tensor] = []
+    destinations: list[Tensor] = []
+    source_counts: list[int] = []  # For each destination, the sources before it.
 
-    def keep(x: Any, hook: Any) -> Any:
-        inputs.append((x.view_as(x), sum(map(len, own))))
-        return inputs[-1][0]
+    def keep_destination(x: Tensor, hook: object) -> Tensor:
+        view = x.view_as(x)
+        destinations.append(view)
+        source_counts.append(sum(map(len, clean_sources)))
+        return view
 
     with torch.no_grad():
-        model.run_with_hooks(corrupt, fwd_hooks=_source_hooks(model, other))
-    kinds = *(f"attn.hook_{x}_input" for x in "qkv"), "hook_mlp_in"
-    names = [f"blocks.{i}.{x}" for i in range(model.cfg.n_layers) for x in kinds]
-    hooks = [(name, keep) for name in (*names, "ln_final.hook_in")]
-    logits = model.run_with_hooks(clean, fwd_hooks=_source_hooks(model, own) + hooks)
-    slopes = torch.autograd.grad(_measure(logits), [x for x, _ in inputs])
-    changes, columns = (torch.cat(other) - torch.cat(own)).flatten(1), []
-    for slope, (_, count) in zip(slopes, inputs, strict=True):
-        rows = (slope.movedim(2, 0) if slope.ndim == 4 else slope[None]).flatten(1)
-        scores = changes[:count] @ rows.T
+        hooks = _source_hooks(model, corrupt_sources)
+        model.run_with_hooks(torch.tensor(corrupt_ids), fwd_hooks=hooks)
+    head_inputs = [f"attn.hook_{kind}_input" for kind in "qkv"]
+    names = [*_in_every_block(model, *head_inputs, "hook_mlp_in"), "ln_final.hook_in"]
+    hooks = _source_hooks(model, clean_sources)
+    hooks += [(name, keep_destination) for name in names]
+    logits = model.run_with_hooks(torch.tensor(clean_ids), fwd_hooks=hooks)
+    gradients = torch.autograd.grad(_logit_difference(logits), destinations)
+
+    changes = (torch.cat(corrupt_sources) - torch.cat(clean_sources)).flatten(1)
+    columns = []
+    for gradient, count in zip(gradients, source_counts, strict=True):
+        scores = changes[:count] @ _heads_first(gradient).flatten(1).T
         columns.append(torch.nn.functional.pad(scores, (0, 0, 0, len(changes) - count)))
     return torch.cat(columns, 1).tolist()
 
 
-def path_patching(model: Any, *prompts: list[list[int]]) -> list[float]:
-    """One run for each head. Split inputs are not needed, and would be slower."""
+def path_patching(
+    model: TransformerBridge, clean_ids: Ids, corrupt_ids: Ids
+) -> list[float]:
+    """Runs once for each head. Split inputs are not needed, and would be slower."""
     import torch
 
-    clean, corrupt = map(torch.tensor, prompts)
-    own, other = [], []
+    clean = torch.tensor(clean_ids)
+    corrupt = torch.tensor(corrupt_ids)
+    clean_sources: list[Tensor] = []
+    corrupt_sources: list[Tensor] = []
 
-    def one_run(change: Any) -> float:
+    def one_run(change: Tensor) -> float:
         hooks = [("ln_final.hook_in", lambda x, hook: x + change)]
-        return float(_measure(model.run_with_hooks(clean, fwd_hooks=hooks)))
+        return float(_logit_difference(model.run_with_hooks(clean, fwd_hooks=hooks)))
 
     with torch.inference_mode():
         model.set_use_attn_result(True)
-        for tokens, found in (clean, own), (corrupt, other):
-            model.run_with_hooks(tokens, fwd_hooks=_source_hooks(model, found))
+        model.run_with_hooks(clean, fwd_hooks=_source_hooks(model, clean_sources))
+        model.run_with_hooks(corrupt, fwd_hooks=_source_hooks(model, corrupt_sources))
         model.set_use_attn_result(False)
-        return list(map(one_run, torch.cat(other[1::2]) - torch.cat(own[1::2])))
+        # After the embedding, a block's heads and its MLP alternate.
+        changes = torch.cat(corrupt_sources[1::2]) - torch.cat(clean_sources[1::2])
+        return [one_run(change) for change in changes]
 
 
-def collect(model: Any, texts: list[str]) -> list[float]:
+def collect(model: TransformerBridge, texts: list[str]) -> list[float]:
     """One entry of the stream after block 6, at each text's last token."""
     import torch
 
-    name, found = "blocks.6.hook_out", []
+    name = "blocks.6.hook_out"
+    entries = []
     model.tokenizer.padding_side = "right"
     with torch.inference_mode():
         for start in range(0, len(texts), 32):
@@ -189,15 +273,18 @@ def collect(model: Any, texts: list[str]) -> list[float]:
                 add_special_tokens=False,
                 return_tensors="pt",
             )
-            options = {"names_filter": [name], "stop_at_layer": 7}
-            stream = model.run_with_cache(batch["input_ids"], **options)[1][name]
+            _, saved = model.run_with_cache(
+                batch["input_ids"], names_filter=[name], stop_at_layer=7
+            )
             last = batch["attention_mask"].sum(1) - 1
-            found += stream[torch.arange(len(last)), last, 0].tolist()
-    return found
+            entries += saved[name][torch.arange(len(last)), last, 0].tolist()
+    return entries
 
 
 def serve(name: str, *flags: str) -> None:
-    answers, start = sys.stdout, time.perf_counter()
+    """Loads a model, and answers each line of input with a result and its seconds."""
+    answers = sys.stdout
+    start = time.perf_counter()
     with contextlib.redirect_stdout(sys.stderr):
         from transformer_lens.model_bridge import TransformerBridge
 
@@ -209,8 +296,9 @@ def serve(name: str, *flags: str) -> None:
         for line in sys.stdin:
             work, *args = json.loads(line)
             start = time.perf_counter()
-            answer = globals()[work](model, *args), time.perf_counter() - start
-            print(json.dumps(answer), file=answers, flush=True)
+            result = globals()[work](model, *args)
+            elapsed = time.perf_counter() - start
+            print(json.dumps([result, elapsed]), file=answers, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """A transformer of the small model's size, written as an NNX user would."""
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +8,12 @@ from flax import nnx
 
 from .equinox_model import DEPTH, HEADS, HIDDEN, VOCABULARY, WIDTH, causal_mask
 
+Activation = Callable[[jax.Array], jax.Array]
+BlockClass = Callable[[nnx.Rngs], nnx.Module]
 
-def define_block(activation: Any) -> Any:
-    """Each call is as if a notebook's cell with this class were run."""
+
+def define_block(activation: Activation) -> BlockClass:
+    """Defines the blocks' class, as running a notebook's cell with it would."""
 
     class Block(nnx.Module):
         def __init__(self, rngs: nnx.Rngs) -> None:
@@ -29,18 +32,19 @@ def define_block(activation: Any) -> Any:
 
 
 class Transformer(nnx.Module):
-    def __init__(self, block: Any) -> None:
+    def __init__(self, block_class: BlockClass) -> None:
         rngs = nnx.Rngs(0)
         self.embedding = nnx.Embed(VOCABULARY, WIDTH, rngs=rngs)
-        self.blocks = nnx.List(block(rngs) for _ in range(DEPTH))
+        self.blocks = nnx.List(block_class(rngs) for _ in range(DEPTH))
         self.head = nnx.Linear(WIDTH, VOCABULARY, rngs=rngs)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        x, mask = self.embedding(tokens), causal_mask(len(tokens))
+        x = self.embedding(tokens)
+        mask = causal_mask(len(tokens))
         for block in self.blocks:
             x = block(x, mask)
         return self.head(x)
 
 
-def load(activation: Any = jax.nn.gelu) -> tuple[Transformer, jax.Array]:
+def load(activation: Activation = jax.nn.gelu) -> tuple[Transformer, jax.Array]:
     return Transformer(define_block(activation)), jnp.arange(16)

@@ -1,4 +1,8 @@
-"""The working tree against an earlier commit, in two processes that take turns."""
+"""The working tree against an earlier commit, in two processes that take turns.
+
+Both run the working tree's benchmarks, each with its own `penzai_jit`. So this module,
+and those that it imports, may use only what both versions of the package have.
+"""
 
 import compileall
 import contextlib
@@ -12,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,117 +27,182 @@ import penzai_jit as pj
 from penzai_jit.demo._models import knock_out_head
 
 from . import equinox_model, models, scale
-from .harness import at_most, duration, seconds, table
+from .harness import Call, at_most, duration, seconds, table
 
 ROOT = pathlib.Path(__file__).parent.parent
-_PAIRS = 7
+_PROCESS_PAIRS = 7
 _TURNS = 15
 _NOISE = 1.05
-# That release traced one block of the user's class on the first call, and we trace two.
-_ALLOWED = {("967b737", "The equinox model", "first call"): 1.25}
 
-Sample = tuple[str, float, int]
-"""What was measured, its seconds, and the compiles that JAX reported."""
+
+class Sample(NamedTuple):
+    """One timing, with the number of compiles that JAX reported during it."""
+
+    what: str
+    seconds: float
+    compiles: int
+
+
+class Pair(NamedTuple):
+    """The same sample from the earlier commit and from the working tree."""
+
+    old: Sample
+    new: Sample
 
 
 def _samples(name: str) -> Iterator[Sample]:
-    compiles = []
+    """Measures one model. Each sample is taken only when it is asked for."""
+    events: list[str] = []
     jax.monitoring.register_event_duration_secs_listener(
-        lambda event, *_, **__: compiles.append("backend_compile" in event)
+        lambda event, *_, **__: events.append(event)
     )
 
-    def timed(what: str, layer: Any, x: Any, count: int = 1) -> Sample:
-        compiles.clear()
-        times = [seconds(functools.partial(layer, x)) for _ in range(count)]
-        return what, statistics.median(times), sum(compiles)
+    def timed(what: str, call: Call, *, count: int = 1) -> Sample:
+        events.clear()
+        times = [seconds(call) for _ in range(count)]
+        compiles = sum("backend_compile" in event for event in events)
+        return Sample(what, statistics.median(times), compiles)
 
-    def warm(what: str, layer: Any, x: Any, count: int) -> Iterator[Sample]:
-        timed(what, layer, x, 5)
-        return (timed(what, layer, x, count) for _ in range(_TURNS))
+    def warm(what: str, call: Call, *, count: int) -> Iterator[Sample]:
+        timed(what, call, count=5)
+        for _ in range(_TURNS):
+            yield timed(what, call, count=count)
 
-    edit: Callable[[Any, int], Any] = functools.partial(knock_out_head, head=0)
+    edit: Callable[[pj.Jitted, int], pj.Jitted]
     if name == "equinox":
-        (model, x), edit = equinox_model.load(), equinox_model.knock_out_head
+        model, x = equinox_model.load()
+        edit = equinox_model.knock_out_head
     else:
         model, x = models.load(name)
+        edit = functools.partial(knock_out_head, head=0)
     jax.block_until_ready(pz.freeze_variables(model))
     jitted = pj.Jitted(model)
-    new, *moved = (edit(jitted, block) for block in range(4, 5 + _TURNS))
+    plain_call = functools.partial(jitted, x)
+    new_edit, *moved_edits = (edit(jitted, block) for block in range(4, 5 + _TURNS))
     gc.collect()  # Or the imports' full collection falls in one side's first call.
-    yield timed("first call", jitted, x)
-    yield timed("new kind of edit", new, x)
-    yield from (timed("moved edit", edited, x) for edited in moved)
-    yield from warm("warm call", jitted, x, 3 if name == "real" else 20)
+    yield timed("first call", plain_call)
+    yield timed("new kind of edit", functools.partial(new_edit, x))
+    for edited in moved_edits:
+        yield timed("moved edit", functools.partial(edited, x))
+    yield from warm("warm call", plain_call, count=3 if name == "real" else 20)
     if name == "small":
-        cached = sampling_mode.KVCachingTransformerLM.from_uncached(model, 64, {})
-        step = pj.Jitted(cached, donate_state=True)
-        yield from warm("decode step", step, models.tokens(1), 20)
-        linear = pz.nn.Linear.from_config("l", jax.random.key(0), {"x": 8}, {"x": 8})
-        x = pz.nx.wrap(jnp.ones(8), "x")
-        yield from warm("one Linear", pj.Jitted(linear), x, 300)
+        yield from warm("decode step", _decode_step(model), count=20)
+        yield from warm("one Linear", _linear_call(), count=300)
+
+
+def _decode_step(model: pz.nn.Layer) -> Call:
+    cached = sampling_mode.KVCachingTransformerLM.from_uncached(
+        model, cache_len=64, batch_axes={}
+    )
+    return functools.partial(pj.Jitted(cached, donate_state=True), models.tokens(1))
+
+
+def _linear_call() -> Call:
+    linear = pz.nn.Linear.from_config("l", jax.random.key(0), {"x": 8}, {"x": 8})
+    return functools.partial(pj.Jitted(linear), pz.nx.wrap(jnp.ones(8), "x"))
 
 
 def serve(name: str) -> None:
-    """Takes one sample for each line that it reads."""
+    """Says that it is ready, and then takes one sample for each line that it reads."""
     print(flush=True)
     for _, sample in zip(sys.stdin, _samples(name), strict=False):
         print(json.dumps(sample), flush=True)
 
 
+def _start_worker(name: str, folder: pathlib.Path) -> subprocess.Popen[str]:
+    """Starts `serve`. Python imports from `folder` before what is installed."""
+    return subprocess.Popen(
+        [sys.executable, "-c", f"import {__name__} as m; m.serve({name!r})"],
+        cwd=folder,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def _read_line(worker: subprocess.Popen[str]) -> str:
+    assert worker.stdout is not None
+    return worker.stdout.readline()
+
+
+def _next_sample(worker: subprocess.Popen[str]) -> Sample | None:
+    """Has a worker take a sample. The result is None once the worker has ended."""
+    with contextlib.suppress(BrokenPipeError):
+        print(file=worker.stdin, flush=True)
+    line = _read_line(worker)
+    return Sample(*json.loads(line)) if line else None
+
+
 def _in_turns(
-    name: str, folders: list[pathlib.Path], order: int
-) -> Iterator[list[Sample]]:
-    """With an `order` of -1 the second process goes first, so neither gains by that."""
-    command = [sys.executable, "-c", f"import {__name__} as m; m.serve({name!r})"]
-    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with contextlib.ExitStack() as stack:
-        start = functools.partial(subprocess.Popen, command, **pipes)
-        workers: Any = [stack.enter_context(start(cwd=x)) for x in folders]
-
-        def ask(worker: Any) -> str:
-            with contextlib.suppress(BrokenPipeError):
-                print(file=worker.stdin, flush=True)
-            return worker.stdout.readline()
-
-        for worker in workers:
-            worker.stdout.readline()
-        while all(lines := list(map(ask, workers[::order]))):
-            yield list(map(json.loads, lines[::order]))
-    if any(worker.returncode for worker in workers):
+    name: str, old_root: pathlib.Path, *, old_goes_first: bool
+) -> Iterator[Pair]:
+    with (
+        _start_worker(name, old_root) as old_worker,
+        _start_worker(name, ROOT) as new_worker,
+    ):
+        _read_line(old_worker)
+        _read_line(new_worker)
+        while True:
+            if old_goes_first:
+                old = _next_sample(old_worker)
+                new = _next_sample(new_worker)
+            else:
+                new = _next_sample(new_worker)
+                old = _next_sample(old_worker)
+            if old is None or new is None:
+                break
+            yield Pair(old, new)
+    if old_worker.returncode or new_worker.returncode:
         raise RuntimeError(f"The {name} model's benchmark failed.")
 
 
-def _import(folder: pathlib.Path) -> Sample:
-    command = [sys.executable, "-c", scale.TIMED_IMPORTS]
-    penzai, both = map(float, subprocess.check_output(command, cwd=folder).split())
-    return "import", both - penzai, 0
+def _import_sample(folder: pathlib.Path) -> Sample:
+    times = scale.import_times(folder)
+    return Sample("import", times[scale.BOTH_IMPORTS] - times[scale.PENZAI_IMPORT], 0)
 
 
-def _report(title: str, revision: str, pairs: list[list[Sample]]) -> None:
-    rows, ratios = [], {}
-    for what in dict.fromkeys(old[0] for old, _ in pairs):
-        own = [pair for pair in pairs if pair[0][0] == what]
-        ratios[what] = statistics.median(new[1] / old[1] for old, new in own)
-        times = [duration(statistics.median(x[i][1] for x in own)) for i in (0, 1)]
-        counts = " -> ".join(str(max(x[i][2] for x in own)) for i in (0, 1))
-        rows.append((what, *times, f"{ratios[what]:.2f}x", counts))
+def _report(title: str, revision: str, pairs: list[Pair]) -> None:
+    groups: dict[str, list[Pair]] = {}
+    for pair in pairs:
+        groups.setdefault(pair.old.what, []).append(pair)
+    rows = []
+    ratios = {}
+    for what, group in groups.items():
+        ratio = statistics.median(new.seconds / old.seconds for old, new in group)
+        old_time = duration(statistics.median(pair.old.seconds for pair in group))
+        new_time = duration(statistics.median(pair.new.seconds for pair in group))
+        old_compiles = max(pair.old.compiles for pair in group)
+        new_compiles = max(pair.new.compiles for pair in group)
+        compiles = f"{old_compiles} -> {new_compiles}"
+        rows.append((what, old_time, new_time, f"{ratio:.2f}x", compiles))
+        ratios[what] = ratio
     table(title, ("", revision, "now", "ratio", "compiles"), rows)
     for what, ratio in ratios.items():
-        limit = _ALLOWED.get((revision[:7], title, what), _NOISE)
-        at_most(f"{title}, times the earlier time, {what}", ratio, limit)
+        at_most(f"{title}, times the earlier time, {what}", ratio, ceiling=_NOISE)
+
+
+def _check_out(revision: str, folder: pathlib.Path) -> None:
+    """Puts a commit's package in a folder, beside the working tree's benchmarks."""
+    command = ["git", "archive", revision, "penzai_jit"]
+    archive = subprocess.check_output(command, cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    shutil.copytree(ROOT / "benchmarks", folder / "benchmarks")
 
 
 def compare(revision: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        folders = [pathlib.Path(folder), ROOT]
-        command = ["git", "archive", revision, "penzai_jit"]
-        archive = subprocess.check_output(command, cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        shutil.copytree(ROOT / "benchmarks", folders[0] / "benchmarks")
-        for root in folders:
+        old_root = pathlib.Path(folder)
+        _check_out(revision, old_root)
+        for root in (old_root, ROOT):
             compileall.compile_dir(root / "penzai_jit", quiet=1)
-        imports = [list(map(_import, folders)) for _ in range(_PAIRS)]
+        imports = [
+            Pair(_import_sample(old_root), _import_sample(ROOT))
+            for _ in range(_PROCESS_PAIRS)
+        ]
         _report("The package", revision, imports)
         for name in ("small", "equinox", "real"):
-            runs = [_in_turns(name, folders, (-1) ** i) for i in range(_PAIRS)]
-            _report(f"The {name} model", revision, [x for run in runs for x in run])
+            pairs: list[Pair] = []
+            for index in range(_PROCESS_PAIRS):
+                # The order alternates, so that neither side gains by going first.
+                pairs += _in_turns(name, old_root, old_goes_first=index % 2 == 0)
+            _report(f"The {name} model", revision, pairs)
