@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from ._wrappers.jitted import Jitted
 
 __all__ = ["jit"]
 
+T = TypeVar("T")
 _Function = Callable[..., Any]
 
 _NAMES = ("numpy", "jax", "torch", "cupy", "dask")
@@ -52,20 +53,26 @@ def jit(
         >>> double = pj.array_api.jit(lambda a: a * 2)
         >>> assert double(jnp.ones(())) == double(np.ones(())) == 2
     """
-    libraries = _Libraries(
-        _by_library("decorator", None if callable(decorator) else decorator),
-        _by_library("decorator_args", decorator_args),
-        _by_library("decorator_kwargs", decorator_kwargs),
+    decorators = None if callable(decorator) else decorator
+    options = _OptionsByLibrary(
+        decorators=_by_library("decorator", decorators),
+        args=_by_library("decorator_args", decorator_args),
+        kwargs=_by_library("decorator_kwargs", decorator_kwargs),
     )
 
     def decorate(function: _Function) -> _Function:
-        dispatch = _Dispatcher(function, libraries, fail_on_error, rerun_on_error)
+        dispatch = _Dispatcher(
+            function,
+            options,
+            fail_on_error=fail_on_error,
+            rerun_on_error=rerun_on_error,
+        )
         return functools.wraps(function)(lambda *args, **kwargs: dispatch(args, kwargs))
 
     return decorate(decorator) if callable(decorator) else decorate
 
 
-def _by_library(what: str, mapping: Any) -> dict[str, Any]:
+def _by_library(what: str, mapping: Mapping[str, T] | None) -> dict[str, T]:
     expected = 'a dict from library to option, such as {"jax": ...}'
     expect(mapping is None or isinstance(mapping, Mapping), what, expected, mapping)
     for name in mapping or ():
@@ -79,24 +86,36 @@ def _by_library(what: str, mapping: Any) -> dict[str, Any]:
     return dict(mapping or {})
 
 
-class _Libraries(NamedTuple):
+class _OptionsByLibrary(NamedTuple):
+    """The decorators that the user has chosen and their arguments, by library."""
+
     decorators: dict[str, _Function]
-    args: dict[str, Args]
-    kwargs: dict[str, Kwargs]
+    args: dict[str, Sequence[object]]
+    kwargs: dict[str, Mapping[str, object]]
 
 
 class _Dispatcher:
+    """Calls a function as compiled for its arguments' library, on first use."""
+
     def __init__(
-        self, function: _Function, libraries: _Libraries, fails: bool, reruns: bool
+        self,
+        function: _Function,
+        options: _OptionsByLibrary,
+        *,
+        fail_on_error: bool,
+        rerun_on_error: bool,
     ) -> None:
-        self._function, self._libraries = function, libraries
-        self._fail_on_error, self._rerun_on_error = fails, reruns
+        self._function = function
+        self._options = options
+        self._fail_on_error = fail_on_error
+        self._rerun_on_error = rerun_on_error
         self._title = getattr(function, "__qualname__", repr(function))
         self._compiled: dict[str, _Function] = {}
         self._lock = threading.RLock()
 
-    def __call__(self, args: Args, kwargs: Kwargs) -> Any:
-        function, namespace = self._function, _namespace_of((args, kwargs))
+    def __call__(self, args: Args, kwargs: Kwargs) -> object:
+        function = self._function
+        namespace = _namespace_of((args, kwargs))
         if namespace is None:
             return function(*args, **kwargs)
         name = _name_of(namespace)
@@ -116,9 +135,10 @@ class _Dispatcher:
         return result
 
     def _decorated(self, name: str, namespace: ModuleType) -> _Function:
-        given = self._libraries
-        decorator = given.decorators.get(name) or _default_decorator(name, namespace)
-        args, kwargs = given.args.get(name, ()), given.kwargs.get(name, {})
+        options = self._options
+        decorator = options.decorators.get(name) or _default_decorator(name, namespace)
+        args = options.args.get(name, ())
+        kwargs = options.kwargs.get(name, {})
         try:
             if decorator is None:
                 if args or kwargs:
@@ -149,9 +169,11 @@ def _namespace_of(tree: object) -> ModuleType | None:
     compat = require("array_api_compat", "array-api")
     leaves = [place.node for place in Place(tree).leaves()]
     arrays = [x for x in leaves if compat.is_array_api_obj(x)]
+    if not arrays:
+        return None
     # NumPy's scalars and arrays also serve as constants beside other libraries' arrays.
     others = [x for x in arrays if not isinstance(x, (np.ndarray, np.generic))]
-    return compat.array_namespace(*others or arrays) if arrays else None
+    return compat.array_namespace(*(others or arrays))
 
 
 def _name_of(namespace: ModuleType) -> str:
@@ -177,7 +199,8 @@ def _jax_jit(function: _Function, *args: object, **kwargs: object) -> _Function:
 
 def _torch_compile(function: _Function, *args: object, **kwargs: object) -> _Function:
     """`torch.compile`, without its warnings about the caches in `array_namespace`."""
-    compiled, is_first = sys.modules["torch"].compile(function, *args, **kwargs), True
+    compiled = sys.modules["torch"].compile(function, *args, **kwargs)
+    is_first = True
 
     def run(*args: object, **kwargs: object) -> object:
         nonlocal is_first

@@ -1,8 +1,8 @@
 """How an XLA program hands its arrays to a host call, and gets the results."""
 
 import dataclasses
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ from .._base.internals import Destination
 from .._tree.flatten import is_key
 from .._xla import failures, tickets
 from . import libraries
+from .effects import Lowered
 from .libraries.base import (
     Function,
     Library,
@@ -23,6 +24,20 @@ from .libraries.base import (
     explaining_lack_of_memory,
     plain_dtype,
 )
+
+
+class _GpuContext(Protocol):
+    """What `buffer_callback` tells a callback about the program that calls it."""
+
+    stream: int
+
+
+class _GpuBuffer(Protocol):
+    """An operand or a result of a `buffer_callback`, in XLA's memory."""
+
+    dtype: np.dtype
+
+    def __dlpack_device__(self) -> tuple[int, int]: ...
 
 
 @dataclasses.dataclass(eq=False)
@@ -34,7 +49,7 @@ class Bridge:
     out_avals: Avals
     effects: Effects
     destination: Destination
-    shelf: tickets.Shelf | None  # For the pullbacks that `function` keeps, if it may.
+    pullback_store: tickets.Shelf | None  # For those that `function` keeps, if it may.
 
     def __call__(self, *args: jax.Array) -> Arrays:
         self._dtypes = [x.dtype for x in args]
@@ -44,7 +59,8 @@ class Bridge:
             route = self._by_gathering
         elif not self.destination.is_cpu and self.lib.gpu is None:
             route = self._by_copies
-        return list(map(_as_typed, route(*map(_as_plain, args)), self.out_avals))
+        results = route(*map(_as_plain, args))
+        return list(map(_as_typed, results, self.out_avals))
 
     def _by_buffers(self, *args: jax.Array) -> Arrays:
         """Works on XLA's own buffers, without copies."""
@@ -55,30 +71,33 @@ class Bridge:
                 for output, x in zip(outputs, self._on_host(inputs), strict=True):
                     np.asarray(output)[...] = x
 
-        def on_gpu(context: Any, outputs: Arrays, *inputs: jax.Array) -> None:
+        def on_gpu(
+            context: _GpuContext, outputs: Sequence[_GpuBuffer], *inputs: _GpuBuffer
+        ) -> None:
             with failures.numbered():
                 # The program may be on another GPU than the library.
-                buffers: list[Any] = [*outputs, *inputs]
+                buffers = [*outputs, *inputs]
                 gpu = buffers[0].__dlpack_device__()[1] if buffers else lib.gpu
                 near = libraries.get(lib.name, gpu)
 
-                def view(buffer: jax.Array) -> Stored:
+                def view(buffer: _GpuBuffer) -> Stored:
                     dtype = np.dtype(buffer.dtype)
                     return near.stored(near.xp.from_dlpack(buffer), dtype)
 
                 lib.wait()  # For constants and weights that its own stream is making.
                 with near.selected(), near.on_stream(context.stream):
-                    given = [
+                    operands = [
                         lib.adopt(view(x), near, np.dtype(x.dtype)) for x in inputs
                     ]
-                    results = self._run(given)
+                    results = self._run(operands)
                     for output, x in zip(outputs, results, strict=True):
                         view(output)[...] = near.adopt(x, lib, np.dtype(output.dtype))
                     near.wait()
 
         callback = on_host if self.destination.is_cpu else on_gpu
-        is_kept = bool(self.effects)
-        return buffer_callback(callback, self._types, has_side_effect=is_kept)(*args)
+        has_effects = bool(self.effects)
+        call = buffer_callback(callback, self._types, has_side_effect=has_effects)
+        return call(*args)
 
     def _by_copies(self, *args: jax.Array) -> Arrays:
         """Has XLA copy an accelerator's arrays to the host and back."""
@@ -86,7 +105,7 @@ class Bridge:
 
     def _by_gathering(self, *args: jax.Array) -> Arrays:
         """Makes one call for all devices, which only JAX's callbacks can arrange."""
-        call: Any = io_callback if self.effects else jax.pure_callback
+        call: Callable[..., Arrays] = io_callback if self.effects else jax.pure_callback
         # Without the barrier a result would stay on the first device, outside the mesh.
         return jax.lax.optimization_barrier(call(self._on_copies, self._types, *args))
 
@@ -100,14 +119,17 @@ class Bridge:
 
     def _run(self, arrays: Iterable[Stored]) -> list[Stored]:
         lib = self.lib
-        if self.shelf:
-            self.shelf.make_room()
+        if self.pullback_store:
+            self.pullback_store.make_room()
         with explaining_lack_of_memory(), lib.running():
             results = self.function(*map(lib.stored, arrays, self._dtypes))
-        if self.shelf:
-            self.shelf.add(results)
+        if self.pullback_store:
+            self.pullback_store.add(results)
         triples = zip(results, self.out_avals, self._types, strict=True)
-        return [lib.stored(lib.exposed(x, a.dtype), b.dtype) for x, a, b in triples]
+        return [
+            lib.stored(lib.exposed(x, aval.dtype), plain.dtype)
+            for x, aval, plain in triples
+        ]
 
 
 # A callback takes only NumPy's dtypes, which keys and `float0` are not.
@@ -131,10 +153,18 @@ def _as_typed(x: jax.Array, aval: Aval) -> Any:
     return jax.random.wrap_key_data(x, impl="threefry2x32") if is_key(aval.dtype) else x
 
 
-def _lower_copying(ctx: Any, *operands: Any, bridge: Bridge) -> Any:
+def _lower_copying(ctx: Any, *operands: mlir.ir.Value, bridge: Bridge) -> Lowered:
     # `jax.pure_callback` would hand the arrays to JAX again, and then can deadlock.
-    given = ctx, bridge._on_copies, None, list(operands), ctx.avals_in, ctx.avals_out
-    return mlir.emit_python_callback(*given, has_side_effect=bool(bridge.effects))[0]
+    results, *_ = mlir.emit_python_callback(
+        ctx,
+        bridge._on_copies,
+        token=None,
+        operands=list(operands),
+        operand_avals=ctx.avals_in,
+        result_avals=ctx.avals_out,
+        has_side_effect=bool(bridge.effects),
+    )
+    return results
 
 
 _copying_p = jex_core.Primitive("penzai_jit_copying_callback")

@@ -13,8 +13,9 @@ from .._tree.variables import split_with_values
 def split_containers(node: object) -> Parts | None:
     """As `split_with_values`, and also for any other mapping, list or tuple.
 
-    One that extends a class of Python's is rebuilt in its own class, as a tokenizer's
-    `BatchEncoding` is. Any other mapping may be a view or a file, and becomes a dict.
+    A container that extends a class of Python's is rebuilt in its own class, as a
+    tokenizer's `BatchEncoding` is. Any other mapping may be a view or a file, and
+    becomes a dict.
     """
     if parts := split_with_values(node):
         return parts

@@ -15,10 +15,13 @@ from .._tree.flatten import is_array, is_key, is_numpy
 from .._tree.places import Place, naming_cycles
 from . import libraries
 from .containers import split_containers
-from .libraries.base import Library, UnsupportedError, default_device
+from .libraries.base import Library, Stored, UnsupportedError, default_device
 
 _NAMES = ("jax", *libraries.NAMES)
 _Width = Callable[[np.dtype], int | None]
+"""The number of bits that a dtype is to get, or None if it keeps its own."""
+_Array = jax.Array | Stored
+"""An array of any library, as the user sees it."""
 
 
 def library_of(value: object) -> str | None:
@@ -42,17 +45,17 @@ def backend_of(tree: object) -> str:
     Examples:
         >>> assert pj.backend_of(mlp) == "jax"
     """
-    found: dict[str | None, str] = {}
+    first_paths: dict[str | None, str] = {}
     for leaf in Place(tree, split=split_containers).leaves():
-        found.setdefault(library_of(leaf.node), leaf.path)
-    names = [name for name in found if name not in (None, "numpy")]
+        first_paths.setdefault(library_of(leaf.node), leaf.path)
+    names = [name for name in first_paths if name not in (None, "numpy")]
     if len(names) > 1:
-        places = " and ".join(f"{name} at tree{found[name]}" for name in names)
+        places = " and ".join(f"{name} at tree{first_paths[name]}" for name in names)
         raise ValueError(
             f"The tree mixes array libraries: {places}.\n"
             f'Move them to one, for instance with `pj.convert(tree, "{names[0]}")`.'
         )
-    if not names and "numpy" not in found:
+    if not names and "numpy" not in first_paths:
         raise ValueError(
             "The tree holds no JAX, torch, NumPy or CuPy array, so it has no backend.\n"
             "Pass a tree with at least one."
@@ -86,31 +89,32 @@ def convert(tree: object, name: str, *, bits: int | None = None) -> Any:
     """
     check_target(name, bits)
     check_width(name, bits)
-    return moved(tree, name, lambda _: bits, "tree")
+    return moved(tree, name, lambda _: bits, root="tree")
 
 
 def check_target(name: str, bits: int | None) -> None:
     expect_one_of(_NAMES, "name", name)
-    ok = bits is None or (isinstance(bits, (int, np.integer)) and bits in (32, 64))
-    expect(ok, "bits", "32, 64 or None", bits, error=ValueError)
+    is_width = isinstance(bits, (int, np.integer)) and bits in (32, 64)
+    expect(bits is None or is_width, "bits", "32, 64 or None", bits, error=ValueError)
 
 
 def check_width(name: str, bits: int | None) -> None:
-    if (name, bits) == ("jax", 64) and not is_x64_enabled():
+    if name == "jax" and bits == 64 and not is_x64_enabled():
         raise ValueError(
             "JAX cannot hold 64-bit arrays while 64-bit mode is off.\n"
             f"Turn it on with {TURN_ON_X64}, or pass bits=32."
         )
 
 
-def moved(tree: object, name: str | None, bits_for: _Width, root: str) -> Any:
+def moved(tree: object, name: str | None, bits_for: _Width, *, root: str) -> Any:
     """As `convert`, with a width for each dtype. Without a name, libraries stay."""
 
-    def move(place: Place, x: Any) -> object:
-        if (source := library_of(x)) is None:
+    def move(place: Place, x: _Array) -> object:
+        source = library_of(x)
+        if source is None:
             return x
         try:
-            return _convert(x, source, name or source, bits_for, place.path)
+            return _convert(x, source, name or source, bits_for, path=place.path)
         except UnsupportedError:
             raise TypeError(
                 f"The {source} array at {place.path} has the dtype {x.dtype}, which "
@@ -120,7 +124,7 @@ def moved(tree: object, name: str | None, bits_for: _Width, root: str) -> Any:
     return Place(tree, root, split_containers).rebuild(move)
 
 
-def dtype_of(x: Any, source: str) -> np.dtype | None:
+def dtype_of(x: _Array, source: str) -> np.dtype | None:
     return _library_for(x, source).dtype_of(x) if source == "torch" else x.dtype
 
 
@@ -141,28 +145,33 @@ def _library_for(x: Any, source: str) -> Library:
     return libraries.get(source, x.device if source == "torch" else None)
 
 
-def _convert(x: Any, source: str, name: str, bits_for: _Width, path: str) -> Any:
-    if source == "jax" and is_key(x.dtype):
+def _convert(
+    x: _Array, source: str, name: str, bits_for: _Width, *, path: str
+) -> _Array:
+    """Moves one array from the library `source` to the library `name`."""
+    is_random_key = source == "jax" and is_key(x.dtype)
+    if is_random_key:
         if name == "jax":
             return x
-        x, bits_for = jax.random.key_data(x), lambda _: None
-    if (dtype := dtype_of(x, source)) is None:
+        x = jax.random.key_data(x)
+    dtype = dtype_of(x, source)
+    if dtype is None:
         raise UnsupportedError
-    wanted = _with_bits(dtype.newbyteorder("="), bits_for(dtype))
+    bits = None if is_random_key else bits_for(dtype)
+    wanted = _with_bits(dtype.newbyteorder("="), bits)
     if name == "jax":
         wanted = jax.dtypes.canonicalize_dtype(wanted)
     if source == name and dtype == wanted:
         return x
     narrows = wanted.kind in "iu" and wanted.itemsize < dtype.itemsize
-    if source == name != "numpy" and not narrows:  # Stays in its graph, on its device.
-        if name == "torch":
-            return x.to(getattr(sys.modules["torch"], wanted.name))
-        return x.astype(wanted)
+    if source == name and name != "numpy" and not narrows:
+        return _cast(x, name, wanted)
 
-    device = _gpu_of(x, source)
-    if device is not None and dtype == wanted and name != "numpy":
-        if (moved := _between_gpu_libraries(x, source, name, device)) is not None:
-            return moved
+    gpu = _gpu_of(x, source)
+    if gpu is not None and dtype == wanted and name != "numpy":
+        on_gpu = _between_gpu_libraries(x, source, name, gpu)
+        if on_gpu is not None:
+            return on_gpu
     host = _on_host(x, source, dtype)
     with np.errstate(over="ignore"):
         copy = host.astype(wanted, order="C")
@@ -174,12 +183,19 @@ def _convert(x: Any, source: str, name: str, bits_for: _Width, path: str) -> Any
         )
     if name == "jax":
         return jax.device_put(copy)
-    lib = _library_for(x, source) if source == name else _library_near(name, device)
-    lib.dtype(wanted)
+    lib = _library_for(x, source) if source == name else _library_near(name, gpu)
+    lib.dtype(wanted)  # Raises if the library lacks it.
     return lib.exposed(lib.from_numpy(copy), wanted)
 
 
-def _on_host(x: Any, source: str, dtype: np.dtype) -> np.ndarray:
+def _cast(x: Any, name: str, dtype: np.dtype) -> _Array:
+    """A cast within a library. The array stays in its graph, and on its device."""
+    if name == "torch":
+        return x.to(getattr(sys.modules["torch"], dtype.name))
+    return x.astype(dtype)
+
+
+def _on_host(x: _Array, source: str, dtype: np.dtype) -> np.ndarray:
     if source in ("jax", "numpy"):
         return np.asarray(x)
     return _library_for(x, source).to_numpy(x, dtype)
@@ -201,11 +217,12 @@ def _library_near(name: str, gpu: int | None) -> Library:
     return libraries.get(name, f"cuda:{gpu}" if follows else "cpu")
 
 
-def _between_gpu_libraries(x: Any, source: str, name: str, gpu: int) -> Any:
+def _between_gpu_libraries(
+    x: _Array, source: str, name: str, gpu: int
+) -> _Array | None:
     """A copy that never visits the host, or None if the target is not on that GPU."""
     if name == "jax":
-        on_gpu = jax.default_backend() == "gpu"
-        if not on_gpu:
+        if jax.default_backend() != "gpu":
             return None
         lib = _library_for(x, source)
         result = lib.copy_for_jax(x)
@@ -215,13 +232,13 @@ def _between_gpu_libraries(x: Any, source: str, name: str, gpu: int) -> Any:
         return None
     owner = lib if source == "jax" else _library_for(x, source)
     with owner.selected(), lib.selected():
-        view = lib.xp.from_dlpack(x if source == "jax" else owner.lent(x))
+        view = lib.xp.from_dlpack(x if source == "jax" else owner.for_dlpack(x))
         copy = lib.copy(view)
     lib.wait()
     return copy
 
 
-def placed_like(tree: object, like: Any) -> Any:
+def placed_like(tree: object, like: Any) -> object:
     """Moves a tree's arrays to the device of `like`, whose library they are in."""
     name = library_of(like)
 

@@ -92,14 +92,15 @@ class HostCall(abc.ABC):
 
         `stored` is read last, so that a missing rule is reported before a bad dtype.
         """
-        lib, function = self.library, self.function(self.library)
+        lib = self.library
+        function = self.function(self.library)
         with explaining_lack_of_memory(), lib.running():
-            given = list(stored)
+            operands = list(stored)
             try:
-                made = function(*given)
+                computed = function(*operands)
             finally:
                 lib.wait()
-        pairs = zip(made, self.out_avals, strict=True)
+        pairs = zip(computed, self.out_avals, strict=True)
         results = [lib.to_jax(x, aval, device) for x, aval in pairs]
         tickets.tie_to(results)
         return results
@@ -109,10 +110,15 @@ class HostCall(abc.ABC):
 
 
 class _InTurn(HostCall):
-    """Is made just before a compile, so it is never transformed."""
+    """A call with one more operand and result, which only fix its place in the order.
+
+    It is made just before a compile, so it is never transformed.
+    """
 
     def __init__(self, call: HostCall) -> None:
-        self._call, self.title, self.library = call, call.title, call.library
+        self._call = call
+        self.title = call.title
+        self.library = call.library
         self.out_avals = [Aval((), jnp.int32), *call.out_avals]
         self.effects = effects.without_order(call.effects)
 
@@ -121,7 +127,8 @@ class _InTurn(HostCall):
         return lambda turn, *arrays: [turn, *function(*arrays)]
 
     def without_ticket(self) -> HostCall | None:
-        return (call := self._call.without_ticket()) and _InTurn(call)
+        call = self._call.without_ticket()
+        return _InTurn(call) if call else None
 
     def _refuse(self, *_: object) -> NoReturn:
         raise NotImplementedError
@@ -132,8 +139,10 @@ class _InTurn(HostCall):
 def device_of(arrays: Arrays) -> object:
     """Where results belong: with the first array that was put on one device."""
     for x in arrays:
-        if getattr(x, "committed", False) and len(devices := x.devices()) == 1:
-            return next(iter(devices))
+        if getattr(x, "committed", False):
+            devices = x.devices()
+            if len(devices) == 1:
+                return next(iter(devices))
     return None
 
 
@@ -143,24 +152,25 @@ def _run(*operands: jax.Array, call: HostCall) -> Arrays:
 
 
 def _jvp(primals: Arrays, tangents: Arrays, *, call: HostCall) -> object:
-    given = [
+    nonzero = [
         None if type(tangent) is ad.Zero or not is_inexact(jax.typeof(x)) else tangent
         for x, tangent in zip(primals, tangents, strict=True)
     ]
-    if any(x is not None for x in given) and any(map(is_inexact, call.out_avals)):
-        results, found = call.jvp(primals, given)
+    if any(x is not None for x in nonzero) and any(map(is_inexact, call.out_avals)):
+        results, out_tangents = call.jvp(primals, nonzero)
     else:
-        results, found = call.bind(*primals), [None] * len(call.out_avals)
+        results = call.bind(*primals)
+        out_tangents = [None] * len(call.out_avals)
     return results, [
         ad.Zero(aval.to_tangent_aval()) if tangent is None else tangent
-        for tangent, aval in zip(found, call.out_avals, strict=True)
+        for tangent, aval in zip(out_tangents, call.out_avals, strict=True)
     ]
 
 
 def _transpose(cotangents: Arrays, *operands: jax.Array, call: HostCall) -> Sparse:
     known = [None if ad.is_undefined_primal(x) else x for x in operands]
-    found = call.transpose(list(map(ad.instantiate_zeros, cotangents)), known)
-    return spread([x is None for x in known], found)
+    in_cotangents = call.transpose(list(map(ad.instantiate_zeros, cotangents)), known)
+    return spread([x is None for x in known], in_cotangents)
 
 
 def _split(trace: Any, *operands: object, call: HostCall) -> object:
@@ -177,8 +187,9 @@ def _without_dead_results(used: Mask, *rest: Any) -> tuple[list[bool], Eqn | Non
     eqn: Eqn = rest[-1]  # JAX 0.12 passes one more argument before it.
     if not (any(used) or eqn.effects):
         return [False] * len(eqn.invars), None
-    if used and not used[-1] and (call := eqn.params["call"].without_ticket()):
-        eqn = eqn.replace(params={"call": call}, outvars=eqn.outvars[:-1])
+    if used and not used[-1]:
+        if call := eqn.params["call"].without_ticket():
+            eqn = eqn.replace(params={"call": call}, outvars=eqn.outvars[:-1])
     return [True] * len(eqn.invars), eqn
 
 
@@ -195,17 +206,18 @@ def _split_for_checkpoint(
         available to the second, and the variables to save.
     """
     call: HostCall = eqn.params["call"]
-    no, yes = [False] * len(eqn.outvars), [True] * len(eqn.outvars)
+    no_results = [False] * len(eqn.outvars)
+    all_results = [True] * len(eqn.outvars)
     pairs = zip(eqn.invars, available, strict=True)
     saved = [x for x, flag in pairs if type(x) is jex_core.Var and not flag]
     if any(unknown):
-        return None, eqn, yes, yes, saved
+        return None, eqn, all_results, all_results, saved
     if is_saved(_host_call_p, *(x.aval for x in eqn.invars), call=call) is True:
-        return eqn, None, no, no, []
+        return eqn, None, no_results, no_results, []
     if call.graph and not call.graph.traits.calls_host:
-        return eqn, eqn, no, yes, saved
+        return eqn, eqn, no_results, all_results, saved
     if not call.without_ticket():
-        return eqn, None, no, no, []
+        return eqn, None, no_results, no_results, []
     *results, ticket = eqn.outvars
     compared = tuple(type(x) is jex_core.Var for x in results)
     results = chosen(compared, results)
@@ -215,7 +227,7 @@ def _split_for_checkpoint(
         params={"call": call.repeated(compared)},
         effects=frozenset(),
     )
-    return eqn, again, no, yes, saved + results
+    return eqn, again, no_results, all_results, saved + results
 
 
 def _program_of(ctx: mlir.LoweringRuleContext) -> tickets.TicketUse:
@@ -228,23 +240,35 @@ def _program_of(ctx: mlir.LoweringRuleContext) -> tickets.TicketUse:
     return program
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: HostCall) -> Any:
-    lib, destination = call.library, destination_of(ctx)
+def _lower(
+    ctx: mlir.LoweringRuleContext, *operands: mlir.ir.Value, call: HostCall
+) -> effects.Lowered:
+    lib = call.library
+    destination = destination_of(ctx)
     if destination.is_export:
         raise NotImplementedError(
             f"{call.title} cannot be exported with `jax.export`: it calls "
             f"{lib.name} in this process.\nExport a model without that layer."
         )
     is_ordered = call.effects >= effects.in_order()
-    call, shelf = _InTurn(call) if is_ordered else call, None
+    if is_ordered:
+        call = _InTurn(call)
     if any(map(tickets.is_like_tickets, ctx.avals_in)):
         _program_of(ctx).redeems = True
+    pullback_store = None
     if any(map(tickets.is_like_tickets, call.out_avals)):
-        shelf = tickets.Shelf(_program_of(ctx))
-    given = call.function(lib), call.out_avals, call.effects, destination, shelf
+        pullback_store = tickets.Shelf(_program_of(ctx))
+    bridge = Bridge(
+        lib,
+        function=call.function(lib),
+        out_avals=call.out_avals,
+        effects=call.effects,
+        destination=destination,
+        pullback_store=pullback_store,
+    )
     if is_ordered:
-        return effects.lower_in_order(ctx, Bridge(lib, *given), *operands)
-    return mlir.lower_fun(Bridge(lib, *given), multiple_results=True)(ctx, *operands)
+        return effects.lower_in_order(ctx, bridge, *operands)
+    return mlir.lower_fun(bridge, multiple_results=True)(ctx, *operands)
 
 
 _host_call_p = jex_core.Primitive(HOST_CALL)

@@ -67,23 +67,26 @@ def converting(
         @functools.wraps(function)
         def converted(*args: object, **kwargs: object) -> object:
             check_width(name, bits)
-            home = (
-                backend_of((args, kwargs)) if back and _dtypes((args, kwargs)) else None
-            )
+            arguments = args, kwargs
+            home = None  # The library that the results go back to.
+            if back and _dtypes_by_library(arguments):
+                home = backend_of(arguments)
             result = function(
-                *moved(args, name, lambda _: bits, "args"),
-                **moved(kwargs, name, lambda _: bits, "kwargs"),
+                *moved(args, name, lambda _: bits, root="args"),
+                **moved(kwargs, name, lambda _: bits, root="kwargs"),
             )
             if narrow or home:
-                result = moved(result, home, result_bits, "result")
-            return placed_like(result, _first((args, kwargs), home)) if home else result
+                result = moved(result, home, result_bits, root="result")
+            if home:
+                result = placed_like(result, _first_array(arguments, home))
+            return result
 
         return converted
 
     return decorate
 
 
-def _first(tree: object, name: str) -> object:
+def _first_array(tree: object, name: str) -> object:
     leaves = (leaf.node for leaf in Place(tree, split=split_with_values).leaves())
     return next(x for x in leaves if library_of(x) == name)
 
@@ -92,24 +95,26 @@ def _bits_of(dtype: np.dtype) -> int:
     return 8 * dtype.itemsize // (2 if dtype.kind == "c" else 1)
 
 
-def _dtypes(tree: object) -> dict[str, list[np.dtype]]:
-    """Those of the arrays, by library."""
-    found: dict[str, list[np.dtype]] = {}
+def _dtypes_by_library(tree: object) -> dict[str, list[np.dtype]]:
+    """The dtypes of a tree's arrays, apart from random keys, for each library in it."""
+    by_library: dict[str, list[np.dtype]] = {}
     for leaf in Place(tree, split=split_with_values).leaves():
         if source := library_of(leaf.node):
-            dtype, own = dtype_of(leaf.node, source), found.setdefault(source, [])
-            own += [] if dtype is None or is_key(dtype) else [dtype]
-    return found
+            dtype = dtype_of(leaf.node, source)
+            dtypes = by_library.setdefault(source, [])
+            if dtype is not None and not is_key(dtype):
+                dtypes.append(dtype)
+    return by_library
 
 
 def _widest_float(tree: object, name: str) -> np.dtype:
     """NumPy's arrays beside another library's count only if that has no floats."""
-    found = _dtypes(tree)
-    for dtypes in found[name], found.get("numpy", []):
+    by_library = _dtypes_by_library(tree)
+    for dtypes in by_library[name], by_library.get("numpy", []):
         floats = [jnp.finfo(x).dtype for x in dtypes if jnp.issubdtype(x, jnp.inexact)]
-        if widest := {
-            x for x in floats if x.itemsize == max(y.itemsize for y in floats)
-        }:
+        if floats:
+            width = max(dtype.itemsize for dtype in floats)
+            widest = {dtype for dtype in floats if dtype.itemsize == width}
             dtype = widest.pop() if len(widest) == 1 else np.dtype(np.float32)
             return jax.dtypes.canonicalize_dtype(dtype) if name == "jax" else dtype
     raise ValueError(

@@ -26,4 +26,5 @@ def get(name: str, device: object = None) -> Library:
 
 
 def _only(cls: Callable[..., Library], *args: Hashable) -> Library:
-    return _libraries.get((cls, args)) or _libraries.setdefault((cls, args), cls(*args))
+    key = cls, args
+    return _libraries.get(key) or _libraries.setdefault(key, cls(*args))

@@ -31,8 +31,9 @@ ProductKind = Literal["matmul", "conv"]
 T = TypeVar("T")
 
 _THREEFRY = "key<fry>"
+_UINT32 = np.dtype(np.uint32)
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
-_TAKEN = f"""\
+_PREALLOCATED = f"""\
 JAX takes 75% of a GPU's memory when it starts.
 Set the environment variable {_PREALLOCATE}=false before that, or run this layer on \
 the CPU."""
@@ -62,9 +63,9 @@ def is_extension(dtype: np.dtype) -> bool:
 
 def default_device() -> object:
     """Where JAX puts an array that is not committed to a device."""
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    is_platform = chosen is None or isinstance(chosen, str)
-    return jax.local_devices(backend=chosen)[0] if is_platform else chosen
+    setting = jax.config.jax_default_device  # type: ignore[attr-defined]
+    is_platform = setting is None or isinstance(setting, str)
+    return jax.local_devices(backend=setting)[0] if is_platform else setting
 
 
 @contextlib.contextmanager
@@ -73,10 +74,10 @@ def explaining_lack_of_memory() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        is_taken = os.environ.get(_PREALLOCATE, "").lower() not in ("false", "0")
-        if type(error).__name__ == "OutOfMemoryError" and is_taken:
+        preallocates = os.environ.get(_PREALLOCATE, "").lower() not in ("false", "0")
+        if type(error).__name__ == "OutOfMemoryError" and preallocates:
             if jax.default_backend() == "gpu":
-                error.add_note(_TAKEN)
+                error.add_note(_PREALLOCATED)
         raise
 
 
@@ -186,7 +187,9 @@ class Library(abc.ABC):
     def take_along(self, x: Stored, indices: Stored, axis: int) -> Stored: ...
 
     @abc.abstractmethod
-    def combine_rows(self, x: Stored, rows: Stored, values: Stored, how: str) -> Stored:
+    def combine_rows(
+        self, x: Stored, rows: Stored, values: Stored, operation: str
+    ) -> Stored:
         """A matrix after `values` met its `rows`, by "add", "mul", "min" or "max"."""
 
     @abc.abstractmethod
@@ -257,21 +260,22 @@ class Library(abc.ABC):
         """Whether `from_jax` gives a view of a GPU's memory, through DLPack."""
         return isinstance(x, jax.Array) and x.size > 0 and self.shares(x.devices())
 
-    def lent(self, x: Stored) -> Stored:
+    def for_dlpack(self, x: Stored) -> Stored:
         """An exposed array as DLPack can pass it on."""
         return x
 
     def copy_for_jax(self, x: Stored) -> jax.Array:
         """An exposed array's copy on its GPU, in memory that JAX owns."""
         with self.selected():
-            view = jax.dlpack.from_dlpack(self.copy(self.lent(x)))
+            view = jax.dlpack.from_dlpack(self.copy(self.for_dlpack(x)))
             return jax.device_put(view, may_alias=False).block_until_ready()
 
     def shares(self, devices: Iterable[Any]) -> bool:
         """Whether these JAX devices are this library's GPU and nothing else."""
-        return self.gpu is not None and [
-            (device.platform, device.local_hardware_id) for device in devices
-        ] == [("gpu", self.gpu)]
+        if self.gpu is None:
+            return False
+        hardware = [(device.platform, device.local_hardware_id) for device in devices]
+        return hardware == [("gpu", self.gpu)]
 
     def to_jax(
         self, x: Stored, aval: Aval | jax.ShapeDtypeStruct, device: object = None
@@ -281,14 +285,16 @@ class Library(abc.ABC):
         if dtype == jax.dtypes.float0:
             return np.zeros(aval.shape, dtype)
         if is_key(dtype):
-            data = jax.core.ShapedArray((*aval.shape, 2), _UINT32)
-            x = self.to_jax(self.stored(self.exposed(x, dtype), _UINT32), data, device)
-            return jax.random.wrap_key_data(x, impl="threefry2x32")
+            words_aval = jax.core.ShapedArray((*aval.shape, 2), _UINT32)
+            words = self.stored(self.exposed(x, dtype), _UINT32)
+            key_data = self.to_jax(words, words_aval, device)
+            return jax.random.wrap_key_data(key_data, impl="threefry2x32")
         if aval.size and self.shares([device or default_device()]):
             result = self.copy_for_jax(self.exposed(x, dtype))
-            result = result if device else uncommitted(result)
+            if not device:
+                result = uncommitted(result)
         else:
-            host: Any = np.array(self.to_numpy(x, dtype))
+            host = np.array(self.to_numpy(x, dtype))
             if aval.weak_type and not aval.shape:
                 if jax.dtypes.result_type(type(host.item())) == dtype:
                     host = host.item()  # A weak type that costs no compile.
@@ -302,6 +308,3 @@ class Library(abc.ABC):
         if source is self:
             return x
         return self.from_numpy(source.to_numpy(x, plain_dtype(dtype)))
-
-
-_UINT32 = np.dtype(np.uint32)

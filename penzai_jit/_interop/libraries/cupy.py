@@ -22,10 +22,13 @@ from .numpy import UFUNCS, Numpy, over_batch
 
 
 class Cupy(Numpy):
+    """CuPy on one GPU."""
+
     name = "cupy"
 
     def __init__(self, cupy: ModuleType, gpu: int) -> None:
-        self.xp, self.gpu = cupy, gpu
+        self.xp = cupy
+        self.gpu = gpu
 
     def dtype(self, dtype: np.dtype) -> np.dtype:
         stored = super().dtype(dtype)
@@ -38,7 +41,8 @@ class Cupy(Numpy):
         return getattr(require("cupyx.scipy.special", "cupy"), name)
 
     def linalg(self, name: str) -> Function:
-        cupy, scipy = self.xp, require("cupyx.scipy.linalg", "cupy")
+        cupy = self.xp
+        scipy = require("cupyx.scipy.linalg", "cupy")
 
         def svd(a: Stored, *, full: bool, vectors: bool) -> StoredArrays:
             ok, a = finite(a)
@@ -49,11 +53,14 @@ class Cupy(Numpy):
 
         def eigh(a: Stored, *, lower: bool) -> StoredArrays:
             ok, a = finite(cupy.tril(a) if lower else cupy.triu(a))
-            return checked(ok, *cupy.linalg.eigh(a, "L" if lower else "U")[::-1])
+            values, vectors = cupy.linalg.eigh(a, "L" if lower else "U")
+            return checked(ok, vectors, values)
 
         def solve(a: Stored, b: Stored, *, lower: bool, unit: bool) -> StoredArrays:
-            options = {"lower": lower, "unit_diagonal": unit, "check_finite": False}
-            return [scipy.solve_triangular(a, b, **options)]
+            x = scipy.solve_triangular(
+                a, b, lower=lower, unit_diagonal=unit, check_finite=False
+            )
+            return [x]
 
         def cholesky(a: Stored) -> StoredArrays:
             try:
@@ -94,16 +101,21 @@ class Cupy(Numpy):
     def rounds(self, kind: ProductKind) -> bool:
         return os.environ.get("CUPY_TF32", "0") != "0"
 
-    def combine_rows(self, x: Stored, rows: Stored, values: Stored, how: str) -> Stored:
-        if how != "mul" and x.dtype == np.int64:
+    def combine_rows(
+        self, x: Stored, rows: Stored, values: Stored, operation: str
+    ) -> Stored:
+        if operation != "mul" and x.dtype == np.int64:
             # `at` lacks int64. As uint64 sums are the same, and this keeps the order.
-            sign = np.uint64(0 if how == "add" else 1 << 63)
-            x, values = (self.copy(y).view(np.uint64) ^ sign for y in (x, values))
-            return (super().combine_rows(x, rows, values, how) ^ sign).view(np.int64)
-        if how != "mul" and x.dtype.kind in "iuf" and x.dtype.itemsize >= 4:
-            return super().combine_rows(x, rows, values, how)
+            sign = np.uint64(0 if operation == "add" else 1 << 63)
+            x = self.copy(x).view(np.uint64) ^ sign
+            values = self.copy(values).view(np.uint64) ^ sign
+            combined = super().combine_rows(x, rows, values, operation)
+            return (combined ^ sign).view(np.int64)
+        if operation != "mul" and x.dtype.kind in "iuf" and x.dtype.itemsize >= 4:
+            return super().combine_rows(x, rows, values, operation)
         # The GPU has no atomic operation for these.
-        result, combine = self.copy(x), getattr(self.xp, UFUNCS[how])
+        result = self.copy(x)
+        combine = getattr(self.xp, UFUNCS[operation])
         for row, update in zip(rows.tolist(), values, strict=True):
             result[row] = combine(result[row], update)
         return result

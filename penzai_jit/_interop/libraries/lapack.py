@@ -26,8 +26,8 @@ def _workspace(name: str, a: Matrix, *sizes: int, **options: object) -> int:
     return _rounded_up(size[0])
 
 
-def _queried(name: str, *arrays: np.ndarray) -> Any:
-    """For a routine that SciPy has no separate query for."""
+def _queried(name: str, *arrays: np.ndarray) -> Results:
+    """Calls a routine for which SciPy has no separate query of the workspace."""
     *_, work, _ = _call(name, *arrays, lwork=-1)
     return _call(name, *arrays, lwork=_rounded_up(work[0]))
 
@@ -75,7 +75,8 @@ def svd(a: Matrix, *, full: bool, vectors: bool) -> Results:
     options = {"compute_uv": vectors, "full_matrices": full}
     size = _workspace("gesdd", a, *a.shape, **options)
     u, s, vh, info = _call("gesdd", a, lwork=size, **options)
-    return checked(ok and info == 0, *([s, u, vh] if vectors else [s]))
+    results = [s, u, vh] if vectors else [s]
+    return checked(ok and info == 0, *results)
 
 
 def eigh(a: Matrix, *, lower: bool) -> Results:
@@ -114,6 +115,5 @@ def tridiagonal(a: Matrix, *, lower: bool) -> Results:
     if len(a) < 2:
         return a, a[0].real, a[0, :0].real, a[0, :0]
     name = "hetrd" if np.iscomplexobj(a) else "sytrd"
-    return _call(name, a, lower=lower, lwork=_workspace(name, a, len(a), lower=lower))[
-        :4
-    ]
+    size = _workspace(name, a, len(a), lower=lower)
+    return _call(name, a, lower=lower, lwork=size)[:4]

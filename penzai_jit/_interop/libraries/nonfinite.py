@@ -9,10 +9,14 @@ import numpy as np
 
 
 def checked(ok: bool, *results: np.ndarray) -> Sequence[np.ndarray]:
+    """The results if they are `ok`, or else NaN in their place."""
     return results if ok else [np.full_like(result, np.nan) for result in results]
 
 
 def finite(a: np.ndarray) -> tuple[bool, np.ndarray]:
-    """Iterative routines may hang or print on input that is not finite."""
+    """Whether a matrix is finite, and the matrix, or zeros if it is not.
+
+    Iterative routines may hang or print on input that is not finite.
+    """
     ok = bool(np.isfinite(a).all())
     return ok, a if ok else np.zeros_like(a)

@@ -12,9 +12,16 @@ from ..._base.aliases import Axes
 from ..._base.errors import require
 from .base import Function, Library, Stored, StoredArrays, UnsupportedError, plain_dtype
 
-UFUNCS = {"add": "add", "sum": "add", "mul": "multiply", "prod": "multiply"}
-UFUNCS |= {"max": "maximum", "min": "minimum"}
-UFUNCS |= {"all": "logical_and", "any": "logical_or"}
+UFUNCS = {
+    "add": "add",
+    "sum": "add",
+    "mul": "multiply",
+    "prod": "multiply",
+    "max": "maximum",
+    "min": "minimum",
+    "all": "logical_and",
+    "any": "logical_or",
+}
 
 
 def over_batch(xp: ModuleType, function: Function) -> Function:
@@ -32,6 +39,8 @@ def over_batch(xp: ModuleType, function: Function) -> Function:
 
 
 class Numpy(Library):
+    """NumPy, on the host. CuPy shares most of these methods."""
+
     name = "numpy"
     xp = np
 
@@ -74,7 +83,8 @@ class Numpy(Library):
     def complex(self, real: Stored, imag: Stored) -> Stored:
         shape = np.broadcast_shapes(real.shape, imag.shape)
         result = self.xp.empty(shape, np.result_type(real.dtype, np.complex64))
-        result.real, result.imag = real, imag
+        result.real = real
+        result.imag = imag
         return result
 
     def take(self, x: Stored, indices: Stored, axis: int) -> Stored:
@@ -83,12 +93,14 @@ class Numpy(Library):
     def take_along(self, x: Stored, indices: Stored, axis: int) -> Stored:
         return self.xp.take_along_axis(x, indices, axis)
 
-    def combine_rows(self, x: Stored, rows: Stored, values: Stored, how: str) -> Stored:
+    def combine_rows(
+        self, x: Stored, rows: Stored, values: Stored, operation: str
+    ) -> Stored:
         # With flat indices `at` has a fast path.
         width = x.shape[1]
         places = (rows[:, None] * width + self.arange(width)).reshape(-1)
         result = self.copy(x)
-        ufunc = getattr(self.xp, UFUNCS[how])
+        ufunc = getattr(self.xp, UFUNCS[operation])
         ufunc.at(result.reshape(-1), places, values.reshape(-1))
         return result
 

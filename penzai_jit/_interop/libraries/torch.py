@@ -24,25 +24,34 @@ _NAMES = (
 )
 TORCH_DTYPES = {jnp.dtype(name): getattr(torch, name) for name in _NAMES.split()}
 NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32}
-_SIGNED[torch.uint64] = torch.int64
-
+_SIGNED = {
+    torch.uint16: torch.int16,
+    torch.uint32: torch.int32,
+    torch.uint64: torch.int64,
+}
 _REDUCTIONS = {"mul": "prod", "min": "amin", "max": "amax"}
-_SHORTCUTS = {f"conv{n}d": getattr(torch.nn.functional, f"conv{n}d") for n in (1, 2, 3)}
-_SHORTCUTS |= {"rsqrt": torch.rsqrt, "logistic": torch.sigmoid}
-_SHORTCUTS["conj"] = torch.conj_physical
 
 
 def _fmod(x: Tensor, y: Tensor) -> Tensor:
     """torch's gives NaN where `x / y` overflows, so first take off multiples of `y`."""
     wide = torch.promote_types(x.dtype, torch.float32)
-    dtype, x, y = x.dtype, x.to(wide), y.to(wide)
+    dtype = x.dtype
+    x = x.to(wide)
+    y = y.to(wide)
     step = 2.0 ** (1000 if wide == torch.float64 else 120)
     # A multiple that overflows is infinite, and then takes nothing off.
     return x.fmod(y * step * step).fmod(y * step).fmod(y).to(dtype)
 
 
-_SHORTCUTS["fmod"] = _fmod
+_SHORTCUTS = {
+    "conv1d": torch.nn.functional.conv1d,
+    "conv2d": torch.nn.functional.conv2d,
+    "conv3d": torch.nn.functional.conv3d,
+    "rsqrt": torch.rsqrt,
+    "logistic": torch.sigmoid,
+    "conj": torch.conj_physical,
+    "fmod": _fmod,
+}
 
 
 def resolve_device(device: Any) -> torch.device:
@@ -54,7 +63,9 @@ def resolve_device(device: Any) -> torch.device:
         device = torch.device(device)
         if device.type == "cpu":
             return torch.device("cpu")
-        return torch.empty(0, device=device).device if device.index is None else device
+        if device.index is None:
+            return torch.empty(0, device=device).device
+        return device
     except (RuntimeError, TypeError, AssertionError) as error:
         raise ValueError(
             f"torch cannot use the device {device!r}: {error}\n"
@@ -100,6 +111,8 @@ _is_isolated = PerThread(False)
 
 
 class Torch(Library):
+    """PyTorch on one device. It stores unsigned integers, but bytes, as signed."""
+
     name = "torch"
     xp = torch
     device: torch.device
@@ -216,11 +229,13 @@ class Torch(Library):
     def take_along(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
         return x.gather(axis, indices)
 
-    def combine_rows(self, x: Tensor, rows: Tensor, values: Tensor, how: str) -> Tensor:
-        if how == "add":
+    def combine_rows(
+        self, x: Tensor, rows: Tensor, values: Tensor, operation: str
+    ) -> Tensor:
+        if operation == "add":
             return x.index_add(0, rows, values)
         places = rows[:, None].expand(values.shape)
-        return x.scatter_reduce(0, places, values, _REDUCTIONS[how])
+        return x.scatter_reduce(0, places, values, _REDUCTIONS[operation])
 
     def argsort(self, x: Tensor, axis: int) -> Tensor:
         return torch.argsort(x, dim=axis, stable=True)
@@ -252,7 +267,8 @@ class Torch(Library):
         if not array.flags.writeable:
             array = np.asarray(_Writable(array))
         tensor = torch.from_numpy(array)
-        tensor = tensor if tensor.dtype == stored else tensor.view(stored)
+        if tensor.dtype != stored:
+            tensor = tensor.view(stored)
         return tensor.to(self.device)
 
     def to_numpy(self, x: Tensor, dtype: np.dtype) -> np.ndarray:
@@ -260,7 +276,7 @@ class Torch(Library):
             x = x.detach().view(torch.int16 if dtype.itemsize == 2 else torch.int8)
         return x.numpy(force=True).view(dtype)
 
-    def lent(self, x: Tensor) -> Tensor:
+    def for_dlpack(self, x: Tensor) -> Tensor:
         return x.detach().resolve_conj().resolve_neg()
 
     def exposed(self, x: Tensor, dtype: np.dtype) -> Tensor:
