@@ -35,7 +35,9 @@ class Adapter(BackendWrapper):
     """Base of the wrappers that do their arithmetic outside XLA."""
 
     __slots__ = ("_weights",)
-    donate_state, donate, reuse = False, "none", False
+    donate_state = False
+    donate = "none"
+    reuse = False
 
     def _target(self) -> Target:
         return Target(libraries.get(self._backend))
@@ -49,14 +51,16 @@ class Adapter(BackendWrapper):
         return AdapterExecutor(self._target(), self._converted())
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        if "torch" in sys.modules and (tensors := _tensors_in(args, kwargs)):
-            return self._on_tensors(tensors, args, kwargs)
+        if "torch" in sys.modules:
+            if tensors := _tensors_in(args, kwargs):
+                return self._on_tensors(tensors, args, kwargs)
         return self._call(args, kwargs)
 
     def _call_method(self, name: str, args: Args, kwargs: Kwargs) -> object:
         return Adapter.__call__(self._for_method(name), *args, **kwargs)  # type: ignore[arg-type]
 
     def _on_tensors(self, tensors: Tensors, args: Args, kwargs: Kwargs) -> object:
+        """Makes a call whose arguments hold these `tensors`."""
         raise TypeError(
             f"{type(self).__name__} was given a torch tensor.\nUse `pj.OnTorch`, or "
             'convert the argument with `pj.convert(x, "jax")`.'
@@ -64,8 +68,9 @@ class Adapter(BackendWrapper):
 
 
 def _tensors_in(args: Args, kwargs: Kwargs) -> Tensors:
-    cls = getattr(sys.modules["torch"], "Tensor", ())
-    return [x.node for x in Place((args, kwargs)).walk() if isinstance(x.node, cls)]
+    tensor_class = getattr(sys.modules["torch"], "Tensor", ())
+    places = Place((args, kwargs)).walk()
+    return [place.node for place in places if isinstance(place.node, tensor_class)]
 
 
 @public
@@ -106,7 +111,7 @@ class OnTorch(Adapter, pz.nn.Layer):
             object.__setattr__(self, "device", str(self._target().library.device))
 
     def _target(self) -> Target:
-        return Target(libraries.get("torch", self.device), self.compile)
+        return Target(libraries.get("torch", self.device), compile=self.compile)
 
     @hiding_frames
     def _on_tensors(self, tensors: Tensors, args: Args, kwargs: Kwargs) -> object:
@@ -118,7 +123,7 @@ class OnTorch(Adapter, pz.nn.Layer):
                 'Convert the argument with `pj.convert(x, "jax")`.'
             )
         device = tensors[0].device if self.device is None else self.device
-        target = Target(libraries.get("torch", device), self.compile)
+        target = Target(libraries.get("torch", device), compile=self.compile)
         executor = TensorExecutor(target, self._converted(), tensors)
         abstract_args, abstract_kwargs = executor.abstract(args, kwargs)
         prepared = self._prepare(abstract_args, abstract_kwargs, CALLING)
@@ -171,7 +176,7 @@ _CLASSES = {cls._backend: cls for cls in (Jitted, OnTorch, OnNumpy, OnCupy)}
 def _on_backend(bucketed: Wrapper, name: str) -> Wrapper:
     """A `Bucketed` compiles a plain body itself, so other backends need an adapter."""
     places = Place(bucketed.body).walk()
-    if name == "jax" or any(isinstance(x.node, Wrapper) for x in places):
+    if name == "jax" or any(isinstance(place.node, Wrapper) for place in places):
         return bucketed
     return with_body(bucketed, _CLASSES[name](bucketed.body))
 

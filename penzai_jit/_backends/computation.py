@@ -51,7 +51,8 @@ class Computation(HostCall):
         self.graph = Graph(graph.invars, graph.eqns, chosen(is_computed, graph.outvars))
         self.in_avals = avals_of(inputs)
         self.out_avals = avals_of(self.graph.outvars)
-        self.library, self.title = target.library, f"The adapter around {path}"
+        self.library = target.library
+        self.title = f"The adapter around {path}"
 
         effects = graph.effects
         self._axis_effects = set(filter(is_axis_effect, effects))
@@ -59,7 +60,9 @@ class Computation(HostCall):
         if effects - self._axis_effects:
             self.effects |= in_order()
 
-        self._consts, self._target, self._path = consts, target, path
+        self._consts = consts
+        self._target = target
+        self._path = path
         self._x64 = is_x64_enabled()
         self._derived: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
@@ -82,22 +85,31 @@ class Computation(HostCall):
         return self.graph.evaluate(*self._consts, *inputs)
 
     def _once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` returns. It is called once for each key."""
         if key not in self._derived:
             with self._lock, jax.enable_x64(self._x64):
                 if key not in self._derived:
                     self._derived[key] = make()
         return self._derived[key]
 
-    def _from(self, closed: jex_core.ClosedJaxpr) -> "Computation":
+    def _from_jaxpr(self, closed: jex_core.ClosedJaxpr) -> "Computation":
         graph = passes.run(passes.AFTER_TRACE, Graph.of(closed))
         return Computation(graph, closed.consts, self._target, self._path)
 
     def _derive(self, function: Callable[..., object], *avals: object) -> "Computation":
-        return self._from(jax.make_jaxpr(function)(*avals))
+        return self._from_jaxpr(jax.make_jaxpr(function)(*avals))
 
     def function(self, lib: Library) -> Function:
-        given = self.graph, self._consts, *self._target, self._path
-        function = self._once("function", lambda: lower(*given))
+        def make() -> Function:
+            return lower(
+                self.graph,
+                self._consts,
+                self._target.library,
+                compile=self._target.compile,
+                path=self._path,
+            )
+
+        function = self._once("function", make)
         calls_host = self.graph.traits.calls_host
         return tickets.collecting(function) if calls_host else function
 
@@ -116,22 +128,25 @@ class Computation(HostCall):
                 return chosen(inexact, results), results
 
             nonlocal structure
-            given = chosen(active, inputs)
-            _, linear, results = jax.linearize(of_active, *given, has_aux=True)
+            primals = chosen(active, inputs)
+            _, linear, results = jax.linearize(of_active, *primals, has_aux=True)
             residuals, structure = jax.tree.flatten(linear)
             return results, residuals
 
         def make() -> tuple[Computation, Computation]:
             closed = jax.make_jaxpr(forward)(*self.in_avals)
-            return self._from(closed), self._derive(
+            forward_part = self._from_jaxpr(closed)
+            residual_avals = closed.out_avals[len(self.out_avals) :]
+            linear_part = self._derive(
                 lambda saved, tangents: jax.tree.unflatten(structure, saved)(*tangents),
-                closed.out_avals[len(self.out_avals) :],
+                residual_avals,
                 chosen(active, self.in_avals),
             )
+            return forward_part, linear_part
 
         return self._once(("linearized", active), make)
 
-    def transposed(self, linear: Mask, whole: bool = False) -> "Computation":
+    def transposed(self, linear: Mask, *, whole: bool = False) -> "Computation":
         """From the other inputs and the results' cotangents to the `linear` inputs'.
 
         With `whole`, the results are all of `outputs`.
@@ -156,40 +171,46 @@ class Computation(HostCall):
     def backward(self, active: Mask) -> "Computation":
         """From the residuals of `linearized` and the cotangents to the gradients."""
         _, linear = self.linearized(active)
-        residuals = len(linear.in_avals) - sum(active)
-        return linear.transposed((False,) * residuals + (True,) * sum(active), True)
+        tangent_count = sum(active)
+        residual_count = len(linear.in_avals) - tangent_count
+        is_tangent = (False,) * residual_count + (True,) * tangent_count
+        return linear.transposed(is_tangent, whole=True)
 
     def gradient(self, active: Mask) -> "Computation":
         """As `backward`, but from the inputs, so that it can be differentiated."""
 
         def both(inputs: Arrays, cotangents: Arrays) -> object:
             saved = forward.outputs(inputs, forward._evaluate(*inputs))
-            given = [*saved[len(self.out_avals) :], *cotangents]
-            return backward.outputs(given, backward._evaluate(*given))
+            operands = [*saved[len(self.out_avals) :], *cotangents]
+            return backward.outputs(operands, backward._evaluate(*operands))
 
-        forward, backward = self.linearized(active)[0], self.backward(active)
+        forward = self.linearized(active)[0]
+        backward = self.backward(active)
         cotangents = list(filter(is_inexact, self.out_avals))
         return self._once(
             ("gradient", active), lambda: self._derive(both, self.in_avals, cotangents)
         )
 
     def jvp(self, primals: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
-        active, count = tuple(x is not None for x in tangents), len(self.out_avals)
+        active = tuple(x is not None for x in tangents)
+        count = len(self.out_avals)
         forward, linear = self.linearized(active)
         saved = forward.stage(*primals)
-        found = linear.stage(*saved[count:], *present(tangents))
+        out_tangents = linear.stage(*saved[count:], *present(tangents))
         # State that got a tangent of zeros would hold a tracer after the call.
-        pairs = zip(found, linear._reached(sum(active)), strict=True)
+        pairs = zip(out_tangents, linear._reached(sum(active)), strict=True)
         nonzero = [x if is_reached else None for x, is_reached in pairs]
         return saved[:count], spread(list(map(is_inexact, self.out_avals)), nonzero)
 
     def _reached(self, count: int) -> Mask:
         """Which of `outputs` depend on the last `count` inputs."""
         flags = [False] * (len(self.graph.invars) - count) + [True] * count
-        found = self.graph.interpret(
-            flags, lambda _: False, lambda eqn, own: [any(own)] * len(eqn.outvars)
+        is_reached = self.graph.interpret(
+            flags,
+            lambda _: False,
+            lambda eqn, operand_flags: [any(operand_flags)] * len(eqn.outvars),
         )
-        return self.outputs(flags[len(self._consts) :], found)
+        return self.outputs(flags[len(self._consts) :], is_reached)
 
     def transpose(self, cotangents: Arrays, operands: Sparse) -> Arrays:
         backward = self.transposed(tuple(x is None for x in operands))
@@ -204,7 +225,8 @@ class Computation(HostCall):
 
             return jax.jvp(of_active, chosen(active, inputs), list(tangents))[1]
 
-        inexact, avals = list(map(is_inexact, self.out_avals)), self.in_avals
+        inexact = list(map(is_inexact, self.out_avals))
+        avals = self.in_avals
         return self._once(
             ("tangent", active),
             lambda: self._derive(forward, avals, chosen(active, avals)),
@@ -219,8 +241,8 @@ class Computation(HostCall):
             types = (*map(jax.typeof, self._consts), *avals)
             axes = (None,) * len(self._consts) + tuple(dims)
             graph, mask = graphs.batched(self.graph, axis, types, axes)
-            made = Computation(graph, self._consts, self._target, self._path)
-            return made, [0 if flag else None for flag in mask]
+            computation = Computation(graph, self._consts, self._target, self._path)
+            return computation, [0 if flag else None for flag in mask]
 
         return self._once(("batched", axis, *dims), make)
 

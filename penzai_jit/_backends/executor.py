@@ -35,16 +35,20 @@ _converted = weakref.WeakValueDictionary[tuple[int, Library], _Converted]()
 
 
 def _convert(array: jax.Array, lib: Library) -> _Converted:
-    found = _converted.get((id(array), lib))
-    if found is None:
-        found = _converted[id(array), lib] = _Converted(array, lib.from_jax(array))
-    return found
+    entry = _converted.get((id(array), lib))
+    if entry is None:
+        entry = _Converted(array, lib.from_jax(array))
+        _converted[id(array), lib] = entry
+    return entry
 
 
 class ConvertedWeights:
     """The converted arrays of one wrapper's last call, apart from borrowed ones."""
 
-    _last: tuple[object, Arrays, Sequence[_Converted], StoredArrays] = None, (), (), ()
+    # The library, the arrays, their entries in `_converted` and their stored forms. It
+    # is one tuple so that another thread never sees half of an update.
+    _last: tuple[Library | None, Arrays, Sequence[_Converted], StoredArrays]
+    _last = None, (), (), ()
 
     def convert(self, arrays: Arrays, lib: Library) -> StoredArrays:
         last_lib, last, _, stored = self._last
@@ -53,8 +57,10 @@ class ConvertedWeights:
         entries = lib.lasting(lambda: [_convert(array, lib) for array in arrays])
         stored = [entry.stored for entry in entries]
         kept = [entry for entry in entries if not lib.borrows(entry.array)]
-        is_whole = len(kept) == len(entries)
-        self._last = (lib, arrays, kept, stored) if is_whole else (None, (), kept, ())
+        if len(kept) == len(entries):
+            self._last = lib, arrays, kept, stored
+        else:
+            self._last = None, (), kept, ()
         return stored
 
 
@@ -62,7 +68,8 @@ class AdapterExecutor(Executor):
     """Runs traces on another library, from JAX arrays to JAX arrays."""
 
     def __init__(self, target: Target, weights: ConvertedWeights) -> None:
-        self.target, self._weights = target, weights
+        self.target = target
+        self._weights = weights
 
     def stage(self, trace: Trace, call: Call, path: str) -> Arrays:
         return computation_of(trace, self.target, path).stage(*trace.inputs(call))
@@ -71,14 +78,18 @@ class AdapterExecutor(Executor):
         return self.target.library.from_jax(argument)
 
     def stored_inputs(self, trace: Trace, call: Call) -> Iterator[Stored]:
-        lib, inputs, end = self.target.library, trace.inputs(call), len(call.arrays)
-        start = end - len(call.flat.arrays)
+        """The trace's inputs as stored arrays. All but the arguments are kept."""
+        lib = self.target.library
+        inputs = trace.inputs(call)
+        end = len(call.arrays)
+        start = end - len(call.flat.arrays)  # The arguments lie between these two.
         kept = self._weights.convert((*inputs[:start], *inputs[end:]), lib)
         arguments = map(self._stored, inputs[start:end])
         yield from (*kept[:start], *arguments, *kept[start:])
 
     def run(self, trace: Trace, call: Call) -> Arrays:
-        computation, inputs = computation_of(trace, self.target), trace.inputs(call)
+        computation = computation_of(trace, self.target)
+        inputs = trace.inputs(call)
         device = device_of((*call.flat.arrays, *inputs[:1]))
         stored = self.stored_inputs(trace, call)
         results = self.target.library.lasting(

@@ -5,7 +5,6 @@ import functools
 import time
 from collections.abc import Hashable, Iterator
 from types import ModuleType
-from typing import Any
 
 import jax
 import numpy as np
@@ -30,7 +29,7 @@ from .._interop.libraries.base import (
     plain_dtype,
 )
 from . import rules, user_rules  # noqa: F401  `rules` fills the table.
-from .table import RULES, RUN_EVERY_TIME, Inline, Op, Recipe, Rewrite, View
+from .table import RULES, RUN_EVERY_TIME, Implementation, Inline, Op, Rewrite, View
 from .writer import Line, Value, Writer
 
 # A larger constant is made on each call, so that the cache does not hold it.
@@ -45,11 +44,10 @@ class MissingRuleError(NotImplementedError):
 
 
 def lower(
-    graph: Graph, consts: Arrays, lib: Library, compile: bool, path: str
+    graph: Graph, consts: Arrays, lib: Library, *, compile: bool, path: str
 ) -> Function:
     """The function of a graph whose first inputs have the values `consts`."""
-
-    lowering = _Shared(lib, compile)
+    lowering = _Lowering(lib, compile=compile)
 
     def work() -> Function:
         with _tracing_rewrites(), lib.running():
@@ -58,11 +56,11 @@ def lower(
             else:
                 function = lowering.shared(graph, path)
         if lowering.missing:
+            listed = "".join(f"  {line}\n" for line in dict.fromkeys(lowering.missing))
             raise MissingRuleError(
                 f"The layer at {path} cannot run on {lib.name}, which has no rule "
-                "for:\n"
-                + "".join(f"  {line}\n" for line in dict.fromkeys(lowering.missing))
-                + f'Add one with `pj.register_primitive(name, "{lib.name}", rule)`, '
+                f"for:\n{listed}"
+                f'Add one with `pj.register_primitive(name, "{lib.name}", rule)`, '
                 "or keep that part of the model outside the adapter."
             )
         return function
@@ -82,11 +80,13 @@ def _tracing_rewrites() -> Iterator[None]:
         yield
 
 
-class _Shared:
-    """What the functions of one graph have in common."""
+class _Lowering:
+    """The state that the functions of one graph share while they are written."""
 
-    def __init__(self, lib: Library, compile: bool) -> None:
-        self.lib, self.compile, self.is_x64 = lib, compile, is_x64_enabled()
+    def __init__(self, lib: Library, *, compile: bool) -> None:
+        self.lib = lib
+        self.compile = compile
+        self.is_x64 = is_x64_enabled()
         self.missing: list[str] = []
         self.stack: list[Eqn] = []
         """The equation being lowered, after those that it is inside."""
@@ -94,15 +94,18 @@ class _Shared:
     def note_missing(self, error: UnsupportedError, path: str) -> None:
         # Inside one of JAX's own jitted functions, no line of the caller is recorded.
         lines = (source_info_util.summarize(x.source_info) for x in self.stack[::-1])
+        where = next(filter(None, lines), path)
         what = f"{self.stack[-1].primitive.name} {error}".strip()
-        self.missing.append(f"{what}, used at {next(filter(None, lines), path)}")
+        self.missing.append(f"{what}, used at {where}")
 
     def shared(self, graph: Graph, path: str) -> Function:
+        """The function of a graph without constants, which equal graphs share."""
         key = (fingerprint(graph), self.lib, self.compile)
         function = programs.find(key) or self.program(graph, (), path)
         return function if self.missing else programs.keep(key, function, graph)
 
     def program(self, graph: Graph, consts: Arrays, path: str) -> Function:
+        """A new function for a graph."""
         start = time.perf_counter()
         inner = _Translator(self, path)
         function = inner.function(graph, consts)
@@ -122,16 +125,18 @@ def _compiled(xp: ModuleType, function: Function, path: str) -> Function:
     # Dynamo keeps a few compilations for each code object, and would run all functions
     # that have no source file through one of its own.
     entry.__code__ = entry.__code__.replace()
-    compiled, is_first = xp.compile(entry, dynamic=False), True
+    compiled = xp.compile(entry, dynamic=False)
+    is_first = True
 
-    def run(*arrays: object) -> Any:
+    def run(*arrays: Stored) -> StoredArrays:
         nonlocal is_first
         if not is_first or xp.compiler.is_compiling():
             return compiled(*arrays)
         start = time.perf_counter()
         with progress("Compiling with torch", 1, "program"):
             results = compiled(*arrays)
-        is_first, seconds = False, time.perf_counter() - start
+        is_first = False
+        seconds = time.perf_counter() - start
         events.record("compile", path, "torch.compile", seconds)
         return results
 
@@ -140,18 +145,19 @@ def _compiled(xp: ModuleType, function: Function, path: str) -> Function:
 
 def _needs_values(eqn: Eqn) -> bool:
     """Whether it reads an array back into Python, itself or in the body of a scan."""
-    inside = (
-        Graph((), [eqn], ()).traits.primitives if eqn.primitive.name == "scan" else ()
-    )
-    return not (RUN_EVERY_TIME - {"scan"}).isdisjoint([eqn.primitive.name, *inside])
+    name = eqn.primitive.name
+    inside = Graph((), [eqn], ()).traits.primitives if name == "scan" else ()
+    return not (RUN_EVERY_TIME - {"scan"}).isdisjoint([name, *inside])
 
 
 class _Translator:
-    """Writes one function."""
+    """Writes the function for one graph, by applying each equation's rule."""
 
-    def __init__(self, lowering: _Shared, path: str) -> None:
+    def __init__(self, lowering: _Lowering, path: str) -> None:
         self.has_regions = False
-        self._lowering, self._lib, self._path = lowering, lowering.lib, path
+        self._lowering = lowering
+        self._lib = lowering.lib
+        self._path = path
         self._writer = Writer(lowering.lib)
         self._known: dict[Hashable, list[Value]] = {}
         self._in_rewrite = False
@@ -160,7 +166,7 @@ class _Translator:
         inputs = [Value(x.shape) for x in avals_of(graph.invars[len(consts) :])]
         return self._writer.function(inputs, self._inline(graph, consts, inputs))
 
-    def _inner_function(self, is_compiled: bool, jaxpr: Jaxpr) -> Function:
+    def _inner_function(self, jaxpr: Jaxpr, *, is_compiled: bool) -> Function:
         inner = _Translator(self._lowering, self._path)
         function = inner.function(Graph.of(jaxpr), consts_of(jaxpr))
         self.has_regions |= inner.has_regions
@@ -168,7 +174,7 @@ class _Translator:
             return _compiled(self._lib.xp, function, self._path)
         return function
 
-    def _constant(self, value: Any, aval: Aval) -> Value:
+    def _constant(self, value: jax.Array | np.ndarray, aval: Aval) -> Value:
         if not isinstance(value, jax.Array) and aval.dtype != jax.dtypes.float0:
             value = np.asarray(value).astype(aval.dtype)
             if not aval.shape:
@@ -215,69 +221,92 @@ class _Translator:
         return self._known[key]
 
     def _equation(self, eqn: Eqn, operands: list[Value]) -> list[Value]:
-        lib, writer = self._lib, self._writer
         if is_region(eqn):
             return self._region(eqn, operands)
-        layouts = [value.layout for value in operands]
+        lib = self._lib
         # Dynamo cannot trace these. It would compile their Python for each layer anew,
         # up to its limit, so it is given only the graphs inside them.
-        is_apart = self._lowering.compile and _needs_values(eqn)
-        inner = functools.partial(self._inner_function, is_apart)
-        op = Op(lib, eqn, layouts, inner, self._lowering.is_x64)
-        custom, shapes = user_rules.find(op), [getattr(x, "shape", ()) for x in op.outs]
+        is_outside_dynamo = self._lowering.compile and _needs_values(eqn)
+        op = Op(
+            lib,
+            eqn,
+            layouts=[value.layout for value in operands],
+            lower=functools.partial(
+                self._inner_function, is_compiled=is_outside_dynamo
+            ),
+            is_x64=self._lowering.is_x64,
+        )
+        user_rule = user_rules.find(op)
+        outs = op.outs
         if op.name == "custom_lin":
             raise TypeError(_NO_FORWARD_MODE.format(self._path))
-        if custom is None and op.name not in RULES:
+        if user_rule is None and op.name not in RULES:
             raise UnsupportedError("")
-        for aval in op.ins + op.outs:
+        for aval in op.ins + outs:
             if type(aval) is not jax.core.ShapedArray:
                 raise UnsupportedError(f"on {aval}")
             if op.name != "jit":  # What is inside says more.
-                lib.dtype(aval.dtype)
-        if op.outs and not (eqn.effects or any(aval.size for aval in op.outs)):
-            zeros = [lib.zeros(aval.shape, lib.dtype(aval.dtype)) for aval in op.outs]
-            return list(map(Value, shapes, zeros))
+                lib.dtype(aval.dtype)  # Raises if the library lacks it.
+        if outs and not (eqn.effects or any(aval.size for aval in outs)):
+            return [
+                Value(aval.shape, lib.zeros(aval.shape, lib.dtype(aval.dtype)))
+                for aval in outs
+            ]
 
-        recipe: Recipe = custom or RULES[op.name](op)
-        if isinstance(recipe, View):
+        implementation: Implementation = user_rule or RULES[op.name](op)
+        if isinstance(implementation, View):
             value = operands[0]
-            if recipe.order is not None:
-                value = writer.permute(value, tuple(recipe.order))
-            return [writer.reshape(value, op.out.shape)]
-        if isinstance(recipe, Inline):
-            jaxpr, positions = recipe
-            given = operands if positions is None else [operands[i] for i in positions]
-            return self._inline(Graph.of(jaxpr), consts_of(jaxpr), given)
-        if isinstance(recipe, Rewrite):
-            return self._rewritten(op, recipe, operands)
-        is_small = all(aval.size <= _MAX_FOLDED_SIZE for aval in op.outs)
-        folds = is_small and not custom and op.name not in RUN_EVERY_TIME
-        results, unpacks = list(map(Value, shapes)), eqn.primitive.multiple_results
-        recipe = lib.xp.compiler.disable(recipe) if is_apart else recipe
-        line = Line(recipe, operands, results, unpacks, bool(eqn.effects))
-        return writer.add(line, folds)
+            if implementation.order is not None:
+                value = self._writer.permute(value, tuple(implementation.order))
+            return [self._writer.reshape(value, op.out.shape)]
+        if isinstance(implementation, Inline):
+            jaxpr, positions = implementation
+            if positions is not None:
+                operands = [operands[position] for position in positions]
+            return self._inline(Graph.of(jaxpr), consts_of(jaxpr), operands)
+        if isinstance(implementation, Rewrite):
+            return self._rewritten(op, implementation, operands)
+        if is_outside_dynamo:
+            implementation = lib.xp.compiler.disable(implementation)
+        line = Line(
+            implementation,
+            operands,
+            results=[Value(aval.shape) for aval in outs],
+            unpacks=eqn.primitive.multiple_results,
+            has_effects=bool(eqn.effects),
+        )
+        is_small = all(aval.size <= _MAX_FOLDED_SIZE for aval in outs)
+        folds = is_small and not user_rule and op.name not in RUN_EVERY_TIME
+        return self._writer.add(line, folds=folds)
 
     def _region(self, eqn: Eqn, operands: list[Value]) -> list[Value]:
         self.has_regions = True
         region = Region.of(eqn)
         function = self._lowering.shared(region.graph, self._path + region.path)
-        given = [operands[position] for position in region.positions]
-        shapes = [aval.shape for aval in avals_of(eqn.outvars)]
-        line = Line(function, given, list(map(Value, shapes)), True, bool(eqn.effects))
+        line = Line(
+            function,
+            operands=[operands[position] for position in region.positions],
+            results=[Value(aval.shape) for aval in avals_of(eqn.outvars)],
+            unpacks=True,
+            has_effects=bool(eqn.effects),
+        )
         return self._writer.add(line, folds=False)
 
-    def _rewritten(self, op: Op, recipe: Rewrite, operands: list[Value]) -> list[Value]:
-        def seen(aval: Aval) -> tuple[Axes, np.dtype]:
+    def _rewritten(
+        self, op: Op, rewrite: Rewrite, operands: list[Value]
+    ) -> list[Value]:
+        def seen_type(aval: Aval) -> tuple[Axes, np.dtype]:
             dtype = aval.dtype
-            return aval.shape, dtype if recipe.keeps_keys else plain_dtype(dtype)
+            return aval.shape, dtype if rewrite.keeps_keys else plain_dtype(dtype)
 
         with settings_of(op.eqn):
-            types = [jax.ShapeDtypeStruct(*seen(aval)) for aval in op.ins]
-            closed = jax.make_jaxpr(recipe.function)(*types)
-        made = list(map(seen, closed.out_avals))
-        assert made == list(map(seen, op.outs)), (op.eqn, made)
-        outer, self._in_rewrite = self._in_rewrite, True
+            types = [jax.ShapeDtypeStruct(*seen_type(aval)) for aval in op.ins]
+            closed = jax.make_jaxpr(rewrite.function)(*types)
+        out_types = list(map(seen_type, closed.out_avals))
+        assert out_types == list(map(seen_type, op.outs)), (op.eqn, out_types)
+        was_in_rewrite = self._in_rewrite
+        self._in_rewrite = True
         try:
             return self._inline(Graph.of(closed), closed.consts, operands)
         finally:
-            self._in_rewrite = outer
+            self._in_rewrite = was_in_rewrite

@@ -80,7 +80,7 @@ class Op:
 
     @property
     def dtype(self) -> np.dtype:
-        """The first operand's."""
+        """The first operand's dtype."""
         return self.ins[0].dtype
 
     def traced(self, function: Callable[..., object]) -> jex_core.ClosedJaxpr:
@@ -93,8 +93,9 @@ class Op:
         return self.eqn.primitive.bind(*operands, **self.eqn.params | changes)
 
 
-Recipe = Callable[..., object] | Rewrite | View | Inline
-Rule = Callable[[Op], Recipe]
+Implementation = Callable[..., object] | Rewrite | View | Inline
+"""How to compute an equation."""
+Rule = Callable[[Op], Implementation]
 Widen = Literal["never", "if needed", "always"]
 
 CALLBACKS = "debug_callback debug_print pure_callback io_callback"
@@ -106,16 +107,16 @@ TOPICS: dict[str, str] = {}
 """For each primitive, the module that entered its rule. The docs group them by it."""
 
 
-def rule(names: str, widen: Widen = "never") -> Callable[[Rule], Rule]:
+def rule(names: str, *, widen: Widen = "never") -> Callable[[Rule], Rule]:
     """Enters a rule for each of some primitives, separated by spaces.
 
     `widen` says when floats of under 32 bits are computed in float32 and rounded once.
     """
 
     def enter(function: Rule) -> Rule:
-        def widening(op: Op) -> Recipe:
-            test = is_narrow_float if widen == "always" else op.lib.widens
-            if any(test(aval.dtype) for aval in op.ins):
+        def widening(op: Op) -> Implementation:
+            needs_widening = is_narrow_float if widen == "always" else op.lib.widens
+            if any(needs_widening(aval.dtype) for aval in op.ins):
                 return Rewrite(lambda *args: _in_float32(op, args))
             return function(op)
 
@@ -142,17 +143,24 @@ def _in_float32(op: Op, args: Arrays) -> Arrays:
 
 
 def rewrite(
-    names: str, widen: Widen = "never", keeps_keys: bool = False
+    names: str, *, widen: Widen = "never", keeps_keys: bool = False
 ) -> Callable[[Callable[..., object]], Rule]:
     """As `rule`, for a `Rewrite` that is given the `Op` and then the operands."""
-    return lambda function: rule(names, widen)(
-        lambda op: Rewrite(functools.partial(function, op), keeps_keys)
-    )
+
+    def enter(function: Callable[..., object]) -> Rule:
+        def rewriting(op: Op) -> Implementation:
+            return Rewrite(functools.partial(function, op), keeps_keys=keeps_keys)
+
+        return rule(names, widen=widen)(rewriting)
+
+    return enter
 
 
-def formula(names: str, function: Callable[..., Any], widen: Widen = "never") -> None:
+def formula(
+    names: str, function: Callable[..., object], *, widen: Widen = "never"
+) -> None:
     """Enters a `Rewrite` that needs only the operands."""
-    rule(names, widen)(lambda op: Rewrite(function))
+    rule(names, widen=widen)(lambda op: Rewrite(function))
 
 
 _native_p = jex_core.Primitive("penzai_jit_native")

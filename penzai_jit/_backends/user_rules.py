@@ -14,12 +14,12 @@ from .._trace import cache
 from .._tree.flatten import is_key
 from .table import Op
 
-_rules: dict[tuple[jex_core.Primitive | str, str], Callable[..., Any]] = {}
+_rules: dict[tuple[jex_core.Primitive | str, str], Callable[..., object]] = {}
 
 
 @public
 def register_primitive(
-    primitive: jex_core.Primitive | str, backend: str, rule: Callable[..., Any]
+    primitive: jex_core.Primitive | str, backend: str, rule: Callable[..., object]
 ) -> None:
     """Teaches a backend a primitive, or replaces the rule that it has.
 
@@ -36,8 +36,8 @@ def register_primitive(
         >>> pj.register_primitive(jax.lax.cbrt_p, "numpy", lambda x, **_: np.cbrt(x))
     """
     fix = "Pass one such as `jax.lax.sin_p`, or the name in the missing rule's error."
-    ok = isinstance(primitive, (jex_core.Primitive, str))
-    expect(ok, "primitive", "a JAX primitive or its name", primitive, fix)
+    is_primitive = isinstance(primitive, (jex_core.Primitive, str))
+    expect(is_primitive, "primitive", "a JAX primitive or its name", primitive, fix)
     expect_one_of(libraries.NAMES, "backend", backend)
     expect(callable(rule), "rule", "a function of arrays", rule)
     _rules[primitive, backend] = rule
@@ -46,11 +46,15 @@ def register_primitive(
 
 def find(op: Op) -> Callable[..., object] | None:
     """The user's rule for an equation, as a function of stored arrays."""
-    lib, primitive, params = op.lib, op.eqn.primitive, op.eqn.params
+    lib = op.lib
+    primitive = op.eqn.primitive
+    params = op.eqn.params
     rule = _rules.get((primitive, lib.name)) or _rules.get((op.name, lib.name))
     if rule is None:
         return None
-    ins, outs, who = op.ins, op.outs, f"The {lib.name} rule for {op.name}"
+    ins = op.ins
+    outs = op.outs
+    who = f"The {lib.name} rule for {op.name}"
 
     def run(*arrays: Stored) -> object:
         exposed = [lib.exposed(x, a.dtype) for x, a in zip(arrays, ins, strict=True)]
@@ -66,14 +70,17 @@ def find(op: Op) -> Callable[..., object] | None:
 
 def checked(lib: Library, x: Any, aval: Aval, who: str) -> Stored:
     """The stored form of what a user's function returned, if it has the right type."""
-    shape, dtype = aval.shape, aval.dtype
-    if is_key(dtype):
-        shape, dtype = (*shape, 2), "uint32"
+    if is_key(aval.dtype):
+        shape = (*aval.shape, 2)
+        dtype = "uint32"
+    else:
+        shape = aval.shape
+        dtype = aval.dtype
     actual = lib.dtype_of(x)
     if actual is None or (tuple(x.shape), actual) != (shape, dtype):
-        found = type(x).__name__ if actual is None else f"{actual}{list(x.shape)}"
+        returned = type(x).__name__ if actual is None else f"{actual}{list(x.shape)}"
         raise TypeError(
-            f"{who} returned {found}, but it must return a {lib.name} array of type "
+            f"{who} returned {returned}, but it must return a {lib.name} array of type "
             f"{dtype}{list(shape)}.\nReshape or cast the result."
         )
     return lib.stored(x, aval.dtype)

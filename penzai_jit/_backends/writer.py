@@ -23,6 +23,7 @@ class Value:
 
     @property
     def layout(self) -> Axes:
+        """The axes, in their likely order in memory."""
         axes = range(len(self.shape))
         if self.permuted is None:
             return tuple(axes)
@@ -30,19 +31,23 @@ class Value:
 
 
 class Line(NamedTuple):
+    """One call in the function being written."""
+
     function: Callable[..., Any]
     operands: Sequence[Value]
     results: list[Value]
-    unpacks: bool = False
+    unpacks: bool = False  # Whether `function` returns a sequence of arrays.
     has_effects: bool = False
 
 
 class Writer:
+    """Collects the lines of one function, and merges chains of views on the way."""
+
     def __init__(self, lib: Library) -> None:
         self._lib = lib
         self._lines: list[Line] = []
 
-    def add(self, line: Line, folds: bool = True) -> list[Value]:
+    def add(self, line: Line, *, folds: bool = True) -> list[Value]:
         """Adds a call or, if it `folds` and its operands are known, makes it now."""
         if folds and all(value.constant is not None for value in line.operands):
             known = line.function(*(value.constant for value in line.operands))
@@ -90,15 +95,18 @@ class Writer:
         def listed(values: Sequence[Value]) -> str:
             return ", ".join(map(name, values))
 
-        live, given = set(outputs), set(inputs)
-        code = [f"return [{listed(outputs)}]"]
+        live = set(outputs)
+        parameters = set(inputs)
+        code = [f"return [{listed(outputs)}]"]  # It is written from the last line up.
         for line in reversed(self._lines):
             if not line.has_effects and live.isdisjoint(line.results):
                 continue
             dying = [
                 value
                 for value in dict.fromkeys([*line.operands, *line.results])
-                if value not in live and value not in given and value.constant is None
+                if value not in live
+                and value not in parameters
+                and value.constant is None
             ]
             if dying:
                 code.append(f"del {listed(dying)}")
@@ -106,8 +114,10 @@ class Writer:
             callee = f"f{next(numbers)}"
             namespace[callee] = line.function
             target = listed(line.results)
-            target = f"[{target}]" if line.unpacks else target
+            if line.unpacks:
+                target = f"[{target}]"
             code.append(f"{target} = {callee}({listed(line.operands)})")
         code.append(f"def program({listed(inputs)}):")
-        exec(compile("\n    ".join(reversed(code)), "<penzai_jit>", "exec"), namespace)
+        source = "\n    ".join(reversed(code))
+        exec(compile(source, "<penzai_jit>", "exec"), namespace)
         return namespace["program"]

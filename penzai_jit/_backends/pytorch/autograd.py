@@ -6,7 +6,7 @@ So JAX derives the backward pass, and that is lowered too.
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,6 +26,12 @@ T = TypeVar("T")
 _UNNAMED = object()
 
 
+class _VmapInfo(Protocol):
+    """What `torch.func.vmap` tells a batching rule."""
+
+    batch_size: int
+
+
 def _wanted_gradients(tensors: Sequence[Tensor]) -> Mask:
     enabled = torch.is_grad_enabled()
     return tuple([enabled and x.requires_grad for x in tensors])
@@ -38,9 +44,14 @@ class Autograd:
     soon as it has queued the backward pass.
     """
 
-    def __init__(self, computation: Computation, active: Mask, borrows: bool) -> None:
-        self.computation, self.active, self.borrows = computation, active, borrows
-        self.library = lib = computation.library
+    def __init__(
+        self, computation: Computation, active: Mask, *, borrows: bool
+    ) -> None:
+        self.computation = computation
+        self.active = active
+        self.borrows = borrows
+        lib = computation.library
+        self.library = lib
         self.calls_host = computation.graph.traits.calls_host
         self.count = len(computation.out_avals)
         self.inexact = list(map(is_inexact, computation.out_avals))
@@ -62,8 +73,8 @@ class Autograd:
             results = _Differentiable.apply(self, *inputs)[: self.count]
         else:
             with self.library.running():
-                given = [x.detach() if x.requires_grad else x for x in inputs]
-                results = [torch.clone(x) for x in self.run_forward(*given)]
+                detached = [x.detach() if x.requires_grad else x for x in inputs]
+                results = [torch.clone(x) for x in self.run_forward(*detached)]
         return self.computation.outputs(inputs, results)
 
 
@@ -73,9 +84,9 @@ def run(computation: Computation, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 def uncompiled(function: Callable[..., T]) -> Callable[..., T]:
     """Under `torch.func`, Dynamo would transform the operations and drop the rules."""
-    return (
-        torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
-    )
+    if "torch._dynamo" in sys.modules:
+        return torch.compiler.disable(function)
+    return function
 
 
 def _transformed(computation: Computation, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -88,6 +99,8 @@ def _conjugated(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 class _Differentiable(torch.autograd.Function):
+    """A computation in ordinary autograd, with the residuals that JAX chooses."""
+
     @staticmethod
     def forward(ctx: FunctionCtx, autograd: Autograd, *inputs: Tensor) -> Args:
         with autograd.library.running():
@@ -102,24 +115,27 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: FunctionCtx, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        autograd, saved = ctx.autograd, ctx.saved_tensors
-        inputs, residuals = saved[: len(autograd.active)], saved[len(autograd.active) :]
+        autograd = ctx.autograd
+        saved = ctx.saved_tensors
+        inputs = saved[: len(autograd.active)]
+        residuals = saved[len(autograd.active) :]
         cotangents = _conjugated(chosen(autograd.inexact, grads))
         # For `create_graph=True`, and for a batch of cotangents.
         if torch.is_grad_enabled() or is_under_torch_func(torch):
             gradient = autograd.computation.gradient(autograd.active)
-            found = uncompiled(_transformed)(gradient, [*inputs, *cotangents])
+            gradients = uncompiled(_transformed)(gradient, [*inputs, *cotangents])
         else:
-            given = [*residuals, *cotangents]
+            operands = [*residuals, *cotangents]
             with autograd.library.running():
-                found = autograd.backward.outputs(given, autograd.run_backward(*given))
+                computed = autograd.run_backward(*operands)
+                gradients = autograd.backward.outputs(operands, computed)
         if autograd.borrows:
             autograd.library.wait()
-        return None, *spread(autograd.active, _conjugated(found))
+        return None, *spread(autograd.active, _conjugated(gradients))
 
 
 class _Transformable(torch.autograd.Function):
-    """The same under `torch.func`. Each rule runs a computation that JAX derives.
+    """A computation under `torch.func`. Each rule runs another that JAX derives.
 
     `forward` cannot tell which inputs an outer transformation follows, so it saves no
     residuals, and a derivative computes them again. Derivatives run this way too, so
@@ -136,7 +152,7 @@ class _Transformable(torch.autograd.Function):
         return copies
 
     @staticmethod
-    def setup_context(ctx: FunctionCtx, inputs: tuple[Any, ...], output: Args) -> None:
+    def setup_context(ctx: FunctionCtx, inputs: Args, output: Args) -> None:
         ctx.computation, *tensors = inputs
         ctx.inexact = list(map(is_inexact, ctx.computation.out_avals))
         ctx.save_for_backward(*tensors)
@@ -150,29 +166,30 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def _backward(ctx: FunctionCtx, grads: Sequence[Tensor | None]) -> Args:
-        computation, active = ctx.computation, tuple(ctx.needs_input_grad[1:])
-        lib, pairs = computation.library, zip(grads, computation.out_avals, strict=True)
+        computation = ctx.computation
+        active = tuple(ctx.needs_input_grad[1:])
+        lib = computation.library
+        pairs = zip(grads, computation.out_avals, strict=True)
         cotangents = [
             lib.zeros(aval.shape, lib.dtype(aval.dtype)) if x is None else x
             for x, aval in chosen(ctx.inexact, list(pairs))
         ]
-        given = [*ctx.saved_tensors, *_conjugated(cotangents)]
-        found = _transformed(computation.gradient(active), given)
-        return None, *spread(active, _conjugated(found))
+        operands = [*ctx.saved_tensors, *_conjugated(cotangents)]
+        gradients = _transformed(computation.gradient(active), operands)
+        return None, *spread(active, _conjugated(gradients))
 
     @staticmethod
     def jvp(ctx: FunctionCtx, _: None, *tangents: Tensor | None) -> Args:
         derivative = ctx.computation.tangent(tuple(x is not None for x in tangents))
-        found = _transformed(derivative, [*ctx.saved_tensors, *present(tangents)])
-        return tuple(spread(ctx.inexact, found))
+        operands = [*ctx.saved_tensors, *present(tangents)]
+        return tuple(spread(ctx.inexact, _transformed(derivative, operands)))
 
     @staticmethod
     def vmap(
-        info: Any, dims: BatchAxes, computation: Computation, *inputs: Tensor
+        info: _VmapInfo, dims: BatchAxes, computation: Computation, *inputs: Tensor
     ) -> tuple[Args, BatchAxes]:
         pairs = zip(computation.in_avals, inputs, strict=True)
         avals = [Aval(tuple(x.shape), old.dtype, old.weak_type) for old, x in pairs]
-        batched, out_dims = computation.batched(
-            Axis(_UNNAMED, info.batch_size, None), avals, dims[1:]
-        )
+        axis = Axis(_UNNAMED, info.batch_size, None)
+        batched, out_dims = computation.batched(axis, avals, dims[1:])
         return tuple(_transformed(batched, inputs)), tuple(out_dims)

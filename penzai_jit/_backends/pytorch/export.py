@@ -1,7 +1,7 @@
 """`as_torch_module`, apart from the module's class so that torch is loaded on use."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..._base.errors import axis_names, expect, require
 from ..._base.exports import public
@@ -11,13 +11,15 @@ from ..._tree.places import naming_cycles
 if TYPE_CHECKING:
     from .module import JaxModule
 
+_InAxes = Sequence[Sequence[str] | None] | Mapping[int | str, Sequence[str] | None]
+
 
 @public
 @naming_cycles
 def as_torch_module(
     layer: Callable[..., object],
     *,
-    in_axes: Sequence[Any] | Mapping[int | str, Any] | None = None,
+    in_axes: _InAxes | None = None,
     out_axes: Sequence[str] | None = None,
 ) -> "JaxModule":
     """Returns a `torch.nn.Module` that computes what `layer` does, in torch.
@@ -41,15 +43,22 @@ def as_torch_module(
     check_callable(layer, "layer")
     is_listed = in_axes is None or isinstance(in_axes, Iterable)
     expect(is_listed, "in_axes", "axis names, or a list or dict of them", in_axes)
-    if in_axes is None or isinstance(in_axes, Mapping):
-        given = dict(in_axes or {})
-    elif isinstance(in_axes, str) or all(isinstance(x, str) for x in in_axes):
-        given = {0: in_axes}
-    else:
-        given = dict(enumerate(in_axes))
-    inputs = {k: axis_names(v, "in_axes") for k, v in given.items() if v is not None}
+    inputs = {
+        key: axis_names(names, "in_axes")
+        for key, names in _by_argument(in_axes).items()
+        if names is not None
+    }
     outputs = None if out_axes is None else axis_names(out_axes, "out_axes")
     require("torch", "torch")
     from .module import JaxModule
 
     return JaxModule(layer, inputs, outputs)
+
+
+def _by_argument(in_axes: _InAxes | None) -> Mapping[int | str, object]:
+    """What `in_axes` says of each argument, by its position or keyword."""
+    if in_axes is None or isinstance(in_axes, Mapping):
+        return dict(in_axes or {})
+    if isinstance(in_axes, str) or all(isinstance(x, str) for x in in_axes):
+        return {0: in_axes}
+    return dict(enumerate(in_axes))

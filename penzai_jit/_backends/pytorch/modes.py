@@ -1,7 +1,5 @@
 """Switches a layer between training and evaluation, as its own library would."""
 
-from typing import Any
-
 from penzai import pz
 
 from ..._tree import nodes
@@ -10,7 +8,7 @@ from ..._tree.places import Place
 _PENZAI_SWITCHES = {"DisabledDropout": "enable", "StochasticDropout": "disable"}
 
 
-def _flags_of(node: Any) -> dict[str, bool]:
+def _flags_of(node: object) -> dict[str, bool]:
     """The attributes that hold a node's mode, and the value of each in training."""
     cls = type(node)
     if isinstance(node, pz.Struct) and cls.__name__ == "FromTorch":
@@ -25,27 +23,35 @@ def _flags_of(node: Any) -> dict[str, bool]:
 
 def _switch_of(node: object) -> str | None:
     """For Penzai's dropout layers, V1's too, the method that gives the other one."""
-    own = (x.__name__ for x in type(node).__mro__ if x.__module__.startswith("penzai."))
-    return next(filter(None, map(_PENZAI_SWITCHES.get, own)), None)
+    for cls in type(node).__mro__:
+        if cls.__module__.startswith("penzai.") and cls.__name__ in _PENZAI_SWITCHES:
+            return _PENZAI_SWITCHES[cls.__name__]
+    return None
 
 
 def is_training(layer: object) -> bool:
-    """False if it has some part with a mode, and all those are in evaluation mode."""
+    """False if a layer has some part with a mode, and all those are in evaluation."""
     modes = []
-    for node in (place.node for place in Place(layer).walk() if place.parts):
-        modes += [bool(vars(node)[name]) == x for name, x in _flags_of(node).items()]
-        modes += [switch == "disable"] if (switch := _switch_of(node)) else []
+    for place in Place(layer).walk():
+        if not place.parts:
+            continue
+        for name, in_training in _flags_of(place.node).items():
+            modes.append(bool(vars(place.node)[name]) == in_training)
+        if switch := _switch_of(place.node):
+            modes.append(switch == "disable")
     return any(modes) or not modes
 
 
-def in_mode(layer: object, training: bool) -> Any:
+def in_mode(layer: object, *, training: bool) -> object:
     """A copy of a layer in which every part has this mode."""
+    switch = "enable" if training else "disable"
 
-    def switched(place: Place, node: Any) -> object:
-        if _switch_of(node) == ("enable" if training else "disable"):
-            return getattr(node, "enable" if training else "disable")()
-        if place.parts and (flags := _flags_of(node)):
-            vars(node).update({name: x == training for name, x in flags.items()})
+    def switched(place: Place, node: object) -> object:
+        if _switch_of(node) == switch:
+            return getattr(node, switch)()
+        if place.parts:
+            for name, in_training in _flags_of(node).items():
+                vars(node)[name] = in_training == training
         return node
 
     return Place(layer).rebuild(switched, fresh=True)

@@ -15,6 +15,8 @@ InAxes = dict[int | str, AxisNames]
 
 @pz.pytree_dataclass
 class WithoutNames(pz.Struct):
+    """Names the axes of a layer's arguments, and strips the names off its results."""
+
     layer: Callable[..., object]
     in_axes: InAxes = option(dataclasses.MISSING)
     out_axes: AxisNames | None = option(None)
@@ -32,9 +34,9 @@ class WithoutNames(pz.Struct):
         if names is None:
             return x
         if getattr(x, "ndim", None) != len(names):
-            found = f"the shape {x.shape}" if hasattr(x, "shape") else "no shape"
+            actual = f"the shape {x.shape}" if hasattr(x, "shape") else "no shape"
             raise ValueError(
-                f"in_axes gives argument {key} the axes {names}, but it has {found}.\n"
+                f"in_axes gives argument {key} the axes {names}, but it has {actual}.\n"
                 "Pass a tensor with one axis for each name."
             )
         return pz.nx.wrap(x, *names)
@@ -51,4 +53,5 @@ class WithoutNames(pz.Struct):
                 f"The result has the axes {tuple(x.named_shape)}, but out_axes is "
                 f"{order}.\nAdd {', '.join(sorted(map(repr, missing)))} to out_axes."
             )
-        return x.order_as(*(name for name in order if name in x.named_shape)).data_array
+        names = [name for name in order if name in x.named_shape]
+        return x.order_as(*names).data_array

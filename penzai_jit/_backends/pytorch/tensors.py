@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import torch
@@ -64,6 +63,7 @@ def narrowed(x: Tensor, dtype: torch.dtype, path: str) -> Tensor:
 
 
 def as_state(lib: Library, x: Tensor, aval: Aval) -> jax.Array:
+    """A variable's new value as a JAX array, also from under `torch.func`."""
     if not is_under_torch_func(torch):
         return lib.to_jax(x, aval)
     whole = torch.func.debug_unwrap(x)
@@ -85,7 +85,7 @@ class TensorExecutor(AdapterExecutor):
     ) -> None:
         super().__init__(target, weights)
         self._x64 = needs_x64([x.dtype for x in tensors])
-        self._given: dict[int, Tensor] = {}
+        self._tensor_arguments: dict[int, Tensor] = {}  # By their placeholders' ids.
 
     def settings(self) -> contextlib.AbstractContextManager[object]:
         return jax.enable_x64(self._x64)
@@ -94,21 +94,22 @@ class TensorExecutor(AdapterExecutor):
         """The arguments with a placeholder for each tensor, which is kept for `run`."""
         lib = self.target.library
 
-        def replace(at: Place, x: object) -> object:
+        def replace(place: Place, x: object) -> object:
             if not isinstance(x, Tensor):
                 return x
-            path = ("args" if at.route[0] == 0 else "kwargs") + at.path[3:]
-            made = placeholder(x.shape, x.dtype, path)
-            tensor = narrowed(x.to(lib.device), TORCH_DTYPES[made.dtype], path)
-            self._given[id(made)] = lib.stored(tensor.resolve_conj(), made.dtype)
-            return made
+            path = ("args" if place.route[0] == 0 else "kwargs") + place.path[3:]
+            abstract = placeholder(x.shape, x.dtype, path)
+            tensor = narrowed(x.to(lib.device), TORCH_DTYPES[abstract.dtype], path)
+            stored = lib.stored(tensor.resolve_conj(), abstract.dtype)
+            self._tensor_arguments[id(abstract)] = stored
+            return abstract
 
         with self.settings():
             return Place((args, kwargs)).rebuild(replace)
 
     def _stored(self, argument: jax.Array) -> Tensor:
-        found = self._given.get(id(argument))
-        return super()._stored(argument) if found is None else found
+        tensor = self._tensor_arguments.get(id(argument))
+        return super()._stored(argument) if tensor is None else tensor
 
     def run(self, trace: Trace, call: Call) -> Arrays:
         if any(position >= len(call.body.objects) for position in trace.results.edited):
@@ -127,12 +128,14 @@ class TensorExecutor(AdapterExecutor):
         lib = self.target.library
         computation = computation_of(trace, self.target)
         outputs = autograd.run(computation, inputs)
-        weights = set(map(id, inputs)).difference(map(id, self._given.values()))
+        arguments = self._tensor_arguments.values()
+        weights = set(map(id, inputs)).difference(map(id, arguments))
         pairs = list(zip(outputs, avals_of(trace.graph.outvars), strict=True))
         count = trace.results.written_count
         # State stays JAX's, so that the model goes on working outside torch.
-        state: list[Any] = [as_state(lib, x, aval) for x, aval in pairs[:count]]
-        return state + [
+        state = [as_state(lib, x, aval) for x, aval in pairs[:count]]
+        results: list[Tensor] = [
             lib.exposed(x.clone() if id(x) in weights else x, aval.dtype)
             for x, aval in pairs[count:]
         ]
+        return state + results

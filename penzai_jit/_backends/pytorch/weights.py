@@ -3,7 +3,7 @@
 import itertools
 import operator
 import re
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -28,6 +28,8 @@ _ROLES: dict[str, Role] = {
 
 
 class Weight(NamedTuple):
+    """One array of a layer, with its name and role in a module."""
+
     name: str
     role: Role
     array: jax.Array | np.ndarray
@@ -38,7 +40,7 @@ def take_weights(layer: object) -> tuple[object, list[Weight]]:
     weights: list[Weight] = []
     tied: dict[tuple[str, int], Slot] = {}
 
-    def take(place: Place, node: Any) -> object:
+    def take(place: Place, node: jax.Array | np.ndarray) -> object:
         if not is_array(node):
             return node
         name, role = _name_and_role(place)
@@ -48,7 +50,8 @@ def take_weights(layer: object) -> tuple[object, list[Weight]]:
             weights.append(Weight(name, role if is_float else "buffer", node))
         return tied[name, id(node)]
 
-    return Place(layer, split=split_with_values).rebuild(take, fresh=True), weights
+    template = Place(layer, split=split_with_values).rebuild(take, fresh=True)
+    return template, weights
 
 
 def _name_and_role(leaf: Place) -> tuple[str, Role]:
@@ -58,9 +61,12 @@ def _name_and_role(leaf: Place) -> tuple[str, Role]:
     is_labelled = False
     for above, place in itertools.pairwise(leaf.lineage()):
         node = above.node
-        if not is_labelled and (own_role := _penzai_role(node)):
+        penzai_role = None if is_labelled else _penzai_role(node)
+        if penzai_role:
             label = node.label if hasattr(node, "label") else node.name
-            words, role, is_labelled = [str(label)], own_role, True
+            words = [str(label)]
+            role = penzai_role
+            is_labelled = True
             continue
         if not is_labelled and nodes.is_module_type(type(node)):
             # Equinox trains every float array. Penzai marks what it trains.

@@ -5,15 +5,17 @@ import numpy as np
 from jax import Array, lax
 
 from ..._interop.libraries.base import is_narrow_float
-from ..table import Op, Recipe, Rewrite, View, native, rewrite, rule
+from ..table import Implementation, Op, Rewrite, View, native, rewrite, rule
 from .common import as_signed, as_unsigned, bits_of, category
 
 _E4M3_LIMIT = 464  # Half a step above the largest number.
 
 
 @rule("convert_element_type")
-def _convert(op: Op) -> Recipe:
-    lib, old, new = op.lib, op.dtype, op.out.dtype
+def _convert(op: Op) -> Implementation:
+    lib = op.lib
+    old = op.dtype
+    new = op.out.dtype
     stored = lib.dtype(new)
     if old == new:
         return View()
@@ -27,28 +29,35 @@ def _convert(op: Op) -> Recipe:
         return Rewrite(lambda x: _without_saturating(op, x))
     if category(old) == "f" and category(new) in "iu":
         return Rewrite(lambda x: _saturated(op, x))
-    if lib.lacks(old) and not (category(new) in "iu" and new.itemsize <= old.itemsize):
+    keeps_low_bits = category(new) in "iu" and new.itemsize <= old.itemsize
+    if lib.lacks(old) and not keeps_low_bits:
         return Rewrite(lambda x: _from_unsigned(x, new))
     return lambda x: lib.cast(x, stored)
 
 
 def _without_saturating(op: Op, x: Array) -> Array:
     """What rounds past the largest number is NaN in XLA, and that number in torch."""
-    lib, x = op.lib, x.astype(np.float32)
-    x, stored = jnp.where(abs(x) > _E4M3_LIMIT, np.nan, x), lib.dtype(op.out.dtype)
+    lib = op.lib
+    stored = lib.dtype(op.out.dtype)
+    x = x.astype(np.float32)
+    x = jnp.where(abs(x) > _E4M3_LIMIT, np.nan, x)
     return native(lambda x: lib.cast(x, stored), x.shape, op.out.dtype, x)
 
 
 def _saturated(op: Op, x: Array) -> Array:
     """XLA clamps a float to the integers' range and turns NaN into 0."""
-    lib, new = op.lib, op.out.dtype
-    info, int64 = np.iinfo(new), lib.dtype(np.dtype(np.int64))
-    too_high, too_low = x >= float(info.max + 1), x <= float(info.min)
+    lib = op.lib
+    new = op.out.dtype
+    info = np.iinfo(new)
+    int64 = lib.dtype(np.dtype(np.int64))
+    too_high = x >= float(info.max + 1)
+    too_low = x <= float(info.min)
     safe = jnp.where(too_high | too_low | (x != x), 0, x)
     if new == np.uint64:
         safe = jnp.where(safe >= 2.0**63, safe - 2.0**64, safe)
     whole = native(lambda x: lib.cast(x, int64), x.shape, np.int64, safe).astype(new)
-    low, high = np.array(info.min, new), np.array(info.max, new)
+    low = np.array(info.min, new)
+    high = np.array(info.max, new)
     return jnp.where(too_high, high, jnp.where(too_low, low, whole))
 
 
@@ -62,8 +71,9 @@ def _from_unsigned(x: Array, new: np.dtype) -> Array:
 
 
 @rule("bitcast_convert_type random_wrap random_unwrap")
-def _bitcast(op: Op) -> Recipe:
-    lib, shape = op.lib, op.out.shape
+def _bitcast(op: Op) -> Implementation:
+    lib = op.lib
+    shape = op.out.shape
     stored = lib.dtype(op.out.dtype)
     if stored == lib.dtype(op.dtype):
         return View()

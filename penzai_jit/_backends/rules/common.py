@@ -46,7 +46,8 @@ def ordered(x: Array) -> Array:
 
 def in_signed_order(op: Op, *operands: Array) -> Array:
     """An operation that only compares and picks, for unsigned or boolean operands."""
-    result = op.bind(*(ordered(x) if x.dtype == op.dtype else x for x in operands))
+    signed = [ordered(x) if x.dtype == op.dtype else x for x in operands]
+    result = op.bind(*signed)
     if op.dtype == np.bool_:
         return result.astype(op.out.dtype)
     if op.out.dtype != op.dtype:
@@ -54,11 +55,12 @@ def in_signed_order(op: Op, *operands: Array) -> Array:
     return lax.bitcast_convert_type(result ^ np.iinfo(result.dtype).min, op.dtype)
 
 
-def extreme(dtype: np.dtype, largest: bool) -> np.ndarray:
+def extreme(dtype: np.dtype, *, largest: bool) -> np.ndarray:
     if category(dtype) in "iu":
         return np.array(np.iinfo(dtype).max if largest else np.iinfo(dtype).min, dtype)
-    infinity = np.inf if largest else -np.inf
-    return np.array(largest if dtype == np.bool_ else infinity, dtype)
+    if dtype == np.bool_:
+        return np.array(largest, dtype)
+    return np.array(np.inf if largest else -np.inf, dtype)
 
 
 def over_axes(function: Callable[..., T], rank: int) -> Callable[..., T]:

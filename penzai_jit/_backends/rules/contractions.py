@@ -26,7 +26,8 @@ _MAX_EXACT_TERMS = 1 << 21
 
 def working_dtype(op: Op) -> np.dtype:
     """The dtype in which a product's terms are multiplied and summed."""
-    out, dtypes = op.out.dtype, {aval.dtype for aval in op.ins[:2]}
+    out = op.out.dtype
+    dtypes = {aval.dtype for aval in op.ins[:2]}
     if out == np.bool_:
         return np.dtype(np.float32)
     if is_narrow_float(out) and (op.lib.widens(out) or dtypes != {out}):
@@ -36,12 +37,13 @@ def working_dtype(op: Op) -> np.dtype:
 
 def at_precision(op: Op, product: _Product, kind: ProductKind) -> _Product:
     """Keeps all of float32 if `precision` asks for that and the library would not."""
-    lib, dtype = op.lib, working_dtype(op)
-    if dtype not in (np.float32, np.complex64) or not precision.is_full(
-        op["precision"]
-    ):
+    lib = op.lib
+    dtype = working_dtype(op)
+    is_single = dtype in (np.float32, np.complex64)
+    if not (is_single and precision.is_full(op["precision"])):
         return product
-    narrow, wide = lib.dtype(dtype), lib.dtype(np.promote_types(dtype, np.float64))
+    narrow = lib.dtype(dtype)
+    wide = lib.dtype(np.promote_types(dtype, np.float64))
 
     def exact(a: Stored, b: Stored) -> Stored:
         if not lib.rounds(kind):  # That is a global setting, which is the user's.
@@ -66,7 +68,8 @@ def _integer_matmul(a: Array, b: Array) -> Array:
     def digit(x: Array, place: int) -> Array:
         return ((x.astype(np.int64) >> 16 * place) & 0xFFFF).astype(np.float64)
 
-    terms, count = [], (a.dtype.itemsize + 1) // 2
+    terms = []
+    count = (a.dtype.itemsize + 1) // 2
     for start in range(0, a.shape[-1], _MAX_EXACT_TERMS):
         span = slice(start, start + _MAX_EXACT_TERMS)
         for i in range(count):
@@ -94,14 +97,17 @@ def _dot_general(op: Op, a: Array, b: Array) -> Array:
     That operand is most likely a weight, and is then passed to matmul without a copy.
     """
     contracting, batching = op["dimension_numbers"]
-    big = int(op.ins[1].size >= op.ins[0].size)
-    layout = op.layouts[big]
+    # Each of these pairs has an item for `a` and one for `b`, which are sides 0 and 1.
+    larger_side = int(op.ins[1].size >= op.ins[0].size)
+    layout = op.layouts[larger_side]
 
-    def paired(axes: tuple[Axes, Axes]) -> list[list[int]]:
-        pairs = sorted(zip(*axes, strict=True), key=lambda p: layout.index(p[big]))
+    def in_memory_order(axes: tuple[Axes, Axes]) -> list[list[int]]:
+        pairs = list(zip(*axes, strict=True))
+        pairs.sort(key=lambda pair: layout.index(pair[larger_side]))
         return [[pair[side] for pair in pairs] for side in (0, 1)]
 
-    summed, batch = paired(contracting), paired(batching)
+    summed = in_memory_order(contracting)
+    batch = in_memory_order(batching)
     free = [
         [axis for axis in op.layouts[side] if axis not in summed[side] + batch[side]]
         for side in (0, 1)
@@ -110,16 +116,23 @@ def _dot_general(op: Op, a: Array, b: Array) -> Array:
         return jnp.zeros(op.out.shape, op.out.dtype)
     if rounded := precision.operand_types(op["precision"]):
         a, b = map(_rounded, (a, b), rounded)
-    a, b = (lax.convert_element_type(x, working_dtype(op)) for x in (a, b))
-    left = _grouped(a, *batch[:1] * bool(batch[0]), free[0], summed[0])
-    right = _grouped(b, *batch[1:] * bool(batch[1]), summed[1], free[1])
-    # The result's axes, each as its operand and its axis there.
-    made = [(0, axis) for axis in batch[0] + free[0]] + [(1, i) for i in free[1]]
+    dtype = working_dtype(op)
+    a = lax.convert_element_type(a, dtype)
+    b = lax.convert_element_type(b, dtype)
+    if batch[0]:
+        left = _grouped(a, batch[0], free[0], summed[0])
+        right = _grouped(b, batch[1], summed[1], free[1])
+    else:
+        left = _grouped(a, free[0], summed[0])
+        right = _grouped(b, summed[1], free[1])
+    # The result's axes, each as its side and its axis there.
+    actual = [(0, axis) for axis in batch[0] + free[0]]
+    actual += [(1, axis) for axis in free[1]]
     wanted = [(0, axis) for axis in [*batching[0], *sorted(free[0])]]
     wanted += [(1, axis) for axis in sorted(free[1])]
-    shape = [(a, b)[side].shape[axis] for side, axis in made]
+    shape = [(a, b)[side].shape[axis] for side, axis in actual]
     product = lax.reshape(_matmul(op, left, right), shape)
-    product = lax.transpose(product, inverse([wanted.index(i) for i in made]))
+    product = lax.transpose(product, inverse([wanted.index(axis) for axis in actual]))
     return lax.convert_element_type(product, op.out.dtype)
 
 
@@ -131,12 +144,21 @@ def _ragged_dot(op: Op, a: Array, b: Array, sizes: Array) -> Array:
     (ragged,) = numbers.lhs_ragged_dimensions
     if batch[0] or op.ins[2].ndim != 1 or op.get("group_offset") is not None:
         raise UnsupportedError("with batch axes or an offset")
-    ends, shape = jnp.cumsum(sizes), (len(sizes), *a.shape)
+    ends = jnp.cumsum(sizes)
+    shape = (len(sizes), *a.shape)
     position = lax.broadcasted_iota(ends.dtype, shape, 1 + ragged)
-    end, size = (lax.broadcast_in_dim(x, shape, [0]) for x in (ends, sizes))
+    end = lax.broadcast_in_dim(ends, shape, [0])
+    size = lax.broadcast_in_dim(sizes, shape, [0])
     spread = jnp.where((position >= end - size) & (position < end), a, 0)
-    summed = [1 + axis for axis in left], list(right)
+    left_summed = [1 + axis for axis in left]
+    right_summed = list(right)
     if ragged not in left:
-        summed = [0, *summed[0]], [*numbers.rhs_group_dimensions, *right]
-    numbers = summed, ((), ())
-    return lax.dot_general(spread, b, numbers, op["precision"], op.out.dtype)
+        left_summed = [0, *left_summed]
+        right_summed = [*numbers.rhs_group_dimensions, *right]
+    return lax.dot_general(
+        spread,
+        b,
+        dimension_numbers=((left_summed, right_summed), ((), ())),
+        precision=op["precision"],
+        preferred_element_type=op.out.dtype,
+    )

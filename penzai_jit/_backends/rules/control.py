@@ -8,13 +8,13 @@ import numpy as np
 from ..._base.internals import expansion_of, scan_counts
 from ..._graph.graph import STAGED_CALL
 from ..._interop.libraries.base import Stored, StoredArrays, UnsupportedError
-from ..table import Inline, Op, Recipe, Rewrite, rewrite, rule
+from ..table import Implementation, Inline, Op, Rewrite, rewrite, rule
 from . import linspace
 
 
 @rule("jit closed_call eval_jaxpr remat2 composite")
 @rule("custom_jvp_call custom_vjp_call custom_vmap_call")
-def _call(op: Op) -> Recipe:
+def _call(op: Op) -> Implementation:
     """Derivatives are taken before a graph is lowered, so their rules can go."""
     if linspace.is_call(op):
         return Rewrite(functools.partial(linspace.points, op.out))
@@ -22,7 +22,7 @@ def _call(op: Op) -> Recipe:
 
 
 @rule("maybe_set vprim linear_solve")
-def _defined_in_jax(op: Op) -> Recipe:
+def _defined_in_jax(op: Op) -> Implementation:
     """Equinox's and Lineax's, which XLA also runs by tracing their implementation."""
     return Inline(op.traced(functools.partial(op.eqn.primitive.impl, **op.eqn.params)))
 
@@ -32,11 +32,14 @@ rule("remat_opt")(lambda op: Inline(op["fwd_jaxpr"]))
 
 
 @rule("custom_linear_solve")
-def _linear_solve(op: Op) -> Recipe:
-    counts, solve = op["const_lengths"], op["jaxprs"].solve
-    start, stop = counts.matvec + counts.vecmat, sum(counts)
-    own = [*range(start, start + counts.solve), *range(stop, len(op.ins))]
-    return Inline(solve, own)
+def _linear_solve(op: Op) -> Implementation:
+    counts = op["const_lengths"]
+    solve = op["jaxprs"].solve
+    start = counts.matvec + counts.vecmat
+    stop = sum(counts)
+    solve_consts = range(start, start + counts.solve)
+    right_sides = range(stop, len(op.ins))
+    return Inline(solve, operands=[*solve_consts, *right_sides])
 
 
 rule("call_hi_primitive")(lambda op: Rewrite(expansion_of(op.eqn), keeps_keys=True))
@@ -58,7 +61,7 @@ rewrite("platform_index")(lambda op: np.int32(_generic_branch(op["platforms"])))
 
 
 @rule("cond")
-def _cond(op: Op) -> Recipe:
+def _cond(op: Op) -> Implementation:
     if platforms := op.get("branches_platforms"):
         branch = op["branches"][_generic_branch(platforms)]
         return Inline(branch, range(1, len(op.ins)))
@@ -72,37 +75,43 @@ def _cond(op: Op) -> Recipe:
 
 
 @rule("while")
-def _while(op: Op) -> Recipe:
-    test, body = op.lower(op["cond_jaxpr"]), op.lower(op["body_jaxpr"])
-    first = op["cond_nconsts"]
-    second = first + op["body_nconsts"]
+def _while(op: Op) -> Implementation:
+    test = op.lower(op["cond_jaxpr"])
+    body = op.lower(op["body_jaxpr"])
+    body_start = op["cond_nconsts"]
+    carry_start = body_start + op["body_nconsts"]
     # Under `vmap` each element has its own test, and stops when that fails.
-    batch, where = op["cond_jaxpr"].out_avals[0].shape, op.lib.xp.where
+    batch = op["cond_jaxpr"].out_avals[0].shape
+    where = op.lib.xp.where
     shapes = [batch + (1,) * (aval.ndim - len(batch)) for aval in op.outs]
 
     def loop(*operands: Stored) -> StoredArrays:
-        carry: StoredArrays = operands[second:]
-        while (running := test(*operands[:first], *carry)[0]).any():
-            new = body(*operands[first:second], *carry)
+        carry: StoredArrays = operands[carry_start:]
+        while True:
+            running = test(*operands[:body_start], *carry)[0]
+            if not running.any():
+                return carry
+            new = body(*operands[body_start:carry_start], *carry)
             if batch:
                 triples = zip(shapes, new, carry, strict=True)
                 new = [where(running.reshape(s), x, old) for s, x, old in triples]
             carry = new
-        return carry
 
     return loop
 
 
 @rule("scan")
-def _scan(op: Op) -> Recipe:
-    lib, body = op.lib, op.lower(op["jaxpr"])
+def _scan(op: Op) -> Implementation:
+    lib = op.lib
+    body = op.lower(op["jaxpr"])
     fixed, carried = scan_counts(op.eqn)
     direction = -1 if op["reverse"] else 1
     steps = range(op["length"])[::direction]
     stacked = [(aval.shape, lib.dtype(aval.dtype)) for aval in op.outs[carried:]]
 
     def scan(*operands: Stored) -> StoredArrays:
-        carry, rows = list(operands[fixed : fixed + carried]), []
+        carry = list(operands[fixed : fixed + carried])
+        rows = []
         for step in steps:
             items = [x[step] for x in operands[fixed + carried :]]
             results = body(*operands[:fixed], *carry, *items)

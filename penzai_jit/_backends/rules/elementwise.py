@@ -7,22 +7,33 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..table import Op, Recipe, Rewrite, View, formula, native, rewrite, rule
+from ..table import Implementation, Op, Rewrite, View, formula, native, rewrite, rule
 from . import integers
 from .common import category, in_signed_order, ordered
 
 _ANGLES = ["sin", "cos", "tan", "sinh", "cosh", "tanh"]
 _SAME = ["exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "floor", "ceil"]
-_FUNCTIONS = {name: name for name in _ANGLES + _SAME}
-_FUNCTIONS |= {f"a{name}": f"arc{name}" for name in _ANGLES}
-_FUNCTIONS |= {"add": "add", "add_any": "add", "sub": "subtract", "neg": "negative"}
-_FUNCTIONS["is_finite"] = "isfinite"
-_COMPARISONS = {"lt": "less", "le": "less_equal", "gt": "greater"}
-_COMPARISONS |= {"ge": "greater_equal", "max": "maximum", "min": "minimum"}
+_FUNCTIONS = {
+    **{name: name for name in _ANGLES + _SAME},
+    **{f"a{name}": f"arc{name}" for name in _ANGLES},
+    "add": "add",
+    "add_any": "add",
+    "sub": "subtract",
+    "neg": "negative",
+    "is_finite": "isfinite",
+}
+_COMPARISONS = {
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+    "max": "maximum",
+    "min": "minimum",
+}
 
 
 @rule(" ".join(_FUNCTIONS), widen="if needed")
-def _function(op: Op) -> Recipe:
+def _function(op: Op) -> Implementation:
     if op.name in ("add", "sub") and category(op.dtype) == "c":
         # torch multiplies the second operand by one, which turns infinities into NaN.
         return Rewrite(
@@ -32,7 +43,7 @@ def _function(op: Op) -> Recipe:
 
 
 @rule("mul")
-def _mul(op: Op) -> Recipe:
+def _mul(op: Op) -> Implementation:
     dtype = op.out.dtype
     if op.lib.widens(dtype) or any(aval.dtype != dtype for aval in op.ins):
         wide = np.float32 if op.lib.widens(dtype) else dtype
@@ -41,7 +52,7 @@ def _mul(op: Op) -> Recipe:
 
 
 @rule("div rem", widen="if needed")
-def _divide(op: Op) -> Recipe:
+def _divide(op: Op) -> Implementation:
     if category(op.dtype) in "iu":
         return integers.divide(op)
     if op.name == "div":
@@ -50,12 +61,12 @@ def _divide(op: Op) -> Recipe:
 
 
 @rule("eq ne", widen="if needed")
-def _equality(op: Op) -> Recipe:
+def _equality(op: Op) -> Implementation:
     return (lambda x, y: x == y) if op.name == "eq" else op.lib.xp.not_equal
 
 
 @rule(" ".join(_COMPARISONS), widen="if needed")
-def _compare(op: Op) -> Recipe:
+def _compare(op: Op) -> Implementation:
     def of_complex(x: Array, y: Array) -> Array:
         test = lax.gt if op.name == "max" else lax.lt
         wins = jnp.where(x.real == y.real, test(x.imag, y.imag), test(x.real, y.real))
@@ -75,7 +86,7 @@ formula("clamp", lambda low, x, high: lax.min(lax.max(low, x), high))
 
 
 @rule("abs", widen="if needed")
-def _abs(op: Op) -> Recipe:
+def _abs(op: Op) -> Implementation:
     return View() if category(op.dtype) == "u" else op.lib.xp.abs
 
 
@@ -90,7 +101,7 @@ def _sign(op: Op, x: Array) -> Array:
 
 
 @rule("round", widen="if needed")
-def _round(op: Op) -> Recipe:
+def _round(op: Op) -> Implementation:
     def away_from_zero(x: Array) -> Array:
         whole = native(op.lib.xp.trunc, x.shape, x.dtype, x)
         return jnp.where(abs(x - whole) >= 0.5, whole + lax.sign(x), whole)
@@ -101,21 +112,21 @@ def _round(op: Op) -> Recipe:
 
 
 @rule("atan2", widen="if needed")
-def _atan2(op: Op) -> Recipe:
+def _atan2(op: Op) -> Implementation:
     if category(op.dtype) == "c":
         return Rewrite(lambda y, x: -1j * lax.log((x + 1j * y) / lax.sqrt(x**2 + y**2)))
     return op.lib.xp.arctan2
 
 
 @rule("pow", widen="if needed")
-def _pow(op: Op) -> Recipe:
+def _pow(op: Op) -> Implementation:
     if op.ins[1].dtype != op.dtype:
         return Rewrite(lambda x, y: lax.pow(x, y.astype(x.dtype)))
     return lambda x, y: x**y
 
 
 @rule("integer_pow", widen="if needed")
-def _integer_pow(op: Op) -> Recipe:
+def _integer_pow(op: Op) -> Implementation:
     def power(x: Array, exponent: int) -> Array:
         if exponent < 2:
             return x if exponent else jnp.ones_like(x)
@@ -127,19 +138,19 @@ def _integer_pow(op: Op) -> Recipe:
 
 
 @rule("rsqrt", widen="if needed")
-def _rsqrt(op: Op) -> Recipe:
+def _rsqrt(op: Op) -> Implementation:
     sqrt = op.lib.xp.sqrt
     return op.lib.shortcut("rsqrt") or (lambda x: 1 / sqrt(x))
 
 
 @rule("logistic", widen="if needed")
-def _logistic(op: Op) -> Recipe:
+def _logistic(op: Op) -> Implementation:
     exp = op.lib.xp.exp
     return op.lib.shortcut("logistic") or (lambda x: 1 / (1 + exp(-x)))
 
 
 @rule("cbrt", widen="always")
-def _cbrt(op: Op) -> Recipe:
+def _cbrt(op: Op) -> Implementation:
     def cbrt(x: Array) -> Array:
         root = lax.sign(x) * abs(x) ** (1 / 3)
         # One Newton step makes up for a third not being a float.
@@ -157,14 +168,14 @@ rule("complex")(lambda op: op.lib.complex)
 
 
 @rule("conj")
-def _conj(op: Op) -> Recipe:
+def _conj(op: Op) -> Implementation:
     if category(op.dtype) != "c":
         return Rewrite(lambda x: x.astype(op.out.dtype))
     return op.lib.shortcut("conj") or op.lib.xp.conj
 
 
 @rule("select_n select_if_vmap")
-def _select(op: Op) -> Recipe:
+def _select(op: Op) -> Implementation:
     def choose(which: Array, *cases: Array) -> Array:
         result = cases[-1]
         for index in reversed(range(len(cases) - 1)):

@@ -11,20 +11,23 @@ from ..._graph.graph import HOST_CALL
 from ..._graph.overflow import OVERFLOW_CHECK, check_now
 from ..._interop import libraries
 from ..._interop.libraries.base import Stored
-from ..table import CALLBACKS, Op, Recipe, rule
+from ..table import CALLBACKS, Implementation, Op, rule
 from ..user_rules import checked
 
 
 @rule(CALLBACKS)
-def _callback(op: Op) -> Recipe:
+def _callback(op: Op) -> Implementation:
     """As under XLA, a callback is given JAX arrays."""
-    lib, ins, outs, numpy = op.lib, op.ins, op.outs, libraries.get("numpy")
+    lib = op.lib
+    ins = op.ins
+    outs = op.outs
+    numpy = libraries.get("numpy")
     callback: Callable[..., Arrays] = op.get("callback") or op.bind
     who = f"The function given to {op.name}"
 
     def call(*arrays: Stored) -> list[Stored]:
         with jax.core.eval_context():
-            results = callback(*map(lib.to_jax, arrays, ins)) if arrays else callback()
+            results = callback(*map(lib.to_jax, arrays, ins))
         if not outs:
             return []
         arrays = tuple(np.array(x, jax.dtypes.result_type(x)) for x in results)
@@ -37,7 +40,7 @@ def _callback(op: Op) -> Recipe:
 
 
 @rule(OVERFLOW_CHECK)
-def _overflow_check(op: Op) -> Recipe:
+def _overflow_check(op: Op) -> Implementation:
     lib = op.lib
     check = lib.opaque(functools.partial(check_now, message=op["message"]), op.name)
     if lib.name != "torch":
@@ -55,19 +58,22 @@ def _overflow_check(op: Op) -> Recipe:
 
 
 @rule(HOST_CALL)
-def _host_call(op: Op) -> Recipe:
+def _host_call(op: Op) -> Implementation:
     """An adapter or a foreign layer. Its own library's arrays reach it as they are."""
-    lib, ins, outs, call = op.lib, op.ins, op.outs, op["call"]
+    lib = op.lib
+    ins = op.ins
+    outs = op.outs
+    call = op["call"]
     theirs = lib if call.follows(lib) else call.library
     function = call.function(theirs)
     if theirs is lib:
         return function if call.graph else lib.opaque(function, call.title)
 
     def across(*arrays: Stored) -> list[Stored]:
-        given = zip(arrays, ins, strict=True)
+        operands = zip(arrays, ins, strict=True)
         with theirs.running():
-            results = function(*(theirs.adopt(x, lib, a.dtype) for x, a in given))
-        made = zip(results, outs, strict=True)
-        return [lib.adopt(x, theirs, aval.dtype) for x, aval in made]
+            results = function(*(theirs.adopt(x, lib, a.dtype) for x, a in operands))
+        pairs = zip(results, outs, strict=True)
+        return [lib.adopt(x, theirs, aval.dtype) for x, aval in pairs]
 
     return lib.opaque(across, call.title)

@@ -13,7 +13,7 @@ from ..._base.aliases import Arrays, Axes, Ints
 from ..._graph.graph import Graph
 from ..._interop.libraries.base import Library, Stored, UnsupportedError
 from ..._tree.flatten import is_key
-from ..table import Op, Recipe, Rewrite, View, native, rewrite, rule
+from ..table import Implementation, Op, Rewrite, View, native, rewrite, rule
 from .common import category, elementwise, in_signed_order, inverse, others
 
 _Starts = dict[int, Array]
@@ -36,8 +36,9 @@ class _Windows:
 
     Attributes:
         axes: The axes that need indexing, because a window does not span them.
-        order: Those, then the rest.
+        order: Those axes, then the rest.
         grid: The number of windows, and their sizes along `axes`.
+        rest: The sizes of the other axes.
         indices: For each of `axes` an array that broadcasts to `grid`. Windows that
             would stick out are moved inside.
         fits: For each window, whether it was inside already.
@@ -66,18 +67,23 @@ class _Windows:
         """The windows, along a new first axis."""
         if not self.axes:
             return jnp.broadcast_to(x, (self.grid[0], *x.shape))
-        shape, x = self.grid + self.rest, x.transpose(self.order)
-        found = native(lambda x, *index: x[index], shape, x.dtype, x, *self.indices)
-        return found.transpose(0, *(1 + i for i in inverse(self.order)))
+        x = x.transpose(self.order)
+        shape = self.grid + self.rest
+        windows = native(lambda x, *index: x[index], shape, x.dtype, x, *self.indices)
+        return windows.transpose(0, *(1 + i for i in inverse(self.order)))
 
     def arranged(self, windows: Array) -> Array:
+        """Windows along a first axis, with their other axes in `order`."""
         return windows.transpose(0, *(1 + axis for axis in self.order))
 
 
 def _starts(indices: Array, axes: Ints, batching: tuple[Axes, Axes]) -> _Starts:
     """The starts that the indices of a gather or scatter give, by operand axis."""
-    batch, indices, pairs = indices.shape[:-1], _index(indices), enumerate(axes)
-    starts = {axis: lax.index_in_dim(indices, i, -1).ravel() for i, axis in pairs}
+    batch = indices.shape[:-1]
+    indices = _index(indices)
+    starts = {
+        axis: lax.index_in_dim(indices, i, -1).ravel() for i, axis in enumerate(axes)
+    }
     for axis, source in zip(*batching, strict=True):
         starts[axis] = lax.broadcasted_iota(np.int64, batch, source).reshape(-1)
     return starts
@@ -95,7 +101,8 @@ def _set(lib: Library, x: Array, indices: Arrays, updates: Array) -> Array:
 @rewrite("dynamic_slice")
 def _dynamic_slice(op: Op, x: Array, *starts: Array) -> Array:
     def take(x: Array, axis: int, index: Array) -> Array:
-        shape, lib = (*x.shape[:axis], len(index), *x.shape[axis + 1 :]), op.lib
+        shape = (*x.shape[:axis], len(index), *x.shape[axis + 1 :])
+        lib = op.lib
         return native(lambda x, i: lib.take(x, i, axis), shape, x.dtype, x, index)
 
     for axis, size in enumerate(op.out.shape):
@@ -106,7 +113,7 @@ def _dynamic_slice(op: Op, x: Array, *starts: Array) -> Array:
 
 
 @rule("dynamic_update_slice")
-def _dynamic_update_slice(op: Op) -> Recipe:
+def _dynamic_update_slice(op: Op) -> Implementation:
     def update_slice(x: Array, update: Array, *starts: Array) -> Array:
         if update.shape == x.shape:
             return update
@@ -121,25 +128,29 @@ def _dynamic_update_slice(op: Op) -> Recipe:
 
 @rewrite("gather")
 def _gather(op: Op, x: Array, indices: Array) -> Array:
-    numbers, sizes = op["dimension_numbers"], op["slice_sizes"]
+    numbers = op["dimension_numbers"]
+    sizes = op["slice_sizes"]
     batching = numbers.operand_batching_dims, numbers.start_indices_batching_dims
     batch = indices.shape[:-1]
     starts = _starts(indices, numbers.start_index_map, batching)
     where = _Windows(x.shape, sizes, starts, math.prod(batch))
-    found = where.read(x)
+    gathered = where.read(x)
     if op["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
         fill = np.asarray(-1 if is_key(op.dtype) else op["fill_value"])
         fits = where.fits.reshape(-1, *[1] * x.ndim)
-        found = jnp.where(fits, found, fill.astype(x.dtype))
+        gathered = jnp.where(fits, gathered, fill.astype(x.dtype))
     kept = others(x.ndim, numbers.collapsed_slice_dims, batching[0])
-    found = found.reshape(*batch, *(sizes[axis] for axis in kept))
+    gathered = gathered.reshape(*batch, *(sizes[axis] for axis in kept))
     offsets = numbers.offset_dims
-    return found.transpose(inverse([*others(found.ndim, offsets), *offsets]))
+    return gathered.transpose(inverse([*others(gathered.ndim, offsets), *offsets]))
 
 
-def _scattered(op: Op, how: str, x: Array, indices: Array, updates: Array) -> Array:
+def _scattered(
+    op: Op, operation: str, x: Array, indices: Array, updates: Array
+) -> Array:
     """Works on `x` as a matrix, with a row for each place that a window can start."""
-    lib, numbers = op.lib, op["dimension_numbers"]
+    lib = op.lib
+    numbers = op["dimension_numbers"]
     batching = numbers.operand_batching_dims, numbers.scatter_indices_batching_dims
     window = numbers.update_window_dims
     spanned = others(x.ndim, numbers.inserted_window_dims, batching[0])
@@ -152,7 +163,8 @@ def _scattered(op: Op, how: str, x: Array, indices: Array, updates: Array) -> Ar
     rows = jnp.zeros(where.grid, np.int64)
     for axis, index in zip(where.axes, where.indices, strict=True):
         rows = rows * x.shape[axis] + index
-    x, width = x.transpose(where.order), math.prod(where.rest)
+    x = x.transpose(where.order)
+    width = math.prod(where.rest)
     matrix = x.reshape(-1, width)
     height = len(matrix)
     if op["mode"] != lax.GatherScatterMode.CLIP:  # A spare row takes what is dropped.
@@ -162,10 +174,10 @@ def _scattered(op: Op, how: str, x: Array, indices: Array, updates: Array) -> Ar
     updates = where.arranged(updates.reshape(count, *sizes)).reshape(-1, width)
 
     def combine(matrix: Stored, rows: Stored, updates: Stored) -> Stored:
-        return lib.combine_rows(matrix, rows, updates, how)
+        return lib.combine_rows(matrix, rows, updates, operation)
 
     rows = rows.reshape(-1)
-    if how == "set":
+    if operation == "set":
         matrix = _set(lib, matrix, [rows], updates)
     else:
         matrix = native(combine, matrix.shape, x.dtype, matrix, rows, updates)
@@ -173,15 +185,17 @@ def _scattered(op: Op, how: str, x: Array, indices: Array, updates: Array) -> Ar
 
 
 @rule("scatter")
-def _scatter(op: Op) -> Recipe:
+def _scatter(op: Op) -> Implementation:
     def apply(x: Array, indices: Array, updates: Array) -> Array:
         """`x.at[...].apply(f)`, which applies `f` once for each time a place is hit."""
         ones = jnp.ones(updates.shape, np.int64)
         hits = _scattered(op, "add", jnp.zeros(x.shape, np.int64), indices, ones)
         function = elementwise(jaxpr, op["update_consts"], x.ndim)
-        return lax.fori_loop(
-            0, hits.max(), lambda i, x: jnp.where(i < hits, function(x, x)[0], x), x
-        )
+
+        def apply_once(i: Array, x: Array) -> Array:
+            return jnp.where(i < hits, function(x, x)[0], x)
+
+        return lax.fori_loop(0, hits.max(), apply_once, x)
 
     jaxpr = op["update_jaxpr"]
     if not op.ins[2].size:
@@ -194,18 +208,19 @@ def _scatter(op: Op) -> Recipe:
 
 
 @rule("scatter-add scatter-sub scatter-mul scatter-min scatter-max")
-def _scatter_combining(op: Op) -> Recipe:
-    how = op.name.removeprefix("scatter-")
-    compares = how in ("min", "max")
+def _scatter_combining(op: Op) -> Implementation:
+    operation = op.name.removeprefix("scatter-")
+    compares = operation in ("min", "max")
 
     def scatter(x: Array, indices: Array, updates: Array) -> Array:
         if compares and (op.dtype == np.bool_ or op.lib.lacks(op.dtype)):
             return in_signed_order(op, x, _index(indices), updates)
         if category(op.dtype) == "f" and op.dtype.itemsize < 4:
-            x, updates = x.astype(np.float32), updates.astype(np.float32)
-        if how == "sub":
+            x = x.astype(np.float32)
+            updates = updates.astype(np.float32)
+        if operation == "sub":
             return _scattered(op, "add", x, indices, -updates).astype(op.dtype)
-        return _scattered(op, how, x, indices, updates).astype(op.dtype)
+        return _scattered(op, operation, x, indices, updates).astype(op.dtype)
 
     if compares and category(op.dtype) == "c":
         raise UnsupportedError(f"on {op.dtype}")

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from ..._interop.libraries.base import UnsupportedError
-from ..table import Op, Recipe, Rewrite, formula, native, rewrite, rule
+from ..table import Implementation, Op, Rewrite, formula, native, rewrite, rule
 from .common import as_signed, as_unsigned, bits_of, category
 
 rule("and or xor not")(lambda op: getattr(op.lib.xp, f"bitwise_{op.name}"))
@@ -14,9 +14,10 @@ rule("shift_left")(lambda op: lambda x, count: x << count)
 
 
 @rule("shift_right_arithmetic shift_right_logical")
-def _shift_right(op: Op) -> Recipe:
+def _shift_right(op: Op) -> Implementation:
     def masked(x: Array, count: Array) -> Array:
-        x, count = as_signed(x), as_signed(count)
+        x = as_signed(x)
+        count = as_signed(count)
         sign = np.array(np.iinfo(x.dtype).min, x.dtype)
         copies = lax.shift_right_arithmetic(sign, count) << 1
         mask = jnp.where((count >= 0) & (count < bits_of(x.dtype)), ~copies, 0)
@@ -31,7 +32,7 @@ def _shift_right(op: Op) -> Recipe:
     return Rewrite(lambda x, count: as_unsigned(as_signed(x) >> as_signed(count)))
 
 
-def divide(op: Op) -> Recipe:
+def divide(op: Op) -> Implementation:
     """`div` or `rem`. As in XLA, `x / 0` has all bits set and `x % 0` is `x`."""
     xp = op.lib.xp
 
@@ -62,7 +63,9 @@ def divide(op: Op) -> Recipe:
 
 
 def _population_count(x: Array) -> Array:
-    counts, width, size = as_unsigned(x), bits_of(x.dtype), 1
+    counts = as_unsigned(x)
+    width = bits_of(x.dtype)
+    size = 1
     while size < width:  # Adds neighbouring fields of `size` bits.
         mask = np.array((2**width - 1) // (2**size + 1), counts.dtype)
         counts = (counts & mask) + ((counts >> size) & mask)
@@ -71,7 +74,8 @@ def _population_count(x: Array) -> Array:
 
 
 def _leading_zeros(x: Array) -> Array:
-    smeared, size = as_unsigned(x), 1
+    smeared = as_unsigned(x)
+    size = 1
     while size < bits_of(x.dtype):
         smeared |= smeared >> size
         size *= 2

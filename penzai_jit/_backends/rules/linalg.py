@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from ..._base.aliases import Arrays, Aval
 from ..._interop.libraries.base import Stored, UnsupportedError
-from ..table import Op, Recipe, Rewrite, formula, natives, rewrite, rule
+from ..table import Implementation, Op, Rewrite, formula, natives, rewrite, rule
 from .sorting import take_along
 
 
@@ -16,7 +16,8 @@ def _call(
     op: Op, name: str, outs: Sequence[Aval | Array], *args: Array, **options: bool
 ) -> Arrays:
     """Calls a function of `libraries/lapack.py`. `outs` have the results' types."""
-    lib, function = op.lib, op.lib.linalg(name)
+    lib = op.lib
+    function = op.lib.linalg(name)
     stored = [lib.dtype(out.dtype) for out in outs]
 
     def run(*arrays: Stored) -> list[Stored]:
@@ -33,11 +34,15 @@ def _identities(aval: Aval) -> Array:
 
 @rewrite("triangular_solve", widen="always")
 def _triangular_solve(op: Op, a: Array, b: Array) -> Array:
-    is_left, lower = op["left_side"], op["lower"]
-    a = a.conj() if op["conjugate_a"] else a
+    is_left = op["left_side"]
+    lower = op["lower"]
+    if op["conjugate_a"]:
+        a = a.conj()
     if op["transpose_a"] == is_left:
-        a, lower = a.mT, not lower
-    b = b if is_left else b.mT
+        a = a.mT
+        lower = not lower
+    if not is_left:
+        b = b.mT
     unit = op["unit_diagonal"]
     (x,) = _call(op, "solve_triangular", [b], a, b, lower=lower, unit=unit)
     return x if is_left else x.mT
@@ -48,7 +53,7 @@ rewrite("tridiagonal")(lambda op, a: _call(op, op.name, op.outs, a, lower=op["lo
 
 
 @rule("householder_product")
-def _householder_product(op: Op) -> Recipe:
+def _householder_product(op: Op) -> Implementation:
     if not op.ins[1].size:
         return Rewrite(lambda *_: _identities(op.out))
     return Rewrite(lambda a, scales: _call(op, op.name, op.outs, a, scales))
@@ -57,7 +62,8 @@ def _householder_product(op: Op) -> Recipe:
 @rewrite("ormqr")
 def _ormqr(op: Op, a: Array, scales: Array, c: Array) -> Array:
     q = _orthogonal(a, scales, a.shape[-2])
-    q = q.mT.conj() if op["transpose"] else q
+    if op["transpose"]:
+        q = q.mT.conj()
     return q @ c if op["left"] else c @ q
 
 
@@ -96,7 +102,8 @@ def _permutation(op: Op, swaps: Array) -> Array:
     rows = lax.broadcasted_iota(np.int64, op.out.shape, last)
 
     def swap(order: Array, pair: Arrays) -> tuple[Array, None]:
-        i, j = pair[0], pair[1][..., None]
+        i = pair[0]
+        j = pair[1][..., None]
         source = jnp.where(rows == i, j, jnp.where(rows == j, i, rows))
         return take_along(op.lib, order, source, last), None
 
@@ -115,26 +122,28 @@ def _svd(op: Op, a: Array) -> Arrays:
     if not a.size:
         values = jnp.zeros(op.out.shape, op.out.dtype)
         return values, *map(_identities, op.outs[1:])
-    full, vectors = op["full_matrices"], op["compute_uv"]
+    full = op["full_matrices"]
+    vectors = op["compute_uv"]
     return _call(op, "svd", op.outs, a, full=full, vectors=vectors)
 
 
 @rule("eigh")
-def _eigh(op: Op) -> Recipe:
+def _eigh(op: Op) -> Implementation:
     _refuse_subsets(op)
     return Rewrite(lambda a: _call(op, "eigh", op.outs, a, lower=op["lower"]))
 
 
 @rule("eig")
-def _eig(op: Op) -> Recipe:
-    left, right = op["compute_left_eigenvectors"], op["compute_right_eigenvectors"]
+def _eig(op: Op) -> Implementation:
+    left = op["compute_left_eigenvectors"]
+    right = op["compute_right_eigenvectors"]
     if left and op.lib.name == "torch":
         raise UnsupportedError("with left eigenvectors")
     return Rewrite(lambda a: _call(op, "eig", op.outs, a, left=left, right=right))
 
 
 @rule("schur")
-def _schur(op: Op) -> Recipe:
+def _schur(op: Op) -> Implementation:
     if op["sort_eig_vals"]:
         raise UnsupportedError("with sorted eigenvalues")
     return Rewrite(lambda a: _call(op, "schur", op.outs, a))
@@ -142,7 +151,8 @@ def _schur(op: Op) -> Recipe:
 
 @rewrite("tridiagonal_solve")
 def _tridiagonal_solve(op: Op, low: Array, mid: Array, high: Array, b: Array) -> Array:
-    bands, size = {-1: low, 0: mid, 1: high}, mid.shape[-1]
+    bands = {-1: low, 0: mid, 1: high}
+    size = mid.shape[-1]
     dense = sum(
         jnp.where(np.eye(size, k=offset, dtype=bool), band[..., None], 0)
         for offset, band in bands.items()

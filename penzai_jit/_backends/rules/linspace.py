@@ -15,19 +15,25 @@ from ..table import Op
 
 
 def is_call(op: Op) -> bool:
-    """Whether it is one between two numbers. A derivative of one has the same name."""
+    """Whether `op` is a `linspace` between two numbers, and not a derivative of one.
+
+    Both have the same name.
+    """
     if op.get("name") != "_linspace" or [x.ndim for x in op.ins + op.outs] != [0, 0, 1]:
         return False
-    count, dtype = op.out.size, op.out.dtype
+    count = op.out.size
+    dtype = op.out.dtype
     if count < 2 or dtype not in (np.float32, np.float64):
         return False
     *_, call = op.traced(lambda a, b: jnp.linspace(a, b, count, dtype=dtype)).eqns
-    ours, theirs = (Graph.of(eqn.params["jaxpr"]) for eqn in (call, op.eqn))
+    ours = Graph.of(call.params["jaxpr"])
+    theirs = Graph.of(op.eqn.params["jaxpr"])
     return fingerprint(ours) == fingerprint(theirs)
 
 
 def points(out: Aval, start: Array, stop: Array) -> Array:
-    start, stop = start.astype(out.dtype), stop.astype(out.dtype)
+    start = start.astype(out.dtype)
+    stop = stop.astype(out.dtype)
     counts = jnp.arange(out.size - 1, dtype=out.dtype)
     step = np.reciprocal(out.dtype.type(out.size - 1))
     fused = counts.astype(np.float64) * (stop * step) + start * (1 - counts * step)

@@ -7,7 +7,7 @@ from jax.extend.random import threefry_prng_impl as threefry
 
 from ..._base.aliases import Arrays
 from ..._base.internals import raw_bits_of
-from ..table import Op, Recipe, Rewrite, formula, rewrite, rule
+from ..table import Implementation, Op, Rewrite, formula, rewrite, rule
 from .common import over_axes
 
 # From Salmon et al., "Parallel random numbers: as easy as 1, 2, 3" (2011).
@@ -18,7 +18,8 @@ _ROUNDS = 20
 
 def _threefry2x32(key0: Array, key1: Array, left: Array, right: Array) -> Arrays:
     keys = (key0, key1, lax.bitwise_xor(lax.bitwise_xor(key0, key1), _PARITY))
-    left, right = lax.add(left, key0), lax.add(right, key1)
+    left = lax.add(left, key0)
+    right = lax.add(right, key1)
     for done in range(1, _ROUNDS + 1):
         distance = _ROTATIONS[(done - 1) % len(_ROTATIONS)]
         left = lax.add(left, right)
@@ -55,7 +56,7 @@ formula("random_seed", lambda x: _packed(over_axes(threefry.seed, x.ndim)(x)))
 
 
 @rule("random_split")
-def _split(op: Op) -> Recipe:
+def _split(op: Op) -> Implementation:
     split = over_axes(lambda words: threefry.split(words, op["shape"]), op.ins[0].ndim)
     return Rewrite(lambda keys: _packed(split(_words(keys))))
 
@@ -67,8 +68,9 @@ def _fold_in(op: Op, keys: Array, data: Array) -> Array:
 
 
 @rule("random_bits")
-def _bits(op: Op) -> Recipe:
-    shape, dtype = op["shape"], op.out.dtype
+def _bits(op: Op) -> Implementation:
+    shape = op["shape"]
+    dtype = op.out.dtype
 
     def bits(words: Array) -> Array | Arrays:
         if len(op.outs) == 1:

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from ..._base.aliases import Arrays, Ints
 from ..._interop.libraries.base import UnsupportedError
-from ..table import Op, Recipe, Rewrite, View, formula, rule
+from ..table import Implementation, Op, Rewrite, View, formula, rule
 from .common import category, elementwise, extreme, in_signed_order, ordered, others
 
 _BINARY: dict[str, Callable[..., Array]] = {
@@ -32,31 +32,37 @@ def fold(
     """Reduces neighbours pairwise, in order. `combine` is given matrices."""
     shape = xs[0].shape
     kept = others(len(shape), axes)
-    result = [shape[axis] for axis in kept]
-    size, length = math.prod(result), math.prod(shape[axis] for axis in axes)
+    out_shape = [shape[axis] for axis in kept]
+    size = math.prod(out_shape)
+    length = math.prod(shape[axis] for axis in axes)
     rows = [x.transpose(*axes, *kept).reshape(length, size) for x in xs]
     firsts = [lax.full((1, size), first) for first in initial]
     rows = [lax.concatenate(pair, 0) for pair in zip(firsts, rows, strict=True)]
-    while (count := len(rows[0])) > 1:
+    while len(rows[0]) > 1:
+        count = len(rows[0])
         even = count - count % 2
-        evens, odds = ([lax.slice_in_dim(x, i, even, 2) for x in rows] for i in (0, 1))
+        evens = [lax.slice_in_dim(x, 0, even, stride=2) for x in rows]
+        odds = [lax.slice_in_dim(x, 1, even, stride=2) for x in rows]
         pairs = zip(combine(*evens, *odds), rows, strict=True)
         rows = [lax.concatenate([new, x[even:]], 0) for new, x in pairs]
-    return [x.reshape(result) for x in rows]
+    return [x.reshape(out_shape) for x in rows]
 
 
 def _identity(name: str, dtype: np.dtype) -> np.ndarray:
     if name in ("max", "min"):
         return extreme(dtype, largest=name == "min")
+    if name == "prod":
+        return np.ones((), dtype)
     zero = np.zeros((), dtype)
-    return ~zero if name == "and" else np.ones((), dtype) if name == "prod" else zero
+    return ~zero if name == "and" else zero
 
 
 @rule("reduce_max reduce_min", widen="if needed")
 @rule("reduce_sum reduce_prod", widen="always")
 @rule("reduce_and reduce_or reduce_xor")
-def _reduce(op: Op) -> Recipe:
-    name, axes = op.name.removeprefix("reduce_"), tuple(map(int, op["axes"]))
+def _reduce(op: Op) -> Implementation:
+    name = op.name.removeprefix("reduce_")
+    axes = tuple(map(int, op["axes"]))
     compares = name in ("max", "min")
 
     def folded(x: Array) -> Arrays:
@@ -77,13 +83,14 @@ def _reduce(op: Op) -> Recipe:
 
 
 @rule("reduce")
-def _reduce_by_jaxpr(op: Op) -> Recipe:
-    combine, count = elementwise(op["jaxpr"], op["jaxpr"].consts, 2), len(op.outs)
+def _reduce_by_jaxpr(op: Op) -> Implementation:
+    combine = elementwise(op["jaxpr"], op["jaxpr"].consts, 2)
+    count = len(op.outs)
     return Rewrite(lambda *xs: fold(combine, xs[:count], xs[count:], op["dimensions"]))
 
 
 @rule("psum pmax pmin")
-def _collective(op: Op) -> Recipe:
+def _collective(op: Op) -> Implementation:
     """`vmap` turns its axis's name into a position."""
     axes = tuple(op["axes"])
     if not all(isinstance(axis, int) for axis in axes):
@@ -92,28 +99,32 @@ def _collective(op: Op) -> Recipe:
     return Rewrite(lambda *operands: [reduce(x, axes) for x in operands])
 
 
-# Equinox's.
+# These primitives are Equinox's.
 formula("unvmap_all", jnp.all)
 formula("unvmap_any", jnp.any)
 formula("unvmap_max", jnp.max)
 
 
 @rule("argmax argmin", widen="if needed")
-def _position(op: Op) -> Recipe:
-    lib, (axis,) = op.lib, op["axes"]
+def _position(op: Op) -> Implementation:
+    lib = op.lib
+    (axis,) = op["axes"]
     if op.dtype == np.bool_ or lib.lacks(op.dtype):
         wanted = op.out.dtype
         return Rewrite(lambda x: op.bind(ordered(x)).astype(wanted))
-    find, stored = getattr(lib.xp, op.name), lib.dtype(op.out.dtype)
-    return lambda x: lib.cast(find(x, axis), stored)
+    position_of = getattr(lib.xp, op.name)
+    stored = lib.dtype(op.out.dtype)
+    return lambda x: lib.cast(position_of(x, axis), stored)
 
 
 @rule("cumsum cumprod cummax cummin cumlogsumexp", widen="always")
-def _cumulative(op: Op) -> Recipe:
-    name, axis = op.name.removeprefix("cum"), op["axis"]
+def _cumulative(op: Op) -> Implementation:
+    name = op.name.removeprefix("cum")
+    axis = op["axis"]
 
     def by_doubling(x: Array) -> Array:
-        size, reach = x.shape[axis], 1
+        size = x.shape[axis]
+        reach = 1
         while reach < size:
             done, rest = lax.split(x, [reach, size - reach], axis)
             earlier = lax.slice_in_dim(x, 0, size - reach, axis=axis)

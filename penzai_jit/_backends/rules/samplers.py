@@ -8,13 +8,14 @@ import numpy as np
 from jax import Array, lax
 
 from ..._base.aliases import Arrays
-from ..table import Op, Recipe, Rewrite, rewrite, rule
+from ..table import Implementation, Op, Rewrite, rewrite, rule
 from .common import over_axes
 
 
-def _gamma_sample(key: Array, alpha: Array, log_space: bool) -> Array:
+def _gamma_sample(key: Array, alpha: Array, *, log_space: bool) -> Array:
     """Marsaglia and Tsang's method (2000)."""
-    dtype, is_small = alpha.dtype, ~(alpha >= 1)
+    dtype = alpha.dtype
+    is_small = ~(alpha >= 1)
     d = jnp.where(is_small, alpha + 1, alpha) - 1 / 3
     c = (1 / 3) / lax.sqrt(d)
 
@@ -26,7 +27,8 @@ def _gamma_sample(key: Array, alpha: Array, log_space: bool) -> Array:
         key, normal_key, uniform_key = jax.random.split(state[0], 3)
         first = draw_normal([normal_key])
         _, x = lax.while_loop(lambda s: 1 + s[1] * c <= 0, draw_normal, first)
-        v, u = (1 + x * c) ** 3, jax.random.uniform(uniform_key, (), dtype)
+        v = (1 + x * c) ** 3
+        u = jax.random.uniform(uniform_key, (), dtype)
         rejected = u >= 1 - 0.0331 * (x * x) ** 2
         rejected &= lax.log(u) >= x * x / 2 + d * (1 - v + lax.log(v))
         return key, v, rejected
@@ -45,7 +47,8 @@ def _gamma_sample(key: Array, alpha: Array, log_space: bool) -> Array:
 def _gamma(op: Op, keys: Array, alpha: Array) -> Array:
     count = math.prod(alpha.shape[keys.ndim :])
     keys = jax.vmap(lambda key: jax.random.split(key, count))(keys.reshape(-1))
-    sample = jax.vmap(lambda key, a: _gamma_sample(key, a, op["log_space"]))
+    log_space = op["log_space"]
+    sample = jax.vmap(lambda key, a: _gamma_sample(key, a, log_space=log_space))
     return sample(keys.reshape(-1), alpha.reshape(-1)).reshape(alpha.shape)
 
 
@@ -70,8 +73,9 @@ def _transformed_rejection(key: Array, rate: Array) -> Array:
     a = 0.02483 * b - 0.059
 
     def propose(state: Arrays) -> Arrays:
-        key, *pair = jax.random.split(state[0], 3)
-        u, v = (jax.random.uniform(k, rate.shape, rate.dtype) for k in pair)
+        key, u_key, v_key = jax.random.split(state[0], 3)
+        u = jax.random.uniform(u_key, rate.shape, rate.dtype)
+        v = jax.random.uniform(v_key, rate.shape, rate.dtype)
         margin = 0.5 - abs(u - 0.5)
         k = lax.floor((2 * a / margin + b) * (u - 0.5) + rate + 0.43)
         height = v * (1.1239 + 1.1328 / (b - 3.4)) / (a / margin**2 + b)
@@ -85,7 +89,7 @@ def _transformed_rejection(key: Array, rate: Array) -> Array:
 
 
 @rule("random_poisson")
-def _poisson(op: Op) -> Recipe:
+def _poisson(op: Op) -> Implementation:
     def sample(key: Array, rate: Array) -> Array:
         is_large = jnp.isfinite(rate) & (rate >= 10)
         large = _transformed_rejection(key, jnp.where(is_large, rate, 1e5))

@@ -28,8 +28,10 @@ def _keys(x: Array) -> Arrays:
 
 @rewrite("sort")
 def _sort(op: Op, *operands: Array) -> Arrays:
-    lib, axis = op.lib, op["dimension"]
-    *major, minor = (key for x in operands[: op["num_keys"]] for key in _keys(x))
+    lib = op.lib
+    axis = op["dimension"]
+    key_operands = operands[: op["num_keys"]]
+    *major, minor = (key for x in key_operands for key in _keys(x))
     order = _argsort(lib, minor, axis)
     for key in reversed(major):
         refined = _argsort(lib, take_along(lib, key, order, axis), axis)

@@ -7,17 +7,27 @@ import numpy as np
 from jax import Array, lax
 
 from ..._interop.libraries.base import UnsupportedError
-from ..table import Op, Recipe, Rewrite, formula, native, rule
+from ..table import Implementation, Op, Rewrite, formula, native, rule
 
-_SCIPY_NAMES = {name: name for name in ("erf", "erfc", "digamma", "zeta")}
-_SCIPY_NAMES |= {"erf_inv": "erfinv", "bessel_i0e": "i0e", "bessel_i1e": "i1e"}
-_SCIPY_NAMES |= {"lgamma": "gammaln", "igamma": "gammainc", "igammac": "gammaincc"}
+_SCIPY_NAMES = {
+    "erf": "erf",
+    "erfc": "erfc",
+    "digamma": "digamma",
+    "zeta": "zeta",
+    "erf_inv": "erfinv",
+    "bessel_i0e": "i0e",
+    "bessel_i1e": "i1e",
+    "lgamma": "gammaln",
+    "igamma": "gammainc",
+    "igammac": "gammaincc",
+}
 _BETA_TERMS = 300
 
 
 @rule(" ".join(_SCIPY_NAMES), widen="always")
-def _special(op: Op) -> Recipe:
-    function, out = op.lib.special(_SCIPY_NAMES[op.name]), op.out
+def _special(op: Op) -> Implementation:
+    function = op.lib.special(_SCIPY_NAMES[op.name])
+    out = op.out
 
     def mended(x: Array) -> Array:
         result = native(function, out.shape, out.dtype, x)
@@ -27,12 +37,12 @@ def _special(op: Op) -> Recipe:
 
     def with_edges(a: Array, x: Array) -> Array:
         result = native(function, out.shape, out.dtype, a, x)
-        none, whole = (0, 1) if op.name == "igamma" else (1, 0)
+        at_zero, at_infinity = (0, 1) if op.name == "igamma" else (1, 0)
         is_valid = (a >= 0) & (x >= 0) & ((a > 0) | (x > 0))
         if op.name == "igamma":  # The series that JAX sums below 1 divides by `a`.
             is_valid &= (a > 0) | (x >= 1)
         cases = [~is_valid, x == 0, (a == 0) | (x == np.inf)]
-        return jnp.select(cases, [np.nan, none, whole], result)
+        return jnp.select(cases, [np.nan, at_zero, at_infinity], result)
 
     if op.name.startswith("igamma"):
         return Rewrite(with_edges)
@@ -60,7 +70,8 @@ def _igamma_grad_a(a: Array, x: Array) -> Array:
     # The terms have the shape of a Poisson distribution around `a + n == x`.
     spread = 10 * lax.sqrt(x) + 50
     matters = is_valid & (x > 0) & (x - spread < a)
-    a, x = jnp.where(matters, a, 1), jnp.where(matters, x, 1)
+    a = jnp.where(matters, a, 1)
+    x = jnp.where(matters, x, 1)
 
     def add_term(n: Array, total: Array) -> Array:
         size = lax.exp((a + n) * lax.log(x) - x - lax.lgamma(a + n + 1))
@@ -79,8 +90,8 @@ def _gamma_sample_grad(a: Array, x: Array) -> Array:
 def _incomplete_beta(a: Array, b: Array, x: Array) -> Array:
     """The continued fraction of DLMF 8.17.22, summed from its tail."""
     is_valid = (a >= 0) & (b >= 0) & (a + b > 0) & (x >= 0) & (x <= 1)
-    is_zero = (b == 0) & (x < 1) | (x == 0) & (a > 0)
-    is_one = (a == 0) & (x > 0) | (x == 1) & (b > 0)
+    is_zero = ((b == 0) & (x < 1)) | ((x == 0) & (a > 0))
+    is_one = ((a == 0) & (x > 0)) | ((x == 1) & (b > 0))
     mirrored = x > (a + 1) / (a + b + 2)
     a, b = jnp.where(mirrored, b, a), jnp.where(mirrored, a, b)
     x = jnp.where(mirrored, 1 - x, x)
@@ -104,7 +115,7 @@ formula("random_gamma_grad", _in_float64(_gamma_sample_grad))
 
 
 @rule("regularized_incomplete_beta", widen="always")
-def _betainc(op: Op) -> Recipe:
+def _betainc(op: Op) -> Implementation:
     try:
         return op.lib.special("betainc")
     except UnsupportedError:
@@ -112,10 +123,12 @@ def _betainc(op: Op) -> Recipe:
 
 
 @rule("fft")
-def _fft(op: Op) -> Recipe:
-    lib, lengths = op.lib, tuple(op["fft_lengths"])
+def _fft(op: Op) -> Implementation:
+    lib = op.lib
+    lengths = tuple(op["fft_lengths"])
     if not op.ins[0].size:
         return Rewrite(lambda _: jnp.zeros(op.out.shape, op.out.dtype))
     transform = getattr(lib.xp.fft, op["fft_type"].name.lower() + "n")
-    axes, stored = tuple(range(-len(lengths), 0)), lib.dtype(op.out.dtype)
+    axes = tuple(range(-len(lengths), 0))
+    stored = lib.dtype(op.out.dtype)
     return lambda x: lib.cast(transform(x, lengths, axes), stored)
