@@ -3,7 +3,7 @@
 import collections
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from .options import ForeignLayer, checked_out_like, is_names
 from .outputs import OutputSpec, split_result, take_results
 
 _SPLIT = until(pz.nx.is_namedarray, split_result)
+_Input: TypeAlias = "jax.Array | np.ndarray | pz.nx.NamedArrayBase"
 
 
 def _is_input(node: object) -> bool:
@@ -43,15 +44,17 @@ class Arguments:
         self._layer = layer
         root = Place((args, kwargs), split=_SPLIT)
         self.template, leaves = take_leaves(root, _is_input)
-        named = [x.node for x in leaves if pz.nx.is_namedarray(x.node)]
+        named = [leaf.node for leaf in leaves if pz.nx.is_namedarray(leaf.node)]
         sizes: dict[str, int] = {}
         for x in named:
             sizes |= x.named_shape
         self._positional = max((len(x.positional_shape) for x in named), default=0)
         in_order = sorted(sizes, key=str)
         default = () if self._positional else in_order
+        # The named axes that the code sees.
         self._seen = tuple(default if layer.axes is None else layer.axes)
-        if named and (missing := [name for name in self._seen if name not in sizes]):
+        missing = [name for name in self._seen if name not in sizes]
+        if named and missing:
             raise ValueError(
                 f"{layer._title} has the axes {self._seen}, but its input has no "
                 f"{missing[0]!r}.\nChoose `axes` from {tuple(sizes)}."
@@ -64,23 +67,27 @@ class Arguments:
                 f"in `axes`, as in `axes={list(self._seen[:1])}`."
             )
         self._is_plain_batch = layer.batched and not named
-        self._batch = {n: sizes[n] for n in in_order if n not in self._seen}
+        self._batch = {name: sizes[name] for name in in_order if name not in self._seen}
         self.size = math.prod(self._batch.values())
         self.is_looped = bool(self._batch) and not layer.batched
-        self._names: list[AxisNames | None] = []
+        self._names: list[AxisNames | None] = []  # Of each array's axes that are seen.
         self.has_axis: list[bool] = []  # Whether each array has the batch axis.
         self._declared_names: list[AxisNames | None] = []
-        self.arrays = [self._plain(self._exact(x.node, x.path)) for x in leaves]
+        self.arrays = [
+            self._plain(self._exact(leaf.node, leaf.path)) for leaf in leaves
+        ]
 
-    def _exact(self, x: Any, path: str) -> Any:
+    def _exact(self, x: _Input, path: str) -> _Input:
         """A copy of a NumPy array in JAX's dtype, which must not lose anything."""
-        if not is_numpy(data := data_of(x)):
+        data = data_of(x)
+        if not is_numpy(data):
             return x
         dtype = jax.dtypes.canonicalize_dtype(data.dtype.newbyteorder("="))
         with np.errstate(over="ignore"):
             copy = np.array(data).astype(dtype)
         if dtype != data.dtype and not np.array_equal(copy, data, equal_nan=True):
-            raise (OverflowError if dtype.kind in "iu" else ValueError)(
+            error = OverflowError if dtype.kind in "iu" else ValueError
+            raise error(
                 f"The {data.dtype} array at args{path[3:]} of {self._layer._title} "
                 f"does not fit in {dtype}, the widest type that JAX uses while 64-bit "
                 f"mode is off.\nTurn it on with {TURN_ON_X64}, or cast the array."
@@ -88,22 +95,29 @@ class Arguments:
         return jnp.asarray(copy) if data is x else with_data(x, copy)
 
     def _plain(self, x: Any) -> jax.Array:
+        """An argument as the code sees it. This notes its names and its batch axis."""
         if not pz.nx.is_namedarray(x):
             self._names.append(None)
             self.has_axis.append(self._is_plain_batch)
             return x[None] if self._is_plain_batch else x
-        own = tuple(name for name in self._seen if name in x.named_shape)
+        names = tuple(name for name in self._seen if name in x.named_shape)
         has_axis = self._layer.batched or any(n in x.named_shape for n in self._batch)
-        self._names.append(own)
+        self._names.append(names)
         self.has_axis.append(has_axis)
-        batch, count = self._batch if has_axis else {}, len(x.positional_shape)
-        x = x.broadcast_to(x.positional_shape, batch).order_as(*batch, *own).data_array
-        x = jnp.moveaxis(x, range(count), range(-count, 0)) if count else jnp.asarray(x)
-        return x.reshape(self.size, *x.shape[len(batch) :]) if has_axis else x
+        batch = self._batch if has_axis else {}
+        count = len(x.positional_shape)
+        x = x.broadcast_to(x.positional_shape, batch).order_as(*batch, *names)
+        if count:  # Penzai has the positional axes first.
+            data = jnp.moveaxis(x.data_array, range(count), range(-count, 0))
+        else:
+            data = jnp.asarray(x.data_array)
+        return data.reshape(self.size, *data.shape[len(batch) :]) if has_axis else data
 
     def share_batch(self, count: int) -> None:
         """Gives the first arrays the batch axis if any has it, as the results do."""
-        for i in range(count * self.is_looped):
+        if not self.is_looped:
+            return
+        for i in range(count):
             if not self.has_axis[i]:
                 self.arrays[i] = jax.lax.broadcast(self.arrays[i], [self.size])
                 self.has_axis[i] = True
@@ -118,7 +132,9 @@ class Arguments:
     def elements(self) -> list[Aval]:
         """The arrays' types, without the batch axis."""
         pairs = zip(self.arrays, self.has_axis, strict=True)
-        return [Aval(x.shape[has_axis:], x.dtype) for x, has_axis in pairs]
+        return [
+            Aval(x.shape[1:] if has_axis else x.shape, x.dtype) for x, has_axis in pairs
+        ]
 
     @property
     def key(self) -> Hashable:
@@ -134,15 +150,15 @@ class Arguments:
         """The result of code that returns its first argument."""
         args, _ = filled(self.template, self.elements)
         template, leaves = take_results(args[0] if args else None)
-        types = (
-            x if isinstance(x, Aval) else Aval((), jnp.result_type(type(x)))
-            for x in (leaf.node for leaf in leaves)
-            if isinstance(x, (Aval, int, float, complex))
-        )
-        avals = tuple(types)
-        return OutputSpec(
-            *((template, avals) if len(avals) == len(leaves) else (None, ()))
-        )
+        avals = []
+        for leaf in leaves:
+            if isinstance(leaf.node, Aval):
+                avals.append(leaf.node)
+            elif isinstance(leaf.node, (int, float, complex)):
+                avals.append(Aval((), jnp.result_type(type(leaf.node))))
+            else:
+                return OutputSpec(None, ())
+        return OutputSpec(template, tuple(avals))
 
     def declared(self) -> OutputSpec | None:
         """What `out_like` says."""
@@ -156,32 +172,36 @@ class Arguments:
         template, places = take_results(out_like, _SPLIT)
         leaves = [place.node for place in places]
         avals = []
-        for x, names in zip(leaves, self._given_names(template), strict=True):
+        for x, names in zip(leaves, self._names_from_out_axes(template), strict=True):
             if pz.nx.is_namedarray(x):
                 order = dict.fromkeys([*(names or self._seen), *x.named_shape])
-                own = x.named_shape.keys() - self._batch.keys()
-                names = tuple(name for name in order if name in own)
+                unbatched = x.named_shape.keys() - self._batch.keys()
+                names = tuple(name for name in order if name in unbatched)
                 shape = (*(x.named_shape[name] for name in names), *x.positional_shape)
             else:
                 shape = x.shape
             self._declared_names.append(names)
             dtype = jax.dtypes.canonicalize_dtype(x.dtype)
             avals.append(Aval(tuple(shape), dtype))
-        return OutputSpec(template, tuple(avals), tuple(x.dtype for x in leaves))
+        dtypes = tuple(x.dtype for x in leaves)
+        return OutputSpec(template, tuple(avals), declared=dtypes)
 
     def batched_avals(self, spec: OutputSpec) -> list[Aval]:
         """The results' types over the whole batch."""
-        lead = (self.size,) * any(self.has_axis)
+        lead = (self.size,) if any(self.has_axis) else ()
         return [Aval((*lead, *x.shape), x.dtype) for x in spec.avals]
 
-    def _given_names(self, template: object) -> list[AxisNames | None]:
-        return list(_names_by_slot(self._layer.out_axes, template, self._layer._title))
+    def _names_from_out_axes(self, template: object) -> list[AxisNames | None]:
+        layer = self._layer
+        return list(_names_by_slot(layer.out_axes, template, layer._title))
 
     def named_result(self, spec: OutputSpec, results: Arrays) -> object:
-        given = self._declared_names or self._given_names(spec.template)
-        has_axis, named = any(self.has_axis), []
-        for index, (x, names) in enumerate(zip(results, given, strict=True)):
-            shape = x.shape[has_axis:]
+        """The layer's result, with the batch's axes and the others' names restored."""
+        all_names = self._declared_names or self._names_from_out_axes(spec.template)
+        has_axis = any(self.has_axis)
+        named = []
+        for index, (x, names) in enumerate(zip(results, all_names, strict=True)):
+            shape = x.shape[1:] if has_axis else x.shape
             if names is None and self._layer.out_axes is None:
                 names = self._default_names(shape, index, len(results))
             if names is None and not self._batch:
@@ -202,10 +222,14 @@ class Arguments:
         return filled(spec.template, named)
 
     def _default_names(self, shape: Axes, index: int, count: int) -> AxisNames | None:
+        """The names for one of `count` results, if `out_axes` gives none."""
         if all(names is None for names in self._names):
             return None
         if count == len(self.arrays):  # A result like its argument has the same names.
-            if shape == self.arrays[index].shape[self.has_axis[index] :]:
+            argument_shape = self.arrays[index].shape
+            if shape == (
+                argument_shape[1:] if self.has_axis[index] else argument_shape
+            ):
                 return self._names[index]
         if not shape or not self._seen:
             return ()
@@ -224,12 +248,16 @@ def _tagged(x: jax.Array, names: Sequence[Hashable]) -> pz.nx.NamedArray:
 
 
 def _names_by_slot(spec: Any, template: Any, title: str) -> Iterator[AxisNames | None]:
+    """The names that `spec`, an `out_axes` option, gives each slot of a result."""
     if spec is None or is_names(spec):
-        yield from (spec for x in Place(template).walk() if type(x.node) is Slot)
+        for place in Place(template).walk():
+            if type(place.node) is Slot:
+                yield spec
         return
     is_dict = isinstance(template, dict)
     if is_dict and isinstance(spec, dict) and spec.keys() == template.keys():
-        spec, template = [spec[key] for key in template], list(template.values())
+        spec = [spec[key] for key in template]
+        template = list(template.values())
     if (
         isinstance(spec, dict)
         or not isinstance(template, (tuple, list))

@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 from .._base.aliases import Kwargs, Mask
 from .._signature import code
@@ -24,48 +23,46 @@ def meant_for(
     function: Callable[..., object],
     side_inputs: Kwargs,
     title: str,
+    *,
     takes_any: bool = False,
 ) -> Kwargs:
-    """The side inputs that foreign code gets. Every layer of a model is offered all.
+    """The side inputs that foreign code gets. Every layer of a model is passed all.
 
     `**options` takes those that a function does not name, if it is the user's or if
     `takes_any`. An installed function would take the other layers' for mistakes.
     """
+    if not side_inputs:
+        return {}
     try:
-        parameters = (
-            inspect.signature(function).parameters.values() if side_inputs else ()
-        )
+        parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
         return {}
     kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
     names = {p.name for p in parameters if p.kind in kinds}
-    if any(p.kind is p.VAR_KEYWORD for p in parameters) and (
-        takes_any or _is_users(function)
-    ):
+    has_options = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    if has_options and (takes_any or _is_users(function)):
         names |= side_inputs.keys() - PENZAIS_OWN - {LINK}
     for name in names & side_inputs.keys():
-        if any(is_variable(x.node) for x in Place(side_inputs[name]).walk()):
+        if any(is_variable(place.node) for place in Place(side_inputs[name]).walk()):
             raise TypeError(
                 f"{title} takes the side input {name!r}, which holds a variable.\nPass "
                 "its value. If it is another layer's, list the parameters that the "
                 "code does take, in place of `**options`."
             )
-    return {name: x for name, x in side_inputs.items() if name in names}
+    return {name: value for name, value in side_inputs.items() if name in names}
 
 
-def _is_users(function: Any) -> bool:
+def _is_users(function: Callable[..., object]) -> bool:
     while isinstance(function, functools.partial):
         function = function.func
     namespace = getattr(inspect.unwrap(function), "__globals__", None)
-    return (
-        code.is_user_namespace(namespace)
-        if namespace
-        else code.is_user_class(type(function))
-    )
+    if namespace:
+        return code.is_user_namespace(namespace)
+    return code.is_user_class(type(function))
 
 
-def over_batch(task: Task, arguments: Arguments, looped: Mask = ()) -> Task:
-    """The task for the whole batch. Its last arrays follow the arguments' own."""
+def over_batch(task: Task, arguments: Arguments, *, looped: Mask = ()) -> Task:
+    """The task for the whole batch. `looped` is for the arrays after the arguments."""
     if not arguments.is_looped:
         return task
     return Loop(task, (*arguments.has_axis, *looped), arguments.size)

@@ -21,7 +21,7 @@ from .._xla import tickets
 from .code import Guess, blamed_on
 
 Cotangents = Sequence[Stored | None]
-"""One for each result. That of an integer or of new state is None."""
+"""A cotangent for each result. That of an integer or of new state is None."""
 Pullback = Callable[[Cotangents], StoredArrays]
 
 _TWICE = "cannot be differentiated twice: its backward pass is opaque."
@@ -33,6 +33,8 @@ random numbers with torch's default generator and a `key`."""
 
 
 class TaskRun(NamedTuple):
+    """A task's results, and their pullback."""
+
     results: StoredArrays
     pullback: Pullback
 
@@ -62,27 +64,27 @@ class Loop(Task):
     def run(
         self, lib: Library, arrays: StoredArrays, avals: Avals, active: Mask
     ) -> TaskRun:
-        each, runs = [with_shape(aval, aval.shape[1:]) for aval in avals], []
+        element_avals = [with_shape(aval, aval.shape[1:]) for aval in avals]
+        runs = []
         for i in range(self.size):
             pairs = zip(arrays, self.looped, strict=True)
-            given = [x[i, ...] if is_looped else x for x, is_looped in pairs]
-            runs.append(self.task.run(lib, given, each, active))
+            elements = [x[i, ...] if is_looped else x for x, is_looped in pairs]
+            runs.append(self.task.run(lib, elements, element_avals, active))
         types = [(tuple(x.shape), x.dtype) for x in chosen(active, arrays)]
         pullbacks = [run.pullback for run in runs]
 
         def pullback(cotangents: Cotangents) -> StoredArrays:
-            totals = [lib.zeros(*own) for own in types]
+            totals = [lib.zeros(shape, dtype) for shape, dtype in types]
+            looped = chosen(active, self.looped)
             for i, pull in enumerate(pullbacks):
-                found = pull([None if x is None else x[i, ...] for x in cotangents])
-                triples = zip(totals, found, chosen(active, self.looped), strict=True)
-                for total, x, is_looped in triples:
+                gradients = pull([None if x is None else x[i, ...] for x in cotangents])
+                for total, x, is_looped in zip(totals, gradients, looped, strict=True):
                     total[i if is_looped else ...] += x
             return totals
 
         if not runs:
-            return TaskRun(
-                [lib.zeros(x.shape, lib.dtype(x.dtype)) for x in avals], pullback
-            )
+            empty = [lib.zeros(aval.shape, lib.dtype(aval.dtype)) for aval in avals]
+            return TaskRun(empty, pullback)
         columns = zip(*(run.results for run in runs), strict=True)
         return TaskRun([lib.xp.stack(column) for column in columns], pullback)
 
@@ -96,9 +98,8 @@ class _Keep(Task):
 
     def run(self, lib: Library, arrays: StoredArrays, avals: Avals, _: Mask) -> TaskRun:
         results, pullback = self.task.run(lib, arrays, avals[:-1], self.active)
-        return TaskRun(
-            [*results, lib.from_numpy(tickets.issue(pullback))], _no_pullback
-        )
+        ticket = lib.from_numpy(tickets.issue(pullback))
+        return TaskRun([*results, ticket], _no_pullback)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,20 +123,26 @@ class _Repeat(Task):
 
     def run(self, lib: Library, arrays: StoredArrays, avals: Avals, _: Mask) -> TaskRun:
         count = len(arrays) - sum(self.compared)
-        idle = [False] * count
-        *results, ticket = self.task.run(lib, arrays[:count], self.avals, idle).results
-        olds, types = arrays[count:], chosen(self.compared, self.avals[:-1])
-        for *pair, aval in zip(
-            chosen(self.compared, results), olds, types, strict=True
-        ):
-            a, b = (lib.to_numpy(x, aval.dtype) for x in pair)
-            if is_inexact(aval):
-                a, b = (
-                    x.astype(jnp.promote_types(x.dtype, np.float32)) for x in (a, b)
-                )
-            if not are_close(a, b, 1e-4 if aval.dtype.itemsize > 2 else 2e-2):
+        inactive = [False] * count
+        run = self.task.run(lib, arrays[:count], self.avals, inactive)
+        *results, ticket = run.results
+        news = chosen(self.compared, results)
+        types = chosen(self.compared, self.avals[:-1])
+        for new, old, aval in zip(news, arrays[count:], types, strict=True):
+            tolerance = 1e-4 if aval.dtype.itemsize > 2 else 2e-2
+            new = _comparable(lib, new, aval)
+            old = _comparable(lib, old, aval)
+            if not are_close(new, old, tolerance):
                 raise RuntimeError(_NOT_REPEATABLE)
         return TaskRun([ticket], _no_pullback)
+
+
+def _comparable(lib: Library, x: Stored, aval: Aval) -> np.ndarray:
+    """A stored array in NumPy, with floats of at least 32 bits."""
+    array = lib.to_numpy(x, aval.dtype)
+    if is_inexact(aval):
+        return array.astype(jnp.promote_types(array.dtype, np.float32))
+    return array
 
 
 def _no_pullback(_: Cotangents) -> NoReturn:
@@ -143,8 +150,9 @@ def _no_pullback(_: Cotangents) -> NoReturn:
 
 
 def _without_keep(task: Task) -> Task | None:
-    if isinstance(task, Loop) and (inner := _without_keep(task.task)):
-        return dataclasses.replace(task, task=inner)
+    if isinstance(task, Loop):
+        if inner := _without_keep(task.task):
+            return dataclasses.replace(task, task=inner)
     return task.task if isinstance(task, _Keep) else None
 
 
@@ -161,7 +169,7 @@ class ForeignCall(HostCall):
     out_avals: Avals
     effects: Effects = frozenset()
     guess: Guess | None = None
-    revision: int = 0  # That of the guess when the call was made.
+    revision: int = 0  # The guess's revision when the call was made.
     state_count: int = 0  # The last results are new state, which has no gradient.
     no_gradient: str | None = None  # Why it cannot be differentiated, if so.
     observer: Task | None = None  # If it may be a hook, the task that must be one.
@@ -170,7 +178,8 @@ class ForeignCall(HostCall):
     device: str | None = None  # torch's, if the user has chosen one.
 
     def __post_init__(self) -> None:
-        vars(self).update(out_avals=(*self.out_avals,), batchable=(*self.batchable,))
+        vars(self)["out_avals"] = tuple(self.out_avals)
+        vars(self)["batchable"] = tuple(self.batchable)
 
     @property
     def library(self) -> Library:  # type: ignore[override]
@@ -178,7 +187,8 @@ class ForeignCall(HostCall):
 
     @property
     def has_guess(self) -> bool:  # type: ignore[override]
-        if (guess := self.guess) is None:
+        guess = self.guess
+        if guess is None:
             return False
         is_settled = guess.is_confirmed and guess.revision == self.revision
         return guess.may_change or not is_settled
@@ -193,8 +203,8 @@ class ForeignCall(HostCall):
     def function(self, lib: Library) -> Function:
         def run(*arrays: Stored) -> StoredArrays:
             with blamed_on(self.title):
-                idle = [False] * len(arrays)
-                return self.task.run(lib, arrays, self.out_avals, idle).results
+                inactive = [False] * len(arrays)
+                return self.task.run(lib, arrays, self.out_avals, inactive).results
 
         return tickets.collecting(run)
 
@@ -204,13 +214,19 @@ class ForeignCall(HostCall):
         return None
 
     def repeated(self, compared: Mask) -> HostCall:
-        task, avals = _Repeat(self.task, self.out_avals, compared), self.out_avals[-1:]
-        return self._beside(task, avals)
+        task = _Repeat(self.task, self.out_avals, compared)
+        return self._beside(task, self.out_avals[-1:])
 
     def _beside(self, task: Task, avals: Avals) -> "ForeignCall":
         """A call for the backward pass, on the same device."""
-        given = task, self.title, self.backend, avals
-        return ForeignCall(*given, no_gradient=_TWICE, device=self.device)
+        return ForeignCall(
+            task,
+            title=self.title,
+            backend=self.backend,
+            out_avals=avals,
+            no_gradient=_TWICE,
+            device=self.device,
+        )
 
     def jvp(self, primals: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
         if self.observer:
@@ -219,53 +235,61 @@ class ForeignCall(HostCall):
         if self.no_gradient:
             raise NotImplementedError(f"{self.title} {self.no_gradient}")
         count = len(self.out_avals) - self.state_count
-        mask = [i < count and is_inexact(aval) for i, aval in enumerate(self.out_avals)]
+        differentiable = [
+            i < count and is_inexact(aval) for i, aval in enumerate(self.out_avals)
+        ]
         active = tuple(tangent is not None for tangent in tangents)
-        *results, ticket = dataclasses.replace(
+        forward = dataclasses.replace(
             self,
             task=_Keep(self.task, active),
             out_avals=[*self.out_avals, tickets.TICKET],
             no_gradient=_TWICE,
             batchable=(),  # Each element of a `vmap` needs a gradient of its own.
-        ).bind(*primals)
-        avals = [
-            with_shape(x, x.shape) for x in map(jax.typeof, chosen(active, primals))
-        ]
-        backward = self._beside(_Pull(tuple(mask)), avals)
-        linear = _Tangent(backward, chosen(mask, self.out_avals))
-        return results, spread(mask, linear.bind(ticket, *present(tangents)))
+        )
+        *results, ticket = forward.bind(*primals)
+        types = map(jax.typeof, chosen(active, primals))
+        avals = [with_shape(aval, aval.shape) for aval in types]
+        backward = self._beside(_Pull(tuple(differentiable)), avals)
+        linear = _Tangent(backward, chosen(differentiable, self.out_avals))
+        return results, spread(differentiable, linear.bind(ticket, *present(tangents)))
 
     def batch(self, axis: BatchInfo, operands: Arrays, dims: BatchAxes) -> Batched:
-        mapped, size = [dim is not None for dim in dims], axis.size
+        mapped = [dim is not None for dim in dims]
+        size = axis.size
         if not any(mapped):
             return self.bind(*operands), [None] * len(self.out_avals)
         arrays = [
             x if dim is None else jnp.moveaxis(x, dim, 0)
             for x, dim in zip(operands, dims, strict=True)
         ]
-        for i in range(len(self.out_avals) if self.observer else 0):
-            if not mapped[i]:  # Its tangent must have the result's shape.
-                arrays[i], mapped[i] = jax.lax.broadcast(arrays[i], [size]), True
-        count = len(arrays) - self.has_seed
+        if self.observer:
+            for i in range(len(self.out_avals)):
+                if not mapped[i]:  # Its tangent must have the result's shape.
+                    arrays[i] = jax.lax.broadcast(arrays[i], [size])
+                    mapped[i] = True
+        count = len(arrays) - 1 if self.has_seed else len(arrays)
         if self.batchable and all(chosen(mapped[:count], self.batchable[:count])):
             return self._in_one_call(arrays, mapped, size)
-        return dataclasses.replace(
+        looped = dataclasses.replace(
             self,
             task=Loop(self.task, tuple(mapped), size),
             observer=self.observer and Loop(self.observer, tuple(mapped), size),
             out_avals=[with_shape(x, (size, *x.shape)) for x in self.out_avals],
             batchable=(),
-        ).bind(*arrays), [0] * len(self.out_avals)
+        )
+        return looped.bind(*arrays), [0] * len(self.out_avals)
 
     def _in_one_call(self, arrays: list[jax.Array], mapped: Mask, size: int) -> Batched:
         """Joins the mapped axis to the batch. The state is that of the whole batch."""
         for i, x in chosen(self.batchable, list(enumerate(arrays))):
-            x = x if mapped[i] else jnp.broadcast_to(x, (size, *x.shape))
+            if not mapped[i]:
+                x = jnp.broadcast_to(x, (size, *x.shape))
             arrays[i] = x.reshape(size * x.shape[1], *x.shape[2:])
         if self.has_seed and mapped[-1]:
             arrays[-1] = arrays[-1].sum(0)
         count = len(self.out_avals) - self.state_count
-        avals, state = self.out_avals[:count], self.out_avals[count:]
+        avals = self.out_avals[:count]
+        state = self.out_avals[count:]
         wide = [with_shape(x, (size * x.shape[0], *x.shape[1:])) for x in avals]
         results = dataclasses.replace(self, out_avals=[*wide, *state]).bind(*arrays)
         results[:count] = [
@@ -279,8 +303,10 @@ class _Tangent(HostCall):
     """The linear part of a call. It can only be transposed."""
 
     def __init__(self, backward: ForeignCall, out_avals: Avals) -> None:
-        self._backward, self.out_avals = backward, out_avals
-        self.title, self.library = backward.title, backward.library
+        self._backward = backward
+        self.out_avals = out_avals
+        self.title = backward.title
+        self.library = backward.library
 
     def _refuse(self, *_: object) -> NoReturn:
         raise NotImplementedError(

@@ -53,8 +53,10 @@ class Guess:
         self._held = self.code()
 
     def revise(self, spec: OutputSpec, written: set[str]) -> None:
+        """Takes another spec, and adds to the weights that are known to be written."""
         if spec != self.spec or not written <= self.written:
-            self.spec, self.written = spec, self.written | written
+            self.spec = spec
+            self.written = self.written | written
             self.revision += 1
 
     def corrected(self, spec: OutputSpec, written: set[str], why: str) -> Exception:
@@ -67,10 +69,13 @@ class Guess:
 
 # Layers with the same code share programs, so they must share what those have learned.
 _guesses = weakref.WeakValueDictionary[Hashable, Guess]()
+# The last correction for each `family`, which is the next guess's starting point.
 _hints = BoundedCache[Hashable, OutputSpec](256)
 
 
 class ForeignCode(Sealed):
+    """A function or a module of the user's, with the guesses about its calls."""
+
     def __init__(self, content: object) -> None:
         super().__init__(content)
         self.is_from_trace = is_transformed()
@@ -78,14 +83,18 @@ class ForeignCode(Sealed):
 
     def guess_for(self, key: Hashable, begin: Callable[[Guess], object]) -> Guess:
         """The guess for calls with this key. `begin` fills in a new one."""
-        whole, content = (Identity(self.identity), key), self.__wrapped__
-        if (guess := _guesses.get(whole)) is None:
-            family: Any = getattr(content, "__code__", type(content)), key
-            begin(guess := Guess(self.identity, family))
-            guess = _guesses.setdefault(whole, guess)
+        full_key = Identity(self.identity), key
+        guess = _guesses.get(full_key)
+        if guess is None:
+            content = self.__wrapped__
+            source: object = getattr(content, "__code__", type(content))
+            guess = Guess(self.identity, family=(source, key))
+            begin(guess)
+            guess = _guesses.setdefault(full_key, guess)
         is_blind = not (guess.is_confirmed or guess.revision or guess.is_from_trial)
-        if is_blind and can_be_corrected() and (hint := _hints.get(guess.family)):
-            guess.revise(hint, set())
+        if is_blind and can_be_corrected():
+            if hint := _hints.get(guess.family):
+                guess.revise(hint, set())
         # A wrapper's trace is dropped with the code in its signature. No other is.
         if is_transformed() and (self.is_from_trace or not scope.active.value):
             guess.hold_code()

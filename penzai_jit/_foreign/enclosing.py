@@ -8,7 +8,7 @@ and nothing would say so. A layer cannot see the model that it is in, but that m
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 from jax.custom_derivatives import SymbolicZero
@@ -26,40 +26,64 @@ Make it with `from_module(..., framework={!r})`. To keep it fixed, call \
 `.requires_grad_(False)` on the module first."""
 
 
-def checked(results: Arrays, own: Arrays, title: str) -> Arrays:
-    """The results. Their derivative raises if it is by the model's weights alone."""
+class _Enclosing(NamedTuple):
+    """The Equinox or NNX model that a call is inside, if any."""
+
+    model: object = None
+    framework: str = ""
+    is_under_grad: bool = False  # Whether that library's own `grad` has called it.
+
+
+def _enclosing_model() -> _Enclosing:
+    """The outermost model on the stack, up to a gradient or another trace."""
     bases = {
         name: sys.modules[path].Module
         for name, path in _LIBRARIES.items()
         if path in sys.modules
     }
-    framework, model, is_under_grad = "", None, False
-    for frame, _ in traceback.walk_stack(None) if bases and own else ():
+    enclosing = _Enclosing()
+    if not bases:
+        return enclosing
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__")
         if module == Attempt.__module__:  # What is above belongs to another trace.
             break
-        is_under_grad |= model is not None and module in _GRADIENT_MODULES
-        if frame.f_code.co_varnames[:1] == ("self",) and not is_under_grad:
+        if enclosing.model is not None and module in _GRADIENT_MODULES:
+            return enclosing._replace(is_under_grad=True)
+        if frame.f_code.co_varnames[:1] == ("self",):
             node = frame.f_locals.get("self")
             for name, base in bases.items():
                 if isinstance(node, base) and not str(module).startswith("equinox._"):
-                    framework, model = name, node
-    arrays = [x for x in jax.tree.leaves(model) if isinstance(x, jax.Array)]
-    theirs = [x for x in arrays if is_inexact(jax.typeof(x))]
-    message = _MESSAGE.format(title, framework)
-    if is_under_grad and not theirs:
+                    enclosing = _Enclosing(node, framework=name)
+    return enclosing
+
+
+def checked(results: Arrays, layer_weights: Arrays, title: str) -> Arrays:
+    """The results. Their derivative raises if it is by the model's weights alone."""
+    if not layer_weights:
+        return results
+    enclosing = _enclosing_model()
+    arrays = [x for x in jax.tree.leaves(enclosing.model) if isinstance(x, jax.Array)]
+    model_weights = [x for x in arrays if is_inexact(jax.typeof(x))]
+    message = _MESSAGE.format(title, enclosing.framework)
+    if enclosing.is_under_grad and not model_weights:
         raise TypeError(message)
-    if not (theirs := [x for x in theirs if isinstance(x, jax.core.Tracer)]):
+    traced_weights = [x for x in model_weights if isinstance(x, jax.core.Tracer)]
+    if not traced_weights:
         return results
 
-    def derivative(primals: Sequence[Arrays], tangents: Sequence[Any]) -> Any:
-        _, by_own, by_theirs = (
-            any(type(x) is not SymbolicZero for x in own) for own in tangents
-        )
-        if by_theirs and not by_own:
+    def derivative(
+        primals: Sequence[Arrays], tangents: Sequence[Arrays]
+    ) -> tuple[Arrays, Arrays]:
+        result_tangents, layer_tangents, model_tangents = tangents
+        if _has_nonzero(model_tangents) and not _has_nonzero(layer_tangents):
             raise TypeError(message)
-        return primals[0], tangents[0]
+        return primals[0], result_tangents
 
-    identity = jax.custom_jvp(lambda results, own, theirs: results)
+    identity = jax.custom_jvp(lambda results, layer_weights, model_weights: results)
     identity.defjvp(derivative, symbolic_zeros=True)
-    return identity(list(results), list(own), theirs)
+    return identity(list(results), list(layer_weights), traced_weights)
+
+
+def _has_nonzero(tangents: Sequence[object]) -> bool:
+    return any(type(x) is not SymbolicZero for x in tangents)

@@ -1,6 +1,6 @@
 """A torch module as an Equinox layer."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax
@@ -8,6 +8,9 @@ from penzai import pz
 
 from .._base.exports import pickled
 from .torch_layer import Blueprint, FromTorch
+
+if TYPE_CHECKING:
+    import torch
 
 
 @pickled
@@ -30,10 +33,13 @@ class EquinoxModule(eqx.nn.StatefulLayer):
 
     def __init__(self, layer: FromTorch) -> None:
         weights = sorted((layer.parameters | layer.buffers).items())
-        self.parameters = {n: x.value for n, x in weights if type(x) is pz.Parameter}
-        state = {n: x.value for n, x in weights if n not in self.parameters}
+        self.parameters = {
+            name: x.value for name, x in weights if type(x) is pz.Parameter
+        }
+        state = {name: x.value for name, x in weights if name not in self.parameters}
         self.state_index = eqx.nn.StateIndex(state) if state else None
-        self.inference, self.blueprint = not layer.training, Blueprint(layer)
+        self.inference = not layer.training
+        self.blueprint = Blueprint(layer)
 
     def is_stateful(self) -> bool:
         return self.state_index is not None
@@ -50,28 +56,31 @@ class EquinoxModule(eqx.nn.StatefulLayer):
             )
         return jax.lax.stop_gradient(self.state_index.init)
 
-    def __call__(self, /, *args: object, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         if args and isinstance(args[-1], eqx.nn.State):
-            args, kwargs["state"] = args[:-1], args[-1]
-        state: Any = kwargs.get("state")
+            kwargs["state"] = args[-1]
+            args = args[:-1]
+        state = kwargs.get("state")
         has_state = isinstance(state, eqx.nn.State)
         # Without a state, `eqx.nn.Sequential` passes a placeholder and expects it back.
-        is_pair = has_state or ("state" in kwargs and self.is_stateful())
+        returns_state = has_state or ("state" in kwargs and self.is_stateful())
         inference = kwargs.pop("inference", None)
-        for name in ["state"] * is_pair + ["key"] * (kwargs.get("key", 0) is None):
-            del kwargs[name]
+        if returns_state:
+            del kwargs["state"]
+        if "key" in kwargs and kwargs["key"] is None:
+            del kwargs["key"]
         values = self._state(state)
         variables = {name: pz.StateVariable(x) for name, x in values.items()}
         weights = self.parameters | (variables if has_state else values)
         training = not (self.inference if inference is None else inference)
-        result = self.blueprint.filled(weights, training)(*args, **kwargs)
-        if has_state and self.state_index:
-            state = state.set(
-                self.state_index, {n: x.value for n, x in variables.items()}
-            )
-        return (result, state) if is_pair else result
+        layer = self.blueprint.filled(weights, training=training)
+        result = layer(*args, **kwargs)
+        if isinstance(state, eqx.nn.State) and self.state_index:
+            new_values = {name: variable.value for name, variable in variables.items()}
+            state = state.set(self.state_index, new_values)
+        return (result, state) if returns_state else result
 
-    def to_module(self, state: eqx.nn.State | None = None) -> Any:
+    def to_module(self, state: eqx.nn.State | None = None) -> "torch.nn.Module":
         """A new torch module with copies of the current weights."""
         weights = self.parameters | self._state(state)
-        return self.blueprint.filled(weights, not self.inference).to_module()
+        return self.blueprint.filled(weights, training=not self.inference).to_module()

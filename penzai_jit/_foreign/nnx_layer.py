@@ -1,12 +1,16 @@
 """A torch module as an NNX module."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from flax import nnx
 from penzai import pz
 
 from .._base.exports import pickled
 from .torch_layer import Blueprint, FromTorch
+
+if TYPE_CHECKING:
+    import torch
 
 
 @pickled
@@ -23,32 +27,44 @@ class NnxModule(nnx.Module):
 
     def __init__(self, layer: FromTorch) -> None:
         kinds = {pz.Parameter: nnx.Param, pz.StateVariable: nnx.Variable}
-        own = {n: kinds[type(x)](x.value) for n, x in layer.parameters.items()}
-        self.parameters = nnx.data(own)
-        self.buffers = nnx.data(
-            {n: nnx.BatchStat(x.value) for n, x in layer.buffers.items()}
-        )
-        self.deterministic, self.blueprint = not layer.training, Blueprint(layer)
+        parameters = {
+            name: kinds[type(variable)](variable.value)
+            for name, variable in layer.parameters.items()
+        }
+        buffers = {
+            name: nnx.BatchStat(variable.value)
+            for name, variable in layer.buffers.items()
+        }
+        self.parameters = nnx.data(parameters)
+        self.buffers = nnx.data(buffers)
+        self.deterministic = not layer.training
+        self.blueprint = Blueprint(layer)
 
     def set_view(self, deterministic: bool | None = None, **_: object) -> None:
         if deterministic is not None:
             self.deterministic = deterministic
 
-    def __call__(self, /, *args: object, rngs: Any = None, **kwargs: Any) -> Any:
+    def __call__(
+        self,
+        /,
+        *args: object,
+        rngs: nnx.Rngs | Callable[[], object] | None = None,
+        **kwargs: object,
+    ) -> Any:
         if rngs is not None:
             kwargs["key"] = rngs.dropout() if isinstance(rngs, nnx.Rngs) else rngs()
-        own = self.parameters | self.buffers
-        variables = {name: pz.StateVariable(x[...]) for name, x in own.items()}
+        weights = self.parameters | self.buffers
+        variables = {name: pz.StateVariable(x[...]) for name, x in weights.items()}
         olds = {name: x.value for name, x in variables.items()}
-        result = self.blueprint.filled(variables, not self.deterministic)(
-            *args, **kwargs
-        )
+        layer = self.blueprint.filled(variables, training=not self.deterministic)
+        result = layer(*args, **kwargs)
         for name, variable in variables.items():
             if variable.value is not olds[name]:
-                own[name].set_value(variable.value)
+                weights[name].set_value(variable.value)
         return result
 
-    def to_module(self) -> Any:
+    def to_module(self) -> "torch.nn.Module":
         """A new torch module with copies of the current weights."""
         weights = {name: x[...] for name, x in (self.parameters | self.buffers).items()}
-        return self.blueprint.filled(weights, not self.deterministic).to_module()
+        layer = self.blueprint.filled(weights, training=not self.deterministic)
+        return layer.to_module()

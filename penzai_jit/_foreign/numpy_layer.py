@@ -14,7 +14,7 @@ from .._base.errors import expect
 from .._base.exports import pickled, public
 from .._base.fields import option, static_field
 from .._interop.effects import in_order
-from .._interop.libraries.base import Library, StoredArrays
+from .._interop.libraries.base import Library, Stored, StoredArrays
 from .._trace import guesses
 from .._tree.places import Place
 from .._tree.templates import Slot, filled
@@ -36,13 +36,15 @@ _NO_VJP = (
 class HostFunction(ForeignCode):
     """A function whose globals and closure are no part of a signature."""
 
-    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         return self.__wrapped__(*args, **kwargs)
 
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
 
-    def __treescope_repr__(self, path: str | None, subtree_renderer: Renderer) -> Any:
+    def __treescope_repr__(
+        self, path: str | None, subtree_renderer: Renderer
+    ) -> object:
         return subtree_renderer(self.__wrapped__, path=path)
 
 
@@ -79,7 +81,7 @@ class FromNumpy(ForeignLayer):
     batched: bool = option(False)
 
     def __post_init__(self) -> None:
-        for name in ["fn"] + ["vjp"] * (self.vjp is not None):
+        for name in ("fn",) if self.vjp is None else ("fn", "vjp"):
             function = getattr(self, name)
             expect(callable(function), name, "a function of arrays", function)
             if not isinstance(function, HostFunction):
@@ -87,8 +89,13 @@ class FromNumpy(ForeignLayer):
         super().__post_init__()
 
     @property
+    def _code(self) -> HostFunction:
+        assert isinstance(self.fn, HostFunction)
+        return self.fn
+
+    @property
     def _title(self) -> str:
-        function = self.fn.__wrapped__  # type: ignore[attr-defined]
+        function = self._code.__wrapped__
         while isinstance(function, functools.partial):
             function = function.func
         return f"FromNumpy({getattr(function, '__name__', type(function).__name__)})"
@@ -97,53 +104,66 @@ class FromNumpy(ForeignLayer):
         return guesses.correcting(functools.partial(self._call, args, side_inputs))
 
     def _call(self, args: Args, side_inputs: Kwargs) -> object:
-        code: Any = self.fn
+        code = self._code
         kwargs = meant_for(code.__wrapped__, side_inputs, self._title)
         arguments = Arguments(self, args, kwargs)
         with blamed_on(self._title):
-            declared, like_first = arguments.declared(), arguments.like_first()
+            declared = arguments.declared()
+            like_first = arguments.like_first()
 
         def begin(guess: Guess) -> None:
-            guess.spec, guess.is_confirmed = declared or like_first, bool(declared)
+            guess.spec = declared or like_first
+            guess.is_confirmed = bool(declared)
 
         guess = code.guess_for((arguments.key, declared), begin)
-        task, observer = _NumpyTask(self, arguments, guess), None
+        task = _NumpyTask(self, arguments, guess)
+        observer = None
         if not self.vjp and task.spec.avals == like_first.avals:
             arguments.share_batch(len(like_first.avals))
-            observer = over_batch(_NumpyTask(self, arguments, guess, True), arguments)
+            observing = _NumpyTask(self, arguments, guess, must_observe=True)
+            observer = over_batch(observing, arguments)
         guesses.before_running()
-        results = ForeignCall(
+        call = ForeignCall(
             over_batch(task, arguments),
-            self._title,
-            "numpy",
-            arguments.batched_avals(task.spec),
-            in_order(),
-            guess,
-            task.revision,
+            title=self._title,
+            backend="numpy",
+            out_avals=arguments.batched_avals(task.spec),
+            effects=in_order(),
+            guess=guess,
+            revision=task.revision,
             no_gradient=None if self.vjp else _NO_VJP,
             observer=observer,
             batchable=arguments.has_axis if self.batched else (),
-        ).bind(*arguments.arrays)
+        )
+        results = call.bind(*arguments.arrays)
         return arguments.named_result(task.spec, results)
 
 
 class _NumpyTask(Task):
+    """One call of the function, on copies of its arguments.
+
+    A call *observes* if it returns None and changes nothing. With `must_observe` any
+    other call raises, because derivatives have been passed through it.
+    """
+
     def __init__(
         self,
         layer: FromNumpy,
         arguments: Arguments,
         guess: Guess,
+        *,
         must_observe: bool = False,
     ) -> None:
-        self.revision, self.spec, self._guess = guess.revision, guess.spec, guess
-        self._vjp, self._title, self._must_observe = (
-            layer.vjp,
-            layer._title,
-            must_observe,
-        )
-        self._template, self._batch = arguments.template, arguments.batch_index
+        self.revision = guess.revision
+        self.spec = guess.spec
+        self._guess = guess
+        self._vjp = layer.vjp
+        self._title = layer._title
+        self._must_observe = must_observe
+        self._template = arguments.template
+        self._batch = arguments.batch_index
         self._dtypes = [x.dtype for x in arguments.arrays]
-        self._errors: Any = np.geterr()
+        self._errors = np.geterr()
         self._is_x64 = is_x64_enabled()
         is_ufunc = isinstance(guess.code(), np.ufunc) and not guess.code().signature
         self._axes_error = None if is_ufunc else arguments.axes_error
@@ -161,12 +181,13 @@ class _NumpyTask(Task):
 
     def _call(self, lib: Library, arrays: StoredArrays) -> tuple[Result, bool]:
         """The result, and whether it is the first argument as that was."""
-        args, kwargs = filled(self._template, copies := self._copies(lib, arrays))
+        copies = self._copies(lib, arrays)
+        args, kwargs = filled(self._template, copies)
         with np.errstate(**self._errors):  # Our own rules run with these silenced.
             result = self._guess.code()(*args, **kwargs)
         if result is not None or not args:
             return Result.of(lib, result), result is None
-        first = {id(x.node) for x in Place(args[0]).leaves()}
+        first = {id(leaf.node) for leaf in Place(args[0]).leaves()}
         triples = zip(copies, arrays, self._dtypes, strict=True)
         edited = {
             id(new)
@@ -189,8 +210,9 @@ class _NumpyTask(Task):
             if self._axes_error and not has_observed:
                 raise ValueError(self._axes_error)
             size = None if self._batch is None else len(arrays[self._batch])
-            if (found := self.spec.correction(lib, result, size)) is not None:
-                raise self._guess.corrected(found, set(), self.spec.mismatch(found))
+            actual = self.spec.correction(lib, result, size)
+            if actual is not None:
+                raise self._guess.corrected(actual, set(), self.spec.mismatch(actual))
             self._guess.is_confirmed = True
             results = self.spec.stored(lib, result, avals)
         if self._must_observe and not has_observed:
@@ -204,28 +226,32 @@ class _NumpyTask(Task):
         args, kwargs = filled(self._template, self._copies(lib, arrays))
         copies = [None if x is None else lib.copy(x) for x in cotangents]
         assert self._vjp
-        found = self._vjp(*args, filled(self.spec.template, copies), **kwargs)
+        returned = self._vjp(*args, filled(self.spec.template, copies), **kwargs)
         template = self._template[0]
         if len(args) == 1:
             (template,) = template
-            if type(template) is Slot and isinstance(found, tuple) and len(found) == 1:
-                (found,) = found
+            is_single = isinstance(returned, tuple) and len(returned) == 1
+            if type(template) is Slot and is_single:
+                (returned,) = returned
         advice = "`vjp` must return one cotangent like each positional argument."
-        leaves = matched(template, found, "result of vjp", advice)
+        leaves = matched(template, returned, path="result of vjp", advice=advice)
         if any(active[len(leaves) :]):
             raise NotImplementedError(
                 "A keyword argument needs a gradient, which `vjp` does not give.\nPass "
                 "it by position, or apply `jax.lax.stop_gradient` to it."
             )
-        return [
-            lib.zeros(x.shape, x.dtype)
-            if g.node is None
-            else lib.copy(to_stored(lib, g, Aval(x.shape, x.dtype), advice))
-            for g, x, wanted in zip(leaves, arrays, active, strict=False)
-            if wanted
-        ]
+        gradients = []
+        for leaf, x, is_active in zip(leaves, arrays, active, strict=False):
+            if not is_active:
+                continue
+            if leaf.node is None:
+                gradients.append(lib.zeros(x.shape, x.dtype))
+            else:
+                gradient = to_stored(lib, leaf, Aval(x.shape, x.dtype), advice=advice)
+                gradients.append(lib.copy(gradient))
+        return gradients
 
 
-def _differ(a: Any, b: Any) -> bool:
+def _differ(a: Stored, b: Stored) -> bool:
     """Comparing bytes is slower, but right for NaN too."""
     return not np.array_equal(a, b) and a.tobytes() != b.tobytes()

@@ -2,13 +2,11 @@
 
 import abc
 from collections.abc import Sequence
-from typing import cast
 
 import jax
 import jax.numpy as jnp
 from penzai import pz
 
-from .._base.aliases import Args
 from .._base.errors import axis_names, expect
 from .._tree.places import naming_cycles
 from .._tree.templates import filled
@@ -38,8 +36,9 @@ class ForeignLayer(pz.nn.Layer):
 
 
 def is_names(spec: object) -> bool:
-    is_sequence = isinstance(spec, (str, tuple, list))
-    return is_sequence and all(isinstance(x, str) for x in cast(Args, spec))
+    if not isinstance(spec, (str, tuple, list)):
+        return False
+    return all(isinstance(x, str) for x in spec)
 
 
 @naming_cycles

@@ -41,7 +41,8 @@ def take_results(tree: object, split: Split = split_result) -> tuple[Any, list[P
 
 def refuse_cache(x: object, what: str) -> None:
     """A cache of Hugging Face's is changed in place, and grows."""
-    if isinstance(x, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())):
+    cache_class = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
+    if isinstance(x, cache_class):
         raise TypeError(
             f"{what} is a {type(x).__name__}, which a JAX program cannot hold.\nCall "
             "the layer with `use_cache=False` and no `past_key_values`, or set "
@@ -54,6 +55,7 @@ def is_sparse(x: object) -> bool:
 
 
 def as_array(lib: Library, x: Any, path: str) -> Stored:
+    """What foreign code returned at `path`, as one of its library's arrays."""
     if isinstance(x, _SCALARS) or (lib.name == "numpy" and isinstance(x, jax.Array)):
         x = np.asarray(x)
         x = lib.exposed(lib.from_numpy(x), x.dtype)
@@ -68,18 +70,21 @@ def as_array(lib: Library, x: Any, path: str) -> Stored:
 
 
 def to_stored(
-    lib: Library, leaf: Place, aval: Aval, advice: str, exact: np.dtype | None = None
+    lib: Library, leaf: Place, aval: Aval, *, advice: str, exact: np.dtype | None = None
 ) -> Stored:
     """Checks one array against `aval`, and narrows it to that dtype.
 
     Without an `exact` dtype, a 64-bit one may stand for the 32-bit one, as in JAX.
     """
-    x, path = as_array(lib, leaf.node, leaf.path), leaf.path
-    actual: Any = lib.dtype_of(x)
+    x = as_array(lib, leaf.node, leaf.path)
+    path = leaf.path
+    actual = lib.dtype_of(x)
+    assert actual is not None
     wanted = aval.dtype if exact is None else exact
     # torch's integers are int64 even where they went in as int32.
     is_lenient = exact is None or (lib.name == "torch" and wanted == np.int32)
-    is_wide = actual.kind == wanted.kind and actual.itemsize == 2 * wanted.itemsize >= 8
+    is_doubled = actual.itemsize == 2 * wanted.itemsize and actual.itemsize >= 8
+    is_wide = actual.kind == wanted.kind and is_doubled
     fits = actual.newbyteorder("=") == wanted or (is_lenient and is_wide)
     if tuple(x.shape) != aval.shape or not fits:
         error = TypeError if tuple(x.shape) == aval.shape else ValueError
@@ -106,7 +111,7 @@ class Result(NamedTuple):
     @classmethod
     def of(cls, lib: Library, result: object) -> "Result":
         template, leaves = take_results(result)
-        arrays: list[Any] = [as_array(lib, x.node, x.path) for x in leaves]
+        arrays: list[Any] = [as_array(lib, leaf.node, leaf.path) for leaf in leaves]
         if lib.name == "torch":
             arrays = [x.detach() for x in arrays]
         return cls(template, list(map(lib.copy, arrays)))
@@ -129,10 +134,11 @@ class OutputSpec:
 
     @classmethod
     def like(cls, lib: Library, result: Result, size: int | None) -> "OutputSpec":
-        """That of a result, whose first axis is a batch if that has a `size`."""
+        """The spec of a result, whose first axis is a batch if that has a `size`."""
         avals = []
         for x in result.arrays:
-            shape, dtype = tuple(x.shape), lib.dtype_of(x)
+            shape = tuple(x.shape)
+            dtype = lib.dtype_of(x)
             if size is not None and shape[:1] != (size,):
                 raise ValueError(
                     f"The code was given a batch of {size}, but returns the shape "
@@ -140,34 +146,35 @@ class OutputSpec:
                 )
             assert dtype is not None
             canonical = jax.dtypes.canonicalize_dtype(dtype.newbyteorder("="))
-            avals.append(Aval(shape[size is not None :], canonical))
+            avals.append(Aval(shape if size is None else shape[1:], canonical))
         return cls(result.template, tuple(avals))
 
     def correction(
         self, lib: Library, result: Result, size: int | None
     ) -> "OutputSpec | None":
         """The right spec, if this one is a wrong guess."""
-        if self.declared is not None or (found := self.like(lib, result, size)) == self:
+        if self.declared is not None:
             return None
-        return found
+        actual = self.like(lib, result, size)
+        return None if actual == self else actual
 
-    def mismatch(self, found: "OutputSpec") -> str:
-        return _GUESSED.format(found, self)
+    def mismatch(self, actual: "OutputSpec") -> str:
+        return _GUESSED.format(actual, self)
 
     def leaves(self, result: object) -> list[Place]:
         """A result's leaves, in the order of the slots."""
-        return matched(self.template, result, "result", _DECLARED)
+        return matched(self.template, result, path="result", advice=_DECLARED)
 
     def stored(self, lib: Library, result: Result, avals: Avals) -> list[Stored]:
         exact: Sequence[np.dtype | None] = self.declared or (None,) * len(avals)
-        leaves = self.leaves(filled(*result))
+        leaves = self.leaves(filled(result.template, result.arrays))
         return [
-            to_stored(lib, leaf, aval, _DECLARED, dtype)
+            to_stored(lib, leaf, aval, advice=_DECLARED, exact=dtype)
             for leaf, aval, dtype in zip(leaves, avals, exact, strict=True)
         ]
 
 
-def matched(template: object, tree: object, path: str, advice: str) -> list[Place]:
+def matched(template: object, tree: object, *, path: str, advice: str) -> list[Place]:
     """What `tree` has at each slot. Lists pass for tuples, and dicts in any order."""
 
     def split(node: object) -> Parts | None:
@@ -178,14 +185,16 @@ def matched(template: object, tree: object, path: str, advice: str) -> list[Plac
             yield actual
         elif expected.parts:
             steps = list(expected.parts.steps())
-            given = {child.step: child for child in actual.children()}
-            if actual.parts is None or given.keys() != set(steps):
-                found = [*given] if actual.parts else f"a {type(actual.node).__name__}"
+            children = {child.step: child for child in actual.children()}
+            if actual.parts is None or children.keys() != set(steps):
+                shown = (
+                    [*children] if actual.parts else f"a {type(actual.node).__name__}"
+                )
                 raise ValueError(
                     f"The {actual.path} should have the parts {steps}, but is "
-                    f"{found}.\n{advice}"
+                    f"{shown}.\n{advice}"
                 )
             for child in expected.children():
-                yield from visit(child, given[child.step])
+                yield from visit(child, children[child.step])
 
     return list(visit(Place(template, split=split), Place(tree, path, split)))

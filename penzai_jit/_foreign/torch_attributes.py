@@ -21,7 +21,7 @@ def _on(x: Tensor, device: torch.device) -> Tensor:
 def _replace(parts: Iterable[Module], replace: Callable[[Tensor], Tensor]) -> None:
     """A list is changed in place, as a hook may hold it too."""
 
-    def new(value: Any) -> object:
+    def replaced(value: Any) -> object:
         if type(value) not in (tuple, list):
             return replace(value) if isinstance(value, Tensor) else value
         items = [replace(x) if isinstance(x, Tensor) else x for x in value]
@@ -32,8 +32,9 @@ def _replace(parts: Iterable[Module], replace: Callable[[Tensor], Tensor]) -> No
         value[:] = items
         return value
 
-    for state in (part.__dict__ for part in parts):
-        state.update({name: new(x) for name, x in state.items()})
+    for part in parts:
+        state = part.__dict__
+        state.update({name: replaced(value) for name, value in state.items()})
 
 
 def move_tensors(module: Module, device: torch.device) -> None:
@@ -46,21 +47,26 @@ def tensors_visiting(parts: Iterable[Module], device: torch.device) -> Iterator[
     """For the user's module. It gets its own tensors back, with what was written."""
     copies: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def out(x: Tensor) -> Tensor:
+    def moved(x: Tensor) -> Tensor:
         if id(x) not in copies:
             copies[id(x)] = x, _on(x, device)
         return copies[id(x)][1]
 
     try:
-        _replace(parts := list(parts), out)
+        parts = list(parts)
+        _replace(parts, moved)
         yield
     finally:
-        pairs = [(own, copy) for own, copy in copies.values() if copy is not own]
-        if originals := {id(copy): own for own, copy in pairs}:
+        pairs = [
+            (original, copy)
+            for original, copy in copies.values()
+            if copy is not original
+        ]
+        if originals := {id(copy): original for original, copy in pairs}:
             _replace(parts, lambda x: originals.get(id(x), x))
-        for own, copy in pairs:
-            back = copy.detach().to(own.device)
-            if own.shape != back.shape:
-                own.data = back
-            elif own.layout == torch.strided and not torch.equal(own, back):
-                own.data.copy_(back)
+        for original, copy in pairs:
+            back = copy.detach().to(original.device)
+            if original.shape != back.shape:
+                original.data = back
+            elif original.layout == torch.strided and not torch.equal(original, back):
+                original.data.copy_(back)

@@ -117,14 +117,14 @@ class FromTorch(ForeignLayer):
 
         skeleton = Skeleton.of(module, name)
 
-        def variables(tensors: dict[str, Any]) -> dict[str, Variable]:
-            found = {}
+        def variables(tensors: "dict[str, torch.Tensor]") -> dict[str, Variable]:
+            by_key = {}
             # Sorted, as any edit by JAX's tree functions would leave them.
             for key, x in sorted(convert(tensors, "jax").items()):
                 is_trained = key in parameters and key not in skeleton.frozen
                 kind = pz.Parameter if is_trained else pz.StateVariable
-                found[key] = kind(value=x, label=f"{name}/{key}")
-            return found
+                by_key[key] = kind(value=x, label=f"{name}/{key}")
+            return by_key
 
         parameters = dict(module.named_parameters())
         layer = cls(
@@ -141,12 +141,13 @@ class FromTorch(ForeignLayer):
         )
         if framework == "penzai":
             return layer
-        own = importlib.import_module(f".{framework}_layer", __package__)
-        return getattr(own, _OTHER_LAYERS[framework])(layer)
+        layer_module = importlib.import_module(f".{framework}_layer", __package__)
+        return getattr(layer_module, _OTHER_LAYERS[framework])(layer)
 
     def to_module(self) -> "torch.nn.Module":
         """A new module with copies of the layer's current weights."""
-        return self.module.filled(convert(self._weights(), "torch"), self.training)
+        weights = convert(self._weights(), "torch")
+        return self.module.filled(weights, training=self.training)
 
     @property
     def _title(self) -> str:
@@ -166,65 +167,78 @@ class FromTorch(ForeignLayer):
         from .torch_call import TorchCall
         from .torch_task import TorchTask
 
-        skeleton, title = self.module, self._title
+        skeleton = self.module
+        title = self._title
         kwargs = meant_for(skeleton.forward, side_inputs, title, takes_any=True)
         for name, value in kwargs.items():
             refuse_cache(value, f"The argument {name!r} of {title}")
-        arguments, holders = (
-            Arguments(self, args, kwargs),
-            self.parameters | self.buffers,
-        )
+        arguments = Arguments(self, args, kwargs)
         if arguments.axes_error:
             raise ValueError(arguments.axes_error)
-        arrays = {name: jnp.asarray(x) for name, x in self._weights().items()}
-        for name in skeleton.frozen & arrays.keys():
-            arrays[name] = jax.lax.stop_gradient(arrays[name])
-        variables = frozenset(name for name, x in holders.items() if is_variable(x))
-        operands = [*arguments.arrays, *arrays.values()]
+        holders = self.parameters | self.buffers
+        weights = {name: jnp.asarray(x) for name, x in self._weights().items()}
+        for name in skeleton.frozen & weights.keys():
+            weights[name] = jax.lax.stop_gradient(weights[name])
+        operands = [*arguments.arrays, *weights.values()]
         call = TorchCall(
-            arguments.template,
-            len(arguments.arrays),
-            (*arrays,),
-            frozenset(self.buffers),
-            [x.dtype for x in operands],
-            self.training,
-            arguments.batch_index,
+            template=arguments.template,
+            count=len(arguments.arrays),
+            names=tuple(weights),
+            buffers=frozenset(self.buffers),
+            dtypes=[x.dtype for x in operands],
+            training=self.training,
+            batch=arguments.batch_index,
         )
-        types = tuple(Aval(x.shape, x.dtype) for x in arrays.values())
+        types = tuple(Aval(x.shape, x.dtype) for x in weights.values())
         with blamed_on(title):
-            guess = self._guess(call, arguments, types, key is not None)
-        task = TorchTask(call, guess, variables, arguments.is_looped, title)
-        shape = (arguments.size, 2) if arguments.is_looped else (2,)
-        seeds = [] if key is None else [jax.random.bits(key, shape, np.uint32)]
-        others = [False] * len(arrays)
-        state = [Aval(arrays[x].shape, arrays[x].dtype) for x in task.written]
-        guesses.before_running()
-        results: Arrays = ForeignCall(
-            over_batch(task, arguments, others + [True] * len(seeds)),
-            title,
-            "torch",
-            arguments.batched_avals(task.spec) + state,
-            in_order() if guess.may_change else frozenset(),  # It has state or hooks.
+            guess = self._guess(call, arguments, types, has_key=key is not None)
+        task = TorchTask(
+            call,
             guess,
-            task.revision,
+            variables=frozenset(name for name, x in holders.items() if is_variable(x)),
+            is_looped=arguments.is_looped,
+            title=title,
+        )
+
+        seed_shape = (arguments.size, 2) if arguments.is_looped else (2,)
+        seeds = [] if key is None else [jax.random.bits(key, seed_shape, np.uint32)]
+        # After the arguments come the weights and the seed. Only the seed is looped.
+        looped = [False] * len(weights) + [True] * len(seeds)
+        batchable = arguments.has_axis + [False] * len(looped) if self.batched else []
+        state = [
+            Aval(weights[name].shape, weights[name].dtype) for name in task.written
+        ]
+        guesses.before_running()
+        foreign_call = ForeignCall(
+            over_batch(task, arguments, looped=looped),
+            title=title,
+            backend="torch",
+            out_avals=arguments.batched_avals(task.spec) + state,
+            # A module that may change has state or hooks.
+            effects=in_order() if guess.may_change else frozenset(),
+            guess=guess,
+            revision=task.revision,
             state_count=len(state),
-            batchable=[*arguments.has_axis, *others, *[False] * len(seeds)]
-            * self.batched,
+            batchable=batchable,
             has_seed=bool(seeds),
             device=self.device,
-        ).bind(*operands, *seeds)
+        )
+        results: Arrays = foreign_call.bind(*operands, *seeds)
+
         count = len(task.spec.avals)
         outputs = results[:count]
         if is_transformed():
-            trained = [arrays[n] for n, x in holders.items() if type(x) is pz.Parameter]
+            trained = [
+                weights[name] for name, x in holders.items() if type(x) is pz.Parameter
+            ]
             outputs = enclosing.checked(outputs, trained, title)
         result = arguments.named_result(task.spec, outputs)
         for name, new in zip(task.written, results[count:], strict=True):
-            is_traced = isinstance(arrays[name], jax.core.Tracer)
-            is_leaf = (
-                is_traced and name in self.parameters and name not in skeleton.frozen
-            )
-            holders[name].value = _in_place_of(arrays[name], new) if is_leaf else new
+            old = weights[name]
+            is_trained = name in self.parameters and name not in skeleton.frozen
+            if is_trained and isinstance(old, jax.core.Tracer):
+                new = _in_place_of(old, new)
+            holders[name].value = new
         return result
 
     def _guess(
@@ -232,11 +246,14 @@ class FromTorch(ForeignLayer):
         call: "TorchCall",
         arguments: Arguments,
         types: Sequence[Aval],
+        *,
         has_key: bool,
     ) -> Guess:
+        """What to expect of a call whose weights have these `types`."""
         from .torch_trial import try_out
 
-        skeleton, declared = self.module, arguments.declared()
+        skeleton = self.module
+        declared = arguments.declared()
 
         def begin(guess: Guess) -> None:
             guess.spec = declared or arguments.like_first()
@@ -248,11 +265,20 @@ class FromTorch(ForeignLayer):
         is_known = guess.is_confirmed or guess.is_from_trial
         if not is_known and (skeleton.is_stock or not has_values):
             # Under `vmap` the batch is larger than it seems, and batch norm needs two.
-            lead = (max(arguments.size, 2),) * (call.batch is not None)
+            lead = () if call.batch is None else (max(arguments.size, 2),)
             pairs = zip(arguments.elements, arguments.has_axis, strict=True)
-            avals = [Aval((*lead * flag, *x.shape), x.dtype) for x, flag in pairs]
-            lib = libraries.get("torch", self.device)
-            error = try_out(lib, guess, call, [*avals, *types], self._title, has_key)
+            avals = [
+                Aval((*lead, *x.shape) if has_axis else x.shape, x.dtype)
+                for x, has_axis in pairs
+            ]
+            error = try_out(
+                libraries.get("torch", self.device),
+                guess,
+                call,
+                [*avals, *types],
+                title=self._title,
+                has_key=has_key,
+            )
             if error and not (has_values or declared):
                 error.add_note(_TRIAL_FAILED)
                 raise error
@@ -282,15 +308,13 @@ class Blueprint:
     def __hash__(self) -> int:
         return hash(self.layer.module)
 
-    def filled(self, weights: Mapping[str, Any], training: bool) -> FromTorch:
-        parameters, buffers = (
-            {
-                n: weights[n]
-                for n in sorted(weights)
-                if (n in self._buffers) == is_buffer
-            }
-            for is_buffer in (False, True)
-        )
+    def filled(self, weights: Mapping[str, Any], *, training: bool) -> FromTorch:
+        """The layer with these weights, which may be arrays or variables."""
+        names = sorted(weights)
+        parameters = {
+            name: weights[name] for name in names if name not in self._buffers
+        }
+        buffers = {name: weights[name] for name in names if name in self._buffers}
         return dataclasses.replace(
             self.layer, parameters=parameters, buffers=buffers, training=training
         )

@@ -23,7 +23,7 @@ from .torch_loan import STOCK
 T = TypeVar("T")
 
 Weights = dict[str, Tensor]
-WithWeights = Callable[[Callable[[Module], Any], Weights], Any]
+WithWeights = Callable[[Callable[[Module], T], Weights], T]
 """Calls a function of a module while that has some weights, and updates their dict."""
 
 _UNMERGES = """\
@@ -50,7 +50,7 @@ def are_equal(a: Tensor, b: object) -> bool:
     return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())
 
 
-def set_mode(module: Module, training: bool) -> None:
+def set_mode(module: Module, *, training: bool) -> None:
     """Some adapters merge in `eval`, which `train(False)` does not call."""
     if training:
         module.train(True)
@@ -66,7 +66,7 @@ def has_custom_switch(module: Module) -> bool:
 
 
 @contextlib.contextmanager
-def in_mode(module: Module, training: bool) -> Iterator[None]:
+def in_mode(module: Module, *, training: bool) -> Iterator[None]:
     """Submodules keep their own modes, unless the layer's has been changed."""
     if module.training == training:
         yield
@@ -84,7 +84,7 @@ def in_mode(module: Module, training: bool) -> Iterator[None]:
 class _Attribute(NamedTuple):
     """What an attribute of a module's part held at some time."""
 
-    value: Any
+    value: object
     items: Any  # A copy of it if it is a list or a dict, or else None.
 
     def is_in(self, state: Mapping[str, object], name: str) -> bool:
@@ -122,14 +122,17 @@ class ModeSwitch:
         self._parameter_names = dict(module.named_parameters()).keys()
         self._parts = list(module.modules())
         self._before = list(map(_attributes_of, self._parts))
-        self._changed = [set[str]() for _ in self._parts]  # Their attributes' names.
+        # For each part, the names of the attributes that a switch has changed.
+        self._changed = [set[str]() for _ in self._parts]
         self.computed: list[tuple[Module, str, Tensor]] = []
         """The attributes that the switch has computed from weights with gradients."""
 
     def run(self, function: Callable[[Module], T], weights: Weights) -> T:
         """Calls a function of the module in its other mode, and updates `weights`."""
         with self._switched(weights) as switched:
-            changed = [x for x in weights if not are_equal(weights[x], switched[x])]
+            changed = [
+                name for name in weights if not are_equal(weights[name], switched[name])
+            ]
             used = weights.copy()
             for name in changed:
                 # As in torch, the changed weight's gradient is the parameter's.
@@ -172,7 +175,8 @@ class ModeSwitch:
     def _switch(self, module: Module) -> None:
         shapes = _shapes_in(module)
         self._set_mode(module, self._training)
-        for name, _ in sorted(shapes ^ _shapes_in(module)):
+        if differences := shapes ^ _shapes_in(module):
+            name, _ = min(differences)
             raise ValueError(_RESTRUCTURES.format(name))
         for part, names in zip(self._parts, self._changed, strict=True):
             for name in names:
@@ -184,18 +188,18 @@ class ModeSwitch:
         """Sets the mode, and notes which attributes that changes."""
         states = list(map(_attributes_of, self._parts))
         try:
-            set_mode(module, training)
+            set_mode(module, training=training)
         finally:
-            for part, state, names in zip(
-                self._parts, states, self._changed, strict=True
-            ):
+            triples = zip(self._parts, states, self._changed, strict=True)
+            for part, state, names in triples:
                 names.update(vars(part).keys() - state.keys())
-                names.update(x for x in state if not state[x].is_in(vars(part), x))
+                for name, attribute in state.items():
+                    if not attribute.is_in(vars(part), name):
+                        names.add(name)
 
     def _undo(self) -> None:
-        for part, state, names in zip(
-            self._parts, self._before, self._changed, strict=True
-        ):
+        triples = zip(self._parts, self._before, self._changed, strict=True)
+        for part, state, names in triples:
             for name in names:
                 if name in state:
                     state[name].put_back(vars(part), name)

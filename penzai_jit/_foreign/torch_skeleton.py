@@ -37,7 +37,7 @@ T = TypeVar("T")
 _AUTOGRAD = frozenset({"autograd", "backward", "grad", "register_hook", "retain_grad"})
 
 
-def _tensors(module: Module, distinct: bool = True) -> Iterator[tuple[str, Tensor]]:
+def _tensors(module: Module, *, distinct: bool = True) -> Iterator[tuple[str, Tensor]]:
     yield from module.named_parameters(remove_duplicate=distinct)
     yield from module.named_buffers(remove_duplicate=distinct)
 
@@ -48,10 +48,10 @@ def _on_meta(_: str, x: Tensor) -> Tensor:
 
 def _copy_with(module: Module, replace: Callable[[str, Tensor], Tensor]) -> Module:
     """A deep copy with other weights. Tied ones stay tied, and hooks are shared."""
-    own = set(map(id, module.modules()))
+    part_ids = set(map(id, module.modules()))
     tables = [vars(part)[name] for part in module.modules() for name in HOOK_TABLES]
     hooks = [x for table in tables for x in table.values() if is_custom(x)]
-    shared = [x for x in hooks if id(getattr(x, "__self__", x)) not in own]
+    shared = [x for x in hooks if id(getattr(x, "__self__", x)) not in part_ids]
     memo = copy_memo(module.modules(), shared)
     with torch.inference_mode(False):
         olds = dict(_tensors(module, distinct=False))
@@ -60,24 +60,31 @@ def _copy_with(module: Module, replace: Callable[[str, Tensor], Tensor]) -> Modu
             if isinstance(old, torch.nn.Parameter):
                 new = torch.nn.Parameter(new, old.requires_grad)
             memo[id(old)] = new
-        made = copy.deepcopy(module, memo)
-        parts = dict(made.named_modules(remove_duplicate=False))
+        copied = copy.deepcopy(module, memo)
+        parts = dict(copied.named_modules(remove_duplicate=False))
         # A part that copies itself, as a scripted one does, has ignored the memo.
-        for name, x in list(_tensors(made, distinct=False)):
-            if name in olds and x is not (wanted := memo[id(olds[name])]):
+        for name, x in list(_tensors(copied, distinct=False)):
+            if name not in olds:
+                continue
+            wanted = memo[id(olds[name])]
+            if x is not wanted:
                 owner, _, attribute = name.rpartition(".")
                 setattr(parts[owner], attribute, wanted)
-        return made
+        return copied
 
 
 def _uses_autograd(module: Module) -> bool:
     """Whether its code, or a function that this names, may ask for a gradient."""
     classes = {cls for part in module.modules() for cls in type(part).__mro__}
-    own = [x for x in classes if code.package_of(x.__module__) not in STOCK]
-    found = [x for cls in own for x in vars(cls).values()]
-    for x in custom_code(module):
-        found += x, getattr(x, "__func__", getattr(x, "func", type(x).__call__))
-    functions = [x for x in found if isinstance(x, types.FunctionType)]
+    user_classes = [
+        cls for cls in classes if code.package_of(cls.__module__) not in STOCK
+    ]
+    members = [member for cls in user_classes for member in vars(cls).values()]
+    for attached in custom_code(module):
+        # A method, a partial and a callable object each lead to a function.
+        inner = getattr(attached, "func", type(attached).__call__)
+        members += [attached, getattr(attached, "__func__", inner)]
+    functions = [x for x in members if isinstance(x, types.FunctionType)]
     helpers = [
         x for f in functions for x in named_by(f) if type(x) is types.FunctionType
     ]
@@ -115,16 +122,22 @@ class _Holder(Module):
 
 @pickled
 class Skeleton(ForeignCode):
-    """A private copy with its weights on the meta device, or else a `Loan`.
+    """A private copy of a module, with its weights on the meta device.
+
+    If the user has attached code to the module, it is the module itself, which `loan`
+    borrows for each call.
 
     Every call of a layer runs this one module, so its plain attributes carry over.
     """
 
     def __init__(self, module: Module, loan: Loan | None = None) -> None:
         super().__init__(module)
-        self.loan = loan or (Loan(module) if custom_code(module) else None)
-        self._lock, self._holder = threading.RLock(), _Holder(module)
-        self._device: torch.device | None = None  # That of its plain tensors.
+        if loan is None and custom_code(module):
+            loan = Loan(module)
+        self.loan = loan
+        self._lock = threading.RLock()
+        self._holder = _Holder(module)
+        self._device: torch.device | None = None  # Where its plain tensors are.
         self.spare: list[dict[str, Tensor]] = []
         """Memory for copies of the parameters, as new memory is ten times slower."""
         self.carried: list[tuple[Module, str, Tensor]] = []
@@ -139,10 +152,11 @@ class Skeleton(ForeignCode):
             self._is_known_to_train = False  # Whether `train()` leaves weights alone.
             self.dtypes = {name: x.dtype for name, x in _tensors(module)}
             self.frozen = {
-                n for n, x in module.named_parameters() if not x.requires_grad
+                name for name, x in module.named_parameters() if not x.requires_grad
             }
             first = {id(x): name for name, x in _tensors(module)}
-            self._owners = {name: first[id(x)] for name, x in _tensors(module, False)}
+            every = _tensors(module, distinct=False)
+            self._owners = {name: first[id(x)] for name, x in every}
             """For each name of a weight, the name under which the layer has it."""
 
     @classmethod
@@ -161,15 +175,18 @@ class Skeleton(ForeignCode):
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[Module]:
         """The module, which no other thread uses meanwhile."""
-        own = contextlib.nullcontext(self.__wrapped__)
-        with self._lock, self.loan.lent() if self.loan else own as module:
+        borrowing = (
+            self.loan.lent() if self.loan else contextlib.nullcontext(self.__wrapped__)
+        )
+        with self._lock, borrowing as module:
             yield module
 
     def _with_weights(self, replace: Callable[[str, Tensor], Tensor]) -> Module:
         """A buffer that a call has added is none of the layer's, and is copied."""
         with self.borrowed() as module:
             return _copy_with(
-                module, lambda n, x: replace(n, x) if n in self.dtypes else x.clone()
+                module,
+                lambda name, x: replace(name, x) if name in self.dtypes else x.clone(),
             )
 
     def __deepcopy__(self, memo: object) -> "Skeleton":
@@ -197,11 +214,14 @@ class Skeleton(ForeignCode):
                     vars(part)[MODULE_CALL] = part.forward
         return other
 
-    def filled(self, weights: Mapping[str, Tensor], training: bool) -> Module:
+    def filled(self, weights: Mapping[str, Tensor], *, training: bool) -> Module:
+        """A new module that holds these weights, in this mode."""
+
         def fill(name: str, old: Tensor) -> Tensor:
             # Only the narrowing that JAX did is undone. A cast by the user stays.
             x = weights[name]
-            was_narrowed = old.dtype.itemsize == 2 * x.dtype.itemsize >= 8
+            old_size = old.dtype.itemsize
+            was_narrowed = old_size >= 8 and old_size == 2 * x.dtype.itemsize
             return x.to(old.dtype) if was_narrowed else x
 
         module = self._with_weights(fill)
@@ -210,13 +230,14 @@ class Skeleton(ForeignCode):
         device = next((x.device for x in weights.values()), torch.device("cpu"))
         move_tensors(module, device)
         if module.training != training:
-            set_mode(module, training)
+            set_mode(module, training=training)
         return module
 
     def run(
         self,
         function: Callable[[Module], T],
         weights: dict[str, Tensor],
+        *,
         training: bool,
         device: torch.device,
     ) -> T:
@@ -227,7 +248,7 @@ class Skeleton(ForeignCode):
                 move_tensors(module, device)
                 self._device = device
             if module.training == training or not self._has_custom_switch:
-                with in_mode(module, training):
+                with in_mode(module, training=training):
                     return with_weights(function, weights)
             if training and not self._is_known_to_train:
                 ModeSwitch(module, with_weights).refuse_unmerging(weights)
@@ -247,7 +268,7 @@ class Skeleton(ForeignCode):
         device: torch.device,
     ) -> T:
         """Calls a function of the borrowed module, and updates the dict."""
-        held = {f"held.{name}": weights[x] for name, x in self._owners.items()}
+        held = {f"held.{name}": weights[owner] for name, owner in self._owners.items()}
         substitution = (
             self.loan.substituting(weights) if self.loan else contextlib.nullcontext()
         )

@@ -4,8 +4,7 @@ import contextlib
 import functools
 import re
 import threading
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
 import torch
@@ -47,7 +46,7 @@ generators_lock = threading.RLock()
 
 
 class NoKeyError(ValueError):
-    pass
+    """A module draws random numbers, and its layer was given no key."""
 
 
 def _generators(lib: Library) -> list[torch.Generator]:
@@ -66,7 +65,7 @@ def seeded(lib: Library, seed: int) -> Iterator[None]:
 def refusing_draws(lib: Library, title: str) -> Intercepting:
     """Only around some functions, or another thread's draw would pass for ours."""
 
-    def call(function: Any, args: Args, kwargs: Kwargs) -> object:
+    def call(function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
         if not _MAY_DRAW.search(getattr(function, "__name__", "")):
             return function(*args, **kwargs)
         with generators_lock:
@@ -80,7 +79,7 @@ def refusing_draws(lib: Library, title: str) -> Intercepting:
 
 
 class TorchTask(Task):
-    """Takes the arguments' arrays, the weights and perhaps a seed.
+    """A module's call. It takes the arguments' arrays, the weights and perhaps a seed.
 
     Its results are the module's, followed by the weights in `written`.
     """
@@ -89,19 +88,22 @@ class TorchTask(Task):
         self,
         call: TorchCall,
         guess: Guess,
+        *,
         variables: frozenset[str],
         is_looped: bool,
         title: str,
     ) -> None:
         """`variables` are the weights that can be written."""
-        self.revision, self.spec, self._guess = guess.revision, guess.spec, guess
-        self._call, self._is_looped, self._title = call, is_looped, title
+        self.revision = guess.revision
+        self.spec = guess.spec
+        self._guess = guess
+        self._call = call
+        self._is_looped = is_looped
+        self._title = title
         self._variables = frozenset() if is_looped else variables
         self.written = sorted(guess.written & self._variables)
-        self._key, self._is_x64 = (
-            (guess, self.revision, self._variables),
-            is_x64_enabled(),
-        )
+        self._key = (guess, self.revision, self._variables)
+        self._is_x64 = is_x64_enabled()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TorchTask) and other._key == self._key
@@ -120,40 +122,45 @@ class TorchTask(Task):
         else:
             context = refusing_draws(lib, self._title)
         with context:
-            return self._call.run(guess.code(), lib, arrays, active, guess.read_only)
+            return self._call.run(
+                guess.code(), lib, arrays, active, read_only=guess.read_only
+            )
 
     def run(self, lib: Library, arrays: Tensors, avals: Avals, active: Mask) -> TaskRun:
-        guess, call, spec = self._guess, self._call, self.spec
+        guess = self._guess
+        call = self._call
+        spec = self.spec
         with jax.enable_x64(self._is_x64):  # XLA's threads have their own settings.
             run = functools.partial(self._run_module, lib, arrays, active)
             outcome = guesses.once((guess.family, *active), arrays, run)
             size = None if call.batch is None else len(arrays[call.batch])
-            found = spec.correction(lib, outcome.result, size)
+            actual = spec.correction(lib, outcome.result, size)
         for name in outcome.changed.keys() - self._variables:
             if self._is_looped:
                 raise ValueError(_LOOPED.format(call.title_of(name)))
             raise TypeError(_FROZEN.format(call.title_of(name)))
-        if found is not None:
-            raise guess.corrected(found, {*outcome.changed}, spec.mismatch(found))
+        if actual is not None:
+            raise guess.corrected(actual, {*outcome.changed}, spec.mismatch(actual))
         for name in outcome.changed.keys() - {*self.written}:
             why = _UNFORESEEN.format(call.title_of(name))
             raise guess.corrected(spec, {*outcome.changed}, why)
-        guess.is_confirmed, count = True, len(spec.avals)
+        guess.is_confirmed = True
+        count = len(spec.avals)
         weights = dict(zip(call.names, arrays[call.count :], strict=False))
         results = spec.stored(lib, outcome.result, avals[:count])
         for name, aval in zip(self.written, avals[count:], strict=True):
-            new = Place(outcome.changed.get(name), call.title_of(name))
-            advice, is_new = "A weight must keep its type.", name in outcome.changed
-            results.append(
-                to_stored(lib, new, aval, advice) if is_new else weights[name]
-            )
+            if name in outcome.changed:
+                new = Place(outcome.changed[name], call.title_of(name))
+                advice = "A weight must keep its type."
+                results.append(to_stored(lib, new, aval, advice=advice))
+            else:
+                results.append(weights[name])
         # A declared result may list a dict's entries in another order than the module.
         slots = [leaf.node.index for leaf in spec.leaves(outcome.result.template)]
 
-        def pullback(cotangents: Cotangents) -> Sequence[Any]:
+        def pullback(cotangents: Cotangents) -> Tensors:
             by_slot = dict(zip(slots, cotangents, strict=False))
-            return outcome.pullback(
-                [*map(by_slot.get, range(len(outcome.result.arrays)))]
-            )
+            result_count = len(outcome.result.arrays)
+            return outcome.pullback([by_slot.get(i) for i in range(result_count)])
 
         return TaskRun(results, pullback)

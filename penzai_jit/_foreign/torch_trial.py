@@ -6,8 +6,7 @@ real values. The meta device would need no values, but fails for too many module
 
 import contextlib
 import random
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -22,13 +21,16 @@ from .torch_skeleton import Skeleton
 from .torch_task import NoKeyError, refusing_draws, seeded
 
 _EXPORTS = (Tensor.numpy, Tensor.__array__, Tensor.__repr__, Tensor.__format__)
+_TRIAL_ERRORS = (RuntimeError, TypeError, ValueError, LookupError, AssertionError)
 
 
 class _ExportError(Exception):
     """The module would take made-up values out of torch, perhaps into a user's file."""
 
 
-def _keeping_inside(function: Any, args: Args, kwargs: Kwargs) -> object:
+def _keeping_inside(
+    function: Callable[..., object], args: Args, kwargs: Kwargs
+) -> object:
     if function in _EXPORTS:
         raise _ExportError
     return function(*args, **kwargs)
@@ -36,18 +38,19 @@ def _keeping_inside(function: Any, args: Args, kwargs: Kwargs) -> object:
 
 @contextlib.contextmanager
 def _undoing_draws(lib: Library) -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     try:
         with seeded(lib, 0):
             yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def _made_up(lib: Library, aval: Aval, integer: int) -> Tensor:
     """Floats are positive, as a variance is, and differ, so that a mean moves."""
-    x: Any = lib.zeros(aval.shape, lib.dtype(aval.dtype))
+    x: Tensor = lib.zeros(aval.shape, lib.dtype(aval.dtype))
     is_inexact = x.is_floating_point() or x.is_complex()
     return x.uniform_(0.25, 1.25) if is_inexact else x.fill_(integer)
 
@@ -62,37 +65,34 @@ def try_out(
     guess: Guess,
     call: TorchCall,
     avals: Sequence[Aval],
+    *,
     title: str,
     has_key: bool,
 ) -> Exception | None:
     """Fills in a guess, or returns the error of a trial that failed."""
     skeleton: Skeleton = guess.code()
-    outcomes, errors = list[Outcome](), []
+    outcomes: list[Outcome] = []
+    errors: list[Exception] = []
     has_flags = any(not np.issubdtype(x.dtype, np.inexact) for x in avals[call.count :])
     for integer in 1, 0:  # Lengths must not be 0, and a flag may be set either way.
         with contextlib.ExitStack() as stack:
             stack.enter_context(_undoing_draws(lib))
             try:
                 arrays = [_made_up(lib, aval, integer) for aval in avals]
-                olds = _attributes(copy := skeleton.for_trial())
+                copy = skeleton.for_trial()
+                olds = _attributes(copy)
                 if not skeleton.is_stock:
                     stack.enter_context(Intercepting(_keeping_inside))
                 if not has_key:
                     stack.enter_context(refusing_draws(lib, title))
                 with lib.running():
-                    idle = [False] * len(arrays)
-                    outcomes.append(call.run(copy, lib, arrays, idle))
+                    inactive = [False] * len(arrays)
+                    outcomes.append(call.run(copy, lib, arrays, inactive))
             except _ExportError:
                 return None
-            except (
-                RuntimeError,
-                TypeError,
-                ValueError,
-                LookupError,
-                AssertionError,
-            ) as error:
-                if isinstance(error, NoKeyError):
-                    raise
+            except NoKeyError:
+                raise
+            except _TRIAL_ERRORS as error:
                 errors.append(error)
         if outcomes and (skeleton.is_stock or not has_flags):
             break
@@ -100,8 +100,11 @@ def try_out(
         return errors[0]
     size = None if call.batch is None else avals[call.batch].shape[0]
     spec = guess.spec.correction(lib, outcomes[0].result, size) or guess.spec
-    guess.revise(spec, {x for own in outcomes for x in {*own.changed, *own.touched}})
-    # An attribute that a call sets might be a view of a weight that was only lent.
+    written: set[str] = set()
+    for outcome in outcomes:
+        written.update(outcome.changed, outcome.touched)
+    guess.revise(spec, written)
+    # An attribute that a call sets might be a view of a weight that was only borrowed.
     if skeleton.is_stock and are_identical(olds, _attributes(copy)):
         guess.read_only = frozenset(call.names) - call.buffers - guess.written
     guess.is_from_trial = True

@@ -328,7 +328,9 @@ def test_plain_tensors_follow_the_module_to_its_device():
     module = Masked()
     skeleton = pj.FromTorch.from_module(module, "m").module
     weights, meta = dict(module.named_parameters()), torch.device("meta")
-    moved = skeleton.run(lambda x: [x.mask, *x.tables], weights, True, meta)
+    moved = skeleton.run(
+        lambda x: [x.mask, *x.tables], weights, training=True, device=meta
+    )
     assert all(x.is_meta for x in moved)
     assert module.mask.is_cpu
     assert module.tables[0].is_cpu
