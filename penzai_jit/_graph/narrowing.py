@@ -17,18 +17,18 @@ the gradient. Those entries are no longer computed, so that gradient is finite.
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._base.aliases import Arrays, Axes, Eqn
+from .._base.aliases import Arrays, Aval, Axes, Eqn
 from .._base.context import current_context
 from .._base.internals import settings_of
 from . import programs
 from .cotangents import without_cotangent
-from .dimensions.labels import REDUCTIONS, RULES
+from .dimensions.labels import REDUCTIONS, SHAPE_PARAMS, labels_of
 from .elementwise import ELEMENTWISE
 from .fingerprint import fingerprint
 from .graph import Graph, avals_of
@@ -36,43 +36,57 @@ from .passes.bodies import alone
 from .passes.order import drop_dead_code
 from .scalars import open_graphs
 
-_SHAPE_PARAMS = {"broadcast_in_dim": "shape", "reshape": "new_sizes"}
-_PASSING = ELEMENTWISE | REDUCTIONS | {"transpose", "squeeze", *_SHAPE_PARAMS}
+# The primitives that pass a window of their result on to their operands.
+_PASSING = ELEMENTWISE | REDUCTIONS | {"transpose", "squeeze", *SHAPE_PARAMS}
 # A residual stream leads back through every block, which has to run in full anyway.
 _MAX_DISTANCE = 40
 
 
 class _Extent(NamedTuple):
-    start: Any  # An integer or a traced one, within bounds.
+    """The part of one dimension that a window covers."""
+
+    start: int | jax.Array  # It is within bounds.
     size: int
     copies: int = 1  # How many such windows a gather takes at once.
 
 
 _Window = dict[int, _Extent]
+"""An extent for some of an array's dimensions. The others are covered in full."""
 _Memo = dict[Hashable, tuple[_Window, jax.Array]]
+"""The windows computed so far. Each is kept, as its key holds the ids of its starts."""
+_Compute = Callable[[_Window, _Memo], jax.Array]
 
 
 class _Lazy(NamedTuple):
     """An array in full, and a cheaper way to get a window of it, if there is one."""
 
-    whole: Any
-    compute: Callable[[_Window, _Memo], jax.Array] | None = None
+    whole: jax.Array
+    compute: _Compute | None = None
     distance: int = 0  # How many equations lie between it and a product.
 
     def part(self, window: _Window, memo: _Memo) -> jax.Array:
+        """The entries in a window, which are computed alone if that is less work."""
         shape = jnp.shape(self.whole)
-        window = {d: x for d, x in sorted(window.items()) if x.size < shape[d]}
+        window = {
+            axis: extent
+            for axis, extent in sorted(window.items())
+            if extent.size < shape[axis]
+        }
         if not (window and self.compute and _entries(shape, window) < self.whole.size):
             return _sliced(self.whole, window)
-        key = id(self), *((d, id(x.start), x.size) for d, x in window.items())
+        extents = tuple((axis, id(x.start), x.size) for axis, x in window.items())
+        key = (id(self), extents)
         if key not in memo:
-            memo[key] = window, self.compute(window, memo)
-        return memo[key][1]
+            memo[key] = (window, self.compute(window, memo))
+        _, entries = memo[key]
+        return entries
 
 
 def _entries(shape: Axes, window: _Window) -> int:
-    sizes = [window[d].size if d in window else size for d, size in enumerate(shape)]
-    return math.prod(sizes) * max((x.copies for x in window.values()), default=1)
+    """How many entries a window holds, counting all its copies."""
+    sizes = [window[i].size if i in window else size for i, size in enumerate(shape)]
+    copies = max((extent.copies for extent in window.values()), default=1)
+    return math.prod(sizes) * copies
 
 
 def _sliced(array: jax.Array, window: _Window) -> jax.Array:
@@ -86,8 +100,12 @@ def _sliced(array: jax.Array, window: _Window) -> jax.Array:
 def _within(outer: _Window, inner: _Window) -> _Window:
     """A window of a window, as a window of the whole."""
     return outer | {
-        d: _Extent(outer[d].start + x.start, x.size, outer[d].copies * x.copies)
-        for d, x in inner.items()
+        axis: _Extent(
+            start=outer[axis].start + extent.start,
+            size=extent.size,
+            copies=outer[axis].copies * extent.copies,
+        )
+        for axis, extent in inner.items()
     }
 
 
@@ -98,10 +116,11 @@ def narrowed(
     extra = [x for x, i in zip(then.invars, sources, strict=True) if i is None]
 
     def function(*args: jax.Array) -> Arrays:
-        inputs = iter(map(_Lazy, args))
-        made = _run(first, [next(inputs) for _ in first.invars])
-        outputs = _run(then, [next(inputs) if i is None else made[i] for i in sources])
-        return [x.whole for x in [*(made[i] for i in kept), *outputs]]
+        inputs = map(_Lazy, args)
+        first_outputs = _run(first, [next(inputs) for _ in first.invars])
+        then_inputs = [next(inputs) if i is None else first_outputs[i] for i in sources]
+        outputs = [first_outputs[i] for i in kept] + _run(then, then_inputs)
+        return [output.whole for output in outputs]
 
     # A fingerprint leaves derivative rules out, so those are keyed by their graph.
     then_key = then if then.rules else fingerprint(then)
@@ -118,38 +137,51 @@ def _run(graph: Graph, inputs: Sequence[_Lazy]) -> list[_Lazy]:
 
 
 def _apply(eqn: Eqn, operands: list[_Lazy]) -> list[_Lazy]:
+    """Evaluates an equation in full, and notes how to get a window of its result."""
     name = eqn.primitive.name
-    if name == "jit" and (inner := open_graphs(eqn)):
-        return _run(inner[0], operands)
-    results = alone(eqn)(*(x.whole for x in operands))
-    distances = [x.distance for x in operands if x.compute]
-    is_on_a_mesh = any(
-        not hasattr(x, "sharding") or not x.sharding.mesh.empty
-        for x in avals_of([*eqn.invars, *eqn.outvars])
-    )
-    if is_on_a_mesh or not (results and jnp.size(results[0])):
-        return list(map(_Lazy, results))
-    if name == "dot_general":
-        wholes = [_Lazy(x.whole) for x in operands]
-        return [
-            _Lazy(results[0], functools.partial(_passed_on, eqn, wholes, results[0]))
-        ]
-    if not distances or max(distances) >= _MAX_DISTANCE:
+    bodies = open_graphs(eqn) if name == "jit" else []
+    if bodies:
+        return _run(bodies[0], operands)
+    results = alone(eqn)(*(operand.whole for operand in operands))
+    if _is_on_a_mesh(eqn) or not (results and jnp.size(results[0])):
         return list(map(_Lazy, results))
     whole = results[0]
-    compute: Callable[[_Window, _Memo], jax.Array] | None = None
+    if name == "dot_general":
+        factors = [_Lazy(operand.whole) for operand in operands]
+        return [_Lazy(whole, functools.partial(_passed_on, eqn, factors, whole))]
+    distances = [operand.distance for operand in operands if operand.compute]
+    if not distances or max(distances) >= _MAX_DISTANCE:
+        return list(map(_Lazy, results))
+
+    compute: _Compute | None = None
     if name in _PASSING:
         compute = functools.partial(_passed_on, eqn, operands, whole)
     elif name == "gather" and _is_plain_gather(eqn):
         compute = functools.partial(_gathered, eqn, operands[0], operands[1].whole)
         whole = compute({}, {})
-    elif own := _window_of(eqn, operands):
-        compute = lambda inner, memo: operands[0].part(_within(own, inner), memo)  # noqa: E731
+    elif window := _window_of(eqn, operands):
+        compute = functools.partial(_part_of_slice, operands[0], window)
         whole = compute({}, {})
-    return [_Lazy(whole, compute, max(distances) + 1), *map(_Lazy, results[1:])]
+    first = _Lazy(whole, compute, distance=max(distances) + 1)
+    return [first, *map(_Lazy, results[1:])]
+
+
+def _is_on_a_mesh(eqn: Eqn) -> bool:
+    return any(
+        not hasattr(aval, "sharding") or not aval.sharding.mesh.empty
+        for aval in avals_of([*eqn.invars, *eqn.outvars])
+    )
+
+
+def _part_of_slice(
+    operand: _Lazy, sliced: _Window, window: _Window, memo: _Memo
+) -> jax.Array:
+    """A window of a slice's result. `sliced` is what the slice takes of its operand."""
+    return operand.part(_within(sliced, window), memo)
 
 
 def _window_of(eqn: Eqn, operands: list[_Lazy]) -> _Window | None:
+    """The window that a slice takes of its operand. Any other equation gives None."""
     name = eqn.primitive.name
     shape = jnp.shape(operands[0].whole)
     sizes = avals_of(eqn.outvars)[0].shape
@@ -163,7 +195,7 @@ def _window_of(eqn: Eqn, operands: list[_Lazy]) -> _Window | None:
     return dict(enumerate(map(_Extent, starts, sizes)))
 
 
-def _is_index(aval: Any) -> bool:
+def _is_index(aval: Aval) -> bool:
     """A narrower type might not hold the bounds that it is clipped to."""
     return aval.dtype in (jnp.int32, jnp.int64)
 
@@ -172,32 +204,34 @@ def _passed_on(
     eqn: Eqn, operands: list[_Lazy], whole: jax.Array, window: _Window, memo: _Memo
 ) -> jax.Array:
     """A window of an equation's result, from windows of its operands."""
-    name = eqn.primitive.name
-    labels = RULES[name](eqn)
-    own = labels.results[0]
-    passed = {
-        own[d]: x
-        for d, x in window.items()
-        if own[d] is not None and not labels.roles.get(own[d])
-    }
-    windows = [
-        {d: passed[label] for d, label in enumerate(theirs) if label in passed}
-        for theirs in labels.operands
-    ]
-    pairs = list(zip(operands, windows, strict=True))
-    for operand, its_window in pairs:  # Many small windows can outgrow the whole.
+    labels = labels_of(eqn)
+    result_labels = labels.results[0]
+    passed = {}  # By label, the extents along which the equation treats entries alike.
+    remaining = {}
+    for axis, extent in window.items():
+        label = result_labels[axis]
+        if label is None or labels.roles.get(label):
+            remaining[axis] = extent
+        else:
+            passed[label] = extent
+
+    requests = list(zip(operands, labels.on_operands(passed), strict=True))
+    for operand, operand_window in requests:
         shape = jnp.shape(operand.whole)
-        if _entries(shape, its_window) > max(math.prod(shape), whole.size):
+        # Many small windows can outgrow the whole.
+        if _entries(shape, operand_window) > max(math.prod(shape), whole.size):
             return _sliced(whole, window)
+
     params = dict(eqn.params)
-    if name in _SHAPE_PARAMS:
-        sizes = zip(own, whole.shape, strict=True)
-        shape = tuple(passed[x].size if x in passed else size for x, size in sizes)
-        params[_SHAPE_PARAMS[name]] = shape
-    parts = [operand.part(its_window, memo) for operand, its_window in pairs]
+    if shape_param := SHAPE_PARAMS.get(eqn.primitive.name):
+        params[shape_param] = tuple(
+            passed[label].size if label in passed else size
+            for label, size in zip(result_labels, whole.shape, strict=True)
+        )
+    parts = [operand.part(operand_window, memo) for operand, operand_window in requests]
     with settings_of(eqn):
         result = eqn.primitive.bind(*parts, **params)
-    return _sliced(result, {d: x for d, x in window.items() if own[d] not in passed})
+    return _sliced(result, remaining)
 
 
 def _is_plain_gather(eqn: Eqn) -> bool:
@@ -207,7 +241,7 @@ def _is_plain_gather(eqn: Eqn) -> bool:
 
 
 def _gathered(
-    eqn: Eqn, operand: _Lazy, indices: jax.Array, window: _Window, _: _Memo
+    eqn: Eqn, operand: _Lazy, indices: jax.Array, window: _Window, _memo: _Memo
 ) -> jax.Array:
     """A window of a gather's result, from one window of the operand for each point."""
     numbers = eqn.params["dimension_numbers"]
@@ -218,14 +252,14 @@ def _gathered(
     points = [d for d in range(rank) if d not in numbers.offset_dims]
 
     # Along a batching dimension, each point starts at its own index.
-    column = (*indices.shape[:-1], 1)
+    column_shape = (*indices.shape[:-1], 1)
     batching = numbers.start_indices_batching_dims
-    iotas = [lax.broadcasted_iota(indices.dtype, column, d) for d in batching]
+    iotas = [lax.broadcasted_iota(indices.dtype, column_shape, d) for d in batching]
     moved = (*numbers.start_index_map, *numbers.operand_batching_dims)
     of_points = {i: window[d] for i, d in enumerate(points) if d in window}
     starts = _sliced(jnp.concatenate([indices, *iotas], -1), of_points)
     offsets = zip(remaining, numbers.offset_dims, strict=True)
-    inner = {own: window[d] for own, d in offsets if d in window}
+    inner = {axis: window[d] for axis, d in offsets if d in window}
     copies = _entries(indices.shape[:-1], of_points)
     # They enter as scalars, so that programs for other lengths differ in scalars alone.
     last_starts = [operand.whole.shape[d] - sizes[d] for d in moved]
@@ -235,9 +269,8 @@ def _gathered(
         inside = jnp.clip(start, 0, limits)
         is_inside = jnp.all(inside == start)
         extents = {d: _Extent(0, size) for d, size in enumerate(sizes)}
-        extents |= {
-            d: _Extent(inside[i], sizes[d], copies) for i, d in enumerate(moved)
-        }
+        for column, axis in enumerate(moved):
+            extents[axis] = _Extent(inside[column], sizes[axis], copies)
         # It has a memo of its own, as its values must not leave the `vmap`.
         entries = operand.part(_within(extents, inner), {})
         if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
@@ -247,5 +280,7 @@ def _gathered(
             entries = without_cotangent(entries, ~is_inside)
         return lax.squeeze(entries, dropped)
 
-    mapped = functools.reduce(lambda f, _: jax.vmap(f), points, at_one_point)
+    mapped = at_one_point
+    for _ in points:
+        mapped = jax.vmap(mapped)
     return jnp.moveaxis(mapped(starts), range(len(points)), points)

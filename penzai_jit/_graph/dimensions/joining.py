@@ -12,9 +12,10 @@ from ..._base.caches import per_object
 from ..._base.internals import scan_counts
 from ..graph import Graph, shape_of
 from ..scalars import open_graphs
-from .labels import RULES, Label, Labels, Role, opaque
+from .labels import Label, Labels, Role, labels_of
 
 Group = Hashable
+"""Stands for all the dimensions that have been joined with one another."""
 Groups = frozenset[Group]
 
 STEPS = "steps"
@@ -22,19 +23,24 @@ STEPS = "steps"
 
 
 class Dimensions:
-    """The groups of one graph's dimensions, and what the graph does along each."""
+    """The groups of one graph's dimensions, and what the graph does along each.
+
+    Attributes:
+        labels: The labels of each equation.
+        roles: What the equations do along each group.
+    """
 
     def __init__(self, graph: Graph) -> None:
+        # A union-find forest. Its keys are `(id(array), axis)` for a dimension, and
+        # `("label", index of the equation, label)` for a label.
         self._parents: dict[Hashable, Hashable] = {}
-        self.labels = list(map(_labels_of, graph.eqns))  # One for each equation.
-        for index, (eqn, labels) in enumerate(
-            zip(graph.eqns, self.labels, strict=True)
-        ):
-            arrays = *eqn.invars, *eqn.outvars
-            for array, own in zip(
-                arrays, (*labels.operands, *labels.results), strict=True
-            ):
-                for axis, label in enumerate(own):
+        self.labels = list(map(_labels_through_calls, graph.eqns))
+        for index, eqn in enumerate(graph.eqns):
+            labels = self.labels[index]
+            arrays = (*eqn.invars, *eqn.outvars)
+            array_labels = (*labels.operands, *labels.results)
+            for array, axis_labels in zip(arrays, array_labels, strict=True):
+                for axis, label in enumerate(axis_labels):
                     if label is not None:
                         self._join((id(array), axis), ("label", index, label))
             for first, second in labels.ties:
@@ -53,8 +59,10 @@ class Dimensions:
         return key
 
     def _join(self, first: Hashable, second: Hashable) -> None:
-        if (old := self._find(first)) != (new := self._find(second)):
-            self._parents[new] = old
+        first_root = self._find(first)
+        second_root = self._find(second)
+        if first_root != second_root:
+            self._parents[second_root] = first_root
 
     def of(self, array: Operand) -> list[Group]:
         """The group of each of an array's dimensions."""
@@ -66,8 +74,11 @@ class Dimensions:
 
     def of_axes(self, arrays: Iterable[Operand], axes: Iterable[Axes]) -> Groups:
         """The groups of some dimensions of each array."""
-        pairs = zip(arrays, axes, strict=True)
-        return frozenset(self._find((id(x), i)) for x, own in pairs for i in own)
+        return frozenset(
+            self._find((id(array), axis))
+            for array, array_axes in zip(arrays, axes, strict=True)
+            for axis in array_axes
+        )
 
     def axes_in(self, groups: Groups, arrays: Iterable[Operand]) -> list[Axes]:
         """For each array, its dimensions that are in these groups."""
@@ -92,29 +103,36 @@ def body_of(eqn: Eqn) -> Graph | None:
     return bodies[0] if bodies and eqn.primitive.name not in ("cond", "while") else None
 
 
-def _labels_of(eqn: Eqn) -> Labels:
-    if (body := body_of(eqn)) is None:
-        labels = RULES.get(eqn.primitive.name, opaque)(eqn)
+def _labels_through_calls(eqn: Eqn) -> Labels:
+    """An equation's labels. A call or a scan has its body's groups as labels."""
+    body = body_of(eqn)
+    if body is None:
+        labels = labels_of(eqn)
         # Moving entries needs a last one to repeat, which an empty array lacks.
         if any(0 in shape_of(x) for x in (*eqn.invars, *eqn.outvars)):
             return labels._replace(roles=dict.fromkeys(labels.roles, Role.RIGID))
         return labels
     inner = dimensions_of(body)
-    operands, results = [*map(inner.of, body.invars)], [*map(inner.of, body.outvars)]
-    groups = {group for own in (*operands, *results) for group in own}
-    roles = {x: inner.roles[x] for x in groups if x in inner.roles}
-    if eqn.primitive.name != "scan":
-        return Labels(operands, results, roles)
+    operands = list(map(inner.of, body.invars))
+    results = list(map(inner.of, body.outvars))
+    groups = {group for array_groups in operands + results for group in array_groups}
+    roles = {group: inner.roles[group] for group in groups if group in inner.roles}
+    labels = Labels(operands, results, roles)
+    return _of_scan(eqn, labels) if eqn.primitive.name == "scan" else labels
+
+
+def _of_scan(eqn: Eqn, body: Labels) -> Labels:
+    """A scan's labels, from those of one step. A carry leaves as it came in."""
     fixed, carried = scan_counts(eqn)
-    pairs = zip(operands[fixed : fixed + carried], results, strict=False)
-    ties = [tie for old, new in pairs for tie in zip(old, new, strict=True)]
+    carries = zip(body.operands[fixed : fixed + carried], body.results, strict=False)
     return Labels(
-        _stacked(operands, fixed + carried),
-        _stacked(results, carried),
-        roles | {STEPS: Role.RIGID},
-        ties,
+        operands=_stacked(body.operands, start=fixed + carried),
+        results=_stacked(body.results, start=carried),
+        roles=body.roles | {STEPS: Role.RIGID},
+        ties=[tie for old, new in carries for tie in zip(old, new, strict=True)],
     )
 
 
-def _stacked(arrays: Sequence[list[Group]], start: int) -> list[list[Label]]:
-    return [*arrays[:start], *([STEPS, *own] for own in arrays[start:])]
+def _stacked(arrays: Sequence[Sequence[Label]], *, start: int) -> list[Sequence[Label]]:
+    """Gives the arrays from `start` on a first dimension, along the scan's steps."""
+    return [*arrays[:start], *([STEPS, *labels] for labels in arrays[start:])]

@@ -2,17 +2,23 @@
 
 Dimensions with one label are padded together. A matrix product is `ik,kj->ij`, and the
 role of `k` is `MIXED`, since padding there would be summed into the result.
+
+This is the one table of how primitives relate dimensions. Padding joins the labels over
+a whole graph. The attention pass and narrowing follow them from a result to its
+operands, with `Labels.on_operands`.
 """
 
 import enum
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from ..._base.aliases import Axes, Eqn, Operand
 from ..elementwise import ELEMENTWISE
 from ..graph import shape_of
+
+T = TypeVar("T")
 
 Label = Hashable
 """None stands for a dimension that is related to no other."""
@@ -36,6 +42,35 @@ class Labels(NamedTuple):
     roles: dict[Label, Role]
     ties: Sequence[tuple[Label, Label]] = ()  # Pairs that count as one label.
 
+    @property
+    def mixed(self) -> list[Label]:
+        """The labels along which entries are combined, as by a product or a sum."""
+        return [label for label, role in self.roles.items() if role is Role.MIXED]
+
+    def on_operands(self, by_label: Mapping[Label, T]) -> list[dict[int, T]]:
+        """For each operand, the values that its dimensions' labels have, by dimension.
+
+        For `ik,kj->ij` and `{i: "rows"}`, that is `[{0: "rows"}, {}]`.
+        """
+        return [
+            {
+                axis: by_label[label]
+                for axis, label in enumerate(labels)
+                if label in by_label
+            }
+            for labels in self.operands
+        ]
+
+
+class _IndexLayout(NamedTuple):
+    """The `dimension_numbers` of a gather or a scatter, under names that suit both."""
+
+    window_axes: Axes  # Of the values that are read or written.
+    dropped: Axes  # Of the operand, as are the next two.
+    indexed: Axes
+    batched: Axes
+    index_batched: Axes  # The dimensions of the indices that go with `batched`.
+
 
 REDUCTIONS = frozenset(
     {"argmax", "argmin"}
@@ -45,20 +80,39 @@ CUMULATIVE = frozenset({"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"}
 SCATTERS = frozenset(
     f"scatter{x}" for x in ("", "-add", "-max", "-min", "-mul", "-sub")
 )
+SHAPE_PARAMS = {"broadcast_in_dim": "shape", "reshape": "new_sizes"}
+"""The parameter that must change along with the shape of a primitive's result."""
 
 
-def _own(operand: Operand, name: Label) -> list[Label]:
+def labels_of(eqn: Eqn) -> Labels:
+    """The labels of one equation. This does not look into the graphs that it calls."""
+    return _RULES.get(eqn.primitive.name, _opaque)(eqn)
+
+
+def only_lays_out(eqn: Eqn) -> bool:
+    """Whether an equation only reorders dimensions, adds some or drops those of size 1.
+
+    A reshape that merges or splits dimensions does more.
+    """
+    if eqn.primitive.name == "reshape":
+        return not _reshape(eqn).roles
+    return eqn.primitive.name in ("broadcast_in_dim", "copy", "squeeze", "transpose")
+
+
+def _private(operand: Operand, name: Label) -> list[Label]:
+    """Labels that only an array with the same `name` shares."""
     return [(name, i) for i in range(len(shape_of(operand)))]
 
 
 def _plain(operand: Operand) -> list[Label]:
-    return [*range(len(shape_of(operand)))]
+    """Labels each dimension with its position."""
+    return list(range(len(shape_of(operand))))
 
 
-def opaque(eqn: Eqn, role: Role = Role.RIGID) -> Labels:
+def _opaque(eqn: Eqn, role: Role = Role.RIGID) -> Labels:
     """For a primitive of which nothing is known."""
-    operands = [_own(x, i) for i, x in enumerate(eqn.invars)]
-    results = [_own(x, ~i) for i, x in enumerate(eqn.outvars)]
+    operands = [_private(x, i) for i, x in enumerate(eqn.invars)]
+    results = [_private(x, ~i) for i, x in enumerate(eqn.outvars)]
     roles = dict.fromkeys(itertools.chain(*operands, *results), role)
     return Labels(operands, results, roles)
 
@@ -72,14 +126,16 @@ def _elementwise(eqn: Eqn) -> Labels:
     return Labels(operands, [_plain(eqn.outvars[0])], {})
 
 
-def _each_its_own(eqn: Eqn) -> Labels:
-    labels = [_own(x, i) for i, x in enumerate(eqn.invars)]
+def _pairwise(eqn: Eqn) -> Labels:
+    """Each result has the dimensions of the operand at its position."""
+    labels = [_private(x, i) for i, x in enumerate(eqn.invars)]
     return Labels(labels, labels, {})
 
 
 def _along(eqn: Eqn, axes: Sequence[int], role: Role) -> Labels:
     """All arrays have the same dimensions."""
-    operands, results = [*map(_plain, eqn.invars)], [*map(_plain, eqn.outvars)]
+    operands = list(map(_plain, eqn.invars))
+    results = list(map(_plain, eqn.outvars))
     return Labels(operands, results, dict.fromkeys(axes, role))
 
 
@@ -115,7 +171,8 @@ def _tile(eqn: Eqn) -> Labels:
 
 
 def _stack(eqn: Eqn) -> Labels:
-    labels, axis = _plain(eqn.outvars[0]), eqn.params["axis"]
+    axis = eqn.params["axis"]
+    labels = _plain(eqn.outvars[0])
     kept = [i for i in labels if i != axis]
     return Labels([kept] * len(eqn.invars), [labels], {axis: Role.RIGID})
 
@@ -125,43 +182,48 @@ def _transpose(eqn: Eqn) -> Labels:
 
 
 def _broadcast(eqn: Eqn) -> Labels:
-    pairs = zip(
-        eqn.params["broadcast_dimensions"], shape_of(eqn.invars[0]), strict=True
-    )
-    labels = [i if size == eqn.params["shape"][i] else None for i, size in pairs]
+    targets = eqn.params["broadcast_dimensions"]
+    labels = [
+        axis if size == eqn.params["shape"][axis] else None
+        for axis, size in zip(targets, shape_of(eqn.invars[0]), strict=True)
+    ]
     return Labels([labels], [_plain(eqn.outvars[0])], {})
 
 
 def _reshape(eqn: Eqn) -> Labels:
     """A dimension is kept if it has the same size and stride on both sides."""
     if eqn.params["dimensions"] is not None or 0 in shape_of(eqn.invars[0]):
-        return opaque(eqn)
-    old, new = (
-        [
-            (size, math.prod(shape[:i])) if size > 1 else None
-            for i, size in enumerate(shape)
-        ]
-        for shape in map(shape_of, (*eqn.invars, *eqn.outvars))
-    )
+        return _opaque(eqn)
+    old = _by_place_in_memory(shape_of(eqn.invars[0]))
+    new = _by_place_in_memory(shape_of(eqn.outvars[0]))
     changed = (set(old) ^ set(new)) - {None}
     return Labels([old], [new], dict.fromkeys(changed, Role.RIGID))
 
 
+def _by_place_in_memory(shape: Axes) -> list[Label]:
+    """Labels each dimension with its size and the product of the sizes before it."""
+    return [
+        (size, math.prod(shape[:axis])) if size > 1 else None
+        for axis, size in enumerate(shape)
+    ]
+
+
 def _dot(eqn: Eqn) -> Labels:
     contracted, batch = eqn.params["dimension_numbers"]
-    operands, free = [], list[Label]()
+    sum_labels: list[Label] = [("sum", i) for i in range(len(contracted[0]))]
+    batch_labels: list[Label] = [("batch", i) for i in range(len(batch[0]))]
+    operands = []
+    result = list(batch_labels)
     for side, operand in enumerate(eqn.invars):
-        shared = {axis: ("sum", i) for i, axis in enumerate(contracted[side])}
-        shared |= {axis: ("batch", i) for i, axis in enumerate(batch[side])}
-        own = _own(operand, side)
-        operands.append([shared.get(i, label) for i, label in enumerate(own)])
-        free += [label for i, label in enumerate(own) if i not in shared]
-    result = [*(("batch", i) for i in range(len(batch[0]))), *free]
-    sums: list[Label] = [("sum", i) for i in range(len(contracted[0]))]
-    return Labels(operands, [result], dict.fromkeys(sums, Role.MIXED))
+        shared = dict(zip(contracted[side], sum_labels, strict=True))
+        shared.update(zip(batch[side], batch_labels, strict=True))
+        private = _private(operand, side)
+        operands.append([shared.get(i, label) for i, label in enumerate(private)])
+        result += [label for i, label in enumerate(private) if i not in shared]
+    return Labels(operands, [result], dict.fromkeys(sum_labels, Role.MIXED))
 
 
-def _moving(eqn: Eqn, moved: Sequence[int], rigid: Sequence[int] = ()) -> Labels:
+def _moving(eqn: Eqn, moved: Sequence[int], *, rigid: Sequence[int] = ()) -> Labels:
     """For an equation that cuts or joins arrays along the dimensions `moved`.
 
     Its rule is right whichever of the arrays are padded, so this choice decides only
@@ -169,32 +231,36 @@ def _moving(eqn: Eqn, moved: Sequence[int], rigid: Sequence[int] = ()) -> Labels
     grow with it, as `x[1:]` does and `x[-1:]` does not.
     """
     arrays = [*eqn.invars, *eqn.outvars]
-    found = [_plain(x) for x in arrays]
+    array_labels = [_plain(x) for x in arrays]
     roles: dict[Label, Role] = {}
     for axis in (*moved, *rigid):
         sizes = [shape_of(x)[axis] if shape_of(x) else 0 for x in arrays]
-        for index, (labels, size) in enumerate(zip(found, sizes, strict=True)):
+        for index, (labels, size) in enumerate(zip(array_labels, sizes, strict=True)):
             if labels:
                 grows = 2 * size > max(sizes) and size > 1 and axis not in rigid
                 labels[axis] = axis if grows else (index, axis)
                 roles[labels[axis]] = Role.RIGID if axis in rigid else Role.MIXED
-    return Labels(found[: len(eqn.invars)], found[len(eqn.invars) :], roles)
+    count = len(eqn.invars)
+    return Labels(array_labels[:count], array_labels[count:], roles)
 
 
 def _slice(eqn: Eqn) -> Labels:
-    old, new = map(shape_of, (*eqn.invars, *eqn.outvars))
+    old = shape_of(eqn.invars[0])
+    new = shape_of(eqn.outvars[0])
+    cut = [i for i, size in enumerate(new) if size != old[i]]
     strided = [i for i, step in enumerate(eqn.params["strides"] or ()) if step != 1]
-    return _moving(eqn, [i for i, size in enumerate(new) if size != old[i]], strided)
+    return _moving(eqn, cut, rigid=strided)
 
 
 def _pad(eqn: Eqn) -> Labels:
-    config = [*enumerate(eqn.params["padding_config"])]
+    config = list(enumerate(eqn.params["padding_config"]))
     moved = [i for i, (low, high, _) in config if low or high]
-    return _moving(eqn, moved, [i for i, (_, _, interior) in config if interior])
+    dilated = [i for i, (_, _, interior) in config if interior]
+    return _moving(eqn, moved, rigid=dilated)
 
 
 def _window(
-    operand: Operand, axes: Sequence[int], sizes: Sequence[int], indexed: Sequence[int]
+    operand: Operand, axes: Sequence[int], sizes: Sequence[int], *, indexed: Axes = ()
 ) -> list[Label]:
     """The labels of a window into some of the operand's `axes`.
 
@@ -207,88 +273,98 @@ def _window(
 
 
 def _window_roles(window: Sequence[Label], role: Role) -> dict[Label, Role]:
-    fixed: list[Any] = [label for label in window if isinstance(label, tuple)]
-    return dict.fromkeys(fixed, Role.RIGID) | {axis: role for _, axis in fixed}
+    """A window's fixed sizes are rigid. The dimensions that it moves in get `role`."""
+    fixed = [label for label in window if isinstance(label, tuple)]
+    roles: dict[Label, Role] = dict.fromkeys(fixed, Role.RIGID)
+    return roles | {axis: role for _, axis in fixed}
 
 
 def _dynamic_slice(eqn: Eqn) -> Labels:
     operand, *starts = eqn.invars
     sizes = eqn.params["slice_sizes"]
-    window = _window(operand, range(len(sizes)), sizes, ())
+    window = _window(operand, range(len(sizes)), sizes)
     operands = [_plain(operand), *map(_plain, starts)]
     return Labels(operands, [window], _window_roles(window, Role.MIXED))
 
 
 def _dynamic_update(eqn: Eqn) -> Labels:
     operand, update, *starts = eqn.invars
-    window = _window(operand, range(len(shape_of(update))), shape_of(update), ())
+    sizes = shape_of(update)
+    window = _window(operand, range(len(sizes)), sizes)
     operands = [_plain(operand), window, *map(_plain, starts)]
     return Labels(operands, [_plain(operand)], _window_roles(window, Role.MIXED))
 
 
 def _indexing(
-    eqn: Eqn,
-    values: Operand,
-    layout: tuple[Axes, Axes, Axes, Axes, Axes],
-    role: Role,
+    eqn: Eqn, values: Operand, role: Role
 ) -> tuple[list[Label], list[Label], dict[Label, Role]]:
     """The labels of the indices and values of a gather or scatter, and the roles."""
-    window_axes, dropped, indexed, batched, index_batched = layout
+    layout = _IndexLayout(*eqn.params["dimension_numbers"])
     operand, indices = eqn.invars[:2]
-    *rows, last = _own(indices, "index")
-    for axis, index_axis in zip(batched, index_batched, strict=True):
+    *rows, last = _private(indices, "index")
+    for axis, index_axis in zip(layout.batched, layout.index_batched, strict=True):
         rows[index_axis] = axis
-    kept = [i for i in range(len(shape_of(operand))) if i not in (*dropped, *batched)]
-    sizes = [shape_of(values)[i] for i in window_axes]
-    window = _window(operand, kept, sizes, indexed)
+
+    absent = (*layout.dropped, *layout.batched)
+    kept = [i for i in range(len(shape_of(operand))) if i not in absent]
+    sizes = [shape_of(values)[i] for i in layout.window_axes]
+    window = _window(operand, kept, sizes, indexed=layout.indexed)
     roles = _window_roles(window, role) | {last: Role.RIGID}
-    roles |= dict.fromkeys((*indexed, *dropped), role)
-    sources = iter(rows), iter(window)
-    labels = [next(sources[i in window_axes]) for i in range(len(shape_of(values)))]
-    return [*rows, last], labels, roles
+    roles |= dict.fromkeys((*layout.indexed, *layout.dropped), role)
+
+    row_labels = iter(rows)
+    window_labels = iter(window)
+    value_labels = [
+        next(window_labels if axis in layout.window_axes else row_labels)
+        for axis in range(len(shape_of(values)))
+    ]
+    return [*rows, last], value_labels, roles
 
 
 def _gather(eqn: Eqn) -> Labels:
-    layout = tuple(eqn.params["dimension_numbers"])
-    indices, result, roles = _indexing(eqn, eqn.outvars[0], layout, Role.MIXED)
+    indices, result, roles = _indexing(eqn, eqn.outvars[0], Role.MIXED)
     return Labels([_plain(eqn.invars[0]), indices], [result], roles)
 
 
 def _scatter(eqn: Eqn) -> Labels:
-    layout, labels = tuple(eqn.params["dimension_numbers"]), _plain(eqn.invars[0])
-    indices, updates, roles = _indexing(eqn, eqn.invars[2], layout, Role.INDEXED)
+    labels = _plain(eqn.invars[0])
+    indices, updates, roles = _indexing(eqn, eqn.invars[2], Role.INDEXED)
     # Padding among the indices would write its updates to real entries.
     roles |= dict.fromkeys(set(indices).difference(labels), Role.RIGID)
     return Labels([labels, indices, updates], [labels], roles)
 
 
-RULES: dict[str, Callable[[Eqn], Labels]] = {
+def _reduction(eqn: Eqn) -> Labels:
+    return _without(eqn, eqn.params["axes"], Role.MIXED)
+
+
+_RULES: dict[str, Callable[[Eqn], Labels]] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
-    **dict.fromkeys(REDUCTIONS, lambda x: _without(x, x.params["axes"], Role.MIXED)),
+    **dict.fromkeys(REDUCTIONS, _reduction),
     **dict.fromkeys(CUMULATIVE, _cumulative),
     **dict.fromkeys(SCATTERS, _scatter),
     "bitcast_convert_type": _bitcast,
     "broadcast_in_dim": _broadcast,
-    "concatenate": lambda x: _moving(x, [x.params["dimension"]]),
-    "device_put": _each_its_own,
+    "concatenate": lambda eqn: _moving(eqn, [eqn.params["dimension"]]),
+    "device_put": _pairwise,
     "dot_general": _dot,
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _dynamic_update,
-    "fft": lambda x: _last_axes(x, len(x.params["fft_lengths"])),
+    "fft": lambda eqn: _last_axes(eqn, len(eqn.params["fft_lengths"])),
     "gather": _gather,
-    "iota": lambda x: _along(x, [x.params["dimension"]], Role.INDEXED),
-    "optimization_barrier": _each_its_own,
+    "iota": lambda eqn: _along(eqn, [eqn.params["dimension"]], Role.INDEXED),
+    "optimization_barrier": _pairwise,
     "pad": _pad,
-    "random_bits": lambda x: opaque(x, Role.RANDOM),
+    "random_bits": lambda eqn: _opaque(eqn, Role.RANDOM),
     "reshape": _reshape,
-    "rev": lambda x: _along(x, x.params["dimensions"], Role.MIXED),
+    "rev": lambda eqn: _along(eqn, eqn.params["dimensions"], Role.MIXED),
     "slice": _slice,
-    "sort": lambda x: _along(x, [x.params["dimension"]], Role.RIGID),
-    "split": lambda x: _moving(x, [x.params["axis"]]),
-    "squeeze": lambda x: _without(x, x.params["dimensions"], Role.RIGID),
+    "sort": lambda eqn: _along(eqn, [eqn.params["dimension"]], Role.RIGID),
+    "split": lambda eqn: _moving(eqn, [eqn.params["axis"]]),
+    "squeeze": lambda eqn: _without(eqn, eqn.params["dimensions"], Role.RIGID),
     "stack": _stack,
     "tile": _tile,
     "top_k": _top_k,
     "transpose": _transpose,
-    "unstack": lambda x: _without(x, [x.params["axis"]], Role.RIGID),
+    "unstack": lambda eqn: _without(eqn, [eqn.params["axis"]], Role.RIGID),
 }
