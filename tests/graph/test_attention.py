@@ -144,6 +144,14 @@ def test_the_sum_may_divide_the_result(tiled):
     assert len(tiled) == 1
 
 
+def test_values_without_features_give_an_empty_result(tiled):
+    def function(q, k, v):
+        return jax.nn.softmax(q @ k.T) @ v
+
+    check(pj.Jitted(function), *arrays((12, 4), (12, 4), (12, 0)))
+    assert not tiled
+
+
 def text(count, **axes):
     ids = np.arange(count * int(np.prod([*axes.values()])), dtype=np.int32) % 31
     return pz.nx.wrap(ids.reshape(*axes.values(), count), *axes, "seq")

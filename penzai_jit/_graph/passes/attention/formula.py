@@ -199,6 +199,8 @@ class Finder:
         if last.primitive.name not in ("div", "dot_general"):
             return None
         (result,) = last.outvars
+        if not size_of(result):  # There is nothing to compute, or to cut into tiles.
+            return None
         path = [last]
         dims = _on(result, range(len(shape_of(result))))
         while path[-1].primitive.name != "dot_general":
