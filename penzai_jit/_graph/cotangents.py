@@ -20,7 +20,11 @@ def without_cotangent(windows: jax.Array, is_outside: jax.Array) -> jax.Array:
     """
 
     def read(window: jax.Array, index: jax.Array) -> jax.Array:
-        numbers = lax.GatherDimensionNumbers(tuple(range(window.ndim)), (0,), (0,))
+        numbers = lax.GatherDimensionNumbers(
+            offset_dims=tuple(range(window.ndim)),
+            collapsed_slice_dims=(0,),
+            start_index_map=(0,),
+        )
         return lax.gather(
             window[None], index[None], numbers, (1, *window.shape), mode=_PROMISED
         )

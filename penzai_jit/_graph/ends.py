@@ -27,7 +27,11 @@ def cut_short(graph: Graph, outvars: Sequence[Operand]) -> Graph:
     unless it has a callback or holds other regions.
     """
     wanted = set(variables_in(outvars))
-    makers = (i for i, x in enumerate(graph.eqns) if not wanted.isdisjoint(x.outvars))
+    makers = (
+        index
+        for index, eqn in enumerate(graph.eqns)
+        if not wanted.isdisjoint(eqn.outvars)
+    )
     eqns = graph.eqns[: max(makers, default=-1) + 1]
     if eqns and is_region(eqns[-1]):
         region = Region.of(eqns[-1])
@@ -58,22 +62,23 @@ def followed_by(
     extra = [x for x, i in zip(then.invars, sources, strict=True) if i is None]
     end = narrowed(tail, then, tuple(sources), tuple(kept))
     # `end` is shared with other graphs, and so has variables of its own.
-    renamed = dict(zip(end.invars, [*tail.invars, *extra], strict=True))
+    renamed = dict(zip(map(id, end.invars), [*tail.invars, *extra], strict=True))
 
     def rename(operands: Sequence[Operand]) -> list[Operand]:
-        own = set(variables_in(operands)) & renamed.keys()
-        ids = {id(x): renamed[x] for x in own}
-        return [ids.get(id(x), x) for x in operands]
+        return [renamed.get(id(x), x) for x in operands]
 
-    eqns = [*graph.eqns[: len(graph.eqns) - len(tail.eqns)]]
+    eqns = list(graph.eqns[: len(graph.eqns) - len(tail.eqns)])
     eqns += [eqn.replace(invars=rename(eqn.invars)) for eqn in end.eqns]
     return drop_dead_code(Graph([*graph.invars, *extra], eqns, rename(end.outvars)))
 
 
 @per_object
-def _calls_of(graph: Graph) -> tuple[Plan, Plan]:
-    """Cached, so that equal blocks call the same `jit` and are traced once."""
-    return as_region_call(graph, False), as_region_call(graph, True)
+def _calls_of(graph: Graph) -> dict[bool, Plan]:
+    """A graph's region calls, by whether they are cut.
+
+    Cached, so that equal blocks call the same `jit` and are traced once.
+    """
+    return {is_cut: as_region_call(graph, is_cut=is_cut) for is_cut in (False, True)}
 
 
 def _opened(call: Eqn) -> list[Eqn]:
@@ -85,11 +90,11 @@ def _opened(call: Eqn) -> list[Eqn]:
             return alone(eqn)(*operands)
         inner = Region.of(eqn)
         with region_scope(outer.path + inner.path):
-            given = [operands[i] for i in inner.positions]
-            return _calls_of(inner.graph)[inner.is_cut].run(given)
+            inputs = [operands[i] for i in inner.positions]
+            return _calls_of(inner.graph)[inner.is_cut].run(inputs)
 
     def function(*args: jax.Array) -> Arrays:
-        given = [args[i] for i in outer.positions]
-        return outer.graph.interpret(given, lambda x: x.val, apply)
+        inputs = [args[i] for i in outer.positions]
+        return outer.graph.interpret(inputs, lambda x: x.val, apply)
 
     return spliced(call, Graph.traced(function, avals_of(call.invars)))

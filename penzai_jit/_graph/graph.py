@@ -139,9 +139,10 @@ class Graph:
     @staticmethod
     def computing(eqns: Sequence[Eqn], outvars: Sequence[Operand]) -> "Graph":
         """Builds a graph whose inputs are the free variables, in order of first use."""
-        made = {var for eqn in eqns for var in eqn.outvars}
-        used = variables_in([*(var for eqn in eqns for var in eqn.invars), *outvars])
-        return Graph([x for x in dict.fromkeys(used) if x not in made], eqns, outvars)
+        defined = {var for eqn in eqns for var in eqn.outvars}
+        operands = [var for eqn in eqns for var in eqn.invars]
+        used = dict.fromkeys(variables_in([*operands, *outvars]))
+        return Graph([var for var in used if var not in defined], eqns, outvars)
 
     @staticmethod
     def traced(function: Callable[..., Arrays], examples: Sequence[object]) -> "Graph":
@@ -151,15 +152,19 @@ class Graph:
         the function closes over a tracer.
         """
         closed = jax.make_jaxpr(function)(*examples)
-        graph, consts = Graph.of(closed), closed.consts
+        graph = Graph.of(closed)
+        consts = closed.consts
         if any(isinstance(x, jax.core.Tracer) for x in consts):
             raise TypeError(_FOREIGN_TRACER)
-        if consts:
-            # Hold the constants in an inner `jit`, or they would be extra inputs.
-            fetch = jit("closure", lambda: consts)
-            function = lambda *args: graph.evaluate(*fetch(), *args)  # noqa: E731
-            return Graph.of(jax.make_jaxpr(function)(*examples))
-        return graph
+        if not consts:
+            return graph
+        # Hold the constants in an inner `jit`, or they would be extra inputs.
+        fetch = jit("closure", lambda: consts)
+
+        def with_consts(*args: jax.Array) -> Arrays:
+            return graph.evaluate(*fetch(), *args)
+
+        return Graph.of(jax.make_jaxpr(with_consts)(*examples))
 
     def with_eqns(self, eqns: Sequence[Eqn]) -> "Graph":
         return Graph(self.invars, eqns, self.outvars)
@@ -170,8 +175,8 @@ class Graph:
         indices = {id(var): index for index, var in enumerate(self.invars)}
         # In the order in which they are made, so that the order of a layer's results
         # does not keep equal blocks from sharing an executable.
-        made = {id(x): i for i, eqn in enumerate(self.eqns) for x in eqn.outvars}
-        outputs = sorted(self.outvars, key=lambda x: made.get(id(x), -1))
+        made_at = {id(x): i for i, eqn in enumerate(self.eqns) for x in eqn.outvars}
+        outputs = sorted(self.outvars, key=lambda x: made_at.get(id(x), -1))
         computed = {id(x): x for x in outputs if id(x) not in indices}
         indices.update(zip(computed, itertools.count(len(self.invars))))
         graph = Graph.computing(self.eqns, list(computed.values()))
@@ -184,38 +189,47 @@ class Graph:
 
     @functools.cached_property
     def traits(self) -> Traits:
-        size, eqns = len(self.eqns), self.eqns
+        eqns = self.eqns
         primitives = {eqn.primitive.name for eqn in eqns}
         avals = [x.aval for eqn in eqns for x in eqn.outvars]
         dtypes = {aval.dtype for aval in avals if hasattr(aval, "dtype")}
         callbacks = [eqn.params["callback"] for eqn in eqns if "callback" in eqn.params]
         hosts = [eqn.params["call"] for eqn in eqns if eqn.primitive.name == HOST_CALL]
-        has_effects, inner = any(eqn.effects for eqn in eqns), dict[Graph, Traits]()
-        constants = [
-            x.val for eqn in eqns for x in eqn.invars if type(x) is jex_core.Literal
-        ]
-        for eqn in eqns:
-            constants += [x for value in eqn.params.values() for x in _consts_in(value)]
-            for graph in _inner_graphs(eqn):
-                inner[graph] = graph.traits
-                size += 0 if eqn.primitive.name == HOST_CALL else graph.traits.size
-        constant_bytes = sum(getattr(x, "nbytes", 0) for x in constants)
+        has_effects = any(eqn.effects for eqn in eqns)
+        constant_bytes = _constant_bytes(eqns)
         precisions = {
             eqn.params["precision"]
             for eqn in eqns
             if eqn.primitive.name in _PRODUCTS
             and avals_of(eqn.outvars)[0].dtype in (np.float32, np.complex64)
         }
+
+        # A nested graph adds to the size at each call, and to the rest only once.
+        size = len(eqns)
+        inner: dict[Graph, Traits] = {}
+        for eqn in eqns:
+            for graph in _inner_graphs(eqn):
+                inner[graph] = graph.traits
+                if eqn.primitive.name != HOST_CALL:
+                    size += graph.traits.size
         for traits in inner.values():
-            precisions |= traits.precisions
-            constant_bytes += traits.constant_bytes
             primitives |= traits.primitives
             dtypes |= traits.dtypes
             callbacks += traits.callbacks
             hosts += traits.host_calls
             has_effects |= traits.has_effects
-        found = size, primitives, dtypes, callbacks, hosts, has_effects
-        return Traits(*found, constant_bytes, precisions)
+            constant_bytes += traits.constant_bytes
+            precisions |= traits.precisions
+        return Traits(
+            size=size,
+            primitives=primitives,
+            dtypes=dtypes,
+            callbacks=callbacks,
+            host_calls=hosts,
+            has_effects=has_effects,
+            constant_bytes=constant_bytes,
+            precisions=precisions,
+        )
 
     @functools.cached_property
     def rules(self) -> list[object]:
@@ -228,16 +242,18 @@ class Graph:
         eqns = [eqn for eqn in self.eqns if eqn.primitive.name != HOST_CALL]
         params = [pair for eqn in eqns for pair in eqn.params.items()]
         inner = dict.fromkeys(graph for eqn in eqns for graph in _inner_graphs(eqn))
-        return [
+        outer_rules = [
             value
             for name, value in params
             if name != "callback" and (callable(value) or isinstance(value, WrappedFun))
-        ] + [rule for graph in inner for rule in graph.rules]
+        ]
+        return outer_rules + [rule for graph in inner for rule in graph.rules]
 
     def evaluate(self, *args: object) -> list[jax.Array]:
         """Runs the graph with `eval_jaxpr`, eagerly or as part of an outer trace."""
-        parts = self.invars, self.outvars, self.eqns
-        jaxpr = jex_core.Jaxpr((), *parts, debug_info=DEBUG_INFO)
+        jaxpr = jex_core.Jaxpr(
+            (), self.invars, self.outvars, self.eqns, debug_info=DEBUG_INFO
+        )
         return jax.core.eval_jaxpr(jaxpr, (), *args)
 
     def interpret(
@@ -278,5 +294,13 @@ def _inner_graphs(eqn: Eqn) -> Iterable[Graph]:
     return map(Graph.of, jex_core.jaxprs_in_params(eqn.params))
 
 
-def _consts_in(param: Any) -> Arrays:
-    return consts_of(param) if isinstance(param, Jaxpr) else ()
+def _constant_bytes(eqns: Sequence[Eqn]) -> int:
+    """The size of the equations' literals, and of the constants of their jaxprs."""
+    constants = [
+        x.val for eqn in eqns for x in eqn.invars if type(x) is jex_core.Literal
+    ]
+    for eqn in eqns:
+        for param in eqn.params.values():
+            if isinstance(param, Jaxpr):
+                constants += consts_of(param)
+    return sum(getattr(x, "nbytes", 0) for x in constants)

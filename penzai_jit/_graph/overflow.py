@@ -5,6 +5,7 @@ shared, reused and skipped. It calls Python only in order to fail.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -13,6 +14,8 @@ from jax.extend import core as jex_core
 from jax.interpreters import ad, batching, mlir
 
 from .._base.internals import destination_of
+
+_Lowered = Sequence[mlir.ir.Value | Sequence[mlir.ir.Value]]
 
 OVERFLOW_CHECK = "penzai_jit_overflow_check"
 
@@ -33,7 +36,9 @@ def check_now(flags: Any, *, message: str) -> Any:
     return flags
 
 
-def _lower_check(ctx: mlir.LoweringRuleContext, flags: Any, *, message: str) -> Any:
+def _lower_check(
+    ctx: mlir.LoweringRuleContext, flags: mlir.ir.Value, *, message: str
+) -> _Lowered:
     if destination_of(ctx).is_export:
         return [flags]
     fail = functools.partial(_fail_p.bind, message=message)
@@ -44,13 +49,19 @@ def _lower_check(ctx: mlir.LoweringRuleContext, flags: Any, *, message: str) -> 
     return mlir.lower_fun(check, multiple_results=False)(ctx, flags)
 
 
-def _lower_failure(ctx: Any, flags: Any, *, message: str) -> Any:
+def _lower_failure(ctx: Any, flags: mlir.ir.Value, *, message: str) -> _Lowered:
     # `jax.pure_callback` would fail on one device, and leave the others waiting.
     def fail(_: object) -> NoReturn:
         raise OverflowError(message)
 
     results, *_ = mlir.emit_python_callback(
-        ctx, fail, None, [flags], ctx.avals_in, ctx.avals_out, has_side_effect=False
+        ctx,
+        fail,
+        token=None,
+        operands=[flags],
+        operand_avals=ctx.avals_in,
+        result_avals=ctx.avals_out,
+        has_side_effect=False,
     )
     return results
 

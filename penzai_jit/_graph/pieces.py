@@ -40,7 +40,8 @@ class Pieces:
     """
 
     def __init__(self, in_avals: Avals) -> None:
-        self.in_avals, self.avals = in_avals, list(in_avals)  # One for each register.
+        self.in_avals = in_avals
+        self.avals = list(in_avals)  # One for each register.
         self.in_order: list[Piece] = []
         self.outputs: list[int] = []
 
@@ -78,43 +79,71 @@ def cut(graph: Graph, is_cut: bool, rewrites: Passes = ()) -> Pieces:
         rewrites: Passes to run on each graph just before it is split.
     """
     pieces = Pieces(avals_of(graph.invars))
-
-    def add(graph: Graph, inputs: Ints, path: str, is_cut: bool) -> list[int]:
-        """Appends a graph's pieces, and returns the registers of its outputs."""
-        glue: Glue = [list(graph.eqns)]
-        calls: list[Eqn] = []
-        if is_cut:
-            glue, calls = split_at_regions(passes.run(rewrites, graph))
-        glue_outputs = _glue_outputs(graph, glue, calls)
-        # A value such as a reference or a token cannot pass from one executable to the
-        # next. If one would have to, keep this graph in one piece.
-        if is_cut and not all(
-            map(is_passable, avals_of(itertools.chain(*glue_outputs)))
-        ):
-            return add(graph, inputs, path, is_cut=False)
-
-        registers = dict(zip(map(id, graph.invars), inputs, strict=True))
-        for eqns, outvars, call in zip(glue, glue_outputs, [*calls, None], strict=True):
-            if eqns or outvars:
-                piece = Graph.computing(eqns, outvars)
-                produced = pieces.add(
-                    piece, [registers[id(x)] for x in piece.invars], path
-                )
-                registers.update(zip(map(id, outvars), produced, strict=True))
-            if call:
-                region = Region.of(call)
-                operands = [registers[id(call.invars[i])] for i in region.positions]
-                region_args = region.graph, operands, path + region.path
-                results = (
-                    add(*region_args, True)
-                    if region.is_cut
-                    else pieces.add(*region_args)
-                )
-                registers.update(zip(map(id, call.outvars), results, strict=True))
-        return [registers[id(x)] for x in graph.outvars]
-
-    pieces.outputs = add(graph, range(len(graph.invars)), "", is_cut)
+    inputs = range(len(graph.invars))
+    pieces.outputs = _add_graph(
+        pieces, graph, inputs, path="", is_cut=is_cut, rewrites=rewrites
+    )
     return pieces
+
+
+def _add_graph(
+    pieces: Pieces,
+    graph: Graph,
+    inputs: Ints,
+    *,
+    path: str,
+    is_cut: bool,
+    rewrites: Passes,
+) -> list[int]:
+    """Appends a graph's pieces, and returns the registers of its outputs."""
+    glue, calls, glue_outputs = _split(graph, rewrites) if is_cut else _whole(graph)
+    registers = dict(zip(map(id, graph.invars), inputs, strict=True))
+    results: Ints
+    for eqns, outvars, call in zip(glue, glue_outputs, [*calls, None], strict=True):
+        if eqns or outvars:
+            piece = Graph.computing(eqns, outvars)
+            operands = [registers[id(x)] for x in piece.invars]
+            results = pieces.add(piece, operands, path)
+            registers.update(zip(map(id, outvars), results, strict=True))
+        if call:
+            region = Region.of(call)
+            operands = [registers[id(call.invars[i])] for i in region.positions]
+            if region.is_cut:
+                results = _add_graph(
+                    pieces,
+                    region.graph,
+                    operands,
+                    path=path + region.path,
+                    is_cut=True,
+                    rewrites=rewrites,
+                )
+            else:
+                results = pieces.add(region.graph, operands, path + region.path)
+            registers.update(zip(map(id, call.outvars), results, strict=True))
+    return [registers[id(x)] for x in graph.outvars]
+
+
+class _Split(NamedTuple):
+    """One graph's stretches of glue, and the region calls between them."""
+
+    glue: Glue
+    calls: list[Eqn]
+    glue_outputs: list[list[Operand]]  # What is needed outside each stretch.
+
+
+def _split(graph: Graph, rewrites: Passes) -> _Split:
+    glue, calls = split_at_regions(passes.run(rewrites, graph))
+    glue_outputs = _glue_outputs(graph, glue, calls)
+    # A value such as a reference or a token cannot pass from one executable to the
+    # next. If one would have to, keep this graph in one piece.
+    if not all(map(is_passable, avals_of(itertools.chain(*glue_outputs)))):
+        return _whole(graph)
+    return _Split(glue, calls, glue_outputs)
+
+
+def _whole(graph: Graph) -> _Split:
+    glue = [list(graph.eqns)]
+    return _Split(glue, calls=[], glue_outputs=_glue_outputs(graph, glue, calls=[]))
 
 
 def _glue_outputs(graph: Graph, glue: Glue, calls: list[Eqn]) -> list[list[Operand]]:
@@ -130,12 +159,13 @@ def _glue_outputs(graph: Graph, glue: Glue, calls: list[Eqn]) -> list[list[Opera
     glue_outputs: list[dict[int, Operand]] = [{} for _ in glue]
 
     def use(
-        used: Sequence[Operand], consumer: int | None, literal_producer: int | None
+        used: Sequence[Operand], *, consumer: int | None, literal_producer: int | None
     ) -> None:
         for x in used:
-            index = (
-                literal_producer if isinstance(x, jex_core.Literal) else producer.get(x)
-            )
+            if isinstance(x, jex_core.Literal):
+                index = literal_producer
+            else:
+                index = producer.get(x)
             if index is not None and index != consumer:
                 glue_outputs[index][id(x)] = x
 

@@ -46,10 +46,13 @@ class Plan:
     def replacing(
         self, functions: Sequence[Callable[..., Iterable[object]] | None]
     ) -> "Plan":
-        """A copy with other functions for its instructions. None keeps one's own."""
-        new, pairs = copy.copy(self), zip(functions, self._code, strict=True)
-        new._code = [(f or old, operands, freed) for f, (old, operands, freed) in pairs]
-        return new
+        """A copy with other functions for its instructions. None keeps the old one."""
+        plan = copy.copy(self)
+        plan._code = [
+            (new or old, operands, freed)
+            for new, (old, operands, freed) in zip(functions, self._code, strict=True)
+        ]
+        return plan
 
     def run(self, inputs: Sequence[object]) -> Sequence[Any]:
         """Returns the outputs, and frees each intermediate after its last use."""

@@ -14,13 +14,17 @@ Precision = tuple[lax.Precision, ...] | lax.DotAlgorithm | lax.DotAlgorithmPrese
 
 
 class FloatType(NamedTuple):
+    """The widths of a floating-point format's two parts."""
+
     exponent_bits: int
     mantissa_bits: int
 
 
-BFLOAT16, TF32 = FloatType(8, 7), FloatType(8, 10)
+BFLOAT16 = FloatType(exponent_bits=8, mantissa_bits=7)
+TF32 = FloatType(exponent_bits=8, mantissa_bits=10)
+_FLOAT16 = FloatType(exponent_bits=5, mantissa_bits=10)
 
-_PRESETS = {"BF16": BFLOAT16, "F16": FloatType(5, 10), "TF32": TF32}
+_PRESETS = {"BF16": BFLOAT16, "F16": _FLOAT16, "TF32": TF32}
 
 
 def full_precision(
@@ -43,10 +47,9 @@ def operand_types(precision: Precision) -> tuple[FloatType, ...]:
         isinstance(precision, lax.DotAlgorithm)
         and precision.num_primitive_operations == 1
     ):
-        types = map(
-            jnp.finfo, [precision.lhs_precision_type, precision.rhs_precision_type]
-        )
-        return tuple(FloatType(info.nexp, info.nmant) for info in types)
+        left = jnp.finfo(precision.lhs_precision_type)
+        right = jnp.finfo(precision.rhs_precision_type)
+        return FloatType(left.nexp, left.nmant), FloatType(right.nexp, right.nmant)
     if isinstance(precision, lax.DotAlgorithmPreset):
         operand, *rest = precision.name.split("_")
         # A suffix as in `BF16_BF16_F32_X3` is the number of passes.
@@ -71,9 +74,12 @@ def kept_bits(precision: Precision, device: Any) -> int:
     """
     if types := operand_types(precision):
         return min(x.mantissa_bits for x in types)
-    platform, generation = device.platform, getattr(device, "compute_capability", "")
+    platform = device.platform
+    generation = getattr(device, "compute_capability", "")
     lacks_tf32 = re.fullmatch(r"[1-7]\.\d", generation)  # NVIDIA's, before Ampere.
     if platform == "cpu" or lacks_tf32 or is_full(precision):
         return jnp.finfo(jnp.float32).nmant
     is_high = isinstance(precision, tuple) and lax.Precision.HIGH in precision
-    return (BFLOAT16 if platform == "tpu" and not is_high else TF32).mantissa_bits
+    if platform == "tpu" and not is_high:
+        return BFLOAT16.mantissa_bits
+    return TF32.mantissa_bits

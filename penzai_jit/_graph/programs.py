@@ -53,8 +53,9 @@ def derived_from(graph: Graph) -> dict[Hashable, Any]:
         return {}
     if graph.rules or traits.calls_host or traits.constant_bytes > _MAX_RECENT_BYTES:
         return {}
-    found = _derived.get(fingerprint(graph))
-    return _derived.put(fingerprint(graph), {}) if found is None else found
+    key = fingerprint(graph)
+    shared = _derived.get(key)
+    return _derived.put(key, {}) if shared is None else shared
 
 
 def count() -> int:

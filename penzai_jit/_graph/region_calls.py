@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -17,11 +17,13 @@ from .plan import Instruction, Plan
 Glue = list[list[Eqn]]
 """The equations before each region call, and those after the last."""
 
-_CUT, _FUSED = "region", "fused_region"
-_NAMES = (PROGRAM_PREFIX + _CUT, PROGRAM_PREFIX + _FUSED)
+_CUT = "region"
+_FUSED = "fused_region"
+_CUT_NAME = PROGRAM_PREFIX + _CUT
+_NAMES = (_CUT_NAME, PROGRAM_PREFIX + _FUSED)
 _SCOPE_PREFIX = "region:"
 # In JAX 0.12, `inline=True` waits until lowering, which hides the equations from us.
-_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+_WHILE_TRACING = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 
 def as_region_call(graph: Graph, is_cut: bool) -> Plan:
@@ -65,7 +67,7 @@ def is_region(eqn: Eqn) -> bool:
 
 
 class Region(NamedTuple):
-    """One region call."""
+    """A region call, as read from its equation."""
 
     graph: Graph  # Equal blocks have the same object.
     positions: list[int]  # Which of the call's operands each input of `graph` is.
@@ -75,7 +77,7 @@ class Region(NamedTuple):
     @staticmethod
     def of(eqn: Eqn) -> "Region":
         graph, positions, is_cut, _ = _region_of(Graph.of(eqn.params["jaxpr"]))
-        is_cut = is_cut and eqn.params["name"] == _NAMES[0]
+        is_cut = is_cut and eqn.params["name"] == _CUT_NAME
         return Region(graph, positions, is_cut, path_of(eqn))
 
 

@@ -15,11 +15,12 @@ NOTIFY = "penzai_jit_notify"
 
 
 def _of_inexact(function: Callable[[jax.Array], jax.Array], arrays: Arrays) -> Arrays:
-    is_traced = (isinstance(x, jax.core.Tracer) for x in arrays)
-    return [
-        function(x) if traced and is_inexact(jax.typeof(x)) else x
-        for x, traced in zip(arrays, is_traced, strict=True)
-    ]
+    """Applies `function` to the arrays that can have a derivative."""
+    return [function(x) if _is_inexact_tracer(x) else x for x in arrays]
+
+
+def _is_inexact_tracer(x: object) -> bool:
+    return isinstance(x, jax.core.Tracer) and is_inexact(jax.typeof(x))
 
 
 def without_derivative(arrays: Arrays, message: str) -> Arrays:

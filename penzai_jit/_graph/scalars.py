@@ -57,8 +57,10 @@ def pack(scalars: Sequence[Scalar], lifted: Lifted) -> list[np.ndarray]:
 
     Passing hundreds of scalars as separate arguments would slow down every call.
     """
+    if lifted == "none":
+        return []
     groups = collections.defaultdict(list)
-    for scalar in () if lifted == "none" else scalars:
+    for scalar in scalars:
         if scalar.is_input(lifted):
             groups[scalar.dtype].append(scalar.bits)
     return [np.frombuffer(b"".join(bits), dtype) for dtype, bits in groups.items()]
@@ -81,7 +83,8 @@ def open_jaxprs(eqn: Eqn) -> Sequence[Jaxpr]:
     of a `jit`, the recomputation that a differentiated checkpoint asks for, or the
     platforms by which a `cond` picks its branch.
     """
-    name, params = eqn.primitive.name, eqn.params
+    name = eqn.primitive.name
+    params = eqn.params
     if name in ("custom_jvp_call", "custom_vjp_call"):
         return [params["call_jaxpr"]]
     if name == "jit":

@@ -27,9 +27,10 @@ def rewritten(monkeypatch):
     attentions = []
     replacement = attention._replacement
 
-    def spy(candidate, is_final):
-        new = replacement(candidate, is_final)
-        attentions.extend([candidate] * bool(new))
+    def spy(candidate, *, is_final):
+        new = replacement(candidate, is_final=is_final)
+        if new:
+            attentions.append(candidate)
         return new
 
     monkeypatch.setattr(attention, "_replacement", spy)
@@ -253,8 +254,11 @@ def test_gradients_with_frozen_patterns_are_those_of_transformers(rewritten, cou
     reference.requires_grad_(False)
     embedded = reference.transformer.wte(torch.tensor(ids[None])).requires_grad_()
     softmax = torch.nn.functional.softmax
+
+    def detached(*args, **options):
+        return softmax(*args, **options).detach()
+
     with pytest.MonkeyPatch.context() as patch:
-        detached = lambda *args, **options: softmax(*args, **options).detach()  # noqa: E731
         patch.setattr(torch.nn.functional, "softmax", detached)
         reference(inputs_embeds=embedded, logits_to_keep=1).logits[0, -1, 7].backward()
     expected = embedded.grad[0].numpy()
@@ -301,7 +305,10 @@ def test_a_custom_derivative_is_kept(tiled):
     edit = jax.custom_jvp(lambda p: p * 2)
     edit.defjvp(lambda primals, tangents: (primals[0] * 2, tangents[0] * 5))
     q, *others = inputs()
-    loss = lambda q, f: f(q, *others, causal(11), edit).std()  # noqa: E731
+
+    def loss(q, function):
+        return function(q, *others, causal(11), edit).std()
+
     assert_same(jax.grad(loss)(q, pj.Jitted(attend)), jax.grad(loss)(q, attend))
 
 

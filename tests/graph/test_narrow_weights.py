@@ -28,10 +28,11 @@ def test_the_sum_is_rounded_once_and_no_matrix_is_copied(dtype, formula, a, b, r
     random = np.random.default_rng(0)
     a, b = (random.normal(size=shape).astype(dtype) for shape in (a, b))
     exact = np.einsum(formula, np.float64(a), np.float64(b))
-    found = (jitted := pj.Jitted(product))(a, b, formula, result)
-    assert found.dtype == (result or dtype)
+    jitted = pj.Jitted(product)
+    actual = jitted(a, b, formula, result)
+    assert actual.dtype == (result or dtype)
     np.testing.assert_allclose(
-        np.float64(found), exact, jnp.finfo(found.dtype).eps, 1e-3
+        np.float64(actual), exact, jnp.finfo(actual.dtype).eps, 1e-3
     )
     copied = largest_temporaries(jitted, a, b, formula, result)
     assert copied < max(a.nbytes, b.nbytes)

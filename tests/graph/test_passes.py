@@ -82,14 +82,16 @@ EARLY_PASSES = dict.fromkeys(
 def forms_from_passes(raw):
     """Each pass's form of a graph that is just traced, if the pass changes it."""
     blocks = {programs.BLOCK_SCOPE: passes.InlinedBlock(".block", results=[])}
-    if is_changed(raw, with_regions := passes.cut_out_blocks(raw, blocks)):
+    with_regions = passes.cut_out_blocks(raw, blocks)
+    if is_changed(raw, with_regions):
         yield Form("cut_out_blocks", runner(passes.pass_closed_values(with_regions)))
     # No other pass gets a graph whose rules close over its variables.
     graph = passes.pass_closed_values(raw)
     if is_changed(raw, graph):
         yield Form("pass_closed_values", runner(graph))
     for rewrite in EARLY_PASSES:
-        if is_changed(graph, rewritten := rewrite(graph)):
+        rewritten = rewrite(graph)
+        if is_changed(graph, rewritten):
             yield Form(name_of(rewrite), runner(rewritten))
 
 
@@ -99,7 +101,8 @@ def forms_to_compile(graph):
     if scalars:
         yield Form(name_of(lift), runner(lift(graph), *scalars), is_final=True)
     for rewrite in others:
-        if is_changed(graph, rewritten := rewrite(graph)):
+        rewritten = rewrite(graph)
+        if is_changed(graph, rewritten):
             yield Form(f"final {name_of(rewrite)}", runner(rewritten), is_final=True)
 
 
@@ -228,7 +231,10 @@ def check(program, is_padded):
     comparisons = [(original, forms)]
     if isinstance(program, programs.Steps) and is_padded:
         measure = programs.MEASURES[program.measure]
-        measured = lambda *inputs: measure(original(*inputs), inputs[-1])  # noqa: E731
+
+        def measured(*inputs):
+            return measure(original(*inputs), inputs[-1])
+
         comparisons.append((measured, [*narrowed_forms(graph, measure)]))
     compare(program, comparisons)
     return [form.rewrite for _, forms in comparisons for form in forms]

@@ -178,7 +178,8 @@ def test_labels_group_names_and_classes_do_not_separate_programs():
         )
         return pz.nn.NamedGroup(f"group{i}", [cls(block(i).weight)])
 
-    layers, x = [make(i) for i in range(3)], ones()
+    layers = [make(i) for i in range(3)]
+    x = ones()
     with compiles() as seen:
         results = [pj.Jitted(layer)(x) for layer in layers]
     assert seen.count == 1
@@ -186,7 +187,8 @@ def test_labels_group_names_and_classes_do_not_separate_programs():
 
 
 def test_operand_order_separates_programs():
-    x, y = ones(), ones() * 3
+    x = ones()
+    y = ones() * 3
     for fn in (
         lambda a, b: a - b,
         lambda a, b: b - a,
@@ -203,7 +205,8 @@ def test_operand_order_separates_programs():
 )
 def test_products_of_any_layout(data, summed, dtype):
     """On a CPU these are rewritten to spare XLA a copy."""
-    operands, contracted = [], []
+    operands = []
+    contracted = []
     for _ in "ab":
         sizes = summed + data.draw(st.lists(st.integers(1, 3), max_size=2))
         order = data.draw(st.permutations(range(len(sizes))))
@@ -215,7 +218,8 @@ def test_products_of_any_layout(data, summed, dtype):
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="about XLA's CPU compiler")
 def test_a_product_does_not_copy_its_weights():
-    weights, x = jnp.ones((4, 64, 256)), jnp.ones((8, 256))
+    weights = jnp.ones((4, 64, 256))
+    x = jnp.ones((8, 256))
     jitted = pj.Jitted(lambda x, w: jnp.einsum("se,hpe->shp", x, w))
     (program,) = pj.lower(jitted, (x, weights)).programs
     assert program.memory_analysis().temp_size_in_bytes < weights.nbytes / 4

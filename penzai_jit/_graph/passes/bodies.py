@@ -2,19 +2,29 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core as jex_core
 
-from ..._base.aliases import Arrays, Eqn
+from ..._base.aliases import Arrays, Eqn, Operand
 from ..._base.internals import is_jaxs_softmax, scan_counts, settings_of
-from ..graph import Graph, avals_of
+from ..graph import Graph, avals_of, variables_in
 
 FlatFunction = Callable[..., Arrays]
 
 HAVE_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+
+
+class Replaceable(Protocol):
+    """Something that reads operands and defines results: an equation or a graph."""
+
+    @property
+    def invars(self) -> Sequence[Operand]: ...
+
+    @property
+    def outvars(self) -> Sequence[Operand]: ...
 
 
 def needs_its_rule(eqn: Eqn) -> bool:
@@ -35,14 +45,17 @@ def alone(eqn: Eqn) -> FlatFunction:
     return Graph(inputs, [eqn.replace(invars=[*inputs])], eqn.outvars).evaluate
 
 
-def spliced(eqn: Eqn, graph: Graph) -> list[Eqn]:
+def spliced(eqn: Replaceable, graph: Graph) -> list[Eqn]:
     """Returns `graph`'s equations, renamed so that they can stand in for `eqn`.
 
     They read `eqn`'s operands and define its result variables.
     """
-    renamed: dict[int, Any] = dict(zip(map(id, graph.invars), eqn.invars, strict=True))
+    renamed: dict[int, Operand] = dict(
+        zip(map(id, graph.invars), eqn.invars, strict=True)
+    )
+    results: dict[int, jex_core.Var] = {}
     copies = []
-    for output, result in zip(graph.outvars, eqn.outvars, strict=True):
+    for output, result in zip(graph.outvars, variables_in(eqn.outvars), strict=True):
         # An output that is an input, a repeat or a literal has no equation of its own
         # to rename, so a `copy` has to define the result.
         if id(output) in renamed or isinstance(output, jex_core.Literal):
@@ -50,10 +63,11 @@ def spliced(eqn: Eqn, graph: Graph) -> list[Eqn]:
             copies.append(copy.replace(invars=[output], outvars=[result]))
         else:
             renamed[id(output)] = result
+            results[id(output)] = result
     return [
         new_eqn.replace(
             invars=[renamed.get(id(x), x) for x in new_eqn.invars],
-            outvars=[renamed.get(id(x), x) for x in new_eqn.outvars],
+            outvars=[results.get(id(x), x) for x in new_eqn.outvars],
         )
         for new_eqn in [*graph.eqns, *copies]
     ]
@@ -64,6 +78,11 @@ def replaced(eqn: Eqn, function: FlatFunction) -> list[Eqn]:
     with settings_of(eqn):
         new = Graph.traced(function, avals_of(eqn.invars))
     return [line.replace(source_info=eqn.source_info) for line in spliced(eqn, new)]
+
+
+def rewritten(graph: Graph, rewrite: Callable[[Eqn], list[Eqn]]) -> Graph:
+    """Returns a graph with the equations that `rewrite` gives in place of each one."""
+    return graph.with_eqns([new for eqn in graph.eqns for new in rewrite(eqn)])
 
 
 def with_bodies(eqn: Eqn, bodies: Sequence[FlatFunction], operands: Arrays) -> Arrays:
@@ -89,15 +108,19 @@ def _rebuilt(eqn: Eqn, bodies: Sequence[FlatFunction], operands: Arrays) -> Arra
         condition = functools.partial(bodies[0], *operands[:cond_end])
         step = functools.partial(body, *operands[cond_end:consts_end])
         return _while_loop(condition, step, operands[consts_end:])
-    if name != "scan":
-        return body(*operands)
+    if name == "scan":
+        return _scan(eqn, body, operands)
+    return body(*operands)
+
+
+def _scan(eqn: Eqn, body: FlatFunction, operands: Arrays) -> Arrays:
     num_consts, num_carry = scan_counts(eqn)
 
     def scanned(carry: Arrays, items: Arrays) -> tuple[Arrays, Arrays]:
         results = body(*operands[:num_consts], *carry, *items)
         return results[:num_carry], results[num_carry:]
 
-    options = {name: params[name] for name in ("length", "reverse", "unroll")}
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
     initial = operands[num_consts : num_consts + num_carry]
     items = operands[num_consts + num_carry :]
     carry, stacked = jax.lax.scan(scanned, initial, items, **options)
@@ -115,15 +138,16 @@ def _while_loop(condition: FlatFunction, step: FlatFunction, initial: Arrays) ->
     def advance(state: Arrays) -> Arrays:
         is_running, *carry = state
         results = step(*carry)
-        axes = tuple(range(is_running.ndim))
-        if axes:
-            results = [
-                jax.lax.select(
-                    jax.lax.broadcast_in_dim(is_running, x.shape, axes), new, x
-                )
-                for new, x in zip(results, carry, strict=True)
-            ]
+        if is_running.ndim:
+            pairs = zip(results, carry, strict=True)
+            results = [_where_running(is_running, new, old) for new, old in pairs]
         return [*condition(*results), *results]
 
     first: Arrays = [*condition(*initial), *initial]
     return jax.lax.while_loop(lambda state: jnp.any(state[0]), advance, first)[1:]
+
+
+def _where_running(is_running: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+    leading_axes = tuple(range(is_running.ndim))
+    mask = jax.lax.broadcast_in_dim(is_running, old.shape, leading_axes)
+    return jax.lax.select(mask, new, old)

@@ -8,10 +8,14 @@ rule then traces the old one, and puts that operand wherever it finds the dead t
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TypeVar
 
 import jax
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.custom_derivatives import (
+    CustomVJPPrimal,
+    SymbolicZero,
+    custom_vjp_primal_tree_values,
+)
 from jax.interpreters import ad
 
 from ..._base.aliases import Arrays, Eqn, Mask
@@ -23,13 +27,18 @@ from ..rules import instances_in
 from ..scalars import open_graphs
 from .bodies import FlatFunction, alone, with_bodies
 
+T = TypeVar("T")
+
 _Pair = tuple[Arrays, Arrays]
+_Pullback = Callable[[Arrays], Arrays]
 _Values = Mapping[object, jax.Array]
 """The value of each variable that has been computed so far."""
 
 
 def pass_closed_values(graph: Graph) -> Graph:
-    if not (closed := closed_over(graph)) or closed.isdisjoint(_variables_of(graph)):
+    """Makes operands of the graph's variables that its derivative rules close over."""
+    closed = closed_over(graph)
+    if not closed or closed.isdisjoint(_variables_of(graph)):
         return graph
     return Graph.traced(functools.partial(_evaluate, graph, {}), avals_of(graph.invars))
 
@@ -38,27 +47,32 @@ def _variables_of(graph: Graph) -> list[object]:
     return [*graph.invars, *(var for eqn in graph.eqns for var in eqn.outvars)]
 
 
-def _tracers_of(eqn: Eqn) -> list[jax.core.Tracer]:
-    return instances_in(Graph([], [eqn], []).rules, jax.core.Tracer)
+def _held_by_rules(eqn: Eqn, cls: type[T]) -> list[T]:
+    """The instances of a class that an equation's rules refer to."""
+    return instances_in(Graph([], [eqn], []).rules, cls)
 
 
 def _closed_by(eqn: Eqn) -> set[object]:
-    """The variables that its rules close over, and those of the graphs inside it."""
+    """The variables that an equation's rules close over, or those of its graphs."""
     if eqn.primitive.name in _REMAKERS:
         # A block's graph may have had this pass already, before it was cut out.
-        remade = instances_in(Graph([], [eqn], []).rules, _Original)
+        remade = _held_by_rules(eqn, _Original)
         passed = (var for original in remade for var in original.closed)
-        return set[object](map(var_of, _tracers_of(eqn))).difference(passed)
+        tracers = _held_by_rules(eqn, jax.core.Tracer)
+        return set[object](map(var_of, tracers)).difference(passed)
     return set().union(*map(closed_over, open_graphs(eqn)))
 
 
 @per_object
 def closed_over(graph: Graph) -> set[object]:
     """The variables that the graph's rules use without getting them as operands."""
-    return set().union(*map(_closed_by, graph.eqns if graph.rules else ()))
+    if not graph.rules:
+        return set()
+    return set().union(*map(_closed_by, graph.eqns))
 
 
 def _evaluate(graph: Graph, outer: _Values, *args: jax.Array) -> Arrays:
+    """Evaluates a graph, remaking the rules that close over a value computed so far."""
     values = dict(outer)
     values.update(zip(graph.invars, args, strict=True))
 
@@ -73,28 +87,33 @@ def _evaluate(graph: Graph, outer: _Values, *args: jax.Array) -> Arrays:
             function = remake(lambda _, xs: primal(*xs), _Original(eqn, wanted))
             results = function([values[var] for var in wanted], operands)
         else:
-            bodies = [functools.partial(_evaluate, x, values) for x in open_graphs(eqn)]
-            results = with_bodies(eqn, list(map(_as_before(eqn), bodies)), operands)
+            bodies = [
+                _keeping_checkpoint(eqn, functools.partial(_evaluate, body, values))
+                for body in open_graphs(eqn)
+            ]
+            results = with_bodies(eqn, bodies, operands)
         values.update(zip(eqn.outvars, results, strict=True))
         return results
 
     return graph.interpret(args, lambda literal: literal.val, apply)
 
 
-def _as_before(eqn: Eqn) -> Callable[[FlatFunction], FlatFunction]:
+def _keeping_checkpoint(eqn: Eqn, body: FlatFunction) -> FlatFunction:
     """Puts back the checkpoint around a body, which `with_bodies` would drop."""
     if eqn.primitive.name != "remat2":
-        return lambda body: body
-    options = {name: eqn.params[name] for name in ("policy", "prevent_cse")}
-    return functools.partial(jax.checkpoint, **options)
+        return body
+    return jax.checkpoint(
+        body, policy=eqn.params["policy"], prevent_cse=eqn.params["prevent_cse"]
+    )
 
 
 class _Original:
     """An equation with rules, and the variables that those close over."""
 
     def __init__(self, eqn: Eqn, closed: list[object]) -> None:
-        self._eqn, self.closed = eqn, closed
-        for tracer in _tracers_of(eqn):
+        self._eqn = eqn
+        self.closed = closed
+        for tracer in _held_by_rules(eqn, jax.core.Tracer):
             if var_of(tracer) in closed:
                 disown(tracer)
         self.out_avals = avals_of(eqn.outvars)
@@ -109,9 +128,7 @@ class _Original:
 
         return function
 
-    def run(
-        self, closed: Arrays, function: Callable[..., object], *args: object
-    ) -> Any:
+    def run(self, closed: Arrays, function: Callable[..., T], *args: object) -> T:
         """`function(*args)`, with the `closed` values in place of dead tracers."""
         jaxpr, shape = jax.make_jaxpr(function, return_shape=True)(*args)
         values = dict(zip(self.closed, closed, strict=True))
@@ -124,19 +141,24 @@ class _Original:
 
 
 def _with_jvp(primal: FlatFunction, original: _Original) -> FlatFunction:
+    """A `custom_jvp` of `(closed values, operands)`, with the original's rule."""
+
     def rule(primals: _Pair, tangents: _Pair) -> _Pair:
-        active = [type(x) is not SymbolicZero for x in tangents[1]]
-
-        def jvp(operands: Arrays, given: Arrays) -> object:
-            function = original.of_active(active, operands)
-            return jax.jvp(function, chosen(active, operands), given, has_aux=True)[1:]
-
         closed, operands = primals
-        found, results = original.run(
-            closed, jvp, operands, chosen(active, tangents[1])
-        )
+        _, operand_tangents = tangents
+        active = [type(x) is not SymbolicZero for x in operand_tangents]
+
+        def jvp(operands: Arrays, in_tangents: Arrays) -> _Pair:
+            function = original.of_active(active, operands)
+            _, out_tangents, results = jax.jvp(
+                function, chosen(active, operands), in_tangents, has_aux=True
+            )
+            return out_tangents, results
+
+        in_tangents = chosen(active, operand_tangents)
+        out_tangents, results = original.run(closed, jvp, operands, in_tangents)
         zeros = [SymbolicZero(aval.to_tangent_aval()) for aval in original.out_avals]
-        return results, spread(original.inexact, found, zeros)
+        return results, spread(original.inexact, out_tangents, zeros)
 
     function = jax.custom_jvp(primal)
     function.defjvp(rule, symbolic_zeros=True)
@@ -144,32 +166,45 @@ def _with_jvp(primal: FlatFunction, original: _Original) -> FlatFunction:
 
 
 def _with_vjp(primal: FlatFunction, original: _Original) -> FlatFunction:
-    def forward(marked_closed: object, marked: list[Any]) -> tuple[Arrays, object]:
+    """A `custom_vjp` of `(closed values, operands)`, with the original's rules."""
+
+    def forward(
+        marked_closed: list[CustomVJPPrimal], marked: list[CustomVJPPrimal]
+    ) -> tuple[Arrays, object]:
         active = [x.perturbed for x in marked]
 
-        def vjp(operands: Arrays) -> object:
+        def vjp(operands: Arrays) -> tuple[_Pullback, Arrays]:
             function = original.of_active(active, operands)
-            return jax.vjp(function, *chosen(active, operands), has_aux=True)[1:]
+            _, pullback, results = jax.vjp(
+                function, *chosen(active, operands), has_aux=True
+            )
+            return pullback, results
 
         closed, operands = custom_vjp_primal_tree_values((marked_closed, marked))
         pullback, results = original.run(closed, vjp, operands)
         # A residual can only hold arrays, so the mask is kept as a tree's structure.
-        return results, (closed, pullback, [() if flag else None for flag in active])
+        marks = [() if flag else None for flag in active]
+        return results, (closed, pullback, marks)
 
     def backward(
-        saved: tuple[Arrays, Any, list[object]], cotangents: Arrays
+        saved: tuple[Arrays, _Pullback, list[object]], cotangents: Arrays
     ) -> tuple[None, Arrays]:
         closed, pullback, marks = saved
-        given = [
+        out_cotangents = [
             ad.zeros_like_aval(x.aval) if type(x) is SymbolicZero else x
             for x in chosen(original.inexact, cotangents)
         ]
-        found = original.run(closed, lambda f, xs: f(xs), pullback, given)
-        return None, spread([mark is not None for mark in marks], found)
+        in_cotangents = original.run(closed, _pulled_back, pullback, out_cotangents)
+        active = [mark is not None for mark in marks]
+        return None, spread(active, in_cotangents)
 
     function = jax.custom_vjp(primal)
     function.defvjp(forward, backward, symbolic_zeros=True)
     return function
+
+
+def _pulled_back(pullback: _Pullback, cotangents: Arrays) -> Arrays:
+    return pullback(cotangents)
 
 
 _REMAKERS = {"custom_jvp_call": _with_jvp, "custom_vjp_call": _with_vjp}

@@ -42,9 +42,9 @@ def _evaluate(graph: Graph, token: jax.Ref, *args: jax.Array) -> Arrays:
 
     def apply(eqn: Eqn, operands: Arrays) -> Arrays:
         if eqn.primitive.name == HOST_CALL and eqn.effects:
-            token[...], *results = eqn.params["call"].bind_in_turn(
-                token[...], *operands
-            )
+            host_call = eqn.params["call"]
+            next_token, *results = host_call.bind_in_turn(token[...], *operands)
+            token[...] = next_token
             return results
         inner = open_jaxprs(eqn)
         if not any(_may_have_hooks(Graph.of(x)) for x in inner):

@@ -8,7 +8,7 @@ so the two share an executable.
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import jax
 from jax.extend import core as jex_core
@@ -24,13 +24,20 @@ from .staged import open_staged_calls
 
 
 class InlinedBlock(NamedTuple):
-    path: str  # From its parent.
+    """A block that ran as part of its parent's trace.
+
+    Attributes:
+        path: The block's path from its parent.
+        results: What the block returned or wrote. Its graph gives all of these, even
+            the unused, as an equal block's graph does.
+    """
+
+    path: str
     results: Sequence[jex_core.Var | None]
-    """What it returned or wrote. Like an equal block's graph, its own gives all."""
 
 
 def cut_out_blocks(graph: Graph, blocks: Mapping[str, InlinedBlock]) -> Graph:
-    """`blocks` has the name of each block's scope."""
+    """Replaces each block's equations by a region call. The keys name their scopes."""
 
     def block_of(eqn: Eqn) -> str | None:
         return next((name for name in scope_names(eqn) if name in blocks), None)
@@ -38,20 +45,23 @@ def cut_out_blocks(graph: Graph, blocks: Mapping[str, InlinedBlock]) -> Graph:
     if not blocks:
         return graph
     # Under `grad` a block has several stretches, and each becomes a region.
-    stretches = [(x, list(eqns)) for x, eqns in itertools.groupby(graph.eqns, block_of)]
+    stretches = [
+        (name, list(eqns)) for name, eqns in itertools.groupby(graph.eqns, block_of)
+    ]
     needed_later = set[object](variables_in(graph.outvars))
     rewritten: list[list[Eqn]] = []
     for name, eqns in reversed(stretches):
-        own = Graph.computing(eqns, [])
-        closed = closed_over(own)  # A derivative rule uses these without an operand.
+        stretch = Graph.computing(eqns, [])
+        closed = closed_over(stretch)  # A rule uses these without an operand.
         if name:
-            made = [var for eqn in eqns for var in eqn.outvars]
             wanted = needed_later.union(blocks[name].results)
             earlier = _variables_before(graph, eqns[0]) if closed else []
-            inputs = dict.fromkeys([*own.invars, *(x for x in earlier if x in closed)])
-            block = Graph(list(inputs), eqns, [x for x in made if x in wanted])
+            closed_inputs = [var for var in earlier if var in closed]
+            inputs = list(dict.fromkeys([*stretch.invars, *closed_inputs]))
+            outputs = [var for eqn in eqns for var in eqn.outvars if var in wanted]
+            block = Graph(inputs, eqns, outputs)
             eqns = _as_region(block, blocks[name].path)
-        needed_later.update(own.invars, closed)
+        needed_later.update(stretch.invars, closed)
         rewritten.append(eqns)
     return graph.with_eqns([eqn for eqns in reversed(rewritten) for eqn in eqns])
 
@@ -72,4 +82,4 @@ def _as_region(block: Graph, path: str) -> list[Eqn]:
             return plan.run(inputs)
 
     call = Graph.traced(function, avals_of(block.invars))
-    return spliced(cast(Eqn, block), call)  # It reads only `invars` and `outvars`.
+    return spliced(block, call)

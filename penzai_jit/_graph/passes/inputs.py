@@ -50,7 +50,8 @@ def _evaluate(graph: Graph, scalars: Sparse, *args: jax.Array) -> Arrays:
     remaining = iter(scalars)
 
     def literal(item: jex_core.Literal) -> jax.Array:
-        if not scalar_of(item) or (replacement := next(remaining)) is None:
+        replacement = next(remaining) if scalar_of(item) else None
+        if replacement is None:
             return item.val
         (aval,) = avals_of([item])
         return with_weak_type(replacement, aval.weak_type)

@@ -7,15 +7,23 @@ with other work. A region has no such work, and would run about 10% slower.
 """
 
 import math
+from typing import NamedTuple
 
 import jax
 
 from ..._base.aliases import Arrays, Axes, Eqn, Ints
 from ..graph import Graph, avals_of
-from .bodies import replaced
+from .bodies import replaced, rewritten
 
 
-def _as_matrix(shape: Axes, contracted: Ints) -> tuple[tuple[int, int], int] | None:
+class _Matrix(NamedTuple):
+    """An operand of a product, seen as a matrix."""
+
+    shape: tuple[int, int]
+    contracted_axis: int
+
+
+def _as_matrix(shape: Axes, contracted: Ints) -> _Matrix | None:
     """Returns an operand's shape as a matrix, and which of the two axes is contracted.
 
     For example, `(2, 3, 4)` contracted over `[1, 2]` gives `((2, 12), 1)`. The result
@@ -24,10 +32,14 @@ def _as_matrix(shape: Axes, contracted: Ints) -> tuple[tuple[int, int], int] | N
     """
     count = len(contracted)
     if list(contracted) == list(range(count)):
-        return (math.prod(shape[:count]), math.prod(shape[count:])), 0
+        return _Matrix(
+            (math.prod(shape[:count]), math.prod(shape[count:])), contracted_axis=0
+        )
     free = len(shape) - count
     if list(contracted) == list(range(free, len(shape))):
-        return (math.prod(shape[:free]), math.prod(shape[free:])), 1
+        return _Matrix(
+            (math.prod(shape[:free]), math.prod(shape[free:])), contracted_axis=1
+        )
     return None
 
 
@@ -56,7 +68,8 @@ def _rewrite(eqn: Eqn) -> list[Eqn]:
         return [eqn]
 
     def product(*operands: jax.Array) -> Arrays:
-        matrices, axes = [], []
+        matrices = []
+        axes = []
         for operand, aval, summed in zip(operands, avals, contracted, strict=True):
             layout = _as_matrix(aval.shape, summed)
             if layout is None:  # Only the smaller operand can need a transpose.
@@ -64,8 +77,8 @@ def _rewrite(eqn: Eqn) -> list[Eqn]:
                 operand = jax.lax.transpose(operand, [*free, *summed])
                 layout = _as_matrix(operand.shape, range(len(free), aval.ndim))
                 assert layout is not None
-            matrices.append(jax.lax.reshape(operand, layout[0]))
-            axes.append((layout[1],))
+            matrices.append(jax.lax.reshape(operand, layout.shape))
+            axes.append((layout.contracted_axis,))
         params = eqn.params | {"dimension_numbers": (tuple(axes), ((), ()))}
         result = eqn.primitive.bind(*matrices, **params)
         return [jax.lax.reshape(result, avals_of(eqn.outvars)[0].shape)]
@@ -75,4 +88,4 @@ def _rewrite(eqn: Eqn) -> list[Eqn]:
 
 def use_plain_matrices(graph: Graph) -> Graph:
     """Reshapes the operands of matrix products to two axes where it helps."""
-    return graph.with_eqns([new for eqn in graph.eqns for new in _rewrite(eqn)])
+    return rewritten(graph, _rewrite)

@@ -30,7 +30,8 @@ def drop_copies(graph: Graph) -> Graph:
     Penzai copies every array that it names, and a gradient would save those copies as
     residuals.
     """
-    outputs, kept = set(variables_in(graph.outvars)), []
+    outputs = set(variables_in(graph.outvars))
+    kept = []
     sources: dict[int, Operand] = {}
     for eqn in graph.eqns:
         if not sources.keys().isdisjoint(map(id, eqn.invars)):
@@ -75,12 +76,14 @@ def sink_glue(graph: Graph) -> Graph:
     Their results would otherwise be outputs of the first executable, and stay in memory
     while every region runs.
     """
-    (first, *others), calls = split_at_regions(graph)
-    if len(calls) < 2 or not others[-1]:
+    glue, calls = split_at_regions(graph)
+    first = glue[0]
+    last = glue[-1]
+    if len(calls) < 2 or not last:
         return graph
-    middle = graph.eqns[len(first) : -len(others[-1])]
+    middle = graph.eqns[len(first) : -len(last)]
     needed = [x for eqn in middle for x in eqn.invars]
     kept = drop_dead_code(Graph(graph.invars, first, needed)).eqns
     staying = set(map(id, kept))
     sunk = [eqn for eqn in first if id(eqn) not in staying]
-    return graph.with_eqns([*kept, *middle, *sunk, *others[-1]])
+    return graph.with_eqns([*kept, *middle, *sunk, *last])

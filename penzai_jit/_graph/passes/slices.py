@@ -16,12 +16,14 @@ def share_slices(graph: Graph) -> Graph:
     """
     glue, _ = split_at_regions(graph)
     between = {
-        id(x) for eqns in glue[1:-1] for x in eqns if x.primitive.name == "slice"
+        id(eqn) for eqns in glue[1:-1] for eqn in eqns if eqn.primitive.name == "slice"
     }
     if len(between) < 2:
         return graph
-    rewritten = (_dynamic(x) if id(x) in between else [x] for x in graph.eqns)
-    return graph.with_eqns([eqn for eqns in rewritten for eqn in eqns])
+    eqns = []
+    for eqn in graph.eqns:
+        eqns += _dynamic(eqn) if id(eqn) in between else [eqn]
+    return graph.with_eqns(eqns)
 
 
 def _dynamic(eqn: Eqn) -> list[Eqn]:
@@ -30,7 +32,10 @@ def _dynamic(eqn: Eqn) -> list[Eqn]:
         return [eqn]
 
     def sliced(x: jax.Array) -> list[jax.Array]:
-        given = x, eqn.params["start_indices"], result.shape
-        return [jax.lax.dynamic_slice(*given, allow_negative_indices=False)]
+        starts = eqn.params["start_indices"]
+        part = jax.lax.dynamic_slice(
+            x, starts, result.shape, allow_negative_indices=False
+        )
+        return [part]
 
     return spliced(eqn, Graph.traced(sliced, [operand]))

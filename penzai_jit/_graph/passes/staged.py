@@ -14,7 +14,7 @@ from ..._base.caches import per_object
 from ..graph import STAGED_CALL, Graph, avals_of
 from ..plan import Instruction, Plan
 from ..region_calls import as_region_call, path_of, region_scope
-from .bodies import spliced
+from .bodies import rewritten, spliced
 
 # Cached, so that pieces with the same graph call the same `jit` and are traced once.
 _region_call = per_object(functools.partial(as_region_call, is_cut=False))
@@ -24,13 +24,14 @@ def open_staged_calls(graph: Graph) -> Graph:
     """Replaces each `STAGED_CALL` equation with one region call for each piece."""
     if all(eqn.primitive.name != STAGED_CALL for eqn in graph.eqns):
         return graph
-    return graph.with_eqns([new for eqn in graph.eqns for new in _as_region_calls(eqn)])
+    return rewritten(graph, _as_region_calls)
 
 
 def _as_region_calls(eqn: Eqn) -> list[Eqn]:
     if eqn.primitive.name != STAGED_CALL:
         return [eqn]
-    pieces, prefix = eqn.params["call"].pieces, path_of(eqn)
+    pieces = eqn.params["call"].pieces
+    prefix = path_of(eqn)
 
     def call(graph: Graph, path: str, *inputs: jax.Array) -> Arrays:
         with region_scope(prefix + path):

@@ -11,7 +11,7 @@ import jax
 
 from ..._base.aliases import Arrays, Eqn
 from ..graph import Graph, avals_of
-from .bodies import replaced
+from .bodies import replaced, rewritten
 
 _MIN_SIZE = 1 << 13
 
@@ -22,18 +22,16 @@ def _in_two_steps(eqn: Eqn, angles: jax.Array) -> Arrays:
 
 
 def keep_tables(graph: Graph) -> Graph:
-    broadcasts = (x for x in graph.eqns if x.primitive.name == "broadcast_in_dim")
+    """Puts each large sine or cosine that is then broadcast into a loop of its own."""
+    broadcasts = (eqn for eqn in graph.eqns if eqn.primitive.name == "broadcast_in_dim")
     shared = {id(eqn.invars[0]) for eqn in broadcasts}
 
     def rewrite(eqn: Eqn) -> list[Eqn]:
-        if eqn.primitive.name in ("sin", "cos") and id(eqn.outvars[0]) in shared:
-            (aval,) = avals_of(eqn.outvars)
-            if (
-                aval.size >= _MIN_SIZE
-                and aval.size % 2 == 0
-                and aval.sharding.mesh.empty
-            ):
-                return replaced(eqn, functools.partial(_in_two_steps, eqn))
-        return [eqn]
+        if eqn.primitive.name not in ("sin", "cos") or id(eqn.outvars[0]) not in shared:
+            return [eqn]
+        (aval,) = avals_of(eqn.outvars)
+        if aval.size < _MIN_SIZE or aval.size % 2 or not aval.sharding.mesh.empty:
+            return [eqn]
+        return replaced(eqn, functools.partial(_in_two_steps, eqn))
 
-    return graph.with_eqns([new for eqn in graph.eqns for new in rewrite(eqn)])
+    return rewritten(graph, rewrite)

@@ -67,7 +67,8 @@ def _cached(
 
     @functools.wraps(derive)
     def find(graph: Graph, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        cache, key = programs.derived_from(graph), (derive, current_context(), *args)
+        cache = programs.derived_from(graph)
+        key = (derive, current_context(), *args)
         return cache.get(key) or cache.setdefault(key, derive(graph, *args, **kwargs))
 
     return find
@@ -89,10 +90,12 @@ def _with_tangents(
     graph: Graph, active: Flags, jvp: Callable[..., _JvpResult]
 ) -> Derived:
     """Traces the JVP of a graph, as computed by `jvp(f, primals, tangents)`."""
-    avals, recorder = avals_of(graph.invars), MaskRecorder()
+    avals = avals_of(graph.invars)
+    recorder = MaskRecorder()
 
     def function(*args: jax.Array) -> Arrays:
         inputs = args[: len(avals)]
+        in_tangents = args[len(avals) :]
 
         def of_active(*values: jax.Array) -> tuple[Arrays, Arrays]:
             """Returns the outputs that have a tangent, and all the outputs as `aux`."""
@@ -100,21 +103,31 @@ def _with_tangents(
             recorder.observe(outputs)
             return chosen(recorder.mask, outputs), outputs
 
-        _, tangents, outputs = jvp(
-            of_active, chosen(active, inputs), args[len(avals) :]
-        )
-        return [*outputs, *tangents]
+        _, out_tangents, outputs = jvp(of_active, chosen(active, inputs), in_tangents)
+        return [*outputs, *out_tangents]
 
-    tangents = [aval.to_tangent_aval() for aval in chosen(active, avals)]
-    return Derived(_traced(function, avals + tangents), recorder.mask)
+    tangent_avals = [aval.to_tangent_aval() for aval in chosen(active, avals)]
+    jvp_graph = _traced(function, avals + tangent_avals)
+    return Derived(jvp_graph, recorder.mask)
+
+
+def _by_jvp(
+    function: Callable[..., object], primals: Arrays, tangents: Arrays
+) -> _JvpResult:
+    return jax.jvp(function, primals, list(tangents), has_aux=True)
+
+
+def _by_linearize(
+    function: Callable[..., object], primals: Arrays, tangents: Arrays
+) -> _JvpResult:
+    results, linear, aux = jax.linearize(function, *primals, has_aux=True)
+    return results, linear(*tangents), aux
 
 
 @_cached
 def pushed_forward(graph: Graph, active: Flags) -> Derived:
     """Returns the JVP, `(*inputs, *tangents) -> (*outputs, *output tangents)`."""
-    return _with_tangents(
-        graph, active, lambda f, xs, ts: jax.jvp(f, xs, list(ts), has_aux=True)
-    )
+    return _with_tangents(graph, active, _by_jvp)
 
 
 def _is_cheap(eqn: Eqn) -> bool:
@@ -133,32 +146,36 @@ def linearized(graph: Graph, active: Flags) -> Linearized:
     The equations that depend on a tangent go to the linear graph. The other values that
     those read are the residuals, which the forward graph returns after its outputs.
     """
+    jvp_graph, mask = _with_tangents(graph, active, _by_linearize)
+    inputs = jvp_graph.invars[: len(graph.invars)]
+    in_tangents = jvp_graph.invars[len(graph.invars) :]
+    outputs = jvp_graph.outvars[: len(graph.outvars)]
+    out_tangents = jvp_graph.outvars[len(graph.outvars) :]
 
-    def jvp(f: Callable[..., object], xs: Arrays, ts: Arrays) -> _JvpResult:
-        primals, linear, outputs = jax.linearize(f, *xs, has_aux=True)
-        return primals, linear(*ts), outputs
-
-    jvp_graph, mask = _with_tangents(graph, active, jvp)
-    num_inputs, num_outputs = len(graph.invars), len(graph.outvars)
-    tangents, results = jvp_graph.invars[num_inputs:], jvp_graph.outvars[num_outputs:]
-    tangent_vars, primal_eqns, tangent_eqns = set(tangents), list[Eqn](), list[Eqn]()
+    tangent_vars = set(in_tangents)
+    primal_eqns: list[Eqn] = []
+    tangent_eqns: list[Eqn] = []
     for eqn in jvp_graph.eqns:
-        uses_tangent = not tangent_vars.isdisjoint(variables_in(eqn.invars))
-        (tangent_eqns if uses_tangent else primal_eqns).append(eqn)
-        tangent_vars.update(eqn.outvars if uses_tangent else ())
+        if tangent_vars.isdisjoint(variables_in(eqn.invars)):
+            primal_eqns.append(eqn)
+        else:
+            tangent_eqns.append(eqn)
+            tangent_vars.update(eqn.outvars)
+
     # The linear graph recomputes cheap values, and dead-code removal drops those that
     # it does not need. Otherwise a transposed weight, say, would be saved as a
     # residual, which is a full copy of it.
     cheap = [eqn for eqn in primal_eqns if _is_cheap(eqn)]
-    linear = passes.run(passes.AFTER_TRACE, Graph([], cheap + tangent_eqns, results))
-    needed = Graph.computing(linear.eqns, results).invars
+    candidates = Graph([], cheap + tangent_eqns, out_tangents)
+    linear_eqns = passes.run(passes.AFTER_TRACE, candidates).eqns
+    needed = Graph.computing(linear_eqns, out_tangents).invars
     residuals = [var for var in needed if var not in tangent_vars]
-    saved = [*jvp_graph.outvars[:num_outputs], *residuals]
-    forward = passes.run(
-        passes.AFTER_TRACE, Graph(jvp_graph.invars[:num_inputs], primal_eqns, saved)
+    forward = Graph(inputs, primal_eqns, [*outputs, *residuals])
+    return Linearized(
+        forward=passes.run(passes.AFTER_TRACE, forward),
+        linear=Graph([*residuals, *in_tangents], linear_eqns, out_tangents),
+        mask=mask,
     )
-    linear = Graph([*residuals, *tangents], linear.eqns, results)
-    return Linearized(forward, linear, mask)
 
 
 @_cached
@@ -174,7 +191,8 @@ def transposed(graph: Graph, linear: Flags, has_cotangent: Flags) -> Derived:
         A graph `(*nonlinear inputs, *output cotangents) -> (*input cotangents)`, and a
         mask that says which of the linear inputs get a cotangent.
     """
-    avals, nonlinear = avals_of(graph.invars), [not flag for flag in linear]
+    avals = avals_of(graph.invars)
+    nonlinear = [not flag for flag in linear]
     recorder = MaskRecorder()
 
     def function(*args: jax.Array) -> Arrays:
@@ -188,10 +206,9 @@ def transposed(graph: Graph, linear: Flags, has_cotangent: Flags) -> Derived:
         input_cotangents = backward(list(args[sum(nonlinear) :]))
         return chosen(recorder.mask, input_cotangents)
 
-    cotangents = [
-        x.to_ct_aval() for x in chosen(has_cotangent, avals_of(graph.outvars))
-    ]
-    transpose = _traced(function, chosen(nonlinear, avals) + cotangents)
+    out_avals = chosen(has_cotangent, avals_of(graph.outvars))
+    cotangent_avals = [aval.to_ct_aval() for aval in out_avals]
+    transpose = _traced(function, chosen(nonlinear, avals) + cotangent_avals)
     return Derived(transpose, recorder.mask)
 
 
@@ -221,12 +238,20 @@ def batched(
         return chosen(recorder.mask, outputs), chosen(is_unbatched, outputs)
 
     def function(*inputs: jax.Array) -> Arrays:
-        mapped = jax.vmap(of_one, axes, (0, None), axis.name, axis.size, axis.spmd_name)
+        mapped = jax.vmap(
+            of_one,
+            in_axes=axes,
+            out_axes=(0, None),
+            axis_name=axis.name,
+            axis_size=axis.size,
+            spmd_axis_name=axis.spmd_name,
+        )
         with_axis, without_axis = mapped(*inputs)
         is_unbatched = [not x for x in recorder.mask]
         return spread(recorder.mask, with_axis, spread(is_unbatched, without_axis))
 
-    return Derived(_traced(function, list(avals)), recorder.mask)
+    batched_graph = _traced(function, list(avals))
+    return Derived(batched_graph, recorder.mask)
 
 
 @functools.lru_cache(maxsize=256)

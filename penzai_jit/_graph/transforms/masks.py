@@ -70,14 +70,19 @@ def _batch(
     return arrays, axes
 
 
+def _jvp(
+    primals: Arrays, tangents: Arrays, *, recorder: MaskRecorder
+) -> tuple[Arrays, Arrays]:
+    return primals, recorder.record_nonzero(tangents)
+
+
+def _transpose(cotangents: Arrays, *_: object, recorder: MaskRecorder) -> Arrays:
+    return recorder.record_nonzero(cotangents)
+
+
 _record_p = jex_core.Primitive("penzai_jit_record_mask")
 _record_p.multiple_results = True
 _record_p.def_abstract_eval(lambda *avals, recorder: avals)
-ad.primitive_jvps[_record_p] = lambda xs, tangents, *, recorder: (
-    xs,
-    recorder.record_nonzero(tangents),
-)
-ad.primitive_transposes[_record_p] = lambda cotangents, *_, recorder: (
-    recorder.record_nonzero(cotangents)
-)
+ad.primitive_jvps[_record_p] = _jvp
+ad.primitive_transposes[_record_p] = _transpose
 batching.fancy_primitive_batchers[_record_p] = _batch

@@ -13,13 +13,25 @@ from typing import NamedTuple
 
 from ..._base.aliases import Avals
 from ..._base.sequences import chosen, present, spread
+from ..graph import Graph
 from ..pieces import Piece, Pieces
 from . import graphs
 from .graphs import Axis, Flags
 from .masks import BatchAxes
 
 
+class _LinearStep(NamedTuple):
+    """The linear half of one piece that a tangent reaches."""
+
+    piece: Piece  # The old piece.
+    graph: Graph  # Its linear graph.
+    active: Flags  # Which of the old piece's inputs have a tangent.
+    residuals: list[int]  # Registers of the forward pieces.
+
+
 class Transformed(NamedTuple):
+    """Transformed pieces, and a mask that says how to read their outputs."""
+
     pieces: Pieces
     mask: Flags  # Which outputs have a tangent, or which linear inputs a cotangent.
 
@@ -30,8 +42,9 @@ def _tangent_avals(pieces: Pieces, active: Flags) -> Avals:
 
 def pushed_forward(old: Pieces, active: Flags) -> Transformed:
     """Returns the JVP, `(*inputs, *tangents) -> (*outputs, *output tangents)`."""
-    new, count = Pieces([*old.in_avals, *_tangent_avals(old, active)]), len(active)
-    values, tangents = list(range(count)), spread(active, range(count, len(new.avals)))
+    new = Pieces([*old.in_avals, *_tangent_avals(old, active)])
+    values = list(range(len(active)))
+    tangents = spread(active, range(len(active), len(new.avals)))
     for graph, inputs, outputs, path in old.in_order:
         operands = [values[i] for i in inputs]
         in_tangents = [tangents[i] for i in inputs]
@@ -57,46 +70,40 @@ def linearized(old: Pieces, active: Flags) -> tuple[Pieces, Transformed]:
         The forward pieces, `(*inputs) -> (*outputs, *residuals)`, and the linear ones,
         `(*residuals, *active tangents) -> (*nonzero tangents)`, with their mask.
     """
-    # Build the forward pieces. For each piece that a tangent reaches, `steps` keeps its
-    # linear graph, which of its inputs are active, and its residuals' registers.
-    forward, values = Pieces(old.in_avals), list(range(len(active)))
-    is_active, steps = list(active), list[tuple[Piece, Flags, list[int]]]()
+    forward = Pieces(old.in_avals)
+    values = list(range(len(active)))
+    is_active = list(active)  # For each old register, whether it has a tangent.
+    steps: list[_LinearStep] = []
     for piece in old.in_order:
         graph, inputs, outputs, path = piece
         operands = [values[i] for i in inputs]
         flags = tuple(is_active[i] for i in inputs)
         if any(flags):
-            forward_graph, linear_graph, mask = graphs.linearized(
-                graphs.prepared(graph), flags
-            )
-            produced = forward.call(forward_graph, operands, path)
+            halves = graphs.linearized(graphs.prepared(graph), flags)
+            produced = forward.call(halves.forward, operands, path)
             values += produced[: len(outputs)]
-            is_active += mask
-            steps.append(
-                (piece._replace(graph=linear_graph), flags, produced[len(outputs) :])
-            )
+            is_active += halves.mask
+            saved = produced[len(outputs) :]
+            steps.append(_LinearStep(piece, halves.linear, flags, saved))
         else:
             values += forward.add(graph, operands, path)
             is_active += [False] * len(outputs)
-    residuals = list(dict.fromkeys(x for _, _, saved in steps for x in saved))
+    residuals = list(dict.fromkeys(x for step in steps for x in step.residuals))
     forward.outputs = [values[i] for i in old.outputs] + residuals
 
     # Build the linear pieces, whose first inputs are those residuals.
     residual_index = {register: index for index, register in enumerate(residuals)}
-    avals = [forward.avals[i] for i in residuals]
-    linear = Pieces([*avals, *_tangent_avals(old, active)])
+    residual_avals = [forward.avals[i] for i in residuals]
+    linear = Pieces([*residual_avals, *_tangent_avals(old, active)])
     active_inputs = chosen(active, range(len(active)))
-    tangents = dict(
-        zip(active_inputs, range(len(avals), len(linear.avals)), strict=True)
-    )
-    for (graph, inputs, outputs, path), flags, saved in steps:
-        operands = [residual_index[i] for i in saved] + [
-            tangents[i] for i in chosen(flags, inputs)
-        ]
-        active_outputs = [i for i in outputs if is_active[i]]
-        tangents.update(
-            zip(active_outputs, linear.call(graph, operands, path), strict=True)
-        )
+    tangent_inputs = range(len(residuals), len(linear.avals))
+    tangents = dict(zip(active_inputs, tangent_inputs, strict=True))
+    for step in steps:
+        operands = [residual_index[i] for i in step.residuals]
+        operands += [tangents[i] for i in chosen(step.active, step.piece.inputs)]
+        produced = linear.call(step.graph, operands, step.piece.path)
+        active_outputs = [i for i in step.piece.outputs if is_active[i]]
+        tangents.update(zip(active_outputs, produced, strict=True))
     mask = tuple(is_active[i] for i in old.outputs)
     linear.outputs = [tangents[i] for i in chosen(mask, old.outputs)]
     return forward, Transformed(linear, mask)
@@ -114,7 +121,8 @@ def transposed(old: Pieces, linear: Flags, has_cotangent: Flags) -> Transformed:
     new = Pieces([*chosen(nonlinear, old.in_avals), *avals])
     # Pieces that read no linear value run forward, as they are. In `known`, None marks
     # a register that depends on a linear input.
-    known, linear_pieces = spread(nonlinear, range(sum(nonlinear))), list[Piece]()
+    known = spread(nonlinear, range(sum(nonlinear)))
+    linear_pieces: list[Piece] = []
     for piece in old.in_order:
         operands = [known[i] for i in piece.inputs]
         if None in operands:
@@ -134,7 +142,7 @@ def transposed(old: Pieces, linear: Flags, has_cotangent: Flags) -> Transformed:
 
     # The backward pass: seed the outputs, then transpose the linear pieces in reverse.
     for part, register in enumerate(seeded_outputs, sum(nonlinear)):
-        accumulate(register, part, "")
+        accumulate(register, part, path="")
     for graph, inputs, outputs, path in reversed(linear_pieces):
         out_cotangents = [cotangents.get(i) for i in outputs]
         operands = [known[i] for i in inputs]
@@ -162,7 +170,9 @@ def batched(
     `avals` are the inputs' types with their batch axes, which `in_axes` locates. A
     piece that has no batched input and uses no named axis is kept as it is.
     """
-    new, values, axes = Pieces(avals), list(range(len(avals))), list(in_axes)
+    new = Pieces(avals)
+    values = list(range(len(avals)))
+    axes = list(in_axes)
     for graph, inputs, outputs, path in old.in_order:
         operands = [values[i] for i in inputs]
         operand_axes = tuple(axes[i] for i in inputs)

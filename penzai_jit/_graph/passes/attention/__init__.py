@@ -36,8 +36,10 @@ def shrink_attention(graph: Graph, is_final: bool = True) -> Graph:
         return graph
     flat = inlined(graph, body_of)
     finder = Finder(flat)
-    attentions = map(finder.attention_ending_in, flat.eqns)
-    replacements = [_replacement(x, is_final) if x else None for x in attentions]
+    replacements = [
+        _replacement(attention, is_final=is_final) if attention else None
+        for attention in map(finder.attention_ending_in, flat.eqns)
+    ]
     if not any(replacements):
         return graph
     pairs = zip(flat.eqns, replacements, strict=True)
@@ -45,7 +47,7 @@ def shrink_attention(graph: Graph, is_final: bool = True) -> Graph:
     return drop_dead_code(flat.with_eqns(eqns))
 
 
-def _body_of(eqn: Eqn, is_final: bool) -> Graph | None:
+def _body_of(eqn: Eqn, *, is_final: bool) -> Graph | None:
     """What a call does, if putting that in its place loses no rule that is needed."""
     if eqn.effects or eqn.primitive.name not in ("jit", *HAVE_RULES):
         return None
@@ -55,13 +57,15 @@ def _body_of(eqn: Eqn, is_final: bool) -> Graph | None:
 
 
 def _results(graph: Graph, body_of: Callable[[Eqn], Graph | None]) -> Iterator[Operand]:
+    """The variables that a graph defines, and those of the calls to be inlined."""
     for eqn in graph.eqns:
         yield from eqn.outvars
         if body := body_of(eqn):
             yield from _results(body, body_of)
 
 
-def _replacement(attention: Attention, is_final: bool) -> list[Eqn] | None:
+def _replacement(attention: Attention, *, is_final: bool) -> list[Eqn] | None:
+    """The equations that stand in for an attention's last, or None if it is to stay."""
     in_tiles = functools.partial(tiles.in_tiles, attention, is_final=is_final)
     with_kernel = fused.with_cudnn(attention, in_tiles) if is_final else None
     if not (with_kernel or tiles.is_worth_it(attention)):

@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -22,24 +21,20 @@ class Labelled:
     array: jax.Array
     dims: Axes = dataclasses.field(metadata={"static": True})
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.array, self.dims))
-
     @property
     def sizes(self) -> dict[int, int]:
         return dict(zip(self.dims, self.array.shape, strict=True))
 
     def first(self, dim: int) -> "Labelled":
-        dims = dim, *(x for x in self.dims if x != dim)
+        """The same value, with this dimension moved to the front."""
+        dims = (dim, *(other for other in self.dims if other != dim))
         return Labelled(self.along(dims), dims)
 
     def along(self, dims: Sequence[int]) -> jax.Array:
         """The array with its dimensions in this order. One that it lacks has size 1."""
         order = [self.dims.index(x) for x in dims if x in self.dims]
-        array = lax.transpose(self.array, order)
-        return lax.expand_dims(
-            array, [i for i, x in enumerate(dims) if x not in self.dims]
-        )
+        missing = [axis for axis, dim in enumerate(dims) if dim not in self.dims]
+        return lax.expand_dims(lax.transpose(self.array, order), missing)
 
 
 Leaves = dict[Term, Labelled]
@@ -49,10 +44,9 @@ def labelled(leaf: Term, array: jax.Array) -> Labelled:
     """A leaf's value, from that of its variable."""
     if leaf.eqn and leaf.name == "iota":
         array = lax.iota(array.dtype, array.shape[leaf.eqn.params["dimension"]])
-    units = [i for i, x in enumerate(leaf.dims) if x is None]
-    return Labelled(
-        lax.squeeze(array, units), (*(x for x in leaf.dims if x is not None),)
-    )
+    units = [axis for axis, dim in enumerate(leaf.dims) if dim is None]
+    dims = tuple(dim for dim in leaf.dims if dim is not None)
+    return Labelled(lax.squeeze(array, units), dims)
 
 
 def laid_out(term: Term, value: Labelled) -> jax.Array:
@@ -68,21 +62,23 @@ def evaluate(root: Term, known: Leaves) -> Labelled:
     def value_of(term: Term) -> Labelled:
         if term in known or not term.eqn:
             return known[term]
-        values = [*map(value_of, term.terms)]
+        values = list(map(value_of, term.terms))
         if term.name == "dot_general":
             return product(term, *values)
         if term.name in ("reduce_max", "reduce_sum"):
-            (x,), reduce = (
-                values,
-                jnp.max if term.name == "reduce_max" else lax.reduce_sum,
-            )
-            kept = tuple(dim for dim in x.dims if dim in term.dims)
-            axes = tuple(i for i, dim in enumerate(x.dims) if dim not in kept)
-            return Labelled(reduce(x.array, axes), kept)
+            return _reduction(term, *values)
         dims, arrays = aligned(values)
         return Labelled(term.eqn.primitive.bind(*arrays, **term.eqn.params), dims)
 
     return value_of(root)
+
+
+def _reduction(term: Term, operand: Labelled) -> Labelled:
+    kept = tuple(dim for dim in operand.dims if dim in term.dims)
+    axes = tuple(axis for axis, dim in enumerate(operand.dims) if dim not in kept)
+    if term.name == "reduce_max":
+        return Labelled(jnp.max(operand.array, axes), kept)
+    return Labelled(lax.reduce_sum(operand.array, axes), kept)
 
 
 def aligned(values: Sequence[Labelled]) -> tuple[Axes, list[jax.Array]]:
@@ -94,26 +90,29 @@ def aligned(values: Sequence[Labelled]) -> tuple[Axes, list[jax.Array]]:
     return dims, [lax.broadcast_in_dim(x, shape, range(len(shape))) for x in arrays]
 
 
-def product(term: Term, *pair: Labelled, **params: object) -> Labelled:
+def product(term: Term, left: Labelled, right: Labelled, **params: object) -> Labelled:
+    """The value of a matrix product. `params` replace those of its equation."""
     assert term.eqn
-    eqn, kept = term.eqn, term.dims
-    shared = sorted(set(pair[0].dims) & set(pair[1].dims))
-    batch, summed = (
-        [x for x in shared if x in kept],
-        [x for x in shared if x not in kept],
+    shared = sorted(set(left.dims) & set(right.dims))
+    batch = [dim for dim in shared if dim in term.dims]
+    summed = [dim for dim in shared if dim not in term.dims]
+    left_free = sorted(set(left.dims).difference(shared))
+    right_free = sorted(set(right.dims).difference(shared))
+    # The operand with the highest number goes last, as that number does in a tile.
+    if right_free[-1:] < left_free[-1:]:
+        left, right = right, left
+        left_free, right_free = right_free, left_free
+
+    left_dims = batch + sorted(left_free + summed)
+    right_dims = batch + sorted(right_free + summed)
+    contracted = (
+        tuple(map(left_dims.index, summed)),
+        tuple(map(right_dims.index, summed)),
     )
-    own = [sorted(set(x.dims).difference(shared)) for x in pair]
-    order = sorted((0, 1), key=lambda side: own[side][-1:])
-    pair, own = tuple(pair[i] for i in order), [own[i] for i in order]
-    arrays, numbers = [], []
-    for x, free in zip(pair, own, strict=True):
-        dims = [*batch, *sorted([*free, *summed])]
-        arrays.append(x.along(dims))
-        numbers.append(tuple(map(dims.index, summed)))
     leading = tuple(range(len(batch)))
-    params = (
-        eqn.params
-        | params
-        | {"dimension_numbers": (tuple(numbers), (leading, leading))}
+    params = term.eqn.params | params
+    params["dimension_numbers"] = (contracted, (leading, leading))
+    array = term.eqn.primitive.bind(
+        left.along(left_dims), right.along(right_dims), **params
     )
-    return Labelled(eqn.primitive.bind(*arrays, **params), (*batch, *own[0], *own[1]))
+    return Labelled(array, (*batch, *left_free, *right_free))

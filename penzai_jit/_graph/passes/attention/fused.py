@@ -102,14 +102,15 @@ def with_cudnn(attention: Attention, in_tiles: Body) -> Body | None:
     if mask.scores.name != "dot_general" or mask.is_seen.spanned != {query, key}:
         return None
     factors: list[Term] = []
-    pair = sorted(mask.scores.terms, key=lambda x: key in x.spanned)
-    queries, keys = (_unscaled(x, factors) for x in pair)
+    queries, keys = sorted(mask.scores.terms, key=lambda term: key in term.spanned)
+    queries = _unscaled(queries, factors)
+    keys = _unscaled(keys, factors)
     values = attention.values
     (aval,) = avals_of([values.var])
     groups = sorted(keys.spanned.intersection(attention.sizes) - {key})
     heads = sorted(set(attention.sizes) - {*groups, query, key})
-    summed = [*keys.spanned.difference(attention.sizes)]
-    free = [*values.spanned.difference(attention.sizes)]
+    summed = list(keys.spanned.difference(attention.sizes))
+    free = list(values.spanned.difference(attention.sizes))
     if not (
         len(summed) == len(free) == 1
         and queries.spanned == {*groups, *heads, query, *summed}
@@ -163,7 +164,7 @@ def with_cudnn(attention: Attention, in_tiles: Body) -> Body | None:
 
 
 def _unscaled(term: Term, factors: list[Term]) -> Term:
-    """The term before it was widened to float32 and scaled by `factors`."""
+    """The term before it was widened to float32 and scaled. Extends `factors`."""
     while term.terms and term.dtype == jnp.float32:
         *scalars, term = sorted(term.terms, key=lambda x: len(x.spanned))
         factors += scalars

@@ -74,5 +74,6 @@ def seen_keys(softmax: Softmax, mask: Mask, key: int, leaves: Leaves) -> jax.Arr
         conditions.append(evaluate(softmax.is_real, leaves))
     dims, arrays = aligned(conditions)
     each_sees_some = jnp.array(arrays).all(0).any(dims.index(key)).all()
-    by_key = is_seen.along([*sorted({*is_seen.dims} - {key}), key])
+    other_dims = sorted(set(is_seen.dims) - {key})
+    by_key = is_seen.along([*other_dims, key])
     return by_key.reshape(-1, by_key.shape[-1]).any(0) | ~each_sees_some

@@ -48,7 +48,7 @@ def in_tiles(attention: Attention, leaves: Leaves, *, is_final: bool) -> Labelle
     softmax = softmax_of(attention)
     values = lax.stop_gradient(leaves[attention.values].array)
     body: Body = functools.partial(evaluate, attention.result)
-    if softmax and _can_divide_last(attention, softmax, is_final):
+    if softmax and _can_divide_last(attention, softmax, is_final=is_final):
         headroom = _headroom(values, key_count=sizes[key])
         body = functools.partial(_dividing_last, attention, softmax, headroom)
 
@@ -57,8 +57,8 @@ def in_tiles(attention: Attention, leaves: Leaves, *, is_final: bool) -> Labelle
     room = CPU_TILE if is_cpu else ACCELERATOR_TILE // heads
     queries = min(max(room // sizes[key], MIN_QUERIES), sizes[query])
     # A loop over a dimension that is divided among devices would gather it.
-    meshes = (x.sharding.mesh for x in avals_of(x.var for x in attention.leaves))
-    if is_cpu and all(mesh.size <= 1 for mesh in meshes):
+    leaf_avals = avals_of(leaf.var for leaf in attention.leaves)
+    if is_cpu and all(aval.sharding.mesh.size <= 1 for aval in leaf_avals):
         room //= queries * sizes[key]
         for dim in reversed(head_dims):
             body = _in_parts(body, dim=dim, size=sizes[dim], most=max(room, 1))
@@ -79,7 +79,7 @@ def _checkpointed(body: Body, leaves: Leaves) -> Labelled:
     return flat(*leaves.values())
 
 
-def _can_divide_last(attention: Attention, softmax: Softmax, is_final: bool) -> bool:
+def _can_divide_last(attention: Attention, softmax: Softmax, *, is_final: bool) -> bool:
     """Whether `_dividing_last` differs from the formula only in how it rounds."""
     assert attention.result.eqn
     precision = attention.result.eqn.params["precision"]
@@ -121,15 +121,13 @@ def _dividing_last(
     known[weights_term] = evaluate(weights_term, known)
     total = evaluate(total_term, known)
     if softmax.is_real:
-        total = _at_least_one_key(
-            total, evaluate(softmax.is_real, known), attention.key
-        )
+        is_real = evaluate(softmax.is_real, known)
+        total = _at_least_one_key(total, is_real, attention.key)
 
-    weights = evaluate(
-        attention.pattern, known | {softmax.quotient: known[weights_term]}
-    )
-    unscaled, value_dims = leaves[attention.values]
-    values = Labelled(unscaled / headroom, value_dims)
+    undivided = known | {softmax.quotient: known[weights_term]}
+    weights = evaluate(attention.pattern, undivided)
+    unscaled = leaves[attention.values]
+    values = Labelled(unscaled.array / headroom, unscaled.dims)
     wide = jnp.result_type(result.dtype, values.array.dtype, jnp.float32)
     mixed = product(result, weights, values, preferred_element_type=wide)
     dims, (sums, totals) = aligned([mixed, total])
@@ -151,14 +149,15 @@ def _in_parts(body: Body, *, dim: int, size: int, most: int) -> Body:
     step = -(-size // count)
 
     def split(value: Labelled) -> Labelled:
-        array, dims = value.first(dim)
+        moved = value.first(dim)
+        array = moved.array
         if count * step > size:
             # Copies of the last entry are as finite as it is, and so are their slopes.
             widths = [(0, count * step - size)] + [(0, 0)] * (array.ndim - 1)
             array = jnp.pad(array, widths, "edge")
         if step == 1:
-            return Labelled(array, dims[1:])
-        return Labelled(array.reshape(count, step, *array.shape[1:]), dims)
+            return Labelled(array, moved.dims[1:])
+        return Labelled(array.reshape(count, step, *array.shape[1:]), moved.dims)
 
     def loop(leaves: Leaves) -> Labelled:
         terms = [term for term, value in leaves.items() if dim in value.dims]
@@ -169,10 +168,11 @@ def _in_parts(body: Body, *, dim: int, size: int, most: int) -> Body:
             result = body(leaves | dict(zip(terms, parts, strict=True)))
             return result.first(dim) if dim in result.dims else result
 
-        array, dims = lax.map(on_part, [split(leaves[term]) for term in terms])
+        stacked = lax.map(on_part, [split(leaves[term]) for term in terms])
         if step == 1:
-            return Labelled(array, (dim, *dims))
-        return Labelled(array.reshape(-1, *array.shape[2:])[:size], dims)
+            return Labelled(stacked.array, (dim, *stacked.dims))
+        joined = stacked.array.reshape(-1, *stacked.array.shape[2:])
+        return Labelled(joined[:size], stacked.dims)
 
     return loop
 
