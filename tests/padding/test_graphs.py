@@ -87,7 +87,10 @@ def test_values_and_gradients(name):
     function = ALL[name]
     run, obstacles = padded_call(function, x, 4, junk=np.nan)
     edged, _ = padded_call(function, x, 4)
-    slope = lambda f: jax.grad(lambda x: jnp.sin(f(x)).sum())  # noqa: E731
+
+    def slope(function):
+        return jax.grad(lambda x: jnp.sin(function(x)).sum())
+
     pairs = jax.jit(
         lambda x: [(run(x), function(x)), (slope(edged)(x), slope(function)(x))]
     )

@@ -10,17 +10,17 @@ from jax.extend import core as jex_core
 
 from ..._base.aliases import Eqn, Operand
 from ..._graph.dimensions.joining import Group, body_of, dimensions_of
+from ..._graph.dimensions.labels import SHAPE_PARAMS
 from ..._graph.fingerprint import Fingerprint, fingerprint
 from ..._graph.graph import Graph, avals_of, shape_of
 from ..._graph.inlining import inlined
 
 # These parameters only repeat the shape of an equation's result.
 _SIZE_PARAMS = {
-    "broadcast_in_dim": "shape",
+    **SHAPE_PARAMS,
     "dynamic_slice": "slice_sizes",
     "gather": "slice_sizes",
     "iota": "shape",
-    "reshape": "new_sizes",
     "slice": "limit_indices",
 }
 

@@ -5,10 +5,9 @@ finite whenever the real entries are, and its zero cotangent meets no infinite s
 that would turn a gradient into NaN.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ from jax import lax
 
 from ..._base.aliases import Arrays, Axes, Eqn
 from ..._graph.cotangents import without_cotangent
-from ..._graph.dimensions.labels import CUMULATIVE, REDUCTIONS, SCATTERS
+from ..._graph.dimensions.labels import CUMULATIVE, REDUCTIONS, SCATTERS, SHAPE_PARAMS
 from ..._graph.graph import shape_of
 
 _PROMISED = lax.GatherScatterMode.PROMISE_IN_BOUNDS
@@ -30,28 +29,32 @@ class PaddedEqn(NamedTuple):
     operand_axes: list[Axes]
     result_axes: list[Axes]
     result_shapes: list[Axes]  # With the padding.
-    padding: jax.Array  # How many entries at the end of each such dimension it is.
+    padding: (
+        jax.Array
+    )  # How many entries at the end of each such dimension are padding.
 
     def bind(self, *operands: jax.Array, **params: object) -> Arrays:
         results = self.eqn.primitive.bind(*operands, **self.eqn.params | params)
         return results if self.eqn.primitive.multiple_results else [results]
 
     def masked(
-        self, operands: Arrays, which: int, axes: Sequence[int], fill: Any
+        self, x: jax.Array, axes: Sequence[int], *, fill: object, operand: int = 0
     ) -> jax.Array:
-        """An operand with `fill` for its padding, along those `axes` that have any."""
-        x = operands[which]
-        for axis in sorted(set(axes).intersection(self.operand_axes[which])):
+        """`x` with `fill` for its padding, along those `axes` that have any.
+
+        `operand` says which of the equation's operands `x` is.
+        """
+        for axis in sorted(set(axes).intersection(self.operand_axes[operand])):
             index = lax.broadcasted_iota(np.int32, x.shape, axis)
             is_real = index < x.shape[axis] - self.padding
             x = lax.select(is_real, x, lax.full_like(x, np.asarray(fill, x.dtype)))
         return x
 
-    def indices(self, axis: int, which: int = 0) -> jax.Array:
+    def indices(self, axis: int, *, result: int = 0) -> jax.Array:
         """The index of each entry of a result. Padding has the last real entry's."""
-        size = self.result_shapes[which][axis]
+        size = self.result_shapes[result][axis]
         index = lax.iota(np.int32, size)
-        if axis not in self.result_axes[which]:
+        if axis not in self.result_axes[result]:
             return index
         return lax.min(index, size - 1 - self.padding)
 
@@ -73,22 +76,28 @@ def take(x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
 def _neutral(name: str, dtype: np.dtype) -> object:
     """The value that a reduction ignores."""
     if name.endswith(("max", "min", "logsumexp")):
-        ends: tuple[object, object] = -np.inf, np.inf
-        if dtype == np.bool_:
-            ends = False, True
-        elif jnp.issubdtype(dtype, np.integer):
-            ends = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
-        elif not np.isinf(
-            np.asarray(np.inf).astype(dtype)
-        ):  # As with most 8-bit floats.
-            ends = jnp.finfo(dtype).min, jnp.finfo(dtype).max
-        return ends[name.endswith("min")]
-    return ~np.zeros((), dtype) if name.endswith("and") else int(name.endswith("prod"))
+        lowest, highest = _range_of(dtype)
+        return highest if name.endswith("min") else lowest
+    if name.endswith("and"):
+        return ~np.zeros((), dtype)
+    return 1 if name.endswith("prod") else 0
+
+
+def _range_of(dtype: np.dtype) -> tuple[object, object]:
+    """The lowest and the highest value of a dtype."""
+    if dtype == np.bool_:
+        return False, True
+    if jnp.issubdtype(dtype, np.integer):
+        return jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
+    has_infinity = np.isinf(np.asarray(np.inf).astype(dtype))
+    if not has_infinity:  # As with most 8-bit floats.
+        return jnp.finfo(dtype).min, jnp.finfo(dtype).max
+    return -np.inf, np.inf
 
 
 def _reduce(op: PaddedEqn, operands: Arrays) -> Arrays:
     fill = _neutral(op.eqn.primitive.name, operands[0].dtype)
-    return op.bind(op.masked(operands, 0, op.eqn.params["axes"], fill))
+    return op.bind(op.masked(operands[0], op.eqn.params["axes"], fill=fill))
 
 
 def _extreme(op: PaddedEqn, operands: Arrays) -> Arrays:
@@ -118,16 +127,18 @@ def _accumulate(op: PaddedEqn, operands: Arrays) -> Arrays:
     axis = op.eqn.params["axis"]
     fill = _neutral(op.eqn.primitive.name, operands[0].dtype)
     if not (op.eqn.params["reverse"] and axis in op.operand_axes[0]):
-        return op.bind(op.masked(operands, 0, [axis], fill))
+        return op.bind(op.masked(operands[0], [axis], fill=fill))
     flipped = _flipped(op, operands[0], axis)
-    (result,) = op.bind(op.masked([flipped], 0, [axis], fill), reverse=False)
+    (result,) = op.bind(op.masked(flipped, [axis], fill=fill), reverse=False)
     return [_flipped(op, result, axis)]
 
 
 def _dot(op: PaddedEqn, operands: Arrays) -> Arrays:
     # Both sides are masked, because zero times an infinite entry is NaN.
-    contracted = op.eqn.params["dimension_numbers"][0]
-    return op.bind(*(op.masked(operands, i, contracted[i], 0) for i in (0, 1)))
+    (left_axes, right_axes), _ = op.eqn.params["dimension_numbers"]
+    left = op.masked(operands[0], left_axes, fill=0, operand=0)
+    right = op.masked(operands[1], right_axes, fill=0, operand=1)
+    return op.bind(left, right)
 
 
 def _iota(op: PaddedEqn, operands: Arrays) -> Arrays:
@@ -137,24 +148,28 @@ def _iota(op: PaddedEqn, operands: Arrays) -> Arrays:
     return [lax.broadcast_in_dim(index, shape, [axis])]
 
 
-def _sliced(op: PaddedEqn, x: jax.Array, which: int, starts: Axes, steps: Axes) -> Any:
-    """The result at `which`, which is a slice of the operand `x`."""
+def _sliced(
+    op: PaddedEqn, x: jax.Array, starts: Axes, steps: Axes, *, result: int = 0
+) -> jax.Array:
+    """One of an equation's results, which is a slice of its operand `x`."""
     old = shape_of(op.eqn.invars[0])
-    new = shape_of(op.eqn.outvars[which])
-    padded = {*op.operand_axes[0], *op.result_axes[which]}
+    new = shape_of(op.eqn.outvars[result])
+    padded = {*op.operand_axes[0], *op.result_axes[result]}
     for axis, (start, step) in enumerate(zip(starts, steps, strict=True)):
-        if new[axis] != old[axis] and axis in padded:
-            x = take(x, start + op.indices(axis, which), axis)
-        elif new[axis] != old[axis]:
+        if new[axis] == old[axis]:
+            continue
+        if axis in padded:
+            x = take(x, start + op.indices(axis, result=result), axis)
+        else:
             end = min(start + new[axis] * step, old[axis])
-            x = lax.slice_in_dim(x, start, end, step, axis)
+            x = lax.slice_in_dim(x, start, end, stride=step, axis=axis)
     return x
 
 
 def _slice(op: PaddedEqn, operands: Arrays) -> Arrays:
     starts = op.eqn.params["start_indices"]
-    steps = op.eqn.params["strides"]
-    return [_sliced(op, operands[0], 0, starts, steps or (1,) * len(starts))]
+    steps = op.eqn.params["strides"] or (1,) * len(starts)
+    return [_sliced(op, operands[0], starts, steps)]
 
 
 def _split(op: PaddedEqn, operands: Arrays) -> Arrays:
@@ -162,9 +177,9 @@ def _split(op: PaddedEqn, operands: Arrays) -> Arrays:
     axis = op.eqn.params["axis"]
     results = []
     start = 0
-    for which, size in enumerate(op.eqn.params["sizes"]):
-        starts = tuple(start * (i == axis) for i in range(x.ndim))
-        results.append(_sliced(op, x, which, starts, (1,) * x.ndim))
+    for index, size in enumerate(op.eqn.params["sizes"]):
+        starts = tuple(start if i == axis else 0 for i in range(x.ndim))
+        results.append(_sliced(op, x, starts, steps=(1,) * x.ndim, result=index))
         start += int(size)
     return results
 
@@ -172,7 +187,7 @@ def _split(op: PaddedEqn, operands: Arrays) -> Arrays:
 def _flipped(op: PaddedEqn, x: jax.Array, axis: int) -> jax.Array:
     """Reverses the real entries of a dimension, and leaves its padding at the end."""
     is_padded = axis in op.operand_axes[0]
-    last = op.last_start(x, axis, 1) if is_padded else x.shape[axis] - 1
+    last = op.last_start(x, axis, size=1) if is_padded else x.shape[axis] - 1
     return take(x, last - op.indices(axis), axis)
 
 
@@ -189,12 +204,12 @@ def _where_along(axis: int, mask: jax.Array, a: jax.Array, b: jax.Array) -> jax.
 
 def _concatenate(op: PaddedEqn, operands: Arrays) -> Arrays:
     axis = op.eqn.params["dimension"]
-    if not any(axis in own for own in (*op.operand_axes, *op.result_axes)):
+    if not any(axis in axes for axes in (*op.operand_axes, *op.result_axes)):
         return op.bind(*operands)
     index = op.indices(axis)
     result = take(operands[0], index, axis)
-    for before, own, x in zip(operands, op.operand_axes, operands[1:], strict=False):
-        index -= before.shape[axis] - (op.padding if axis in own else 0)
+    for before, axes, x in zip(operands, op.operand_axes, operands[1:], strict=False):
+        index -= before.shape[axis] - (op.padding if axis in axes else 0)
         result = _where_along(axis, index >= 0, take(x, index, axis), result)
     return [result]
 
@@ -203,7 +218,7 @@ def _pad(op: PaddedEqn, operands: Arrays) -> Arrays:
     x, fill = operands
     config = op.eqn.params["padding_config"]
     padded = {*op.operand_axes[0], *op.result_axes[0]}
-    fixed = [(0, 0, 0) if i in padded else own for i, own in enumerate(config)]
+    fixed = [(0, 0, 0) if i in padded else widths for i, widths in enumerate(config)]
     x = lax.pad(x, fill, fixed)
     for axis in sorted(i for i in padded if any(config[i])):
         index = op.indices(axis) - int(config[axis][0])
@@ -240,9 +255,8 @@ def _dynamic_slice(op: PaddedEqn, operands: Arrays) -> Arrays:
 def _dynamic_update(op: PaddedEqn, operands: Arrays) -> Arrays:
     x, update, *starts = operands
     (result,) = op.bind(x, update, *_clamped(op, x, starts, update.shape))
-    return [
-        op.refilled(result, np.flatnonzero(np.less(update.shape, x.shape)).tolist())
-    ]
+    partial = [i for i in range(x.ndim) if update.shape[i] < x.shape[i]]
+    return [op.refilled(result, partial)]
 
 
 def _bounded(
@@ -251,9 +265,8 @@ def _bounded(
     """Indices that treat the end of the real entries as the end of the array."""
     if set(axes).isdisjoint(op.operand_axes[0]):
         return indices
-    columns = list(
-        jnp.unstack(indices.astype(jnp.promote_types(indices.dtype, np.int32)), axis=-1)
-    )
+    wide_indices = indices.astype(jnp.promote_types(indices.dtype, np.int32))
+    columns = list(jnp.unstack(wide_indices, axis=-1))
     # Where an index breaks its promise, XLA's gather clips and its scatter drops.
     mode = op.eqn.params["mode"]
     is_dropped = mode == lax.GatherScatterMode.FILL_OR_DROP or (
@@ -277,14 +290,12 @@ def _gather(op: PaddedEqn, operands: Arrays) -> Arrays:
     sizes = tuple(sizes[i] if i in indexed else size for i, size in enumerate(wide))
     bounded = _bounded(op, x, indices, indexed, sizes)
     # Repeated padding breaks both promises, and a gradient's scatter relies on them.
-    promises = {"unique_indices": False, "indices_are_sorted": False}
-    (result,) = op.bind(x, bounded, slice_sizes=sizes, **promises)
+    (result,) = op.bind(
+        x, bounded, slice_sizes=sizes, unique_indices=False, indices_are_sorted=False
+    )
     is_differentiable = jnp.issubdtype(x.dtype, np.inexact)
-    if (
-        bounded is indices
-        or op.eqn.params["mode"] != _PROMISED
-        or not is_differentiable
-    ):
+    is_promised = op.eqn.params["mode"] == _PROMISED
+    if bounded is indices or not (is_promised and is_differentiable):
         return [result]
     points = [i for i in range(result.ndim) if i not in numbers.offset_dims]
     leading = range(len(points))
@@ -304,15 +315,16 @@ def _scatter(op: PaddedEqn, operands: Arrays) -> Arrays:
     return [op.refilled(result, partial)]
 
 
-def _with_shape(name: str, op: PaddedEqn, operands: Arrays) -> Arrays:
-    return op.bind(*operands, **{name: op.result_shapes[0]})
+def _with_shape(op: PaddedEqn, operands: Arrays) -> Arrays:
+    shape_param = SHAPE_PARAMS[op.eqn.primitive.name]
+    return op.bind(*operands, **{shape_param: op.result_shapes[0]})
 
 
 RULES: dict[str, Callable[[PaddedEqn, Arrays], Arrays]] = {
     **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(CUMULATIVE, _accumulate),
     **dict.fromkeys(SCATTERS, _scatter),
-    "broadcast_in_dim": functools.partial(_with_shape, "shape"),
+    **dict.fromkeys(SHAPE_PARAMS, _with_shape),
     "concatenate": _concatenate,
     "dot_general": _dot,
     "dynamic_slice": _dynamic_slice,
@@ -322,7 +334,6 @@ RULES: dict[str, Callable[[PaddedEqn, Arrays], Arrays]] = {
     "pad": _pad,
     "reduce_max": _extreme,
     "reduce_min": _extreme,
-    "reshape": functools.partial(_with_shape, "new_sizes"),
     "rev": _reverse,
     "slice": _slice,
     "split": _split,

@@ -1,9 +1,10 @@
 """One call of a user's layer, which can be made with other arrays and variables."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
+import numpy as np
 from penzai.core.named_axes import NamedArrayBase
 
 from ..._base.sequences import are_identical
@@ -13,6 +14,11 @@ from ..._tree.flatten import is_array
 from ..._tree.named import root_of
 from ..._tree.places import Place
 from ..._tree.variables import Variable, is_variable, kind_of, split_variable
+
+Data = jax.Array | np.ndarray | jax.ShapeDtypeStruct
+"""An array without names, or the type of one."""
+Value: TypeAlias = NamedArrayBase | Data
+"""A leaf for which `is_value` holds."""
 
 LAYER_ERRORS = (ArithmeticError, AssertionError, LookupError, TypeError, ValueError)
 """What a layer raises at a length that it was not written for."""
@@ -25,17 +31,19 @@ Keep that value in a `pz.StateVariable`, and set it through the layer's own fiel
 class CallInputs(NamedTuple):
     """All the values that a call reads."""
 
-    arrays: list[Any]  # Those of the input, the side inputs and the layer's fields.
-    state: list[Any]  # The value of each state variable.
+    arrays: list[Value]  # Those of the input, the side inputs and the layer's fields.
+    state: list[object]  # The value of each state variable.
 
 
 class CallOutputs(NamedTuple):
-    result: Any
-    writes: dict[int, Any]  # The new values of state variables, by their positions.
+    """All the values that a call gives."""
+
+    result: object
+    writes: dict[int, object]  # The new values of state variables, by their positions.
 
 
 def is_value(node: object) -> bool:
-    """Whether it is an immutable array, named or not, or the type of one."""
+    """Whether a node is an immutable array, named or not, or the type of one."""
     is_plain = is_array(node) and not isinstance(node, jax.Ref)
     return is_plain or isinstance(node, (NamedArrayBase, jax.ShapeDtypeStruct))
 
@@ -75,7 +83,7 @@ class LayerCall:
         self.variables: list[Variable] = list(variables.values())
         self.inputs = CallInputs(_arrays_in(self._root), self._state())
 
-    def _state(self) -> list[Any]:
+    def _state(self) -> list[object]:
         return [kind_of(variable).read(variable) for variable in self.variables]
 
     def run(self, inputs: CallInputs, *, is_traced: bool) -> CallOutputs:
@@ -119,7 +127,8 @@ class LayerCall:
             kind_of(variable).write(variable, value)
 
 
-def _arrays_in(root: Place) -> list[Any]:
+def _arrays_in(root: Place) -> list[Value]:
+    """The arrays in a tree. One that is in several places is listed once."""
     leaves = (place.node for place in root.leaves())
     return list({id(leaf): leaf for leaf in leaves if is_value(leaf)}.values())
 

@@ -7,7 +7,7 @@ there a row has the batch's width, with its padding last.
 import collections
 import math
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +19,16 @@ from ..._edits.positions import POSITION_AXES, POSITIONS, SEQ, SideInputs, take_
 from ..._tree.named import data_axes, data_of, to_numpy, with_data
 from ..._tree.templates import filled
 from ..arrays import resized
-from .calls import CallInputs, CallOutputs, LayerCall
+from .calls import CallInputs, CallOutputs, LayerCall, Value
 from .traces import struct_like, taken_apart, types_of
 
 Row = dict[int, NamedArray]
 """One row's part of each array that is cut, by that array's place among the inputs."""
 Carried = Mapping[int, object]
 """The values of the variables that pass from row to row, by their positions."""
+
+RowArrays = list[list[Value]]
+"""The arrays of a row's result, and then of each variable that is the row's own."""
 
 _DIFFERS = """\
 For a row of {length} tokens it gives {ours}, and for another row {theirs}. Those \
@@ -60,7 +63,10 @@ def axes_of_width(x: NamedArrayBase, width: int) -> list[str]:
     return [axis for axis in POSITION_AXES if x.named_shape.get(axis) == width]
 
 
-def reordered(x: NamedArrayBase, axes: Iterable[str], indices: NamedArray) -> Any:
+def reordered(
+    x: NamedArrayBase, axes: Iterable[str], indices: NamedArray
+) -> NamedArrayBase:
+    """The entries of `x` at `indices`, which run along "seq", on each of these axes."""
     for axis in axes:
         x = take_along(x, axis, indices.untag(SEQ).tag(axis))
     return x
@@ -94,7 +100,8 @@ class RowCall:
     def __init__(
         self, layer: object, x: object, side_inputs: SideInputs, is_padding_last: bool
     ) -> None:
-        self._positions = positions = side_inputs[POSITIONS]
+        positions = side_inputs[POSITIONS]
+        self._positions = positions
         self.row_axes = dict(positions.named_shape)
         self.width = self.row_axes.pop(SEQ)
         self._is_padding_last = is_padding_last
@@ -135,12 +142,11 @@ class RowCall:
         sources = pz.nx.nmap(jnp.minimum)(pz.nx.arange(SEQ, self.width), last)
         if not self._is_padding_last:
             sources = take_along(Reordering.of(is_real).sources, SEQ, sources)
-        return {
-            index: self._stacked(
-                reordered(self._values[index], cut.cropped_axes, sources)
-            )
-            for index, cut in self._cuts.items()
-        }
+        rows = {}
+        for index, cut in self._cuts.items():
+            padding_last = reordered(self._values[index], cut.cropped_axes, sources)
+            rows[index] = self._stacked(padding_last)
+        return rows
 
     def _stacked(self, x: NamedArrayBase) -> NamedArray:
         x = x.broadcast_to(x.positional_shape, self.row_axes)
@@ -182,7 +188,8 @@ class RowCall:
 
     def belongs_to_one_row(self, value: object) -> bool:
         """Whether each row has its own such value, and does not pass it to the next."""
-        return any(map(self._is_part_of_batch, taken_apart(value)[1]))
+        _, arrays = taken_apart(value)
+        return any(map(self._is_part_of_batch, arrays))
 
     def _is_part_of_batch(self, x: object) -> bool:
         axes = self.row_axes or POSITION_AXES
@@ -191,24 +198,31 @@ class RowCall:
     def widened(self, tree: object, length: int, *, is_state: bool) -> "FlatValue":
         """A row's result or variable, with the batch's width and without its axes."""
         template, values = taken_apart(tree)
-        arrays = []
-        for value in values:
-            is_named = isinstance(value, NamedArrayBase)
-            shape = value.named_shape if is_named else {}
-            rows = [name for name in self.row_axes if name in shape]
-            fits = is_named and all(shape[name] == 1 for name in rows)
-            if length < self.width and is_named and axes_of_width(value, self.width):
-                fits = False
-            if not fits or (is_state and not self._is_part_of_batch(value)):
-                what = _described(value)
-                raise ValueError(_NOT_A_ROW.format(length=length, what=what))
-            value = value[dict.fromkeys(rows, 0)] if rows else value
-            axes = axes_of_width(value, length)
-            arrays.append(_resized(value, axes, self.width - length))
+        arrays = [self._widened(value, length, is_state=is_state) for value in values]
         return FlatValue(template, arrays)
 
+    def _widened(self, value: Value, length: int, *, is_state: bool) -> NamedArrayBase:
+        if not (
+            isinstance(value, NamedArrayBase)
+            and self._fits_a_row(value, length)
+            and (not is_state or self._is_part_of_batch(value))
+        ):
+            raise ValueError(_NOT_A_ROW.format(length=length, what=_described(value)))
+        first_row = {name: 0 for name in self.row_axes if name in value.named_shape}
+        row = value[first_row] if first_row else value
+        return _resized(row, axes_of_width(row, length), self.width - length)
+
+    def _fits_a_row(self, x: NamedArrayBase, length: int) -> bool:
+        """Whether an array is a batch of one, with no axis too wide for its length."""
+        if length < self.width and axes_of_width(x, self.width):
+            return False
+        return all(x.named_shape.get(name, 1) == 1 for name in self.row_axes)
+
     def joined(self, stacked: NamedArray, *, has_zeros: bool) -> NamedArray:
-        """One array of all the rows, laid out like the batch."""
+        """One array of all the rows, laid out like the batch.
+
+        If it `has_zeros`, those are in the places of the padding.
+        """
         shape = *self.row_axes.values(), *stacked.data_array.shape[1:]
         whole = NamedArray(stacked.named_axes, stacked.data_array.reshape(shape))
         whole = whole.tag_prefix(*self.row_axes)
@@ -216,7 +230,9 @@ class RowCall:
         is_real = self._positions >= 0
         if not self._is_padding_last:
             whole = reordered(whole, axes, Reordering.of(is_real).targets)
-        for axis in axes if has_zeros else ():
+        if not has_zeros:
+            return whole
+        for axis in axes:
             zero = jnp.zeros((), whole.dtype)
             whole = pz.nx.nmap(jnp.where)(is_real.untag(SEQ).tag(axis), whole, zero)
         return whole
@@ -228,7 +244,7 @@ def row_at(stacked: Row, index: int) -> Row:
     }
 
 
-def _described(value: Any) -> str:
+def _described(value: Value) -> str:
     data = data_of(value)
     if not isinstance(value, NamedArrayBase):
         return f"a plain {data.dtype}{list(data.shape)}"
@@ -240,14 +256,14 @@ def _described(value: Any) -> str:
 class FlatValue(NamedTuple):
     """A tree as a template and its arrays, in which form rows are joined."""
 
-    template: Any
-    arrays: list[Any]
+    template: object
+    arrays: list[Value]
 
     @staticmethod
     def of(tree: object) -> "FlatValue":
         return FlatValue(*taken_apart(tree))
 
-    def tree(self, arrays: Iterable[object]) -> Any:
+    def tree(self, arrays: Iterable[object]) -> object:
         return filled(self.template, list(arrays))
 
     def description(self) -> str:
@@ -255,22 +271,31 @@ class FlatValue(NamedTuple):
 
     def has_type_of(self, other: "FlatValue") -> bool:
         """Whether the two differ at most in the order of their named axes."""
-        is_same_tree = jax.tree.flatten(self.template) == jax.tree.flatten(
-            other.template
-        )
-        return is_same_tree and self.description() == other.description()
+        if jax.tree.flatten(self.template) != jax.tree.flatten(other.template):
+            return False
+        return self.description() == other.description()
 
-    def arrays_like(self, example: "FlatValue", length: int) -> list[Any]:
+    def arrays_like(self, example: "FlatValue", length: int) -> list[Value]:
         """The arrays, with their axes in the order of the example's."""
         if not self.has_type_of(example):
-            types = {"ours": self.description(), "theirs": example.description()}
-            raise ValueError(_DIFFERS.format(length=length, **types))
+            message = _DIFFERS.format(
+                length=length, ours=self.description(), theirs=example.description()
+            )
+            raise ValueError(message)
         return [
             x.order_like(like) if isinstance(x, NamedArrayBase) else x
             for x, like in zip(self.arrays, example.arrays, strict=True)
         ]
 
-    def zeros(self) -> list[Any]:
+    def with_positional_prefix(self) -> "FlatValue":
+        """The same value, with each named array's positional axes first in its data."""
+        arrays = [
+            x.with_positional_prefix() if isinstance(x, NamedArrayBase) else x
+            for x in self.arrays
+        ]
+        return FlatValue(self.template, arrays)
+
+    def zeros(self) -> list[Value]:
         return jax.tree.map(jnp.zeros_like, self.arrays)
 
 
@@ -296,14 +321,14 @@ class RowOutputs:
                 if index not in self._variables and rows.belongs_to_one_row(value):
                     self._variables[index] = self._example(value, length, is_state=True)
 
-    def _example(self, tree: object, length: int, is_state: bool) -> FlatValue:
-        template, arrays = self._rows.widened(tree, length, is_state=is_state)
-        return FlatValue(template, [x.with_positional_prefix() for x in arrays])
+    def _example(self, tree: object, length: int, *, is_state: bool) -> FlatValue:
+        value = self._rows.widened(tree, length, is_state=is_state)
+        return value.with_positional_prefix()
 
     def has_variable(self, index: int) -> bool:
         return index in self._variables
 
-    def of_row(self, row: Row, outputs: CallOutputs, length: int) -> list[list[Any]]:
+    def of_row(self, row: Row, outputs: CallOutputs, length: int) -> RowArrays:
         """The arrays of a row's result, and of each variable."""
         assert self._result
         result = self._rows.widened(outputs.result, length, is_state=False)
@@ -316,19 +341,21 @@ class RowOutputs:
             arrays.append(value.arrays_like(example, length))
         return arrays
 
-    def of_empty_row(self, row: Row) -> list[list[Any]]:
+    def of_empty_row(self, row: Row) -> RowArrays:
         """Zeros, but a variable keeps the value that it has for this row."""
         assert self._result
         arrays = [self._result.zeros()]
         for index, example in self._variables.items():
             value = self._unchanged(row, index)
-            is_kept = value.has_type_of(example)
-            arrays.append(value.arrays_like(example, 0) if is_kept else example.zeros())
+            if value.has_type_of(example):
+                arrays.append(value.arrays_like(example, length=0))
+            else:
+                arrays.append(example.zeros())
         return arrays
 
     def _unchanged(self, row: Row, index: int) -> FlatValue:
         width = self._rows.width
-        inputs = self._rows.inputs(row, width, {}, has_row_axes=False)
+        inputs = self._rows.inputs(row, width, carried={}, has_row_axes=False)
         return FlatValue.of(inputs.state[index])
 
     def joined(self, stacked: list[list[NamedArray]]) -> CallOutputs:

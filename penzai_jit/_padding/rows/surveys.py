@@ -1,7 +1,7 @@
 """Keeps what a layer's traces at many lengths have shown, in the cache of traces."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from penzai import pz
 
@@ -23,7 +23,9 @@ each whole text alone."""
 
 @pz.pytree_dataclass
 class _Survey(pz.Struct):
-    layer: Any
+    """A body that calls `function` on a layer, so that its signature has the layer."""
+
+    layer: object
     function: Callable[..., object] = static_field()
 
     def __call__(self, *args: object) -> object:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Collection, Hashable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -21,12 +21,12 @@ from ..._trace import hooks
 from ..._tree.named import data_axes, data_of, root_of, with_data
 from ..._tree.templates import filled, take_leaves
 from ..graphs.forms import form_of, without_calls
-from .calls import CallInputs, CallOutputs, LayerCall, is_value
+from .calls import CallInputs, CallOutputs, Data, LayerCall, Value, is_value
 
 T = TypeVar("T")
 
 
-def struct_like(data: Any, shape: Sequence[int]) -> jax.ShapeDtypeStruct:
+def struct_like(data: Data, shape: Sequence[int]) -> jax.ShapeDtypeStruct:
     """The type of an array, with another shape."""
     aval = jax.typeof(data)
     keeps_sharding = not aval.sharding.mesh.empty and len(shape) == aval.ndim
@@ -38,7 +38,7 @@ def struct_like(data: Any, shape: Sequence[int]) -> jax.ShapeDtypeStruct:
     )
 
 
-def type_of(value: Any) -> Any:
+def type_of(value: Value) -> Value:
     """An array, named or not, with its type in place of its data."""
     data = data_of(value)
     if isinstance(data, jax.ShapeDtypeStruct):
@@ -46,17 +46,19 @@ def type_of(value: Any) -> Any:
     return with_new_data(value, struct_like(data, np.shape(data)))
 
 
-def with_new_data(value: Any, data: Any) -> Any:
+def with_new_data(value: Value, data: Data) -> Value:
+    """`data`, with the names of `value` if that has any."""
     return with_data(value, data) if isinstance(value, NamedArrayBase) else data
 
 
-def taken_apart(tree: object) -> tuple[Any, list[Any]]:
+def taken_apart(tree: object) -> tuple[object, list[Value]]:
     """A template of a tree, and its arrays or their types."""
     template, places = take_leaves(root_of(tree), is_value)
     return template, [place.node for place in places]
 
 
 def types_of(tree: T) -> T:
+    """A tree with types in place of its arrays' data."""
     template, values = taken_apart(tree)
     return filled(template, list(map(type_of, values)))
 
@@ -90,8 +92,7 @@ class LayerTrace:
             self.graph = passes.run(passes.AFTER_USER_CODE, Graph.of(closed))
         self.consts: Arrays = closed.consts
         self.outputs: CallOutputs = filled(self._template, self._outputs)
-        result_template, results = taken_apart(self.outputs.result)
-        self._results = results
+        result_template, self._results = taken_apart(self.outputs.result)
         self._result_structure = jax.tree.flatten(result_template)
 
     @property
@@ -110,12 +111,12 @@ class LayerTrace:
         """The dimensions of `graph` that run along "seq" and "kv_seq"."""
         values = [*self._inputs, *self._outputs]
         variables = [*self.graph.invars[len(self.consts) :], *self.graph.outvars]
-        axes = [_axes_of(value, POSITION_AXES, length) for value in values]
+        axes = [_axes_of(value, POSITION_AXES, size=length) for value in values]
         return dimensions_of(self.graph).of_axes(variables, axes)
 
     def pads_only_positions(self, output_axes: Sequence[Axes], length: int) -> bool:
         """Whether some axes of the outputs are exactly their "seq" and "kv_seq"."""
-        named = [_axes_of(y, POSITION_AXES, length) for y in self._outputs]
+        named = [_axes_of(y, POSITION_AXES, size=length) for y in self._outputs]
         return list(map(set, named)) == list(map(set, output_axes))
 
     @functools.cached_property
@@ -136,11 +137,11 @@ class ResultGraph:
         eqns = [eqn.replace(effects=frozenset()) for eqn in whole.eqns]
         outputs = whole.outvars[: len(trace._results)]
         needed = drop_dead_code(Graph(whole.invars, eqns, outputs)).eqns
-        used = set(variables_in([*(x for eqn in needed for x in eqn.invars), *outputs]))
-        count = len(trace.consts)
+        operands = [var for eqn in needed for var in eqn.invars]
+        used = set(variables_in([*operands, *outputs]))
         pairs = zip(whole.invars, trace.consts, strict=False)
         self._consts = {var: const for var, const in pairs if var in used}
-        self._inputs = whole.invars[count:]
+        self._inputs = whole.invars[len(trace.consts) :]
         self._graph = Graph([*self._consts, *self._inputs], needed, outputs)
         self._values = [*trace._inputs, *trace._results]
         self._variables: list[Operand] = [*self._inputs, *outputs]
@@ -154,7 +155,7 @@ class ResultGraph:
 
     @functools.cached_property
     def _form(self) -> Fingerprint:
-        return form_of(self._graph, {})
+        return form_of(self._graph, sizes={})
 
     def resizing_to(self, other: "ResultGraph") -> dict[Group, int] | None:
         """The new lengths that turn this graph into the other, if some do.
@@ -203,7 +204,7 @@ class ResultGraph:
         """Whether more entries at the end would leave the earlier results alone."""
         if self.role_of(groups) & ~Role.INDEXED:
             return False
-        scatters = (x for x in self._graph.eqns if x.primitive.name in SCATTERS)
+        scatters = (eqn for eqn in self._graph.eqns if eqn.primitive.name in SCATTERS)
         return not any(self._notices_the_end(eqn, groups) for eqn in scatters)
 
     def _notices_the_end(self, scatter: Eqn, groups: Collection[Group]) -> bool:
@@ -219,7 +220,7 @@ class ResultGraph:
 
 
 def _axes_of(
-    value: object, names: Collection[Hashable], size: int | None = None
+    value: object, names: Collection[Hashable], *, size: int | None = None
 ) -> tuple[int, ...]:
     """Where some named axes are in an array's data. With a `size`, only those of it."""
     if not isinstance(value, NamedArrayBase):
@@ -231,7 +232,7 @@ def _axes_of(
     )
 
 
-def _layout(value: Any) -> Hashable:
+def _layout(value: Value) -> Hashable:
     """All about an array's type but its lengths along "seq" and "kv_seq"."""
     data = data_of(value)
     lengths = _axes_of(value, POSITION_AXES)
@@ -243,7 +244,7 @@ def _layout(value: Any) -> Hashable:
     return shape, frozenset(data_axes(value).items()), tuple(positional)
 
 
-def start_alike(a: Any, b: Any) -> bool:
+def start_alike(a: jax.Array, b: jax.Array) -> bool:
     """Whether two constants agree as far as both go, as `np.arange(length)` does."""
     if a is b or isinstance(a, jax.core.Tracer) or isinstance(b, jax.core.Tracer):
         return a is b
