@@ -29,9 +29,7 @@ class PaddedEqn(NamedTuple):
     operand_axes: list[Axes]
     result_axes: list[Axes]
     result_shapes: list[Axes]  # With the padding.
-    padding: (
-        jax.Array
-    )  # How many entries at the end of each such dimension are padding.
+    padding: jax.Array  # How many of each such dimension's last entries are padding.
 
     def bind(self, *operands: jax.Array, **params: object) -> Arrays:
         results = self.eqn.primitive.bind(*operands, **self.eqn.params | params)
