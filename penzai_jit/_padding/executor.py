@@ -45,13 +45,15 @@ class PaddedTrace(NamedTuple):
     form: PaddedGraph
 
 
-def _padded_trace(trace: Trace, call: Call, axis: str, how: Widening) -> PaddedTrace:
+def _padded_trace(
+    trace: Trace, call: Call, axis: str, widening: Widening
+) -> PaddedTrace:
     graph = trace.graph
     array_count = len(call.arrays)
     arguments = graph.invars[array_count - len(call.flat.arrays) : array_count]
     places = paths.array_places(call.arguments.roots())
     axes = [_axes_named(axis, place.node) for place in places]
-    form = padded(graph, dimensions_of(graph).of_axes(arguments, axes), how)
+    form = padded(graph, dimensions_of(graph).of_axes(arguments, axes), widening)
     # Executors expect the arguments' arrays to come last.
     amount, *inputs = form.graph.invars
     invars = [amount, *inputs[array_count:], *inputs[:array_count]]
@@ -110,11 +112,12 @@ class PaddingExecutor(Executor):
         self, trace: Trace, call: Call, *, keeps_rules: bool
     ) -> PaddedTrace:
         axis = self._padding.axis
-        how = Widening(
+        widening = Widening(
             self._excess, keeps_rules=keeps_rules, masks_only=self._is_traced_padded
         )
         return trace.product(
-            (PaddedTrace, axis, how), lambda: _padded_trace(trace, call, axis, how)
+            (PaddedTrace, axis, widening),
+            lambda: _padded_trace(trace, call, axis, widening),
         )
 
     def _widened(self, trace: Trace, call: Call, *, keeps_rules: bool) -> BackendCall:

@@ -72,10 +72,10 @@ class PaddedGraph:
         obstacles: The equations that are not padded. They need the true length.
     """
 
-    def __init__(self, graph: Graph, groups: Groups, how: Widening) -> None:
+    def __init__(self, graph: Graph, groups: Groups, widening: Widening) -> None:
         dimensions = dimensions_of(graph)
         self._groups = groups
-        self._widening = how
+        self._widening = widening
         self.input_axes = dimensions.axes_in(groups, graph.invars)
         self.output_axes = dimensions.axes_in(groups, graph.outvars)
         self.obstacles: list[Obstacle] = []
@@ -204,9 +204,9 @@ def _padded_forms(_: Graph) -> dict[tuple[Groups, Widening], PaddedGraph]:
     return {}
 
 
-def padded(graph: Graph, groups: Groups, how: Widening) -> PaddedGraph:
+def padded(graph: Graph, groups: Groups, widening: Widening) -> PaddedGraph:
     """The graph's padded form, which is made once for all the blocks that share it."""
     forms = _padded_forms(graph)
-    if (groups, how) not in forms:
-        forms[groups, how] = PaddedGraph(graph, groups, how)
-    return forms[groups, how]
+    if (groups, widening) not in forms:
+        forms[groups, widening] = PaddedGraph(graph, groups, widening)
+    return forms[groups, widening]
