@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import types
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -17,7 +17,7 @@ from jax.extend import core as jex_core
 
 from .._base.aliases import Jaxpr, Operand
 from .._base.caches import per_object
-from .._signature import code
+from .._signature import code, reach
 from .._signature.stamps import Buffer, Identity, Interned, intern
 from .._tree.specs import atom
 from .graph import HOST_CALL, Graph, consts_of
@@ -83,7 +83,9 @@ def fingerprint(graph: Graph) -> Fingerprint:
     return Fingerprint(intern(tuple(lines)), tuple(scalars))
 
 
-def _value_key(value: object, omit_scalars: bool = False, depth: int = 0) -> Hashable:
+def _value_key(
+    value: object, *, omit_scalars: bool = False, depth: int = 0
+) -> Hashable:
     """Returns a hashable key for an equation's parameter or a constant.
 
     A value that cannot safely be compared by content is keyed by identity, which at
@@ -92,9 +94,12 @@ def _value_key(value: object, omit_scalars: bool = False, depth: int = 0) -> Has
     """
     if simple := atom(value):
         return simple
-    cls: Any = type(value)
+    cls: type = type(value)
     if isinstance(value, (tuple, list)):
-        return cls, tuple([_value_key(item, omit_scalars, depth) for item in value])
+        keys = [
+            _value_key(item, omit_scalars=omit_scalars, depth=depth) for item in value
+        ]
+        return cls, tuple(keys)
     if isinstance(value, Jaxpr):
         form, scalars = fingerprint(Graph.of(value))
         return (
@@ -115,31 +120,34 @@ def _value_key(value: object, omit_scalars: bool = False, depth: int = 0) -> Has
     return Identity(value)
 
 
-def _callable_key(function: Any, depth: int) -> Hashable:
+def _callable_key(function: object, depth: int) -> Hashable:
     """Returns a hashable key for a callback or other callable parameter.
 
     JAX wraps a callback in new closures and dataclasses in each trace, and Python makes
     a new bound method on each access. Keyed by identity, those would never match. So
     they are keyed by their contents, down to the user's own function.
     """
-    cls = type(function)
-    if cls is types.MethodType:
+    cls: type = type(function)
+    if type(function) is types.MethodType:
         return Identity(function.__func__), Identity(function.__self__)
-    if cls is types.BuiltinMethodType and function.__self__ is not None:
+    if type(function) is types.BuiltinMethodType and function.__self__ is not None:
         return function.__qualname__, Identity(function.__self__)
     if depth > _MAX_WRAPPERS:
         return Identity(function)
     if cls is functools.partial:
-        parts = [function.func, function.args, list(function.keywords.items())]
-        is_plain = all(map(atom, [*function.args, *function.keywords.values()]))
-        return _value_key(parts, depth=depth) if is_plain else Identity(function)
-    if cls is types.FunctionType:
+        held = reach.references(function)
+        if all(map(atom, held.arguments())):
+            parts = [*held.callees, held.args, list(held.kwargs.items())]
+            return _value_key(parts, depth=depth)
+    elif type(function) is types.FunctionType:
         if code.package_of(function.__globals__.get("__name__")) == "jax":
-            contents = code.cell_contents(function)
-            contents = [list(c.items()) if type(c) is dict else c for c in contents]
-            parts = [contents, function.__defaults__]
+            held = reach.references(function)
+            closure = [
+                list(value.items()) if type(value) is dict else value
+                for value in held.cells.values()
+            ]
+            parts = [closure, held.arguments()]
             return Identity(function.__code__), _value_key(parts, depth=depth)
     elif dataclasses.is_dataclass(cls) and code.package_of(cls.__module__) == "jax":
-        fields = [getattr(function, field.name) for field in dataclasses.fields(cls)]
-        return cls, _value_key(fields, depth=depth)
+        return cls, _value_key(reach.references(function).fields, depth=depth)
     return Identity(function)

@@ -51,9 +51,8 @@ def is_tested_by_a_layer(frame: types.FrameType) -> bool:
     caller = frame.f_back
     while caller:
         module = str(caller.f_globals.get("__name__"))
-        is_library = code.is_stock_namespace(caller.f_globals) or module.startswith(
-            "flax."
-        )
+        is_stock = code.is_stock_namespace(caller.f_globals)
+        is_library = is_stock or module.startswith("flax.")
         if is_library and not module.startswith("equinox.nn."):
             return False
         if caller.f_code.co_varnames[:1] == ("self",):

@@ -27,7 +27,7 @@ from .._tree.patterns import Pattern
 from .._tree.redirects import is_redirecting
 from .._tree.specs import STATIC, ArraySpec, NodeSpec, Spec, Specs
 from .._tree.variables import Variable, is_standard
-from . import code
+from . import code, reach
 from .bytecode import Uses
 from .guard import Guard
 from .readers import NamedVariables, NumpyLeaves, Reader, reader_for, same
@@ -38,9 +38,10 @@ from .traced_code import NO_CODE, TracedCode
 _MAX_SNAPSHOTS = 8
 
 stock_snapshots = BoundedCache[Hashable, tuple[list[object], Snapshot]](512)
-"""Those of regions with only stock code and no data, by the ids of their statics.
+"""The snapshots of regions with only stock code and no data, by their statics' ids.
 
-An edit rebuilds every block but leaves their statics, so each need only be checked.
+An edit rebuilds every block but leaves their statics, so each need only be checked. An
+entry also holds the statics, which keeps their ids from being reused.
 """
 
 
@@ -55,7 +56,8 @@ class _Once(Flattener):
     """Flattens a body for one call."""
 
     def value(self, var: Variable, value: object) -> Spec:
-        count, spec = len(self.variables), super().value(var, value)
+        count = len(self.variables)
+        spec = super().value(var, value)
         if len(self.variables) > count:
             raise BadLeafError(var, _nested_variable_error)
         return spec
@@ -75,7 +77,8 @@ class _Recorder(Flattener):
 
     def node(self, node: Any, parts: nodes.Parts) -> Spec:
         kind, statics, children = parts
-        if is_users := self._is_users(kind.cls):  # `%autoreload` gives it a new class.
+        is_users = self._is_users(kind.cls)
+        if is_users:  # `%autoreload` gives it a new class.
             self.guard.attribute(node, "__class__")
         if kind is nodes.LIST:
             children = self.guard.items(node)
@@ -136,9 +139,12 @@ class _Recorder(Flattener):
         return spec
 
     def _take(
-        self, by: type[Reader], holder: object, spec: Spec, flat: Flattener
+        self, reader_type: type[Reader], holder: object, spec: Spec, flat: Flattener
     ) -> None:
-        reader = self.readers.get(by) or self.readers.setdefault(by, by())
+        """Takes over what `flat` has found in a holder, which a reader is to fetch."""
+        reader = self.readers.get(reader_type)
+        if reader is None:
+            reader = self.readers[reader_type] = reader_type()
         reader.add(holder, spec, flat, len(self.arrays))
         self.arrays += flat.arrays
         self.statics += flat.statics
@@ -147,11 +153,17 @@ class _Recorder(Flattener):
 
 
 class BodySpecs(NamedTuple):
+    """The specs of a wrapper's body and of its `regions` option."""
+
     tree: Spec
     regions: Spec
 
     def roots(self, path: str) -> paths.Roots:
         return [(path, self.tree), ("regions", self.regions)]
+
+
+_ArgumentSnapshot = tuple[Snapshot, Specs, list[object]]
+"""A snapshot of arguments, their specs, and the other objects that it was made from."""
 
 
 class Body:
@@ -160,13 +172,16 @@ class Body:
     def __init__(
         self, tree: object, regions: Regions, flat: Flattener, likely: Pattern | None
     ) -> None:
-        self.tree, self.regions = tree, regions
+        self.tree = tree
+        self.regions = regions
         self._is_region = flat.mode is Mode.REGION
         self.spec = flat.expecting(likely, tree)
         self.tree_statics = flat.statics.copy()
         self.key = intern(BodySpecs(self.spec, flat.static(regions)))
-        self.statics, self.effects = flat.statics, flat.effects
-        self.variables, self.variable_indices = flat.variables, flat.indices
+        self.statics = flat.statics
+        self.effects = flat.effects
+        self.variables = flat.variables
+        self.variable_indices = flat.indices
         self.classes = [kind.cls for kind in flat.kinds]
         self.is_translated = any(
             has_role(x, FeatureRole.TRANSLATED) for x in self.classes
@@ -180,9 +195,7 @@ class Body:
         self.objects = flat.objects
         self.traced: TracedCode | None = None  # The code of its last trace.
         self.snapshots: dict[TracedCode, Snapshot] = {}
-        self._last_arguments: dict[
-            TracedCode, tuple[Specs, list[object], Snapshot]
-        ] = {}
+        self._last_arguments: dict[TracedCode, _ArgumentSnapshot] = {}
         # It serves one call only if it is a region's, or holds tracers or V1 effects.
         self.is_transient = True
         if isinstance(flat, _Recorder):
@@ -203,6 +216,8 @@ class Body:
     def _prepare_for_reuse(self, flat: _Recorder) -> None:
         self._guard = flat.guard
         self._readers = [x for x in flat.readers.values() if x.holders]
+        # `arrays` pools the arrays that cannot change with those of each reader, and
+        # then puts them in the order of the tree.
         read = [position for reader in self._readers for position in reader.positions]
         fixed = sorted(set(range(len(flat.arrays))).difference(read))
         self._fixed = [flat.arrays[position] for position in fixed]
@@ -253,46 +268,57 @@ class Body:
         self._last_arguments.pop(traced, None)
         if kept or len(self.snapshots) >= _MAX_SNAPSHOTS:
             # The other snapshots may be keeping replaced objects alive.
-            self.snapshots, self._last_arguments = {}, {}
+            self.snapshots = {}
+            self._last_arguments = {}
         if self.is_transient or not (new.tracer_origins or is_redirecting()):
             self.snapshots[traced] = new
         return new
 
     def new_snapshot(self, traced: TracedCode, indices: Numbers) -> Snapshot:
         key = self.key, *map(id, self.statics)
-        _, kept = (traced is NO_CODE and stock_snapshots.get(key)) or (None, None)
-        if kept and kept.guard.is_intact():
-            return kept
+        entry = stock_snapshots.get(key) if traced is NO_CODE else None
+        if entry:
+            _, kept = entry
+            if kept.guard.is_intact():
+                return kept
         uses = _uses_of_statics(self.key.value, traced)
         new = Snapshot(self.statics, self.classes, indices, traced, uses=uses)
-        has_data = new.has_arrays or new.hidden or new.names_variables
-        if (
-            self._is_region
-            and traced is NO_CODE
-            and not (new.runs_user_code or has_data)
-        ):
-            stock_snapshots.put(key, (self.statics, new))  # The statics keep their ids.
+        is_stock = traced is NO_CODE and not new.runs_user_code
+        if self._is_region and is_stock and not _has_data(new):
+            stock_snapshots.put(key, (self.statics, new))
         return new
 
     def argument_snapshot(
         self, flat: Flattener, specs: Specs, indices: Numbers, parent: Snapshot
     ) -> Snapshot:
         """A snapshot of the arguments' statics. A loop tends to pass the same ones."""
-        inputs, traced = [parent, *flat.kinds, *flat.statics], parent.traced
-        kept_specs, kept_inputs, kept = self._last_arguments.get(traced, ((), (), None))
-        if kept and _are_same(inputs, kept_inputs) and kept.guard.is_intact():
-            if not traced.functions or specs == kept_specs:  # They name the fields.
-                return kept
-        classes, uses = [x.cls for x in flat.kinds], _uses_of_statics(specs, traced)
-        new = Snapshot(flat.statics, classes, indices, traced, parent, None, uses)
+        traced = parent.traced
+        inputs = [parent, *flat.kinds, *flat.statics]
+        if last := self._last_arguments.get(traced):
+            kept, kept_specs, kept_inputs = last
+            if _are_same(inputs, kept_inputs) and kept.guard.is_intact():
+                if not traced.functions or specs == kept_specs:  # They name the fields.
+                    return kept
+        classes = [kind.cls for kind in flat.kinds]
+        uses = _uses_of_statics(specs, traced)
+        new = Snapshot(flat.statics, classes, indices, traced, parent, uses=uses)
         self._last_arguments.pop(traced, None)
         # Arrays and variables are not kept: the caller may be about to drop them.
-        is_light = not (new.has_arrays or new.hidden or new.names_variables)
-        unread = (x for functions in new.search.idle.values() for x in functions)
-        is_light &= not any(x.__closure__ or x.__defaults__ for x in unread)
+        is_light = not (_has_data(new) or _may_have_unread_data(new))
         if is_light and parent is self.snapshots.get(traced):
-            self._last_arguments[traced] = specs, inputs, new
+            self._last_arguments[traced] = new, specs, inputs
         return new
+
+
+def _has_data(snapshot: Snapshot) -> bool:
+    """Whether it has met an array or a variable, which keeping it would keep alive."""
+    return bool(snapshot.has_arrays or snapshot.hidden or snapshot.names_variables)
+
+
+def _may_have_unread_data(snapshot: Snapshot) -> bool:
+    """Whether a function that has not run holds values, which were not looked at."""
+    idle = snapshot.search.idle.values()
+    return any(reach.captures_values(x) for functions in idle for x in functions)
 
 
 def _are_same(news: Sequence[object], olds: Sequence[object]) -> bool:
@@ -308,32 +334,44 @@ def _uses_of_statics(specs: Specs, traced: TracedCode) -> list[Uses | None]:
     known: dict[int, list[Uses | None]] = {}  # Equal blocks share a spec.
 
     @functools.cache
-    def of_field(cls: type, step: str, is_static: bool) -> Uses | None:
+    def of_field(cls: type, step: str, *, is_static: bool) -> Uses | None:
         if cls.__module__ in ("builtins", "collections"):
             return traced.uses_of(None)
-        name, bases = step.removeprefix("."), cls.__mro__
-        theirs = [x for x in bases if not traced.follows_class(x)]
-        fields = (getattr(x, "__annotations__", ()) for x in theirs)
-        if cls in theirs or not name.isidentifier() or any(name in x for x in fields):
+        name = step.removeprefix(".")
+        library_bases = [base for base in cls.__mro__ if not traced.follows_class(base)]
+        is_librarys = cls in library_bases or any(
+            name in getattr(base, "__annotations__", ()) for base in library_bases
+        )
+        if is_librarys or not name.isidentifier():
             return None  # A library reads it, and we do not see how.
         # `jax.tree.leaves` reaches a field that is not static, without naming it.
         uses = traced.uses_of(name, is_field=True)
         return uses if uses or is_static else traced.uses_of(None)
 
     def below(spec: Spec) -> list[Uses | None]:
-        if type(spec) is NodeSpec and id(spec) not in known:
-            found, cls = [], spec.kind.cls
-            for step, static in paths.statics_of(spec):
-                found += [of_field(cls, step, True)] if static is STATIC else []
-            steps = spec.kind.child_steps or [""] * len(spec.children)
-            for step, child in zip(steps, spec.children, strict=True):
-                found += (
-                    [of_field(cls, step, False)] if child is STATIC else below(child)
-                )
-            known[id(spec)] = found
-        return [traced.uses_of(None)] if spec is STATIC else known.get(id(spec), [])
+        if spec is STATIC:
+            return [traced.uses_of(None)]
+        if type(spec) is not NodeSpec:
+            return []
+        if id(spec) in known:
+            return known[id(spec)]
+        cls = spec.kind.cls
+        uses = []
+        for step, static in paths.statics_of(spec):
+            if static is STATIC:
+                uses.append(of_field(cls, step, is_static=True))
+        steps = spec.kind.child_steps or [""] * len(spec.children)
+        for step, child in zip(steps, spec.children, strict=True):
+            if child is STATIC:
+                uses.append(of_field(cls, step, is_static=False))
+            else:
+                uses += below(child)
+        known[id(spec)] = uses
+        return uses
 
-    return [x for spec in specs for x in below(spec)] if traced.functions else []
+    if not traced.functions:
+        return []
+    return [uses for spec in specs for uses in below(spec)]
 
 
 def outline_of(statics: Sequence[object]) -> tuple[object, ...]:
@@ -345,12 +383,15 @@ def capture_body(
     tree: object,
     regions: Regions,
     mode: Mode,
+    *,
     is_kept: bool = False,
     likely: Pattern | None = None,
 ) -> tuple[Body, Arrays]:
-    """A new capture of `tree`, and its arrays. One that `is_kept` takes longer."""
+    """A new capture of `tree`, and its arrays. It takes longer if it `is_kept`."""
     if mode is Mode.REGION:
         flat: Flattener = RegionFlattener()
+    elif is_kept:
+        flat = _Recorder(mode)
     else:
-        flat = _Recorder(mode) if is_kept else _Once(mode=mode)
+        flat = _Once(mode=mode)
     return Body(tree, regions, flat, likely), tuple(flat.arrays)

@@ -40,7 +40,7 @@ _DOTTED = re.compile(r"(?:^|\.)(\w+)")
 class Names(NamedTuple):
     """What one code object names, apart from the code nested in it."""
 
-    globals: tuple[str, ...]  # Those that it reads or assigns.
+    globals: tuple[str, ...]  # The globals that it reads or assigns.
     cells: frozenset[str]
     attributes: frozenset[str]
     """Attribute names, and strings that `getattr` or `str.format` might be given."""
@@ -61,80 +61,94 @@ class _Listing:
         self._consumers: dict[int, int] = {}
         starts: dict[object, int] = {}
         for index, step in reversed(list(enumerate(steps))):
-            at = step.positions
-            if at and at.col_offset is not None and step.opname != "COPY":
-                later = starts.get((at.lineno, at.col_offset))
+            span = step.positions
+            if span and span.col_offset is not None and step.opname != "COPY":
+                later = starts.get((span.lineno, span.col_offset))
                 # In generated code, all the parts of a statement may have one span.
-                if later is not None and steps[later].positions != at:
+                if later is not None and steps[later].positions != span:
                     self._consumers[index] = later
-                starts[at.lineno, at.col_offset] = index
+                starts[span.lineno, span.col_offset] = index
 
-    def uses(self, index: int, follows_alias: bool = True) -> set[Use]:
+    def uses(self, index: int, *, follows_alias: bool = True) -> set[Use]:
         """What is done with the value that the instruction at `index` produces."""
-        steps, following = self.steps, self.steps[index + 1]
+        steps = self.steps
+        following = steps[index + 1]
         if following.opname == "STORE_FAST" and follows_alias:
             return self._uses_of_local(following.argval)
         is_attribute = following.opname in _ATTRIBUTE_LOADS
         end = index + 1 if is_attribute else self._consumers.get(index)
         if end is None:
             return {WHOLE}
-        op, name = steps[end].opname, steps[end].argval
+        consumer = steps[end]
+        op = consumer.opname
         if op in _ATTRIBUTE_LOADS:
-            arguments = self._consumers.get(end)
-            if name == "get" and arguments and steps[arguments].opname == "CALL":
-                given = steps[end + 1 : arguments]
-                if given and all(x.opname in _CONSTANTS for x in given):
-                    return {(".get", (given[0].argval,))}
-            return {(f".{name}",)}
-        if op.endswith("_SUBSCR") or steps[end].argrepr == "[]":
+            call = self._consumers.get(end)
+            if consumer.argval == "get" and call and steps[call].opname == "CALL":
+                arguments = steps[end + 1 : call]
+                if arguments and all(x.opname in _CONSTANTS for x in arguments):
+                    return {(".get", (arguments[0].argval,))}
+            return {(f".{consumer.argval}",)}
+        if op.endswith("_SUBSCR") or consumer.argrepr == "[]":
             key = [x for x in steps[index + 1 : end] if x.opname != "COPY"]
             is_constant = len(key) == 1 and key[0].opname in _CONSTANTS
             step = (key[0].argval,) if is_constant else ANY_ITEM
-            rest = self.uses(end, follows_alias) if "BINARY" in op else {STORE}
-            return {(step, *use) for use in rest}
+            if "BINARY" not in op:
+                return {(step, *STORE)}
+            return {(step, *use) for use in self.uses(end, follows_alias=follows_alias)}
         if op in ("STORE_ATTR", "DELETE_ATTR"):
             return {SET_ATTRIBUTE}
-        return {UPDATE if _is_update(steps[end]) else CALL if op in _CALLS else WHOLE}
+        if is_update(consumer):
+            return {UPDATE}
+        return {CALL} if op in _CALLS else {WHOLE}
 
     def _uses_of_local(self, name: str) -> set[Use]:
-        found: set[Use] = set()
+        uses: set[Use] = set()
         for index, step in enumerate(self.steps):
             if "LOAD_FAST" in step.opname and step.argval == name:
-                found |= self.uses(index, follows_alias=False)
+                uses |= self.uses(index, follows_alias=False)
             elif "LOAD_FAST" in step.opname and name in _locals_of(step):
-                found.add(WHOLE)
-        return found or {WHOLE}
+                uses.add(WHOLE)
+        return uses or {WHOLE}
 
 
 def _locals_of(step: dis.Instruction) -> tuple[str, ...]:
-    """From Python 3.13, one instruction may load two locals."""
+    """The names that an instruction loads. From Python 3.13 there may be two."""
     return step.argval if type(step.argval) is tuple else (step.argval,)
 
 
-def _is_update(step: dis.Instruction) -> bool:
+def is_update(step: dis.Instruction) -> bool:
+    """Whether an instruction is `+=` or another augmented assignment."""
     return step.opname == "BINARY_OP" and step.argrepr.endswith("=")
 
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: types.CodeType) -> Names:
-    listing, uses = _Listing(code), collections.defaultdict[str, set[Use]](set)
+    """What a code object names, and what it does with each name."""
+    listing = _Listing(code)
+    uses = collections.defaultdict[str, set[Use]](set)
     global_names: dict[str, None] = {}
-    cells, imports, tests_identity, compares = set(), [], False, False
+    cells = set()
+    imports = []
+    tests_identity = False
+    compares_or_formats = False
     strings = (const for const in code.co_consts if type(const) is str)
     attributes = {word for text in strings for word in _DOTTED.findall(text)}
     for word in attributes:
         uses[word].add(WHOLE)
     for index, step in enumerate(listing.steps):
-        op, name = step.opname, step.argval
+        op = step.opname
+        name = step.argval
         is_of_constant = listing.steps[index - 1].opname in _CONSTANTS
         tests_identity |= op == "IS_OP" and not is_of_constant
         is_binary = op == "CONTAINS_OP" or step.argrepr == "%"
         is_binary |= op == "COMPARE_OP" and name in ("==", "!=")
-        compares |= op.startswith("FORMAT") or (is_binary and not is_of_constant)
+        compares_or_formats |= op.startswith("FORMAT")
+        compares_or_formats |= is_binary and not is_of_constant
         if op == "MATCH_CLASS":  # It reads attributes that are named elsewhere.
             uses["getattr"].add(CALL)
         if op == "IMPORT_NAME":
-            imports.append("." * listing.steps[index - 2].argval + name)
+            level = listing.steps[index - 2].argval  # The dots of a relative import.
+            imports.append("." * level + name)
             attributes.update(name.split("."))
             for part in name.split("."):
                 uses[part].add(WHOLE)
@@ -149,29 +163,30 @@ def names_in(code: types.CodeType) -> Names:
         is_store = op.startswith(("STORE", "DELETE"))
         uses[name] |= {STORE} if is_store else listing.uses(index)
     return Names(
-        tuple(global_names),
-        frozenset(cells),
-        frozenset(attributes),
-        tuple(imports),
-        {name: frozenset(found) for name, found in uses.items()},
-        tests_identity or "id" in global_names,
-        compares,
+        globals=tuple(global_names),
+        cells=frozenset(cells),
+        attributes=frozenset(attributes),
+        imports=tuple(imports),
+        uses={name: frozenset(uses_of_name) for name, uses_of_name in uses.items()},
+        tests_identity=tests_identity or "id" in global_names,
+        compares_or_formats=compares_or_formats,
     )
 
 
 @functools.lru_cache(maxsize=4096)
 def updates_in(code: types.CodeType) -> Mapping[int, tuple[str, ...]]:
     """The offset of each `+=` or its like, with the variables in that statement."""
-    steps, found = list(dis.get_instructions(code)), {}
-    for end in filter(_is_update, steps):
+    steps = list(dis.get_instructions(code))
+    updates = {}
+    for end in filter(is_update, steps):
         names: list[str] = []
         for step in reversed(steps[: steps.index(end)]):
             if not _is_within(step.positions, end.positions):
                 break
             if step.opname in (*_GLOBAL_LOADS, "LOAD_DEREF") or "FAST" in step.opname:
                 names += _locals_of(step)
-        found[end.offset] = tuple(names)
-    return found
+        updates[end.offset] = tuple(names)
+    return updates
 
 
 def _is_within(part: dis.Positions | None, whole: dis.Positions | None) -> bool:

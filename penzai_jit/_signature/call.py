@@ -25,7 +25,7 @@ ROOT = ".body"
 _REGION = Mode.REGION
 
 Patterns = Sequence[Pattern] | None
-"""One for each argument, if their specs can be guessed."""
+"""A pattern for each argument, if their specs can be guessed."""
 
 
 class ArgumentSpecs(NamedTuple):
@@ -86,14 +86,18 @@ class Call:
         mode: Mode,
         argument_patterns: Patterns = None,
     ) -> None:
-        self.body, self.args, self.kwargs = body, args, kwargs
+        self.body = body
+        self.args = args
+        self.kwargs = kwargs
         self.extra_key = settings.current()["extra_key"]
         self.context = current_context()
-        known = body.variable_indices, len(body.variables)
+        # The arguments' variables are numbered after the body's.
+        known = body.variable_indices
+        first = len(body.variables)
         if mode is _REGION:
-            flat: Flattener = RegionFlattener(*known, lambda: body.numbers)
+            flat: Flattener = RegionFlattener(known, first, lambda: body.numbers)
         else:
-            flat = Flattener(*known, mode)
+            flat = Flattener(known, first, mode)
         self.flat = flat
         values = (*args, *kwargs.values()) if kwargs else args
         if argument_patterns and len(argument_patterns) == len(values):
@@ -104,7 +108,9 @@ class Call:
         self.arrays = (*arrays, *flat.arrays)
 
     def snapshot(self, traced: TracedCode) -> None:
-        body, flat = self.body, self.flat
+        """Keys the statics by what this code reads of them."""
+        body = self.body
+        flat = self.flat
         snapshot = body.current_snapshot(traced)
         if flat.statics or flat.kinds:
             indices = body.variable_indices
@@ -120,15 +126,17 @@ class Call:
 
     def snapshots(self) -> list[Snapshot]:
         """The arguments' snapshot if there is one, then the body's."""
-        last, first = self.last_snapshot, self.body_snapshot
+        first = self.body_snapshot
+        last = self.last_snapshot
         return [first] if last is first else [last, first]
 
     def runs_user_code(self) -> bool:
         return self.body_snapshot.runs_user_code or self.last_snapshot.runs_user_code
 
     def signature(self, with_labels: bool) -> Signature:
-        """With the labels themselves, or with only the pattern of which are equal."""
-        body, labels = self.body, self.flat.labels
+        """The call's key, with its labels or with only the pattern of equal ones."""
+        body = self.body
+        labels = self.flat.labels
         label_key: Hashable
         if with_labels:
             label_key = (body.labels, tuple(labels))
@@ -137,20 +145,34 @@ class Call:
             label_key = (body.label_pattern, tuple(pattern))
         else:
             label_key = (body.label_pattern, ())
-        last, first = self.last_snapshot, self.body_snapshot
-        given = self.arguments, None if last is first else last.key, label_key
-        rest = self.sharing(), first.traced, self.context, self.extra_key
-        return new(Signature, (body.key, first.key, *given, *rest))
+        first = self.body_snapshot
+        last = self.last_snapshot
+        fields = (
+            body.key,
+            first.key,
+            self.arguments,
+            None if last is first else last.key,
+            label_key,
+            self.sharing(),
+            first.traced,
+            self.context,
+            self.extra_key,
+        )
+        return new(Signature, fields)
 
     def sharing(self) -> Sharing | None:
-        """None if only stock code will run, which never tests identity with `is`."""
-        body, objects = self.body, self.flat.objects
-        last, first = self.last_snapshot, self.body_snapshot
+        """Which objects are one, or None for stock code, which never tests identity."""
+        body = self.body
+        objects = self.flat.objects
+        first = self.body_snapshot
+        last = self.last_snapshot
         if not (first.runs_user_code or last.runs_user_code or body.is_translated):
             return None
-        if (overlap := last.body_overlap) is None:
-            overlap = last.body_overlap = self._overlap(body.numbers, 0)
-        ids, start = set(map(id, objects)), len(body.objects)
+        overlap = last.body_overlap
+        if overlap is None:
+            overlap = last.body_overlap = self._overlap(body.numbers, start=0)
+        ids = set(map(id, objects))
+        start = len(body.objects)
         if not first.locations.keys().isdisjoint(ids) or (
             last is not first and not last.locations.keys().isdisjoint(ids)
         ):
@@ -159,12 +181,13 @@ class Call:
         return new(Sharing, (body.repeats, repeats, overlap))
 
     def _overlap(self, numbers: Numbers, start: int) -> Overlap:
-        found = [
+        """The numbered objects that the snapshots have met, counted from `start`."""
+        pairs = [
             (start + numbers[key], snapshot.locations[key]._replace(level=level))
             for level, snapshot in enumerate(self.snapshots())
             for key in snapshot.locations.keys() & numbers.keys()
         ]
-        return tuple(sorted(found, key=lambda pair: pair[0]))
+        return tuple(sorted(pairs, key=lambda pair: pair[0]))
 
     def objects(self) -> list[object]:
         """Each array and node of the body and the arguments, after its own parts."""
@@ -181,8 +204,8 @@ class Call:
 
     def describe_object(self, node: object, path: str) -> str:
         places = paths.places_in_call(path, self.body.tree, self.args, self.kwargs)
-        found = next((f" at {x.path}" for x in places if x.node is node), "")
-        return f"the {type(node).__name__}{found}"
+        where = next((f" at {x.path}" for x in places if x.node is node), "")
+        return f"the {type(node).__name__}{where}"
 
     def hashed_bytes(self) -> collections.Counter[Origin]:
         """How much data the snapshots hash on each call, by origin."""
@@ -194,8 +217,9 @@ class Call:
 
     def origin_in(self, snapshot: Snapshot, origin: Origin) -> Origin:
         """An origin in one of the call's snapshots, as `describe` takes it."""
-        is_argument = isinstance(origin, int) and snapshot is not self.body_snapshot
-        return int(origin) + len(self.body.statics) if is_argument else origin
+        if isinstance(origin, int) and snapshot is not self.body_snapshot:
+            return origin + len(self.body.statics)
+        return origin
 
     def classes(self) -> list[type]:
         return self.body.classes + [kind.cls for kind in self.flat.kinds]
@@ -232,14 +256,16 @@ def capture(
         arrays = body.arrays() if body and body.is_current() else None
         if body is None or arrays is None:
             check_callable(tree, path)
-            body, arrays = capture_body(tree, regions, mode, keeps_body, body_pattern)
+            body, arrays = capture_body(
+                tree, regions, mode, is_kept=keeps_body, likely=body_pattern
+            )
         call = Call(
             body, arrays, args, kwargs, mode=mode, argument_patterns=argument_patterns
         )
     except BadLeafError as bad:
         places = paths.places_in_call(path, tree, args, kwargs)
-        found = (place.path for place in places if place.node is bad.leaf)
-        raise bad.explain(next(found, path)) from None
+        leaf_paths = (place.path for place in places if place.node is bad.leaf)
+        raise bad.explain(next(leaf_paths, path)) from None
     except RecursionError:
         raise too_deep(paths.roots_of_call(path, tree, args, kwargs)) from None
     if body.effects or call.flat.effects:

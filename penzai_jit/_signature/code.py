@@ -1,4 +1,4 @@
-"""Tells the user's code from libraries' code, and looks inside functions.
+"""Tells the user's code from libraries' code.
 
 The standard library, JAX, NumPy, Penzai and Equinox are called *stock*. We know that
 their code has no side effects that matter to a trace, so it is never watched.
@@ -9,8 +9,10 @@ import os
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator
 from typing import Any
+
+Namespace = dict[str, Any]
+"""The globals of a module, or the `__dict__` of a function."""
 
 # These are libraries even when installed from a checkout.
 _KNOWN_LIBRARIES = frozenset(
@@ -27,7 +29,7 @@ def package_of(module_name: object) -> str:
     return module_name.partition(".")[0] if isinstance(module_name, str) else ""
 
 
-def is_user_namespace(namespace: dict[str, Any]) -> bool:
+def is_user_namespace(namespace: Namespace) -> bool:
     """Whether these are the globals of a notebook, script or uninstalled module."""
     file = namespace.get("__file__")
     if file is None:  # A namespace package has folders in place of a file.
@@ -62,7 +64,7 @@ def is_stock(module_name: object) -> bool:
     return package_of(module_name) in _STOCK
 
 
-def is_stock_namespace(namespace: dict[str, Any]) -> bool:
+def is_stock_namespace(namespace: Namespace) -> bool:
     return is_stock(namespace.get("__name__")) and not is_user_namespace(namespace)
 
 
@@ -70,20 +72,4 @@ def is_bound_builtin(value: Any) -> bool:
     """Whether it is a method like `items.append`, and not a function like `len`."""
     if type(value) not in (types.BuiltinMethodType, types.MethodWrapperType):
         return False
-    return not isinstance(value.__self__, (types.ModuleType, type(None)))
-
-
-def closure_of(function: types.FunctionType) -> Iterator[tuple[str, types.CellType]]:
-    return zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-
-
-def is_empty(cell: types.CellType) -> bool:
-    try:
-        _ = cell.cell_contents
-    except ValueError:
-        return True
-    return False
-
-
-def cell_contents(function: types.FunctionType) -> list[object]:
-    return [x.cell_contents for x in function.__closure__ or () if not is_empty(x)]
+    return not isinstance(value.__self__, (types.ModuleType, types.NoneType))

@@ -17,7 +17,6 @@ from .stamps import Buffer, Composite, Identity, Location, Origin, Secret, Stamp
 
 _CONTAINERS = (list, tuple, dict, set, frozenset)
 _Topic = Literal["static", "float", "structure", "sharing", "length", "other"]
-_Keys = tuple[SnapshotKey | None, SnapshotKey | None]
 
 
 class Change(NamedTuple):
@@ -36,36 +35,46 @@ def changes(
     old: Signature, new: Signature, path: str, arrays: tuple[list[int], list[int]]
 ) -> list[Change]:
     """What differs between two calls of the layer at `path`, with these array ids."""
-    found = list(_context_changes(old.context, new.context))
-    before, after = old.body.value.roots(path), new.body.value.roots(path)
-    statics: _Keys = old.body_statics, new.body_statics
-    found += _part_changes(
-        before, after, *statics, _first_extra(before, after, *arrays)
+    differences = list(_context_changes(old.context, new.context))
+    old_roots = old.body.value.roots(path)
+    new_roots = new.body.value.roots(path)
+    old_ids, new_ids = arrays
+    differences += _part_changes(
+        old_roots,
+        new_roots,
+        old.body_statics,
+        new.body_statics,
+        extra_path=_first_extra(old_roots, new_roots, old_ids, new_ids),
     )
     if _call_form(old) == _call_form(new):
-        before, after = old.arguments.roots(), new.arguments.roots()
-        statics = old.argument_statics, new.argument_statics
-        found += _part_changes(before, after, *statics, "")
+        differences += _part_changes(
+            old.arguments.roots(),
+            new.arguments.roots(),
+            old.argument_statics,
+            new.argument_statics,
+        )
     else:
         text = f": {_call_form(old)} -> {_call_form(new)}"
-        found.append(Change("arguments", text, "structure"))
+        differences.append(Change("arguments", text, "structure"))
     if old.extra_key != new.extra_key:
-        found.append(Change("extra_key", _arrow(old.extra_key, new.extra_key)))
+        differences.append(Change("extra_key", _arrow(old.extra_key, new.extra_key)))
 
-    # An insertion renumbers what follows it, so these say little beside anything else.
-    telling = [change for change in found if change.about != "sharing"]
-    if not found and old.sharing != new.sharing:
+    if not differences and old.sharing != new.sharing:
         text = ": other arrays or layers than before are one object, as `is` can tell"
         return [Change(path, text)]
-    if not found and old.labels != new.labels:
+    if not differences and old.labels != new.labels:
         text = ": labels or group names differ, and its code may read them"
         return [Change(path, text)]
-    return telling or found
+    # An insertion renumbers what follows it, so sharing says little beside the rest.
+    telling = [change for change in differences if change.about != "sharing"]
+    return telling or differences
 
 
 def _call_form(signature: Signature) -> str:
-    count, keywords = signature.arguments.positional_count, signature.arguments.keywords
-    return "(" + ", ".join(["_"] * count + [f"{name}=_" for name in keywords]) + ")"
+    """How the arguments were passed, such as "(_, _, mask=_)"."""
+    positional = ["_"] * signature.arguments.positional_count
+    keywords = [f"{name}=_" for name in signature.arguments.keywords]
+    return f"({', '.join(positional + keywords)})"
 
 
 def _short(value: object) -> str:
@@ -80,7 +89,9 @@ def _arrow(old: object, new: object) -> str:
 def _context_changes(old: Context, new: Context) -> Iterator[Change]:
     if old is new:
         return
-    names = [name for name, v in new.settings.items() if old.settings.get(name) != v]
+    names = [
+        name for name, value in new.settings.items() if old.settings.get(name) != value
+    ]
     for name in names:
         value = new.settings[name]
         if name == "jax_enable_x64":
@@ -94,18 +105,22 @@ def _context_changes(old: Context, new: Context) -> Iterator[Change]:
 
 
 def _first_extra(
-    old_roots: paths.Roots, new_roots: paths.Roots, old: list[int], new: list[int]
+    old_roots: paths.Roots,
+    new_roots: paths.Roots,
+    old_ids: list[int],
+    new_ids: list[int],
 ) -> str:
     """The path of the first array that only the larger of two bodies has, or "".
 
     Equal blocks have equal specs, so only their arrays show which one was removed.
     """
-    roots, longer, other = (
-        (old_roots, old, new) if len(old) > len(new) else (new_roots, new, old)
-    )
-    if len(old) == len(new) or not (shared := set(other).intersection(longer)):
+    shared = set(old_ids).intersection(new_ids)
+    if len(old_ids) == len(new_ids) or not shared:
         return ""
-    pairs = zip(paths.array_places(roots), longer, strict=False)
+    if len(old_ids) > len(new_ids):
+        pairs = zip(paths.array_places(old_roots), old_ids, strict=False)
+    else:
+        pairs = zip(paths.array_places(new_roots), new_ids, strict=False)
     return next((place.path for place, key in pairs if key not in shared), "")
 
 
@@ -114,38 +129,52 @@ def _part_changes(
     new_roots: paths.Roots,
     old_statics: SnapshotKey | None,
     new_statics: SnapshotKey | None,
-    extra: str,
+    *,
+    extra_path: str = "",
 ) -> list[Change]:
-    found = [
+    """What differs in the body, or in the arguments. `_first_extra` gives the path."""
+    differences = [
         change
         for (_, old), (path, new) in zip(old_roots, new_roots, strict=True)
-        for change in _changes(old, new, path, extra)
+        for change in _changes(old, new, path, extra_path)
     ]
     if old_statics is not new_statics:
-        is_aligned = all(change.about != "structure" for change in found)
-        found += static_changes(
-            old_statics, new_statics, new_roots if is_aligned else None
-        )
-    return found
+        is_aligned = all(change.about != "structure" for change in differences)
+        roots = new_roots if is_aligned else None
+        differences += static_changes(old_statics, new_statics, roots)
+    return differences
 
 
 def static_changes(
     old: SnapshotKey | None, new: SnapshotKey | None, roots: paths.Roots | None
 ) -> Iterator[Change]:
-    """Without the trees that number the statics, only named places are compared."""
-    olds, news = (dict(key.value if key else ()) for key in (old, new))
+    """What differs between two snapshots.
+
+    Without the `roots` that number the statics, only named places are compared.
+    """
+    old_entries = dict(old.value) if old else {}
+    new_entries = dict(new.value) if new else {}
     static_paths = functools.cache(lambda: paths.static_paths(roots or ()))
-    found: list[Change] = []
-    for origin in (x for x in news if x in olds and olds[x] != news[x]):
-        if isinstance(origin, str) or roots:
-            at = origin if isinstance(origin, str) else static_paths()[origin]
-            # A function that several layers use is stamped where it is first met.
-            a, b = (_first_stamp(entries, origin) for entries in (olds, news))
-            found += _changes(*(a, b) if a != b else (olds[origin], news[origin]), at)
-    yield from found
+    differences: list[Change] = []
+    for origin, new_stamp in new_entries.items():
+        if origin not in old_entries or old_entries[origin] == new_stamp:
+            continue
+        if isinstance(origin, int) and not roots:
+            continue
+        path = origin if isinstance(origin, str) else static_paths()[origin]
+        # A function that several layers use is stamped where it is first met.
+        old_first = _first_stamp(old_entries, origin)
+        new_first = _first_stamp(new_entries, origin)
+        if old_first != new_first:
+            differences += _changes(old_first, new_first, path)
+        else:
+            differences += _changes(old_entries[origin], new_stamp, path)
+    yield from differences
     # After another change, other names come into reach, which is no news.
-    for origin in () if found or not roots else olds.keys() ^ news.keys():
-        yield Change(str(origin), " is now there" if origin in news else " is gone")
+    if roots and not differences:
+        for origin in old_entries.keys() ^ new_entries.keys():
+            text = " is now there" if origin in new_entries else " is gone"
+            yield Change(str(origin), text)
 
 
 def _first_stamp(entries: Mapping[Origin, Stamp], origin: Origin) -> Stamp:
@@ -175,14 +204,15 @@ def _describe(key: object) -> str:
         case Composite(steps=(".__class__", *_)):
             return f"a {_describe(key.parts[0])}"
         case Composite(head=type() as cls):
-            return f"a {cls.__name__}" + f" of {len(key.parts)}" * (cls in _CONTAINERS)
+            length = f" of {len(key.parts)}" if cls in _CONTAINERS else ""
+            return f"a {cls.__name__}{length}"
         case Composite(head=Identity() | str() as head):
             return head if isinstance(head, str) else _describe(head)
     return "a static object"
 
 
 def _changes(
-    old: Spec | Stamp, new: Spec | Stamp, path: str, extra: str = ""
+    old: Spec | Stamp, new: Spec | Stamp, path: str, extra_path: str = ""
 ) -> Iterator[Change]:
     if old == new:
         return
@@ -192,15 +222,17 @@ def _changes(
         case ArraySpec() as a, ArraySpec() as b:
             yield from _array_changes(a, b, path)
         case NodeSpec() as a, NodeSpec() as b if a.kind.cls is b.kind.cls:
-            yield from _node_changes(a, b, path, extra)
+            yield from _node_changes(a, b, path, extra_path)
         case Composite() as a, Composite() as b if _are_comparable(a, b):
-            yield from _changes_by_step(_parts_of(a), _parts_of(b), path, "static")
+            yield from _changes_by_step(
+                _parts_of(a), _parts_of(b), path, about="static"
+            )
         case _:
             yield _replacement(old, new, path)
 
 
 def _are_comparable(a: Composite, b: Composite) -> bool:
-    """Two lists of different lengths are better described by those."""
+    """Whether to compare part by part. For two lists, their lengths may say more."""
     return a.head == b.head and (a.steps is not None or len(a.parts) == len(b.parts))
 
 
@@ -212,19 +244,22 @@ def _changes_by_step(
     old: Mapping[Any, Spec | Stamp],
     new: Mapping[Any, Spec | Stamp],
     path: str,
+    *,
     about: _Topic,
-    extra: str = "",
+    extra_path: str = "",
 ) -> Iterator[Change]:
+    """What differs between the parts of two objects, each by its step or its key."""
     for key in {**old, **new}:
         index = key if isinstance(key, int) else paths.key_value(key)
-        at = path + (key if isinstance(key, str) else f"[{index!r}]")
-        if at.startswith(f"{path}._pytree"):  # NNX's own list of the attributes.
+        part_path = path + (key if isinstance(key, str) else f"[{index!r}]")
+        if part_path.startswith(f"{path}._pytree"):  # NNX's own list of the attributes.
             continue
         if key in old and key in new:
-            yield from _changes(old[key], new[key], at, extra)
+            yield from _changes(old[key], new[key], part_path, extra_path)
         elif path != METHODS:  # Which classes the tree has is reported with the tree.
-            part, verb = (new[key], "inserted") if key in new else (old[key], "removed")
-            yield Change(at, f": {_describe(part)} {verb}", about, _size(part))
+            part = new[key] if key in new else old[key]
+            verb = "inserted" if key in new else "removed"
+            yield Change(part_path, f": {_describe(part)} {verb}", about, _size(part))
     if old.keys() == new.keys() and list(old) != list(new) and path != METHODS:
         yield Change(path, ": its entries have another order", about)
 
@@ -234,14 +269,18 @@ def _size(spec: Spec | Stamp) -> int:
 
 
 def _replacement(old: Spec | Stamp, new: Spec | Stamp, path: str) -> Change:
-    before, after = _describe(old), _describe(new)
+    before = _describe(old)
+    after = _describe(new)
     if before != after:
         text = f": {before} -> {after}"
     elif isinstance(new, NodeSpec) and isinstance(old, NodeSpec):
         # `pj.after` makes a subclass with the same name.
-        did = "lost the layers after it" * (new.kind.cls in old.kind.cls.__bases__)
-        did += "got layers after it" * (old.kind.cls in new.kind.cls.__bases__)
-        text = f": {after} {did or 'was redefined'}"
+        if new.kind.cls in old.kind.cls.__bases__:
+            text = f": {after} lost the layers after it"
+        elif old.kind.cls in new.kind.cls.__bases__:
+            text = f": {after} got layers after it"
+        else:
+            text = f": {after} was redefined"
     else:
         is_data = type(new) in (Buffer, Secret)
         text = f": {after} {'changed' if is_data else 'was replaced'}"
@@ -252,37 +291,50 @@ def _replacement(old: Spec | Stamp, new: Spec | Stamp, path: str) -> Change:
 
 
 def _node_changes(
-    old: NodeSpec, new: NodeSpec, path: str, extra: str
+    old: NodeSpec, new: NodeSpec, path: str, extra_path: str
 ) -> Iterator[Change]:
     if new.kind.keyed and old.statics != new.statics:
-        keys = (list(map(paths.key_value, spec.statics)) for spec in (old, new))
-        yield Change(f"{path}.keys()", _arrow(*keys), "structure")
+        old_keys = list(map(paths.key_value, old.statics))
+        new_keys = list(map(paths.key_value, new.statics))
+        yield Change(f"{path}.keys()", _arrow(old_keys, new_keys), "structure")
         return
-    olds, news = (Place(x, path, paths.split_spec).children() for x in (old, new))
-    if new.kind.child_steps is not None:  # It has attributes, which may have changed.
-        a, b = (
-            dict(paths.statics_of(spec)) | {x.step: x.node for x in children}
-            for spec, children in ((old, olds), (new, news))
-        )
-        yield from _changes_by_step(a, b, path, "structure", extra)
+    old_children = Place(old, path, paths.split_spec).children()
+    new_children = Place(new, path, paths.split_spec).children()
+    if new.kind.child_steps is None:
+        yield from _sequence_changes(old_children, new_children, extra_path)
         return
-    # Line the two up from both ends, and report what is left in the middle.
-    for end in (0, -1) if len(olds) != len(news) else ():
-        while olds and news and olds[end].node == news[end].node:
-            if not end and extra.startswith(olds[end].path):
+    # It has attributes, which may have changed.
+    old_parts = dict(paths.statics_of(old)) | {x.step: x.node for x in old_children}
+    new_parts = dict(paths.statics_of(new)) | {x.step: x.node for x in new_children}
+    yield from _changes_by_step(
+        old_parts, new_parts, path, about="structure", extra_path=extra_path
+    )
+
+
+def _sequence_changes(
+    olds: list[Place], news: list[Place], extra_path: str
+) -> Iterator[Change]:
+    """Lines two lists of children up from both ends, and reports what is between."""
+    if len(olds) != len(news):
+        while olds and news and olds[0].node == news[0].node:
+            if extra_path.startswith(olds[0].path):
                 break
-            del olds[end], news[end]
-    for x, y in zip(olds, news, strict=False):
-        yield from _changes(x.node, y.node, y.path, extra)
-    for verb, rest in ("inserted", news[len(olds) :]), ("removed", olds[len(news) :]):
-        for place in rest:
-            text = f": {_describe(place.node)} {verb}"
-            yield Change(place.path, text, "structure", _size(place.node))
+            del olds[0], news[0]
+        while olds and news and olds[-1].node == news[-1].node:
+            del olds[-1], news[-1]
+    for old, new in zip(olds, news, strict=False):
+        yield from _changes(old.node, new.node, new.path, extra_path)
+    verb = "inserted" if len(news) > len(olds) else "removed"
+    for place in news[len(olds) :] + olds[len(news) :]:
+        text = f": {_describe(place.node)} {verb}"
+        yield Change(place.path, text, "structure", _size(place.node))
 
 
 def _array_changes(old: ArraySpec, new: ArraySpec, path: str) -> Iterator[Change]:
-    before, after = old.aval, new.aval
-    old_axes, axes = old.named_shape(), new.named_shape()
+    before = old.aval
+    after = new.aval
+    old_axes = old.named_shape()
+    axes = new.named_shape()
     texts = []
     if old_axes.keys() != axes.keys():
         texts.append(" axes" + _arrow(tuple(old_axes), tuple(axes)))

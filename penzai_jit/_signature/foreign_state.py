@@ -11,25 +11,24 @@ import random
 import sys
 import types
 from collections.abc import Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .._base.internals import writes_to
+from .storage import is_defined_in_python
 
-_NUMPYS = np.random.RandomState, np.random.Generator, np.random.BitGenerator
-_GENERATORS = random.Random, queue.SimpleQueue, *_NUMPYS
+if TYPE_CHECKING:
+    import torch
+
+_NUMPY_GENERATORS = np.random.RandomState, np.random.Generator, np.random.BitGenerator
+_GENERATORS = random.Random, queue.SimpleQueue, *_NUMPY_GENERATORS
 _CHUNK_BYTES = 16 << 20
-_HEAP_TYPE = 1 << 9
-_IMMUTABLE_TYPE = 1 << 8
 
 
 def _torch_class(name: str) -> Any:
+    """One of torch's classes, or `()` while torch has not been imported."""
     return getattr(sys.modules.get("torch"), name, ())
-
-
-def is_defined_in_python(cls: type) -> bool:
-    return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 
 
 def is_generator_type(cls: type) -> bool:
@@ -59,7 +58,7 @@ def generator_state(value: Any) -> bytes | str | int | None:
     return pickle.dumps((bits.state, getattr(bits.seed_seq, "n_children_spawned", 0)))
 
 
-def generator_of(value: Any, reads_random: bool) -> object:
+def generator_of(value: object, *, reads_random: bool) -> object:
     """The random generator that a global is, is a method of, or is the module of.
 
     NumPy counts only if the code `reads_random`, the attribute, from it.
@@ -68,16 +67,19 @@ def generator_of(value: Any, reads_random: bool) -> object:
         value = np.random.normal
     elif value is random:
         value = random.seed
-    if type(value) in (types.MethodType, types.BuiltinMethodType):
+    if type(value) is types.MethodType or type(value) is types.BuiltinMethodType:
         value = value.__self__
-    return value if issubclass(type(value), (random.Random, *_NUMPYS)) else None
+    is_generator = issubclass(type(value), (random.Random, *_NUMPY_GENERATORS))
+    return value if is_generator else None
 
 
 def torch_generators() -> list[object]:
-    """Those behind `torch.rand` and the like, if torch has been imported."""
-    torch: Any = sys.modules.get("torch")
-    cuda = getattr(getattr(torch, "cuda", None), "default_generators", None)
-    return [] if cuda is None else [torch.default_generator, *cuda]
+    """The generators behind `torch.rand` and the like, if torch has been imported."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    cuda_generators = getattr(cuda, "default_generators", None)
+    if cuda_generators is None:
+        return []
+    return [sys.modules["torch"].default_generator, *cuda_generators]
 
 
 def is_tensor(value: object) -> bool:
@@ -98,10 +100,10 @@ def pandas_state(table: Any) -> bytes:
         values = column.to_numpy()
         digest.update(repr((column.name, column.dtype, len(column))).encode())
         # The bytes of strings and other objects would only be their addresses.
-        has_objects = values.dtype.hasobject
-        digest.update(
-            repr(values.tolist()).encode() if has_objects else values.tobytes()
-        )
+        if values.dtype.hasobject:
+            digest.update(repr(values.tolist()).encode())
+        else:
+            digest.update(values.tobytes())
     return digest.digest()
 
 
@@ -116,7 +118,7 @@ def is_torch_module_type(cls: type) -> bool:
     return issubclass(cls, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
-def has_own_memory(tensor: Any) -> bool:
+def has_own_memory(tensor: "torch.Tensor") -> bool:
     """Whether a torch tensor's values are a block of memory that can be read as it is.
 
     A subclass with a `__torch_dispatch__` keeps its values in other tensors, which are
@@ -129,7 +131,7 @@ def has_own_memory(tensor: Any) -> bool:
     return is_plain and torch.func.debug_unwrap(tensor) is tensor
 
 
-def tensor_state(tensor: Any) -> Hashable:
+def tensor_state(tensor: "torch.Tensor") -> Hashable:
     """A value that changes when a torch tensor is changed in place.
 
     torch's own count of writes misses a fused optimizer's step, a write through `.data`
@@ -145,7 +147,7 @@ def tensor_state(tensor: Any) -> Hashable:
     return version
 
 
-def _digest_of(tensor: Any) -> bytes:
+def _digest_of(tensor: "torch.Tensor") -> bytes:
     """The hash of the memory from a tensor's first entry to its last."""
     storage = tensor.untyped_storage()
     steps = zip(tensor.shape, tensor.stride(), strict=True)
@@ -160,7 +162,7 @@ def _digest_of(tensor: Any) -> bytes:
     return digest.digest()
 
 
-def _memory_of(storage: Any) -> memoryview:
+def _memory_of(storage: "torch.UntypedStorage") -> memoryview:
     """A view of a CPU storage, which is valid for as long as the storage lives.
 
     It takes no torch operation, which `torch.func` would transform.

@@ -4,13 +4,16 @@ import operator
 import types
 from collections.abc import Callable, Collection, Hashable, Mapping
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, TypeVar
 
 from .._base.aliases import Args
-from . import code
+from . import reach
 from .stamps import Origin
 
+Key = TypeVar("Key")
+
 MISSING = object()
+"""What a guard reads in a place that holds nothing."""
 DELETED = object()
 """In `Guard.places`, the key that stands for the removal of any entry."""
 
@@ -45,18 +48,24 @@ class Guard:
     origin: Origin = ""  # What is being read now. Only a `ChangeLog` keeps it.
 
     def __init__(self) -> None:
+        # Each group has some columns of places, and then one of what they held.
         self._sized: list[Collection[object]] = []
         self._lengths: list[int] = []
+
         self._iterables: list[Collection[object]] = []
         self._items: list[object] = []
+
         self._field_views: list[Collection[object]] = []
         self._fields: list[object] = []
-        self._namespaces: list[dict[Any, object]] = []
+
+        self._namespaces: list[dict[Hashable, object]] = []
         self._keys: list[Hashable] = []
         self._bound: list[object] = []
+
         self._owners: list[object] = []
         self._names: list[str] = []
         self._attributes: list[object] = []
+
         self._probes: list[Callable[[], bool]] = []
         self.other_reads: list[tuple[int, Hashable]] = []
         """Places that were read and have no column: an owner's id, and a key."""
@@ -75,10 +84,11 @@ class Guard:
             self._items += items
         return items
 
-    def mapping(self, mapping: Mapping[Any, object]) -> tuple[tuple[Any, ...], Args]:
+    def mapping(self, mapping: Mapping[Key, object]) -> tuple[tuple[Key, ...], Args]:
         """Reads a mapping's keys and values, in order."""
         # Not `items()`: that allocates, and a collection could then edit a weak dict.
-        keys, values = tuple(mapping), tuple(mapping.values())
+        keys = tuple(mapping)
+        values = tuple(mapping.values())
         self._sized.append(mapping)
         self._lengths.append(len(keys))
         if keys:
@@ -94,7 +104,7 @@ class Guard:
         self._field_views.append(state.values())
         self._fields += state.values()
 
-    def binding(self, namespace: dict[Any, object], key: Hashable) -> Any:
+    def binding(self, namespace: dict[Any, object], key: Hashable) -> object:
         """Reads one entry of a dict, which may be `MISSING`."""
         value = namespace.get(key, MISSING)
         self._namespaces.append(namespace)
@@ -102,7 +112,7 @@ class Guard:
         self._bound.append(value)
         return value
 
-    def attribute(self, owner: object, name: str) -> Any:
+    def attribute(self, owner: object, name: str) -> object:
         """Reads one attribute, which may be `MISSING`."""
         value = getattr(owner, name, MISSING)
         self._owners.append(owner)
@@ -110,14 +120,15 @@ class Guard:
         self._attributes.append(value)
         return value
 
-    def cell(self, cell: types.CellType) -> Any:
+    def cell(self, cell: types.CellType) -> object:
         """Reads a closure's cell, which may be `MISSING`."""
-        if not code.is_empty(cell):
+        if not reach.is_empty(cell):
             return self.attribute(cell, "cell_contents")
-        self.probe(cell, lambda: code.is_empty(cell))
+        self.probe(cell, lambda: reach.is_empty(cell))
         return MISSING
 
     def members(self, cls: type) -> dict[str, object]:
+        """Reads what a class defines."""
         self.mapping(vars(cls))
         return members_of(cls)
 
@@ -163,7 +174,7 @@ class Guard:
                     return False
             except ValueError:  # `del` has emptied a cell, or a signal has raised it.
                 cells = (x for x in self._owners if type(x) is types.CellType)
-                if not any(map(code.is_empty, cells)):
+                if not any(map(reach.is_empty, cells)):
                     raise
                 return False
         return not self._probes or all(map(operator.call, self._probes))

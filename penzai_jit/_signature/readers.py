@@ -41,7 +41,10 @@ def same(new: Any, old: Any) -> bool:
 
 
 class Reader(abc.ABC):
-    """Holders of one sort, and where their arrays go among the body's."""
+    """Fetches arrays from holders of one sort, such as variables of named arrays.
+
+    It knows the type of each array, and its position among the body's.
+    """
 
     def __init__(self) -> None:
         self.holders: list[Any] = []
@@ -77,11 +80,15 @@ class NumpyLeaves(Reader):
 
 
 class ArrayVariables(Reader):
+    """Penzai variables that hold one plain array."""
+
     def read(self) -> Arrays | None:
         return self._checked(list(map(raw_value, self.holders)))
 
 
 class NnxVariables(Reader):
+    """Flax NNX variables that hold one plain array."""
+
     def read(self) -> Arrays | None:
         return self._checked(list(map(nnx_value, self.holders)))
 
@@ -99,6 +106,7 @@ class NamedVariables(Reader):
             self._axis_names.append(tuple(dict(cast(ArraySpec, named).axes or ())))
 
     def add_one(self, var: Variable, spec: ArraySpec, position: int) -> None:
+        """As `add`, without a flattener for the variable's value."""
         self.holders.append(var)
         self.positions.append(position)
         self.avals.append(spec.aval)
@@ -152,8 +160,9 @@ class TreeVariables(Reader):
         arrays = []
         for var, read, (spec, labels, statics) in self.holders:
             flat = Flattener()
-            found = flat.value(var, read(var)), flat.labels
-            if found != (spec, labels) or not same(flat.statics, statics):
+            if flat.value(var, read(var)) != spec or flat.labels != labels:
+                return None
+            if not same(flat.statics, statics):
                 return None
             arrays += flat.arrays
         return arrays

@@ -7,15 +7,14 @@ import sys
 import threading
 import types
 from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._tree.specs import atom
-from . import code
+from . import code, reach
 from .bytecode import Uses, names_in, nested_in
+from .code import Namespace
 from .guard import MISSING, Guard
 from .traced_code import Home, TracedCode, uses_reflection
-
-Namespace = dict[str, Any]
 
 _IMPORTS_BY_NAME = frozenset({"import_module", "__import__", "modules"})
 
@@ -43,22 +42,27 @@ class CodeSearch:
     later. Every place is read through the `guard`.
     """
 
-    def __init__(self, guard: Guard, traced: TracedCode, is_first: bool) -> None:
+    def __init__(self, guard: Guard, traced: TracedCode, *, is_first: bool) -> None:
         """Of the searches for one call, only the first reads the code's globals."""
         self.idle: dict[types.CodeType, list[types.FunctionType]] = {}
         self.idle_methods: dict[types.CodeType, list[types.FunctionType]] = {}
         """The methods that have not run, and that none of the code names either."""
-        self._guard, self._traced = guard, traced
-        self._ran, self._names = traced.code_objects, traced.uses.keys()
+        self._guard = guard
+        self._traced = traced
+        self._ran = traced.code_objects
+        self._names = traced.uses.keys()
         self._reflects = traced.reflects
         self._pending = collections.deque[Iterator[Finding]]()
+        # By id: a module's globals, and which to read. None stands for any named one.
         self._modules: dict[int, tuple[Namespace, set[str] | None]] = {}
-        self._unnamed: dict[type, dict[str, object]] = {}
+        self._unnamed: dict[type, dict[str, object]] = {}  # Members not yet read.
         self._seen: set[tuple[int, object]] = set()
         self._closures: list[types.FunctionType] = []
-        for body, home in traced.functions if is_first else ():
-            if home.is_importable and (module := sys.modules.get(home.module)):
-                self._pending.append(self._code(body, vars(module), home))
+        if is_first:
+            for body, home in traced.functions:
+                module = sys.modules.get(home.module)
+                if home.is_importable and module:
+                    self._pending.append(self._code(body, vars(module), home))
 
     def include(self, body: types.CodeType, namespace: Namespace) -> Home:
         """Adds code that is about to run. `run` then gives what is newly reachable."""
@@ -70,7 +74,8 @@ class CodeSearch:
         for function in self.idle.pop(body, []) + self.idle_methods.pop(body, []):
             self._pending.append(self._function_that_ran(function))
         # A nested function reads the cells of the function that it is nested in.
-        self._pending += map(self._cells, self._closures if body.co_freevars else ())
+        if body.co_freevars:
+            self._pending += map(self._cells, self._closures)
         return home
 
     def add_function(self, function: types.FunctionType) -> None:
@@ -85,19 +90,26 @@ class CodeSearch:
             self._modules[id(namespace)] = namespace, names
             if names is None and code.is_user_namespace(namespace):
                 self._guard.length(namespace.keys())  # A new global may be a named one.
-        elif (known := self._modules[id(namespace)][1]) is not None:
+            return
+        _, known_names = self._modules[id(namespace)]
+        if known_names is not None:
             del self._modules[id(namespace)]
-            self.add_module(namespace, None if names is None else known | names)
+            self.add_module(namespace, None if names is None else known_names | names)
 
     def run(self) -> Iterator[Finding]:
+        """Yields the findings, until reading them adds no more work."""
         while True:
             while self._pending:
                 yield from self._pending.popleft()
-            if not (found := self._names and list(self._named_members())):
+            if not self._names:
                 return
-            yield from found
+            members = [*self._named_class_members(), *self._named_module_members()]
+            if not members:
+                return
+            yield from members
 
     def _is_new(self, owner: object, part: object) -> bool:
+        """Whether this is the first time that it is asked about a part of `owner`."""
         count = len(self._seen)
         self._seen.add((id(owner), part))
         return len(self._seen) > count
@@ -105,23 +117,27 @@ class CodeSearch:
     def _class(self, cls: type) -> Iterator[Finding]:
         """The members that are used without being named. Others wait in `_unnamed`."""
         unnamed = self._unnamed[cls] = {}
-        self._guard.origin, implicit = f"class {cls.__qualname__}", []
-        theirs = [x for x in cls.__mro__ if not self._traced.follows_class(x)]
+        self._guard.origin = f"class {cls.__qualname__}"
+        implicit_methods = []
+        library_bases = [
+            base for base in cls.__mro__ if not self._traced.follows_class(base)
+        ]
         for name, value in self._guard.members(cls).items():
             # Python itself calls a special method, and a base reads what it defines.
             is_needed = name.startswith("__")
-            is_needed |= any(hasattr(base, name) for base in theirs)
+            is_needed |= any(hasattr(base, name) for base in library_bases)
             if isinstance(value, types.FunctionType):
-                implicit += [name] * is_needed
+                if is_needed:
+                    implicit_methods.append(name)
                 idle = self.idle if name.startswith("__") else self.idle_methods
                 is_needed = value.__code__ in self._ran or name == "__call__"
                 if not is_needed and self._traced.follows_function(value):
                     idle.setdefault(value.__code__, []).append(value)
             if is_needed or (atom(value) and not self._traced.functions):
-                yield self._member(cls, name, value, None)
+                yield self._member(cls, name, value, uses=None)
             else:
                 unnamed[name] = value
-        yield Finding(f"the methods of {cls.__qualname__}", tuple(implicit))
+        yield Finding(f"the methods of {cls.__qualname__}", tuple(implicit_methods))
         for base in filter(self._traced.follows_class, [*cls.__bases__, type(cls)]):
             yield Finding(f"class {base.__qualname__}", base)
 
@@ -133,11 +149,13 @@ class CodeSearch:
 
     def _function(self, function: types.FunctionType) -> Iterator[Finding]:
         self._guard.origin = f"the attributes of {function.__qualname__}"
-        self._guard.items((state := vars(function)).keys())
+        state = vars(function)
+        self._guard.items(state.keys())
         if not self._traced.functions:  # The code that is to run may add an attribute.
             self._guard.mapping(state)
         for name in list(state):
-            yield from self._global(state, name, f"{function.__qualname__}.", True)
+            prefix = f"{function.__qualname__}."
+            yield from self._global(state, name, prefix, is_field=True)
         if function.__code__ in self._ran or self._traced.opens_closures:
             yield from self._function_that_ran(function)
         else:
@@ -146,8 +164,9 @@ class CodeSearch:
     def _function_that_ran(self, function: types.FunctionType) -> Iterator[Finding]:
         title = function.__qualname__
         body = self._guard.attribute(function, "__code__")
+        assert isinstance(body, types.CodeType)
         yield Finding(f"code of {title}", body)
-        for name in ("__defaults__", "__kwdefaults__"):
+        for name in reach.DEFAULTS:
             if defaults := self._guard.attribute(function, name):
                 yield Finding(f"{title}.{name}", defaults, self._traced.uses_of(None))
         for part in filter(self._ran.__contains__, nested_in(body)):
@@ -161,15 +180,17 @@ class CodeSearch:
         for part in nested_in(function.__code__):
             if part in self._ran or self._traced.opens_closures:
                 named |= names_in(part).cells
-        for name, cell in code.closure_of(function):
-            if name in named and self._is_new(function, name):
-                uses = self._traced.uses_of(name)
-                value = MISSING if code.is_empty(cell) else cell.cell_contents
-                if not self._traced.can_skip(value, uses):
-                    origin = f"closure variable {name} of {function.__qualname__}"
-                    self._guard.origin = origin
-                    if (value := self._guard.cell(cell)) is not MISSING:
-                        yield Finding(origin, value, uses)
+        for name, cell in reach.closure_of(function):
+            if name not in named or not self._is_new(function, name):
+                continue
+            uses = self._traced.uses_of(name)
+            if self._traced.can_skip(reach.value_in(cell, MISSING), uses):
+                continue
+            origin = f"closure variable {name} of {function.__qualname__}"
+            self._guard.origin = origin
+            value = self._guard.cell(cell)
+            if value is not MISSING:
+                yield Finding(origin, value, uses)
 
     def _code(
         self, body: types.CodeType, namespace: Namespace, home: Home
@@ -181,8 +202,9 @@ class CodeSearch:
         # as it is used. So only what a user might set there is keyed.
         for name in names_in(body).globals:
             if not name.startswith("_"):
-                found = self._global(namespace, name, f"{home.module}.")
-                yield from (x for x in found if self._is_setting(x.value))
+                for finding in self._global(namespace, name, f"{home.module}."):
+                    if self._is_setting(finding.value):
+                        yield finding
 
     def _is_setting(self, value: object) -> bool:
         if type(value) is types.FunctionType:
@@ -203,15 +225,17 @@ class CodeSearch:
             with contextlib.suppress(ImportError):
                 name = importlib.util.resolve_name(name, namespace.get("__package__"))
             for candidate in (name, code.package_of(name)):
-                if isinstance(module := sys.modules.get(candidate), types.ModuleType):
+                module = sys.modules.get(candidate)
+                if isinstance(module, types.ModuleType):
                     self.add_module(vars(module))
         for name in names.globals:
             yield from self._global(namespace, name, "global ")
 
     def _global(
-        self, namespace: Namespace, name: str, prefix: str, is_field: bool = False
+        self, namespace: Namespace, name: str, prefix: str, *, is_field: bool = False
     ) -> list[Finding]:
-        uses = self._traced.uses_of(name, is_field)
+        """The finding for one name, unless it is known, unread or has no value."""
+        uses = self._traced.uses_of(name, is_field=is_field)
         if not self._is_new(namespace, (name, uses)):
             return []
         if self._traced.can_skip(namespace.get(name), uses):
@@ -220,19 +244,25 @@ class CodeSearch:
         value = self._guard.binding(namespace, name)
         return [] if value is MISSING else [Finding(prefix + name, value, uses)]
 
-    def _named_members(self) -> Iterator[Finding]:
-        """What an expression like `config.SCALE` or `self.TABLE` may refer to."""
+    def _named_class_members(self) -> Iterator[Finding]:
+        """What an expression like `self.TABLE` may refer to."""
         for cls, unnamed in self._unnamed.items():
-            for name in [x for x in unnamed if self._reflects or x in self._names]:
-                value, uses = unnamed.pop(name), self._traced.uses_of(name, True)
+            names = [name for name in unnamed if self._reflects or name in self._names]
+            for name in names:
+                value = unnamed.pop(name)
+                uses = self._traced.uses_of(name, is_field=True)
                 if not self._traced.can_skip(value, uses):
                     yield self._member(cls, name, value, uses)
+
+    def _named_module_members(self) -> Iterator[Finding]:
+        """What an expression like `config.SCALE` may refer to."""
         for namespace, direct in self._modules.values():
             names: Collection[str] = direct or namespace.keys() & self._names
             is_stock = code.is_stock_namespace(namespace)
             is_users = code.is_user_namespace(namespace)
             prefix = "global " if is_users else f"{namespace.get('__name__')}."
-            if is_open := is_users and direct is None and self._reflects:
+            is_open = is_users and direct is None and self._reflects
+            if is_open:  # The code may read any public global, without naming it.
                 names = {*names, *(x for x in list(namespace) if x[:1] != "_")}
             if is_users and not self._traced.functions:  # The code may add one of them.
                 names = {*names, *self._names}
@@ -242,5 +272,6 @@ class CodeSearch:
                 if prefix.startswith("flax.") and isinstance(value, threading.local):
                     continue
                 if not is_stock or callable(value) or type(value) is types.ModuleType:
-                    for found in self._global(namespace, name, prefix, is_open):
-                        yield found._replace(is_stock=is_stock)
+                    findings = self._global(namespace, name, prefix, is_field=is_open)
+                    for finding in findings:
+                        yield finding._replace(is_stock=is_stock)

@@ -21,6 +21,7 @@ from .traced_code import ALL_CLOSURES, Functions, Home, TracedCode
 Overlap = tuple[tuple[int, Location], ...]
 """The positions of a call's objects that code can also reach, and by which way."""
 SnapshotKey = stamps.Interned[tuple[tuple[Origin, Stamp], ...]]
+"""The origin and the stamp of each entry of a snapshot."""
 
 
 class Snapshot(Stamper):
@@ -45,6 +46,7 @@ class Snapshot(Stamper):
         tree_variables: Numbers,
         traced: TracedCode,
         parent: "Snapshot | None" = None,
+        *,
         log: Guard | None = None,
         uses: Sequence[Uses | None] = (),
     ) -> None:
@@ -54,23 +56,28 @@ class Snapshot(Stamper):
             use = uses[index] if uses else None
             if use is not None or not self._enter_axes(index, value):
                 self.enter(index, value, use)
-        bases = []
-        for cls in classes:
-            if self.traced.follows_class(cls):
-                self.enter(f"class {cls.__qualname__}", cls)
-            elif not code.is_stock(cls.__module__):
-                self.runs_user_code = True
-            bases.append(libraries.base_of(cls))
-        if any(bases):
-            methods = libraries.methods_of(tuple(filter(None, bases)), self.guard)
-            self.entries[libraries.METHODS] = methods.stamp
-            for origin, value in methods.replaced:
-                self.enter(origin, value)
+        self._enter_classes(classes)
         if parent is None:
             self.entries.update(environment.stamps_of(traced.environment, self.guard))
         self.catch_up()
         if log is None:
             self.key = stamps.intern(tuple(self.entries.items()))
+
+    def _enter_classes(self, classes: Iterable[type]) -> None:
+        """Enters the user's classes, and the methods that come from libraries' ones."""
+        library_bases = []
+        for cls in classes:
+            if self.traced.follows_class(cls):
+                self.enter(f"class {cls.__qualname__}", cls)
+            elif not code.is_stock(cls.__module__):
+                self.runs_user_code = True
+            if base := libraries.base_of(cls):
+                library_bases.append(base)
+        if library_bases:
+            methods = libraries.methods_of(tuple(library_bases), self.guard)
+            self.entries[libraries.METHODS] = methods.stamp
+            for origin, value in methods.replaced:
+                self.enter(origin, value)
 
     def catch_up(self) -> None:
         """Enters what the search has left to find."""
@@ -82,19 +89,22 @@ class Snapshot(Stamper):
 
     def include_reachable(self, unnamed_methods: bool) -> Functions:
         """Assumes that every function in reach will run, and returns them all."""
-        search, included = self.search, list[tuple[types.CodeType, Home]]()
-        while idle := search.idle | (search.idle_methods if unnamed_methods else {}):
+        search = self.search
+        included: dict[tuple[types.CodeType, Home], None] = {}
+        while search.idle or (unnamed_methods and search.idle_methods):
+            idle = search.idle | (search.idle_methods if unnamed_methods else {})
             for function, *_ in idle.values():
                 for part in nested_in(function.__code__):
-                    included.append((part, search.include(part, function.__globals__)))
+                    home = search.include(part, function.__globals__)
+                    included[part, home] = None
             self.catch_up()
-        return dict.fromkeys(included)
+        return included
 
 
 def tracers_in(values: Sequence[object]) -> list[jax.core.Tracer]:
-    """Those that the values hold, in containers, attributes and closures alike."""
-    found = Snapshot(values, (), {}, ALL_CLOSURES).by_identity
-    return [x for x in found if isinstance(x, jax.core.Tracer)]
+    """The tracers that some values hold, in containers, attributes and closures."""
+    snapshot = Snapshot(values, (), {}, ALL_CLOSURES)
+    return [x for x in snapshot.by_identity if isinstance(x, jax.core.Tracer)]
 
 
 def holds_tracer(values: Sequence[object]) -> bool:

@@ -11,13 +11,12 @@ import contextvars
 import dataclasses
 import enum
 import functools
-import gc
 import logging
 import threading
 import types
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -28,13 +27,17 @@ from .._tree import nodes, redirects, variables
 from .._tree.flatten import JAX_ARRAYS, Numbers
 from .._tree.specs import Alias, Atom, atom
 from .._tree.variables import EffectImpl, Variable
-from . import code, foreign_state, libraries, stamps, traced_code
+from . import code, foreign_state, libraries, reach, stamps, storage, traced_code
 from .bytecode import STORE, Uses
-from .guard import DELETED, MISSING, Guard
+from .guard import DELETED, MISSING, Guard, Key
+from .inventory import Inventory
 from .readers import same
 from .search import CodeSearch
 from .stamps import Buffer, Composite, Identity, Location, Origin, Stamp
 from .traced_code import PASSED_ON, TracedCode, is_plain
+
+if TYPE_CHECKING:
+    import torch
 
 # Objects nested deeper than this compare by identity. An instance of a library's class
 # counts as many levels, because it tends to lead on to the library's own bookkeeping.
@@ -44,16 +47,12 @@ _LIBRARY_OBJECT_DEPTH = 12
 _SEQUENCES = (list, set, collections.deque)
 _BUFFERS = (np.ndarray, bytearray, array.array, memoryview)
 _VIEWS: tuple[type, ...] = type({}.keys()), type({}.values()), type({}.items())
+# Immutable built-in classes, with the attributes that hold their content.
 _PARTS: dict[type, tuple[str, ...]] = {
     complex: ("real", "imag"),
     slice: ("start", "stop", "step"),
     range: ("start", "stop", "step"),
-    types.MethodType: ("__func__", "__self__"),
-    functools.partial: ("func", "args", "keywords", "__dict__"),
-    functools.cached_property: ("func",),
-    property: ("fget", "fset"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
+    **reach.PARTS,
 }
 # Hashable objects from these packages are values, and their own `==` can be trusted.
 _VALUE_PACKAGES = frozenset(
@@ -63,7 +62,7 @@ _VALUE_PACKAGES = frozenset(
 # Their state changes as they are used, and no result is computed from it.
 _NOT_DATA = logging.Logger, threading.Semaphore, threading.Condition, threading.Barrier
 _NAMES_AND_SIZES = frozenset({str, int})
-MEMO = type(functools.cache(len))
+_MEMO = type(functools.cache(len))
 
 
 def _are_axes(keys_and_values: Args) -> bool:
@@ -74,11 +73,12 @@ def _are_axes(keys_and_values: Args) -> bool:
 @functools.lru_cache(maxsize=256)
 def _axes_stamp(keys: Args, values: Args) -> Stamp:
     """A shortcut for dicts like `{"embedding": 64}`, of which a model has hundreds."""
-    steps, parts = (tuple([Atom(type(x), x) for x in xs]) for xs in (keys, values))
+    steps = tuple([Atom(type(key), key) for key in keys])
+    parts = tuple([Atom(type(value), value) for value in values])
     return Composite(dict, steps, parts)
 
 
-class Stamper:
+class Stamper(Inventory):
     """Stamps values one after another, and notes what it meets in them.
 
     The arguments are those of its subclass, `Snapshot`.
@@ -91,57 +91,32 @@ class Stamper:
         parent: "Stamper | None",
         guard: Guard,
     ) -> None:
-        self.traced, self.guard = traced, guard
+        super().__init__(parent)
+        self.traced = traced
+        self.guard = guard
+        self.search = CodeSearch(guard, traced, is_first=parent is None)
         self.entries: dict[Origin, Stamp] = {}
-        self.objects: dict[Location, Any] = {}
-        self.locations: dict[int, Location] = {}
-        self.by_identity: list[object] = []
-        self.by_equality: list[object] = []
-        self.hidden: list[tuple[Variable, Origin]] = []
-        """Variables that only a global, a cell or a static object leads to."""
-        self.effects: list[tuple[EffectImpl, Origin]] = []
-        """Changeable V1 effect implementations that are reached that way."""
-        self.names_variables = False  # Whether it leads to a variable of the tree.
-        self.in_parent: dict[int, Location] = {}
-        """Where the parent finds those of its objects that were met again, by id."""
-        self.tracer_origins: list[Origin] = []
-        self.has_arrays = False
-        self.has_opaque_state = False  # Whether some object keeps its state in C.
-        self.iterators: list[Origin] = []  # Those that do not show their position.
-        self.buffers: list[tuple[Any, Origin]] = []
-        self.memos: list[tuple[Any, Origin]] = []  # Functions under `lru_cache`.
         self.runs_user_code = bool(traced.functions)
         """Whether there is any code besides that of the stock libraries."""
 
-        self._parent, self._tree_variables = parent, tree_variables
-        self._origin: Origin = ""
-        self._count = 0
+        self._tree_variables = tree_variables
+        self._origin: Origin = ""  # That of the entry which is being stamped.
+        self._count = 0  # How many objects have been met under that origin.
         self._namesakes = collections.Counter[Origin]()
         # The objects of which only a part was read, by id, with the uses so far.
         self._partial: dict[int, set[Uses]] = {}
-        for key, seen in parent._partial.items() if parent else ():
-            self._partial[key] = set(seen)
-        self.search = CodeSearch(self.guard, traced, is_first=parent is None)
-
-    def locate(self, value: object) -> Location | None:
-        """Where this snapshot or one of its parents met `value`."""
-        found = self.locations.get(id(value))
-        if found is None and self._parent and (found := self._parent.locate(value)):
-            return found._replace(level=found.level + 1)
-        return found
-
-    def fetch(self, location: Location) -> Any:
-        if location.level and self._parent:
-            return self._parent.fetch(location._replace(level=location.level - 1))
-        return self.objects[location]
+        if parent:
+            self._partial = {key: set(seen) for key, seen in parent._partial.items()}
 
     def enter(self, origin: Origin, value: object, uses: Uses | None = None) -> None:
+        """Adds the stamp of a value to `entries`."""
         if origin in self.entries:
             self._namesakes[origin] += 1
             origin = f"{origin} #{self._namesakes[origin] + 1}"
         self.guard.origin = origin
-        self._origin, self._count = origin, 0
-        self.entries[origin] = self._stamp(value, 0, uses)
+        self._origin = origin
+        self._count = 0
+        self.entries[origin] = self._stamp(value, depth=0, uses=uses)
 
     def _enter_axes(self, index: int, axes: object) -> bool:
         """As `enter`, in half the time, if it is a new dict of names and sizes."""
@@ -166,7 +141,7 @@ class Stamper:
         if cls is tuple and depth < MAX_DEPTH:
             return Composite(tuple, None, self._stamps(value, depth + 1, uses))
         if cls in weakref.ProxyTypes:
-            return self._stamp(_referent(value), depth + 1, uses)
+            return self._stamp(storage.referent_of(value), depth + 1, uses)
         if cls is not dict and isinstance(value, Variable):
             value = redirects.resolve(value, self._tree_variables)
             index = self._tree_variables.get(id(value))
@@ -184,8 +159,9 @@ class Stamper:
             return Composite(location, ("",), (self._content(value, depth + 1, uses),))
         if depth >= MAX_DEPTH:
             return self._identity(value)
-        if cls is not dict and (stamp := self._value_stamp(value, depth + 1, uses)):
-            return stamp
+        if cls is not dict:
+            if stamp := self._value_stamp(value, depth + 1, uses):
+                return stamp
 
         location = self.locations[id(value)] = Location(self._origin, self._count)
         self.objects[location] = value
@@ -196,6 +172,7 @@ class Stamper:
         return Composite(self._identity(value), ("",), (stamp,))
 
     def _content(self, value: object, depth: int, uses: Uses | None) -> Stamp:
+        """The stamp of what a mutable object holds, if the code reads any of it."""
         if uses is None:
             self._partial.pop(id(value), None)
         else:
@@ -228,7 +205,8 @@ class Stamper:
             parts = (value.node_data(), *value.children())
             return Composite(cls, None, self._stamps(parts, depth))
         if isinstance(value, _VIEWS):
-            return Composite(cls, ("",), (self._mapping(_viewed(value), depth),))
+            viewed = self._mapping(storage.dict_behind(value), depth)
+            return Composite(cls, ("",), (viewed,))
         if isinstance(value, weakref.ref):
             return Composite(cls, ("()",), (self._stamp(value(), depth),))
         if code.is_bound_builtin(value):
@@ -250,17 +228,19 @@ class Stamper:
         return None
 
     def _object_stamp(self, value: Any, depth: int, uses: Uses | None) -> Stamp:
+        """The stamp of an object that has an identity, by the rule for its type."""
         cls = type(value)
         if uses and cls in traced_code.DICTS:
-            if (items := traced_code.items_read(uses)) is not None:
-                found = self._entries(value, items, depth)
-                keys = self._stamps(found, depth)
-                return Composite(cls, keys, tuple(found.values()))
+            uses_by_key = traced_code.items_read(uses)
+            if uses_by_key is not None:
+                entries = self._entries(value, uses_by_key, depth)
+                keys = self._stamps(entries, depth)
+                return Composite(cls, keys, tuple(entries.values()))
         if cls is dict or cls is types.MappingProxyType:
             return self._mapping(value, depth, uses)
         if cls in _SEQUENCES:
-            items_now = self.guard.items(value)
-            return Composite(cls, None, self._stamps(items_now, depth, uses))
+            items = self.guard.items(value)
+            return Composite(cls, None, self._stamps(items, depth, uses))
         if isinstance(value, stamps.Sealed):
             self.runs_user_code = True
             return self._identity(value.identity)
@@ -288,31 +268,35 @@ class Stamper:
         if isinstance(value, _NOT_DATA) or cls is object:
             self._stamp(cls, depth)
             return self._identity(value)
-        if cls is MEMO:
+        if cls is _MEMO:
             return self._memo(value, depth, uses)
         if code.package_of(cls.__module__) in ("jax", "jaxlib") and callable(value):
             if not jax.tree_util.is_tree_node(cls):
                 return self._wrapper(value, depth)
         return self._instance(value, depth, uses)
 
-    def _memo(self, memo: Any, depth: int, uses: Uses | None) -> Stamp:
+    def _memo(self, memo: libraries.Memo, depth: int, uses: Uses | None) -> Stamp:
         self.memos.append((memo, self._origin))
         state = libraries.MemoState(memo)
         self.guard.probe(memo, state.is_current)
         results = Composite(list, None, self._stamps(state.results, depth, uses))
         parts = self._wrapper(memo, depth), Atom(int, state.clears), results
-        return Composite(MEMO, ("", " (times cleared)", " (results)"), parts)
+        return Composite(_MEMO, ("", " (times cleared)", " (results)"), parts)
 
     def _entries(
-        self, state: dict[Any, object], uses: Mapping[Any, Uses | None], depth: int
-    ) -> dict[Any, Stamp]:
+        self,
+        state: dict[Key, object],
+        uses_by_key: Mapping[Key, Uses | None],
+        depth: int,
+    ) -> dict[Key, Stamp]:
         """The stamps of some entries of a dict, apart from those only written."""
-        found = {}
-        for key, own in uses.items():
-            if not self.traced.can_skip(state.get(key), own):
-                if (value := self.guard.binding(state, key)) is not MISSING:
-                    found[key] = self._stamp(value, depth, own)
-        return found
+        entries = {}
+        for key, uses in uses_by_key.items():
+            if not self.traced.can_skip(state.get(key), uses):
+                value = self.guard.binding(state, key)
+                if value is not MISSING:
+                    entries[key] = self._stamp(value, depth, uses)
+        return entries
 
     def _mapping(
         self, mapping: Mapping[object, object], depth: int, uses: Uses | None = None
@@ -333,7 +317,7 @@ class Stamper:
             return Composite((stamp.dtype, stamp.shape), None, items)
         return stamp
 
-    def _tensor(self, tensor: Any, depth: int) -> dict[str, Stamp]:
+    def _tensor(self, tensor: "torch.Tensor", depth: int) -> dict[str, Stamp]:
         """The stamps of a torch tensor's values, and of a gradient that is read."""
         self.has_arrays = True
         if foreign_state.has_own_memory(tensor):
@@ -362,7 +346,7 @@ class Stamper:
             content = self._stamps([*parts.statics, *parts.children], depth)
             return Composite(parts.kind, (*parts.kind.static_steps, ".value"), content)
         if not variables.is_standard(var):
-            return self._instance(var, depth, None)
+            return self._instance(var, depth, uses=None)
         state = vars(var)
         self.guard.length(state)
         names = tuple(state)
@@ -371,22 +355,27 @@ class Stamper:
         head = self._stamp(var.__class__, depth)
         return Composite(head, steps, self._stamps(values, depth))
 
+    def _note_generator(self, generator: object, depth: int) -> None:
+        self.runs_user_code = True
+        self.guard.generator(generator)
+        # A generator deep inside a library's object is taken for its own bookkeeping.
+        is_hidden = foreign_state.generator_state(generator) is None
+        if is_hidden and depth < _LIBRARY_OBJECT_DEPTH:
+            self.iterators.append(self._origin)
+
     def _instance(self, value: Any, depth: int, uses: Uses | None) -> Stamp:
-        cls: Any = type(value)
+        """The stamp of an object whose class has no rule of its own."""
+        cls = type(value)
         if foreign_state.is_generator_type(cls):
-            self.runs_user_code = True
-            self.guard.generator(value)
-            # One deep inside a library's object is taken for its own bookkeeping.
-            is_hidden = foreign_state.generator_state(value) is None
-            if is_hidden and depth < _LIBRARY_OBJECT_DEPTH:
-                self.iterators.append(self._origin)
+            self._note_generator(value, depth)
         if nodes.is_effect_type(cls) and not _is_read_only(cls):
             self.effects.append((value, self._origin))
-        is_node, is_users = jax.tree_util.is_tree_node(cls), code.is_user_class(cls)
+        is_node = jax.tree_util.is_tree_node(cls)
+        is_users = code.is_user_class(cls)
         is_record = (
             is_node or dataclasses.is_dataclass(cls) or traced_code.is_namespace(cls)
         )
-        is_readable = is_record or is_users
+        is_readable = is_record or is_users  # Whether its parts are all there is to it.
         if is_users:
             self.guard.attribute(value, "__class__")  # `%autoreload` replaces it.
         if not is_readable:
@@ -398,31 +387,37 @@ class Stamper:
         parts = {".__class__": self._stamp(cls, depth)}
         is_readable &= self._add_built_in_content(value, depth, uses, parts)
 
-        state: Any = getattr(value, "__dict__", None) if _has_dict(value) else None
-        if isinstance(value, enum.Enum):  # The rest leads back to the other members.
-            is_readable, state = False, vars(value)
-            self.guard.length(state)
-            own = dict.fromkeys(x for x in state if x[0] != "_" or x[-1] != "_")
-            found = self._entries(state, own | {"_value_": None}, depth)
+        state = storage.dict_of(value)
+        attributes = {}
+        if isinstance(value, enum.Enum):
+            is_readable = False
+            attributes = self._enum_attributes(value, depth)
         elif type(state) is dict:
             if not nodes.is_module_type(cls):
                 self.guard.attribute(value, "__dict__")  # It can be replaced whole.
-            found = self._attributes(cls, state, depth, uses)
-        else:
-            found = {}
-        parts |= {f".{name}": stamp for name, stamp in found.items()}
-        for name in _slots_of(cls):
-            own_uses = (
-                self.traced.uses_of(name, True) if uses and is_plain(cls) else None
-            )
-            if not self.traced.can_skip(getattr(value, name, None), own_uses):
+            attributes = self._attributes(cls, state, depth, uses)
+        for name, stamp in attributes.items():
+            parts[f".{name}"] = stamp
+        for name in storage.slots_of(cls):
+            slot_uses = None
+            if uses and is_plain(cls):
+                slot_uses = self.traced.uses_of(name, is_field=True)
+            if not self.traced.can_skip(getattr(value, name, None), slot_uses):
                 slot = self.guard.attribute(value, name)
-                parts[f".{name}"] = self._stamp(slot, depth, own_uses)
+                parts[f".{name}"] = self._stamp(slot, depth, slot_uses)
+
         # An object with nothing in it is a sentinel, which means its identity.
         by_content = is_readable and (is_record or len(parts) > 1 or bool(state))
         self.has_opaque_state |= not (is_readable or isinstance(value, enum.Enum))
         head = None if by_content else self._identity(value)
         return Composite(head, tuple(parts), tuple(parts.values()))
+
+    def _enum_attributes(self, member: enum.Enum, depth: int) -> dict[str, Stamp]:
+        """Its value and the user's attributes. The rest leads to the other members."""
+        state = vars(member)
+        self.guard.length(state)
+        names = [name for name in state if name[0] != "_" or name[-1] != "_"]
+        return self._entries(state, dict.fromkeys([*names, "_value_"]), depth)
 
     def _attributes(
         self, cls: type, state: dict[str, object], depth: int, uses: Uses | None
@@ -430,21 +425,19 @@ class Stamper:
         names = self.traced.attributes_read(cls, state, uses)
         if names is None:
             keys, values = self.guard.mapping(state)
-            found = self._stamps(
-                values, depth, uses if uses and is_plain(cls) else None
-            )
-            return dict(zip(keys, found, strict=False))
+            value_uses = uses if uses and is_plain(cls) else None
+            value_stamps = self._stamps(values, depth, value_uses)
+            return dict(zip(keys, value_stamps, strict=False))
         self.guard.items(state.keys())  # A new attribute may be one that is named.
         self.guard.other_reads.append((id(state), DELETED))
-        own = {name: self.traced.uses_of(name) for name in names}
-        return self._entries(state, own, depth)
+        uses_by_name = {name: self.traced.uses_of(name) for name in names}
+        return self._entries(state, uses_by_name, depth)
 
     def _add_built_in_content(
         self, value: Any, depth: int, uses: Uses | None, parts: dict[str, Stamp]
     ) -> bool:
         """Stamps what the object holds in C, and says whether that was all of it."""
-        is_in_python = foreign_state.is_defined_in_python
-        base = next(cls for cls in type(value).__mro__ if not is_in_python(cls))
+        base = storage.built_in_base(type(value))
         if isinstance(value, dict):
             parts[""] = self._mapping(value, depth, uses)
             if isinstance(value, collections.defaultdict):
@@ -473,7 +466,8 @@ class Stamper:
         return True
 
     def _class(self, cls: type) -> Stamp:
-        if is_followed := self.traced.follows_class(cls):
+        is_followed = self.traced.follows_class(cls)
+        if is_followed:
             self.search.add_class(cls)
         self.runs_user_code |= is_followed or not code.is_stock(cls.__module__)
         return self._identity(cls)
@@ -491,32 +485,6 @@ class Stamper:
             return self._identity(wrapper)
         held = libraries.held_by(wrapper, self.guard)
         return Composite(self._identity(wrapper), None, self._stamps(held, depth))
-
-
-def _referent(proxy: Any) -> object:
-    try:
-        return proxy.__getattribute__.__self__
-    except ReferenceError:
-        return None
-    except AttributeError:  # It stands for a class, whose methods are not bound.
-        return proxy.__mro__[0]
-
-
-def _viewed(view: Any) -> Any:
-    """The dict behind `d.values()`. Its `.mapping` is a proxy, which no write names."""
-    return next(x for x in gc.get_referents(view) if isinstance(x, dict))
-
-
-def _has_dict(value: object) -> bool:
-    return bool(type(value).__dictoffset__) or isinstance(value, threading.local)
-
-
-def _slots_of(cls: type) -> list[str]:
-    owners = filter(foreign_state.is_defined_in_python, cls.__mro__)
-    members = (
-        x for own in map(vars, owners) if "__slots__" in own for x in own.items()
-    )
-    return [name for name, x in members if type(x) is types.MemberDescriptorType]
 
 
 def _is_read_only(impl_type: type[EffectImpl]) -> bool:

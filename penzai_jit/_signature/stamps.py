@@ -44,6 +44,8 @@ class Composite(NamedTuple):
 
 
 class Buffer(NamedTuple):
+    """The stamp of a NumPy array or scalar."""
+
     content: bytes
     """The data, or its digest if there is much."""
     dtype: np.dtype
@@ -100,9 +102,11 @@ class Identity:
         self.type_name = type(obj).__name__
         self._weak: weakref.ref[object] | None
         try:
-            self._weak, self._strong = weakref.ref(obj), None
+            self._weak = weakref.ref(obj)
+            self._strong: object = None
         except TypeError:
-            self._weak, self._strong = None, obj
+            self._weak = None
+            self._strong = obj
 
     def get(self) -> object:
         return self._strong if self._weak is None else self._weak()
@@ -136,5 +140,6 @@ _intern_lock = threading.RLock()
 
 
 def intern(value: T) -> Interned[T]:
+    """The one `Interned` of all values that equal this one, while it is in use."""
     with _intern_lock:
         return _interned.setdefault(value, Interned(value))

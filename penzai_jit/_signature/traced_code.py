@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import types
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -75,10 +75,17 @@ class TracedCode:
     """The environment variables that the code has read. None stands for all."""
 
     def interned(self) -> "TracedCode":
+        """The one instance that stands for all that are equal to this one."""
         if not self.functions and self.sinks is None:
             return NO_CODE
-        options = self.packages, self.sinks, self.is_guessed, self.counts_writes
-        key = frozenset(self.functions), options, self.environment
+        key = (
+            frozenset(self.functions),
+            self.packages,
+            self.sinks,
+            self.is_guessed,
+            self.counts_writes,
+            self.environment,
+        )
         return _interned.setdefault(key, self)
 
     def follows(self, home: Home) -> bool:
@@ -100,17 +107,17 @@ class TracedCode:
     @functools.cached_property
     def uses(self) -> Mapping[str, Uses]:
         """What the code does with each name of a global, a cell or an attribute."""
-        found = dict(_DUCK_TYPING) if self.functions else {}
+        merged = dict(_DUCK_TYPING) if self.functions else {}
         for body in self.code_objects:
             for name, uses in bytecode.names_in(body).uses.items():
-                found[name] = found.get(name, uses) | uses
-        return found
+                merged[name] = merged.get(name, uses) | uses
+        return merged
 
     @functools.cached_property
     def reflects(self) -> bool:
         """Whether the user's code may read attributes that it does not name."""
-        own = (body for body, home in self.functions if self.follows(home))
-        return self.is_guessed or uses_reflection(own)
+        followed = (body for body, home in self.functions if self.follows(home))
+        return self.is_guessed or uses_reflection(followed)
 
     @functools.cached_property
     def _names_all_reads(self) -> bool:
@@ -120,24 +127,29 @@ class TracedCode:
 
     @functools.cached_property
     def _compares_or_formats(self) -> bool:
-        """A `SimpleNamespace` does both in C, where no name shows what is read."""
-        found = (bytecode.names_in(x).compares_or_formats for x in self.code_objects)
-        return any(found) or not _FORMATTING.isdisjoint(self.uses)
+        """Whether the code may compare or format an object.
+
+        A `SimpleNamespace` does both in C, where no name shows what is read.
+        """
+        if not _FORMATTING.isdisjoint(self.uses):
+            return True
+        return any(bytecode.names_in(x).compares_or_formats for x in self.code_objects)
 
     def may_read(self, attribute: str) -> bool:
         """Whether the code may have read this attribute of any object."""
-        users = (body for body, home in self.functions if self.follows(home))
+        followed = (body for body, home in self.functions if self.follows(home))
         takes_in_objects = any(
             names.compares_or_formats or names.uses.keys() & (_COPYING | _FORMATTING)
-            for names in map(bytecode.names_in, users)
+            for names in map(bytecode.names_in, followed)
         )
         return takes_in_objects or self.reflects or attribute in self.uses
 
-    def uses_of(self, name: str | None, is_field: bool = False) -> Uses | None:
+    def uses_of(self, name: str | None, *, is_field: bool = False) -> Uses | None:
         """What is done with the value called `name`. None means all of it is read."""
         if not self.functions:  # Before a trace, nothing is known to be unread.
             return None
-        if not name or (self.reflects if is_field else "globals" in self.uses):
+        may_be_unnamed = self.reflects if is_field else "globals" in self.uses
+        if not name or may_be_unnamed:
             return PASSED_ON
         return self.uses.get(name, frozenset())
 
@@ -193,24 +205,28 @@ def uses_reflection(bodies: Iterable[types.CodeType]) -> bool:
 def direct_attributes(uses: Uses) -> set[str] | None:
     """The attributes that the uses read, or None if they do anything else."""
     steps = [use[0] if use else None for use in uses]
-    found = [x[1:] for x in steps if isinstance(x, str) and x.startswith(".")]
-    return set(found) if len(found) == len(steps) else None
+    names = [x[1:] for x in steps if isinstance(x, str) and x.startswith(".")]
+    return set(names) if len(names) == len(steps) else None
 
 
-def items_read(uses: Uses) -> dict[Any, Uses] | None:
+def items_read(uses: Uses) -> dict[Hashable, Uses] | None:
     """The uses of each key of a dict, or None unless all its keys are constants."""
-    found: dict[Any, Uses] = {}
+    uses_by_key: dict[Hashable, Uses] = {}
     for use in sorted(uses - {STORE, CALL}, key=repr):
-        use = use[1:] if use[:1] == (".get",) else use
+        if use[:1] == (".get",):
+            use = use[1:]
         if not (use and isinstance(use[0], tuple)):
             return None
         (key,) = use[0]
-        found[key] = found.get(key, frozenset()) | {use[1:]}
-    return found
+        uses_by_key[key] = uses_by_key.get(key, frozenset()) | {use[1:]}
+    return uses_by_key
 
 
 def _only_writes(value: Any, use: Use) -> bool:
-    """Only built-in data is known to do nothing else on `append` or `+=`."""
+    """Whether a use writes to a value and reads nothing of it.
+
+    Only built-in data is known to do nothing else on `append` or `+=`.
+    """
     is_number = bool(atom(value)) or isinstance(value, (np.generic, jax.Array))
     if not (use and use[-1] in _WRITES and (is_number or type(value) in _DATA)):
         return False

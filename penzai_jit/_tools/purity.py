@@ -10,16 +10,15 @@ import builtins
 import dis
 import functools
 import types
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 import numpy as np
 from penzai import pz
 
 from .._base.features import FeatureRole, has_role
-from .._signature import code
-from .._signature.bytecode import names_in, nested_in
+from .._signature import code, reach
+from .._signature.bytecode import Use, is_update, names_in, nested_in
 from .._tree import nodes
 from .._tree.specs import atom
 from .._wrappers.access import backend_name
@@ -34,6 +33,7 @@ _HARMLESS = {id(getattr(builtins, name)) for name in _BUILTINS.split()}
 _OF_NUMPY = frozenset(
     {"arange", "array", "asarray", "float32", "inf", "int32", "nan", "newaxis", "pi"}
 )
+_NUMPY_STEPS = frozenset(f".{name}" for name in _OF_NUMPY)
 _VALUES = complex, range, slice, np.generic, np.dtype, jax.Array, jax.ShapeDtypeStruct
 _ACTIONS = frozenset(
     {"clear_caches", "config", "debug", "delete", "dump", "load", "profiler", "save"}
@@ -44,8 +44,10 @@ _MUTATORS = frozenset(
     | {"popitem", "put", "remove", "resize", "reverse", "setdefault", "sort"}
 )
 _STATEMENTS = {
-    **dict.fromkeys(["STORE_GLOBAL", "DELETE_GLOBAL"], "assigns to a global"),
-    **dict.fromkeys(["STORE_ATTR", "DELETE_ATTR"], "sets an attribute"),
+    "STORE_GLOBAL": "assigns to a global",
+    "DELETE_GLOBAL": "assigns to a global",
+    "STORE_ATTR": "sets an attribute",
+    "DELETE_ATTR": "sets an attribute",
     "IMPORT_NAME": "imports a module",
     "PUSH_EXC_INFO": "has a `try` or a `with`",
 }
@@ -53,94 +55,90 @@ _ITEM_WRITES = frozenset({"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"})
 
 
 class _ImpureError(Exception):
-    pass
+    """Ends a check. Its message says what the function does."""
 
 
 def why_not_traceable(
     function: object,
     argument: object,
-    is_harmless: Callable[[Any], bool] = lambda _: False,
+    *,
+    is_harmless: Callable[[object], bool] = lambda _: False,
 ) -> str | None:
     """What a function does that tracing would not repeat, or None if it is pure.
 
     `is_harmless` vouches for the values of a library that this file does not know.
     """
-    search = _PurityCheck(is_harmless)
+    check = _PurityCheck(is_harmless)
     try:
-        search.visit(function, "its function")
-        search.visit(argument, "the model's result")
+        check.visit(function, "its function")
+        check.visit(argument, "the model's result")
     except _ImpureError as error:
         return str(error)
-    return "may change a container" if search.writes and search.is_mutable else None
+    return "may change a container" if check.writes and check.is_mutable else None
 
 
 class _PurityCheck:
-    def __init__(self, is_harmless: Callable[[Any], bool]) -> None:
+    """Goes through all that some values can reach, and raises at any that is impure."""
+
+    def __init__(self, is_harmless: Callable[[object], bool]) -> None:
         self._is_harmless = is_harmless
         self.writes = False  # Whether some code may change a container or an array.
         self.is_mutable = False  # Whether it can reach one that it did not make.
-        self._seen: dict[int, object] = {}
 
-    def visit(self, root: object, name: str) -> None:
-        pending = [(root, name)]
-        while pending:
-            value, name = pending.pop()
-            if not (atom(value) or id(value) in self._seen):
-                self._seen[id(value)] = value
-                pending += [(x, own or name) for x, own in self._parts(value, name)]
+    def visit(self, root: object, root_name: str) -> None:
+        names = {id(root): root_name}  # What a message calls each value.
 
-    def _parts(self, value: Any, name: str) -> Iterator[tuple[object, str]]:
-        cls = type(value)
-        self.is_mutable |= isinstance(value, (list, dict, np.ndarray))
-        if cls is np.ndarray and not value.dtype.hasobject:
-            return
-        if isinstance(value, _VALUES) or id(value) in _HARMLESS:
-            return
-        if has_role(cls, FeatureRole.PURE_METHODS):
-            return
-        if cls is pz.Parameter or value is Ellipsis or self._is_harmless(value):
-            return
-        if isinstance(value, BackendWrapper) and backend_name(value) == "jax":
-            return  # Its body is traced in any case.
-        if cls is types.FunctionType and code.is_user_namespace(value.__globals__):
-            yield from self._of_function(value)
-        elif cls is functools.partial:
-            given = value.func, *value.args, *value.keywords.values()
-            yield from ((x, "") for x in given)
-        elif cls is types.MethodType:
-            yield value.__self__, ""
-            if not has_role(type(value.__self__), FeatureRole.PURE_METHODS):
-                yield value.__func__, ""
-        elif (parts := nodes.split(value)) and _has_no_code(cls):
-            yield from ((x, "") for x in (*parts.statics, *parts.children))
-        elif not parts and _is_from_library(value):
-            # As from `jax.vmap(f)`, where `f` runs on each call.
-            cells = code.cell_contents(value) if cls is types.FunctionType else []
-            held = [*cells, getattr(value, "__dict__", {}).get("__wrapped__")]
-            yield from ((x, "") for x in held if callable(x) and type(x) is not type)
-        else:
-            raise _ImpureError(f"uses {name}, which holds or is a {cls.__name__}")
+        def follow(value: object) -> Iterator[object]:
+            for part, name in self._parts(value, names[id(value)]):
+                names.setdefault(id(part), name)
+                yield part
 
-    def _of_function(
+        for value in reach.walk([root], follow):
+            self.is_mutable |= isinstance(value, (list, dict, np.ndarray))
+
+    def _is_known_pure(self, value: object) -> bool:
+        """Whether a value is harmless, whatever it holds."""
+        if atom(value) or isinstance(value, _VALUES) or id(value) in _HARMLESS:
+            return True
+        if type(value) is np.ndarray and not value.dtype.hasobject:
+            return True
+        if has_role(type(value), FeatureRole.PURE_METHODS):
+            return True
+        if type(value) is pz.Parameter or self._is_harmless(value):
+            return True
+        # Such a wrapper's body is traced in any case.
+        return isinstance(value, BackendWrapper) and backend_name(value) == "jax"
+
+    def _parts(self, value: object, name: str) -> Iterable[tuple[object, str]]:
+        """The values to check next, each with its name for a message."""
+        if self._is_known_pure(value):
+            return ()
+        if type(value) is types.FunctionType:
+            if code.is_user_namespace(value.__globals__):
+                return self._parts_of_function(value)
+        return [(part, name) for part in _unnamed_parts(value, name)]
+
+    def _parts_of_function(
         self, function: types.FunctionType
     ) -> Iterator[tuple[object, str]]:
-        outer = function.__code__.co_freevars
+        global_uses: dict[str, set[Use]] = {}
         for part in nested_in(function.__code__):
-            self._check(part, outer)
+            self._check_code(part, function.__code__.co_freevars)
             names = names_in(part)
             for name in names.globals:
-                value = function.__globals__.get(name, getattr(builtins, name, None))
-                read = {use[0] if use else "" for use in names.uses[name]}
-                if not (value is np and read <= {f".{x}" for x in _OF_NUMPY}):
-                    yield value, f"`{name}`"
-        for name, cell in code.closure_of(function):
-            if not code.is_empty(cell):
-                yield cell.cell_contents, f"`{name}`"
-        defaults = function.__defaults__ or (), (function.__kwdefaults__ or {}).values()
-        for values in (*defaults, vars(function).values()):
-            yield from ((x, function.__name__) for x in values)
+                global_uses.setdefault(name, set()).update(names.uses[name])
+        for name, value in reach.named_globals(function).items():
+            if name not in global_uses:  # It is only the name of an attribute.
+                continue
+            if not (value is np and _are_pure_uses_of_numpy(global_uses[name])):
+                yield value, f"`{name}`"
+        held = reach.references(function)
+        for name, value in held.cells.items():
+            yield value, f"`{name}`"
+        for value in [*held.arguments(), *held.attributes.values()]:
+            yield value, function.__name__
 
-    def _check(self, part: types.CodeType, outer: tuple[str, ...]) -> None:
+    def _check_code(self, part: types.CodeType, outer_cells: tuple[str, ...]) -> None:
         for name in part.co_names:
             if name in _ACTIONS or name.startswith("__"):
                 raise _ImpureError(f"uses `{name}`")
@@ -148,30 +146,65 @@ class _PurityCheck:
         for step in dis.get_instructions(part):
             if step.opname in _STATEMENTS:
                 raise _ImpureError(_STATEMENTS[step.opname])
-            if step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in outer:
+            sets_cell = step.opname in ("STORE_DEREF", "DELETE_DEREF")
+            if sets_cell and step.argval in outer_cells:
                 raise _ImpureError(f"assigns to `{step.argval}`")
-            is_update = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
-            self.writes |= is_update or step.opname in _ITEM_WRITES
+            self.writes |= is_update(step) or step.opname in _ITEM_WRITES
+
+
+def _unnamed_parts(value: object, name: str) -> list[object]:
+    """What to check in a value that is not a function of the user's."""
+    cls = type(value)
+    if cls is functools.partial:
+        held = reach.references(value)
+        # Code that names an attribute like `__wrapped__` is refused in any case.
+        attributes = [
+            item for key, item in held.attributes.items() if not key.startswith("__")
+        ]
+        return [*held.callees, *held.arguments(), *attributes]
+    if cls is types.MethodType:
+        held = reach.references(value)
+        (owner,) = held.owners
+        if has_role(type(owner), FeatureRole.PURE_METHODS):
+            return [owner]
+        return [owner, *held.callees]
+    parts = nodes.split(value)
+    if parts and _has_no_code(cls):
+        return [*parts.statics, *parts.children]
+    if not parts and _is_from_library(value):
+        # As from `jax.vmap(f)`, where `f` runs on each call.
+        held = reach.references(value)
+        inner = [*held.cells.values(), held.attributes.get("__wrapped__")]
+        return [item for item in inner if callable(item) and type(item) is not type]
+    raise _ImpureError(f"uses {name}, which holds or is a {cls.__name__}")
+
+
+def _are_pure_uses_of_numpy(uses: set[Use]) -> bool:
+    return all(use and use[0] in _NUMPY_STEPS for use in uses)
+
+
+def _is_users_code(member: object) -> bool:
+    """Whether a class's member is a property, or a method that the user has written."""
+    if isinstance(member, (property, functools.cached_property)):
+        return True
+    if type(member) is not types.FunctionType:
+        return False
+    is_generated = member.__code__.co_filename.startswith("<string>")
+    return not is_generated and code.is_user_namespace(member.__globals__)
 
 
 def _has_no_code(cls: type) -> bool:
     """Whether a node's class is ours or a known library's, or holds only data."""
     for base in cls.__mro__:
         if code.is_user_class(base):
-            for member in vars(base).values():
-                is_function = type(member) is types.FunctionType
-                if isinstance(member, (property, functools.cached_property)) or (
-                    is_function
-                    and member.__code__.co_filename[:8] != "<string>"
-                    and code.is_user_namespace(member.__globals__)
-                ):
-                    return False
+            if any(map(_is_users_code, vars(base).values())):
+                return False
         elif not code.is_stock(base.__module__):
             return False
     return True
 
 
-def _is_from_library(value: Any) -> bool:
+def _is_from_library(value: object) -> bool:
     """Whether it is a module, function or class of a library that only computes."""
     if isinstance(value, types.ModuleType):
         home = value.__name__

@@ -20,7 +20,7 @@ import types
 from collections.abc import Iterator
 
 from .._edits.after import After, subclass_of
-from .._signature import code
+from .._signature import code, reach
 from .._signature.bytecode import nested_in
 from .._signature.guard import members_of
 from .._signature.snapshot import Snapshot
@@ -47,18 +47,24 @@ def latest(cls: type) -> type:
 
 
 def _latest_from_function(cls: type) -> type:
+    """The newest version of a class that a function has made."""
     later = _later_namesakes(cls)
     alike = [other for other in later if _Comparison().are_alike(cls, other)]
     if not later or not _has_old_code(cls, newest=later[-1]):
-        copies = [other for other in alike if _have_same_methods(other, cls)]
-        return [cls, *(x for x in copies if _names_in(x) == _names_in(cls))][-1]
+        copies = [
+            other
+            for other in alike
+            if _have_same_methods(other, cls) and _names_in(other) == _names_in(cls)
+        ]
+        return copies[-1] if copies else cls
     current = [other for other in alike if not _has_old_code(other, newest=later[-1])]
-    if current and all(_codes_of(x) == _codes_of(current[-1]) for x in current):
+    if current and all(_have_same_methods(other, current[-1]) for other in current):
         return current[-1]
     raise NoCounterpartError
 
 
 def _is_extended(cls: type) -> bool:
+    """Whether it is the subclass that `pj.after` has made of another class."""
     return issubclass(cls, After) and not cls.__module__.startswith("penzai_jit")
 
 
@@ -82,7 +88,7 @@ def _users_subclasses(cls: type) -> Iterator[type]:
 
 
 def _later_namesakes(cls: type) -> list[type]:
-    """A base lists its subclasses from the oldest on."""
+    """The newer classes of the same name. A base lists subclasses from the oldest."""
     base = next(x for x in cls.__mro__ if not code.is_user_class(x))
     relatives = dict.fromkeys(_users_subclasses(base))
     namesakes = [x for x in relatives if _are_namesakes(x, cls)]
@@ -142,24 +148,28 @@ def _names_in(cls: type) -> set[str]:
     return members_of(cls).keys() | vars(cls).get("__annotations__", {}).keys()
 
 
-def _inputs_of(made: type | types.FunctionType) -> dict[str, object]:
-    """The values that a class or a function may have got from the call that made it."""
-    inputs: dict[str, object] = {}
-    if isinstance(made, type):
-        is_dataclass = dataclasses.is_dataclass(made)
-        fields = {x.name for x in dataclasses.fields(made)} if is_dataclass else set()
-        inputs["bases"] = made.__bases__
-        for name, member in members_of(made).items():
-            function = _function_of(member)
-            is_method = any(function is method for method in _methods_of(made))
-            is_added = name.startswith(("__", "_pytree"))  # By Python or by NNX.
-            if is_method or not (is_added or name in fields):
-                inputs[name] = function
-        return inputs
-    inputs["defaults"] = made.__defaults__, made.__kwdefaults__
-    for name, cell in code.closure_of(made):
-        if name != "__class__" and not code.is_empty(cell):
-            inputs[f"closure variable {name}"] = cell.cell_contents
+def _inputs_of_class(cls: type) -> dict[str, object]:
+    """The values that a class may have got from the call that made it."""
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    field_names = {field.name for field in fields}
+    methods = _methods_of(cls)
+    inputs: dict[str, object] = {"bases": cls.__bases__}
+    for name, member in members_of(cls).items():
+        function = _function_of(member)
+        is_method = any(function is method for method in methods)
+        is_added = name.startswith(("__", "_pytree"))  # By Python or by NNX.
+        if is_method or not (is_added or name in field_names):
+            inputs[name] = function
+    return inputs
+
+
+def _inputs_of_function(function: types.FunctionType) -> dict[str, object]:
+    """The values that a function may have got from the call that made it."""
+    held = reach.references(function)
+    inputs: dict[str, object] = {"defaults": (held.args, held.kwargs)}
+    for name, value in held.cells.items():
+        if name != "__class__":
+            inputs[f"closure variable {name}"] = value
     return inputs
 
 
@@ -176,9 +186,14 @@ class _Comparison:
         if isinstance(old, type) and isinstance(new, type):
             if not _are_namesakes(old, new):
                 return False
-            return _is_redefinition(old, new) or self._have_like_inputs(old, new)
+            if _is_redefinition(old, new):
+                return True
+            return self._inputs_agree(_inputs_of_class(old), _inputs_of_class(new))
         if type(old) is types.FunctionType and type(new) is types.FunctionType:
-            return _is_version_of(old, new) and self._have_like_inputs(old, new)
+            if not _is_version_of(old, new):
+                return False
+            old_inputs = _inputs_of_function(old)
+            return self._inputs_agree(old_inputs, _inputs_of_function(new))
         if type(old) in (tuple, list) and type(new) is type(old):
             assert isinstance(old, (tuple, list)) and isinstance(new, (tuple, list))
             return len(old) == len(new) and all(map(self.are_alike, old, new))
@@ -186,14 +201,10 @@ class _Comparison:
         old_content = Snapshot([old], (), {}, NO_CODE)
         return old_content.key is Snapshot([new], (), {}, NO_CODE).key
 
-    def _have_like_inputs(
-        self, old: type | types.FunctionType, new: type | types.FunctionType
-    ) -> bool:
-        """An edit may have added or removed some, so only those of both count."""
-        old_inputs = _inputs_of(old)
-        new_inputs = _inputs_of(new)
-        names = old_inputs.keys() & new_inputs.keys()
-        return all(self.are_alike(old_inputs[x], new_inputs[x]) for x in names)
+    def _inputs_agree(self, old: dict[str, object], new: dict[str, object]) -> bool:
+        """An edit may have added or removed inputs, so only those of both count."""
+        names = old.keys() & new.keys()
+        return all(self.are_alike(old[name], new[name]) for name in names)
 
 
 def _is_version_of(old: types.FunctionType, new: types.FunctionType) -> bool:

@@ -4,8 +4,9 @@ import dataclasses
 import dis
 import enum
 import inspect
+import itertools
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -18,6 +19,8 @@ from .._tree.flatten import is_array
 from .._tree.places import Place, naming_cycles
 from .._tree.variables import split_variable
 from .redefinitions import NoCounterpartError, latest
+
+_DefaultFactory = Callable[[], object]
 
 _NO_DEFAULT = """\
 The new {cls} has the field {field!r}, which its instance at {path} lacks.
@@ -34,7 +37,8 @@ def outdated(tree: object, path: str) -> Iterator[Place]:
     """The first instance of each class that has been defined again."""
     seen = set()
     for place in Place(tree, path).walk():
-        if (cls := type(place.node)) not in seen:
+        cls = type(place.node)
+        if cls not in seen:
             seen.add(cls)
             try:
                 is_outdated = latest(cls) is not cls
@@ -71,15 +75,19 @@ def refresh(tree: object, /) -> Any:
 
 
 class _Refresher:
+    """Rebuilds trees with the latest classes. What they share stays shared."""
+
     def __init__(self) -> None:
         self._versions: dict[type, type] = {}
-        self._done: dict[int, tuple[object, object]] = {}
+        self._originals: list[object] = []  # This keeps their ids from being reused.
+        self._copies: dict[int, object] = {}
 
-    def tree(self, tree: object, path: str) -> Any:
-        if id(tree) not in self._done:
-            self._done[id(tree)] = tree, tree  # A static object may refer to itself.
-            self._done[id(tree)] = tree, Place(tree, path).rebuild(self._node)
-        return self._done[id(tree)][1]
+    def tree(self, tree: object, path: str) -> object:
+        if id(tree) not in self._copies:
+            self._originals.append(tree)
+            self._copies[id(tree)] = tree  # A static object may refer to itself.
+            self._copies[id(tree)] = Place(tree, path).rebuild(self._node)
+        return self._copies[id(tree)]
 
     def _latest(self, cls: type, place: Place) -> Any:
         if cls not in self._versions:
@@ -98,7 +106,8 @@ class _Refresher:
             return self._method(place.node, node)
         old = type(node)
         new = self._latest(old, place)
-        if (parts := nodes.split(node)) and not parts.kind.keyed:
+        parts = nodes.split(node)
+        if parts and not parts.kind.keyed:
             steps = zip(parts.statics, parts.kind.static_steps, strict=False)
             statics = [self.tree(x, place.path + step) for x, step in steps]
             if any(a is not b for a, b in zip(statics, parts.statics, strict=False)):
@@ -112,64 +121,80 @@ class _Refresher:
             return new.from_metadata(value, node.get_metadata())
         return self._instance(place, node, new)
 
-    def _method(self, old: Any, new: Any) -> object:
+    def _method(self, old: types.MethodType, new: types.MethodType) -> object:
         """A bound method becomes the new class's."""
-        name, cls = new.__func__.__name__, type(new.__self__)
+        name = new.__func__.__name__
+        cls = type(new.__self__)
         is_moved = cls is not type(old.__self__) and hasattr(cls, name)
         return getattr(new.__self__, name) if is_moved else new
 
-    def _instance(self, place: Place, node: Any, cls: Any) -> object:
+    def _instance(self, place: Place, node: object, cls: type) -> object:
+        """An instance of `cls` with the fields of `node`, and defaults for new ones."""
         if isinstance(node, tuple):
             state = dict(zip(_fields(type(node)), node, strict=True))
         else:
             state = dict(nodes.attribute_of(node, "__dict__"))
         if not place.parts:  # Not a pytree, so nothing has looked inside it yet.
-            state = {n: self.tree(x, f"{place.path}.{n}") for n, x in state.items()}
-        old_fields, fields = _fields(type(node)), _fields(cls)
-        for name in old_fields.keys() - fields.keys():
-            if dataclasses.is_dataclass(cls) or isinstance(node, tuple):
+            state = {
+                name: self.tree(value, f"{place.path}.{name}")
+                for name, value in state.items()
+            }
+        old_fields = _fields(type(node))
+        fields = _fields(cls)
+        if dataclasses.is_dataclass(cls) or isinstance(node, tuple):
+            for name in old_fields.keys() - fields.keys():
                 state.pop(name, None)
-        for name in [x for x in fields if x not in state and x not in old_fields]:
-            if (make := fields[name]) is None:
-                where = {"cls": cls.__name__, "path": place.path or "the root"}
-                raise TypeError(_NO_DEFAULT.format(field=name, **where))
-            state[name] = _as_moment(make()) if _is_in_optimizer(place) else make()
+        for name, make_default in fields.items():
+            if name in state or name in old_fields:
+                continue
+            if make_default is None:
+                path = place.path or "the root"
+                message = _NO_DEFAULT.format(cls=cls.__name__, field=name, path=path)
+                raise TypeError(message)
+            default = make_default()
+            state[name] = _as_moment(default) if _is_in_optimizer(place) else default
         if isinstance(node, tuple):
             return cls(**state)
-        new = object.__new__(cls)
+        new: object = object.__new__(cls)
         nodes.attribute_of(new, "__dict__").update(state)
         return new
 
 
-def _fields(cls: Any) -> dict[str, Any]:
+def _fields(cls: type) -> dict[str, _DefaultFactory | None]:
     """For each field, a function that gives its default, or None if it has none."""
-    missing = dataclasses.MISSING
-
-    def maker(default: object) -> Any:
-        return None if default is missing else lambda: default
-
+    fields: dict[str, _DefaultFactory | None] = {}
     if dataclasses.is_dataclass(cls):
-        return {
-            x.name: maker(x.default)
-            if x.default_factory is missing
-            else x.default_factory
-            for x in dataclasses.fields(cls)
-        }
-    if issubclass(cls, tuple):
-        own = inspect.signature(cls).parameters.values()
-        return {
-            x.name: maker(missing if x.default is x.empty else x.default) for x in own
-        }
-    # Any other class, such as NNX's, has the attributes that it sets as it starts.
-    inits = [vars(x).get("__init__") for x in cls.__mro__ if code.is_user_class(x)]
-    names = []
-    for init in (x for x in inits if isinstance(x, types.FunctionType)):
-        steps = list(dis.get_instructions(init))
-        for load, store in zip(steps, steps[1:], strict=False):  # noqa: RUF007
-            loaded = load.argval[-1] if type(load.argval) is tuple else load.argval
-            if store.opname == "STORE_ATTR" and loaded == init.__code__.co_varnames[0]:
-                names.append(store.argval)
-    return {name: None for name in names if not hasattr(cls, name)}
+        for field in dataclasses.fields(cls):
+            if field.default_factory is dataclasses.MISSING:
+                fields[field.name] = _factory_of(field.default)
+            else:
+                fields[field.name] = field.default_factory
+    elif issubclass(cls, tuple):
+        for name, parameter in inspect.signature(cls).parameters.items():
+            fields[name] = _factory_of(parameter.default)
+    else:  # Any other class, such as NNX's, has the attributes that it sets at first.
+        for base in filter(code.is_user_class, cls.__mro__):
+            for name in _attributes_set_by(vars(base).get("__init__")):
+                if not hasattr(cls, name):
+                    fields[name] = None
+    return fields
+
+
+def _factory_of(default: object) -> _DefaultFactory | None:
+    if default is dataclasses.MISSING or default is inspect.Parameter.empty:
+        return None
+    return lambda: default
+
+
+def _attributes_set_by(method: object) -> Iterator[str]:
+    """The names in a method's statements like `self.name = value`."""
+    if not isinstance(method, types.FunctionType):
+        return
+    for load, store in itertools.pairwise(dis.get_instructions(method)):
+        # From Python 3.13, one instruction may load the value and `self`.
+        loaded = load.argval[-1] if type(load.argval) is tuple else load.argval
+        if store.opname == "STORE_ATTR" and loaded == method.__code__.co_varnames[0]:
+            yield store.argval
 
 
 def _is_in_optimizer(place: Place) -> bool:

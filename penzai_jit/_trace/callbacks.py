@@ -5,12 +5,11 @@ that it appends to were keyed by content, each call would cause the next to be t
 """
 
 import collections
-import dataclasses
 import functools
 import types
 from collections.abc import Sequence
 
-from .._signature import code
+from .._signature import code, reach
 from .._signature.bytecode import STORE, Names, names_in, nested_in
 from .._signature.stamps import Identity
 from .._signature.traced_code import WRITING_METHODS
@@ -20,6 +19,27 @@ _MAX_WRAPPERS = 6
 _WRITERS = frozenset({*WRITING_METHODS, "setdefault"})
 
 
+def _callables_behind(item: object) -> list[object]:
+    """The callables that a callback, or a wrapper around one, may hand its call to."""
+    held = reach.references(item)
+    if isinstance(item, types.FunctionType):
+        is_users = code.is_user_namespace(item.__globals__)
+        inner = [] if is_users else list(held.cells.values())
+    elif held.callees:
+        inner = list(held.callees)
+    else:
+        inner = [*held.fields, *held.attributes.values()]
+    return list(filter(_is_code, inner))
+
+
+def _is_code(item: object) -> bool:
+    return callable(item) and not isinstance(item, type)
+
+
+def _containers_among(values: Sequence[object]) -> list[object]:
+    return [value for value in values if isinstance(value, _CONTAINERS)]
+
+
 class HostCode:
     """The user's code behind the callbacks of a graph."""
 
@@ -27,47 +47,49 @@ class HostCode:
         self.code: set[types.CodeType] = set()
         self._is_empty = not callbacks
         self._sinks: list[object] = []  # As `log` in `callback(log.append, x)`.
-        self._owners: list[object] = []  # The callbacks' closure values and `self`s.
-        for callback in callbacks:
-            self._unwrap(callback, 0)
+        # The callbacks' closure values, defaults and `self`s.
+        self._owners: list[object] = []
+        roots = filter(_is_code, callbacks)
+        for item in reach.walk(roots, _callables_behind, max_depth=_MAX_WRAPPERS):
+            self._note(item)
 
-    def _unwrap(self, item: object, depth: int) -> None:
-        inner: Sequence[object] = ()
-        if depth > _MAX_WRAPPERS or not callable(item) or isinstance(item, type):
-            return
+    def _note(self, item: object) -> None:
+        """Takes the user's code and data from one callable."""
         if isinstance(item, types.FunctionType):
             if code.is_user_namespace(item.__globals__):
+                held = reach.references(item)
                 self.code.add(item.__code__)
-                self._owners += code.cell_contents(item)
-            else:
-                inner = code.cell_contents(item)
+                self._owners += held.cells.values()
+                self._owners += held.arguments()
         elif isinstance(item, types.BuiltinMethodType):
-            if isinstance(item.__self__, _CONTAINERS):
-                self._sinks.append(item.__self__)
+            self._sinks += _containers_among(reach.references(item).owners)
         elif isinstance(item, types.MethodType):
-            self._owners.append(item.__self__)
-            inner = [item.__func__]
+            self._owners += reach.references(item).owners
         elif isinstance(item, functools.partial):
-            bound = [*item.args, *item.keywords.values()]
-            self._sinks += [value for value in bound if isinstance(value, _CONTAINERS)]
-            inner = [item.func]
+            self._sinks += _containers_among(reach.references(item).arguments())
         elif code.is_user_class(type(item)):
             self._owners.append(item)
-            inner = [type(item).__call__]
-        elif dataclasses.is_dataclass(item):
-            inner = [getattr(item, field.name) for field in dataclasses.fields(item)]
-        else:
-            inner = list(getattr(item, "__dict__", {}).values())
-        for part in inner:
-            self._unwrap(part, depth + 1)
 
     def _names(self) -> list[Names]:
-        return [names_in(x) for body in self.code for x in nested_in(body)]
+        return [names_in(part) for body in self.code for part in nested_in(body)]
 
-    def _attributes(self, names: frozenset[str]) -> list[object]:
+    def _attribute_names(self) -> set[str]:
+        return {name for names in self._names() for name in names.attributes}
+
+    def _containers_called(self, names: set[str]) -> list[object]:
+        """The containers that the owners have as attributes with these names."""
         states = [getattr(owner, "__dict__", {}) for owner in self._owners]
-        found = [state.get(name) for state in states for name in names]
-        return [x for x in found if isinstance(x, _CONTAINERS)]
+        values = [state.get(name) for state in states for name in names]
+        return _containers_among(values)
+
+    def _assigns_items(self) -> bool:
+        """Whether the code has a statement like `table[key] = value`."""
+        return any(
+            use[1:] == STORE
+            for names in self._names()
+            for uses in names.uses.values()
+            for use in uses
+        )
 
     def sinks(self, traced: frozenset[str]) -> frozenset[Identity] | None:
         """The containers that only the callbacks use, or None if there are none.
@@ -76,14 +98,13 @@ class HostCode:
         """
         if self._is_empty:
             return None
-        names = frozenset[str]().union(*(x.attributes for x in self._names())) - traced
-        return frozenset(map(Identity, self._sinks + self._attributes(names)))
+        attributes = self._containers_called(self._attribute_names() - traced)
+        return frozenset(map(Identity, self._sinks + attributes))
 
     def targets(self) -> list[object]:
         """The containers that the callbacks might write to."""
-        names = frozenset[str]().union(*(x.attributes for x in self._names()))
-        uses = (use for x in self._names() for own in x.uses.values() for use in own)
-        if _WRITERS.isdisjoint(names) and not any(x[1:] == STORE for x in uses):
+        names = self._attribute_names()
+        if _WRITERS.isdisjoint(names) and not self._assigns_items():
             return self._sinks
-        cells = [x for x in self._owners if isinstance(x, _CONTAINERS)]
-        return self._sinks + cells + self._attributes(names)
+        captured = _containers_among(self._owners)
+        return self._sinks + captured + self._containers_called(names)

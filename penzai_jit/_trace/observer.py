@@ -6,8 +6,8 @@ It only looks. Whatever the code does to the user's objects stays done, as it do
 
 import functools
 import types
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -19,6 +19,7 @@ from .._signature import code, environment, foreign_state
 from .._signature.bytecode import names_in
 from .._signature.call import Call
 from .._signature.changes import ChangeLog, Mutation
+from .._signature.libraries import Memo
 from .._signature.search import home_of
 from .._signature.snapshot import Snapshot, holds_tracer, reachable_code
 from .._signature.stamps import Identity, Origin, Secret
@@ -44,24 +45,31 @@ class Observer(hooks.Listener):
 
     def __init__(self, call: Call, path: str) -> None:
         super().__init__()
-        self._call, self._path, self._log = call, path, ChangeLog()
+        self._call = call
+        self._path = path
+        self._log = ChangeLog()
         self.snapshot: Snapshot | None = None
         self.inputs: dict[int, int] = {}  # From a tracer's id to its position.
         self.updates: set[Update] = set()
-        self.rules: RuleInputs | None = None  # Those of the finished graph.
-        self.called_rules: list[RuleInputs] = []  # Each as of its function's call.
+        self.rules: RuleInputs | None = None  # What the finished graph's rules read.
+        # What each rule read at the time when its function was called.
+        self.called_rules: list[RuleInputs] = []
+        # The code that has run, and the code that may have run without being heard.
         self._heard: dict[tuple[types.CodeType, Home], None] = {}
-        self._guessed = self._heard.copy()
+        self._guessed: dict[tuple[types.CodeType, Home], None] = {}
         self._packages = frozenset[str]()
-        self._has_missed = self._took_entropy = False
-        self._environment: dict[str | None, Secret] = {}  # Each as it was first read.
-        self._outside_read: str | None = None  # Words for the first.
+        self._has_missed = False
+        self._took_entropy = False
+        # The stamp of each environment variable as it was first read.
+        self._environment: dict[str | None, Secret] = {}
+        self._outside_read: str | None = None  # Words for the first clock or file read.
         self._named_generators: set[int] = set()  # By id.
         self._settle: Callable[[Snapshot], object] | None = None
         snapshots = call.snapshots()
         if call.runs_user_code() or any(x.hidden or x.effects for x in snapshots):
             jax.effects_barrier()  # Or an earlier call's callback would get the blame.
-            statics, classes = call.body.statics + call.flat.statics, call.classes()
+            statics = call.body.statics + call.flat.statics
+            classes = call.classes()
             self._packages = _packages_of(statics, classes)
             indices = call.body.variable_indices | call.flat.indices
             traced = TracedCode({}, self._packages)
@@ -86,14 +94,18 @@ class Observer(hooks.Listener):
         finally:
             self._settle = None
 
-    def hear(self, body: types.CodeType, namespace: dict[str, Any]) -> None:
+    def hear(self, body: types.CodeType, namespace: code.Namespace) -> None:
         assert self.snapshot
-        self._heard[body, self.snapshot.search.include(body, namespace)] = None
+        home = self.snapshot.search.include(body, namespace)
+        self._heard[body, home] = None
         self.snapshot.catch_up()
         # The snapshot does not follow a library's code to the generators that it uses.
-        for name in (names := names_in(body)).globals:
-            is_random = (".random",) in names.uses[name]
-            if generator := foreign_state.generator_of(namespace.get(name), is_random):
+        names = names_in(body)
+        for name in names.globals:
+            generator = foreign_state.generator_of(
+                namespace.get(name), reads_random=(".random",) in names.uses[name]
+            )
+            if generator:
                 self._watch_generator(generator, f"the generator of global {name}")
 
     def miss(self) -> None:
@@ -106,14 +118,15 @@ class Observer(hooks.Listener):
             self._settle(self.snapshot)
 
     def note_rule(self, rule: object) -> None:
-        if found := self._inputs_of([rule]):
-            self.called_rules.append(found)
+        if inputs := self._inputs_of([rule]):
+            self.called_rules.append(inputs)
 
     def _inputs_of(self, rules: Sequence[object]) -> RuleInputs | None:
-        found = self.snapshot and functions_in(
-            rules, self.snapshot.traced.follows_function
-        )
-        return RuleInputs(found, self._packages) if found else None
+        """What some derivative rules read, or None if they have no code to follow."""
+        if self.snapshot is None:
+            return None
+        functions = functions_in(rules, self.snapshot.traced.follows_function)
+        return RuleInputs(functions, self._packages) if functions else None
 
     def note_update(self, target: object, operands: list[object]) -> None:
         arrays = [x for x in operands if not isinstance(x, (int, float, complex))]
@@ -124,7 +137,7 @@ class Observer(hooks.Listener):
     def note_entropy(self) -> None:
         self._took_entropy = True
 
-    def follows(self, namespace: dict[str, Any]) -> bool:
+    def follows(self, namespace: code.Namespace) -> bool:
         assert self.snapshot
         return self.snapshot.traced.follows(home_of(namespace))
 
@@ -144,7 +157,8 @@ class Observer(hooks.Listener):
         self._has_missed |= traced.is_guessed
         for name in traced.environment:
             self.note_environment(name)
-        self.called_rules += filter(None, [rules])
+        if rules:
+            self.called_rules.append(rules)
 
     def moved_rule(self) -> str | None:
         """What a derivative rule reads, if that has changed since it was to run."""
@@ -159,7 +173,7 @@ class Observer(hooks.Listener):
         """What has changed during the run, by its code or by another thread."""
         return self._log.changes()
 
-    def leaks(self) -> list[tuple[Mutation, Any]]:
+    def leaks(self) -> list[tuple[Mutation, Hashable]]:
         """Each mutation with each of its keys that has gained a tracer."""
         return [
             (mutation, key)
@@ -170,10 +184,14 @@ class Observer(hooks.Listener):
 
     def memos_with(
         self, is_wanted: Callable[[object], bool]
-    ) -> list[tuple[Any, Origin]]:
+    ) -> list[tuple[Memo, Origin]]:
         """The `lru_cache` functions in reach that have kept such a result."""
         memos = self.snapshot.memos if self.snapshot else []
-        return [x for x in memos if any(map(is_wanted, internals.memo_results(x[0])))]
+        return [
+            (memo, origin)
+            for memo, origin in memos
+            if any(map(is_wanted, internals.memo_results(memo)))
+        ]
 
     def conclude(self, graph: Graph | None) -> None:
         """Gives the call the snapshot that its trace is to be keyed by."""
@@ -186,13 +204,16 @@ class Observer(hooks.Listener):
             cached = [memo.__wrapped__ for memo, _ in self.snapshot.memos]
             guessed = self._guessed | {**reachable_code(cached, self._packages)}
             self.rules = self._inputs_of(graph.rules if graph else ())
-            guessed |= self.rules.traced.functions if self.rules else {}
-            functions |= {x: None for x in guessed if x[0] not in host.code}
+            if self.rules:
+                guessed |= self.rules.traced.functions
+            for body, home in guessed:
+                if body not in host.code:
+                    functions[body, home] = None
         sinks = host.sinks(frozenset(TracedCode(functions).uses))
         traced = TracedCode(
             dict(functions),
-            self._packages,
-            sinks,
+            packages=self._packages,
+            sinks=sinks,
             is_guessed=self._has_missed,
             counts_writes=self._call.flat.mode is Mode.REGION,
             environment=frozenset(self._environment),
@@ -202,11 +223,18 @@ class Observer(hooks.Listener):
     def side_effects(self) -> list[Mutation]:
         """The mutations, less those that a callback or another thread accounts for."""
         sinks = self._call.body_snapshot.traced.sinks or ()
-        found = (x for x in self.mutations if Identity(x.owner) not in sinks)
-        return [x for x in found if not _is_generator(x) or self._can_reach(x.owner)]
+        return [
+            mutation
+            for mutation in self.mutations
+            if Identity(mutation.owner) not in sinks
+            if not _is_generator(mutation) or self._can_reach(mutation.owner)
+        ]
 
     def _can_reach(self, generator: object) -> bool:
-        """If the code cannot, then a data loader or the like has drawn from it."""
+        """Whether the code can reach a generator.
+
+        If it cannot, then a data loader or the like has drawn from it.
+        """
         is_named = id(generator) in self._named_generators
         return is_named or bool(self._call.last_snapshot.locate(generator))
 
@@ -224,7 +252,8 @@ class Observer(hooks.Listener):
             for origin in snapshot.iterators:
                 where = self.describe(self._call.origin_in(snapshot, origin))
                 return f"may advance {where}, whose position is hidden"
-        if not (mutations := self.side_effects()):
+        mutations = self.side_effects()
+        if not mutations:
             return None
         places = set().union(*(snapshot.guard.places() for snapshot in snapshots))
         for mutation in mutations:
@@ -241,16 +270,14 @@ def _is_generator(mutation: Mutation) -> bool:
 
 def _is_equal_copy(mutation: Mutation, mutations: Sequence[Mutation]) -> bool:
     """Whether it only put new objects in the place of equal ones that are unchanged."""
-    old, new = (
-        Snapshot([list(x.items())], (), {}, NO_CODE)
-        for x in (mutation.old, mutation.new)
-    )
+    old = Snapshot([list(mutation.old.items())], (), {}, NO_CODE)
+    new = Snapshot([list(mutation.new.items())], (), {}, NO_CODE)
     places = old.guard.places()
     return old.key is new.key and not any(x.is_among(places) for x in mutations)
 
 
 def observers() -> Sequence[Observer]:
-    """Those of the traces that this thread is making, the innermost last."""
+    """The observers of the traces that this thread is making, the innermost last."""
     return hooks.listeners()  # type: ignore[return-value]
 
 

@@ -8,6 +8,7 @@ So such a model keeps its own layers, and their calls are intercepted as a regio
 import dis
 import functools
 import types
+from collections.abc import Callable
 from typing import Any
 
 from penzai import pz
@@ -20,8 +21,8 @@ from ..._edits.after import After, extended
 from ..._signature import code
 from ..._signature.bytecode import is_inside
 from ..._signature.call import ROOT, Call
-from ..._signature.foreign_state import is_defined_in_python
 from ..._signature.snapshot import Snapshot
+from ..._signature.storage import is_defined_in_python
 from ..._signature.traced_code import NO_CODE, TracedCode
 from ..._trace import scope
 from ..._trace.regions import Boundary, RegionPlace, with_body
@@ -30,7 +31,7 @@ from ..._tree.places import Route, follow
 from .taps import Tap
 
 _BLIND_PACKAGES = ("builtins", "collections", "penzai", "penzai_jit")
-"""Their nodes never hand a child to the user's code, apart from a bound method."""
+"""Packages whose nodes, bound methods apart, never hand a child to the user's code."""
 
 
 def code_in_reach(call: Call) -> TracedCode:
@@ -70,11 +71,11 @@ def _reads_types(body: types.CodeType) -> bool:
 class _TappedByIdentity(pz.nn.Layer):
     """Calls a model, and hands each tap the result of the very object at its route."""
 
-    model: Any
+    model: Callable[..., object]
     taps: list[Tap]
     routes: tuple[Route, ...] = static_field()
 
-    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         layers = (follow(self.model, route) for route in self.routes)
         tap_by_id = dict(zip(map(id, layers), self.taps, strict=True))
 
@@ -92,18 +93,20 @@ def with_exact_types(wrapper: Boundary) -> tuple[Boundary, list[Tap]]:
     """A wrapper in which no tap shows to the user's code, and the taps that moved."""
     taps: dict[Route, Tap] = {}
 
-    def visit(node: Any, route: Route, is_visible: bool) -> Any:
+    def visit(node: Any, route: Route, *, is_visible: bool) -> Any:
         package = code.package_of(type(node).__module__)
         is_visible |= package not in _BLIND_PACKAGES or type(node) is types.MethodType
-        if is_visible and (tap := _movable_tap_of(node)):
+        tap = _movable_tap_of(node) if is_visible else None
+        if tap:
             taps[route] = tap
             edits = node.after_layers[:-1]
             node = node.without_after()
             node = extended(node, *edits) if edits else node
-        if not (parts := nodes.split(node)):
+        parts = nodes.split(node)
+        if not parts:
             return node
         children = [
-            visit(child, (*route, position), is_visible)
+            visit(child, (*route, position), is_visible=is_visible)
             for position, child in enumerate(parts.children)
         ]
         # A site is made anew, as its layer may also be at a place that is no site.

@@ -7,8 +7,7 @@ would be frozen by it, so each is refused.
 import contextlib
 import random
 import types
-from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -24,25 +23,27 @@ from ..program import Names
 from .errors import UntranslatableError
 
 Attribute = tuple[Names, str]
+"""The path of a submodule, and the name of one of its attributes."""
 
 _TORCHS_OWN = frozenset(vars(Module()))
 
 
-def _is_torch_value(value: Any) -> bool:
-    is_module = isinstance(value, types.ModuleType)
-    home = value.__name__ if is_module else getattr(value, "__module__", "")
-    is_code = is_module or isinstance(value, types.BuiltinFunctionType)
-    return isinstance(value, torch.Tensor) or (
-        is_code and code.package_of(home) == "torch"
-    )
+def _is_torch_value(value: object) -> bool:
+    """Whether it is a tensor, or a module or a built-in function of torch's."""
+    if isinstance(value, types.ModuleType):
+        return code.package_of(value.__name__) == "torch"
+    if isinstance(value, types.BuiltinFunctionType):
+        return code.package_of(value.__module__) == "torch"
+    return isinstance(value, torch.Tensor)
 
 
 def check_hooks(path: Names, module: Module) -> None:
-    """A hook that only computes a new value is exported like any other code."""
+    """Refuses hooks, but for those that only compute a value, which can be exported."""
     for table in HOOK_TABLES:
         for hook in filter(is_custom, vars(module)[table].values()):
-            is_forward = "forward" in table
-            if not is_forward or why_not_traceable(hook, None, _is_torch_value):
+            if "forward" not in table or why_not_traceable(
+                hook, argument=None, is_harmless=_is_torch_value
+            ):
                 name = getattr(hook, "__name__", type(hook).__name__)
                 raise UntranslatableError(
                     f"has the hook `{name}`, which would not run again",
@@ -57,7 +58,10 @@ def _content(value: object) -> Hashable:
 
 
 def attributes_of(modules: Mapping[Names, Module]) -> dict[Attribute, Hashable]:
-    """The plain attributes. torch and transformers keep only caches in theirs."""
+    """A key for the content of each plain attribute of the user's modules.
+
+    torch and transformers keep only caches in theirs.
+    """
     return {
         (path, name): _content(value)
         for path, module in modules.items()
@@ -69,7 +73,8 @@ def attributes_of(modules: Mapping[Names, Module]) -> dict[Attribute, Hashable]:
 
 def refuse_reads(path: Names, module: Module, names: set[str]) -> None:
     """Makes it an error for a private copy to read these before it has set them."""
-    cls: Any = type(module)
+    inherited_read: Callable[..., object] = type(module).__getattribute__
+    inherited_write: Callable[..., None] = type(module).__setattr__
 
     def read(self: Module, name: str) -> object:
         if name in names:
@@ -78,27 +83,31 @@ def refuse_reads(path: Names, module: Module, names: set[str]) -> None:
                 "the last",
                 "Make that a buffer. If it is a cache, fill it with a call first.",
             ).at(path)
-        return cls.__getattribute__(self, name)
+        return inherited_read(self, name)
 
     def write(self: Module, name: str, value: object) -> None:
         names.discard(name)
-        cls.__setattr__(self, name, value)
+        inherited_write(self, name, value)
 
+    cls = type(module)
     members = {"__getattribute__": read, "__setattr__": write}
     module.__class__ = type(cls.__name__, (cls,), members)
 
 
 def generator_states() -> object:
-    numpy_state: Any = np.random.get_state(legacy=False)["state"]
+    """A value that changes when Python's or NumPy's global generator moves on."""
+    numpy_state = np.random.get_state(legacy=False)["state"]
     return random.getstate(), [np.asarray(x).tobytes() for x in numpy_state.values()]
 
 
 @contextlib.contextmanager
 def keeping_generators() -> Iterator[None]:
-    states = random.getstate(), np.random.get_state(legacy=False)
+    """Puts the global random generators back as they were, after a `with` block."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state(legacy=False)
     try:
         with torch.random.fork_rng(devices=[]):
             yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
