@@ -18,7 +18,7 @@ from torch.nn import Module
 from .._interop.libraries.torch import signed
 from .._signature import code
 from .._tree.patches import has_same_items
-from .torch_loan import STOCK
+from .torch_borrowing import STOCK
 
 T = TypeVar("T")
 

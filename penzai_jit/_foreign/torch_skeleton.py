@@ -17,19 +17,11 @@ from .._base.context import is_x64_enabled
 from .._base.errors import TURN_ON_X64
 from .._base.exports import pickled
 from .._base.internals import HOOK_TABLES, MODULE_CALL
-from .._signature import code
+from .._signature import code, reach
 from .code import ForeignCode
 from .outputs import is_sparse
 from .torch_attributes import move_tensors, tensors_visiting
-from .torch_loan import (
-    STOCK,
-    Loan,
-    copy_memo,
-    custom_code,
-    is_custom,
-    named_by,
-    names_in,
-)
+from .torch_borrowing import STOCK, Loan, copy_memo, custom_code, is_custom, named_by
 from .torch_modes import ModeSwitch, has_custom_switch, in_mode, set_mode
 
 T = TypeVar("T")
@@ -81,14 +73,13 @@ def _uses_autograd(module: Module) -> bool:
     ]
     members = [member for cls in user_classes for member in vars(cls).values()]
     for attached in custom_code(module):
-        # A method, a partial and a callable object each lead to a function.
-        inner = getattr(attached, "func", type(attached).__call__)
-        members += [attached, getattr(attached, "__func__", inner)]
+        members += [attached, *reach.references(attached).callees]
     functions = [x for x in members if isinstance(x, types.FunctionType)]
     helpers = [
         x for f in functions for x in named_by(f) if type(x) is types.FunctionType
     ]
-    return any(_AUTOGRAD & names_in(x) for x in functions + helpers)
+    names = (reach.names_used_by(function) for function in functions + helpers)
+    return not all(map(_AUTOGRAD.isdisjoint, names))
 
 
 def check_weight(x: Tensor, what: str) -> None:
@@ -176,7 +167,9 @@ class Skeleton(ForeignCode):
     def borrowed(self) -> Iterator[Module]:
         """The module, which no other thread uses meanwhile."""
         borrowing = (
-            self.loan.lent() if self.loan else contextlib.nullcontext(self.__wrapped__)
+            self.loan.borrowed()
+            if self.loan
+            else contextlib.nullcontext(self.__wrapped__)
         )
         with self._lock, borrowing as module:
             yield module

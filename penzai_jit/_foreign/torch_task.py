@@ -17,8 +17,8 @@ from .._tree.places import Place
 from .calls import Cotangents, Task, TaskRun
 from .code import Guess
 from .outputs import to_stored
+from .torch_borrowing import Intercepting
 from .torch_call import Outcome, Tensors, TorchCall
-from .torch_loan import Intercepting
 
 _MAY_DRAW = re.compile(
     "attention|bernoulli|dropout|gru|gumbel|lstm|multinomial|normal_?$|rand|rnn|uniform"

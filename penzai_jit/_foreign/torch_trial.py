@@ -15,8 +15,8 @@ from .._base.aliases import Args, Aval, Kwargs
 from .._base.sequences import are_identical
 from .._interop.libraries.base import Library
 from .code import Guess
+from .torch_borrowing import Intercepting
 from .torch_call import Outcome, TorchCall
-from .torch_loan import Intercepting
 from .torch_skeleton import Skeleton
 from .torch_task import NoKeyError, refusing_draws, seeded
 

@@ -139,7 +139,7 @@ def test_jaxs_wrappers_that_differ_in_a_keyword_default_have_two_fingerprints():
 @pytest.mark.torch
 def test_a_hook_object_reaches_a_module_that_its_call_method_names(monkeypatch):
     torch = pytest.importorskip("torch")
-    from penzai_jit._foreign.torch_loan import Loan
+    from penzai_jit._foreign.torch_borrowing import Loan
 
     module = torch.nn.Linear(2, 2)
     loan = Loan(module)

@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from ..._base.aliases import Args, Kwargs
 from ..._base.internals import HOOK_TABLES
-from ..._foreign.torch_loan import copy_memo, is_custom
+from ..._foreign.torch_borrowing import copy_memo, is_custom
 from ..._foreign.torch_skeleton import check_weight
 from ..._interop.convert import library_of
 from ..program import Forward, Forwards, Names

@@ -14,7 +14,7 @@ import torch
 from torch.nn import Module
 
 from ..._base.internals import HOOK_TABLES
-from ..._foreign.torch_loan import STOCK, is_custom
+from ..._foreign.torch_borrowing import STOCK, is_custom
 from ..._signature import code, foreign_state
 from ..._signature.snapshot import Snapshot
 from ..._signature.traced_code import NO_CODE

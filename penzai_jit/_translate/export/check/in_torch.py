@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module, functional
 
 from ...._base.aliases import Args, Kwargs
-from ...._foreign.torch_loan import Intercepting, Loan, Redirected
+from ...._foreign.torch_borrowing import Intercepting, Loan, Redirected
 from ...program import Names
 from ..errors import TORCH_ERRORS, UntranslatableError, summary_of
 from ..modules import Example, ModuleTree, modules_of, tensors_in

@@ -62,11 +62,6 @@ def custom_code(module: Module) -> list[Callable[..., object]]:
     return list(filter(is_custom, hooks + attributes))
 
 
-def names_in(function: types.FunctionType) -> set[str]:
-    """The names of the globals and attributes that a function uses."""
-    return set(reach.names_used_by(function))
-
-
 def named_by(function: types.FunctionType) -> list[object]:
     """The globals, closure cells, defaults and attributes that a function uses."""
     return [*reach.named_globals(function).values(), *reach.referents(function)]
@@ -160,7 +155,7 @@ class Loan:
         return other
 
     @contextlib.contextmanager
-    def lent(self) -> Iterator[Module]:
+    def borrowed(self) -> Iterator[Module]:
         """The module as it was, and as the layer's calls have left it."""
         with _lock:
             # A hook's handle refers to the module's own table. So a hook that the call
