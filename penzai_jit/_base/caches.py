@@ -13,7 +13,7 @@ _clock = itertools.count()
 
 
 @dataclasses.dataclass(slots=True)
-class _Kept(Generic[V]):
+class _CacheEntry(Generic[V]):
     value: V
     last_used: int
 
@@ -28,24 +28,26 @@ class BoundedCache(Generic[K, V]):
 
     def __init__(self, maxsize: int) -> None:
         self.maxsize = maxsize
-        self.version = 0  # Another after each change of its entries.
-        self._entries: dict[K, _Kept[V]] = {}
+        self.version = 0  # Takes a new value whenever the entries change.
+        self._entries: dict[K, _CacheEntry[V]] = {}
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def get(self, key: K) -> V | None:
-        if (kept := self._entries.get(key)) is None:
+        entry = self._entries.get(key)
+        if entry is None:
             return None
-        kept.last_used = next(_clock)
-        return kept.value
+        entry.last_used = next(_clock)
+        return entry.value
 
     def put(self, key: K, value: V) -> V:
         self.version = next(_clock)
-        self._entries[key] = _Kept(value, self.version)
+        self._entries[key] = _CacheEntry(value, self.version)
         if len(self._entries) > self.maxsize:
             entries = self._entries.copy().items()
-            self.remove(min(entries, key=lambda item: item[1].last_used)[0])
+            oldest_key, _ = min(entries, key=lambda item: item[1].last_used)
+            self.remove(oldest_key)
         return value
 
     def remove(self, key: K) -> None:
@@ -53,7 +55,7 @@ class BoundedCache(Generic[K, V]):
         self.version = next(_clock)
 
     def items(self) -> list[tuple[K, V]]:
-        return [(key, kept.value) for key, kept in self._entries.copy().items()]
+        return [(key, entry.value) for key, entry in self._entries.copy().items()]
 
     def clear(self) -> None:
         self._entries.clear()
@@ -65,7 +67,9 @@ def per_object(function: Callable[[K], V]) -> Callable[[K], V]:
     results = weakref.WeakKeyDictionary[K, V]()
 
     def cached(key: K) -> V:
-        found = results.get(key)
-        return results.setdefault(key, function(key)) if found is None else found
+        result = results.get(key)
+        if result is None:
+            return results.setdefault(key, function(key))
+        return result
 
     return cached

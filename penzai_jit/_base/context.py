@@ -39,7 +39,7 @@ with jax.core.eval_context():
 
 
 def current_context() -> Context:
-    """The same object for as long as a trace made now would stay valid."""
+    """Returns one object for as long as a trace made now would stay valid."""
     return _context(_PROBE)
 
 

@@ -3,7 +3,6 @@
 import importlib
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
 
 from .aliases import AxisNames
 
@@ -20,7 +19,11 @@ def expect(
 ) -> None:
     """Refuses the argument `name` unless it is `ok`."""
     if not ok:
-        raise error(f"{name} must be {expected}, not {value!r}.\n{fix}".rstrip())
+        raise error(f"{_refusal(name, expected, value)}\n{fix}".rstrip())
+
+
+def _refusal(name: str, expected: str, value: object) -> str:
+    return f"{name} must be {expected}, not {value!r}."
 
 
 def expect_one_of(choices: Sequence[str], name: str, value: object) -> None:
@@ -29,12 +32,19 @@ def expect_one_of(choices: Sequence[str], name: str, value: object) -> None:
     expect(ok, name, f"one of {listed}", value, error=ValueError)
 
 
-def axis_names(names: Any, what: str) -> AxisNames:
-    names = [names] if isinstance(names, str) else names
-    ok = isinstance(names, (list, tuple)) and all(isinstance(x, str) for x in names)
-    expected = 'distinct axis names, such as ("seq", "embedding")'
-    expect(ok and len(set(names)) == len(names), what, expected, names)
+def axis_names(names: object, what: str) -> AxisNames:
+    """Checks the argument `what`, which is one axis name or several."""
+    if isinstance(names, str):
+        return (names,)
+    if not isinstance(names, (list, tuple)) or not _are_distinct_strings(names):
+        expected = 'distinct axis names, such as ("seq", "embedding")'
+        raise TypeError(_refusal(what, expected, names))
     return tuple(names)
+
+
+def _are_distinct_strings(items: Sequence[object]) -> bool:
+    are_strings = all(isinstance(item, str) for item in items)
+    return are_strings and len(set(items)) == len(items)
 
 
 def require(module: str, *extras: str) -> ModuleType:

@@ -67,16 +67,35 @@ class PieceRun(NamedTuple):
 def stretches(
     pieces: Sequence[PieceRun], verbs: tuple[str, str]
 ) -> list[tuple[str, str]]:
-    """Sums up neighbours that fare alike, as `("ran", "3 pieces, .a to .c")`."""
-    found = []
-    for runs, alike in itertools.groupby(pieces, operator.attrgetter("runs")):
-        paths = [piece.path for piece in alike]
+    """Sums up neighbours that fare alike, as `("ran", "3 pieces, .a to .c")`.
+
+    `verbs` has the word for a piece that is skipped, and then for one that runs.
+    """
+    summaries = []
+    for runs, neighbours in itertools.groupby(pieces, operator.attrgetter("runs")):
+        paths = [piece.path for piece in neighbours]
         # The code between the body's regions has the body's path, which says little.
         named = [path for path in paths if path != ".body"] or paths
-        count = f"{len(paths)} piece" + "s" * (len(paths) > 1)
+        noun = "pieces" if len(paths) > 1 else "piece"
         ends = " to ".join(dict.fromkeys([named[0], named[-1]]))
-        found.append((verbs[runs], f"{count}, {ends}"))
-    return found
+        summaries.append((verbs[runs], f"{len(paths)} {noun}, {ends}"))
+    return summaries
+
+
+def _timeline(events: Sequence[Event]) -> list[Span]:
+    """Where each event's bar lies between 0 and 1, for events in order of starting."""
+    if not events:
+        return []
+    origin = _start_of(events[0])
+    length = max(event._ended - origin for event in events) or 1
+    return [
+        ((_start_of(event) - origin) / length, (event._ended - origin) / length)
+        for event in events
+    ]
+
+
+def _start_of(event: Event) -> float:
+    return event._ended - event.seconds
 
 
 @pickled
@@ -113,7 +132,9 @@ class Log(Tabular):
 
     def _totals(self) -> str:
         text = f"calls: {self.calls}, traces: {self.traces}, compiles: {self.compiles}"
-        return text + f", reused: {self.reused}" * bool(self.runs)
+        if self.runs:
+            text += f", reused: {self.reused}"
+        return text
 
     def _run_rows(self) -> list[tuple[str, str, str]]:
         first = max(len(self.runs) - _MAX_SHOWN_RUNS, 0)
@@ -128,22 +149,22 @@ class Log(Tabular):
         return "\n  ".join([self._totals(), *map(str, self.events), *runs])
 
     def _table(self) -> Table:
-        events = sorted(self.events, key=lambda event: event._ended - event.seconds)
-        times = [(event._ended - event.seconds, event._ended) for event in events]
-        first = times[0][0] if times else 0
-        length = max((end - first for _, end in times), default=0) or 1
-        rows: list[tuple[str, ...]] = [
-            (e.kind, f"{e.seconds:.3f}", e.path, change_first(e.reason)) for e in events
+        events = sorted(self.events, key=_start_of)
+        rows = [
+            (event.kind, f"{event.seconds:.3f}", event.path, change_first(event.reason))
+            for event in events
         ]
-        spans: list[Span] = [
-            ((a - first) / length, (b - first) / length) for a, b in times
-        ]
-        rows += [(verb, "", run, what) for verb, run, what in self._run_rows()]
-        spans += [None] * (len(rows) - len(spans))
-        return Table(self._totals(), ("kind", "seconds", "path", "reason"), rows, spans)
+        run_rows = [(verb, "", run, what) for verb, run, what in self._run_rows()]
+        return Table(
+            title=self._totals(),
+            header=("kind", "seconds", "path", "reason"),
+            rows=[*rows, *run_rows],
+            spans=_timeline(events) + [None] * len(run_rows),
+        )
 
 
 logs: list[Log] = []
+"""The log of each `watch` block that is open."""
 _lock = threading.Lock()
 # By default, JAX is compiling on its own as it runs a function that we traced before.
 _subject = PerThread((".body", "new devices, shardings or outer transformation"))
@@ -182,7 +203,8 @@ def _on_jax_event(event: str, duration_secs: float, **details: str | int) -> Non
         kind: Work = "load" if _is_from_disk.value else "compile"
         _is_from_disk.value = False
         if PROGRAM_PREFIX in str(details.get("fun_name")):
-            record(kind, *_subject.value, duration_secs)
+            path, reason = _subject.value
+            record(kind, path, reason, duration_secs)
 
 
 @public
@@ -195,7 +217,8 @@ def watch() -> Iterator[Log]:
 
     Examples:
         >>> with pj.watch() as log:
-        ...     y, again = pj.Jitted(mlp)(x), pj.Jitted(mlp)(x)
+        ...     y = pj.Jitted(mlp)(x)
+        ...     again = pj.Jitted(mlp)(x)
         >>> log.calls, log.traces, log.compiles
         (2, 1, 1)
     """

@@ -116,7 +116,7 @@ def is_hoisting() -> bool:
     return any(frame.f_code.co_name == "_scan_known_hoisting" for frame, _ in frames)
 
 
-def is_under_torch_func(torch: Any) -> bool:
+def is_under_torch_func(torch: types.ModuleType) -> bool:
     """Whether a transformation of `torch.func` or forward-mode autograd is active."""
     return (
         torch._C._are_functorch_transforms_active()
@@ -130,19 +130,23 @@ def is_axis_effect(effect: jex_core.Effect) -> bool:
 
 
 def transformations(inside: int | None = None) -> set[str]:
-    """Those that this thread is under, as "jit", "scan", "BatchTrace" and so on.
+    """The transformations that this thread is under: "jit", "scan", "BatchTrace" etc.
 
     With the id of a trace, only those that were entered `inside` it.
     """
-    trace: Any = jex_core.find_top_trace(())
-    found = set()
-    while (name := type(trace).__name__) != "EvalTrace" and id(trace) != inside:
-        info = getattr(getattr(trace, "frame", None), "debug_info", None)
-        purpose = getattr(info, "traced_for", name)
-        found.add("checkpoint" if "remat" in purpose else purpose)
-        if (trace := getattr(trace, "parent_trace", None)) is None:
+    trace: object = jex_core.find_top_trace(())
+    names = set()
+    while id(trace) != inside:
+        class_name = type(trace).__name__
+        if class_name == "EvalTrace":
             break
-    return found
+        info = getattr(getattr(trace, "frame", None), "debug_info", None)
+        purpose = getattr(info, "traced_for", class_name)
+        names.add("checkpoint" if "remat" in purpose else purpose)
+        trace = getattr(trace, "parent_trace", None)
+        if trace is None:
+            break
+    return names
 
 
 def var_of(tracer: object) -> jex_core.Var | None:
@@ -155,7 +159,7 @@ def var_of(tracer: object) -> jex_core.Var | None:
     return tracer if isinstance(tracer, jex_core.Var) else None
 
 
-def is_from(tracer: Any, trace_id: int) -> bool:
+def is_from(tracer: jax.core.Tracer, trace_id: int) -> bool:
     """Whether a tracer belongs to the trace with this id, or to one inside it."""
     trace = tracer._trace
     while trace is not None and id(trace) != trace_id:
@@ -168,10 +172,12 @@ def forward_rule_in(frame: types.FrameType) -> object:
 
     With it come the arguments that are functions, which the rule may call.
     """
-    function, args = frame.f_locals["self"], frame.f_locals["args"]
+    function = frame.f_locals["self"]
+    args = frame.f_locals["args"]
     is_jvp = isinstance(function, jax.custom_jvp)
-    given = [x for x in args if callable(x) and not isinstance(x, jax.core.Tracer)]
-    return getattr(function, "jvp" if is_jvp else "fwd", None), given
+    rule = getattr(function, "jvp" if is_jvp else "fwd", None)
+    callables = [x for x in args if callable(x) and not isinstance(x, jax.core.Tracer)]
+    return rule, callables
 
 
 def operands_in(frame: types.FrameType) -> tuple[object, object] | None:
@@ -179,9 +185,12 @@ def operands_in(frame: types.FrameType) -> tuple[object, object] | None:
 
     A tracer has no `__iadd__`, so only its caller's frame shows an update in place.
     """
-    name, args = frame.f_locals["name"], frame.f_locals["args"]
+    name = frame.f_locals["name"]
+    args = frame.f_locals["args"]
     is_reflected = name.startswith("r") and name != "rshift"
-    return None if is_reflected or len(args) != 1 else (frame.f_locals["self"], args[0])
+    if is_reflected or len(args) != 1:
+        return None
+    return frame.f_locals["self"], args[0]
 
 
 def error_behind(error: BaseException) -> BaseException | None:
@@ -191,28 +200,37 @@ def error_behind(error: BaseException) -> BaseException | None:
     one when the signal arrives at the end of a loop's body.
     """
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    is_filters = frames and frames[-1].f_code.co_name == "filter_traceback"
-    return error.__context__ if is_filters and type(error) is TypeError else None
+    is_from_filter = frames and frames[-1].f_code.co_name == "filter_traceback"
+    return error.__context__ if is_from_filter and type(error) is TypeError else None
 
 
-def _memo_entries(memo: Any) -> tuple[dict[object, object], list[tuple[Any, Any]]]:
+def _memo_entries(
+    memo: Any,
+) -> tuple[dict[object, object], list[tuple[object, object]]]:
     """An `lru_cache`'s table, and its entries, which only the collector can list."""
     parts = gc.get_referents(memo)
     end = next(i for i in reversed(range(len(parts))) if parts[i] is memo.__wrapped__)
     table = next(x for x in reversed(parts[:end]) if type(x) is dict)
     if memo.cache_info().maxsize is None:
         return table, list(table.copy().items())
-    # A bounded cache's table holds links. For each the collector lists key and result.
-    keys = set(map(id, list(table)))
-    found = [i for i, x in enumerate(parts[: end - 1]) if i % 3 == 1 and id(x) in keys]
-    return table, [(parts[i], parts[i + 1]) for i in found]
+    # A bounded cache's table holds links. For each the collector lists three objects,
+    # of which the second is the key and the third is the result.
+    key_ids = set(map(id, list(table)))
+    entries = [
+        (parts[index], parts[index + 1])
+        for index in range(1, end - 1, 3)
+        if id(parts[index]) in key_ids
+    ]
+    return table, entries
 
 
-def memo_results(memo: Any) -> list[object]:
-    return [result for _, result in _memo_entries(memo)[1]]
+def memo_results(memo: object) -> list[object]:
+    """The results that an `lru_cache` holds."""
+    _, entries = _memo_entries(memo)
+    return [result for _, result in entries]
 
 
-def drop_memo_results(memo: Any, is_unwanted: Callable[[object], bool]) -> None:
+def drop_memo_results(memo: object, is_unwanted: Callable[[object], bool]) -> None:
     """Removes some entries of an `lru_cache`, which itself can only remove all."""
     table, entries = _memo_entries(memo)
     for key, result in entries:
@@ -220,7 +238,7 @@ def drop_memo_results(memo: Any, is_unwanted: Callable[[object], bool]) -> None:
             table.pop(key, None)
 
 
-def disown(tracer: Any) -> None:
+def disown(tracer: jax.core.Tracer) -> None:
     """Parts a dead tracer from its trace, or JAX 0.12 refuses a rule that holds it."""
     tracer._trace = copy.copy(tracer._trace)
 
@@ -245,9 +263,9 @@ class Destination(NamedTuple):
 def destination_of(ctx: mlir.LoweringRuleContext) -> Destination:
     module = ctx.module_context
     return Destination(
-        tuple(module.platforms) == ("cpu",),
-        getattr(module.axis_context, "num_devices", 1),
-        module.lowering_parameters.for_export,
+        is_cpu=tuple(module.platforms) == ("cpu",),
+        device_count=getattr(module.axis_context, "num_devices", 1),
+        is_export=module.lowering_parameters.for_export,
     )
 
 
@@ -255,11 +273,12 @@ def output_rows(ctx: mlir.LoweringRuleContext, row: Aval) -> int:
     """How many rows of this integer type the program's outputs have room for."""
     main: Any = ctx.module_context.module.body.operations[0]
     ending = f"{row.shape[0]}xi{8 * row.dtype.itemsize}>"
-    types = (x for x in main.type.results if str(x).endswith(ending))
-    return sum(math.prod(x.shape[:-1]) for x in types if x.shape[-1] == row.shape[0])
+    shapes = (x.shape for x in main.type.results if str(x).endswith(ending))
+    return sum(math.prod(shape[:-1]) for shape in shapes if shape[-1] == row.shape[0])
 
 
-_token_tables = weakref.WeakKeyDictionary[threading.Thread, dict[str, Any]]()
+_Tokens = dict[jex_core.Effect, object]
+_token_tables = weakref.WeakKeyDictionary[threading.Thread, dict[str, _Tokens]]()
 
 
 def watch_tokens() -> None:
@@ -277,12 +296,12 @@ def forget_tokens() -> None:
                 tokens.pop(effect, None)
 
 
-def assert_in_graph(torch: Any, condition: object, message: str) -> None:
+def assert_in_graph(torch: types.ModuleType, condition: object, message: str) -> None:
     """A check of a tensor's value that `torch.compile` and `torch.export` keep."""
     torch._assert_async(condition, message)
 
 
-def function_base(torch: Any) -> type:
+def function_base(torch: types.ModuleType) -> type:
     """The class whose `apply` every `torch.autograd.Function` calls through `super()`.
 
     torch's export drops such a function's `backward`, and has no hook for its calls.
@@ -290,12 +309,14 @@ def function_base(torch: Any) -> type:
     return torch.autograd.function._SingleLevelFunction
 
 
-def treating_sizes_alike(torch: Any) -> contextlib.AbstractContextManager[object]:
+def treating_sizes_alike(
+    torch: types.ModuleType,
+) -> contextlib.AbstractContextManager[object]:
     """By default an export assumes without a record that no size is 1."""
     return torch.fx.experimental._config.patch(backed_size_oblivious=True)
 
 
-def fake_rules() -> dict[Any, Callable[..., Any]]:
+def fake_rules() -> dict[object, Callable[..., object]]:
     """The functions that give an export the shapes of some operations' results.
 
     The rule for a slice fails in torch 2.10, and no public call replaces one.
@@ -303,7 +324,7 @@ def fake_rules() -> dict[Any, Callable[..., Any]]:
     return sys.modules["torch._subclasses.fake_impls"].op_implementations_dict
 
 
-def pooling_division() -> tuple[dict[str, Any], str]:
+def pooling_division() -> tuple[dict[str, object], str]:
     """The namespace and the name of the function by which pooling divides a size."""
     return vars(sys.modules["torch._meta_registrations"]), "div_rtn"
 

@@ -14,41 +14,54 @@ _SMALLEST_BYTES = 256
 
 
 class _Outputs(NamedTuple):
+    """One entry of a store.
+
+    Attributes:
+        arrays: The outputs of a piece.
+        size: The bytes that they count for.
+        sources: The large inputs that they were computed from.
+    """
+
     arrays: Arrays
     size: int
     sources: list[weakref.ref[object]]
 
 
 class OutputStore:
-    """From a key to some arrays. The entry that was used longest ago goes first.
+    """Keeps the outputs of pieces, each under the recipe that produced them.
 
-    An entry also goes when one of its sources dies, as no call can ask for it again.
+    The entry that was used longest ago goes first. An entry also goes when one of its
+    sources dies, as no call can ask for it again.
     """
 
     def __init__(self) -> None:
         self.size = 0  # In bytes.
         self._entries = collections.OrderedDict[bytes, _Outputs]()
-        self._orphans = collections.deque[bytes]()
+        self._orphans = collections.deque[bytes]()  # The keys whose sources have died.
         self._lock = threading.Lock()
 
-    def get(self, key: bytes, is_use: bool = True) -> Arrays | None:
+    def get(self, key: bytes, *, is_use: bool = True) -> Arrays | None:
+        """The arrays under a key. If this `is_use`, they become the last to go."""
         with self._locked():
-            if (entry := self._entries.get(key)) and is_use:
+            entry = self._entries.get(key)
+            if entry and is_use:
                 self._entries.move_to_end(key)
         return entry.arrays if entry else None
 
     def put(
-        self, key: bytes, arrays: Arrays, sources: Iterable[object], limit: int
+        self, key: bytes, arrays: Arrays, *, sources: Iterable[object], limit: int
     ) -> None:
-        owner = weakref.ref(self)  # A cycle would keep a dropped store's arrays alive.
+        """Keeps arrays while their `sources` live and `limit` bytes allow it."""
+        # A cycle would keep a dropped store's arrays alive.
+        weak_store = weakref.ref(self)
 
         def orphan(_: object) -> None:
-            if kept := owner():
-                kept._orphans.append(key)
-                kept._remove_orphans()
+            if store := weak_store():
+                store._orphans.append(key)
+                store._remove_orphans()
 
-        refs = [weakref.ref(x, orphan) for x in sources]
-        entry = _Outputs(arrays, size_of(arrays), refs)
+        weak_sources = [weakref.ref(source, orphan) for source in sources]
+        entry = _Outputs(arrays, size_of(arrays), weak_sources)
         with self._locked():
             self._remove(key)
             self._entries[key] = entry

@@ -20,6 +20,7 @@ def picker(indices: Ints | Sequence[str]) -> Callable[[Any], tuple[Any, ...]]:
 
 
 def chosen(mask: Mask, items: Sequence[T]) -> list[T]:
+    """The items at which a mask is true."""
     return [item for item, keep in zip(items, mask, strict=True) if keep]
 
 
@@ -29,9 +30,11 @@ def present(items: Iterable[T | None]) -> list[T]:
 
 def spread(mask: Mask, items: Iterable[T], rest: Sequence[T] = ()) -> list[Any]:
     """The inverse of `chosen`. The gaps are filled from `rest`, or else with None."""
-    given = iter(items)
+    remaining = iter(items)
     gaps: Sequence[object] = rest or [None] * len(mask)
-    return [next(given) if keep else gap for keep, gap in zip(mask, gaps, strict=True)]
+    return [
+        next(remaining) if keep else gap for keep, gap in zip(mask, gaps, strict=True)
+    ]
 
 
 def are_identical(a: Sequence[object], b: Sequence[object]) -> bool:

@@ -13,6 +13,8 @@ from .threads import PerThread
 
 
 class Options(TypedDict, total=False):
+    """Some or all of the settings, which the docstring of `config` describes."""
+
     enabled: bool
     on_retrace: Literal["allow", "warn", "raise"]
     post_hook: Callable[[Any, Any], object] | None
@@ -31,7 +33,9 @@ _overrides = PerThread(Options())
 
 
 def current() -> Options:
-    return _global | overrides if (overrides := _overrides.value) else _global
+    """All the settings, as this thread sees them."""
+    overrides = _overrides.value
+    return _global | overrides if overrides else _global
 
 
 def runs_eagerly() -> bool:
@@ -43,17 +47,24 @@ def _check(options: Options) -> None:
         known = ", ".join(_global)
         raise TypeError(f"Unknown option {name!r}. The options are {known}.")
     options = _global | options
-    enabled, action = options["enabled"], options["on_retrace"]
+
+    enabled = options["enabled"]
     expect(isinstance(enabled, bool), "enabled", "True or False", enabled)
+
+    action = options["on_retrace"]
     is_known = isinstance(action, str) and action in ("allow", "warn", "raise")
-    expect(is_known, "on_retrace", '"allow", "warn" or "raise"', action, "", ValueError)
-    if (hook := options["post_hook"]) is not None:
-        expected = "a function of (layer, result) or None"
-        expect(callable(hook), "post_hook", expected, hook)
+    expected = '"allow", "warn" or "raise"'
+    expect(is_known, "on_retrace", expected, action, error=ValueError)
+
+    hook = options["post_hook"]
+    expected = "a function of (layer, result) or None"
+    expect(hook is None or callable(hook), "post_hook", expected, hook)
+
     limit = options["reuse_bytes"]
     is_size = isinstance(limit, numbers.Real) and not isinstance(limit, bool)
     expect(is_size, "reuse_bytes", "a number of bytes", limit)
-    expect(limit >= 0, "reuse_bytes", "at least 0", limit, "", ValueError)
+    expect(limit >= 0, "reuse_bytes", "at least 0", limit, error=ValueError)
+
     try:
         hash(options["extra_key"])
     except TypeError as error:

@@ -4,7 +4,6 @@ import abc
 import dataclasses
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from .aliases import Renderer
 
@@ -24,17 +23,20 @@ class Table:
     spans: Sequence[Span] = ()
     """For each row, where its bar starts and ends, from 0 to 1, if it has one."""
 
-    def lines(self, limit: int | None = None, bars: bool = False) -> list[str]:
+    def lines(self, limit: int | None = None, *, bars: bool = False) -> list[str]:
+        """The header and at most `limit` rows, in aligned columns."""
         if not self.rows:
             return []
-        rows = [list(self.header), *map(list, self.rows[:limit])]
+        shown = self.rows[:limit]
+        rows = [list(self.header), *map(list, shown)]
         if bars and self.spans:
             cells = ["timeline", *map(_text_bar, self.spans)]
             rows = [[cell, *row] for cell, row in zip(cells, rows, strict=False)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        hidden = len(self.rows) - (len(rows) - 1)
-        return lines + ([f"and {hidden} more"] if hidden else [])
+        if hidden := len(self.rows) - len(shown):
+            lines.append(f"and {hidden} more")
+        return lines
 
     def text(self, limit: int | None = None) -> str:
         return "\n  ".join([self.title, *self.lines(limit)])
@@ -42,16 +44,20 @@ class Table:
     def html(self) -> str:
         import html  # It would add to the package's import time.
 
-        def row(tag: str, cells: Sequence[str], first: str) -> str:
-            contents = [first] * bool(self.spans) + list(map(html.escape, cells))
-            made = (f'<{tag} style="{_CELL_STYLE}">{x}</{tag}>' for x in contents)
-            return f"<tr>{''.join(made)}</tr>"
+        def row(tag: str, cells: Sequence[str], bar: str) -> str:
+            contents = list(map(html.escape, cells))
+            if self.spans:
+                contents.insert(0, bar)
+            elements = (f'<{tag} style="{_CELL_STYLE}">{x}</{tag}>' for x in contents)
+            return f"<tr>{''.join(elements)}</tr>"
 
         title = f'<div style="font-family:monospace">{html.escape(self.title)}</div>'
         if not self.rows:
             return title
         bars = list(map(_html_bar, self.spans)) or [""] * len(self.rows)
-        body = "".join(row("td", *pair) for pair in zip(self.rows, bars, strict=True))
+        body = "".join(
+            row("td", cells, bar) for cells, bar in zip(self.rows, bars, strict=True)
+        )
         return (
             f'{title}<div style="max-height:24em;overflow:auto"><table>'
             f"<thead>{row('th', self.header, 'timeline')}</thead><tbody>{body}</tbody>"
@@ -61,8 +67,10 @@ class Table:
 
 def change_first(reason: str) -> str:
     """Moves a reason's path to the end, where a long one hides nothing."""
-    found = re.fullmatch(r"(\.[^\s]+): ([^;]*)", reason)
-    return f"{found[2]}, at {found[1]}" if found else reason
+    if match := re.fullmatch(r"(\.[^\s]+): ([^;]*)", reason):
+        path, change = match.groups()
+        return f"{change}, at {path}"
+    return reason
 
 
 def _text_bar(span: Span) -> str:
@@ -94,7 +102,9 @@ class Tabular(abc.ABC):
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         return {"text/plain": repr(self), "text/html": self._table().html()}
 
-    def __treescope_repr__(self, path: str | None, subtree_renderer: Renderer) -> Any:
+    def __treescope_repr__(
+        self, path: str | None, subtree_renderer: Renderer
+    ) -> object:
         from treescope import rendering_parts as parts
 
         table = self._table()

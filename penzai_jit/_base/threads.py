@@ -14,17 +14,23 @@ class PerThread(threading.local, Generic[T]):
         self.value = value
 
     def holding(self, value: T) -> contextlib.AbstractContextManager[None]:
+        """Sets this thread's value inside a `with` block."""
         return _Holding(self, value)
 
 
 class _Holding(Generic[T]):
-    """Not a generator: if Ctrl-C abandons one, it cleans up at some later time."""
+    """The context manager of `PerThread.holding`.
+
+    It is not a generator: if Ctrl-C abandons one, it cleans up at some later time.
+    """
 
     def __init__(self, owner: PerThread[T], value: T) -> None:
-        self._owner, self._value = owner, value
+        self._owner = owner
+        self._value = value
 
     def __enter__(self) -> None:
-        self._outer, self._owner.value = self._owner.value, self._value
+        self._outer = self._owner.value
+        self._owner.value = self._value
 
     def __exit__(self, *_: object) -> None:
         self._owner.value = self._outer

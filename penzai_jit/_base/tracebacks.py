@@ -40,32 +40,42 @@ def hide_frames(error: Exception) -> None:
     if original := error_behind(error):
         raise original from None
     if jax.config.values["jax_traceback_filtering"] != "off":
-        error.with_traceback(_filtered(error.__traceback__, has_path(error)))
+        error.with_traceback(_filtered(error.__traceback__, has_path=has_path(error)))
 
 
 def has_path(error: Exception) -> bool:
+    """Whether an error has a note that names the layer which raised it."""
     return any(note.startswith(RAISED_IN) for note in getattr(error, "__notes__", ()))
 
 
-def _filtered(entry: TracebackType | None, has_path: bool) -> TracebackType | None:
-    """Penzai's outer layers go too if a path shows how they passed the call on."""
-    entries, shown, is_outer = [], None, False
+def _filtered(entry: TracebackType | None, *, has_path: bool) -> TracebackType | None:
+    """A traceback without our frames.
+
+    Penzai's outer layers go too if a path shows how they passed the call on.
+    """
+    entries = []
     while entry:
         entries.append(entry)
         entry = entry.tb_next
+    shown = None
+    is_outer = False  # Whether we have passed the innermost layer's `__call__`.
     for entry in reversed(entries):
         frame = entry.tb_frame
-        if not (_is_in("penzai_jit", frame) or (is_outer and _is_in("penzai", frame))):
-            shown = TracebackType(shown, frame, entry.tb_lasti, entry.tb_lineno or 0)
-            is_outer |= has_path and frame.f_code.co_name == "__call__"
+        if _is_in("penzai_jit", frame) or (is_outer and _is_in("penzai", frame)):
+            continue
+        shown = TracebackType(shown, frame, entry.tb_lasti, entry.tb_lineno or 0)
+        if has_path and frame.f_code.co_name == "__call__":
+            is_outer = True
     return shown
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warns in the name of the nearest caller outside this package."""
-    level, frame = 1, sys._getframe()
+    level = 1
+    frame = sys._getframe()
     while frame.f_back and _is_in("penzai_jit", frame):
-        level, frame = level + 1, frame.f_back
+        level = level + 1
+        frame = frame.f_back
     warnings.warn(message, category, level)
 
 

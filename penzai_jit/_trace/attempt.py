@@ -41,25 +41,39 @@ Build the value with NumPy, or inside `with jax.ensure_compile_time_eval():`."""
 
 
 class Attempt:
-    """One run of a call's body. It leaves the call with a new snapshot.
+    """One run of a call's body on tracers, which happens as this is constructed.
 
-    The objects at the `pinned` positions are used as they are, and not copied.
+    It leaves the call with a new snapshot. A `Trace` keeps what later calls need of it.
+
+    Args:
+        call: The call to trace.
+        scope: The body's path and regions.
+        pinned: The positions of the call's objects to use as they are, and not copy.
+
+    Attributes:
+        graph: The body's equations. Its first inputs are the `consts`.
+        results: The layout of the graph's outputs.
+        observer: What the body's code has read and changed.
+        error: What a region raised. The graph then has the writes that came before.
     """
 
     def __init__(self, call: Call, scope: Scope, pinned: Collection[int] = ()) -> None:
-        self.call, self._scope, self.pinned = call, scope, pinned
-        self.path, self.results = scope.path, Results()
+        self.call = call
+        self._scope = scope
+        self.pinned = pinned
+        self.path = scope.path
+        self.results = Results()
         self.observer = Observer(call, scope.path)
         self.error: Exception | None = None
-        """What a region raised. The graph then has the writes that came before."""
         self._copies: dict[int, int] = {}  # From the id of each copy to its position.
-        self._leaky_memos: list[str] = []
+        self._leaky_memos: list[str] = []  # Words for each cache that kept a tracer.
         closed = restoring(self._make_jaxpr)
         graph = passes.cut_out_blocks(Graph.of(closed), scope.inlined)
         rewrites = (
             passes.AFTER_USER_CODE if self.observer.snapshot else passes.AFTER_TRACE
         )
-        self.graph, self.consts = passes.run(rewrites, graph), closed.consts
+        self.graph = passes.run(rewrites, graph)
+        self.consts = closed.consts
         self.observer.conclude(self.graph)
 
     def _make_jaxpr(self) -> jex_core.ClosedJaxpr:
@@ -67,50 +81,78 @@ class Attempt:
         on_exit(jex_core.set_current_trace(jex_core.find_top_trace(())).__enter__)
         # Given arrays, JAX would look up their layouts, which a trace does not use.
         types = [x if type(x) is jax.Ref else jax.typeof(x) for x in self.call.arrays]
-        return jax.make_jaxpr(lambda inputs: restoring(lambda: self._apply(inputs)))(
-            types
-        )
+
+        def apply(inputs: Arrays) -> Arrays:
+            return restoring(functools.partial(self._apply, inputs))
+
+        return jax.make_jaxpr(apply)(types)
 
     def _apply(self, inputs: Arrays) -> Arrays:
-        call, observer, path = self.call, self.observer, self.path
+        """Runs a copy of the body on tracers, and returns the graph's outputs."""
+        observer = self.observer
+        path = self.path
         observer.inputs = {id(x): position for position, x in enumerate(inputs)}
         on_exit(self._drop_cached_tracers, id(jex_core.find_top_trace(())))
-        build = functools.partial(Sandbox, call, inputs, self.pinned)
+        sandbox = self._make_sandbox(inputs)
+        result = self._run_body(sandbox)
+        if sandbox.hidden_writes:
+            var, origin = sandbox.hidden_writes[0]
+            raise blame.hidden_write(var, observer.describe(origin), path)
+        self._copies = sandbox.watch.positions()
+        # A tracer that was stored in the model or an argument gets its real value.
+        slots = [
+            (mutation.owner, key)
+            for mutation, key in observer.leaks()
+            if mutation.is_in_call()
+        ]
+        outputs = self.results.flatten(
+            self.call, sandbox, inputs=inputs, result=result, slots=slots, path=path
+        )
+        if change := observer.moved_rule():
+            message = MOVED_ON.format(path=path, change=change)
+            return without_derivative(outputs, message)
+        return outputs
+
+    def _make_sandbox(self, inputs: Arrays) -> Sandbox:
+        build = functools.partial(Sandbox, self.call, inputs, self.pinned)
         # Only a class that the user has registered runs their code as it is rebuilt.
-        classes = [x for x in call.classes() if not nodes.is_module_type(x)]
-        box = observer.run(build, id) if any(map(is_user_class, classes)) else build()
-        run = functools.partial(box.body, *box.args, **box.kwargs)
-        run = functools.partial(observer.run, run, functools.partial(self._check, box))
-        result = None
+        classes = [cls for cls in self.call.classes() if not nodes.is_module_type(cls)]
+        if any(map(is_user_class, classes)):
+            return self.observer.run(build, lambda _: None)
+        return build()
+
+    def _run_body(self, sandbox: Sandbox) -> object:
+        """The body's result, or None if it is a region and has raised `self.error`."""
+        call = self.call
+        body = functools.partial(sandbox.body, *sandbox.args, **sandbox.kwargs)
+        check = functools.partial(self._check, sandbox)
+        observed = functools.partial(self.observer.run, body, check)
+        isolated = functools.partial(sandbox.isolated, observed)
         try:
-            result = self._scope.run(box.body, lambda: box.isolated(run))
+            return self._scope.run(sandbox.body, isolated)
         except Exception as error:
-            if not self._scope.is_guess:
-                places = paths.places_in_call(path, box.body, box.args, box.kwargs)
-                blame.annotate(error, places, call.roots(path))
+            if not self._scope.is_path_uncertain:
+                places = paths.places_in_call(
+                    self.path, sandbox.body, sandbox.args, sandbox.kwargs
+                )
+                blame.annotate(error, places, call.roots(self.path))
             if call.flat.mode is not Mode.REGION:
                 raise
             self.error = error  # The parent may catch it, and then read a variable.
-        for var, origin in box.hidden_writes:
-            raise blame.hidden_write(var, observer.describe(origin), path)
-        self._copies = box.watch.positions()
-        # A tracer that was stored in the model or an argument gets its real value.
-        slots = [(x.owner, key) for x, key in observer.leaks() if x.is_in_call()]
-        outputs = self.results.flatten(call, box, inputs, result, slots, path)
-        if change := observer.moved_rule():
-            return without_derivative(
-                outputs, MOVED_ON.format(path=path, change=change)
-            )
-        return outputs
+            return None
 
     def _check(self, sandbox: Sandbox, snapshot: Snapshot) -> None:
         """Looks at what the code that is about to run can reach."""
         describe = self.observer.describe
-        blame.check_hidden_effects([(describe(x), y) for y, x in snapshot.effects])
+        effects = [(describe(origin), impl) for impl, origin in snapshot.effects]
+        blame.check_hidden_effects(effects)
         sandbox.protect(snapshot)
 
     def _drop_cached_tracers(self, trace_id: int) -> None:
-        """Or the next trace, and the unwrapped model, would fail on a dead tracer."""
+        """Removes this trace's tracers from the user's `lru_cache` functions.
+
+        Or the next trace, and the unwrapped model, would fail on a dead tracer.
+        """
 
         def is_ours(result: object) -> bool:
             return any(internals.is_from(x, trace_id) for x in tracers_in([result]))
@@ -120,6 +162,7 @@ class Attempt:
             self._leaky_memos.append(self.observer.describe(origin))
 
     def why_not_kept(self) -> str | None:
+        """What the body does that each call must do again, if there is anything."""
         for mutation, _ in self.observer.leaks():
             if mutation.is_in_call():
                 return f"stores an array in {self.observer.describe(mutation.origin)}"
@@ -128,12 +171,12 @@ class Attempt:
         return self.observer.why_not_repeatable()
 
     def warn_of_leaks(self) -> None:
-        found = [(_CACHED_TRACER, where) for where in self._leaky_memos]
+        leaks = [(_CACHED_TRACER, where) for where in self._leaky_memos]
         for mutation, _ in self.observer.leaks():
             # If it had a tracer before, an earlier trace has warned.
             if not (mutation.is_in_call() or holds_tracer([*mutation.old.values()])):
-                found.append((_LEFT_TRACER, self.observer.describe(mutation.origin)))
-        for message, where in dict.fromkeys(found):
+                leaks.append((_LEFT_TRACER, self.observer.describe(mutation.origin)))
+        for message, where in dict.fromkeys(leaks):
             warn(message.format(self.path, where))
 
     def callback_targets(self) -> set[int]:
@@ -147,12 +190,21 @@ class Attempt:
         It can if it also reaches the original, by a global or a closure, and then tests
         identity or edits the copy. Weights are left out, as they must stay inputs.
         """
-        call, sharing, found = self.call, self.call.sharing(), set()
-        bodies = call.body_snapshot.traced.code_objects
-        if self.results.edited or any(names_in(x).tests_identity for x in bodies):
-            for position, _ in sharing.with_statics if sharing else ():
-                leaves = [x.node for x in Place(call.objects()[position]).leaves()]
-                in_body = position < len(call.body.objects)
-                if not any(is_variable(x) or (in_body and is_array(x)) for x in leaves):
-                    found.add(position)
-        return found
+        call = self.call
+        sharing = call.sharing()
+        code_objects = call.body_snapshot.traced.code_objects
+        can_tell = self.results.edited or any(
+            names_in(code).tests_identity for code in code_objects
+        )
+        if not (can_tell and sharing):
+            return set()
+        positions = set()
+        for position, _ in sharing.with_statics:
+            leaves = [place.node for place in Place(call.objects()[position]).leaves()]
+            in_body = position < len(call.body.objects)
+            has_weights = any(
+                is_variable(leaf) or (in_body and is_array(leaf)) for leaf in leaves
+            )
+            if not has_weights:
+                positions.add(position)
+        return positions

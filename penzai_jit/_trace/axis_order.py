@@ -24,13 +24,17 @@ def in_result_order(call: Call, trace: Trace) -> Args | None:
     """
     if len(call.args) != 1:
         return None
-    spec, result = call.arguments.specs[0], trace.results.spec
+    spec = call.arguments.specs[0]
+    result = trace.results.spec
     if not (is_named_array(spec) and is_named_array(result)):
         return None
-    given, returned = spec.named_shape(), result.named_shape()
-    if spec.axes == result.axes or given != returned or call.runs_user_code():
+    argument_shape = spec.named_shape()
+    result_shape = result.named_shape()
+    if spec.axes == result.axes or argument_shape != result_shape:
+        return None
+    if call.runs_user_code():
         return None
     traits = trace.graph.traits
     if traits.has_effects or any(x.startswith(_RANDOM) for x in traits.primitives):
         return None
-    return (cast(pz.nx.NamedArray, call.args[0]).order_as(*returned),)
+    return (cast(pz.nx.NamedArray, call.args[0]).order_as(*result_shape),)

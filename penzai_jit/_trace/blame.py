@@ -35,52 +35,78 @@ class HiddenWriteError(ValueError):
 
 
 def _first_arguments(error: BaseException) -> Iterator[object]:
+    """The first argument of each frame of a traceback, which in a method is `self`."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_code.co_argcount:
             yield frame.f_locals.get(frame.f_code.co_varnames[0])
 
 
 def annotate(error: Exception, call: Iterable[Place], inputs: paths.Roots) -> None:
-    """Changes the error in place, so that its type and its traceback stay.
+    """Changes an error in place, so that its type and its traceback stay.
 
-    The layer that raised it is the last one that is the `self` of a frame. `inputs`
-    describes the arrays of the trace, which JAX's own errors know only by number.
+    Args:
+        error: What a body has raised.
+        call: The places of the body, which comes first, and of its arguments.
+        inputs: Describes the trace's arrays, which JAX's errors know only by number.
     """
     if inputs and isinstance(error, TRACER_ERRORS):
-        _name_inputs(error, [x.path for x in paths.array_places(inputs)])
+        _name_inputs(error, [place.path for place in paths.array_places(inputs)])
     if has_path(error):
         return  # A region inside this layer has given a longer path.
-    places, owners = list(call), list(_first_arguments(error))
+    places = list(call)
+    owners = list(_first_arguments(error))
+    path = _path_of_layer(places, owners)
+    error.add_note(RAISED_IN + path)
+    path = _path_of_slot(places, owners, default=path)
+    if isinstance(error, pz_variables.UnboundVariableError):
+        advice = _UNBOUND
+    elif isinstance(error, TRACER_ERRORS):
+        advice = _NEEDS_VALUE
+    else:
+        return
+    error.args = (f"{advice.format(path=path)}\n\n{error}",)
+
+
+def _path_of_layer(places: Sequence[Place], owners: Sequence[object]) -> str:
+    """The path of the layer that raised: the last one that is the `self` of a frame."""
     path = places[0].path
     for owner in filter(callable, owners):
-        found = [x.path for x in places if x.node is owner]
+        candidates = [place.path for place in places if place.node is owner]
         # A layer may stand in several places. It was called by the one before.
-        path = next(
-            (x for x in found if x.startswith(path)), found[0] if found else path
-        )
-    error.add_note(RAISED_IN + path)
-    # Not `isinstance`, which may run the code of an object that is only half built.
-    base = pz_variables.AbstractVariableSlot
-    for slot in (x for x in owners if issubclass(type(x), base)):
-        slots = (x for x in places if type(x.node) is type(slot) and x.node == slot)
-        path = next((x.path for x in slots), path)
-    is_unbound = isinstance(error, pz_variables.UnboundVariableError)
-    if is_unbound or isinstance(error, TRACER_ERRORS):
-        advice = (_UNBOUND if is_unbound else _NEEDS_VALUE).format(path=path)
-        error.args = (f"{advice}\n\n{error}",)
+        inside = [candidate for candidate in candidates if candidate.startswith(path)]
+        if candidates:
+            path = (inside or candidates)[0]
+    return path
+
+
+def _path_of_slot(
+    places: Sequence[Place], owners: Sequence[object], *, default: str
+) -> str:
+    """The path of the last unbound slot that is the `self` of a frame."""
+    path = default
+    for owner in owners:
+        # Not `isinstance`, which may run the code of an object that is only half built.
+        if issubclass(type(owner), pz_variables.AbstractVariableSlot):
+            for place in places:
+                if type(place.node) is type(owner) and place.node == owner:
+                    path = place.path
+                    break
+    return path
 
 
 def _name_inputs(error: Exception, names: list[str]) -> None:
     def name(match: re.Match[str]) -> str:
-        return names[int(match[1])] if int(match[1]) < len(names) else match[0]
+        position = int(match[1])
+        return names[position] if position < len(names) else match[0]
 
     error.args = (re.sub(r"\binputs\[(\d+)\]", name, str(error)),)
 
 
-def check_hidden_effects(found: Sequence[tuple[str, EffectImpl]]) -> None:
-    if found:
+def check_hidden_effects(hidden: Sequence[tuple[str, EffectImpl]]) -> None:
+    """Refuses effects that the body reaches only by a global or a closure."""
+    if hidden:
         fix = "Make the layer that has the effect the body or an argument of Jitted."
-        raise effects.boundary_error(found, fix)
+        raise effects.boundary_error(hidden, fix)
 
 
 def hidden_write(var: Variable, origin: str, path: str) -> HiddenWriteError:
@@ -101,6 +127,8 @@ def note_lost_state(error: BaseException, variables: Iterable[Variable]) -> None
         if isinstance(array, jax.Array) and array.is_deleted()
     ]
     if lost:
-        names = ", ".join(list(dict.fromkeys(lost))[:3]) + ", ..." * (len(lost) > 3)
+        names = ", ".join(list(dict.fromkeys(lost))[:3])
+        if len(lost) > 3:
+            names += ", ..."
         advice = _STATE_IS_GONE.format(names=names)
         error.args = (f"{advice}\n\n{error}".rstrip(),)

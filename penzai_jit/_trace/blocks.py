@@ -40,7 +40,7 @@ _serials = itertools.count()
 
 
 def call_region(layer: object, args: Args, kwargs: Kwargs) -> object:
-    """Is called in place of `layer(*args, **kwargs)`."""
+    """Runs a region of the body being traced, in place of `layer(*args, **kwargs)`."""
     outer = scope.active.value
     assert outer is not None
     step = outer.path_of(layer)
@@ -54,10 +54,11 @@ def call_region(layer: object, args: Args, kwargs: Kwargs) -> object:
 def _capture(
     outer: Scope, step: str, layer: object, args: Args, kwargs: Kwargs
 ) -> Call | None:
-    """None if the layer is to run as an ordinary part of its parent."""
-    option, path = GLUE if step in outer.glue else NESTED, outer.path + step
+    """A region's call, or None if it is to run as an ordinary part of its parent."""
+    option = GLUE if step in outer.glue else NESTED
+    path = outer.path + step
     try:
-        likely = patterns.recent.get((Mode.REGION, type(layer)))
+        pattern = patterns.recent.get((Mode.REGION, type(layer)))
         call = capture(
             layer,
             option,
@@ -65,10 +66,11 @@ def _capture(
             kwargs,
             path=path,
             mode=Mode.REGION,
-            body_pattern=likely,
+            body_pattern=pattern,
         )
     except (EffectBoundaryError, NotATreeError) as error:
-        _log_side_effect(outer, step, type(layer), str(error).partition("\n")[0], 0)
+        first_line, _, _ = str(error).partition("\n")
+        _log_side_effect(outer, step, kind=type(layer), reason=first_line, seconds=0)
         return None
     outer.note(call.body)
     if option is GLUE:
@@ -87,15 +89,12 @@ def _needs_batch(call: Call) -> bool:
 
 
 def _call_block(outer: Scope, step: str, call: Call) -> object:
+    """Adds a region to its parent's trace, by a trace of its own if it can have one."""
     trace = None if _needs_batch(call) else _find_or_trace(outer, step, call)
     if trace is None:
         return _run_inline(outer, step, call)
-    if not trace.is_glue and (reordered := axis_order.in_result_order(call, trace)):
-        own = call.arrays[: len(call.arrays) - len(call.flat.arrays)]
-        usual = Call(call.body, own, reordered, call.kwargs, mode=Mode.REGION)
-        other = _find_or_trace(outer, step, usual)
-        if other and other.results.has_layout_of(trace.results):
-            call, trace = usual, other
+    if not trace.is_glue:
+        call, trace = _with_usual_axis_order(outer, step, call, trace)
     trace.report_use(call)
     with NO_CONTEXT if trace.is_glue else region_scope(step):
         result = trace.results.deliver(call, trace.stage(call))
@@ -104,22 +103,42 @@ def _call_block(outer: Scope, step: str, call: Call) -> object:
     return result
 
 
+def _with_usual_axis_order(
+    outer: Scope, step: str, call: Call, trace: Trace
+) -> tuple[Call, Trace]:
+    """An equal call and its trace, with the axes in the order that blocks return."""
+    args = axis_order.in_result_order(call, trace)
+    if not args:
+        return call, trace
+    body_arrays = call.arrays[: len(call.arrays) - len(call.flat.arrays)]
+    usual_call = Call(call.body, body_arrays, args, call.kwargs, mode=Mode.REGION)
+    usual_trace = _find_or_trace(outer, step, usual_call)
+    if usual_trace and usual_trace.results.has_layout_of(trace.results):
+        return usual_call, usual_trace
+    return call, trace
+
+
 def _find_or_trace(outer: Scope, step: str, call: Call) -> Trace | None:
     """The region's own trace, or None if tracing it alone is not known to be safe."""
-    path, start = outer.path + step, time.perf_counter()
+    path = outer.path + step
+    start = time.perf_counter()
     if call.body.regions is GLUE:  # The log counts it as part of its parent's trace.
-        if (trace := cache.find_glue(call)) is None:
-            trace = Trace(Attempt(call, outer.inner(step, call.body.tree, ())))
+        trace = cache.find_glue(call)
+        if trace is None:
+            inner = outer.inner(step, call.body.tree, sites=())
+            trace = Trace(Attempt(call, inner))
             cache.add_glue(call, trace)
         return trace
     if trace := cache.find(call) or cache.search(call):
         cache.counts["hits"] += 1
         return trace
-    is_tried = cache.is_known_pure(call)
+    is_known_pure = cache.is_known_pure(call)
     call.snapshot(NO_CODE)
-    if call.runs_user_code() and not is_tried:
+    if call.runs_user_code() and not is_known_pure:
         return None
-    cause = history.cause_of(call, path) if events.logs and not is_tried else None
+    cause = None
+    if events.logs and not is_known_pure:
+        cause = history.cause_of(call, path)
     call.snapshot(NO_CODE)
     layer = call.body.tree
     attempt = Attempt(call, outer.inner(step, layer, regions.glue_in(layer)))
@@ -128,30 +147,41 @@ def _find_or_trace(outer: Scope, step: str, call: Call) -> Trace | None:
     trace = Trace(attempt)
     attempt.warn_of_leaks()
     cache.add(call, trace)
-    if not (is_tried or trace.error):  # Or else its first run has been logged.
-        trace.record = history.log_trace(call, path, cause, start, outer.is_tool)
+    if not (is_known_pure or trace.error):  # Or else its first run has been logged.
+        trace.record = history.log_trace(
+            call, path, cause, start=start, is_tool=outer.is_tool
+        )
     return trace
 
 
 def _run_inline(outer: Scope, step: str, call: Call) -> object:
     """Runs a block in its parent's trace, and notes whether it had side effects."""
-    layer, path, start = call.body.tree, outer.path + step, time.perf_counter()
+    layer = call.body.tree
+    path = outer.path + step
+    start = time.perf_counter()
     cause = history.cause_of(call, path) if events.logs else None
     call.snapshot(NO_CODE)
-    observer, watch = Observer(call, path), patches.Watch(call.objects())
-    # Its parent protects the hidden variables, as they outlive this block.
-    parent = observers()[-1].settle if observers() else lambda: None
+    observer = Observer(call, path)
+    watch = patches.Watch(call.objects())
+    parent = observers()[-1] if observers() else None
+
+    def settle(_: object) -> None:
+        # Its parent protects the hidden variables, as they outlive this block.
+        if parent is not None:
+            parent.settle()
+
     run = functools.partial(scope.plain(layer), *call.args, **call.kwargs)
+    observed = functools.partial(observer.run, run, settle)
     inner = outer.inner(step, layer, regions.glue_in(layer), is_inline=True)
     name = f"block{next(_serials)}"
     outer.inlined[name] = InlinedBlock(step, ())
     try:
         with jax.named_scope(name):
-            result = inner.run(layer, lambda: observer.run(run, lambda _: parent()))
+            result = inner.run(layer, observed)
     except Exception as error:
-        if not inner.is_guess:
+        if not inner.is_path_uncertain:
             places = paths.places_in_call(path, layer, call.args, call.kwargs)
-            blame.annotate(error, places, ())
+            blame.annotate(error, places, inputs=())
         raise
     observer.conclude(None)
     outputs = RegionFlattener()
@@ -162,9 +192,18 @@ def _run_inline(outer: Scope, step: str, call: Call) -> object:
     else:
         reason = _side_effect(call, observer, outputs)
     if reason:
-        _log_side_effect(outer, step, call.body.key, f"it {reason}", start)
+        _log_side_effect(
+            outer,
+            step,
+            kind=call.body.key,
+            reason=f"it {reason}",
+            seconds=time.perf_counter() - start,
+        )
     else:
-        cache.add_pure(call, history.log_trace(call, path, cause, start, outer.is_tool))
+        record = history.log_trace(
+            call, path, cause, start=start, is_tool=outer.is_tool
+        )
+        cache.add_pure(call, record)
     return result
 
 
@@ -173,26 +212,28 @@ def _side_effect(
 ) -> str | None:
     """Why the caller of an equal block would notice if that were traced alone."""
     origins = [mutation.origin for mutation, _ in observer.leaks()]
-    origins += [x for _, x in observer.memos_with(lambda x: holds_tracer([x]))]
-    for origin in origins:
-        return f"stores a traced array in {observer.describe(origin)}"
-    for mutation in observer.side_effects():
-        return f"changes {observer.describe(mutation.origin)}"
+    leaky_memos = observer.memos_with(lambda result: holds_tracer([result]))
+    origins += [origin for _, origin in leaky_memos]
+    if origins:
+        return f"stores a traced array in {observer.describe(origins[0])}"
+    if mutations := observer.side_effects():
+        return f"changes {observer.describe(mutations[0].origin)}"
     if change := observer.moved_rule():
         return f"changes what a derivative rule reads ({change})"
     if holds_tracer(outputs.statics) or jax.Ref in map(type, outputs.arrays):
         return "returns an array in something that is not a pytree"
     if call.flat.statics and call.last_snapshot.has_opaque_state:
         return "is given an object whose state is hidden"
-    if (sharing := call.sharing()) and sharing.with_statics:
+    sharing = call.sharing()
+    if sharing and sharing.with_statics:
         return "is given an object that it can also reach by a global or closure"
     return observer.why_not_repeatable()
 
 
 def _log_side_effect(
-    outer: Scope, step: str, kind: object, reason: str, start: float
+    outer: Scope, step: str, *, kind: object, reason: str, seconds: float
 ) -> None:
+    """Logs why a block is traced with its parent, once for each `kind` of block."""
     if kind not in outer.logged and step not in outer.glue:
         outer.logged.add(kind)
-        seconds = start and time.perf_counter() - start
         events.record("fuse", outer.path + step, reason, seconds)

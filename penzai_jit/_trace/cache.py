@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections.abc import Hashable, Iterator
 
-from .._base import kept as outputs
+from .._base import kept
 from .._base.caches import BoundedCache
 from .._base.exports import pickled, public
 from .._base.tracebacks import warned
@@ -47,11 +47,17 @@ class CacheInfo:
     reuse_bytes: int = 0
 
 
-traces = BoundedCache[Signature, Trace](512)
-_glue = BoundedCache[Signature, Trace](256)
+_Traces = BoundedCache[Signature, Trace]
+
+traces = _Traces(512)
+"""The traces of wrappers and regions."""
+_glue = _Traces(256)
 """The traces of basic layers, which are many and must not push out the others."""
 _pure = BoundedCache[Signature, tuple[Record | None]](512)
-"""The signatures of blocks that ran in their parents' traces and had no side effect."""
+"""The signatures of blocks that ran in their parents' traces and had no side effect.
+
+Each keeps its record alive. That is in a tuple, because a None would read as a miss.
+"""
 _codes = BoundedCache[Hashable, tuple[weakref.ref[TracedCode], ...]](512)
 """The code that calls with one outline have run, the latest first."""
 
@@ -59,22 +65,25 @@ _MAX_UNANCHORED_BYTES = 1024
 _WRONG_GUESS = "its last trace had guessed what a foreign layer returns or writes"
 
 
-def _lookup(call: Call, kept: BoundedCache[Signature, Trace] = traces) -> Trace | None:
-    found = None
+def _lookup(call: Call, cache: _Traces = traces) -> Trace | None:
+    """The valid trace for a call's current snapshot, if there is one."""
+    trace = None
     if not call.runs_user_code():  # Stock blocks share a trace whatever their labels.
-        found = kept.get(call.signature(with_labels=False))
-    if found is None:
-        found = kept.get(call.signature(with_labels=True))
-    if found and found.rules and (change := found.rules.change()):
-        if found.record:
-            found.record.why_not_kept = f"a derivative rule of its trace reads {change}"
+        trace = cache.get(call.signature(with_labels=False))
+    if trace is None:
+        trace = cache.get(call.signature(with_labels=True))
+    if trace is None or not trace.rules:
+        return trace
+    if change := trace.rules.change():
+        if trace.record:
+            trace.record.why_not_kept = f"a derivative rule of its trace reads {change}"
         return None
-    return found
+    return trace
 
 
 def signature_of(trace: Trace) -> Signature | None:
-    """None if it is not in the cache."""
-    return next((key for key, kept in traces.items() if kept is trace), None)
+    """The key of a trace, or None if it is not in the cache."""
+    return next((key for key, cached in traces.items() if cached is trace), None)
 
 
 def _outline(call: Call) -> Hashable:
@@ -83,10 +92,13 @@ def _outline(call: Call) -> Hashable:
 
 
 def _known_codes(call: Call) -> list[TracedCode]:
-    return [traced for ref in _codes.get(_outline(call)) or () if (traced := ref())]
+    """The code that calls with this one's outline have run, the latest first."""
+    codes = [weak_code() for weak_code in _codes.get(_outline(call)) or ()]
+    return [traced for traced in codes if traced]
 
 
 def _each_snapshot(call: Call) -> Iterator[TracedCode]:
+    """Gives the call the snapshot for each code that it might run, one at a time."""
     for traced in dict.fromkeys([*_known_codes(call), NO_CODE]):
         call.snapshot(traced)
         yield traced
@@ -104,9 +116,9 @@ def find(call: Call) -> Trace | None:
 def search(call: Call) -> Trace | None:
     """As `find`, but tries all the code that such calls are known to run."""
     for traced in _each_snapshot(call):
-        if found := _lookup(call):
+        if trace := _lookup(call):
             call.body.traced = traced
-            return found
+            return trace
     return None
 
 
@@ -127,6 +139,7 @@ def add_for_any_labels(call: Call, trace: Trace) -> None:
 
 
 def is_known_pure(call: Call) -> bool:
+    """Whether an equal block has run in its parent's trace without a side effect."""
     return any(
         _pure.get(call.signature(with_labels=True)) for _ in _each_snapshot(call)
     )
@@ -143,20 +156,24 @@ def gate(call: Call) -> contextlib.AbstractContextManager[object]:
 
 
 def add(call: Call, trace: Trace) -> None:
+    """Keeps a trace, if it can serve another call."""
     if trace.is_reusable:
         with_labels = call.runs_user_code() or bool(trace.results.labels)
-        traces.put(call.signature(with_labels), trace)
+        traces.put(call.signature(with_labels=with_labels), trace)
         _note_code(call)
         _anchor(call, trace, traces)
 
 
 def add_pure(call: Call, record: Record | None) -> None:
+    """Notes that a block has run in its parent's trace without a side effect."""
     _pure.put(call.signature(with_labels=True), (record,))
     _note_code(call)
 
 
 def _note_code(call: Call) -> None:
-    traced = call.body.traced = call.body_snapshot.traced
+    """Remembers the code that a call has run, for the lookups of similar calls."""
+    traced = call.body_snapshot.traced
+    call.body.traced = traced
     if traced is not NO_CODE:
         known = dict.fromkeys([traced, *_known_codes(call)])
         _codes.put(_outline(call), tuple(map(weakref.ref, known)))
@@ -174,31 +191,37 @@ def add_glue(call: Call, trace: Trace) -> None:
 
 def forget_guesses() -> None:
     """Drops the traces whose guess about a foreign layer may be wrong."""
-    for kept in traces, _glue:
-        for key, trace in kept.items():
+    for cache in traces, _glue:
+        for key, trace in cache.items():
             if any(call.has_guess for call in trace.graph.traits.host_calls):
                 if trace.record:
                     trace.record.why_not_kept = _WRONG_GUESS
-                kept.remove(key)
+                cache.remove(key)
 
 
-def _anchor(call: Call, trace: Trace, kept: BoundedCache[Signature, Trace]) -> None:
+def _anchor(call: Call, trace: Trace, cache: _Traces) -> None:
     """Drops a trace when an object that it is keyed by dies, as no call can match it.
 
     A large NumPy array counts too. An equal one could match, but the trace holds a copy
     of it, which must not outlive the model.
     """
-    weak_trace, is_exiting = weakref.ref(trace), sys.is_finalizing
+    weak_trace = weakref.ref(trace)
+    is_exiting = sys.is_finalizing
 
     def forget(_: object) -> None:
         # As Python exits it empties the modules that hashing a signature needs.
-        for key, value in () if is_exiting() else kept.items():
-            if value is weak_trace():
-                kept.remove(key)
+        if is_exiting():
+            return
+        for key, cached in cache.items():
+            if cached is weak_trace():
+                cache.remove(key)
 
     for snapshot in call.snapshots():
-        sizes = [(x, getattr(x, "nbytes", 0)) for x, _ in snapshot.buffers]
-        large = [x for x, size in sizes if size > _MAX_UNANCHORED_BYTES]
+        large = [
+            buffer
+            for buffer, _ in snapshot.buffers
+            if getattr(buffer, "nbytes", 0) > _MAX_UNANCHORED_BYTES
+        ]
         for item in snapshot.by_identity + large:
             with contextlib.suppress(TypeError):
                 trace.keep_alive.append(weakref.ref(item, forget))
@@ -217,9 +240,14 @@ def cache_info() -> CacheInfo:
         >>> pj.cache_info()
         CacheInfo(hits=0, misses=1, maxsize=512, currsize=1, programs=1, reuse_bytes=0)
     """
-    hits, misses = counts["hits"], counts["misses"]
-    sizes = traces.maxsize, len(traces), programs.count(), outputs.shared.size
-    return CacheInfo(hits, misses, *sizes)
+    return CacheInfo(
+        hits=counts["hits"],
+        misses=counts["misses"],
+        maxsize=traces.maxsize,
+        currsize=len(traces),
+        programs=programs.count(),
+        reuse_bytes=kept.shared.size,
+    )
 
 
 @public
@@ -229,6 +257,14 @@ def clear_cache() -> None:
     Examples:
         >>> pj.clear_cache()
     """
-    own = traces, _glue, _pure, _codes, stock_snapshots, patterns.recent, outputs.shared
-    for cache in (*own, programs, history.families, warned, counts):
-        cache.clear()
+    traces.clear()
+    _glue.clear()
+    _pure.clear()
+    _codes.clear()
+    stock_snapshots.clear()
+    patterns.recent.clear()
+    kept.shared.clear()
+    programs.clear()
+    history.families.clear()
+    warned.clear()
+    counts.clear()

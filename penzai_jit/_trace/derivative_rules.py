@@ -28,7 +28,9 @@ class RuleInputs:
         self, rules: Sequence[types.FunctionType], packages: frozenset[str]
     ) -> None:
         self.traced = TracedCode(reachable_code(rules, packages), packages).interned()
-        self._rules, self._has_misled = rules, False
+        self._rules = rules
+        # Whether JAX may have cached a derivative that was made for other inputs.
+        self._has_misled = False
         self._snapshot = Snapshot(rules, (), {}, self.traced)
 
     def change(self) -> str | None:

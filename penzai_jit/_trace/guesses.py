@@ -10,11 +10,12 @@ that code runs twice.
 import collections
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import numpy as np
 
+from .._base.aliases import Args, Kwargs
 from .._base.context import is_transformed
 from .._base.internals import transformations
 from .._base.threads import PerThread
@@ -28,8 +29,18 @@ T = TypeVar("T")
 _STEP_BY_STEP = frozenset({"BatchTrace", "JVPTrace", "LinearizeTrace"})
 # What code raises about a wrong shape. A signal handler raises none of these.
 _SHAPE_ERRORS = (AssertionError, AttributeError, LookupError, TypeError, ValueError)
-_MAX_CORRECTIONS, _MAX_TRIES = 8, 100  # For one guess, and for all.
+_MAX_CORRECTIONS = 8  # For one guess.
+_MAX_TRIES = 100  # For all the guesses of a call.
 _SAMPLE_SIZE = 1021
+
+_EagerCall = tuple[Callable[..., object], Args, Kwargs]
+"""A body with its arguments."""
+
+
+class _Guess(Protocol):
+    """What a foreign layer expects its code to return and to write."""
+
+    is_confirmed: bool  # Whether a real call has agreed with it.
 
 
 class WrongGuessError(TypeError, ValueError):
@@ -39,20 +50,33 @@ class WrongGuessError(TypeError, ValueError):
 
 
 class _JournalEntry(NamedTuple):
+    """One run of foreign code, with its result."""
+
     key: Hashable
     samples: list[np.ndarray]  # Of the inputs, which tell threads' calls apart.
     result: Any
 
 
 class _Journal:
+    """The runs of foreign code in all the tries of one call.
+
+    Attributes:
+        entries: The runs of this try.
+        replays: The runs of earlier tries that this one has not reached yet.
+        guesses: The unconfirmed guesses that tracing has used.
+        corrections: How often each guess has been corrected.
+    """
+
     def __init__(self) -> None:
         self.entries: list[_JournalEntry] = []
         self.replays: list[_JournalEntry] = []
-        self.guesses: list[Any] = []  # The unconfirmed ones that tracing has used.
+        self.guesses: list[_Guess] = []
         self.corrections = collections.Counter[object]()
 
     def rewind(self) -> None:
-        self.entries, self.replays = [], self.entries + self.replays
+        """Starts another try."""
+        self.replays = self.entries + self.replays
+        self.entries = []
         self.guesses = []
 
     def take(self, key: Hashable, samples: list[np.ndarray]) -> _JournalEntry | None:
@@ -76,26 +100,30 @@ def can_be_corrected() -> bool:
     return bool(_current.value) and scope.transformations_inside() <= _STEP_BY_STEP
 
 
-def note_guess(guess: Any) -> None:
-    if (journal := _current.value) and not guess.is_confirmed:
+def note_guess(guess: _Guess) -> None:
+    """Notes that tracing depends on a guess, which may be why it fails."""
+    journal = _current.value
+    if journal and not guess.is_confirmed:
         journal.guesses.append(guess)
 
 
 def before_running(trace: Trace | None = None) -> None:
     """Ends the tracing of a wrapper, or starts the eager call of a foreign layer."""
-    journal, calls = _current.value, trace.graph.traits.host_calls if trace else []
+    journal = _current.value
+    host_calls = trace.graph.traits.host_calls if trace else []
     if scope.active.value is not None:
         return
     if journal:
-        journal.guesses = journal.guesses if trace is None else []
-        if trace is None or any(call.has_guess for call in calls):
+        if trace is not None:
+            journal.guesses = []
+        if trace is None or any(call.has_guess for call in host_calls):
             _recording.add(journal)
-    elif calls:  # An outer `jit` may outlive the layers.
-        for call in calls:
+    else:  # An outer `jit` may outlive the layers.
+        for call in host_calls:
             call.hold_code()
 
 
-def correcting(function: Callable[[], T], call: Sequence[Any] | None = None) -> T:
+def correcting(function: Callable[[], T], call: _EagerCall | None = None) -> T:
     """Calls `function` until its guesses are right, if it has real values.
 
     A wrong guess may also make a trace fail. Then `call`, which is a body with its
@@ -110,25 +138,23 @@ def correcting(function: Callable[[], T], call: Sequence[Any] | None = None) -> 
                 try:
                     return function()
                 except _SHAPE_ERRORS as error:
-                    found = _correction(journal, error, call)
+                    guess = _correction(journal, error, call)
                     counts = journal.corrections
-                    is_stuck = counts[found] > _MAX_CORRECTIONS
-                    if found is None or is_stuck or counts.total() > _MAX_TRIES:
+                    is_stuck = counts[guess] > _MAX_CORRECTIONS
+                    if guess is None or is_stuck or counts.total() > _MAX_TRIES:
                         raise
-                counts[found] += 1
+                counts[guess] += 1
                 journal.rewind()
     finally:
         _recording.discard(journal)
 
 
-def _correction(
-    journal: _Journal, error: Exception, call: Sequence[Any] | None
-) -> object:
+def _correction(journal: _Journal, error: Exception, call: _EagerCall | None) -> object:
     """The guess that caused an error and has been corrected, if there is one."""
     if journal.guesses and call and not isinstance(error, WrongGuessError):
         guesses = journal.guesses
-        copy = Place(call, split=split_with_values).rebuild(lambda _, x: x, fresh=True)
-        body, args, kwargs = copy
+        root = Place(call, split=split_with_values)
+        body, args, kwargs = root.rebuild(lambda _, node: node, fresh=True)
         try:
             with jax.disable_jit():
                 body(*args, **kwargs)
@@ -143,9 +169,10 @@ def _correction(
     return error.guess if journal in _recording else None
 
 
-def once(key: Hashable, arrays: Sequence[Any], run: Callable[[], T]) -> T:
+def once(key: Hashable, arrays: Sequence[object], run: Callable[[], T]) -> T:
     """What `run` gives, or what it gave for these arrays in an earlier try."""
-    journals, entry = _recording.copy(), None
+    journals = _recording.copy()
+    entry = None
     samples = [_sample(x) for x in arrays] if journals else []
     for journal in journals:
         entry = entry or journal.take(key, samples)
@@ -158,7 +185,8 @@ def once(key: Hashable, arrays: Sequence[Any], run: Callable[[], T]) -> T:
 
 
 def _sample(x: Any) -> np.ndarray:
-    step = math.prod(x.shape) // _SAMPLE_SIZE | 1
+    """Evenly spaced entries of an array of any library."""
+    step = (math.prod(x.shape) // _SAMPLE_SIZE) | 1
     return np.array(x.reshape(-1)[::step].tolist())
 
 
@@ -167,4 +195,4 @@ def are_close(a: np.ndarray, b: np.ndarray, tolerance: float = 0.01) -> bool:
     if a.shape != b.shape or a.dtype.kind in "biu":
         return np.array_equal(a, b)
     scale = np.abs(a[np.isfinite(a)]).max(initial=0)
-    return np.allclose(a, b, 0, tolerance * scale, equal_nan=True)
+    return np.allclose(a, b, rtol=0, atol=tolerance * scale, equal_nan=True)

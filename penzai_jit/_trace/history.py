@@ -4,9 +4,10 @@ import collections
 import dataclasses
 import functools
 import inspect
+import math
 import time
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from .._base import events
@@ -16,6 +17,7 @@ from .._signature import diff
 from .._signature.call import Call, Signature
 
 _MAX_PER_FAMILY = 8
+_MAX_SHOWN_REASONS = 3
 _EVICTED = (
     "its earlier trace was evicted, or closed over an outer transformation's tracers"
 )
@@ -47,8 +49,10 @@ class Cause(NamedTuple):
 
     def __str__(self) -> str:
         reasons = self.reasons()
-        more = f"; and {len(reasons) - 3} more" if len(reasons) > 3 else ""
-        return "; ".join(reasons[:3]) + more
+        text = "; ".join(reasons[:_MAX_SHOWN_REASONS])
+        if len(reasons) > _MAX_SHOWN_REASONS:
+            text += f"; and {len(reasons) - _MAX_SHOWN_REASONS} more"
+        return text
 
 
 @dataclasses.dataclass
@@ -58,12 +62,12 @@ class Record:
     signature: Signature
     arrays: list[int]  # The ids of its arrays, which tell equal blocks apart.
     streak: Streak
-    why_not_kept: str | None
-    unkept_in_a_row: int
+    why_not_kept: str | None = None
+    unkept_in_a_row: int = 0  # How many of its family's latest traces were not kept.
 
 
 families = BoundedCache[Hashable, tuple[Callable[[], Record | None], ...]](64)
-"""The last few records for each class or function."""
+"""The last few records for each class or function, each behind a getter."""
 
 
 def _family(body: Any) -> Hashable:
@@ -83,36 +87,51 @@ def _family(body: Any) -> Hashable:
 def cause_of(call: Call, path: str, candidates: int = _MAX_PER_FAMILY) -> Cause:
     """Compares a call with the last few that were traced for such a body."""
     call.context.note_settings()
-    known = families.get(_family(call.body.tree)) or ()
-    best: tuple[int, list[diff.Change], Record] | None = None
-    for old in filter(None, [get() for get in reversed(known[-candidates:])]):
-        call.snapshot(old.signature.traced)
+    getters = families.get(_family(call.body.tree)) or ()
+    records = [get() for get in reversed(getters[-candidates:])]
+    nearest: Record | None = None
+    nearest_changes: list[diff.Change] = []
+    least_distance = math.inf
+    for record in filter(None, records):
+        call.snapshot(record.signature.traced)
         signature = call.signature(with_labels=call.runs_user_code())
-        arrays = old.arrays, list(map(id, call.arrays))
-        changes = diff.changes(old.signature, signature, path, arrays)
+        array_ids = (record.arrays, list(map(id, call.arrays)))
+        changes = diff.changes(record.signature, signature, path, array_ids)
         distance = sum(change.size for change in changes)
-        if best is None or distance < best[0]:
-            best = distance, changes, old
+        if distance < least_distance:
+            nearest = record
+            nearest_changes = changes
+            least_distance = distance
         if distance <= 1:
             break
-    if best is None:
+    if nearest is None:
         return Cause()
-    _, changes, old = best
-    streak = old.streak
+    return Cause(
+        changes=tuple(nearest_changes),
+        is_first=False,
+        streak=_next_streak(nearest.streak, nearest_changes),
+        why_not_kept=nearest.why_not_kept,
+    )
+
+
+def _next_streak(streak: Streak, changes: Sequence[diff.Change]) -> Streak:
+    """Extends or restarts a streak. Only new lengths and new statics make one."""
     topics = {change.about for change in changes}
-    is_length = topics == {"length"} and not bucketing.value
-    if is_length or (changes and topics <= {"static", "float"}):
-        first = changes[0].path + changes[0].text.partition(":")[0] * is_length
-        streak = Streak(first, streak.length + 1 if streak.path == first else 1)
+    if topics == {"length"} and not bucketing.value:
+        axis, _, _ = changes[0].text.partition(":")
+        path = changes[0].path + axis
+    elif changes and topics <= {"static", "float"}:
+        path = changes[0].path
     else:
-        streak = Streak()
-    return Cause(tuple(changes), False, streak, old.why_not_kept)
+        return Streak()
+    return Streak(path, streak.length + 1 if streak.path == path else 1)
 
 
 def log_trace(
     call: Call,
     path: str,
     cause: Cause | None,
+    *,
     start: float,
     is_tool: bool,
     why_not_kept: str | None = None,
@@ -125,19 +144,23 @@ def log_trace(
         return None
     call.context.note_settings()
     family = _family(call.body.tree)
-    known = families.get(family) or ()
-    last = known[-1]() if known else None
+    getters = families.get(family) or ()
     record = Record(
-        call.signature(with_labels=call.runs_user_code()),
-        list(map(id, call.arrays)),
-        cause.streak,
-        why_not_kept and f"its last trace was not kept, as it {why_not_kept}",
-        (last.unkept_in_a_row + 1 if last else 1) if why_not_kept else 0,
+        signature=call.signature(with_labels=call.runs_user_code()),
+        arrays=list(map(id, call.arrays)),
+        streak=cause.streak,
     )
-    get: Callable[[], Record | None] = lambda: record  # noqa: E731
+    if why_not_kept:
+        last = getters[-1]() if getters else None
+        record.why_not_kept = f"its last trace was not kept, as it {why_not_kept}"
+        record.unkept_in_a_row = last.unkept_in_a_row + 1 if last else 1
+    families.put(family, (*getters, _getter_of(record))[-_MAX_PER_FAMILY:])
+    return record
+
+
+def _getter_of(record: Record) -> Callable[[], Record | None]:
     # With callbacks a signature holds lists and dicts themselves, and so perhaps
     # weights. Such a record must not outlive its trace.
-    if record.signature.traced.sinks is not None and not why_not_kept:
-        get = weakref.ref(record)
-    families.put(family, (*known, get)[-_MAX_PER_FAMILY:])
-    return record
+    if record.signature.traced.sinks is not None and not record.why_not_kept:
+        return weakref.ref(record)
+    return lambda: record

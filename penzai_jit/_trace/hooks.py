@@ -34,13 +34,14 @@ _monitoring: Any = getattr(sys, "monitoring", None)
 
 
 class Listener(abc.ABC):
-    """Is told what runs on its thread during `record`."""
+    """The base class of objects that are told what their thread runs in `record`."""
 
     def __init__(self) -> None:
-        self.heard: dict[tuple[int, int], object] = {}  # The values keep the ids taken.
+        # By the ids of each code and its globals. The values keep those ids in use.
+        self.heard: dict[tuple[int, int], object] = {}
 
     @abc.abstractmethod
-    def hear(self, body: types.CodeType, namespace: dict[str, Any]) -> None:
+    def hear(self, body: types.CodeType, namespace: dict[str, object]) -> None:
         """Is called before some code first runs."""
 
     @abc.abstractmethod
@@ -49,7 +50,7 @@ class Listener(abc.ABC):
 
     @abc.abstractmethod
     def settle(self) -> None:
-        """Follows those two, for the innermost listener alone. It may raise."""
+        """Follows `hear` and `miss`, for the innermost listener alone. It may raise."""
 
     @abc.abstractmethod
     def note_rule(self, rule: object) -> None:
@@ -64,7 +65,7 @@ class Listener(abc.ABC):
         """Is called when a generator is seeded by the operating system."""
 
     @abc.abstractmethod
-    def follows(self, namespace: dict[str, Any]) -> bool:
+    def follows(self, namespace: dict[str, object]) -> bool:
         """Whether code with these globals counts as the body's own."""
 
     @abc.abstractmethod
@@ -77,19 +78,23 @@ class Listener(abc.ABC):
 
 
 class _State(threading.local):
+    """What one thread is recording."""
+
     listeners: tuple[Listener, ...] = ()  # The innermost comes last.
     is_on = False
-    has_answered = False
+    has_answered = False  # Whether the hook has reported `_ping`.
     interruption: types.FrameType | None = None  # The latest in this trace.
 
     def __init__(self) -> None:
         self.suspect_lines: dict[int, outside_reads.Lines] = {}
-        """By the id of their code, which the listeners keep alive."""
+        """The lines to watch, by the id of their code, which listeners keep alive."""
 
 
 _state = _State()
 _ignored: dict[int, object] = {}  # The globals of stock modules, by id.
+_MAX_IGNORED = 4096  # A library may make namespaces as it goes.
 _ping = types.FunctionType((lambda: None).__code__, {})
+"""A function with globals of its own, which is called to see that the hook works."""
 
 
 def listeners() -> tuple[Listener, ...]:
@@ -105,7 +110,9 @@ def _on_operator(frame: types.FrameType, listener: Listener) -> None:
     if not caller or id(caller.f_globals) in _ignored:
         return
     names = updates_in(caller.f_code).get(caller.f_lasti)
-    if names is not None and (operands := internals.operands_in(frame)):
+    if names is None:
+        return
+    if operands := internals.operands_in(frame):
         target, other = operands
         read = [caller.f_locals.get(name) for name in names]
         listener.note_update(target, [other])
@@ -117,10 +124,8 @@ def _on_entropy(frame: types.FrameType, listener: Listener) -> None:
     if frame.f_locals.get("a") is not None:  # `random.Random` was given a seed.
         return
     # NumPy takes entropy and discards it in `RandomState(0)`, and to copy a generator.
-    names, has_arguments = (
-        caller.f_code.co_names,
-        caller.f_code.co_code[caller.f_lasti + 1],
-    )
+    names = caller.f_code.co_names
+    has_arguments = caller.f_code.co_code[caller.f_lasti + 1]  # The call's own count.
     values = [*caller.f_locals.values(), *map(caller.f_globals.get, names)]
     is_legacy = "RandomState" in names or any(
         x is np.random.RandomState for x in values
@@ -142,7 +147,7 @@ def _package_of(frame: types.FrameType) -> str:
 
 
 def _is_reporting(frame: types.FrameType) -> bool:
-    """Whether it runs for a log, a warning or a compile, as a user's handler may."""
+    """Whether a frame, such as a user's handler, runs for a log, warning or compile."""
     return any(
         _package_of(caller) in _REPORTERS or internals.is_jaxs_bookkeeping(caller)
         for caller in _callers(frame)
@@ -168,8 +173,10 @@ def _on_line(frame: types.FrameType) -> None:
     if not (names and _state.is_on) or _is_incidental(frame) or _is_reporting(frame):
         return
     source = outside_reads.source_read(frame, names)
+    if not source:
+        return
     # A library's read counts if the body has asked for it, and not if JAX has.
-    for caller in _callers(frame) if source else ():
+    for caller in _callers(frame):
         if _is_followed(caller):
             place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
             for listener in _state.listeners:
@@ -184,6 +191,7 @@ def _is_followed(frame: types.FrameType) -> bool:
 
 
 def _watch_lines(frame: types.FrameType) -> None:
+    """Asks for events from the lines of a new function that may read outside state."""
     body = frame.f_code
     lines = outside_reads.suspect_lines(frame, is_users=_is_followed(frame))
     if not lines:
@@ -205,36 +213,42 @@ _WATCHED: dict[Any, Callable[[types.FrameType, Listener], None]] = {
     _ENVIRONMENT_TYPE.__getitem__: _on_environment,  # `get` and `in` call it too.
     _ENVIRONMENT_TYPE.__iter__: _on_environment,
 }
-_handlers = {id(function.__code__): on for function, on in _WATCHED.items()}
+_handlers = {id(function.__code__): handler for function, handler in _WATCHED.items()}
 _watched_modules = {id(function.__globals__) for function in _WATCHED}
 
 
 def _notice(frame: types.FrameType) -> None:
-    body, namespace, everyone = frame.f_code, frame.f_globals, _state.listeners
-    key, name = (id(body), id(namespace)), namespace.get("__name__")
+    """Handles the start of a function, from whichever hook has reported it."""
+    body = frame.f_code
+    namespace = frame.f_globals
+    listeners = _state.listeners
+    key = (id(body), id(namespace))
+    module_name = namespace.get("__name__")
     if namespace is _ping.__globals__:
         _state.has_answered = True
     elif id(namespace) in _watched_modules:
         if _state.is_on and id(body) in _handlers and not _is_incidental(frame):
-            for listener in everyone:
+            for listener in listeners:
                 _handlers[id(body)](frame, listener)
-    elif name in _POOLS or name == "threading":
-        if _state.is_on and (name in _POOLS or body.co_qualname == "Thread.start"):
+    elif module_name in _POOLS or module_name == "threading":
+        if _state.is_on and (
+            module_name in _POOLS or body.co_qualname == "Thread.start"
+        ):
             _miss()
-    elif _state.is_on and key in everyone[-1].heard:
-        pass
+    elif _state.is_on and key in listeners[-1].heard:
+        pass  # The outer listeners have then heard of it too.
     elif code.is_stock_namespace(namespace):
-        if len(_ignored) < 4096:  # A library may make namespaces as it goes.
+        if len(_ignored) < _MAX_IGNORED:
             _ignored[id(namespace)] = namespace
     elif _state.is_on and _is_interruption(frame):
         _state.interruption = frame
     elif _state.is_on and not _is_incidental(frame):
-        for listener in everyone:
+        for listener in listeners:
             if key not in listener.heard:
                 listener.heard[key] = body, namespace
                 listener.hear(body, namespace)
         _watch_lines(frame)
-        everyone[-1].settle()
+        listeners[-1].settle()
 
 
 def _miss() -> None:
@@ -243,30 +257,33 @@ def _miss() -> None:
 
 
 def _is_interruption(frame: types.FrameType) -> bool:
-    """Whether it is a finalizer, a signal handler or a callback of the collector.
+    """Whether a frame is a finalizer, a signal handler or the collector's callback.
 
     Python runs those at any moment. Taken for a block's code, they would make its trace
     depend on unrelated objects. They are known by what Python passes to them.
     """
-    values = frame.f_locals.values()
-    given = [
-        x for value in values for x in (value if type(value) is tuple else [value])
-    ]
-    return frame.f_code.co_name == "__del__" or any(
-        x is frame.f_back or (type(x) is dict and "uncollectable" in x) for x in given
-    )
+    if frame.f_code.co_name == "__del__":
+        return True
+    for value in frame.f_locals.values():
+        arguments = value if type(value) is tuple else [value]  # It may be `*args`.
+        for argument in arguments:
+            if argument is frame.f_back:  # A signal handler gets the frame it stopped.
+                return True
+            if type(argument) is dict and "uncollectable" in argument:
+                return True
+    return False
 
 
 def _is_incidental(frame: types.FrameType) -> bool:
-    """Whether an interruption has called it, or an import, which runs only once."""
+    """Whether a frame runs for an interruption, or for an import, which runs once."""
     return any(
         caller is _state.interruption or caller.f_code.co_filename == _IMPORTER
         for caller in _callers(frame)
     )
 
 
-def _trace_hook(frame: types.FrameType, event: str, _: object) -> Any:
-    """Python calls it as a function starts, and what it returns for each line."""
+def _trace_hook(frame: types.FrameType, event: str, _: object) -> object:
+    """The hook for `sys.settrace`. What it returns is called for each line."""
     if id(frame.f_globals) in _ignored:
         return None
     if event == "call":
@@ -277,7 +294,7 @@ def _trace_hook(frame: types.FrameType, event: str, _: object) -> Any:
 
 
 def _profile_hook(frame: types.FrameType, event: str, _: object) -> None:
-    """A profiler is told of no lines, but of each call that a line makes."""
+    """The hook for `sys.setprofile`, which is told of no lines, but of their calls."""
     if event == "call" and id(frame.f_globals) not in _ignored:
         _notice(frame)
     if _state.suspect_lines and event in ("call", "c_call"):
@@ -291,6 +308,7 @@ _HOOKS: list[tuple[Callable[[], object], Callable[[Any], None], object]] = [
 
 
 def _monitor(body: types.CodeType, offset: int) -> object:
+    """The callback for `sys.monitoring`, for a function that starts or resumes."""
     frame = sys._getframe(1)
     if id(frame.f_globals) in _ignored:
         return _monitoring.DISABLE
@@ -308,66 +326,92 @@ _tool_lock = threading.RLock()
 
 
 def _tool_number(name: str | None) -> int | None:
+    """The number of the monitoring tool with this name. None asks for a free one."""
     # The other numbers are meant for debuggers, profilers and the like.
     numbers = (4, 3) if _monitoring else ()
     return next((x for x in numbers if _monitoring.get_tool(x) == name), None)
 
 
-def _use_tool(user: object, is_used: bool) -> None:
+def _use_tool(user: object, *, is_used: bool) -> None:
     """Holds a place among the tools of `sys.monitoring` while any thread records."""
     with _tool_lock:
-        (_tool_users.add if is_used else _tool_users.discard)(user)
+        if is_used:
+            _tool_users.add(user)
+        else:
+            _tool_users.discard(user)
         number = _tool_number(__package__)
-        if is_used and not number and (number := _tool_number(None)):
-            _monitoring.use_tool_id(number, __package__)
-        if number:
-            events = _monitoring.events.PY_START, _monitoring.events.PY_RESUME
-            for event in events:
-                callback = _monitor if _tool_users else None
-                _monitoring.register_callback(number, event, callback)
-            _monitoring.set_events(number, sum(events) if _tool_users else 0)
-            on_line = _monitor_line if _tool_users else None
-            _monitoring.register_callback(number, _monitoring.events.LINE, on_line)
-            if not _tool_users:
-                for body in _code_with_line_events:
-                    _monitoring.set_local_events(number, body, 0)
-                _code_with_line_events.clear()
-                _monitoring.free_tool_id(number)
+        if is_used and not number:
+            number = _tool_number(None)
+            if number:
+                _monitoring.use_tool_id(number, __package__)
+        if not number:
+            return
+        if _tool_users:
+            _start_tool(number)
+        else:
+            _free_tool(number)
+
+
+def _start_tool(number: int) -> None:
+    events = _monitoring.events
+    _monitoring.register_callback(number, events.PY_START, _monitor)
+    _monitoring.register_callback(number, events.PY_RESUME, _monitor)
+    _monitoring.set_events(number, events.PY_START | events.PY_RESUME)
+    _monitoring.register_callback(number, events.LINE, _monitor_line)
+
+
+def _free_tool(number: int) -> None:
+    events = _monitoring.events
+    _monitoring.register_callback(number, events.PY_START, None)
+    _monitoring.register_callback(number, events.PY_RESUME, None)
+    _monitoring.set_events(number, events.NO_EVENTS)
+    _monitoring.register_callback(number, events.LINE, None)
+    for body in _code_with_line_events:
+        _monitoring.set_local_events(number, body, events.NO_EVENTS)
+    _code_with_line_events.clear()
+    _monitoring.free_tool_id(number)
 
 
 def _check_hook() -> None:
+    """Tells the listeners if functions are starting without our hook's knowledge."""
     _state.has_answered = False
     _ping()
     if not _state.has_answered:  # A debugger and a profiler have both hooks.
         _miss()
 
 
-def _turn(is_on: bool) -> None:
+def _set_recording(*, is_on: bool) -> None:
+    """Turns this thread's reports on or off, with the hook that Python 3.11 needs."""
     if _state.is_on:
         _check_hook()
     _state.is_on = is_on
-    for get, put, hook in _HOOKS:
-        if get() is hook:
-            put(None)
-    if is_on:
-        free = [(put, hook) for get, put, hook in _HOOKS if get() is None]
-        if free and not _tool_number(__package__):
-            put, hook = free[0]
-            put(hook)
-        _check_hook()
+    for get_hook, set_hook, hook in _HOOKS:
+        if get_hook() is hook:
+            set_hook(None)
+    if not is_on:
+        return
+    if not _tool_number(__package__):
+        for get_hook, set_hook, hook in _HOOKS:
+            if get_hook() is None:
+                set_hook(hook)
+                break
+    _check_hook()
 
 
 class paused:
-    """For our own work, and for users' code that a program will run on every call."""
+    """Stops the reports inside a `with` block.
+
+    It is for our own work, and for users' code that a program will run on every call.
+    """
 
     def __enter__(self) -> None:
         self._was_on = _state.is_on
         if self._was_on:
-            _turn(False)
+            _set_recording(is_on=False)
 
     def __exit__(self, error_type: object, *_: object) -> None:
         if self._was_on:
-            _turn(True)
+            _set_recording(is_on=True)
             if error_type is None:
                 _state.listeners[-1].settle()
 
@@ -376,15 +420,15 @@ def record(listener: Listener, function: Callable[[], T]) -> T:
     """Calls `function`. The listeners of the calls around it hear of its code too."""
 
     def run() -> T:
-        on_exit(_turn, _state.is_on)
+        on_exit(_set_recording, is_on=_state.is_on)
         if not _state.listeners:
             set_until_exit(_state, "suspect_lines", {})
         set_until_exit(_state, "listeners", (*_state.listeners, listener))
         set_until_exit(_state, "interruption", None)
-        on_exit(_use_tool, listener, False)
-        _use_tool(listener, True)
-        on_exit(_turn, False)
-        _turn(True)
+        on_exit(_use_tool, listener, is_used=False)
+        _use_tool(listener, is_used=True)
+        on_exit(_set_recording, is_on=False)
+        _set_recording(is_on=True)
         listener.settle()
         return function()
 

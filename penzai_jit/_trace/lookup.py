@@ -41,7 +41,7 @@ def trace_for(
             if trace := cache.search(call):
                 cache.counts["hits"] += 1
             else:
-                trace = _new_trace(call, path, executor, is_tool)
+                trace = _new_trace(call, path, executor, is_tool=is_tool)
     if trace.traced is not NO_CODE:
         trace.report_use(call)
         for update in trace.updates:
@@ -50,7 +50,10 @@ def trace_for(
 
 
 def _check_update(call: Call, path: str, positions: tuple[int, ...]) -> None:
-    """With a JAX array among the operands, NumPy itself would not update in place."""
+    """Refuses an `x += y` that would have changed the caller's NumPy array.
+
+    With a JAX array among the operands, NumPy itself would not update in place.
+    """
     arrays = [call.arrays[i] for i in positions]
     if all(isinstance(x, np.ndarray) for x in arrays) and arrays[0].ndim:
         where = paths.array_places(call.roots(path))[positions[0]].path
@@ -58,22 +61,25 @@ def _check_update(call: Call, path: str, positions: tuple[int, ...]) -> None:
 
 
 def _new_trace(
-    call: Call, path: str, executor: Executor | None, is_tool: bool
+    call: Call, path: str, executor: Executor | None, *, is_tool: bool
 ) -> Trace:
+    """Traces a call, keeps and logs the trace, and warns if calls will stay slow."""
     outer = scope.active.value
     is_tool = is_tool or bool(outer and outer.is_tool)
-    is_users = outer is None and not is_tool
+    is_users_call = outer is None and not is_tool
     cause = None
-    if events.logs or (is_users and settings.current()["on_retrace"] != "allow"):
+    if events.logs or (is_users_call and settings.current()["on_retrace"] != "allow"):
         cause = history.cause_of(call, path)
-    elif is_users:  # Only the warnings need it, and they compare with the last trace.
+    elif (
+        is_users_call
+    ):  # Only the warnings need it, and they compare with the last trace.
         cause = history.cause_of(call, path, candidates=1)
-    if cause and is_users:
+    if cause and is_users_call:
         slowness.check_retrace(cause, executor)
 
     start = time.perf_counter()
     try:
-        trace = _trace_body(call, path, is_tool)
+        trace = _trace_body(call, path, is_tool=is_tool)
     except BadLeafError as bad:
         raise bad.explain(f"the result of {path}") from None
     except Exception:
@@ -83,24 +89,28 @@ def _new_trace(
         raise
     cache.add(call, trace)
     trace.record = history.log_trace(
-        call, path, cause, start, is_tool, trace.why_not_kept
+        call, path, cause, start=start, is_tool=is_tool, why_not_kept=trace.why_not_kept
     )
-    if cause and is_users:
+    if cause and is_users_call:
         slowness.warn_if_slow(call, path, cause, trace, executor)
     return trace
 
 
-def _trace_body(call: Call, path: str, is_tool: bool) -> Trace:
+def _trace_body(call: Call, path: str, *, is_tool: bool) -> Trace:
+    """Runs the body on copies, and again if it turns out to need some originals."""
     sites = regions.choose(call.body.tree, call.body.regions, glue=True)
-    pinned, targets = set[int](), set[int]()
+    # Both hold positions among the call's objects.
+    pinned: set[int] = set()  # Those that are not copied.
+    targets: set[int] = set()  # Those that a callback writes to.
     while True:
         call.snapshot(NO_CODE)
-        own = Scope(path, sites, blocks.call_region, is_tool)
         if call.body.regions is regions.LABELLED:
-            from .labels import LabellingScope
+            from .layer_paths import LayerPathScope
 
-            own = LabellingScope(path, call, is_tool)
-        attempt = Attempt(call, own, pinned)
+            body_scope: Scope = LayerPathScope(path, call, is_tool=is_tool)
+        else:
+            body_scope = Scope(path, sites, blocks.call_region, is_tool=is_tool)
+        attempt = Attempt(call, body_scope, pinned)
         _check_originals(attempt)
         targets |= attempt.callback_targets()
         wanted = targets | attempt.compared_with_originals()
@@ -123,15 +133,15 @@ def _trace_body(call: Call, path: str, is_tool: bool) -> Trace:
 
 def _check_originals(attempt: Attempt) -> None:
     """Refuses a body that changed a node through a global, which its copy missed."""
-    call, path = attempt.call, attempt.path
-    if changed := {id(x.owner) for x in attempt.observer.side_effects()}:
-        for position, node in enumerate(call.objects()):
-            state = (
-                node if isinstance(node, (list, dict)) else getattr(node, "__dict__", 0)
-            )
-            if id(state) in changed and position not in attempt.pinned:
-                what, why = (
-                    call.describe_object(node, path),
-                    "also changes the original",
-                )
-                raise TypeError(_TWO_WAYS.format(path=path, what=what, why=why))
+    call = attempt.call
+    path = attempt.path
+    changed = {id(mutation.owner) for mutation in attempt.observer.side_effects()}
+    if not changed:
+        return
+    for position, node in enumerate(call.objects()):
+        is_container = isinstance(node, (list, dict))
+        state = node if is_container else getattr(node, "__dict__", None)
+        if id(state) in changed and position not in attempt.pinned:
+            what = call.describe_object(node, path)
+            why = "also changes the original"
+            raise TypeError(_TWO_WAYS.format(path=path, what=what, why=why))

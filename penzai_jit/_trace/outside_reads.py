@@ -33,8 +33,16 @@ FILE = "a file"
 ENTROPY = "the operating system's random numbers"
 
 _PATH_METHODS = (
-    *("open", "read_bytes", "read_text"),
-    *("exists", "glob", "is_dir", "is_file", "iterdir", "rglob", "stat"),
+    "exists",
+    "glob",
+    "is_dir",
+    "is_file",
+    "iterdir",
+    "open",
+    "read_bytes",
+    "read_text",
+    "rglob",
+    "stat",
 )
 _READERS: list[tuple[str, object, Iterable[str]]] = [
     (CLOCK, time, ["asctime", "ctime", "gmtime", "localtime", "strftime"]),
@@ -86,7 +94,7 @@ Lines = dict[int, list[DottedName]]
 """The names that might read the clock or a file, by the number of their line."""
 
 
-def suspect_lines(frame: types.FrameType, is_users: bool) -> Lines:
+def suspect_lines(frame: types.FrameType, *, is_users: bool) -> Lines:
     """The lines to watch in a function that is starting.
 
     A library's code is searched only for `open`, so that its timers do not count.
@@ -116,6 +124,7 @@ def source_read(frame: types.FrameType, names: Iterable[DottedName]) -> str | No
 
 @functools.lru_cache(maxsize=4096)
 def _dotted_names(body: types.CodeType) -> list[DottedName]:
+    """Every variable that some code loads, with the attributes that it takes of it."""
     names: list[DottedName] = []
     is_continued = False  # Whether the last instruction loaded a part of `names[-1]`.
     for step in dis.get_instructions(body):
@@ -124,9 +133,10 @@ def _dotted_names(body: types.CodeType) -> list[DottedName]:
         loaded = _variables_loaded(step)
         names += [DottedName(variable, (), step.positions) for variable in loaded]
         if step.opname in _ATTRIBUTE_LOADS:
-            start = (
-                names.pop() if is_continued else DottedName(None, (), step.positions)
-            )
+            if is_continued:
+                start = names.pop()
+            else:
+                start = DottedName(None, (), step.positions)
             attributes = (*start.attributes, step.argval)
             names.append(DottedName(start.variable, attributes, step.positions))
         is_continued = bool(loaded) or step.opname in _ATTRIBUTE_LOADS
@@ -134,7 +144,7 @@ def _dotted_names(body: types.CodeType) -> list[DottedName]:
 
 
 def _variables_loaded(step: dis.Instruction) -> tuple[str, ...]:
-    """From Python 3.13, one instruction may load two local variables."""
+    """The variables that an instruction loads. From Python 3.13 there may be two."""
     if not any(load in step.opname for load in _VARIABLE_LOADS):
         return ()
     return step.argval if type(step.argval) is tuple else (step.argval,)
@@ -160,6 +170,7 @@ def _values_along(name: DottedName, frame: types.FrameType) -> Iterator[object]:
 
 
 def _source_of(name: DottedName, frame: types.FrameType) -> str | None:
+    """What a name would read if it were used now, such as `CLOCK`, or else None."""
     *owners, value = _values_along(name, frame)
     if value is MISSING:  # The owner is computed, as in `(folder / name).read_text()`.
         is_path_method = name.attributes and name.last_part in _PATH_METHODS
@@ -224,8 +235,8 @@ def _opens_for_writing(name: DottedName, frame: types.FrameType) -> bool:
     """Whether a call such as `open(log, "a")` is given a mode that only writes."""
     *owners, _ = _values_along(name, frame)
     is_method = bool(owners) and type(owners[-1]) is not types.ModuleType
-    options = list(_arguments_of(name, frame))[0 if is_method else 1 :]
+    arguments = list(_arguments_of(name, frame))
+    options = arguments if is_method else arguments[1:]  # A function's first is a path.
     modes = (option for option in options if type(option) is str)
-    return name.last_part in ("open", "ZipFile") and any(
-        map(_WRITING_MODE.fullmatch, modes)
-    )
+    takes_mode = name.last_part in ("open", "ZipFile")
+    return takes_mode and any(map(_WRITING_MODE.fullmatch, modes))

@@ -34,8 +34,17 @@ LABELLED: Any = "none while JAX looks for NaNs"
 _LIBRARIES = ("equinox", "flax", "penzai")
 # Library classes that only group other layers, so their type says nothing about them.
 _GROUPING = frozenset(
-    {"BranchAndAddTogether", "BranchAndMultiplyTogether", "Checkpointed", "DropoutMLP"}
-    | {"CheckedSequential", "MLP", "NamedGroup", "Residual", "Sequential"}
+    {
+        "BranchAndAddTogether",
+        "BranchAndMultiplyTogether",
+        "CheckedSequential",
+        "Checkpointed",
+        "DropoutMLP",
+        "MLP",
+        "NamedGroup",
+        "Residual",
+        "Sequential",
+    }
 )
 AnyWrapper = TypeVar("AnyWrapper")
 _MIN_SIMILARITY = 0.75
@@ -62,7 +71,7 @@ def with_body(wrapper: AnyWrapper, body: object) -> AnyWrapper:
     return new
 
 
-def _class_of(layer: Any) -> type:
+def _class_of(layer: object) -> type:
     return layer._node_class() if is_feature(layer) else type(layer)
 
 
@@ -80,7 +89,7 @@ def check(regions: object) -> None:
     # A layer or a generic like `list[int]` is callable, but not meant as a predicate.
     is_mistake = _is_layer(regions) or typing.get_origin(regions) is not None
     is_predicate = callable(regions) and not is_mistake
-    ok = regions == "auto" if is_text else _is_types(regions) or is_predicate
+    ok = regions == "auto" if is_text else (_is_types(regions) or is_predicate)
     if not (ok or regions is None):
         shown = f"a {type(regions).__name__}" if _is_layer(regions) else repr(regions)
         raise (ValueError if is_text else TypeError)(
@@ -112,25 +121,33 @@ def choose(
         return []
     check(regions)
     is_auto = isinstance(regions, str)
-    chosen = regions if not (is_auto or _is_types(regions)) else None
+    predicate = regions if not (is_auto or _is_types(regions)) else None
     sites = []
 
     def matches(node: object, block_types: frozenset[type]) -> bool:
         if is_auto:
             cls = _class_of(node)
             return cls in block_types or has_role(cls, FeatureRole.BLOCK)
-        return bool(chosen(node)) if chosen else isinstance(node, regions)
+        if predicate:
+            return bool(predicate(node))
+        return isinstance(node, regions)
 
     def visit(place: Place, owner: object, block_types: frozenset[type]) -> None:
+        """Lists the regions below a place.
+
+        `owner` is the nearest node above it that is no container. `block_types` are the
+        classes that were found to be repeated blocks on the way down.
+        """
         if place.parts is None or isinstance(place.node, Boundary):
             return
-        kind, is_sequence = place.parts.kind, False
+        kind = place.parts.kind
+        is_sequence = False
         if kind.cls in (list, tuple, dict) or _is_nnx_container(place.node):
             is_sequence = is_auto and _runs_in_sequence(owner, place.path)
         else:
             owner = place.node
-        own_types = _block_types(place.parts.children) if is_sequence else frozenset()
-        block_types |= own_types
+        types_here = _block_types(place.parts.children) if is_sequence else frozenset()
+        block_types |= types_here
         follows_block = False
         for child in place.children():
             node = child.node
@@ -144,12 +161,13 @@ def choose(
             if is_region or (is_wrapper and wrappers):
                 sites.append(RegionPlace(child.route, child.path))
                 continue
-            count = len(sites)
+            count_before = len(sites)
             visit(child, owner, block_types)
-            if glue and own_types and len(sites) == count and _is_basic(node):
+            has_regions = len(sites) > count_before
+            if glue and types_here and not has_regions and _is_basic(node):
                 sites.append(RegionPlace(child.route, child.path, is_glue=True))
 
-    visit(Place(body), None, frozenset())
+    visit(Place(body), owner=None, block_types=frozenset())
     return sites
 
 
@@ -174,8 +192,10 @@ def _library_of(cls: type) -> str:
     two of them in one list would be taken for repeated blocks.
     """
     package = code.package_of(cls.__module__)
-    if package == "penzai_jit" and pz.is_pytree_dataclass_type(base := cls.__mro__[1]):
-        return _library_of(base)
+    if package == "penzai_jit":
+        base = cls.__mro__[1]
+        if pz.is_pytree_dataclass_type(base):
+            return _library_of(base)
     return package
 
 
@@ -196,6 +216,7 @@ def _runs_in_sequence(owner: object, path: str) -> bool:
 
 
 def _block_types(layers: Sequence[object]) -> frozenset[type]:
+    """The classes of the repeated blocks among the layers of one container."""
     by_type = collections.defaultdict(list)
     for layer in filter(_is_layer, layers):
         by_type[_class_of(layer)].append(layer)
@@ -221,7 +242,8 @@ def _are_blocks(cls: type, layers: Sequence[object]) -> bool:
     return False
 
 
-def _contents(tree: object) -> list[Any]:
+def _contents(tree: object) -> list[object]:
+    """Every node and leaf of a tree, those in its variables' values included."""
     return [place.node for place in Place(tree, split=split_with_values).walk()]
 
 
@@ -238,7 +260,7 @@ def _are_similar(a: _Inventory, b: _Inventory) -> bool:
 
 
 def _is_basic(node: object) -> bool:
-    """Whether it is a few of Penzai's or Equinox's layers, as a norm or a head is."""
+    """Whether a node is a few of Penzai's or Equinox's layers, as a norm or head is."""
     if not _is_layer(node):
         return False
     classes = [type(part) for part in _contents(node) if _is_layer(part)]

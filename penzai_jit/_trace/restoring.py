@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 
 class _Pending(threading.local):
+    """The inverses that a thread has registered and not yet run, the latest last."""
+
     def __init__(self) -> None:
         self.inverses: list[Callable[[], object]] = []
 
@@ -40,13 +42,13 @@ def _unwind(depth: int) -> None:
         inverses.pop()
 
 
-def on_exit(inverse: Callable[..., object], *args: object) -> None:
-    """Has the innermost `restoring` on this thread call `inverse(*args)` as it ends.
+def on_exit(inverse: Callable[..., object], *args: object, **kwargs: object) -> None:
+    """Has the innermost `restoring` on this thread call `inverse` as it ends.
 
     Register it before the change. It must be harmless if the change was never made,
     and harmless if it runs twice.
     """
-    _pending.inverses.append(functools.partial(inverse, *args))
+    _pending.inverses.append(functools.partial(inverse, *args, **kwargs))
 
 
 def set_until_exit(owner: object, name: str, value: object) -> None:

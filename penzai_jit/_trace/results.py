@@ -38,7 +38,10 @@ The layer at {} changes {} in place, and Jitted cannot carry that change out of 
 compiled program. Nothing has been changed.
 Return the new value, or keep it in a variable."""
 
-_size_of = operator.attrgetter("shape", "dtype")
+_shape_and_dtype = operator.attrgetter("shape", "dtype")
+
+_ContainerSlot = tuple[Any, Hashable]
+"""A container of the user's, and a key at which a trace has left a tracer in it."""
 
 
 class Write(NamedTuple):
@@ -50,6 +53,8 @@ class Write(NamedTuple):
 
 
 class _Written(NamedTuple):
+    """One write that a trace makes: where it goes, and the spec of the new value."""
+
     number: int  # A variable's, or for a node `~position` among the call's objects.
     kind: VariableKind
     spec: Spec
@@ -72,7 +77,7 @@ class _Reference:
 class _ResultFlattener(Flattener):
     """Leaves as a static a variable that is reached only by a global or closure."""
 
-    hidden: Container[int]
+    hidden: Container[int]  # The ids of those variables.
     matches = False
 
     def variable(self, var: Variable) -> Spec:
@@ -80,7 +85,7 @@ class _ResultFlattener(Flattener):
 
 
 class _RegionResultFlattener(_ResultFlattener, RegionFlattener):
-    pass
+    """Flattens a region's result, in which a node with nothing traced is a static."""
 
 
 def _returnable(call: Call) -> Sequence[object]:
@@ -97,99 +102,155 @@ def _returnable(call: Call) -> Sequence[object]:
 
 def _changes_in_place(call: Call, sandbox: Sandbox, path: str) -> dict[int, Changes]:
     """What the run did to the sandbox's nodes and variables, by `_Written.number`."""
-    found, objects = {}, call.objects()
+    by_number = {}
+    objects = call.objects()
     for position, changes in sandbox.watch.changes().items():
-        if changes and position >= len(objects):
-            found[position - len(objects)] = changes
-        elif (original := objects[position]) is None:
-            what = (
-                f"a {type(sandbox.objects[position]).__name__} in a V1 effect's value"
-            )
+        if changes and position >= len(objects):  # The variables follow the objects.
+            by_number[position - len(objects)] = changes
+            continue
+        original = objects[position]
+        if original is None:
+            name = type(sandbox.objects[position]).__name__
+            what = f"a {name} in a V1 effect's value"
             raise TypeError(_UNREACHABLE.format(path, what))
-        elif changes is None:
+        if changes is None:
             what = call.describe_object(original, path)
             raise TypeError(_UNREACHABLE.format(path, what))
-        else:
-            found[~position] = changes
-    return found
+        by_number[~position] = changes
+    return by_number
+
+
+def _result_flattener(
+    call: Call, sandbox: Sandbox, copies: Container[int]
+) -> _ResultFlattener:
+    """A flattener that knows the call's variables, and the ids of its `copies`."""
+    known = {id(tracked.var): index for index, tracked in enumerate(sandbox.values)}
+    known |= {id(var): index for index, var in enumerate(call.variables())}
+    first = len(sandbox.values)
+    flat: _ResultFlattener
+    if call.flat.mode is Mode.REGION:
+        flat = _RegionResultFlattener(known, first, copied=lambda: copies)
+    else:
+        flat = _ResultFlattener(known, first)
+    flat.hidden = sandbox.hidden
+    return flat
 
 
 class Results:
-    """The layout of a trace's outputs: first what it wrote, then the result."""
+    """The layout of a trace's outputs, by which each call makes its result and writes.
+
+    The outputs are the arrays of the writes, then those that are stored in the user's
+    containers, and then those of the result. `flatten` and `detach` record the layout
+    while tracing. `build` and `deliver` use it on every call.
+
+    Attributes:
+        spec: The spec of the result.
+        writes: The writes to variables and effects in order, and then those in place.
+        labels: The labels in the result and the writes.
+        written_count: How many outputs come before the result's.
+        edited: The positions of the call's nodes that are changed in place.
+        donations: From each input of old state to the output that could replace it.
+        replaced: The inputs of all the variables that are written.
+        state_outputs: The outputs for state variables.
+    """
 
     def __init__(self) -> None:
-        self.writes: list[_Written] = []
-        self.donations: dict[int, int] = {}  # From an input of old state to its output.
-        self.replaced: set[int] = set()  # The inputs of all variables that it writes.
-        self.state_outputs: list[int] = []  # The outputs for state variables.
-        self.written_count = 0  # How many outputs come before the result's.
-        self.edited: list[int] = []  # The positions of the nodes changed in place.
-        self._slots: Sequence[tuple[Any, Any]] = ()
-        self._slot_specs: list[Spec] = []
-        self.labels: list[Hashable] = []
         self.spec: Spec = STATIC
+        self.writes: list[_Written] = []
+        self.labels: list[Hashable] = []
+        self.written_count = 0
+        self.edited: list[int] = []
+        self.donations: dict[int, int] = {}
+        self.replaced: set[int] = set()
+        self.state_outputs: list[int] = []
+        self._slots: Sequence[_ContainerSlot] = ()
+        self._slot_specs: list[Spec] = []
         self._repeats: Repeats = ()  # Which objects must come back as one.
         self._statics: list[object] = []
         self._references: list[_Reference] = []
+        # What a copy of the statics shares with them. None if no copy is needed.
         self._uncopied: list[object] | None = None
 
     def flatten(
         self,
         call: Call,
         sandbox: Sandbox,
+        *,
         inputs: Sequence[object],
         result: object,
-        slots: Sequence[tuple[Any, Any]],
+        slots: Sequence[_ContainerSlot],
         path: str,
     ) -> Arrays:
         """Records the layout at the end of a trace, and returns the trace's outputs.
 
-        `slots` are containers of the user's, with keys at which they now hold tracers.
+        Args:
+            call: The call that was traced.
+            sandbox: The copy of it that ran.
+            inputs: The tracers that stood for the call's arrays.
+            result: What the body returned.
+            slots: Where it has left tracers in the user's containers.
+            path: The body's path, for errors.
         """
-        known = {id(value.var): index for index, value in enumerate(sandbox.values)}
-        known |= {id(var): index for index, var in enumerate(call.variables())}
         is_region = call.flat.mode is Mode.REGION
         changes = _changes_in_place(call, sandbox, path)
-        self.edited, self._slots = [~number for number in changes if number < 0], slots
+        self.edited = [~number for number in changes if number < 0]
+        self._slots = slots
+
+        # The copies that, if the result holds them, come back as their originals.
         start = 0 if is_region or self.edited else len(call.body.objects)
         pairs = zip(sandbox.objects[start:], call.objects()[start:], strict=True)
-        given = [None if original is None else copy for copy, original in pairs]
-        numbers = numbered(given)
-        flat = _ResultFlattener(known, len(sandbox.values))
-        if is_region:
-            flat = _RegionResultFlattener(known, len(sandbox.values), lambda: numbers)
-        flat.hidden = sandbox.hidden
-        positions = {id(array): position for position, array in enumerate(inputs)}
-        updates = [
-            (update.time, index, update.value)
-            for index, value in enumerate(sandbox.values)
-            for update in value.updates()
-        ]
-        for _, index, update in sorted(updates, key=lambda item: item[0]):
-            value, start = sandbox.values[index], len(flat.arrays)
-            spec = flat.value(value.var, update)
-            self.writes.append(_Written(index, value.kind, spec))
-            if value.kind.is_effect or is_region:  # These are never donated.
-                continue
-            olds = value.first_arrays()
-            self.replaced.update(positions[id(old)] for old in olds)
-            if value.kind.is_state:
-                outputs = list(range(start, len(flat.arrays)))
-                self.state_outputs += outputs
-                for old in filter(_is_worth_donating, olds):
-                    like = _size_of(old)
-                    fits = (i for i in outputs if _size_of(flat.arrays[i]) == like)
-                    if (output := next(fits, None)) is not None:
-                        outputs.remove(output)
-                        self.donations[positions[id(old)]] = output
+        copies = [None if original is None else copy for copy, original in pairs]
+        numbers = numbered(copies)
+
+        flat = _result_flattener(call, sandbox, numbers)
+        self._flatten_updates(flat, sandbox, inputs, is_region=is_region)
         for number, change in changes.items():
             self.writes.append(_Written(number, IN_PLACE, flat.tree(change)))
         self._slot_specs = [flat.tree(owner[key]) for owner, key in slots]
         self.written_count = len(flat.arrays)
         self.spec = flat.tree(result)
-        self._statics, self.labels = flat.statics, flat.labels
-        self._repeats = repeats_in(flat.objects, numbers, len(given))
+        self._statics = flat.statics
+        self.labels = flat.labels
+        self._repeats = repeats_in(flat.objects, numbers, len(copies))
         return flat.arrays
+
+    def _flatten_updates(
+        self,
+        flat: Flattener,
+        sandbox: Sandbox,
+        inputs: Sequence[object],
+        *,
+        is_region: bool,
+    ) -> None:
+        """Records the writes to variables and effects, and what each could donate."""
+        positions = {id(array): position for position, array in enumerate(inputs)}
+        updates = [
+            (update.time, number, update.value)
+            for number, tracked in enumerate(sandbox.values)
+            for update in tracked.updates()
+        ]
+        updates.sort(key=operator.itemgetter(0))
+        for _, number, value in updates:
+            tracked = sandbox.values[number]
+            start = len(flat.arrays)
+            spec = flat.value(tracked.var, value)
+            self.writes.append(_Written(number, tracked.kind, spec))
+            if tracked.kind.is_effect or is_region:  # These are never donated.
+                continue
+            olds = tracked.first_arrays()
+            self.replaced.update(positions[id(old)] for old in olds)
+            if not tracked.kind.is_state:
+                continue
+            outputs = list(range(start, len(flat.arrays)))
+            self.state_outputs += outputs
+            # Each old array is paired with the first free output of its type.
+            for old in filter(_is_worth_donating, olds):
+                old_type = _shape_and_dtype(old)
+                for output in outputs:
+                    if _shape_and_dtype(flat.arrays[output]) == old_type:
+                        outputs.remove(output)
+                        self.donations[positions[id(old)]] = output
+                        break
 
     def detach(self, call: Call, path: str) -> None:
         """Lets go of the call's own objects, once its last snapshot has been taken.
@@ -199,19 +260,22 @@ class Results:
         """
         if not self._statics:
             return
-        made = Snapshot(self._statics, (), {}, ALL_CLOSURES, call.last_snapshot)
-        for origin in made.tracer_origins:
+        snapshot = Snapshot(self._statics, (), {}, ALL_CLOSURES, call.last_snapshot)
+        for origin in snapshot.tracer_origins:
             if isinstance(origin, int) or origin.startswith("closure"):
                 raise self._escaped_tracer(origin, path)
-        fetch, shared = call.last_snapshot.fetch, (type, types.ModuleType)
+        fetch = call.last_snapshot.fetch
+        shared_types = (type, types.ModuleType)
         references = {
             key: _Reference(location)
-            for key, location in made.in_parent.items()
-            if not isinstance(fetch(location), shared)
+            for key, location in snapshot.in_parent.items()
+            if not isinstance(fetch(location), shared_types)
         }
         self._references = list(references.values())
-        uncopied = {id(item): item for item in made.by_identity + made.by_equality}
-        if references or any(id(x) not in uncopied for x in made.objects.values()):
+        uncopied = {
+            id(item): item for item in snapshot.by_identity + snapshot.by_equality
+        }
+        if references or any(id(x) not in uncopied for x in snapshot.objects.values()):
             self._uncopied = list(uncopied.values())
             self._statics = copy.deepcopy(self._statics, uncopied | references)
 
@@ -229,36 +293,42 @@ class Results:
         )
 
     def build(
-        self, call: Call, outputs: Iterable[object], will_write: bool = False
+        self, call: Call, outputs: Iterable[object], *, will_write: bool = False
     ) -> tuple[Any, list[Write]]:
-        """The result, and the writes that are due."""
+        """Returns a call's result, and the writes that are due.
+
+        Only if the caller `will_write` may the result hold nodes that the trace edits.
+        """
         statics = self._statics
         if self._uncopied is not None:
             memo = {id(item): item for item in self._uncopied}
             for reference in self._references:
                 memo[id(reference)] = call.last_snapshot.fetch(reference.location)
             statics = copy.deepcopy(statics, memo)
-        leaves = outputs, statics, self.labels, call.variables()
-        builder = Builder(*leaves)
         if self._repeats:
             objects = call.objects() if self.edited else _returnable(call)
             if self.edited and not will_write:  # The originals will lack the changes.
                 objects = [None] * len(objects)
-            builder = SharingBuilder(*leaves).share(self._repeats, objects, {})
-        result, values = self._makers
-        nodes, own = call.objects() if self.edited else (), builder.variables
+            sharing = SharingBuilder(outputs, statics, self.labels, call.variables())
+            builder: Builder = sharing.share(self._repeats, earlier=objects, fixed={})
+        else:
+            builder = Builder(outputs, statics, self.labels, call.variables())
+        make_result, write_makers = self._makers
+        nodes = call.objects() if self.edited else ()
+        variables = builder.variables
         writes = [
-            new(Write, (kind, own[i] if i >= 0 else nodes[~i], make(builder)))
-            for i, kind, make in values
+            new(Write, (kind, variables[i] if i >= 0 else nodes[~i], make(builder)))
+            for i, kind, make in write_makers
         ]
         for (owner, key), spec in zip(self._slots, self._slot_specs, strict=True):
             owner[key] = maker_of(spec)(builder)
-        return result(builder), writes
+        return make_result(builder), writes
 
     @functools.cached_property
     def _makers(self) -> tuple[Maker, list[tuple[int, VariableKind, Maker]]]:
-        values = [(i, kind, maker_of(spec)) for i, kind, spec in self.writes]
-        return maker_of(self.spec), values
+        """The maker of the result, and the writes with makers in place of specs."""
+        writes = [(number, kind, maker_of(spec)) for number, kind, spec in self.writes]
+        return maker_of(self.spec), writes
 
     @property
     def fills_containers(self) -> bool:
@@ -266,11 +336,15 @@ class Results:
         return bool(self._slots)
 
     def has_layout_of(self, other: "Results") -> bool:
-        own = self.spec, self.writes, self._repeats
-        return own == (other.spec, other.writes, other._repeats)
+        return (
+            self.spec == other.spec
+            and self.writes == other.writes
+            and self._repeats == other._repeats
+        )
 
     @functools.cached_property
     def is_one_array(self) -> bool:
+        """Whether a call returns one plain or named array, and writes nothing."""
         return type(self.spec) is ArraySpec and not (
             self.writes or self._repeats or self._slots
         )
@@ -279,7 +353,7 @@ class Results:
         """Writes the variables and returns the result."""
         if self.is_one_array:  # The usual case needs no builder.
             return array_of(self.spec, outputs[0])  # type: ignore[arg-type]
-        result, writes = self.build(call, outputs, True)
+        result, writes = self.build(call, outputs, will_write=True)
         if writes:
             write_all(writes)
         return result
@@ -288,7 +362,8 @@ class Results:
 def write_all(writes: list[Write]) -> None:
     """Makes all the writes even if it is interrupted, or none if one is refused."""
     olds = [None if kind.updates else kind.read(var) for kind, var, _ in writes]
-    done, interrupt = 0, None
+    done = 0
+    interrupt = None
     while done < len(writes):
         try:
             for kind, var, value in writes[done:]:

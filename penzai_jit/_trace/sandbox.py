@@ -30,21 +30,25 @@ def _flattened(value: object) -> tuple[Spec, Flattener]:
 
 
 class _Tracked:
-    """A variable, and what it held when the run began."""
+    """A variable and what it held when the run began, to tell if it was written."""
 
     __slots__ = ("_flat", "_value", "kind", "var")
 
     def __init__(self, var: Variable, kind: variables.VariableKind) -> None:
-        self.var, self.kind = var, kind
+        self.var = var
+        self.kind = kind
         self._value = None if kind.updates else kind.read(var)
         # A container could change in place, so it is flattened now. An array cannot.
         is_array = isinstance(self._value, (pz.nx.NamedArray, jax.core.Tracer))
         self._flat = None if is_array else _flattened(self._value)
 
     def first_arrays(self) -> Arrays:
-        return (self._flat or _flattened(self._value))[1].arrays
+        """The arrays of its value when the run began."""
+        _, flat = self._flat or _flattened(self._value)
+        return flat.arrays
 
     def first(self) -> object:
+        """Its value when the run began."""
         if self._flat is None:
             return self._value
         spec, flat = self._flat
@@ -63,7 +67,8 @@ class _Tracked:
         )
 
     def updates(self) -> Sequence[variables.Update]:
-        kind, var = self.kind, self.var
+        kind = self.kind
+        var = self.var
         if kind.updates:
             return kind.updates(var)
         return [variables.Update(kind.read(var))] if self.was_written() else []
@@ -72,76 +77,108 @@ class _Tracked:
 class Sandbox:
     """The body and arguments of `call`, rebuilt around `arrays` and new variables.
 
-    The objects at the `pinned` positions are not rebuilt.
+    The objects at the `pinned` positions are not rebuilt. A variable is *hidden* if the
+    code reaches it only by a global or a closure, and not through the call's trees.
+
+    Attributes:
+        body: The copy of the body.
+        args: The copies of the positional arguments.
+        kwargs: The copies of the keyword arguments.
+        objects: The counterpart of each of the call's objects.
+        values: The copy of each of the call's variables, with its first value.
+        watch: Watches the copies of the call's objects, and then of its variables.
+        hidden: What the run uses for each hidden variable and its origin, by its id.
+        hidden_writes: The hidden variables that the run has written.
     """
 
     def __init__(
         self, call: Call, arrays: Arrays, pinned: Collection[int] = ()
     ) -> None:
-        body, flat, sharing = call.body, call.flat, call.sharing()
-        leaves = arrays, body.tree_statics + flat.statics, body.label_list + flat.labels
-        self._call, originals, builder = call, call.objects(), SharingBuilder(*leaves)
+        self._call = call
+        body = call.body
+        sharing = call.sharing()
+        originals = call.objects()
+        builder = SharingBuilder(
+            arrays,
+            statics=body.tree_statics + call.flat.statics,
+            labels=body.label_list + call.flat.labels,
+        )
         repeats = sharing.in_body.value + sharing.in_arguments if sharing else ()
-        builder.share(repeats, (), {i: originals[i] for i in pinned})
+        builder.share(repeats, earlier=(), fixed={i: originals[i] for i in pinned})
         self.body = maker_of(body.spec, block_makers())(builder)
         arguments = tuple(maker_of(spec)(builder) for spec in call.arguments.specs)
         self.args = arguments[: len(call.args)]
         self.kwargs = dict(zip(call.kwargs, arguments[len(call.args) :], strict=True))
-        self.objects = builder.objects  # The counterparts of the call's.
+        self.objects = builder.objects
         self.values = list(map(_Tracked, builder.variables, builder.kinds))
 
         watched: list[object] = []
         if sharing:  # Stock code changes nothing in place.
-            # A variable's value is written back whole, but a side input's never is.
-            asked = [x.kind.read(x.var) for x in self.values if x.kind.updates]
-            ids = {id(place.node) for place in Place(asked).walk()}
-            pairs = zip(self.objects, originals, strict=True)
-            watched = [
-                x if old is not None or id(x) in ids else None for x, old in pairs
-            ]
-            for position in pinned:
-                watched[position] = None
-            watched += builder.variables
+            watched = self._objects_to_watch(originals, pinned) + builder.variables
         self.watch = patches.Watch(watched)
-        """Watches the copies of the call's objects, and then of its variables."""
         self.hidden: dict[int, tuple[_Tracked, Origin]] = {}
-        """What the run uses for each variable outside the call's trees, by its id."""
         self.hidden_writes: list[tuple[Variable, Origin]] = []
-        self._originals: dict[int, Variable] = {}
+        self._originals: dict[int, Variable] = {}  # The hidden variables, by id.
         self._redirects = Redirects()
+
+    def _objects_to_watch(
+        self, originals: Sequence[object], pinned: Collection[int]
+    ) -> list[object]:
+        """The copies of the call's objects, with None for each that needs no watch."""
+        # A variable's value is written back whole, but a side input's never is.
+        effect_values = [
+            tracked.kind.read(tracked.var)
+            for tracked in self.values
+            if tracked.kind.updates
+        ]
+        in_effects = {id(place.node) for place in Place(effect_values).walk()}
+        watched = [
+            copy if original is not None or id(copy) in in_effects else None
+            for copy, original in zip(self.objects, originals, strict=True)
+        ]
+        for position in pinned:
+            watched[position] = None
+        return watched
 
     def protect(self, snapshot: Snapshot) -> None:
         """Makes the hidden variables that a snapshot has found keep their values."""
         for var, origin in snapshot.hidden:
-            if id(var) not in self.hidden:
-                used = _Tracked(var, variables.kind_of(var))
-                if variables.is_standard(var):
-                    copy = variables.split_variable(var).join([used.first()])
-                    used = _Tracked(copy, used.kind)
-                    self._redirects.add([(var, copy)])
-                self.hidden[id(var)], self._originals[id(var)] = (used, origin), var
+            if id(var) in self.hidden:
+                continue
+            used = _Tracked(var, variables.kind_of(var))
+            if variables.is_standard(var):
+                copy = variables.split_variable(var).join([used.first()])
+                used = _Tracked(copy, used.kind)
+                self._redirects.add([(var, copy)])
+            self._originals[id(var)] = var
+            self.hidden[id(var)] = (used, origin)
 
     def isolated(self, function: Callable[[], T]) -> T:
         """Calls `function` while each variable acts as its copy.
 
         Code that reaches a variable through a global or a closure holds the original.
         """
-        call, copies = self._call, {}
+        call = self._call
+        copies = {}
         if call.runs_user_code() or any(x.names_variables for x in call.snapshots()):
             copies = dict(zip(map(id, call.variables()), self.values, strict=True))
 
         def run() -> T:
             on_exit(self._find_hidden_writes, copies)
             on_exit(self._redirects.close)
-            own = filter(variables.is_standard, call.variables() if copies else ())
-            self._redirects.add([(var, copies[id(var)].var) for var in own])
+            redirected = filter(
+                variables.is_standard, call.variables() if copies else ()
+            )
+            self._redirects.add([(var, copies[id(var)].var) for var in redirected])
             return function()
 
         return restoring(run)
 
     def _find_hidden_writes(self, copies: dict[int, _Tracked]) -> None:
+        """Fills `hidden_writes`, and undoes the writes that reached an original."""
         for key, (used, origin) in self.hidden.items():
-            var, is_written = self._originals[key], used.was_written()
+            var = self._originals[key]
+            is_written = used.was_written()
             if is_written and used.var is var:  # This kind cannot act as a copy.
                 # During a trace, a real value may be another thread's, and stays.
                 is_written = holds_tracer([used.kind.read(var)]) or not is_transformed()

@@ -31,13 +31,28 @@ from .restoring import on_exit, restoring, set_until_exit
 T = TypeVar("T")
 
 Handler = Callable[[Any, Args, Kwargs], object]
+"""Is called with a region and its arguments, in place of the region."""
 _Paths = collections.deque[str]
+"""The paths that one layer may have. Its calls take them in turn."""
+_Classes = tuple[type, ...]
 
 _lock = threading.RLock()
 
 
 class Scope:
-    """The regions of a body that runs at `path`, and what is called in their place."""
+    """The regions of a body that is running, and what is called in their place.
+
+    Attributes:
+        path: The body's path from the outermost wrapper.
+        sites: Where its regions are.
+        handler: What is called in place of each region.
+        is_tool: Whether a tool has edited the body.
+        glue: The paths of the sites that are glue.
+        inlined: The blocks that ran in this trace, by the name of their JAX scope.
+        logged: The kinds of block that have had a "fuse" event.
+        trace_id: The id of the JAX trace that the body runs in.
+        is_path_uncertain: Whether `path` may be that of an equal layer.
+    """
 
     def __init__(
         self,
@@ -46,36 +61,38 @@ class Scope:
         handler: Handler,
         is_tool: bool = False,
     ) -> None:
-        self.path, self.sites, self.handler, self.is_tool = (
-            path,
-            sites,
-            handler,
-            is_tool,
-        )
+        self.path = path
+        self.sites = sites
+        self.handler = handler
+        self.is_tool = is_tool
         self.glue = {site.path for site in sites if site.is_glue}
-        self.inlined: dict[str, InlinedBlock] = {}  # By the name of their JAX scope.
-        self.logged: set[object] = set()  # The kinds of block with a "fuse" event.
-        self.trace_id: int | None = None  # That of the JAX trace that the body runs in.
-        self.is_guess = False  # Whether `path` may be that of an equal layer.
+        self.inlined: dict[str, InlinedBlock] = {}
+        self.logged: set[object] = set()
+        self.trace_id: int | None = None
+        self.is_path_uncertain = False
         self._bodies: dict[Hashable, Body] = {}  # The latest region with each spec.
         self._body: object = None
-        self._layers: list[object] = []
-        self._classes: set[type] = set()
+        self._layers: list[object] = []  # The layer at each site.
+        self._classes: set[type] = set()  # The classes whose calls are intercepted.
+        # By the id of a region or, for a rebuilt one, by the paths that it may have.
         self._turns: dict[Hashable, _Paths] = {}
-        self._others: dict[int, str] = {}
+        self._others: dict[int, str] = {}  # What `_outside_regions` has found.
 
     def inner(
         self,
         step: str,
         layer: object,
         sites: Sequence[RegionPlace],
+        *,
         is_inline: bool = False,
     ) -> "Scope":
         """The scope of a region, which `is_inline` if it shares this JAX trace."""
-        inner = Scope(self.path + step, sites, self.handler, self.is_tool)
+        inner = Scope(self.path + step, sites, self.handler, is_tool=self.is_tool)
         inner.trace_id = self.trace_id if is_inline else None
         is_rebuilt = id(layer) not in self._turns
-        inner.is_guess = self.is_guess or (is_rebuilt and len(self._alike(layer)) > 1)
+        inner.is_path_uncertain = self.is_path_uncertain or (
+            is_rebuilt and len(self._alike(layer)) > 1
+        )
         return inner
 
     def run(self, body: object, function: Callable[[], T]) -> T:
@@ -86,14 +103,15 @@ class Scope:
 
         def run() -> T:
             on_exit(self._let_go)
-            self._body, self._layers = body, [follow(body, x.route) for x in self.sites]
+            self._body = body
+            self._layers = [follow(body, site.route) for site in self.sites]
             self.trace_id = self.trace_id or id(jex_core.find_top_trace(()))
             self._classes = self._intercepted()
             for layer, site in zip(self._layers, self.sites, strict=True):
                 self._turns.setdefault(id(layer), _Paths()).append(site.path)
             for owner in set(map(_owner_of_call, self._classes)):
-                on_exit(_intercept, owner, self, False)
-                _intercept(owner, self, True)
+                on_exit(_stop_intercepting, owner, self)
+                _intercept(owner, self)
             set_until_exit(active, "value", self)
             return function()
 
@@ -103,13 +121,17 @@ class Scope:
         return set(map(type, self._layers))
 
     def _let_go(self) -> None:
-        self._body, self._layers, self._bodies = None, [], {}  # They hold tracers.
+        """Drops all that holds tracers."""
+        self._body = None
+        self._layers = []
+        self._bodies = {}
 
     def note(self, region: Body) -> None:
         """Spares a region the work that has been done for another with its spec."""
         if sibling := self._bodies.get(region.key):
             region.adopt_snapshots(sibling)
-            if type(spec := region.spec) is NodeSpec:
+            spec = region.spec
+            if type(spec) is NodeSpec:
                 block_pattern(spec, Mode.REGION)
         self._bodies[region.key] = region
 
@@ -118,12 +140,14 @@ class Scope:
 
     def path_of(self, layer: object) -> str:
         """The path of a call from the body, or "" for a layer that the body made."""
-        if type(layer) in self._classes and (paths := self._paths_of(layer)):
+        paths = self._paths_of(layer) if type(layer) in self._classes else None
+        if paths:
             paths.rotate(-1)  # A layer that fits several sites takes them in turn.
             return paths[-1]
         return self._outside_regions().get(id(layer), "")
 
     def _outside_regions(self) -> dict[int, str]:
+        """The path of each of the body's nodes that is inside no region, by its id."""
         if not self._others:
             split = until(lambda node: id(node) in self._turns)
             for place in Place(self._body, split=split).walk():
@@ -131,6 +155,7 @@ class Scope:
         return self._others
 
     def _paths_of(self, layer: object) -> _Paths | None:
+        """The sites that a layer may stand at, or None if it is no region."""
         if id(layer) in self._turns or id(layer) in self._outside_regions():
             return self._turns.get(id(layer))
         best = self._alike(layer)
@@ -142,35 +167,44 @@ class Scope:
         A parent may rebuild its regions, as V1 handlers and `jax.tree.map` do.
         """
         classes, leaves = _contents(layer)
-        alike = self._likenesses.get(classes, {})
-        most = max((len(leaves & own) for own in alike.values()), default=0)
-        best = (path for path, own in alike.items() if len(leaves & own) == most)
+        candidates = self._leaves_by_classes.get(classes, {})
+        shared = {path: len(leaves & others) for path, others in candidates.items()}
+        most = max(shared.values(), default=0)
+        best = (path for path, count in shared.items() if count == most)
         # Any `Linear` looks like the output head, so glue must have a leaf in common.
         return tuple(path for path in best if most or path not in self.glue)
 
     @functools.cached_property
-    def _likenesses(self) -> dict[tuple[type, ...], dict[str, set[int]]]:
-        found: dict[tuple[type, ...], dict[str, set[int]]] = {}
+    def _leaves_by_classes(self) -> dict[_Classes, dict[str, set[int]]]:
+        """The path and leaves of each region, grouped by the classes of its layers."""
+        groups: dict[_Classes, dict[str, set[int]]] = {}
         for layer, site in zip(self._layers, self.sites, strict=True):
             classes, leaves = _contents(layer)
-            found.setdefault(classes, {})[site.path] = leaves
-        return found
+            groups.setdefault(classes, {})[site.path] = leaves
+        return groups
 
 
-def _contents(layer: object) -> tuple[tuple[type, ...], set[int]]:
-    """The classes of the layers in it, and the ids of its leaves."""
-    places = list(Place(layer).walk())
-    found = (type(x.node) for x in places if x.parts and callable(x.node))
-    classes = tuple(cls for cls in found if not has_role(cls, FeatureRole.TRANSPARENT))
-    return classes, {id(x.node) for x in places if not x.parts}
+def _contents(layer: object) -> tuple[_Classes, set[int]]:
+    """The classes of the layers in a layer, and the ids of its leaves."""
+    classes = []
+    leaves = set()
+    for place in Place(layer).walk():
+        node = place.node
+        if not place.parts:
+            leaves.add(id(node))
+        elif callable(node) and not has_role(type(node), FeatureRole.TRANSPARENT):
+            classes.append(type(node))
+    return tuple(classes), leaves
 
 
 active: PerThread[Scope | None] = PerThread(None)
+"""The scope of the innermost body that this thread is running."""
 
 
 def transformations_inside() -> set[str]:
-    """Those that this thread has entered since the innermost trace of ours began."""
-    return transformations(outer.trace_id if (outer := active.value) else None)
+    """The JAX transformations entered since this thread's innermost trace of ours."""
+    outer = active.value
+    return transformations(outer.trace_id if outer else None)
 
 
 def _owner_of_call(cls: type) -> type:
@@ -180,10 +214,13 @@ def _owner_of_call(cls: type) -> type:
 def plain(layer: object) -> Callable[..., object]:
     """What calling a layer does if it is not a region."""
     method = vars(_owner_of_call(type(layer)))["__call__"]
-    return _bound(method.method if isinstance(method, Interceptor) else method, layer)
+    if isinstance(method, Interceptor):
+        method = method.method
+    return _bound(method, layer)
 
 
-def _bound(method: Any, layer: object, owner: type | None = None) -> Any:
+def _bound(method: object, layer: object, owner: type | None = None) -> Any:
+    """A class's attribute, as Python gives it when it is read from `layer`."""
     get = getattr(type(method), "__get__", None)
     return get(method, layer, owner or type(layer)) if get else method
 
@@ -192,18 +229,20 @@ class _CallInterceptor(Interceptor):
     """Stands in a class for `__call__`, while any of its `users` is being traced."""
 
     def __init__(self, owner: type) -> None:
-        self.owner, self.method = owner, vars(owner)["__call__"]
+        self.owner = owner
+        self.method = vars(owner)["__call__"]
         self.users: set[Scope] = set()
 
-    def __get__(self, layer: object, cls: type | None = None) -> Any:
-        found, scope = _bound(self.method, layer, cls), active.value
+    def __get__(self, layer: object, cls: type | None = None) -> object:
+        method = _bound(self.method, layer, cls)
+        scope = active.value
         if scope is None or not scope.is_region(layer):
-            return found
+            return method
         if _owner_of_call(type(layer)) is not self.owner:  # `super()` has asked.
-            return found
-        if type(found) is types.MethodType:
-            return types.MethodType(_Diverted(found.__func__), layer)
-        return _Diverted(found, layer)
+            return method
+        if type(method) is types.MethodType:
+            return types.MethodType(_Diverted(method.__func__), layer)
+        return _Diverted(method, layer)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         return self.method(*args, **kwargs)
@@ -213,16 +252,22 @@ class _CallInterceptor(Interceptor):
 
 
 class _Diverted:
-    """Looks like a layer's method, to `inspect` too, and calls the scope's handler."""
+    """Looks like a layer's method, to `inspect` too, and calls the scope's handler.
+
+    It is given the `layer` if the function is bound already. Otherwise the layer is the
+    first argument of each call.
+    """
 
     __slots__ = ("__function", "__layer")
 
     def __init__(self, function: Callable[..., object], *layer: object) -> None:
-        self.__function, self.__layer = function, layer
+        self.__function = function
+        self.__layer = layer
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
-        layer, *rest = *self.__layer, *args
-        if (scope := active.value) and scope.is_region(layer):
+        layer, *rest = self.__layer + args
+        scope = active.value
+        if scope and scope.is_region(layer):
             return scope.handler(layer, tuple(rest), kwargs)
         return self.__function(*args, **kwargs)  # Something has kept it for later.
 
@@ -238,15 +283,20 @@ class _Diverted:
         return hash(self.__function)
 
 
-def _intercept(owner: type, scope: Scope, is_on: bool) -> None:
+def _intercept(owner: type, scope: Scope) -> None:
     with _lock:
-        found = vars(owner).get("__call__")
-        if is_on:
-            if not isinstance(found, _CallInterceptor):
-                found = _CallInterceptor(owner)
-            found.users.add(scope)
-            type.__setattr__(owner, "__call__", found)
-        elif isinstance(found, _CallInterceptor):  # Or else the user has replaced it.
-            found.users.discard(scope)
-            if not found.users:
-                type.__setattr__(owner, "__call__", found.method)
+        interceptor = vars(owner).get("__call__")
+        if not isinstance(interceptor, _CallInterceptor):
+            interceptor = _CallInterceptor(owner)
+        interceptor.users.add(scope)
+        type.__setattr__(owner, "__call__", interceptor)
+
+
+def _stop_intercepting(owner: type, scope: Scope) -> None:
+    with _lock:
+        interceptor = vars(owner).get("__call__")
+        if not isinstance(interceptor, _CallInterceptor):  # The user has replaced it.
+            return
+        interceptor.users.discard(scope)
+        if not interceptor.users:
+            type.__setattr__(owner, "__call__", interceptor.method)

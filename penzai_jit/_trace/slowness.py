@@ -37,6 +37,7 @@ outside the loop."""
 
 
 def check_retrace(cause: Cause, executor: Executor | None) -> None:
+    """Applies the `on_retrace` setting to a call that is about to be traced."""
     if executor and executor.shares_lengths:
         if {change.about for change in cause.changes} == {"length"}:
             return
@@ -50,6 +51,7 @@ def check_retrace(cause: Cause, executor: Executor | None) -> None:
 def warn_if_slow(
     call: Call, path: str, cause: Cause, trace: Trace, executor: Executor | None
 ) -> None:
+    """Warns after a new trace, if there is a sign that later calls will be slow too."""
     if trace.why_not_kept:
         # One such trace is usual, as when a body fills a cache on its first run.
         if trace.record and trace.record.unkept_in_a_row == 2:
@@ -59,11 +61,12 @@ def warn_if_slow(
         if size > _MAX_HASHED_BYTES:
             where = call.describe(origin, path)
             warn_once(_LARGE.format(path, where, size // 10**6), topic=where)
-    streak, topics = cause.streak, {change.about for change in cause.changes}
+    streak = cause.streak
+    topics = {change.about for change in cause.changes}
     if streak.length != _WARN_AFTER_CHANGES:
         return
     if topics == {"length"}:
-        axis = streak.path.rpartition(" axis ")[2]
+        _, _, axis = streak.path.rpartition(" axis ")
         warn(_NEW_LENGTH.format(streak.path, streak.length, axis))
         return
     # Sweeping a float is supported, as long as it causes no more compiles.

@@ -32,24 +32,43 @@ class Trace:
     """A body as a graph, valid for every call that has one signature.
 
     It holds none of the call's arrays.
+
+    Attributes:
+        graph: Takes what `inputs` returns, and gives the outputs that `results` reads.
+        results: The layout of the outputs.
+        roots: The path and spec of the body and of each argument.
+        traced: The code that ran, which decides what a snapshot must hold.
+        rules: What the user's derivative rules in the graph read.
+        updates: The inputs of each `x += y`, which NumPy would do in place.
+        pinned: The positions of the objects that were traced without a copy.
+        closure_arrays: Where a call's snapshot has the arrays of closures and globals.
+        error: What a region raises after its writes.
+        why_not_kept: What the body does that each call must do again, in its own trace.
+        has_outer_tracers: Whether its constants die with an outer trace.
+        is_cut: Whether it is cut into programs at its regions.
+        is_glue: Whether its equations join its parent's, with no program of their own.
+        record: Its entry in the history, which lives as long as this does or longer.
+        keep_alive: The weak references that can evict it.
+        products: What executors have made from it.
     """
 
     def __init__(self, attempt: Attempt) -> None:
-        call, observer = attempt.call, attempt.observer
-        self.results, self.traced = attempt.results, call.body_snapshot.traced
-        self.rules = observer.rules  # What the user's derivative rules in it read.
-        self.updates = observer.updates  # Its `x += y`, which NumPy would do in place.
-        self.pinned = attempt.pinned  # The objects that were traced without a copy.
-        self.error = attempt.error  # What a region raises after its writes.
-        self.why_not_kept = attempt.why_not_kept()
-        """What the body does that each call must do again, in a trace of its own."""
-        self.has_outer_tracers = False  # Whether its constants die with an outer trace.
+        call = attempt.call
+        observer = attempt.observer
+        self.results = attempt.results
         self.roots = [(ROOT, call.body.spec), *call.arguments.roots()]
-        self.is_cut = call.body.regions is not None  # Into programs, at its regions.
+        self.traced = call.body_snapshot.traced
+        self.rules = observer.rules
+        self.updates = observer.updates
+        self.pinned = attempt.pinned
+        self.error = attempt.error
+        self.why_not_kept = attempt.why_not_kept()
+        self.has_outer_tracers = False
+        self.is_cut = call.body.regions is not None
         self.is_glue = call.body.regions is GLUE
         self.record: Record | None = None
-        self.keep_alive: list[object] = []  # The weak references that can evict it.
-        self.products: dict[Hashable, Any] = {}  # What executors have made from it.
+        self.keep_alive: list[object] = []
+        self.products: dict[Hashable, Any] = {}
         self.results.detach(call, attempt.path)
         self.graph = self._hoist_constants(attempt.graph, attempt.consts, call)
 
@@ -62,9 +81,8 @@ class Trace:
         for observer in observers():
             observer.inherit(self.traced, self.rules)
             for target, *others in self.updates:
-                observer.note_update(
-                    call.arrays[target], [call.arrays[i] for i in others]
-                )
+                operands = [call.arrays[position] for position in others]
+                observer.note_update(call.arrays[target], operands)
 
     def watching_rules(self, outputs: Arrays) -> Arrays:
         """Lets the rules check their inputs when the outputs are differentiated."""
@@ -78,9 +96,10 @@ class Trace:
         An array from a closure or a global comes last, and is fetched from each call's
         snapshot. If the trace held it, the cache would keep those weights alive.
         """
-        self._constants: list[Any] = []
+        self._constants: list[jax.Array] = []
         self.closure_arrays: list[Location] = []
-        own, fetched = [], []
+        constant_vars = []
+        closure_vars = []
         for var, value in zip(graph.invars, consts, strict=False):
             if isinstance(value, jax.core.Tracer):
                 self.has_outer_tracers = True
@@ -90,15 +109,16 @@ class Trace:
                 with jax.core.eval_context():
                     value = jax.device_put(np.array(value, var.aval.dtype))
             elif location := call.last_snapshot.locate(value):
-                fetched.append(var)
+                closure_vars.append(var)
                 self.closure_arrays.append(location)
                 continue
-            own.append(var)
+            constant_vars.append(var)
             self._constants.append(value)
-        invars = [*graph.invars[len(consts) :], *own, *fetched]
+        invars = [*graph.invars[len(consts) :], *constant_vars, *closure_vars]
         return Graph(invars, graph.eqns, graph.outvars)
 
     def inputs(self, call: Call) -> Arrays:
+        """The graph's inputs: the call's arrays, the constants and closures' arrays."""
         if not self._constants and not self.closure_arrays:
             return call.arrays
         fetched = [call.last_snapshot.fetch(x) for x in self.closure_arrays]
@@ -107,13 +127,15 @@ class Trace:
     def with_same_inputs(self, graph: Graph) -> "Trace":
         """A copy with another graph, for an executor to run."""
         new = copy.copy(self)
-        new.graph, new.products = graph, {}
+        new.graph = graph
+        new.products = {}
         return new
 
     def with_graph(self, graph: Graph) -> "Trace":
         """As `with_same_inputs`, for a graph that takes only the call's arrays."""
         new = self.with_same_inputs(graph)
-        new._constants, new.closure_arrays = [], []
+        new._constants = []
+        new.closure_arrays = []
         return new
 
     def with_constants(self, constants: Arrays) -> "Trace":
@@ -138,7 +160,7 @@ class Trace:
 
     @functools.cached_property
     def is_harmless(self) -> bool:
-        """Whether running it by mistake would only waste some time.
+        """Whether running the trace by mistake would only waste some time.
 
         A `while` loop might not end, and a foreign call might do anything.
         """

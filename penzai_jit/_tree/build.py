@@ -3,13 +3,13 @@
 import collections
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from penzai import pz
 
 from .._base.caches import per_object
 from .flatten import Numbers
-from .nodes import Kind, attribute_of
+from .nodes import attribute_of
 from .patterns import Pattern, recent
 from .specs import STATIC, Alias, ArraySpec, Atom, NodeSpec, Spec, atom
 from .variables import Variable, VariableKind
@@ -29,29 +29,35 @@ def numbered(objects: Sequence[object]) -> Numbers:
 def repeats_in(
     objects: Sequence[object], earlier: Numbers, start: int, ids: set[int] | None = None
 ) -> Repeats:
-    """The repeats among objects that follow `start` others, the `earlier` ones."""
+    """The repeats among objects that follow `start` others, the `earlier` ones.
+
+    A caller that has the objects' `ids` already may pass them.
+    """
     ids = ids or set(map(id, objects))
     if len(ids) == len(objects) and earlier.keys().isdisjoint(ids):
         return ()
-    own: Numbers = {}
-    found = []
+    firsts: Numbers = {}
+    repeats = []
     for place, item in enumerate(objects, start):
         if item is not None:
-            first = earlier.get(id(item), own.setdefault(id(item), place))
+            first = earlier.get(id(item), firsts.setdefault(id(item), place))
             # Python shares equal constant tuples, or not, as it likes.
             if first != place and not (type(item) is tuple and all(map(atom, item))):
-                found.append((place, first))
-    return tuple(found)
+                repeats.append((place, first))
+    return tuple(repeats)
 
 
 class Builder:
     """The leaves to rebuild trees from, in the order in which they were flattened.
 
-    A variable's spec makes a new variable, which joins `variables`.
+    Attributes:
+        next_array: Returns the next array. The statics and labels come likewise.
+        variables: The variables that an `Alias` may refer to. A variable's spec makes
+            a new one, which joins them.
     """
 
-    listed: Callable[[Any, Kind | None], object] | None = None
-    """Is shown each array, and each node with its kind. It may return another."""
+    on_object: Callable[[object], object] | None = None
+    """Is shown each array and each node, and returns the object to use in its place."""
 
     def __init__(
         self,
@@ -60,8 +66,10 @@ class Builder:
         labels: Iterable[object] = (),
         variables: Iterable[Variable] = (),
     ) -> None:
-        self.array, self.static = iter(arrays).__next__, iter(statics).__next__
-        self.label, self.variables = iter(labels).__next__, list(variables)
+        self.next_array = iter(arrays).__next__
+        self.next_static = iter(statics).__next__
+        self.next_label = iter(labels).__next__
+        self.variables = list(variables)
 
     def variable(self, kind: VariableKind, make: "Maker") -> Variable:
         number = len(self.variables)
@@ -71,28 +79,45 @@ class Builder:
 
 
 class SharingBuilder(Builder):
-    """Lists its `objects` as a flattener does, and puts in some that exist already."""
+    """A builder that puts in objects which exist already. Call `share` before use.
+
+    Attributes:
+        objects: Each array and node so far, in the order of a flattener's list.
+        kinds: The kind of each variable that it has made.
+    """
 
     def share(
-        self, repeats: Repeats, objects: Iterable[object], fixed: Mapping[int, object]
-    ) -> "SharingBuilder":
-        """`objects` come before its own. `fixed` has the objects for some places."""
-        self.objects, self._firsts, self._fixed = list(objects), dict(repeats), fixed
-        self.kinds: list[VariableKind] = []  # Those of the variables that it makes.
+        self,
+        repeats: Repeats,
+        *,
+        earlier: Iterable[object],
+        fixed: Mapping[int, object],
+    ) -> Self:
+        """Says which places get an object that exists already.
+
+        Args:
+            repeats: The places that get the object of an earlier place.
+            earlier: The objects whose places come before those that it makes.
+            fixed: The objects to use as they are, by their places.
+        """
+        self.objects = list(earlier)
+        self.kinds: list[VariableKind] = []
+        self._firsts = dict(repeats)
+        self._fixed = fixed
         return self
 
     def variable(self, kind: VariableKind, make: "Maker") -> Variable:
         self.kinds.append(kind)
         return Builder.variable(self, kind, make)
 
-    def listed(self, made: Any, kind: Kind | None) -> object:
+    def on_object(self, item: object) -> object:
         place = len(self.objects)
         if place in self._fixed:
-            made = self._fixed[place]
+            item = self._fixed[place]
         elif place in self._firsts and self.objects[self._firsts[place]] is not None:
-            made = self.objects[self._firsts[place]]
-        self.objects.append(made)
-        return made
+            item = self.objects[self._firsts[place]]
+        self.objects.append(item)
+        return item
 
 
 Maker = Callable[[Builder], Any]
@@ -100,7 +125,11 @@ Maker = Callable[[Builder], Any]
 
 
 def maker_of(spec: Spec, known: dict[int, Maker] | None = None) -> Maker:
-    """Reads the spec once, and a block's once for all the blocks that share it."""
+    """Turns a spec into a function, so that the spec is read only once.
+
+    `known` has makers by the ids of their specs. With it, blocks that share a spec
+    share a maker.
+    """
     if type(spec) is NodeSpec:
         known = {} if known is None else known
         if id(spec) not in known:
@@ -118,8 +147,8 @@ def maker_of(spec: Spec, known: dict[int, Maker] | None = None) -> Maker:
 
 
 def block_makers() -> dict[int, Maker]:
-    """What is `known` to `maker_of` from earlier models."""
-    return {id(x.spec): _maker_for(x) for _, x in recent.items()}
+    """The makers of earlier models' blocks, to pass to `maker_of` as `known`."""
+    return {id(pattern.spec): _maker_for(pattern) for _, pattern in recent.items()}
 
 
 @per_object
@@ -127,25 +156,31 @@ def _maker_for(pattern: Pattern) -> Maker:
     return maker_of(pattern.spec)
 
 
-_static, _label = operator.methodcaller("static"), operator.methodcaller("label")
+_static = operator.methodcaller("next_static")
+_label = operator.methodcaller("next_label")
 
 
 def _plain_array(builder: Builder) -> object:
-    return builder.listed(builder.array(), None) if builder.listed else builder.array()
+    array = builder.next_array()
+    return builder.on_object(array) if builder.on_object else array
 
 
 def _named_array(spec: ArraySpec) -> Maker:
     def make(builder: Builder) -> object:
-        if listed := builder.listed:
-            return listed(array_of(spec, listed(builder.array(), None)), None)
-        return array_of(spec, builder.array())
+        data = builder.next_array()
+        if on_object := builder.on_object:
+            return on_object(array_of(spec, on_object(data)))
+        return array_of(spec, data)
 
     return make
 
 
 def _node(spec: NodeSpec, parts: list[Maker]) -> Maker:
-    kind, count = spec.kind, len(spec.statics)
-    cls, is_variable = kind.cls, type(kind) is VariableKind
+    kind = spec.kind
+    static_count = len(spec.statics)
+    cls = kind.cls
+    is_variable = type(kind) is VariableKind
+    # A record is filled in directly, which is quicker than `kind.join`.
     fields = kind.fields and list(zip(kind.fields, parts, strict=True))
 
     def make(builder: Builder) -> object:
@@ -156,10 +191,10 @@ def _node(spec: NodeSpec, parts: list[Maker]) -> Maker:
                 state[name] = part(builder)
         else:
             values = [part(builder) for part in parts]
-            node = kind.join(values[:count], values[count:])
-        return (
-            builder.listed(node, kind) if builder.listed and not is_variable else node
-        )
+            node = kind.join(values[:static_count], values[static_count:])
+        if builder.on_object and not is_variable:
+            return builder.on_object(node)
+        return node
 
     if isinstance(kind, VariableKind):
         return lambda builder: builder.variable(kind, make)

@@ -68,7 +68,7 @@ def register_effect(
         expect(callable(value), name, "a function", value)
     _registered[impl_type] = VariableKind(
         impl_type,
-        lambda _, children: rebuild(children[0]),
+        join=lambda _, children: rebuild(children[0]),
         child_steps=("<exported state>",),
         is_effect=True,
         read=export,
@@ -98,29 +98,30 @@ def is_plain_data(impl: EffectImpl) -> bool:
 def may_cross(protocol: type) -> bool:
     """False if an effect has implementations, and none of their classes can cross."""
     pending: list[Any] = [nodes.v1_class("EffectRuntimeImpl")]
-    found = []
+    can_cross = []  # For each of the effect's implementations.
     while pending:
-        pending += (cls := pending.pop()).__subclasses__()
+        cls = pending.pop()
+        pending += cls.__subclasses__()
         if not inspect.isabstract(cls) and cls.effect_protocol() is protocol:
             is_known = cls in _registered or cls in _built_in()
-            found.append(is_known or jax.tree_util.is_tree_node(cls))
-    return any(found) or not found
+            can_cross.append(is_known or jax.tree_util.is_tree_node(cls))
+    return any(can_cross) or not can_cross
 
 
 def boundary_error(
-    found: Sequence[tuple[str, EffectImpl]], fix: str
+    refused: Sequence[tuple[str, EffectImpl]], fix: str
 ) -> EffectBoundaryError:
     """The error for some paths and implementations, short enough for one screen."""
     groups = collections.defaultdict(list)
-    for path, impl in found:
+    for path, impl in refused:
         groups[impl.effect_protocol().__name__, impl.handler_id()].append(path)
-    plural = "" if len(found) == 1 else "s"
-    lines = [f"{len(found)} effect{plural} cannot cross this Jitted."]
-    for (effect, handler), places in list(groups.items())[:_MAX_GROUPS]:
+    plural = "" if len(refused) == 1 else "s"
+    lines = [f"{len(refused)} effect{plural} cannot cross this Jitted."]
+    for (effect, handler), paths in list(groups.items())[:_MAX_GROUPS]:
         lines.append(f"  {effect}, handler {handler!r}:")
-        lines += [f"    {path}" for path in places[:_MAX_PATHS]]
-        if len(places) > _MAX_PATHS:
-            lines.append(f"    and {len(places) - _MAX_PATHS} more")
+        lines += [f"    {path}" for path in paths[:_MAX_PATHS]]
+        if len(paths) > _MAX_PATHS:
+            lines.append(f"    and {len(paths) - _MAX_PATHS} more")
     if len(groups) > _MAX_GROUPS:
         more = len(groups) - _MAX_GROUPS
         lines.append(f"  and {more} more handlers; pj.effect_report(model) lists all")
@@ -129,11 +130,13 @@ def boundary_error(
 
 def check(impls: Sequence[EffectImpl], mode: str, places: Iterable[Place]) -> None:
     """Raises if a wrapper's `effects` option is `mode` and some may not cross it."""
-    stuck = {id(i) for i in impls if kind_of(i) is None and not is_plain_data(i)}
+    stuck = {
+        id(impl) for impl in impls if kind_of(impl) is None and not is_plain_data(impl)
+    }
     refused = set(map(id, impls)) if mode == "error" else stuck
     if refused:
-        other = "call pj.register_effect" if stuck else 'pass effects="carry"'
+        other_fix = "call pj.register_effect" if stuck else 'pass effects="carry"'
         raise boundary_error(
-            [(x.path, x.node) for x in places if id(x.node) in refused],
-            f"Move the handler inside with pj.enclose_handlers(model), or {other}.",
+            [(place.path, place.node) for place in places if id(place.node) in refused],
+            f"Move the handler inside with pj.enclose_handlers(model), or {other_fix}.",
         )

@@ -27,7 +27,7 @@ JAX_ARRAYS = (jax.Array, jax.core.Tracer, jax.Ref)
 _TRACED = (jax.core.Tracer, jax.Ref)
 
 _VARIABLE_TYPES = frozenset({pz.Parameter, pz.StateVariable})  # The usual ones.
-_FEW = 5
+_FEW_CHILDREN = 5  # A node with no more than this is not searched for repeated blocks.
 _STR = frozenset({str})
 _INT = frozenset({int})
 
@@ -74,11 +74,14 @@ def is_array(value: object) -> bool:
 
 
 def needs_64_bits(value: np.ndarray | np.generic) -> bool:
-    """Whether it is one number that JAX would round, as it would a Python float."""
+    """Whether `value` is one number that JAX would round, as it does a Python float."""
     if value.ndim or value.dtype.kind not in "fc" or is_x64_enabled():
         return False
     with np.errstate(over="ignore"):
-        return bool(from_numpy(value).item() != value.item() == value.item())
+        rounded = from_numpy(value).item()
+        exact = value.item()
+        is_nan = exact != exact
+        return bool(rounded != exact and not is_nan)
 
 
 def from_numpy(value: np.ndarray | np.generic) -> np.ndarray:
@@ -101,7 +104,25 @@ def from_numpy(value: np.ndarray | np.generic) -> np.ndarray:
 class Flattener:
     """Walks trees, returning a spec for each and collecting their leaves in order.
 
-    Variables are numbered from `first`. Those that are `known`, by id, have a number.
+    `tree` is the entry, and passes each part to the method for its sort.
+
+    Args:
+        known: The numbers of the variables that an earlier flattener has met.
+        first: The number to give to the first new variable.
+        mode: What counts as an array.
+
+    Attributes:
+        arrays: The arrays. NumPy's are copied.
+        statics: The static values that are not atoms.
+        labels: The labels of variables and layers, which specs leave blank.
+        variables: The new variables, and the effects that are carried like them.
+        effects: Every V1 effect implementation, whether or not it may cross.
+        objects: Each array and node, after its parts. None stands for one whose
+            identity means nothing.
+        has_copies: Whether some of `arrays` are not the tree's own.
+        indices: The numbers of the new variables.
+        kinds: The kinds of all nodes and variables, as an ordered set.
+        array_types: The classes that are known to be arrays in this mode.
     """
 
     matches = True  # Whether it may use patterns, which call few of its methods.
@@ -115,15 +136,16 @@ class Flattener:
         self.variables: list[Variable] = []
         self.effects: list[EffectImpl] = []
         self.objects: list[object] = []
-        """Each array and node, after its parts. None if its identity means nothing."""
-        self.has_copies = False  # Whether some of `arrays` are not the tree's own.
+        self.has_copies = False
         self.indices: Numbers = {}
         self.kinds: dict[nodes.Kind, None] = {}
         self._known = known or self.indices
-        self._first, self.mode = first, mode
+        self._first = first
+        self.mode = mode
         self.array_types = _traced_types if mode is _REGION else _array_types
 
-    def tree(self, tree: Any) -> Spec:
+    def tree(self, tree: object) -> Spec:
+        """Returns a tree's spec, and collects its leaves. Usual cases come first."""
         cls = type(tree)
         if cls in self.array_types:
             self.arrays.append(tree)
@@ -135,17 +157,24 @@ class Flattener:
         if cls in _VARIABLE_TYPES:
             return self.alias(tree) or self.variable(tree)
         if parts := nodes.split(tree):
-            return self.effect(tree) if parts[0].is_effect else self.node(tree, parts)
+            if parts.kind.is_effect:
+                return self.effect(tree)
+            return self.node(tree, parts)
         if spec := atom(tree):
             return spec
         if is_variable(tree):
             return self.alias(tree) or self.variable(tree)
         if array := self._array(tree):
             return array
-        return self.effect(tree) if nodes.is_effect_type(cls) else self.static(tree)
+        if nodes.is_effect_type(cls):
+            return self.effect(tree)
+        return self.static(tree)
 
     def _array(self, value: Any) -> ArraySpec | None:
-        """The slow way, for NumPy's arrays and the first of each of JAX's types."""
+        """Collects an array whose class is not in `array_types`, or returns None.
+
+        That is one of NumPy's, or the first of each of JAX's classes.
+        """
         if isinstance(value, _TRACED if self.mode is _REGION else JAX_ARRAYS):
             self.array_types.add(type(value))
             self.arrays.append(value)
@@ -162,8 +191,10 @@ class Flattener:
         return self.numpy(value)
 
     def static(self, value: object) -> Spec:
-        if type(value) is not dict and (spec := atom(value)):
-            return spec
+        """An atom is its own spec. Any other static is collected and leaves a blank."""
+        if type(value) is not dict:  # Each variable has one, so spare the call.
+            if spec := atom(value):
+                return spec
         self.statics.append(value)
         return STATIC
 
@@ -202,40 +233,58 @@ class Flattener:
         kind, statics, children = parts
         self.kinds[kind] = None
         static_specs = self._statics_of(kind, statics) if statics else ()
-        if len(children) > _FEW and self.matches:
-            found = self._many(children)
+        if len(children) > _FEW_CHILDREN and self.matches:
+            child_specs = self._repeated_children(children)
         else:
-            found = tuple(map(self.tree, children))
+            child_specs = tuple(map(self.tree, children))
         self.objects.append(node)
-        return new(NodeSpec, (kind, static_specs, found))
+        return new(NodeSpec, (kind, static_specs, child_specs))
 
-    def _many(self, children: Sequence[object]) -> specs.Specs:
-        """Once two in a row have one spec, the next are only checked against it."""
-        found: list[Spec] = []
+    def _repeated_children(self, children: Sequence[object]) -> specs.Specs:
+        """The specs of children that may be a model's blocks.
+
+        Once two in a row have one spec, the next are only checked against it.
+        """
+        child_specs: list[Spec] = []
         for child in children:
             pattern = patterns.recent.get((self.mode, type(child)))
             if pattern and self.takes(pattern, child):
                 spec = pattern.spec
-            elif found[-1:] == [spec := self.tree(child)] and type(spec) is NodeSpec:
-                spec = found[-1] = block_pattern(spec, self.mode).spec
-            found.append(spec)
-        return tuple(found)
+            else:
+                spec = self.tree(child)
+                if child_specs[-1:] == [spec] and type(spec) is NodeSpec:
+                    spec = block_pattern(spec, self.mode).spec
+                    child_specs[-1] = spec
+            child_specs.append(spec)
+        return tuple(child_specs)
 
     def expecting(self, pattern: Pattern | None, tree: object) -> Spec:
-        return (
-            pattern.spec if pattern and self.takes(pattern, tree) else self.tree(tree)
-        )
+        """As `tree`, but quicker if the tree has the pattern's spec."""
+        if pattern and self.takes(pattern, tree):
+            return pattern.spec
+        return self.tree(tree)
 
     def takes(self, pattern: Pattern, tree: object) -> bool:
         """Flattens a tree if it has the pattern's spec, and otherwise does nothing."""
-        lists: list[Any] = [self.arrays, self.statics, self.labels, self.variables]
-        lists += self.effects, self.objects
-        tables: list[Any] = [self.indices, self.kinds]
-        starts, counts = list(map(len, lists)), list(map(len, tables))
+        lists = (
+            self.arrays,
+            self.statics,
+            self.labels,
+            self.variables,
+            self.effects,
+            self.objects,
+        )
+        tables: tuple[Numbers | dict[nodes.Kind, None], ...] = (
+            self.indices,
+            self.kinds,
+        )
+        starts = list(map(len, lists))
+        counts = list(map(len, tables))
         # A node may lack a field. For a bad leaf, the slow way gives the error.
         with contextlib.suppress(KeyError, BadLeafError):
             if pattern.match(tree, self):
                 return True
+        # Take back what the pattern collected before it failed.
         for items, start in zip(lists, starts, strict=True):
             del items[start:]
         for table, count in zip(tables, counts, strict=True):
@@ -244,10 +293,12 @@ class Flattener:
         return False
 
     def alias(self, owner: object) -> Spec | None:
+        """The spec of a variable that has been met before, or None for a new one."""
         index = self._known.get(id(owner), self.indices.get(id(owner)))
         return None if index is None else Alias(index)
 
     def number(self, var: Variable, owner: object, kind: nodes.Kind) -> None:
+        """Collects a new variable, whose state is held by `owner`."""
         self.indices[id(owner)] = self._first + len(self.variables)
         self.variables.append(var)
         self.kinds[kind] = None
@@ -259,7 +310,7 @@ class Flattener:
         return new(NodeSpec, (kind, static_specs, (self.value(var, value),)))
 
     def effect(self, impl: EffectImpl) -> Spec:
-        """The caller decides afterwards whether those in `effects` may cross."""
+        """Collects a V1 effect. The caller decides afterwards whether it may cross."""
         self.effects.append(impl)
         kind = effects.kind_of(impl)
         if kind is None:
@@ -271,9 +322,11 @@ class Flattener:
         self.number(impl, owner, kind)
         statics = self._statics_of(kind, [impl.handler_id()] * len(kind.static_steps))
         # A subclass that remembers where values came from must not hold an effect.
-        return NodeSpec(kind, statics, (Flattener.value(self, impl, kind.read(impl)),))
+        state = Flattener.value(self, impl, kind.read(impl))
+        return NodeSpec(kind, statics, (state,))
 
     def value(self, var: Variable, value: object) -> Spec:
+        """Flattens the value of a variable, which gets the blame for a bad leaf."""
         start = len(self.objects)
         try:
             spec = self.tree(value)
@@ -284,15 +337,23 @@ class Flattener:
         return spec
 
     def forget_objects(self, start: int) -> None:
-        """States often start as one array of zeros, which must not cost a compile."""
+        """Ignores the identity of the objects in a variable's value, from `start` on.
+
+        States often start as one array of zeros, which must not cost a compile.
+        """
         self.objects[start:] = [None] * (len(self.objects) - start)
 
     def _statics_of(self, kind: nodes.Kind, values: Sequence[object]) -> specs.Specs:
-        at, static = kind.label_at, self.static
-        if at < 0 or type(values[at]) not in LABEL_TYPES:
+        label_at = kind.label_at
+        static = self.static
+        if label_at < 0 or type(values[label_at]) not in LABEL_TYPES:
             return tuple(map(static, values))
-        self.labels.append(values[at])
-        return (*map(static, values[:at]), LABEL, *map(static, values[at + 1 :]))
+        self.labels.append(values[label_at])
+        return (
+            *map(static, values[:label_at]),
+            LABEL,
+            *map(static, values[label_at + 1 :]),
+        )
 
 
 class RegionFlattener(Flattener):
@@ -309,24 +370,28 @@ class RegionFlattener(Flattener):
         copied: Callable[[], Container[int]] | None = None,
     ) -> None:
         super().__init__(known, first, _REGION)
-        self._copied, self._anchors = copied, 0
+        self._copied = copied
+        # Counts all that, like a tracer, keeps the nodes above it from being statics.
+        self._anchors = 0
         self.matches = copied is None
 
     def node(self, node: object, parts: nodes.Parts) -> Spec:
-        if self._copied is None and not (parts[0] is nodes.LIST or parts[0].keyed):
+        if self._copied is None and not (parts.kind is nodes.LIST or parts.kind.keyed):
             return Flattener.node(self, node, parts)
-        lists = self.statics, self.labels, self.objects
-        starts, anchors = list(map(len, lists)), self._anchors + len(self.arrays)
+        lists = (self.statics, self.labels, self.objects)
+        starts = list(map(len, lists))
+        anchors_before = self._anchors + len(self.arrays)
         spec = super().node(node, parts)
-        if anchors != self._anchors + len(self.arrays):
+        if anchors_before != self._anchors + len(self.arrays):
             return spec
-        if (
-            id(node) in self._copied()
-            if self._copied
-            else any(map(nodes.split, parts[2]))
-        ):
+        if self._copied:
+            stays_node = id(node) in self._copied()
+        else:
+            stays_node = any(map(nodes.split, parts.children))
+        if stays_node:
             self._anchors += 1
             return spec
+        # Take back the node's parts, and collect it whole.
         for items, start in zip(lists, starts, strict=True):
             del items[start:]
         return self.static(node)
@@ -341,8 +406,9 @@ class RegionFlattener(Flattener):
 
     def forget_objects(self, start: int) -> None:
         """A variable's containers may be edited in place, but its arrays cannot."""
-        arrays, objects = (*_TRACED, pz.nx.NamedArrayBase), self.objects
+        array_types = (*_TRACED, pz.nx.NamedArrayBase)
+        objects = self.objects
         if objects[start:] and type(objects[-1]) is not pz.nx.NamedArray:
             objects[start:] = [
-                x if isinstance(x, arrays) else None for x in objects[start:]
+                x if isinstance(x, array_types) else None for x in objects[start:]
             ]

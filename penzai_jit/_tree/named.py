@@ -19,7 +19,8 @@ def root_of(tree: object, path: str = "") -> Place:
     return Place(tree, path, _until_named)
 
 
-def data_of(leaf: Any) -> Any:
+def data_of(leaf: object) -> Any:
+    """The array inside a named array. Any other leaf is returned as it is."""
     return leaf.data_array if isinstance(leaf, NamedArrayBase) else leaf
 
 
@@ -37,7 +38,9 @@ def data_axes(array: NamedArrayBase) -> dict[Hashable, int]:
 
 
 def to_numpy(array: NamedArrayBase, *names: str) -> np.ndarray:
-    return np.asarray(array.data_array).transpose([data_axes(array)[x] for x in names])
+    """The data of an array, with its axes in the order of `names`."""
+    axes = data_axes(array)
+    return np.asarray(array.data_array).transpose([axes[name] for name in names])
 
 
 def with_data(array: NamedArrayBase, data: Any) -> NamedArrayBase:

@@ -10,7 +10,7 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 from penzai import pz
@@ -73,13 +73,18 @@ def _dict_kind(cls: type) -> Kind:
     return Kind(cls, join, keyed=True, mutable=True)
 
 
+def _join_default_dict(statics: Sequence[Any], values: Sequence[object]) -> object:
+    factory, *keys = statics
+    return collections.defaultdict(factory, zip(keys, values, strict=True))
+
+
 LIST = Kind(list, lambda _, items: list(items), mutable=True)
 TUPLE = Kind(tuple, lambda _, items: tuple(items))
 DICT = _dict_kind(dict)
 ORDERED_DICT = _dict_kind(collections.OrderedDict)
 DEFAULT_DICT = Kind(
     collections.defaultdict,
-    lambda own, values: collections.defaultdict(own[0], DICT.join(own[1:], values)),
+    _join_default_dict,
     static_steps=(".default_factory",),
     keyed=True,
     mutable=True,
@@ -91,8 +96,9 @@ METHOD = Kind(
     child_steps=(".__self__",),
 )
 
-_LABELLED = (variables.LabeledVariableValue, variables.AbstractVariableSlot)
-_NAMED = {
+_WITH_LABEL = (variables.LabeledVariableValue, variables.AbstractVariableSlot)
+# The classes whose `name` is a label. They are given by name, so V1 is not imported.
+_WITH_NAME_AS_LABEL = {
     ("penzai.nn.grouping", "NamedGroup"),
     ("penzai.deprecated.v1.nn.grouping", "NamedGroup"),
     ("penzai.deprecated.v1.nn.parameters", "Parameter"),
@@ -153,7 +159,7 @@ def is_effect_type(cls: type) -> bool:
 
 def split(node: Any) -> Parts | None:
     """A node's kind, static values and children, or None for a leaf."""
-    cls: Any = type(node)
+    cls: type = type(node)
     splitter = _splitters.get(cls)
     if splitter is None:
         if node is None or not jax.tree_util.is_tree_node(cls):
@@ -177,19 +183,24 @@ def is_custom(cls: type) -> bool:
     return _splitters.get(cls) is _split_registered
 
 
+def _label_field(cls: type) -> str | None:
+    """The name of the field that holds a class's label, if it has one."""
+    is_named = (cls.__module__, cls.__name__) in _WITH_NAME_AS_LABEL
+    if is_named or has_role(cls, FeatureRole.TRANSLATED):
+        return "name"
+    return "label" if issubclass(cls, _WITH_LABEL) else None
+
+
 @functools.cache
 def _field_splitter(cls: type) -> Callable[[object], Parts]:
+    """Makes the splitter of a Penzai struct or an Equinox module."""
     dynamic = [
         field.name
         for field in dataclasses.fields(cls)
         if field.metadata.get("pytree_node", True)
         and not field.metadata.get("static", False)
     ]
-    label = "label" if issubclass(cls, _LABELLED) else None
-    if (cls.__module__, cls.__name__) in _NAMED or has_role(
-        cls, FeatureRole.TRANSLATED
-    ):
-        label = "name"
+    label = _label_field(cls)
 
     @functools.cache
     def kind_of(static: tuple[str, ...], children: tuple[str, ...]) -> Kind:
@@ -219,8 +230,8 @@ def _field_splitter(cls: type) -> Callable[[object], Parts]:
 
     def split_fields(node: object) -> Parts:
         state = attribute_of(node, "__dict__")
-        kind, statics, children = layout(*state)
-        return new(Parts, (kind, statics(state), children(state)))
+        kind, pick_statics, pick_children = layout(*state)
+        return new(Parts, (kind, pick_statics(state), pick_children(state)))
 
     return split_fields
 
@@ -239,11 +250,18 @@ def _registered_kind(cls: type, steps: tuple[str, ...]) -> Kind:
         )
         return treedef.unflatten(children)
 
-    is_effect = is_effect_type(cls)
-    return Kind(cls, join, ("<static data>",), steps, mutable=True, is_effect=is_effect)
+    return Kind(
+        cls,
+        join,
+        static_steps=("<static data>",),
+        child_steps=steps,
+        mutable=True,
+        is_effect=is_effect_type(cls),
+    )
 
 
 def _split_registered(node: object) -> Parts:
+    """Takes a node apart with the function that its class has registered with JAX."""
     children, data = jax.tree_util.flatten_one_level_with_keys(node)
     keyed = list(children)
     cls: type = type(node)
@@ -260,22 +278,35 @@ def _nnx_module_kind(
 
     def join(statics: Sequence[object], values: Sequence[object]) -> object:
         node: object = object.__new__(cls)
-        found = dict(zip(static + children, [*statics, *values], strict=True))
-        vars(node).update({name: found[name] for name in names})
+        state = dict(zip(static + children, [*statics, *values], strict=True))
+        vars(node).update({name: state[name] for name in names})
         return node
 
-    kind = Kind(cls, join, tuple(f".{name}" for name in static), steps, mutable=True)
+    kind = Kind(
+        cls,
+        join,
+        static_steps=tuple(f".{name}" for name in static),
+        child_steps=steps,
+        mutable=True,
+    )
     return kind, picker(static), picker(children)
 
 
 def _split_nnx_module(node: object) -> Parts:
-    """NNX's own flattening sorts the attributes, and hides the static ones' names."""
+    """Takes an NNX module apart by its attributes.
+
+    NNX's own flattening sorts the attributes, and hides the static ones' names.
+    """
     keyed, _ = jax.tree_util.flatten_one_level_with_keys(node)
-    cls, state = cast(type, type(node)), vars(node)
+    cls: type = type(node)
+    state = vars(node)
     steps = tuple([str(key) for key, _ in keyed])
-    kind, statics, children = _nnx_module_kind(cls, tuple(state), steps)
-    own = [_shared(x) if _is_flax_mapping(type(x)) else x for x in statics(state)]
-    return Parts(kind, own, children(state))
+    kind, pick_statics, pick_children = _nnx_module_kind(cls, tuple(state), steps)
+    statics = [
+        _interned(value) if _is_flax_mapping(type(value)) else value
+        for value in pick_statics(state)
+    ]
+    return Parts(kind, statics, pick_children(state))
 
 
 def _is_flax_mapping(cls: type) -> bool:
@@ -285,25 +316,30 @@ def _is_flax_mapping(cls: type) -> bool:
 
 _mappings = BoundedCache[Hashable, object](256)
 _mappings_by_id: dict[int, tuple[object, object]] = {}
+"""Each mapping that was met, which keeps its id in use, and its interned equal."""
+_MAX_MAPPING_IDS = 4096
 
 
-def _shared(mapping: Any) -> object:
+def _interned(mapping: Any) -> object:
     """One object for equal mappings of flags, of which each NNX module has some.
 
     Equal blocks then have the very same statics, and so share their snapshots.
     """
     if known := _mappings_by_id.get(id(mapping)):
-        return known[1]
+        _, interned = known
+        return interned
     items = tuple(mapping.items())
-    key: Any = type(mapping), items
     if any(type(k) not in (str, int) or type(v) is not bool for k, v in items):
         return mapping
-    if (found := _mappings.get(key)) is None:
-        found = _mappings.put(key, mapping)
-    if len(_mappings_by_id) > 4096:
+    cls: type = type(mapping)
+    key = (cls, items)
+    interned = _mappings.get(key)
+    if interned is None:
+        interned = _mappings.put(key, mapping)
+    if len(_mappings_by_id) > _MAX_MAPPING_IDS:
         _mappings_by_id.clear()
-    _mappings_by_id[id(mapping)] = mapping, found
-    return found
+    _mappings_by_id[id(mapping)] = (mapping, interned)
+    return interned
 
 
 def split_as_jax_does(node: object) -> Parts | None:

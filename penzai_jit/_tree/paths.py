@@ -31,6 +31,8 @@ def places_in_call(
 
 
 class _Unknown:
+    """Prints as `...` in a path, for a dict key that a spec does not hold."""
+
     def __repr__(self) -> str:
         return "..."
 
@@ -41,7 +43,7 @@ def key_value(key: object) -> object:
 
 
 def split_spec(spec: Spec) -> Parts | None:
-    """For a walk over a spec, with the paths of the tree that it describes."""
+    """Takes a spec apart, so that a walk over it has the paths of its tree."""
     if not isinstance(spec, NodeSpec):
         return None
     return Parts(spec.kind, list(map(key_value, spec.statics)), spec.children)
@@ -54,18 +56,20 @@ def statics_of(spec: NodeSpec) -> list[tuple[str, Spec]]:
 
 
 def _places(roots: Roots) -> list[Place]:
-    return [x for path, spec in roots for x in Place(spec, path, split_spec).walk()]
+    return [
+        place for path, spec in roots for place in Place(spec, path, split_spec).walk()
+    ]
 
 
 def array_places(roots: Roots) -> list[Place]:
     """The place of each array, in the order of flattening."""
-    return [x for x in _places(roots) if isinstance(x.node, ArraySpec)]
+    return [place for place in _places(roots) if isinstance(place.node, ArraySpec)]
 
 
 def static_paths(roots: Roots) -> list[str]:
     """The path of each static that is not an atom, in the order of flattening."""
-    found = []
+    paths = []
     for place in _places(roots):
         statics = statics_of(place.node) if place.parts else [("", place.node)]
-        found += [place.path + step for step, spec in statics if spec is STATIC]
-    return found
+        paths += [place.path + step for step, spec in statics if spec is STATIC]
+    return paths

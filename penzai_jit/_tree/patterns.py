@@ -6,7 +6,7 @@ the flattener would. For anything unusual they ask the flattener itself.
 
 import collections
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, Protocol
 
 from penzai import pz
 
@@ -15,36 +15,59 @@ from .._base.internals import aval_of
 from . import nodes
 from .nodes import attribute_of
 from .specs import LABEL, LABEL_TYPES, STATIC, ArraySpec, Atom, NodeSpec, Spec
-from .variables import VariableKind
+from .variables import Variable, VariableKind
 
-_Match = Callable[[Any, Any], bool]
-"""Takes a tree and a `Flattener`. If it fails, it may have collected some leaves."""
+
+class _Collector(Protocol):
+    """The part of a `Flattener` that a pattern uses."""
+
+    arrays: list[Any]
+    labels: list[Hashable]
+    objects: list[object]
+    kinds: dict[nodes.Kind, None]
+    array_types: set[type]
+
+    def tree(self, tree: object) -> Spec: ...
+    def static(self, value: object) -> Spec: ...
+    def alias(self, owner: object) -> Spec | None: ...
+    def number(self, var: Variable, owner: object, kind: nodes.Kind) -> None: ...
+    def forget_objects(self, start: int) -> None: ...
+
+
+_Match = Callable[[Any, _Collector], bool]
+"""Whether a tree has some spec. If it has not, some leaves may have been collected."""
 
 
 class Pattern:
-    """For `Flattener.takes`."""
+    """A spec, turned into a function that flattens only the trees which have it.
+
+    Use it through `Flattener.takes`, which undoes a match that fails.
+    """
 
     def __init__(self, spec: Spec) -> None:
-        self.spec, self._made = spec, dict[int, _Match]()
-        self.match = self._of(spec)
+        self.spec = spec
+        self._matches: dict[int, _Match] = {}  # By the id of a node's spec.
+        self.match = self._match_for(spec)
 
-    def _of(self, spec: Spec) -> _Match:
+    def _match_for(self, spec: Spec) -> _Match:
         if type(spec) is ArraySpec and spec.view is None:
             return _array(spec) if spec.axes is None else _named_array(spec)
         if type(spec) is not NodeSpec or spec.kind.is_effect:
             return _general(spec)
-        if id(spec) not in self._made:
-            parts = [*map(_static, spec.statics), *map(self._of, spec.children)]
+        if id(spec) not in self._matches:
+            parts = [*map(_static, spec.statics), *map(self._match_for, spec.children)]
             if type(spec.kind) is VariableKind:
-                found = _variable(spec, parts) if spec.kind.fields else _general(spec)
+                match = _variable(spec, parts) if spec.kind.fields else _general(spec)
+            elif spec.kind.fields:
+                match = _record(spec, parts)
             else:
-                found = (_record if spec.kind.fields else _container)(spec, parts)
-            self._made[id(spec)] = found
-        return self._made[id(spec)]
+                match = _container(spec, parts)
+            self._matches[id(spec)] = match
+        return self._matches[id(spec)]
 
 
 recent = BoundedCache[tuple[Hashable, type], Pattern](16)
-"""That of the blocks of each class, for each mode of flattening.
+"""The pattern of the latest blocks of each class, for each mode of flattening.
 
 An edit leaves most blocks as they were, so the edited model's are matched at once.
 Their spec is then one object, by which others find what they have made from it.
@@ -52,16 +75,19 @@ Their spec is then one object, by which others find what they have made from it.
 
 
 def block_pattern(spec: NodeSpec, mode: Hashable) -> Pattern:
-    """For a spec that two blocks have been seen to share."""
-    kept = recent.get(key := (mode, spec.kind.cls))
-    return kept if kept and kept.spec == spec else recent.put(key, Pattern(spec))
+    """The pattern for a spec that two blocks share. It is kept in `recent`."""
+    key = (mode, spec.kind.cls)
+    pattern = recent.get(key)
+    if pattern and pattern.spec == spec:
+        return pattern
+    return recent.put(key, Pattern(spec))
 
 
 def _general(spec: Spec) -> _Match:
     return lambda tree, flat: flat.tree(tree) == spec
 
 
-def _label(value: object, flat: Any) -> bool:
+def _label(value: object, flat: _Collector) -> bool:
     flat.labels.append(value)
     return type(value) in LABEL_TYPES
 
@@ -80,48 +106,53 @@ def _static(spec: Spec) -> _Match:
 def _array(spec: ArraySpec) -> _Match:
     aval = spec.aval
 
-    def match(array: Any, flat: Any) -> bool:
+    def match(array: object, flat: _Collector) -> bool:
         if type(array) not in flat.array_types:
             return flat.tree(array) == spec
         flat.arrays.append(array)
         flat.objects.append(array)
-        return (found := aval_of(array)) is aval or found == aval
+        actual = aval_of(array)
+        return actual is aval or actual == aval
 
     return match
 
 
 def _named_array(spec: ArraySpec) -> _Match:
-    aval, axes, cls = (
-        spec.aval,
-        collections.OrderedDict(spec.axes or ()),
-        pz.nx.NamedArray,
-    )
+    aval = spec.aval
+    axes = collections.OrderedDict(spec.axes or ())
+    cls = pz.nx.NamedArray
 
-    def match(array: Any, flat: Any) -> bool:
-        if (
-            type(array) is not cls
-            or type(data := array.data_array) not in flat.array_types
-        ):
+    def match(array: pz.nx.NamedArray, flat: _Collector) -> bool:
+        if type(array) is not cls:
+            return flat.tree(array) == spec
+        data = array.data_array
+        if type(data) not in flat.array_types:
             return flat.tree(array) == spec
         flat.arrays.append(data)
-        flat.objects += data, array
-        own, found = array.named_axes, aval_of(data)
+        flat.objects += (data, array)
+        actual_axes = array.named_axes
+        actual_aval = aval_of(data)
         return (
-            type(own) is type(axes) and own == axes and (found is aval or found == aval)
+            type(actual_axes) is type(axes)
+            and actual_axes == axes
+            and (actual_aval is aval or actual_aval == aval)
         )
 
     return match
 
 
 def _record(spec: NodeSpec, parts: list[_Match]) -> _Match:
-    kind, count = spec.kind, len(parts)
-    cls, fields = kind.cls, list(zip(kind.fields or (), parts, strict=True))
+    """Matches a node whose statics and children are all of its `__dict__`."""
+    kind = spec.kind
+    count = len(parts)
+    cls = kind.cls
+    fields = list(zip(kind.fields or (), parts, strict=True))
 
-    def match(node: object, flat: Any) -> bool:
-        if (
-            type(node) is not cls
-            or len(state := attribute_of(node, "__dict__")) != count
-        ):
+    def match(node: object, flat: _Collector) -> bool:
+        if type(node) is not cls:
+            return False
+        state = attribute_of(node, "__dict__")
+        if len(state) != count:
             return False
         flat.kinds[kind] = None
         for name, part in fields:
@@ -134,20 +165,22 @@ def _record(spec: NodeSpec, parts: list[_Match]) -> _Match:
 
 
 def _variable(spec: NodeSpec, parts: list[_Match]) -> _Match:
-    kind, count = spec.kind, len(parts)
-    *statics, (value, of_value) = zip(kind.fields or (), parts, strict=True)
+    kind = spec.kind
+    count = len(parts)
+    *statics, (value_name, match_value) = zip(kind.fields or (), parts, strict=True)
 
-    def match(var: Any, flat: Any) -> bool:
+    def match(var: Variable, flat: _Collector) -> bool:
         if type(var) is not kind.cls:  # It may be acting as its copy.
             return flat.tree(var) == spec
-        if len(state := var.__dict__) != count or flat.alias(var):
+        state = var.__dict__
+        if len(state) != count or flat.alias(var):
             return False
         flat.number(var, var, kind)
         for name, part in statics:
             if not part(state[name], flat):
                 return False
         start = len(flat.objects)
-        is_same = of_value(state[value], flat)
+        is_same = match_value(state[value_name], flat)
         flat.forget_objects(start)
         return is_same
 
@@ -155,18 +188,22 @@ def _variable(spec: NodeSpec, parts: list[_Match]) -> _Match:
 
 
 def _container(spec: NodeSpec, parts: list[_Match]) -> _Match:
-    kind, counts = spec.kind, (len(spec.statics), len(spec.children))
+    """Matches any other node, such as a list or a dict."""
+    kind = spec.kind
+    static_count = len(spec.statics)
+    child_count = len(spec.children)
 
-    def match(node: object, flat: Any) -> bool:
-        found = nodes.split(node)
-        if (
-            not found
-            or found[0] is not kind
-            or (len(found[1]), len(found[2])) != counts
-        ):
+    def match(node: object, flat: _Collector) -> bool:
+        node_parts = nodes.split(node)
+        if not node_parts:
+            return False
+        actual_kind, statics, children = node_parts
+        if actual_kind is not kind:
+            return False
+        if len(statics) != static_count or len(children) != child_count:
             return False
         flat.kinds[kind] = None
-        for part, item in zip(parts, (*found[1], *found[2])):  # noqa: B905
+        for part, item in zip(parts, (*statics, *children)):  # noqa: B905
             if not part(item, flat):
                 return False
         flat.objects.append(node)

@@ -35,8 +35,12 @@ class Place:
         parent: "Place | None" = None,
         position: int = 0,
     ) -> None:
-        self.node, self.path, self.parts = node, path, split(node)
-        self.parent, self._position, self._split = parent, position, split
+        self.node = node
+        self.path = path
+        self.parts = split(node)
+        self.parent = parent
+        self._position = position
+        self._split = split
 
     @property
     def step(self) -> str:
@@ -77,17 +81,22 @@ class Place:
         What did not change is kept, and a node that several places share is replaced
         once. With `fresh`, all nodes are made anew and only variables stay shared.
         """
+        # By the id of each old node: that node, which keeps the id in use, and the new.
         done: dict[int, tuple[object, object]] = {}
 
         def visit(place: Place) -> object:
-            old = new = place.node
-            if id(old) not in done or (fresh and not is_variable(old)):
-                if parts := place.parts:
-                    children = list(map(visit, place.children()))
-                    if fresh or not are_identical(children, parts.children):
-                        new = parts.join(children)
-                done[id(old)] = old, replace(place, new)  # `old` keeps its id in use.
-            return done[id(old)][1]
+            old = place.node
+            if id(old) in done and (not fresh or is_variable(old)):
+                _, new = done[id(old)]
+                return new
+            new = old
+            if parts := place.parts:
+                children = list(map(visit, place.children()))
+                if fresh or not are_identical(children, parts.children):
+                    new = parts.join(children)
+            new = replace(place, new)
+            done[id(old)] = (old, new)
+            return new
 
         result = visit(self)
         done.clear()  # `visit` is in a reference cycle, which would pin the arrays.
@@ -108,6 +117,7 @@ def until(is_leaf: Callable[[Any], bool], split: Split = nodes.split) -> Split:
 
 
 def follow(tree: object, route: Route) -> Any:
+    """The node at the end of a route."""
     for position in route:
         tree = cast(Parts, nodes.split(tree)).children[position]
     return tree
@@ -119,12 +129,15 @@ class NotATreeError(ValueError):
 
 def too_deep(roots: Iterable[Place]) -> NotATreeError:
     """The error for trees whose walk has met Python's recursion limit."""
-    pending, deepest = [(root, {id(root.node): root}) for root in roots], ""
+    # Each place comes with those above it and itself, by the ids of their nodes.
+    pending = [(root, {id(root.node): root}) for root in roots]
+    deepest = ""
     while pending:
         place, above = pending.pop()
         deepest = max(deepest, place.path, key=len)
         for child in place.children():
-            if first := child.parts and above.get(id(child.node)):
+            first = above.get(id(child.node))
+            if first and child.parts:
                 return NotATreeError(
                     f"{first.path} contains itself, at {child.path}, so it is not a "
                     "tree.\nRemove that reference, or keep it in a static field."
@@ -144,7 +157,8 @@ def naming_cycles(function: Callable[P, T]) -> Callable[P, T]:
         try:
             return function(*args, **kwargs)
         except RecursionError:
-            given = inspect.signature(function).bind(*args, **kwargs).arguments
-            raise too_deep(Place(x, name) for name, x in given.items()) from None
+            arguments = inspect.signature(function).bind(*args, **kwargs).arguments
+            roots = (Place(tree, name) for name, tree in arguments.items())
+            raise too_deep(roots) from None
 
     return checked

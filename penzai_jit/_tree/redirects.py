@@ -14,6 +14,7 @@ from .._base.threads import PerThread
 from .variables import Variable
 
 _copies: PerThread[dict[int, Variable]] = PerThread({})
+"""The copy that each original acts as on this thread, by the original's id."""
 _users: dict[int, set["Redirects"]] = {}
 """The traces, on any thread, that have redirected each variable."""
 _lock = threading.Lock()
@@ -24,6 +25,7 @@ _set_class = vars(object)["__class__"].__set__
 
 @functools.cache
 def _redirected_class(cls: type) -> type:
+    """A subclass whose variables keep their values in the copies that they act as."""
     raw_value = property(
         lambda var: vars(resolve(var))[RAW_VALUE],
         lambda var, value: vars(resolve(var)).update({RAW_VALUE: value}),
@@ -43,7 +45,10 @@ def is_redirecting() -> bool:
 
 def resolve(var: Variable, last: Container[int] = ()) -> Variable:
     """The variable that `var` acts as on this thread, going no further than `last`."""
-    while id(var) not in last and (copy := _copies.value.get(id(var))) is not None:
+    while id(var) not in last:
+        copy = _copies.value.get(id(var))
+        if copy is None:
+            break
         var = copy
     return var
 
@@ -55,9 +60,11 @@ class Redirects:
     """
 
     def __init__(self) -> None:
-        self._outer, self._variables = _copies.value, list[Variable]()
+        self._outer = _copies.value
+        self._variables: list[Variable] = []
 
     def add(self, pairs: Sequence[tuple[Variable, Variable]]) -> None:
+        """Redirects the first variable of each pair to the second."""
         self._variables += [var for var, _ in pairs]
         with _lock:
             for var, _ in pairs:
@@ -66,7 +73,10 @@ class Redirects:
         _copies.value = _copies.value | {id(var): copy for var, copy in pairs}
 
     def close(self) -> None:
-        """It may be called again, or after an `add` that Ctrl-C has cut short."""
+        """Ends the redirects.
+
+        It may be called again, or after an `add` that Ctrl-C has cut short.
+        """
         _copies.value = self._outer
         with _lock:
             for var in self._variables:

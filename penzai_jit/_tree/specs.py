@@ -21,6 +21,8 @@ _DOUBLE = struct.Struct("d")
 
 
 class ViewLayout(NamedTuple):
+    """The shape of a `NamedArrayView`'s data, and which of its axes are positional."""
+
     data_shape: Axes
     positional_axes: Axes
 
@@ -76,12 +78,13 @@ Specs = tuple[Spec, ...]
 STATIC = Blank("static")
 """An object that a snapshot keys by its content."""
 LABEL = Blank("label")
+"""The label of a variable or layer, which is keyed only if some code may read it."""
 LABEL_TYPES = (str, variables.AutoStateVarLabel, variables.ScopedStateVarLabel)
 
 
 @functools.lru_cache(maxsize=256, typed=True)
 def _shared_atom(value: object) -> Atom:
-    """A model has thousands of equal ones, which would keep the collector busy."""
+    """One spec for equal values. A model's thousands would keep the collector busy."""
     return Atom(type(value), value)
 
 
@@ -101,9 +104,12 @@ def atom(value: Any) -> Atom | None:
 
 def is_same(a: object, b: object) -> bool:
     """Identity, except that equal numbers and strings are the same."""
-    return a is b or (atom(a) or False) == atom(b)
+    if a is b:
+        return True
+    spec = atom(a)
+    return spec is not None and spec == atom(b)
 
 
 def is_named_array(spec: Spec) -> TypeGuard[ArraySpec]:
-    """Whether it describes a `NamedArray`, as opposed to a view."""
+    """Whether a spec describes a `NamedArray`, as opposed to a view."""
     return isinstance(spec, ArraySpec) and spec.axes is not None and spec.view is None

@@ -34,5 +34,8 @@ def take_leaves(
 
 def filled(template: object, arrays: Sequence[object]) -> Any:
     """A tree with its slots filled. Variables that hold a slot are made anew."""
-    root = Place(template, split=split_with_values)
-    return root.rebuild(lambda _, x: arrays[x.index] if type(x) is Slot else x)
+
+    def fill(_: Place, node: object) -> object:
+        return arrays[node.index] if type(node) is Slot else node
+
+    return Place(template, split=split_with_values).rebuild(fill)

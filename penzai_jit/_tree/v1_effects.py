@@ -91,9 +91,17 @@ def _advance(impl: EffectImpl, count: int) -> None:
 
 
 def _kind(
-    cls: type, make: Callable[[Any, str], EffectImpl], **access: Any
+    cls: type,
+    *,
+    make: Callable[[Any, str], EffectImpl],
+    read: Callable[[EffectImpl], object],
+    write: Callable[[EffectImpl, Any], object],
+    updates: Callable[[EffectImpl], Sequence[Update]] | None = None,
+    owner: Callable[[EffectImpl], object] | None = None,
 ) -> VariableKind:
-    def join(statics: Sequence[Any], children: Sequence[object]) -> EffectImpl:
+    """The kind of an effect, whose traced copy is `make(state, handler_id)`."""
+
+    def join(statics: Sequence[str], children: Sequence[object]) -> EffectImpl:
         return make(children[0], statics[0])
 
     return VariableKind(
@@ -105,13 +113,16 @@ def _kind(
         is_effect=True,
         # V1 state belongs to the caller, or is the model's initial state: never donate.
         is_state=False,
-        **access,
+        read=read,
+        write=write,
+        updates=updates,
+        owner=owner,
     )
 
 
 _RANDOM = _kind(
     random.RandomEffectImpl,
-    lambda state, handler: _TracedKeys(state[0], state[1:], handler),
+    make=lambda state, handler: _TracedKeys(state[0], state[1:], handler),
     read=_read_keys,
     updates=lambda impl: [Update(impl.drawn)] if impl.drawn else [],
     write=_advance,
@@ -119,7 +130,7 @@ _RANDOM = _kind(
 )
 _SIDE_OUTPUT = _kind(
     side_output.SideOutputEffectImpl,
-    lambda _, handler: _TracedOutputs(handler),
+    make=lambda _, handler: _TracedOutputs(handler),
     read=lambda _: None,
     updates=lambda impl: impl.told,
     write=lambda impl, value: impl.tell(value),
@@ -132,14 +143,14 @@ KINDS: dict[type, VariableKind] = {
     _TracedOutputs: _SIDE_OUTPUT,
     side_input.SideInputEffectImpl: _kind(
         side_input.SideInputEffectImpl,
-        side_input.SideInputEffectImpl,
+        make=side_input.SideInputEffectImpl,
         read=lambda impl: impl.ask(),
         updates=lambda _: [],
         write=lambda *_: None,
     ),
     local_state.LocalStateEffectImpl: _kind(
         local_state.LocalStateEffectImpl,
-        local_state.LocalStateEffectImpl,
+        make=local_state.LocalStateEffectImpl,
         read=lambda impl: impl.get(),
         write=lambda impl, value: impl.set(value),
     ),

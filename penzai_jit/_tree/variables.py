@@ -25,6 +25,8 @@ nnx_value = operator.methodcaller("get_raw_value")
 
 
 class Update(NamedTuple):
+    """A value that a traced run has given to a variable or an effect."""
+
     value: object
     time: int = 0
     """Puts in order the updates of side outputs, which may share one list."""
@@ -38,7 +40,7 @@ class VariableKind(Kind):
     write: Callable[[Variable, Any], object]  # Applies an update.
     is_state: bool  # Whether `donate_state` may donate its value.
     updates: Callable[[Variable], Sequence[Update]] | None = None
-    """Those that a traced copy has collected. By default its value, if that is new."""
+    """Lists a traced copy's updates. Without it, a new value is the one update."""
     owner: Callable[[Variable], object] | None = None
     """The object that holds its state, if several can share one."""
 
@@ -61,8 +63,9 @@ def split_variable(var: Variable) -> Parts:
     cls = var.__class__
     if not is_standard(var):
         if nodes.is_nnx_variable_type(cls):
-            data = var.get_metadata()
-            return Parts(_nnx_kind(cls, *data), [*data.values()], (nnx_value(var),))
+            metadata = var.get_metadata()
+            kind = _nnx_kind(cls, *metadata)
+            return Parts(kind, [*metadata.values()], (nnx_value(var),))
         return Parts(_protocol_kind(cls), (), (var.freeze(),))
     state = vars(var)
     kind, names = _standard_kind(cls, *state)
@@ -70,7 +73,7 @@ def split_variable(var: Variable) -> Parts:
 
 
 def split_with_values(node: object) -> Parts | None:
-    """For a walk that goes on into the values of variables."""
+    """As `nodes.split`, for a walk that goes on into the values of variables."""
     return split_variable(node) if is_variable(node) else nodes.split(node)
 
 
@@ -84,6 +87,7 @@ def _set_raw_value(var: Variable, value: object) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _standard_kind(cls: type, *attributes: str) -> tuple[VariableKind, list[str]]:
+    """The kind of a variable with these attributes, and the names of its statics."""
     names = [name for name in attributes if name != RAW_VALUE]
 
     def join(statics: Sequence[object], children: Sequence[object]) -> Variable:
@@ -109,9 +113,10 @@ def _standard_kind(cls: type, *attributes: str) -> tuple[VariableKind, list[str]
 
 @functools.lru_cache(maxsize=256)
 def _protocol_kind(cls: type) -> VariableKind:
+    """The kind of a variable that we can reach only by Penzai's public methods."""
     return VariableKind(
         cls,
-        lambda _, children: children[0].unfreeze_as_copy(),
+        join=lambda _, children: children[0].unfreeze_as_copy(),
         child_steps=(".freeze()",),
         read=lambda var: var.freeze(),
         write=lambda var, value: var.update(value),
@@ -120,7 +125,7 @@ def _protocol_kind(cls: type) -> VariableKind:
 
 
 @functools.lru_cache(maxsize=256)
-def _nnx_kind(cls: Any, *names: str) -> VariableKind:
+def _nnx_kind(cls: type[Variable], *names: str) -> VariableKind:
     def join(statics: Sequence[object], children: Sequence[object]) -> Variable:
         return cls.from_metadata(children[0], dict(zip(names, statics, strict=True)))
 

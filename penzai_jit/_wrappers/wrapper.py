@@ -19,7 +19,7 @@ from .._trace import regions
 from .._trace.executor import Executor
 from .._trace.regions import with_body
 from .._tree.places import Place, naming_cycles
-from .._xla.donation import Offer
+from .._xla.donation import DonationPolicy
 from .._xla.executor import REUSING_XLA, XLA, DonatingXla
 from .facade import Facade
 from .state import HasState, state_of
@@ -140,8 +140,8 @@ class BackendWrapper(Wrapper, regions.Boundary):
         state = state_of(self)
         if purpose.may_donate and (self.donate_state or self.donate != "none"):
             if state.donor is None:
-                offer = Offer(self.donate_state, self.donate)
-                state.donor = DonatingXla(offer, reuses=self.reuse)
+                policy = DonationPolicy(self.donate_state, self.donate)
+                state.donor = DonatingXla(policy, reuses=self.reuse)
             executor: Executor = state.donor
         else:
             executor = self._executor()

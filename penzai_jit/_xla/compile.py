@@ -19,6 +19,8 @@ from .link import Linked
 from .meshes import with_copies
 
 _PLACING = frozenset({"device_put", "sharding_constraint", "shard_map", "reshard"})
+"""The primitives that may put a result on other devices than its operands."""
+_MAX_THREADS = 8
 
 # Held while compiling, so that threads that miss together compile once.
 _lock = threading.RLock()
@@ -26,7 +28,14 @@ _lock = threading.RLock()
 
 @dataclasses.dataclass
 class Job:
-    """One executable for one placement of its inputs, and where it runs."""
+    """One executable to compile, for one placement of its inputs.
+
+    Attributes:
+        executable: The program.
+        key: JAX's settings and the placement, which key `executable.compiled`.
+        operands: Its arguments: the call's own arrays, and the types of the others.
+        paths: The path of each piece that runs it.
+    """
 
     executable: Executable
     key: Hashable
@@ -42,7 +51,7 @@ class Job:
         return self.executable.function.lower(*self.operands)
 
     def compile(self) -> jax.stages.Compiled:
-        """`jax.jit` finds the outcome in its own cache when the program is run."""
+        """Compiles the program. When it runs, `jax.jit` finds it in its own cache."""
         reason = f"a new program of {self.executable.traits.size} operations"
         if self.executable.lifted != "none":
             reason = "a constant changed, so constants are now inputs of this program"
@@ -73,27 +82,31 @@ def jobs_of(linked: Linked, inputs: Arrays) -> list[Job]:
     """
     context = current_context()
     has_mesh = not jax.sharding.get_abstract_mesh().empty
-    placements = list(map(_placement, inputs))
-    avals: list[Aval] = []
+    placements = list(map(_placement, inputs))  # For each register so far.
+    avals: list[Aval] = []  # For each register after the inputs.
     jobs: dict[Hashable, Job] = {}
 
     def operand(register: int) -> object:
         if register < len(inputs):
             return inputs[register]
-        aval, sharding = avals[register - len(inputs)], placements[register]
+        aval = avals[register - len(inputs)]
+        sharding = placements[register]
         return jax.ShapeDtypeStruct(
             aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type
         )
 
-    for executable, registers, scalars, path, *_, copied in linked.launches:
-        placed = tuple([placements[register] for register in registers])
+    for launch in linked.launches:
+        executable = launch.executable
+        placed = tuple([placements[register] for register in launch.inputs])
         key = (context, placed)
         job = jobs.get((executable, key))
         if job is None:
-            operands: Sequence[object] = [*map(operand, registers), *scalars]
-            operands = with_copies(operands, copied) if copied else operands
-            job = jobs[executable, key] = Job(executable, key, operands, [])
-        job.paths.append(ROOT + path)
+            operands: Sequence[object] = [*map(operand, launch.inputs), *launch.scalars]
+            if launch.replicated:
+                operands = with_copies(operands, launch.replicated)
+            job = Job(executable, key, operands, paths=[])
+            jobs[executable, key] = job
+        job.paths.append(ROOT + launch.path)
 
         committed = set(filter(None, placed))
         is_placed_by_xla = (
@@ -112,11 +125,13 @@ def jobs_of(linked: Linked, inputs: Arrays) -> list[Job]:
 
 
 def prepare(linked: Linked, inputs: Arrays) -> None:
+    """Compiles all the programs that a run on these inputs needs."""
     compile_all(jobs_of(linked, inputs))
     linked.is_compiled = True
 
 
 def compile_all(jobs: Sequence[Job]) -> None:
+    """Compiles the jobs that have not been compiled, the largest first."""
     with _lock:
         todo = [job for job in jobs if not job.is_compiled]
         todo.sort(key=lambda job: -job.executable.traits.size)
@@ -132,7 +147,7 @@ def compile_all(jobs: Sequence[Job]) -> None:
 def _compile_concurrently(jobs: Sequence[Job], bar: Progress) -> None:
     from concurrent.futures import ThreadPoolExecutor, as_completed  # A slow import.
 
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "penzai_jit")
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS), "penzai_jit")
     try:
         futures = []
         for job in jobs:

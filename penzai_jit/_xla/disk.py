@@ -58,6 +58,7 @@ def use_disk_cache(path: str | os.PathLike[str] | None) -> None:
 
 
 def _prepare(folder: pathlib.Path) -> str | None:
+    """Creates and checks a folder. Returns its path, or None if it cannot be made."""
     folder = folder.expanduser().absolute()
     _check_path(folder)
     failure = None
@@ -69,7 +70,8 @@ def _prepare(folder: pathlib.Path) -> str | None:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         failure = error
-    if exists := os.path.isdir(folder):
+    exists = os.path.isdir(folder)
+    if exists:
         _check_path(folder)  # Another user may have created it since the first check.
         _check_entries(folder)
     if failure:
@@ -106,7 +108,7 @@ def _check_path(folder: pathlib.Path) -> None:
 
 
 def _check_entries(folder: pathlib.Path) -> None:
-    """A folder that was made private late may still hold other users' programs."""
+    """Refuses other users' entries, which a folder made private late may hold."""
     if os.name != "posix":
         return
     can_enter = folder.stat().st_mode & (stat.S_IXGRP | stat.S_IXOTH)
@@ -138,10 +140,12 @@ def _steps_to(path: pathlib.Path) -> Iterator[tuple[pathlib.Path, os.stat_result
 
 
 def _is_foreign(status: os.stat_result) -> bool:
+    """Whether a file belongs to someone other than this user and root."""
     return status.st_uid not in (0, os.geteuid())
 
 
 def _is_open(status: os.stat_result) -> bool:
+    """Whether a file's group, or anyone at all, can write to it."""
     return bool(status.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
 
 
@@ -161,7 +165,8 @@ def _is_own_group(path: pathlib.Path, status: os.stat_result) -> bool:
         if "system.posix_acl_access" in os.listxattr(path):
             return False
     try:
-        user, group = pwd.getpwuid(os.geteuid()), grp.getgrgid(status.st_gid)
+        user = pwd.getpwuid(os.geteuid())
+        group = grp.getgrgid(status.st_gid)
     except KeyError:
         return False
     is_primary = group.gr_gid == user.pw_gid
@@ -178,23 +183,28 @@ def _refuse(folder: pathlib.Path, cause: str, fix: str = "") -> NoReturn:
 
 
 def _remove_damaged(folder: pathlib.Path) -> None:
-    """JAX never replaces an entry, so it would warn and compile in every process.
+    """Removes the recent entries that cannot be decompressed.
 
-    A write that was cut short is among the latest, so older entries are not read.
+    JAX never replaces an entry, so it would warn and compile in every process. A write
+    that was cut short is among the latest, so older entries are not read.
     """
-    if (decompress := entry_decompressor()) is None:
+    decompress = entry_decompressor()
+    if decompress is None:
         return  # JAX still warns of a damaged entry when it reads one.
-    entries, budget = [], _CHECKED_BYTES
+    entries = []
     for entry in folder.glob(_ENTRIES):
         with contextlib.suppress(OSError):
-            entries.append((entry.stat().st_ctime, entry.stat().st_size, entry))
+            status = entry.stat()
+            entries.append((status.st_ctime, status.st_size, entry))
+    budget = _CHECKED_BYTES
     damaged = 0
     for _, size, entry in sorted(entries, reverse=True):
         with contextlib.suppress(OSError):  # Another process may have removed it.
             if not _is_whole(entry.read_bytes(), decompress):
                 entry.unlink()
                 damaged += 1
-        if (budget := budget - size) < 0:
+        budget -= size
+        if budget < 0:
             break
     if damaged:
         warn(

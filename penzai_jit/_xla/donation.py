@@ -1,7 +1,6 @@
 """Chooses the inputs that give up their memory to a call's outputs."""
 
 import collections
-from collections import deque
 from typing import NamedTuple
 
 from jax.extend import core as jex_core
@@ -14,58 +13,98 @@ from .._trace.trace import Trace
 from .._tree import paths
 from .._tree.variables import VariableKind
 
+Donations = dict[int, int]
+"""From the register of each input that may be donated, to that of its output."""
 
-class Offer(NamedTuple):
-    """A wrapper's `donate_state` and `donate`."""
+_MAX_SHOWN_PATHS = 3
+
+
+class DonationPolicy(NamedTuple):
+    """What a wrapper may donate.
+
+    Attributes:
+        state: Its `donate_state` option, for the old values of state variables.
+        arrays: Its `donate` option, for the arrays of the body and the arguments.
+    """
 
     state: bool
     arrays: DonateMode
 
 
-def donations(pieces: Pieces, trace: Trace, offer: Offer) -> dict[int, int]:
-    """From the register of each input that may be donated, to that of its output."""
-    found = {}
-    if offer.state:
+def choose_donations(pieces: Pieces, trace: Trace, policy: DonationPolicy) -> Donations:
+    """Pairs inputs with outputs of their type. It may add a piece that copies state."""
+    donations: Donations = {}
+    if policy.state:
         _unalias(pieces, trace)
-        found = {i: pieces.outputs[k] for i, k in trace.results.donations.items()}
-    if offer.arrays == "none":
-        return found
-    outputs, unused = set(pieces.outputs), _offered(trace, offer.arrays)
-    free = outputs - set(found.values())
-    waiting = unused.keys() - outputs - found.keys()
+        for register, output in trace.results.donations.items():
+            donations[register] = pieces.outputs[output]
+    if policy.arrays == "none":
+        return donations
+
+    outputs = set(pieces.outputs)
+    donatable = _donatable_inputs(trace, policy.arrays)
+    donations |= _pair_at_last_use(
+        pieces,
+        inputs=donatable.keys() - outputs - donations.keys(),
+        outputs=outputs - set(donations.values()),
+    )
+    unusable = [
+        path
+        for register, path in donatable.items()
+        if register not in donations and register not in outputs
+    ]
+    if unusable and policy.arrays.startswith("warn"):
+        _warn_of_unusable(unusable)
+    return donations
+
+
+def _pair_at_last_use(
+    pieces: Pieces, *, inputs: set[int], outputs: set[int]
+) -> Donations:
+    """Gives each input an output that is made by the last piece which reads it."""
+    donations = {}
+    waiting = set(inputs)
     for piece in reversed(pieces.in_order):
-        fitting = collections.defaultdict[object, deque[int]](deque)
-        for register in filter(free.__contains__, piece.outputs):
+        # The piece's outputs that have no input yet, by shape and dtype.
+        free: dict[object, collections.deque[int]]
+        free = collections.defaultdict(collections.deque)
+        for register in piece.outputs:
+            if register in outputs:
+                aval = pieces.avals[register]
+                free[aval.shape, aval.dtype].append(register)
+        for register in sorted(waiting.intersection(piece.inputs)):
             aval = pieces.avals[register]
-            fitting[aval.shape, aval.dtype].append(register)
-        for register in sorted(waiting.intersection(piece.inputs)):  # Its last use.
-            aval = pieces.avals[register]
-            if queue := fitting[aval.shape, aval.dtype]:
-                found[register] = queue.popleft()
+            if fitting := free[aval.shape, aval.dtype]:
+                donations[register] = fitting.popleft()
         waiting.difference_update(piece.inputs)
-    lost = [path for i, path in unused.items() if i not in found and i not in outputs]
-    if lost and offer.arrays.startswith("warn"):
-        more = f" and {len(lost) - 3} more" * (len(lost) > 3)
-        warn(
-            f"Some donated buffers were not usable: {', '.join(lost[:3])}{more}. No "
-            "result of that shape and dtype is made by the last program that reads "
-            'each.\nReturn their updates, or pass donate="all" to allow this.'
-        )
-    return found
+    return donations
 
 
-def _offered(trace: Trace, mode: DonateMode) -> dict[int, str]:
+def _warn_of_unusable(unusable: list[str]) -> None:
+    shown = ", ".join(unusable[:_MAX_SHOWN_PATHS])
+    if len(unusable) > _MAX_SHOWN_PATHS:
+        shown += f" and {len(unusable) - _MAX_SHOWN_PATHS} more"
+    warn(
+        f"Some donated buffers were not usable: {shown}. No "
+        "result of that shape and dtype is made by the last program that reads "
+        'each.\nReturn their updates, or pass donate="all" to allow this.'
+    )
+
+
+def _donatable_inputs(trace: Trace, mode: DonateMode) -> dict[int, str]:
     """The position and path of each array that the caller will not need again."""
-    found, position = {}, 0
     spared = 2 if mode.endswith("except-first") else 0  # The body, and one argument.
+    donatable = {}
+    position = 0
     for index, root in enumerate(trace.roots):
         for place in paths.array_places([root]):
-            kinds = [x.parts.kind for x in place.lineage() if x.parts]
-            is_held = any(isinstance(kind, VariableKind) for kind in kinds)
-            if index >= spared and (not is_held or position in trace.results.replaced):
-                found[position] = place.path
+            kinds = [above.parts.kind for above in place.lineage() if above.parts]
+            is_in_variable = any(isinstance(kind, VariableKind) for kind in kinds)
+            is_still_held = is_in_variable and position not in trace.results.replaced
+            if index >= spared and not is_still_held:
+                donatable[position] = place.path
             position += 1
-    return found
+    return donatable
 
 
 def _unalias(pieces: Pieces, trace: Trace) -> None:
@@ -73,13 +112,17 @@ def _unalias(pieces: Pieces, trace: Trace) -> None:
 
     A later call may donate the first, and this call donates the second.
     """
-    graph, results, outputs = trace.graph, trace.results, pieces.outputs
+    graph = trace.graph
+    results = trace.results
+    outputs = pieces.outputs
     uses = collections.Counter([*outputs, *range(len(graph.invars))])
-    aliased = [i for i in results.state_outputs if uses[outputs[i]] > 1]
-    returned = (i for i, reg in enumerate(outputs) if reg in results.donations)
-    if aliased := list(dict.fromkeys([*aliased, *returned])):
-        invars = [jex_core.Var(graph.outvars[i].aval) for i in aliased]
-        given = [outputs[i] for i in aliased]
-        copies = pieces.add(Graph(invars, [], invars), given, "")
-        for index, register in zip(aliased, copies, strict=True):
-            outputs[index] = register
+    shared_state = [i for i in results.state_outputs if uses[outputs[i]] > 1]
+    old_state = [i for i, source in enumerate(outputs) if source in results.donations]
+    aliased = list(dict.fromkeys(shared_state + old_state))
+    if not aliased:
+        return
+    invars = [jex_core.Var(graph.outvars[i].aval) for i in aliased]
+    identity = Graph(invars, [], invars)
+    copies = pieces.add(identity, [outputs[i] for i in aliased], "")
+    for index, register in zip(aliased, copies, strict=True):
+        outputs[index] = register

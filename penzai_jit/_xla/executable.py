@@ -19,20 +19,28 @@ _lock = threading.Lock()
 class Executable:
     """A graph under `jax.jit`, which compiles it once per placement of its inputs.
 
-    `function` takes the inputs in `order`, the donated ones first, and then the packed
-    scalars. So does `run`, which also raises what a host call in the graph has raised.
+    Attributes:
+        function: Takes the inputs in `order`, and then the packed scalars.
+        run: As `function`, but it also raises what a host call in the graph has raised.
+        order: The positions of the graph's inputs, the donated ones first.
+        scalars: The scalar constants of the graph that it was made from.
+        lifted: Which of those it takes as inputs.
+        serial: Stands for this executable in recipes.
+        compiled: What has been compiled ahead of a run, by `Job.key`.
     """
 
     def __init__(self, graph: Graph, donated: Ints, lifted: Lifted) -> None:
         others = (i for i in range(len(graph.invars)) if i not in donated)
         self.order = [*donated, *others]
-        self.traits, self.scalars = graph.traits, fingerprint(graph).scalars
-        self.lifted, self.serial = lifted, recipes.unique()
+        self.traits = graph.traits
+        self.scalars = fingerprint(graph).scalars
+        self.lifted = lifted
+        self.serial = recipes.unique()
         self.is_pure = graph.traits.is_pure
         self.out_avals = avals_of(graph.outvars)
         shardings = (getattr(x, "sharding", None) for x in avals_of(graph.invars))
         self.is_on_mesh = any(x and x.mesh.size > 1 for x in shardings)
-        self.compiled: dict[Hashable, jax.stages.Compiled] = {}  # By `Job.key`.
+        self.compiled: dict[Hashable, jax.stages.Compiled] = {}
         graph = Graph([graph.invars[i] for i in self.order], graph.eqns, graph.outvars)
 
         def program(*args: jax.Array) -> Arrays:
@@ -41,7 +49,9 @@ class Executable:
         self.function = jit("program", program, len(donated))
         self.run: Callable[..., Arrays] = self.function
         if self.traits.calls_host:
-            self.run = failures.waiting(self.function, self.traits.has_effects)
+            self.run = failures.waiting(
+                self.function, has_effects=self.traits.has_effects
+            )
 
 
 def executable_for(
@@ -58,16 +68,18 @@ def executable_for(
     def find(lifted: Lifted) -> Executable:
         fixed = () if lifted == "none" else _fixed(scalars, lifted)
         key = (form, donated, lifted, fixed)
-        found = programs.find(key) or Executable(graph, donated, lifted)
-        return programs.keep(key, found, graph)
+        executable = programs.find(key) or Executable(graph, donated, lifted)
+        return programs.keep(key, executable, graph)
 
     with _lock:
-        found = find("none")
-        if found.scalars != scalars:
-            are_floats = _fixed(found.scalars, "floats") == _fixed(scalars, "floats")
-            found = find("floats" if are_floats else "all")
-    return found, pack(scalars, found.lifted)
+        executable = find("none")
+        if executable.scalars != scalars:
+            first_integers = _fixed(executable.scalars, "floats")
+            only_floats_differ = first_integers == _fixed(scalars, "floats")
+            executable = find("floats" if only_floats_differ else "all")
+    return executable, pack(scalars, executable.lifted)
 
 
 def _fixed(scalars: Sequence[Scalar], lifted: Lifted) -> tuple[Scalar, ...]:
+    """The scalars that stay constants when the `lifted` ones become inputs."""
     return tuple(scalar for scalar in scalars if not scalar.is_input(lifted))

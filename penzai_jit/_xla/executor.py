@@ -13,7 +13,7 @@ from .._trace.executor import Executor
 from .._trace.trace import Trace
 from .._tree.flatten import is_key
 from .compile import prepare
-from .donation import Offer
+from .donation import DonationPolicy
 from .link import Linked, link
 from .meshes import copy_of
 from .reuse import Schedule
@@ -24,20 +24,26 @@ class Xla(Executor):
 
     uses_xla = True
 
-    def __init__(self, reuses: bool = False) -> None:
+    def __init__(self, *, reuses: bool = False) -> None:
         self.reuses = reuses
 
-    def offer(self, trace: Trace) -> Offer | None:
-        """What it may donate."""
+    def donation_policy(self, trace: Trace) -> DonationPolicy | None:
+        """What a run of this trace may donate, or None for nothing."""
         return None
 
     def linked(self, trace: Trace) -> Linked:
-        key = self.offer(trace), self.reuses
-        found = trace.products.get(key)
-        return found or trace.products.setdefault(key, link(trace, *key))
+        """The trace as a plan of executables, which is kept with the trace."""
+        policy = self.donation_policy(trace)
+        reuses = self.reuses
+        key = (policy, reuses)
+        linked = trace.products.get(key)
+        if linked is None:
+            linked = trace.products.setdefault(key, link(trace, policy, reuses=reuses))
+        return linked
 
     def run(self, trace: Trace, call: Call) -> Arrays:
-        linked, inputs = self.linked(trace), trace.inputs(call)
+        linked = self.linked(trace)
+        inputs = trace.inputs(call)
         if not linked.is_compiled:
             prepare(linked, inputs)
         try:
@@ -51,8 +57,8 @@ class Xla(Executor):
 
         if not staged.is_wanted(trace):
             return trace.stage(call)
-        made = trace.product(staged.Staged, lambda: staged.Staged.of(trace))
-        return made(*trace.inputs(call))
+        staged_call = trace.product(staged.Staged, lambda: staged.Staged.of(trace))
+        return staged_call(*trace.inputs(call))
 
     def _start(self, linked: Linked, inputs: Arrays) -> Arrays:
         if self.reuses:
@@ -63,46 +69,53 @@ class Xla(Executor):
         return all(launch.executable.compiled for launch in self.linked(trace).launches)
 
     def can_speculate(self, trace: Trace) -> bool:
-        return self.offer(trace) is None and not self.reuses
+        return self.donation_policy(trace) is None and not self.reuses
 
 
-XLA, REUSING_XLA = Xla(), Xla(reuses=True)
+XLA = Xla()
+REUSING_XLA = Xla(reuses=True)
 
 
 class DonatingXla(Xla):
-    """Updates one wrapper's arrays in place, first copying a buffer that is shared."""
+    """Runs one wrapper's traces with donation, so that its arrays change in place."""
 
-    def __init__(self, offer: Offer, reuses: bool) -> None:
-        super().__init__(reuses)
-        self._offer, self._last_outputs = offer, set[int]()
+    def __init__(self, policy: DonationPolicy, *, reuses: bool) -> None:
+        super().__init__(reuses=reuses)
+        self._policy = policy
+        self._last_output_ids: set[int] = set()
 
-    def offer(self, trace: Trace) -> Offer | None:
-        is_useful = trace.results.writes or self._offer.arrays != "none"
+    def donation_policy(self, trace: Trace) -> DonationPolicy | None:
+        is_useful = trace.results.writes or self._policy.arrays != "none"
         # A host call may raise, and then the old state must still be there.
-        return self._offer if is_useful and not trace.graph.traits.calls_host else None
+        if is_useful and not trace.graph.traits.calls_host:
+            return self._policy
+        return None
 
     def _start(self, linked: Linked, inputs: Arrays) -> Arrays:
+        """First copies each donated input that shares its buffer with another input."""
         if not linked.donated:
             return super()._start(linked, inputs)
-        given = picker(linked.donated)(inputs)
-        if self._last_outputs.issuperset(map(id, given)):
+        donated_inputs = picker(linked.donated)(inputs)
+        if self._last_output_ids.issuperset(map(id, donated_inputs)):
             # Each of those had a new buffer, so in a loop comparing ids is enough.
             # Comparing addresses would wait for the device.
             buffers = list(map(id, inputs))
         else:
-            shapes = {array.shape for array in given}
+            shapes = {array.shape for array in donated_inputs}
             buffers = [_buffer_of(x) if x.shape in shapes else id(x) for x in inputs]
         if len(set(buffers)) < len(buffers):
-            counts, inputs = collections.Counter(buffers), list(inputs)
+            counts = collections.Counter(buffers)
+            inputs = list(inputs)
             for position in linked.donated:
                 if counts[buffers[position]] > 1:
                     inputs[position] = copy_of(inputs[position])
         outputs = super()._start(linked, inputs)
-        self._last_outputs = set(map(id, outputs))
+        self._last_output_ids = set(map(id, outputs))
         return outputs
 
 
 def _buffer_of(array: jax.Array) -> int:
+    """The address of an array's memory, or its id if it has none on a device."""
     if not isinstance(array, jax.Array) or not array.size or array.is_deleted():
         return id(array)
     if is_key(array.dtype):

@@ -14,27 +14,28 @@ from . import tickets
 
 # XLA keeps only an exception's text, so the text holds the exception's number.
 # Under a plain `jax.jit` nobody comes for it, so few are kept.
-_waiting = BoundedCache[str, BaseException](16)
+_unclaimed = BoundedCache[str, BaseException](16)
 _numbers = itertools.count(1)
 
 
 @contextlib.contextmanager
 def numbered() -> Iterator[None]:
-    """For the code that XLA calls."""
+    """Goes around code that XLA calls, and keeps its exception for `waiting`."""
     try:
         yield
     except BaseException as error:
         forget_tokens()
-        label = f"[host call failure {next(_numbers)}]"
-        _waiting.put(label, error)
+        marker = f"[host call failure {next(_numbers)}]"
+        _unclaimed.put(marker, error)
         text = "\n".join([str(error), *getattr(error, "__notes__", ())])
-        raise RuntimeError(f"{type(error).__name__}: {text} {label}") from None
+        raise RuntimeError(f"{type(error).__name__}: {text} {marker}") from None
 
 
 def _claim(text: str) -> BaseException | None:
-    for label, error in _waiting.items():
-        if label in text:
-            _waiting.remove(label)
+    """Takes the kept exception whose marker is in the text of XLA's error."""
+    for marker, error in _unclaimed.items():
+        if marker in text:
+            _unclaimed.remove(marker)
             return error
     return None
 
@@ -45,7 +46,7 @@ def _harmless_effect() -> Callable[[], None]:
 
 
 def waiting(
-    function: Callable[..., Arrays], has_effects: bool
+    function: Callable[..., Arrays], *, has_effects: bool
 ) -> Callable[..., Arrays]:
     """Makes a program wait for its host calls, and raise what they raised."""
 

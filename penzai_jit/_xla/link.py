@@ -5,80 +5,126 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from .._base.aliases import Arrays
 from .._graph import passes
-from .._graph.pieces import Pieces, cut
+from .._graph.pieces import Piece, Pieces, cut
 from .._graph.plan import Instruction, Plan
 from .._trace.trace import Trace
 from . import recipes
-from .donation import Offer, donations
+from .donation import DonationPolicy, choose_donations
 from .executable import Executable, executable_for
 from .meshes import run_on_mesh
 
 
 class Launch(NamedTuple):
-    """One run of an executable: on some registers, and then on its packed scalars."""
+    """One run of an executable, which stands for one piece in a plan.
+
+    Attributes:
+        executable: The piece's program.
+        inputs: The registers that it reads, in the order in which it takes them.
+        scalars: The packed scalars, which it takes after those.
+        path: The piece's path from the body.
+        outputs: The registers that it fills.
+        recipe: Stands for the executable with these scalars.
+        replicated: On a mesh, the positions of the operands that may be kept on every
+            device. Otherwise None.
+    """
 
     executable: Executable
     inputs: list[int]
     scalars: Arrays
     path: str
     outputs: range
-    recipe: bytes  # Stands for the executable with these scalars.
-    copied: list[int] | None
-    """On a mesh, the positions of the operands that may be kept on every device."""
+    recipe: bytes
+    replicated: list[int] | None
 
     def function(self) -> Callable[..., Arrays]:
-        """Takes the values of the registers in `inputs`."""
-        run, scalars = self.executable.run, self.scalars
-        if self.copied is not None:
-            run = functools.partial(run_on_mesh, run, self.copied)
-        return (lambda *args: run(*args, *scalars)) if scalars else run
+        """Returns a function of the values of the registers in `inputs`."""
+        run = self.executable.run
+        scalars = self.scalars
+        if self.replicated is not None:
+            run = functools.partial(run_on_mesh, run, self.replicated)
+        if not scalars:
+            return run
+        return lambda *args: run(*args, *scalars)
 
 
 class Linked:
     """Pieces that are ready to run on real arrays.
 
-    `gifts` maps registers of inputs to those of outputs. `donated` has the inputs
-    whose memory could really be given.
+    Args:
+        pieces: A graph, cut into programs.
+        donations: From the register of each input that may be donated, to that of the
+            output which would get its memory.
+
+    Attributes:
+        launches: One for each piece, in order.
+        plan: Runs the launches.
+        outputs: The registers of the graph's outputs.
+        donated: The registers of the inputs that are really donated.
+        is_compiled: Whether it is compiled for at least one placement of the inputs.
     """
 
-    def __init__(self, pieces: Pieces, gifts: Mapping[int, int]) -> None:
-        self.outputs = outputs = pieces.outputs
-        last_user = {reg: piece for piece in pieces.in_order for reg in piece.inputs}
+    def __init__(self, pieces: Pieces, donations: Mapping[int, int]) -> None:
+        self.outputs = pieces.outputs
         self.donated: list[int] = []
         self.launches: list[Launch] = []
+        input_count = len(pieces.in_avals)
+        last_reader = {
+            register: piece for piece in pieces.in_order for register in piece.inputs
+        }
         for piece in pieces.in_order:
-            # JAX pairs donated inputs with outputs in order, so they follow those.
-            given_up = [
-                (gifts[register], position)
-                for position, register in enumerate(piece.inputs)
-                if register in gifts
-                and last_user[register] is piece
-                and piece.inputs.count(register) == 1
-                and gifts[register] in piece.outputs
-            ]
-            positions = tuple(position for _, position in sorted(given_up))
+            positions = _donated_positions(piece, donations, last_reader)
             self.donated += [piece.inputs[position] for position in positions]
-            executable, vectors = executable_for(piece.graph, positions)
-            inputs = [piece.inputs[position] for position in executable.order]
-            with jax.core.eval_context():
-                scalars = list(map(jax.device_put, vectors))
-            recipe = recipes.digest(executable.serial, *vectors)
-            copied = None
-            if executable.is_on_mesh:
-                # The call's own inputs that are not donated, and then the scalars.
-                kept = range(len(positions), len(inputs))
-                copied = [i for i in kept if inputs[i] < len(pieces.in_avals)]
-                copied += range(len(inputs), len(inputs) + len(scalars))
-            place = piece.path, piece.outputs
-            self.launches.append(
-                Launch(executable, inputs, scalars, *place, recipe, copied)
-            )
-        code = [Instruction(x.function(), x.inputs) for x in self.launches]
-        self.plan = Plan(len(pieces.in_avals), code, outputs)
-        self.is_compiled = False  # For at least one placement of the inputs.
+            self.launches.append(_launch_of(piece, positions, input_count))
+        code = [
+            Instruction(launch.function(), launch.inputs) for launch in self.launches
+        ]
+        self.plan = Plan(input_count, code, self.outputs)
+        self.is_compiled = False
+
+
+def _donated_positions(
+    piece: Piece, donations: Mapping[int, int], last_reader: Mapping[int, Piece]
+) -> tuple[int, ...]:
+    """The positions of the inputs that a piece can donate to its own outputs."""
+    pairs = [
+        (donations[register], position)
+        for position, register in enumerate(piece.inputs)
+        if register in donations
+        and last_reader[register] is piece
+        and piece.inputs.count(register) == 1
+        and donations[register] in piece.outputs
+    ]
+    # JAX pairs donated inputs with outputs in order, so they follow those.
+    return tuple(position for _, position in sorted(pairs))
+
+
+def _launch_of(piece: Piece, donated: tuple[int, ...], input_count: int) -> Launch:
+    """Finds a piece's executable. The first `input_count` registers are the call's."""
+    executable, packed_scalars = executable_for(piece.graph, donated)
+    inputs = [piece.inputs[position] for position in executable.order]
+    with jax.core.eval_context():
+        scalars = list(map(jax.device_put, packed_scalars))
+    replicated = None
+    if executable.is_on_mesh:
+        # The call's own inputs that are not donated, and then the scalars.
+        not_donated = range(len(donated), len(inputs))
+        replicated = [i for i in not_donated if inputs[i] < input_count]
+        replicated += range(len(inputs), len(inputs) + len(scalars))
+    return Launch(
+        executable=executable,
+        inputs=inputs,
+        scalars=scalars,
+        path=piece.path,
+        outputs=piece.outputs,
+        recipe=recipes.digest(
+            executable.serial, *map(np.ndarray.tobytes, packed_scalars)
+        ),
+        replicated=replicated,
+    )
 
 
 def pieces_of(trace: Trace, reuses: bool) -> Pieces:
@@ -86,6 +132,7 @@ def pieces_of(trace: Trace, reuses: bool) -> Pieces:
     return cut(trace.graph, trace.is_cut, rewrites)
 
 
-def link(trace: Trace, offer: Offer | None, reuses: bool) -> Linked:
-    pieces = pieces_of(trace, reuses)
-    return Linked(pieces, donations(pieces, trace, offer) if offer else {})
+def link(trace: Trace, policy: DonationPolicy | None, *, reuses: bool) -> Linked:
+    pieces = pieces_of(trace, reuses=reuses)
+    donations = choose_donations(pieces, trace, policy) if policy else {}
+    return Linked(pieces, donations)

@@ -3,7 +3,6 @@
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -13,6 +12,7 @@ from .._base.aliases import Arrays, Ints
 _MAX_COPIED_BYTES = 1 << 16
 
 _copies: dict[tuple[int, Mesh], tuple[weakref.ref[jax.Array], jax.Array]] = {}
+"""By an array's id and a mesh: what removes the entry when it dies, and its copy."""
 
 
 def copy_of(x: jax.Array) -> jax.Array:
@@ -20,7 +20,7 @@ def copy_of(x: jax.Array) -> jax.Array:
     return jax.device_put(x, x.sharding if x.committed else None, may_alias=False)
 
 
-def _mesh_of(operands: Sequence[Any]) -> Mesh | None:
+def _mesh_of(operands: Sequence[object]) -> Mesh | None:
     for x in operands:
         sharding = getattr(x, "sharding", None)
         if isinstance(sharding, jax.NamedSharding) and type(sharding.mesh) is Mesh:
@@ -28,13 +28,14 @@ def _mesh_of(operands: Sequence[Any]) -> Mesh | None:
     return None
 
 
-def _on_every_device(x: Any, mesh: Mesh) -> Any:
+def _on_every_device(x: object, mesh: Mesh) -> object:
     """A copy that lasts as long as the array, if that is small and may go anywhere."""
     if not isinstance(x, jax.Array) or x.committed or x.is_deleted():
         return x
     key = id(x), mesh
-    if found := _copies.get(key):
-        return found[1]
+    if entry := _copies.get(key):
+        _, copy = entry
+        return copy
     if x.size * x.dtype.itemsize > _MAX_COPIED_BYTES:
         return x
     with jax.core.eval_context():
@@ -43,7 +44,7 @@ def _on_every_device(x: Any, mesh: Mesh) -> Any:
     return copy
 
 
-def with_copies(operands: Sequence[Any], positions: Ints) -> Sequence[Any]:
+def with_copies(operands: Sequence[object], positions: Ints) -> Sequence[object]:
     """Puts the operands at some positions on the mesh that the others are on.
 
     A sharded model's scalars are usually left on one device, and JAX would copy each to
@@ -59,8 +60,10 @@ def with_copies(operands: Sequence[Any], positions: Ints) -> Sequence[Any]:
     return placed
 
 
-def run_on_mesh(run: Callable[..., Arrays], positions: Ints, *operands: Any) -> Arrays:
-    """On a CPU this waits for the program.
+def run_on_mesh(
+    run: Callable[..., Arrays], positions: Ints, *operands: object
+) -> Arrays:
+    """Runs a program with `with_copies` of its operands. On a CPU, it waits for it.
 
     Each CPU device queues at most 32 runs. If one device's queue is full while another
     has started a run that needs both, they wait for each other for good.

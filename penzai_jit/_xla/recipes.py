@@ -10,7 +10,6 @@ import hashlib
 import itertools
 import weakref
 from collections.abc import Hashable
-from typing import Any
 
 import jax
 import numpy as np
@@ -20,14 +19,15 @@ from .._tree.flatten import is_key
 Recipe = bytes | None
 
 _MAX_HASHED_BYTES = 1 << 18
-_WIDTH = 20
+_RECIPE_BYTES = 20
+_INDEX_BYTES = 3  # The end of an output's recipe, which says which output it is.
 
 _serials = itertools.count()
-_of_live_arrays: dict[int, tuple[weakref.ref[Any], bytes]] = {}
+_of_live_arrays: dict[int, tuple[weakref.ref[jax.Array], bytes]] = {}
 
 
 def unique() -> bytes:
-    return next(_serials).to_bytes(_WIDTH)
+    return next(_serials).to_bytes(_RECIPE_BYTES)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -36,30 +36,37 @@ def tag_of(_: Hashable) -> bytes:
     return unique()
 
 
-def digest(*parts: Any) -> bytes:
-    """Only the last of the parts may vary in length."""
-    found = hashlib.sha256()
+def digest(*parts: bytes) -> bytes:
+    """One recipe for several parts, of which only the last may vary in length."""
+    hasher = hashlib.sha256()
     for part in parts:
-        found.update(part)
-    return found.digest()[:_WIDTH]
+        hasher.update(part)
+    return hasher.digest()[:_RECIPE_BYTES]
 
 
 def of_outputs(key: Recipe, count: int) -> list[Recipe]:
-    return [key and key[:-3] + index.to_bytes(3) for index in range(count)]
+    """The recipes of the outputs of a run whose own recipe is `key`."""
+    if key is None:
+        return [None] * count
+    prefix = key[:-_INDEX_BYTES]
+    return [prefix + index.to_bytes(_INDEX_BYTES) for index in range(count)]
 
 
-def is_known_by_identity(x: Any) -> bool:
+def is_known_by_identity(x: jax.Array | np.ndarray) -> bool:
+    """Whether an input's recipe stands for that very array, and not its content."""
     is_large = x.size * x.dtype.itemsize > _MAX_HASHED_BYTES
     return is_large and not isinstance(x, np.ndarray)
 
 
-def of_input(x: Any) -> Recipe:
-    known = _of_live_arrays.get(id(x))
-    if known and id(known[0]()) == id(x):
-        # A deleted array must reach its program, which raises the usual error.
-        return None if x.is_deleted() else known[1]
+def of_input(x: jax.Array) -> Recipe:
+    """The recipe of one of a call's inputs, which may also be a NumPy array."""
+    if known := _of_live_arrays.get(id(x)):
+        weak_array, recipe = known
+        if weak_array() is x:
+            # A deleted array must reach its program, which raises the usual error.
+            return None if x.is_deleted() else recipe
     if isinstance(x, np.ndarray):  # Each call makes its own copy of one.
-        return _of_content(x, x.dtype, None)
+        return _of_content(x, x.dtype, placement=None)
     # If one process skipped a program that spans several, the others would wait for it.
     if not isinstance(x, jax.Array) or x.is_deleted() or not x.is_fully_addressable:
         return None
@@ -67,11 +74,12 @@ def of_input(x: Any) -> Recipe:
         recipe = unique()
     else:
         data = jax.random.key_data(x) if is_key(x.dtype) else x
-        recipe = _of_content(np.asarray(data), x.dtype, x.committed and x.sharding)
+        placement = x.sharding if x.committed else None
+        recipe = _of_content(np.asarray(data), x.dtype, placement=placement)
     forget = functools.partial(_of_live_arrays.pop, id(x))
     _of_live_arrays[id(x)] = weakref.ref(x, forget), recipe
     return recipe
 
 
 def _of_content(data: np.ndarray, dtype: Hashable, placement: Hashable) -> bytes:
-    return digest(tag_of((dtype, data.shape, placement or None)), data.tobytes())
+    return digest(tag_of((dtype, data.shape, placement)), data.tobytes())

@@ -27,6 +27,10 @@ class Schedule:
         store: Where outputs are looked up and kept.
         varying: The positions of inputs that will not come again, so that nothing is
             to be kept of the pieces that they reach.
+
+    Attributes:
+        keys: For each piece, the recipe of its run, or None if that is unknown.
+        runs: For each piece, whether it must run.
     """
 
     def __init__(
@@ -36,15 +40,20 @@ class Schedule:
         store: kept.OutputStore,
         varying: Collection[int] = (),
     ) -> None:
-        self._linked, self._inputs, self._store = linked, inputs, store
+        self._linked = linked
+        self._inputs = inputs
+        self._store = store
         self.keys = _keys(linked, inputs, {*varying, *linked.donated})
-        self._found = list(map(self._lookup, self.keys))
-        self.runs: list[bool] = []  # For each piece, whether it must run.
+        self._stored = list(map(self._lookup, self.keys))
+        self.runs: list[bool] = []
         needed = set(linked.outputs)
-        for launch, found in zip(linked.launches[::-1], self._found[::-1], strict=True):
-            is_due = found is None and not needed.isdisjoint(launch.outputs)
-            self.runs.append(is_due or not launch.executable.is_pure)
-            needed.update(launch.inputs if self.runs[-1] else ())
+        backwards = zip(linked.launches[::-1], self._stored[::-1], strict=True)
+        for launch, stored in backwards:
+            is_due = stored is None and not needed.isdisjoint(launch.outputs)
+            must_run = is_due or not launch.executable.is_pure
+            self.runs.append(must_run)
+            if must_run:
+                needed.update(launch.inputs)
         self.runs.reverse()
 
     def _lookup(self, key: Recipe) -> Arrays | None:
@@ -60,36 +69,48 @@ class Schedule:
         The caller may donate or delete those, or let torch write to their memory. So a
         result is copied when it is kept, and again when it is taken.
         """
-        linked, limit = self._linked, settings.current()["reuse_bytes"]
-        results, count = set(linked.outputs), len(self._inputs)
+        linked = self._linked
+        limit = settings.current()["reuse_bytes"]
+        results = set(linked.outputs)
+        input_count = len(self._inputs)
 
-        def copied(launch: Launch, arrays: Arrays) -> Arrays:
+        def with_results_copied(launch: Launch, arrays: Arrays) -> Arrays:
             pairs = zip(launch.outputs, arrays, strict=True)
             return [copy_of(x) if register in results else x for register, x in pairs]
 
-        def skip(launch: Launch, found: Arrays | None, *_: object) -> Sequence[object]:
-            return (
-                [None] * len(launch.outputs) if found is None else copied(launch, found)
-            )
+        def skip(launch: Launch, stored: Arrays | None, *_: object) -> Sequence[object]:
+            if stored is None:  # Nothing needs its outputs.
+                return [None] * len(launch.outputs)
+            return with_results_copied(launch, stored)
 
-        def keep(launch: Launch, key: bytes, *given: jax.Array) -> Arrays:
+        def run_and_keep(launch: Launch, key: bytes, *operands: jax.Array) -> Arrays:
             # JAX may hand an input back as it is, and that could be a model's weight.
-            ids, made = set(map(id, given)), launch.function()(*given)
-            outputs = [copy_of(x) if id(x) in ids else x for x in made]
+            operand_ids = set(map(id, operands))
+            returned = launch.function()(*operands)
+            outputs = [copy_of(x) if id(x) in operand_ids else x for x in returned]
             is_wanted = keeps_results or results.isdisjoint(launch.outputs)
             if is_wanted and kept.size_of(outputs) <= limit:
-                own = [self._inputs[i] for i in launch.inputs if i < count]
-                sources = filter(recipes.is_known_by_identity, own)
-                self._store.put(key, copied(launch, outputs), sources, limit)
+                call_inputs = [
+                    self._inputs[i] for i in launch.inputs if i < input_count
+                ]
+                sources = filter(recipes.is_known_by_identity, call_inputs)
+                self._store.put(
+                    key,
+                    with_results_copied(launch, outputs),
+                    sources=sources,
+                    limit=limit,
+                )
             return outputs
 
         functions: list[Callable[..., Sequence[object]] | None] = []
-        steps = zip(linked.launches, self.keys, self._found, self.runs, strict=True)
-        for launch, key, found, runs in steps:
+        steps = zip(linked.launches, self.keys, self._stored, self.runs, strict=True)
+        for launch, key, stored, runs in steps:
             if runs:
-                functions.append(functools.partial(keep, launch, key) if key else None)
+                functions.append(
+                    functools.partial(run_and_keep, launch, key) if key else None
+                )
                 continue
-            functions.append(functools.partial(skip, launch, found))
+            functions.append(functools.partial(skip, launch, stored))
             if key:
                 self._store.get(key)  # It counts as used, even if nothing needs it now.
         if events.logs:
@@ -101,14 +122,17 @@ def _keys(linked: Linked, inputs: Arrays, unknown: set[int]) -> list[Recipe]:
     """For each piece, the digest of its program and its inputs."""
     if is_debugging():  # Only a program that runs is checked for NaNs.
         return [None] * len(linked.launches)
-    known = [
+    by_register = [
         None if i in unknown else recipes.of_input(x) for i, x in enumerate(inputs)
     ]
-    context, keys = recipes.tag_of(current_context()), []
+    context = recipes.tag_of(current_context())
+    keys = []
     for launch in linked.launches:
-        own, key = [known[i] for i in launch.inputs], None
-        if launch.executable.is_pure and None not in own:
-            key = recipes.digest(context, launch.recipe, b"".join(filter(None, own)))
+        operands = [by_register[i] for i in launch.inputs]
+        key = None
+        if launch.executable.is_pure and None not in operands:
+            joined = b"".join(filter(None, operands))
+            key = recipes.digest(context, launch.recipe, joined)
         keys.append(key)
-        known += recipes.of_outputs(key, len(launch.outputs))
+        by_register += recipes.of_outputs(key, len(launch.outputs))
     return keys

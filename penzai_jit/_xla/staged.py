@@ -30,7 +30,7 @@ from .link import Linked
 T = TypeVar("T")
 
 _IMMEDIATE = frozenset({"JVPTrace", "LinearizeTrace", "BatchTrace"})
-"""These pass each operation on as it comes."""
+"""The transformations that pass each operation on as it comes."""
 
 
 def is_wanted(trace: Trace) -> bool:
@@ -39,26 +39,35 @@ def is_wanted(trace: Trace) -> bool:
     So it is directly inside another wrapper, which takes the pieces as its regions.
     Under `jit`, `scan` or the like it joins a program, and JAX must see inside it.
     """
-    if not (found := scope.transformations_inside()):
+    transformations = scope.transformations_inside()
+    if not transformations:
         return False
+    staging = transformations - _IMMEDIATE
     # A checkpoint would save all the results of an operation that has an effect.
-    if found - _IMMEDIATE and (scope.active.value or trace.graph.effects):
+    if staging and (scope.active.value or trace.graph.effects):
         return False
-    if found - _IMMEDIATE - {"checkpoint"}:
+    if staging - {"checkpoint"}:
         return False
     avals = avals_of([*trace.graph.invars, *trace.graph.outvars])
-    return trace.product(is_passable, lambda: [all(map(is_passable, avals))])[0]
+    # The answer is kept in a list, as a product that is false would be made again.
+    (fits,) = trace.product(is_passable, lambda: [all(map(is_passable, avals))])
+    return fits
 
 
 class Staged:
     """Pieces as one operation of JAX's. It leaves out outputs that are just inputs."""
 
     def __init__(self, pieces: Pieces) -> None:
-        count, outputs = len(pieces.in_avals), pieces.outputs
-        computed = list(dict.fromkeys(i for i in outputs if i >= count))
-        places = {register: place for place, register in enumerate(computed, count)}
+        input_count = len(pieces.in_avals)
+        outputs = pieces.outputs
+        computed = list(dict.fromkeys(i for i in outputs if i >= input_count))
+        places = {
+            register: place for place, register in enumerate(computed, input_count)
+        }
+        # Where each output is found, among the inputs and then the computed outputs.
         self._sources = [places.get(i, i) for i in outputs]
-        self.pieces, pieces.outputs = pieces, computed
+        self.pieces = pieces
+        pieces.outputs = computed
         self.out_avals = [pieces.avals[i] for i in computed]
         self.effects = frozenset().union(*(x.graph.effects for x in pieces.in_order))
         self._derived: dict[Hashable, Any] = {}
@@ -79,15 +88,18 @@ class Staged:
     def linked(self) -> Linked:
         return Linked(self.pieces, {})
 
-    def derive(self, how: Callable[..., T], *args: Hashable) -> T:
-        key = how, current_context(), *args
-        found = self._derived.get(key)
-        return found or self._derived.setdefault(key, how(self.pieces, *args))
+    def derive(self, transform: Callable[..., T], *args: Hashable) -> T:
+        """Returns `transform(self.pieces, *args)`, which is computed only once."""
+        key = (transform, current_context(), *args)
+        derived = self._derived.get(key)
+        return derived or self._derived.setdefault(key, transform(self.pieces, *args))
 
 
 def _staging(
     transform: Callable[..., tuple[Pieces, T]],
 ) -> Callable[..., tuple[Staged, T]]:
+    """Makes a transformation of pieces return them as one operation."""
+
     def derive(*args: object) -> tuple[Staged, T]:
         pieces, outcome = transform(*args)
         return Staged(pieces), outcome
@@ -123,42 +135,42 @@ def _abstract(*_: Aval, call: Staged) -> tuple[Avals, Effects]:
 
 
 def _jvp(primals: Arrays, tangents: Arrays, *, call: Staged) -> tuple[Arrays, Sparse]:
-    active, count = are_nonzero(tangents), len(call.out_avals)
-    given = chosen(active, tangents)
-    if (
-        scope.transformations_inside() <= _IMMEDIATE
-    ):  # Nothing will transpose it, so save nothing.
+    output_count = len(call.out_avals)
+    active = are_nonzero(tangents)
+    in_tangents = chosen(active, tangents)
+    if scope.transformations_inside() <= _IMMEDIATE:
+        # Nothing will transpose it, so save nothing.
         both, mask = call.derive(_pushed_forward, active)
-        outputs = both(*primals, *given)
-        found = outputs[count:]
+        outputs = both(*primals, *in_tangents)
+        out_tangents = outputs[output_count:]
     else:
         forward, linear, mask = call.derive(_linearized, active)
         outputs = forward(*primals)
-        found = linear(*outputs[count:], *given)
+        residuals = outputs[output_count:]
+        out_tangents = linear(*residuals, *in_tangents)
     zeros = [ad.Zero(aval.to_tangent_aval()) for aval in call.out_avals]
-    return outputs[:count], spread(mask, found, zeros)
+    return outputs[:output_count], spread(mask, out_tangents, zeros)
 
 
-def _transpose(cotangents: Arrays, *operands: Any, call: Staged) -> Sparse:
-    linear, given = (
-        tuple(map(ad.is_undefined_primal, operands)),
-        are_nonzero(cotangents),
-    )
-    backward, mask = call.derive(_transposed, linear, given)
+def _transpose(cotangents: Arrays, *operands: jax.Array, call: Staged) -> Sparse:
+    linear = tuple(map(ad.is_undefined_primal, operands))
+    nonzero = are_nonzero(cotangents)
+    backward, mask = call.derive(_transposed, linear, nonzero)
     known = [x for x in operands if not ad.is_undefined_primal(x)]
-    found = backward(*known, *chosen(given, cotangents))
-    return spread(linear, spread(mask, found))
+    in_cotangents = backward(*known, *chosen(nonzero, cotangents))
+    return spread(linear, spread(mask, in_cotangents))
 
 
 def _batch(
     info: BatchInfo, operands: Arrays, axes: BatchAxes, *, call: Staged
 ) -> Batched:
-    axis, avals = Axis(info.name, info.size, info.spmd_name), map(jax.typeof, operands)
+    axis = Axis(info.name, info.size, info.spmd_name)
+    avals = map(jax.typeof, operands)
     mapped, out_axes = call.derive(_batched, axis, tuple(avals), tuple(axes))
     return mapped(*operands), out_axes
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Staged) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *operands: object, call: Staged) -> Any:
     return mlir.lower_fun(call.pieces.evaluate, multiple_results=True)(ctx, *operands)
 
 

@@ -13,13 +13,15 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from .._base.aliases import Aval
 from .._base.threads import PerThread
+
+Results = TypeVar("Results", bound=Iterable[object])
 
 # An unusual width and a mark tell tickets from the user's arrays.
 TICKET = Aval((13,), np.dtype(np.int32))
@@ -31,11 +33,18 @@ Call the pullback that `jax.vjp` returned, and keep it for as long as you need i
 
 
 class KeptPullback:
-    """One call's pullback."""
+    """One call's pullback, which lives while an array or a store refers to this.
 
-    def __init__(self, pullback: Callable[..., Any]) -> None:
-        self.pullback, self.was_redeemed = pullback, False
-        self.shelf: weakref.ref[Shelf] | None = None
+    Attributes:
+        pullback: The function that a ticket is redeemed for.
+        was_redeemed: Whether a backward call has asked for it.
+        store: The store that holds it until an array does, if there is one.
+    """
+
+    def __init__(self, pullback: Callable[..., object]) -> None:
+        self.pullback = pullback
+        self.was_redeemed = False
+        self.store: weakref.ref[Shelf] | None = None
 
 
 _kept = weakref.WeakValueDictionary[int, KeptPullback]()
@@ -43,20 +52,24 @@ _serials = itertools.count()
 _collected: PerThread[list[KeptPullback] | None] = PerThread(None)
 
 
-def issue(pullback: Callable[..., Any]) -> np.ndarray:
-    """A ticket. It must be made inside `collecting`, or nothing would hold it."""
+def issue(pullback: Callable[..., object]) -> np.ndarray:
+    """Makes a ticket. Call it inside `collecting`, or nothing holds the pullback."""
     serial = next(_serials) % 2**31
-    _kept[serial] = kept = KeptPullback(pullback)
+    kept = KeptPullback(pullback)
+    _kept[serial] = kept
     assert _collected.value is not None
     _collected.value.append(kept)
     return np.resize(np.array([_MARK, serial], np.int32), TICKET.shape)
 
 
-def redeem(ticket: Any) -> Callable[..., Any]:
-    for kept in _found_in(ticket):
-        kept.was_redeemed = True
-        return kept.pullback
-    raise RuntimeError(_LOST)
+def redeem(ticket: object) -> Callable[..., Any]:
+    """The pullback that a ticket was issued for."""
+    pullbacks = _pullbacks_in(ticket)
+    if not pullbacks:
+        raise RuntimeError(_LOST)
+    kept = pullbacks[0]
+    kept.was_redeemed = True
+    return kept.pullback
 
 
 def is_like_tickets(x: Any) -> bool:
@@ -65,34 +78,41 @@ def is_like_tickets(x: Any) -> bool:
     return is_as_wide and str(x.dtype).endswith("int32")
 
 
-def _found_in(array: Any) -> list[KeptPullback]:
+def _pullbacks_in(array: Any) -> list[KeptPullback]:
+    """The live pullbacks whose tickets are in an array of any library."""
     rows = np.reshape(array.tolist(), (-1, *TICKET.shape))
-    found = (_kept.get(int(row[1])) for row in rows if row[0] == _MARK)
-    return [kept for kept in found if kept]
+    candidates = (_kept.get(int(row[1])) for row in rows if row[0] == _MARK)
+    return [kept for kept in candidates if kept]
 
 
-def tie_to(arrays: Iterable[Any]) -> None:
+def tie_to(arrays: Iterable[object]) -> None:
     """Makes each array that holds tickets keep their pullbacks alive."""
     for array in filter(is_like_tickets, arrays):
-        if found := _found_in(array):
-            weakref.finalize(array, found.clear).atexit = False
-            for kept in found:
-                if shelf := kept.shelf and kept.shelf():
-                    with _lock:
-                        shelf.kept.pop(kept, None)
+        pullbacks = _pullbacks_in(array)
+        if not pullbacks:
+            continue
+        # The finalizer holds the list, and so the pullbacks, until the array dies.
+        finalizer = weakref.finalize(array, pullbacks.clear)
+        finalizer.atexit = False
+        for kept in pullbacks:
+            store = kept.store() if kept.store else None
+            if store:
+                with _lock:
+                    store.kept.pop(kept, None)
 
 
-def collecting(function: Callable[..., Any]) -> Callable[..., Any]:
+def collecting(function: Callable[..., Results]) -> Callable[..., Results]:
     """Holds the pullbacks that a function makes, and then ties them to its results."""
 
-    def run(*arrays: object) -> Any:
-        outer, made = _collected.value, list[KeptPullback]()
-        with _collected.holding(made):
+    def run(*arrays: object) -> Results:
+        outer = _collected.value
+        issued: list[KeptPullback] = []
+        with _collected.holding(issued):
             results = function(*arrays)
-        if made:
+        if issued:
             tie_to(results)
             if outer is not None:
-                outer += made
+                outer += issued
         return results
 
     return run
@@ -103,51 +123,72 @@ class TicketUse:
     """What an XLA program does with tickets."""
 
     capacity: int  # How many its outputs can hold.
-    redeems: bool = False
+    redeems: bool = False  # Whether it has a backward call of its own.
 
 
-_shelves = weakref.WeakKeyDictionary["Shelf", None]()  # The most recently used is last.
+_stores = weakref.WeakKeyDictionary["Shelf", None]()  # The most recently used is last.
 _lock = threading.RLock()
 
 
 class Shelf:
-    """The pullbacks from one call in an XLA program, until an array holds them.
+    """Stores the pullbacks from one call in an XLA program, until an array holds them.
 
     We are not told when a program ends. So each forward call drops what earlier runs
     have left, and until then the last run's pullbacks stay.
+
+    Attributes:
+        kept: The pullbacks, as an ordered set with the oldest first.
     """
 
     def __init__(self, program: TicketUse) -> None:
         self.kept: dict[KeptPullback, None] = {}
-        self._program, self._added = program, 0
+        self._program = program
+        self._added = 0  # How many have come since it was last tidied.
 
-    def add(self, arrays: Iterable[Any]) -> None:
+    def add(self, arrays: Iterable[object]) -> None:
+        """Stores the pullbacks whose tickets are among a forward call's results."""
         with _lock:
             for array in filter(is_like_tickets, arrays):
-                for kept in _found_in(array):
-                    self.kept[kept], kept.shelf = None, weakref.ref(self)
+                for kept in _pullbacks_in(array):
+                    self.kept[kept] = None
+                    kept.store = weakref.ref(self)
                     self._added += 1
-            _shelves.pop(self, None)
-            _shelves[self] = None
+            _stores.pop(self, None)
+            _stores[self] = None
 
     def make_room(self) -> None:
+        """Before a forward call, drops what earlier runs have left in any store."""
         with _lock:
-            threads, program = threading.active_count(), self._program
-            others = [x for x in _shelves if x.kept and x._program is not program]
+            threads = threading.active_count()
+            program = self._program
+            others = [
+                store
+                for store in _stores
+                if store.kept and store._program is not program
+            ]
             if self._added >= program.capacity:  # So another run has begun.
                 # The newest may belong to runs that other threads have not finished.
-                self._tidy(program.capacity * threads)
-            recent = [*dict.fromkeys(x._program for x in reversed(others))][:threads]
-            for other in others:
-                other._tidy(len(other.kept) if other._program in recent else 0)
+                self._tidy(spared=program.capacity * threads)
+            latest_first = dict.fromkeys(store._program for store in reversed(others))
+            may_be_running = list(latest_first)[:threads]
+            for store in others:
+                spared = len(store.kept) if store._program in may_be_running else 0
+                store._tidy(spared=spared)
 
-    def _tidy(self, spared: int) -> None:
+    def _tidy(self, *, spared: int) -> None:
+        """Hands pullbacks over to the arrays that hold their tickets, and drops others.
+
+        Those that were redeemed go. If the program redeems none itself, only the newest
+        `spared` stay.
+        """
         if self._program.capacity and self._added and self.kept:
             arrays = filter(is_like_tickets, jax.live_arrays())
             tie_to(x for x in arrays if x.is_fully_addressable and x.is_ready())
         self._added = 0
-        ends = (next(order(self.kept), None) for order in (iter, reversed))
-        if any(kept and kept.was_redeemed for kept in ends):
+        oldest = next(iter(self.kept), None)
+        newest = next(reversed(self.kept), None)
+        if any(kept and kept.was_redeemed for kept in (oldest, newest)):
             self.kept = {kept: None for kept in self.kept if not kept.was_redeemed}
-        if not self._program.redeems and len(self.kept) > spared:
-            self.kept = dict.fromkeys([*self.kept][len(self.kept) - spared :])
+        excess = len(self.kept) - spared
+        if not self._program.redeems and excess > 0:
+            self.kept = dict.fromkeys(list(self.kept)[excess:])

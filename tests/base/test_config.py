@@ -96,7 +96,8 @@ def test_post_hook_sees_each_completed_call():
 
 
 def test_extra_key_covers_state_that_cannot_be_seen(tmp_path):
-    (file := tmp_path / "scale").write_text("2")
+    file = tmp_path / "scale"
+    file.write_text("2")
     layer = Apply(lambda x, *_: x * int(file.read_text()))
     jitted = pj.Jitted(pz.nn.Sequential([layer, layer]))
     results = []

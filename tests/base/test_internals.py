@@ -24,7 +24,8 @@ def test_a_variable_keeps_its_value_in_one_plain_attribute():
     for var in (pz.Parameter(value=1.0, label="p"), pz.StateVariable(1.0)):
         assert set(vars(var)) == {"label", "metadata", internals.RAW_VALUE}
         assert internals.raw_value(var) is var.value
-        setattr(var, internals.RAW_VALUE, marker := object())
+        marker = object()
+        setattr(var, internals.RAW_VALUE, marker)
         assert var.value is marker
 
 
@@ -49,9 +50,18 @@ def test_the_frames_of_rules_and_operators():
             seen.append(internals.forward_rule_in(frame))
 
     calls = "custom_jvp.__call__", "custom_vjp.__call__"
-    f, g = jax.custom_jvp(lambda x: x), jax.custom_vjp(lambda h, x: x, (0,))
-    f.defjvp(jvp := lambda xs, ts: (xs[0], ts[0]))
-    g.defvjp(fwd := lambda h, x: (x, None), lambda *_: None)
+    f = jax.custom_jvp(lambda x: x)
+    g = jax.custom_vjp(lambda h, x: x, (0,))
+
+    def jvp(xs, ts):
+        return (xs[0], ts[0])
+
+    f.defjvp(jvp)
+
+    def fwd(h, x):
+        return (x, None)
+
+    g.defvjp(fwd, lambda *_: None)
 
     def body(x):
         assert internals.is_from(x, id(jex_core.find_top_trace(())))
@@ -154,7 +164,9 @@ def test_a_high_level_primitive_expands():
 
     class Double(getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive):
         def __init__(self, aval):
-            self.in_avals, self.out_aval, self.params = (aval,), aval, {}
+            self.in_avals = (aval,)
+            self.out_aval = aval
+            self.params = {}
             super().__init__()
 
         def expand(self, x):
@@ -181,7 +193,8 @@ def test_only_a_named_axis_is_an_axis_effect():
 
 
 def test_what_a_program_is_lowered_for():
-    seen, spy = [], jex_core.Primitive("spy")
+    seen = []
+    spy = jex_core.Primitive("spy")
     spy.def_abstract_eval(lambda x: x)
 
     def lower(ctx, x):
@@ -266,7 +279,9 @@ def test_hoisting_is_noticed_wherever_it_moves_an_effect():
 def test_torchs_transformations_and_hooks():
     import torch
 
-    seen, x, module = [], torch.ones(1), torch.nn.Identity()
+    seen = []
+    x = torch.ones(1)
+    module = torch.nn.Identity()
 
     def note(x):
         seen.append(internals.is_under_torch_func(torch))
@@ -284,7 +299,8 @@ def test_torchs_transformations_and_hooks():
 
 
 def test_a_programs_outputs_are_known_while_it_is_lowered():
-    seen, row = [], jax.core.ShapedArray((13,), jnp.int32)
+    seen = []
+    row = jax.core.ShapedArray((13,), jnp.int32)
 
     def lower(ctx, x):
         seen.append(internals.output_rows(ctx, row))
@@ -293,7 +309,8 @@ def test_a_programs_outputs_are_known_while_it_is_lowered():
     probe = jex_core.Primitive("probe")
     probe.def_abstract_eval(lambda x: x)
     mlir.register_lowering(probe, lower, cacheable=False)
-    inner, x = jax.jit(probe.bind), jnp.ones((2, 3, 13), jnp.int32)
+    inner = jax.jit(probe.bind)
+    x = jnp.ones((2, 3, 13), jnp.int32)
     jax.jit(lambda x: (inner(x), x[0] + 1, x * 0.5, x[..., :3])).lower(x)
     assert seen == [9]
 

@@ -51,7 +51,8 @@ class World:
         self.settings.scale = 1
         self.script = types.ModuleType("script")
         exec(SOURCE, vars(self.script))
-        self.cell, self.sentinel = [0], []
+        self.cell = [0]
+        self.sentinel = []
         self.rng = np.random.default_rng(0)
 
         @functools.cache
@@ -64,13 +65,12 @@ class World:
 
 def blocks_of(world):
     """What a block may do, given itself, two inputs and the parent's list."""
-    script, cell, table, sentinel = (
-        world.script,
-        world.cell,
-        world.table,
-        world.sentinel,
-    )
-    settings, rng = world.settings, world.rng
+    script = world.script
+    cell = world.cell
+    table = world.table
+    sentinel = world.sentinel
+    settings = world.settings
+    rng = world.rng
 
     def with_rule(self, x, kv, found):
         f = jax.custom_jvp(lambda x: x)
@@ -111,7 +111,8 @@ def blocks_of(world):
 
 class Tally(nnx.Module):
     def __init__(self):
-        self.calls, self.last = nnx.Variable(jnp.zeros((), int)), jnp.zeros((), int)
+        self.calls = nnx.Variable(jnp.zeros((), int))
+        self.last = jnp.zeros((), int)
 
     def __call__(self, x):
         self.calls[...] += 1
@@ -135,7 +136,9 @@ class Masked(Plain):
 
 class InNnx(nnx.Module):
     def __init__(self, weight, tally, total, use):
-        self.weight, self.tally, self.use = weight, tally, use
+        self.weight = weight
+        self.tally = tally
+        self.use = use
         self.total = nnx.data(total)
 
     def __call__(self, x, kv, found):
@@ -161,7 +164,9 @@ def with_tally(block, tally):
 
 
 def rebuilt(block):
-    is_state = lambda x: isinstance(x, Tally)  # noqa: E731
+    def is_state(x):
+        return isinstance(x, Tally)
+
     return jax.tree.map(lambda leaf: leaf, block, is_leaf=is_state)
 
 
@@ -213,11 +218,13 @@ def build_block(uses, recipe):
 
 
 def build_model(world, parent, layers):
-    script, step = world.script, PARENTS[parent]
+    script = world.script
+    step = PARENTS[parent]
     outside = types.SimpleNamespace(sentinel=world.sentinel)
 
     def run(layers, x):
-        script.COUNT, found = 0, []
+        script.COUNT = 0
+        found = []
         for block in layers:
             x = step(block, x, found, outside)
         losses = sum(script.LOSSES)

@@ -128,7 +128,8 @@ def test_rebuilt_blocks_stay_regions():
     check_regions(model(run=run))
 
 
-SENTINEL, TABLE = [1], jnp.arange(4.0)
+SENTINEL = [1]
+TABLE = jnp.arange(4.0)
 
 
 @pytest.mark.parametrize(
@@ -144,12 +145,11 @@ SENTINEL, TABLE = [1], jnp.arange(4.0)
 )
 def test_what_was_one_object_stays_one(make):
     def run(layers, x):
-        a, b = make(x), make(x + 1)
-        same, different, (back, twice, again) = (
-            layers[0](a, a),
-            layers[1](a, b),
-            layers[1](a, a)[1],
-        )
+        a = make(x)
+        b = make(x + 1)
+        same = layers[0](a, a)
+        different = layers[1](a, b)
+        back, twice, again = layers[1](a, a)[1]
         return same[0], different[0], back is a, twice is again
 
     def use(self, q, kv):
@@ -158,7 +158,8 @@ def test_what_was_one_object_stays_one(make):
 
     check_regions(model(use, run))
     for _ in range(2):
-        a, b = make(ones()), make(ones())
+        a = make(ones())
+        b = make(ones())
         jitted = pj.Jitted(lambda q, kv: (kv is q, q))
         assert [jitted(a, a)[0], jitted(a, b)[0]] == [True, False]
         assert jitted(a, b)[1] is a
@@ -244,8 +245,13 @@ def test_a_callback_appends_to_the_parents_list(tap):
 
 def counters():
     """Functions that each count in another sort of place."""
-    count, box, table, array = 0, types.SimpleNamespace(n=0), {}, np.zeros(1, int)
-    items, steps, stream = [], itertools.count(1), random.Random(0)
+    count = 0
+    box = types.SimpleNamespace(n=0)
+    table = {}
+    array = np.zeros(1, int)
+    items = []
+    steps = itertools.count(1)
+    stream = random.Random(0)
     generator = np.random.default_rng(0)
     np.random.seed(0)
 
@@ -305,7 +311,8 @@ def test_blocks_that_count(which, also_edits):
         return model(use, lambda ls, x: [block(x, [x]) for block in ls])
 
     eager = make()
-    expected, jitted = [eager(ones()), eager(ones())], pj.Jitted(make())
+    expected = [eager(ones()), eager(ones())]
+    jitted = pj.Jitted(make())
     with pj.watch() as log:
         assert_same(jitted(ones()), expected[0])
     assert len(fuses(log)) == 1
@@ -318,7 +325,8 @@ LOSSES = []
 
 def test_blocks_append_losses_to_a_global():
     def run(layers, x):
-        y, total = in_turn(layers, x), sum(LOSSES)
+        y = in_turn(layers, x)
+        total = sum(LOSSES)
         LOSSES.clear()
         return y, total
 
@@ -375,7 +383,8 @@ def test_a_table_that_is_cached_with_numpy_costs_no_region():
     check_regions(model(lambda self, x, _: x + table(4)))
 
 
-SEEN, CACHE = [], {}
+SEEN = []
+CACHE = {}
 
 
 def keep_last(x):
@@ -438,7 +447,8 @@ INSTALLED = """
 
 
 def test_a_model_from_an_installed_package(tmp_path, monkeypatch):
-    (folder := tmp_path / "site-packages").mkdir()
+    folder = tmp_path / "site-packages"
+    folder.mkdir()
     (folder / "installed_model.py").write_text(textwrap.dedent(INSTALLED))
     monkeypatch.syspath_prepend(folder)
     monkeypatch.delitem(sys.modules, "installed_model", raising=False)

@@ -23,7 +23,8 @@ from ..helpers import (
 
 
 def test_cache_info_and_clear_cache():
-    jitted, x = pj.Jitted(block()), ones()
+    jitted = pj.Jitted(block())
+    x = ones()
     for _ in range(6):
         jitted(x)
     info = pj.cache_info()
@@ -49,7 +50,8 @@ def test_it_survives_clearing_jaxs_caches():
 def test_the_cache_is_bounded_and_keeps_what_is_used(monkeypatch):
     monkeypatch.setattr(cache.traces, "maxsize", 5)
     monkeypatch.setattr(programs.recent, "maxsize", 3)
-    favourite, roll = pj.Jitted(block()), pj.Jitted(jnp.roll)
+    favourite = pj.Jitted(block())
+    roll = pj.Jitted(jnp.roll)
     with pj.watch() as log:
         for shift in range(20):
             favourite(ones()), check(roll, jnp.arange(32), shift)
@@ -85,7 +87,8 @@ def test_an_interrupt_leaves_it_usable(stage, regions):
     total = Accumulate(pz.StateVariable(ones()))
     tail = Apply(lambda x, *_: interrupt("trace") or x)
     model = pz.nn.Sequential([total, block(), block(1), tail])
-    jitted, x = pj.Jitted(model, regions=regions, donate_state=True), ones()
+    jitted = pj.Jitted(model, regions=regions, donate_state=True)
+    x = ones()
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -31,7 +31,8 @@ def test_equal_blocks_whose_rules_read_their_own_options(make, changed):
         pz.nn.Sequential([Sloped({"slope": 1.0}, make) for _ in range(3)])
         for _ in range(2)
     ]
-    wrappers, x = list(map(pj.Jitted, models)), jnp.ones(())
+    wrappers = list(map(pj.Jitted, models))
+    x = jnp.ones(())
     for wrapper in wrappers:
         wrapper(x)
     models[0].sublayers[changed].options["slope"] = 2.0
@@ -67,7 +68,8 @@ sloped.defvjp(lambda x: (x, None), lambda _, g: (g * SLOPE,))
     ids=["plain", "nested", "vmap"],
 )
 def test_a_global_that_changes_before_the_pullback(wrap, is_warm, monkeypatch):
-    jitted, x = wrap(pz.nn.Sequential([pz.nn.Elementwise(sloped)])), jnp.ones(1)
+    jitted = wrap(pz.nn.Sequential([pz.nn.Elementwise(sloped)]))
+    x = jnp.ones(1)
     gradient = jax.grad(lambda x: jitted(x).sum())
     if is_warm:
         gradient(x)
@@ -89,7 +91,8 @@ def test_so_it_does_under_an_outer_jit(monkeypatch):
 
 
 def test_an_adapter_runs_a_jit_that_holds_a_wrapper_with_rules():
-    outer, x = jax.jit(pj.Jitted(sloped)), jnp.ones(2)
+    outer = jax.jit(pj.Jitted(sloped))
+    x = jnp.ones(2)
     assert "penzai_jit_notify" in str(jax.make_jaxpr(outer)(x))
     assert_same(pj.OnNumpy(outer)(x), x)
 
@@ -108,7 +111,8 @@ jax.tree_util.register_pytree_node(
 
 @pytest.mark.parametrize("wrap", [lambda f: f, lambda f: jax.jit(pj.Jitted(f))])
 def test_a_rule_does_not_lead_to_the_rest_of_the_program(wrap, monkeypatch):
-    inner, x = wrap(sloped), jnp.ones(2)
+    inner = wrap(sloped)
+    x = jnp.ones(2)
     inner(x)
     outer = pj.Jitted(inner)
     outer(x)
@@ -167,7 +171,8 @@ class Runs(eqx.Module):
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_rule_that_would_see_a_later_value_is_an_error(run, make, count):
     model = pz.nn.Sequential([Runs(run, make)] * count)
-    jitted, x = pj.Jitted(model), jnp.ones(())
+    jitted = pj.Jitted(model)
+    x = jnp.ones(())
     assert_same(jitted(x), model(x))
     with pytest.raises(TypeError, match=r"(slope|box).* -> .*\n.*function of its own"):
         jax.grad(jitted)(x)

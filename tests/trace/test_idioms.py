@@ -44,7 +44,8 @@ CALLS = int(os.environ.get("SOAK_CALLS", "0"))
 recipes = st.tuples(
     st.sampled_from(list(blocks_of(World()))), st.sampled_from([Plain, Masked, InNnx])
 )
-places, numbers = st.integers(0, 5), st.integers(-1, 3)
+places = st.integers(0, 5)
+numbers = st.integers(-1, 3)
 changes = st.one_of(
     st.tuples(st.sampled_from(["global", "closure", "module", "history"]), numbers),
     st.tuples(st.sampled_from(["weight", "tally", "repeat", "remove", "size"]), places),
@@ -59,16 +60,20 @@ class Notebook:
     """One model in a world of its own, and a way to run it."""
 
     def __init__(self, wrap, parent, layers):
-        self.world, self.wrap, self.size = World(), wrap, 3
+        self.world = World()
+        self.wrap = wrap
+        self.size = 3
         self.uses = blocks_of(self.world)
         layers = [build_block(self.uses, recipe) for recipe in layers]
         self.set_model(build_model(self.world, parent, layers))
 
     def set_model(self, model):
-        self.model, self.wrapper = model, self.wrap(model)
+        self.model = model
+        self.wrapper = self.wrap(model)
 
     def change(self, what, value):
-        world, layers = self.world, self.model.layers
+        world = self.world
+        layers = self.model.layers
         at = value % len(layers) if isinstance(value, int) else None
         if what == "global":
             world.script.GAIN = value
@@ -109,11 +114,14 @@ class Notebook:
 
     def set_state(self, state):
         for x, (calls, last, total) in zip(self.model.layers, state, strict=True):
-            x.tally.calls[...], x.tally.last, x.total.value = calls, last, total
+            x.tally.calls[...] = calls
+            x.tally.last = last
+            x.total.value = total
         self.world.script.LOSSES.clear()
 
     def call(self):
-        before, x = self.state(), jax.device_put(np.arange(self.size, dtype=np.int32))
+        before = self.state()
+        x = jax.device_put(np.arange(self.size, dtype=np.int32))
         try:
             return self.wrapper(x), self.state()
         except LookupError as error:
@@ -125,7 +133,8 @@ class Notebook:
 
     def bits(self):
         """What a call gives and writes. The state is reset afterwards."""
-        before, draws = self.state(), self.world.rng.bit_generator.state
+        before = self.state()
+        draws = self.world.rng.bit_generator.state
         found = [np.asarray(x).tobytes() for x in jax.tree.leaves(self.call())]
         self.set_state(before)
         self.world.rng.bit_generator.state = draws
@@ -148,7 +157,9 @@ class Notebook:
 
     def interrupted_call(self, seconds):
         """Makes a call that a timer's signal may cut short, and resets the state."""
-        fired, before, draws = [], self.state(), self.world.rng.bit_generator.state
+        fired = []
+        before = self.state()
+        draws = self.world.rng.bit_generator.state
         is_armed = False
 
         def expire(_, frame):
@@ -157,7 +168,8 @@ class Notebook:
                 raise TimeoutError
 
         # Python drops an exception in a finalizer, whoever's code that has called.
-        report, sys.unraisablehook = sys.unraisablehook, lambda _: fired.pop()
+        report = sys.unraisablehook
+        sys.unraisablehook = lambda _: fired.pop()
         old = signal.signal(signal.SIGALRM, expire)
         try:
             signal.setitimer(signal.ITIMER_REAL, seconds, 1e-3)
@@ -187,20 +199,20 @@ def can_raise_in(frame):
 @contextlib.contextmanager
 def writing_on_a_thread(notebooks, counts):
     """Another thread appends to each notebook's queue, and must lose nothing."""
-    queues, done, written = (
-        [x.world.script.QUEUE for x in notebooks],
-        threading.Event(),
-        [],
-    )
+    queues = [x.world.script.QUEUE for x in notebooks]
+    done = threading.Event()
+    written = []
 
     def write():
         while not done.is_set():
-            written.append(item := len(written))
+            item = len(written)
+            written.append(item)
             for queue in queues:
                 queue.append(item)
             time.sleep(0.005)
 
-    (thread := threading.Thread(target=write)).start()
+    thread = threading.Thread(target=write)
+    thread.start()
     try:
         yield
     finally:
@@ -254,7 +266,8 @@ def compare(counts, repeats):
                         counts["gradients"] += len(WAYS) - 1
                     agree([notebook.call() for notebook in notebooks])
                 for _ in range(repeats - 1):
-                    agree(found := [notebook.call() for notebook in notebooks])
+                    found = [notebook.call() for notebook in notebooks]
+                    agree(found)
                     counts["failures"] += (len(WAYS) - 1) * (found[0][0] == "mine")
                 assert gc.isenabled() and type(vars(Plain)["__call__"]) is type(compare)
             reused = [notebooks[-1].bits() for _ in range(2)]
@@ -298,7 +311,8 @@ def test_a_sweep_equals_the_loop(parent, layers, weights):
         blocks[site] = rebuilt_with(blocks[site], weight)
         return total(notebook.call()[0])
 
-    model, weights = fresh().model, [jax.device_put(np.int32(x)) for x in weights]
+    model = fresh().model
+    weights = [jax.device_put(np.int32(x)) for x in weights]
     sites = pz.select(model).at(lambda x: x.layers).at_children()
     x = jax.device_put(np.arange(3, dtype=np.int32))
     found = pj.sweep(sites, rebuilt_with, values=weights, args=(x,), measure=total)
@@ -310,7 +324,8 @@ def test_a_sweep_equals_the_loop(parent, layers, weights):
 @pytest.mark.parametrize("half", [0, 1])
 @pytest.mark.filterwarnings("always:No difference")
 def test_soak(half):
-    counts, rounds = collections.Counter(), 0
+    counts = collections.Counter()
+    rounds = 0
     while counts["calls"] < CALLS / 2:
         # From the fifth call, a program starts before its model is checked.
         run = compare(counts, repeats=16)

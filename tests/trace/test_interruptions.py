@@ -131,7 +131,9 @@ def test_collector_is_left_as_it_was(is_enabled, request):
 
 
 def test_collector_stays_on_in_traces_that_overlap():
-    started, finish, states = threading.Event(), threading.Event(), []
+    started = threading.Event()
+    finish = threading.Event()
+    states = []
 
     def first(x):
         started.set()

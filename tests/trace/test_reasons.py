@@ -74,12 +74,14 @@ def test_edits_to_an_nnx_module():
 
     class Net(nnx.Module):
         def __init__(self):
-            self.drop, self.scale = nnx.Dropout(0.5, rngs=nnx.Rngs(0)), 2
+            self.drop = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+            self.scale = 2
 
         def __call__(self, x):
             return self.drop(x) * self.scale
 
-    jitted = pj.Jitted(net := Net())
+    net = Net()
+    jitted = pj.Jitted(net)
     jitted(ones())
     net.scale = 3
     assert reasons(jitted, ones()) == [".body.scale: 2 -> 3"]
@@ -111,7 +113,8 @@ class Scaler(Plain):
     ],
 )
 def test_a_change_to_a_methods_object(change, reason):
-    jitted = pj.Jitted((box := Scaler(2)).scale)
+    box = Scaler(2)
+    jitted = pj.Jitted(box.scale)
     jitted(ones())
     change(box)
     assert reasons(jitted, ones()) == [reason]

@@ -62,7 +62,8 @@ def test_the_compile_count_does_not_grow_with_depth():
 
 @pytest.mark.slow
 def test_edits_to_a_transformer():
-    jitted, x = pj.Jitted(transformer(5)), tokens()
+    jitted = pj.Jitted(transformer(5))
+    x = tokens()
     jitted(x)
     assert cost(knock_out_head(jitted, 2, 0), x) == 1
     with pj.watch() as log:
@@ -84,7 +85,8 @@ def test_edits_to_a_transformer():
 
 
 def test_an_edit_between_blocks_moves_for_free():
-    jitted, x = pj.Jitted(transformer(3)), tokens()
+    jitted = pj.Jitted(transformer(3))
+    x = tokens()
     jitted(x)
     steer = Apply(lambda x, push, _: x + push, pz.nx.ones({"embedding": 16}))
     edits = [
@@ -112,7 +114,8 @@ def test_an_edited_block_stays_a_region(edit):
 def test_equal_blocks_that_are_each_wrapped():
     model = at_blocks(transformer(30)).apply(pj.Jitted)
     layers = model.body.sublayers
-    x, positions = layers[0](tokens()), tokens()
+    x = layers[0](tokens())
+    positions = tokens()
     with compiles() as seen:
         for layer in layers[1:31]:
             x = layer(x, token_positions=positions)
@@ -197,7 +200,9 @@ def test_stateful_equinox_blocks_with_keys(depth):
     model, state = eqx.nn.make_with_state(eqx.nn.Sequential)(
         [Normed(key) for key in keys]
     )
-    jitted, x, key = pj.Jitted(model), ones(), jax.random.key(1)
+    jitted = pj.Jitted(model)
+    x = ones()
+    key = jax.random.key(1)
     with compiles() as seen:
         result = jitted(x, state, key=key)
     assert seen.count == 2
@@ -228,7 +233,8 @@ def test_a_parent_sees_its_children_as_they_are():
         return scaled(x) + jax.vmap(first)(x[None])[0] + copied(x), first
 
     model = Loop([block(), block(1)], run)
-    (result, first), expected = pj.Jitted(model)(ones()), model(ones())[0]
+    result, first = pj.Jitted(model)(ones())
+    expected = model(ones())[0]
     assert_same(result, expected)
     assert type(first) is Block
     assert region_paths(pj.Jitted(model), ones())
@@ -346,7 +352,8 @@ def test_streams_state_and_ordered_callbacks_pass_through_regions():
             return x
 
     def run(wrap):
-        seen, total = [], pz.StateVariable(jnp.zeros(4, int))
+        seen = []
+        total = pz.StateVariable(jnp.zeros(4, int))
         stream = pz.RandomStream.from_base_key(jax.random.key(0))
         model = wrap(pz.nn.Sequential([Noisy(total, seen.append)] * 4))
         results = [model(jnp.zeros(4, int), stream=stream) for _ in range(3)]
@@ -362,7 +369,8 @@ def test_streams_state_and_ordered_callbacks_pass_through_regions():
 
 def test_decoding_compiles_each_shape_once():
     cached = sampling_mode.KVCachingTransformerLM.from_uncached(transformer(4), 8, {})
-    jitted, token = pj.Jitted(cached, donate_state=True), tokens(1)
+    jitted = pj.Jitted(cached, donate_state=True)
+    token = tokens(1)
     with compiles() as seen:
         for _ in range(4):
             jitted(token)
@@ -405,7 +413,8 @@ def new_class():
 def test_running_a_cell_again_compiles_nothing(cell):
     x = ones()
     assert [cost(pj.Jitted(cell()), x) for _ in range(3)] == [1, 0, 0]
-    assert cost(jitted := pj.Jitted(cell()), x) + cost(jitted, x) == 0
+    jitted = pj.Jitted(cell())
+    assert cost(jitted, x) + cost(jitted, x) == 0
 
 
 def test_rebuilding_a_geglu_model_traces_nothing():
@@ -438,7 +447,8 @@ def test_sweeping_a_float():
 
 
 def test_a_changed_float_traces_only_its_region():
-    jitted, x = pj.Jitted(transformer(4)), tokens()
+    jitted = pj.Jitted(transformer(4))
+    x = tokens()
     jitted(x)
     norm = at_blocks(jitted).pick_nth_selected(2).at_instances_of(pz.nn.RMSStandardize)
     counts = []
@@ -451,7 +461,8 @@ def test_a_changed_float_traces_only_its_region():
 
 
 def test_intermediates_are_freed_after_their_last_use():
-    x, live = jnp.ones((3, 7, 11)), []
+    x = jnp.ones((3, 7, 11))
+    live = []
 
     def double(array):
         live.append(sum(other.shape == x.shape for other in jax.live_arrays()))
@@ -506,7 +517,8 @@ def test_the_order_of_axes_is_changed_only_where_it_cannot_show(make):
 
 @pytest.mark.parametrize("cls", [pz.nn.EmbeddingLookup, pz.nn.ApplyRoPE])
 def test_basic_layers_are_not_traced_again_but_follow_edits(cls):
-    jitted, traced = pj.Jitted(transformer(3)), []
+    jitted = pj.Jitted(transformer(3))
+    traced = []
     check(jitted, tokens())
     edited = pz.select(jitted).at_instances_of(pz.nn.Softmax).pick_nth_selected(1)
     edited = edited.insert_after(pz.nn.ConstantRescale(0.5))

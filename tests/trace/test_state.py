@@ -96,7 +96,8 @@ def compare_calls(build, wrap, count=4):
     with pytest.warns(UserWarning, match="every call is traced again") as caught:
         ours = run(wrap)
     assert len(caught) == 1
-    assert_same(ours, eager := run(same))
+    eager = run(same)
+    assert_same(ours, eager)
     assert len({float(x[0]) for x in eager}) > 1
 
 
@@ -116,7 +117,11 @@ def test_so_it_does_in_other_wrappers(wrap):
 def test_a_call_that_also_writes_a_variable_draws_once():
     def build():
         total = pz.StateVariable(ones())
-        add = lambda x, v, _: v.set_value(v.value + np.random.normal()) or v.value  # noqa: E731
+
+        def add(x, var, _):
+            var.set_value(var.value + np.random.normal())
+            return var.value
+
         return Apply(add, total)
 
     compare_calls(build, pj.Jitted)
@@ -133,7 +138,8 @@ def test_a_call_that_also_writes_a_variable_draws_once():
 )
 def test_an_installed_package_that_draws(source):
     def make():
-        exec(source, module := {"__name__": "noise", "__file__": "/site-packages/n.py"})
+        module = {"__name__": "noise", "__file__": "/site-packages/n.py"}
+        exec(source, module)
         return module["draw"]
 
     compare_calls(through_closure(make), pj.Jitted)
@@ -152,7 +158,10 @@ def test_blocks_that_torch_skips_at_random(own):
     def build():
         torch.manual_seed(0)
         generator = torch.Generator().manual_seed(1) if own else None
-        skips = lambda: torch.rand((), generator=generator).item() < 0.5  # noqa: E731
+
+        def skips():
+            return torch.rand((), generator=generator).item() < 0.5
+
         return model(lambda self, x, _: x if skips() else x * self.weight + 1)
 
     compare_calls(build, pj.Jitted, count=6)
@@ -178,7 +187,8 @@ def test_a_generator_that_the_body_seeds_is_pure(make):
 
 
 def test_a_data_loader_may_draw_while_a_pure_body_is_traced():
-    asked, done = threading.Semaphore(0), threading.Semaphore(0)
+    asked = threading.Semaphore(0)
+    done = threading.Semaphore(0)
 
     def load():
         asked.acquire(), np.random.normal(), random.random(), done.release()
@@ -239,10 +249,11 @@ def test_a_sweep_draws_for_each_run():
         seeded()
         layer = pz.nn.Sequential([Apply(lambda x, k, _: x * k + np.random.normal(), 1)])
         sites = pz.select(layer).at_instances_of(Apply)
-        edit, values = (
-            lambda node, k: dataclasses.replace(node, leaf=k),
-            jnp.arange(3.0),
-        )
+
+        def edit(node, k):
+            return dataclasses.replace(node, leaf=k)
+
+        values = jnp.arange(3.0)
         if how == "loop":
             return jnp.array([sites.apply(lambda x: edit(x, k))(1.0) for k in values])  # noqa: B023
         found = pj.sweep(sites, edit, values=values, args=(1.0,), measure=same)
@@ -323,14 +334,16 @@ def test_a_change_in_place_reaches_the_caller(name, place):
 
 
 def test_what_a_change_moves_or_returns_stays_one_object():
-    inner, data = [ones()], np.ones(2)
+    inner = [ones()]
+    data = np.ones(2)
     items = [inner, {"a": 1}, data]
     assert pj.Jitted(lambda items: items.reverse() or items)(items) is items
     assert items[2] is inner and items[0] is data
 
 
 def test_a_change_that_keeps_the_structure_is_traced_once():
-    table, jitted = {"a": ones()}, pj.Jitted(add)
+    table = {"a": ones()}
+    jitted = pj.Jitted(add)
     with pj.watch() as log:
         for _ in range(8):
             jitted(table, ones())
@@ -343,19 +356,22 @@ def test_a_call_that_fails_changes_nothing():
         raise KeyError
 
     with pytest.raises(KeyError):
-        pj.Jitted(body)(items := [1], ones())
+        items = [1]
+        pj.Jitted(body)(items, ones())
     assert items == [1]
 
 
 @pytest.mark.parametrize("tool", [pj.verify, pj.explain, pj.lower])
 def test_a_tool_leaves_the_arguments_alone(tool):
-    tool(pj.Jitted(lambda items, x: items.append(x) or items), (items := [1], ones()))
+    items = [1]
+    tool(pj.Jitted(lambda items, x: items.append(x) or items), (items, ones()))
     assert items == [1]
 
 
 def test_a_change_under_grad():
     def loss(wrap, x):
-        wrap(add)(table := {"a": x * x}, x)
+        table = {"a": x * x}
+        wrap(add)(table, x)
         return table["a"]
 
     assert jax.grad(functools.partial(loss, pj.Jitted))(3.0) == 7
@@ -363,9 +379,11 @@ def test_a_change_under_grad():
 
 def test_a_variables_metadata():
     def body(x, var, _):
-        var.label, var.note = "renamed", 3
+        var.label = "renamed"
+        var.note = 3
 
-    pj.Jitted(Apply(body, var := pz.StateVariable(1.0, label="a")))(ones())
+    var = pz.StateVariable(1.0, label="a")
+    pj.Jitted(Apply(body, var))(ones())
     assert (var.label, var.note, var.value) == ("renamed", 3, 1)
 
 
@@ -388,11 +406,13 @@ def test_a_change_that_cannot_be_repeated_is_an_error():
     @jax.tree_util.register_pytree_node_class
     class Slotted:
         __slots__ = ("items",)
-        __init__, tree_flatten = Stack.__init__, Stack.tree_flatten
+        __init__ = Stack.__init__
+        tree_flatten = Stack.tree_flatten
         tree_unflatten = classmethod(Stack.tree_unflatten.__func__)
 
     with pytest.raises(TypeError, match=r"changes the Slotted at argument 0 in place"):
-        pj.Jitted(lambda s, x: s.items.append(x))(stack := Slotted([]), ones())
+        stack = Slotted([])
+        pj.Jitted(lambda s, x: s.items.append(x))(stack, ones())
     assert stack.items == []
 
 
@@ -466,7 +486,8 @@ def test_a_change_to_a_side_input_is_an_error():
     layer = Uses(pz1.de.SideInputRequest("t"), lambda side, x: side.ask().append(x))
     handled = pz1.de.WithSideInputsFromInputTuple.handling(pj.v1.Jitted(layer), ["t"])
     with pytest.raises(TypeError, match="changes a list in a V1 effect's value"):
-        handled((ones(), items := [1]))
+        items = [1]
+        handled((ones(), items))
     assert items == [1]
 
 

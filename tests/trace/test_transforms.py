@@ -45,8 +45,10 @@ TRANSFORMS = {
 @pytest.mark.parametrize("name", TRANSFORMS)
 @pytest.mark.parametrize("where", ["outside", "inside"])
 def test_transformations(name, where):
-    model, transform = blocks(3), TRANSFORMS[name]
-    weights, jitted = values(model), pj.Jitted(model)
+    model = blocks(3)
+    transform = TRANSFORMS[name]
+    weights = values(model)
+    jitted = pj.Jitted(model)
     with jax.checking_leaks():
         if where == "outside":
             result = transform(jitted)
@@ -108,7 +110,8 @@ def test_nested_wrappers_carry_state():
         total = Accumulate(pz.StateVariable(ones()))
         return wrap(pz.nn.Sequential([wrap(wrap(total)), wrap(block()), total]))
 
-    ours, eager = make(pj.Jitted), make(lambda layer: layer)
+    ours = make(pj.Jitted)
+    eager = make(lambda layer: layer)
     for _ in range(5):
         assert_same(ours(ones()), eager(ones()))
     assert_same(values(ours), values(eager))

@@ -55,7 +55,10 @@ class Handshake:
 @pytest.mark.filterwarnings("ignore:.*traces in a row")
 @pytest.mark.parametrize("does", ["fails", "draws", "edits", "nothing"])
 def test_another_threads_writes_stay(does):
-    items, table, event, rng = [], {}, threading.Event(), np.random.default_rng(0)
+    items = []
+    table = {}
+    event = threading.Event()
+    rng = np.random.default_rng(0)
 
     def write():
         items.append(1), table.update({len(table): 1}), event.set()
@@ -160,32 +163,36 @@ def interrupted(function, at, error):
     "arguments", [{}, {"extra": 1}], ids=["fast path", "speculation"]
 )
 def test_an_exception_at_any_moment_of_a_warm_call_reaches_the_caller(error, arguments):
-    call, at = functools.partial(pj.Jitted(blocks(2)), ones(), **arguments), 0
+    call = functools.partial(pj.Jitted(blocks(2)), ones(), **arguments)
+    at = 0
     while True:
         for _ in range(6):
             call()
-        if not interrupted(call, at := at + 1, error):
+        at += 1
+        if not interrupted(call, at, error):
             break
     assert at > 10
 
 
 @pytest.mark.parametrize("error", [TimeoutError, KeyboardInterrupt])
 def test_nothing_stays_changed_after_an_exception_at_any_moment_of_a_trace(error):
-    hidden, total = pz.Parameter(value=ones(), label="h"), pz.StateVariable(ones())
+    hidden = pz.Parameter(value=ones(), label="h")
+    total = pz.StateVariable(ones())
     tail = Apply(lambda x, *_: x * hidden.value)
     layer = pz.nn.Sequential([*blocks(2).sublayers, tail, Accumulate(total)])
-    methods, hook, x = (
-        [vars(cls)["__call__"] for cls in (Block, Apply)],
-        sys.gettrace(),
-        ones(),
-    )
+    methods = [vars(cls)["__call__"] for cls in (Block, Apply)]
+    hook = sys.gettrace()
+    x = ones()
 
     def trace():
         pj.clear_cache()
         trace_for(capture(layer, "auto", (x,), {}), ".body")
 
-    rng, at, count = random.Random(error.__name__), 0, 0
-    while interrupted(trace, at := at + rng.randint(1, STRIDE), error):
+    rng = random.Random(error.__name__)
+    at = rng.randint(1, STRIDE)
+    count = 0
+    while interrupted(trace, at, error):
+        at += rng.randint(1, STRIDE)
         count += 1
         assert [vars(cls)["__call__"] for cls in (Block, Apply)] == methods
         assert (type(hidden), type(total)) == (pz.Parameter, pz.StateVariable)

@@ -128,7 +128,8 @@ def test_static_results_come_back_as_python_values():
 
 def test_a_static_argument_comes_back_as_itself():
     jitted = pj.Jitted(lambda x, options: (x * options.k, options))
-    first, second = types.SimpleNamespace(k=2), types.SimpleNamespace(k=2)
+    first = types.SimpleNamespace(k=2)
+    second = types.SimpleNamespace(k=2)
     assert jitted(ones(), first)[1] is first
     first.k = 3
     assert jitted(ones(), second)[1] is second
@@ -208,7 +209,8 @@ def test_equinox_state(markers):
     if markers == "paths":
         model, state = eqx.nn.make_with_state(make)()
     else:
-        state = eqx.nn.State(model := make())
+        model = make()
+        state = eqx.nn.State(model)
     batched = functools.partial(
         jax.vmap, in_axes=(0, None), out_axes=(0, None), axis_name="batch"
     )
@@ -216,7 +218,8 @@ def test_equinox_state(markers):
     for jitted in (batched(pj.Jitted(model)), pj.Jitted(batched(model))):
         ours, eager = (jax.tree.map(lambda leaf: leaf, state) for _ in "ab")
         for _ in range(2):
-            (y, ours), (expected, eager) = jitted(x, ours), batched(model)(x, eager)
+            y, ours = jitted(x, ours)
+            expected, eager = batched(model)(x, eager)
             assert_same((y, ours), (expected, eager), 1e-4)
 
 
@@ -234,7 +237,8 @@ def test_an_equinox_module_writes_a_penzai_variable():
 
 
 def test_bound_methods_take_new_weights_without_compiling():
-    key, x = jax.random.key(0), vector()
+    key = jax.random.key(0)
+    x = vector()
     pairs = [
         (linear(seed=0), linear(seed=1), x),
         (*(eqx.nn.Linear(4, 4, key=k) for k in jax.random.split(key)), ones()),

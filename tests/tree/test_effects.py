@@ -92,10 +92,12 @@ def test_all_four_effects(layout, wrap):
     model, state = with_everything(LAYOUTS[layout](wrap))
     plain, plain_state = with_everything(LAYOUTS[layout](lambda layer: layer))
     for seed in range(2):
-        ours, expected = model(inputs(state, seed)), plain(inputs(plain_state, seed))
+        ours = model(inputs(state, seed))
+        expected = plain(inputs(plain_state, seed))
         assert_same(values_of(ours), values_of(expected))
         assert_same(ours, eager(model)(inputs(state, seed)))
-        state, plain_state = ours[1], expected[1]
+        state = ours[1]
+        plain_state = expected[1]
 
 
 @pytest.mark.parametrize("outside", [False, True])
@@ -212,7 +214,8 @@ def test_equal_blocks_share_programs_whatever_their_names():
         )
         return pz.de.CollectingSideOutputs.handling(model, handler_id=f"collect{i}")
 
-    models, argument = [make(i) for i in range(3)], inputs(None)[0]
+    models = [make(i) for i in range(3)]
+    argument = inputs(None)[0]
     with compiles() as seen:
         results = [model(argument) for model in models]
     assert seen.count == 1
@@ -375,7 +378,15 @@ def test_verify_sees_through_handlers():
 @pytest.fixture(scope="module")
 def small_gemma():
     config = gemma.model_core.GemmaTransformerConfig(
-        2, 16, 8, False, 32, 3, 32, "float32", "float32"
+        num_heads=2,
+        embedding_dim=16,
+        projection_dim=8,
+        single_kv_head=False,
+        mlp_hidden_dim=32,
+        num_decoder_blocks=3,
+        vocab_size=32,
+        parameter_dtype="float32",
+        activation_dtype="float32",
     )
     model = gemma.model_core.GemmaTransformer.from_config(config)
     return pz.nn.initialize_parameters(model, jax.random.key(0))

@@ -171,7 +171,9 @@ def test_verify_compares_the_state_and_leaves_it():
 
 class Changes(nnx.Module):
     def __init__(self, change):
-        self.change, self.inner, self.total = change, noisy(), jnp.zeros(())
+        self.change = change
+        self.inner = noisy()
+        self.total = jnp.zeros(())
         self.items = nnx.List([Count(jnp.array(1)), Count(jnp.array(2))])
 
     def __call__(self, x):
@@ -203,7 +205,8 @@ CHANGES = {
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_to_a_module_reaches_the_caller(name, is_argument):
     def run(wrap):
-        model, x = Changes(CHANGES[name]), jnp.asarray(X)
+        model = Changes(CHANGES[name])
+        x = jnp.asarray(X)
         step = wrap(lambda model, x: model(x)) if is_argument else wrap(model)
         results = [step(*[model] * is_argument, x) for _ in range(2)]
         model.inner.count[...] += 1  # It can still be changed at this level.
@@ -241,7 +244,8 @@ def test_capture(capture):
         found = [capture(wrap, model) for _ in range(2)]
         return jax.tree.leaves(found), hasattr(model, "__captures__")
 
-    assert_same(run(pj.Jitted), eager := run(lambda f: f), 1e-4)
+    eager = run(lambda f: f)
+    assert_same(run(pj.Jitted), eager, 1e-4)
     assert len(eager[0]) == 4
 
 
@@ -281,14 +285,18 @@ def test_capture_of_a_wrapper_gives_the_models_own_state(wrapped, options):
         capture = nnx.capture(function, nnx.Intermediate, **options)
         return list(map(list, jax.tree.leaves_with_path([capture(X), capture(2 * X)])))
 
-    assert_same(run(pj.Jitted), eager := run(lambda f: f), 1e-4)
+    eager = run(lambda f: f)
+    assert_same(run(pj.Jitted), eager, 1e-4)
     assert len(eager) >= 4
 
 
 def test_capture_of_a_wrapper_with_perturbations():
     def run(wrap):
         _, zeros = nnx.capture(wrap(Sowing()), nnx.Perturbation)(X)
-        loss = lambda model, zeros: nnx.capture(wrap(model), init=zeros)(X)  # noqa: E731
+
+        def loss(model, zeros):
+            return nnx.capture(wrap(model), init=zeros)(X)
+
         return jax.tree.leaves(nnx.grad(loss, argnums=1)(Sowing(), zeros))
 
     assert_same(run(pj.Jitted), [jnp.ones(X.shape)])

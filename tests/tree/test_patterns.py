@@ -63,7 +63,8 @@ def test_against_the_flattener(first, second, recipe, other, kept):
     pattern = Pattern(Flattener().tree(known))
     changed = build(first, recipe[:kept] + other[:1] + recipe[kept + 1 :])
     for tree in (known, build(second, recipe), changed):
-        slow, quick = Flattener(), Flattener()
+        slow = Flattener()
+        quick = Flattener()
         slow.matches = False
         assert quick.expecting(pattern, tree) == slow.tree(tree)
         assert collected(quick) == collected(slow)

@@ -83,7 +83,8 @@ def test_a_variable_shared_by_body_and_argument():
         mine.value += 1
         return x.value * 10
 
-    shared, other = pz.StateVariable(1, label="v"), pz.StateVariable(1, label="v")
+    shared = pz.StateVariable(1, label="v")
+    other = pz.StateVariable(1, label="v")
     jitted = pj.Jitted(Apply(body, shared))
     assert jitted(shared) == 20
     assert jitted(other) == 10
@@ -99,7 +100,8 @@ def test_a_parameter_can_be_written():
 @pytest.mark.parametrize("route", ["closure", "static", "in place"])
 def test_writing_a_hidden_variable_is_an_error(route):
     counter = pz.StateVariable({"n": 1}, label="the counter")
-    before, number = counter.value, counter.value["n"]
+    before = counter.value
+    number = counter.value["n"]
 
     def bump(x, var):
         if route == "in place":
@@ -114,7 +116,11 @@ def test_writing_a_hidden_variable_is_an_error(route):
         )
         where = r"static value at \.body\.fixed"
     else:
-        layer, where = (lambda x: bump(x, counter)), "closure variable counter"
+
+        def layer(x):
+            return bump(x, counter)
+
+        where = "closure variable counter"
     with pytest.raises(ValueError, match=rf"'the counter'.*{where}"):
         pj.Jitted(layer)(1)
     assert counter.value is before
@@ -127,7 +133,8 @@ def test_writing_a_hidden_variable_is_an_error(route):
 
 def test_a_hidden_variable_is_read_anew_without_compiling():
     model = linear()
-    jitted, x = pj.Jitted(lambda x: model(x)), vector()
+    jitted = pj.Jitted(lambda x: model(x))
+    x = vector()
     check_often(jitted, x)
     weights_of(model).value *= 2
     with compiles() as seen:
@@ -148,7 +155,8 @@ def test_a_variable_in_both_the_call_and_a_closure_is_one_variable(passed):
 
         return var, Apply(body, None if passed else var)
 
-    (var, layer), (eager_var, eager) = make(), make()
+    var, layer = make()
+    eager_var, eager = make()
     jitted = pj.Jitted(layer)
     with pj.watch() as log:
         for _ in range(5):
@@ -222,7 +230,8 @@ def test_a_deleted_model_is_freed(call):
 def test_a_wrapper_keeps_neither_replaced_weights_nor_arguments():
     model = blocks(2)
     jitted = pj.Jitted(lambda x, fn: fn(x)), pj.Jitted(model)
-    x, table = ones(), ones() * 2
+    x = ones()
+    table = ones() * 2
     jitted[0](x, lambda y, table=table: y * table), jitted[1](x)
     refs = list(map(weakref.ref, [x, table, values(model)[0]]))
     model.sublayers[0].weight.value = np.zeros(4, np.float32)
@@ -241,7 +250,8 @@ class Interrupts(pz.StateVariable):
         is_result = isinstance(value, jax.Array) and not isinstance(
             value, jax.core.Tracer
         )
-        if is_result and (error := next(iter(Interrupts.errors), None)):
+        if is_result and Interrupts.errors:
+            error = Interrupts.errors[0]
             Interrupts.errors = ()
             raise error
         super().__setattr__(name, value)
@@ -296,7 +306,8 @@ def test_an_interrupt_after_donation_says_that_the_state_is_gone(monkeypatch):
     ],
 )
 def test_weights_that_an_edit_binds_are_freed_with_it(bind, library, wrap):
-    x, shape = jnp.ones(211), (211, 211)
+    x = jnp.ones(211)
+    shape = (211, 211)
     for seed in range(3):
         edit = eqx.nn.Lambda(bind(library.full(shape, seed, np.float32)))
         wrap(eqx.nn.Sequential([edit]))(x)

@@ -202,7 +202,8 @@ def test_an_entry_that_others_can_write(folder):
 
 @posix
 def test_links_are_followed(folder, tmp_path, monkeypatch):
-    link, hop = tmp_path / "link", tmp_path / "between" / "hop"
+    link = tmp_path / "link"
+    hop = tmp_path / "between" / "hop"
     hop.parent.mkdir(mode=0o700)
     link.symlink_to("between/hop")
     hop.symlink_to(folder)

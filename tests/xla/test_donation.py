@@ -50,7 +50,8 @@ def test_donation_with_one_buffer_in_many_places(share):
         reader = Apply(lambda y, var, _: y, pz.StateVariable(share(x)))
         return pz.nn.Sequential([*totals, reader]), share(x)
 
-    (ours, x), (eager, y) = make(), make()
+    ours, x = make()
+    eager, y = make()
     jitted = pj.Jitted(ours, donate_state=True)
     for _ in range(3):
         assert_same(jitted(x), eager(y))
@@ -61,7 +62,8 @@ def test_donation_spares_arguments_and_results_that_became_state():
     def swap(x, state, _):
         first, second = state
         old = first.value
-        first.value, second.value = x, second.value + old
+        first.value = x
+        second.value = second.value + old
         return old, second.value
 
     ours, eager = (Apply(swap, [pz.StateVariable(ones()) for _ in "ab"]) for _ in "ab")
@@ -88,7 +90,8 @@ def test_nothing_is_donated_under_a_transformation():
 
 
 def test_arguments_are_donated():
-    x, y = jnp.ones(4), jnp.ones(4)
+    x = jnp.ones(4)
+    y = jnp.ones(4)
     address = y.unsafe_buffer_pointer()
     result = pj.Jitted(jnp.add, donate="all-except-first")(x, y)
     assert (x.is_deleted(), y.is_deleted()) == (False, True)
@@ -99,7 +102,8 @@ def test_arguments_are_donated():
 
 
 def test_what_is_returned_or_only_read_is_not_donated():
-    kept, constant = jnp.ones(4), jnp.ones(4)
+    kept = jnp.ones(4)
+    constant = jnp.ones(4)
     weight = pz.Parameter(value=jnp.ones(4), label="w")
     step = pj.Jitted(lambda x, w: (x, x + 1, w.value + constant), donate="all")
     assert [x[0] for x in step(kept, weight)] == [1, 2, 2]
@@ -128,6 +132,7 @@ def test_a_warning_names_what_could_not_be_donated():
 
 
 def test_no_argument_is_donated_under_a_transformation():
-    x, negate = jnp.ones(()), pj.Jitted(jnp.negative, donate="all")
+    x = jnp.ones(())
+    negate = pj.Jitted(jnp.negative, donate="all")
     assert jax.grad(negate)(x) == -1
     assert not x.is_deleted()

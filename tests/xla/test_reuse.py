@@ -116,7 +116,8 @@ class Noisy(eqx.Module):
 
 def test_glue_stays_in_its_place_and_shares_programs():
     model = reusing(Keyed([Noisy(ones() / (i + 1)) for i in range(8)], ones()))
-    x, key = ones(), jax.random.key(0)
+    x = ones()
+    key = jax.random.key(0)
     with pj.watch() as log:
         assert_same(model(x, key), model.body(x, key))
     assert log.compiles <= 5
@@ -128,7 +129,8 @@ def test_glue_stays_in_its_place_and_shares_programs():
 
 
 def test_changed_weights_statics_and_numpy_data():
-    model, x = reusing(blocks(3)), np.ones(4, np.float32)
+    model = reusing(blocks(3))
+    x = np.ones(4, np.float32)
     model(x)
     model.sublayers[1].weight.value *= 2
     assert ran(model, x)[1] == "12"
@@ -139,7 +141,8 @@ def test_changed_weights_statics_and_numpy_data():
     for scale in 2.0, 3.0, 4.0, 3.0:
         model.sublayers[2] = dataclasses.replace(model.sublayers[2], scale=scale)
         assert_same(model(x), model.body(x))
-    large, total = np.ones(LARGE, np.float32), reusing(jnp.sum)
+    large = np.ones(LARGE, np.float32)
+    total = reusing(jnp.sum)
     assert total(large) == LARGE
     large[-1] = 2
     assert total(large) == LARGE + 1
@@ -156,10 +159,12 @@ def test_equal_bytes_are_not_enough():
     ]
     placed = jax.device_put(zeros[0], jax.devices()[-1])
     for x in *zeros, placed, jnp.asarray(0.0):
-        ours, theirs = double(x), pj.Jitted(double.body)(x)
+        ours = double(x)
+        theirs = pj.Jitted(double.body)(x)
         assert (bits(ours), jax.typeof(ours)) == (bits(theirs), jax.typeof(theirs))
         assert (ours.committed, ours.sharding) == (theirs.committed, theirs.sharding)
-    draw, key = reusing(jax.random.normal), jax.random.key(0)
+    draw = reusing(jax.random.normal)
+    key = jax.random.key(0)
     for flag in True, False:
         with jax.threefry_partitionable(flag):
             assert_same(draw(key, (4,)), jax.random.normal(key, (4,)))
@@ -167,7 +172,8 @@ def test_equal_bytes_are_not_enough():
 
 def test_results_belong_to_the_caller():
     model = reusing(blocks(2))
-    first, second = model(ones()), model(ones())
+    first = model(ones())
+    second = model(ones())
     expected = bits(first)
     first.delete()
     jax.jit(jnp.sin, donate_argnums=0)(model(ones()))
@@ -176,7 +182,8 @@ def test_results_belong_to_the_caller():
 
 
 def test_a_deleted_input_raises():
-    model, x = reusing(blocks(2)), ones()
+    model = reusing(blocks(2))
+    x = ones()
     model(x)
     x.delete()
     with pytest.raises(RuntimeError, match="deleted"):
@@ -193,7 +200,8 @@ def test_state_and_streams_move_on(options):
         return pj.Jitted(pz.nn.Sequential(layers), **options)
 
     for _ in range(2):  # The second model starts from a state that has been seen.
-        ours, theirs = make(reuse=True, **options), make(**options)
+        ours = make(reuse=True, **options)
+        theirs = make(**options)
         for _ in range(3):
             xs = ones(), ones()
             olds = [x.sublayers[2].total.value for x in (ours, theirs)]
@@ -203,7 +211,8 @@ def test_state_and_streams_move_on(options):
 
 
 def test_callbacks_always_run():
-    seen, draws = [], iter(range(9))
+    seen = []
+    draws = iter(range(9))
 
     def drawn(x, *_):
         return x + jax.pure_callback(lambda: np.float32(next(draws)), x[0])
@@ -217,7 +226,8 @@ def test_callbacks_always_run():
 
 
 def test_the_bound_holds_and_only_the_last_outputs_are_needed():
-    model, x = reusing(blocks(6)), jnp.ones((64, 4))
+    model = reusing(blocks(6))
+    x = jnp.ones((64, 4))
     with pj.config(reuse_bytes=3 * x.nbytes):
         model(x)
         assert pj.cache_info().reuse_bytes == 3 * x.nbytes
@@ -236,7 +246,8 @@ def test_the_bound_holds_and_only_the_last_outputs_are_needed():
 @pytest.mark.parametrize("use", [jnp.sin, jax.lax.stop_gradient, jax.jit(lambda x: x)])
 def test_a_dropped_models_weights_and_what_they_gave_are_freed(use):
     model = reusing(Apply(lambda x, weight, _: use(weight), jnp.ones(LARGE)))
-    result, weight = model(ones()), weakref.ref(model.leaf)
+    result = model(ones())
+    weight = weakref.ref(model.leaf)
     del model, result
     gc.collect()
     assert weight() is None
@@ -278,7 +289,8 @@ def test_transformations_and_nans():
 
 
 def test_threads():
-    model, wrong = reusing(blocks(4)), []
+    model = reusing(blocks(4))
+    wrong = []
     expected = [bits(pj.Jitted(model.body)(i * ones())) for i in range(4)]
 
     def work():

@@ -54,8 +54,10 @@ def assert_no_added_communication(layer, x):
 
 
 def test_a_transformer_sharded_by_name():
-    mesh, plain = mesh_of("Auto"), transformer(4)
-    model, x = pj.Jitted(sharded(plain, mesh)), sharded(batch(), mesh)
+    mesh = mesh_of("Auto")
+    plain = transformer(4)
+    model = pj.Jitted(sharded(plain, mesh))
+    x = sharded(batch(), mesh)
     weights = values(model)
     with pj.watch() as log:
         y = model(x)
@@ -74,11 +76,10 @@ def test_a_sharded_cache_stays_sharded_and_compiles_no_more():
             transformer(2), 16, {"batch": 4}
         )
 
-    mesh, plain = mesh_of("Auto"), pj.Jitted(cached())
-    model, x = (
-        pj.Jitted(sharded(cached(), mesh), donate_state=True),
-        sharded(batch(), mesh),
-    )
+    mesh = mesh_of("Auto")
+    plain = pj.Jitted(cached())
+    model = pj.Jitted(sharded(cached(), mesh), donate_state=True)
+    x = sharded(batch(), mesh)
     index = model.cache_end_index
     index.value = jax.device_put(index.value, jax.NamedSharding(mesh, jax.P()))
     for step in range(3):
@@ -119,7 +120,8 @@ def putter(mesh):
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_named_shardings_and_explicit_meshes(kind):
-    mesh, (plain, on_one) = mesh_of(kind), mlps(lambda x, *_: jnp.asarray(x))
+    mesh = mesh_of(kind)
+    plain, on_one = mlps(lambda x, *_: jnp.asarray(x))
     expected = np.asarray(plain.body(on_one))
     with jax.set_mesh(mesh):
         model, x = mlps(putter(mesh))
@@ -143,14 +145,16 @@ def test_sweeping_a_sharded_model(kind):
         ).data_array
 
     expected = np.asarray(sweep(*mlps(lambda x, *_: jnp.asarray(x))))
-    with jax.set_mesh(mesh := mesh_of(kind)):
+    mesh = mesh_of(kind)
+    with jax.set_mesh(mesh):
         np.testing.assert_allclose(sweep(*mlps(putter(mesh))), expected, 1e-4)
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_other_libraries_get_whole_arrays_once(kind):
     seen = []
-    with jax.set_mesh(mesh := mesh_of(kind)):
+    mesh = mesh_of(kind)
+    with jax.set_mesh(mesh):
         model, x = mlps(putter(mesh))
         first, *rest = model.sublayers
         layers = [pj.OnNumpy(first), pj.FromNumpy(seen.append), *rest]
@@ -161,8 +165,10 @@ def test_other_libraries_get_whole_arrays_once(kind):
 
 def test_more_blocks_than_a_cpu_device_can_queue():
     """Without a wait after each block, this hangs and XLA aborts the process."""
-    with jax.set_mesh(mesh := mesh_of("Auto")):
-        put, weight = putter(mesh), np.eye(512, dtype="float32")
+    mesh = mesh_of("Auto")
+    with jax.set_mesh(mesh):
+        put = putter(mesh)
+        weight = np.eye(512, dtype="float32")
         layer = Mlp(put(weight, None, "model"), put(weight * 0, "model", None))
         model = pj.Jitted(pz.nn.Sequential([layer] * 96))
         np.testing.assert_array_equal(model(put(weight, "data", None)), weight)
@@ -170,8 +176,10 @@ def test_more_blocks_than_a_cpu_device_can_queue():
 
 @pytest.mark.parametrize("reuse", [False, True])
 def test_scalars_are_copied_to_the_mesh_once(reuse):
-    mesh, plain = mesh_of("Auto"), transformer(2)
-    model, x = pj.Jitted(sharded(plain, mesh), reuse=reuse), sharded(batch(), mesh)
+    mesh = mesh_of("Auto")
+    plain = transformer(2)
+    model = pj.Jitted(sharded(plain, mesh), reuse=reuse)
+    x = sharded(batch(), mesh)
     rescales = pz.select(model).at_instances_of(pz.nn.ConstantRescale)
     for factor in 1.5, 2.5, jnp.array(3.5):
         edited = rescales.set(pz.nn.ConstantRescale(factor))

@@ -143,7 +143,10 @@ def test_a_transformers_weights_after_a_moved_edit():
 
     def gradients(model):
         unbound, params = pz.unbind_params(model, freeze=True)
-        run = lambda p: pz.bind_variables(unbound, p)(tokens()).data_array.var()  # noqa: E731
+
+        def run(p):
+            return pz.bind_variables(unbound, p)(tokens()).data_array.var()
+
         return jax.grad(run)(params)
 
     model = pj.Jitted(transformer(4))
@@ -217,7 +220,9 @@ def test_one_forward_pass_with_different_rules(rules):
 
 def test_python_numbers_a_loop_and_a_key():
     def f(x, key):
-        step = lambda carry: (carry[0] + 1, carry[1] * 2)  # noqa: E731
+        def step(carry):
+            return (carry[0] + 1, carry[1] * 2)
+
         _, y = jax.lax.while_loop(lambda carry: carry[0] < 3, step, (0, x))
         return y + jax.random.normal(key)
 
@@ -267,7 +272,8 @@ def test_an_ensemble_and_a_collective():
         mapped = eqx.filter_vmap(lambda f: f(ones()), axis_name="members")
         return eqx.filter_value_and_grad(lambda m: mapped(m).sum())(model)
 
-    ours, eager = run(pj.Jitted(members)), run(members)
+    ours = run(pj.Jitted(members))
+    eager = run(members)
     assert_same(jax.tree.leaves(ours), jax.tree.leaves(eager), 1e-4)
     size = pj.Jitted(lambda: jax.lax.psum(jnp.ones(()), "i"))
     assert jax.vmap(size, axis_name="i", axis_size=3)().tolist() == [3, 3, 3]
@@ -326,6 +332,7 @@ def test_a_sharded_gradient():
         with jax.set_mesh(mesh):
             x = jax.device_put(np.eye(4, dtype=np.float32), jax.P("d"))
             for transform in (jax.vmap, lambda f: jax.grad(total(jax.vmap(f)))):
-                ours, eager = transform(pj.Jitted(stack()))(x), transform(stack())(x)
+                ours = transform(pj.Jitted(stack()))(x)
+                eager = transform(stack())(x)
                 assert_same(ours, eager, 1e-4)
                 assert ours.sharding.is_equivalent_to(eager.sharding, 2)

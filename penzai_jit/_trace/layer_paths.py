@@ -13,21 +13,22 @@ from .._tree.places import Place
 from .scope import Scope, plain
 
 
-class LabellingScope(Scope):
-    """Has no regions, and puts a `jax.named_scope` around the call of every layer.
+class LayerPathScope(Scope):
+    """A scope without regions, which puts a `jax.named_scope` around every layer.
 
-    Its name is the layer's path from the layer that calls it. That holds even if the
+    The name is the layer's path from the layer that calls it. That holds even if the
     model is rebuilt while it runs, as it is under `grad`.
     """
 
-    def __init__(self, path: str, call: Call, is_tool: bool) -> None:
-        super().__init__(path, (), self._labelled, is_tool)
+    def __init__(self, path: str, call: Call, *, is_tool: bool) -> None:
+        super().__init__(path, sites=(), handler=self._call_named, is_tool=is_tool)
         self._layer_classes = {
             cls
             for cls in call.classes()
             if nodes.is_module_type(cls) or nodes.is_nnx_module_type(cls)
             if any("__call__" in vars(base) for base in cls.__mro__)
         }
+        # For the body and each layer that is running, the paths of the layers in it.
         self._callers: list[dict[int, collections.deque[str]]] = []
 
     def _intercepted(self) -> set[type]:
@@ -37,12 +38,14 @@ class LabellingScope(Scope):
     def is_region(self, layer: object) -> bool:
         return type(layer) in self._classes
 
-    def _labelled(self, layer: object, args: Args, kwargs: Kwargs) -> object:
+    def _call_named(self, layer: object, args: Args, kwargs: Kwargs) -> object:
         if paths := self._callers[-1].get(id(layer)):
             paths.rotate(-1)  # A layer that is in several places takes them in turn.
             step = paths[-1]
         else:  # It was passed as an argument, or made on the spot.
-            step = " > " * (len(self._callers) > 1) + type(layer).__name__
+            step = type(layer).__name__
+            if len(self._callers) > 1:
+                step = f" > {step}"
         run = functools.partial(plain(layer), *args, **kwargs)
         self._callers.append(_paths_in(layer, ""))
         try:
@@ -53,8 +56,9 @@ class LabellingScope(Scope):
 
 
 def _paths_in(tree: object, path: str) -> dict[int, collections.deque[str]]:
-    found = collections.defaultdict[int, collections.deque[str]](collections.deque)
+    """The paths of everything callable in a tree, by its id."""
+    paths = collections.defaultdict[int, collections.deque[str]](collections.deque)
     for place in Place(tree, path).walk():
         if callable(place.node):
-            found[id(place.node)].append(place.path)
-    return found
+            paths[id(place.node)].append(place.path)
+    return paths
