@@ -279,7 +279,7 @@ def test_a_write_that_fails_takes_back_the_others():
 
 
 def test_an_interrupt_after_donation_says_that_the_state_is_gone(monkeypatch):
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     total = pz.StateVariable(ones(), label="total")
