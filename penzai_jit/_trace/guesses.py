@@ -132,20 +132,23 @@ def correcting(function: Callable[[], T], call: _EagerCall | None = None) -> T:
     if _current.value or scope.active.value or not _has_real_values():
         return function()
     journal = _Journal()
+    # Not `_current.holding`, whose `__exit__` Ctrl-C could skip. With a journal left
+    # behind, no later call on this thread would correct a guess.
     try:
-        with _current.holding(journal):
-            while True:
-                try:
-                    return function()
-                except _SHAPE_ERRORS as error:
-                    guess = _correction(journal, error, call)
-                    counts = journal.corrections
-                    is_stuck = counts[guess] > _MAX_CORRECTIONS
-                    if guess is None or is_stuck or counts.total() > _MAX_TRIES:
-                        raise
-                counts[guess] += 1
-                journal.rewind()
+        _current.value = journal
+        while True:
+            try:
+                return function()
+            except _SHAPE_ERRORS as error:
+                guess = _correction(journal, error, call)
+                counts = journal.corrections
+                is_stuck = counts[guess] > _MAX_CORRECTIONS
+                if guess is None or is_stuck or counts.total() > _MAX_TRIES:
+                    raise
+            counts[guess] += 1
+            journal.rewind()
     finally:
+        _current.value = None
         _recording.discard(journal)
 
 

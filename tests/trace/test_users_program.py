@@ -172,6 +172,8 @@ def test_an_exception_at_any_moment_of_a_warm_call_reaches_the_caller(error, arg
         if not interrupted(call, at, error):
             break
     assert at > 10
+    # A foreign layer's first guess, that its result is like its input, is corrected.
+    assert pj.Jitted(pj.FromNumpy(lambda x: x[:2]))(ones()).shape == (2,)
 
 
 @pytest.mark.parametrize("error", [TimeoutError, KeyboardInterrupt])
