@@ -6,7 +6,7 @@ from .._base.aliases import Args, Kwargs
 from .._base.context import is_debugging
 from .._signature.body import Body
 from .._signature.call import Call, capture
-from .._trace.regions import LABELLED, Boundary
+from .._trace.regions import FINDING_NANS, Boundary
 from .._trace.trace import Trace
 from .._tree.flatten import Mode
 from .._tree.patterns import Pattern
@@ -49,7 +49,7 @@ class Capturer:
         if is_debugging():
             return capture(
                 wrapper.body,
-                LABELLED,
+                FINDING_NANS,
                 args,
                 kwargs,
                 path=path,

@@ -7,7 +7,7 @@ from .._base.aliases import Arrays
 from .._base.context import is_debugging
 from .._signature.call import Call
 from .._trace import blame, cache
-from .._trace.regions import LABELLED
+from .._trace.regions import FINDING_NANS
 from .._trace.trace import Trace
 from .._tree.flatten import BadLeafError
 from .capturing import Capturer
@@ -43,7 +43,9 @@ class Speculation:
         """Counts a call that was checked first."""
         call = traced.call
         trace = traced.trace
-        if call.body.regions is LABELLED or not traced.executor.can_speculate(trace):
+        if call.body.regions is FINDING_NANS or not traced.executor.can_speculate(
+            trace
+        ):
             return
         if self._trace and self._trace() is trace:
             self._repeats += trace.is_harmless

@@ -14,7 +14,7 @@ from .graph import Graph, avals_of, consts_of, is_inexact
 from .passes.bodies import alone
 from .scalars import open_jaxprs
 
-LABEL_PREFIX = "layer:"
+LAYER_SCOPE_PREFIX = "layer:"
 
 _config: Any = jax.config  # JAX adds each option as an attribute while it runs.
 
@@ -63,8 +63,10 @@ def explain(error: FloatingPointError, graph: Graph, inputs: Arrays) -> None:
 
 
 def _described(origin: _Origin) -> str:
-    labels = (scope for scope in origin.scopes if scope.startswith(LABEL_PREFIX))
-    path = "".join(label.removeprefix(LABEL_PREFIX) for label in labels) or ".body"
+    labels = (scope for scope in origin.scopes if scope.startswith(LAYER_SCOPE_PREFIX))
+    path = (
+        "".join(label.removeprefix(LAYER_SCOPE_PREFIX) for label in labels) or ".body"
+    )
     value = "NaN or infinity" if _config.jax_debug_infs else "NaN"
     if origin.is_from_input:
         cause = f"has a weight or input with a {value}"

@@ -49,7 +49,9 @@ class Bridge:
     out_avals: Avals
     effects: Effects
     destination: Destination
-    pullback_store: tickets.Shelf | None  # For those that `function` keeps, if it may.
+    pullback_store: (
+        tickets.PullbackStore | None
+    )  # For those that `function` keeps, if it may.
 
     def __call__(self, *args: jax.Array) -> Arrays:
         self._dtypes = [x.dtype for x in args]

@@ -257,7 +257,7 @@ def _lower(
         _program_of(ctx).redeems = True
     pullback_store = None
     if any(map(tickets.is_like_tickets, call.out_avals)):
-        pullback_store = tickets.Shelf(_program_of(ctx))
+        pullback_store = tickets.PullbackStore(_program_of(ctx))
     bridge = Bridge(
         lib,
         function=call.function(lib),

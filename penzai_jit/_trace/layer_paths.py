@@ -6,7 +6,7 @@ import functools
 import jax
 
 from .._base.aliases import Args, Kwargs
-from .._graph.nans import LABEL_PREFIX
+from .._graph.nans import LAYER_SCOPE_PREFIX
 from .._signature.call import ROOT, Call
 from .._tree import nodes
 from .._tree.places import Place
@@ -49,7 +49,7 @@ class LayerPathScope(Scope):
         run = functools.partial(plain(layer), *args, **kwargs)
         self._callers.append(_paths_in(layer, ""))
         try:
-            with jax.named_scope(LABEL_PREFIX + step):
+            with jax.named_scope(LAYER_SCOPE_PREFIX + step):
                 return run()
         finally:
             self._callers.pop()

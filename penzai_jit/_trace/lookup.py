@@ -104,7 +104,7 @@ def _trace_body(call: Call, path: str, *, is_tool: bool) -> Trace:
     targets: set[int] = set()  # Those that a callback writes to.
     while True:
         call.snapshot(NO_CODE)
-        if call.body.regions is regions.LABELLED:
+        if call.body.regions is regions.FINDING_NANS:
             from .layer_paths import LayerPathScope
 
             body_scope: Scope = LayerPathScope(path, call, is_tool=is_tool)

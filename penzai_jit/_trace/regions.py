@@ -28,7 +28,7 @@ GLUE: Any = "glue"
 It gets no program of its own: its equations join its parent's. Its trace is cached only
 so that an edit elsewhere need not trace it again.
 """
-LABELLED: Any = "none while JAX looks for NaNs"
+FINDING_NANS: Any = "none while JAX looks for NaNs"
 """The option under `jax.debug_nans`. Each equation then names its layer."""
 
 _LIBRARIES = ("equinox", "flax", "penzai")
@@ -117,7 +117,7 @@ def choose(
     body: object, regions: Any, wrappers: bool = False, glue: bool = False
 ) -> list[RegionPlace]:
     """The outermost regions below `body`. `wrappers` and `glue` list those too."""
-    if regions is None or any(regions is x for x in (NESTED, GLUE, LABELLED)):
+    if regions is None or any(regions is x for x in (NESTED, GLUE, FINDING_NANS)):
         return []
     check(regions)
     is_auto = isinstance(regions, str)

@@ -5,7 +5,7 @@ ticket in its place: a small array with a serial number, which the backward call
 redeems. Nothing frees a pullback explicitly. It lives as long as one of these does:
 
 - an array that holds its ticket, such as the residual inside the result of `jax.vjp`;
-- the `Shelf` of a running XLA program, whose buffers Python cannot see.
+- the `PullbackStore` of a running XLA program, whose buffers Python cannot see.
 """
 
 import dataclasses
@@ -44,7 +44,7 @@ class KeptPullback:
     def __init__(self, pullback: Callable[..., object]) -> None:
         self.pullback = pullback
         self.was_redeemed = False
-        self.store: weakref.ref[Shelf] | None = None
+        self.store: weakref.ref[PullbackStore] | None = None
 
 
 _kept = weakref.WeakValueDictionary[int, KeptPullback]()
@@ -126,11 +126,13 @@ class TicketUse:
     redeems: bool = False  # Whether it has a backward call of its own.
 
 
-_stores = weakref.WeakKeyDictionary["Shelf", None]()  # The most recently used is last.
+_stores = weakref.WeakKeyDictionary[
+    "PullbackStore", None
+]()  # The most recently used is last.
 _lock = threading.RLock()
 
 
-class Shelf:
+class PullbackStore:
     """Stores the pullbacks from one call in an XLA program, until an array holds them.
 
     We are not told when a program ends. So each forward call drops what earlier runs
