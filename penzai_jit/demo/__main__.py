@@ -85,7 +85,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     except (ImportError, OSError, ValueError) as error:
         sys.exit(f"Cannot load {options.model}: {error}")
     tokens = tokenizer.encode(options.prompt)
-    if not (length := tokens.named_shape["seq"]):
+    length = tokens.named_shape["seq"]
+    if not length:
         sys.exit("--prompt has no tokens. Give it some text to continue.")
     print(f"{options.model}, on {length} tokens")
     _show_edits(model, tokens)

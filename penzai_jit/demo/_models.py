@@ -47,16 +47,20 @@ def knock_out_head(model: pz.nn.Layer, block: int, head: int) -> pz.nn.Layer:
     axes = {**metadata.common_head_axes, **metadata.query_only_head_axes}
     mask = jnp.ones(tuple(axes.values()), metadata.activation_dtype)
     blocks = pz.select(model).at_instances_of(model_parts.TransformerBlock)
-    counts = {"block": blocks.count(), "head": mask.size}
-    for name, index in ("block", block), ("head", head):
-        if not 0 <= index <= (last := counts[name] - 1):
-            raise IndexError(f"There is no {name} {index}. Choose from 0 to {last}.")
+    _check_index("block", block, blocks.count())
+    _check_index("head", head, mask.size)
     mask = mask.reshape(-1).at[head].set(0).reshape(mask.shape)
     return (
         blocks.pick_nth_selected(block)
         .at_instances_of(pz.nn.Softmax)
         .insert_after(model_rewiring.KnockOutAttentionHeads(pz.nx.wrap(mask, *axes)))
     )
+
+
+def _check_index(name: str, index: int, count: int) -> None:
+    last = count - 1
+    if not 0 <= index <= last:
+        raise IndexError(f"There is no {name} {index}. Choose from 0 to {last}.")
 
 
 def _has_metadata(node: object) -> bool:

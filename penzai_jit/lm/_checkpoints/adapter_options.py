@@ -3,31 +3,65 @@
 import math
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeVar
 
 from ..._base.tracebacks import warn
 from .config import SettingError, is_number, refuse, reject
 from .files import ADAPTER_CONFIG, Fields
 from .sources import Source
 
+T = TypeVar("T")
+
 _APPLIED = {
-    *("alpha_pattern", "base_model_name_or_path", "bias", "ensure_weight_tying"),
-    *("exclude_modules", "init_lora_weights", "layers_pattern", "layers_to_transform"),
-    *("lora_alpha", "modules_to_save", "peft_type", "r", "rank_pattern", "revision"),
-    *("target_modules", "target_parameters", "task_type", "trainable_token_indices"),
+    "alpha_pattern",
+    "base_model_name_or_path",
+    "bias",
+    "ensure_weight_tying",
+    "exclude_modules",
+    "init_lora_weights",
+    "layers_pattern",
+    "layers_to_transform",
+    "lora_alpha",
+    "modules_to_save",
+    "peft_type",
+    "r",
+    "rank_pattern",
+    "revision",
+    "target_modules",
+    "target_parameters",
+    "task_type",
+    "trainable_token_indices",
     "use_rslora",
 }
 # PEFT sets `fan_in_fan_out` by the kind of layer, whatever the config says. The configs
 # here matter only to a start that `init_lora_weights` names.
 _WITHOUT_EFFECT = {
-    *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"),
-    *("auto_mapping", "fan_in_fan_out", "inference_mode", "lora_dropout"),
-    *("megatron_core", "peft_version", "qalora_group_size", "runtime_config"),
+    "astra_config",
+    "corda_config",
+    "eva_config",
+    "loftq_config",
+    "lora_ga_config",
+    "auto_mapping",
+    "fan_in_fan_out",
+    "inference_mode",
+    "lora_dropout",
+    "megatron_core",
+    "peft_version",
+    "qalora_group_size",
+    "runtime_config",
 }
 _NOT_IMPLEMENTED = (
-    *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication"),
-    *("lora_bias", "megatron_config", "monteclora_config", "use_bdlora", "use_dora"),
-    *("use_qalora", "velora_config"),
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "layer_replication",
+    "lora_bias",
+    "megatron_config",
+    "monteclora_config",
+    "use_bdlora",
+    "use_dora",
+    "use_qalora",
+    "velora_config",
 )
 # The other starts also change the base model's weights.
 _PLAIN_STARTS = True, False, "gaussian", "eva", "mica", "nora", "orthogonal"
@@ -66,10 +100,12 @@ def check_options(source: Source, options: Fields) -> None:
         )
 
 
-def listed(options: Fields, field: str, cls: type) -> list[Any]:
+def listed(options: Fields, field: str, cls: type[T]) -> list[T]:
     """Reads a field that holds a list, a single item or null."""
     value = options.get(field)
-    items = value if isinstance(value, list) else [value] * (value is not None)
+    if value is None:
+        return []
+    items = value if isinstance(value, list) else [value]
     if not all(type(x) is cls for x in items):
         reject(field, value, f"a list of {cls.__name__}")
     return items

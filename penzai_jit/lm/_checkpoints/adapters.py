@@ -56,14 +56,16 @@ def base_of(
     Weights beside the adapter are no substitute, as they often have it merged in.
     """
     try:
-        return _named_base(adapter, options, allow_uncached)
+        return _named_base(adapter, options, allow_uncached=allow_uncached)
     except (OSError, ValueError) as error:
         if holds_a_model(adapter):
             error.args = (f"{error}\n{_BOTH_READINGS.format(adapter)}",)
         raise
 
 
-def _named_base(adapter: Snapshot, options: Fields, allow_uncached: bool) -> Snapshot:
+def _named_base(
+    adapter: Snapshot, options: Fields, *, allow_uncached: bool
+) -> Snapshot:
     name = options.get("base_model_name_or_path")
     revision = options.get("revision")
     if not (isinstance(name, str) and name and isinstance(revision, str | None)):
@@ -107,18 +109,20 @@ def read_adapter(
     for tensor in by_bare_key(reader.tensors(adapter.folder / _FILE), adapter).values():
         factor = _FACTOR.fullmatch(tensor.key.removeprefix(_PREFIX))
         if factor:
-            pairs.setdefault((factor[1], bool(factor[2])), {})[factor[3]] = tensor
+            wrapped, embedding, letter, _ = factor.groups()
+            pair = pairs.setdefault((wrapped, bool(embedding)), {})
+            pair[letter] = tensor
         else:
             _add_weight(changes, tensor, options)
     if not pairs:
         raise SettingError(f"has no LoRA matrices in {_FILE}.\nSave it again.")
     for (wrapped, is_table), pair in pairs.items():
         _check_pair(wrapped, pair)
-        if _WRAPPERS.sub("", wrapped).endswith(".experts"):
+        module = _WRAPPERS.sub("", wrapped)
+        if module.endswith(".experts"):
             changes.updates.update(_of_experts(wrapped, pair, options, base_config))
         else:
-            module = _WRAPPERS.sub("", wrapped)
-            update = _of_matrix(module, pair, is_table, options)
+            update = _of_matrix(module, pair, options, is_table=is_table)
             changes.updates[bare(f"{module}.weight")] = update
     vocab_size = changes.vocab_size(base_config.vocab_size)
     if vocab_size != base_config.vocab_size:
@@ -165,7 +169,7 @@ def _not_a_target(module: str) -> SettingError:
 
 
 def _checked_scale(target: str, pair: _Pair, options: Fields, count: int = 1) -> float:
-    """`count` is the number of matrices whose factors are stacked in the pair."""
+    """The pair's scale. `count` is the number of matrices whose factors it stacks."""
     rank, scale = adapter_options.rank_and_scale(target, options)
     down = pair["A"]
     if not down.shape[0] == pair["B"].shape[1] == rank * count:
@@ -174,7 +178,7 @@ def _checked_scale(target: str, pair: _Pair, options: Fields, count: int = 1) ->
 
 
 def _of_matrix(
-    module: str, pair: _Pair, is_table: bool, options: Fields
+    module: str, pair: _Pair, options: Fields, *, is_table: bool
 ) -> LowRankUpdate:
     def factors() -> tuple[np.ndarray, np.ndarray]:
         return pair["B"].whole(), pair["A"].whole()
@@ -189,7 +193,9 @@ def _of_matrix(
     if not (is_tied_head or adapter_options.is_target(module, options)):
         raise _not_a_target(module)
     scale = _checked_scale(module, pair, options)
-    return LowRankUpdate(key, factors, scale, "columns" if is_table else "outputs")
+    return LowRankUpdate(
+        key, factors, scale, product_rows="columns" if is_table else "outputs"
+    )
 
 
 def _of_experts(

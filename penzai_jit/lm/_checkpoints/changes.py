@@ -29,7 +29,9 @@ class LowRankUpdate(NamedTuple):
     scale: float
     product_rows: Literal["outputs", "columns", "rows"]
 
-    def added_to(self, tensor: Tensor, is_input_first: bool, owner: object) -> Tensor:
+    def added_to(
+        self, tensor: Tensor, *, is_input_first: bool, owner: object
+    ) -> Tensor:
         left, right = self.factors()
         left = left * self.scale
         if self.product_rows == "columns" or (

@@ -4,13 +4,15 @@ import contextlib
 import copy
 import math
 from collections.abc import Collection, Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from ..._base.errors import require
 from .files import Fields
 
-Config = Any
-"""One of transformers' config classes."""
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+Config: TypeAlias = "PreTrainedConfig"
 
 _MUST_BE_OFF = (
     "add_cross_attention",
@@ -23,21 +25,29 @@ _MUST_BE_OFF = (
 _OF_THE_SOURCE = "_name_or_path", "architectures", "auto_map", "transformers_weights"
 DTYPE_FIELDS = "dtype", "torch_dtype"
 """The names of one setting, since transformers 4.56 and before it."""
+_INT32_MAX = 2**31 - 1
 # The largest of each size. Work in proportion to the first few starts before any weight
 # has shown whether they are true.
 _SIZES = {
-    **dict.fromkeys(["num_hidden_layers", "n_layer"], 10_000),
-    **dict.fromkeys(["head_dim", "hidden_size", "n_embd"], 1_000_000),
-    **dict.fromkeys(["num_attention_heads", "n_head", "num_key_value_heads"], 10_000),
-    **dict.fromkeys(["num_experts", "num_local_experts"], 100_000),
-    **dict.fromkeys(
-        [
-            *("decoder_sparse_step", "intermediate_size", "max_position_embeddings"),
-            *("moe_intermediate_size", "n_inner", "n_positions", "num_experts_per_tok"),
-            *("sliding_window_pattern", "vocab_size"),
-        ],
-        2**31 - 1,
-    ),
+    "num_hidden_layers": 10_000,
+    "n_layer": 10_000,
+    "head_dim": 1_000_000,
+    "hidden_size": 1_000_000,
+    "n_embd": 1_000_000,
+    "num_attention_heads": 10_000,
+    "n_head": 10_000,
+    "num_key_value_heads": 10_000,
+    "num_experts": 100_000,
+    "num_local_experts": 100_000,
+    "decoder_sparse_step": _INT32_MAX,
+    "intermediate_size": _INT32_MAX,
+    "max_position_embeddings": _INT32_MAX,
+    "moe_intermediate_size": _INT32_MAX,
+    "n_inner": _INT32_MAX,
+    "n_positions": _INT32_MAX,
+    "num_experts_per_tok": _INT32_MAX,
+    "sliding_window_pattern": _INT32_MAX,
+    "vocab_size": _INT32_MAX,
 }
 _NEEDED = "num_experts", "num_local_experts"  # transformers checks the rest for null.
 _POSITIVE = "attn_logit_softcapping", "final_logit_softcapping", "query_pre_attn_scalar"
@@ -113,11 +123,16 @@ def checked_config(fields: Fields, families: Collection[str]) -> Config:
 def _of_text_model(fields: Fields) -> Fields:
     if fields.get("model_type") != "gemma3":
         return fields
-    if not isinstance(text := fields.get("text_config"), dict):
+    text = fields.get("text_config")
+    if not isinstance(text, dict):
         reject("text_config", text, "an object")
     outer = (
-        *("bos_token_id", "eos_token_id", "pad_token_id", "quantization_config"),
-        *("transformers_version", *DTYPE_FIELDS),
+        "bos_token_id",
+        "eos_token_id",
+        "pad_token_id",
+        "quantization_config",
+        "transformers_version",
+        *DTYPE_FIELDS,
     )
     return {
         **text,
@@ -131,8 +146,9 @@ def _of_text_model(fields: Fields) -> Fields:
 def _check(fields: Fields) -> None:
     if fields.get("is_causal") is False:
         refuse("is_causal", False, "causal attention")
-    for field in filter(fields.get, _MUST_BE_OFF):
-        refuse(field, fields[field], f"no {field}")
+    for field in _MUST_BE_OFF:
+        if fields.get(field):
+            refuse(field, fields[field], f"no {field}")
     for field, value in fields.items():
         if value is None and field not in _NEEDED:
             continue

@@ -28,7 +28,7 @@ def read_json(path: pathlib.Path) -> Fields | None:
             f"{path} is not valid JSON ({error}). Copy it again."
         ) from None
     is_object = isinstance(content, dict)
-    expect(is_object, str(path), "a JSON object", type(content), "", ValueError)
+    expect(is_object, str(path), "a JSON object", type(content), error=ValueError)
     return content
 
 
@@ -42,9 +42,12 @@ def is_inside(name: object, *endings: str) -> bool:
 
 def end_tokens(generation: Fields | None, config: Fields | None) -> tuple[int, ...]:
     """The tokens at which transformers stops, given the two files that may say so."""
-    file, fields = (GENERATION_CONFIG, generation) if generation else (CONFIG, config)
-    given: Any = (fields or {}).get("eos_token_id")
-    ids = given if isinstance(given, list) else [given] * (given is not None)
+    file = GENERATION_CONFIG if generation else CONFIG
+    fields = generation or config or {}
+    value = fields.get("eos_token_id")
+    if value is None:
+        return ()
+    ids = value if isinstance(value, list) else [value]
     ok = all(type(x) is int for x in ids)
-    expect(ok, f"eos_token_id in {file}", "an id or a list", given, "", ValueError)
+    expect(ok, f"eos_token_id in {file}", "an id or a list", value, error=ValueError)
     return tuple(ids)

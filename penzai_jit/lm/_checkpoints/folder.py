@@ -1,6 +1,7 @@
 """Replaces the checkpoint in a folder, wholly or not at all."""
 
 import contextlib
+import functools
 import os
 import pathlib
 import re
@@ -26,7 +27,8 @@ def check_folder(folder: pathlib.Path) -> None:
             f"{folder} holds an adapter, which would be applied on top of the saved "
             "weights.\nChoose another folder."
         )
-    if (old := read_json(folder / CONFIG)) is not None and "model_type" not in old:
+    old_config = read_json(folder / CONFIG)
+    if old_config is not None and "model_type" not in old_config:
         raise FileExistsError(
             f"{folder} has a {CONFIG} that is not a model's, and would be overwritten."
             "\nChoose another folder."
@@ -45,16 +47,18 @@ def replace_checkpoint(
         if not folder.exists():
             on_exit(_remove_if_empty, folder)
         folder.mkdir(parents=True, exist_ok=True)
-        new, old = (work := _work_folder(folder)) / "new", work / "old"
+        work = _work_folder(folder)
+        new = work / "new"
+        old = work / "old"
         new.mkdir()
         old.mkdir()
         write(new)
-        done: list[bool] = []
+        done: list[bool] = []  # Gets an entry once no move is to be undone.
         # The config leaves first and comes last. So if the process is killed between
         # two moves, no mix of old and new files can be loaded.
-        for name in sorted(_names(folder), key=CONFIG.__ne__):
+        for name in sorted(_names(folder), key=lambda name: name != CONFIG):
             _move(folder / name, old / name, done)
-        for name in sorted(_names(new), key=CONFIG.__eq__):
+        for name in sorted(_names(new), key=lambda name: name == CONFIG):
             _move(new / name, folder / name, done)
         done.append(True)
 
@@ -79,7 +83,7 @@ def _work_folder(folder: pathlib.Path) -> pathlib.Path:
     work = pathlib.Path(tempfile.mkdtemp(prefix=".unfinished-save-", dir=folder))
     beside = folder.parent / work.name
     for path in work, beside:
-        on_exit(shutil.rmtree, path, True)
+        on_exit(functools.partial(shutil.rmtree, path, ignore_errors=True))
     with contextlib.suppress(OSError):
         work = work.rename(beside)
     return work

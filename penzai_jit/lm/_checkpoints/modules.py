@@ -5,7 +5,7 @@ import inspect
 import json
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -14,8 +14,10 @@ from ..._base.internals import HOOK_TABLES
 from .files import Fields
 from .tensors import Slices, Tensor
 
-Module = Any
-"""A `torch.nn.Module`."""
+if TYPE_CHECKING:
+    import torch
+
+Module: TypeAlias = "torch.nn.Module"
 
 _DTYPES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _STOCK = "accelerate", "peft", "torch", "transformers"
@@ -28,7 +30,7 @@ def is_module(model: object) -> bool:
     return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
 
 
-def package_of(code: Any) -> str:
+def package_of(code: object) -> str:
     """Names the package that a class or callable is from, despite `functools.wraps`."""
     code = getattr(code, "func", code)
     name = getattr(code, "__globals__", {}).get("__name__")
@@ -82,8 +84,8 @@ def tensors_of(model: Module) -> Iterator[Tensor]:
     for key, tensor in model.state_dict().items():
         dtype = str(tensor.dtype).removeprefix("torch.")
         read = functools.partial(_read, tensor)
-        yield Tensor(key, (*tensor.shape,), _DTYPES.get(dtype, dtype), read)
+        yield Tensor(key, tuple(tensor.shape), _DTYPES.get(dtype, dtype), read)
 
 
-def _read(tensor: Any, index: Slices) -> np.ndarray:
+def _read(tensor: "torch.Tensor", index: Slices) -> np.ndarray:
     return tensor[index].cpu().float().numpy()

@@ -4,10 +4,10 @@ import glob
 import os
 import pathlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..._base.errors import expect, require
-from .files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Fields, read_json
+from .files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Fields, Name, read_json
 
 SETTINGS = CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG
 """The small files that say what a checkpoint is."""
@@ -20,7 +20,7 @@ class Source(NamedTuple):
     revision: str | None = None
 
     @staticmethod
-    def checked(name: Any, revision: object) -> "Source":
+    def checked(name: Name, revision: object) -> "Source":
         is_name = isinstance(name, (str, os.PathLike))
         expect(is_name, "name", "a model's name on the hub, or a folder", name)
         if not (revision is None or (isinstance(revision, str) and revision)):
@@ -42,7 +42,9 @@ class Source(NamedTuple):
 
     def as_arguments(self) -> str:
         """How a program names it to `from_pretrained`."""
-        return f"{self.name!r}" + f", revision={self.revision!r}" * bool(self.revision)
+        if self.revision:
+            return f"{self.name!r}, revision={self.revision!r}"
+        return repr(self.name)
 
     def is_same_as(self, other: "Source") -> bool:
         if self.is_folder() and other.is_folder():

@@ -7,7 +7,7 @@ import math
 import pathlib
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from ..._base.aliases import Axes
 from ..._base.errors import require
 from .files import INDEX, SINGLE, is_inside, read_json
 from .sources import Snapshot
+
+if TYPE_CHECKING:
+    from safetensors import safe_open
 
 Slices = tuple[slice, ...]
 
@@ -29,6 +32,7 @@ _PREFIXES = re.compile(
     r"^((transformer|gpt_neox|(language_|base_)?model|_orig_mod|module)\.)+"
 )
 _STACKED = re.compile(r"(.+\.experts)\.(gate_up_proj|down_proj)")
+_ENDINGS = ".safetensors", ".safetensors.index.json"
 _VISION = "vision_tower.", "multi_modal_projector."
 # What has been read of a file stays in memory until the file is closed, and opening it
 # takes time for each tensor in it. So it is opened anew after this many bytes for each.
@@ -43,6 +47,8 @@ If you trust it, install torch and load it through transformers:
 
 
 class Tensor(NamedTuple):
+    """A tensor in a file or a torch model, whose data is read only on demand."""
+
     key: str  # As it is stored.
     shape: Axes
     dtype: str  # By the names of safetensors.
@@ -124,7 +130,7 @@ class FileReader(contextlib.ExitStack):
     """Reads safetensors files, and has at most one of them open."""
 
     _file: pathlib.Path | None = None
-    _opened: Any = None
+    _opened: "safe_open"
     _bytes_left = 0
 
     def tensors(self, file: pathlib.Path) -> Iterator[Tensor]:
@@ -132,14 +138,14 @@ class FileReader(contextlib.ExitStack):
         for key in keys:
             view = self._open(file).get_slice(key)
             read = functools.partial(self._read, file, key)
-            yield Tensor(key, (*view.get_shape(),), view.get_dtype(), read)
+            yield Tensor(key, tuple(view.get_shape()), view.get_dtype(), read)
 
     def _read(self, file: pathlib.Path, key: str, index: Slices) -> np.ndarray:
         data = self._open(file).get_slice(key)[index]
         self._bytes_left -= data.nbytes
         return data
 
-    def _open(self, file: pathlib.Path) -> Any:
+    def _open(self, file: pathlib.Path) -> "safe_open":
         if file == self._file and self._bytes_left >= 0:
             return self._opened
         self.close()
@@ -159,12 +165,10 @@ class FileReader(contextlib.ExitStack):
 def stored_tensors(
     snapshot: Snapshot, chosen: object, reader: FileReader
 ) -> Iterator[Tensor]:
-    """Those in a checkpoint's files. `chosen` is the file that its config names."""
+    """The tensors in a checkpoint's files. `chosen` is the one its config names."""
     source = snapshot.source
     folder = snapshot.folder
-    if not (
-        chosen is None or is_inside(chosen, ".safetensors", ".safetensors.index.json")
-    ):
+    if chosen is not None and not is_inside(chosen, *_ENDINGS):
         raise ValueError(
             f"{source} has transformers_weights={chosen!r}.\nIt must name a "
             "safetensors file or their index, inside the checkpoint."

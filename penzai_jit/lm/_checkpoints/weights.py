@@ -35,12 +35,15 @@ class Share(NamedTuple):
     groups: int = 1
 
 
+WHOLE = Share(start=0, stop=1, total=1)
+
+
 class Stored(NamedTuple):
     """Where a weight is in a checkpoint."""
 
     key: str
     shape: Axes  # Of the whole tensor.
-    share: Share = Share(0, 1, 1)
+    share: Share = WHOLE
     is_input_first: bool = False
     offset: float = 0  # What the model adds to the stored numbers.
 
@@ -67,8 +70,10 @@ class Checkpoint:
     def __init__(
         self, name: object, listed: Callable[[], Iterable[Tensor]], adapter: Changes
     ) -> None:
-        self._name, self._listed, self._adapter = name, listed, adapter
-        self._read = set[str]()
+        self._name = name
+        self._listed = listed
+        self._adapter = adapter
+        self._read: set[str] = set()
 
     @functools.cached_property
     def _tensors(self) -> dict[str, Tensor]:
@@ -84,15 +89,15 @@ class Checkpoint:
     ) -> pz.Parameter[NamedArray]:
         """A weight, which is made of some pieces of equal size, one after the other."""
         tensors = list(map(self.tensor, pieces))
-        data = _aligned((*axes.values(),), dtype)
-        for own, tensor, target in zip(
-            pieces, tensors, data.reshape(len(pieces), -1), strict=True
-        ):
-            if target.size == math.prod(own.shape):
-                self._fill(target.reshape(own.shape), own, tensor)
+        data = _aligned(tuple(axes.values()), dtype)
+        targets = data.reshape(len(pieces), -1)
+        for piece, tensor, target in zip(pieces, tensors, targets, strict=True):
+            if target.size == math.prod(piece.shape):
+                self._fill(target.reshape(piece.shape), piece, tensor)
             else:
-                self._fill(whole := np.empty(own.shape, dtype), own, tensor)
-                part = own.part_of(whole)
+                whole = np.empty(piece.shape, dtype)
+                self._fill(whole, piece, tensor)
+                part = piece.part_of(whole)
                 target.reshape(part.shape)[...] = part
         array = put(data).block_until_ready()
         value = NamedArray(collections.OrderedDict(axes), array)
@@ -138,25 +143,27 @@ class Checkpoint:
         update = self._adapter.updates.get(key)
         if update is None:
             return tensor
-        return update.added_to(tensor, stored.is_input_first, owner=name)
+        return update.added_to(tensor, is_input_first=stored.is_input_first, owner=name)
 
     def tie(self, table: Stored, head: Stored) -> bool:
         """Lets either stand in for the other, and says if they are then one weight."""
-        keys = bare(table.key), bare(head.key)
+        table_key = bare(table.key)
+        head_key = bare(head.key)
         for tensors in self._tensors, self._adapter.base:
-            for key, other in keys, keys[::-1]:
-                if other in tensors:
-                    tensors.setdefault(key, tensors[other])
-        self._adapter.tie_tokens(*keys)
-        a = self.tensor(table)
-        b = self.tensor(head)
-        spans = () if a is b else row_spans(table.shape)
-        if all(np.array_equal(a.rows(*x), b.rows(*x), equal_nan=True) for x in spans):
+            if head_key in tensors:
+                tensors.setdefault(table_key, tensors[head_key])
+            if table_key in tensors:
+                tensors.setdefault(head_key, tensors[table_key])
+        self._adapter.tie_tokens(table_key, head_key)
+        table_tensor = self.tensor(table)
+        head_tensor = self.tensor(head)
+        if _are_equal(table_tensor, head_tensor):
             return True
-        if self._adapter.changed_keys().isdisjoint(keys):
+        if self._adapter.changed_keys().isdisjoint([table_key, head_key]):
             warn(
-                f"{self._name} has tie_word_embeddings, but {b.key} differs from "
-                f"{a.key}. They are kept apart, as transformers keeps them."
+                f"{self._name} has tie_word_embeddings, but {head_tensor.key} differs "
+                f"from {table_tensor.key}. They are kept apart, as transformers keeps "
+                "them."
             )
         return False
 
@@ -176,10 +183,19 @@ class Checkpoint:
             )
 
 
+def _are_equal(a: Tensor, b: Tensor) -> bool:
+    """Compares two tensors of one shape, a few rows at a time."""
+    return a is b or all(
+        np.array_equal(a.rows(start, stop), b.rows(start, stop), equal_nan=True)
+        for start, stop in row_spans(a.shape)
+    )
+
+
 def _has_overflowed(wide: np.ndarray, narrow: np.ndarray) -> bool:
     is_infinite = np.isinf(narrow)
     return bool(is_infinite.any() and np.isfinite(wide[is_infinite]).any())
 
 
 def _some(keys: Sequence[str]) -> str:
-    return ", ".join(keys[:3]) + f" and {len(keys) - 3} more" * (len(keys) > 3)
+    shown = ", ".join(keys[:3])
+    return f"{shown} and {len(keys) - 3} more" if len(keys) > 3 else shown

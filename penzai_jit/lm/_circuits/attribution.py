@@ -10,7 +10,7 @@ import copy
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +41,8 @@ from .blocks import BlockOutput, BlockParts, RunContext, weighted
 from .edges import along_edges, edges_of
 from .parts import parts_of
 from .runs import Opening, check_pair, other_sources
+
+T = TypeVar("T")
 
 
 @public
@@ -78,19 +80,21 @@ def edge_attribution(
     wrapper, transformer = opened(model)
     check_pair(tokens, other_tokens, transformer.metadata.vocab_size)
     expect(callable(measure), "measure", "a function", measure)
-    expect(is_index(steps) and steps > 0, "steps", "at least 1", steps, "", ValueError)
+    ok = is_index(steps) and steps > 0
+    expect(ok, "steps", "at least 1", steps, error=ValueError)
     transformer = taking_padded(_with_own_state(transformer))
     parts = parts_of(transformer)
     others = wrapped_like(wrapper, other_sources)(transformer, other_tokens, tokens, {})
 
     def derivative(share: np.float32) -> list[list[jax.Array]]:
-        given = transformer, tokens, share
-        kept, end = wrapped_like(wrapper, _forward)(*given, others)
-        body = pz.nn.Sequential([first := _Given(end), *parts.ending])
+        forward = wrapped_like(wrapper, _forward)
+        forward_pass, last_stream = forward(transformer, tokens, share, others)
+        start = _FixedStream(last_stream)
+        body = pz.nn.Sequential([start, *parts.ending])
         ending = wrapped_like(wrapper, dataclasses.replace(transformer, body=body))
-        site = next(x for x in Place(ending).walk() if x.node is first)
-        found = record_places(ending, [site], (tokens,), None, measure, False)
-        return wrapped_like(wrapper, _backward)(*given, kept, *found.gradients or ())
+        slope = _slope_at(start, ending, tokens, measure)
+        backward = wrapped_like(wrapper, _backward)
+        return backward(transformer, tokens, share, forward_pass, slope)
 
     exists = np.asarray(edges_of(parts).exists.data_array)
     library = jnp if is_transformed() else np  # NumPy compiles nothing.
@@ -98,9 +102,8 @@ def edge_attribution(
     with progress("Attributing", int(steps), "step") as bar:
         for step in range(steps):
             columns = []
-            for scores in map(
-                library.concatenate, derivative(np.float32(step / steps))
-            ):
+            for score_groups in derivative(np.float32(step / steps)):
+                scores = library.concatenate(score_groups)
                 later_sources = len(exists) - len(scores)
                 columns.append(library.pad(scores, [(0, later_sources), (0, 0)]))
             total += library.concatenate(columns, axis=1)
@@ -108,14 +111,27 @@ def edge_attribution(
     return along_edges(library.where(exists, total / int(steps), 0))
 
 
-def _with_own_state(tree: object) -> Any:
+def _slope_at(
+    layer: pz.nn.Layer, model: pz.nn.Layer, tokens: object, measure: Measure
+) -> NamedArray:
+    """The measure's derivative by the result of one of a model's layers."""
+    place = next(x for x in Place(model).walk() if x.node is layer)
+    recording = record_places(
+        model, [place], args=(tokens,), kwargs=None, measure=measure, result=False
+    )
+    assert recording.gradients
+    return recording.gradients[0]
+
+
+def _with_own_state(tree: T) -> T:
+    """A copy whose state variables can be written without changing the original's."""
     return Place(tree).rebuild(
         lambda _, x: copy.copy(x) if isinstance(x, pz.StateVariable) else x
     )
 
 
 @pz.pytree_dataclass
-class _Given(Feature, pz.nn.Layer):
+class _FixedStream(Feature, pz.nn.Layer):
     """Stands for all the layers before the final norm."""
 
     _feature_roles = FeatureRole.PER_POSITION
@@ -142,6 +158,8 @@ class _Saved(NamedTuple):
 
 
 class _ForwardPass(NamedTuple):
+    """What the backward pass needs of the whole forward pass."""
+
     blocks: list[_Saved]
     differences: list[jax.Array]  # Of all the sources, a few blocks to an array.
 
@@ -157,8 +175,8 @@ def _rest_of_block(
     (stream, difference), projected, other_heads = saved
 
     def mlp_offset(_: jax.Array, all_heads: jax.Array) -> jax.Array:
-        own = 0 if block.is_parallel else other_heads - all_heads
-        return share * (difference + own) + mlp_shift
+        from_heads = 0 if block.is_parallel else other_heads - all_heads
+        return share * (difference + from_heads) + mlp_shift
 
     written = block.finished(stream, projected, context, mlp_offset)
     difference += other_heads - written.all_heads - written.mlp
@@ -173,6 +191,7 @@ def _step(
     share: jax.Array,
     context: RunContext,
 ) -> tuple[_Carried, _Saved, jax.Array]:
+    """One block forward: the new state, what to save, and its sources' differences."""
     x = context.shifted(state.stream, share * state.difference)
     saved = _Saved(state, block.projected(x, context), _total(other[:-1]))
     (stream, difference), written = _rest_of_block(block, saved, 0.0, share, context)
@@ -192,14 +211,15 @@ def _forward(
 ) -> tuple[_ForwardPass, NamedArray]:
     """What the backward pass needs, and the input of the final norm."""
     parts, stream, context, _ = Opening.of(transformer, tokens, {})
-    blocks, differences = [], [others[0] - context.plain(stream)]
+    blocks = []
+    differences = [others[0] - context.plain(stream)]
     state = _Carried(stream, differences[0][0])
     steps = zip(parts.blocks, parts.after_blocks, others[1:], strict=True)
     for block, after, other in steps:
-        state, saved, own = _step(block, state, other, share, context)
+        state, saved, block_differences = _step(block, state, other, share, context)
         state = state._replace(stream=through(after, state.stream, context.side_inputs))
         blocks.append(saved)
-        differences.append(own)
+        differences.append(block_differences)
     end = context.shifted(state.stream, share * state.difference)
     # Larger arrays make quicker products, but score more pairs that have no edge.
     size = math.ceil(len(differences) / 4)
@@ -208,7 +228,7 @@ def _forward(
 
 
 def _pulled_back(
-    layer: Any, x: NamedArray, slope: NamedArray, side_inputs: SideInputs
+    layer: pz.nn.Layer, x: NamedArray, slope: NamedArray, side_inputs: SideInputs
 ) -> NamedArray:
     """The derivative by a layer's input, given that by its result."""
     if is_plain_norm(layer):  # JAX's own derivative is several times slower.
@@ -217,23 +237,26 @@ def _pulled_back(
     def call(x: NamedArray) -> NamedArray:
         return layer(x, **side_inputs).order_like(slope).astype(slope.dtype)
 
-    return jax.vjp(call, x)[1](slope)[0]
+    _, pull_back = jax.vjp(call, x)
+    return pull_back(slope)[0]
 
 
 def _attention_slopes(
     block: BlockParts, x: NamedArray, slopes: list[NamedArray], context: RunContext
 ) -> Iterator[jax.Array]:
     """The derivatives by the inputs of the query, key and value heads."""
-    side_inputs, inputs = context.side_inputs, [x]
+    side_inputs = context.side_inputs
+    inputs = [x]
     for layer in block.reading:
         inputs.append(layer(inputs[-1], **side_inputs))
     for (last, heads), slope in zip(block.projections(), slopes, strict=True):
         layers = [*block.reading, for_each_head(last, heads.names)]
         sizes = dict(zip(heads.names, heads.sizes, strict=True))
-        for layer, own in reversed([*zip(layers, inputs, strict=True)]):
+        for layer, layer_input in reversed([*zip(layers, inputs, strict=True)]):
             if not is_plain_norm(layer):
-                own = own.broadcast_to((), sizes).order_as(*sizes, *context.axes)
-            slope = _pulled_back(layer, own, slope, side_inputs)
+                layer_input = layer_input.broadcast_to((), sizes)
+                layer_input = layer_input.order_as(*sizes, *context.axes)
+            slope = _pulled_back(layer, layer_input, slope, side_inputs)
         yield context.plain(heads.merged(slope), heads.axis)
 
 
@@ -248,46 +271,55 @@ def _step_back(
     """The derivatives by a block's state, and by the input of each destination."""
 
     def rest(saved: _Saved, mlp_shift: jax.Array) -> _Carried:
-        own = _with_own_state(block)
-        return _rest_of_block(own, saved, mlp_shift, share, context)[0]
+        private = _with_own_state(block)
+        state, _ = _rest_of_block(private, saved, mlp_shift, share, context)
+        return state
 
     stream, difference = saved.state
-    found, by_mlp = jax.vjp(rest, saved, jnp.zeros_like(difference))[1](slopes)
+    _, pull_back = jax.vjp(rest, saved, jnp.zeros_like(difference))
+    by_saved, by_mlp = pull_back(slopes)
     x = context.shifted(stream, share * difference)
-    by_heads = _attention_slopes(_with_own_state(block), x, found.projected, context)
+    by_heads = _attention_slopes(_with_own_state(block), x, by_saved.projected, context)
     by_input = jnp.concatenate([*by_heads, by_mlp[None]])
-    total = weighted(jnp.ones(len(by_input)).at[-1].set(0), by_input)
-    by_stream = context.shifted(found.state.stream, total).order_like(stream)
-    return _Carried(by_stream, found.state.difference + share * total), by_input
+    by_all_heads = weighted(jnp.ones(len(by_input)).at[-1].set(0), by_input)
+    by_stream = context.shifted(by_saved.state.stream, by_all_heads).order_like(stream)
+    by_difference = by_saved.state.difference + share * by_all_heads
+    return _Carried(by_stream, by_difference), by_input
 
 
 @Jitted
 def _scored(differences: jax.Array, slopes: jax.Array) -> jax.Array:
-    a, b = (x.reshape(len(x), -1) for x in (differences, slopes))
-    with full_precision(a):
-        return a @ b.T
+    """The dot product of each source's difference with each destination's slope."""
+    differences = differences.reshape(len(differences), -1)
+    slopes = slopes.reshape(len(slopes), -1)
+    with full_precision(differences):
+        return differences @ slopes.T
 
 
 def _backward(
     transformer: object,
     tokens: object,
     share: jax.Array,
-    kept: _ForwardPass,
+    forward_pass: _ForwardPass,
     slope: NamedArray,
 ) -> list[list[jax.Array]]:
     """For each block and then the logits, the scores of the sources up to there."""
     parts, _, context, _ = Opening.of(transformer, tokens, {})
-    starts = np.cumsum([0, *map(len, kept.differences[:-1])])
+    groups = forward_pass.differences
+    group_starts = np.cumsum([0, *map(len, groups[:-1])])
 
     def scores(by_input: jax.Array, block_count: int) -> list[jax.Array]:
-        end = 1 + block_count * (len(parts.blocks[0].heads[0]) + 1)
-        return [_scored(x, by_input) for x in kept.differences[: sum(starts < end)]]
+        query_heads, _ = parts.blocks[0].heads
+        source_count = 1 + block_count * (len(query_heads) + 1)
+        group_count = sum(group_starts < source_count)
+        return [_scored(group, by_input) for group in groups[:group_count]]
 
-    found = [scores(context.plain(slope)[None], len(parts.blocks))]
+    last_first = [scores(context.plain(slope)[None], len(parts.blocks))]
     # Between blocks only fixed vectors are added, which leave a derivative as it is.
     slopes = _Carried(slope.order_as(*context.axes), share * context.plain(slope))
     for index in reversed(range(len(parts.blocks))):
-        given = parts.blocks[index], kept.blocks[index], share, context
-        slopes, by_input = _step_back(*given, slopes)
-        found.append(scores(by_input, index + 1))
-    return found[::-1]
+        block = parts.blocks[index]
+        saved = forward_pass.blocks[index]
+        slopes, by_input = _step_back(block, saved, share, context, slopes)
+        last_first.append(scores(by_input, index + 1))
+    return last_first[::-1]

@@ -5,8 +5,8 @@ block's *sources* are along that axis as its heads and then its MLP. Its *destin
 are the query heads, the key heads, the value heads and then the MLP.
 """
 
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,7 @@ from ..._graph.precision import full_precision
 from .._sites.heads import HEADS, HeadAxes
 from .._sites.layers import ResultSite, summed, through
 from .._sites.norms import NORMS, FixedNorm, widened
-
-Steps = list[Any]
+from .._sites.placing import Steps
 
 
 class RunContext(NamedTuple):
@@ -29,9 +28,11 @@ class RunContext(NamedTuple):
     side_inputs: SideInputs
 
     def plain(self, x: NamedArray, *first: str) -> jax.Array:
+        """A plain array, with the axes `first` before those of the stream."""
         return widened(x).unwrap(*first, *self.axes)
 
     def shifted(self, stream: NamedArray, offset: jax.Array, *first: str) -> NamedArray:
+        """The stream plus a plain array, in the stream's dtype."""
         return (stream + pz.nx.wrap(offset, *first, *self.axes)).astype(stream.dtype)
 
 
@@ -64,11 +65,14 @@ class BlockParts(NamedTuple):
     is_parallel: bool
     heads: tuple[HeadAxes, HeadAxes]
 
-    def projections(self) -> Iterator[tuple[Any, HeadAxes]]:
+    def projections(self) -> list[tuple[pz.nn.Layer, HeadAxes]]:
         """The layers that make the queries, keys and values, each with its heads."""
-        own, (queries, keys) = self.attention, self.heads
-        layers = own.input_to_query, own.input_to_key, own.input_to_value
-        return zip(layers, (queries, keys, keys), strict=True)
+        query_heads, key_heads = self.heads
+        return [
+            (self.attention.input_to_query, query_heads),
+            (self.attention.input_to_key, key_heads),
+            (self.attention.input_to_value, key_heads),
+        ]
 
     def projected(self, x: NamedArray, context: RunContext) -> list[NamedArray]:
         """The queries, keys and values, if all read the same stream."""
@@ -96,22 +100,25 @@ class BlockParts(NamedTuple):
         self, projected: list[NamedArray], context: RunContext
     ) -> tuple[NamedArray, jax.Array, jax.Array]:
         """What attention adds to the stream, each head's part in it, and their sum."""
-        (queries, keys, values), side_inputs = projected, context.side_inputs
+        queries, keys, values = projected
+        side_inputs = context.side_inputs
         pattern = self.attention.query_key_to_attn((queries, keys), **side_inputs)
         z = through(self.mixing, (pattern, values), side_inputs)
         results = self.result.each_head(z, side_inputs)
         is_idle = self.result._is_idle()
         added = self.result(z, **side_inputs) if is_idle else summed(results)
-        heads, all_heads = widened(results), widened(added)
+        heads = widened(results)
+        all_heads = widened(added)
         for layer in self.writing:
             if isinstance(layer, NORMS):
-                heads, all_heads = map(
-                    FixedNorm.of(layer, added).linear, (heads, all_heads)
-                )
+                fixed = FixedNorm.of(layer, added)
+                heads = fixed.linear(heads)
+                all_heads = fixed.linear(all_heads)
             added = layer(added, **side_inputs)
         return added, context.plain(heads, HEADS), context.plain(all_heads)
 
 
 def weighted(weights: jax.Array, arrays: jax.Array) -> jax.Array:
+    """The sums of some arrays along their first axis, with weights."""
     with full_precision(arrays):
         return jnp.tensordot(weights.astype(arrays.dtype), arrays, 1)

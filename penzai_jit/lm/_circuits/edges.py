@@ -21,7 +21,9 @@ from .._pictures.circuit import draw_circuit
 from .._pictures.svg import Picture
 from .parts import ModelParts, parts_of
 
-SOURCE, DESTINATION = AXES = "source", "destination"
+SOURCE = "source"
+DESTINATION = "destination"
+AXES = SOURCE, DESTINATION
 
 
 def along_edges(matrix: np.ndarray | jax.Array) -> NamedArray:
@@ -65,13 +67,13 @@ class Edges:
         self, scores: NamedArrayBase, count: int = 30
     ) -> list[tuple[str, str, float]]:
         """The source, destination and score of the edges farthest from 0, in order."""
-        shape, own = dict(getattr(scores, "named_shape", {})), self.exists.named_shape
-        ok = shape == dict(own) and not scores.positional_shape
-        expect(
-            ok, "scores", f"along {dict(own)}", shape or type(scores), "", ValueError
-        )
+        shape = dict(getattr(scores, "named_shape", {}))
+        edge_shape = dict(self.exists.named_shape)
+        ok = shape == edge_shape and not scores.positional_shape
+        shown = shape or type(scores)
+        expect(ok, "scores", f"along {edge_shape}", shown, error=ValueError)
         is_count = isinstance(count, (int, np.integer)) and count > 0
-        expect(is_count, "count", "at least 1", count, "", ValueError)
+        expect(is_count, "count", "at least 1", count, error=ValueError)
         table = np.where(to_numpy(self.exists, *AXES), to_numpy(scores, *AXES), 0.0)
         if not np.isfinite(table).all():
             raise ValueError("scores has a NaN or an infinity, so it cannot be ranked.")
@@ -85,10 +87,9 @@ class Edges:
 
     def show(self, scores: NamedArrayBase, count: int = 30) -> Picture:
         """Draws the strongest edges of some scores or a mask, for a notebook."""
-        queries, keys = (
-            len(fnmatch.filter(self.destinations, f"a0.*.{x}")) for x in "qk"
-        )
-        return draw_circuit(self.strongest(scores, count), queries, keys)
+        heads = len(fnmatch.filter(self.destinations, "a0.*.q"))
+        kv_heads = len(fnmatch.filter(self.destinations, "a0.*.k"))
+        return draw_circuit(self.strongest(scores, count), heads, kv_heads)
 
     def __repr__(self) -> str:
         count = np.count_nonzero(self.exists.data_array)
@@ -96,18 +97,23 @@ class Edges:
         return f"Edges({count} from {ends})"
 
 
-def _matches(names: Sequence[str], given: str | Iterable[str], kind: str) -> np.ndarray:
-    is_many = isinstance(given, Iterable) and not isinstance(given, str)
-    patterns, chosen = list(given) if is_many else [given], set[str]()
+def _matches(
+    names: Sequence[str], wanted: str | Iterable[str], kind: str
+) -> np.ndarray:
+    """For each name, whether it fits one of the patterns that are wanted."""
+    is_many = isinstance(wanted, Iterable) and not isinstance(wanted, str)
+    patterns = list(wanted) if is_many else [wanted]
+    chosen: set[str] = set()
     for pattern in patterns:
-        expect(isinstance(pattern, str), f"{kind}s", "a name, or several", given)
-        if not (found := fnmatch.filter(names, str(pattern))):
+        expect(isinstance(pattern, str), f"{kind}s", "a name, or several", wanted)
+        matching = fnmatch.filter(names, str(pattern))
+        if not matching:
             near = difflib.get_close_matches(str(pattern), names) or names[:3]
             raise ValueError(
                 f"The model has no {kind} {pattern!r}.\nIt has, for example: "
                 f"{', '.join(near)}."
             )
-        chosen.update(found)
+        chosen.update(matching)
     return np.array([name in chosen for name in names])
 
 
@@ -131,7 +137,8 @@ def edges_of(parts: ModelParts) -> Edges:
     sources = ["embed"]
     reach: dict[str, int] = {}  # How many of the sources each destination reads.
     for index, block in enumerate(parts.blocks):
-        (queries, keys), earlier = map(len, block.heads), len(sources)
+        queries, keys = map(len, block.heads)
+        earlier = len(sources)
         for kind, count in ("q", queries), ("k", keys), ("v", keys):
             reach |= {f"a{index}.h{head}.{kind}": earlier for head in range(count)}
         sources += [f"a{index}.h{head}" for head in range(queries)]

@@ -5,10 +5,10 @@ every run. So a model is refused if an edit changes the stream in any other way.
 """
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 from penzai import pz
-from penzai.models.transformer.model_parts import TransformerBlock
+from penzai.models.transformer.model_parts import TransformerBlock, TransformerLM
 from penzai.toolshed.save_intermediates import SaveIntermediate
 
 from ..._edits.after import AfterLayer
@@ -17,10 +17,10 @@ from ..._tools.record.taps import Tap
 from .._sites.heads import HeadAxes
 from .._sites.layers import ResultSite, Site
 from .._sites.norms import is_plain_norm
-from .._sites.placing import with_sites
+from .._sites.placing import Steps, with_sites
 from .._sites.roles import ATTENTION, MLP, Roles
 from .._user_layers.row_guard import RowGuard
-from .blocks import BlockParts, Steps
+from .blocks import BlockParts
 
 _ADDITIVE = pz.nn.AddBias, pz.nn.Identity, SaveIntermediate, Steer, Tap
 _NOT_A_SUM = """\
@@ -43,8 +43,9 @@ class ModelParts(NamedTuple):
     ending: Steps  # From the stream to the logits.
 
 
-def parts_of(transformer: Any) -> ModelParts:
-    steps, roles = _flat([with_sites(transformer).body], opens_blocks=True), Roles()
+def parts_of(transformer: TransformerLM) -> ModelParts:
+    steps = _flat([with_sites(transformer).body], opens_blocks=True)
+    roles = Roles()
     heads = HeadAxes.of(transformer.metadata)
     ends = [
         i for i, x in enumerate(steps) if type(x) is Site and x.name == "resid_post"
@@ -52,10 +53,16 @@ def parts_of(transformer: Any) -> ModelParts:
     if not ends:
         _refuse(0)
     position = roles.find(steps, *ATTENTION, *MLP) or 0
-    parts = ModelParts(steps[:position], [], [], steps[ends[-1] + 1 :])
+    parts = ModelParts(
+        embedding=steps[:position],
+        blocks=[],
+        after_blocks=[],
+        ending=steps[ends[-1] + 1 :],
+    )
     steps = steps[: ends[-1] + 1]
     while position < len(steps):
-        index, last = len(parts.blocks), roles.find(steps, *MLP, start=position)
+        index = len(parts.blocks)
+        last = roles.find(steps, *MLP, start=position)
         if last is None:
             _refuse(index)
         parts.blocks.append(_block(steps[position : last + 1], index, roles, heads))
@@ -64,14 +71,16 @@ def parts_of(transformer: Any) -> ModelParts:
     return parts
 
 
-def _flat(layers: Iterable[Any], opens_blocks: bool = False) -> Steps:
-    groups = (pz.nn.Sequential, TransformerBlock)[: 1 + opens_blocks]
+def _flat(layers: Iterable[pz.nn.Layer], *, opens_blocks: bool = False) -> Steps:
+    """The layers that run in turn, without those that only hold others."""
     steps = []
     for layer in layers:
-        if type(layer) is AfterLayer:
-            steps += _flat([layer.after_node, *layer.after_layers], opens_blocks)
-        elif type(layer) in groups:
-            steps += _flat(layer.sublayers, opens_blocks)
+        cls = type(layer)
+        if cls is AfterLayer:
+            inner = [layer.after_node, *layer.after_layers]
+            steps += _flat(inner, opens_blocks=opens_blocks)
+        elif cls is pz.nn.Sequential or (opens_blocks and cls is TransformerBlock):
+            steps += _flat(layer.sublayers, opens_blocks=opens_blocks)
         else:
             steps.append(layer)
     return steps
@@ -82,6 +91,7 @@ def _refuse(index: int) -> NoReturn:
 
 
 def _checked(steps: Steps, index: int) -> Steps:
+    """Returns steps on the stream, if they add only fixed vectors to it."""
     for step in _flat(steps):
         if type(step) is Site:
             _checked(step.sublayers, index)
@@ -94,34 +104,43 @@ def _checked(steps: Steps, index: int) -> Steps:
 def _block(
     steps: Steps, index: int, roles: Roles, heads: tuple[HeadAxes, HeadAxes]
 ) -> BlockParts:
-    kinds = type(steps[0]), type(steps[-1])
-    if is_parallel := len(steps) == 1 and kinds[0] is pz.nn.BranchAndAddTogether:
+    kinds = {type(steps[0]), type(steps[-1])}
+    is_parallel = len(steps) == 1 and kinds == {pz.nn.BranchAndAddTogether}
+    if is_parallel:
         skip, *branches = steps[0].branches
         if len(branches) != 2 or type(skip) is not pz.nn.Identity:
             _refuse(index)
-    elif len(steps) > 1 and set(kinds) == {pz.nn.Residual}:
+    elif len(steps) > 1 and kinds == {pz.nn.Residual}:
         branches = [steps[0].delta, steps[-1].delta]
     else:
         _refuse(index)
-    first, mlp = (_flat([branch]) for branch in branches)
-    middle = roles.find(first, "attention")
-    if middle is None or type(attention := first[middle]) is not pz.nn.Attention:
+    attention_steps = _flat([branches[0]])
+    mlp_steps = _flat([branches[1]])
+
+    at_attention = roles.find(attention_steps, "attention")
+    if at_attention is None:
         _refuse(index)
+    attention = attention_steps[at_attention]
+    if type(attention) is not pz.nn.Attention:
+        _refuse(index)
+
     output = _flat([attention.attn_value_to_output])
-    if not (results := [i for i, x in enumerate(output) if type(x) is ResultSite]):
+    at_result = next((i for i, x in enumerate(output) if type(x) is ResultSite), None)
+    if at_result is None:
         _refuse(index)
-    writing = [*output[results[0] + 1 :], *first[middle + 1 :]]
+
+    writing = output[at_result + 1 :] + attention_steps[at_attention + 1 :]
     for step in writing:
         if not (is_plain_norm(step) and roles.has(step, "post_attention_norm")):
             _checked([step], index)
     return BlockParts(
-        reading=first[:middle],
+        reading=attention_steps[:at_attention],
         attention=attention,
-        mixing=output[: results[0]],
-        result=output[results[0]],
+        mixing=output[:at_result],
+        result=output[at_result],
         writing=writing,
         between=_checked(steps[1:-1], index),
-        mlp=mlp,
+        mlp=mlp_steps,
         is_parallel=is_parallel,
         heads=heads,
     )

@@ -6,7 +6,6 @@ share their programs, and a backward pass keeps each difference once.
 """
 
 import numbers
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +21,7 @@ from ..._wrappers.access import wrapped_like
 from ..._wrappers.jitted import Jitted
 from .._model.language_model import with_nans
 from .._model.layers import public
-from .._model.tokens import Padded, own_rows
+from .._model.tokens import Padded, checked_rows
 from .._model.wrappers import opened
 from .._sites.heads import HeadAxes, for_each_head
 from .._sites.layers import through
@@ -51,9 +50,9 @@ class PatchedEdges(pz.nn.Layer):
         7
     """
 
-    model: Any
+    model: pz.nn.Layer
     other_tokens: NamedArrayBase | Padded
-    masks: tuple[Any, ...]
+    masks: tuple[np.ndarray | jax.Array, ...]
 
     @hiding_frames
     def __call__(
@@ -61,8 +60,8 @@ class PatchedEdges(pz.nn.Layer):
     ) -> NamedArray:
         wrapper, transformer = opened(self.model)
         check_pair(tokens, self.other_tokens, transformer.metadata.vocab_size)
-        given = transformer, tokens, self.other_tokens, self.masks, side_inputs
-        return wrapped_like(wrapper, _patched_logits)(*given)
+        run = wrapped_like(wrapper, _patched_logits)
+        return run(transformer, tokens, self.other_tokens, self.masks, side_inputs)
 
 
 @public
@@ -93,26 +92,35 @@ def patch_edges(
         >>> patched(tokenizer.encode("One, two,")).named_shape
         {'seq': 4, 'vocabulary': 50257}
     """
-    transformer = opened(model)[1]
-    own_rows(other_tokens, "other_tokens", transformer.metadata.vocab_size)
-    (queries, keys), count = HeadAxes.of(transformer.metadata), block_count(transformer)
-    width = len(queries) + 2 * len(keys) + 1
-    shape = {DESTINATION: count * width + 1, SOURCE: count * (len(queries) + 1) + 1}
+    _, transformer = opened(model)
+    checked_rows(other_tokens, "other_tokens", transformer.metadata.vocab_size)
+    queries, keys = HeadAxes.of(transformer.metadata)
+    count = block_count(transformer)
+    # Each block has an MLP besides its heads. The logits and the embedding add one.
+    block_destinations = len(queries) + 2 * len(keys) + 1
+    block_sources = len(queries) + 1
+    shape = {
+        DESTINATION: count * block_destinations + 1,
+        SOURCE: count * block_sources + 1,
+    }
     matrix = _matrix(mask, shape)
     # As separate NumPy arrays, the rows that two masks have in common count as equal.
-    masks = *matrix[:-1].reshape(count, width, -1), matrix[-1:]
-    return PatchedEdges(model, other_tokens, masks)
+    block_masks = matrix[:-1].reshape(count, block_destinations, -1)
+    return PatchedEdges(model, other_tokens, masks=(*block_masks, matrix[-1:]))
 
 
-def _matrix(mask: Any, shape: dict[str, int]) -> Any:
-    data, is_named = data_of(mask), isinstance(mask, NamedArrayBase)
+def _matrix(mask: NamedArrayBase, shape: dict[str, int]) -> np.ndarray | jax.Array:
+    """Checks a mask, which may also be a number, and gives it all the axes in order."""
+    data = data_of(mask)
+    is_named = isinstance(mask, NamedArrayBase)
     axes = data_axes(mask) if is_named else {}
     is_array = isinstance(data, (numbers.Real, np.generic, np.ndarray, jax.Array))
     fits = is_array and np.ndim(data) == len(axes) and not np.iscomplexobj(data)
     fits = fits and all(shape.get(str(x)) == data.shape[i] for x, i in axes.items())
     shown = dict(mask.named_shape) if is_named else type(mask)
     fix = "Make it from `pj.lm.edges(model)`. For several masks, use `pj.sweep`."
-    expect(fits, "mask", f"a named array along {shape}", shown, fix, ValueError)
+    expected = f"a named array along {shape}"
+    expect(fits, "mask", expected, shown, fix=fix, error=ValueError)
     library = jnp if isinstance(data, jax.core.Tracer) else np
     data = library.asarray(data, np.float32)
     data = data.transpose([axes[x] for x in shape if x in axes])
@@ -127,13 +135,17 @@ def _read(
     """Adds some sources' differences, and moves the mask on to the next sources."""
     count = len(differences)
     more = weighted(mask[:, :count], differences)
-    return more if total is None else total + more, jnp.roll(mask, -count, axis=1)
+    total = more if total is None else total + more
+    return total, jnp.roll(mask, -count, axis=1)
 
 
-def _offsets(mask: jax.Array, differences: list[jax.Array]) -> tuple[Any, jax.Array]:
-    total = None
-    for own in differences:
-        total, mask = _read(total, mask, own)
+def _offsets(
+    mask: jax.Array, differences: list[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """What to add to each destination's input, and the mask moved past its sources."""
+    total, mask = _read(None, mask, differences[0])
+    for block_differences in differences[1:]:
+        total, mask = _read(total, mask, block_differences)
     return total, mask
 
 
@@ -149,11 +161,14 @@ def _patched_logits(
     differences = [others[0] - context.plain(stream)]
     steps = zip(parts.blocks, parts.after_blocks, masks[:-1], others[1:], strict=True)
     for block, after, mask, other in steps:
-        given = block, stream, *_offsets(mask, differences), other, context
-        stream, own = _patched_block(*given)
+        offsets, later_mask = _offsets(mask, differences)
+        stream, block_differences = _patched_block(
+            block, stream, context, offsets=offsets, mask=later_mask, other=other
+        )
         stream = through(after, stream, context.side_inputs)
-        differences.append(own)
-    stream = context.shifted(stream, _offsets(masks[-1], differences)[0][0])
+        differences.append(block_differences)
+    logit_offsets, _ = _offsets(masks[-1], differences)
+    stream = context.shifted(stream, logit_offsets[0])
     logits = through(parts.ending, stream, context.side_inputs)
     is_wrong = misaligned(tokens, other_tokens)  # Only a traced call gets this far.
     return with_nans(logits, is_wrong if is_bad is None else is_wrong | is_bad)
@@ -163,13 +178,16 @@ def _patched_logits(
 def _patched_block(
     block: BlockParts,
     stream: NamedArray,
+    context: RunContext,
+    *,
     offsets: jax.Array,
     mask: jax.Array,
     other: jax.Array,
-    context: RunContext,
 ) -> tuple[NamedArray, jax.Array]:
     """The new stream, and how the other run's sources differ from this block's."""
-    projected, start, side_inputs = [], 0, context.side_inputs
+    side_inputs = context.side_inputs
+    projected = []
+    start = 0
     for layer, heads in block.projections():
         x = context.shifted(stream, offsets[start : start + len(heads)], heads.axis)
         x = through(block.reading, heads.split(x), side_inputs)

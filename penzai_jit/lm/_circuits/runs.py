@@ -1,19 +1,20 @@
 """What a patched run and an attribution share: their checks, and the other run."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from penzai import pz
 from penzai.core.named_axes import NamedArray
+from penzai.models.transformer.model_parts import TransformerLM
 
 from ..._edits.positions import SideInputs
 from ..._tools.record.taps import Tap
 from ..._tree.named import to_numpy
 from ..._tree.places import Place
 from ..._wrappers.jitted import Jitted
-from .._model.tokens import Padded, own_rows
+from .._model.tokens import Padded, checked_rows, ids_of
 from .._model.wrappers import taking_padded
 from .._sites.layers import through
 from .blocks import BlockParts, RunContext
@@ -34,30 +35,37 @@ class Opening(NamedTuple):
 
     @staticmethod
     def of(
-        transformer: Any, tokens: object, side_inputs: SideInputs, like: Any = None
+        transformer: TransformerLM,
+        tokens: object,
+        side_inputs: SideInputs,
+        *,
+        like: object = None,
     ) -> "Opening":
-        """`like` are the tokens whose order of axes the plain arrays are to have."""
+        """Embeds tokens. The plain arrays get the order of axes that `like` has."""
         model = taking_padded(transformer)
         body, ids, side_inputs, is_bad = model._prepared(tokens, **side_inputs)
         parts = parts_of(dataclasses.replace(model, body=body))
-        axes = *_shape(tokens if like is None else like), "embedding"
+        axes = (*_shape(tokens if like is None else like), "embedding")
         stream = through(parts.embedding, ids, side_inputs).order_as(*axes)
         return Opening(parts, stream, RunContext(axes, side_inputs), is_bad)
 
 
-def _shape(tokens: Any) -> dict[str, int]:
-    return dict((tokens.tokens if isinstance(tokens, Padded) else tokens).named_shape)
+def _shape(tokens: object) -> dict[str, int]:
+    return dict(ids_of(tokens).named_shape)
 
 
 def check_pair(tokens: object, other_tokens: object, vocabulary: int) -> None:
-    rows = own_rows(tokens, "tokens", vocabulary)
-    others = own_rows(other_tokens, "other_tokens", vocabulary)
+    rows = checked_rows(tokens, "tokens", vocabulary)
+    others = checked_rows(other_tokens, "other_tokens", vocabulary)
     if _shape(tokens) != _shape(other_tokens):
-        shapes = (f"the shape {_shape(x)}" for x in (tokens, other_tokens))
-        raise ValueError(_MISALIGNED.format(*shapes))
+        raise ValueError(
+            _MISALIGNED.format(
+                f"the shape {_shape(tokens)}", f"the shape {_shape(other_tokens)}"
+            )
+        )
     if rows is not None and others is not None:
-        lengths = _known_lengths(tokens, _rows(tokens))
-        other_lengths = _known_lengths(other_tokens, _rows(tokens))
+        lengths = _known_lengths(tokens, _row_axes(tokens))
+        other_lengths = _known_lengths(other_tokens, _row_axes(tokens))
         for row in np.flatnonzero(lengths != other_lengths):
             length = f"{lengths[row]} tokens in row {row}"
             raise ValueError(_MISALIGNED.format(length, other_lengths[row]))
@@ -71,15 +79,15 @@ def _known_lengths(tokens: object, axes: list[str]) -> np.ndarray:
     return np.full([shape[name] for name in axes], shape["seq"]).ravel()
 
 
-def _rows(tokens: object) -> list[str]:
+def _row_axes(tokens: object) -> list[str]:
     return [name for name in _shape(tokens) if name != "seq"]
 
 
-def _lengths(tokens: Any) -> Any:
+def _lengths(tokens: object) -> NamedArray:
     if isinstance(tokens, Padded):
         return tokens.lengths
     shape = _shape(tokens)
-    return pz.nx.full({name: shape[name] for name in _rows(tokens)}, shape["seq"])
+    return pz.nx.full({name: shape[name] for name in _row_axes(tokens)}, shape["seq"])
 
 
 def misaligned(tokens: object, other_tokens: object) -> NamedArray:
@@ -89,19 +97,24 @@ def misaligned(tokens: object, other_tokens: object) -> NamedArray:
 
 
 def other_sources(
-    transformer: Any, other_tokens: object, tokens: object, side_inputs: SideInputs
+    transformer: TransformerLM,
+    other_tokens: object,
+    tokens: object,
+    side_inputs: SideInputs,
 ) -> list[jax.Array]:
     """The embedding and then each block's sources, in a run that is not recorded."""
     untapped = Place(transformer).rebuild(
         lambda _, x: pz.nn.Identity() if type(x) is Tap else x
     )
-    parts, stream, context, _ = Opening.of(untapped, other_tokens, side_inputs, tokens)
-    found = [context.plain(stream)[None]]
+    parts, stream, context, _ = Opening.of(
+        untapped, other_tokens, side_inputs, like=tokens
+    )
+    sources = [context.plain(stream)[None]]
     for block, after in zip(parts.blocks, parts.after_blocks, strict=True):
-        stream, sources = _plain_block(block, stream, context)
+        stream, block_sources = _plain_block(block, stream, context)
         stream = through(after, stream, context.side_inputs)
-        found.append(sources)
-    return found
+        sources.append(block_sources)
+    return sources
 
 
 @Jitted

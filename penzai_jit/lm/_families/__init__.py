@@ -19,9 +19,15 @@ from . import (
 )
 
 FAMILIES = {
-    family.__name__.rpartition(".")[2]: family
-    for family in (
-        *(gpt2, gpt_neox, llama, mistral, qwen2, qwen3, qwen3_moe),
-        *(gemma2, gemma3_text, olmo2, phi3),
-    )
+    "gpt2": gpt2,
+    "gpt_neox": gpt_neox,
+    "llama": llama,
+    "mistral": mistral,
+    "qwen2": qwen2,
+    "qwen3": qwen3,
+    "qwen3_moe": qwen3_moe,
+    "gemma2": gemma2,
+    "gemma3_text": gemma3_text,
+    "olmo2": olmo2,
+    "phi3": phi3,
 }

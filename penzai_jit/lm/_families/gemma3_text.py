@@ -12,7 +12,8 @@ OVERFLOWS_FLOAT16 = True
 
 
 def build(kit: Kit) -> TransformerLM:
-    common, kinds = variant_of(kit.config), kit.config.layer_types
+    common = variant_of(kit.config)
+    kinds = kit.config.layer_types
     ropes = {x: kit.rope(kit.config.rope_parameters[x]) for x in sorted(set(kinds))}
     variant = dataclasses.replace(
         common,

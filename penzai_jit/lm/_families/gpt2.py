@@ -17,32 +17,47 @@ PREFIX = "transformer"
 
 
 def build(kit: Kit) -> TransformerLM:
-    config, width, heads = kit.config, kit.width, kit.queries
+    config = kit.config
+    width = kit.width
+    heads = kit.queries
     neurons = {"neurons": config.n_inner or 4 * config.n_embd}
     activation = pz.nn.Elementwise(settings.activation(config, "activation_function"))
     norm = functools.partial(kit.layer_norm, epsilon=config.layer_norm_epsilon)
     linear = functools.partial(kit.linear, has_bias=True, is_input_first=True)
 
-    def one_block(index: int) -> Layer:
-        label, key = f"block_{index}", f"h.{index}"
-        fused = f"{key}.attn.c_attn", width, heads
-        query, keys, value = (
-            linear(f"{label}/attention/{name}", *fused, share=Share(i, i + 1, 3))
-            for i, name in enumerate(["query", "key", "value"])
+    def attention(index: int, label: str, key: str) -> Layer:
+        def project(name: str, third: int) -> Layer:
+            share = Share(start=third, stop=third + 1, total=3)
+            return linear(f"{label}/{name}", f"{key}.c_attn", width, heads, share=share)
+
+        scale = kit.head_size**-0.5 if config.scale_attn_weights else 1.0
+        if config.scale_attn_by_inverse_layer_idx:
+            scale /= index + 1
+        return kit.attention(
+            query=[project("query", 0)],
+            key=[project("key", 1)],
+            value=project("value", 2),
+            output=linear(f"{label}/output", f"{key}.c_proj", heads, width),
+            scale=scale,
         )
-        output = linear(f"{label}/attention/output", f"{key}.attn.c_proj", heads, width)
-        scale = kit.head_size**-0.5 if config.scale_attn_weights else 1
-        scale /= index + 1 if config.scale_attn_by_inverse_layer_idx else 1
-        attention = kit.attention([query], [keys], value, output, scale)
-        up = linear(f"{label}/mlp/in", f"{key}.mlp.c_fc", width, neurons)
-        down = linear(f"{label}/mlp/out", f"{key}.mlp.c_proj", neurons, width)
-        mlp = TransformerFeedForward([up, activation, down])
+
+    def mlp(label: str, key: str) -> Layer:
+        up = linear(f"{label}/in", f"{key}.c_fc", width, neurons)
+        down = linear(f"{label}/out", f"{key}.c_proj", neurons, width)
+        return TransformerFeedForward([up, activation, down])
+
+    def one_block(index: int) -> Layer:
+        label = f"block_{index}"
+        key = f"h.{index}"
+        attention_layer = attention(index, f"{label}/attention", f"{key}.attn")
+        mlp_layer = mlp(f"{label}/mlp", f"{key}.mlp")
         return block(
-            [norm(f"{label}/pre_attention_norm", f"{key}.ln_1"), attention],
-            [norm(f"{label}/pre_ffw_norm", f"{key}.ln_2"), mlp],
+            [norm(f"{label}/pre_attention_norm", f"{key}.ln_1"), attention_layer],
+            [norm(f"{label}/pre_ffw_norm", f"{key}.ln_2"), mlp_layer],
         )
 
     lookup, head = kit.ends("wte.weight")
-    blocks = map(one_block, range(config.n_layer))
-    layers = [lookup, kit.positions("wpe.weight"), *blocks]
-    return kit.model([*layers, norm("final_norm", "ln_f"), head], neurons["neurons"])
+    layers = [lookup, kit.positions("wpe.weight")]
+    layers += map(one_block, range(config.n_layer))
+    layers += [norm("final_norm", "ln_f"), head]
+    return kit.model(layers, neurons["neurons"])

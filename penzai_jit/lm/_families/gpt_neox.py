@@ -18,29 +18,40 @@ PREFIX = "gpt_neox"
 
 
 def build(kit: Kit) -> TransformerLM:
-    config, width, heads = kit.config, kit.width, kit.queries
-    neurons, has_bias = {"neurons": config.intermediate_size}, config.attention_bias
+    config = kit.config
+    width = kit.width
+    heads = kit.queries
+    neurons = {"neurons": config.intermediate_size}
     activation = pz.nn.Elementwise(settings.activation(config, "hidden_act"))
     rope = kit.rope(is_partial=True)
     norm = functools.partial(kit.layer_norm, epsilon=config.layer_norm_eps)
 
     def attention(label: str, key: str) -> Layer:
-        fused = f"{key}.query_key_value", width, heads, has_bias
-        query, keys, value = (
-            kit.linear(f"{label}/{name}", *fused, Share(i, i + 1, 3, heads["heads"]))
-            for i, name in enumerate(["query", "key", "value"])
+        linear = functools.partial(kit.linear, has_bias=config.attention_bias)
+
+        def project(name: str, third: int) -> Layer:
+            # The fused matrix has each head's query, key and value together.
+            share = Share(start=third, stop=third + 1, total=3, groups=heads["heads"])
+            fused = f"{key}.query_key_value"
+            return linear(f"{label}/{name}", fused, width, heads, share=share)
+
+        return kit.attention(
+            query=[project("query", 0), rope],
+            key=[project("key", 1), rope],
+            value=project("value", 2),
+            output=linear(f"{label}/output", f"{key}.dense", heads, width),
+            scale=kit.head_size**-0.5,
         )
-        output = kit.linear(f"{label}/output", f"{key}.dense", heads, width, has_bias)
-        scale = kit.head_size**-0.5
-        return kit.attention([query, rope], [keys, rope], value, output, scale)
 
     def mlp(label: str, key: str) -> Layer:
-        up = kit.linear(f"{label}/in", f"{key}.dense_h_to_4h", width, neurons, True)
-        down = kit.linear(f"{label}/out", f"{key}.dense_4h_to_h", neurons, width, True)
+        linear = functools.partial(kit.linear, has_bias=True)
+        up = linear(f"{label}/in", f"{key}.dense_h_to_4h", width, neurons)
+        down = linear(f"{label}/out", f"{key}.dense_4h_to_h", neurons, width)
         return TransformerFeedForward([up, activation, down])
 
     def one_block(index: int) -> Layer:
-        label, key = f"block_{index}", f"layers.{index}"
+        label = f"block_{index}"
+        key = f"layers.{index}"
         first = [
             norm(f"{label}/pre_attention_norm", f"{key}.input_layernorm"),
             attention(f"{label}/attention", f"{key}.attention"),
@@ -51,7 +62,7 @@ def build(kit: Kit) -> TransformerLM:
         ]
         if not config.use_parallel_residual:
             return block(first, second)
-        branches = [pz.nn.Identity(), *map(pz.nn.Sequential, (first, second))]
+        branches = [pz.nn.Identity(), pz.nn.Sequential(first), pz.nn.Sequential(second)]
         return TransformerBlock([pz.nn.BranchAndAddTogether(branches)])
 
     lookup, head = kit.ends("embed_in.weight", "embed_out.weight")

@@ -20,7 +20,7 @@ from penzai.nn.parameters import ParameterLike
 
 from .._checkpoints.config import Config, refuse
 from .._checkpoints.files import Fields
-from .._checkpoints.weights import Share, Sizes, Stored
+from .._checkpoints.weights import WHOLE, Share, Sizes, Stored
 from .._model.language_model import LanguageModel
 from .._model.layers import AddPositionEmbedding, Metadata
 from .._model.meshes import on_mesh, split_dimension
@@ -29,11 +29,10 @@ from . import rope_settings
 
 _FLOAT32 = np.dtype(np.float32)
 _MASKED = -2.3819763e38
-_WHOLE = Share(0, 1, 1)
 
 
 class Weights(Protocol):
-    """A `Checkpoint`, or for saving, a list of where each weight would be in one."""
+    """Where weights come from: a `Checkpoint`, or for saving, `Blanks`."""
 
     def parameter(
         self,
@@ -48,7 +47,19 @@ class Weights(Protocol):
 
 @dataclasses.dataclass
 class Kit:
-    """Its methods take a label for some parameters, and their key in the checkpoint."""
+    """The builder of one model's layers, which a family's file puts together.
+
+    Its methods take a label for some parameters, and their key in the checkpoint.
+
+    Attributes:
+        head_size: The size of one head's query, key or value.
+        max_positions: The most positions that the model is made for.
+        common: The head axes that queries share with keys and values.
+        query_only: The head axes that only queries have.
+        width: The axis of the stream.
+        keys: All the axes of a token's keys, or of its values.
+        queries: All the axes of a token's queries.
+    """
 
     config: Config
     weights: Weights
@@ -57,13 +68,15 @@ class Kit:
 
     def __post_init__(self) -> None:
         config = self.config
-        heads, groups = config.num_attention_heads, config.num_attention_heads
-        if is_llama_like := hasattr(type(config), "rms_norm_eps"):
+        heads = config.num_attention_heads
+        groups = heads
+        self.head_size: int = config.hidden_size // heads
+        is_llama_like = hasattr(type(config), "rms_norm_eps")
+        if is_llama_like:
             groups = config.num_key_value_heads
+            self.head_size = getattr(config, "head_dim", None) or self.head_size
         if heads % groups:
             refuse("num_key_value_heads", groups, f"a divisor of its {heads} heads")
-        own_size = is_llama_like and getattr(config, "head_dim", None)
-        self.head_size = own_size or config.hidden_size // heads
         self.max_positions: int = config.max_position_embeddings
         self.common: Sizes = {"heads": heads}
         self.query_only: Sizes = {}
@@ -96,33 +109,50 @@ class Kit:
         key: str,
         inputs: Sizes,
         outputs: Sizes,
+        *,
         has_bias: bool,
-        share: Share = _WHOLE,
+        share: Share = WHOLE,
         is_input_first: bool = False,
     ) -> Layer:
-        """`is_input_first` is for the matrices that GPT-2 stores transposed.
+        """A matrix, and perhaps a bias.
 
-        `share` says which of the outputs of a fused matrix these are.
+        Args:
+            label: The start of its parameters' labels.
+            key: The start of their keys in the checkpoint.
+            inputs: The axes that it reads.
+            outputs: The axes that it writes.
+            has_bias: Whether a bias follows the matrix.
+            share: Which of the outputs of a fused matrix these are.
+            is_input_first: Whether the matrix is stored transposed, as in GPT-2.
         """
-        count = math.prod(outputs.values()) // (share.stop - share.start) * share.total
         width = math.prod(inputs.values())
-        axes, stored = outputs | inputs, Stored(f"{key}.weight", (count, width), share)
+        share_size = math.prod(outputs.values()) // (share.stop - share.start)
+        stored_outputs = share_size * share.total
         if is_input_first:
-            in_each_row = share._replace(groups=width * share.groups)
-            stored = Stored(stored.key, (width, count), in_each_row, is_input_first)
             axes = inputs | outputs
-        matrix = self.parameter(f"{label}{'/Linear' * has_bias}.weights", axes, stored)
+            in_each_row = share._replace(groups=width * share.groups)
+            stored = Stored(
+                f"{key}.weight",
+                (width, stored_outputs),
+                in_each_row,
+                is_input_first=True,
+            )
+        else:
+            axes = outputs | inputs
+            stored = Stored(f"{key}.weight", (stored_outputs, width), share)
+        matrix_label = f"{label}/Linear" if has_bias else label
+        matrix = self.parameter(f"{matrix_label}.weights", axes, stored)
         linear = PreciseLinear(matrix, tuple(inputs), tuple(outputs))
         if not has_bias:
             return linear
-        stored = Stored(f"{key}.bias", (count,), share)
+        stored = Stored(f"{key}.bias", (stored_outputs,), share)
         bias = self.parameter(f"{label}/AddBias.bias", outputs, stored)
-        return pz.nn.Affine([linear, pz.nn.AddBias(bias, ())])
+        return pz.nn.Affine([linear, pz.nn.AddBias(bias, new_axis_names=())])
 
     def _scale(self, label: str, key: str, axes: Sizes, offset: float = 0) -> Layer:
         stored = Stored(f"{key}.weight", (math.prod(axes.values()),), offset=offset)
         scale = self.parameter(f"{label}/scale.weights", axes, stored, dtype=_FLOAT32)
-        return PreciseLinear(scale, (), ())
+        return PreciseLinear(scale, in_axis_names=(), out_axis_names=())
 
     def _in_float32(self, layers: list[Layer]) -> list[Layer]:
         """A norm's squares overflow in float16, and lose too much in bfloat16."""
@@ -131,24 +161,30 @@ class Kit:
         return [pz.nn.CastToDType(_FLOAT32), *layers, pz.nn.CastToDType(self.dtype)]
 
     def layer_norm(self, label: str, key: str, epsilon: float) -> Layer:
-        stored = Stored(f"{key}.bias", (*self.width.values(),))
+        stored = Stored(f"{key}.bias", tuple(self.width.values()))
         bias = self.parameter(f"{label}/shift.bias", self.width, stored, dtype=_FLOAT32)
-        shift = pz.nn.AddBias(bias, ())
+        shift = pz.nn.AddBias(bias, new_axis_names=())
         standardize = pz.nn.Standardize(("embedding",), epsilon)
         scale = self._scale(label, key, self.width)
         return pz.nn.LayerNorm(self._in_float32([standardize, scale, shift]))
 
-    def rms_norm(self, label: str, key: str, axes: Sizes, offset: float = 0) -> Layer:
-        """`offset` is added to the stored scales."""
+    def rms_norm(
+        self, label: str, key: str, axes: Sizes, *, offset: float = 0
+    ) -> Layer:
+        """An RMS norm across some axes. `offset` is added to the stored scales."""
         epsilon = self.scalar(self.config.rms_norm_eps, _FLOAT32)
         standardize = pz.nn.RMSStandardize(tuple(axes), epsilon)
         scale = self._scale(label, key, axes, offset)
         return pz.nn.RMSLayerNorm(self._in_float32([standardize, scale]))
 
-    def rope(self, settings: Fields | None = None, is_partial: bool = False) -> Layer:
-        """With `is_partial`, the family may turn only a part of each head."""
+    def rope(
+        self, settings: Fields | None = None, *, is_partial: bool = False
+    ) -> Layer:
+        """A RoPE layer. With `is_partial`, it may turn only a part of each head."""
         settings = settings or self.config.rope_parameters
-        layer = rope_settings.rope(self.config, settings, self.head_size, is_partial)
+        layer = rope_settings.rope(
+            self.config, settings, self.head_size, is_partial=is_partial
+        )
         limit = rope_settings.max_positions(self.config, settings)
         self.max_positions = max(self.max_positions, limit)
         return layer
@@ -158,6 +194,7 @@ class Kit:
 
     def attention(
         self,
+        *,
         query: Sequence[Layer],
         key: Sequence[Layer],
         value: Layer,
@@ -166,44 +203,58 @@ class Kit:
         window: int | None = None,
         cap: float | None = None,
     ) -> Layer:
-        """From the scaled queries to the pattern, it computes in float32."""
+        """Causal attention, in float32 from the scaled queries to the pattern."""
         # A 16-bit scale would round each query a second time.
         rescale = pz.nn.ConstantRescale(self.scalar(scale, _FLOAT32))
         masked = self.scalar(_MASKED, _FLOAT32)
         mask = pz.nn.ApplyCausalAttentionMask(masked)
         if window is not None:
             mask = pz.nn.ApplyCausalSlidingWindowAttentionMask(masked, window)
-        letters = {"heads": "h", "head_groups": "hg"}
-        letters["query_heads"] = "hq" if self.common else "h"
+        scores, mixing = self._attention_products()
+        scoring = [scores, *self.soft_cap(cap, _FLOAT32), mask, pz.nn.Softmax("kv_seq")]
+        return pz.nn.Attention(
+            input_to_query=pz.nn.Sequential([*query, rescale]),
+            input_to_key=pz.nn.Sequential(list(key)),
+            input_to_value=pz.nn.Sequential([value]),
+            query_key_to_attn=pz.nn.Sequential(scoring),
+            attn_value_to_output=pz.nn.Sequential([mixing, output]),
+        )
+
+    def _attention_products(self) -> tuple[AttentionScores, MixValues]:
+        """The two einsums, in which each axis has the letters that Penzai gives it."""
+        letters = {
+            "heads": "h",
+            "head_groups": "hg",
+            "query_heads": "hq" if self.common else "h",
+        }
         common = {name: letters[name] for name in self.common}
-        heads = {"seq": "tq", **common, **{x: letters[x] for x in self.query_only}}
-        queries, pattern = {**heads, "projection": "p"}, {**heads, "kv_seq": "tkv"}
+        query_only = {name: letters[name] for name in self.query_only}
+        queries = {"seq": "tq", **common, **query_only, "projection": "p"}
+        pattern = {"seq": "tq", **common, **query_only, "kv_seq": "tkv"}
         keys = {"seq": "tkv", **common, "projection": "p"}
         scores = AttentionScores((queries, keys), pattern)
         mixing = MixValues((dict(pattern), dict(keys)), dict(queries))
-        return pz.nn.Attention(
-            pz.nn.Sequential([*query, rescale]),
-            pz.nn.Sequential([*key]),
-            pz.nn.Sequential([value]),
-            pz.nn.Sequential(
-                [scores, *self.soft_cap(cap, _FLOAT32), mask, pz.nn.Softmax("kv_seq")]
-            ),
-            pz.nn.Sequential([mixing, output]),
-        )
+        return scores, mixing
 
     def positions(self, key: str) -> Layer:
         axes = {"positions": self.config.max_position_embeddings, **self.width}
-        stored = Stored(key, (*axes.values(),))
+        stored = Stored(key, tuple(axes.values()))
         table = self.parameter("position_embedder.embeddings", axes, stored)
         return AddPositionEmbedding(pz.nn.EmbeddingTable(table, "positions"))
 
     def ends(self, key: str, head_key: str = "lm_head.weight") -> tuple[Layer, Layer]:
         """The embedding and the output head. Tied, they share a parameter."""
         axes = {"vocabulary": self.config.vocab_size, **self.width}
-        first, last = (Stored(x, (*axes.values(),)) for x in (key, head_key))
-        is_tied = self.config.tie_word_embeddings and self.weights.tie(first, last)
-        table = self.parameter("embedder.embeddings", axes, first)
-        head = table if is_tied else self.parameter("lm_head.weights", axes, last)
+        stored_table = Stored(key, tuple(axes.values()))
+        stored_head = Stored(head_key, tuple(axes.values()))
+        is_tied = self.config.tie_word_embeddings and self.weights.tie(
+            stored_table, stored_head
+        )
+        table = self.parameter("embedder.embeddings", axes, stored_table)
+        if is_tied:
+            head = table
+        else:
+            head = self.parameter("lm_head.weights", axes, stored_head)
         lookup = pz.nn.EmbeddingLookup(pz.nn.EmbeddingTable(table, "vocabulary"))
         return lookup, PreciseLinear(head, ("embedding",), ("vocabulary",))
 
@@ -224,8 +275,12 @@ class Kit:
 
 
 def _padding_ids(config: Config) -> tuple[int, ...]:
-    ids = (getattr(config, f"{x}_token_id", None) for x in ("pad", "eos"))
-    return tuple(int(x) for own in ids if own is not None for x in np.ravel(own))
+    ids: list[int] = []
+    for field in "pad_token_id", "eos_token_id":
+        one_or_more = getattr(config, field, None)
+        if one_or_more is not None:
+            ids += map(int, np.ravel(one_or_more))
+    return tuple(ids)
 
 
 def block(*branches: list[Layer]) -> Layer:

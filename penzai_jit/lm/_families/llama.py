@@ -1,8 +1,9 @@
 """Llama, and the shape that the later families vary: RMS norms, RoPE, a gated MLP."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from penzai import pz
 from penzai.models.transformer.model_parts import (
@@ -11,7 +12,7 @@ from penzai.models.transformer.model_parts import (
 )
 from penzai.nn.layer import Layer
 
-from .._checkpoints.weights import Share, Sizes
+from .._checkpoints.weights import WHOLE, Share, Sizes
 from . import settings
 from .kit import Kit, block
 
@@ -41,80 +42,130 @@ class Variant:
 
 
 def build(kit: Kit) -> TransformerLM:
-    bias, mlp_bias = kit.config.attention_bias, kit.config.mlp_bias
-    variant = Variant(input_bias=bias, output_bias=bias, mlp_bias=mlp_bias)
+    variant = Variant(
+        input_bias=kit.config.attention_bias,
+        output_bias=kit.config.attention_bias,
+        mlp_bias=kit.config.mlp_bias,
+    )
     return build_variant(kit, variant)
 
 
-def build_variant(kit: Kit, own: Variant) -> TransformerLM:
-    config, width = kit.config, kit.width
-    neurons = {"neurons": config.intermediate_size}
-    activation = pz.nn.Elementwise(settings.activation(config, own.activation_field))
-    ropes = own.ropes or [kit.rope()] * config.num_hidden_layers
-
-    def norm(label: str, key: str, axes: Sizes = width) -> Layer:
-        return kit.rms_norm(label, key, axes, own.norm_offset)
-
-    def linear(label: str, key: str, name: str, *given: Any) -> Layer:
-        name, *share = own.fused.get(name, (name,))
-        return kit.linear(label, f"{key}.{name}_proj", *given, *share)
-
-    def attention(index: int, label: str, key: str) -> Layer:
-        def project(name: str, axes: Sizes) -> list[Layer]:
-            layers = [
-                linear(f"{label}/{name}", key, name[0], width, axes, own.input_bias)
-            ]
-            if own.head_norms and name != "value":
-                over = (
-                    axes if own.head_norms == "all" else {"projection": kit.head_size}
-                )
-                layers.append(
-                    norm(f"{label}/{name}_norm", f"{key}.{name[0]}_norm", over)
-                )
-            return layers
-
-        return kit.attention(
-            [*project("query", kit.queries), ropes[index]],
-            [*project("key", kit.keys), ropes[index]],
-            project("value", kit.keys)[0],
-            linear(f"{label}/output", key, "o", kit.queries, width, own.output_bias),
-            own.query_scale or kit.head_size**-0.5,
-            own.windows[index] if own.windows else None,
-            own.attention_cap,
-        )
-
-    def mlp(label: str, key: str) -> Layer:
-        up, down = (width, neurons, own.mlp_bias), (neurons, width, own.mlp_bias)
-        gate = linear(f"{label}/gating_linear", key, "gate", *up)
-        value = linear(f"{label}/value_linear", key, "up", *up)
-        branches = [pz.nn.NamedGroup("gate", [gate, activation]), value]
-        output = linear(f"{label}/out_linear", key, "down", *down)
-        return TransformerFeedForward(
-            [pz.nn.BranchAndMultiplyTogether(branches), output]
-        )
-
-    def one_block(index: int) -> Layer:
-        label, key = f"block_{index}/", f"layers.{index}."
-
-        def own_norm(name: str, stored: str) -> Layer:
-            return norm(f"{label}{name}_norm", f"{key}{stored}_layernorm")
-
-        names = label + "mlp", key + "mlp"
-        first = [attention(index, label + "attention", key + "self_attn")]
-        second = [own.other_mlp(index, *names) or mlp(*names)]
-        if own.has_pre_norms:
-            middle = "pre_feedforward" if own.has_post_norms else "post_attention"
-            first.insert(0, own_norm("pre_attention", "input"))
-            second.insert(0, own_norm("pre_ffw", middle))
-        if own.has_post_norms:
-            first.append(own_norm("post_attention", "post_attention"))
-            second.append(own_norm("post_ffw", "post_feedforward"))
-        return block(first, second)
-
+def build_variant(kit: Kit, variant: Variant) -> TransformerLM:
+    config = kit.config
+    builder = _Builder(kit, variant)
     lookup, head = kit.ends("embed_tokens.weight")
     layers = [lookup]
-    if own.embedding_scale:
-        layers.append(pz.nn.ConstantRescale(kit.scalar(own.embedding_scale)))
-    layers += map(one_block, range(config.num_hidden_layers))
-    layers += norm("final_norm", "norm"), head, *kit.soft_cap(own.logit_cap)
+    if variant.embedding_scale:
+        layers.append(pz.nn.ConstantRescale(kit.scalar(variant.embedding_scale)))
+    layers += map(builder.block, range(config.num_hidden_layers))
+    layers += [builder.norm("final_norm", "norm", kit.width), head]
+    layers += kit.soft_cap(variant.logit_cap)
     return kit.model(layers, config.intermediate_size)
+
+
+class _Builder:
+    """Builds one variant's parts. Its methods take a label and a key, as a kit's do."""
+
+    def __init__(self, kit: Kit, variant: Variant) -> None:
+        self._kit = kit
+        self._variant = variant
+        function = settings.activation(kit.config, variant.activation_field)
+        self._activation = pz.nn.Elementwise(function)
+        self._ropes = variant.ropes or [kit.rope()] * kit.config.num_hidden_layers
+
+    def norm(self, label: str, key: str, axes: Sizes) -> Layer:
+        return self._kit.rms_norm(label, key, axes, offset=self._variant.norm_offset)
+
+    def block(self, index: int) -> Layer:
+        variant = self._variant
+        label = f"block_{index}"
+        key = f"layers.{index}"
+
+        def stream_norm(name: str, stored_name: str) -> Layer:
+            return self.norm(
+                f"{label}/{name}_norm",
+                f"{key}.{stored_name}_layernorm",
+                self._kit.width,
+            )
+
+        first = [self._attention(index, f"{label}/attention", f"{key}.self_attn")]
+        second = [self._mlp(index, f"{label}/mlp", f"{key}.mlp")]
+        if variant.has_pre_norms:
+            middle = "pre_feedforward" if variant.has_post_norms else "post_attention"
+            first.insert(0, stream_norm("pre_attention", "input"))
+            second.insert(0, stream_norm("pre_ffw", middle))
+        if variant.has_post_norms:
+            first.append(stream_norm("post_attention", "post_attention"))
+            second.append(stream_norm("post_ffw", "post_feedforward"))
+        return block(first, second)
+
+    def _linear(
+        self,
+        label: str,
+        key: str,
+        name: str,
+        *,
+        inputs: Sizes,
+        outputs: Sizes,
+        has_bias: bool,
+    ) -> Layer:
+        """The matrix that a Llama stores as `{name}_proj`, which may be fused here."""
+        name, share = self._variant.fused.get(name, (name, WHOLE))
+        return self._kit.linear(
+            label, f"{key}.{name}_proj", inputs, outputs, has_bias=has_bias, share=share
+        )
+
+    def _attention(self, index: int, label: str, key: str) -> Layer:
+        kit = self._kit
+        variant = self._variant
+
+        def project(name: str, letter: str, axes: Sizes) -> Layer:
+            return self._linear(
+                f"{label}/{name}",
+                key,
+                letter,
+                inputs=kit.width,
+                outputs=axes,
+                has_bias=variant.input_bias,
+            )
+
+        def rotated(name: str, letter: str, axes: Sizes) -> list[Layer]:
+            layers = [project(name, letter, axes)]
+            if variant.head_norms:
+                one_head = {"projection": kit.head_size}
+                across = axes if variant.head_norms == "all" else one_head
+                norm = self.norm(f"{label}/{name}_norm", f"{key}.{letter}_norm", across)
+                layers.append(norm)
+            return [*layers, self._ropes[index]]
+
+        return kit.attention(
+            query=rotated("query", "q", kit.queries),
+            key=rotated("key", "k", kit.keys),
+            value=project("value", "v", kit.keys),
+            output=self._linear(
+                f"{label}/output",
+                key,
+                "o",
+                inputs=kit.queries,
+                outputs=kit.width,
+                has_bias=variant.output_bias,
+            ),
+            scale=variant.query_scale or kit.head_size**-0.5,
+            window=variant.windows[index] if variant.windows else None,
+            cap=variant.attention_cap,
+        )
+
+    def _mlp(self, index: int, label: str, key: str) -> Layer:
+        if other := self._variant.other_mlp(index, label, key):
+            return other
+        width = self._kit.width
+        neurons = {"neurons": self._kit.config.intermediate_size}
+        linear = functools.partial(self._linear, has_bias=self._variant.mlp_bias)
+        up = functools.partial(linear, inputs=width, outputs=neurons)
+        down = functools.partial(linear, inputs=neurons, outputs=width)
+        gate = up(f"{label}/gating_linear", key, "gate")
+        value = up(f"{label}/value_linear", key, "up")
+        output = down(f"{label}/out_linear", key, "down")
+        branches = [pz.nn.NamedGroup("gate", [gate, self._activation]), value]
+        gated = pz.nn.BranchAndMultiplyTogether(branches)
+        return TransformerFeedForward([gated, output])

@@ -9,8 +9,10 @@ from .llama import Variant, build_variant
 
 
 def build(kit: Kit) -> TransformerLM:
-    config, count = kit.config, kit.config.num_hidden_layers
-    queries, keys = config.num_attention_heads, config.num_key_value_heads
+    config = kit.config
+    count = config.num_hidden_layers
+    queries = config.num_attention_heads
+    keys = config.num_key_value_heads
     total = queries + 2 * keys
     variant = Variant(
         windows=[settings.window(config)] * count,

@@ -8,8 +8,10 @@ from .llama import Variant, build_variant
 
 
 def build(kit: Kit) -> TransformerLM:
-    bias, windows = kit.config.attention_bias, settings.windows(kit.config)
     variant = Variant(
-        input_bias=bias, output_bias=bias, windows=windows, head_norms="each"
+        input_bias=kit.config.attention_bias,
+        output_bias=kit.config.attention_bias,
+        windows=settings.windows(kit.config),
+        head_norms="each",
     )
     return build_variant(kit, variant)

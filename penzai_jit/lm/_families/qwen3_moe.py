@@ -13,8 +13,9 @@ from .llama import Variant, build_variant
 
 
 def build(kit: Kit) -> TransformerLM:
-    config, bias = kit.config, kit.config.attention_bias
-    experts, count = {EXPERTS: config.num_experts}, config.num_experts_per_tok
+    config = kit.config
+    experts = {EXPERTS: config.num_experts}
+    count = config.num_experts_per_tok
     if count > config.num_experts:
         reject("num_experts_per_tok", count, f"at most its {experts[EXPERTS]} experts")
     neurons = {"neurons": config.moe_intermediate_size}
@@ -22,24 +23,28 @@ def build(kit: Kit) -> TransformerLM:
     def matrices(label: str, key: str, name: str) -> pz.Parameter[pz.nx.NamedArray]:
         axes = kit.width | neurons if name == "down" else neurons | kit.width
         keys = (f"{key}.{i}.{name}_proj.weight" for i in range(config.num_experts))
-        pieces = [Stored(x, (*axes.values(),)) for x in keys]
+        pieces = [Stored(x, tuple(axes.values())) for x in keys]
         return kit.parameter(f"{label}/experts_{name}.weights", experts | axes, *pieces)
 
     def mixture(index: int, label: str, key: str) -> Layer | None:
         if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
             return None
-        router = kit.linear(f"{label}/router", f"{key}.gate", kit.width, experts, False)
+        router = kit.linear(
+            f"{label}/router", f"{key}.gate", kit.width, experts, has_bias=False
+        )
         return MixtureOfExperts(
-            pz.nn.Sequential([router]),
-            *(matrices(label, f"{key}.experts", x) for x in ("gate", "up", "down")),
+            router=pz.nn.Sequential([router]),
+            gate=matrices(label, f"{key}.experts", "gate"),
+            up=matrices(label, f"{key}.experts", "up"),
+            down=matrices(label, f"{key}.experts", "down"),
             activation=settings.activation(config, "hidden_act"),
             count=count,
             normalizes=config.norm_topk_prob,
         )
 
     variant = Variant(
-        input_bias=bias,
-        output_bias=bias,
+        input_bias=config.attention_bias,
+        output_bias=config.attention_bias,
         windows=[settings.window(config)] * config.num_hidden_layers,
         head_norms="each",
         other_mlp=mixture,

@@ -1,7 +1,6 @@
 """Makes the RoPE layer that a config asks for."""
 
 import math
-from typing import Any
 
 import numpy as np
 from penzai import pz
@@ -15,8 +14,8 @@ _ORIGINAL = "original_max_position_embeddings"
 
 
 def _number(settings: Fields, field: str, default: float | None = None) -> float:
-    given = settings.get(field)
-    return positive(field, default if given is None else given)
+    value = settings.get(field)
+    return positive(field, default if value is None else value)
 
 
 def _factor(config: Config, settings: Fields) -> float:
@@ -44,10 +43,11 @@ def max_positions(config: Config, settings: Fields) -> int:
 
 
 def rope(
-    config: Config, settings: Fields, head_size: int, is_partial: bool = False
+    config: Config, settings: Fields, head_size: int, *, is_partial: bool
 ) -> pz.nn.Layer:
-    """With `is_partial`, the family may turn only a part of each head."""
-    if (kind := settings.get("rope_type")) not in _KINDS:
+    """A RoPE layer. With `is_partial`, it may turn only a part of each head."""
+    kind = settings.get("rope_type")
+    if kind not in _KINDS:
         refuse("rope_type", kind, f"one of {', '.join(_KINDS)}")
     base = _number(settings, "rope_theta")
     share = _number(settings, "partial_rotary_factor", 1.0)
@@ -70,8 +70,9 @@ def rope(
     kept = np.zeros_like(plain)
     if kind == "llama3":
         turns = _number(settings, _ORIGINAL) * plain / (2 * np.pi)
-        ends = [_number(settings, f"{x}_freq_factor") for x in ("low", "high")]
-        kept = np.interp(turns, ends, [0, 1])
+        low = _number(settings, "low_freq_factor")
+        high = _number(settings, "high_freq_factor")
+        kept = np.interp(turns, [low, high], [0, 1])
     return ApplyScaledRoPE(_slowed(plain, kept, factor))
 
 
@@ -80,42 +81,49 @@ def _floats(array: np.ndarray) -> tuple[float, ...]:
 
 
 def _slowed(plain: np.ndarray, kept: np.ndarray, factor: float) -> tuple[float, ...]:
-    """`kept` is the share of each frequency that is not slowed down."""
+    """Frequencies divided by `factor`, apart from the share `kept` of each."""
     return _floats(plain * (kept + (1 - kept) / factor))
 
 
 def _yarn(config: Config, settings: Fields, plain: np.ndarray) -> pz.nn.Layer:
-    factor, count = _factor(config, settings), len(plain)
-    if (base := settings["rope_theta"]) <= 1:
+    factor = _factor(config, settings)
+    count = len(plain)
+    base = settings["rope_theta"]
+    if base <= 1:
         reject("rope_theta", base, "over 1")
 
     def index_with(field: str, default: float) -> float:
-        """That of the frequency with so many turns over the original context."""
+        """The index of the frequency with so many turns over the original context."""
         turns = positive(field, settings.get(field) or default)
         return count * math.log(settings[_ORIGINAL] / (2 * math.pi * turns), base)
 
-    first, last = index_with("beta_fast", 32), index_with("beta_slow", 1)
+    first = index_with("beta_fast", 32)
+    last = index_with("beta_slow", 1)
     if settings.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * count - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, 2 * count - 1)
     kept = 1 - np.clip((np.arange(count) - first) / (last - first or 1e-3), 0, 1)
     growth = 0.1 * math.log(max(factor, 1))
     scale = 1 + growth
     if settings.get("mscale") and settings.get("mscale_all_dim"):
-        own, common = (_number(settings, x) for x in ("mscale", "mscale_all_dim"))
-        scale = (1 + growth * own) / (1 + growth * common)
+        numerator = 1 + growth * _number(settings, "mscale")
+        denominator = 1 + growth * _number(settings, "mscale_all_dim")
+        scale = numerator / denominator
     scale = _number(settings, "attention_factor", scale)
     return ApplyScaledRoPE(_slowed(plain, kept, factor), scale=scale)
 
 
 def _long_rope(config: Config, settings: Fields, plain: np.ndarray) -> pz.nn.Layer:
     def divided(field: str) -> tuple[float, ...]:
-        given: Any = settings.get(field)
-        if not isinstance(given, list) or len(given) != len(plain):
-            reject(field, given, f"a list of {len(plain)} numbers")
-        return _floats(plain / [positive(field, x) for x in given])
+        divisors = settings.get(field)
+        if not isinstance(divisors, list) or len(divisors) != len(plain):
+            reject(field, divisors, f"a list of {len(plain)} numbers")
+        return _floats(plain / [positive(field, x) for x in divisors])
 
-    factor, limit = _factor(config, settings), int(settings[_ORIGINAL])
+    factor = _factor(config, settings)
+    limit = int(settings[_ORIGINAL])
     if limit < 2:
         reject(_ORIGINAL, limit, "at least 2")
     scale = math.sqrt(1 + math.log(max(factor, 1), limit))

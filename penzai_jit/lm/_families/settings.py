@@ -4,16 +4,22 @@ from .._checkpoints.config import Config, refuse, reject
 from .._model.activation_functions import Activation
 
 _ACTIVATIONS = {
-    **dict.fromkeys(["gelu", "gelu_python"], "gelu"),
-    **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_accurate"], "gelu_tanh"),
-    **dict.fromkeys(["gelu_pytorch_tanh", "gelu_python_tanh"], "gelu_tanh"),
-    **dict.fromkeys(["silu", "swish"], "silu"),
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_python_tanh": "gelu_tanh",
+    "silu": "silu",
+    "swish": "silu",
     "relu": "relu",
 }
 
 
 def activation(config: Config, field: str) -> Activation:
-    if (name := getattr(config, field)) not in _ACTIVATIONS:
+    name = getattr(config, field)
+    if name not in _ACTIVATIONS:
         refuse(field, name, f"one of {', '.join(_ACTIVATIONS)}")
     return Activation(_ACTIVATIONS[name])
 
@@ -28,7 +34,8 @@ def window(config: Config) -> int | None:
 
 def windows(config: Config) -> list[int | None]:
     """For each block, how many positions a query sees, or None for all."""
-    sizes, kinds = dict[str, int | None](full_attention=None), config.layer_types
+    kinds = config.layer_types
+    sizes: dict[str, int | None] = {"full_attention": None}
     if config.sliding_window is not None and "sliding_attention" in kinds:
         sizes["sliding_attention"] = window(config)
     if len(kinds) != config.num_hidden_layers or not sizes.keys() >= set(kinds):

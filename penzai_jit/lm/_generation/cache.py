@@ -9,13 +9,15 @@ runs, and `_user_layers/cache_checks.py` the second before it does.
 import collections
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from penzai import pz
 from penzai.core.named_axes import NamedArray
+from penzai.models.transformer.model_parts import TransformerLM
 from penzai.toolshed.model_rewiring import KnockOutAttentionHeads
 
 from ..._base.fields import static_field
@@ -39,6 +41,8 @@ Alarm: TypeAlias = pz.StateVariable[jax.Array]
 
 
 class FeedResult(NamedTuple):
+    """What one call of a `Feed` returns."""
+
     next_token: NextToken | None  # None after a prompt.
     input_types: tuple[StepTypes | None, ...]  # For each of the user's layers.
 
@@ -52,7 +56,7 @@ class Feed(pz.nn.Layer):
     """
 
     body: pz.nn.Layer
-    noted_types: tuple[pz.StateVariable[Any], ...]
+    noted_types: tuple[pz.StateVariable[StepTypes | None], ...]
     size: int = static_field()
     rows: tuple[str, ...] = static_field()
 
@@ -80,7 +84,7 @@ class Feed(pz.nn.Layer):
     def with_layers(self, replace: Callable[[StepGuard], object]) -> "Feed":
         """A copy with the same cache, and `replace(guard)` in each `StepGuard`."""
 
-        def rebuild(_: Place, node: Any) -> object:
+        def rebuild(_: Place, node: object) -> object:
             if type(node) is not StepGuard:
                 return node
             return dataclasses.replace(node, layer=replace(node))
@@ -101,7 +105,9 @@ class CachedModel(NamedTuple):
     user_layers: list[Place]
 
 
-def with_cache(transformer: Any, axes: dict[str, int], length: int) -> CachedModel:
+def with_cache(
+    transformer: TransformerLM, axes: dict[str, int], length: int
+) -> CachedModel:
     """The model with room for `length` tokens in each row."""
     root = Place(transformer.body, ".body")
     user_layers = [
@@ -109,21 +115,37 @@ def with_cache(transformer: Any, axes: dict[str, int], length: int) -> CachedMod
         for place in unknown_layers(root)
         if type(place.node) is not KnockOutAttentionHeads
     ]
-    body = transformer.body
+    body, noted_types = _with_step_guards(transformer.body, user_layers)
+    body, alarms = _with_alarms(body)
+    size = max(_SMALLEST_CACHE, 1 << (length - 1).bit_length())
+    metadata = transformer.metadata
+    shape = {**axes, **metadata.common_head_axes, "projection": metadata.projection_dim}
+    cached = _caching(Place(body, ".body"), shape, size, metadata.activation_dtype)
+    feed = Feed(cached, tuple(noted_types), size=size, rows=tuple(axes))
+    return CachedModel(feed, alarms, user_layers)
+
+
+def _with_step_guards(
+    body: pz.nn.Layer, user_layers: list[Place]
+) -> tuple[pz.nn.Layer, list[pz.StateVariable[StepTypes | None]]]:
+    """A copy with a `StepGuard` around each of these layers, and their variables."""
     noted_types = []
     for place in user_layers:
         if any(issubclass(type(x.node), pz.nn.Attention) for x in place.walk()):
-            raise uncacheable(
-                place.path, "is or holds an attention that we do not know"
-            )
-        each = _in_stacks(place, pz.nn.LayerStackVarBehavior.PER_LAYER)
-        types = pz.StateVariable(None, label=f"types{place.path}", metadata=each)
+            why = "is or holds an attention that we do not know"
+            raise uncacheable(place.path, why)
+        metadata = _in_stacks(place, pz.nn.LayerStackVarBehavior.PER_LAYER)
+        types = pz.StateVariable(None, label=f"types{place.path}", metadata=metadata)
         noted_types.append(types)
         body = replaced_at(body, place, StepGuard(place.node, types, place.path))
+    return body, noted_types
 
+
+def _with_alarms(body: pz.nn.Layer) -> tuple[pz.nn.Layer, list[Alarm]]:
+    """A copy with an alarm in each attention that an edit may have let look ahead."""
     alarms: list[Alarm] = []
 
-    def watch(place: Place, node: Any) -> object:
+    def watch(place: Place, node: pz.nn.Layer) -> object:
         if type(node) is not pz.nn.Attention or not may_unmask(place.node):
             return node
         alarm = pz.StateVariable(
@@ -135,13 +157,7 @@ def with_cache(transformer: Any, axes: dict[str, int], length: int) -> CachedMod
         layers = pz.nn.Sequential([node.query_key_to_attn, _CausalityCheck(alarm)])
         return dataclasses.replace(node, query_key_to_attn=layers)
 
-    body = Place(body, ".body").rebuild(watch)
-    size = max(_SMALLEST_CACHE, 1 << (length - 1).bit_length())
-    metadata = transformer.metadata
-    shape = {**axes, **metadata.common_head_axes, "projection": metadata.projection_dim}
-    cached = _caching(Place(body, ".body"), shape, size, metadata.activation_dtype)
-    feed = Feed(cached, tuple(noted_types), size, tuple(axes))
-    return CachedModel(feed, alarms, user_layers)
+    return Place(body, ".body").rebuild(watch), alarms
 
 
 def _stacks_around(place: Place) -> dict[str, int]:
@@ -151,14 +167,21 @@ def _stacks_around(place: Place) -> dict[str, int]:
     return {x.stack_axis: x.stack_axis_size for x in stacks}
 
 
-def _in_stacks(place: Place, behavior: pz.nn.LayerStackVarBehavior) -> dict[str, Any]:
+def _in_stacks(
+    place: Place, behavior: pz.nn.LayerStackVarBehavior
+) -> dict[str, object]:
     """The metadata of a new variable at a place."""
     behaviors = dict.fromkeys(_stacks_around(place), behavior)
     return {"layerstack_axes": behaviors} if behaviors else {}
 
 
-def _caching(place: Place, shape: dict[str, int], size: int, dtype: Any) -> Any:
-    """As Penzai's `from_uncached`, which is slower and compiles to make its zeros."""
+def _caching(
+    place: Place, shape: dict[str, int], size: int, dtype: DTypeLike
+) -> pz.nn.Layer:
+    """A copy in which each attention has an empty cache.
+
+    Penzai's `from_uncached` does the same, but is slower and compiles for its zeros.
+    """
     node = place.node
     if not issubclass(type(node), pz.nn.Attention):
         if place.parts is None:
@@ -168,17 +191,27 @@ def _caching(place: Place, shape: dict[str, int], size: int, dtype: Any) -> Any:
         return node if is_same else place.parts.join(children)
     axes = collections.OrderedDict({**shape, **_stacks_around(place), SEQ: size})
     zeros = np.zeros([*axes.values()], dtype)
-    empty = tuple(
-        NamedArray(axes, jax.device_put(zeros, may_alias=False)) for _ in "kv"
+    keys = NamedArray(axes, jax.device_put(zeros, may_alias=False))
+    values = NamedArray(axes, jax.device_put(zeros, may_alias=False))
+    cache = pz.StateVariable(
+        (keys, values),
+        label=f"cache{place.path}",
+        metadata=_in_stacks(place, pz.nn.LayerStackVarBehavior.PER_LAYER),
     )
-    metadata = _in_stacks(place, pz.nn.LayerStackVarBehavior.PER_LAYER)
-    cache = pz.StateVariable(empty, label=f"cache{place.path}", metadata=metadata)
-    node = place.rebuild(_masking_the_cache)
-    layers = (getattr(node, x.name) for x in dataclasses.fields(pz.nn.Attention))
-    return pz.nn.KVCachingAttention(*layers, SEQ, "cache_end_index", cache)
+    attention = place.rebuild(_masking_the_cache)
+    return pz.nn.KVCachingAttention(
+        input_to_query=attention.input_to_query,
+        input_to_key=attention.input_to_key,
+        input_to_value=attention.input_to_value,
+        query_key_to_attn=attention.query_key_to_attn,
+        attn_value_to_output=attention.attn_value_to_output,
+        sequence_axis=SEQ,
+        kv_cache_end_index_key="cache_end_index",
+        kv_cache=cache,
+    )
 
 
-def _masking_the_cache(place: Place, node: Any) -> object:
+def _masking_the_cache(place: Place, node: pz.nn.Layer) -> object:
     if not issubclass(type(node), MASKS):
         return node
     if node.kv_positions_input_name != POSITIONS:
@@ -194,9 +227,11 @@ def check(alarms: list[Alarm]) -> None:
 
 @pz.pytree_dataclass
 class _CausalityCheck(pz.nn.Layer):
+    """Sets off an alarm if a pattern gives weight to a key after its query."""
+
     alarm: Alarm
 
-    def __call__(self, pattern: NamedArray, /, **side_inputs: Any) -> NamedArray:
+    def __call__(self, pattern: NamedArray, /, **side_inputs: NamedArray) -> NamedArray:
         queries = side_inputs[POSITIONS]
         keys = pz.nx.arange(KV_SEQ, pattern.named_shape[KV_SEQ])
         looks_ahead = (queries >= 0) & (keys > queries) & (abs(pattern) > 0)

@@ -79,7 +79,7 @@ def complete(
     """
     check_tokenizer(tokenizer)
     is_one = is_prompt(prompt)
-    prompts: Any = [prompt] if is_one else prompt
+    prompts: Sequence[Any] = [prompt] if is_one else prompt
     ok = isinstance(prompts, (list, tuple)) and all(map(is_prompt, prompts))
     expect(ok, "prompt", "a text, a list of messages, or a list of either", prompt)
     if not prompts:
@@ -88,8 +88,8 @@ def complete(
     _refuse_generation_options(tokenizer.inner, options)
     starts = [_start_of(tokenizer, x, options) for x in prompts]
     stop_tokens, stop_texts = _tokens_and_texts(tokenizer.inner, stop)
-    metadata = opened(model)[1].metadata
-    ends = {*tokenizer.stop_ids, *_end_tokens_of(metadata), *stop_tokens}
+    _, transformer = opened(model)
+    ends = {*tokenizer.stop_ids, *_end_tokens_of(transformer.metadata), *stop_tokens}
     spelling = Spelling(tokenizer.inner)
 
     def text_of(row: int, ids: list[int]) -> str:
@@ -106,7 +106,7 @@ def complete(
         model,
         starts[0].tokens if is_one else [start.tokens for start in starts],
         count=_DEFAULT_COUNT if max_new_tokens is None else max_new_tokens,
-        sampler=Sampler.checked(temperature, top_k, top_p, key),
+        sampler=Sampler.checked(temperature, top_k=top_k, top_p=top_p, key=key),
         stop=ends,
         stops_at_limit=max_new_tokens is None,
         is_complete=has_stop_text if stop_texts else None,
@@ -143,13 +143,14 @@ def _refuse_generation_options(inner: Inner, options: TemplateOptions) -> None:
     """A template would ignore a misspelt option of ours, or one of transformers'."""
     template = str(options.get("chat_template") or inner.chat_template)
     for name in options.keys() - set(re.findall(r"\w+", template)):
-        theirs = vars(require("transformers", "lm").GenerationConfig())
-        if name in theirs or difflib.get_close_matches(name, _KEYWORDS, cutoff=0.7):
+        generation_options = vars(require("transformers", "lm").GenerationConfig())
+        is_misspelt = difflib.get_close_matches(name, _KEYWORDS, cutoff=0.7)
+        if name in generation_options or is_misspelt:
             keywords = ", ".join(_KEYWORDS)
             raise TypeError(_NOT_AN_OPTION.format(name=name, keywords=keywords))
 
 
-def _tokens_and_texts(inner: Inner, stop: Any) -> tuple[list[int], list[str]]:
+def _tokens_and_texts(inner: Inner, stop: object) -> tuple[list[int], list[str]]:
     """The two kinds of stop. The text of a special token stands for that token."""
     if isinstance(stop, str):
         stop = [stop]
@@ -165,8 +166,9 @@ def _tokens_and_texts(inner: Inner, stop: Any) -> tuple[list[int], list[str]]:
         if text in special:
             tokens.append(special[text])
             continue
-        for token in (name for name in special if name in text):
-            raise ValueError(_SPECIAL_IN_STOP.format(text=text, token=token))
+        for token in special:
+            if token in text:
+                raise ValueError(_SPECIAL_IN_STOP.format(text=text, token=token))
         texts.append(text)
     return tokens, texts
 
@@ -177,6 +179,13 @@ def _before_any(stop_texts: Sequence[str], text: str) -> str:
 
 
 def _end_tokens_of(metadata: object) -> tuple[int, ...]:
-    """A tokenizer that did not come from the checkpoint's folder does not know them."""
-    texts = (getattr(metadata, x, None) for x in ("generation_config", "config"))
-    return end_tokens(*(text and json.loads(text) for text in texts))
+    """The end tokens in a model's configs.
+
+    A tokenizer that did not come from the checkpoint's folder does not know them.
+    """
+    generation = getattr(metadata, "generation_config", None)
+    config = getattr(metadata, "config", None)
+    return end_tokens(
+        json.loads(generation) if generation else None,
+        json.loads(config) if config else None,
+    )

@@ -4,7 +4,7 @@ import abc
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from penzai import pz
@@ -43,6 +43,8 @@ Generate from each prompt alone, or move that code into a layer of the model's b
 
 
 class StepObserver(Protocol):
+    """What is told of each call that a decoder makes of the model."""
+
     def after_call(self, last: np.ndarray | None, longest: int) -> None:
         """Gets the index along "seq" that gave each row's logits, if a call gave any.
 
@@ -64,7 +66,7 @@ class Decoder(abc.ABC):
     A row that has stopped gets no more tokens, so that no layer sees made-up ones.
 
     Args:
-        wrapper: The one whose backend and regions are to be used, if there is one.
+        wrapper: The wrapper whose backend and regions are to be used, if there is one.
         transformer: The model.
         texts: What to continue.
         count: The most tokens that will be added to each.
@@ -74,8 +76,9 @@ class Decoder(abc.ABC):
     def __init__(
         self,
         wrapper: BackendWrapper | None,
-        transformer: Any,
+        transformer: TransformerLM,
         texts: Texts,
+        *,
         count: int,
         saved: SavedActivations,
     ) -> None:
@@ -124,9 +127,9 @@ class Decoder(abc.ABC):
     def named(self, matrix: np.ndarray) -> NamedArray:
         return named(self._grid(matrix), *self._axes, SEQ)
 
-    def _wrapped(self, body: Any, donate_state: bool) -> Any:
-        wrapper: Any = self._wrapper
-        if backend_name(wrapper) == "jax":
+    def _wrapped(self, body: pz.nn.Layer, *, donate_state: bool) -> BackendWrapper:
+        wrapper = self._wrapper
+        if wrapper is None or backend_name(wrapper) == "jax":
             regions = "auto" if wrapper is None else wrapper.regions
             return Jitted(body, regions=regions, donate_state=donate_state)
         return with_body(wrapper, body)
@@ -143,8 +146,10 @@ class CachedDecoder(Decoder):
     If a hook or a variable could see that, its layer gets each row's own tokens.
     """
 
+    # Each dynamic RoPE's stage for each row, when the cache was last filled.
     _stages: list[list[int]] | None = None
-    _by_rows: tuple[tuple[int, ...], Any] | None = None  # The last such model.
+    # The last model that `_feed_by_rows` made, after the lengths that it is for.
+    _by_rows: tuple[tuple[int, ...], BackendWrapper] | None = None
 
     @functools.cached_property
     def _model(self) -> cache.CachedModel:
@@ -154,7 +159,7 @@ class CachedDecoder(Decoder):
         return cache.with_cache(self._transformer, self._axes, self._room)
 
     @functools.cached_property
-    def _feed(self) -> Any:
+    def _feed(self) -> BackendWrapper:
         return self._wrapped(self._model.feed, donate_state=True)
 
     @functools.cached_property
@@ -164,7 +169,7 @@ class CachedDecoder(Decoder):
 
     @functools.cached_property
     def _user_layers(self) -> dict[str, CachedLayer]:
-        """By their paths. A trace of one step gives their types, and nothing runs."""
+        """The user's layers by path. One step is traced for their types, not run."""
         places = self._model.user_layers
         if not places:
             return {}
@@ -224,25 +229,26 @@ class CachedDecoder(Decoder):
             for layer in self._user_layers.values():
                 layer.check(length, piece=piece, is_ragged=self._is_ragged())
 
-    def _side_inputs(self, is_prompt: bool) -> dict[str, object]:
+    def _side_inputs(self, *, is_prompt: bool) -> dict[str, object]:
         side_inputs: dict[str, object] = {"is_prompt": is_prompt}
         if self._ropes:
             lengths = self._lengths.reshape([*self._axes.values()])
             side_inputs[TEXT_LENGTHS] = named(lengths, *self._axes)
         return side_inputs
 
-    def _run(self, positions: np.ndarray, is_prompt: bool) -> NextToken | None:
+    def _run(self, positions: np.ndarray, *, is_prompt: bool) -> NextToken | None:
         feed = self._feed
         if self._has_observers() and (positions < 0).any():
             counts = set((positions >= 0).sum(axis=1).tolist()) - {0}
             feed = self._feed_by_rows(tuple(sorted(counts)))
         tokens = self._tokens_at(positions)
-        result = feed(tokens, self.named(positions), **self._side_inputs(is_prompt))
+        side_inputs = self._side_inputs(is_prompt=is_prompt)
+        result = feed(tokens, self.named(positions), **side_inputs)
         cache.check(self._model.alarms)
         self._saved.collect(self._grid(positions))
         return result.next_token
 
-    def _feed_by_rows(self, lengths: tuple[int, ...]) -> Any:
+    def _feed_by_rows(self, lengths: tuple[int, ...]) -> BackendWrapper:
         """The model in which each hook and variable gets one row's tokens at a time."""
 
         def guarded(guard: StepGuard) -> object:
@@ -281,7 +287,7 @@ class PlainDecoder(Decoder):
         return Bucketed(self._wrapped(self._transformer, donate_state=False))
 
     @functools.cached_property
-    def _for_padded_rows(self) -> Any:
+    def _for_padded_rows(self) -> BackendWrapper:
         if self._has_own_call():
             raise TypeError(_OWN_CALL.format(type(self._transformer).__name__))
         body = for_padded_rows(self._transformer.body, is_padding_last=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -80,7 +80,7 @@ def generate(
         model,
         prompt,
         count=max_new_tokens,
-        sampler=Sampler.checked(temperature, top_k, top_p, key),
+        sampler=Sampler.checked(temperature, top_k=top_k, top_p=top_p, key=key),
         stop=stop,
     )
     run.run_to_the_end()
@@ -122,10 +122,12 @@ class Generation:
         self._sampler = sampler
         self._stops = stop_ids(stop)
         self._is_complete = is_complete
-        self._budgets = _budgets(self.prompts, count, metadata, stops_at_limit)
+        self._budgets = _budgets(
+            self.prompts, count, metadata, stops_at_limit=stops_at_limit
+        )
         self.count = int(self._budgets.max())
         self.saved = SavedActivations(self.transformer, [*self.axes])
-        self._kind: type[Decoder] = CachedDecoder
+        self._decoder_class: type[Decoder] = CachedDecoder
 
     def run_to_the_end(self) -> None:
         try:
@@ -142,7 +144,7 @@ class Generation:
                 bar.done += 1
             self.saved.join()
 
-    def start(self, transformer: object) -> None:
+    def start(self, transformer: model_parts.TransformerLM) -> None:
         """Begins at the prompts, with the transformer or a copy that has probes."""
         self._running = transformer
         self.done = 0
@@ -152,7 +154,7 @@ class Generation:
         self._decode(Texts(self.prompts, self.axes, self.is_open))
 
     def _decode(self, texts: Texts) -> None:
-        self._decoder = self._kind(
+        self._decoder = self._decoder_class(
             self._wrapper,
             self._running,
             texts,
@@ -163,7 +165,7 @@ class Generation:
     def give_up_cache(self, error: UncacheableError) -> None:
         message = _UNCACHED.format(error)
         warn_once(message)
-        self._kind = PlainDecoder
+        self._decoder_class = PlainDecoder
         self._decode(self._decoder.texts())
 
     def is_over(self) -> bool:
@@ -201,12 +203,12 @@ class Generation:
 
 
 def _prompt_rows(
-    prompt: Any, metadata: model_parts.TransformerMetadata
+    prompt: Prompt, metadata: model_parts.TransformerMetadata
 ) -> tuple[list[np.ndarray], dict[str, int]]:
     if type(prompt) in (list, tuple):
         items = [token_rows(item, "Each prompt") for item in prompt]
         others = [axes for _, axes in items if axes]
-        expect(not others, "Each prompt", 'along "seq" alone', others, "", ValueError)
+        expect(not others, "Each prompt", 'along "seq" alone', others, error=ValueError)
         rows = [item_rows[0] for item_rows, _ in items]
         axes = {"batch": len(items)}
     else:
@@ -225,7 +227,7 @@ def _prompt_rows(
     return rows, axes
 
 
-def stop_ids(stop: Any) -> list[int]:
+def stop_ids(stop: object) -> list[int]:
     data = data_of(stop)
     if is_array(data):
         data = np.ravel(data)
@@ -235,7 +237,7 @@ def stop_ids(stop: Any) -> list[int]:
 
 
 def _budgets(
-    prompts: list[np.ndarray], count: int, metadata: object, stops_at_limit: bool
+    prompts: list[np.ndarray], count: int, metadata: object, *, stops_at_limit: bool
 ) -> np.ndarray:
     """The most new tokens of each row."""
     ok = is_integer(count) and count >= 0

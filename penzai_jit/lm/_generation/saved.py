@@ -4,7 +4,6 @@ import collections
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -17,6 +16,7 @@ from ..._tree.named import data_axes, length_of, root_of, with_data
 from ..._tree.places import Place
 from ..._xla.meshes import copy_of
 
+_Index = tuple[np.ndarray | slice, ...]
 _Part = tuple[NamedArrayBase, np.ndarray]
 """What one call saved, with NumPy data, and the positions of that call's tokens."""
 
@@ -30,22 +30,24 @@ class SavedActivations:
 
     def __init__(self, model: object, rows: Sequence[str]) -> None:
         leaves = (place.node for place in Place(model).leaves())
-        found = {id(x): x for x in leaves if isinstance(x, pz.StateVariable)}
-        self._variables, self._rows = [*found.values()], rows
-        self._parts = collections.defaultdict[tuple[int, str], list[_Part]](list)
+        by_id = {id(x): x for x in leaves if isinstance(x, pz.StateVariable)}
+        self._variables = list(by_id.values())
+        self._rows = rows
+        # By the index of a variable, and the path of an array in its value.
+        self._parts: dict[tuple[int, str], list[_Part]] = collections.defaultdict(list)
 
     @contextlib.contextmanager
     def protected(self) -> Iterator[None]:
         """Surrounds one or more steps. If they fail, the variables are put back."""
-        first = list(zip(self._variables, map(raw_value, self._variables), strict=True))
+        values_before = [(var, raw_value(var)) for var in self._variables]
         try:
-            for var, value in first:
+            for var, value in values_before:
                 # The steps donate their state, and the user may hold on to this.
                 setattr(var, RAW_VALUE, Place(value).rebuild(_copied))
             self._last = list(map(raw_value, self._variables))
             yield
         except BaseException:
-            for var, value in first:
+            for var, value in values_before:
                 setattr(var, RAW_VALUE, value)
             raise
 
@@ -53,10 +55,13 @@ class SavedActivations:
         """Follows a call, given its tokens' positions, with -1 for those to skip."""
         values = list(map(raw_value, self._variables))
         for index, (value, last) in enumerate(zip(values, self._last, strict=True)):
-            for place in () if value is last else root_of(value).leaves():
-                if length_of(x := place.node, SEQ) == positions.shape[-1]:
-                    part = with_data(x, np.array(x.data_array)), positions
-                    self._parts[index, place.path].append(part)
+            if value is last:
+                continue
+            for place in root_of(value).leaves():
+                array = place.node
+                if length_of(array, SEQ) == positions.shape[-1]:
+                    on_host = with_data(array, np.array(array.data_array))
+                    self._parts[index, place.path].append((on_host, positions))
         self._last = values
 
     def forget(self) -> None:
@@ -69,8 +74,10 @@ class SavedActivations:
             join = functools.partial(self._joined, index)
             setattr(var, RAW_VALUE, root_of(raw_value(var)).rebuild(join))
 
-    def _joined(self, index: int, place: Place, array: Any) -> object:
-        if not (parts := self._parts.get((index, place.path))):
+    def _joined(self, index: int, place: Place, array: NamedArrayBase) -> object:
+        """The whole run's array at a place in a variable, if the calls saved any."""
+        parts = self._parts.get((index, place.path))
+        if not parts:
             return array
         length = max(positions.max() for _, positions in parts) + 1
         rows = [name for name in self._rows if name in array.named_shape]
@@ -85,11 +92,12 @@ class SavedActivations:
             # A value that lacks one of the rows' axes is the same along it.
             absent = [i for i, name in enumerate(self._rows) if name not in rows]
             positions = positions.max(tuple(absent))
-            data, chosen = _in_order(part, [*axes]), np.nonzero(positions >= 0)
+            data = _in_order(part, list(axes))
+            chosen = np.nonzero(positions >= 0)  # Indices along the rows and "seq".
             ends = [min(a, b) for a, b in zip(data.shape, whole.shape, strict=True)]
             rest = tuple(map(slice, ends[len(chosen) :]))
-            target: Any = *chosen[:-1], positions[chosen], *rest
-            source: Any = *chosen, *rest
+            target: _Index = (*chosen[:-1], positions[chosen], *rest)
+            source: _Index = (*chosen, *rest)
             whole[target] = data[source]
         data = np.moveaxis(whole, range(-count, 0), range(count))
         return pz.nx.NamedArray(axes, jax.device_put(data))

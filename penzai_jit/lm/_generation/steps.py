@@ -87,11 +87,13 @@ def generate_steps(
         model,
         prompt,
         count=max_new_tokens,
-        sampler=Sampler.checked(temperature, top_k, top_p, key),
+        sampler=Sampler.checked(temperature, top_k=top_k, top_p=top_p, key=key),
         stop=stop,
     )
     names = site_names(sites) if isinstance(sites, str) or sites else []
-    probes = _Probes(run, names, list(block) if isinstance(block, Iterator) else block)
+    if isinstance(block, Iterator):  # It is read once for each site.
+        block = list(block)
+    probes = _Probes(run, names, block)
     streams = []
     if tokenizer is not None:
         check_tokenizer(tokenizer)
@@ -153,10 +155,11 @@ class _Probes:
             layout = Layout(run.transformer)
             layers = {}
             for name in dict.fromkeys(names):
-                own = self._variables[name] = []
+                self._variables[name] = []
                 for place in layout.values(name, block):
-                    own.append(pz.StateVariable(None, label=f"step {place.path}"))
-                    layers[place.route] = SaveIntermediate(own[-1])
+                    variable = pz.StateVariable(None, label=f"step {place.path}")
+                    self._variables[name].append(variable)
+                    layers[place.route] = SaveIntermediate(variable)
             self.transformer = with_layers(layout.model, layers)
 
     def after_call(self, last: np.ndarray | None, longest: int) -> None:
@@ -170,9 +173,14 @@ class _Probes:
                 self._values[name] = self._at(whole, last, longest)
 
     def _at(self, x: NamedArray, last: np.ndarray, longest: int) -> NamedArray:
-        others = {k: n for k, n in x.named_shape.items() if k not in (*self._rows, SEQ)}
+        others = {
+            axis: size
+            for axis, size in x.named_shape.items()
+            if axis not in (*self._rows, SEQ)
+        }
         data = to_numpy(x, *self._rows, SEQ, *others)
-        data = data.reshape(len(last), -1, *others.values())[np.arange(len(last)), last]
+        data = data.reshape(len(last), -1, *others.values())
+        data = data[np.arange(len(last)), last]
         if KV_SEQ in others:
             others[KV_SEQ] = longest
         data = data[(slice(None), *map(slice, others.values()))]

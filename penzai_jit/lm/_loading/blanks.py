@@ -33,7 +33,7 @@ class Blanks:
         dtype: np.dtype,
         put: object,
     ) -> pz.ParameterValue[NamedArray]:
-        spec = jax.ShapeDtypeStruct((*axes.values(),), dtype)
+        spec = jax.ShapeDtypeStruct(tuple(axes.values()), dtype)
         blank = NamedArray(collections.OrderedDict(axes), spec)
         self.wanted[id(blank)] = Wanted(pieces, axes)
         return pz.ParameterValue(value=blank, label=label)

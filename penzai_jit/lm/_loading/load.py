@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import json
-from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
@@ -16,7 +15,7 @@ from ..._base.tracebacks import hiding_frames, warn
 from .._checkpoints import adapters, modules
 from .._checkpoints.adapter_options import check_options
 from .._checkpoints.changes import Changes
-from .._checkpoints.config import Config, blaming, checked_config, text_fields
+from .._checkpoints.config import blaming, checked_config, text_fields
 from .._checkpoints.files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Fields, Name
 from .._checkpoints.sources import Source
 from .._checkpoints.tensors import FileReader, stored_tensors
@@ -38,7 +37,7 @@ do that in a copy from `hf download --local-dir`."""
 @public
 @hiding_frames
 def load(
-    name: Name | Any,
+    name: "Name | modules.Module",
     *,
     dtype: DTypeLike = "float32",
     revision: str | None = None,
@@ -74,11 +73,11 @@ def load(
     with contextlib.suppress(TypeError, ValueError):
         chosen = np.dtype(dtype) if isinstance(dtype, (str, type, np.dtype)) else None
     ok = chosen is not None and chosen.name in _DTYPES
-    expect(ok, "dtype", f"one of {', '.join(_DTYPES)}", dtype, "", ValueError)
+    expect(ok, "dtype", f"one of {', '.join(_DTYPES)}", dtype, error=ValueError)
     check_mesh(mesh)
     if modules.is_module(name):
         ok = revision is None
-        expect(ok, "revision", "None for a model in memory", revision, "", ValueError)
+        expect(ok, "revision", "None for a model in memory", revision, error=ValueError)
         return _from_module(name, np.dtype(dtype), mesh)
     source = Source.checked(name, revision)
     require("transformers", "lm")  # Before any download.
@@ -109,7 +108,8 @@ def _from_module(
 def _from_files(
     source: Source, reader: FileReader, dtype: np.dtype, mesh: Mesh | None
 ) -> TransformerLM:
-    snapshot = base = source.open()
+    snapshot = source.open()
+    base = snapshot
     options = snapshot.read_json(ADAPTER_CONFIG)
     blaming_base = functools.partial(blaming, source)
     if options is not None:
@@ -132,7 +132,8 @@ def _from_files(
         with blaming(source):
             changes = adapters.read_adapter(snapshot, options, config, reader)
     if changes.new_vocab_size is not None:
-        config.vocab_size = fields["vocab_size"] = changes.new_vocab_size
+        config.vocab_size = changes.new_vocab_size
+        fields["vocab_size"] = changes.new_vocab_size
     chosen = all_fields.get("transformers_weights")
     tensors = functools.partial(stored_tensors, base, chosen, reader)
     weights = Checkpoint(base, tensors, changes)
@@ -145,7 +146,7 @@ def _built(
     kit: Kit, weights: Checkpoint, fields: Fields, generation: Fields | None
 ) -> TransformerLM:
     """Builds the model, and keeps the two configs in its metadata."""
-    config: Config = kit.config
+    config = kit.config
     family = FAMILIES[config.model_type]
     if kit.dtype == np.float16 and getattr(family, "OVERFLOWS_FLOAT16", False):
         warn(

@@ -36,7 +36,8 @@ def refuse(place: Place, why: str) -> NoReturn:
 
 def _steps(place: Place) -> Iterator[Place]:
     """The layers that run in turn, without those that only hold others."""
-    cls, children = type(place.node), place.children()
+    cls = type(place.node)
+    children = place.children()
     if cls is ResultSite:  # Its projection runs before its sublayers.
         children.reverse()
     elif not (cls in _CHAINS or is_plain_wrapper(place.node)):
@@ -46,34 +47,47 @@ def _steps(place: Place) -> Iterator[Place]:
         yield from _steps(child)
 
 
-def pairs_in_layer(own: Place, plain: Place) -> Iterator[Pair]:
-    for a, b in itertools.zip_longest(_steps(own), _steps(plain)):
-        if a is None:
-            refuse(own, f"lacks a {type(b.node).__name__}")
-        if b is None or type(a.node) is not type(b.node):
-            other = "nothing" if b is None else f"a {type(b.node).__name__}"
-            refuse(a, f"is a {type(a.node).__name__}, where its config has {other}")
-        yield from _pairs_in_parts(a, b)
+def pairs_in_layer(actual: Place, plain: Place) -> Iterator[Pair]:
+    """Pairs the weights in one of the user's layers with those in the plain one."""
+    for step, plain_step in itertools.zip_longest(_steps(actual), _steps(plain)):
+        if step is None:
+            refuse(actual, f"lacks {_a_kind_of(plain_step)}")
+        if plain_step is None or type(step.node) is not type(plain_step.node):
+            expected = "nothing" if plain_step is None else _a_kind_of(plain_step)
+            refuse(step, f"is {_a_kind_of(step)}, where its config has {expected}")
+        yield from _pairs_in_parts(step, plain_step)
 
 
-def _pairs_in_parts(own: Place, plain: Place) -> Iterator[Pair]:
-    a, b = own.parts, plain.parts
-    if not (a and b and len(a.children) == len(b.children)):
-        refuse(own, "has other parts than its config calls for")
-    for step, x, y in zip(a.kind.static_steps, a.statics, b.statics, strict=False):
-        if not _is_same_static(x, y):
-            refuse(own, f"has {step[1:]}={x!r}, where its config has {y!r}")
-    for x, y in zip(own.children(), plain.children(), strict=True):
-        if isinstance(y.node, pz.ParameterValue):
-            yield _weight(x, dict(y.node.value.named_shape)), y.node.value
-        elif y.step == ".sublayers" or isinstance(y.node, pz.nn.Layer):
-            yield from pairs_in_layer(x, y)
-        elif y.parts:
-            if type(x.node) is not type(y.node):
-                refuse(x, f"is a {type(x.node).__name__}")
-            yield from _pairs_in_parts(x, y)
-        elif not _is_same_number(x.node, y.node):
-            refuse(x, f"is {x.node!r}, where its config has {y.node!r}")
+def _a_kind_of(place: Place) -> str:
+    return f"a {type(place.node).__name__}"
+
+
+def _pairs_in_parts(actual: Place, plain: Place) -> Iterator[Pair]:
+    """Pairs the weights in two nodes of one class, and compares all else in them."""
+    parts = actual.parts
+    plain_parts = plain.parts
+    if not (parts and plain_parts and len(parts.children) == len(plain_parts.children)):
+        refuse(actual, "has other parts than its config calls for")
+    statics = zip(
+        parts.kind.static_steps, parts.statics, plain_parts.statics, strict=False
+    )
+    for step, value, expected in statics:
+        if not _is_same_static(value, expected):
+            refuse(
+                actual, f"has {step[1:]}={value!r}, where its config has {expected!r}"
+            )
+    for child, plain_child in zip(actual.children(), plain.children(), strict=True):
+        expected = plain_child.node
+        if isinstance(expected, pz.ParameterValue):
+            yield _weight(child, dict(expected.value.named_shape)), expected.value
+        elif plain_child.step == ".sublayers" or isinstance(expected, pz.nn.Layer):
+            yield from pairs_in_layer(child, plain_child)
+        elif plain_child.parts:
+            if type(child.node) is not type(expected):
+                refuse(child, f"is {_a_kind_of(child)}")
+            yield from _pairs_in_parts(child, plain_child)
+        elif not _is_same_number(child.node, expected):
+            refuse(child, f"is {child.node!r}, where its config has {expected!r}")
 
 
 def _is_same_static(a: object, b: object) -> bool:
@@ -92,7 +106,7 @@ def _is_same_number(a: Any, b: Any) -> bool:
 
 def _weight(place: Place, axes: dict[str, int]) -> NamedArrayBase:
     if not isinstance(place.node, (pz.Parameter, pz.ParameterValue)):
-        refuse(place, f"is a {type(place.node).__name__}, and not a parameter")
+        refuse(place, f"is {_a_kind_of(place)}, and not a parameter")
     value = place.node.value
     shape = dict(getattr(value, "named_shape", {}))
     if shape != axes or value.positional_shape:

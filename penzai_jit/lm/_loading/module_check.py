@@ -78,9 +78,8 @@ def check_module(
     layers = model.body.sublayers
     with ThreadPoolExecutor(1) as pool:
         # XLA compiles a block while torch runs, and JAX keeps the program for later.
-        compiled = pool.submit(
-            _lowered_block(layers, count, config.hidden_size).compile
-        )
+        lowered = _lowered_block(layers, count, config.hidden_size)
+        compiled = pool.submit(lowered.compile)
         fresh = as_its_config_says(plain)
         run = run_copy(module, fresh, ids)
         compiled.result()
@@ -105,7 +104,8 @@ def _stages(layers: list[pz.nn.Layer], run: Run, ids: np.ndarray) -> Iterator[_S
     indices = [i for i, x in enumerate(layers) if isinstance(x, TransformerBlock)]
     yield _Stage("the embedding", layers[: indices[0]], ids, run.streams[0])
     for number, (index, path) in enumerate(zip(indices, run.blocks, strict=False)):
-        yield _Stage(path, [layers[index]], *run.streams[number : number + 2])
+        start, expected = run.streams[number : number + 2]
+        yield _Stage(path, [layers[index]], start, expected)
     ending = layers[indices[-1] + 1 :]
     if not run.has_head:
         ending = ending[:1]
@@ -141,7 +141,8 @@ def _lowered_block(
 @jax.jit
 def _outputs(layer: pz.nn.Layer, inputs: jax.Array) -> jax.Array:
     """Runs a stage on several inputs, which are tokens or streams."""
-    x = pz.nx.wrap(inputs, *("batch", SEQ, "embedding")[: inputs.ndim])
+    axes = ("batch", SEQ) if inputs.ndim == 2 else ("batch", SEQ, "embedding")
+    x = pz.nx.wrap(inputs, *axes)
     y = layer(x, **{POSITIONS: pz.nx.arange(SEQ, inputs.shape[1])})
     (last,) = y.named_shape.keys() - {"batch", SEQ}
     return y.unwrap("batch", SEQ, last)

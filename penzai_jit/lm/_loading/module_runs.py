@@ -1,7 +1,7 @@
 """Runs a copy of a transformers model in float32, and records what its modules give."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,9 @@ from ..._base.errors import require
 from ..._base.internals import attention_implementation
 from .._checkpoints.modules import Module, package_of
 from .module_copies import light_copy
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Run(NamedTuple):
@@ -59,11 +62,11 @@ def run_copy(
     def keep_output(module: Module, _: object, output: object) -> None:
         outputs.setdefault(paths[module], [*map(_as_array, _tensors_in(output))])
 
-    def keep_routing(router: Module, args: Any) -> None:
+    def keep_routing(router: Module, args: Sequence["Tensor"]) -> None:
         block = paths[router].removesuffix(".mlp.gate")
         router_logits[block] = _as_array(args[0] @ router.weight.T)
 
-    def keep_input(_: Module, args: Any) -> None:
+    def keep_input(_: Module, args: Sequence["Tensor"]) -> None:
         inputs.append(_as_array(args[0]))
 
     def keep_block_output(_: Module, args: object, output: object) -> None:
@@ -157,14 +160,14 @@ def _widen_during_calls(part: Module) -> None:
     part.register_forward_hook(release)
 
 
-def _tensors_in(output: Any) -> list[Any]:
+def _tensors_in(output: object) -> list["Tensor"]:
     if isinstance(output, dict):
         output = tuple(output.values())
     entries = output if isinstance(output, tuple) else [output]
     return list(filter(require("torch", "torch").is_tensor, entries))
 
 
-def _as_array(tensor: Any) -> np.ndarray:
+def _as_array(tensor: "Tensor") -> np.ndarray:
     """Copies a tensor as a matrix, without the axis of the batch."""
     array = tensor.detach().float().numpy()
     return array.reshape(-1, *array.shape[-1:]).copy()

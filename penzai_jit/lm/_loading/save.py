@@ -7,7 +7,7 @@ import math
 import os
 import pathlib
 import shutil
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from penzai.core.named_axes import NamedArrayBase
@@ -96,28 +96,37 @@ def save(model: object, folder: Name) -> None:
     texts = {CONFIG: _config_text(fields, config, dtype)}
     if metadata.generation_config:
         texts[GENERATION_CONFIG] = metadata.generation_config
-    check_folder(path := pathlib.Path(folder).expanduser().resolve())
+    path = pathlib.Path(folder).expanduser().resolve()
+    check_folder(path)
     replace_checkpoint(path, functools.partial(_write, texts, tensors))
 
 
 def _tensors(place: Place, config: Config, dtype: np.dtype) -> _Tensors:
-    """It unties the config if the embedding and the head have come apart."""
-    family, weights = FAMILIES[config.model_type], Blanks()
-    plain = Place(family.build(Kit(config, weights, dtype)))
-    found: _Tensors = collections.defaultdict(list)
-    bodies = place.children()[0], plain.children()[0]
-    for value, blank in matching.pairs_in_layer(*bodies):
-        wanted = weights.wanted[id(blank)]
+    """The portions of each tensor of a model's checkpoint, by its key in the files.
+
+    It unties the config if the embedding and the head have come apart.
+    """
+    family = FAMILIES[config.model_type]
+    blanks = Blanks()
+    plain = Place(family.build(Kit(config, blanks, dtype)))
+    body = place.children()[0]
+    plain_body = plain.children()[0]
+    tensors: _Tensors = collections.defaultdict(list)
+    for value, blank in matching.pairs_in_layer(body, plain_body):
+        wanted = blanks.wanted[id(blank)]
         for number, stored in enumerate(wanted.pieces):
-            found[stored.key].append(_Portion(value, wanted, number))
+            tensors[stored.key].append(_Portion(value, wanted, number))
     if config.tie_word_embeddings:
-        table, head = (found[key][0] for key in weights.tied)
+        table, head = (tensors[key][0] for key in blanks.tied)
         if table.value is head.value or np.array_equal(table.entries(), head.entries()):
-            del found[head.stored.key]
+            del tensors[head.stored.key]
         else:
             config.tie_word_embeddings = False
     prefix = getattr(family, "PREFIX", "model")
-    return {x if x in HEAD_KEYS else f"{prefix}.{x}": own for x, own in found.items()}
+    return {
+        key if key in HEAD_KEYS else f"{prefix}.{key}": portions
+        for key, portions in tensors.items()
+    }
 
 
 def _config_text(fields: Fields, config: Config, dtype: np.dtype) -> str:
@@ -129,16 +138,15 @@ def _config_text(fields: Fields, config: Config, dtype: np.dtype) -> str:
     auto = require("transformers.models.auto.modeling_auto", "lm")
     name = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]
     fields = fields | {"architectures": [name]}
-    dtype_fields = fields.keys() & DTYPE_FIELDS or [
-        "torch_dtype"
-    ]  # All versions read it.
+    # All versions read "torch_dtype".
+    dtype_fields = (fields.keys() & DTYPE_FIELDS) or {"torch_dtype"}
     fields |= dict.fromkeys(dtype_fields, dtype.name)
     fields["tie_word_embeddings"] = config.tie_word_embeddings
     return json.dumps(fields, indent=2, sort_keys=True)
 
 
 def _tensor(portions: list[_Portion]) -> np.ndarray:
-    """A whole weight on a CPU is not copied."""
+    """Joins a tensor's portions. A whole weight on a CPU is not copied."""
     shape = portions[0].stored.shape
     if len(portions) == 1:
         return np.ascontiguousarray(portions[0].entries()).reshape(shape)
@@ -150,7 +158,7 @@ def _tensor(portions: list[_Portion]) -> np.ndarray:
     return tensor
 
 
-def _byte_count(portions: Any) -> int:
+def _byte_count(portions: list[_Portion]) -> int:
     return math.prod(portions[0].stored.shape) * portions[0].value.dtype.itemsize
 
 

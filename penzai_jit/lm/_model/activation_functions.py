@@ -42,7 +42,8 @@ class Activation:
         expect(self.name in _FUNCTIONS, "name", allowed, self.name, error=ValueError)
 
     def __call__(self, x: ArrayLike, /) -> jax.Array:
-        function, x = _FUNCTIONS[self.name], jnp.asarray(x)
+        function = _FUNCTIONS[self.name]
+        x = jnp.asarray(x)
         if x.dtype in (jnp.float16, jnp.bfloat16):
             return function(x.astype(jnp.float32)).astype(x.dtype)
         return function(x)

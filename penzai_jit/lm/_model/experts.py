@@ -65,7 +65,9 @@ class MixtureOfExperts(Feature, pz.nn.Layer):
         """The chosen experts' shares, and their numbers."""
         wide = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
         shares, chosen = jax.lax.top_k(jax.nn.softmax(wide), self.count)
-        return shares / shares.sum() if self.normalizes else shares, chosen
+        if self.normalizes:
+            shares = shares / shares.sum()
+        return shares, chosen
 
     def _chosen_only(
         self,

@@ -1,6 +1,6 @@
 """The class of a loaded model, which takes padded batches and checks its input."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from ..._tree.named import root_of
 from .._user_layers.row_guard import for_padded_rows
 from .layers import public
 from .meshes import check_explicit_splits
-from .tokens import Padded, check_ids, own_rows
+from .tokens import Padded, check_ids, checked_rows
 
 _MASKING = "attention_mask", "token_positions"
 _RECORD = "Record activations with `pj.record`."
@@ -41,6 +41,15 @@ _REFUSED_KEYWORDS = {
         "The model has no such input. Leave this keyword out.",
     ),
 }
+
+
+class PreparedInput(NamedTuple):
+    """What a call of a `LanguageModel` comes to, once its arguments are checked."""
+
+    body: pz.nn.Layer  # With guards around the user's layers, if there is padding.
+    ids: NamedArrayBase
+    side_inputs: SideInputs
+    is_bad: NamedArray | None  # Where a traced token is invalid.
 
 
 @public
@@ -77,14 +86,14 @@ class LanguageModel(model_parts.TransformerLM, Feature):
                 tokens of each text are counted from 0.
             **side_inputs: For layers that you have inserted.
         """
-        body, ids, given, is_bad = self._prepared(
+        body, ids, body_inputs, is_bad = self._prepared(
             tokens, attention_mask, token_positions, **side_inputs
         )
         if is_bad is None:
-            return body(ids, **given)
+            return body(ids, **body_inputs)
         variables = self._variables_to_mark(body, side_inputs)
         values_before = list(map(raw_value, variables))
-        result = body(ids, **given)
+        result = body(ids, **body_inputs)
         for variable, before in zip(variables, values_before, strict=True):
             if raw_value(variable) is not before:
                 saved = root_of(raw_value(variable))
@@ -92,8 +101,8 @@ class LanguageModel(model_parts.TransformerLM, Feature):
                 setattr(variable, RAW_VALUE, marked)
         return with_nans(result, is_bad)
 
-    def _variables_to_mark(self, *trees: object) -> list[pz.StateVariable[Any]]:
-        """Those that could get the activations of an invalid token."""
+    def _variables_to_mark(self, *trees: object) -> list[pz.StateVariable[object]]:
+        """The state variables that could get the activations of an invalid token."""
         leaves = jax.tree.leaves(trees)
         return list({id(x): x for x in leaves if type(x) is pz.StateVariable}.values())
 
@@ -103,18 +112,17 @@ class LanguageModel(model_parts.TransformerLM, Feature):
             return self
         ids, _ = _unpacked(args[0], None)
         size = self._vocabulary_size(ids)
-        if size is None or own_rows(args[0], "tokens", size) is None:
+        if size is None or checked_rows(args[0], "tokens", size) is None:
             return self
         return _WithValidTokens(self.body, self.metadata)
 
     def _prepared(
         self,
         tokens: object,
-        attention_mask: Any = None,
-        token_positions: Any = None,
+        attention_mask: NamedArrayBase = None,
+        token_positions: NamedArrayBase = None,
         **side_inputs: object,
-    ) -> tuple[Any, NamedArrayBase, SideInputs, NamedArray | None]:
-        """The body to call, its input and side inputs, and where that is invalid."""
+    ) -> PreparedInput:
         for name in _REFUSED_KEYWORDS.keys() & side_inputs.keys():
             raise TypeError(
                 f"{name} is a keyword of transformers that this model does not honour."
@@ -136,10 +144,13 @@ class LanguageModel(model_parts.TransformerLM, Feature):
             is_last = isinstance(tokens, Padded) and token_positions is None
             body = for_padded_rows(body, is_padding_last=is_last)
         is_bad = self._bad_tokens(ids, positions, mask)
-        return body, ids, {**side_inputs, POSITIONS: positions}, is_bad
+        return PreparedInput(body, ids, {**side_inputs, POSITIONS: positions}, is_bad)
 
     def _bad_tokens(
-        self, ids: NamedArrayBase, positions: Any, mask: NamedArrayBase | None
+        self,
+        ids: NamedArrayBase,
+        positions: NamedArrayBase,
+        mask: NamedArrayBase | None,
     ) -> NamedArray | None:
         """Where a traced input is invalid. One with values raises an error."""
         size = self._vocabulary_size(ids)
@@ -155,13 +166,12 @@ class LanguageModel(model_parts.TransformerLM, Feature):
                 "attention_mask must hold only 0 and 1.\nGive 1 for a text's own "
                 "tokens and 0 for padding, not numbers to add to the scores."
             )
-        check_ids(
-            np.asarray(pz.nx.nmap(jnp.where)(is_bad, ids, 0).data_array), size, "tokens"
-        )
+        bad_ids = pz.nx.nmap(jnp.where)(is_bad, ids, 0)
+        check_ids(np.asarray(bad_ids.data_array), size, "tokens")
         return None
 
     def _vocabulary_size(self, ids: NamedArrayBase) -> int | None:
-        """None if the user has replaced the embedding."""
+        """The size of the embedding's table, or None if the user has replaced it."""
         layers = (place.node for place in innermost_layers(self.body))
         lookup = next((x for x in layers if isinstance(x, pz.nn.EmbeddingLookup)), None)
         if lookup is None or not jnp.issubdtype(ids.dtype, np.integer):
@@ -171,13 +181,16 @@ class LanguageModel(model_parts.TransformerLM, Feature):
 
 @pz.pytree_dataclass(has_implicitly_inherited_fields=True)
 class _WithValidTokens(LanguageModel):
-    """For one call whose tokens are checked, which spares copying what it saves."""
+    """The model for one call with checked tokens, which need not copy what it saves."""
 
-    def _variables_to_mark(self, *trees: object) -> list[pz.StateVariable[Any]]:
+    def _variables_to_mark(self, *trees: object) -> list[pz.StateVariable[object]]:
         return []
 
 
-def _unpacked(tokens: Any, mask: Any) -> tuple[NamedArrayBase, NamedArrayBase | None]:
+def _unpacked(
+    tokens: NamedArrayBase, mask: NamedArrayBase | None
+) -> tuple[NamedArrayBase, NamedArrayBase | None]:
+    """The checked ids and mask, which a `Padded` gives together."""
     if isinstance(tokens, Padded):
         if mask is not None:
             raise TypeError(
@@ -206,15 +219,17 @@ def _check_named(x: object, name: str) -> None:
         and not x.positional_shape
     ):
         return
-    found, fix = f"a {type(x).__name__}", "Make tokens with `tokenizer.encode(text)`."
+    shown = f"a {type(x).__name__}"
+    fix = "Make tokens with `tokenizer.encode(text)`."
     if isinstance(x, NamedArrayBase):
-        found, fix = f"{x.positional_shape}{dict(x.named_shape)}", "Name all its axes."
+        shown = f"{x.positional_shape}{dict(x.named_shape)}"
+        fix = "Name all its axes."
     elif is_array(x) or isinstance(x, (list, tuple)):
         fix += ' Name an array with `pz.nx.wrap(np.asarray(x), "batch", "seq")`.'
-    raise TypeError(f'{name} must be a named array along "seq", not {found}.\n{fix}')
+    raise TypeError(f'{name} must be a named array along "seq", not {shown}.\n{fix}')
 
 
-def with_nans(result: Any, is_bad: NamedArray) -> Any:
+def with_nans(result: object, is_bad: NamedArray) -> object:
     """The logits of an invalid token, and of those that attend to it, mean nothing.
 
     A NaN in its embedding would also reach the earlier tokens, as zero times NaN.

@@ -59,12 +59,12 @@ class AddPositionEmbedding(Feature, pz.nn.Layer):
     positions_input_name: str = static_field(default="token_positions")
 
     def __call__(self, x: NamedArray, /, **side_inputs: NamedArray) -> NamedArray:
-        vectors, axis = self.table.embeddings.value, self.table.vocabulary_axis
-        positions, limit = (
-            side_inputs[self.positions_input_name],
-            vectors.named_shape[axis],
-        )
-        if (length := positions.named_shape.get("seq", 0)) > limit:
+        vectors = self.table.embeddings.value
+        axis = self.table.vocabulary_axis
+        positions = side_inputs[self.positions_input_name]
+        limit = vectors.named_shape[axis]
+        length = positions.named_shape.get("seq", 0)
+        if length > limit:
             raise ValueError(
                 f"The input has {length} tokens, but the model has only {limit} "
                 "positions. Shorten it."

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -25,11 +24,10 @@ arrays that are not.
 may be split."""
 
 
-def check_mesh(mesh: Any) -> None:
+def check_mesh(mesh: object) -> None:
     ok = mesh is None or (isinstance(mesh, Mesh) and not mesh.empty)
-    expect(
-        ok, "mesh", "a `jax.sharding.Mesh` or None", mesh, "`jax.make_mesh` makes one."
-    )
+    fix = "`jax.make_mesh` makes one."
+    expect(ok, "mesh", "a `jax.sharding.Mesh` or None", mesh, fix)
 
 
 def on_mesh(data: np.ndarray, mesh: Mesh, split: int | None = None) -> jax.Array:
@@ -52,18 +50,28 @@ def split_dimension(label: str, axes: Mapping[str, int], mesh: Mesh) -> int | No
     is_matrix = "embedding" in axes and "experts" not in axes
     if mesh.explicit_axes and (label.endswith(_TABLE) or not is_matrix):
         return None
-    fits = (x for x in _SPLIT_AXES if count > 1 and axes.get(x, 1) % count == 0)
-    return next(([*axes].index(x) for x in fits), None)
+    for name in _SPLIT_AXES:
+        if count > 1 and axes.get(name, 1) % count == 0:
+            return list(axes).index(name)
+    return None
+
+
+def _is_array_or_precise_linear(node: object) -> bool:
+    return isinstance(node, (NamedArrayBase, PreciseLinear))
 
 
 def check_explicit_splits(body: object, tokens: NamedArrayBase | None = None) -> None:
-    """JAX's own errors for these name neither the array nor a fix."""
+    """Refuses arrays that are split over an explicit axis of a mesh.
+
+    JAX's own errors for these name neither the array nor a fix.
+    """
     if tokens is not None and is_explicitly_split(tokens):
         fix = "Pass them whole."
         raise ValueError(_NOT_EXPLICITLY.format("The array of tokens", fix))
-    is_leaf = lambda x: isinstance(x, (NamedArrayBase, PreciseLinear))  # noqa: E731
-    places = Place(body, ".body", until(is_leaf, split_with_values)).walk()
-    for place in (x for x in places if isinstance(x.node, NamedArrayBase)):
+    split = until(_is_array_or_precise_linear, split_with_values)
+    for place in Place(body, ".body", split).walk():
+        if not isinstance(place.node, NamedArrayBase):
+            continue
         if not jax.typeof(place.node.data_array).sharding.mesh.explicit_axes:
             return  # One array tells, and a walk of the whole model is slow.
         if is_explicitly_split(place.node):

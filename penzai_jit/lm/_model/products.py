@@ -38,18 +38,25 @@ class PreciseLinear(pz.nn.Linear):
     """
 
     def __call__(self, x: NamedArray, /, **side_inputs: object) -> NamedArray:
-        with full_precision(x, weights := self.weights.value):
+        weights = self.weights.value
+        with full_precision(x, weights):
             if not is_explicitly_split(weights):
                 return super().__call__(x, **side_inputs)
             return self._gathered(x, weights)
 
     def _gathered(self, x: NamedArray, weights: NamedArray) -> NamedArray:
         """A result that is whole on each device, so that any layer can follow."""
-        ins, outs = self.in_axis_names, self.out_axis_names
+        inputs = self.in_axis_names
+        outputs = self.out_axis_names
         mesh = jax.typeof(weights.data_array).sharding.mesh
         whole = jax.NamedSharding(mesh, jax.P())
-        given = x.untag(*ins), weights.untag(*ins, *outs), len(ins)
-        return pz.nx.nmap(jnp.tensordot)(*given, out_sharding=whole).tag(*outs)
+        product = pz.nx.nmap(jnp.tensordot)(
+            x.untag(*inputs),
+            weights.untag(*inputs, *outputs),
+            axes=len(inputs),
+            out_sharding=whole,
+        )
+        return product.tag(*outputs)
 
 
 @public
@@ -87,6 +94,5 @@ class MixValues(pz.nn.NamedEinsum):
     def __call__(self, pair: _Pair, /, **side_inputs: object) -> NamedArray:
         pattern, values = pair
         with full_precision(values):
-            return super().__call__(
-                (pattern.astype(values.dtype), values), **side_inputs
-            )
+            narrowed = pattern.astype(values.dtype)
+            return super().__call__((narrowed, values), **side_inputs)

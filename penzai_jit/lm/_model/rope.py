@@ -1,7 +1,5 @@
 """Rotary position embeddings with other frequencies than Penzai's."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -46,13 +44,18 @@ class ApplyScaledRoPE(Feature, pz.nn.Layer):
         frequencies = jnp.array(self.frequencies, jnp.float32)
         return self._turned(x, side_inputs[self.positions_input_name], frequencies)
 
-    def _turned(self, x: NamedArray, positions: object, frequencies: object) -> Any:
-        count, axis = len(self.frequencies), self.embedding_axis
+    def _turned(
+        self, x: NamedArray, positions: NamedArray, frequencies: NamedArray | jax.Array
+    ) -> NamedArray:
+        count = len(self.frequencies)
+        axis = self.embedding_axis
 
         def turn(row: jax.Array, position: jax.Array, rates: jax.Array) -> jax.Array:
-            sin, cos = jnp.sin(position * rates), jnp.cos(position * rates)
+            sin = jnp.sin(position * rates)
+            cos = jnp.cos(position * rates)
             if self.scale != 1:
-                sin, cos = sin * self.scale, cos * self.scale
+                sin = sin * self.scale
+                cos = cos * self.scale
             a, b, rest = jnp.split(row, [count, 2 * count])
             turned = jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest])
             return turned.astype(row.dtype)
@@ -86,7 +89,8 @@ class ApplyDynamicRoPE(ApplyScaledRoPE):
 
     def __call__(self, x: NamedArray, /, **side_inputs: NamedArray) -> NamedArray:
         positions = side_inputs[self.positions_input_name]
-        if (lengths := side_inputs.get(TEXT_LENGTHS)) is None:
+        lengths = side_inputs.get(TEXT_LENGTHS)
+        if lengths is None:
             axes = positions.named_shape.keys() & {SEQ}
             lengths = positions.untag(*axes).max() + 1
         return self._turned(x, positions, pz.nx.nmap(self._for_length)(lengths))
@@ -102,4 +106,5 @@ class ApplyDynamicRoPE(ApplyScaledRoPE):
 
     def stage(self, lengths: np.ndarray) -> np.ndarray:
         """Numbers that are equal for two lengths if the frequencies are."""
-        return lengths.clip(self.limit, self.long_frequencies and self.limit + 1)
+        last_change = self.limit + 1 if self.long_frequencies else None
+        return lengths.clip(self.limit, last_change)

@@ -17,12 +17,14 @@ from .layers import public
 
 
 def named(data: np.ndarray, *names: str) -> NamedArray:
-    """Unlike `pz.nx.wrap`, this compiles nothing for a new length."""
+    """Named int32 ids. Unlike `pz.nx.wrap`, this compiles nothing for a new length."""
     axes = collections.OrderedDict(zip(names, data.shape, strict=True))
     return pz.nx.NamedArray(axes, jax.device_put(data.astype(np.int32)))
 
 
 class _Batch(NamedTuple):
+    """The fields of `Padded`. A `NamedTuple` cannot have a `__new__` of its own."""
+
     tokens: NamedArray
     lengths: NamedArray
 
@@ -68,6 +70,11 @@ class Padded(_Batch):
         return self.lengths > pz.nx.arange("seq", self.tokens.named_shape["seq"])
 
 
+def ids_of(tokens: object) -> NamedArrayBase:
+    """The array of ids, whether or not it is in a `Padded`."""
+    return tokens.tokens if isinstance(tokens, Padded) else tokens
+
+
 def padded(rows: Sequence[Sized], pad_id: int, size: int | None = None) -> Padded:
     """A batch of `size` tokens to a row, by default as many as the longest has.
 
@@ -87,7 +94,8 @@ def _has_values(x: object) -> bool:
 
 def seems_padded(tokens: NamedArrayBase, padding_ids: Collection[int]) -> bool:
     """Whether a bare array is a `Padded`'s, or only some of its rows have padding."""
-    if (lengths := _lengths.get(id(tokens))) is not None:
+    lengths = _lengths.get(id(tokens))
+    if lengths is not None:
         return bool(np.any(np.asarray(lengths.data_array) < tokens.named_shape["seq"]))
     rows, _ = token_rows(tokens, "prompt")
     ends = np.isin([row[[0, -1]] for row in rows], [*padding_ids])
@@ -95,14 +103,15 @@ def seems_padded(tokens: NamedArrayBase, padding_ids: Collection[int]) -> bool:
 
 
 def check_ids(ids: np.ndarray, vocabulary: int, name: str) -> None:
-    for token in ids[(ids < 0) | (ids >= vocabulary)]:
+    bad_ids = ids[(ids < 0) | (ids >= vocabulary)]
+    if bad_ids.size:
         raise ValueError(
-            f"{name} has the token {token}, but the model's are 0 to "
+            f"{name} has the token {bad_ids[0]}, but the model's are 0 to "
             f"{vocabulary - 1}.\nUse the model's own tokenizer, and a mask for padding."
         )
 
 
-def own_rows(tokens: object, name: str, vocabulary: int) -> list[np.ndarray] | None:
+def checked_rows(tokens: object, name: str, vocabulary: int) -> list[np.ndarray] | None:
     """Each sequence without its padding, checked, or None if the tokens are traced."""
     if not _has_values(_checked_array(tokens, name)):
         return None
@@ -113,17 +122,17 @@ def own_rows(tokens: object, name: str, vocabulary: int) -> list[np.ndarray] | N
 
 
 def _checked_array(tokens: object, name: str) -> NamedArrayBase:
-    array = tokens.tokens if isinstance(tokens, Padded) else tokens
+    array = ids_of(tokens)
     if not (
         isinstance(array, NamedArrayBase)
         and "seq" in array.named_shape
         and not array.positional_shape
         and np.issubdtype(array.dtype, np.integer)
     ):
-        found = getattr(array, "named_shape", type(array).__name__)
+        shown = getattr(array, "named_shape", type(array).__name__)
         raise TypeError(
             f'{name} must be a named array of integers with the axis "seq", not '
-            f"{found}.\nMake it with `tokenizer.encode(text)`."
+            f"{shown}.\nMake it with `tokenizer.encode(text)`."
         )
     return array
 

@@ -1,7 +1,8 @@
 """Finds the transformer inside its wrappers."""
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from penzai import pz
 from penzai.models.transformer.model_parts import TransformerLM
 
 from ..._tree.places import Place, until
@@ -10,7 +11,7 @@ from ..._wrappers.wrapper import BackendWrapper
 from .language_model import LanguageModel
 
 
-def opened(model: object) -> tuple[BackendWrapper | None, Any]:
+def opened(model: object) -> tuple[BackendWrapper | None, TransformerLM]:
     """The innermost `Jitted` or adapter around a transformer, and that transformer."""
     wrappers = wrappers_around(model)
     body = wrappers[-1].body if wrappers else model
@@ -24,9 +25,10 @@ def opened(model: object) -> tuple[BackendWrapper | None, Any]:
 def transformer_in(model: object) -> Place:
     """The place of a model's one transformer, whatever is around that."""
     places = Place(model, split=until(_is_transformer)).walk()
-    if len(found := [x for x in places if _is_transformer(x.node)]) != 1:
+    transformers = [place for place in places if _is_transformer(place.node)]
+    if len(transformers) != 1:
         _refuse(model)
-    return found[0]
+    return transformers[0]
 
 
 def _is_transformer(node: object) -> bool:
@@ -41,8 +43,10 @@ def _refuse(model: object) -> NoReturn:
     )
 
 
-def taking_padded(model: Any) -> Any:
+def taking_padded(model: pz.nn.Layer) -> pz.nn.Layer:
     """Penzai's own class takes no `Padded`, so this gives ours in its place."""
-    if type(old := (place := transformer_in(model)).node) is TransformerLM:
-        return place.root_with(LanguageModel(old.body, old.metadata))
+    place = transformer_in(model)
+    transformer = place.node
+    if type(transformer) is TransformerLM:
+        return place.root_with(LanguageModel(transformer.body, transformer.metadata))
     return model

@@ -3,10 +3,10 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 from xml.etree.ElementTree import Element
 
 import numpy as np
+from penzai.core.named_axes import NamedArrayBase
 
 from ..._base.errors import expect
 from ..._edits.positions import KV_SEQ, SEQ
@@ -15,41 +15,61 @@ from .svg import BLUE, LETTER_WIDTH, RED, Picture, add, canvas, picture
 
 Labels = Mapping[str, Sequence[object]]
 
-_CELL, _TITLE = 13, 18
+_CELL = 13
+_TITLE = 18
 # Cells of one shade are one path. As a row sums to 1, few of its cells have any shade.
 _SHADES = 32
-_MAX_ROWS, _MAX_LETTERS = 20_000, 16
+_MAX_ROWS = 20_000
+_MAX_LETTERS = 16
 _SINGULAR = {"heads": "head", "head_groups": "group", "query_heads": "head"}
 
 
-def draw_attention(texts: Sequence[str], pattern: Any, labels: Labels) -> Picture:
-    shape = dict(getattr(pattern, "named_shape", {}))
-    ok = (
-        shape.get(SEQ) == shape.get(KV_SEQ) == len(texts)
-        and not pattern.positional_shape
-    )
-    expected = f'along a "seq" and a "kv_seq" of {len(texts)}, like the tokens'
-    expect(ok, "pattern", expected, shape or type(pattern), "", ValueError)
-    axes = sorted(shape.keys() - {SEQ, KV_SEQ}, key=str)
-    fits = isinstance(labels, Mapping) and all(
-        x in axes and len(own) == shape[x] for x, own in labels.items()
-    )
-    expected = f"a dict with one label for each entry along some of {axes}"
-    expect(fits, "labels", expected, labels, "", ValueError)
-    if (count := math.prod(shape[x] for x in axes)) * len(texts) > _MAX_ROWS:
+def draw_attention(
+    texts: Sequence[str], pattern: NamedArrayBase, labels: Labels
+) -> Picture:
+    """Draws a panel for each entry along the axes other than "seq" and "kv_seq"."""
+    length = len(texts)
+    panel_axes = _checked_panel_axes(pattern, length, labels)
+    count = math.prod(panel_axes.values())
+    if count * length > _MAX_ROWS:
         raise ValueError(
-            f"{count} patterns of {len(texts)} tokens pass the limit of {_MAX_ROWS} "
+            f"{count} patterns of {length} tokens pass the limit of {_MAX_ROWS} "
             'rows in one picture.\nChoose some, as in `pattern[{"block": 3}]`.'
         )
-    names = [
-        [f"{_SINGULAR.get(x, x)} {label}" for label in labels.get(x, range(shape[x]))]
-        for x in axes
-    ]
-    matrices = to_numpy(pattern, *axes, SEQ, KV_SEQ).reshape(count, *[len(texts)] * 2)
+    matrices = to_numpy(pattern, *panel_axes, SEQ, KV_SEQ)
+    matrices = matrices.reshape(count, length, length)
     shown = list(map(_visible, texts))
-    titles = map(", ".join, itertools.product(*names))
-    panels = [_panel(*pair, shown) for pair in zip(titles, matrices, strict=True)]
+    panels = [
+        _panel(title, matrix, shown)
+        for title, matrix in zip(_titles(panel_axes, labels), matrices, strict=True)
+    ]
     return picture("Each row shows where its token attends, from 0 to 1.", panels)
+
+
+def _checked_panel_axes(
+    pattern: NamedArrayBase, length: int, labels: Labels
+) -> dict[str, int]:
+    """Checks a pattern and its labels, and gives the sizes of the panels' axes."""
+    shape = dict(getattr(pattern, "named_shape", {}))
+    ok = shape.get(SEQ) == shape.get(KV_SEQ) == length and not pattern.positional_shape
+    expected = f'along a "seq" and a "kv_seq" of {length}, like the tokens'
+    expect(ok, "pattern", expected, shape or type(pattern), error=ValueError)
+    axes = sorted(shape.keys() - {SEQ, KV_SEQ}, key=str)
+    fits = isinstance(labels, Mapping) and all(
+        axis in axes and len(entries) == shape[axis] for axis, entries in labels.items()
+    )
+    expected = f"a dict with one label for each entry along some of {axes}"
+    expect(fits, "labels", expected, labels, error=ValueError)
+    return {axis: shape[axis] for axis in axes}
+
+
+def _titles(panel_axes: dict[str, int], labels: Labels) -> list[str]:
+    """Each panel's title, such as "block 3, head 7"."""
+    names = []
+    for axis, size in panel_axes.items():
+        word = _SINGULAR.get(axis, axis)
+        names.append([f"{word} {label}" for label in labels.get(axis, range(size))])
+    return [", ".join(parts) for parts in itertools.product(*names)]
 
 
 def _visible(text: str) -> str:
@@ -68,13 +88,18 @@ def _panel(title: str, matrix: np.ndarray, texts: Sequence[str]) -> Element:
     grid = add(panel, "g", transform=f"translate({margin:.0f} {_TITLE})")
     add(grid, "rect", width=size, height=size, fill="none", stroke="#8886")
     # An edited pattern may be negative or NaN, and that must not look like 0.
-    levels = np.rint(
-        np.nan_to_num(matrix.astype(np.float32), nan=-1).clip(-1, 1) * _SHADES
-    )
+    weights = np.nan_to_num(matrix.astype(np.float32), nan=-1).clip(-1, 1)
+    levels = np.rint(weights * _SHADES)
     for level in np.unique(levels[levels != 0]).tolist():
         cells = (f"M{x} {y}h1v1h-1z" for y, x in np.argwhere(levels == level).tolist())
-        colour = {"fill": BLUE if level > 0 else RED, "opacity": abs(level) / _SHADES}
-        add(grid, "path", d="".join(cells), transform=f"scale({_CELL})", **colour)
+        add(
+            grid,
+            "path",
+            d="".join(cells),
+            transform=f"scale({_CELL})",
+            fill=BLUE if level > 0 else RED,
+            opacity=abs(level) / _SHADES,
+        )
     rows = add(grid, "g", text_anchor="end")
     columns = add(grid, "g", text_anchor="end", transform="rotate(-90)")
     for index, text in enumerate(texts):

@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Iterable
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-BLUE, RED = "#2f7ed8", "#d9534f"
-FONT_SIZE, LETTER_WIDTH = 11, 6.7
+BLUE = "#2f7ed8"
+RED = "#d9534f"
+FONT_SIZE = 11
+LETTER_WIDTH = 6.7
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -28,20 +30,20 @@ class Picture:
 
 
 def add(
-    parent: Element, tag: str, text: str | None = None, /, **given: object
+    parent: Element, tag: str, text: str | None = None, /, **attributes: object
 ) -> Element:
     """A new child. An underscore in the name of an attribute stands for a hyphen."""
-    attributes = {
+    as_text = {
         name.replace("_", "-"): f"{value:.4g}" if type(value) is float else str(value)
-        for name, value in given.items()
+        for name, value in attributes.items()
     }
-    child = SubElement(parent, tag, attributes)
+    child = SubElement(parent, tag, as_text)
     child.text = text
     return child
 
 
 def canvas(width: float, height: float) -> Element:
-    """Its text has the notebook's colour, so that it shows in a dark theme too."""
+    """An empty panel. Its text has the notebook's colour, which suits a dark theme."""
     sizes = {"width": str(round(width)), "height": str(round(height))}
     font = {"font-size": str(FONT_SIZE), "fill": "currentColor"}
     return Element("svg", sizes | font, style="flex:none;max-width:none")

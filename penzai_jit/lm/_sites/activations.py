@@ -16,7 +16,7 @@ from ..._tools.record.record import record_places
 from ..._tree.places import follow
 from ..._wrappers.jitted import Jitted
 from .._model.layers import public
-from .._model.tokens import Padded, own_rows
+from .._model.tokens import Padded, checked_rows
 from .layout import (
     BLOCK,
     OUTSIDE_BLOCKS,
@@ -55,12 +55,12 @@ def at(model: object, site: str, block: Blocks = None) -> pz.Selection[Any]:
     routes = [place.route for place in layout.values(site, block)]
     if site in OUTSIDE_BLOCKS:
         check_no_block(site, block)
-    found = pz.select(layout.model).at(
+    selection = pz.select(layout.model).at(
         lambda copy: tuple(follow(copy, route) for route in routes), multiple=True
     )
-    items = dict(zip(sorted(routes), found.selected_by_path.items(), strict=True))
+    items = dict(zip(sorted(routes), selection.selected_by_path.items(), strict=True))
     in_order = collections.OrderedDict(items[route] for route in routes)
-    return pz.Selection(in_order, found.remainder)
+    return pz.Selection(in_order, selection.remainder)
 
 
 @pickled
@@ -74,15 +74,19 @@ class Activations(dict[str, NamedArray]):
 
     gradients: dict[str, NamedArray] | None = None
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[str, ...]]:
-        children: list[tuple[Any, Any]] = [
+    def tree_flatten_with_keys(
+        self,
+    ) -> tuple[list[tuple[object, object]], tuple[str, ...]]:
+        children: list[tuple[object, object]] = [
             (jax.tree_util.DictKey(name), value) for name, value in self.items()
         ]
         children.append((jax.tree_util.GetAttrKey("gradients"), self.gradients))
         return children, tuple(self)
 
     @classmethod
-    def tree_unflatten(cls, names: tuple[str, ...], children: Sequence[Any]) -> Self:
+    def tree_unflatten(
+        cls, names: tuple[str, ...], children: Sequence[NamedArray]
+    ) -> Self:
         *values, gradients = children
         result = cls(zip(names, values, strict=True))
         result.gradients = gradients
@@ -126,30 +130,42 @@ class SiteRecorder:
     def __init__(
         self, model: object, sites: str | Iterable[str], block: Blocks
     ) -> None:
-        layout, names = Layout(model), site_names(sites)
-        self.model, self.metadata = layout.model, layout.transformer.metadata
-        self._block, chosen = block, indices(block, len(layout.blocks))
+        layout = Layout(model)
+        names = site_names(sites)
+        chosen = indices(block, len(layout.blocks))
+        self.model = layout.model
+        self.metadata = layout.transformer.metadata
+        self._block = block
         self._places = {name: layout.values(name, chosen) for name in names}
 
     def run(self, tokens: object, measure: Measure | None = None) -> Activations:
-        own_rows(tokens, "tokens", self.metadata.vocab_size)
-        wanted = [place for own in self._places.values() for place in own]
-        found = record_places(self.model, wanted, (tokens,), None, measure, False)
-        result = Activations(self._by_name(found.values))
-        result.gradients = self._by_name(found.gradients) if found.gradients else None
+        checked_rows(tokens, "tokens", self.metadata.vocab_size)
+        recording = record_places(
+            self.model,
+            [place for places in self._places.values() for place in places],
+            args=(tokens,),
+            kwargs=None,
+            measure=measure,
+            result=False,
+        )
+        result = Activations(self._by_name(recording.values))
+        result.gradients = None
+        if recording.gradients:
+            result.gradients = self._by_name(recording.gradients)
         return result
 
     def _by_name(self, values: Sequence[NamedArray]) -> dict[str, NamedArray]:
         remaining = iter(values)
         return {
-            name: joined(name, [next(remaining) for _ in own], self._block)
-            for name, own in self._places.items()
+            name: joined(name, [next(remaining) for _ in places], self._block)
+            for name, places in self._places.items()
         }
 
 
 def site_names(sites: str | Iterable[str]) -> list[str]:
+    if isinstance(sites, str):
+        return [sites]
     names = list(sites) if isinstance(sites, Iterable) else []
-    names = [sites] if isinstance(sites, str) else names
     are_names = names and all(isinstance(name, str) for name in names)
     expect(are_names, "sites", "a site's name, or one or more in a list", sites)
     return names

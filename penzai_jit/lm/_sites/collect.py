@@ -10,6 +10,7 @@ import math
 import operator
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -82,13 +83,23 @@ def collect(
             'Pass `[text]` for one text, and `dataset["text"]` for a dataset.'
         )
     ok = is_integer(batch_size) and batch_size > 0
-    expect(ok, "batch_size", "a positive integer", batch_size, "", ValueError)
+    expect(ok, "batch_size", "a positive integer", batch_size, error=ValueError)
     tokenizer.encode("", max_length=max_length)  # That checks `max_length` now.
     collector = _Collector(SiteRecorder(model, sites, block), int(batch_size))
     return collector.batches(tokenizer, texts, max_length, options)
 
 
+class _RowGroup(NamedTuple):
+    """Rows of a batch that run together, and the shape to which they are padded."""
+
+    indices: list[int]
+    row_count: int
+    token_count: int
+
+
 class _Collector:
+    """Runs one batch of texts after another, each in groups of similar length."""
+
     def __init__(self, recorder: SiteRecorder, batch_size: int) -> None:
         self._recorder = recorder
         self._batch_size = batch_size
@@ -129,8 +140,7 @@ class _Collector:
                 f"{self._limit} positions.\nPass `max_length`, or split the text."
             )
 
-    def _groups(self, lengths: Sequence[int]) -> Iterator[tuple[list[int], int, int]]:
-        """Which rows run together, and to how many rows and tokens they are padded."""
+    def _groups(self, lengths: Sequence[int]) -> Iterator[_RowGroup]:
         order = list(range(len(lengths)))
         if self._may_regroup:
             order.sort(key=lengths.__getitem__, reverse=True)
@@ -139,7 +149,7 @@ class _Collector:
             count = self._batch_size if self._may_regroup else len(order)
             if self._may_regroup and jax.default_backend() == "cpu":
                 count = min(count, max(_GROUP_TOKENS // size, 1))
-            yield order[:count], count, size
+            yield _RowGroup(order[:count], row_count=count, token_count=size)
             del order[:count]
 
     @hiding_frames
@@ -147,10 +157,12 @@ class _Collector:
         lengths = list(map(len, rows))
         width = max(*lengths, 1)  # As `padded` has it.
         sites: dict[str, tuple[dict[str, int], np.ndarray]] = {}
-        for group, count, size in self._groups(lengths):
-            group_rows = [rows[i] for i in group] + [[]] * (count - len(group))
+        for group in self._groups(lengths):
+            group_rows = [rows[i] for i in group.indices]
+            group_rows += [[]] * (group.row_count - len(group_rows))
+            batch = padded(group_rows, pad_id=0, size=group.token_count)
             with bucketing.holding(True):
-                values = self._recorder.run(padded(group_rows, 0, size))
+                values = self._recorder.run(batch)
             for name, value in values.items():
                 if name not in sites:
                     axes = {**value.named_shape, _BATCH: len(rows)}
@@ -158,7 +170,7 @@ class _Collector:
                     sites[name] = axes, np.zeros([*axes.values()], value.dtype)
                 axes, whole = sites[name]
                 data = to_numpy(value, *axes)
-                for source, target in enumerate(group):
+                for source, target in enumerate(group.indices):
                     entries = _of_row(axes, source, lengths[target])
                     whole[_of_row(axes, target, lengths[target])] = data[entries]
         return Activations(
@@ -168,6 +180,7 @@ class _Collector:
 
 
 def _of_row(axes: Iterable[str], row: int, length: int) -> tuple[int | slice, ...]:
+    """The index of one row's own tokens, in an array along these axes."""
     indices: dict[str, int | slice] = {axis: slice(length) for axis in POSITION_AXES}
     indices[_BATCH] = row
     return tuple(indices.get(x, slice(None)) for x in axes)

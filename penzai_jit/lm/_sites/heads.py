@@ -6,15 +6,16 @@ With grouped queries a model has "head_groups" and "query_heads", in that order.
 import dataclasses
 import math
 from collections.abc import Collection
-from typing import Any
 
 from penzai import pz
 from penzai.core.named_axes import NamedArray
+from penzai.models.transformer.model_parts import TransformerMetadata
 
 from ..._base.exports import pickled
 from ..._tree.places import Place
 
-HEADS, KV_HEADS = "heads", "kv_heads"
+HEADS = "heads"
+KV_HEADS = "kv_heads"
 
 
 @pickled
@@ -27,13 +28,13 @@ class HeadAxes:
     sizes: tuple[int, ...]
 
     @staticmethod
-    def of(metadata: Any) -> tuple["HeadAxes", "HeadAxes"]:
-        """Those of the queries, and those of the keys and values."""
+    def of(metadata: TransformerMetadata) -> tuple["HeadAxes", "HeadAxes"]:
+        """The head axes of the queries, and those of the keys and values."""
         keys = metadata.common_head_axes
         queries = {**keys, **metadata.query_only_head_axes}
         return (
-            HeadAxes(HEADS, (*queries,), (*queries.values(),)),
-            HeadAxes(KV_HEADS, (*keys,), (*keys.values(),)),
+            HeadAxes(HEADS, tuple(queries), tuple(queries.values())),
+            HeadAxes(KV_HEADS, tuple(keys), tuple(keys.values())),
         )
 
     def __len__(self) -> int:
@@ -50,14 +51,14 @@ class HeadAxes:
         return x.untag(self.axis).reshape(self.sizes).tag(*self.names)
 
 
-def for_each_head(layer: object, names: Collection[str]) -> Any:
+def for_each_head(layer: pz.nn.Layer, names: Collection[str]) -> pz.nn.Layer:
     """A copy whose linear layers keep these axes, from their input to their result.
 
     So an output projection no longer sums the heads, and a query projection takes
     another input for each head.
     """
 
-    def kept(_: Place, node: Any) -> object:
+    def keeping_axes(_: Place, node: pz.nn.Layer) -> object:
         if not issubclass(type(node), pz.nn.Linear):
             return node
         return dataclasses.replace(
@@ -66,4 +67,4 @@ def for_each_head(layer: object, names: Collection[str]) -> Any:
             out_axis_names=tuple(x for x in node.out_axis_names if x not in names),
         )
 
-    return Place(layer).rebuild(kept)
+    return Place(layer).rebuild(keeping_axes)

@@ -1,7 +1,6 @@
 """The layers that stand at a model's sites, in the copy that `lm.at` makes."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import jax.numpy as jnp
 from penzai import pz
@@ -16,7 +15,10 @@ from .heads import HEADS, HeadAxes, for_each_head
 from .roles import is_linear
 
 
-def through(layers: Iterable[Any], x: Any, side_inputs: SideInputs) -> Any:
+def through(
+    layers: Iterable[pz.nn.Layer], x: NamedArray, side_inputs: SideInputs
+) -> NamedArray:
+    """Calls the layers in turn."""
     for layer in layers:
         x = layer(x, **side_inputs)
     return x
@@ -42,14 +44,14 @@ class Site(Feature, pz.nn.Layer):
 
     _feature_roles = FeatureRole.PLACEHOLDER | FeatureRole.GROUP
 
-    sublayers: list[Any]
+    sublayers: list[pz.nn.Layer]
     name: str = static_field()
     heads: HeadAxes | None = static_field()
 
     def _is_idle(self) -> bool:
         return all(type(x) is pz.nn.Identity for x in self.sublayers)
 
-    def __call__(self, x: Any, /, **side_inputs: object) -> Any:
+    def __call__(self, x: NamedArray, /, **side_inputs: object) -> NamedArray:
         if self.heads is None or self._is_idle():
             return through(self.sublayers, x, side_inputs)
         y = through(self.sublayers, self.heads.merged(x), side_inputs)

@@ -20,8 +20,12 @@ BLOCK = "block"
 OUTSIDE_BLOCKS = "embed", "final_norm", "logits"
 
 _WITHOUT_SITES = (
-    *(pz.nn.Affine, pz.nn.LayerNorm, pz.nn.Linear, pz.nn.NamedEinsum),
-    *(pz.nn.RMSLayerNorm, pz.nx.NamedArrayBase),
+    pz.nn.Affine,
+    pz.nn.LayerNorm,
+    pz.nn.Linear,
+    pz.nn.NamedEinsum,
+    pz.nn.RMSLayerNorm,
+    pz.nx.NamedArrayBase,
 )
 
 
@@ -35,34 +39,42 @@ class Layout:
     """
 
     def __init__(self, model: object) -> None:
-        old = transformer_in(model)
-        self.transformer = with_sites(old.node)
-        self.model = old.root_with(self.transformer)
+        original = transformer_in(model)
+        self.transformer = with_sites(original.node)
+        self.model = original.root_with(self.transformer)
         self.blocks: list[Place] = []
         self._sites: dict[tuple[str, int | None], Place] = {}
         place = Place(self.model)
-        for position in old.route:
+        for position in original.route:
             place = place.children()[position]
         self._visit(place)
 
     def _visit(self, place: Place) -> None:
         cls = type(place.node)
         if issubclass(cls, Site):
-            name, count = place.node.name, len(self.blocks)
-            index = count if name == "resid_pre" else count - 1
-            self._sites[name, None if name in OUTSIDE_BLOCKS else index] = place
+            name = place.node.name
+            self._sites[name, self._block_of_next_site(name)] = place
         elif not issubclass(cls, _WITHOUT_SITES):
-            self.blocks += [place] * issubclass(cls, TransformerBlock)
+            if issubclass(cls, TransformerBlock):
+                self.blocks.append(place)
             for child in place.children():
                 self._visit(child)
+
+    def _block_of_next_site(self, name: str) -> int | None:
+        if name in OUTSIDE_BLOCKS:
+            return None
+        if name == "resid_pre":  # It stands before its block.
+            return len(self.blocks)
+        return len(self.blocks) - 1
 
     def site(self, name: str, block: int | None = None) -> Place:
         """The place of a `Site`."""
         if place := self._sites.get((name, block)):
             return place
         names = dict.fromkeys(x for x, _ in self._sites)
-        owner = f"Block {block}" if name in names else "The model"
+        owner = "The model"
         if name in names:
+            owner = f"Block {block}"
             names = dict.fromkeys(x for x, index in self._sites if index == block)
         raise ValueError(
             f"{owner} has no site {name!r}.\nIts sites are: {', '.join(names)}."
@@ -78,7 +90,8 @@ class Layout:
 
 
 def last_layer(site: Place) -> Place:
-    if not (layers := site.children()[0].children()):
+    layers = site.children()[0].children()
+    if not layers:
         raise ValueError(
             f"The site at {site.path} has had all its layers removed.\nTo take an edit "
             "out, select that edit, or put a `pz.nn.Identity` in its place."
@@ -98,19 +111,19 @@ def indices(block: Any, count: int) -> list[int]:
     if block is None:
         return list(range(count))
     is_many = isinstance(block, Iterable) and getattr(block, "shape", None) != ()
-    given = list(block) if is_many else [block]
+    requested = list(block) if is_many else [block]
     forms = "an index, one or more of them in a sequence, or None"
-    expect(given and all(map(is_index, given)), "block", forms, block)
-    for index in given:
+    expect(requested and all(map(is_index, requested)), "block", forms, block)
+    for index in requested:
         if not -count <= index < count:
             raise ValueError(
                 f"The model has no block {index}.\nIts blocks are 0 to {count - 1}, or "
                 f"-{count} to -1."
             )
-    found = [int(index) % count for index in given]
-    is_distinct = len(set(found)) == len(found)
-    expect(is_distinct, "block", "without repeats", block, "", ValueError)
-    return found
+    chosen = [int(index) % count for index in requested]
+    is_distinct = len(set(chosen)) == len(chosen)
+    expect(is_distinct, "block", "without repeats", block, error=ValueError)
+    return chosen
 
 
 def check_no_block(name: str, block: Blocks) -> None:

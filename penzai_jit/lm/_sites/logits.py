@@ -1,6 +1,6 @@
 """`lm.logit_attribution`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from ..._tree.named import data_of
 from ..._tree.places import Place
 from ..._wrappers.jitted import Jitted
 from .._model.layers import public
-from .._model.tokens import Padded, check_ids, own_rows
+from .._model.tokens import Padded, check_ids, checked_rows, ids_of
 from .._model.wrappers import opened
 from .activations import stacked
 from .heads import HEADS, HeadAxes
@@ -24,6 +24,8 @@ from .layout import BLOCK, Layout, is_index, last_layer
 from .norms import NORMS, FixedNorm, check_can_be_fixed, widened
 from .readouts import final_norm_of, head_of, matrix_of, soft_caps_of
 from .roles import Roles
+
+T = TypeVar("T")
 
 _VOCABULARY = "vocabulary"
 _REPLACED = """\
@@ -63,9 +65,10 @@ def logit_attribution(
         {'block': 6, 'heads': 12, 'seq': 6}
     """
     vocabulary = opened(model)[1].metadata.vocab_size
-    own_rows(tokens, "tokens", vocabulary)
+    checked_rows(tokens, "tokens", vocabulary)
     _check_target(target, tokens, vocabulary)
-    layout, roles = Layout(model), Roles()
+    layout = Layout(model)
+    roles = Roles()
     norm = final_norm_of(layout)
     check_can_be_fixed(norm, "The final norm")
     caps = soft_caps_of(layout)
@@ -79,46 +82,61 @@ def logit_attribution(
     ends, blocks = _recorded(layout, tokens, (ends, blocks))
     ids = np.int32(target) if is_index(data_of(target)) else target
     head = matrix_of(head_of(layout))
-    direction, shares = _from_ends(ends, norm.node, head, ids)
-    columns = zip(*(_from_block(block, direction) for block in blocks), strict=True)
-    return _completed(*shares, *(stacked([*column]) for column in columns))
+    direction, (logit, embed, shift) = _from_ends(ends, norm.node, head, ids)
+    block_shares = [_from_block(block, direction) for block in blocks]
+    heads, mlp, biases = zip(*block_shares, strict=True)
+    return _completed(
+        logit=logit,
+        embed=embed,
+        shift=shift,
+        heads=stacked(list(heads)),
+        mlp=stacked(list(mlp)),
+        biases=stacked(list(biases)),
+    )
 
 
-def _check_target(target: Any, tokens: Any, vocabulary: int) -> None:
-    data, shape = data_of(target), dict(getattr(target, "named_shape", {}))
+def _check_target(target: object, tokens: object, vocabulary: int) -> None:
+    data = data_of(target)
+    shape = dict(getattr(target, "named_shape", {}))
     is_named = isinstance(target, NamedArrayBase) and not target.positional_shape
     is_ids = is_named and jnp.issubdtype(data.dtype, np.integer)
     fix = "Get an id with `tokenizer.token_id`."
     expect(is_ids or is_index(target), "target", "an id or named ids", target, fix)
-    own = getattr(
-        tokens.tokens if isinstance(tokens, Padded) else tokens, "named_shape", {}
-    )
+    token_shape = dict(ids_of(tokens).named_shape)
     reserved = BLOCK, HEADS, _VOCABULARY, "embedding", "projection"
-    fits = all(own.get(x, n) == n and x not in reserved for x, n in shape.items())
-    expected = f"along the tokens' axes {dict(own)}, or axes of its own"
-    expect(fits, "target", expected, shape, "", ValueError)
+    fits = all(
+        token_shape.get(axis, size) == size and axis not in reserved
+        for axis, size in shape.items()
+    )
+    expected = f"along the tokens' axes {token_shape}, or axes of its own"
+    expect(fits, "target", expected, shape, error=ValueError)
     if not isinstance(data, jax.core.Tracer):
         check_ids(np.ravel(data), vocabulary, "target")
 
 
-# In these two, a `Place` stands for its layer's result until that has been recorded.
+_Result: TypeAlias = Place | NamedArray
+"""A layer's result. Until that has been recorded, the layer's place stands for it."""
+
+
 class _Ends(NamedTuple):
-    embedded: Any
-    stream: Any
-    normalized: Any
-    logits: Any
+    """The values before the first block and after the last."""
+
+    embedded: _Result
+    stream: _Result  # The input of the final norm.
+    normalized: _Result
+    logits: _Result | None  # None if the head alone makes them.
 
 
 class _Sources(NamedTuple):
     """What one block writes to the stream."""
 
-    heads: Any  # The site "result" if it has edits, or else the much smaller "z".
+    heads: _Result  # The site "result" if it has edits, or else the much smaller "z".
     projection: NamedArray | None  # The matrix that leads from "z" to "result".
     axes: HeadAxes
     biases: list[NamedArray]
     norm: object  # The one after attention, as in Gemma 2, or None.
-    norm_input: Any
-    mlp: Any
+    norm_input: _Result | None
+    mlp: _Result
 
 
 def _siblings(place: Place) -> list[Place]:
@@ -134,8 +152,13 @@ def _before(place: Place) -> Place:
 
 def _edited_logits(layout: Layout, caps: list[Place]) -> Place | None:
     """The logits before any soft cap, if the head alone does not make those."""
-    last = layout.site("logits")
-    end = _before(caps[0]) if caps else _before(last) if last.node._is_idle() else last
+    site = layout.site("logits")
+    if caps:
+        end = _before(caps[0])
+    elif site.node._is_idle():
+        end = _before(site)
+    else:
+        end = site
     return None if end.node is head_of(layout) else end
 
 
@@ -145,7 +168,8 @@ def _norm_after_attention(end: Place, index: int, roles: Roles) -> Place | None:
     for step in _siblings(end):
         if roles.has(step.node, "post_attention_norm"):
             norms = (x for x in step.walk() if issubclass(type(x.node), NORMS))
-            if (norm := next(norms, None)) is None:
+            norm = next(norms, None)
+            if norm is None:
                 raise ValueError(_REPLACED.format(title=title, path=step.path))
             check_can_be_fixed(norm, title)
             return norm
@@ -153,15 +177,18 @@ def _norm_after_attention(end: Place, index: int, roles: Roles) -> Place | None:
 
 
 def _sources(layout: Layout, index: int, roles: Roles) -> _Sources:
-    result, end = layout.site("result", index), layout.site("attn_out", index)
-    is_idle = result.node._is_idle()
+    result = layout.site("result", index)
     later = [x.node for x in _siblings(result) if roles.has(x.node, "attention/output")]
-    norm = _norm_after_attention(end, index, roles)
+    norm = _norm_after_attention(layout.site("attn_out", index), index, roles)
+    if result.node._is_idle():
+        heads = last_layer(layout.site("z", index))
+        projection = matrix_of(result.node.projection.sublayers[0])
+    else:
+        heads = last_layer(result)
+        projection = None
     return _Sources(
-        heads=last_layer(layout.site("z", index) if is_idle else result),
-        projection=matrix_of(*result.node.projection.sublayers[:1])
-        if is_idle
-        else None,
+        heads=heads,
+        projection=projection,
         axes=result.node.heads,
         biases=[x.bias.value for x in later if isinstance(x, pz.nn.AddBias)],
         norm=norm.node if norm else None,
@@ -170,54 +197,74 @@ def _sources(layout: Layout, index: int, roles: Roles) -> _Sources:
     )
 
 
-def _recorded(layout: Layout, tokens: object, tree: Any) -> Any:
+def _recorded(layout: Layout, tokens: object, tree: T) -> T:
     """A copy of a tree with the value of each place, from one run of the model."""
     root = Place(tree)
     places = {x.node.path: x.node for x in root.leaves() if isinstance(x.node, Place)}
-    found = record_places(
-        layout.model, [*places.values()], (tokens,), None, None, False
+    recording = record_places(
+        layout.model,
+        list(places.values()),
+        args=(tokens,),
+        kwargs=None,
+        measure=None,
+        result=False,
     )
-    values = dict(zip(found.paths, found.values, strict=True))
+    values = dict(zip(recording.paths, recording.values, strict=True))
     return root.rebuild(lambda _, x: values[x.path] if isinstance(x, Place) else x)
 
 
-def _dot(a: Any, b: NamedArray, axis: str = "embedding") -> NamedArray:
+def _dot(a: NamedArray | float, b: NamedArray, axis: str = "embedding") -> NamedArray:
     return (a * b).untag(axis).sum()
 
 
 @Jitted
 def _from_ends(
-    ends: _Ends, norm: object, head: NamedArray, ids: Any
+    ends: _Ends, norm: object, head: NamedArray, ids: NamedArrayBase | jax.Array
 ) -> tuple[NamedArray, tuple[NamedArray, ...]]:
-    """The direction that reads the logit from the stream, the logit, and two shares."""
-    row, fixed = widened(head[{_VOCABULARY: ids}]), FixedNorm.of(norm, ends.stream)
+    """The direction that reads the logit from the stream, and three numbers.
+
+    Those are the logit, the embedding's share, and the share of the final norm's shift.
+    """
+    row = widened(head[{_VOCABULARY: ids}])
+    fixed = FixedNorm.of(norm, ends.stream)
     direction = fixed.transposed(row)
     if ends.logits is None:
         logit = _dot(ends.normalized, row)
     else:
-        logit = ends.logits[{_VOCABULARY: ids}]
-    return direction, (logit, _dot(ends.embedded, direction), _dot(fixed.shift, row))
+        logits: NamedArray = ends.logits
+        logit = logits[{_VOCABULARY: ids}]
+    embed = _dot(ends.embedded, direction)
+    shift = _dot(fixed.shift, row)
+    return direction, (logit, embed, shift)
 
 
 @Jitted
-def _from_block(own: _Sources, direction: NamedArray) -> tuple[NamedArray, ...]:
+def _from_block(block: _Sources, direction: NamedArray) -> tuple[NamedArray, ...]:
     """The shares of the heads, of the MLP and of the biases."""
-    fixed = FixedNorm.of(own.norm, own.norm_input) if own.norm else FixedNorm()
+    fixed = FixedNorm.of(block.norm, block.norm_input) if block.norm else FixedNorm()
     inner = fixed.transposed(direction)
-    bias = _dot(sum(own.biases), inner) + _dot(fixed.shift, direction)
-    if own.projection is None:
-        heads = _dot(own.heads, inner)
+    bias = _dot(sum(block.biases), inner) + _dot(fixed.shift, direction)
+    if block.projection is None:
+        heads = _dot(block.heads, inner)
     else:
-        matrix = widened(own.axes.merged(own.projection)).untag("embedding")
+        matrix = widened(block.axes.merged(block.projection)).untag("embedding")
         with full_precision(inner):
             read = pz.nx.nmap(jnp.dot)(inner.untag("embedding"), matrix)
-        heads = _dot(own.heads, read, "projection")
-    return heads, _dot(own.mlp, direction), bias
+        heads = _dot(block.heads, read, "projection")
+    return heads, _dot(block.mlp, direction), bias
 
 
 @Jitted
-def _completed(*given: NamedArray) -> dict[str, NamedArray]:
-    logit, embed, shift, heads, mlp, biases = given
+def _completed(
+    *,
+    logit: NamedArray,
+    embed: NamedArray,
+    shift: NamedArray,
+    heads: NamedArray,
+    mlp: NamedArray,
+    biases: NamedArray,
+) -> dict[str, NamedArray]:
+    """The result, in which "edits" is what the other shares leave of the logit."""
     bias = shift + biases.untag(BLOCK).sum()
     total = embed + heads.untag(BLOCK, HEADS).sum() + mlp.untag(BLOCK).sum() + bias
     axes = tuple(embed.named_shape)

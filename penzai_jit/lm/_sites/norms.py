@@ -1,6 +1,6 @@
 """A norm as an affine map, which it is while its divisor is held fixed."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,10 +34,10 @@ def _centred(x: NamedArray) -> NamedArray:
 class FixedNorm(NamedTuple):
     """`gain * y + shift`, where `y` is the input, less its mean if `is_centred`."""
 
-    gain: Any = 1.0
-    shift: Any = 0.0
+    gain: NamedArray | float = 1.0
+    shift: NamedArray | float = 0.0
     is_centred: bool = False
-    unit: Any = 0.0  # The input after the division, before any weights.
+    unit: NamedArray | float = 0.0  # The input after the division, before any weights.
 
     @staticmethod
     def of(norm: object, x: NamedArray) -> "FixedNorm":
@@ -45,7 +45,10 @@ class FixedNorm(NamedTuple):
 
         The norm must have passed `is_plain_norm` or `check_can_be_fixed`.
         """
-        gain, shift, is_centred, unit = FixedNorm()
+        gain: NamedArray = 1.0
+        shift: NamedArray = 0.0
+        unit: NamedArray = 0.0
+        is_centred = False
         layers = [place.node for place in innermost_layers(norm)]
         is_divided = any(map(_is_standardizer, layers))
         for layer in layers:
@@ -80,7 +83,7 @@ class FixedNorm(NamedTuple):
         return self.transposed(slope) - along * self.unit
 
 
-def _is_standardizer(layer: Any) -> bool:
+def _is_standardizer(layer: pz.nn.Layer) -> bool:
     """Whether it is Penzai's own division by the size of the embedding."""
     if type(layer) not in (pz.nn.Standardize, pz.nn.RMSStandardize):
         return False
@@ -88,7 +91,7 @@ def _is_standardizer(layer: Any) -> bool:
     return across == [_EMBEDDING]
 
 
-def _is_scale(layer: Any) -> bool:
+def _is_scale(layer: pz.nn.Layer) -> bool:
     """Whether it multiplies each entry by a weight."""
     is_linear = issubclass(type(layer), pz.nn.Linear) and not is_user_class(type(layer))
     return is_linear and not (layer.in_axis_names or layer.out_axis_names)
@@ -112,8 +115,9 @@ def is_plain_norm(layer: object) -> bool:
 def check_can_be_fixed(norm: Place, title: str) -> None:
     """Refuses a norm in which an unknown layer may have taken over the division."""
     steps = list(innermost_layers(norm.node, norm.path))
-    count = sum(_is_standardizer(step.node) for step in steps)
-    for step in steps if count != 1 else ():
+    if sum(_is_standardizer(step.node) for step in steps) == 1:
+        return
+    for step in steps:
         is_affine = _is_scale(step.node) or type(step.node) in _AFFINE
         if not is_affine:
             name = type(step.node).__name__

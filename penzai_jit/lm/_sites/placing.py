@@ -8,11 +8,15 @@ whose part has been replaced, or that the family lacks, is left out.
 import dataclasses
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 from penzai import pz
-from penzai.models.transformer.model_parts import TransformerBlock
+from penzai.models.transformer.model_parts import (
+    TransformerBlock,
+    TransformerLM,
+    TransformerMetadata,
+)
 
+from ..._base.aliases import Types
 from ..._trace.regions import with_body
 from ..._tree import nodes
 from ..._wrappers.wrapper import Wrapper
@@ -21,30 +25,37 @@ from .heads import HeadAxes
 from .layers import ResultSite, Site
 from .roles import ATTENTION, HEAD, MLP, MLP_OUTPUT, Roles, is_linear, steps_of
 
-Steps = list[Any]
+Steps = list[pz.nn.Layer]
+Change = Callable[[pz.nn.Layer], pz.nn.Layer]
+Anchor = tuple[str, int | None]
+"""A site's name, and the index of the step that it goes before, or None for no site."""
 
 _STACKED = """\
 The model's blocks are in a LayerStack or another group, so they cannot be numbered.
 Take them out of it, or select a layer in them with `pz.select`."""
 
 
-def with_sites(transformer: Any) -> Any:
+def with_sites(transformer: TransformerLM) -> TransformerLM:
     body = _Placer(transformer.metadata).body(transformer.body)
     return dataclasses.replace(taking_padded(transformer), body=body)
 
 
-def _changed(node: Any, cls: Any, change: Callable[[Any], object]) -> Any:
+def _with_each_changed(node: pz.nn.Layer, cls: Types, change: Change) -> pz.nn.Layer:
     """A copy with `change(x)` in place of each outermost instance of a class."""
     if issubclass(type(node), cls):
         return change(node)
-    is_leaf = issubclass(type(node), (Site, pz.nn.Linear, pz.nn.AddBias))
-    if is_leaf or not (parts := nodes.split(node)):
+    if issubclass(type(node), (Site, pz.nn.Linear, pz.nn.AddBias)):
         return node
-    return parts.join([_changed(child, cls, change) for child in parts.children])
+    parts = nodes.split(node)
+    if not parts:
+        return node
+    return parts.join([_with_each_changed(x, cls, change) for x in parts.children])
 
 
 class _Placer:
-    def __init__(self, metadata: object) -> None:
+    """Puts the sites into one transformer, with a method for each kind of part."""
+
+    def __init__(self, metadata: TransformerMetadata) -> None:
         self._roles = Roles()
         queries, keys = HeadAxes.of(metadata)
         self._heads = dict.fromkeys(["k", "rot_k", "v"], keys)
@@ -52,68 +63,89 @@ class _Placer:
             ["q", "rot_q", "attn_scores", "pattern", "z", "result"], queries
         )
 
-    def _placed(self, steps: Steps, anchors: list[tuple[str, int | None]]) -> Steps:
+    def _site(self, name: str) -> Site:
+        return Site([pz.nn.Identity()], name=name, heads=self._heads.get(name))
+
+    def _placed(self, steps: Steps, anchors: list[Anchor]) -> Steps:
         """The steps with sites among them, apart from sites that are there already."""
         steps = list(steps)
         present = [(name, index) for name, index in anchors if index is not None]
-        groups = itertools.groupby(present, lambda anchor: anchor[1])
-        for index, names in reversed([(i, [x for x, _ in own]) for i, own in groups]):
+        groups = [
+            (index, [name for name, _ in group])
+            for index, group in itertools.groupby(present, lambda anchor: anchor[1])
+        ]
+        # From the end, so that an insertion moves none of the indices still to come.
+        for index, names in reversed(groups):
             before = steps[max(index - len(names), 0) : index]
             if [x.name for x in before if type(x) is Site] != names:
-                new = (Site([pz.nn.Identity()], x, self._heads.get(x)) for x in names)
-                steps[index:index] = new
+                steps[index:index] = map(self._site, names)
         return steps
 
     def _chain(self, steps: Steps, **anchors: int | None) -> pz.nn.Sequential:
-        return pz.nn.Sequential(self._placed(steps, [*anchors.items()]))
+        return pz.nn.Sequential(self._placed(steps, list(anchors.items())))
 
     def _change(
-        self, steps: Steps, roles: tuple[str, ...], cls: Any, change: Callable[..., Any]
+        self, steps: Steps, roles: tuple[str, ...], cls: Types, change: Change
     ) -> Steps:
-        has = self._roles.has
-        return [_changed(x, cls, change) if has(x, *roles) else x for x in steps]
+        """Changes the instances of a class in the steps that have one of the roles."""
+        return [
+            _with_each_changed(x, cls, change) if self._roles.has(x, *roles) else x
+            for x in steps
+        ]
 
-    def body(self, body: Any) -> object:
+    def body(self, body: pz.nn.Layer) -> pz.nn.Layer:
         if isinstance(body, Wrapper):
             return with_body(body, self.body(body.body))
-        steps, find = steps_of(body), self._roles.find
-        blocks = [i for i, x in enumerate(steps) if self._roles.has(x, "block")]
+        roles = self._roles
+        steps = steps_of(body)
+        blocks = [i for i, step in enumerate(steps) if roles.has(step, "block")]
         if not blocks:
             raise ValueError("The model has no TransformerBlock, and so no sites.")
-        norm = find(steps, "final_norm", start=blocks[-1] + 1)
-        head = find(steps, *HEAD, start=(norm or blocks[-1]) + 1)
-        anchors: list[tuple[str, int | None]] = [
-            ("embed", find(steps[: blocks[0] + 1], "positions", "block"))
-        ]
-        for start, end in itertools.pairwise([*blocks, norm or head or len(steps)]):
-            anchors += ("resid_pre", start), ("resid_post", end)
+        after_embedding = roles.find(steps[: blocks[0] + 1], "positions", "block")
+        norm = roles.find(steps, "final_norm", start=blocks[-1] + 1)
+        head = roles.find(steps, *HEAD, start=(norm or blocks[-1]) + 1)
+        after_blocks = norm or head or len(steps)
+
+        anchors: list[Anchor] = [("embed", after_embedding)]
+        for start, end in itertools.pairwise([*blocks, after_blocks]):
+            anchors.append(("resid_pre", start))
+            anchors.append(("resid_post", end))
             steps[start] = self._one_block(steps[start])
-        anchors += ("final_norm", norm and head), ("logits", len(steps))
+        if norm is not None:
+            anchors.append(("final_norm", head))
+        anchors.append(("logits", len(steps)))
         return pz.nn.Sequential(self._placed(steps, anchors))
 
-    def _one_block(self, step: object) -> object:
-        found = []
+    def _one_block(self, step: pz.nn.Layer) -> pz.nn.Layer:
+        """Places the sites of a step that is one block, or that wraps one."""
+        blocks = []
 
-        def block(node: Any) -> object:
-            found.append(node)
-            steps = steps_of(*node.sublayers)
-            first, second = (self._roles.find(steps, *x) for x in (ATTENTION, MLP))
-            forks = pz.nn.Residual, pz.nn.BranchAndAddTogether
-            steps = self._change(steps, ATTENTION + MLP, forks, self._fork)
-            anchor = "resid_mid", None if first == second else second
-            return dataclasses.replace(node, sublayers=self._placed(steps, [anchor]))
+        def count_and_place(block: TransformerBlock) -> TransformerBlock:
+            blocks.append(block)
+            return self._block(block)
 
-        new = _changed(step, TransformerBlock, block)
-        if len(found) != 1 or self._roles.has(step, "stack"):
+        placed = _with_each_changed(step, TransformerBlock, count_and_place)
+        if len(blocks) != 1 or self._roles.has(step, "stack"):
             raise ValueError(_STACKED)
-        return new
+        return placed
 
-    def _fork(self, node: Any) -> object:
-        if isinstance(node, pz.nn.Residual):
-            return dataclasses.replace(node, delta=self._branch(node.delta))
-        return dataclasses.replace(node, branches=[*map(self._branch, node.branches)])
+    def _block(self, block: TransformerBlock) -> TransformerBlock:
+        steps = steps_of(*block.sublayers)
+        attention = self._roles.find(steps, *ATTENTION)
+        mlp = self._roles.find(steps, *MLP)
+        forks = pz.nn.Residual, pz.nn.BranchAndAddTogether
+        steps = self._change(steps, ATTENTION + MLP, forks, self._fork)
+        if attention != mlp:  # Side by side, they have no stream between them.
+            steps = self._placed(steps, [("resid_mid", mlp)])
+        return dataclasses.replace(block, sublayers=steps)
 
-    def _branch(self, layer: object) -> object:
+    def _fork(self, fork: pz.nn.Residual | pz.nn.BranchAndAddTogether) -> pz.nn.Layer:
+        if isinstance(fork, pz.nn.Residual):
+            return dataclasses.replace(fork, delta=self._branch(fork.delta))
+        branches = [self._branch(branch) for branch in fork.branches]
+        return dataclasses.replace(fork, branches=branches)
+
+    def _branch(self, layer: pz.nn.Layer) -> pz.nn.Layer:
         steps = steps_of(layer)
         if self._roles.has(layer, *ATTENTION):
             steps = self._change(
@@ -125,13 +157,14 @@ class _Placer:
             return self._chain(steps, mlp_out=len(steps))
         return layer
 
-    def _attention(self, node: pz.nn.Attention) -> object:
-        values, scores = map(steps_of, (node.input_to_value, node.query_key_to_attn))
+    def _attention(self, node: pz.nn.Attention) -> pz.nn.Attention:
+        values = steps_of(node.input_to_value)
+        scores = steps_of(node.query_key_to_attn)
         softmax = self._roles.find(scores, "softmax")
         return dataclasses.replace(
             node,
-            input_to_query=self._rotated(node.input_to_query, "query"),
-            input_to_key=self._rotated(node.input_to_key, "key"),
+            input_to_query=self._rotated(node.input_to_query, "query", site="q"),
+            input_to_key=self._rotated(node.input_to_key, "key", site="k"),
             input_to_value=self._chain(values, v=len(values)),
             query_key_to_attn=self._chain(
                 scores, attn_scores=softmax, pattern=len(scores)
@@ -139,26 +172,35 @@ class _Placer:
             attn_value_to_output=self._output(node.attn_value_to_output),
         )
 
-    def _rotated(self, layer: object, kind: str) -> object:
-        steps, find = steps_of(layer), self._roles.find
-        start = (find(steps, f"attention/{kind}") or 0) + 1
-        rope = find(steps, "rope", start=start)
-        # Only queries are scaled, and no site includes that.
-        end = kind == "query" and find(steps, "rescale", start=rope or start)
-        end = end or len(steps)
-        plain = find(steps, f"attention/{kind}_norm", start=start) or rope or end
-        return self._chain(steps, **{kind[0]: plain, f"rot_{kind[0]}": rope and end})
+    def _rotated(self, layer: pz.nn.Layer, kind: str, *, site: str) -> pz.nn.Layer:
+        """Places the sites of the queries or the keys, before RoPE and after it."""
+        roles = self._roles
+        steps = steps_of(layer)
+        start = (roles.find(steps, f"attention/{kind}") or 0) + 1
+        norm = roles.find(steps, f"attention/{kind}_norm", start=start)
+        rope = roles.find(steps, "rope", start=start)
+        end = len(steps)
+        if kind == "query":  # Only queries are scaled, and no site includes that.
+            end = roles.find(steps, "rescale", start=rope or start) or end
+        anchors: list[Anchor] = [(site, norm or rope or end)]
+        if rope is not None:
+            anchors.append((f"rot_{site}", end))
+        return pz.nn.Sequential(self._placed(steps, anchors))
 
-    def _output(self, layer: object) -> object:
-        given = steps_of(layer)
-        steps = steps_of(*(_opened_affine(x) for x in given))
+    def _output(self, layer: pz.nn.Layer) -> pz.nn.Layer:
+        """Places "z" before the output projection, and "result" around it."""
+        steps = steps_of(*map(_opened_affine, steps_of(layer)))
         index = self._roles.find(steps, "attention/output")
         if index and not isinstance(steps[index], Site) and is_linear(steps[index]):
-            own = [pz.nn.Identity()], "result", self._heads["result"]
-            steps[index] = ResultSite(*own, pz.nn.Sequential([steps[index]]))
+            steps[index] = ResultSite(
+                [pz.nn.Identity()],
+                name="result",
+                heads=self._heads["result"],
+                projection=pz.nn.Sequential([steps[index]]),
+            )
         return self._chain(steps, z=index)
 
-    def _mlp(self, node: pz.nn.Sequential) -> object:
+    def _mlp(self, node: pz.nn.Sequential) -> pz.nn.Sequential:
         steps = steps_of(*node.sublayers)
         if end := self._roles.find(steps, *MLP_OUTPUT):
             steps = self._placed(steps, [("mlp_post", end)])
@@ -166,9 +208,9 @@ class _Placer:
         return dataclasses.replace(node, sublayers=steps)
 
     def _activated(self, steps: Steps) -> Steps:
-        """With "mlp_pre" before the activation, which a gated MLP has in a branch."""
+        """Places "mlp_pre" before the activation, which a gated MLP has in a branch."""
 
-        def gate(node: pz.nn.NamedGroup) -> object:
+        def gate(node: pz.nn.NamedGroup) -> pz.nn.NamedGroup:
             inner = self._activated(steps_of(*node.sublayers))
             return dataclasses.replace(node, sublayers=inner)
 
@@ -179,5 +221,5 @@ class _Placer:
         return self._placed(steps, [("mlp_pre", index)])
 
 
-def _opened_affine(layer: Any) -> object:
+def _opened_affine(layer: pz.nn.Layer) -> pz.nn.Layer:
     return pz.nn.Sequential(layer.sublayers) if type(layer) is pz.nn.Affine else layer

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ import numpy as np
 from penzai import pz
 from penzai.core.named_axes import NamedArray, NamedArrayBase
 
+from ..._base.aliases import Types
 from ..._base.errors import expect
 from ..._base.tracebacks import hiding_frames
 from ..._edits.positions import SEQ
@@ -18,7 +18,7 @@ from ..._wrappers.access import wrapped_like
 from ..._wrappers.jitted import Jitted
 from .._model.experts import MixtureOfExperts
 from .._model.layers import public
-from .._model.tokens import Padded, own_rows
+from .._model.tokens import Padded, checked_rows, ids_of
 from .._model.wrappers import opened, taking_padded, transformer_in
 from .activations import joined
 from .heads import HeadAxes
@@ -57,41 +57,51 @@ def weights(model: object, name: str, block: Blocks = None) -> NamedArray:
         >>> sorted(pj.lm.weights(gpt2, "k", block=0).named_shape.items())
         [('embedding', 768), ('kv_heads', 12), ('projection', 64)]
     """
-    layout, roles = Layout(model), Roles()
+    layout = Layout(model)
     expect(isinstance(name, str), "name", 'a name such as "q"', name)
     if name in ("embed", "unembed"):
         check_no_block(name, block)
         if name == "unembed":
             return matrix_of(head_of(layout))
-        lookups = _outermost(layout.site("embed").parent, pz.nn.EmbeddingLookup)
+        around_embedding = layout.site("embed").parent
+        assert around_embedding is not None
+        lookups = _outermost(around_embedding, pz.nn.EmbeddingLookup)
         return _first(lookups, "embedding table").node.table.embeddings.value
+    roles = Roles()
+    matrices = [
+        _matrix_in_block(layout, index, name, roles)
+        for index in indices(block, len(layout.blocks))
+    ]
+    matrix = joined(name, matrices, block)
     queries, keys = HeadAxes.of(layout.transformer.metadata)
     heads = {"q": queries, "k": keys, "v": keys, "o": queries}.get(name)
-    found = []
-    for index in indices(block, len(layout.blocks)):
-        own = layout.blocks[index]
-        if name in _OF_EXPERTS and (mixtures := _outermost(own, MixtureOfExperts)):
-            found.append(getattr(mixtures[0].node, _OF_EXPERTS[name]).value)
-            continue
-        names = [x for x, labels in _MATRICES.items() if roles.has(own.node, *labels)]
-        if name not in names:
-            raise ValueError(
-                f"Block {index} has no weights {name!r}.\nThe model's are: "
-                f"{', '.join(['embed', 'unembed', *names])}."
-            )
-        linears = _outermost(own, pz.nn.Linear)
-        place = next(x for x in linears if roles.has(x.node, *_MATRICES[name]))
-        found.append(matrix_of(_with_adapters(place)))
-    matrix = joined(name, found, block)
     return heads.merged(matrix) if heads else matrix
 
 
-def _outermost(place: Any, cls: Any) -> list[Place]:
+def _matrix_in_block(layout: Layout, index: int, name: str, roles: Roles) -> NamedArray:
+    block = layout.blocks[index]
+    if name in _OF_EXPERTS:
+        if mixtures := _outermost(block, MixtureOfExperts):
+            return getattr(mixtures[0].node, _OF_EXPERTS[name]).value
+    names = [x for x, labels in _MATRICES.items() if roles.has(block.node, *labels)]
+    if name not in names:
+        raise ValueError(
+            f"Block {index} has no weights {name!r}.\nThe model's are: "
+            f"{', '.join(['embed', 'unembed', *names])}."
+        )
+    linears = _outermost(block, pz.nn.Linear)
+    place = next(x for x in linears if roles.has(x.node, *_MATRICES[name]))
+    return matrix_of(_with_adapters(place))
+
+
+def _outermost(place: Place, cls: Types) -> list[Place]:
     """The instances of a class below a place, apart from the edits at its sites."""
     if issubclass(type(place.node), cls):
         return [place]
-    children = place.children()[issubclass(type(place.node), Site) :]
-    return [found for child in children for found in _outermost(child, cls)]
+    children = place.children()
+    if issubclass(type(place.node), Site):
+        children = children[1:]  # The first holds the edits.
+    return [instance for child in children for instance in _outermost(child, cls)]
 
 
 def _first(places: Sequence[Place], what: str) -> Place:
@@ -107,25 +117,27 @@ def _with_adapters(linear: Place) -> object:
     return next(filter(is_linear, sums), linear.node)
 
 
-def matrix_of(layer: Any) -> NamedArray:
+def matrix_of(layer: pz.nn.Layer) -> NamedArray:
     if isinstance(layer, pz.nn.EmbeddingDecode):
         return layer.table.embeddings.value
     first = _outermost(Place(layer), pz.nn.Linear)[0].node
     if first is layer:
         return first.weights.value
     # The matrix is what the layer makes of the identity.
-    sizes, dtype = first.input_axes, first.weights.value.dtype
+    sizes = first.input_axes
+    dtype = first.weights.value.dtype
     rows = [f"row of {name}" for name in sizes]
     eye = jnp.eye(math.prod(sizes.values()), dtype=dtype).reshape([*sizes.values()] * 2)
     return Jitted(layer)(pz.nx.wrap(eye, *rows, *sizes)).untag(*rows).tag(*sizes)
 
 
-def _ending(layout: Layout, cls: Any, *labels: str) -> list[Place]:
+def _ending(layout: Layout, cls: Types, *labels: str) -> list[Place]:
     """The instances of a class after the last block, if they have one of the labels."""
-    last, roles = layout.site("resid_post", len(layout.blocks) - 1), Roles()
+    roles = Roles()
+    last = layout.site("resid_post", len(layout.blocks) - 1)
     steps = last.parent.children()[last.route[-1] + 1 :] if last.parent else []
-    found = [place for step in steps for place in _outermost(step, cls)]
-    return [x for x in found if not labels or roles.has(x.node, *labels)]
+    instances = [place for step in steps for place in _outermost(step, cls)]
+    return [x for x in instances if not labels or roles.has(x.node, *labels)]
 
 
 def head_of(layout: Layout) -> object:
@@ -163,15 +175,16 @@ def unembed(model: object, stream: NamedArrayBase) -> NamedArray:
     ok = shape.get("embedding") == width and not stream.positional_shape
     expected = f'a named array with an "embedding" of {width}'
     shown = shape or type(stream)
-    expect(ok, "stream", expected, shown, "Name all its axes.", ValueError)
+    expect(ok, "stream", expected, shown, fix="Name all its axes.", error=ValueError)
     caps = (place.node for place in soft_caps_of(layout))
     layers = pz.nn.Sequential([final_norm_of(layout).node, head_of(layout), *caps])
-    return wrapped_like(opened(model)[0], layers)(stream)
+    wrapper, _ = opened(model)
+    return wrapped_like(wrapper, layers)(stream)
 
 
 @public
 @hiding_frames
-def loss(model: Any, tokens: NamedArrayBase | Padded) -> jax.Array:
+def loss(model: object, tokens: NamedArrayBase | Padded) -> jax.Array:
     """The mean next-token loss in nats, over all the texts' own tokens but their first.
 
     It is computed in float32, and has a gradient.
@@ -185,7 +198,7 @@ def loss(model: Any, tokens: NamedArrayBase | Padded) -> jax.Array:
         4.6
     """
     vocabulary = transformer_in(model).node.metadata.vocab_size
-    rows = own_rows(tokens, "tokens", vocabulary)
+    rows = checked_rows(tokens, "tokens", vocabulary)
     if rows is not None and max(map(len, rows), default=0) < 2:
         raise ValueError(
             "No text has two tokens, so there is nothing to predict.\nPass a longer "
@@ -195,12 +208,14 @@ def loss(model: Any, tokens: NamedArrayBase | Padded) -> jax.Array:
 
 
 @Jitted
-def _mean_loss(logits: NamedArray, tokens: Any) -> jax.Array:
-    ids = tokens.tokens if isinstance(tokens, Padded) else tokens
+def _mean_loss(logits: NamedArray, tokens: NamedArrayBase | Padded) -> jax.Array:
+    ids = ids_of(tokens)
     lengths = tokens.lengths if isinstance(tokens, Padded) else ids.named_shape[SEQ]
     is_scored = pz.nx.arange(SEQ, ids.named_shape[SEQ]) + 1 < lengths
 
-    def at_one_position(row: jax.Array, token: jax.Array, counts: jax.Array) -> Any:
+    def at_one_position(
+        row: jax.Array, token: jax.Array, counts: jax.Array
+    ) -> jax.Array:
         row = jnp.where(counts, row, 0).astype(jnp.promote_types(row.dtype, np.float32))
         return jax.nn.logsumexp(row) - row[jnp.where(counts, token, 0)]
 

@@ -34,9 +34,9 @@ _BY_CLASS: dict[type, str] = {
     pz.nn.Elementwise: "activation",
     pz.nn.LayerStack: "stack",
     pz.nn.Softmax: "softmax",
-    **dict.fromkeys(
-        [ApplyScaledRoPE, pz.nn.ApplyRoPE, pz.nn.ApplyRoPEToSubset], "rope"
-    ),
+    ApplyScaledRoPE: "rope",
+    pz.nn.ApplyRoPE: "rope",
+    pz.nn.ApplyRoPEToSubset: "rope",
 }
 _LINEAR = pz.nn.Linear, pz.nn.ConstantRescale, pz.nn.Identity
 
@@ -55,42 +55,50 @@ class Roles:
 
     def find(self, steps: Sequence[object], *roles: str, start: int = 0) -> int | None:
         """The index of the first step, from `start` on, with one of the roles."""
-        found = (i for i in range(start, len(steps)) if self.has(steps[i], *roles))
-        return next(found, None)
+        for index in range(start, len(steps)):
+            if self.has(steps[index], *roles):
+                return index
+        return None
 
     def _of(self, node: object) -> frozenset[str]:
         if id(node) not in self._known:
-            self._known[id(node)] = node, frozenset(self._found_in(node))
+            # The entry holds the node, so that its id stays in use.
+            self._known[id(node)] = node, frozenset(self._roles_in(node))
         return self._known[id(node)][1]
 
-    def _found_in(self, node: Any) -> Iterable[str]:
+    def _roles_in(self, node: Any) -> Iterable[str]:
         cls = type(node)
         if issubclass(cls, _PARAMETERS):
-            found = isinstance(node.label, str) and _LABEL.search(node.label)
-            return filter(None, found.groups()) if found else ()
+            match = isinstance(node.label, str) and _LABEL.search(node.label)
+            return filter(None, match.groups()) if match else ()
         if has_role(cls, FeatureRole.PLACEHOLDER):  # Its sublayers are the user's.
             return self._of(getattr(node, "projection", None))
-        if issubclass(cls, NamedArrayBase) or not (parts := nodes.split(node)):
+        if issubclass(cls, NamedArrayBase):
             return ()
-        own = {_BY_CLASS[x] for x in cls.__mro__ if x in _BY_CLASS}
-        return own.union(*map(self._of, parts.children))
+        parts = nodes.split(node)
+        if not parts:
+            return ()
+        by_class = {_BY_CLASS[base] for base in cls.__mro__ if base in _BY_CLASS}
+        return by_class.union(*map(self._of, parts.children))
 
 
-def steps_of(*layers: Any) -> list[Any]:
+def steps_of(*layers: pz.nn.Layer) -> list[pz.nn.Layer]:
     """The layers in turn, with each plain `Sequential` replaced by what is in it."""
-    nested = (
-        steps_of(*x.sublayers) if type(x) is pz.nn.Sequential else [x] for x in layers
-    )
-    return [step for steps in nested for step in steps]
+    steps = []
+    for layer in layers:
+        if type(layer) is pz.nn.Sequential:
+            steps += steps_of(*layer.sublayers)
+        else:
+            steps.append(layer)
+    return steps
 
 
-def block_count(transformer: Any) -> int:
+def block_count(transformer: object) -> int:
     def is_block(node: object) -> bool:
         return issubclass(type(node), TransformerBlock)
 
-    return sum(
-        is_block(x.node) for x in Place(transformer, split=until(is_block)).walk()
-    )
+    places = Place(transformer, split=until(is_block)).walk()
+    return sum(is_block(place.node) for place in places)
 
 
 def is_linear(layer: object) -> bool:

@@ -76,8 +76,8 @@ def chat_ids(inner: Inner, chat: Chat, options: TemplateOptions) -> list[int]:
     for message in chat:
         ok = "role" in message and message.keys() & {"content", "tool_calls"}
         expect(ok, "A message", 'a dict with "role" and "content"', message)
-    for name in sorted(options.keys() & _ENCODING_OPTIONS):
-        raise TypeError(_NOT_FOR_THE_TEMPLATE.format(name=name))
+    if refused := options.keys() & _ENCODING_OPTIONS:
+        raise TypeError(_NOT_FOR_THE_TEMPLATE.format(name=min(refused)))
     if not (inner.chat_template or options.get("chat_template")):
         raise ValueError(_NO_TEMPLATE)
     is_new_turn = not (_ends_in_reply(chat) or options.get("continue_final_message"))

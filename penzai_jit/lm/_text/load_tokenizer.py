@@ -1,7 +1,5 @@
 """`lm.load_tokenizer`."""
 
-from typing import Any
-
 from ..._base.errors import require
 from .._checkpoints import adapters
 from .._checkpoints.files import (
@@ -13,6 +11,7 @@ from .._checkpoints.files import (
 )
 from .._checkpoints.sources import SETTINGS, Snapshot, Source
 from .._model.layers import public
+from .spelling import Inner
 from .tokenizer import Tokenizer
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -31,7 +30,9 @@ def load_tokenizer(name: Name, *, revision: str | None = None) -> Tokenizer:
     """
     source = Source.checked(name, revision)
     require("transformers", "lm")  # Before any download.
-    home = model = source.open([*SETTINGS, _TOKENIZER_CONFIG], allow_uncached=True)
+    # The tokenizer's files and the model's are in two places for some adapters.
+    home = source.open([*SETTINGS, _TOKENIZER_CONFIG], allow_uncached=True)
+    model = home
     options = home.read_json(ADAPTER_CONFIG)
     if options is not None:
         has_tokenizer = any(x.startswith("tokenizer") for x in home.file_names())
@@ -44,7 +45,7 @@ def load_tokenizer(name: Name, *, revision: str | None = None) -> Tokenizer:
     return Tokenizer(inner, ends)
 
 
-def _read(home: Snapshot, config: object) -> Any:
+def _read(home: Snapshot, config: object) -> Inner:
     """Has transformers choose the tokenizer's files, and fetch them.
 
     Without the hub it gets the cache's folder. Given the name, it would wait for the

@@ -6,17 +6,20 @@ ordinary token, the anchor, and cut those off again. This needs only transformer
 `decode`, and so works however the vocabulary marks its spaces.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 from ..._base.caches import per_object
 
-# transformers is optional and has no types here. This is its `PreTrainedTokenizerBase`.
-Inner = Any
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Inner: TypeAlias = "PreTrainedTokenizerBase"
+"""The tokenizer of transformers inside a `Tokenizer`."""
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"  # What a part of a character decodes as.
 
 
-def _decode(inner: Inner, ids: list[int], special: bool = True) -> str:
+def _decode(inner: Inner, ids: list[int], *, special: bool = True) -> str:
     return inner.decode(
         ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False
     )
@@ -25,15 +28,15 @@ def _decode(inner: Inner, ids: list[int], special: bool = True) -> str:
 @per_object
 def _anchor(inner: Inner) -> list[int]:
     """A token that leaves its neighbours' text alone, or none if all are special."""
-    found = []
+    anchor = []
     for token in range(len(inner)):
         if text := _decode(inner, [token], special=False):
-            found = [token]
+            anchor = [token]
             # Such a token is stored as it reads, so it has no mark for a space, and is
             # no byte like "<0x41>", which would be decoded with the bytes next to it.
             if text.isalpha() and text == inner.convert_ids_to_tokens(token):
                 break
-    return found
+    return anchor
 
 
 class Spelling:
@@ -45,7 +48,8 @@ class Spelling:
     """
 
     def __init__(self, inner: Inner) -> None:
-        self._inner, self._anchor = inner, _anchor(inner)
+        self._inner = inner
+        self._anchor = _anchor(inner)
         self._before = _decode(inner, self._anchor)
         self._after = _decode(inner, self._anchor * 2).removeprefix(self._before)
         # `bos_token_id` and `eos_token_id` do not say whether those tokens are added.
@@ -62,14 +66,15 @@ class Spelling:
         rest = started[len(self.start) :]
         return started if rest[-1:] == self.end[-1:] else started + self.end
 
-    def text(self, ids: list[int], special: bool = True) -> str:
+    def text(self, ids: list[int], *, special: bool = True) -> str:
         """What the tokens add to a text, with their spaces."""
         if self.start and ids[:1] == self.start[:1]:
             # These begin a text, so the decoder is right to drop the space that the
             # encoder put before the first word.
-            text = _decode(self._inner, ids + self._anchor, special)
+            text = _decode(self._inner, ids + self._anchor, special=special)
         else:
-            text = _decode(self._inner, self._anchor + ids + self._anchor, special)
+            anchored = self._anchor + ids + self._anchor
+            text = _decode(self._inner, anchored, special=special)
             text = text.removeprefix(self._before)
         # If no text precedes the last anchor, the decoder puts no space before it.
         last = self._after if text.endswith(self._after) else self._before
@@ -113,7 +118,8 @@ class TextStream:
 
 @per_object
 def _tokens_by_text(inner: Inner) -> dict[str, int]:
-    spelling, vocabulary = Spelling(inner), inner.get_vocab()
+    spelling = Spelling(inner)
+    vocabulary = inner.get_vocab()
     tokens: dict[str, int] = {}
     # The shortest name comes first, so that "A" is the token "A" and not "<0x41>".
     for name in sorted(vocabulary, key=lambda x: (len(x), vocabulary[x])):

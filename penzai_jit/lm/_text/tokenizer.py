@@ -175,7 +175,7 @@ class Tokenizer(Feature):
             **options: For transformers' `apply_chat_template` and the template, such as
                 `continue_final_message=True` or `enable_thinking=False`.
         """
-        chats: Any = [messages] if is_chat(messages) else messages
+        chats = [messages] if is_chat(messages) else messages
         ok = isinstance(chats, (list, tuple)) and chats and all(map(is_chat, chats))
         forms = 'a list such as [{"role": "user", "content": "Hello"}], or several'
         expect(ok, "messages", forms, messages)
@@ -188,7 +188,8 @@ class Tokenizer(Feature):
         """
         expect(isinstance(text, str), "text", "a string", text)
         spelling = Spelling(self.inner)
-        if (token := spelling.token(text)) is None:
+        token = spelling.token(text)
+        if token is None:
             ids = self.inner.encode(text, add_special_tokens=False)
             raise ValueError(
                 f"No token has exactly the text {text!r}. It is encoded as these "
@@ -210,7 +211,7 @@ class Tokenizer(Feature):
         """
         rows, axes = token_rows(tokens, "tokens")
         text = Spelling(self.inner).text
-        return nested([text(row.tolist(), special) for row in rows], axes)
+        return nested([text(row.tolist(), special=special) for row in rows], axes)
 
     def token_texts(self, tokens: NamedArrayBase | Padded) -> Any:
         """Each token's text with its spaces, in lists as `decode` has texts."""
@@ -233,22 +234,22 @@ class Tokenizer(Feature):
             top: How many predictions to list, with their probabilities.
         """
         expect(isinstance(top, int) and top > 0, "top", "a positive integer", top)
-        ids, header = _one_text(tokens), ["position", "id", "token"]
+        ids = _one_text(tokens)
+        header = ["position", "id", "token"]
         text = Spelling(self.inner).text
         lines = [[str(i), str(x), repr(text([x]))] for i, x in enumerate(ids)]
         if logits is not None:
             shape = dict(getattr(logits, "named_shape", {}))
             ok = shape.keys() == {"seq", "vocabulary"} and shape["seq"] == len(ids)
             expected = f'along "vocabulary" and a "seq" of {len(ids)}'
-            expect(ok, "logits", expected, shape, "", ValueError)
-            header += [
-                f"next {rank + 1}" for rank in range(min(top, shape["vocabulary"]))
-            ]
-            for line, row in zip(
-                lines, to_numpy(logits, "seq", "vocabulary"), strict=True
-            ):
+            expect(ok, "logits", expected, shape, error=ValueError)
+            count = min(top, shape["vocabulary"])
+            header += [f"next {rank + 1}" for rank in range(count)]
+            rows = to_numpy(logits, "seq", "vocabulary")
+            for line, row in zip(lines, rows, strict=True):
                 weights = np.exp(row.astype(np.float64) - float(row.max()))
-                shares, best = weights / weights.sum(), np.argsort(-weights)[:top]
+                shares = weights / weights.sum()
+                best = np.argsort(-weights)[:top]
                 line += [f"{text([x])!r} {shares[x]:.1%}" for x in best.tolist()]
         return TokenTable(Table(f"{len(ids)} tokens", header, lines))
 
@@ -276,14 +277,14 @@ class Tokenizer(Feature):
         return f"Tokenizer({len(self.inner)} tokens)"
 
 
-def check_tokenizer(given: object) -> None:
+def check_tokenizer(tokenizer: object) -> None:
+    ok = isinstance(tokenizer, Tokenizer)
     fix = "For one of transformers', pass `pj.lm.Tokenizer(tokenizer)`."
-    expect(isinstance(given, Tokenizer), "tokenizer", "a Tokenizer", type(given), fix)
+    expect(ok, "tokenizer", "a Tokenizer", type(tokenizer), fix)
 
 
 def _one_text(tokens: object) -> list[int]:
     rows, axes = token_rows(tokens, "tokens")
-    expect(
-        not axes, "tokens", 'along "seq" alone', axes, "Index the others.", ValueError
-    )
+    fix = "Index the others."
+    expect(not axes, "tokens", 'along "seq" alone', axes, fix=fix, error=ValueError)
     return rows[0].tolist()

@@ -9,7 +9,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Collection, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from penzai import pz
@@ -26,6 +26,7 @@ from ..._padding.rows.calls import LAYER_ERRORS, LayerCall
 from ..._padding.rows.surveys import surveyed
 from ..._padding.rows.traces import LayerTrace, ResultGraph, struct_like, types_of
 from ..._tree.named import data_axes, root_of, with_data
+from ..._tree.nodes import Parts
 from ..._tree.places import Place
 from ..._tree.variables import Variable, split_with_values
 from .finding import without_padding
@@ -47,7 +48,7 @@ def uncacheable(path: str, why: str) -> UncacheableError:
 class StepTypes:
     """The types of a layer's input and side inputs, for one new token of each row."""
 
-    structure: Any
+    structure: jax.tree_util.PyTreeDef
     leaves: tuple[Hashable, ...]
 
     @staticmethod
@@ -55,7 +56,9 @@ class StepTypes:
         leaves, structure = jax.tree.flatten(types_of((x, dict(side_inputs))))
         return StepTypes(structure, tuple(leaves))
 
-    def resized(self, queries: int, keys: int | None = None) -> tuple[Any, SideInputs]:
+    def resized(
+        self, queries: int, keys: int | None = None
+    ) -> tuple[object, SideInputs]:
         """The input and side inputs for more tokens, and by default the same cache."""
 
         def resize(_: Place, x: object) -> object:
@@ -94,11 +97,11 @@ class StepGuard(Feature, pz.nn.Layer):
 
     _feature_roles = FeatureRole.TRANSPARENT
 
-    layer: Any
-    types: pz.StateVariable[Any]
+    layer: pz.nn.Layer
+    types: pz.StateVariable[StepTypes | None]
     path: str = static_field()
 
-    def __call__(self, x: object, /, **side_inputs: Any) -> Any:
+    def __call__(self, x: object, /, **side_inputs: object) -> object:
         setattr(self.types, RAW_VALUE, StepTypes.of(x, side_inputs))
         try:
             result = self.layer(x, **side_inputs)
@@ -107,7 +110,7 @@ class StepGuard(Feature, pz.nn.Layer):
         return without_padding(result, x, side_inputs)
 
     @staticmethod
-    def take_types(variable: pz.StateVariable[Any]) -> StepTypes | None:
+    def take_types(variable: pz.StateVariable[StepTypes | None]) -> StepTypes | None:
         """Empties the variable, so that the next call has the same signature."""
         types = raw_value(variable)
         setattr(variable, RAW_VALUE, None)
@@ -197,7 +200,7 @@ def _objection(
 
 
 def _queries_and_keys(
-    whole: ResultGraph, step_arrays: Sequence[Any]
+    whole: ResultGraph, step_arrays: Sequence[NamedArrayBase]
 ) -> tuple[set[Group], set[Group]]:
     """The dimensions of a plain call that run along the new tokens, and the cache."""
     queries: set[Group] = set()
@@ -213,9 +216,9 @@ def _queries_and_keys(
 class _WithPositionsOnly(pz.nn.Layer):
     """Hides the cache's side inputs, which a plain call lacks."""
 
-    layer: Any
+    layer: pz.nn.Layer
 
-    def __call__(self, x: object, /, **side_inputs: Any) -> Any:
+    def __call__(self, x: object, /, **side_inputs: object) -> object:
         return self.layer(x, **{POSITIONS: side_inputs[POSITIONS]})
 
 
@@ -227,7 +230,7 @@ def _first_of_stack(layer: object, stack_axes: Collection[str]) -> object:
             return x
         return x[{axis: 0 for axis in stack_axes if axis in x.named_shape}]
 
-    def split(node: object) -> Any:
+    def split(node: object) -> Parts | None:
         return None if isinstance(node, NamedArrayBase) else split_with_values(node)
 
     return Place(layer, split=split).rebuild(first) if stack_axes else layer
@@ -243,17 +246,21 @@ def _only_collects(layer: ForeignLayer) -> bool:
     if not isinstance(layer, FromNumpy):
         return False
     function = layer.fn.__wrapped__  # type: ignore[attr-defined]
-    owner: Any = getattr(function, "__self__", None)
-    is_append = type(owner) in (list, collections.deque) and function == owner.append
+    owner = getattr(function, "__self__", None)
+    is_append = (
+        owner is not None
+        and type(owner) in (list, collections.deque)
+        and function == owner.append
+    )
     return is_append or function is print
 
 
 class CachedLayer:
-    """One of a user's layers in a model with a cache, and what we have shown about it.
+    """A user's layer in a model with a cache, and what we have shown about it.
 
     Args:
         place: The layer, in the model without a cache.
-        types: Those of its input, for one new token.
+        types: The types of its input, for one new token.
         written: The ids of the variables that a call of the model writes.
     """
 
@@ -270,7 +277,7 @@ class CachedLayer:
         self._verdicts: dict[tuple[int, range], Verdict] = {}
         self.is_observer = False
 
-    def check(self, length: int, piece: int, is_ragged: bool) -> None:
+    def check(self, length: int, *, piece: int, is_ragged: bool) -> None:
         """Raises unless a call on `piece` tokens is right for a text of this length."""
         if self._variables:  # A variable's new type can change what the layer does.
             self._verdicts.clear()

@@ -5,7 +5,6 @@ answer wherever it stands. A user's layer may count entries or mix them instead.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax.numpy as jnp
 from penzai import pz
@@ -35,7 +34,7 @@ class _AttentionParts:
         after_mask: The other layers between the mask and the product with the values.
     """
 
-    def __init__(self, attention: Any) -> None:
+    def __init__(self, attention: pz.nn.Attention) -> None:
         scoring = [x.node for x in innermost_layers(attention.query_key_to_attn)]
         mixing = [x.node for x in innermost_layers(attention.attn_value_to_output)]
         product = _first_part(scoring, pz.nn.NamedEinsum)
@@ -75,14 +74,14 @@ def _is_part(layer: object, classes: type | tuple[type, ...]) -> bool:
 
 
 def _first_part(
-    layers: list[Any], classes: type | tuple[type, ...], start: int = 0
+    layers: list[object], classes: type | tuple[type, ...], start: int = 0
 ) -> int:
     """The index of the first of Penzai's own layers of some classes, or the length."""
     indices = range(start, len(layers))
     return next((i for i in indices if _is_part(layers[i], classes)), len(layers))
 
 
-def may_unmask(attention: Any) -> bool:
+def may_unmask(attention: pz.nn.Attention) -> bool:
     """Whether a query might give weight to a later key, as after a `Patch`."""
     return any(type(x) not in _KEEP_MASK for x in _AttentionParts(attention).after_mask)
 
@@ -109,7 +108,9 @@ def unknown_layers(
             yield place
 
 
-def with_guards(body: object, guard: Callable[[Any, str], object]) -> Any:
+def with_guards(
+    body: pz.nn.Layer, guard: Callable[[pz.nn.Layer, str], object]
+) -> pz.nn.Layer:
     """A copy with `guard(layer, path)` in place of each layer that is not known."""
     for place in list(unknown_layers(Place(body, ".body"))):
         guarded = guard(place.node, place.path)
@@ -118,7 +119,7 @@ def with_guards(body: object, guard: Callable[[Any, str], object]) -> Any:
     return body
 
 
-def replaced_at(tree: object, like: Place, node: object) -> Any:
+def replaced_at(tree: pz.nn.Layer, like: Place, node: object) -> pz.nn.Layer:
     """A copy of a tree with `node` at the route that a place has in a similar tree."""
     place = Place(tree)
     for position in like.route:
@@ -135,7 +136,9 @@ def _are_alike(a: object, b: object) -> bool:
     )
 
 
-def without_padding(result: object, x: Any, side_inputs: SideInputs) -> Any:
+def without_padding(
+    result: object, x: NamedArrayBase, side_inputs: SideInputs
+) -> object:
     """A layer's result, with what it made of the padding undone.
 
     A NaN there would reach the real positions, as attention multiplies it by 0. And a
@@ -148,7 +151,9 @@ def without_padding(result: object, x: Any, side_inputs: SideInputs) -> Any:
         is_like_input = _are_alike(y, x)
         old = x.astype(y.dtype) if is_like_input else jnp.zeros((), y.dtype)
         new = y
-        for axis in filter(y.named_shape.__contains__, POSITION_AXES):
+        for axis in POSITION_AXES:
+            if axis not in y.named_shape:
+                continue
             is_real = positions_along(axis, y, side_inputs) >= 0
             if is_real.named_shape.keys() <= y.named_shape.keys():
                 new = pz.nx.nmap(jnp.where)(is_real, new, old)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -41,28 +40,31 @@ _MIXES_ROWS = """\
 It mixes or counts the rows of the batch, which it cannot do one row at a time."""
 
 
-def for_padded_rows(body: object, *, is_padding_last: bool) -> Any:
+def for_padded_rows(body: pz.nn.Layer, *, is_padding_last: bool) -> pz.nn.Layer:
     """A copy of a model's body whose layers leave the padding out of account."""
 
-    def guard(layer: Any, path: str) -> object:
+    def guard(layer: pz.nn.Layer, path: str) -> object:
         if type(layer) is pz.nn.StochasticDropout:  # It draws for each entry alone.
             return layer
         if type(layer) is KnockOutAttentionHeads:
             return layer if is_padding_last else _PaddingLast(layer)
-        return RowGuard(layer, path, is_padding_last, lengths=None)
+        return RowGuard(layer, path, is_padding_last=is_padding_last, lengths=None)
 
     return with_guards(body, guard)
 
 
 @pz.pytree_dataclass
 class _PaddingLast(Feature, pz.nn.Layer):
-    """For Penzai's knockout, which takes the first key for the text's first token."""
+    """Moves the padding to the end for Penzai's knockout.
+
+    That layer takes the first key for the text's first token.
+    """
 
     _feature_roles = FeatureRole.TRANSPARENT
 
     layer: KnockOutAttentionHeads
 
-    def __call__(self, x: NamedArray, /, **side_inputs: Any) -> NamedArray:
+    def __call__(self, x: NamedArray, /, **side_inputs: NamedArray) -> NamedArray:
         positions = side_inputs[POSITIONS]
         width = positions.named_shape[SEQ]
         sources, targets = Reordering.of(positions >= 0)
@@ -83,17 +85,18 @@ class RowGuard(Feature, pz.nn.Layer):
     """Calls a layer on each row's own tokens, one row after another.
 
     Attributes:
-        lengths: Those that a row can have besides 0, or None for any up to the width.
+        lengths: The lengths that a row can have besides 0, or None for any up to the
+            width.
     """
 
     _feature_roles = FeatureRole.TRANSPARENT
 
-    layer: Any
+    layer: pz.nn.Layer
     path: str = static_field()
     is_padding_last: bool = static_field()
     lengths: tuple[int, ...] | None = static_field()
 
-    def __call__(self, x: Any, /, **side_inputs: Any) -> Any:
+    def __call__(self, x: object, /, **side_inputs: NamedArray) -> object:
         positions = side_inputs[POSITIONS]
         if not positions.data_array.size:
             return self.layer(x, **side_inputs)
