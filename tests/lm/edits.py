@@ -1,6 +1,6 @@
 """Edits of a transformer that padding or a cache could mislead, and the oracle."""
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ nmap = pz.nx.nmap
 class Edit(pz.nn.Layer):
     """A user's layer, which calls `fn(x, token_positions)`."""
 
-    fn: Any = static()
+    fn: Callable = static()
 
     def __call__(self, x, /, **side_inputs):
         return self.fn(x, side_inputs["token_positions"])

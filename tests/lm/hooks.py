@@ -27,24 +27,31 @@ def child(module, *names):
 
 class Block:
     def __init__(self, module, config):
-        self.module, self.heads = module, config.num_attention_heads
+        self.module = module
+        self.heads = config.num_attention_heads
         self.kv_heads = getattr(config, "num_key_value_heads", self.heads)
         self.attention = child(module, "attn", "attention", "self_attn")
         self.output = child(self.attention, "c_proj", "dense", "o_proj")
         self.first_norm = child(module, "ln_1", "input_layernorm")
         self.last_norm = child(module, "post_feedforward_layernorm")
         self.post_norm = self.last_norm and module.post_attention_layernorm
-        seconds = "ln_2", "pre_feedforward_layernorm", "post_attention_layernorm"
-        self.second_norm = child(module, *seconds) if self.first_norm else module.mlp
+        if self.first_norm:
+            self.second_norm = child(
+                module, "ln_2", "pre_feedforward_layernorm", "post_attention_layernorm"
+            )
+        else:
+            self.second_norm = module.mlp
         self.is_parallel = getattr(config, "use_parallel_residual", False)
 
     def projection(self, kind):
-        fused = "c_attn", "query_key_value", "qkv_proj"
-        return child(self.attention, *fused, f"{kind}_proj")
+        return child(
+            self.attention, "c_attn", "query_key_value", "qkv_proj", f"{kind}_proj"
+        )
 
     def part(self, output, kind):
         """A view of a projection's output, along tokens, heads and their entries."""
-        rows, position = output[0], "qkv".index(kind)
+        rows = output[0]
+        position = "qkv".index(kind)
         if hasattr(self.attention, "c_attn"):
             return rows.unflatten(-1, (3, self.heads, -1))[:, position]
         if hasattr(self.attention, "query_key_value"):
@@ -62,7 +69,8 @@ class Block:
 
 class Hooked:
     def __init__(self, reference):
-        self.reference, base = reference, reference.base_model
+        self.reference = reference
+        base = reference.base_model
         self.blocks = [Block(x, reference.config) for x in child(base, "h", "layers")]
         self.final_norm = child(base, "ln_f", "final_layer_norm", "norm")
 
@@ -96,10 +104,11 @@ class Hooked:
         after = [(self.reference.get_input_embeddings(), keep("embed"))]
         after.append((self.final_norm, keep("final_norm")))
         for own in self.blocks:
-            mlp, split = (
-                own.module.mlp,
-                lambda x, n=own.heads: x[0].unflatten(-1, (n, -1)),
-            )
+            mlp = own.module.mlp
+
+            def split(x, n=own.heads):
+                return x[0].unflatten(-1, (n, -1))
+
             before += [
                 (own.module, keep("resid_pre")),
                 (own.output, keep("z", split)),
@@ -117,7 +126,8 @@ class Hooked:
                 view = keep(x, lambda y, own=own, x=x: own.part(y, x))
                 after.append((own.projection(x), view))
         code = sys.modules[type(self.blocks[0].attention).__module__]
-        attend, softmax = code.eager_attention_forward, torch.nn.functional.softmax
+        attend = code.eager_attention_forward
+        softmax = torch.nn.functional.softmax
 
         def swapped(x):
             return x[0].transpose(0, 1)
@@ -164,7 +174,9 @@ class Hooked:
         own = self.blocks[int(index)]
         if not rest:
             return self.run(ids, [(own.second_norm, lambda x: x + change)])
-        head, kind, seen = int(rest[0][1:]), rest[1], []
+        head = int(rest[0][1:])
+        kind = rest[1]
+        seen = []
         module = own.projection(kind)
         shift = own.first_norm or module, lambda x: x + change
         self.run(ids, [shift], [(module, seen.append)])

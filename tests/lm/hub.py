@@ -35,7 +35,8 @@ def publish(tmp_path, monkeypatch):
     def answer(request):
         path = urllib.parse.unquote(request.url.path).removeprefix("/api/models")
         owner, name, *rest = path.strip("/").split("/")
-        if (folder := folders.get(f"{owner}/{name}")) is None:
+        folder = folders.get(f"{owner}/{name}")
+        if folder is None:
             return httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
         revision = rest[1] if len(rest) > 1 else "main"
         if revision not in folder:
@@ -47,7 +48,8 @@ def publish(tmp_path, monkeypatch):
             for x in folder.rglob("*.*")
         }
         hashes = {x: hashlib.sha1(data).hexdigest() for x, data in files.items()}
-        headers, below = {"X-Repo-Commit": commit}, "/".join(rest[2:])
+        headers = {"X-Repo-Commit": commit}
+        below = "/".join(rest[2:])
         if rest[:1] == ["tree"]:
             tree = [
                 {"type": "file", "path": x, "size": len(data), "oid": hashes[x]}

@@ -126,8 +126,10 @@ def test_a_template_for_parts_gets_them(tokenizer):
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("special", [True, False])
 def test_truncation(tokenizer, side, special):
-    texts, inner = ["in Paris big world in", "big", ""], tokenizer.inner
-    inner.truncation_side, inner.add_eos_token = side, True
+    texts = ["in Paris big world in", "big", ""]
+    inner = tokenizer.inner
+    inner.truncation_side = side
+    inner.add_eos_token = True
     for length in 3, 4, 50:
         options = {"max_length": length, "add_special_tokens": special}
         expected = inner(texts, truncation=True, **options)["input_ids"]
@@ -142,7 +144,8 @@ def test_stop_ids(tokenizer, tmp_path):
     assert tokenizer.stop_ids == (end,)
     (tmp_path / "config.json").write_text('{"eos_token_id": 9}')
     assert pj.lm.load_tokenizer(tmp_path).stop_ids == (end, 9)
-    (path := tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 8]}')
+    path = tmp_path / "generation_config.json"
+    path.write_text('{"eos_token_id": [7, 8]}')
     again = pickle.loads(pickle.dumps(pj.lm.load_tokenizer(tmp_path)))
     assert again.stop_ids == (end, 7, 8)
     path.write_text('{"eos_token_id": "</s>"}')

@@ -35,14 +35,17 @@ def centred(x, *_):
 @pytest.mark.parametrize("edit", [pj.Steer(0.5, positions=1), Apply(centred)])
 def test_texts_of_mixed_length(pair, edit, monkeypatch):
     monkeypatch.setattr("penzai_jit.lm._sites.collect._GROUP_TOKENS", 64)
-    model, tokenizer = pj.lm.at(pair[0], "embed").insert_after(edit), pair[1]
-    texts, sites = [TEXTS[n] for n in (2, 38, 0, 20, 1, 2, 0)], ["z", "pattern"]
+    model = pj.lm.at(pair[0], "embed").insert_after(edit)
+    tokenizer = pair[1]
+    texts = [TEXTS[n] for n in (2, 38, 0, 20, 1, 2, 0)]
+    sites = ["z", "pattern"]
     batches = [*pj.lm.collect(model, tokenizer, iter(texts), sites, batch_size=6)]
     assert [x for batch, _ in batches for x in tokenizer.decode(batch)] == [
         tokenizer.decode(tokenizer.encode(x)) for x in texts
     ]
     for number, text in enumerate(texts):
-        (batch, found), tokens = batches[number // 6], tokenizer.encode(text)
+        (batch, found) = batches[number // 6]
+        tokens = tokenizer.encode(text)
         alone = text and pj.lm.activations(pj.OnNumpy(model), tokens, sites)
         for name, axis in ("z", "projection"), ("pattern", "kv_seq"):
             axes = "block", "heads", "seq", axis

@@ -15,9 +15,12 @@ from ..helpers import compiles, transformer
 from .edits import batch_of, named
 from .test_sites import MODEL, VECTOR, WITHOUT_HEAD, close, select, with_adapters
 
-ROWS, OTHER_ROWS = [[3, 17, 5, 31, 8], [9, 4, 12]], [[3, 2, 5, 1, 8], [7, 7, 12]]
-BATCH, OTHERS = batch_of(ROWS), batch_of(OTHER_ROWS)
-TOKENS, OTHER = named(ROWS[0]), named(OTHER_ROWS[0])
+ROWS = [[3, 17, 5, 31, 8], [9, 4, 12]]
+OTHER_ROWS = [[3, 2, 5, 1, 8], [7, 7, 12]]
+BATCH = batch_of(ROWS)
+OTHERS = batch_of(OTHER_ROWS)
+TOKENS = named(ROWS[0])
+OTHER = named(OTHER_ROWS[0])
 EDGES = pj.lm.edges(MODEL)
 MASK = pz.nx.wrap(
     np.random.default_rng(0).random((16, 28), np.float32), "source", "destination"
@@ -68,7 +71,8 @@ def test_an_edited_model_on_a_padded_batch(wrap):
 def test_attribution_is_the_gradient_by_the_mask(model):
     slope = jax.grad(lambda x: measure(pj.lm.patch_edges(model, OTHERS, x)(BATCH)))
     ones = 1.0 + 0 * pj.lm.edges(model).exists
-    first, second = slope(0 * ones), slope(0.5 * ones)
+    first = slope(0 * ones)
+    second = slope(0.5 * ones)
     assert abs(first).data_array.max() > 1e-2
     close(pj.lm.edge_attribution(model, BATCH, OTHERS, measure), first)
     found = pj.lm.edge_attribution(model, BATCH, OTHERS, measure, steps=2)

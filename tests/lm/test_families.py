@@ -27,7 +27,8 @@ TOKENS = pz.nx.wrap(np.array(IDS, np.int32), "seq")
 
 @pytest.fixture(scope="module", params=SETTINGS)
 def pair(request, tmp_path_factory):
-    reference, folder = reference_of(request.param), tmp_path_factory.mktemp("model")
+    reference = reference_of(request.param)
+    folder = tmp_path_factory.mktemp("model")
     reference.save_pretrained(folder)
     return pj.lm.load(folder), reference
 

@@ -84,7 +84,8 @@ def test_a_config_that_names_its_weights(tmp_path):
 def test_a_file_is_not_opened_for_each_tensor(tmp_path, monkeypatch):
     import safetensors
 
-    opened, real = [], safetensors.safe_open
+    opened = []
+    real = safetensors.safe_open
     reference_of("llama", num_hidden_layers=24).save_pretrained(tmp_path)
     monkeypatch.setattr(
         "safetensors.safe_open", lambda *x: opened.append(x) or real(*x)
@@ -144,7 +145,8 @@ def test_an_older_config(tmp_path, encoding):
     path = saved(tmp_path) / "config.json"
     config = json.loads(path.read_text())
     rope = config.pop("rope_parameters")
-    config["rope_theta"], rope["type"] = rope.pop("rope_theta"), rope.pop("rope_type")
+    config["rope_theta"] = rope.pop("rope_theta")
+    rope["type"] = rope.pop("rope_type")
     config |= {"rope_scaling": rope, "torch_dtype": config.pop("dtype")}
     path.write_text(json.dumps(config), encoding=encoding)
     logits = as_matrix(pj.Jitted(pj.lm.load(tmp_path))(TOKENS))

@@ -83,7 +83,8 @@ def test_batches_and_stop_tokens():
 
 def test_saved_activations_are_those_of_the_whole_run():
     saved = [pz.StateVariable(None) for _ in range(2)]
-    calls = pz.StateVariable(start := jnp.zeros(2))
+    start = jnp.zeros(2)
+    calls = pz.StateVariable(start)
 
     def count(x, calls, _):
         calls.value += 1
@@ -206,7 +207,9 @@ def test_bad_arguments(changes, message):
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_only_the_tokens_are_read_on_the_host(monkeypatch, temperature):
-    next_token, read, asarray = NextToken.of(jnp.eye(2, 5) * 99), [], np.asarray
+    next_token = NextToken.of(jnp.eye(2, 5) * 99)
+    read = []
+    asarray = np.asarray
     sampler = Sampler.checked(temperature, None, None, KEY)
 
     def spy(x, *args, **options):

@@ -28,7 +28,8 @@ def whole(x):
 
 def study(model):
     """What each of the tools gives."""
-    model, steer = pj.Jitted(model), pz.nx.ones({"embedding": 32})
+    model = pj.Jitted(model)
+    steer = pz.nx.ones({"embedding": 32})
     unbound, weights = pz.unbind_params(model, freeze=True)
 
     def loss(weights):
@@ -55,7 +56,9 @@ def study(model):
 
 
 def assert_agree(found, expected):
-    close = lambda a, b: np.testing.assert_allclose(a, b, 2e-3, 2e-4)  # noqa: E731
+    def close(a, b):
+        np.testing.assert_allclose(a, b, rtol=2e-3, atol=2e-4)
+
     jax.tree.map(close, found, expected)
 
 
@@ -69,7 +72,8 @@ def parts_of(model, name):
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("family", ["gpt2", "llama biased", "qwen3_moe"])
 def test_the_logits_are_those_of_transformers(family, kind):
-    reference, mesh = reference_of(family, num_hidden_layers=2), mesh_of(kind)
+    reference = reference_of(family, num_hidden_layers=2)
+    mesh = mesh_of(kind)
     model = pj.lm.load(reference, mesh=mesh)
     arrays = jax.tree.leaves(pz.freeze_variables(model))
     assert {x.sharding.mesh for x in arrays if isinstance(x, jax.Array)} == {mesh}
@@ -114,7 +118,8 @@ def test_a_divided_model_is_saved_whole(saved, tmp_path):
 
 
 def test_a_batch_is_divided_along_the_data_axis(saved):
-    mesh, batch = mesh_of("Auto"), pz.nx.stack([TOKENS, TOKENS + 1], "batch")
+    mesh = mesh_of("Auto")
+    batch = pz.nx.stack([TOKENS, TOKENS + 1], "batch")
     given = sharding_util.name_to_name_device_put(batch, mesh, {"batch": "data"})
     logits = pj.Jitted(pj.lm.load(saved[0], mesh=mesh))(given)
     assert "data" in logits.data_array.sharding.spec
@@ -122,7 +127,8 @@ def test_a_batch_is_divided_along_the_data_axis(saved):
 
 
 def test_what_an_explicit_mesh_cannot_split_is_refused_with_the_fix():
-    mesh, reference = mesh_of("Explicit"), reference_of("gpt2")
+    mesh = mesh_of("Explicit")
+    reference = reference_of("gpt2")
     unbound, weights = pz.unbind_params(pj.lm.load(reference), freeze=True)
     weights = sharding_util.name_to_name_device_put(weights, mesh, {"heads": "model"})
     model = pz.bind_variables(unbound, weights)

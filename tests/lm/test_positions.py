@@ -50,7 +50,8 @@ def warn_again():
 @pytest.mark.parametrize("name", EDITS)
 def test_padding_on_either_side(name):
     model = EDITS[name](MODEL)
-    expected, batch = expected_of(model), batch_of(ROWS)
+    expected = expected_of(model)
+    batch = batch_of(ROWS)
     assert_rows(pj.Jitted(model)(batch), batch.mask, expected)
     ids, mask = padded(ROWS, "left")
     assert_rows(pj.OnNumpy(model)(ids, attention_mask=mask), mask, expected)
@@ -66,7 +67,8 @@ def test_without_a_wrapper(name):
 @pytest.mark.parametrize("name", EDITS)
 def test_bucketed(name):
     model = EDITS[name](MODEL)
-    bucketed, expected = pj.Bucketed(pj.OnNumpy(model)), expected_of(model)
+    bucketed = pj.Bucketed(pj.OnNumpy(model))
+    expected = expected_of(model)
     found = bucketed(named(ROWS[0])).unwrap("seq", "vocabulary")
     np.testing.assert_allclose(found, expected[0], atol=1e-3)
     ids, mask = padded(ROWS, "left")
@@ -75,7 +77,8 @@ def test_bucketed(name):
 
 @pytest.mark.parametrize("name", EDITS)
 def test_generation(name):
-    model, prompts = EDITS[name](MODEL), [ROWS[0][:4], ROWS[1][:2]]
+    model = EDITS[name](MODEL)
+    prompts = [ROWS[0][:4], ROWS[1][:2]]
     with warns_of_no_cache(name not in CACHEABLE):
         new = pj.lm.generate(pj.OnNumpy(model), batch_of(prompts), max_new_tokens=2)
     for prompt, own in zip(prompts, new.unwrap("batch", "seq").tolist(), strict=True):
@@ -84,13 +87,15 @@ def test_generation(name):
 
 def test_the_shortest_rows():
     rows = [[3], [9, 4], [5, 6, 7], ROWS[0]]
-    model, (ids, mask) = EDITS["centre"](MODEL), padded(rows, "left")
+    model = EDITS["centre"](MODEL)
+    (ids, mask) = padded(rows, "left")
     found = pj.OnNumpy(model)(ids, attention_mask=mask)
     assert_rows(found, mask, expected_of(model, rows))
 
 
 def test_a_mask_with_a_hole():
-    ids, mask = named([[9, 1, 4, 1, 12]], "batch"), named([[1, 0, 1, 0, 1]], "batch")
+    ids = named([[9, 1, 4, 1, 12]], "batch")
+    mask = named([[1, 0, 1, 0, 1]], "batch")
     model = knock_out_head(EDITS["by index"](MODEL), 0, 0)
     found = pj.OnNumpy(model)(ids, attention_mask=mask)
     assert_rows(found, mask, expected_of(model, ROWS[1:]))
@@ -108,14 +113,16 @@ def test_the_gradient_of_a_batch_is_the_sum_of_its_rows(name):
     def apart(model):
         return sum(model(named(row)).data_array.sum() for row in ROWS)
 
-    found, expected = jax.grad(together)(model), jax.jit(jax.grad(apart))(model)
+    found = jax.grad(together)(model)
+    expected = jax.jit(jax.grad(apart))(model)
     for a, b in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
         assert np.isfinite(b).all()
         np.testing.assert_allclose(a, b, atol=2e-3, rtol=2e-3)
 
 
 def test_positions_for_each_row():
-    batch, vector = batch_of(ROWS), stream(MODEL)
+    batch = batch_of(ROWS)
+    vector = stream(MODEL)
     model = after_block(MODEL, pj.Steer(vector, positions=batch.last))
     each = [after_block(MODEL, pj.Steer(vector, positions=len(x) - 1)) for x in ROWS]
     ids, mask = padded(ROWS, "left")

@@ -52,7 +52,8 @@ def test_each_family(tmp_path, name):
 
 def test_a_block_alone(model):
     block = pz.select(model).at_instances_of(model_parts.TransformerBlock)
-    x, positions = pz.nx.ones({"seq": 9, "embedding": 32}), pz.nx.arange("seq", 9)
+    x = pz.nx.ones({"seq": 9, "embedding": 32})
+    positions = pz.nx.arange("seq", 9)
 
     def call(x):
         return block.get_sequence()[0](x, token_positions=positions)
@@ -96,14 +97,17 @@ def test_generation(model, tmp_path, choice):
 
 @pytest.mark.parametrize(("choice", "bits"), [(None, 23), ("tensorfloat32", 10)])
 def test_what_verify_expects_of_a_gpu(model, monkeypatch, choice, bits):
-    found, kept_bits = set(), precision.kept_bits
+    found = set()
+    kept_bits = precision.kept_bits
 
     def on_a_gpu(asked, device):
-        found.add(kept := kept_bits(asked, types.SimpleNamespace(platform="gpu")))
+        kept = kept_bits(asked, types.SimpleNamespace(platform="gpu"))
+        found.add(kept)
         return kept
 
     monkeypatch.setattr(precision, "kept_bits", on_a_gpu)
-    head, x = model.body.sublayers[-1], pz.nx.ones({"embedding": 32})
+    head = model.body.sublayers[-1]
+    x = pz.nx.ones({"embedding": 32})
     with jax.default_matmul_precision(choice):
         assert pj.verify(pj.OnNumpy(head), (x,)).ok
     assert found == {bits}
@@ -114,14 +118,16 @@ def test_torchs_own_setting_does_not_round_it(model, request):
 
     expected = pj.OnNumpy(model)(TOKENS)
     setting = torch.backends.mkldnn.matmul
-    old, setting.fp32_precision = setting.fp32_precision, "bf16"
+    old = setting.fp32_precision
+    setting.fp32_precision = "bf16"
     request.addfinalizer(lambda: setattr(setting, "fp32_precision", old))
     found = pj.OnTorch(model)(TOKENS)
     np.testing.assert_allclose(found.data_array, expected.data_array, atol=1e-4)
 
 
 def test_an_edit_does_not_trace_the_input_projections_again(model, monkeypatch):
-    jitted, traced = pj.Jitted(model), []
+    jitted = pj.Jitted(model)
+    traced = []
     contract = pz.nn.contract
 
     def counted(names, *operands):
@@ -142,7 +148,9 @@ def test_an_edit_does_not_trace_the_input_projections_again(model, monkeypatch):
 @pytest.mark.parametrize("family", ["gpt2", "llama biased"])
 def test_a_gpu_gives_the_logits_and_tokens_of_transformers(family):
     reference = reference_of(family)
-    model, x, expected = pj.lm.load(reference), TOKENS, logits_of(reference)
+    model = pj.lm.load(reference)
+    x = TOKENS
+    expected = logits_of(reference)
     np.testing.assert_allclose(as_matrix(pj.Jitted(model)(x)), expected, 2e-3, 2e-4)
     new = pj.lm.generate(model, x, max_new_tokens=1).unwrap("seq")
     assert new[0] == expected[-1].argmax()

@@ -134,7 +134,8 @@ def test_the_lengths_of_a_bucket_share_a_trace(load, family, dtype):
     bucketed = pj.Bucketed(pj.Jitted(model))
     bucketed(named([1] * 9))
     with compiles() as seen, pj.watch() as log:
-        found = bucketed(ids := named([3, 17, 5, 31, 8]))
+        ids = named([3, 17, 5, 31, 8])
+        found = bucketed(ids)
     assert (seen.count, log.traces) == (0, 0)
     tolerance = 1e-3 if dtype == "float32" else 0.25
     expected = as_matrix(pj.OnNumpy(model)(ids))
@@ -168,7 +169,10 @@ def test_bfloat16_pythia_and_a_log_softmax_in_a_bucket():
         return log_softmax(model(ids))
 
     model = pj.lm.load("EleutherAI/pythia-14m", dtype="bfloat16")
-    jitted, ids = pj.Jitted(log_probabilities), named(range(100, 140))
-    found, expected = pj.Bucketed(jitted)(model, ids), jitted(model, ids)
-    p, q = as_matrix(expected), as_matrix(found)
+    jitted = pj.Jitted(log_probabilities)
+    ids = named(range(100, 140))
+    found = pj.Bucketed(jitted)(model, ids)
+    expected = jitted(model, ids)
+    p = as_matrix(expected)
+    q = as_matrix(found)
     assert (np.exp(p) * (p - q)).sum(1).mean() < 0.05

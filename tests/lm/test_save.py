@@ -202,7 +202,8 @@ def test_a_folder_with_something_to_lose(model, tmp_path, name, error):
 @pytest.mark.parametrize("is_after", [False, True])
 @pytest.mark.parametrize("is_new", [False, True])
 def test_an_interrupted_save(model, tmp_path, monkeypatch, is_after, is_new):
-    folder, rename = tmp_path / "model", os.rename
+    folder = tmp_path / "model"
+    rename = os.rename
     if not is_new:
         reference_of("gpt2").save_pretrained(folder, max_shard_size="40KB")
     before = contents(tmp_path)
@@ -232,7 +233,8 @@ def test_a_full_disk(model, tmp_path, monkeypatch):
         raise OSError("No space left on device")
 
     pj.lm.save(model, tmp_path / "model")
-    before, own = contents(tmp_path), contents(tmp_path / "model")
+    before = contents(tmp_path)
+    own = contents(tmp_path / "model")
     monkeypatch.setattr("safetensors.numpy.save_file", fail)
     with pytest.raises(OSError, match="No space"):
         pj.lm.save(model, tmp_path / "model")

@@ -21,7 +21,8 @@ from ..helpers import compiles, tokens, transformer
 from .edits import alone, assert_rows, batch_of, named
 
 MODEL = transformer(3, query_head_multiplier=2)  # Penzai's class, with grouped queries.
-TOKENS, ROWS = tokens(), [[3, 17, 5, 31, 8], [9, 4, 12]]
+TOKENS = tokens()
+ROWS = [[3, 17, 5, 31, 8], [9, 4, 12]]
 SITES = [
     x.name
     for x in pz.select(pj.lm.at(transformer(1), "z").deselect())
@@ -59,7 +60,8 @@ def with_adapters(model):
 def test_a_copy_costs_no_compile_and_is_made_once():
     model = pj.Jitted(pj.lm.LanguageModel(MODEL.body, MODEL.metadata))
     structure = jax.tree.structure(MODEL)
-    expected, copy = model(TOKENS), pj.lm.at(model, "result").deselect()
+    expected = model(TOKENS)
+    copy = pj.lm.at(model, "result").deselect()
     with compiles() as seen:
         found = copy(TOKENS)
     assert seen.count == 0
@@ -110,7 +112,8 @@ def test_each_value_patches_back_and_includes_its_edits():
 )
 def test_a_site_includes_edits_that_were_made_by_class(cls, site, is_sited):
     model = pj.lm.at(MODEL, "z").deselect() if is_sited else MODEL
-    part, edit = select(cls, model=model), pz.nn.ConstantRescale(2.0)
+    part = select(cls, model=model)
+    edit = pz.nn.ConstantRescale(2.0)
     ways = (
         [part.insert_before]
         if site == "mlp_pre"
@@ -144,10 +147,8 @@ def test_batches_buckets_and_generation(site):
     edit = pj.Patch(0.0, WITHOUT_HEAD.where) if site == "pattern" else edit
     saved = pz.StateVariable(None)
     edits = pz.nn.Sequential([edit, SaveIntermediate(saved)])
-    model, batch = (
-        pj.lm.at(pj.Jitted(MODEL), site, 1).insert_after(edits),
-        batch_of(ROWS),
-    )
+    model = pj.lm.at(pj.Jitted(MODEL), site, 1).insert_after(edits)
+    batch = batch_of(ROWS)
     assert_rows(pj.Bucketed(model)(batch), batch.mask, [alone(model, x) for x in ROWS])
     new = pj.lm.generate(model, batch, max_new_tokens=3)[{"batch": 0}]
     generated = saved.value[{"batch": 0}]
@@ -163,7 +164,8 @@ def test_gradients_and_stopping_early():
         return logits[{"seq": -1, "vocabulary": 3}].unwrap()
 
     found = pj.lm.activations(MODEL, TOKENS, ["v", "embed"], block=[1], measure=measure)
-    site, own = pj.lm.at(pj.Jitted(MODEL), "v", 1), found["v"][{"block": 0}]
+    site = pj.lm.at(pj.Jitted(MODEL), "v", 1)
+    own = found["v"][{"block": 0}]
     slope = jax.grad(lambda x: measure(site.insert_after(pj.Patch(x))(TOKENS)))(own)
     close(found.gradients["v"][{"block": 0}], slope)
     assert pickle.loads(pickle.dumps(found)).gradients.keys() == {"v", "embed"}
@@ -199,7 +201,8 @@ def test_low_rank_adapters_and_frozen_weights():
 
 
 def test_the_loss_of_a_batch_and_its_gradient():
-    model, batch = pj.Jitted(MODEL), batch_of(ROWS)
+    model = pj.Jitted(MODEL)
+    batch = batch_of(ROWS)
     first, second = (pj.lm.loss(model, named(x)) for x in ROWS)
     np.testing.assert_allclose(
         pj.lm.loss(model, batch), (4 * first + 2 * second) / 6, 1e-5
@@ -224,10 +227,8 @@ def test_the_loss_of_a_batch_and_its_gradient():
     ],
 )
 def test_attribution_with_edits(site, block, edit, is_an_edit):
-    model, batch = (
-        pj.lm.at(pj.OnNumpy(MODEL), site, block).insert_after(edit),
-        batch_of(ROWS),
-    )
+    model = pj.lm.at(pj.OnNumpy(MODEL), site, block).insert_after(edit)
+    batch = batch_of(ROWS)
     target = pz.nx.wrap([[3, 4], [5, 6]], "batch", "answer")
     shares = pj.lm.logit_attribution(model, batch, target)
     parts = (
@@ -241,10 +242,8 @@ def test_attribution_with_edits(site, block, edit, is_an_edit):
 
 def test_a_share_is_what_scaling_its_source_changes():
     found = pj.lm.activations(MODEL, TOKENS, ["result", "resid_post"])
-    stream, part = (
-        found["resid_post"][{"block": 2}],
-        found["result"][{"block": 1, "heads": 2}],
-    )
+    stream = found["resid_post"][{"block": 2}]
+    part = found["result"][{"block": 1, "heads": 2}]
 
     def unscaled(x):
         size = pz.nx.nmap(jnp.sqrt)((x * x).untag("embedding").mean() + 1e-6)

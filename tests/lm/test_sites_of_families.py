@@ -13,7 +13,8 @@ from .hooks import Hooked, as_numpy
 pytestmark = pytest.mark.torch
 
 OTHER = IDS[::-1]
-TOKENS, OTHER_TOKENS = named(IDS), named(OTHER)
+TOKENS = named(IDS)
+OTHER_TOKENS = named(OTHER)
 ALL = """
     embed resid_pre q k v rot_q rot_k attn_scores pattern z result attn_out resid_mid
     mlp_pre mlp_post mlp_out resid_post final_norm logits
@@ -22,7 +23,8 @@ ALL = """
 
 @pytest.fixture(scope="module", params=SETTINGS)
 def pair(request, tmp_path_factory):
-    reference, folder = reference_of(request.param), tmp_path_factory.mktemp("model")
+    reference = reference_of(request.param)
+    folder = tmp_path_factory.mktemp("model")
     reference.save_pretrained(folder)
     return pj.Jitted(pj.lm.load(folder)), Hooked(reference)
 
@@ -50,7 +52,8 @@ def test_weights_and_loss(pair):
     import torch
 
     model, hooked = pair
-    reference, own = hooked.reference, hooked.blocks[2]
+    reference = hooked.reference
+    own = hooked.blocks[2]
 
     def ours(name, *axes, block=None):
         return pj.lm.weights(model, name, block).unwrap(*axes)
@@ -76,7 +79,8 @@ def test_weights_and_loss(pair):
     if "gate_up_proj" in found:
         found["gate_proj"], found["up_proj"] = found["gate_up_proj"].chunk(2, -2)
     for name, key in ("mlp_in", "up"), ("mlp_gate", "gate"), ("mlp_out", "down"):
-        if (weight := found.get(f"{key}_proj")) is not None:
+        weight = found.get(f"{key}_proj")
+        if weight is not None:
             axes = ("experts", "neurons", "embedding")[-weight.ndim :]
             close(ours(name, *axes, block=-2), weight.mT if key == "down" else weight)
         elif key == "gate":

@@ -44,7 +44,8 @@ def offset_keys(tmp_path_factory):
         for layer in block.self_attn.q_proj, block.self_attn.k_proj:
             layer.weight.data.view(4, 12, -1)[:, [5, 11]] = 0
             layer.bias.data.view(4, 12)[:, [5, 11]] = 64
-    reference.save_pretrained(folder := tmp_path_factory.mktemp("model"))
+    folder = tmp_path_factory.mktemp("model")
+    reference.save_pretrained(folder)
     return folder
 
 

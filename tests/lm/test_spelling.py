@@ -70,7 +70,8 @@ def test_a_prompt_and_its_continuation_make_the_text(kind, text, template, speci
 )
 @given(text=st.text("in P2\n\té日😀", max_size=8))
 def test_any_text_survives_a_round_trip(kind, text):
-    tokenizer, text = made(kind), "P" + text
+    tokenizer = made(kind)
+    text = "P" + text
     assert tokenizer.decode(tokenizer.encode(text), special=False) == text
     bare = tokenizer.decode(tokenizer.encode(text, special=False))
     assert bare == " " * (kind in PREFIXED) + text
@@ -139,7 +140,8 @@ def test_a_text_gets_one_start_and_one_end(kind):
         texts, rows, batch.lengths.unwrap("batch"), strict=True
     ):
         bare = ids_of(tokenizer.encode(text, special=False))
-        start, end = [1] * (bare[0] != 1), [2] * (bare[-1] != 2)
+        start = [1] * (bare[0] != 1)
+        end = [2] * (bare[-1] != 2)
         assert row[:length] == ids_of(tokenizer.encode(text)) == start + bare + end
 
 

@@ -14,7 +14,8 @@ from ..helpers import Apply, compiles, transformer
 from .edits import batch_of, named
 
 MODEL = pj.Jitted(transformer(2, query_head_multiplier=2))
-ROWS, SITES = [[3, 17, 5, 31], [9]], ["resid_post", "pattern", "k", "logits"]
+ROWS = [[3, 17, 5, 31], [9]]
+SITES = ["resid_post", "pattern", "k", "logits"]
 
 
 def centred(x, *_):
@@ -28,7 +29,8 @@ def close(a, b):
 @pytest.mark.parametrize("edit", [pj.Steer(0.5, positions=[2, 4]), Apply(centred)])
 @pytest.mark.slow
 def test_values_are_those_of_each_row_alone(edit):
-    model, rows = pj.lm.at(MODEL, "resid_pre", 1).insert_after(edit), ROWS
+    model = pj.lm.at(MODEL, "resid_pre", 1).insert_after(edit)
+    rows = ROWS
     options = {"max_new_tokens": 3, "temperature": 1.0, "key": jax.random.key(0)}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*so a cache would give other tokens")
@@ -55,7 +57,8 @@ def test_steps_are_lazy_independent_and_compile_once():
         return pj.lm.generate_steps(MODEL, named(ids), **given)
 
     with pj.watch() as log:
-        first, second = steps(ROWS[0]), steps([7, 8])
+        first = steps(ROWS[0])
+        second = steps([7, 8])
     assert log.calls == 0
     kept = next(first)
     with compiles() as seen, pj.watch() as log:
@@ -79,7 +82,8 @@ def test_state_between_steps():
     by = pz.StateVariable(pz.nx.zeros({"vocabulary": 32}), label="by")
     saved = pz.StateVariable(None, label="saved")
     edit = pz.nn.Sequential([Shift(by), SaveIntermediate(saved)])
-    model, held = pj.lm.at(MODEL, "logits").insert_after(edit), []
+    model = pj.lm.at(MODEL, "logits").insert_after(edit)
+    held = []
     for step in pj.lm.generate_steps(model, named(ROWS[0]), max_new_tokens=3):
         held.append((saved.value, step))
         by.value = 1e3 * (pz.nx.arange("vocabulary", 32) == len(held))

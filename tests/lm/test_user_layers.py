@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -131,7 +131,8 @@ def test_a_rule_that_goes_by_the_length():
     def apart(model):
         return sum(model(named(row)).data_array.sum() for row in rows)
 
-    ours, expected = jax.grad(together)(model), jax.jit(jax.grad(apart))(model)
+    ours = jax.grad(together)(model)
+    expected = jax.jit(jax.grad(apart))(model)
     for a, b in zip(*map(jax.tree.leaves, (ours, expected)), strict=True):
         np.testing.assert_allclose(a, b, atol=2e-3, rtol=2e-3)
 
@@ -141,7 +142,8 @@ def test_a_rule_that_goes_by_the_length():
     [(along_seq(jax.nn.relu), 0), (at_length(4), 5), (Edit(centre), 5)],
 )
 def test_lengths_share_branches(monkeypatch, layer, most):
-    counts, switch = [0], jax.lax.switch
+    counts = [0]
+    switch = jax.lax.switch
 
     def spy(index, branches, *operands):
         counts.append(len(branches))
@@ -260,7 +262,7 @@ def noise(x, *, random_stream, **_):
 
 @pz.pytree_dataclass
 class Calling(pz.nn.Layer):
-    function: Any = dataclasses.field(metadata={"pytree_node": False})
+    function: Callable = dataclasses.field(metadata={"pytree_node": False})
 
     def __call__(self, x, /, **side_inputs):
         return self.function(x, **side_inputs)
@@ -270,7 +272,8 @@ class Calling(pz.nn.Layer):
     ("layer", "keys"), [(pz.nn.StochasticDropout(0.5), 1), (Calling(noise), 3)]
 )
 def test_random_streams(layer, keys):
-    model, batch = after_block(MODEL, layer), batch_of(ROWS)
+    model = after_block(MODEL, layer)
+    batch = batch_of(ROWS)
     logits = []
     for call in model, pj.Jitted(model):
         random_stream = pz.RandomStream.from_base_key(jax.random.key(0))
@@ -282,8 +285,12 @@ def test_random_streams(layer, keys):
 
 @WRAPPERS
 def test_fields_along_the_batch(wrap):
-    vectors, values = stream(MODEL, batch=3), stream(MODEL, batch=3, seq=6)
-    add = lambda x, value, _: x + value  # noqa: E731
+    vectors = stream(MODEL, batch=3)
+    values = stream(MODEL, batch=3, seq=6)
+
+    def add(x, value, _):
+        return x + value
+
     layers = pz.nn.Sequential([Apply(add, vectors), Apply(add, values)])
     steering = pz.nn.Sequential([pj.Steer(vectors), pj.Steer(values)])
     ids, mask = padded(ROWS, "left")
@@ -477,7 +484,8 @@ def test_layers_that_differ_in_their_labels(reads_label):
     ("prompts", "expected"), [([ROWS[0][:5]], 7), ([ROWS[0], ROWS[2]], 11)]
 )
 def test_a_count_of_tokens_in_generation(prompts, expected):
-    count, seen = pz.StateVariable(0), []
+    count = pz.StateVariable(0)
+    seen = []
     hook = pj.FromNumpy(seen.append, axes=["batch", "seq", "embedding"])
     model = after_block(MODEL, pz.nn.Sequential([Apply(count_tokens, count), hook]))
     pj.lm.generate(model, batch_of(prompts), max_new_tokens=3)
@@ -559,7 +567,7 @@ def test_eager_generation_shows_a_layer_no_tracer():
 
 @pz.pytree_dataclass
 class Gate(pz.nn.Layer):
-    inner: Any
+    inner: pz.nn.Layer
 
     def __call__(self, x, /, **side_inputs):
         return (x + self.inner(x, **side_inputs)) / 2
