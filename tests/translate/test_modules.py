@@ -203,6 +203,41 @@ def test_shared_modules_and_tied_weights():
     assert model[0].weight is model[3].weight
 
 
+@pytest.mark.parametrize("view", [torch.t, torch.detach, lambda x: x[1:, 2:]])
+def test_weights_that_share_only_memory_are_refused(view):
+    module = net(lambda m, x: m.a(x) * m.b.weight.sum())
+    module.b.weight = nn.Parameter(view(module.a.weight))
+    with pytest.raises(NotImplementedError, match=r"'b' .* 'a.weight'.*\n.*clone"):
+        translated(module, rows())
+
+
+def test_the_fixes_for_weights_that_share_memory():
+    module = net(lambda m, x: m.a(x) @ m.b.weight.t() @ m.untied)
+    module.b.weight = module.a.weight
+    module.untied = nn.Parameter(module.a.weight.t().clone())
+    check_gradients(translated(module, rows()), module, rows())
+
+
+def test_a_stored_view_of_a_weight_is_refused_if_it_is_read():
+    inner = net(lambda m, x: x @ m.transposed)
+    inner.transposed = inner.a.weight.t()
+    module = nn.Sequential(inner)
+    with pytest.raises(NotImplementedError, match=r"'0' .* '0.a.weight'.*\nTake the"):
+        translated(module, rows())
+    inner.function = lambda m, x: x @ m.a.weight.t()
+    check_gradients(translated(module, rows()), module, rows())
+
+
+def test_disjoint_weights_in_one_storage_translate():
+    module = net(lambda m, x: m.b(m.a(x)))
+    flat = torch.randn(5, 8)
+    module.a.weight = nn.Parameter(flat[:4, :4])
+    module.b.weight = nn.Parameter(flat[:4, 4:])
+    module.a.bias = nn.Parameter(flat[4, ::2])
+    module.b.bias = nn.Parameter(flat[4, 1::2])
+    check_call(translated(module, rows()), module, rows())
+
+
 def test_a_module_that_runs_in_several_ways():
     def both(m, x):
         m.scale.by = 2

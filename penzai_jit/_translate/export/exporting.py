@@ -6,7 +6,7 @@ import dataclasses
 import logging
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from torch.nn import Module
 
 from ..._base import internals
 from ..program import Names
-from . import aliases, causal_hints, older_torch, python_state, stubs, symbols
+from . import aliases, causal_hints, older_torch, overlaps, python_state, stubs, symbols
 from .autograd import exporting_backward
 from .errors import TORCH_ERRORS, UntranslatableError, summary_of
 from .modules import Example, ModuleTree, modules_of
@@ -103,6 +103,38 @@ def _without_torchs_complaints() -> Iterator[None]:
             logger.removeFilter(is_shown)
 
 
+class _CopiedTensor(NamedTuple):
+    """A tensor in a plain attribute of the module at `holder`, and its private copy."""
+
+    holder: Names
+    original: Tensor
+    copy: Tensor
+
+
+def _copied_tensors(
+    tree: ModuleTree, copies: Mapping[Names, Module]
+) -> dict[int, _CopiedTensor]:
+    """The tensors in the attributes of the translated modules, by their copies' ids."""
+    copied = {}
+    for path, module in copies.items():
+        if tree.is_in_torch(path):
+            continue
+        for name, value in vars(tree.places[path]).items():
+            # Only one level is searched, as an attribute may hold itself.
+            originals = _entries(value)
+            duplicates = _entries(vars(module).get(name))
+            for original, copy in zip(originals, duplicates, strict=False):
+                if isinstance(original, Tensor):
+                    copied[id(copy)] = _CopiedTensor(path, original, copy)
+    return copied
+
+
+def _entries(attribute: object) -> list[object]:
+    if isinstance(attribute, dict):
+        return list(attribute.values())
+    return list(attribute) if isinstance(attribute, (list, tuple)) else [attribute]
+
+
 class _Exporter:
     def __init__(self, tree: ModuleTree, example: Example, lessons: _Lessons) -> None:
         self._tree, self._example, self._lessons = tree, example, lessons
@@ -113,6 +145,7 @@ class _Exporter:
         self._visits = Visits(self._modules, tree.kept)
         self._replaced: list[Names] = []
         self._changed: set[python_state.Attribute] = set()
+        self._copied_tensors = _copied_tensors(tree, self._modules)
 
     def export(self) -> Export | _Lessons:
         """The export, or else how to try again."""
@@ -214,6 +247,12 @@ class _Exporter:
         # Code that the user has attached can reach the original's weights.
         names = {id(x): name for name, x in self._tree.weights.items()}
         weights |= {n: names[id(x)] for n, x in constants.items() if id(x) in names}
+        for node, constant in constants.items():
+            if node not in weights and node.users:
+                copied = self._copied_tensors.get(id(constant))
+                original = copied.original if copied else constant
+                holder = copied.holder if copied else ()
+                overlaps.check_constant(original, self._tree.weights, holder)
         writes = {
             nodes[target]: nodes[name]
             for name, target in signature.user_inputs_to_mutate.items()

@@ -16,7 +16,7 @@ from ..._foreign.torch_skeleton import check_weight
 from ..._interop.convert import library_of
 from ..program import Forward, Forwards, Names
 from ..structure import as_static, split
-from . import python_state
+from . import overlaps, python_state
 from .visits import with_tensors
 
 
@@ -57,6 +57,7 @@ class ModuleTree:
     def check(self) -> None:
         for name, x in self.weights.items():
             check_weight(x, f"The weight {'.'.join(name)!r}")
+        overlaps.check_weights(self.weights)
         for path, module in self.places.items():
             if isinstance(module, torch.jit.ScriptModule) and not self.is_in_torch(
                 path
