@@ -7,6 +7,7 @@ import pytest
 
 import penzai_jit as pj
 from penzai_jit._graph.overflow import OVERFLOW_CHECK
+from penzai_jit._translate import ops
 
 from ..helpers import compiles
 
@@ -109,3 +110,37 @@ def test_checked_blocks_share_a_program():
     with compiles() as seen:
         model(ids)
     assert seen.count == 1
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int32", "uint8"])
+@pytest.mark.parametrize(
+    "name, options",
+    [
+        ("floor_divide", {}),
+        ("div.Tensor_mode", {"rounding_mode": "trunc"}),
+        ("remainder.Tensor", {}),
+        ("fmod.Tensor", {}),
+    ],
+)
+def test_each_division_by_zero_is_an_error(name, options, dtype):
+    x = pj.convert(SMALL.to(getattr(torch, dtype)), "jax")
+    for divisor in (x, 0):
+        with pytest.raises(ZeroDivisionError, match="divides an integer by zero"):
+            ops.apply(name, [x, divisor], options, [dtype])
+    assert not ops.apply(name, [x[:0], x[0]], options, [dtype])[0].size
+
+
+@pytest.mark.parametrize("has_64_bits", [False, True])
+def test_a_program_raises_on_a_division_by_zero(has_64_bits):
+    module = Net(lambda _, ids: 100 // ids + ids % ids)
+    fixed = Net(lambda _, ids: ids % ids.clamp(min=1) + ids // 3)
+    with jax.enable_x64(has_64_bits):
+        ids = pj.convert(SMALL, "jax")
+        model = translated(module, SMALL + 1)
+        for run in (pj.Jitted(model), pj.OnNumpy(model)):
+            check_call(run, module, SMALL + 1)
+            with pytest.raises(ERRORS, match=r"by zero.*\n.*clamp\(min=1\)"):
+                jax.block_until_ready(run(ids))
+        model = translated(fixed, SMALL)
+        check_call(model, fixed, SMALL)
+        assert "by zero" not in str(jax.make_jaxpr(model)(ids))

@@ -102,6 +102,20 @@ def _divided(known: KnownBounds, a: Array, b: Array | int, **_: Any) -> Bounds:
     return known.of(a).times(signs)
 
 
+def _clamped(
+    known: KnownBounds,
+    x: Array,
+    low: Array | int | None = None,
+    high: Array | int | None = None,
+) -> Bounds:
+    bounds = known.of(x)
+    if low is not None:
+        bounds = Bounds(*map(max, bounds, known.of(low)))
+    if high is not None:
+        bounds = Bounds(*map(min, bounds, known.of(high)))
+    return bounds
+
+
 def _of_either_sign(known: KnownBounds, x: Array) -> Bounds:
     return known.of(x).times(Bounds(-1, 1))
 
@@ -123,6 +137,7 @@ _ESTIMATES: dict[str, Callable[..., Bounds]] = {
     "add": _added,
     "arange": _counted,
     "cat": _joined,
+    "clamp": _clamped,
     "mul": _multiplied,
     "sub": _subtracted,
 }

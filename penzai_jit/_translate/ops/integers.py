@@ -1,7 +1,8 @@
-"""Keeps torch's int64 from wrapping around where JAX holds it in 32 bits.
+"""Raises where JAX would give an integer that torch does not.
 
-An operation that can make an integer larger is repeated on floats. A result that has
-wrapped is a multiple of 2**32 away from that estimate, which no rounding explains.
+That is after a division by zero, and where an int64 that JAX holds in 32 bits wraps
+around. An operation that can make an integer larger is repeated on floats. A result that
+has wrapped is a multiple of 2**32 away from that estimate, which no rounding explains.
 """
 
 from collections.abc import Mapping, Sequence
@@ -30,6 +31,7 @@ _GROWING = _SHIFTS.union(
     ["addmm", "baddbmm", "bilinear", "bmm", "convolution", "linear", "matmul", "mm"],
     ["avg_pool2d", "avg_pool3d", *_SCATTERS],
 )
+_DIVIDING = frozenset({"div", "floor_divide", "fmod", "remainder"})
 _CONVERTING = frozenset(
     {"_to_copy", "copy", "cumprod", "cumsum", "fill", "masked_fill", "prod", "sum"}
     | {"diagonal_scatter", "index_put", "select_scatter", "slice_scatter"}
@@ -55,21 +57,52 @@ def apply(
     Raises:
         OverflowError: If an int64 result does not fit in JAX's integers. Under a trace
             it is the program that raises.
+        ZeroDivisionError: If an integer is divided by zero. A program raises an error
+            with the same text.
     """
-    if dtypes[0] != "int64" or table.dtype_named("int64") != _INT32:
+    dtype = table.dtype_named(dtypes[0])
+    if dtype.kind not in "iu":
         return table.results_of(name, args, kwargs, dtypes)
     known = known or KnownBounds()
     family = name.partition(".")[0]
-    if family in _CONVERTING:
+    is_narrowed = dtypes[0] == "int64" and dtype == _INT32
+    if family in _DIVIDING and _may_divide_by_zero(args, dtype, known):
+        args = [args[0], _nonzero(cast(args[1], dtype), family), *args[2:]]
+    if is_narrowed and family in _CONVERTING:
         args = [_converted(x) if isinstance(x, jax.Array) else x for x in args]
     results = table.results_of(name, args, kwargs, dtypes)
-    bounds = known.of_result(name, *args, **kwargs)
-    if bounds and bounds.fit(_INT32):
+    # Operands wrap as they are converted to a smaller dtype, which bounds do not follow.
+    bounds = known.of_result(name, *args, **kwargs) if dtype.itemsize >= 4 else None
+    if bounds and bounds.fit(dtype):
         known.add(results[0], bounds)
-    elif family in _GROWING and _may_grow(family, args):
+    elif is_narrowed and family in _GROWING and _may_grow(family, args):
         has_wrapped = _has_wrapped(name, args, kwargs, results[0])
         return [_checked(results[0], has_wrapped, cause=f"`{family}`")]
     return results
+
+
+def _may_divide_by_zero(
+    args: Sequence[Any], dtype: np.dtype, known: KnownBounds
+) -> bool:
+    dividend, divisor = args[:2]
+    if 0 in np.shape(dividend):
+        return False
+    bounds = known.of(divisor)
+    return bounds.low <= 0 <= bounds.high or not bounds.fit(dtype)
+
+
+def _nonzero(divisor: Array, family: str) -> Array:
+    """Returns a divisor that has no zero, or raises."""
+    message = (
+        f"In a translated module, `{family}` divides an integer by zero, which is an "
+        "error in torch too.\nKeep zeros out of the divisor, such as with "
+        "`.clamp(min=1)` just before the division."
+    )
+    has_zero = (divisor == 0).any()
+    if not isinstance(has_zero, jax.core.Tracer) and has_zero:
+        raise ZeroDivisionError(message)
+    # Using the check's result keeps it in the program, and ahead of the division.
+    return jnp.where(raise_if_overflowed(has_zero, message), 1, divisor)
 
 
 def _converted(x: Array) -> Array:
