@@ -210,6 +210,44 @@ def test_neither_the_module_nor_the_translation_is_changed():
     assert_agree({name: ours[name] for name in before}, before, tolerance=0)
 
 
+def double(weight):
+    with torch.no_grad():
+        weight.mul_(2)
+
+
+class Doubling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(4))
+
+    def forward(self, x):
+        double(self.weight)
+        return x * self.weight
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.* is deprecated")
+@pytest.mark.parametrize("writer", ["function", "closure", "submodule"])
+def test_torchscript_does_not_write_to_the_users_weights(writer):
+    scripted = torch.jit.script(double)
+    weight = nn.Parameter(torch.ones(4))
+
+    def forward(m, x):
+        scripted(weight if writer == "closure" else m.weight)
+        return x * m.weight
+
+    if writer == "submodule":
+        module = nn.Sequential(torch.jit.script(Doubling()))
+        with pytest.raises(TypeError, match=r"'0' is TorchScript.*\n.*in_torch"):
+            translated(module, rows())
+        model = translated(module, rows(), in_torch=["0"])
+    else:
+        module = nn.Sequential(Net(forward, weight=weight))
+        model = translated(module, rows())
+    assert module[0].weight.tolist() == [1.0] * 4
+    for _ in range(2):
+        check_call(model, module, rows())
+
+
 def test_a_global_cache_holds_real_tensors():
     ramp = functools.cache(lambda: torch.arange(4.0))
     module = Net(lambda _, x: x + ramp())

@@ -15,8 +15,18 @@ from torch.fx import Graph, Node
 from torch.nn import Module
 
 from ..._base import internals
+from ..._foreign.torch_loan import Loan
 from ..program import Names
-from . import aliases, causal_hints, older_torch, overlaps, python_state, stubs, symbols
+from . import (
+    aliases,
+    causal_hints,
+    older_torch,
+    overlaps,
+    python_state,
+    stubs,
+    symbols,
+    torchscript,
+)
 from .autograd import exporting_backward
 from .errors import TORCH_ERRORS, UntranslatableError, summary_of
 from .modules import Example, ModuleTree, modules_of
@@ -159,6 +169,7 @@ class _Exporter:
             python_state.keeping_generators(),
             internals.treating_sizes_alike(torch),
             older_torch.with_later_size_rules(),
+            torchscript.showing_arguments(),
             torch.inference_mode(False),
             torch.enable_grad(),
         ):
@@ -216,7 +227,9 @@ class _Exporter:
             python_state.refuse_reads(path, own[path], attributes)
         # If the export saw torch's own error, it would print the whole graph.
         backward = exporting_backward(self._visits.paused)
-        with self._naming_the_module(), self._visits, backward:
+        # A closure may hold one of the user's weights, which torch would really write.
+        substituting = Loan(tree.root).substituting(dict(state))
+        with self._naming_the_module(), self._visits, backward, substituting:
             torch.func.functional_call(
                 self._module, state, args, kwargs, tie_weights=False
             )

@@ -64,7 +64,8 @@ class ModuleTree:
             ):
                 raise TypeError(
                     f"The module {'.'.join(path)!r} is TorchScript, which has no "
-                    "Python code to export.\nUse the module that it was scripted from."
+                    "Python code to export.\nUse the module that it was scripted from, "
+                    "or name it in `in_torch`."
                 )
             if not self.is_in_torch(path):
                 python_state.check_hooks(path, module)

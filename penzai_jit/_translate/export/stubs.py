@@ -33,7 +33,7 @@ def install(
     real = modules_of(tree.private_copy({}))
     for path in paths:
         results = collections.deque[Any]()
-        real[path].register_forward_hook(functools.partial(_keep, results))
+        Module.register_forward_hook(real[path], functools.partial(_keep, results))
         modules[path].forward = functools.partial(_like_next, results)
     args, kwargs = example.filled(example.tensors())
     with keeping_generators(), torch.no_grad():

@@ -81,10 +81,11 @@ class Visits(torch.overrides.TorchFunctionMode):
         self._paths = {id(module): path for path, module in modules.items()}
         self._entered: list[tuple[Module, int | None]] = []
         for module in modules.values():
-            module.register_forward_pre_hook(
-                self._start, prepend=True, with_kwargs=True
+            # A scripted module's own methods refuse, though its calls run hooks.
+            Module.register_forward_pre_hook(
+                module, self._start, prepend=True, with_kwargs=True
             )
-            module.register_forward_hook(self._end)
+            Module.register_forward_hook(module, self._end)
 
     @property
     def path(self) -> Names:

@@ -14,6 +14,7 @@ from torch.nn import Module, functional
 from ...._base.aliases import Args, Kwargs
 from ...._foreign.torch_loan import Intercepting, Loan, Redirected
 from ...program import Names
+from .. import torchscript
 from ..errors import TORCH_ERRORS, UntranslatableError, summary_of
 from ..modules import Example, ModuleTree, modules_of, tensors_in
 from ..python_state import keeping_generators
@@ -53,6 +54,7 @@ def run_in_torch(
     with (
         warnings.catch_warnings(action="ignore"),
         keeping_generators(),
+        torchscript.showing_arguments(),
         torch.inference_mode(False),
         torch.enable_grad(),  # As in the export.
     ):
@@ -115,10 +117,11 @@ def _attach(transcript: Transcript, root: Module) -> None:
         transcript.end(path, result)
 
     for path, module in modules_of(root).items():
-        module.register_forward_pre_hook(
-            functools.partial(start, path), prepend=True, with_kwargs=True
+        # A scripted module's own methods refuse, though its calls run hooks.
+        Module.register_forward_pre_hook(
+            module, functools.partial(start, path), prepend=True, with_kwargs=True
         )
-        module.register_forward_hook(functools.partial(end, path))
+        Module.register_forward_hook(module, functools.partial(end, path))
 
 
 @contextlib.contextmanager
