@@ -31,11 +31,12 @@ class Link(NamedTuple):
     """
 
     forward: str
-    values: tuple[Any, ...]
-    reply: pz.StateVariable[Any] | None
+    values: tuple[object, ...]
+    reply: pz.StateVariable[tuple[object, ...] | None] | None
 
 
-def run(steps: Iterable[ForwardStep], layer: Any, slots: Slots) -> None:
+def run(steps: Iterable[ForwardStep], layer: object, slots: Slots) -> None:
+    """Fills `slots` step by step, with the weights and children of `layer`."""
     bounds = ops.KnownBounds()
     for step in steps:
         match step:
@@ -61,23 +62,25 @@ def _access(step: Access, layer: Any, slots: Slots) -> None:
     try:
         for parent in parents:
             layer = layer.children[parent]
-        found = (layer.children if step.kind == "module" else layer.weights)[last]
+        members = layer.children if step.kind == "module" else layer.weights
+        member = members[last]
     except (AttributeError, KeyError, TypeError):
         raise MismatchError(
             f"uses {name!r}, which an edit has removed.\nKeep the layers on that path, "
             "and change their results with `pj.after`."
         ) from None
     if step.kind == "write":
-        if not is_variable(found):
+        if not is_variable(member):
             raise MismatchError(
                 f"writes to {name!r}, which is frozen.\nLeave it a variable, or call "
                 "`.eval()` on the module and translate it again."
             )
-        found.value = jax.lax.stop_gradient(slots.values[step.slot])
+        member.value = jax.lax.stop_gradient(slots.values[step.slot])
     elif step.kind == "module":
-        slots.values[step.slot] = found
+        slots.values[step.slot] = member
     else:
-        slots.values[step.slot] = value = jnp.asarray(getattr(found, "value", found))
+        value = jnp.asarray(getattr(member, "value", member))
+        slots.values[step.slot] = value
         if value.shape != step.shape:
             raise MismatchError(
                 f"needs {name!r} to have the shape {step.shape}, not {value.shape}.\n"
@@ -86,13 +89,17 @@ def _access(step: Access, layer: Any, slots: Slots) -> None:
 
 
 def _call(step: ModuleCall, slots: Slots) -> None:
-    child, name = slots.values[step.layer], ".".join(step.path)
-    args, kwargs = (build(x, slots.value_of) for x in (step.args, step.kwargs))
+    child = slots.values[step.layer]
+    name = ".".join(step.path)
+    args = build(step.args, slots.value_of)
+    kwargs = build(step.kwargs, slots.value_of)
     reply = pz.StateVariable(None, label=LINK) if step.received else None
-    has_choice = len(getattr(getattr(child, "forwards", None), "variants", ())) > 1
+    forwards = getattr(child, "forwards", None)
+    has_choice = len(getattr(forwards, "variants", ())) > 1
     if step.sent or step.received or has_choice:
-        kwargs[LINK] = Link(step.forward, (*slots.value_of(step.sent),), reply)
-    slots.take_result(step.result, child(*args, **kwargs), f"the result of {name!r}")
+        kwargs[LINK] = Link(step.forward, tuple(slots.value_of(step.sent)), reply)
+    result = child(*args, **kwargs)
+    slots.take_result(step.result, result, f"the result of {name!r}")
     slots.check(step.types, _RESULT_FIX)
     if reply is not None:
         if reply.value is None:
@@ -105,10 +112,10 @@ def _call(step: ModuleCall, slots: Slots) -> None:
 
 
 def _with_custom_gradient(step: CustomGradient, slots: Slots) -> None:
-    def read(indices: Iterable[int]) -> list[Any]:
+    def read(indices: Iterable[int]) -> list[jax.Array]:
         return [slots.values[i] for i in indices]
 
-    saved = dict(zip(step.saved, read(step.saved), strict=True))
+    saved = {i: slots.values[i] for i in step.saved}
     arrays = {i: x for i, x in saved.items() if isinstance(x, jax.Array)}
     numbers = tuple((i, x) for i, x in saved.items() if i not in arrays)
     outputs, arrays = jax.lax.stop_gradient((read(step.outputs), arrays))
@@ -116,7 +123,8 @@ def _with_custom_gradient(step: CustomGradient, slots: Slots) -> None:
     slots.values.update(zip(step.results, results, strict=True))
 
 
-_Numbers = tuple[tuple[int, Any], ...]
+_Numbers = tuple[tuple[int, float], ...]
+"""The saved values that are no arrays, each after its slot."""
 _BySlot = dict[int, jax.Array]
 
 
@@ -124,6 +132,7 @@ _BySlot = dict[int, jax.Array]
 def _attach(
     step: CustomGradient, numbers: _Numbers, inputs: Arrays, outputs: Arrays, _: _BySlot
 ) -> Arrays:
+    """Returns `outputs`, with the derivative by `inputs` that `step` defines."""
     return outputs
 
 
@@ -149,7 +158,8 @@ def _attach_backward(
     slots.values = dict(zip(step.cotangents, cotangents, strict=True))
     slots.values |= saved | dict(numbers)
     run(step.steps or (), None, slots)
-    return [i if i is None else slots.values[i] for i in step.gradients], None, None
+    gradients = [None if i is None else slots.values[i] for i in step.gradients]
+    return gradients, None, None
 
 
 _attach.defvjp(_attach_forward, _attach_backward)

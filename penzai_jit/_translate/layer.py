@@ -16,6 +16,7 @@ from .interpreter import Link, run
 from .limits import as_limit
 from .matching import AssumptionError, MismatchError, Slots
 from .program import Forward, Forwards
+from .sizes import Size
 from .structure import build
 
 
@@ -60,7 +61,7 @@ class TorchLayer(Feature, pz.nn.Layer):
         except MismatchError as error:
             raise ValueError(f"{self._title()} {error}") from None
         if link and link.reply is not None and link.forward == forward.digest:
-            link.reply.value = (*slots.value_of(forward.sent),)
+            link.reply.value = tuple(slots.value_of(forward.sent))
         return build(forward.result, slots.value_of)
 
     def _title(self) -> str:
@@ -77,8 +78,9 @@ class TorchLayer(Feature, pz.nn.Layer):
     def __getattr__(self, name: str) -> Any:
         # The fields are not yet set during unpickling or copying.
         for field in ("children", "weights"):
-            if name in (found := vars(self).get(field, ())):
-                return found[name]
+            members = vars(self).get(field, ())
+            if name in members:
+                return members[name]
         return object.__getattribute__(self, name)
 
     def __dir__(self) -> list[str]:
@@ -97,24 +99,22 @@ class TorchLayer(Feature, pz.nn.Layer):
     def __bool__(self) -> bool:
         return True
 
-    def __treescope_repr__(self, path: str | None, subtree_renderer: Renderer) -> Any:
+    def __treescope_repr__(
+        self, path: str | None, subtree_renderer: Renderer
+    ) -> object:
         from treescope import formatting_util
         from treescope import rendering_parts as parts
 
-        entries = [
-            (
-                key,
-                subtree_renderer(
-                    x, None if path is None else f"{path}.{field}[{key!r}]"
-                ),
-            )
-            for field in ("weights", "children")
-            for key, x in getattr(self, field).items()
-        ]
+        lines = []
+        for field in ("weights", "children"):
+            for key, member in getattr(self, field).items():
+                member_path = None if path is None else f"{path}.{field}[{key!r}]"
+                rendered = subtree_renderer(member, member_path)
+                lines.append(parts.siblings_with_annotations(f"{key}=", rendered))
         note = parts.comment_color(parts.text(f" # {self.name}" if self.name else ""))
         return parts.build_foldable_tree_node_from_children(
             prefix=parts.text(f"{self.kind}("),
-            children=[parts.siblings_with_annotations(f"{k}=", x) for k, x in entries],
+            children=lines,
             comma_separated=True,
             suffix=")",
             path=path,
@@ -147,14 +147,14 @@ def choose(
             "needs values from its parent that are none of its arguments.\nCall the "
             "parent, and pass on all keywords in any layer that you put around it."
         )
-    given, errors = forwards.by_name(args, kwargs), []
+    arguments = forwards.by_name(args, kwargs)
+    errors = []
     for forward in candidates:
         unused = PENZAIS_OWN.difference(forward.arguments.keys, forwards.parameters)
+        used = {name: value for name, value in arguments.items() if name not in unused}
         slots = Slots()
         try:
-            slots.take_arguments(
-                forward, {name: x for name, x in given.items() if name not in unused}
-            )
+            slots.take_arguments(forward, used)
         except MismatchError as error:
             errors.append(error)
             continue
@@ -170,7 +170,9 @@ def choose(
 
 
 def _fixed_sizes(forward: Forward) -> int:
-    sizes = sum(type(size) is int for x in forward.types for size in x.shape)
-    return sizes + sum(
-        getattr(x.test, "function", "") == "==" for x in forward.conditions
-    )
+    """How many sizes a forward fixes, by its types or by its conditions."""
+    sizes = [size for array_type in forward.types for size in array_type.shape]
+    tests = [condition.test for condition in forward.conditions]
+    constants = sum(type(size) is int for size in sizes)
+    equations = sum(type(test) is Size and test.function == "==" for test in tests)
+    return constants + equations

@@ -27,7 +27,8 @@ def as_limit(errors: Sequence[AssumptionError]) -> MismatchError | None:
     slots = errors[0].slots
     for slot, x in slots.values.items():
         for axis, size in enumerate(getattr(x, "shape", ())):
-            limit = _range_near(size, functools.partial(_is_taken, errors, axis, size))
+            is_taken = functools.partial(_is_taken, errors, axis, size)
+            limit = _range_near(size, is_taken)
             if limit:
                 name = slots.names[slot]
                 is_text = name.endswith(("ids", "tokens")) and axis == x.ndim - 1

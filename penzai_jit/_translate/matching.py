@@ -1,7 +1,7 @@
 """Checks a call against what the export assumed, so that no wrong branch ever runs."""
 
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -18,13 +18,16 @@ from .._tree.templates import Slot
 from .ops.table import dtype_named
 from .program import ArrayType, Condition, Forward, is_same_literal
 from .sizes import Size, as_text, evaluate
-from .structure import Container, as_static, split
+from .structure import Container, Template, as_static, split
 
 AGAIN = "Translate the module again, with an example of this call."
 
 
 class MismatchError(ValueError):
-    """Its text continues a sentence that starts with the layer's name."""
+    """A call does not fit a forward.
+
+    The text continues a sentence that starts with the layer's name.
+    """
 
 
 class AssumptionError(MismatchError):
@@ -48,26 +51,28 @@ class Slots:
         self.values: dict[int, Any] = {}
         self.names: dict[int, str] = {}
 
-    def value_of(self, x: Any) -> Any:
-        if type(x) is tuple:  # A list in the graph.
-            return [self.value_of(item) for item in x]
-        return evaluate(x, self.values)
+    def value_of(self, operand: object) -> Any:
+        if type(operand) is tuple:  # A list in the graph.
+            return [self.value_of(item) for item in operand]
+        return evaluate(operand, self.values)
 
-    def take_arguments(self, forward: Forward, given: Kwargs) -> None:
-        known = dict(zip(forward.arguments.keys, forward.arguments.items, strict=True))
-        for name in given.keys() - known.keys():
+    def take_arguments(self, forward: Forward, arguments: Kwargs) -> None:
+        """Fills the slots of a call's arguments, or raises if they do not fit."""
+        expected = forward.arguments
+        templates = dict(zip(expected.keys, expected.items, strict=True))
+        for name in arguments.keys() - templates.keys():
             raise MismatchError(
                 f"got the argument {name!r}, which it was translated without.\n{AGAIN}"
             )
-        for name, template in known.items():
-            if name not in given:
+        for name, template in templates.items():
+            if name not in arguments:
                 is_static = type(template) not in (Slot, Container)
                 shown = f"{name}={template!r}" if is_static else repr(name)
                 raise MismatchError(
                     f"was translated with the argument {shown}, which this call "
                     f"lacks.\nPass it. Or else: {AGAIN}"
                 )
-            self._take(template, given[name], name)
+            self._take(template, arguments[name], name)
         self.check(forward.types)
         for condition in forward.conditions:
             if not evaluate(condition.test, self.values):
@@ -81,7 +86,7 @@ class Slots:
             for slot, x in self.values.items()
         )
 
-    def _take(self, template: Any, value: Any, name: str) -> None:
+    def _take(self, template: Template, value: object, name: str) -> None:
         if type(template) is Slot:
             if self.values.setdefault(template.index, value) is not value:
                 raise MismatchError(
@@ -109,10 +114,11 @@ class Slots:
                 f"\n{AGAIN}"
             )
 
-    def take_result(self, template: Any, value: Any, name: str) -> None:
+    def take_result(self, template: Template, value: object, name: str) -> None:
         """Only the arrays count, so a layer in a child's place need give no more."""
         if type(template) is Slot:
-            self.values[template.index], self.names[template.index] = value, name
+            self.values[template.index] = value
+            self.names[template.index] = name
         elif type(template) is Container:
             parts = split(value)
             items = dict(zip(parts.keys, parts.items, strict=True)) if parts else {}
@@ -120,23 +126,28 @@ class Slots:
             for key, item, step in rows:
                 self.take_result(item, items.get(key), name + step)
 
-    def check(self, types: Iterable[ArrayType], fix: str = AGAIN) -> None:
-        for wanted in (types := list(types)):
-            x, name = self.values[wanted.slot], self.names[wanted.slot]
-            self.values[wanted.slot] = _as_array(x, name, wanted, fix)
+    def check(self, types: Sequence[ArrayType], fix: str = AGAIN) -> None:
+        """Makes these slots hold JAX arrays of their types, or raises."""
+        for wanted in types:
+            value = self.values[wanted.slot]
+            name = self.names[wanted.slot]
+            self.values[wanted.slot] = _as_array(value, name, wanted, fix)
         for wanted in types:
             shape = self.values[wanted.slot].shape
             for axis, size in enumerate(wanted.shape):
-                if size is not None and (n := self.value_of(size)) != shape[axis]:
+                if size is None:
+                    continue
+                length = self.value_of(size)
+                if length != shape[axis]:
                     is_fixed = type(size) not in (Size, Slot)
                     rule = "" if is_fixed else f"{as_text(size, self.names)}, which is "
                     raise MismatchError(
-                        f"needs {self.names[wanted.slot]} to have the size {rule}{n} "
-                        f"along axis {axis}, but its shape is {shape}.\n{fix}"
+                        f"needs {self.names[wanted.slot]} to have the size {rule}"
+                        f"{length} along axis {axis}, but its shape is {shape}.\n{fix}"
                     )
 
 
-def _sorted(keys: Iterable[Any]) -> list[Any]:
+def _sorted(keys: Iterable[object]) -> list[object]:
     return sorted(keys, key=lambda key: (type(key).__name__, key))
 
 
@@ -144,7 +155,9 @@ def _shown(value: object) -> str:
     return "an array" if hasattr(value, "shape") else reprlib.repr(value)
 
 
-def _as_array(x: Any, name: str, wanted: ArrayType, fix: str) -> Any:
+def _as_array(
+    x: Any, name: str, wanted: ArrayType, fix: str
+) -> jax.Array | jax.ShapeDtypeStruct:
     if pz.nx.is_namedarray(x):
         raise MismatchError(
             f"takes plain arrays, but {name} has named axes.\nPut them in torch's "

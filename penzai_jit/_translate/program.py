@@ -8,13 +8,13 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from .._base.aliases import Args, Kwargs
 from .._base.exports import pickled
 from .._tree.specs import keyed_by_equality
 from .sizes import Number
-from .structure import Container
+from .structure import Container, Template
 
 Names = tuple[str, ...]
 """A path of torch's names."""
@@ -42,9 +42,14 @@ class Condition:
 @pickled
 @dataclasses.dataclass(frozen=True)
 class OperationCall:
+    """A call of an operation of the table, which fills the slots `results`.
+
+    An argument is a slot, a size, a literal, or a tuple of those for a list.
+    """
+
     name: str
     args: Args
-    kwargs: tuple[tuple[str, Any], ...]
+    kwargs: tuple[tuple[str, object], ...]
     results: tuple[int, ...]
     dtypes: tuple[str, ...]
 
@@ -74,7 +79,7 @@ class ModuleCall:
     forward: str  # The digest of the forward that the export saw.
     args: Container
     kwargs: Container
-    result: Any
+    result: Template
     types: tuple[ArrayType, ...]
     sent: tuple[Number, ...]
     received: tuple[int, ...]
@@ -116,7 +121,7 @@ class Forward:
     types: tuple[ArrayType, ...]
     conditions: tuple[Condition, ...]
     steps: tuple[ForwardStep, ...]
-    result: Any
+    result: Template
     received: tuple[int, ...]
     sent: tuple[Number, ...]
 
@@ -135,9 +140,11 @@ class Forwards:
     def __init__(
         self, parameters: Names, defaults: Kwargs, variants: Sequence[Forward]
     ) -> None:
-        self.parameters, self.defaults = parameters, defaults
+        self.parameters = parameters
+        self.defaults = defaults
         self.variants = tuple(variants)
-        self._digest = _digest((parameters, defaults, [x.digest for x in variants]))
+        digests = [forward.digest for forward in variants]
+        self._digest = _digest((parameters, defaults, digests))
 
     def __eq__(self, other: object) -> bool:
         return type(other) is Forwards and other._digest == self._digest
@@ -159,9 +166,9 @@ class Forwards:
         for name in named.keys() & kwargs.keys():
             raise TypeError(f"The argument {name!r} was given twice.")
         return {
-            name: x
-            for name, x in (named | kwargs).items()
-            if not is_same_literal(x, self.defaults.get(name, ...))
+            name: value
+            for name, value in (named | kwargs).items()
+            if not is_same_literal(value, self.defaults.get(name, ...))
         }
 
 

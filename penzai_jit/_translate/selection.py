@@ -14,10 +14,12 @@ from .._wrappers.wrapper import Wrapper
 from .layer import TorchLayer
 from .program import Names
 
-_KeyPath = tuple[Any, ...]
+_KeyPath = tuple[object, ...]
 
 
 class _Submodule(NamedTuple):
+    """A place in a translated model, by torch's names and by JAX's keys."""
+
     names: Names
     keypath: _KeyPath
     layer: TorchLayer | None  # None if an edit has put something else there.
@@ -44,74 +46,83 @@ def at_modules(model: object, pattern: str, /) -> pz.Selection[Any]:
         ['Linear', 'ReLU']
     """
     expect(isinstance(pattern, str), "pattern", "a dotted name", pattern)
-    roots = [list(_submodules(x, keypath, ())) for keypath, x in _roots(model, ())]
-    if not roots:
+    trees = [
+        list(_submodules(root, keypath, ())) for keypath, root in _roots(model, ())
+    ]
+    if not trees:
         raise TypeError(
             f"pj.at_modules found no translated layer in this {type(model).__name__}.\n"
             "Pass the result of `pj.translate_torch`."
         )
-    named = set(named_like(pattern, [x.names for modules in roots for x in modules]))
-    keypaths = [x.keypath for modules in roots for x in _chosen(modules, named)]
+    paths = [module.names for tree in trees for module in tree]
+    named = set(named_like(pattern, paths))
+    keypaths = [module.keypath for tree in trees for module in _chosen(tree, named)]
     return pz.select(model).at_keypaths(keypaths)
 
 
 def named_like(pattern: str, paths: Sequence[Names]) -> list[Names]:
     """The paths that match. If there are none, the error lists the nearest."""
     parts = pattern.split(".") if pattern else []
-    found = [
+    matches = [
         path
         for path in paths
         if len(path) == len(parts)
         and all(part in ("*", name) for part, name in zip(parts, path, strict=True))
     ]
-    if not found:
+    if not matches:
         names = {
             ".".join("*" if "*" in parts and x.isdigit() else x for x in path)
             for path in paths
         }
-        near = difflib.get_close_matches(pattern, sorted(names), 5, cutoff=0)
+        near = difflib.get_close_matches(pattern, sorted(names), n=5, cutoff=0)
         raise ValueError(
             f"No module is named {pattern!r}.\nThe nearest names are {near}. A `*` "
             "stands for one whole part."
         )
-    return found
+    return matches
 
 
 def _chosen(modules: list[_Submodule], named: set[Names]) -> list[_Submodule]:
+    """The named places. For a shared module that runs, all the places where it does."""
     wanted = {x.layer.name for x in modules if x.layer and x.names in named}
     running = {x.layer.name for x in modules if x.layer and x.layer.forwards.variants}
 
-    def is_chosen(x: _Submodule) -> bool:
-        if x.layer and x.layer.name in wanted and x.layer.name in running:
-            return bool(x.layer.forwards.variants)
-        return x.names in named
+    def is_chosen(module: _Submodule) -> bool:
+        layer = module.layer
+        if layer and layer.name in wanted and layer.name in running:
+            return bool(layer.forwards.variants)
+        return module.names in named
 
     return list(filter(is_chosen, modules))
 
 
-def _children(node: object, keypath: _KeyPath) -> list[tuple[_KeyPath, Any]]:
+def _children(node: object, keypath: _KeyPath) -> list[tuple[_KeyPath, object]]:
     if not jax.tree_util.is_tree_node(type(node)):
         return []
     keyed, _ = jax.tree_util.flatten_one_level_with_keys(node)
     return [((*keypath, key), child) for key, child in keyed]
 
 
-def _roots(node: object, keypath: _KeyPath) -> Iterator[tuple[_KeyPath, Any]]:
+def _roots(node: object, keypath: _KeyPath) -> Iterator[tuple[_KeyPath, object]]:
+    """The outermost translated layers."""
     if issubclass(type(node), TorchLayer):
         yield keypath, node
     else:
-        for own, child in _children(node, keypath):
-            yield from _roots(child, own)
+        for child_path, child in _children(node, keypath):
+            yield from _roots(child, child_path)
 
 
-def _submodules(node: Any, keypath: _KeyPath, names: Names) -> Iterator[_Submodule]:
+def _submodules(node: object, keypath: _KeyPath, names: Names) -> Iterator[_Submodule]:
     """A place is selected with its wrappers and edits, so that more can be added."""
-    inner = keypath
+    inner_path = keypath
     while issubclass(type(node), (AfterLayer, Wrapper)):
-        inner, node = _children(node, inner)[0]
-    layer = node if isinstance(node, TorchLayer) else None
-    yield _Submodule(names, keypath, layer)
-    for own, found in _children(layer, inner):
-        if layer and found is layer.children:
-            for name, (path, child) in zip(found, _children(found, own), strict=True):
+        inner_path, node = _children(node, inner_path)[0]
+    if not isinstance(node, TorchLayer):
+        yield _Submodule(names, keypath, None)
+        return
+    yield _Submodule(names, keypath, node)
+    for field_path, field in _children(node, inner_path):
+        if field is node.children:
+            children = _children(field, field_path)
+            for name, (path, child) in zip(node.children, children, strict=True):
                 yield from _submodules(child, path, (*names, name))

@@ -17,17 +17,21 @@ class Size:
     """A function of numbers, slots and other sizes. "dim" takes a slot and an axis."""
 
     function: str
-    args: tuple[Any, ...]
+    args: "tuple[Number, ...]"
 
 
 Number = int | float | Slot | Size
 
 
-def _folded(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+_Function = Callable[..., float]
+
+
+def _folded(function: _Function) -> _Function:
+    """A function of any number of arguments, from one of two."""
     return lambda *args: functools.reduce(function, args)
 
 
-_INFIX: dict[str, Callable[..., Any]] = {
+_INFIX: dict[str, _Function] = {
     "+": _folded(operator.add),
     "*": _folded(operator.mul),
     "/": operator.truediv,
@@ -43,7 +47,7 @@ _INFIX: dict[str, Callable[..., Any]] = {
     "and": _folded(operator.and_),
     "or": _folded(operator.or_),
 }
-FUNCTIONS: dict[str, Callable[..., Any]] = {
+FUNCTIONS: dict[str, _Function] = {
     **_INFIX,
     **{x.__name__: x for x in (abs, float, int, max, min, round)},
     **{x: getattr(math, x) for x in ("ceil", "exp", "floor", "log", "log2", "sqrt")},
@@ -52,17 +56,19 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def evaluate(number: Number, values: Mapping[int, Any]) -> Any:
+def evaluate(number: object, values: Mapping[int, object]) -> Any:
+    """The value of a size or a slot, given those of the slots. Others are their own."""
     if type(number) is Size:
         return FUNCTIONS[number.function](*[evaluate(x, values) for x in number.args])
     return values[number.index] if type(number) is Slot else number
 
 
-def as_text(number: Number, names: Mapping[int, str], is_part: bool = False) -> str:
+def as_text(number: Number, names: Mapping[int, str], *, is_part: bool = False) -> str:
+    """A number as Python code. As a part of another, it gets any brackets it needs."""
     if type(number) is not Size:
         return names[number.index] if type(number) is Slot else str(number)
     is_infix = number.function in _INFIX
-    args = [as_text(x, names, is_infix) for x in number.args]
+    args = [as_text(arg, names, is_part=is_infix) for arg in number.args]
     if number.function == "dim":
         return f"{args[0]}.shape[{args[1]}]"
     if not is_infix:

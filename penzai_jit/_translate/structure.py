@@ -8,8 +8,8 @@ import collections
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Self
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -18,21 +18,32 @@ from .._base.aliases import Renderer
 from .._base.exports import pickled, public
 from .._base.features import Feature, FeatureRole
 
-_LITERALS = type(None), bool, int, float, complex, str
+_LITERALS = (type(None), bool, int, float, complex, str)
+
+Template = object
+"""A `Container` or a leaf. Most leaves are slots, sizes and literals."""
 
 
 @pickled
 @dataclasses.dataclass(frozen=True)
 class Container:
-    """`fields` are those of a record or output, with any that are None."""
+    """One level of a template.
+
+    Attributes:
+        kind: A "record" is a named tuple, and an "output" becomes a `TorchOutput`.
+        keys: The index or key of each item.
+        name: The class's name, for a record or an output.
+        fields: Those of a record or an output, with any that are None.
+    """
 
     kind: Literal["tuple", "list", "dict", "record", "output"]
     keys: tuple[Any, ...]
-    items: tuple[Any, ...]
+    items: tuple[Template, ...]
     name: str = ""
     fields: tuple[str, ...] = ()
 
     def steps(self) -> list[str]:
+        """The code that picks each item, for messages."""
         return [f"[{key!r}]" for key in self.keys]
 
 
@@ -54,8 +65,11 @@ class TorchOutput(Feature, Mapping[str, Any]):
 
     __slots__ = ("_entries", "_fields")
 
-    def __init__(self, entries: Mapping[str, Any], fields: Sequence[str] = ()) -> None:
-        self._entries, self._fields = dict(entries), tuple(fields)
+    def __init__(
+        self, entries: Mapping[str, object], fields: Sequence[str] = ()
+    ) -> None:
+        self._entries = dict(entries)
+        self._fields = tuple(fields)
 
     def __getitem__(self, key: str | int | slice) -> Any:
         return self._entries[key] if isinstance(key, str) else self.to_tuple()[key]
@@ -91,15 +105,22 @@ class TorchOutput(Feature, Mapping[str, Any]):
         key = next(iter(self))
         return type(self)(self._entries | {key: edit(self[key])}, self._fields)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, Any]], object]:
-        keyed: list[Any] = [(jax.tree_util.DictKey(k), x) for k, x in self.items()]
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], Hashable]:
+        keyed: list[tuple[object, object]] = [
+            (jax.tree_util.DictKey(key), value) for key, value in self.items()
+        ]
         return keyed, (tuple(self), self._fields)
 
     @classmethod
-    def tree_unflatten(cls, static: Any, values: Sequence[Any]) -> Self:
-        return cls(dict(zip(static[0], values, strict=True)), static[1])
+    def tree_unflatten(
+        cls, static: tuple[Sequence[str], Sequence[str]], values: Sequence[object]
+    ) -> Self:
+        keys, fields = static
+        return cls(dict(zip(keys, values, strict=True)), fields)
 
-    def __treescope_repr__(self, path: str | None, subtree_renderer: Renderer) -> Any:
+    def __treescope_repr__(
+        self, path: str | None, subtree_renderer: Renderer
+    ) -> object:
         from treescope import repr_lib
 
         return repr_lib.render_dictionary_wrapper(
@@ -107,46 +128,51 @@ class TorchOutput(Feature, Mapping[str, Any]):
         )
 
 
-def _reduce_record(record: Any) -> tuple[object, ...]:
+def _reduce_record(record: NamedTuple) -> tuple[object, ...]:
     return record_of, (type(record).__name__, record._fields, tuple(record))
 
 
 @functools.cache
-def _record_class(name: str, fields: tuple[str, ...]) -> Any:
-    make: Any = collections.namedtuple
-    cls = make(name, fields, module="penzai_jit")
+def _record_class(name: str, fields: tuple[str, ...]) -> type:
+    # mypy takes a direct call for the definition of a class with literal fields.
+    namedtuple: Callable[..., Any] = collections.namedtuple
+    cls = namedtuple(name, fields, module="penzai_jit")
     cls.__reduce__ = _reduce_record
     return cls
 
 
 @pickled
-def record_of(name: str, fields: tuple[str, ...], values: Sequence[object]) -> Any:
+def record_of(name: str, fields: tuple[str, ...], values: Sequence[object]) -> object:
     """A named tuple of our own, as the original would need torch to unpickle."""
     return _record_class(name, fields)(*values)
 
 
-def split(node: Any) -> Container | None:
-    """One level of a structure, with the real items."""
+def split(node: object) -> Container | None:
+    """One level of a structure, with the real items. It is None for a leaf."""
     name = type(node).__name__
     if isinstance(node, (tuple, list)):
         # torch's own, as from `x.max(0)`, have only `__match_args__`.
         fields = getattr(node, "_fields", getattr(node, "__match_args__", ()))
-        keys, items = tuple(range(len(node))), tuple(node)
+        keys = tuple(range(len(node)))
+        items = tuple(node)
         if fields:
-            return Container("record", keys, items, name, fields)
+            return Container("record", keys, items, name=name, fields=fields)
         return Container("list" if isinstance(node, list) else "tuple", keys, items)
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         fields = tuple(field.name for field in dataclasses.fields(node))
-        found = {x: getattr(node, x, None) for x in fields}
-        found = dict(node) if isinstance(node, Mapping) else found
-        kept = {key: x for key, x in found.items() if x is not None}
-        return Container("output", (*kept,), (*kept.values(),), name, fields)
+        if isinstance(node, Mapping):
+            entries = dict(node)
+        else:
+            entries = {field: getattr(node, field, None) for field in fields}
+        kept = {key: value for key, value in entries.items() if value is not None}
+        items = tuple(kept.values())
+        return Container("output", tuple(kept), items, name=name, fields=fields)
     if isinstance(node, Mapping) and all(type(key) in _LITERALS for key in node):
-        return Container("dict", (*node,), (*node.values(),))
+        return Container("dict", tuple(node), tuple(node.values()))
     return None
 
 
-def as_static(value: Any) -> tuple[object, bool]:
+def as_static(value: object) -> tuple[object, bool]:
     """A literal for a value, and whether that tells it from every other value."""
     cls = type(value)
     if cls in _LITERALS:
@@ -163,29 +189,39 @@ def as_static(value: Any) -> tuple[object, bool]:
     return f"<{cls.__name__} object>", False
 
 
-def template_of(tree: object, leaf: Callable[[Any], object]) -> Any:
+def template_of(tree: object, leaf: Callable[[object], object]) -> Template:
     """`leaf` gives what stands for an array or a size, or else `NotImplemented`."""
-    if (found := leaf(tree)) is not NotImplemented:
-        return found
-    if (parts := split(tree)) is None or _is_config(tree):
+    stand_in = leaf(tree)
+    if stand_in is not NotImplemented:
+        return stand_in
+    parts = split(tree)
+    if parts is None or _is_config(tree):
         return as_static(tree)[0]
-    items = tuple(template_of(x, leaf) for x in parts.items)
+    items = tuple(template_of(item, leaf) for item in parts.items)
     return dataclasses.replace(parts, items=items)
 
 
 def _is_config(node: object) -> bool:
-    return any(x.__name__ == "PreTrainedConfig" for x in type(node).__mro__)
+    return any(cls.__name__ == "PreTrainedConfig" for cls in type(node).__mro__)
 
 
-def mapped(template: Any, function: Callable[[Any], object]) -> Any:
+def mapped(template: Template, function: Callable[[object], object]) -> Template:
     """A template with other leaves."""
     if type(template) is not Container:
         return function(template)
-    items = tuple(mapped(x, function) for x in template.items)
-    return dataclasses.replace(template, items=items)
+    return mapped_items(template, function)
 
 
-def leaves_of(template: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def mapped_items(
+    container: Container, function: Callable[[object], object]
+) -> Container:
+    """As `mapped`, for a template that is known to be a container."""
+    items = tuple(mapped(item, function) for item in container.items)
+    return dataclasses.replace(container, items=items)
+
+
+def leaves_of(template: Template, path: str = "") -> Iterator[tuple[str, object]]:
+    """Each leaf, after the code that picks it."""
     if type(template) is not Container:
         yield path, template
         return
@@ -193,10 +229,11 @@ def leaves_of(template: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield from leaves_of(item, path + step)
 
 
-def build(template: Any, leaf: Callable[[Any], object]) -> Any:
+def build(template: Template, leaf: Callable[[object], object]) -> Any:
+    """The structure that a template stands for, with what `leaf` gives for each."""
     if type(template) is not Container:
         return leaf(template)
-    items = [build(x, leaf) for x in template.items]
+    items = [build(item, leaf) for item in template.items]
     if template.kind in ("tuple", "list"):
         return items if template.kind == "list" else tuple(items)
     if template.kind == "record":

@@ -8,6 +8,7 @@ from .._base.aliases import Args
 from .._base.errors import expect, require
 from .._base.exports import public
 from .layer import TorchLayer
+from .program import Names
 from .selection import named_like
 
 if TYPE_CHECKING:
@@ -53,6 +54,17 @@ def translate_torch(
         >>> model(jnp.ones((5, 8))).shape
         (5, 3)
     """
+    _check_arguments(module, args, kwargs)
+    kept = _paths_in_torch(module, in_torch)
+
+    from .export.assembly import translate
+    from .export.modules import Example
+
+    with _lock:
+        return translate(module, Example(args, dict(kwargs or {})), kept)
+
+
+def _check_arguments(module: object, args: object, kwargs: object) -> None:
     library = require("torch", "torch")
     if library.__version__ < _OLDEST_TORCH:
         raise ImportError(
@@ -66,15 +78,13 @@ def translate_torch(
     fix = "For one argument write `args=(x,)`."
     expect(type(args) is tuple, "args", "a tuple", type(args), fix)
     expect(isinstance(kwargs or {}, Mapping), "kwargs", "a dict", type(kwargs))
-    in_torch = [in_torch] if isinstance(in_torch, str) else in_torch
-    are_names = all(x and isinstance(x, str) for x in in_torch)
-    expect(are_names, "in_torch", "a list of submodules' dotted names", in_torch)
-    names = [x for x, _ in module.named_modules(remove_duplicate=False)]
+
+
+def _paths_in_torch(module: "torch.nn.Module", in_torch: Sequence[str]) -> list[Names]:
+    """The paths of the submodules that `in_torch` names."""
+    patterns = [in_torch] if isinstance(in_torch, str) else in_torch
+    are_names = all(pattern and isinstance(pattern, str) for pattern in patterns)
+    expect(are_names, "in_torch", "a list of submodules' dotted names", patterns)
+    names = [name for name, _ in module.named_modules(remove_duplicate=False)]
     paths = [tuple(name.split(".")) for name in names if name]
-    kept = [path for pattern in in_torch for path in named_like(pattern, paths)]
-
-    from .export.assembly import translate
-    from .export.modules import Example
-
-    with _lock:
-        return translate(module, Example(args, dict(kwargs or {})), kept)
+    return [path for pattern in patterns for path in named_like(pattern, paths)]

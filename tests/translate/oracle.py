@@ -24,7 +24,8 @@ def arrays_in(tree, path=""):
 
 
 def assert_agree(ours, theirs, what="", tolerance=2e-4):
-    ours, theirs = arrays_in(ours), arrays_in(theirs)
+    ours = arrays_in(ours)
+    theirs = arrays_in(theirs)
     assert list(ours) == list(theirs), what
     for path, x in theirs.items():
         assert (ours[path].shape, ours[path].dtype) == (x.shape, x.dtype), what + path
@@ -45,7 +46,8 @@ def translated(module, *args, in_torch=(), **kwargs):
 
 def check_call(model, module, *args, **kwargs):
     given, keywords = pj.convert((args, kwargs), "jax")
-    assert_agree(ours := model(*given, **keywords), module(*args, **kwargs))
+    ours = model(*given, **keywords)
+    assert_agree(ours, module(*args, **kwargs))
     return ours
 
 
@@ -78,7 +80,8 @@ def check_gradients(model, module, *args, **kwargs):
 
 def check_submodules(model, module, *args, **kwargs):
     """The result, and that of each submodule which runs once, are what hooks see."""
-    seen, handles = collections.defaultdict(list), []
+    seen = collections.defaultdict(list)
+    handles = []
     for name, part in module.named_modules():
 
         def keep(part, args, result, name=name):

@@ -26,7 +26,8 @@ TRIED = MAIN + (MORE if os.environ.get("ALL_ARCHITECTURES") else [])
 
 @pytest.mark.parametrize("architecture", TRIED, ids=lambda x: x.name)
 def test_a_model_of_transformers(architecture):
-    module, example = architecture.build(), architecture.inputs(2, 7)
+    module = architecture.build()
+    example = architecture.inputs(2, 7)
     model = pj.Jitted(translated(module, **example), regions=None)
     other = architecture.inputs(3, 10 if architecture.has_any_length else 7)
     assert len(check_submodules(model, module, **other)) >= 10

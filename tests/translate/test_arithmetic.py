@@ -109,6 +109,7 @@ def test_less_common_operations_translate():
         bilinear=torch.nn.Bilinear(5, 5, 2),
     )
     model = translated(module, torch.randn(2, 2, 4, 5), torch.randint(6, (2, 3)))
-    args = torch.randn(4, 2, 4, 5), torch.randint(6, (4, 5))
+    images = torch.randn(4, 2, 4, 5)
+    ids = torch.randint(6, (4, 5))
     for wrapper in (pj.Jitted, pj.OnNumpy, pj.OnTorch):
-        check_call(wrapper(model), module, *args)
+        check_call(wrapper(model), module, images, ids)

@@ -85,7 +85,9 @@ def options():
 
 
 def test_arguments_are_bound_as_the_module_binds_them(options):
-    x, y, z = rows(2), rows(2), rows(2)
+    x = rows(2)
+    y = rows(2)
+    z = rows(2)
     check_call(options, Options(), x, y=y, scale=2, parts=(z,), flip=True)
     x = np.ones((1, 4), np.float32)
     assert options(x, x, parts=[x], flip=True, token_positions=0).sum() == 16

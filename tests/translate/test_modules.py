@@ -173,7 +173,8 @@ def test_a_habit(habit):
     )
     model = translated(module, rows())
     wrapped = pj.Jitted(model, regions=lambda layer: isinstance(layer, pj.TorchLayer))
-    for name in check_submodules(wrapped, module, x := rows(5)):
+    x = rows(5)
+    for name in check_submodules(wrapped, module, x):
         if name == "fill" or (habit, name) == (list(HABITS)[3], "same"):
             continue  # A hook's new tensor would no longer be the argument.
         with module.get_submodule(name).register_forward_hook(lambda *a: a[2] * 1.5):
@@ -190,10 +191,12 @@ def test_an_edit_leaves_the_other_uses_of_what_a_module_passes_on():
 
 
 def test_shared_modules_and_tied_weights():
-    shared, tied = nn.Linear(4, 4), nn.Linear(4, 4)
+    shared = nn.Linear(4, 4)
+    tied = nn.Linear(4, 4)
     tied.weight = shared.weight
     module = nn.Sequential(shared, nn.Tanh(), shared, tied)
-    model, x = translated(module, rows()), rows()
+    model = translated(module, rows())
+    x = rows()
     assert model[0].weight is model[2].weight is model[3].weight
     check_gradients(model, module, x)
     assert len(pj.record(pj.at_modules(model, "2"), args=(x.numpy(),)).values) == 2
@@ -279,9 +282,12 @@ def test_buffers_that_it_updates_are_state():
 
 
 def test_the_module_and_the_generators_are_left_as_they_were():
-    module, x = net(lambda m, x: m.a(x.mul_(2))), rows()
+    module = net(lambda m, x: m.a(x.mul_(2)))
+    x = rows()
     states = [(part, dict(vars(part))) for part in module.modules()]
-    weight, before, seed = module.a.weight, x.clone(), torch.get_rng_state()
+    weight = module.a.weight
+    before = x.clone()
+    seed = torch.get_rng_state()
     with torch.no_grad():
         model = translated(module, x)
     assert all(
@@ -302,7 +308,8 @@ def test_it_shows_progress(monkeypatch, capsys):
 
 
 def test_hooks_that_only_compute_are_translated():
-    module, shift = net(lambda m, x: m.b(m.a(x))), torch.ones(4)
+    module = net(lambda m, x: m.b(m.a(x)))
+    shift = torch.ones(4)
     module.a.register_forward_hook(lambda _, args, y: torch.relu(y) + shift)
     nn.utils.parametrizations.weight_norm(module.b)
     check_gradients(translated(module, rows()), module, rows())
@@ -325,7 +332,8 @@ def test_results_keep_their_structure_and_pickle():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_other_float_types(dtype):
-    module, x = net(lambda m, x: m.a(x).softmax(-1) * 2).to(dtype), rows().to(dtype)
+    module = net(lambda m, x: m.a(x).softmax(-1) * 2).to(dtype)
+    x = rows().to(dtype)
     with jax.enable_x64(dtype.itemsize == 8):
         ours = translated(module, x)(pj.convert(x, "jax"))
         assert_agree(ours, module(x), tolerance=1e-12 if dtype.itemsize == 8 else 1e-2)
@@ -337,12 +345,14 @@ def count(m, x):
 
 
 def remember(m, x):
-    y, m.last = x - m.last[0], [x]
+    y = x - m.last[0]
+    m.last = [x]
     return y
 
 
 def hooked():
-    seen, layer = [], nn.Tanh()
+    seen = []
+    layer = nn.Tanh()
     layer.register_forward_hook(lambda _, args, y: seen.append(y))
     return layer
 
@@ -410,7 +420,8 @@ def test_a_backward_that_cannot_be_exported_is_an_error_only_for_gradients():
             return slope if slope.sum() > 0 else -slope
 
     module = net(lambda m, x: Opaque.apply(m.a(x)))
-    check_call(model := translated(module, rows()), module, rows())
+    model = translated(module, rows())
+    check_call(model, module, rows())
     with pytest.raises(NotImplementedError, match="`backward` of Opaque"):
         check_gradients(model, module, rows())
 

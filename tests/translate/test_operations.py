@@ -90,11 +90,14 @@ def test_every_operation_has_samples():
 
 @pytest.mark.parametrize("name", sorted(SAMPLES))
 def test_an_operation_is_torchs(name):
-    expected, functions, inputs = [], [], []
+    expected = []
+    functions = []
+    inputs = []
     for case in SAMPLES[name]:
         args, kwargs = arguments_in(case)
-        expected.append(found := in_torch(name, args, kwargs))
-        function, arrays = in_jax(name, args, kwargs, *found)
+        results, slopes = in_torch(name, args, kwargs)
+        expected.append((results, slopes))
+        function, arrays = in_jax(name, args, kwargs, results, wanted=slopes)
         functions.append(function)
         inputs.append(arrays)
     # One program for all the cases, which is several times quicker to compile.

@@ -137,7 +137,8 @@ def test_a_sweep_patches_by_block_and_position(model, module):
 
 
 def test_recorded_gradients(model, module):
-    seen, site = [], module.bert.encoder.layer[2].intermediate
+    seen = []
+    site = module.bert.encoder.layer[2].intermediate
     with site.register_forward_hook(lambda _, args, y: seen.append(y)):
         expected = torch.autograd.grad(module(**INPUTS).logits[0, 1, 7], seen)
     found = pj.record(
@@ -182,7 +183,8 @@ def test_treescope_shows_torchs_names_as_text(model):
 
 def test_a_layer_in_a_childs_place(model, module):
     name = "bert.encoder.layer.1.intermediate"
-    site, own = pj.at_modules(model, name), module.get_submodule(name)
+    site = pj.at_modules(model, name)
+    own = module.get_submodule(name)
     check_call(site.set(pj.FromTorch.from_module(own, name)), module, **INPUTS)
     with pytest.raises(
         ValueError, match="result of 'intermediate' to have the size 24"

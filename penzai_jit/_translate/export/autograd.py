@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,13 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from ..._base import internals
+from ..._base.aliases import Args, Kwargs
 from ..._signature import code
 from . import marks
 from .errors import TORCH_ERRORS, UntranslatableError
+
+_Function = type[torch.autograd.Function]
+_Unmarked = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 class _FunctionContext(torch.autograd.function.FunctionCtx):
@@ -28,14 +32,15 @@ class _FunctionContext(torch.autograd.function.FunctionCtx):
 
 
 @contextlib.contextmanager
-def exporting_backward(
-    unmarked: Callable[[], contextlib.AbstractContextManager[object]],
-) -> Iterator[None]:
-    """Applies to this thread alone. A `backward` runs inside `unmarked()`."""
-    base: Any = internals.function_base(torch)
+def exporting_backward(unmarked: _Unmarked) -> Iterator[None]:
+    """Makes this thread's calls of a `Function` run its `backward` too.
+
+    That `backward` runs inside `unmarked()`.
+    """
+    base: type[Any] = internals.function_base(torch)
     thread = threading.current_thread()
 
-    def apply(cls: Any, *args: Any, **kwargs: object) -> object:
+    def apply(cls: _Function, *args: Any, **kwargs: object) -> object:
         if cls is CheckpointFunction:  # It only saves memory.
             return args[0](*args[2:])
         is_torchs = code.package_of(cls.__module__) == "torch"
@@ -54,7 +59,7 @@ def _is_real(x: object) -> bool:
     return isinstance(x, Tensor) and x.is_floating_point()
 
 
-def _traced(cls: Any, args: Any, kwargs: Any, unmarked: Callable[[], Any]) -> object:
+def _traced(cls: _Function, args: Args, kwargs: Kwargs, unmarked: _Unmarked) -> object:
     context = _FunctionContext()
     context.needs_input_grad = tuple(map(_is_real, args))
     if cls.setup_context is torch.autograd.Function.setup_context:
@@ -71,28 +76,38 @@ def _traced(cls: Any, args: Any, kwargs: Any, unmarked: Callable[[], Any]) -> ob
     outputs = [x.detach() if isinstance(x, Tensor) else x for x in outputs]
     if inputs and varying:
         cotangents = {i: marks.placeholder(outputs[i]) for i in varying}
-        given = [
+        backward_args = [
             cotangents.get(i, torch.zeros_like(x)) if isinstance(x, Tensor) else None
             for i, x in enumerate(outputs)
         ]
         with unmarked():
-            gradients = _gradients(cls, context, args, given)
-        own = [outputs[i] for i in varying], [*cotangents.values()]
-        attached = marks.custom_gradient(cls.__name__, inputs, *own, gradients)
+            gradients = _gradients(cls, context, args, backward_args)
+        attached = marks.custom_gradient(
+            cls.__name__,
+            inputs=inputs,
+            outputs=[outputs[i] for i in varying],
+            cotangents=list(cotangents.values()),
+            gradients=gradients,
+        )
         for i, x in zip(varying, attached, strict=True):
             outputs[i] = x
     return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
 
-def _gradients(cls: Any, context: object, args: Any, given: Any) -> list[Tensor | None]:
-    """One for each real input. Without any, only differentiating is an error."""
+def _gradients(
+    cls: _Function,
+    context: _FunctionContext,
+    args: Sequence[Any],
+    backward_args: Sequence[Tensor | None],
+) -> list[Tensor | None]:
+    """A gradient for each real input. Without any, only differentiating is an error."""
     try:
-        found = cls.backward(context, *given)
+        returned = cls.backward(context, *backward_args)
     except TORCH_ERRORS:
         return []
-    pairs = zip(args, found if isinstance(found, tuple) else [found], strict=False)
+    gradients = returned if isinstance(returned, tuple) else (returned,)
     return [
         None if gradient is None else gradient.sum_to_size(x.shape).to(x.dtype)
-        for x, gradient in pairs
+        for x, gradient in zip(args, gradients, strict=False)
         if _is_real(x)
     ]

@@ -5,8 +5,12 @@ from torch.nn import Module
 from ..program import Names
 
 TORCH_ERRORS = (
-    *(AssertionError, AttributeError, IndexError),
-    *(RuntimeError, TypeError, ValueError),
+    AssertionError,
+    AttributeError,
+    IndexError,
+    RuntimeError,
+    TypeError,
+    ValueError,
 )
 """What torch and models raise for a shape or for code that an export cannot follow."""
 
@@ -19,7 +23,14 @@ def summary_of(error: Exception) -> str:
 
 
 class UntranslatableError(NotImplementedError):
-    """`reason` continues a sentence that starts with the module's name."""
+    """A refusal on its way to `translate_torch`, which words it with `explained`.
+
+    Attributes:
+        reason: It continues a sentence that starts with the module's name.
+        fix: Advice, apart from `in_torch`.
+        can_stay_in_torch: Whether `in_torch` would help.
+        path: The module at fault, once that is known.
+    """
 
     def __init__(
         self, reason: str, fix: str = "", *, can_stay_in_torch: bool = True
@@ -31,20 +42,28 @@ class UntranslatableError(NotImplementedError):
         self.path: Names | None = None
 
     def at(self, path: Names) -> "UntranslatableError":
-        self.path = path if self.path is None else self.path
+        """Blames the module at `path`, unless one has been blamed already."""
+        if self.path is None:
+            self.path = path
         return self
 
     def explained(self, root: Module) -> NotImplementedError:
         name = ".".join(self.path or ())
         kind = type(root.get_submodule(name)).__name__
-        title = f"its {kind} {name!r}" if name else "its own `forward`"
-        keep = (
-            f"pass `in_torch=[{name!r}]`, and a `FromTorch` runs in its place."
-            if name
-            else "move that code to a submodule and name it in `in_torch`, or run the "
-            "whole model with `pj.FromTorch`."
-        )
-        fix = f"{self.fix} Or {keep}" if self.fix else keep[0].upper() + keep[1:]
-        fix = fix if self.can_stay_in_torch else self.fix
+        if name:
+            title = f"its {kind} {name!r}"
+            keep = f"pass `in_torch=[{name!r}]`, and a `FromTorch` runs in its place."
+        else:
+            title = "its own `forward`"
+            keep = (
+                "move that code to a submodule and name it in `in_torch`, or run the "
+                "whole model with `pj.FromTorch`."
+            )
+        if not self.can_stay_in_torch:
+            fix = self.fix
+        elif self.fix:
+            fix = f"{self.fix} Or {keep}"
+        else:
+            fix = keep[0].upper() + keep[1:]
         cause = f"Cannot translate this {type(root).__name__}: {title} {self.reason}."
         return NotImplementedError(f"{cause}\n{fix}")

@@ -6,12 +6,14 @@ import dataclasses
 import logging
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.export import ExportedProgram
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn import Module
 
 from ..._base import internals
@@ -50,7 +52,7 @@ class Export:
     weights: dict[Node, Names]
     constants: dict[Node, Tensor]
     writes: dict[Node, Node]
-    env: Any
+    env: ShapeEnv
     assumptions: list[Assumption]
 
 
@@ -60,7 +62,9 @@ class _FlatModule(Module):
     The model is hidden from torch, which would put proxies in place of shared modules.
     """
 
-    def __init__(self, run: Any) -> None:
+    def __init__(
+        self, run: Callable[[list[Tensor], list[Tensor]], list[Tensor]]
+    ) -> None:
         super().__init__()
         self.run = run
 
@@ -74,24 +78,27 @@ class _Lessons(NamedTuple):
     fixed_axes: int = 1
     """Sizes of 1 count as fixed from this axis on. Before it they are a batch's."""
     stubbed: frozenset[Names] = frozenset()
+    """The modules that stay in torch and cannot be exported."""
     changed: frozenset[python_state.Attribute] = frozenset()
+    """The plain attributes that a call changes, and so must not read first."""
 
 
 def export(tree: ModuleTree, example: Example) -> Export:
+    """Exports a call, and tries again for as long as a failure teaches something."""
     lessons = _Lessons()
     while True:
         try:
-            found = _Exporter(tree, example, lessons).export()
+            outcome = _Exporter(tree, example, lessons).export()
         except UntranslatableError as error:
             if error.path in tree.kept - lessons.stubbed:
-                found = lessons._replace(stubbed=lessons.stubbed | {error.path})
+                outcome = lessons._replace(stubbed=lessons.stubbed | {error.path})
             elif error.__cause__ and lessons.fixed_axes and example.has_one_row():
-                found = lessons._replace(fixed_axes=0)
+                outcome = lessons._replace(fixed_axes=0)
             else:
                 raise
-        if isinstance(found, Export):
-            return found
-        lessons = found
+        if isinstance(outcome, Export):
+            return outcome
+        lessons = outcome
 
 
 @contextlib.contextmanager
@@ -103,7 +110,7 @@ def _without_torchs_complaints() -> Iterator[None]:
         return record.levelno < logging.WARNING or record.thread != thread
 
     names = list(logging.root.manager.loggerDict)
-    loggers = [logging.getLogger(x) for x in names if x.startswith("torch.")]
+    loggers = [logging.getLogger(name) for name in names if name.startswith("torch.")]
     for logger in loggers:
         logger.addFilter(is_shown)
     try:
@@ -113,55 +120,37 @@ def _without_torchs_complaints() -> Iterator[None]:
             logger.removeFilter(is_shown)
 
 
-class _CopiedTensor(NamedTuple):
-    """A tensor in a plain attribute of the module at `holder`, and its private copy."""
-
-    holder: Names
-    original: Tensor
-    copy: Tensor
-
-
-def _copied_tensors(
-    tree: ModuleTree, copies: Mapping[Names, Module]
-) -> dict[int, _CopiedTensor]:
-    """The tensors in the attributes of the translated modules, by their copies' ids."""
-    copied = {}
-    for path, module in copies.items():
-        if tree.is_in_torch(path):
-            continue
-        for name, value in vars(tree.places[path]).items():
-            # Only one level is searched, as an attribute may hold itself.
-            originals = _entries(value)
-            duplicates = _entries(vars(module).get(name))
-            for original, copy in zip(originals, duplicates, strict=False):
-                if isinstance(original, Tensor):
-                    copied[id(copy)] = _CopiedTensor(path, original, copy)
-    return copied
-
-
-def _entries(attribute: object) -> list[object]:
-    if isinstance(attribute, dict):
-        return list(attribute.values())
-    return list(attribute) if isinstance(attribute, (list, tuple)) else [attribute]
-
-
 class _Exporter:
+    """One attempt at an export, on a private copy of its own."""
+
     def __init__(self, tree: ModuleTree, example: Example, lessons: _Lessons) -> None:
-        self._tree, self._example, self._lessons = tree, example, lessons
+        self._tree = tree
+        self._example = example
+        self._lessons = lessons
         self._module = tree.private_copy({id(x): x for x in tree.weights.values()})
         self._modules = modules_of(self._module)
+        self._translated = {
+            path: module
+            for path, module in self._modules.items()
+            if not tree.is_in_torch(path)
+        }
+        self._stored_views = overlaps.StoredViews(tree.weights)
+        for path, module in self._translated.items():
+            self._stored_views.add_module(path, tree.places[path], module)
         stubs.install(tree, self._modules, example, lessons.stubbed)
         causal_hints.install(self._modules.values())
         self._visits = Visits(self._modules, tree.kept)
+        # The buffers that the call replaces, and the attributes that it changes.
         self._replaced: list[Names] = []
         self._changed: set[python_state.Attribute] = set()
-        self._copied_tensors = _copied_tensors(tree, self._modules)
 
     def export(self) -> Export | _Lessons:
         """The export, or else how to try again."""
-        lessons, weights = self._lessons, [*self._tree.weights.values()]
+        lessons = self._lessons
+        weights = list(self._tree.weights.values())
         inputs = self._example.tensors()
-        shapes = [None] * len(weights), [self._dynamic_axes(x) for x in inputs]
+        weight_axes = [None] * len(weights)
+        input_axes = [self._dynamic_axes(x) for x in inputs]
         with (
             self._naming_the_module(),
             warnings.catch_warnings(action="ignore"),
@@ -176,7 +165,7 @@ class _Exporter:
             program = torch.export.export(
                 _FlatModule(self._run),
                 (weights, inputs),
-                dynamic_shapes=shapes,
+                dynamic_shapes=(weight_axes, input_axes),
                 strict=False,
             )
             if self._changed and not lessons.changed:
@@ -188,7 +177,7 @@ class _Exporter:
             program = program.run_decompositions(decompositions())
         return self._read(program, [size for size, _ in squeezed])
 
-    def _dynamic_axes(self, x: Tensor) -> dict[int, Any]:
+    def _dynamic_axes(self, x: Tensor) -> dict[int, object]:
         return {
             axis: torch.export.Dim.AUTO
             for axis, size in enumerate(x.shape)
@@ -212,73 +201,97 @@ class _Exporter:
             raise UntranslatableError(reason, fix).at(path) from error
 
     def _run(self, weights: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
-        tree, given = self._tree, dict(zip(self._tree.weights, weights, strict=True))
+        """The call that torch follows. It returns the buffers that were replaced."""
+        tree = self._tree
+        old_weights = dict(zip(tree.weights, weights, strict=True))
         # A shared module gets its weights once, or it would keep the first set.
-        names = {n: x for n, x in tree.weight_names.items() if n[:-1] in self._modules}
-        state = {".".join(name): given[first] for name, first in names.items()}
+        state = {
+            ".".join(name): old_weights[first_name]
+            for name, first_name in tree.weight_names.items()
+            if name[:-1] in self._modules
+        }
         # The caller's arrays are immutable, so writes go to copies.
         args, kwargs = self._example.filled([x.clone() for x in inputs])
-        own = {p: x for p, x in self._modules.items() if not tree.is_in_torch(p)}
-        before = python_state.attributes_of(own)
-        watched = collections.defaultdict(set)
-        for path, name in self._lessons.changed:
-            watched[path].add(name)
-        for path, attributes in watched.items():
-            python_state.refuse_reads(path, own[path], attributes)
-        # If the export saw torch's own error, it would print the whole graph.
-        backward = exporting_backward(self._visits.paused)
+        before = python_state.attributes_of(self._translated)
+        self._refuse_reads()
         # A closure may hold one of the user's weights, which torch would really write.
         substituting = Loan(tree.root).substituting(dict(state))
-        with self._naming_the_module(), self._visits, backward, substituting:
+        with (
+            # If the export saw torch's own error, it would print the whole graph.
+            self._naming_the_module(),
+            self._visits,
+            exporting_backward(self._visits.paused),
+            substituting,
+        ):
             torch.func.functional_call(
                 self._module, state, args, kwargs, tie_weights=False
             )
-        self._changed = {
-            x for x, _ in python_state.attributes_of(own).items() - before.items()
-        }
-        new = {
-            first: state[".".join(name)]
-            for name, first in names.items()
-            if state[".".join(name)] is not given[first] and not tree.is_in_torch(name)
-        }
-        for first, x in new.items():
-            if not isinstance(x, Tensor) or x.ndim != given[first].ndim:
-                reason = f"changes the shape of `{first[-1]}`"
-                raise UntranslatableError(reason).at(first[:-1])
-        self._replaced = list(new)
-        return list(new.values())
+        after = python_state.attributes_of(self._translated)
+        self._changed = {attribute for attribute, _ in after.items() - before.items()}
+        replacements = self._replacements(old_weights, state)
+        self._replaced = list(replacements)
+        return list(replacements.values())
 
-    def _read(self, program: Any, squeezed: list[Any]) -> Export:
+    def _refuse_reads(self) -> None:
+        """Watches the attributes that an earlier attempt saw change."""
+        watched = collections.defaultdict(set)
+        for path, name in self._lessons.changed:
+            watched[path].add(name)
+        for path, names in watched.items():
+            python_state.refuse_reads(path, self._translated[path], names)
+
+    def _replacements(
+        self, old_weights: Mapping[Names, Tensor], state: Mapping[str, Tensor]
+    ) -> dict[Names, Tensor]:
+        """The tensors that the call has assigned in `state`, by their first names."""
+        replacements = {}
+        for name, first_name in self._tree.weight_names.items():
+            if name[:-1] in self._modules and not self._tree.is_in_torch(name):
+                new = state[".".join(name)]
+                if new is not old_weights[first_name]:
+                    replacements[first_name] = new
+        for name, new in replacements.items():
+            if not isinstance(new, Tensor) or new.ndim != old_weights[name].ndim:
+                reason = f"changes the shape of `{name[-1]}`"
+                raise UntranslatableError(reason).at(name[:-1])
+        return replacements
+
+    def _read(self, program: ExportedProgram, squeezed: list[torch.SymInt]) -> Export:
         nodes = {node.name: node for node in program.graph.nodes}
         signature = program.graph_signature
         inputs = [nodes[name] for name in signature.user_inputs]
-        weights = dict(zip(inputs, self._tree.weights, strict=False))
+        weight_nodes = dict(zip(self._tree.weights, inputs, strict=False))
+        weights = {node: name for name, node in weight_nodes.items()}
+
         constants = {
             nodes[name]: program.constants[key]
             for name, key in signature.inputs_to_lifted_tensor_constants.items()
         }
-        # Code that the user has attached can reach the original's weights.
-        names = {id(x): name for name, x in self._tree.weights.items()}
-        weights |= {n: names[id(x)] for n, x in constants.items() if id(x) in names}
+        names_by_id = {id(x): name for name, x in self._tree.weights.items()}
         for node, constant in constants.items():
-            if node not in weights and node.users:
-                copied = self._copied_tensors.get(id(constant))
-                original = copied.original if copied else constant
-                holder = copied.holder if copied else ()
-                overlaps.check_constant(original, self._tree.weights, holder)
+            # Code that the user has attached can reach the original's weights.
+            if id(constant) in names_by_id:
+                weights[node] = names_by_id[id(constant)]
+            elif node.users:
+                self._stored_views.check(constant)
+
         writes = {
             nodes[target]: nodes[name]
             for name, target in signature.user_inputs_to_mutate.items()
         }
-        by_name = dict(zip(self._tree.weights, inputs, strict=False))
         for name, output in zip(self._replaced, signature.user_outputs, strict=True):
-            writes[by_name[name]] = nodes[output]
+            writes[weight_nodes[name]] = nodes[output]
         if signature.buffers_to_mutate:
             raise UntranslatableError("writes to a tensor that is no buffer").at(())
-        values = [x.meta.get("val") for x in nodes.values()]
+
+        values = [node.meta.get("val") for node in nodes.values()]
         env = next(x.fake_mode.shape_env for x in values if isinstance(x, Tensor))
-        assumptions = symbols.assumptions_of(env, squeezed)
-        visits = self._visits.all
         return Export(
-            program.graph, visits, weights, constants, writes, env, assumptions
+            graph=program.graph,
+            visits=self._visits.all,
+            weights=weights,
+            constants=constants,
+            writes=writes,
+            env=env,
+            assumptions=symbols.assumptions_of(env, squeezed),
         )

@@ -12,8 +12,10 @@ from torch import Tensor
 _library = torch.library.Library("penzai_jit", "FRAGMENT")
 
 
-def _operation(schema: str) -> Callable[[Callable[..., Any]], Any]:
-    def define(shapes: Callable[..., Any]) -> Any:
+def _operation(schema: str) -> Callable[[Callable[..., object]], Any]:
+    """Defines an operation, from a function that gives the shapes of its results."""
+
+    def define(shapes: Callable[..., object]) -> object:
         name = _library.define(shapes.__name__ + schema)
         _library.impl(name, shapes, "CompositeExplicitAutograd")
         torch.library.register_fake(f"penzai_jit::{name}", shapes, lib=_library)
@@ -36,6 +38,7 @@ def stop_gradient(x: Tensor) -> Tensor:
 
 @_operation("(Tensor value, Tensor source) -> Tensor")
 def with_gradient(value: Tensor, source: Tensor) -> Tensor:
+    """`value`, with the derivative that `source` has."""
     return torch.empty_like(source)
 
 
@@ -56,6 +59,7 @@ def custom_gradient(
     cotangents: Sequence[Tensor],
     gradients: Sequence[Tensor | None],
 ) -> list[Tensor]:
+    """`outputs`, for which `cotangents` lead to these `gradients` of `inputs`."""
     return [torch.empty_like(x) for x in outputs]
 
 
@@ -71,5 +75,6 @@ def recurrent(
     directions: int,
     is_batch_first: bool,
 ) -> list[Tensor]:
+    """A whole LSTM, GRU or RNN. It gives the output, and then the final states."""
     output = x.new_empty(*x.shape[:2], directions * states[0].shape[-1])
     return [output, *[state.new_empty(state.shape) for state in states]]

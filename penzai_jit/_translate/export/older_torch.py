@@ -9,7 +9,7 @@ import contextlib
 import operator
 import sys
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ..._base import internals
 
 _Size: TypeAlias = int | torch.SymInt
+_Key = TypeVar("_Key")
+_Rule = TypeVar("_Rule")
 
 
 @contextlib.contextmanager
@@ -25,15 +27,16 @@ def with_later_size_rules() -> Iterator[None]:
     if torch.__version__ >= "2.13":
         yield
         return
+    namespace, division_name = internals.pooling_division()
     with (
         _replacing(internals.fake_rules(), torch.ops.aten.slice.Tensor, _fake_slice),
-        _replacing(*internals.pooling_division(), operator.floordiv),
+        _replacing(namespace, division_name, operator.floordiv),
     ):
         yield
 
 
 @contextlib.contextmanager
-def _replacing(table: dict[Any, Any], key: object, rule: object) -> Iterator[None]:
+def _replacing(table: dict[_Key, _Rule], key: _Key, rule: _Rule) -> Iterator[None]:
     original = table[key]
     table[key] = rule
     try:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ..._base.aliases import Args
 from ..._base.context import is_x64_enabled
 from ..._base.errors import TURN_ON_X64
 from .. import ops
@@ -23,8 +24,11 @@ _IGNORED = frozenset(
 )
 _X64 = f"Turn on 64-bit mode with {TURN_ON_X64}."
 
+_Keywords = tuple[tuple[str, object], ...]
+
 
 def name_of(operation: Any) -> str:
+    """A node's target as the table names it."""
     if not hasattr(operation, "overloadpacket"):
         return str(getattr(operation, "__name__", operation))
     return str(operation.name()).removeprefix("aten::")
@@ -35,7 +39,7 @@ def dtype_name(x: Tensor) -> str:
 
 
 @functools.cache
-def decompositions() -> dict[Any, Callable[..., Any]]:
+def decompositions() -> dict[object, Callable[..., object]]:
     """torch's own, down to Core ATen, except for the operations that the table has."""
     table = torch.export.default_decompositions().items()
     return {op: rule for op, rule in table if name_of(op) not in ops.OPERATIONS}
@@ -46,32 +50,41 @@ def tensors_of(node: Node) -> list[Tensor]:
     return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
-def _converted(value: Any, operand: Callable[[Node], Any]) -> Any:
+def _converted(value: object, operand: Callable[[Node], object]) -> object:
     if isinstance(value, (list, tuple)):
-        return tuple(_converted(x, operand) for x in value)
+        return tuple(_converted(item, operand) for item in value)
     return operand(value) if isinstance(value, Node) else value
 
 
-def arguments_of(node: Node, operand: Callable[[Node], Any]) -> tuple[Any, Any]:
-    kwargs = [(k, x) for k, x in node.kwargs.items() if k not in _IGNORED]
-    return _converted(node.args, operand), _converted(kwargs, operand)
+def arguments_of(
+    node: Node, operand: Callable[[Node], object]
+) -> tuple[Args, _Keywords]:
+    """A node's arguments, with tuples for lists and what `operand` gives for nodes."""
+    args = tuple(_converted(value, operand) for value in node.args)
+    kwargs = tuple(
+        (name, _converted(value, operand))
+        for name, value in node.kwargs.items()
+        if name not in _IGNORED
+    )
+    return args, kwargs
 
 
 def step_of(
-    node: Node, args: Any, kwargs: Any, results: tuple[int, ...]
+    node: Node, args: Args, kwargs: _Keywords, results: tuple[int, ...]
 ) -> OperationCall:
     dtypes = tuple(map(dtype_name, tensors_of(node)))
     return OperationCall(name_of(node.target), args, kwargs, results, dtypes)
 
 
 def check(node: Node) -> None:
+    """Refuses a node that has no rule, or that its rule would refuse."""
     name = name_of(node.target)
     has_dropout = name == "scaled_dot_product_attention" and any(node.args[4:5])
     if has_dropout or name not in ops.OPERATIONS:
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             raise UntranslatableError("draws random numbers", EVAL)
-        first = name_of(node.meta.get("original_aten", node.target))
-        within = f" (for `{first}`)" if first != name else ""
+        original = name_of(node.meta.get("original_aten", node.target))
+        within = f" (for `{original}`)" if original != name else ""
         raise UntranslatableError(
             f"uses the operation `{name}`{within}, which has no JAX counterpart here"
         )
@@ -80,8 +93,9 @@ def check(node: Node) -> None:
         _check_width(results[0])
     shape = tuple(map(hint_of, results[0].shape))
     dtypes = tuple(map(dtype_name, results))
+    args, kwargs = arguments_of(node, _example)
     try:
-        _try_out(name, *arguments_of(node, _example), dtypes, shape)
+        _try_out(name, args, kwargs, dtypes, shape)
     except OverflowError:
         raise UntranslatableError(f"needs 64-bit integers for `{name}`", _X64) from None
     except NotImplementedError as error:
@@ -93,8 +107,10 @@ def _check_width(result: Tensor) -> None:
         raise UntranslatableError("computes in float64, which JAX would round", _X64)
 
 
-def _example(node: Node) -> Any:
-    if isinstance(x := node.meta["val"], Tensor):
+def _example(node: Node) -> jax.ShapeDtypeStruct | float:
+    """A node's type in the example, or its value if it is a number."""
+    x = node.meta["val"]
+    if isinstance(x, Tensor):
         shape = tuple(map(hint_of, x.shape))
         return jax.ShapeDtypeStruct(shape, dtype_named(dtype_name(x)))
     return hint_of(x)
@@ -102,22 +118,29 @@ def _example(node: Node) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _try_out(
-    name: str, args: Any, kwargs: Any, dtypes: tuple[str, ...], shape: tuple[int, ...]
+    name: str,
+    args: Args,
+    kwargs: _Keywords,
+    dtypes: tuple[str, ...],
+    shape: tuple[int, ...],
 ) -> None:
     """Finds at translation what a rule would refuse in a call."""
     leaves, tree = jax.tree.flatten(_as_lists((args, kwargs)))
-    is_array = [isinstance(x, jax.ShapeDtypeStruct) for x in leaves]
+    array_types = {
+        i: leaf
+        for i, leaf in enumerate(leaves)
+        if isinstance(leaf, jax.ShapeDtypeStruct)
+    }
 
-    def run(*arrays: jax.Array) -> jax.Array:
-        left = iter(arrays)
-        given = [next(left) if a else x for x, a in zip(leaves, is_array, strict=True)]
-        args, kwargs = jax.tree.unflatten(tree, given)
+    def run(arrays: dict[int, jax.Array]) -> jax.Array:
+        operands = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
+        args, kwargs = jax.tree.unflatten(tree, operands)
         return ops.apply(name, args, dict(kwargs), dtypes)[0]
 
-    arrays = (x for x, a in zip(leaves, is_array, strict=True) if a)
-    if (found := jax.eval_shape(run, *arrays).shape) != shape:
-        raise NotImplementedError(f"JAX would give the shape {found} for {shape}")
+    jax_shape = jax.eval_shape(run, array_types).shape
+    if jax_shape != shape:
+        raise NotImplementedError(f"JAX would give the shape {jax_shape} for {shape}")
 
 
-def _as_lists(value: Any) -> Any:
-    return [_as_lists(x) for x in value] if type(value) is tuple else value
+def _as_lists(value: object) -> object:
+    return [_as_lists(item) for item in value] if type(value) is tuple else value

@@ -1,4 +1,4 @@
-"""Finds tensors that share memory. JAX arrays cannot, so a translation would untie them.
+"""Finds tensors that share memory, which a translation would untie.
 
 Sharing a storage is not enough. The weights of an LSTM, or of a mapped checkpoint, lie
 side by side in one, and the column blocks of one matrix even interleave.
@@ -6,10 +6,12 @@ side by side in one, and the column blocks of one matrix even interleave.
 
 import types
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from ..program import Names
 from .errors import UntranslatableError
@@ -26,8 +28,8 @@ def check_weights(weights: Mapping[Names, Tensor]) -> None:
         for other in reaching:
             if _overlap(weights[name], weights[other]):
                 raise UntranslatableError(
-                    f"has the weight `{name[-1]}` in the memory of {'.'.join(other)!r}, "
-                    "and would get a separate copy",
+                    f"has the weight `{name[-1]}` in the memory of "
+                    f"{'.'.join(other)!r}, and would get a separate copy",
                     "To keep them tied, use one Parameter in both places, and take any "
                     "view of it in `forward`. To untie them, give one a `.clone()`.",
                     can_stay_in_torch=False,
@@ -35,20 +37,51 @@ def check_weights(weights: Mapping[Names, Tensor]) -> None:
         reaching.append(name)
 
 
-def check_constant(
-    constant: Tensor, weights: Mapping[Names, Tensor], holder: Names
-) -> None:
-    """Refuses a tensor that code reads, if it is a view of a weight."""
-    if not _has_memory(constant):
-        return
-    for name, weight in weights.items():
-        if _has_memory(weight) and _overlap(constant, weight):
-            raise UntranslatableError(
-                f"reads a stored view of {'.'.join(name)!r}, which would not follow "
-                "that weight",
-                "Take the view in `forward`, or store a `.detach().clone()` of it.",
-                can_stay_in_torch=False,
-            ).at(holder)
+class _Attribute(NamedTuple):
+    """A tensor in a plain attribute of the module at `holder`, and its private copy."""
+
+    holder: Names
+    original: Tensor
+    copy: Tensor
+
+
+class StoredViews:
+    """Tells whether a constant of an export is a view of a weight, or a copy of one."""
+
+    def __init__(self, weights: Mapping[Names, Tensor]) -> None:
+        self._weights = weights
+        self._by_id_of_copy: dict[int, _Attribute] = {}
+
+    def add_module(self, path: Names, module: Module, private_copy: Module) -> None:
+        """Notes the tensors in a module's attributes, before its copy has run."""
+        for name, attribute in vars(module).items():
+            originals = _entries(attribute)
+            copies = _entries(vars(private_copy).get(name))
+            for original, copy in zip(originals, copies, strict=False):
+                if isinstance(original, Tensor):
+                    self._by_id_of_copy[id(copy)] = _Attribute(path, original, copy)
+
+    def check(self, constant: Tensor) -> None:
+        """Refuses a tensor that the code reads, if it stands for a view of a weight."""
+        attribute = self._by_id_of_copy.get(id(constant))
+        original = attribute.original if attribute else constant
+        if not _has_memory(original):
+            return
+        for name, weight in self._weights.items():
+            if _has_memory(weight) and _overlap(original, weight):
+                raise UntranslatableError(
+                    f"reads a stored view of {'.'.join(name)!r}, which would not "
+                    "follow that weight",
+                    "Take the view in `forward`, or store a `.detach().clone()` of it.",
+                    can_stay_in_torch=False,
+                ).at(attribute.holder if attribute else ())
+
+
+def _entries(attribute: object) -> list[object]:
+    """Only one level is searched, as an attribute may hold itself."""
+    if isinstance(attribute, dict):
+        return list(attribute.values())
+    return list(attribute) if isinstance(attribute, (list, tuple)) else [attribute]
 
 
 def _has_memory(x: Tensor) -> bool:
@@ -69,7 +102,7 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
 
 
 def _addresses(x: Tensor) -> np.ndarray:
-    """An array with a tensor's layout. It may point to a GPU, so it must not be read."""
+    """An array with a tensor's layout. It may point to a GPU, so never read it."""
     width = x.element_size()
     interface = {
         "version": 3,

@@ -8,7 +8,6 @@ import collections
 import copy
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,8 +16,11 @@ from torch.nn import Module
 from ..program import Names
 from .modules import Example, ModuleTree, modules_of
 from .python_state import keeping_generators
-from .symbols import hint_of
+from .symbols import TorchNumber, hint_of
 from .visits import with_slots, with_tensors
+
+_Results = collections.deque[object]
+"""What a module returned in each of its real calls."""
 
 
 def install(
@@ -32,7 +34,7 @@ def install(
         return
     real = modules_of(tree.private_copy({}))
     for path in paths:
-        results = collections.deque[Any]()
+        results = _Results()
         Module.register_forward_hook(real[path], functools.partial(_keep, results))
         modules[path].forward = functools.partial(_like_next, results)
     args, kwargs = example.filled(example.tensors())
@@ -40,22 +42,26 @@ def install(
         real[()](*args, **kwargs)
 
 
-def _keep(results: Any, module: Module, args: object, result: object) -> None:
+def _keep(results: _Results, module: Module, args: object, result: object) -> None:
     results.append(copy.deepcopy(result))
 
 
-def _like_next(results: Any, /, *args: object, **kwargs: object) -> object:
-    given: list[Tensor] = []
-    with_slots((args, kwargs), given)
-    sizes = [pair for x in given for pair in enumerate(x.shape)]
+def _like_next(results: _Results, /, *args: object, **kwargs: object) -> object:
+    """Empty tensors in the shapes of the next real result."""
+    tensors: list[Tensor] = []
+    with_slots((args, kwargs), tensors)
+    argument_sizes = [pair for x in tensors for pair in enumerate(x.shape)]
 
-    def size_like(axis: int, size: int) -> Any:
-        equal = [(i, x) for i, x in sizes if hint_of(x) == size]
-        same_axis = [x for i, x in equal if i == axis]
-        return [*same_axis, *(x for _, x in equal if size > 1), size][0]
+    def size_like(axis: int, size: int) -> TorchNumber:
+        """An equal size of an argument, if possible along the same axis."""
+        equal = [(i, symbol) for i, symbol in argument_sizes if hint_of(symbol) == size]
+        for argument_axis, symbol in equal:
+            if argument_axis == axis:
+                return symbol
+        return equal[0][1] if equal and size > 1 else size
 
     def blank(x: Tensor) -> Tensor:
-        shape = [size_like(*pair) for pair in enumerate(x.shape)]
+        shape = [size_like(axis, size) for axis, size in enumerate(x.shape)]
         return torch.empty(shape, dtype=x.dtype, device=x.device)
 
     return with_tensors(results.popleft(), blank)

@@ -3,18 +3,21 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import sympy
 import torch
 from torch.fx import Graph
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..._tree.templates import Slot
 from ..program import Condition
 from ..sizes import Number, Size
 from .errors import UntranslatableError
 
-Expression = Any
+Expression: TypeAlias = sympy.Basic
+TorchNumber: TypeAlias = torch.SymInt | torch.SymFloat | torch.SymBool | float
+"""A size or another number in an export, which may be symbolic."""
 
 _FUNCTIONS = {
     name: function
@@ -43,50 +46,70 @@ _FUNCTIONS = {
 }
 
 
-def expression_of(size: Any) -> Expression:
+def expression_of(size: TorchNumber) -> Expression:
     return size.node.expr if hasattr(size, "node") else sympy.sympify(size)
 
 
-def hint_of(size: Any) -> Any:
+def hint_of(size: TorchNumber) -> float:
     """A size's value in the example. Asking with `int` would add an assumption."""
-    if (hint := size.node.hint if hasattr(size, "node") else size) is None:
+    hint = size.node.hint if hasattr(size, "node") else size
+    if hint is None:
         raise UntranslatableError("lets the values of a tensor decide a size or number")
     return hint
 
 
 class Assumption(NamedTuple):
+    """A test of sizes that the export took to hold, and words for where it did so."""
+
     test: Expression
     source: str = ""
 
 
-def squeeze_assumptions(graph: Graph) -> Iterator[tuple[Any, bool]]:
+def squeeze_assumptions(graph: Graph) -> Iterator[tuple[torch.SymInt, bool]]:
     """Each size that a `squeeze` tests, and whether the export got that test right."""
     for node in graph.nodes:
-        if getattr(node.target, "overloadpacket", None) is torch.ops.aten.squeeze:
-            shape, dims = node.args[0].meta["val"].shape, [*node.args[1:], None][0]
-            dims = [dims] if isinstance(dims, int) else dims
-            sizes = [shape[d] for d in dims] if dims is not None and shape else shape
-            ones = [x for x in sizes if hint_of(x) == 1]
-            is_right = node.meta["val"].ndim == len(shape) - len(ones)
-            yield from ((x, is_right) for x in sizes if isinstance(x, torch.SymInt))
+        if getattr(node.target, "overloadpacket", None) is not torch.ops.aten.squeeze:
+            continue
+        shape = node.args[0].meta["val"].shape
+        dims = node.args[1] if len(node.args) > 1 else None
+        if isinstance(dims, int):
+            dims = [dims]
+        sizes = [shape[dim] for dim in dims] if dims is not None and shape else shape
+        ones = [size for size in sizes if hint_of(size) == 1]
+        is_right = node.meta["val"].ndim == len(shape) - len(ones)
+        for size in sizes:
+            if isinstance(size, torch.SymInt):
+                yield size, is_right
 
 
-def assumptions_of(env: Any, squeezed: Iterable[Any]) -> list[Assumption]:
-    found = {env.replace(x.expr): _source(str(x.sloc)) for x in reversed(env.guards)}
+def assumptions_of(env: ShapeEnv, squeezed: Iterable[torch.SymInt]) -> list[Assumption]:
+    """All that an export has assumed, with the sizes that a `squeeze` has tested."""
+    # In reverse, so that a test which was made several times keeps its first source.
+    sources = {
+        env.replace(guard.expr): _source(str(guard.sloc))
+        for guard in reversed(env.guards)
+    }
     for checks in env.deferred_runtime_asserts.values():
-        found |= {env.replace(x.expr): "" for x in checks}
+        sources |= {env.replace(check.expr): "" for check in checks}
     for size in squeezed:
         relation = sympy.Eq if hint_of(size) == 1 else sympy.Ne
-        found[relation(expression_of(size), 1)] = " (for a `squeeze`)"
-    return [Assumption(*x) for x in reversed(found.items()) if x[0] is not sympy.true]
+        sources[relation(expression_of(size), 1)] = " (for a `squeeze`)"
+    return [
+        Assumption(test, source)
+        for test, source in reversed(sources.items())
+        if test is not sympy.true
+    ]
 
 
 def _source(location: str) -> str:
-    found = re.search(r"\(([^()]+\.py):(\d+) in \S+\)", location)
-    is_torchs = found and os.path.exists(os.path.join(torch.__path__[0], found[1]))
-    if not found or is_torchs:
+    """Words for the line of code that torch names, unless that is torch's own."""
+    match = re.search(r"\(([^()]+\.py):(\d+) in \S+\)", location)
+    if not match:
         return ""
-    return f" (from {os.path.basename(found[1])}, line {found[2]})"
+    file, line = match.groups()
+    if os.path.exists(os.path.join(torch.__path__[0], file)):
+        return ""
+    return f" (from {os.path.basename(file)}, line {line})"
 
 
 class KnownSizes:
@@ -102,19 +125,20 @@ class KnownSizes:
             if expression.is_Mul:
                 self._products.append(expression)
 
-    def learn_shape(self, slot: int, shape: Iterable[Any]) -> None:
+    def learn_shape(self, slot: int, shape: Iterable[TorchNumber]) -> None:
         for axis, size in enumerate(shape):
             if isinstance(size, torch.SymInt):
                 self.learn(expression_of(size), Size("dim", (Slot(slot), axis)))
 
     def match(self, sizes: list[tuple[Expression, Number]]) -> list[Number | None]:
-        """Learns from each of these, or else says what it must equal."""
+        """Learns from each size, or else says what it must equal. Symbols go first."""
         wanted: list[Number | None] = [None] * len(sizes)
         for i in sorted(range(len(sizes)), key=lambda i: not sizes[i][0].is_Symbol):
             expression, number = sizes[i]
-            if (known := self.express(expression)) is not None:
-                wanted[i] = known
+            wanted[i] = self.express(expression)
+            if wanted[i] is not None:
                 continue
+            # A size such as `2 * n + 1` tells `n`.
             offset, term = expression.as_coeff_Add()
             factor, symbol = term.as_coeff_Mul()
             if symbol.is_Symbol and symbol != expression and factor.is_Integer:
@@ -125,30 +149,47 @@ class KnownSizes:
         return wanted
 
     def express(self, expression: Expression) -> Number | None:
+        """An expression in terms of slots, or None if they do not tell its value."""
         if expression in (sympy.true, sympy.false):
             return bool(expression)
         if expression.is_Number:
             return int(expression) if expression.is_Integer else float(expression)
         if expression.is_Symbol or expression in self._known:
             return self._known.get(expression)
-        if (function := _FUNCTIONS.get(type(expression).__name__)) is None:
+        function = _FUNCTIONS.get(type(expression).__name__)
+        if function is None:
             raise UntranslatableError(f"computes the size `{expression}`")
-        if None not in (args := tuple(map(self.express, expression.args))):
-            return Size(function, args)
-        for product in self._products if expression.is_Mul else ():
+        args = [self.express(arg) for arg in expression.args]
+        known_args = tuple(arg for arg in args if arg is not None)
+        if len(known_args) == len(args):
+            return Size(function, known_args)
+        return self._as_multiple(expression) if expression.is_Mul else None
+
+    def _as_multiple(self, expression: Expression) -> Number | None:
+        """A product as a multiple of a known one, whose factors may be unknown."""
+        for product in self._products:
             rest = expression / product
-            if sympy.denom(rest) == 1 and (other := self.express(rest)) is not None:
-                return Size("*", (self._known[product], other))
+            if sympy.denom(rest) != 1:
+                continue
+            factor = self.express(rest)
+            if factor is not None:
+                return Size("*", (self._known[product], factor))
         return None
 
-    def conditions(self, env: Any, assumptions: list[Assumption]) -> list[Condition]:
-        """Those that it can check, and the ranges that torch relies on in silence."""
-        found = [Condition(self.express(x.test), x.source) for x in assumptions]  # type: ignore[arg-type]
+    def conditions(
+        self, env: ShapeEnv, assumptions: list[Assumption]
+    ) -> list[Condition]:
+        """The assumptions that the slots can check, and torch's unstated ranges."""
+        conditions = []
+        for assumption in assumptions:
+            test = self.express(assumption.test)
+            if test is not None:
+                conditions.append(Condition(test, assumption.source))
         for expression, number in self._known.items():
             if expression.is_integer:
                 bounds = env.bound_sympy(expression)
-                for relation, limit in (">=", bounds.lower), ("<=", bounds.upper):
+                for relation, limit in ((">=", bounds.lower), ("<=", bounds.upper)):
                     if limit.is_Integer and limit > 0:
                         test = Size(relation, (number, int(limit)))
-                        found.append(Condition(test, ""))
-        return [x for x in found if x.test is not None]
+                        conditions.append(Condition(test, source=""))
+        return conditions

@@ -1,7 +1,7 @@
 """Lets torch's function modes see the arguments of TorchScript.
 
-Our modes keep writes from the user's weights by changing a function's arguments. They do
-not see the operations inside a scripted function or method, so they must see its call.
+Our modes keep writes from the user's weights by changing a function's arguments. They
+do not see the operations inside TorchScript, so they must see its call.
 """
 
 import contextlib

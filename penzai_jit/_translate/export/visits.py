@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -12,12 +12,12 @@ from torch.nn import Module
 from ..._base.aliases import Args, Kwargs
 from ..._tree.templates import Slot
 from ..program import Names
-from ..structure import Container, split, template_of
+from ..structure import Container, Template, split, template_of
 from . import marks
 from .errors import EVAL, UntranslatableError
 from .python_state import generator_states
 
-SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
+SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @dataclasses.dataclass
@@ -32,11 +32,11 @@ class Visit:
     path: Names
     args: Container
     kwargs: Container
-    result: Any = None
+    result: Template = None
     has_ended: bool = False
 
 
-def with_slots(tree: object, tensors: list[Tensor]) -> Any:
+def with_slots(tree: object, tensors: list[Tensor]) -> Template:
     """The template of a tree, with symbolic numbers as they are. Adds to `tensors`."""
 
     def leaf(x: object) -> object:
@@ -48,19 +48,25 @@ def with_slots(tree: object, tensors: list[Tensor]) -> Any:
     return template_of(tree, leaf)
 
 
-def with_tensors(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    """Changes what is mutable in place, as other code may hold it too."""
+def with_tensors(tree: object, function: Callable[[Tensor], object]) -> Any:
+    """A tree with `function` applied to each tensor.
+
+    What is mutable is changed in place, as other code may hold it too.
+    """
     if isinstance(tree, Tensor):
         return function(tree)
-    if (parts := split(tree)) is None:
+    parts = split(tree)
+    if parts is None:
         return tree
-    items = [with_tensors(x, function) for x in parts.items]
-    changed = [
-        x for x in zip(parts.keys, items, parts.items, strict=True) if x[1] is not x[2]
-    ]
+    items = [with_tensors(item, function) for item in parts.items]
+    changed = {
+        key: new
+        for key, old, new in zip(parts.keys, parts.items, items, strict=True)
+        if new is not old
+    }
     if isinstance(tree, tuple) and changed:
         return getattr(tree, "_make", type(tree))(items)
-    for key, new, _ in changed:
+    for key, new in changed.items():
         if isinstance(tree, (list, MutableMapping)):
             tree[key] = new
         else:
@@ -75,10 +81,12 @@ class Visits(torch.overrides.TorchFunctionMode):
         """Adds hooks to `modules`, which are a private copy's."""
         super().__init__()
         self.all: list[Visit] = []
-        self._open: list[int] = []
-        self._kept, self._is_paused = kept, False
+        self._open: list[int] = []  # The numbers of the visits that have not ended.
+        self._kept = kept
+        self._is_paused = False
         self._generators = generator_states()
         self._paths = {id(module): path for path, module in modules.items()}
+        # The running modules. One has no number if its call is not marked.
         self._entered: list[tuple[Module, int | None]] = []
         for module in modules.values():
             # A scripted module's own methods refuse, though its calls run hooks.
@@ -89,51 +97,65 @@ class Visits(torch.overrides.TorchFunctionMode):
 
     @property
     def path(self) -> Names:
-        """That of the module which is running, or was when an error came."""
+        """The path of the module that is running, or was when an error came."""
         return self.all[self._open[-1]].path if self._open else ()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        was_paused, self._is_paused = self._is_paused, True
+        """Leaves the calls inside unmarked."""
+        was_paused = self._is_paused
+        self._is_paused = True
         try:
             yield
         finally:
             self._is_paused = was_paused
 
     def _check_generators(self) -> None:
-        old, self._generators = self._generators, generator_states()
+        old = self._generators
+        self._generators = generator_states()
         if old != self._generators and self.path not in self._kept:
             raise UntranslatableError("draws from Python's or NumPy's generator", EVAL)
 
     def _start(self, module: Module, args: Args, kwargs: Kwargs) -> None:
-        path, number = self._paths[id(module)], None
+        path = self._paths[id(module)]
+        number = None
         is_recursive = any(self.all[i].path == path for i in self._open)
         if not (self._is_paused or is_recursive or self.path in self._kept):
             self._check_generators()
             tensors: list[Tensor] = []
             number = len(self.all)
-            self.all.append(Visit(path, *with_slots((args, kwargs), tensors).items))
+            positional = with_slots(args, tensors)
+            keywords = with_slots(kwargs, tensors)
+            assert isinstance(positional, Container) and isinstance(keywords, Container)
+            self.all.append(Visit(path, positional, keywords))
             self._open.append(number)
-            marks.boundary(number, False, tensors)
+            marks.boundary(number, is_end=False, tensors=tensors)
         self._entered.append((module, number))
 
     def _end(self, module: Module, args: Args, result: object) -> object:
-        while (entry := self._entered.pop())[0] is not module:
-            pass
-        if (number := entry[1]) is None:
+        innermost, number = self._entered.pop()
+        while innermost is not module:  # That one raised, and its caller went on.
+            innermost, number = self._entered.pop()
+        if number is None:
             return result
         self._check_generators()
         del self._open[self._open.index(number) :]
         # An edit of the result must not reach the other uses of a tensor that the
         # module only passes on. So each gets an identity of its own.
         result = with_tensors(result, torch.ops.aten.alias.default)
-        visit, tensors = self.all[number], list[Tensor]()
-        visit.result, visit.has_ended = with_slots(result, tensors), True
-        marks.boundary(number, True, tensors)
+        tensors: list[Tensor] = []
+        visit = self.all[number]
+        visit.result = with_slots(result, tensors)
+        visit.has_ended = True
+        marks.boundary(number, is_end=True, tensors=tensors)
         return result
 
     def __torch_function__(
-        self, function: Any, types: object, args: Any = (), kwargs: Any = None
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Kwargs | None = None,
     ) -> object:
         if self.path not in self._kept:
             if function in _RECURRENT:
@@ -158,12 +180,26 @@ class Visits(torch.overrides.TorchFunctionMode):
 _RECURRENT = frozenset({torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu})
 
 
-def _recurrent(kind: str, x: Tensor, state: Any, weights: Any, *options: Any) -> object:
+def _recurrent(
+    kind: str,
+    x: Tensor,
+    state: Tensor | Sequence[Tensor],
+    weights: Sequence[Tensor],
+    *options: float,
+) -> tuple[Tensor, ...]:
+    """Marks a call of one of `_RECURRENT`, which torch would unroll to one length."""
     if len(options) != 6 or not isinstance(options[0], bool):
         raise UntranslatableError("takes a PackedSequence, whose values decide shapes")
     _, layers, dropout, is_training, is_bidirectional, is_batch_first = options
     if dropout and is_training and layers > 1:
         raise UntranslatableError("draws random numbers", EVAL)
     states = list(state) if kind == "lstm" else [state]
-    directions = 1 + is_bidirectional
-    return (*marks.recurrent(kind, x, states, weights, directions, is_batch_first),)
+    results = marks.recurrent(
+        kind,
+        x,
+        states,
+        weights,
+        directions=2 if is_bidirectional else 1,
+        is_batch_first=is_batch_first,
+    )
+    return tuple(results)

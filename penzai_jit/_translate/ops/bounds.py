@@ -5,7 +5,7 @@ Knowing that spares a program the checks of `integers.py`.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -59,13 +59,13 @@ class KnownBounds:
         is_whole = x.dtype.kind in "biu"
         return Bounds.of_dtype(x.dtype if is_whole else np.dtype("int64"))
 
-    def of_result(self, name: str, *args: Any, **kwargs: Any) -> Bounds | None:
-        """The bounds of an operation's int64 result, if its operands' tell them."""
+    def of_result(self, name: str, *args: object, **kwargs: object) -> Bounds | None:
+        """The bounds of an operation's integer result, if its operands' tell them."""
         estimate = _ESTIMATES.get(name.partition(".")[0])
         return estimate(self, *args, **kwargs) if estimate else None
 
 
-def _rearranged(known: KnownBounds, x: Array, *_: Any, **__: Any) -> Bounds:
+def _rearranged(known: KnownBounds, x: Array, *_: object, **__: object) -> Bounds:
     return known.of(x)
 
 
@@ -97,7 +97,7 @@ def _multiplied(known: KnownBounds, a: Array, b: Array | int) -> Bounds:
     return known.of(a).times(known.of(b))
 
 
-def _divided(known: KnownBounds, a: Array, b: Array | int, **_: Any) -> Bounds:
+def _divided(known: KnownBounds, a: Array, b: Array | int, **_: object) -> Bounds:
     signs = Bounds(0 if known.of(b).low > 0 else -1, 1)
     return known.of(a).times(signs)
 
@@ -120,7 +120,7 @@ def _of_either_sign(known: KnownBounds, x: Array) -> Bounds:
     return known.of(x).times(Bounds(-1, 1))
 
 
-def _summed(known: KnownBounds, x: Array, *_: Any, **__: Any) -> Bounds:
+def _summed(known: KnownBounds, x: Array, *_: object, **__: object) -> Bounds:
     return known.of(x).times(Bounds(0, x.size))
 
 

@@ -4,7 +4,6 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,9 +41,12 @@ _BINARY: dict[str, Callable[..., Array]] = {
 for _name, _function in _BINARY.items():
     promoting(f"{_name}.Tensor {_name}.Scalar")(_function)
 
-for _name, _function in (("l", jnp.left_shift), ("r", jnp.right_shift)):
-    promoting(f"__{_name}shift__.Tensor __{_name}shift__.Scalar")(_function)
-    promoting(f"bitwise_{_function.__name__}.Tensor")(_function)
+promoting("__lshift__.Tensor __lshift__.Scalar bitwise_left_shift.Tensor")(
+    jnp.left_shift
+)
+promoting("__rshift__.Tensor __rshift__.Scalar bitwise_right_shift.Tensor")(
+    jnp.right_shift
+)
 
 promoting("bitwise_not")(jnp.bitwise_not)
 promoting("erf")(lax.erf)
@@ -74,6 +76,7 @@ rule("_conj")(jnp.conj)
 
 
 def _category(dtype: np.dtype) -> int:
+    """In torch's promotion, booleans rank below integers, floats and complex types."""
     return 2 if is_float(dtype) else {"b": 0, "c": 3}.get(dtype.kind, 1)
 
 
@@ -81,7 +84,9 @@ def _common_dtype(a: Array, b: Operand) -> np.dtype:
     """Within a category, a tensor outranks a 0-d tensor, which outranks a number."""
 
     def priority(x: Operand) -> tuple[int, int]:
-        rank = 1 + bool(x.ndim) if isinstance(x, jax.Array) else 0
+        rank = 0
+        if isinstance(x, jax.Array):
+            rank = 2 if x.ndim else 1
         return _category(jnp.result_type(x)), rank
 
     if priority(a) == priority(b):
@@ -139,24 +144,24 @@ promoting("special_xlog1py special_xlog1py.self_scalar special_xlog1py.other_sca
 
 
 @promoting("add.Tensor add.Scalar")
-def _add(a: Array, b: Array, scale: Any = 1, *, alpha: Any = 1) -> Array:
+def _add(a: Array, b: Array, scale: Operand = 1, *, alpha: Operand = 1) -> Array:
     """The overload for a number takes its `alpha` by position."""
     return a + unmerged(_scaled(_scaled(b, scale), alpha))
 
 
 @promoting("sub.Tensor sub.Scalar")
-def _sub(a: Array, b: Array, scale: Any = 1, *, alpha: Any = 1) -> Array:
+def _sub(a: Array, b: Array, scale: Operand = 1, *, alpha: Operand = 1) -> Array:
     return a - unmerged(_scaled(_scaled(b, scale), alpha))
 
 
-def _scaled(x: Array, by: Any) -> Array:
+def _scaled(x: Array, by: Operand) -> Array:
     return x if type(by) is int and by == 1 else x * cast(by, x.dtype)
 
 
 @rule("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode", takes_dtype=True)
 def _div(
     dividend: Operand,
-    divisor: Any,
+    divisor: Array | float,
     *,
     rounding_mode: str | None = None,
     dtype: np.dtype,
@@ -179,7 +184,7 @@ rule("floor_divide", takes_dtype=True)(functools.partial(_div, rounding_mode="fl
 
 
 @rule("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar", takes_dtype=True)
-def _pow(base: Operand, exponent: Any, *, dtype: np.dtype) -> Array:
+def _pow(base: Operand, exponent: Array | float, *, dtype: np.dtype) -> Array:
     x = cast(base, widened(dtype))
     if type(exponent) in (int, float) and exponent in range(-8, 9):
         return lax.integer_pow(x, int(exponent))
@@ -230,13 +235,15 @@ def _leaky_relu(x: Array, slope: Operand = 0.01) -> Array:
 
 
 @promoting("elu")
-def _elu(x: Array, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Array:
+def _elu(
+    x: Array, alpha: Operand = 1, scale: Operand = 1, input_scale: Operand = 1
+) -> Array:
     below = alpha * jnp.expm1(jnp.where(x > 0, 0, x) * input_scale)
     return scale * jnp.where(x > 0, x, below)
 
 
 @promoting("celu")
-def _celu(x: Array, alpha: Any = 1) -> Array:
+def _celu(x: Array, alpha: Operand = 1) -> Array:
     return _elu(x, alpha, input_scale=1 / alpha)
 
 
@@ -251,7 +258,7 @@ def _hardswish(x: Array) -> Array:
 
 
 @promoting("softplus")
-def _softplus(x: Array, beta: Any = 1, threshold: Any = 20) -> Array:
+def _softplus(x: Array, beta: Operand = 1, threshold: Operand = 20) -> Array:
     return jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta)
 
 

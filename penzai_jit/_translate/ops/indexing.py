@@ -5,7 +5,6 @@ A compiled program cannot, so there the result is NaN, or the lowest integer.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +12,22 @@ import numpy as np
 
 from .exact import quotient
 from .shapes import along
-from .table import Array, Operand, cast, is_float, rule, wide, with_gradient
+from .table import (
+    Array,
+    AxisIndex,
+    Index,
+    Operand,
+    cast,
+    is_float,
+    rule,
+    wide,
+    with_gradient,
+)
 
 Indices = Sequence[Array | None]
 
 
-def _checked(index: Array, size: int, wraps: bool = False) -> Array:
+def _checked(index: Array, size: int, *, wraps: bool = False) -> Array:
     """Indices from 0 on, with `size` in place of any that is out of range."""
     index = index.astype(int) if index.dtype.itemsize < 4 else index
     is_valid = (index >= (-size if wraps else 0)) & (index < size)
@@ -30,13 +39,14 @@ def _checked(index: Array, size: int, wraps: bool = False) -> Array:
     return jnp.where(is_valid, jnp.where(index < 0, index + size, index), size)
 
 
-def _invalid(dtype: np.dtype) -> Any:
+def _invalid(dtype: np.dtype) -> float:
+    """The value that marks the result of an index that is out of range."""
     if jnp.issubdtype(dtype, np.inexact):
         return np.nan
     return False if dtype.kind == "b" else jnp.iinfo(dtype).min
 
 
-def _spoilt_if_dropped(result: Array, index: Sequence[Any]) -> Array:
+def _spoilt_if_dropped(result: Array, index: Index) -> Array:
     """JAX drops a write that is out of range, which would go unnoticed."""
     pairs = zip(index, result.shape, strict=False)
     flags = [(i == size).any() for i, size in pairs if isinstance(i, jax.Array)]
@@ -44,7 +54,7 @@ def _spoilt_if_dropped(result: Array, index: Sequence[Any]) -> Array:
     return jnp.where(jnp.array(flags).any(), invalid, result)
 
 
-def _read(x: Array, index: Any) -> Array:
+def _read(x: Array, index: Array | Index) -> Array:
     return x.at[index].get(mode="fill", fill_value=_invalid(x.dtype))
 
 
@@ -78,7 +88,7 @@ def _embedding_bag(
     includes_end: bool = False,
     padding: int | None = None,
 ) -> tuple[Array, ...]:
-    """Its other results serve torch's backward pass alone."""
+    """The results after the first serve torch's backward pass alone."""
     if scale_grad_by_freq:
         raise NotImplementedError("its `scale_grad_by_freq` is not known")
     count = len(starts) - includes_end
@@ -117,11 +127,14 @@ def _is_mask(index: Array | None) -> bool:
     return index is not None and index.dtype in (np.bool_, np.uint8)
 
 
-def _advanced(x: Array, indices: Indices) -> tuple[Any, ...]:
+def _advanced(x: Array, indices: Indices) -> Index:
+    """JAX's index for torch's, in which None takes a whole dimension."""
     if any(map(_is_mask, indices)):
         raise NotImplementedError("the values of a mask would decide a shape")
-    pairs = zip(indices, x.shape, strict=False)
-    return tuple(slice(None) if i is None else _checked(i, n, True) for i, n in pairs)
+    return tuple(
+        slice(None) if index is None else _checked(index, size, wraps=True)
+        for index, size in zip(indices, x.shape, strict=False)
+    )
 
 
 @rule("index.Tensor")
@@ -132,25 +145,28 @@ def _index(x: Array, indices: Indices) -> Array:
 @rule("index_put")
 def _index_put(x: Array, indices: Indices, new: Array, adds: bool = False) -> Array:
     new = cast(new, x.dtype)
-    given = [(axis, i) for axis, i in enumerate(indices) if i is not None]
-    if len(given) == 1 and _is_mask(given[0][1]):
-        axis, mask = given[0]
-        rest = x.ndim - axis - mask.ndim
-        if np.prod(new.shape[: max(0, new.ndim - rest)]) == 1:  # The same for all.
-            new = new.reshape(new.shape[max(0, new.ndim - rest) :])
-            mask = mask.reshape(mask.shape + (1,) * rest)
+    indexed_axes = [(axis, i) for axis, i in enumerate(indices) if i is not None]
+    if len(indexed_axes) == 1 and _is_mask(indexed_axes[0][1]):
+        axis, mask = indexed_axes[0]
+        later_axes = x.ndim - axis - mask.ndim
+        leading_axes = max(0, new.ndim - later_axes)
+        if np.prod(new.shape[:leading_axes]) == 1:  # Each entry gets the same.
+            new = new.reshape(new.shape[leading_axes:])
+            mask = mask.reshape(mask.shape + (1,) * later_axes)
             return jnp.where(mask, x + new if adds else new, x)
     index = _advanced(x, indices)
-    if adds and x.dtype == np.bool_:
-        return _spoilt_if_dropped(x.at[index].max(new), index)
-    return _spoilt_if_dropped(
-        (x.at[index].add if adds else x.at[index].set)(new), index
-    )
+    if not adds:
+        written = x.at[index].set(new)
+    elif x.dtype == np.bool_:
+        written = x.at[index].max(new)
+    else:
+        written = x.at[index].add(new)
+    return _spoilt_if_dropped(written, index)
 
 
-def _grid(x: Array, dim: int, index: Array) -> tuple[Any, ...]:
+def _grid(x: Array, dim: int, index: Array) -> Index:
     """Where each entry of `index` points. It may be shorter than `x` on any side."""
-    grid: list[Any] = list(np.indices(index.shape, sparse=True))
+    grid: list[AxisIndex] = list(np.indices(index.shape, sparse=True))
     grid[dim] = _checked(index, x.shape[dim])
     return tuple(grid)
 
@@ -184,14 +200,16 @@ def _scatter(
 ) -> Array:
     if not index.size:
         return x
-    shape, new = x.shape, cast(source, x.dtype)
+    shape = x.shape
+    new = cast(source, x.dtype)
     x, index = jnp.atleast_1d(x, index)
     new = new[tuple(map(slice, index.shape))] if new.ndim else new
     grid = _grid(x, dim, index)
     if reduce is None:
         return _spoilt_if_dropped(x.at[grid].set(new), grid).reshape(shape)
     if x.dtype == np.bool_:
-        x, new = x.astype(int), new.astype(int)
+        x = x.astype(int)
+        new = new.astype(int)
     old = x
     if not include_self:
         x = x.at[grid].set(_neutral(reduce, x.dtype))
@@ -211,13 +229,15 @@ def _scatter(
 
 
 @jax.custom_jvp
-def _scattered_product(x: Array, factors: Array, grid: tuple[Any, ...]) -> Array:
+def _scattered_product(x: Array, factors: Array, grid: Index) -> Array:
     """JAX has a derivative for this only where no index is repeated."""
     return x.at[grid].multiply(factors)
 
 
 @_scattered_product.defjvp
-def _scattered_product_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _scattered_product_jvp(
+    primals: tuple[Array, Array, Index], tangents: tuple[Array, Array, object]
+) -> tuple[Array, Array]:
     x, factors, grid = primals
     x_tangent, factor_tangents, _ = tangents
     is_zero = factors == 0
@@ -231,7 +251,8 @@ def _scattered_product_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return _scattered_product(x, factors, grid), tangent
 
 
-def _neutral(reduce: str, dtype: np.dtype) -> Any:
+def _neutral(reduce: str, dtype: np.dtype) -> float:
+    """The value that adds nothing to a reduction."""
     if reduce not in ("amax", "amin"):
         return int(reduce == "prod")
     if dtype.kind in "iu":
@@ -265,9 +286,10 @@ def _searchsorted(
     sorter: Array | None = None,
 ) -> Array:
     edges = edges if sorter is None else jnp.take_along_axis(edges, sorter, -1)
+    chosen_side = side or ("right" if right else "left")
 
     def search(edges: Array, x: Array) -> Array:
-        return jnp.searchsorted(edges, x, side or ("right" if right else "left"))
+        return jnp.searchsorted(edges, x, chosen_side)
 
     if edges.ndim == 1:
         return search(edges, x)
@@ -275,15 +297,21 @@ def _searchsorted(
 
 
 @rule("bucketize.Tensor")
-def _bucketize(x: Array, edges: Array, **options: Any) -> Array:
-    return _searchsorted(edges, x, **options)
+def _bucketize(
+    x: Array, edges: Array, *, out_int32: bool = False, right: bool = False
+) -> Array:
+    return _searchsorted(edges, x, right=right)
 
 
 @rule("histc")
-def _histc(x: Array, bins: int = 100, low: Any = 0, high: Any = 0) -> Array:
-    if low == high and x.size:
-        low, high = x.min(), x.max()
-        low, high = low - (low == high), high + (low == high)
+def _histc(
+    x: Array, bins: int = 100, low: Array | float = 0, high: Array | float = 0
+) -> Array:
+    if low == high and x.size:  # Then the range is the data's, widened if it is empty.
+        smallest = x.min()
+        largest = x.max()
+        low = smallest - (smallest == largest)
+        high = largest + (smallest == largest)
     places = quotient(wide(x - low) * bins, high - low)
     index = places.astype(int).clip(0, bins - 1)
     return jnp.zeros(bins, int).at[index].add((x >= low) & (x <= high))

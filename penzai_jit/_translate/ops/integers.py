@@ -1,8 +1,9 @@
 """Raises where JAX would give an integer that torch does not.
 
 That is after a division by zero, and where an int64 that JAX holds in 32 bits wraps
-around. An operation that can make an integer larger is repeated on floats. A result that
-has wrapped is a multiple of 2**32 away from that estimate, which no rounding explains.
+around. An operation that can make an integer larger is repeated on floats. A result
+that has wrapped is a multiple of 2**32 away from that estimate, which no rounding
+explains.
 """
 
 from collections.abc import Mapping, Sequence
@@ -41,7 +42,7 @@ _CONVERTING = frozenset(
 def apply(
     name: str,
     args: Sequence[Any],
-    kwargs: Mapping[str, Any],
+    kwargs: Mapping[str, object],
     dtypes: Sequence[str],
     known: KnownBounds | None = None,
 ) -> list[Array]:
@@ -66,12 +67,12 @@ def apply(
     known = known or KnownBounds()
     family = name.partition(".")[0]
     is_narrowed = dtypes[0] == "int64" and dtype == _INT32
-    if family in _DIVIDING and _may_divide_by_zero(args, dtype, known):
+    if family in _DIVIDING and _may_divide_by_zero(args[0], args[1], dtype, known):
         args = [args[0], _nonzero(cast(args[1], dtype), family), *args[2:]]
     if is_narrowed and family in _CONVERTING:
         args = [_converted(x) if isinstance(x, jax.Array) else x for x in args]
     results = table.results_of(name, args, kwargs, dtypes)
-    # Operands wrap as they are converted to a smaller dtype, which bounds do not follow.
+    # Operands wrap as they are converted to a small dtype, which bounds do not follow.
     bounds = known.of_result(name, *args, **kwargs) if dtype.itemsize >= 4 else None
     if bounds and bounds.fit(dtype):
         known.add(results[0], bounds)
@@ -82,9 +83,8 @@ def apply(
 
 
 def _may_divide_by_zero(
-    args: Sequence[Any], dtype: np.dtype, known: KnownBounds
+    dividend: Array | int, divisor: Array | int, dtype: np.dtype, known: KnownBounds
 ) -> bool:
-    dividend, divisor = args[:2]
     if 0 in np.shape(dividend):
         return False
     bounds = known.of(divisor)
@@ -122,7 +122,7 @@ def _converted(x: Array) -> Array:
     return _checked(whole, is_too_large, cause=cause)
 
 
-def _may_grow(family: str, args: Sequence[Any]) -> bool:
+def _may_grow(family: str, args: Sequence[object]) -> bool:
     """Whether a write combines entries. Any other operation may."""
     if family == "index_put":
         return any(args[3:])
@@ -130,7 +130,7 @@ def _may_grow(family: str, args: Sequence[Any]) -> bool:
 
 
 def _has_wrapped(
-    name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Array
+    name: str, args: Sequence[Any], kwargs: Mapping[str, object], result: Array
 ) -> Array:
     family = name.partition(".")[0]
     sum_args = _args_of_the_sum(family, args)
@@ -148,7 +148,7 @@ def _has_wrapped(
     return abs(estimate - cast(result, _FLOAT32)) > 2.0**31
 
 
-def _args_of_the_sum(family: str, args: Sequence[Any]) -> list[Any] | None:
+def _args_of_the_sum(family: str, args: Sequence[object]) -> list[object] | None:
     """For a mean, the arguments that leave out its division, which hides a wrap."""
     if family == "scatter_reduce" and args[4] == "mean":
         return [*args[:4], "sum"]

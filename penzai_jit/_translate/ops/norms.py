@@ -34,7 +34,8 @@ def _layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Array:
-    mean, variance = _moments(x := wide(x), range(-len(shape), 0))
+    x = wide(x)
+    mean, variance = _moments(x, range(-len(shape), 0))
     return _affine((x - mean) * lax.rsqrt(variance + eps), weight, bias)
 
 
@@ -62,11 +63,25 @@ def _batch_norm(
     momentum: float,
     eps: float,
 ) -> tuple[Array, ...]:
-    """Its other results serve torch's backward pass alone."""
+    """The results after the first serve torch's backward pass alone."""
+    normal = _normalized(x, weight, bias, mean=mean, variance=variance, eps=eps)
+    return normal, mean[:0], mean[:0]
+
+
+def _normalized(
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    *,
+    mean: Array,
+    variance: Array,
+    eps: float,
+) -> Array:
+    """Batch norm with these moments, which have an entry for each channel."""
     scale = lax.rsqrt(wide(variance) + eps)
-    normal = _affine(wide(x), None, *_by_channel(x, -mean))
-    normal = _affine(normal, *_by_channel(x, scale, None))
-    return _affine(normal, *_by_channel(x, weight, bias)), mean[:0], mean[:0]
+    centered = _affine(wide(x), None, *_by_channel(x, -mean))
+    normal = _affine(centered, *_by_channel(x, scale, None))
+    return _affine(normal, *_by_channel(x, weight, bias))
 
 
 def _batch_moments(x: Array) -> tuple[Array, Array]:
@@ -84,7 +99,7 @@ def _batch_norm_without_state(
     eps: float,
 ) -> tuple[Array, ...]:
     mean, variance = _batch_moments(x)
-    normal = _batch_norm(x, weight, bias, mean, variance, momentum, eps)[0]
+    normal = _normalized(x, weight, bias, mean=mean, variance=variance, eps=eps)
     return normal, mean, lax.rsqrt(variance + eps)
 
 
@@ -99,12 +114,24 @@ def _batch_norm_with_state(
     momentum: float,
     eps: float,
 ) -> tuple[Array, ...]:
-    state = old_mean, old_variance
+    """The last two results are the new running mean and variance."""
     if not is_training:
-        return *_batch_norm(x, weight, bias, *state, momentum, eps), *state
-    (mean, variance), count = _batch_moments(x), x.size // x.shape[1]
-    pairs = zip(state, (mean, variance * count / (count - 1)), strict=True)
-    return (
-        *_batch_norm_without_state(x, weight, bias, True, momentum, eps),
-        *[(1 - momentum) * wide(old) + momentum * new for old, new in pairs],
+        results = _batch_norm(
+            x,
+            weight,
+            bias,
+            mean=old_mean,
+            variance=old_variance,
+            momentum=momentum,
+            eps=eps,
+        )
+        return *results, old_mean, old_variance
+    mean, variance = _batch_moments(x)
+    count = x.size // x.shape[1]
+    unbiased_variance = variance * count / (count - 1)
+    results = _batch_norm_without_state(
+        x, weight, bias, is_training=True, momentum=momentum, eps=eps
     )
+    new_mean = (1 - momentum) * wide(old_mean) + momentum * mean
+    new_variance = (1 - momentum) * wide(old_variance) + momentum * unbiased_variance
+    return *results, new_mean, new_variance

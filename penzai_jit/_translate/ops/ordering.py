@@ -5,7 +5,6 @@ The whole gradient goes to the entry whose index is returned, even in a tie.
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -21,7 +20,9 @@ def _picked(x: Array, index: Array, dim: int, keepdim: bool) -> _Picked:
     return (value, index) if keepdim else (value.squeeze(dim), index.squeeze(dim))
 
 
-def _place(find: _Function, x: Array, dim: Any = None, keepdim: bool = False) -> Array:
+def _place(
+    find: _Function, x: Array, dim: int | None = None, keepdim: bool = False
+) -> Array:
     return find(x, dim, keepdims=keepdim)
 
 
@@ -60,9 +61,9 @@ def _topk(
 ) -> tuple[Array, ...]:
     if largest and is_float(x.dtype):
         keys = jnp.where(jnp.isnan(x), jnp.nan, x)  # A NaN is largest, of either sign.
-        index = jnp.moveaxis(lax.top_k(jnp.moveaxis(keys, dim, -1), k)[1], -1, dim)
-        return _picked(x, index, dim, keepdim=True)
-    in_order = _sort(x, dim, largest)
+        _, index = lax.top_k(jnp.moveaxis(keys, dim, -1), k)
+        return _picked(x, jnp.moveaxis(index, -1, dim), dim, keepdim=True)
+    in_order = _sort(x, dim, descending=largest)
     return tuple(lax.slice_in_dim(y, 0, k, axis=dim % x.ndim) for y in in_order)
 
 

@@ -1,13 +1,12 @@
 """Matrix products, attention and convolution. float32 stays float32 on any device."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
 from ..._graph.precision import full_precision
-from .table import Array, cast, rule, wide, widened
+from .table import Array, Operand, cast, rule, wide, widened
 
 
 @rule("matmul mm bmm")
@@ -34,7 +33,9 @@ def _bilinear(a: Array, b: Array, weight: Array, bias: Array | None = None) -> A
 
 
 @rule("addmm baddbmm")
-def _addmm(x: Array, a: Array, b: Array, *, beta: Any = 1, alpha: Any = 1) -> Array:
+def _addmm(
+    x: Array, a: Array, b: Array, *, beta: Operand = 1, alpha: Operand = 1
+) -> Array:
     y = matmul(a, b)
     y = y if alpha == 1 else y * cast(alpha, y.dtype)
     return y + cast(beta, y.dtype) * wide(x) if beta else y  # 0 ignores NaN too.
@@ -64,7 +65,8 @@ def _attention(
 ) -> Array:
     if enable_gqa:
         heads = query.shape[-3]
-        key, value = (x.repeat(heads // x.shape[-3], -3) for x in (key, value))
+        key = key.repeat(heads // key.shape[-3], -3)
+        value = value.repeat(heads // value.shape[-3], -3)
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     with full_precision(query, key):
         scores = jnp.einsum("...qd,...kd->...qk", wide(query) * scale, wide(key))
@@ -95,19 +97,35 @@ def _convolution(
     groups: int,
 ) -> Array:
     count = weight.ndim - 2
-    stride, padding, dilation, extra = (
-        list(own) * (count // len(own)) for own in (stride, padding, dilation, extra)
-    )
-    pads, spread = [(p, p) for p in padding], None
+    stride = _for_each_axis(stride, count)
+    padding = _for_each_axis(padding, count)
+    dilation = _for_each_axis(dilation, count)
+    extra = _for_each_axis(extra, count)
+    pads = [(width, width) for width in padding]
+    spread = None
     if is_transposed:  # It is a plain one, by the flipped kernel, of a spread input.
         kernel = weight.shape[2:]
         weight = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
         weight = jnp.flip(weight.reshape(-1, *weight.shape[2:]), range(2, 2 + count))
-        sides = zip(kernel, dilation, padding, extra, strict=True)
-        pads = [((k - 1) * d - p, (k - 1) * d - p + e) for k, d, p, e in sides]
-        stride, spread = [1] * count, stride
+        pads = []
+        for axis, size in enumerate(kernel):
+            margin = (size - 1) * dilation[axis] - padding[axis]
+            pads.append((margin, margin + extra[axis]))
+        spread = stride
+        stride = [1] * count
     with full_precision(x, weight):
         y = lax.conv_general_dilated(
-            wide(x), wide(weight), stride, pads, spread, dilation, None, groups
+            wide(x),
+            wide(weight),
+            window_strides=stride,
+            padding=pads,
+            lhs_dilation=spread,
+            rhs_dilation=dilation,
+            feature_group_count=groups,
         )
     return y if bias is None else y + wide(bias).reshape(1, -1, *[1] * count)
+
+
+def _for_each_axis(option: Sequence[int], count: int) -> list[int]:
+    """torch lets one value stand for all the axes."""
+    return list(option) * (count // len(option))

@@ -12,32 +12,45 @@ from .table import Array, rule, wide
 _State = tuple[Array, ...]
 
 
-def _step(kind: str, state: _State, fed: Array, kept: Array) -> _State:
-    """`fed` is what the input adds to the gates, and `kept` what the state adds."""
+def _step(kind: str, state: _State, from_input: Array, from_state: Array) -> _State:
+    """The next state, from what the input and the state each add to the gates."""
     sigmoid = jax.nn.sigmoid
+    gates = from_input + from_state
     if kind == "lstm":
-        enter, forget, new, leave = jnp.split(fed + kept, 4, -1)
-        cell = sigmoid(forget) * state[1] + sigmoid(enter) * jnp.tanh(new)
-        return sigmoid(leave) * jnp.tanh(cell), cell
+        input_gate, forget_gate, candidate, output_gate = jnp.split(gates, 4, -1)
+        remembered = sigmoid(forget_gate) * state[1]
+        cell = remembered + sigmoid(input_gate) * jnp.tanh(candidate)
+        return sigmoid(output_gate) * jnp.tanh(cell), cell
     if kind == "gru":
-        reset, stay, _ = jnp.split(sigmoid(fed + kept), 3, -1)
-        new = jnp.tanh(jnp.split(fed, 3, -1)[2] + reset * jnp.split(kept, 3, -1)[2])
-        return (new + stay * (state[0] - new),)
-    return ((jnp.tanh if kind == "rnn_tanh" else jax.nn.relu)(fed + kept),)
+        reset_gate, update_gate, _ = jnp.split(sigmoid(gates), 3, -1)
+        input_part = jnp.split(from_input, 3, -1)[2]
+        state_part = jnp.split(from_state, 3, -1)[2]
+        candidate = jnp.tanh(input_part + reset_gate * state_part)
+        return (candidate + update_gate * (state[0] - candidate),)
+    activation = jnp.tanh if kind == "rnn_tanh" else jax.nn.relu
+    return (activation(gates),)
 
 
 def _scan(
-    kind: str, x: Array, state: _State, weights: Sequence[Array], is_reversed: bool
+    kind: str, x: Array, state: _State, weights: Sequence[Array], *, is_reversed: bool
 ) -> tuple[_State, Array]:
-    """Two matrices come first, then any two biases, then any projection."""
-    biases = weights[2:4] if len(weights) > 3 else (None, None)
+    """Runs one layer in one direction.
 
-    def step(state: _State, fed: Array) -> tuple[_State, Array]:
-        hidden, *rest = _step(kind, state, fed, linear(state[0], weights[1], biases[1]))
-        hidden = linear(hidden, weights[-1]) if len(weights) % 2 else hidden
+    Among the weights two matrices come first, then any two biases, then any projection.
+    """
+    input_matrix, state_matrix = weights[:2]
+    input_bias, state_bias = weights[2:4] if len(weights) > 3 else (None, None)
+    has_projection = len(weights) % 2 == 1
+
+    def step(state: _State, from_input: Array) -> tuple[_State, Array]:
+        from_state = linear(state[0], state_matrix, state_bias)
+        hidden, *rest = _step(kind, state, from_input, from_state)
+        if has_projection:
+            hidden = linear(hidden, weights[-1])
         return (hidden, *rest), hidden
 
-    return lax.scan(step, state, linear(x, weights[0], biases[0]), reverse=is_reversed)
+    from_inputs = linear(x, input_matrix, input_bias)
+    return lax.scan(step, state, from_inputs, reverse=is_reversed)
 
 
 @rule("penzai_jit::recurrent")
@@ -51,13 +64,14 @@ def _recurrent(
 ) -> list[Array]:
     x = x.swapaxes(0, 1) if is_batch_first else x
     runs = len(states[0])  # One for each layer and direction.
-    each, finals = len(weights) // runs, []
+    weights_per_run = len(weights) // runs
+    finals = []
     for first in range(0, runs, directions):
         outputs = []
         for run in range(first, first + directions):
             start = tuple(wide(state[run]) for state in states)
-            own = weights[run * each : (run + 1) * each]
-            final, output = _scan(kind, x, start, own, run > first)
+            run_weights = weights[run * weights_per_run : (run + 1) * weights_per_run]
+            final, output = _scan(kind, x, start, run_weights, is_reversed=run > first)
             finals.append(final)
             outputs.append(output)
         x = jnp.concatenate(outputs, -1)

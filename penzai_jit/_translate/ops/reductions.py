@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -53,7 +52,11 @@ def _root(x: Array, order: float = 2) -> Array:
 
 @rule("var_mean.correction")
 def _var_mean(
-    x: Array, dim: Dims = None, *, correction: Any = None, keepdim: bool = False
+    x: Array,
+    dim: Dims = None,
+    *,
+    correction: float | None = None,
+    keepdim: bool = False,
 ) -> tuple[Array, Array]:
     axes = axes_of(x, dim)
     estimate = mean(wide(x), axes, keepdims=True)
@@ -69,8 +72,14 @@ def _var_mean(
 
 
 @rule("std_mean.correction")
-def _std_mean(x: Array, dim: Dims = None, **options: Any) -> tuple[Array, Array]:
-    variance, center = _var_mean(x, dim, **options)
+def _std_mean(
+    x: Array,
+    dim: Dims = None,
+    *,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> tuple[Array, Array]:
+    variance, center = _var_mean(x, dim, correction=correction, keepdim=keepdim)
     return _root(variance), center
 
 
@@ -79,9 +88,10 @@ rule("std.correction")(lambda *args, **options: _std_mean(*args, **options)[0])
 
 
 @rule("linalg_vector_norm")
-def _norm(x: Array, order: Any = 2, dim: Dims = None, keepdim: bool = False) -> Array:
-    """Its derivative at 0 is 0, where that of a square root would be NaN."""
-    x, axes = wide(x), axes_of(x, dim)
+def _norm(x: Array, order: float = 2, dim: Dims = None, keepdim: bool = False) -> Array:
+    """The norm's derivative at 0 is 0, where that of a square root would be NaN."""
+    x = wide(x)
+    axes = axes_of(x, dim)
     sizes = jnp.where(x == 0, 0, abs(x))
     if order == 0:
         return (x != 0).sum(axes, keepdims=keepdim)
@@ -97,7 +107,7 @@ def _norm(x: Array, order: Any = 2, dim: Dims = None, keepdim: bool = False) -> 
 
 @rule("_cdist_forward")
 def _cdist(a: Array, b: Array, order: float, compute_mode: int | None) -> Array:
-    return _norm(a[..., :, None, :] - b[..., None, :, :], order, -1)
+    return _norm(a[..., :, None, :] - b[..., None, :, :], order, dim=-1)
 
 
 @rule("_euclidean_dist")
@@ -188,10 +198,10 @@ def _fft(x: Array, dims: Sequence[int], norm: int, is_forward: bool) -> Array:
 def _real_fft(x: Array, dims: Sequence[int], norm: int, is_half: bool) -> Array:
     if is_half:
         x = jnp.fft.rfft(x, axis=dims[-1], norm=_FORWARD_NORMS[norm])
-    return _fft(x, dims[:-1] if is_half else dims, norm, True)
+    return _fft(x, dims[:-1] if is_half else dims, norm, is_forward=True)
 
 
 @rule("_fft_c2r")
 def _inverse_real_fft(x: Array, dims: Sequence[int], norm: int, size: int) -> Array:
-    x = _fft(x, dims[:-1], norm, False)
+    x = _fft(x, dims[:-1], norm, is_forward=False)
     return jnp.fft.irfft(x, size, dims[-1], _INVERSE_NORMS[norm])

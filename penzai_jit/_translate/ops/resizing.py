@@ -57,8 +57,10 @@ def _new_sizes(
 def _nearest(x: Array, sizes: Sizes | None, scales: Scales | None) -> Array:
     for axis, new, step in _new_sizes(x, sizes, scales):
         if new != x.shape[axis]:
-            places = (np.arange(new, dtype=np.float32) * step).astype(int)
-            places = np.arange(new) // 2 if new == 2 * x.shape[axis] else places
+            if new == 2 * x.shape[axis]:
+                places = np.arange(new) // 2
+            else:
+                places = (np.arange(new, dtype=np.float32) * step).astype(int)
             x = x.take(np.minimum(places, x.shape[axis] - 1), axis)
     return x
 
@@ -75,8 +77,10 @@ def _interpolated(
         old = x.shape[axis]
         if new == old and taps == 2:
             continue
-        places = (np.arange(new) + 0.5) * step - 0.5
-        places = np.linspace(0, old - 1, new) if aligns_corners else places
+        if aligns_corners:
+            places = np.linspace(0, old - 1, new)
+        else:
+            places = (np.arange(new) + 0.5) * step - 0.5
         entries = np.floor(places)[:, None] + np.arange(taps) - (taps // 2 - 1)
         x = _mixed(x, axis, entries, _shares(taps, abs(entries - places[:, None])))
     return x
@@ -171,7 +175,8 @@ def _grid_sample(
     is_inside = jnp.ones((batch, count), bool)
     for i, size in enumerate(sizes):
         coordinates = points[..., -1 - i].reshape(batch, count, *[1] * i)
-        places, weights = _Axis(size, mode, padding, aligns_corners).taps(coordinates)
+        axis = _Axis(size, mode=mode, padding=padding, aligns_corners=aligns_corners)
+        places, weights = axis.taps(coordinates)
         index = index[..., None] * size + places.astype(int).clip(0, size - 1)
         shares = shares[..., None] * weights
         is_inside = is_inside[..., None] & (places >= 0) & (places < size)

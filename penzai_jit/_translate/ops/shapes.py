@@ -3,13 +3,12 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .table import Array, Dims, Operand, axes_of, cast, rule
+from .table import Array, AxisIndex, Dims, Index, Operand, axes_of, cast, rule
 
 Sizes = Sequence[int]
 
@@ -43,9 +42,10 @@ rule("scalar_tensor", takes_dtype=True)(cast)
 
 
 @rule("arange.start_step", takes_dtype=True)
-def _arange(start: Any, end: Any, step: Any = 1, *, dtype: np.dtype) -> Array:
+def _arange(start: float, end: float, step: float = 1, *, dtype: np.dtype) -> Array:
     count = max(0, math.ceil((end - start) / step))
-    if all(type(x) is int for x in (start, step)) and max(abs(start), abs(end)) < 2**30:
+    is_whole = type(start) is int and type(step) is int
+    if is_whole and max(abs(start), abs(end)) < 2**30:
         return cast(start + step * jnp.arange(count), dtype)
     return _constant(start + step * np.arange(count), dtype)
 
@@ -56,7 +56,7 @@ def _constant(values: np.ndarray, dtype: np.dtype) -> Array:
 
 
 @rule("linspace", takes_dtype=True)
-def _linspace(start: Any, end: Any, count: int, *, dtype: np.dtype) -> Array:
+def _linspace(start: complex, end: complex, count: int, *, dtype: np.dtype) -> Array:
     """torch rounds the step, and takes each half of the points from its own end."""
     is_whole = dtype.kind in "iu"
     ends = np.array([start, end]).astype(np.int64 if is_whole else dtype)
@@ -98,9 +98,8 @@ def _flip(x: Array, dims: Sizes) -> Array:
 
 @rule("cat", takes_dtype=True)
 def _cat(parts: Sequence[Array], dim: int = 0, *, dtype: np.dtype) -> Array:
-    kept = [
-        x for x in parts if x.shape != (0,)
-    ]  # torch skips these, whatever `dim` is.
+    # torch skips empty vectors, whatever `dim` is.
+    kept = [x for x in parts if x.shape != (0,)]
     return jnp.concatenate([cast(x, dtype) for x in kept], dim) if kept else parts[0]
 
 
@@ -110,13 +109,19 @@ def _split(x: Array, sizes: Sizes, dim: int = 0) -> list[Array]:
     return [lax.slice_in_dim(x, a, b, axis=dim % x.ndim) for a, b in ends]
 
 
-def along(x: Array, dim: int, index: Any) -> tuple[Any, ...]:
-    return (*[slice(None)] * (dim % x.ndim), index)
+def along(x: Array, dim: int, index: AxisIndex) -> Index:
+    """An index for `x` that applies `index` to one dimension."""
+    earlier_axes = [slice(None)] * (dim % x.ndim)
+    return (*earlier_axes, index)
 
 
 @rule("slice.Tensor")
 def _slice(
-    x: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+    x: Array,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
 ) -> Array:
     start, end, _ = slice(start, end, step).indices(x.shape[dim])
     return lax.slice_in_dim(x, start, max(start, end), step, dim % x.ndim)
@@ -127,8 +132,8 @@ def _slice_scatter(
     x: Array,
     new: Array,
     dim: int = 0,
-    start: Any = None,
-    end: Any = None,
+    start: int | None = None,
+    end: int | None = None,
     step: int = 1,
 ) -> Array:
     start, end, _ = slice(start, end, step).indices(x.shape[dim])
@@ -137,7 +142,8 @@ def _slice_scatter(
 
 @rule("select.int")
 def _select(x: Array, dim: int, index: int) -> Array:
-    return lax.index_in_dim(x, range(x.shape[dim])[index], dim % x.ndim, False)
+    position = range(x.shape[dim])[index]
+    return lax.index_in_dim(x, position, dim % x.ndim, keepdims=False)
 
 
 @rule("select_scatter")

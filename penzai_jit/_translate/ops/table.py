@@ -6,21 +6,29 @@ JAX's: the export knows each result's dtype, and the rules compute in that.
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from types import EllipsisType
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 Array = jax.Array
 Operand = jax.Array | bool | int | float | complex
 Dims = Sequence[int] | int | None
+AxisIndex = jax.Array | np.ndarray | int | slice | EllipsisType
+Index = tuple[AxisIndex, ...]
+"""What goes between the brackets of `x.at[...]`."""
+
+Results = Array | tuple[Array, ...] | list[Array]
+Rule = Callable[..., Results]
+F = TypeVar("F", bound=Rule)
 
 
 class Operation(NamedTuple):
-    rule: Callable[..., Any]
+    """An entry of the table. `takes_dtype` is as for the decorator `rule`."""
+
+    rule: Rule
     takes_dtype: bool
 
 
@@ -28,8 +36,11 @@ OPERATIONS: dict[str, Operation] = {}
 """By ATen's name and overload, such as "add.Tensor". "default" is left out."""
 
 
-def rule(names: str, takes_dtype: bool = False) -> Callable[[F], F]:
-    """With `takes_dtype`, the rule gets its first result's dtype as a keyword."""
+def rule(names: str, *, takes_dtype: bool = False) -> Callable[[F], F]:
+    """Enters a function in the table, under each of the names that spaces separate.
+
+    With `takes_dtype`, the rule gets its first result's dtype as a keyword.
+    """
 
     def register(function: F) -> F:
         operation = Operation(function, takes_dtype)
@@ -40,11 +51,13 @@ def rule(names: str, takes_dtype: bool = False) -> Callable[[F], F]:
 
 
 def promoting(names: str) -> Callable[[F], F]:
-    """For a rule whose positional arguments are all converted to the result's dtype."""
+    """As `rule`, and converts all positional arguments to the result's dtype."""
 
     def register(function: F) -> F:
         @rule(names, takes_dtype=True)
-        def converted(*args: Operand | None, dtype: np.dtype, **kwargs: Any) -> Any:
+        def converted(
+            *args: Operand | None, dtype: np.dtype, **kwargs: object
+        ) -> Results:
             operands = (x if x is None else cast(x, widened(dtype)) for x in args)
             return function(*operands, **kwargs)
 
@@ -53,12 +66,12 @@ def promoting(names: str) -> Callable[[F], F]:
     return register
 
 
-def along_one(names: str, takes_dtype: bool = False) -> Callable[[F], F]:
-    """For a rule of a tensor and one dimension, which a 0-d tensor also has."""
+def along_one(names: str, *, takes_dtype: bool = False) -> Callable[[F], F]:
+    """As `rule`, for a tensor and one dimension, which a 0-d tensor also has."""
 
     def register(function: F) -> F:
-        @rule(names, takes_dtype)
-        def with_one_axis(x: Array, *args: Any, **kwargs: Any) -> Any:
+        @rule(names, takes_dtype=takes_dtype)
+        def with_one_axis(x: Array, *args: object, **kwargs: object) -> Results:
             results = function(jnp.atleast_1d(x), *args, **kwargs)
             return results if x.ndim else jax.tree.map(lambda y: y.reshape(()), results)
 
@@ -90,7 +103,8 @@ def wide(x: Array) -> Array:
     return cast(x, widened(x.dtype))
 
 
-def cast(x: Any, dtype: np.dtype) -> Array:
+def cast(x: Operand | np.ndarray | np.generic | list[int], dtype: np.dtype) -> Array:
+    """Converts as torch does."""
     if not isinstance(x, jax.Array):
         if type(x) is int and dtype.kind in "iu" and dtype.itemsize < 4:
             x = np.int64(x).astype(dtype)  # In torch `uint8 + -1` wraps around.
@@ -119,12 +133,16 @@ def axes_of(x: Array, dim: Dims) -> tuple[int, ...]:
 
 
 def results_of(
-    name: str, args: Sequence[Any], kwargs: Mapping[str, Any], dtypes: Sequence[str]
+    name: str,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    dtypes: Sequence[str],
 ) -> list[Array]:
     """Runs an operation's rule, and converts the results to torch's `dtypes`."""
-    operation, wanted = OPERATIONS[name], [dtype_named(x) for x in dtypes]
+    operation = OPERATIONS[name]
+    jax_dtypes = [dtype_named(dtype) for dtype in dtypes]
     if operation.takes_dtype:
-        kwargs = {**kwargs, "dtype": wanted[0]}
-    found = operation.rule(*args, **kwargs)
-    results = found if isinstance(found, (tuple, list)) else [found]
-    return [cast(x, dtype) for x, dtype in zip(results, wanted, strict=True)]
+        kwargs = {**kwargs, "dtype": jax_dtypes[0]}
+    returned = operation.rule(*args, **kwargs)
+    results = returned if isinstance(returned, (tuple, list)) else [returned]
+    return [cast(x, dtype) for x, dtype in zip(results, jax_dtypes, strict=True)]

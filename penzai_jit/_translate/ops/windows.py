@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,7 +28,8 @@ class _Window(NamedTuple):
     def entries(self) -> np.ndarray:
         """For each output, the indices that it pools, with those in the padding."""
         room = self.size + 2 * self.padding - (self.width - 1) * self.dilation - 1
-        count = (math.ceil if self.rounds_up else math.floor)(room / self.stride) + 1
+        rounded = math.ceil if self.rounds_up else math.floor
+        count = rounded(room / self.stride) + 1
         starts = np.arange(count) * self.stride - self.padding
         starts = starts[starts < self.size]
         return starts[:, None] + np.arange(self.width) * self.dilation
@@ -42,23 +43,51 @@ class _Window(NamedTuple):
 
 
 def _windows(
-    x: Array, count: int, rounds_up: bool, *options: Sizes | int
+    x: Array,
+    count: int,
+    *,
+    width: Sizes,
+    stride: Sizes,
+    padding: Sizes | int,
+    dilation: Sizes | int = 1,
+    rounds_up: bool,
 ) -> list[_Window]:
-    columns = [np.broadcast_to(own, count).tolist() for own in options]
-    rows = zip(x.shape[-count:], *columns, [rounds_up] * count, strict=True)
-    return [_Window(*row) for row in rows]
+    """A window for each of the last `count` dimensions. The stride defaults to `width`.
+
+    In each option, one value can stand for all the dimensions.
+    """
+    widths = np.broadcast_to(width, count).tolist()
+    strides = np.broadcast_to(stride or width, count).tolist()
+    paddings = np.broadcast_to(padding, count).tolist()
+    dilations = np.broadcast_to(dilation, count).tolist()
+    return [
+        _Window(
+            size=size,
+            width=widths[i],
+            stride=strides[i],
+            padding=paddings[i],
+            dilation=dilations[i],
+            rounds_up=rounds_up,
+        )
+        for i, size in enumerate(x.shape[-count:])
+    ]
 
 
-def _pooled(x: Array, windows: list[_Window], start: Any, combine: Any) -> Array:
+def _pooled(
+    x: Array,
+    windows: list[_Window],
+    start: np.ndarray | float,
+    combine: Callable[[Array, Array], Array],
+) -> Array:
     lead = [1] * (x.ndim - len(windows))
     pads = [(w.padding, max(0, int(w.entries().max()) + 1 - w.size)) for w in windows]
     return lax.reduce_window(
         x,
         start,
         combine,
-        lead + [w.width for w in windows],
-        lead + [w.stride for w in windows],
-        [(0, 0)] * len(lead) + pads,
+        window_dimensions=lead + [w.width for w in windows],
+        window_strides=lead + [w.stride for w in windows],
+        padding=[(0, 0)] * len(lead) + pads,
         window_dilation=lead + [w.dilation for w in windows],
     )
 
@@ -92,7 +121,15 @@ def _max_pool(
     dilation: Sizes | int = 1,
     rounds_up: bool = False,
 ) -> tuple[Array, Array]:
-    windows = _windows(x, count, rounds_up, width, stride or width, padding, dilation)
+    windows = _windows(
+        x,
+        count,
+        width=width,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        rounds_up=rounds_up,
+    )
     values, index = _largest(x, [window.real_entries() for window in windows])
     if x.dtype.kind in "iu" or any(w.dilation > 1 for w in windows):
         return values, index
@@ -109,12 +146,15 @@ def _average_pool(
     counts_padding: bool = True,
     divisor: int | None = None,
 ) -> Array:
-    windows = _windows(x, count, rounds_up, width, stride or width, padding, 1)
+    windows = _windows(
+        x, count, width=width, stride=stride, padding=padding, rounds_up=rounds_up
+    )
     sizes = np.ones(())
     for window in windows:
-        entries, margin = window.entries(), window.padding * counts_padding
-        own = ((entries >= -margin) & (entries < window.size + margin)).sum(1)
-        sizes = np.multiply.outer(sizes, own)
+        entries = window.entries()
+        margin = window.padding if counts_padding else 0
+        is_counted = (entries >= -margin) & (entries < window.size + margin)
+        sizes = np.multiply.outer(sizes, is_counted.sum(1))
     total = _pooled(wide(x), windows, np.zeros((), wide(x).dtype), lax.add)
     if is_float(total.dtype):
         return quotient(total, divisor or sizes)

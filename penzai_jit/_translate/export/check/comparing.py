@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,7 +44,8 @@ def compare(
     expected = run_in_torch(tree, example, has_submodules=True)
     faults = _faults(tree, example, model, expected, has_submodules=True) or faults
     key = next(iter(faults))
-    raise _refusal(key, *faults[key])
+    ours, theirs = faults[key]
+    raise _refusal(key, ours, theirs)
 
 
 def _faults(
@@ -79,10 +79,10 @@ def _faults(
         except UntranslatableError:  # Such as a probability that is now above 1.
             continue
         suspects = {
-            key: pair
-            for key, pair in suspects.items()
+            key: (ours, theirs)
+            for key, (ours, theirs) in suspects.items()
             if key in drifting
-            or not _is_explained(*pair, _value(disturbed.values, key))
+            or not _is_explained(ours, theirs, _value(disturbed.values, key))
         }
     return suspects
 
@@ -102,7 +102,7 @@ def _suspects(tree: ModuleTree, actual: Transcript, expected: Transcript) -> _Pa
     return pairs
 
 
-def _value(values: Mapping[Key, Any], key: Key) -> Tensor | None:
+def _value(values: Mapping[Key, object], key: Key) -> Tensor | None:
     if key not in values:
         return None
     x = values[key]
@@ -114,7 +114,7 @@ def _sizes(x: Tensor) -> Tensor:
 
 
 def _distances(x: Tensor, theirs: Tensor) -> Tensor:
-    """For each entry. Where torch has overflowed or has a NaN, anything will do."""
+    """How far each entry is off. Where torch has no finite value, anything will do."""
     x = x.to(theirs.device)
     if not is_inexact(theirs):
         return torch.where(x == theirs, 0.0, math.inf)

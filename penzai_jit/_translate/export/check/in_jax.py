@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from penzai import pz
 
@@ -36,7 +35,7 @@ def run_in_jax(
     """
     transcript = Transcript(tree, has_submodules=has_submodules, copy=lambda x: x)
 
-    def watched(_: Place, node: Any) -> object:
+    def watched(_: Place, node: object) -> object:
         if isinstance(node, FromTorch):
             path = path_of(node.name)
             return _Watched(_replay(expected, transcript, path), path, transcript)
@@ -99,13 +98,13 @@ class _Watched:
     """Takes a layer's place for eager calls, and tells a transcript of them."""
 
     def __init__(
-        self, layer: Callable[..., Any], path: Names, transcript: Transcript
+        self, layer: Callable[..., object], path: Names, transcript: Transcript
     ) -> None:
         self._layer = layer
         self._path = path
         self._transcript = transcript
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._layer, name)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:

@@ -4,8 +4,7 @@ import contextlib
 import copy
 import functools
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -94,7 +93,10 @@ class _BorrowedParameters:
         }
         self._borrowed = set(map(id, self.stand_ins.values()))
 
-    def call(self, function: Any, args: Args, kwargs: Kwargs) -> object:
+    def call(
+        self, function: Callable[..., object], args: Args, kwargs: Kwargs
+    ) -> object:
+        """Calls a torch function, after copying the stand-ins that it might write."""
         if function not in _ONLY_READ or kwargs.get("max_norm") or "out" in kwargs:
             for x in tensors_in((args, kwargs)):
                 if id(x) in self._borrowed:

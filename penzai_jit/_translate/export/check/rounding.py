@@ -5,6 +5,7 @@ be all that a subtraction leaves. So each value is moved by a little more than t
 libraries would disagree on, and equal entries are sorted in another order.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -75,13 +76,17 @@ class Rounding:
         size = precision * (2 if precision > 1e-4 else 32)
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         shares = torch.rand(x.shape, generator=self._generator, device="cpu") * 2 - 1
-        shares = (-shares if self._is_opposite else shares).to(wide)
+        if self._is_opposite:
+            shares = -shares
+        shares = shares.to(wide)
         moved = wide * (1 + size * shares) + offset * shares
         # XLA takes the numbers below the normal range for zero.
         moved = moved * (moved.abs() >= torch.finfo(wide.dtype).tiny)
         return torch.empty_like(x).copy_(moved)
 
-    def call(self, function: Any, args: Args, kwargs: Kwargs) -> object:
+    def call(
+        self, function: Callable[..., object], args: Args, kwargs: Kwargs
+    ) -> object:
         """Calls one of torch's functions, and disturbs what that has computed."""
         if function in _DIM_POSITIONS and args and not kwargs.get("stable"):
             return self._with_ties_shuffled(function, args, kwargs)
@@ -103,14 +108,18 @@ class Rounding:
 
         return with_tensors(result, replaced)
 
-    def _with_ties_shuffled(self, function: Any, args: Args, kwargs: Kwargs) -> object:
+    def _with_ties_shuffled(
+        self, function: Callable[..., Any], args: Args, kwargs: Kwargs
+    ) -> object:
         x: Tensor = args[0]
         position = _DIM_POSITIONS[function]
         dim = args[position] if len(args) > position else kwargs.get("dim", -1)
         if x.ndim == 0:
             return function(*args, **kwargs)
         order = torch.randperm(x.shape[dim], generator=self._generator, device="cpu")
-        order = (order.flip(0) if self._is_opposite else order).to(x.device)
+        if self._is_opposite:
+            order = order.flip(0)
+        order = order.to(x.device)
         result = function(x.index_select(dim, order), *args[1:], **kwargs)
         if isinstance(result, Tensor):
             return order[result]

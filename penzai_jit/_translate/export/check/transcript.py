@@ -2,12 +2,12 @@
 
 import collections
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from ...._base.aliases import Args, Kwargs
 from ...._interop.convert import library_of
 from ...program import Names
-from ...structure import Container, leaves_of, template_of
+from ...structure import Template, leaves_of, template_of
 from ..modules import ModuleTree
 
 CALLS = 2
@@ -34,11 +34,13 @@ class Key(NamedTuple):
 
 
 def weight_key(name: Names) -> Key:
-    return Key(CALLS - 1, name[:-1], 0, part="weight", entry=name[-1], author=name[:-1])
+    """The key for a weight's value after the last call."""
+    holder = name[:-1]
+    return Key(CALLS - 1, holder, turn=0, part="weight", entry=name[-1], author=holder)
 
 
 class Transcript:
-    """Is told where each module's call starts and ends, and keeps values in order.
+    """The values of a run in order, from reports of each module's start and end.
 
     It always keeps what leaves the translated code: the model's result, and the
     arguments of the modules that stay in torch. With `has_submodules` it also keeps the
@@ -51,10 +53,14 @@ class Transcript:
     """
 
     def __init__(
-        self, tree: ModuleTree, *, has_submodules: bool, copy: Callable[[Any], object]
+        self,
+        tree: ModuleTree,
+        *,
+        has_submodules: bool,
+        copy: Callable[[object], object],
     ) -> None:
-        self.values: dict[Key, Any] = {}
-        self.results_in_torch: dict[tuple[int, Names], list[Any]] = {}
+        self.values: dict[Key, object] = {}
+        self.results_in_torch: dict[tuple[int, Names], list[Template]] = {}
         self.call = -1
         self._tree = tree
         self._has_submodules = has_submodules
@@ -65,7 +71,7 @@ class Transcript:
 
     @property
     def path(self) -> Names:
-        """That of the module which is running, or was when an error came."""
+        """The path of the module that is running, or was when an error came."""
         return self._running[-1][0] if self._running else ()
 
     def next_call(self) -> None:
@@ -105,7 +111,7 @@ class Transcript:
                     key = Key(self.call, path, turn, "result", entry=entry, author=path)
                     self.values[key] = x
 
-    def _template(self, tree: object) -> Container | object:
+    def _template(self, tree: object) -> Template:
         def copied(x: object) -> object:
             return self._copy(x) if library_of(x) else NotImplemented
 
