@@ -4,8 +4,7 @@ import contextlib
 import copy
 import functools
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from torch.nn import Module, functional
 from ...._base.aliases import Args, Kwargs
 from ...._foreign.torch_borrowing import Intercepting, Loan, Redirected
 from ...program import Names
+from .. import torchscript
 from ..errors import TORCH_ERRORS, UntranslatableError, summary_of
 from ..modules import Example, ModuleTree, modules_of, tensors_in
 from ..python_state import keeping_generators
@@ -53,6 +53,7 @@ def run_in_torch(
     with (
         warnings.catch_warnings(action="ignore"),
         keeping_generators(),
+        torchscript.showing_arguments(),
         torch.inference_mode(False),
         torch.enable_grad(),  # As in the export.
     ):
@@ -92,7 +93,10 @@ class _BorrowedParameters:
         }
         self._borrowed = set(map(id, self.stand_ins.values()))
 
-    def call(self, function: Any, args: Args, kwargs: Kwargs) -> object:
+    def call(
+        self, function: Callable[..., object], args: Args, kwargs: Kwargs
+    ) -> object:
+        """Calls a torch function, after copying the stand-ins that it might write."""
         if function not in _ONLY_READ or kwargs.get("max_norm") or "out" in kwargs:
             for x in tensors_in((args, kwargs)):
                 if id(x) in self._borrowed:
@@ -115,10 +119,11 @@ def _attach(transcript: Transcript, root: Module) -> None:
         transcript.end(path, result)
 
     for path, module in modules_of(root).items():
-        module.register_forward_pre_hook(
-            functools.partial(start, path), prepend=True, with_kwargs=True
+        # A scripted module's own methods refuse, though its calls run hooks.
+        Module.register_forward_pre_hook(
+            module, functools.partial(start, path), prepend=True, with_kwargs=True
         )
-        module.register_forward_hook(functools.partial(end, path))
+        Module.register_forward_hook(module, functools.partial(end, path))
 
 
 @contextlib.contextmanager
