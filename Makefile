@@ -64,5 +64,6 @@ $(VENV)/.lm: $(VENV)/.base
 
 $(VENV)/.dev: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -r requirements-dev.txt
+	$(BIN)/pip install -q "pip>=25.1"
+	$(BIN)/pip install -q -r requirements-dev.txt --group dev
 	touch $(VENV)/.base $(VENV)/.lm $@

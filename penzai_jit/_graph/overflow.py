@@ -24,7 +24,7 @@ def raise_if_overflowed(flag: jax.Array, message: str) -> jax.Array:
     """Returns a boolean scalar, or raises if it is true.
 
     The check is dropped unless its result is used. A program from `jax.export` cannot
-    call Python, so there the result can be true.
+    call Python, so exporting a check is an error.
     """
     return _check_p.bind(flag, message=message)
 
@@ -40,7 +40,10 @@ def _lower_check(
     ctx: mlir.LoweringRuleContext, flags: mlir.ir.Value, *, message: str
 ) -> _Lowered:
     if destination_of(ctx).is_export:
-        return [flags]
+        raise NotImplementedError(
+            "A program from jax.export cannot raise, so it would give wrong numbers in "
+            f"place of this error:\n{message}"
+        )
     fail = functools.partial(_fail_p.bind, message=message)
 
     def check(flags: jax.Array) -> jax.Array:

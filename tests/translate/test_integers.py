@@ -83,11 +83,15 @@ def test_int32_wraps_as_in_torch():
     check_call(pj.Jitted(translated(module, SMALL.int())), module, LARGE.int())
 
 
-def test_a_checked_model_can_be_exported(model):
-    ids = pj.convert(SMALL, "jax")
-    check_call(
-        jax.export.export(jax.jit(model.__call__))(ids).call, Net(bigram_hash), SMALL
-    )
+def test_jax_exports_a_checked_model_only_in_64_bit_mode(model):
+    export = jax.export.export(jax.jit(model.__call__))
+    with pytest.raises(NotImplementedError, match=f"(?s)jax.export .*{MESSAGE}"):
+        export(pj.convert(SMALL, "jax"))
+    with jax.enable_x64(True):
+        check_call(export(pj.convert(SMALL, "jax")).call, Net(bigram_hash), LARGE)
+
+
+def test_torch_exports_the_check(model):
     exported = torch.export.export(pj.as_torch_module(model), (SMALL,)).module()
     np.testing.assert_array_equal(exported(SMALL), bigram_hash(None, SMALL))
     with pytest.raises(IndexError):
