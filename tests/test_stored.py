@@ -28,8 +28,8 @@ DATA = pathlib.Path(__file__).parent / "data"
 
 @pytest.fixture(params=["as stored", "stored again"])
 def load(request):
-    def load(name):
-        found = pickle.loads((DATA / f"{name}-0.1.0.pickle").read_bytes())
+    def load(name, release="0.1.0"):
+        found = pickle.loads((DATA / f"{name}-{release}.pickle").read_bytes())
         if request.param == "as stored":
             return found
         data = pickle.dumps(found)
@@ -264,21 +264,8 @@ def test_a_translated_model():
     assert not re.search(rb"penzai_jit[a-z.]*\._", pickle.dumps((model, output)))
 
 
-@pytest.fixture(params=["as stored", "stored again"])
-def load_005f4cd(request):
-    def load(name):
-        stored = pickle.loads((DATA / f"{name}-005f4cd.pickle").read_bytes())
-        if request.param == "as stored":
-            return stored
-        data = pickle.dumps(stored)
-        assert not re.search(rb"penzai_jit[a-z.]*\._", data)
-        return pickle.loads(data)
-
-    return load
-
-
-def test_buckets_edits_and_reuse(load_005f4cd):
-    calls = load_005f4cd("layers")
+def test_buckets_edits_and_reuse(load):
+    calls = load("layers", release="005f4cd")
     assert len(calls) == 10
     for layer, x, expected in calls.values():
         assert_same(layer(x), expected)
@@ -288,8 +275,8 @@ def test_buckets_edits_and_reuse(load_005f4cd):
     assert calls["bucketed plain"][0].axis == "embedding"
 
 
-def test_results_of_tools(load_005f4cd):
-    results = load_005f4cd("results")
+def test_results_of_tools(load):
+    results = load("results", release="005f4cd")
     assert results["log"].calls == 2
     assert "2 pieces" in repr(results["log"])
     assert [piece.runs for piece in results["explanation"].pieces] == [False, False]
@@ -298,8 +285,8 @@ def test_results_of_tools(load_005f4cd):
     assert_same(recording.values[0] * 6, recording.result)
 
 
-def test_circuits_and_activations(load_005f4cd):
-    stored = load_005f4cd("language")
+def test_circuits_and_activations(load):
+    stored = load("language", release="005f4cd")
     tokens = pz.nx.wrap(jnp.array(IDS), "seq")
     for model, expected in stored["models"].values():
         np.testing.assert_allclose(as_matrix(model(tokens)), expected, atol=1e-3)
@@ -315,8 +302,8 @@ def test_circuits_and_activations(load_005f4cd):
 
 
 @pytest.mark.torch
-def test_torch_layers_for_each_library_and_edited_translations(load_005f4cd):
-    calls = load_005f4cd("torch")
+def test_torch_layers_for_each_library_and_edited_translations(load):
+    calls = load("torch", release="005f4cd")
     assert len(calls) == 4
     for layer, x, expected in calls.values():
         np.testing.assert_allclose(layer(jnp.asarray(x)), expected, atol=1e-5)

@@ -125,7 +125,7 @@ def _find_or_trace(outer: Scope, step: str, call: Call) -> Trace | None:
     if call.body.regions is GLUE:  # The log counts it as part of its parent's trace.
         trace = cache.find_glue(call)
         if trace is None:
-            inner = outer.inner(step, call.body.tree, sites=())
+            inner = outer.inner(step, call.body.tree, places=())
             trace = Trace(Attempt(call, inner))
             cache.add_glue(call, trace)
         return trace

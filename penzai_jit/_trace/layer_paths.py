@@ -21,7 +21,7 @@ class LayerPathScope(Scope):
     """
 
     def __init__(self, path: str, call: Call, *, is_tool: bool) -> None:
-        super().__init__(path, sites=(), handler=self._call_named, is_tool=is_tool)
+        super().__init__(path, places=(), handler=self._call_named, is_tool=is_tool)
         self._layer_classes = {
             cls
             for cls in call.classes()

@@ -98,7 +98,7 @@ def _new_trace(
 
 def _trace_body(call: Call, path: str, *, is_tool: bool) -> Trace:
     """Runs the body on copies, and again if it turns out to need some originals."""
-    sites = regions.choose(call.body.tree, call.body.regions, glue=True)
+    places = regions.choose(call.body.tree, call.body.regions, glue=True)
     # Both hold positions among the call's objects.
     pinned: set[int] = set()  # Those that are not copied.
     targets: set[int] = set()  # Those that a callback writes to.
@@ -109,7 +109,7 @@ def _trace_body(call: Call, path: str, *, is_tool: bool) -> Trace:
 
             body_scope: Scope = LayerPathScope(path, call, is_tool=is_tool)
         else:
-            body_scope = Scope(path, sites, blocks.call_region, is_tool=is_tool)
+            body_scope = Scope(path, places, blocks.call_region, is_tool=is_tool)
         attempt = Attempt(call, body_scope, pinned)
         _check_originals(attempt)
         targets |= attempt.callback_targets()

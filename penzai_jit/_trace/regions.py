@@ -122,7 +122,7 @@ def choose(
     check(regions)
     is_auto = isinstance(regions, str)
     predicate = regions if not (is_auto or _is_types(regions)) else None
-    sites = []
+    region_places = []
 
     def matches(node: object, block_types: frozenset[type]) -> bool:
         if is_auto:
@@ -159,16 +159,16 @@ def choose(
             )
             follows_block = is_region and is_sequence
             if is_region or (is_wrapper and wrappers):
-                sites.append(RegionPlace(child.route, child.path))
+                region_places.append(RegionPlace(child.route, child.path))
                 continue
-            count_before = len(sites)
+            count_before = len(region_places)
             visit(child, owner, block_types)
-            has_regions = len(sites) > count_before
+            has_regions = len(region_places) > count_before
             if glue and types_here and not has_regions and _is_basic(node):
-                sites.append(RegionPlace(child.route, child.path, is_glue=True))
+                region_places.append(RegionPlace(child.route, child.path, is_glue=True))
 
     visit(Place(body), owner=None, block_types=frozenset())
-    return sites
+    return region_places
 
 
 def glue_in(region: object) -> list[RegionPlace]:

@@ -44,10 +44,10 @@ class Scope:
 
     Attributes:
         path: The body's path from the outermost wrapper.
-        sites: Where its regions are.
+        places: Where its regions are.
         handler: What is called in place of each region.
         is_tool: Whether a tool has edited the body.
-        glue: The paths of the sites that are glue.
+        glue: The paths of the places that are glue.
         inlined: The blocks that ran in this trace, by the name of their JAX scope.
         logged: The kinds of block that have had a "fuse" event.
         trace_id: The id of the JAX trace that the body runs in.
@@ -57,22 +57,22 @@ class Scope:
     def __init__(
         self,
         path: str,
-        sites: Sequence[RegionPlace],
+        places: Sequence[RegionPlace],
         handler: Handler,
         is_tool: bool = False,
     ) -> None:
         self.path = path
-        self.sites = sites
+        self.places = places
         self.handler = handler
         self.is_tool = is_tool
-        self.glue = {site.path for site in sites if site.is_glue}
+        self.glue = {place.path for place in places if place.is_glue}
         self.inlined: dict[str, InlinedBlock] = {}
         self.logged: set[object] = set()
         self.trace_id: int | None = None
         self.is_path_uncertain = False
         self._bodies: dict[Hashable, Body] = {}  # The latest region with each spec.
         self._body: object = None
-        self._layers: list[object] = []  # The layer at each site.
+        self._layers: list[object] = []  # The layer at each place.
         self._classes: set[type] = set()  # The classes whose calls are intercepted.
         # By the id of a region or, for a rebuilt one, by the paths that it may have.
         self._turns: dict[Hashable, _Paths] = {}
@@ -82,12 +82,12 @@ class Scope:
         self,
         step: str,
         layer: object,
-        sites: Sequence[RegionPlace],
+        places: Sequence[RegionPlace],
         *,
         is_inline: bool = False,
     ) -> "Scope":
         """The scope of a region, which `is_inline` if it shares this JAX trace."""
-        inner = Scope(self.path + step, sites, self.handler, is_tool=self.is_tool)
+        inner = Scope(self.path + step, places, self.handler, is_tool=self.is_tool)
         inner.trace_id = self.trace_id if is_inline else None
         is_rebuilt = id(layer) not in self._turns
         inner.is_path_uncertain = self.is_path_uncertain or (
@@ -98,17 +98,17 @@ class Scope:
     def run(self, body: object, function: Callable[[], T]) -> T:
         """Calls `function` with the regions of `body` intercepted.
 
-        `body` is the tree that the sites were chosen in, or a copy of it.
+        `body` is the tree that the places were chosen in, or a copy of it.
         """
 
         def run() -> T:
             on_exit(self._let_go)
             self._body = body
-            self._layers = [follow(body, site.route) for site in self.sites]
+            self._layers = [follow(body, place.route) for place in self.places]
             self.trace_id = self.trace_id or id(jex_core.find_top_trace(()))
             self._classes = self._intercepted()
-            for layer, site in zip(self._layers, self.sites, strict=True):
-                self._turns.setdefault(id(layer), _Paths()).append(site.path)
+            for layer, place in zip(self._layers, self.places, strict=True):
+                self._turns.setdefault(id(layer), _Paths()).append(place.path)
             for owner in set(map(_owner_of_call, self._classes)):
                 on_exit(_stop_intercepting, owner, self)
                 _intercept(owner, self)
@@ -142,7 +142,7 @@ class Scope:
         """The path of a call from the body, or "" for a layer that the body made."""
         paths = self._paths_of(layer) if type(layer) in self._classes else None
         if paths:
-            paths.rotate(-1)  # A layer that fits several sites takes them in turn.
+            paths.rotate(-1)  # A layer that fits several places takes them in turn.
             return paths[-1]
         return self._outside_regions().get(id(layer), "")
 
@@ -155,14 +155,14 @@ class Scope:
         return self._others
 
     def _paths_of(self, layer: object) -> _Paths | None:
-        """The sites that a layer may stand at, or None if it is no region."""
+        """The places that a layer may stand at, or None if it is no region."""
         if id(layer) in self._turns or id(layer) in self._outside_regions():
             return self._turns.get(id(layer))
         best = self._alike(layer)
         return self._turns.setdefault(best, _Paths(best)) if best else None
 
     def _alike(self, layer: object) -> tuple[str, ...]:
-        """The sites that a layer may be a copy of: those with the most of its leaves.
+        """The places that a layer may be a copy of: those with the most of its leaves.
 
         A parent may rebuild its regions, as V1 handlers and `jax.tree.map` do.
         """
@@ -178,9 +178,9 @@ class Scope:
     def _leaves_by_classes(self) -> dict[_Classes, dict[str, set[int]]]:
         """The path and leaves of each region, grouped by the classes of its layers."""
         groups: dict[_Classes, dict[str, set[int]]] = {}
-        for layer, site in zip(self._layers, self.sites, strict=True):
+        for layer, place in zip(self._layers, self.places, strict=True):
             classes, leaves = _contents(layer)
-            groups.setdefault(classes, {})[site.path] = leaves
+            groups.setdefault(classes, {})[place.path] = leaves
         return groups
 
 

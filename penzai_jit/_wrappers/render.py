@@ -35,14 +35,14 @@ def render(
     # Displaying a `pz.Selection` puts marker nodes in the tree, on which the user's
     # `regions` predicate may raise. The model must still be shown.
     try:
-        sites = regions.choose(wrapper.body, wrapper.regions, wrappers=True)
-        count = f"{len(sites) or 'no'} region{'' if len(sites) == 1 else 's'}"
+        places = regions.choose(wrapper.body, wrapper.regions, wrappers=True)
+        count = f"{len(places) or 'no'} region{'' if len(places) == 1 else 's'}"
     except Exception as error:
-        sites = []
+        places = []
         count = f"regions unknown ({type(error).__name__})"
     ready_word = "compiled" if backend == "jax" else "lowered"
     summary = f" # {backend}, {count}, {_status(wrapper, last_trace, ready_word)}"
-    runs = _as_slices([ROOT + site.path for site in sites])
+    runs = _as_slices([ROOT + place.path for place in places])
     lines = [f"# region: {run}" for run in runs]
     return render_with(wrapper, summary, lines=lines, path=path, renderer=renderer)
 

@@ -103,9 +103,11 @@ def record_places(
     sites: Sequence[Place],
     args: Args,
     kwargs: Keywords,
+    *,
     measure: Measure | None,
     result: bool,
 ) -> Recording:
+    """As `record`, for a model and the places of its sites."""
     is_measure = measure is None or callable(measure)
     expect(is_measure, "measure", "a function or None", measure)
     taps = {site.path: Tap.at(site) for site in sites}
