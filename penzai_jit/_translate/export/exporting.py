@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn import Module
 
 from ..._base import internals
-from ..._foreign.torch_loan import Loan
+from ..._foreign.torch_borrowing import Loan
 from ..program import Names
 from . import (
     aliases,
