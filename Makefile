@@ -19,7 +19,7 @@ test: $(VENV)/.dev
 
 quick: $(VENV)/.dev
 	$(UNOPTIMISED) HYPOTHESIS_PROFILE=brief \
-		$(PYTEST) -m "not (slow or torch or notebook or hub)" $(ARGS)
+		$(PYTEST) -m "not (slow or torch or notebook or hub)" --sample=costly $(ARGS)
 
 soak: $(VENV)/.dev
 	$(UNOPTIMISED) PLAIN_JAX=1 SOAK_CALLS=$(CALLS) \

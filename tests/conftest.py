@@ -11,6 +11,7 @@ import penzai_jit as pj
 
 from .adapters import ADAPTERS, has_gpu
 from .compiler import reuse_contexts, share_programs
+from .sampling import pytest_addoption, pytest_collection_modifyitems  # noqa: F401
 
 jax.config.update("jax_num_cpu_devices", 4)
 

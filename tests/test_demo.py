@@ -99,6 +99,7 @@ def test_models_that_would_be_wrong_are_refused(tmp_path, kind, options, message
         pj.lm.load(tmp_path)
 
 
+@pytest.mark.costly
 @pytest.mark.torch
 @pytest.mark.hub
 @pytest.mark.parametrize("name", [REAL, "EleutherAI/pythia-14m"])
@@ -106,6 +107,7 @@ def test_real_weights(name):
     assert_hugging_faces_logits(name, 2e-3)
 
 
+@pytest.mark.full  # `.ci/run` runs this demo from the wheel.
 @pytest.mark.hub
 def test_the_demo_generates_text(capsys):
     main(["--model", REAL])

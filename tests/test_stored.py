@@ -116,6 +116,7 @@ def test_references_to_public_names(load):
     assert found == {name: operator.attrgetter(name)(pj) for name in found}
 
 
+@pytest.mark.costly("as stored-llama", "as stored-edited")
 @pytest.mark.parametrize(
     "name", ["gpt2", "gpt_neox", "llama", "gemma2", "gpt_neox bfloat16", "edited"]
 )
@@ -285,6 +286,7 @@ def test_results_of_tools(load):
     assert_same(recording.values[0] * 6, recording.result)
 
 
+@pytest.mark.costly
 def test_circuits_and_activations(load):
     stored = load("language", release="005f4cd")
     tokens = pz.nx.wrap(jnp.array(IDS), "seq")

@@ -52,6 +52,7 @@ def gemma(**options):
 MODELS = {"llama": functools.partial(transformer, 2), "gemma": gemma, "neox": neox}
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("stacked", [False, True])
@@ -72,6 +73,7 @@ def test_transformers_and_their_gradients(name, stacked):
         assert_same(gradient(adapter(model))(params), expected)
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("stacked", [False, True])

@@ -37,6 +37,7 @@ def dropout_of(library):
     }
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("library", ["penzai", "equinox", "nnx", "torch"])
 def test_modes(library):
     (module, options), x = dropout_of(library), torch.ones(64)

@@ -86,6 +86,7 @@ def inputs(seed):
     return jnp.asarray(values[:2]), jnp.asarray(values[2])
 
 
+@pytest.mark.costly
 @pytest.mark.filterwarnings("ignore:.*traces in a row")
 @pytest.mark.parametrize("name", transformations(jax))
 @settings(max_examples=settings().max_examples // 2)

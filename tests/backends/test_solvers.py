@@ -88,11 +88,13 @@ def check(function, x):
         assert_close(adapter(function)(x), expected, scale=30)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", [name for name in SOLVES if name not in TRANSFORMED])
 def test_solve(name):
     check(SOLVES[name], jnp.float32(1.5))
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", TRANSFORMED)
 def test_solve_with_its_derivative_or_a_batch(name):
     transform, solve = TRANSFORMED[name], SOLVES[name]

@@ -271,6 +271,7 @@ def test_torch_compile_takes_the_module_whole():
         torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_for_inference(strict):
     model = transformer(2)

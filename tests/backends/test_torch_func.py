@@ -195,6 +195,7 @@ def test_state_and_weights_outlive_a_transformation():
     assert layer.total.value == 9
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo itself reads it.
 @pytest.mark.parametrize("name", ["grad", "jvp", "vmap of grad"])
@@ -221,6 +222,7 @@ def with_a_hook(x, n):
     return pj.FromNumpy(np.negative)(x**n) * 2
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 @pytest.mark.parametrize("body", [jnp.power, with_branches, with_a_hook, with_a_scan])
 def test_any_number_of_layers_is_compiled(monkeypatch, body):

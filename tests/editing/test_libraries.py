@@ -82,6 +82,7 @@ def test_a_recorded_value_patches_back(own, name, wrap):
     assert_same(edited(*ARGS), expected, 1e-4)
 
 
+@pytest.mark.costly
 def test_a_region_under_vmap_is_recorded_and_patched(own):
     model = pj.Jitted(own.model, regions=own.Dense)
     place = sites(own, model, "mlp", 2)
@@ -179,6 +180,7 @@ def test_methods_run_as_the_wrapper_does(own):
     assert log.compiles == 1
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("how", ["call", "grad of it", "grad in it", "jit", "argument"])
 def test_a_nan_is_traced_to_its_layer(own, how):
     def negated(x):

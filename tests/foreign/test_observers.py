@@ -38,6 +38,7 @@ def fired(seen, function, *args):
     return seen.copy()
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", list(WAYS)[1:])
 def test_hooks_after_the_projections_fire_in_eagers_order(name):
     seen = []

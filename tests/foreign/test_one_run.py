@@ -75,6 +75,7 @@ def test_the_gradient_is_that_of_the_run(how, use):
     assert sum(ref() is not None for ref in seen) <= len(seen) // 3
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("wrap", [lambda f: f, pj.Jitted, jax.jit, pj.OnTorch])
 def test_pullbacks_that_are_called_twice_or_never(wrap):
     module = Counter()

@@ -158,6 +158,7 @@ def text(count, **axes):
     return pz.nx.wrap(ids.reshape(*axes.values(), count), *axes, "seq")
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(("heads", "queries"), [(1, 1), (1, 3), (2, 2)])
 def test_a_transformer_keeps_sharing_its_blocks(tiled, heads, queries):
     model = transformer(num_kv_heads=heads, query_head_multiplier=queries)
@@ -238,6 +239,7 @@ def test_rows_of_padding_may_be_zeroed_after_the_softmax(rewritten):
     assert len(rewritten) == 2
 
 
+@pytest.mark.costly("300")
 @pytest.mark.hub
 @pytest.mark.torch
 @pytest.mark.slow
@@ -276,6 +278,7 @@ def test_gradients_with_frozen_patterns_are_those_of_transformers(rewritten, cou
     assert rewritten
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("wrap", [lambda x: x, pj.Bucketed], ids=["plain", "padded"])
 def test_a_plain_softmax_gets_both_shortcuts(monkeypatch, tiled, wrap, dtype):
@@ -407,6 +410,7 @@ def failing_as_it_runs(q, *_, **__):
     return jax.pure_callback(fail, jax.ShapeDtypeStruct(q.shape, q.dtype), q)
 
 
+@pytest.mark.costly
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs cuDNN to be missing")
 @pytest.mark.parametrize(
     "kernel",

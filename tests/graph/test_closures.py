@@ -76,6 +76,7 @@ def gradient(f):
     return jax.grad(lambda x: f(x).sum())(ones())
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("is_made", [False, True])
 @pytest.mark.parametrize(
     "make", [with_vjp, with_jvp, with_gradient, with_partial, with_equinox]

@@ -274,6 +274,7 @@ FAMILIES = {
 }
 
 
+@pytest.mark.costly("padded attentions", "steps")
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 def test_a_rewrite_keeps_values_and_derivatives(family):

@@ -50,6 +50,7 @@ def use_constant(x, name, k):
     return USES[name](x, k)
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 @pytest.mark.parametrize("name", USES)
 @given(ks=st.lists(constants, min_size=2, max_size=4))

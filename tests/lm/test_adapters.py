@@ -221,6 +221,7 @@ def test_the_advice_for_what_only_peft_reads(tmp_path, options):
     assert_logits(eval(line, {"pj": pj, "peft": peft}), reference)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("name", "options"),
     [

@@ -207,6 +207,7 @@ def test_complete_continues_a_reply_and_passes_switches_on(tokenizer, reference)
         complete("big", word="big")
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("is_cached", [True, False])
 @pytest.mark.filterwarnings("ignore:.*so a cache would give other tokens")
 def test_each_prompt_has_its_own_room(tokenizer, reference, is_cached):
@@ -263,6 +264,7 @@ def test_stop_texts(tokenizer, reference):
         complete("big", stop=["big", None])
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("kind", ["llama", "bytes"])
 def test_the_texts_of_steps_add_up(reference, kind):
     tokenizer = pj.lm.Tokenizer(built(kind))

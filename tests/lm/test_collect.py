@@ -32,6 +32,7 @@ def centred(x, *_):
     return x - x.untag("seq").mean()
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("edit", [pj.Steer(0.5, positions=1), Apply(centred)])
 def test_texts_of_mixed_length(pair, edit, monkeypatch):
     monkeypatch.setattr("penzai_jit.lm._sites.collect._GROUP_TOKENS", 64)

@@ -49,6 +49,7 @@ def edited(model):
     return pj.lm.at(model, "q").insert_after(lambda x, **_: x - x.untag("seq").mean())
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("wrap", [pj.OnNumpy, lambda x: pj.Bucketed(pj.Jitted(x))])
 @pytest.mark.slow
 def test_an_edited_model_on_a_padded_batch(wrap):
@@ -64,6 +65,7 @@ def test_an_edited_model_on_a_padded_batch(wrap):
     close(found[{"batch": 1, "seq": pz.slice[:3]}], alone, 1e-3)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     "model", [pj.Jitted(edited(MODEL)), pj.OnNumpy(transformer(2, num_kv_heads=1))]
 )
@@ -142,6 +144,7 @@ def test_the_tools_take_a_patched_model():
 ONE_BLOCK = transformer(1)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("wrap", "prompts", "others"),
     [(pj.Jitted, TOKENS, OTHER), (jax.jit, BATCH, OTHERS)],

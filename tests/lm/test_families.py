@@ -49,6 +49,7 @@ def test_logits_and_regions(pair):
     assert not np.allclose(as_matrix(moved), as_matrix(logits), atol=1e-3)
 
 
+@pytest.mark.costly
 def test_with_a_cache(pair):
     model, reference = pair
     cached = sampling_mode.KVCachingTransformerLM.from_uncached(
@@ -59,6 +60,7 @@ def test_with_a_cache(pair):
     np.testing.assert_allclose(np.concatenate(found), logits_of(reference), atol=1e-3)
 
 
+@pytest.mark.costly
 def test_greedy_tokens(pair):
     import torch
 
@@ -121,6 +123,7 @@ def test_linear_rope_generates_past_the_unscaled_limit(tmp_path):
     assert ours.unwrap("seq").tolist() == theirs[0, 20:].tolist()
 
 
+@pytest.mark.costly
 @pytest.mark.hub
 @pytest.mark.parametrize(
     "name",

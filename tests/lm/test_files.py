@@ -94,6 +94,7 @@ def test_a_file_is_not_opened_for_each_tensor(tmp_path, monkeypatch):
     assert len(opened) == 1
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("name", ["gpt2", "gemma2"])
 def test_half_precision(tmp_path, name, dtype):

@@ -36,6 +36,7 @@ def assert_greedy(model, prompt, new):
     assert np.argmax(logits, 1)[len(prompt) - 1 :].tolist() == new
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     "wrap", [lambda x: x, pj.Jitted, pj.OnNumpy, lambda x: pj.Bucketed(pj.Jitted(x))]
 )

@@ -69,6 +69,7 @@ def parts_of(model, name):
     return {x.size // x.addressable_data(0).size for x in arrays}
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("family", ["gpt2", "llama biased", "qwen3_moe"])
 def test_the_logits_are_those_of_transformers(family, kind):
@@ -84,6 +85,7 @@ def test_the_logits_are_those_of_transformers(family, kind):
     np.testing.assert_allclose(found, logits_of(reference), 2e-3, 2e-4)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_a_long_prompt_in_sixteen_bits(kind):
     reference = reference_of("llama", num_hidden_layers=1, max_position_embeddings=1024)
@@ -102,6 +104,7 @@ def saved(tmp_path_factory):
     return folder, study(pj.lm.load(folder))
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_the_tools_give_one_devices_answers(saved, kind):
     mesh = mesh_of(kind)
@@ -143,6 +146,7 @@ def test_what_an_explicit_mesh_cannot_split_is_refused_with_the_fix():
         pj.lm.load(reference, mesh=jax.devices())
 
 
+@pytest.mark.full  # tests/xla/test_sharding.py also starts two processes.
 @pytest.mark.slow
 def test_two_processes(saved):
     program = """

@@ -47,6 +47,7 @@ def warn_again():
     warned.clear()
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", EDITS)
 def test_padding_on_either_side(name):
     model = EDITS[name](MODEL)
@@ -57,6 +58,7 @@ def test_padding_on_either_side(name):
     assert_rows(pj.OnNumpy(model)(ids, attention_mask=mask), mask, expected)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", ["knockout", "prompt's value", "hide a key", "centre"])
 def test_without_a_wrapper(name):
     model = EDITS[name](MODEL)
@@ -64,6 +66,7 @@ def test_without_a_wrapper(name):
     assert_rows(model(ids, attention_mask=mask), mask, expected_of(model))
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", EDITS)
 def test_bucketed(name):
     model = EDITS[name](MODEL)
@@ -75,6 +78,7 @@ def test_bucketed(name):
     assert_rows(bucketed(ids, attention_mask=mask), mask, expected)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", EDITS)
 def test_generation(name):
     model = EDITS[name](MODEL)
@@ -101,6 +105,7 @@ def test_a_mask_with_a_hole():
     assert_rows(found, mask, expected_of(model, ROWS[1:]))
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", ["by position", "centre", "knockout"])
 def test_the_gradient_of_a_batch_is_the_sum_of_its_rows(name):
     model = pz.freeze_params(EDITS[name](MODEL))
@@ -136,6 +141,7 @@ def test_positions_for_each_row():
         assert alone(steered, row + own[:-1]).argmax(1)[-3:].tolist() == own
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("site", [model_parts.TransformerBlock, pz.nn.Softmax])
 def test_a_value_recorded_on_a_batch_patches_back(side, site):
@@ -166,6 +172,7 @@ def test_other_positions_masks_and_sites_cost_no_compile():
     assert seen.count == 0
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", ["hide a key", "look ahead"])
 def test_stacked_blocks(name):
     stacked = transformer(2, use_layer_stack=True)
@@ -178,6 +185,7 @@ def test_stacked_blocks(name):
     assert own == [alone(model, ROWS[1] + own[:i])[-1].argmax() for i in range(2)]
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("token", [32, 60_000, -1])
 def test_a_token_outside_the_vocabulary(token):
     ids = named([3, 17, token, 31, 8])

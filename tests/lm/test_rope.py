@@ -47,6 +47,7 @@ def pair(request):
     return pj.Jitted(pj.lm.load(reference)), reference
 
 
+@pytest.mark.costly
 def test_each_text_goes_by_its_own_length(pair):
     model, reference = pair
     rows = [TEXT[:n] for n in (12, 13, 20)]
@@ -59,6 +60,7 @@ def test_each_text_goes_by_its_own_length(pair):
     assert np.abs(together[0, :12] - together[2, :12]).max() > 0.01
 
 
+@pytest.mark.costly
 def test_generation_gives_the_logits_of_plain_calls(pair):
     model, reference = pair
     rows = [TEXT[:9], TEXT[:13], TEXT[:1]]

@@ -84,6 +84,7 @@ def test_a_batch_a_bucket_and_generation(load, family, rows, side, edit):
     check_rows(model, rows, side, new_tokens=2, keeps_cache=edit in CACHEABLE)
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", BY_LENGTH)
 @hypothesis.settings(FEW_EXAMPLES, max_examples=FEW_EXAMPLES.max_examples // 2)
@@ -96,6 +97,7 @@ def test_layers_that_go_by_the_length(load, kind, family, rows, side, data):
     check_rows(model, rows, side, new_tokens=length - len(row) + 3, keeps_cache=False)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("family", SETTINGS)
 def test_left_padding_as_in_transformers(load, family):
     import torch
@@ -115,6 +117,7 @@ def test_left_padding_as_in_transformers(load, family):
     assert_rows(pj.OnNumpy(load(family))(ids, attention_mask=mask), mask, expected)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("family", "dtype"),
     [

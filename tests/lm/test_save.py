@@ -45,6 +45,7 @@ def contents(folder):
     return {x.relative_to(folder): x.is_file() and x.read_bytes() for x in found}
 
 
+@pytest.mark.costly
 @pytest.mark.filterwarnings("ignore:The activations of gemma3")
 @pytest.mark.parametrize("name", SETTINGS)
 def test_every_family(name, tmp_path):

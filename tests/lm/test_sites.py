@@ -99,6 +99,7 @@ def test_each_value_patches_back_and_includes_its_edits():
         close(again[site], own), close(again["logits"], found["logits"])
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("is_sited", [False, True])
 @pytest.mark.parametrize(
     ("cls", "site"),
@@ -141,6 +142,7 @@ def test_a_knockout_is_the_same_at_z_result_and_pattern():
         close(other, first)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("site", ["rot_k", "pattern", "result", "resid_pre"])
 def test_batches_buckets_and_generation(site):
     edit = pj.Steer(0.3, positions=slice(1, None))
@@ -212,6 +214,7 @@ def test_the_loss_of_a_batch_and_its_gradient():
     assert all(jnp.isfinite(x).all() for x in slopes) and any(x.any() for x in slopes)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("site", "block", "edit", "is_an_edit"),
     [
@@ -263,6 +266,7 @@ def division_in(model, label):
     return norm.at_instances_of(pz.nn.RMSStandardize)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("label", ["final_norm", "post_attention_norm"])
 @pytest.mark.parametrize(
     "replace",

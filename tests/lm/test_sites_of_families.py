@@ -33,6 +33,7 @@ def close(ours, theirs, name=""):
     np.testing.assert_allclose(ours, theirs, atol=1e-3, rtol=1e-3, err_msg=name)
 
 
+@pytest.mark.costly
 def test_sites(pair):
     model, hooked = pair
     expected = hooked.sites(IDS)
@@ -48,6 +49,7 @@ def test_sites(pair):
     close(as_numpy(lens, "logits")[-1], expected["logits"])
 
 
+@pytest.mark.costly
 def test_weights_and_loss(pair):
     import torch
 
@@ -88,6 +90,7 @@ def test_weights_and_loss(pair):
                 pj.lm.weights(model, name)
 
 
+@pytest.mark.costly
 def test_logit_attribution(pair):
     model, hooked = pair
     logits = hooked.run(IDS)[:, 7]
@@ -99,6 +102,7 @@ def test_logit_attribution(pair):
     close(sum(parts).unwrap("seq"), logits)
 
 
+@pytest.mark.costly
 def test_edges(pair):
     model, hooked = pair
     edges = pj.lm.edges(model)
@@ -119,6 +123,7 @@ def test_edges(pair):
         np.testing.assert_allclose(patched(edges.between(*edge)), expected, atol=2e-4)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_sixteen_bits(tmp_path, dtype):
     reference_of("gemma2", num_hidden_layers=2).save_pretrained(tmp_path)

@@ -89,6 +89,7 @@ class TestLargeScores:
         assert {x.dtype.name for state in states for x in state.value} == {dtype}
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", FAMILIES)
 def test_scores_beyond_float16_stay_finite_and_causal(tmp_path, name):
     reference = reference_of(name, num_hidden_layers=1)
@@ -144,6 +145,7 @@ def test_an_unknown_activation():
         pj.lm.Activation("mish")
 
 
+@pytest.mark.costly
 @pytest.mark.hub
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_pythia(dtype):

@@ -24,6 +24,7 @@ from .vocabularies import built
 pytestmark = pytest.mark.torch
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("is_tied", [True, False])
 def test_the_text_model_beside_a_vision_tower(tmp_path, is_tied):
     import transformers

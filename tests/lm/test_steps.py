@@ -26,6 +26,7 @@ def close(a, b):
     np.testing.assert_allclose(a.order_like(b).data_array, b.data_array, atol=1e-4)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("edit", [pj.Steer(0.5, positions=[2, 4]), Apply(centred)])
 @pytest.mark.slow
 def test_values_are_those_of_each_row_alone(edit):

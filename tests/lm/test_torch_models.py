@@ -18,6 +18,7 @@ def small(name="llama", **changes):
     return reference_of(name, num_hidden_layers=2, **changes)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_model_in_memory_is_copied(name, tmp_path):
     reference = small(name).bfloat16()

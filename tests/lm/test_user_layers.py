@@ -71,12 +71,14 @@ def check_steps(model, prompts, count):
             text.append(token)
 
 
+@pytest.mark.costly
 @WRAPPERS
 @pytest.mark.parametrize("kind", BY_LENGTH)
 def test_a_layer_that_goes_by_the_length(wrap, kind):
     check_batch(wrap, BY_LENGTH[kind](3 if kind == "slice" else 4))
 
 
+@pytest.mark.costly
 @WRAPPERS
 @pytest.mark.parametrize(
     "function",
@@ -102,6 +104,7 @@ def test_explicit_positions_mark_padding_too():
     assert_rows(logits, mask, [alone(model, row) for row in ROWS[:2]])
 
 
+@pytest.mark.costly
 @WRAPPERS
 def test_two_axes_of_rows_and_an_empty_row(wrap):
     rows = [[3, 17, 5], [9], [], [4, 4]]
@@ -137,6 +140,7 @@ def test_a_rule_that_goes_by_the_length():
         np.testing.assert_allclose(a, b, atol=2e-3, rtol=2e-3)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("layer", "most"),
     [(along_seq(jax.nn.relu), 0), (at_length(4), 5), (Edit(centre), 5)],
@@ -171,6 +175,7 @@ def test_an_unwrapped_model_makes_no_trial_run():
     assert not any(isinstance(x.data_array, jax.core.Tracer) for x in seen)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("axes", [["batch", "seq", "embedding"], ["embedding"]])
 @WRAPPERS
 def test_a_hook_sees_each_real_value_once(wrap, axes):
@@ -233,6 +238,7 @@ def keep(x, saved, _):
     return 2 * x
 
 
+@pytest.mark.costly
 @WRAPPERS
 def test_variables_see_no_padding(wrap):
     count, total, saved, whole = (pz.StateVariable(x) for x in (0, 0.0, None, None))
@@ -268,6 +274,7 @@ class Calling(pz.nn.Layer):
         return self.function(x, **side_inputs)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("layer", "keys"), [(pz.nn.StochasticDropout(0.5), 1), (Calling(noise), 3)]
 )
@@ -302,6 +309,7 @@ def test_fields_along_the_batch(wrap):
     np.testing.assert_allclose(ours.data_array, expected.data_array, atol=1e-3)
 
 
+@pytest.mark.costly
 @WRAPPERS
 def test_a_length_that_the_layer_refuses(wrap):
     def in_pairs(x):
@@ -313,6 +321,7 @@ def test_a_length_that_the_layer_refuses(wrap):
         jax.block_until_ready(model(batch_of([ROWS[0], [1, 2, 3]])))
 
 
+@pytest.mark.costly
 @WRAPPERS
 def test_an_array_for_the_batch_in_a_closure(wrap):
     values = stream(MODEL, batch=2, seq=3)
@@ -386,6 +395,7 @@ def test_generation_from_the_length_at_which_a_layer_starts():
     assert alone(MODEL, prompt + tokens[:-1]).argmax(1)[-3:].tolist() != tokens
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("kind", BY_LENGTH)
 def test_generation_past_such_a_length(kind):
     with without_cache():
@@ -421,6 +431,7 @@ def along_features(function):
     return Edit(lambda x, _: nmap(function)(x.untag("embedding")).tag("embedding"))
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     "layer",
     [
@@ -459,6 +470,7 @@ def test_a_verdict_follows_what_the_layer_reads_at_any_length():
             check_steps(model, [[3, 17, 5]], 2)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("reads_label", [False, True])
 def test_layers_that_differ_in_their_labels(reads_label):
     lengths = []
@@ -480,6 +492,7 @@ def test_layers_that_differ_in_their_labels(reads_label):
     check_batch(pj.Jitted, pz.nn.Sequential(layers))
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("prompts", "expected"), [([ROWS[0][:5]], 7), ([ROWS[0], ROWS[2]], 11)]
 )

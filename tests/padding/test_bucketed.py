@@ -165,6 +165,7 @@ def after_softmax(layer):
     return pz.select(MODEL).at_instances_of(pz.nn.Softmax).insert_after(layer)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     "make",
     [
@@ -203,6 +204,7 @@ def test_padding_on_the_left_by_positions():
     assert_same(ours, MODEL(tokens(5), token_positions=positions), 1e-4)
 
 
+@pytest.mark.costly
 @pytest.mark.torch
 @pytest.mark.hub
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -248,6 +250,7 @@ def test_what_cannot_be_padded_warns_once(body, what):
     assert len(caught) == 1
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("donates", [False, True])
 def test_a_cache_gets_only_the_real_tokens(donates):
     cached = sampling_mode.KVCachingTransformerLM.from_uncached(MODEL, 64, {})

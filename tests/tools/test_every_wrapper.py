@@ -90,6 +90,7 @@ def assert_same_values(ours, expected):
         assert_same(array.order_like(other), other, 1e-4)
 
 
+@pytest.mark.costly("Jitted", "Bucketed", "Bucketed(OnNumpy)")
 @pytest.mark.parametrize(
     "name",
     [
@@ -140,6 +141,7 @@ TOOLS = {
 }
 
 
+@pytest.mark.costly("Bucketed-record", "Bucketed-sweep")
 @pytest.mark.parametrize("tool", TOOLS)
 @pytest.mark.parametrize("name", ["Bucketed", "Bucketed(reusing)"])
 def test_a_new_length_of_a_known_size_compiles_nothing(name, tool):

@@ -195,6 +195,7 @@ def programs(monkeypatch):
     return texts
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("wrap", [pj.Jitted, lambda m: pj.Jitted(pj.Jitted(m))])
 def test_the_head_computes_only_what_is_read(programs, wrap):
     model, last = transformer(3, vocab_size=37), pz.nx.wrap(3)

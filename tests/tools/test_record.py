@@ -69,6 +69,7 @@ def expected():
     return by_hand(pz.select(MODEL).at_instances_of(pz.nn.Softmax), tokens(), measure)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("wrap", WRAPS)
 def test_values_and_gradients(wrap, expected):
     model = wrap(MODEL)
@@ -81,6 +82,7 @@ def test_values_and_gradients(wrap, expected):
     assert type(eval("model" + found.paths[2])) is pz.nn.Softmax
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("given", [None, measure])
 @pytest.mark.parametrize("cls", [pz.nn.Attention, model_parts.TransformerBlock])
 def test_another_block_compiles_nothing(cls, given):

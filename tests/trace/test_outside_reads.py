@@ -39,6 +39,7 @@ def assert_is_kept(body):
         jitted(ones())
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     "read",
     [

@@ -515,6 +515,7 @@ def test_the_order_of_axes_is_changed_only_where_it_cannot_show(make):
     assert_same(run(pj.Jitted), run(lambda model: model))
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("cls", [pz.nn.EmbeddingLookup, pz.nn.ApplyRoPE])
 def test_basic_layers_are_not_traced_again_but_follow_edits(cls):
     jitted = pj.Jitted(transformer(3))

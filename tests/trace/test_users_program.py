@@ -176,6 +176,7 @@ def test_an_exception_at_any_moment_of_a_warm_call_reaches_the_caller(error, arg
     assert pj.Jitted(pj.FromNumpy(lambda x: x[:2]))(ones()).shape == (2,)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("error", [TimeoutError, KeyboardInterrupt])
 def test_nothing_stays_changed_after_an_exception_at_any_moment_of_a_trace(error):
     hidden = pz.Parameter(value=ones(), label="h")

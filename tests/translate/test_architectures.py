@@ -24,6 +24,7 @@ nn = torch.nn
 TRIED = MAIN + (MORE if os.environ.get("ALL_ARCHITECTURES") else [])
 
 
+@pytest.mark.costly("BertForMaskedLM", "ViTForImageClassification")
 @pytest.mark.parametrize("architecture", TRIED, ids=lambda x: x.name)
 def test_a_model_of_transformers(architecture):
     module = architecture.build()
@@ -35,6 +36,7 @@ def test_a_model_of_transformers(architecture):
     check_call(model, module, **architecture.inputs(1, 7))
 
 
+@pytest.mark.full  # The manual translates its encoder.
 def test_torchs_transformer():
     module = nn.Transformer(8, 2, 2, 2, 16, batch_first=True).eval()
 
@@ -53,6 +55,7 @@ def test_torchs_transformer():
     check_gradients(model, module, **inputs(1, 5))
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     "make",
     [

@@ -138,6 +138,7 @@ ROUNDED = {
 }
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("case", ROUNDED)
 def test_rounding_alone_is_no_difference(case, monkeypatch):
     module = net(ROUNDED[case], wide=nn.Linear(4, 64))

@@ -378,6 +378,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("cause", REFUSED)
 def test_what_is_refused_can_stay_in_torch(cause, capfd):
     module = nn.Sequential(nn.Linear(4, 4), nn.Sequential(REFUSED[cause]()), nn.ReLU())
@@ -392,6 +393,7 @@ def test_what_is_refused_can_stay_in_torch(cause, capfd):
         check_gradients(model, module, rows())
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     "make",
     [

@@ -42,6 +42,7 @@ def test_transformer(regions, stacked):
     check(pj.Jitted(model, regions=regions), tokens())
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 @pytest.mark.parametrize("donate", [False, True])
 @pytest.mark.parametrize("stacked", [False, True])

@@ -83,6 +83,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
@@ -157,6 +158,7 @@ def test_side_inputs_that_are_python_values_or_variables():
     assert var.value == 2
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 @pytest.mark.parametrize("transform", ["jit", "grad", "vmap"])
 def test_under_transformations(transform):
@@ -409,6 +411,7 @@ def test_gemma(small_gemma, wrap):
     assert log.compiles <= 4
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 @pytest.mark.parametrize("wrap", [each_block, Jitted])
 @pytest.mark.parametrize("index", [0, jnp.array(0)])

@@ -98,6 +98,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_a_moved_edit_compiles_nothing(name):
     transform = TRANSFORMS[name]
