@@ -25,6 +25,7 @@ SIZES = {
 }
 
 
+@pytest.mark.full  # `.ci/run` runs this demo from the wheel.
 @pytest.mark.slow
 def test_the_built_in_demo(capsys):
     main([])
@@ -60,6 +61,7 @@ def assert_hugging_faces_logits(name, tolerance):
     )
 
 
+@pytest.mark.costly
 @pytest.mark.torch
 @pytest.mark.parametrize(
     ("kind", "options"),

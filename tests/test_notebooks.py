@@ -40,7 +40,6 @@ def with_marks(path):
     "1_wrap_inspect_edit",
     "3_effect_handlers",
     "4_backends_and_torch",
-    "7_steer_a_chat_model",
 )
 @pytest.mark.parametrize("path", list(map(with_marks, sorted(FOLDER.glob("*.ipynb")))))
 def test_a_notebook_runs(path, request, monkeypatch):

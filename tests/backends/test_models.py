@@ -92,6 +92,7 @@ def test_sampling_with_a_kv_cache(name, stacked):
         assert_same(sample(adapter), expected)
 
 
+@pytest.mark.costly
 def test_a_bfloat16_model_verifies(adapter):
     if adapter is pj.OnCupy:
         pytest.importorskip("cupy", "14")
@@ -99,6 +100,7 @@ def test_a_bfloat16_model_verifies(adapter):
     assert pj.verify(adapter(transformer(1, **dtypes)), (tokens(),)).ok
 
 
+@pytest.mark.costly
 def test_a_call_compiles_nothing_and_equal_blocks_are_lowered_once(adapter):
     model, x = transformer(6), tokens()
     with compiles() as seen, pj.watch() as log:

@@ -143,6 +143,7 @@ def test_bad_input():
         pj.as_torch_module(mlp(), in_axes=AXES["in_axes"], out_axes="features")(batch())
 
 
+@pytest.mark.full  # test_torch_func.py also uses `torch.compile`.
 def test_compile_compiles_each_distinct_region_once():
     model = blocks(3)
     with pj.watch() as log:

@@ -70,6 +70,7 @@ def agree(ours, theirs):
 X = np.array([0.3, -1.2, 0.7], np.float32)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", transformations(jax))
 @pytest.mark.parametrize("wrap", [pj.OnTorch, pj.as_torch_module])
 def test_transformations_use_custom_rules(wrap, name):

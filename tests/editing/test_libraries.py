@@ -55,6 +55,7 @@ def test_blocks_are_regions(own, by_class):
     assert programs[1].paths[2] == ".body.blocks[2]"
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", ["block", "mlp"])
 def test_an_edit_compiles_one_block_and_moves_for_free(own, name):
     model, vector = pj.Jitted(own.model), jnp.arange(WIDTH) / 4

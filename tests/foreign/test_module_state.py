@@ -62,6 +62,7 @@ def first_array(result):
     return result["last_hidden_state"] if hasattr(result, "keys") else result
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("wrap", [lambda f: f, pj.Jitted, jax.jit])
 @pytest.mark.parametrize("name", TRAINED)
 def test_five_steps_agree_with_torch(name, wrap):

@@ -124,6 +124,7 @@ def test_a_long_scan_and_jacobians():
     assert len(seen) == 203
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("how", ["eager", "of Jitted", "of jit", "in jit"])
 def test_several_threads(how):
     module = Counter()

@@ -96,6 +96,7 @@ def test_kinds_of_rule(make, is_made, regions):
     assert_same(ours, gradient(other), 1e-4)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("make", [with_vjp, with_jvp])
 def test_inside_control_flow(make, place):

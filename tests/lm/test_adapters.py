@@ -79,6 +79,7 @@ def edit_adapter(folder, **changes):
     edit_json(folder / "adapter/adapter_config.json", **changes)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -203,6 +204,7 @@ def test_a_quantised_base_is_named(tmp_path):
     assert_logits(pj.lm.load(tmp_path / "adapter"), reference)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     "options",
     [

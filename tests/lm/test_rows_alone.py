@@ -74,6 +74,7 @@ FAMILIES = st.sampled_from([*SETTINGS])
 SIDES = st.sampled_from(["left", "right"])
 
 
+@pytest.mark.full  # test_positions.py has fixed cases of this.
 @pytest.mark.slow
 @FEW_EXAMPLES
 @hypothesis.given(
@@ -145,6 +146,7 @@ def test_the_lengths_of_a_bucket_share_a_trace(load, family, dtype):
     np.testing.assert_allclose(as_matrix(found), expected, atol=tolerance)
 
 
+@pytest.mark.full  # The other tests here do this with tiny models.
 @pytest.mark.hub
 def test_pythia_with_a_knocked_out_head():
     from penzai_jit.demo._models import knock_out_head

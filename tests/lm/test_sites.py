@@ -78,6 +78,7 @@ def test_a_copy_costs_no_compile_and_is_made_once():
     close(values[0], value(model, "z", -1))
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("site", ["resid_pre", "resid_post", "k", "result"])
 def test_a_moved_edit_compiles_nothing(site):
     model = pj.Jitted(MODEL)

@@ -17,6 +17,7 @@ def tokenizer():
     return pj.lm.load_tokenizer("distilbert/distilgpt2")
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("text", ["", "a , b", "naïve 日本\n", "<|endoftext|> x"])
 def test_a_round_trip_compiles_nothing(tokenizer, text):
     with compiles() as seen:

@@ -191,6 +191,7 @@ def test_a_hook_sees_each_real_value_once(wrap, axes):
     np.testing.assert_allclose(in_batch, expected, atol=1e-4)
 
 
+@pytest.mark.costly
 @WRAPPERS
 def test_numpy_code_that_mixes_positions(wrap):
     check_batch(wrap, pj.FromNumpy(lambda x: x - x.mean(0) / 2, axes=["seq"]))

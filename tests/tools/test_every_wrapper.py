@@ -200,6 +200,7 @@ def test_bucketed_compiles_a_plain_body_that_it_does_not_pad():
     assert log.traces > 0
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("wrap", [Doubling, lambda x: pj.Bucketed(Doubling(x))])
 def test_tools_that_run_a_subclass_use_its_own_call(wrap, eager):
     recording, table = eager

@@ -186,6 +186,7 @@ def place_of(error, model):
     return eval("model" + note.removeprefix("Raised in the layer at "))
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("error_type", [BrokenError, ValueError])
 @pytest.mark.parametrize(
     "call",

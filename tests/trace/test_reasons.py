@@ -23,6 +23,7 @@ def reasons(jitted, *args):
     return [event.reason for event in log.events if event.kind == "trace"]
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("index", [0, 1, 3])
 def test_a_block_that_is_removed_or_put_back(index):
     model = pj.Jitted(transformer(4))

@@ -35,6 +35,7 @@ def wrong(change):
     return Net(lambda _, x: change(x) if torch.compiler.is_exporting() else x.clone())
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     "change, dtype",
     [

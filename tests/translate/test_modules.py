@@ -158,6 +158,7 @@ HABITS = {
 }
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("habit", HABITS)
 def test_a_habit(habit):
     module = net(

@@ -34,6 +34,7 @@ from ..helpers import (
 )
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 @pytest.mark.parametrize("regions", ["auto", None])
 @pytest.mark.parametrize("stacked", [False, True])

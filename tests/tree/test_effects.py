@@ -402,6 +402,7 @@ def each_block(model):
     )
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("wrap", [each_block, Jitted])
 def test_gemma(small_gemma, wrap):
     x = gemma.model_core.GemmaInputs.from_basic_segments(pz.nx.arange("seq", 5))

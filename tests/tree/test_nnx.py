@@ -73,6 +73,7 @@ def compare(make, wrap=pj.Jitted, *call):
     assert_same(run(make, wrap, *call), run(make, lambda model: model, *call), 1e-4)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("make", [noisy, stack, tied])
 @pytest.mark.parametrize(
     "wrap", [pj.Jitted, lambda model: pj.Jitted(model, donate_state=True), pj.OnNumpy]
@@ -110,6 +111,7 @@ def batched(model, x):
     return jax.vmap(state_after)(models, jnp.stack([x, -x]))
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("make", [noisy, stack])
 @pytest.mark.parametrize(
     "call", [batched, eqx.filter_jit(state_after), nnx.jit(lambda model, x: model(x))]
@@ -200,6 +202,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.costly
 @pytest.mark.filterwarnings("ignore:Using 'Module.sow:DeprecationWarning")
 @pytest.mark.parametrize("is_argument", [False, True])
 @pytest.mark.parametrize("name", CHANGES)

@@ -80,6 +80,7 @@ def test_penzai_variables_are_updated_in_place():
     assert_same(train(pj.Jitted), train(unwrapped))
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("jits_step", [False, True])
 def test_nnx(jits_step):
     nnx = import_nnx()

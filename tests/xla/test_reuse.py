@@ -53,6 +53,7 @@ def bits(tree):
     return [np.asarray(x).tobytes() for x in jax.tree.leaves(tree)]
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("library", ["penzai", "equinox", "nnx"])
 def test_only_the_blocks_from_an_edit_on_run(library):
     own = build(library)
@@ -73,6 +74,7 @@ def test_only_the_blocks_from_an_edit_on_run(library):
     assert bits(edited(TOKENS, MASK)) == bits(found)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("wrap", [lambda x: x, pj.Bucketed])
 def test_a_transformer_reuses_across_edits_recordings_and_sweeps(wrap):
     model = wrap(reusing(transformer(4)))
