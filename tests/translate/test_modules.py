@@ -222,6 +222,21 @@ def test_the_fixes_for_weights_that_share_memory():
     check_gradients(translated(module, rows()), module, rows())
 
 
+@pytest.mark.parametrize("view_of", [lambda w: w.data, lambda w: w.detach()[0]])
+def test_a_write_to_a_view_in_a_closure_leaves_the_weight_alone(view_of):
+    class Doubling(torch.nn.Linear):
+        def forward(self, x):
+            view.mul_(2)
+            return super().forward(x)
+
+    module = Doubling(2, 2)
+    view = view_of(module.weight)
+    before = module.weight.detach().clone()
+    with pytest.raises(NotImplementedError, match="stored view of 'weight'"):
+        pj.translate_torch(module, args=(torch.ones(2, 2),))
+    assert torch.equal(module.weight, before)
+
+
 def test_a_stored_view_of_a_weight_is_refused_if_it_is_read():
     inner = net(lambda m, x: x @ m.transposed)
     inner.transposed = inner.a.weight.t()

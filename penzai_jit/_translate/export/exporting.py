@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn import Module
 
 from ..._base import internals
-from ..._foreign.torch_borrowing import Loan
+from ..._foreign.torch_borrowing import Intercepting, Loan
 from ..program import Names
 from . import (
     aliases,
@@ -221,6 +221,7 @@ class _Exporter:
             self._naming_the_module(),
             self._visits,
             exporting_backward(self._visits.paused),
+            Intercepting(self._stored_views.call_unless_viewing),
             substituting,
         ):
             torch.func.functional_call(

@@ -5,7 +5,7 @@ side by side in one, and the column blocks of one matrix even interleave.
 """
 
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..._base.aliases import Args, Kwargs
 from ..program import Names
 from .errors import UntranslatableError
+
+_READ_NO_VALUES = frozenset({"__get__", "dim", "numel", "size"})
 
 
 def check_weights(weights: Mapping[Names, Tensor]) -> None:
@@ -50,6 +53,7 @@ class StoredViews:
 
     def __init__(self, weights: Mapping[Names, Tensor]) -> None:
         self._weights = weights
+        self._storages = set(map(_storage_of, weights.values())) - {None}
         self._by_id_of_copy: dict[int, _Attribute] = {}
 
     def add_module(self, path: Names, module: Module, private_copy: Module) -> None:
@@ -76,12 +80,35 @@ class StoredViews:
                     can_stay_in_torch=False,
                 ).at(attribute.holder if attribute else ())
 
+    def call_unless_viewing(
+        self, function: Callable[..., object], args: Args, kwargs: Kwargs
+    ) -> object:
+        """Calls a torch function, unless it gets a view of one of the user's weights.
+
+        A global or a closure can hold such a view, and a run or an export would really
+        write to it. So this cannot wait for the check of the constants.
+        """
+        if getattr(function, "__name__", None) not in _READ_NO_VALUES:
+            for argument in (*args, *kwargs.values()):
+                for x in _entries(argument):
+                    # The export's own tensors are of subclasses, and have no memory.
+                    if type(x) is Tensor and _storage_of(x) in self._storages:
+                        self.check(x)
+        return function(*args, **kwargs)
+
 
 def _entries(attribute: object) -> list[object]:
     """Only one level is searched, as an attribute may hold itself."""
     if isinstance(attribute, dict):
         return list(attribute.values())
     return list(attribute) if isinstance(attribute, (list, tuple)) else [attribute]
+
+
+def _storage_of(x: Tensor) -> int | None:
+    try:
+        return x.untyped_storage().data_ptr() or None
+    except RuntimeError:  # It is sparse, or inside one of torch's transformations.
+        return None
 
 
 def _has_memory(x: Tensor) -> bool:

@@ -13,7 +13,7 @@ from torch.nn import Module, functional
 from ...._base.aliases import Args, Kwargs
 from ...._foreign.torch_borrowing import Intercepting, Loan, Redirected
 from ...program import Names
-from .. import torchscript
+from .. import overlaps, torchscript
 from ..errors import TORCH_ERRORS, UntranslatableError, summary_of
 from ..modules import Example, ModuleTree, modules_of, tensors_in
 from ..python_state import keeping_generators
@@ -50,6 +50,9 @@ def run_in_torch(
 ) -> Transcript:
     """What the module computes. With `rounding`, as if torch rounded differently."""
     transcript = Transcript(tree, has_submodules=has_submodules, copy=_snapshot)
+    stored_views = overlaps.StoredViews(
+        {name: x for name, x in tree.weights.items() if not tree.is_in_torch(name)}
+    )
     with (
         warnings.catch_warnings(action="ignore"),
         keeping_generators(),
@@ -71,7 +74,11 @@ def run_in_torch(
         for _ in range(CALLS):
             transcript.next_call()
             args, kwargs = example.filled([x.clone() for x in inputs])
-            with _naming_the_module(transcript), Intercepting(handler):
+            with (
+                _naming_the_module(transcript),
+                Intercepting(handler),
+                Intercepting(stored_views.call_unless_viewing),
+            ):
                 call(*args, **kwargs)
     for name, x in _changed_weights(tree, module):
         transcript.values[weight_key(name)] = x
