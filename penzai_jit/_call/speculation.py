@@ -43,9 +43,8 @@ class Speculation:
         """Counts a call that was checked first."""
         call = traced.call
         trace = traced.trace
-        if call.body.regions is FINDING_NANS or not traced.executor.can_speculate(
-            trace
-        ):
+        is_finding_nans = call.body.regions is FINDING_NANS
+        if is_finding_nans or not traced.executor.can_speculate(trace):
             return
         if self._trace and self._trace() is trace:
             self._repeats += trace.is_harmless

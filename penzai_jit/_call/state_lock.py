@@ -13,7 +13,7 @@ Protect = Callable[[TracedCall], AbstractContextManager[TracedCall]]
 
 
 class StateLock:
-    """Without it, two threads would read the same state and lose an update.
+    """Keeps two threads from reading the same state, which would lose an update.
 
     A wrapper that only reads takes no lock. That a call writes is known once it has
     been traced, so the first such call takes the lock late, and later ones at once.
