@@ -26,7 +26,10 @@ class FeatureRole(enum.Flag):
     """The layer is a repeated block, so `regions="auto"` makes it a region."""
 
     PLACEHOLDER = enum.auto()
-    """The layer marks a place for edits. While `_is_idle` is true it is no region."""
+    """The layer marks a place for edits. While `_is_idle` is true it is no region.
+
+    While `_is_region` is true it is one, inside a block too.
+    """
 
     TRANSPARENT = enum.auto()
     """A model puts the layer around another one while it runs.
@@ -56,6 +59,15 @@ class FeatureRole(enum.Flag):
     FIRST_ENTRY = enum.auto()
     """The object is a result like a tuple, which `pj.after` edits by `_with_first`."""
 
+    CALLS_BODY = enum.auto()
+    """The layer does nothing with the blocks in its `body` but call them.
+
+    It may make exceptions, in `_looks_into`.
+    """
+
+    STAND_IN = enum.auto()
+    """The layer stands for a block that none of its parents needs to look into."""
+
     PURE_METHODS = enum.auto()
     """The object's methods have no side effects, so a compiled measure may use it."""
 
@@ -70,6 +82,14 @@ class Feature:
         """Whether a `PLACEHOLDER` holds no edit."""
         return False
 
+    def _is_region(self) -> bool:
+        """Whether a `PLACEHOLDER` holds an edit that is to be compiled on its own."""
+        return False
+
+    def _joins_parent(self, args: Args) -> bool:
+        """Whether a region is better left in its parent's program for these inputs."""
+        return False
+
     def _with_first(self, edit: Callable[[object], object]) -> object:
         """A copy of a `FIRST_ENTRY` result, in which `edit` has replaced that entry."""
         raise NotImplementedError
@@ -81,6 +101,10 @@ class Feature:
     def _stands_for(self) -> object:
         """The layer that this one passes for, when a parent tests `isinstance`."""
         return self
+
+    def _looks_into(self, block: object) -> bool:
+        """Whether a `CALLS_BODY` layer must see this block, and any equal one."""
+        return False
 
     def _check_edit(self) -> None:
         """Raises an error if an edit after this layer would never run."""

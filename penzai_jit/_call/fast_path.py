@@ -78,17 +78,17 @@ class FastPath:
                 return None
         except AttributeError:  # A named array may hold NumPy data.
             return None
-        body_arrays = body.arrays()
+        body_arrays = body.checker.arrays()
         if body_arrays is None:
             return None
         try:
             outputs = linked.plan.run((*body_arrays, *arrays))
         except WRONG_INPUT_ERRORS as error:
-            if body.is_current() and self._snapshot.guard.is_intact():
+            if body.checker.is_current() and self._snapshot.guard.is_intact():
                 blame.note_lost_state(error, body.variables)
                 raise
             return None
-        if not (body.is_current() and self._snapshot.guard.is_intact()):
+        if not (body.checker.is_current() and self._snapshot.guard.is_intact()):
             return None
         cache.counts["hits"] += 1
         return array_of(self._result_spec, outputs[0])

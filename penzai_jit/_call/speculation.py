@@ -85,7 +85,7 @@ class Speculation:
         executor = prepared.executor
         if not (body and trace and trace.is_harmless and executor.can_speculate(trace)):
             return None
-        arrays = body.arrays()
+        arrays = body.checker.arrays()
         if arrays is None:
             return None
         try:
@@ -110,4 +110,7 @@ def _outline_of(call: Call) -> Hashable:
 
 
 def _is_right(traced: TracedCall) -> bool:
-    return traced.call.body.is_current() and cache.find(traced.call) is traced.trace
+    return (
+        traced.call.body.checker.is_current()
+        and cache.find(traced.call) is traced.trace
+    )

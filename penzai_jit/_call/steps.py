@@ -144,9 +144,10 @@ class CapturedCall:
         call.snapshot(NO_CODE)
         sandbox = Sandbox(call, call.arrays if arrays is None else arrays)
         result = sandbox.run()
+        variables = call.variables()
         writes = [
-            Write(copy.kind, variable, update.value)
-            for variable, copy in zip(call.variables(), sandbox.values, strict=True)
+            Write(copy.kind, variables[number], update.value)
+            for number, copy in sandbox.values.items()
             for update in copy.updates()
         ]
         return Outcome(result, writes)

@@ -287,6 +287,8 @@ def _graph_of(jaxpr: Any) -> Graph:
 
 def _inner_graphs(eqn: Eqn) -> Iterable[Graph]:
     """Returns the graphs nested in an equation, including those of our primitives."""
+    if eqn.primitive.name == "jit":  # Searching its many parameters would be slow.
+        return [Graph.of(eqn.params["jaxpr"])]
     if eqn.primitive.name == STAGED_CALL:
         return [piece.graph for piece in eqn.params["call"].pieces.in_order]
     if eqn.primitive.name == HOST_CALL:

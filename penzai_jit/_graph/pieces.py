@@ -16,6 +16,7 @@ import jax
 from jax.extend import core as jex_core
 
 from .._base.aliases import Arrays, Avals, Eqn, Ints, Operand
+from .._base.caches import per_object
 from . import passes
 from .graph import Graph, avals_of
 from .passes import Passes
@@ -96,15 +97,13 @@ def _add_graph(
     rewrites: Passes,
 ) -> list[int]:
     """Appends a graph's pieces, and returns the registers of its outputs."""
-    glue, calls, glue_outputs = _split(graph, rewrites) if is_cut else _whole(graph)
     registers = dict(zip(map(id, graph.invars), inputs, strict=True))
     results: Ints
-    for eqns, outvars, call in zip(glue, glue_outputs, [*calls, None], strict=True):
-        if eqns or outvars:
-            piece = Graph.computing(eqns, outvars)
+    for piece, call in _stretches(graph, is_cut=is_cut, rewrites=rewrites):
+        if piece:
             operands = [registers[id(x)] for x in piece.invars]
             results = pieces.add(piece, operands, path)
-            registers.update(zip(map(id, outvars), results, strict=True))
+            registers.update(zip(map(id, piece.outvars), results, strict=True))
         if call:
             region = Region.of(call)
             operands = [registers[id(call.invars[i])] for i in region.positions]
@@ -121,6 +120,29 @@ def _add_graph(
                 results = pieces.add(region.graph, operands, path + region.path)
             registers.update(zip(map(id, call.outvars), results, strict=True))
     return [registers[id(x)] for x in graph.outvars]
+
+
+_Stretch = tuple[Graph | None, Eqn | None]
+"""A piece of glue, if there is any, and the region call after it, if there is one."""
+
+
+@per_object
+def _known_stretches(_: Graph) -> dict[tuple[bool, Passes], list[_Stretch]]:
+    """An edited block is cut once, so its halves keep their fingerprints."""
+    return {}
+
+
+def _stretches(graph: Graph, *, is_cut: bool, rewrites: Passes) -> list[_Stretch]:
+    known = _known_stretches(graph)
+    key = (is_cut, rewrites)
+    if key not in known:
+        glue, calls, outputs = _split(graph, rewrites) if is_cut else _whole(graph)
+        pieces = [
+            Graph.computing(eqns, outvars) if eqns or outvars else None
+            for eqns, outvars in zip(glue, outputs, strict=True)
+        ]
+        known[key] = list(zip(pieces, [*calls, None], strict=True))
+    return known[key]
 
 
 class _Split(NamedTuple):

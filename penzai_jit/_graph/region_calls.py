@@ -25,6 +25,9 @@ _SCOPE_PREFIX = "region:"
 # In JAX 0.12, `inline=True` waits until lowering, which hides the equations from us.
 _WHILE_TRACING = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
+inlined_jit = functools.partial(jax.jit, inline=_WHILE_TRACING)
+"""A `jax.jit` that leaves no call in a graph. It saves running the function again."""
+
 
 def as_region_call(graph: Graph, is_cut: bool) -> Plan:
     """A plan that adds one region call to the trace under which it runs.
@@ -36,7 +39,7 @@ def as_region_call(graph: Graph, is_cut: bool) -> Plan:
 
 def as_glue(graph: Graph) -> Plan:
     """A plan that adds a graph's own equations to the trace under which it runs."""
-    return _as_call(graph, functools.partial(jax.jit, inline=_WHILE_TRACING))
+    return _as_call(graph, inlined_jit)
 
 
 def _as_call(graph: Graph, wrap: Callable[..., Callable[..., Arrays]]) -> Plan:

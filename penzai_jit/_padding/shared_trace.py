@@ -20,7 +20,7 @@ from .._base.features import FeatureRole, has_role
 from .._call.steps import CapturedCall, Outcome, PreparedCall, TracedCall
 from .._edits.positions import POSITION_AXES
 from .._signature.body import Body
-from .._signature.call import ROOT
+from .._signature.call import ROOT, Call
 from .._trace import cache, history
 from .._trace.executor import Executor
 from .._trace.lookup import trace_for
@@ -41,13 +41,28 @@ def _verdicts(_: Body) -> dict[tuple[tuple[str, ...], bool], bool]:
 
 
 def _is_known_to_share(
-    body: Body, axes: tuple[str, ...], *, has_keywords: bool
+    call: Call, axes: tuple[str, ...], *, has_keywords: bool
 ) -> bool:
-    verdicts = _verdicts(body)
+    verdicts = _verdicts(call.body)
     key = axes, has_keywords
     if key not in verdicts:
-        verdicts[key] = _can_share(body.tree, axes, has_keywords=has_keywords)
+        verdicts[key] = _can_share(
+            _without_repeats(call), axes, has_keywords=has_keywords
+        )
     return verdicts[key]
+
+
+def _without_repeats(call: Call) -> object:
+    """The body's layers, with only one closed block of each kind."""
+    finder = call.body.blocks
+    if finder is None:
+        return call.body.tree
+    closed = finder.closed_blocks()
+    one_of_each = {block.kind: block.span.block for block in closed}
+    positions = {block.span.position for block in closed}
+    layers = finder.chain.layers
+    others = [x for position, x in enumerate(layers) if position not in positions]
+    return [*one_of_each.values(), *others]
 
 
 def _can_share(tree: object, axes: tuple[str, ...], *, has_keywords: bool) -> bool:
@@ -132,10 +147,10 @@ class SharingCall(PreparedCall):
         )
         padded = dataclasses.replace(self, args=args, kwargs=kwargs)
         call = padded.capture_unpadded(path).call
-        if not _is_known_to_share(call.body, axes, has_keywords=bool(kwargs)):
+        if not _is_known_to_share(call, axes, has_keywords=bool(kwargs)):
             return None
         originals: dict[int, Variable] = {}
-        if any(isinstance(x, pz.StateVariable) for x in call.body.variables):
+        if SaveIntermediate in call.body.classes:
             body, originals = _with_empty_savers(self.wrapper.body)
             twin = with_body(self.wrapper, body)
             padded = dataclasses.replace(padded, wrapper=twin, capturer=None)

@@ -138,15 +138,18 @@ class Call:
         body = self.body
         labels = self.flat.labels
         label_key: Hashable
+        first = self.body_snapshot
+        last = self.last_snapshot
         if with_labels:
-            label_key = (body.labels, tuple(labels))
+            if labels or first.reaches_nodes or last.reaches_nodes:
+                label_key = (body.labels, tuple(labels))
+            else:
+                label_key = (body.readable_labels, ())
         elif labels:
             pattern = [body.label_numbers.get(x, ~labels.index(x)) for x in labels]
             label_key = (body.label_pattern, tuple(pattern))
         else:
             label_key = (body.label_pattern, ())
-        first = self.body_snapshot
-        last = self.last_snapshot
         fields = (
             body.key,
             first.key,
@@ -253,7 +256,7 @@ def capture(
     """Captures a call of `tree`, reusing `known_body` if that is current."""
     try:
         body = known_body
-        arrays = body.arrays() if body and body.is_current() else None
+        arrays = body.checker.arrays() if body and body.checker.is_current() else None
         if body is None or arrays is None:
             check_callable(tree, path)
             body, arrays = capture_body(

@@ -10,10 +10,20 @@ from .._base.context import Context
 from .._tree import paths
 from .._tree.places import Place
 from .._tree.specs import Alias, ArraySpec, Atom, Blank, NodeSpec, Spec
+from .body import Body
 from .call import Signature
 from .libraries import METHODS
 from .snapshot import SnapshotKey
-from .stamps import Buffer, Composite, Identity, Location, Origin, Secret, Stamp
+from .stamps import (
+    Buffer,
+    Composite,
+    Identity,
+    Interned,
+    Location,
+    Origin,
+    Secret,
+    Stamp,
+)
 
 _CONTAINERS = (list, tuple, dict, set, frozenset)
 _Topic = Literal["static", "float", "structure", "sharing", "length", "other"]
@@ -68,6 +78,12 @@ def changes(
     # An insertion renumbers what follows it, so sharing says little beside the rest.
     telling = [change for change in differences if change.about != "sharing"]
     return telling or differences
+
+
+def first_structural_change(old: Signature, new: Body, path: str) -> Change | None:
+    """The first edit to the body's structure, which is quicker to find than all."""
+    differences = _changes(old.body.value.tree, new.spec, path)
+    return next((change for change in differences if change.about == "structure"), None)
 
 
 def _call_form(signature: Signature) -> str:
@@ -152,8 +168,8 @@ def static_changes(
 
     Without the `roots` that number the statics, only named places are compared.
     """
-    old_entries = dict(old.value) if old else {}
-    new_entries = dict(new.value) if new else {}
+    old_entries = _entries_of(old, opens_blocks=bool(roots))
+    new_entries = _entries_of(new, opens_blocks=bool(roots))
     static_paths = functools.cache(lambda: paths.static_paths(roots or ()))
     differences: list[Change] = []
     for origin, new_stamp in new_entries.items():
@@ -175,6 +191,22 @@ def static_changes(
         for origin in old_entries.keys() ^ new_entries.keys():
             text = " is now there" if origin in new_entries else " is gone"
             yield Change(str(origin), text)
+
+
+def _entries_of(key: SnapshotKey | None, *, opens_blocks: bool) -> dict[Origin, Stamp]:
+    """A snapshot's entries, if asked with one for each static of its closed blocks."""
+    entries: dict[Origin, Stamp] = {}
+    for origin, stamp in key.value if key else ():
+        if not (
+            opens_blocks and isinstance(stamp, Interned) and isinstance(origin, int)
+        ):
+            entries[origin] = stamp
+            continue
+        for index, part in stamp.value:
+            if type(part) is Location and isinstance(part.origin, int):
+                part = part._replace(origin=origin + part.origin)
+            entries[origin + index if isinstance(index, int) else index] = part
+    return entries
 
 
 def _first_stamp(entries: Mapping[Origin, Stamp], origin: Origin) -> Stamp:

@@ -137,6 +137,12 @@ class Guard:
         self._probes.append(still_holds)
         self.other_reads.append((id(owner), MISSING))
 
+    def include(self, other: "Guard") -> None:
+        """Adds all that another guard has read."""
+        for name, column in vars(other).items():
+            if column and type(column) is list:
+                getattr(self, name).extend(column)
+
     def generator(self, value: object) -> None:
         """Is shown each random generator and iterator. No key depends on its state."""
 

@@ -44,6 +44,11 @@ class Inventory:
         self.has_arrays = False
         self.has_opaque_state = False
 
+    @property
+    def has_data(self) -> bool:
+        """Whether it has met an array or a variable, and so keeps that alive."""
+        return bool(self.has_arrays or self.hidden or self.names_variables)
+
     def locate(self, value: object) -> Location | None:
         """Where this snapshot or one of its parents met `value`."""
         location = self.locations.get(id(value))

@@ -8,7 +8,7 @@ import functools
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -92,10 +92,15 @@ def _methods(names: tuple[str, ...], values: Args) -> Methods:
 
 
 @functools.lru_cache(maxsize=1024)
-def base_of(cls: type) -> type | None:
+def _base_of(cls: type) -> type | None:
     """The nearest of a class and its bases that is a library's, if it has methods."""
     base = next(base for base in cls.__mro__ if not code.is_user_class(base))
     return base if _method_reader((base,)).names else None
+
+
+def bases_of(classes: Iterable[type]) -> tuple[type, ...]:
+    """The libraries' classes that give some classes their methods."""
+    return tuple(filter(None, map(_base_of, classes)))
 
 
 def methods_of(classes: tuple[type, ...], guard: Guard) -> Methods:

@@ -5,7 +5,8 @@ place. A snapshot gives each a stamp instead: a hashable copy of its content.
 """
 
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import jax
 
@@ -14,6 +15,7 @@ from .._tree.specs import atom
 from . import code, environment, libraries, stamps
 from .bytecode import Uses, nested_in
 from .guard import Guard
+from .spans import Span, positions_outside
 from .stamper import Stamper
 from .stamps import Identity, Location, Origin, Stamp
 from .traced_code import ALL_CLOSURES, Functions, Home, TracedCode
@@ -37,25 +39,34 @@ class Snapshot(Stamper):
         parent: A snapshot that this one continues. Its objects are not read again.
         log: What to record the reads on, for a snapshot that is not to be a key.
         uses: What the code does with each static. By default it reads all of each.
+        closed: The closed blocks among the statics. Each has a snapshot already, and
+            becomes one entry.
     """
 
     def __init__(
         self,
         statics: Sequence[object],
-        classes: Iterable[type],
+        classes: Sequence[type],
         tree_variables: Numbers,
         traced: TracedCode,
         parent: "Snapshot | None" = None,
         *,
         log: Guard | None = None,
         uses: Sequence[Uses | None] = (),
+        closed: Sequence["ClosedBlock"] = (),
     ) -> None:
         super().__init__(tree_variables, traced, parent, log or Guard())
         self.body_overlap: Overlap | None = None  # `Call.sharing` caches it here.
-        for index, value in enumerate(statics):
+        self.closed = closed
+        self._has_replaced_methods = False
+        spans = [block.span.statics for block in closed]
+        for index in positions_outside(spans, len(statics)):
+            value = statics[index]
             use = uses[index] if uses else None
             if use is not None or not self._enter_axes(index, value):
                 self.enter(index, value, use)
+        if log is None:  # A change that the code makes there is found by its own route.
+            self._enter_blocks(closed)
         self._enter_classes(classes)
         if parent is None:
             self.entries.update(environment.stamps_of(traced.environment, self.guard))
@@ -63,21 +74,30 @@ class Snapshot(Stamper):
         if log is None:
             self.key = stamps.intern(tuple(self.entries.items()))
 
-    def _enter_classes(self, classes: Iterable[type]) -> None:
+    def _enter_blocks(self, closed: Sequence["ClosedBlock"]) -> None:
+        for block in closed:
+            if block.span.statics:
+                self.entries[block.span.statics.start] = block.snapshot.key
+                self.guard.include(block.snapshot.guard)
+
+    def _enter_classes(self, classes: Sequence[type]) -> None:
         """Enters the user's classes, and the methods that come from libraries' ones."""
-        library_bases = []
         for cls in classes:
             if self.traced.follows_class(cls):
                 self.enter(f"class {cls.__qualname__}", cls)
             elif not code.is_stock(cls.__module__):
                 self.runs_user_code = True
-            if base := libraries.base_of(cls):
-                library_bases.append(base)
-        if library_bases:
-            methods = libraries.methods_of(tuple(library_bases), self.guard)
+        if library_bases := libraries.bases_of(classes):
+            methods = libraries.methods_of(library_bases, self.guard)
             self.entries[libraries.METHODS] = methods.stamp
+            self._has_replaced_methods = bool(methods.replaced)
             for origin, value in methods.replaced:
                 self.enter(origin, value)
+
+    @property
+    def reaches_nodes(self) -> bool:
+        """Whether the user's code can get at nodes that it is not handed."""
+        return self.names_variables or self._has_replaced_methods
 
     def catch_up(self) -> None:
         """Enters what the search has left to find."""
@@ -99,6 +119,20 @@ class Snapshot(Stamper):
                     included[part, home] = None
             self.catch_up()
         return included
+
+
+class ClosedBlock(NamedTuple):
+    """A block of stock code and parameters, whose parents are stock layers too.
+
+    Attributes:
+        span: Its share of the flattened body.
+        snapshot: A snapshot of its statics alone.
+        kind: One object for all the blocks that differ only in arrays and labels.
+    """
+
+    span: Span
+    snapshot: Snapshot
+    kind: stamps.Interned[Hashable]
 
 
 def tracers_in(values: Sequence[object]) -> list[jax.core.Tracer]:

@@ -123,9 +123,6 @@ class Identity:
         )
 
 
-Stamp = Atom | Alias | Location | Composite | Buffer | Secret | Identity
-
-
 class Interned(Generic[T]):
     """A large key that hashes and compares by identity. `intern` makes them."""
 
@@ -134,6 +131,9 @@ class Interned(Generic[T]):
     def __init__(self, value: T) -> None:
         self.value = value
 
+
+Stamp = Atom | Alias | Location | Composite | Buffer | Secret | Identity | Interned
+"""An `Interned` is the key of a closed block's own snapshot."""
 
 _interned = weakref.WeakValueDictionary[Hashable, Interned]()
 _intern_lock = threading.RLock()

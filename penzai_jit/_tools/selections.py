@@ -5,14 +5,16 @@ import gc
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import jax
 from penzai import pz
 
+from .._base.sequences import are_identical
+from .._signature.snapshot import Snapshot, SnapshotKey
+from .._signature.traced_code import NO_CODE
 from .._tree import nodes
 from .._tree.places import Place, until
+from .._tree.selection import KeyPath, PathSelection, step_of
 from .._tree.variables import nnx_value, split_variable
-
-KeyPath = Sequence[Any]
-"""The steps that `jax.tree_util` gives for a node."""
 
 
 def check_selection(tool: str, selection: object) -> None:
@@ -35,7 +37,7 @@ def places_of(tool: str, tree: object, keypaths: Iterable[KeyPath]) -> list[Plac
     children = functools.cache(lambda place: {x.step: x for x in place.children()})
     for keypath in keypaths:
         place = root
-        for key in (str(x) or f".{x.name}" for x in keypath):  # As `after` hides one.
+        for key in map(step_of, keypath):
             if key not in children(place):
                 raise ValueError(
                     f"pj.{tool} cannot follow the step {key} into a "
@@ -66,6 +68,8 @@ def model_of(selection: pz.Selection[Any]) -> Any:
     model = selection.deselect()
     if () in selection.selected_by_path or not nodes.is_nnx_loaded():
         return model
+    if isinstance(selection, PathSelection):  # It has copied no variable.
+        return model
 
     def copied(_: Place, node: Any) -> object:
         if not nodes.is_nnx_variable_type(type(node)):
@@ -78,6 +82,34 @@ def model_of(selection: pz.Selection[Any]) -> Any:
 
     outermost = until(lambda node: nodes.is_nnx_module_type(type(node)))
     return Place(Place(model, split=outermost).rebuild(restored)).rebuild(copied)
+
+
+def are_of_one_model(selections: Sequence[pz.Selection[Any]]) -> bool:
+    first, *others = [selection.deselect() for selection in selections]
+    return all(_are_copies(first, other) for other in others)
+
+
+def _are_copies(a: object, b: object) -> bool:
+    """Whether two trees are copies of one model, which have the very same weights."""
+    if a is b:
+        return True
+    parts = nodes.split(a)
+    other = nodes.split(b)
+    if parts is None or other is None:
+        if parts or other:
+            return False
+        # JAX looks into an NNX variable, which may be a copy.
+        return are_identical(jax.tree.leaves(a), jax.tree.leaves(b))
+    if parts.kind.cls is not other.kind.cls or parts.steps() != other.steps():
+        return False
+    if not are_identical(parts.statics, other.statics):
+        if _content(parts.statics) is not _content(other.statics):
+            return False
+    return all(map(_are_copies, parts.children, other.children))
+
+
+def _content(statics: Sequence[object]) -> SnapshotKey:
+    return Snapshot([tuple(statics)], (), {}, NO_CODE).key
 
 
 def _nnx_variables(module: object) -> list[Any]:

@@ -1,7 +1,8 @@
 """Runs a copy of a body once on tracers, to get its graph."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import jax
 from jax.extend import core as jex_core
@@ -11,11 +12,13 @@ from .._base.aliases import Arrays
 from .._base.tracebacks import warn
 from .._graph import passes
 from .._graph.graph import Graph
+from .._graph.passes.closed import add_closed_blocks, closed_weights
 from .._graph.rule_checks import without_derivative
 from .._signature.bytecode import names_in
 from .._signature.call import Call
 from .._signature.code import is_user_class
 from .._signature.snapshot import Snapshot, holds_tracer, tracers_in
+from .._signature.spans import positions_outside
 from .._tree import nodes, paths
 from .._tree.flatten import Mode, is_array
 from .._tree.places import Place
@@ -28,6 +31,7 @@ from .restoring import on_exit, restoring
 from .results import Results
 from .sandbox import Sandbox
 from .scope import Scope
+from .stand_ins import Unbuilt
 
 _LEFT_TRACER = """\
 The layer at {} left a traced value in {}. Its Python code runs only while it is \
@@ -49,6 +53,7 @@ class Attempt:
         call: The call to trace.
         scope: The body's path and regions.
         pinned: The positions of the call's objects to use as they are, and not copy.
+        unbuilt: The closed blocks that get stand-ins.
 
     Attributes:
         graph: The body's equations. Its first inputs are the `consts`.
@@ -57,7 +62,18 @@ class Attempt:
         error: What a region raised. The graph then has the writes that came before.
     """
 
-    def __init__(self, call: Call, scope: Scope, pinned: Collection[int] = ()) -> None:
+    def __init__(
+        self,
+        call: Call,
+        scope: Scope,
+        pinned: Collection[int] = (),
+        unbuilt: Sequence[Unbuilt] = (),
+    ) -> None:
+        self._unbuilt = unbuilt
+        # Given arrays, JAX would look up their layouts, which a trace does not use.
+        self._types = [x if type(x) is jax.Ref else jax.typeof(x) for x in call.arrays]
+        spans = (block.span.arrays for block, _ in unbuilt)
+        self._traced_positions = positions_outside(spans, len(call.arrays))
         self.call = call
         self._scope = scope
         self.pinned = pinned
@@ -68,7 +84,10 @@ class Attempt:
         self._copies: dict[int, int] = {}  # From the id of each copy to its position.
         self._leaky_memos: list[str] = []  # Words for each cache that kept a tracer.
         closed = restoring(self._make_jaxpr)
-        graph = passes.cut_out_blocks(Graph.of(closed), scope.inlined)
+        graph = Graph.of(closed)
+        if unbuilt:
+            graph = add_closed_blocks(graph, self._types, self._traced_positions)
+        graph = passes.cut_out_blocks(graph, scope.inlined)
         rewrites = (
             passes.AFTER_USER_CODE if self.observer.snapshot else passes.AFTER_TRACE
         )
@@ -79,19 +98,20 @@ class Attempt:
     def _make_jaxpr(self) -> jex_core.ClosedJaxpr:
         # Ctrl-C inside JAX's own clean-up would leave this thread tracing for good.
         on_exit(jex_core.set_current_trace(jex_core.find_top_trace(())).__enter__)
-        # Given arrays, JAX would look up their layouts, which a trace does not use.
-        types = [x if type(x) is jax.Ref else jax.typeof(x) for x in self.call.arrays]
 
-        def apply(inputs: Arrays) -> Arrays:
+        def apply(tracers: Arrays) -> Arrays:
+            inputs: list[Any] = [None] * len(self._types)
+            for position, tracer in zip(self._traced_positions, tracers, strict=True):
+                inputs[position] = tracer
             return restoring(functools.partial(self._apply, inputs))
 
-        return jax.make_jaxpr(apply)(types)
+        return jax.make_jaxpr(apply)([self._types[i] for i in self._traced_positions])
 
-    def _apply(self, inputs: Arrays) -> Arrays:
+    def _apply(self, inputs: list[Any]) -> Arrays:
         """Runs a copy of the body on tracers, and returns the graph's outputs."""
         observer = self.observer
         path = self.path
-        observer.inputs = {id(x): position for position, x in enumerate(inputs)}
+        observer.inputs = inputs
         on_exit(self._drop_cached_tracers, id(jex_core.find_top_trace(())))
         sandbox = self._make_sandbox(inputs)
         result = self._run_body(sandbox)
@@ -113,8 +133,20 @@ class Attempt:
             return without_derivative(outputs, message)
         return outputs
 
-    def _make_sandbox(self, inputs: Arrays) -> Sandbox:
-        build = functools.partial(Sandbox, self.call, inputs, self.pinned)
+    def _make_sandbox(self, inputs: list[Any]) -> Sandbox:
+        trace = jex_core.find_top_trace(())
+
+        def fetch(weights: range) -> Arrays:
+            positions = slice(weights.start, weights.stop)
+            # The code that needs them may be inside a transformation of its own.
+            with jex_core.set_current_trace(trace):
+                tracers = closed_weights(weights, self._types[positions], inputs[-1])
+            inputs[positions] = tracers
+            return tracers
+
+        build = functools.partial(
+            Sandbox, self.call, inputs, self.pinned, unbuilt=self._unbuilt, fetch=fetch
+        )
         # Only a class that the user has registered runs their code as it is rebuilt.
         classes = [cls for cls in self.call.classes() if not nodes.is_module_type(cls)]
         if any(map(is_user_class, classes)):

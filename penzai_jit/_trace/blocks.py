@@ -12,13 +12,14 @@ is right only if it has no side effects, and we never take a side effect back. S
 import functools
 import itertools
 import time
+from collections.abc import Callable
 
 import jax
 
 from .._base import events, internals, settings
 from .._base.aliases import Args, Kwargs
 from .._base.context import is_transformed
-from .._base.features import FeatureRole, has_role
+from .._base.features import FeatureRole, has_role, is_feature
 from .._graph.passes import InlinedBlock
 from .._graph.region_calls import region_scope
 from .._signature.call import Call, capture
@@ -38,16 +39,32 @@ from .trace import Trace
 
 _serials = itertools.count()
 
+OnTrace = Callable[[Call, Trace], None] | None
+"""Is shown a region's call and its own trace, if it has one."""
 
-def call_region(layer: object, args: Args, kwargs: Kwargs) -> object:
-    """Runs a region of the body being traced, in place of `layer(*args, **kwargs)`."""
+
+def call_region(
+    layer: object,
+    args: Args,
+    kwargs: Kwargs,
+    *,
+    step: str | None = None,
+    on_trace: OnTrace = None,
+) -> object:
+    """Runs a region of the body being traced, in place of `layer(*args, **kwargs)`.
+
+    `step` is its path from the body, for a layer that was built after the body was.
+    """
     outer = scope.active.value
     assert outer is not None
-    step = outer.path_of(layer)
+    if step is None:
+        step = outer.path_of(layer)
+    else:
+        outer.note_place(layer, step)
     if is_transformed() and not settings.runs_eagerly():
         with hooks.paused():
             if call := _capture(outer, step, layer, args, kwargs):
-                return _call_block(outer, step, call)
+                return _call_block(outer, step, call, on_trace)
     return scope.plain(layer)(*args, **kwargs)
 
 
@@ -55,6 +72,8 @@ def _capture(
     outer: Scope, step: str, layer: object, args: Args, kwargs: Kwargs
 ) -> Call | None:
     """A region's call, or None if it is to run as an ordinary part of its parent."""
+    if is_feature(layer) and layer._joins_parent(args):
+        return None
     option = GLUE if step in outer.glue else NESTED
     path = outer.path + step
     try:
@@ -88,7 +107,7 @@ def _needs_batch(call: Call) -> bool:
     return is_marked and "BatchTrace" in scope.transformations_inside()
 
 
-def _call_block(outer: Scope, step: str, call: Call) -> object:
+def _call_block(outer: Scope, step: str, call: Call, on_trace: OnTrace) -> object:
     """Adds a region to its parent's trace, by a trace of its own if it can have one."""
     trace = None if _needs_batch(call) else _find_or_trace(outer, step, call)
     if trace is None:
@@ -96,6 +115,8 @@ def _call_block(outer: Scope, step: str, call: Call) -> object:
     if not trace.is_glue:
         call, trace = _with_usual_axis_order(outer, step, call, trace)
     trace.report_use(call)
+    if on_trace:
+        on_trace(call, trace)
     with NO_CONTEXT if trace.is_glue else region_scope(step):
         result = trace.results.deliver(call, trace.stage(call))
     if trace.error:
@@ -141,7 +162,7 @@ def _find_or_trace(outer: Scope, step: str, call: Call) -> Trace | None:
         cause = history.cause_of(call, path)
     call.snapshot(NO_CODE)
     layer = call.body.tree
-    attempt = Attempt(call, outer.inner(step, layer, regions.glue_in(layer)))
+    attempt = Attempt(call, outer.inner(step, layer, regions.places_in(layer)))
     if attempt.callback_targets():  # It has no side effects, so it can run again.
         return None
     trace = Trace(attempt)
@@ -172,9 +193,9 @@ def _run_inline(outer: Scope, step: str, call: Call) -> object:
 
     run = functools.partial(scope.plain(layer), *call.args, **call.kwargs)
     observed = functools.partial(observer.run, run, settle)
-    inner = outer.inner(step, layer, regions.glue_in(layer), is_inline=True)
+    inner = outer.inner(step, layer, regions.places_in(layer), is_inline=True)
     name = f"block{next(_serials)}"
-    outer.inlined[name] = InlinedBlock(step, ())
+    outer.inlined[name] = InlinedBlock(step, (), inner.inlined)
     try:
         with jax.named_scope(name):
             result = inner.run(layer, observed)
@@ -186,7 +207,8 @@ def _run_inline(outer: Scope, step: str, call: Call) -> object:
     observer.conclude(None)
     outputs = RegionFlattener()
     outputs.tree((result, call.variables()))
-    outer.inlined[name] = InlinedBlock(step, [*map(internals.var_of, outputs.arrays)])
+    results = [*map(internals.var_of, outputs.arrays)]
+    outer.inlined[name] = InlinedBlock(step, results, inner.inlined)
     if edited := [call.objects()[position] for position in watch.changes()]:
         reason: str | None = f"edits {call.describe_object(edited[0], path)}"
     else:

@@ -10,14 +10,17 @@ import sys
 import threading
 import weakref
 from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 from .._base import kept
 from .._base.caches import BoundedCache
 from .._base.exports import pickled, public
 from .._base.tracebacks import warned
 from .._graph import programs
-from .._signature.body import outline_of, stock_snapshots
+from .._signature import closed
+from .._signature.body import outline_of
 from .._signature.call import Call, Signature
+from .._signature.stock import stock_snapshots
 from .._signature.traced_code import NO_CODE, TracedCode
 from .._tree import patterns
 from . import history
@@ -47,6 +50,13 @@ class CacheInfo:
     reuse_bytes: int = 0
 
 
+class Link(NamedTuple):
+    """Leads from a closed block's call to its trace, without building the block."""
+
+    signature: Signature
+    axis_order: tuple[str, ...] | None  # What its argument's axes are first put in.
+
+
 _Traces = BoundedCache[Signature, Trace]
 
 traces = _Traces(512)
@@ -60,6 +70,8 @@ Each keeps its record alive. That is in a tuple, because a None would read as a 
 """
 _codes = BoundedCache[Hashable, tuple[weakref.ref[TracedCode], ...]](512)
 """The code that calls with one outline have run, the latest first."""
+links = BoundedCache[Hashable, Link](256)
+"""The link for each kind of closed block, with each form of arguments."""
 
 _MAX_UNANCHORED_BYTES = 1024
 _WRONG_GUESS = "its last trace had guessed what a foreign layer returns or writes"
@@ -262,6 +274,8 @@ def clear_cache() -> None:
     _pure.clear()
     _codes.clear()
     stock_snapshots.clear()
+    closed.forget_blocks()
+    links.clear()
     patterns.recent.clear()
     kept.shared.clear()
     programs.clear()

@@ -84,6 +84,18 @@ def _family(body: Any) -> Hashable:
     return getattr(named, "__module__", None), named.__qualname__
 
 
+def brief_cause_of(call: Call, path: str) -> Cause:
+    """Compares a call with the last that was traced, as far as a warning needs to.
+
+    An edit to the structure ends any streak, so nothing more is looked for after one.
+    """
+    getters = families.get(_family(call.body.tree))
+    if record := getters and getters[-1]():
+        if change := diff.first_structural_change(record.signature, call.body, path):
+            return Cause(changes=(change,), is_first=False)
+    return cause_of(call, path, candidates=1)
+
+
 def cause_of(call: Call, path: str, candidates: int = _MAX_PER_FAMILY) -> Cause:
     """Compares a call with the last few that were traced for such a body."""
     call.context.note_settings()

@@ -9,10 +9,12 @@ from .._signature.call import Call
 from .._signature.traced_code import NO_CODE
 from .._tree import paths
 from .._tree.flatten import BadLeafError
-from . import blocks, cache, history, regions, scope, slowness
+from . import cache, history, regions, scope, slowness
 from .attempt import Attempt
+from .closed_calls import call_region_or_stand_in
 from .executor import Executor
 from .scope import Scope
+from .stand_ins import unbuilt_blocks
 from .trace import Trace
 
 _TWO_WAYS = """\
@@ -70,10 +72,8 @@ def _new_trace(
     cause = None
     if events.logs or (is_users_call and settings.current()["on_retrace"] != "allow"):
         cause = history.cause_of(call, path)
-    elif (
-        is_users_call
-    ):  # Only the warnings need it, and they compare with the last trace.
-        cause = history.cause_of(call, path, candidates=1)
+    elif is_users_call:
+        cause = history.brief_cause_of(call, path)
     if cause and is_users_call:
         slowness.check_retrace(cause, executor)
 
@@ -104,13 +104,16 @@ def _trace_body(call: Call, path: str, *, is_tool: bool) -> Trace:
     targets: set[int] = set()  # Those that a callback writes to.
     while True:
         call.snapshot(NO_CODE)
+        unbuilt = [] if pinned else unbuilt_blocks(call, places)
         if call.body.regions is regions.FINDING_NANS:
             from .layer_paths import LayerPathScope
 
             body_scope: Scope = LayerPathScope(path, call, is_tool=is_tool)
         else:
-            body_scope = Scope(path, places, blocks.call_region, is_tool=is_tool)
-        attempt = Attempt(call, body_scope, pinned)
+            left_out = {block.path for block in unbuilt}
+            built = [place for place in places if place.path not in left_out]
+            body_scope = Scope(path, built, call_region_or_stand_in, is_tool=is_tool)
+        attempt = Attempt(call, body_scope, pinned, unbuilt)
         _check_originals(attempt)
         targets |= attempt.callback_targets()
         wanted = targets | attempt.compared_with_originals()

@@ -49,7 +49,7 @@ class Observer(hooks.Listener):
         self._path = path
         self._log = ChangeLog()
         self.snapshot: Snapshot | None = None
-        self.inputs: dict[int, int] = {}  # From a tracer's id to its position.
+        self.inputs: Sequence[object] = ()  # The tracers for the call's arrays.
         self.updates: set[Update] = set()
         self.rules: RuleInputs | None = None  # What the finished graph's rules read.
         # What each rule read at the time when its function was called.
@@ -73,7 +73,10 @@ class Observer(hooks.Listener):
             self._packages = _packages_of(statics, classes)
             indices = call.body.variable_indices | call.flat.indices
             traced = TracedCode({}, self._packages)
-            self.snapshot = Snapshot(statics, classes, indices, traced, log=self._log)
+            closed = call.body_snapshot.closed
+            self.snapshot = Snapshot(
+                statics, classes, indices, traced, log=self._log, closed=closed
+            )
             # Any method of a tensor may draw from these, so no name would show it.
             for generator in foreign_state.torch_generators():
                 self._watch_generator(generator, "torch's global generator")
@@ -131,8 +134,9 @@ class Observer(hooks.Listener):
     def note_update(self, target: object, operands: list[object]) -> None:
         arrays = [x for x in operands if not isinstance(x, (int, float, complex))]
         traced = [x for x in arrays if not isinstance(x, (np.ndarray, np.generic))]
-        if self.inputs.keys() >= {id(target), *map(id, traced)}:
-            self.updates.add(tuple(self.inputs[id(x)] for x in [target, *traced]))
+        positions = {id(x): i for i, x in enumerate(self.inputs) if x is not None}
+        if positions.keys() >= {id(target), *map(id, traced)}:
+            self.updates.add(tuple(positions[id(x)] for x in [target, *traced]))
 
     def note_entropy(self) -> None:
         self._took_entropy = True

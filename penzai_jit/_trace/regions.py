@@ -21,7 +21,7 @@ from .._tree.places import Place, Route
 from .._tree.variables import split_with_values
 
 NESTED: Any = "nested"
-"""The `regions` option for a region's own trace. Only wrappers in it are regions."""
+"""The `regions` option for a region's own trace, where wrappers and edits are some."""
 GLUE: Any = "glue"
 """The option for a basic layer in or beside a block, such as a norm or the embedding.
 
@@ -127,7 +127,8 @@ def choose(
     def matches(node: object, block_types: frozenset[type]) -> bool:
         if is_auto:
             cls = _class_of(node)
-            return cls in block_types or has_role(cls, FeatureRole.BLOCK)
+            is_block = cls in block_types or has_role(cls, FeatureRole.BLOCK)
+            return is_block or _is_edit(node)
         if predicate:
             return bool(predicate(node))
         return isinstance(node, regions)
@@ -171,13 +172,22 @@ def choose(
     return region_places
 
 
-def glue_in(region: object) -> list[RegionPlace]:
-    """The outermost basic layers in a region that only Penzai's own layers call."""
+def _is_edit(node: object) -> bool:
+    return is_feature(node) and node._is_region()
+
+
+def places_in(region: object) -> list[RegionPlace]:
+    """The edits and outermost basic layers in a region, that Penzai's layers call.
+
+    An edit cuts its block in two, and those halves serve every later edit there.
+    """
 
     def visit(place: Place) -> Iterator[RegionPlace]:
         if type(place.node) in (list, tuple) or _is_penzais(place.node):
             for child in place.children():
-                if _is_penzais(child.node) and _is_basic(child.node):
+                if _is_edit(child.node):
+                    yield RegionPlace(child.route, child.path)
+                elif _is_penzais(child.node) and _is_basic(child.node):
                     yield RegionPlace(child.route, child.path, is_glue=True)
                 else:
                     yield from visit(child)

@@ -124,9 +124,9 @@ def _result_flattener(
     call: Call, sandbox: Sandbox, copies: Container[int]
 ) -> _ResultFlattener:
     """A flattener that knows the call's variables, and the ids of its `copies`."""
-    known = {id(tracked.var): index for index, tracked in enumerate(sandbox.values)}
+    known = {id(tracked.var): index for index, tracked in sandbox.values.items()}
     known |= {id(var): index for index, var in enumerate(call.variables())}
-    first = len(sandbox.values)
+    first = len(call.variables())
     flat: _ResultFlattener
     if call.flat.mode is Mode.REGION:
         flat = _RegionResultFlattener(known, first, copied=lambda: copies)
@@ -226,10 +226,10 @@ class Results:
         positions = {id(array): position for position, array in enumerate(inputs)}
         updates = [
             (update.time, number, update.value)
-            for number, tracked in enumerate(sandbox.values)
+            for number, tracked in sandbox.values.items()
             for update in tracked.updates()
         ]
-        updates.sort(key=operator.itemgetter(0))
+        updates.sort(key=operator.itemgetter(0, 1))
         for _, number, value in updates:
             tracked = sandbox.values[number]
             start = len(flat.arrays)

@@ -1,6 +1,7 @@
 """A private copy of a call, which can be run without touching the user's variables."""
 
-from collections.abc import Callable, Collection, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import jax
@@ -10,16 +11,18 @@ from .._base.aliases import Arrays
 from .._base.context import is_transformed
 from .._base.sequences import are_identical
 from .._signature.call import Call
-from .._signature.snapshot import Snapshot, holds_tracer
+from .._signature.snapshot import ClosedBlock, Snapshot, holds_tracer
+from .._signature.spans import positions_outside
 from .._signature.stamps import Origin
 from .._tree import patches, variables
 from .._tree.build import Builder, SharingBuilder, block_makers, maker_of
-from .._tree.flatten import Flattener
+from .._tree.flatten import Flattener, Numbers
 from .._tree.places import Place
-from .._tree.redirects import Redirects
+from .._tree.redirects import Redirects, Target
 from .._tree.specs import Spec
 from .._tree.variables import Variable
 from .restoring import on_exit, restoring
+from .stand_ins import StandIn, Unbuilt, spec_with_stand_ins
 
 T = TypeVar("T")
 
@@ -74,43 +77,80 @@ class _Tracked:
         return [variables.Update(kind.read(var))] if self.was_written() else []
 
 
+class _BodyBuilder(SharingBuilder):
+    """Builds a body with stand-ins, and leaves the numbers of their parts unused."""
+
+    stand_ins: Iterator[StandIn]
+
+    def next_stand_in(self) -> StandIn:
+        stand_in = next(self.stand_ins)
+        span = stand_in.block.span
+        self.variables += [None] * len(span.variables)
+        self.objects += [None] * len(span.objects)
+        return stand_in
+
+
+def _without(items: Sequence[T], spans: Iterable[range]) -> list[T]:
+    return [items[position] for position in positions_outside(spans, len(items))]
+
+
 class Sandbox:
     """The body and arguments of `call`, rebuilt around `arrays` and new variables.
 
     The objects at the `pinned` positions are not rebuilt. A variable is *hidden* if the
     code reaches it only by a global or a closure, and not through the call's trees.
 
+    The `unbuilt` blocks get stand-ins, and have None in `arrays`. If one has to be
+    built after all, `fetch` is asked for the arrays at its positions.
+
     Attributes:
         body: The copy of the body.
         args: The copies of the positional arguments.
         kwargs: The copies of the keyword arguments.
         objects: The counterpart of each of the call's objects.
-        values: The copy of each of the call's variables, with its first value.
+        values: By number, the copy of each variable, with its first value.
         watch: Watches the copies of the call's objects, and then of its variables.
         hidden: What the run uses for each hidden variable and its origin, by its id.
         hidden_writes: The hidden variables that the run has written.
     """
 
     def __init__(
-        self, call: Call, arrays: Arrays, pinned: Collection[int] = ()
+        self,
+        call: Call,
+        arrays: Arrays,
+        pinned: Collection[int] = (),
+        *,
+        unbuilt: Sequence[Unbuilt] = (),
+        fetch: Callable[[range], Arrays] | None = None,
     ) -> None:
         self._call = call
+        self._fetch = fetch
+        self._stand_ins = [
+            StandIn(block, path, call, build=self._build) for block, path in unbuilt
+        ]
+        spans = [block.span for block, _ in unbuilt]
         body = call.body
         sharing = call.sharing()
         originals = call.objects()
-        builder = SharingBuilder(
-            arrays,
-            statics=body.tree_statics + call.flat.statics,
-            labels=body.label_list + call.flat.labels,
-        )
+        statics = body.tree_statics + call.flat.statics
+        labels = body.label_list + call.flat.labels
+        if spans:
+            arrays = _without(arrays, (span.arrays for span in spans))
+            statics = _without(statics, (span.statics for span in spans))
+            labels = _without(labels, (span.labels for span in spans))
+        builder = _BodyBuilder(arrays, statics, labels)
+        builder.stand_ins = iter(self._stand_ins)
         repeats = sharing.in_body.value + sharing.in_arguments if sharing else ()
         builder.share(repeats, earlier=(), fixed={i: originals[i] for i in pinned})
-        self.body = maker_of(body.spec, block_makers())(builder)
+        self.body = maker_of(spec_with_stand_ins(call, unbuilt), block_makers())(
+            builder
+        )
         arguments = tuple(maker_of(spec)(builder) for spec in call.arguments.specs)
         self.args = arguments[: len(call.args)]
         self.kwargs = dict(zip(call.kwargs, arguments[len(call.args) :], strict=True))
         self.objects = builder.objects
-        self.values = list(map(_Tracked, builder.variables, builder.kinds))
+        self.values: dict[int, _Tracked] = {}
+        self._track(builder, first=0)
 
         watched: list[object] = []
         if sharing:  # Stock code changes nothing in place.
@@ -121,6 +161,47 @@ class Sandbox:
         self._originals: dict[int, Variable] = {}  # The hidden variables, by id.
         self._redirects = Redirects()
 
+    def _track(self, builder: SharingBuilder, *, first: int) -> None:
+        """Adds a builder's variables to `values`, numbered from `first`."""
+        numbered = enumerate(builder.variables, first)
+        built = [(number, var) for number, var in numbered if var is not None]
+        for (number, var), kind in zip(built, builder.kinds, strict=True):
+            self.values[number] = _Tracked(var, kind)
+
+    def _build(self, block: ClosedBlock) -> tuple[object, Arrays]:
+        """A closed block's copy, and its arrays. None of the user's code gets it."""
+        assert self._fetch is not None
+        body = self._call.body
+        span = block.span
+        arrays = self._fetch(span.arrays)
+        builder = SharingBuilder(
+            arrays,
+            statics=body.statics[span.statics.start : span.statics.stop],
+            labels=body.label_list[span.labels.start : span.labels.stop],
+        )
+        builder.share((), earlier=(), fixed={})
+        copy = maker_of(span.spec, block_makers())(builder)
+        self._track(builder, first=span.variables.start)
+        return copy, arrays
+
+    def _built_variable(self, stand_in: StandIn, number: int) -> Variable:
+        stand_in.opened()
+        return self.values[number].var
+
+    def _redirect_targets(self) -> list[tuple[Variable, Target]]:
+        """Each standard variable of the call, with its copy."""
+        targets: dict[int, Target] = {
+            number: functools.partial(self._built_variable, stand_in, number)
+            for stand_in in self._stand_ins
+            for number in stand_in.block.span.variables
+        }
+        targets |= {number: tracked.var for number, tracked in self.values.items()}
+        return [
+            (var, targets[number])
+            for number, var in enumerate(self._call.variables())
+            if variables.is_standard(var)
+        ]
+
     def _objects_to_watch(
         self, originals: Sequence[object], pinned: Collection[int]
     ) -> list[object]:
@@ -128,7 +209,7 @@ class Sandbox:
         # A variable's value is written back whole, but a side input's never is.
         effect_values = [
             tracked.kind.read(tracked.var)
-            for tracked in self.values
+            for tracked in self.values.values()
             if tracked.kind.updates
         ]
         in_effects = {id(place.node) for place in Place(effect_values).walk()}
@@ -159,22 +240,19 @@ class Sandbox:
         Code that reaches a variable through a global or a closure holds the original.
         """
         call = self._call
-        copies = {}
+        numbers: Numbers = {}
         if call.runs_user_code() or any(x.names_variables for x in call.snapshots()):
-            copies = dict(zip(map(id, call.variables()), self.values, strict=True))
+            numbers = {id(var): number for number, var in enumerate(call.variables())}
 
         def run() -> T:
-            on_exit(self._find_hidden_writes, copies)
+            on_exit(self._find_hidden_writes, numbers)
             on_exit(self._redirects.close)
-            redirected = filter(
-                variables.is_standard, call.variables() if copies else ()
-            )
-            self._redirects.add([(var, copies[id(var)].var) for var in redirected])
+            self._redirects.add(self._redirect_targets() if numbers else [])
             return function()
 
         return restoring(run)
 
-    def _find_hidden_writes(self, copies: dict[int, _Tracked]) -> None:
+    def _find_hidden_writes(self, numbers: Numbers) -> None:
         """Fills `hidden_writes`, and undoes the writes that reached an original."""
         for key, (used, origin) in self.hidden.items():
             var = self._originals[key]
@@ -184,7 +262,8 @@ class Sandbox:
                 is_written = holds_tracer([used.kind.read(var)]) or not is_transformed()
                 if is_written:
                     used.kind.write(var, used.first())
-            if is_written or (key in copies and copies[key].was_written()):
+            copy = self.values.get(numbers.get(key, -1))
+            if is_written or (copy and copy.was_written()):
                 self.hidden_writes.append((var, origin))
 
     def run(self) -> object:

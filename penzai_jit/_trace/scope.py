@@ -73,6 +73,7 @@ class Scope:
         self._bodies: dict[Hashable, Body] = {}  # The latest region with each spec.
         self._body: object = None
         self._layers: list[object] = []  # The layer at each place.
+        self._layers_built_late: list[object] = []  # This keeps their ids in use.
         self._classes: set[type] = set()  # The classes whose calls are intercepted.
         # By the id of a region or, for a rebuilt one, by the paths that it may have.
         self._turns: dict[Hashable, _Paths] = {}
@@ -124,6 +125,7 @@ class Scope:
         """Drops all that holds tracers."""
         self._body = None
         self._layers = []
+        self._layers_built_late = []
         self._bodies = {}
 
     def note(self, region: Body) -> None:
@@ -134,6 +136,11 @@ class Scope:
             if type(spec) is NodeSpec:
                 block_pattern(spec, Mode.REGION)
         self._bodies[region.key] = region
+
+    def note_place(self, layer: object, path: str) -> None:
+        """Learns the path of a region that was not in the body when this began."""
+        self._layers_built_late.append(layer)
+        self._turns[id(layer)] = _Paths([path])
 
     def is_region(self, layer: object) -> bool:
         return type(layer) in self._classes and self._paths_of(layer) is not None

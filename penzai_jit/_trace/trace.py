@@ -40,6 +40,7 @@ class Trace:
         traced: The code that ran, which decides what a snapshot must hold.
         rules: What the user's derivative rules in the graph read.
         updates: The inputs of each `x += y`, which NumPy would do in place.
+        constants: The inputs that follow the call's own arrays.
         pinned: The positions of the objects that were traced without a copy.
         closure_arrays: Where a call's snapshot has the arrays of closures and globals.
         error: What a region raises after its writes.
@@ -96,7 +97,7 @@ class Trace:
         An array from a closure or a global comes last, and is fetched from each call's
         snapshot. If the trace held it, the cache would keep those weights alive.
         """
-        self._constants: list[jax.Array] = []
+        self.constants: list[jax.Array] = []
         self.closure_arrays: list[Location] = []
         constant_vars = []
         closure_vars = []
@@ -113,16 +114,16 @@ class Trace:
                 self.closure_arrays.append(location)
                 continue
             constant_vars.append(var)
-            self._constants.append(value)
+            self.constants.append(value)
         invars = [*graph.invars[len(consts) :], *constant_vars, *closure_vars]
         return Graph(invars, graph.eqns, graph.outvars)
 
     def inputs(self, call: Call) -> Arrays:
         """The graph's inputs: the call's arrays, the constants and closures' arrays."""
-        if not self._constants and not self.closure_arrays:
+        if not self.constants and not self.closure_arrays:
             return call.arrays
         fetched = [call.last_snapshot.fetch(x) for x in self.closure_arrays]
-        return (*call.arrays, *self._constants, *fetched)
+        return (*call.arrays, *self.constants, *fetched)
 
     def with_same_inputs(self, graph: Graph) -> "Trace":
         """A copy with another graph, for an executor to run."""
@@ -134,14 +135,14 @@ class Trace:
     def with_graph(self, graph: Graph) -> "Trace":
         """As `with_same_inputs`, for a graph that takes only the call's arrays."""
         new = self.with_same_inputs(graph)
-        new._constants = []
+        new.constants = []
         new.closure_arrays = []
         return new
 
     def with_constants(self, constants: Arrays) -> "Trace":
         """A copy that shares its programs, and has these inputs after the call's."""
         new = copy.copy(self)
-        new._constants = list(constants)
+        new.constants = list(constants)
         new.closure_arrays = []
         return new
 
@@ -151,7 +152,10 @@ class Trace:
 
     def stage(self, call: Call) -> Arrays:
         """The outputs under a JAX transformation, to which this adds a region call."""
-        return self.product(Plan, self._region_call).run(self.inputs(call))
+        return self.region_plan().run(self.inputs(call))
+
+    def region_plan(self) -> Plan:
+        return self.product(Plan, self._region_call)
 
     def _region_call(self) -> Plan:
         if self.is_glue:

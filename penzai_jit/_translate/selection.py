@@ -10,18 +10,17 @@ from penzai import pz
 from .._base.errors import expect
 from .._base.exports import public
 from .._edits.after import AfterLayer
+from .._tree.selection import KeyPath, PathSelection
 from .._wrappers.wrapper import Wrapper
 from .layer import TorchLayer
 from .program import Names
-
-_KeyPath = tuple[object, ...]
 
 
 class _Submodule(NamedTuple):
     """A place in a translated model, by torch's names and by JAX's keys."""
 
     names: Names
-    keypath: _KeyPath
+    keypath: KeyPath
     layer: TorchLayer | None  # None if an edit has put something else there.
 
 
@@ -57,7 +56,7 @@ def at_modules(model: object, pattern: str, /) -> pz.Selection[Any]:
     paths = [module.names for tree in trees for module in tree]
     named = set(named_like(pattern, paths))
     keypaths = [module.keypath for tree in trees for module in _chosen(tree, named)]
-    return pz.select(model).at_keypaths(keypaths)
+    return PathSelection.at_paths(model, keypaths)
 
 
 def named_like(pattern: str, paths: Sequence[Names]) -> list[Names]:
@@ -96,14 +95,14 @@ def _chosen(modules: list[_Submodule], named: set[Names]) -> list[_Submodule]:
     return list(filter(is_chosen, modules))
 
 
-def _children(node: object, keypath: _KeyPath) -> list[tuple[_KeyPath, object]]:
+def _children(node: object, keypath: KeyPath) -> list[tuple[KeyPath, object]]:
     if not jax.tree_util.is_tree_node(type(node)):
         return []
     keyed, _ = jax.tree_util.flatten_one_level_with_keys(node)
     return [((*keypath, key), child) for key, child in keyed]
 
 
-def _roots(node: object, keypath: _KeyPath) -> Iterator[tuple[_KeyPath, object]]:
+def _roots(node: object, keypath: KeyPath) -> Iterator[tuple[KeyPath, object]]:
     """The outermost translated layers."""
     if issubclass(type(node), TorchLayer):
         yield keypath, node
@@ -112,7 +111,7 @@ def _roots(node: object, keypath: _KeyPath) -> Iterator[tuple[_KeyPath, object]]
             yield from _roots(child, child_path)
 
 
-def _submodules(node: object, keypath: _KeyPath, names: Names) -> Iterator[_Submodule]:
+def _submodules(node: object, keypath: KeyPath, names: Names) -> Iterator[_Submodule]:
     """A place is selected with its wrappers and edits, so that more can be added."""
     inner_path = keypath
     while issubclass(type(node), (AfterLayer, Wrapper)):

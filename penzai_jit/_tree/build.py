@@ -11,7 +11,7 @@ from .._base.caches import per_object
 from .flatten import Numbers
 from .nodes import attribute_of
 from .patterns import Pattern, recent
-from .specs import STATIC, Alias, ArraySpec, Atom, NodeSpec, Spec, atom
+from .specs import STAND_IN, STATIC, Alias, ArraySpec, Atom, NodeSpec, Spec, atom
 from .variables import Variable, VariableKind
 
 Repeats = tuple[tuple[int, int], ...]
@@ -143,6 +143,8 @@ def maker_of(spec: Spec, known: dict[int, Maker] | None = None) -> Maker:
         return _plain_array if spec.axes is None else _named_array(spec)
     if type(spec) is Alias:
         return lambda builder: builder.variables[spec.number]
+    if spec is STAND_IN:
+        return _stand_in
     return _static if spec is STATIC else _label
 
 
@@ -158,6 +160,7 @@ def _maker_for(pattern: Pattern) -> Maker:
 
 _static = operator.methodcaller("next_static")
 _label = operator.methodcaller("next_label")
+_stand_in = operator.methodcaller("next_stand_in")
 
 
 def _plain_array(builder: Builder) -> object:

@@ -119,6 +119,7 @@ class Flattener:
         effects: Every V1 effect implementation, whether or not it may cross.
         objects: Each array and node, after its parts. None stands for one whose
             identity means nothing.
+        aliases: The number of each variable that was met again.
         has_copies: Whether some of `arrays` are not the tree's own.
         indices: The numbers of the new variables.
         kinds: The kinds of all nodes and variables, as an ordered set.
@@ -136,6 +137,7 @@ class Flattener:
         self.variables: list[Variable] = []
         self.effects: list[EffectImpl] = []
         self.objects: list[object] = []
+        self.aliases: list[int] = []
         self.has_copies = False
         self.indices: Numbers = {}
         self.kinds: dict[nodes.Kind, None] = {}
@@ -233,30 +235,37 @@ class Flattener:
         kind, statics, children = parts
         self.kinds[kind] = None
         static_specs = self._statics_of(kind, statics) if statics else ()
-        if len(children) > _FEW_CHILDREN and self.matches:
-            child_specs = self._repeated_children(children)
+        if len(children) > _FEW_CHILDREN:
+            child_specs = self.many_children(node, children)
         else:
             child_specs = tuple(map(self.tree, children))
         self.objects.append(node)
         return new(NodeSpec, (kind, static_specs, child_specs))
 
-    def _repeated_children(self, children: Sequence[object]) -> specs.Specs:
-        """The specs of children that may be a model's blocks.
+    def many_children(self, node: object, children: Sequence[object]) -> specs.Specs:
+        """The specs of a node's children, which may be a model's blocks."""
+        child_specs: list[Spec] = []
+        for child in children:
+            self.add_sibling(child, child_specs)
+        return tuple(child_specs)
+
+    def add_sibling(self, child: object, child_specs: list[Spec]) -> None:
+        """Flattens a node's next child, and appends its spec to those of the others.
 
         Once two in a row have one spec, the next are only checked against it.
         """
-        child_specs: list[Spec] = []
-        for child in children:
-            pattern = patterns.recent.get((self.mode, type(child)))
-            if pattern and self.takes(pattern, child):
-                spec = pattern.spec
-            else:
-                spec = self.tree(child)
-                if child_specs[-1:] == [spec] and type(spec) is NodeSpec:
-                    spec = block_pattern(spec, self.mode).spec
-                    child_specs[-1] = spec
-            child_specs.append(spec)
-        return tuple(child_specs)
+        if not self.matches:
+            child_specs.append(self.tree(child))
+            return
+        pattern = patterns.recent.get((self.mode, type(child)))
+        if pattern and self.takes(pattern, child):
+            spec = pattern.spec
+        else:
+            spec = self.tree(child)
+            if child_specs[-1:] == [spec] and type(spec) is NodeSpec:
+                spec = block_pattern(spec, self.mode).spec
+                child_specs[-1] = spec
+        child_specs.append(spec)
 
     def expecting(self, pattern: Pattern | None, tree: object) -> Spec:
         """As `tree`, but quicker if the tree has the pattern's spec."""
@@ -273,6 +282,7 @@ class Flattener:
             self.variables,
             self.effects,
             self.objects,
+            self.aliases,
         )
         tables: tuple[Numbers | dict[nodes.Kind, None], ...] = (
             self.indices,
@@ -295,7 +305,10 @@ class Flattener:
     def alias(self, owner: object) -> Spec | None:
         """The spec of a variable that has been met before, or None for a new one."""
         index = self._known.get(id(owner), self.indices.get(id(owner)))
-        return None if index is None else Alias(index)
+        if index is None:
+            return None
+        self.aliases.append(index)
+        return Alias(index)
 
     def number(self, var: Variable, owner: object, kind: nodes.Kind) -> None:
         """Collects a new variable, whose state is held by `owner`."""

@@ -8,13 +8,17 @@ trace, and on the tracing thread alone, such an original acts as its copy.
 import functools
 import threading
 from collections.abc import Container, Sequence
+from typing import TypeAlias
 
 from .._base.internals import RAW_VALUE
 from .._base.threads import PerThread
 from .variables import Variable
 
-_copies: PerThread[dict[int, Variable]] = PerThread({})
-"""The copy that each original acts as on this thread, by the original's id."""
+Target: TypeAlias = "Variable | functools.partial[Variable]"
+"""A variable's copy, or a function that returns it, and makes it on first use."""
+
+_copies: PerThread[dict[int, Target]] = PerThread({})
+"""What each original acts as on this thread, by the original's id."""
 _users: dict[int, set["Redirects"]] = {}
 """The traces, on any thread, that have redirected each variable."""
 _lock = threading.Lock()
@@ -49,7 +53,7 @@ def resolve(var: Variable, last: Container[int] = ()) -> Variable:
         copy = _copies.value.get(id(var))
         if copy is None:
             break
-        var = copy
+        var = copy() if type(copy) is functools.partial else copy
     return var
 
 
@@ -63,7 +67,7 @@ class Redirects:
         self._outer = _copies.value
         self._variables: list[Variable] = []
 
-    def add(self, pairs: Sequence[tuple[Variable, Variable]]) -> None:
+    def add(self, pairs: Sequence[tuple[Variable, Target]]) -> None:
         """Redirects the first variable of each pair to the second."""
         self._variables += [var for var, _ in pairs]
         with _lock:

@@ -79,6 +79,8 @@ STATIC = Blank("static")
 """An object that a snapshot keys by its content."""
 LABEL = Blank("label")
 """The label of a variable or layer, which is keyed only if some code may read it."""
+STAND_IN = Blank("stand-in")
+"""A block that is left out of a copy. Only the spec for building that copy has one."""
 LABEL_TYPES = (str, variables.AutoStateVarLabel, variables.ScopedStateVarLabel)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._base.aliases import Arrays
 from .._graph import passes
+from .._graph.graph import Graph
 from .._graph.pieces import Piece, Pieces, cut
 from .._graph.plan import Instruction, Plan
 from .._trace.trace import Trace
@@ -75,10 +76,14 @@ class Linked:
         last_reader = {
             register: piece for piece in pieces.in_order for register in piece.inputs
         }
+        program_for = functools.cache(_program_for)  # Equal blocks have one graph.
         for piece in pieces.in_order:
             positions = _donated_positions(piece, donations, last_reader)
             self.donated += [piece.inputs[position] for position in positions]
-            self.launches.append(_launch_of(piece, positions, input_count))
+            program = program_for(piece.graph, positions)
+            self.launches.append(
+                _launch_of(piece, program, len(positions), input_count)
+            )
         code = [
             Instruction(launch.function(), launch.inputs) for launch in self.launches
         ]
@@ -90,6 +95,8 @@ def _donated_positions(
     piece: Piece, donations: Mapping[int, int], last_reader: Mapping[int, Piece]
 ) -> tuple[int, ...]:
     """The positions of the inputs that a piece can donate to its own outputs."""
+    if not donations:
+        return ()
     pairs = [
         (donations[register], position)
         for position, register in enumerate(piece.inputs)
@@ -102,16 +109,32 @@ def _donated_positions(
     return tuple(position for _, position in sorted(pairs))
 
 
-def _launch_of(piece: Piece, donated: tuple[int, ...], input_count: int) -> Launch:
-    """Finds a piece's executable. The first `input_count` registers are the call's."""
-    executable, packed_scalars = executable_for(piece.graph, donated)
-    inputs = [piece.inputs[position] for position in executable.order]
+class _Program(NamedTuple):
+    """An executable with one graph's scalars, and the recipe that stands for both."""
+
+    executable: Executable
+    scalars: Arrays
+    recipe: bytes
+
+
+def _program_for(graph: Graph, donated: tuple[int, ...]) -> _Program:
+    executable, packed = executable_for(graph, donated)
     with jax.core.eval_context():
-        scalars = list(map(jax.device_put, packed_scalars))
+        scalars = list(map(jax.device_put, packed))
+    recipe = recipes.digest(executable.serial, *map(np.ndarray.tobytes, packed))
+    return _Program(executable, scalars, recipe)
+
+
+def _launch_of(
+    piece: Piece, program: _Program, donated_count: int, input_count: int
+) -> Launch:
+    """A piece's launch. The first `input_count` registers are the call's."""
+    executable, scalars, recipe = program
+    inputs = [piece.inputs[position] for position in executable.order]
     replicated = None
     if executable.is_on_mesh:
         # The call's own inputs that are not donated, and then the scalars.
-        not_donated = range(len(donated), len(inputs))
+        not_donated = range(donated_count, len(inputs))
         replicated = [i for i in not_donated if inputs[i] < input_count]
         replicated += range(len(inputs), len(inputs) + len(scalars))
     return Launch(
@@ -120,9 +143,7 @@ def _launch_of(piece: Piece, donated: tuple[int, ...], input_count: int) -> Laun
         scalars=scalars,
         path=piece.path,
         outputs=piece.outputs,
-        recipe=recipes.digest(
-            executable.serial, *map(np.ndarray.tobytes, packed_scalars)
-        ),
+        recipe=recipe,
         replicated=replicated,
     )
 

@@ -30,10 +30,12 @@ class InlinedBlock(NamedTuple):
         path: The block's path from its parent.
         results: What the block returned or wrote. Its graph gives all of these, even
             the unused, as an equal block's graph does.
+        inner: The regions in it that ran in the same way, by their scopes' names.
     """
 
     path: str
     results: Sequence[jex_core.Var | None]
+    inner: "Mapping[str, InlinedBlock]"
 
 
 def cut_out_blocks(graph: Graph, blocks: Mapping[str, InlinedBlock]) -> Graph:
@@ -59,7 +61,7 @@ def cut_out_blocks(graph: Graph, blocks: Mapping[str, InlinedBlock]) -> Graph:
             closed_inputs = [var for var in earlier if var in closed]
             inputs = list(dict.fromkeys([*stretch.invars, *closed_inputs]))
             outputs = [var for eqn in eqns for var in eqn.outvars if var in wanted]
-            block = Graph(inputs, eqns, outputs)
+            block = cut_out_blocks(Graph(inputs, eqns, outputs), blocks[name].inner)
             eqns = _as_region(block, blocks[name].path)
         needed_later.update(stretch.invars, closed)
         rewritten.append(eqns)

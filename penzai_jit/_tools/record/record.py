@@ -1,7 +1,7 @@
 """`pj.record`."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,14 +13,13 @@ from ..._base.errors import expect
 from ..._base.exports import pickled, public
 from ..._base.tracebacks import hiding_frames
 from ..._call.steps import REWRITING
-from ..._signature.snapshot import Snapshot
-from ..._signature.traced_code import NO_CODE
 from ..._tree.places import Place, naming_cycles
+from ..._tree.selection import PathSelection
 from ..._wrappers.access import as_wrapper
 from ..after import with_layers
 from ..measures import Measure
 from ..request import Keywords, prepare_request, with_checked_arguments
-from ..selections import check_selection, layers_of, model_of
+from ..selections import are_of_one_model, check_selection, layers_of, model_of
 from .runs import TappedModel
 from .taps import Tap
 
@@ -134,16 +133,12 @@ def _sites(selected: Any) -> tuple[Any, list[Place]]:
     )
     for selection in selections:
         check_selection("record", selection)
-    models = [selection.deselect() for selection in selections]
-    if len(models) > 1 and len(set(map(_identity, models))) > 1:
-        raise ValueError("The selections must all be of one model. Select from it.")
+    if len(selections) > 1:
+        for cls in dict.fromkeys(map(type, selections)):
+            if issubclass(cls, PathSelection):
+                selections = cls.aligned(selections)
+        if not are_of_one_model(selections):
+            raise ValueError("The selections must all be of one model. Select from it.")
     keypaths = [keypath for x in selections for keypath in x.selected_by_path]
     model = model_of(selections[0])
     return model, layers_of("record", model, keypaths)
-
-
-def _identity(model: object) -> Hashable:
-    """Equal for two copies of one model, which have the very same weights."""
-    nodes = [(x.path, x.parts) for x in Place(model).walk() if x.parts]
-    layout = tuple((path, parts.kind.cls, *parts.statics) for path, parts in nodes)
-    return Snapshot([layout], (), {}, NO_CODE).key, *map(id, jax.tree.leaves(model))

@@ -24,12 +24,13 @@ from ..._signature.call import Call
 from ..._trace.regions import with_body
 from ..._trace.results import Write
 from ..._tree.places import Place, until
+from ..._tree.selection import KeyPath
 from ..._wrappers.access import Model, backend_name, is_plain_wrapper
 from ..._wrappers.jitted import Jitted
 from ..._wrappers.wrapper import BackendWrapper, Wrapper
 from ..measures import Measure, MeasureCompiler, check_nnx_state, written
 from ..request import Keywords, prepare_request
-from ..selections import KeyPath, check_selection, model_of, places_of
+from ..selections import check_selection, model_of, places_of
 from .batches import Batcher, Columns
 from .tables import stacked
 from .variants import Edit, Group, groups_of, varies

@@ -19,7 +19,7 @@ from ..._tree.named import to_numpy
 from .._model.layers import public
 from .._model.tokens import nested
 from .._sites.activations import joined, site_names
-from .._sites.layout import Blocks, Layout
+from .._sites.layout import Blocks, Layout, request_for, reusable
 from .._text.spelling import Spelling, TextStream
 from .._text.tokenizer import Tokenizer, check_tokenizer
 from .._user_layers.cache_checks import UncacheableError
@@ -91,9 +91,7 @@ def generate_steps(
         stop=stop,
     )
     names = site_names(sites) if isinstance(sites, str) or sites else []
-    if isinstance(block, Iterator):  # It is read once for each site.
-        block = list(block)
-    probes = _Probes(run, names, block)
+    probes = _Probes(run, names, reusable(block))
     streams = []
     if tokenizer is not None:
         check_tokenizer(tokenizer)
@@ -152,7 +150,7 @@ class _Probes:
         self._values: dict[str, NamedArray] = {}
         self.transformer = run.transformer
         if names:
-            layout = Layout(run.transformer)
+            layout = Layout(run.transformer, request_for(names, block))
             layers = {}
             for name in dict.fromkeys(names):
                 self._variables[name] = []

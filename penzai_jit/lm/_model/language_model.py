@@ -1,5 +1,6 @@
 """The class of a loaded model, which takes padded batches and checks its input."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,15 +11,18 @@ from penzai.core.named_axes import NamedArray, NamedArrayBase
 from penzai.models.transformer import model_parts
 
 from ..._base.aliases import Args, Kwargs
-from ..._base.features import Feature
+from ..._base.features import Feature, FeatureRole
 from ..._base.internals import RAW_VALUE, raw_value
 from ..._edits.positions import POSITIONS, SEQ, SideInputs
+from ..._graph.region_calls import inlined_jit
 from ..._padding.known_layers import innermost_layers
 from ..._tree.flatten import is_array
 from ..._tree.named import root_of
+from ..._tree.places import Place
+from .._user_layers.finding import unknown_layers
 from .._user_layers.row_guard import for_padded_rows
 from .layers import public
-from .meshes import check_explicit_splits
+from .meshes import check_explicit_splits, is_on_an_explicit_mesh
 from .tokens import Padded, check_ids, checked_rows
 
 _MASKING = "attention_mask", "token_positions"
@@ -65,6 +69,8 @@ class LanguageModel(model_parts.TransformerLM, Feature):
         {'batch': 2, 'vocabulary': 50257}
     """
 
+    _feature_roles = FeatureRole.CALLS_BODY
+
     def __call__(
         self,
         tokens: NamedArrayBase | Padded | None = None,
@@ -106,6 +112,15 @@ class LanguageModel(model_parts.TransformerLM, Feature):
         leaves = jax.tree.leaves(trees)
         return list({id(x): x for x in leaves if type(x) is pz.StateVariable}.values())
 
+    def _looks_into(self, block: object) -> bool:
+        """`_prepared` guards unknown layers, checks splits and finds the embedding."""
+        layers = (place.node for place in innermost_layers(block))
+        return (
+            any(isinstance(x, pz.nn.EmbeddingLookup) for x in layers)
+            or any(unknown_layers(Place(block)))
+            or is_on_an_explicit_mesh(block)
+        )
+
     def _with_checked_arguments(self, args: Args, kwargs: Kwargs) -> "LanguageModel":
         has_plain_tokens = len(args) == 1 and kwargs.keys().isdisjoint(_MASKING)
         if type(self) is not LanguageModel or not has_plain_tokens:
@@ -133,11 +148,7 @@ class LanguageModel(model_parts.TransformerLM, Feature):
         positions = token_positions
         check_explicit_splits(body, ids)
         if mask is not None:
-            is_real = mask != 0
-            if positions is None:
-                count = pz.nx.nmap(jnp.cumsum)(is_real.untag(SEQ), dtype=np.int32)
-                positions = count.tag(SEQ) - 1
-            positions = pz.nx.nmap(jnp.where)(is_real, positions, -1)
+            positions = _positions_in_texts(mask, positions)
         if positions is None:
             positions = pz.nx.arange(SEQ, ids.named_shape[SEQ])
         elif SEQ in getattr(positions, "named_shape", ()):
@@ -157,8 +168,8 @@ class LanguageModel(model_parts.TransformerLM, Feature):
         if size is None:
             return None
         last = min(size - 1, int(jnp.iinfo(ids.dtype).max))
-        is_bad = ((ids < 0) | (ids > last)) & (positions >= 0)
-        is_odd = None if mask is None else (mask != 0) & (mask != 1)
+        is_bad = _is_outside(ids, positions, last=last)
+        is_odd = None if mask is None else _is_neither_0_nor_1(mask)
         if isinstance(is_bad.data_array, jax.core.Tracer):
             return is_bad if is_odd is None else is_bad | is_odd
         if is_odd is not None and np.any(is_odd.data_array):
@@ -185,6 +196,27 @@ class _WithValidTokens(LanguageModel):
 
     def _variables_to_mark(self, *trees: object) -> list[pz.StateVariable[object]]:
         return []
+
+
+@inlined_jit
+def _positions_in_texts(mask: NamedArray, positions: NamedArray | None) -> NamedArray:
+    """The given positions, or else a count of each text's tokens, and -1 at padding."""
+    is_real = mask != 0
+    if positions is None:
+        count = pz.nx.nmap(jnp.cumsum)(is_real.untag(SEQ), dtype=np.int32)
+        positions = count.tag(SEQ) - 1
+    return pz.nx.nmap(jnp.where)(is_real, positions, -1)
+
+
+@inlined_jit
+def _is_neither_0_nor_1(mask: NamedArray) -> NamedArray:
+    return (mask != 0) & (mask != 1)
+
+
+@functools.partial(inlined_jit, static_argnames="last")
+def _is_outside(ids: NamedArray, positions: NamedArray, *, last: int) -> NamedArray:
+    """Where a text's own token is not among the ids from 0 to `last`."""
+    return ((ids < 0) | (ids > last)) & (positions >= 0)
 
 
 def _unpacked(
@@ -240,5 +272,10 @@ def with_nans(result: object, is_bad: NamedArray) -> object:
         and is_bad.named_shape.items() <= result.named_shape.items()
     ):
         return result
+    return _with_nans_from(result, is_bad)
+
+
+@inlined_jit
+def _with_nans_from(result: NamedArray, is_bad: NamedArray) -> NamedArray:
     count = pz.nx.nmap(jnp.cumsum)(is_bad.untag(SEQ), dtype=np.int32).tag(SEQ)
     return pz.nx.nmap(jnp.where)(count > 0, np.nan, result).order_like(result)

@@ -60,6 +60,12 @@ def _is_array_or_precise_linear(node: object) -> bool:
     return isinstance(node, (NamedArrayBase, PreciseLinear))
 
 
+def is_on_an_explicit_mesh(tree: object) -> bool:
+    leaves = (place.node for place in Place(tree, split=split_with_values).leaves())
+    arrays = (x for x in leaves if isinstance(x, jax.Array))
+    return any(jax.typeof(x).sharding.mesh.explicit_axes for x in arrays)
+
+
 def check_explicit_splits(body: object, tokens: NamedArrayBase | None = None) -> None:
     """Refuses arrays that are split over an explicit axis of a mesh.
 

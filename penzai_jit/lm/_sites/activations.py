@@ -1,6 +1,5 @@
 """`lm.at` and `lm.activations`."""
 
-import collections
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -13,19 +12,22 @@ from ..._base.exports import pickled
 from ..._base.tracebacks import hiding_frames
 from ..._tools.measures import Measure
 from ..._tools.record.record import record_places
-from ..._tree.places import follow
 from ..._wrappers.jitted import Jitted
 from .._model.layers import public
 from .._model.tokens import Padded, checked_rows
 from .layout import (
     BLOCK,
-    OUTSIDE_BLOCKS,
     Blocks,
     Layout,
     check_no_block,
     indices,
     is_index,
+    keys_of,
+    request_for,
+    reusable,
 )
+from .placing import OUTSIDE_BLOCKS
+from .selection import SiteSelection
 
 
 @public
@@ -33,9 +35,10 @@ from .layout import (
 def at(model: object, site: str, block: Blocks = None) -> pz.Selection[Any]:
     """Selects a named activation, for `insert_after`, `pj.record` or `pj.sweep`.
 
-    The selection is in a copy of the model that has a `Site` at each activation, and
-    shares the model's weights. Selections of one model can be recorded together. A
-    site's value includes the edits that have been made there.
+    The selection is in a copy of the model that has a `Site` there. The copy shares the
+    model's weights, and the very blocks that have no such site. Selections of one model
+    can be recorded together. A site's value includes the edits that have been made
+    there.
 
     Args:
         model: A transformer, which may be wrapped and edited.
@@ -51,16 +54,12 @@ def at(model: object, site: str, block: Blocks = None) -> pz.Selection[Any]:
         >>> pj.lm.at(edited, "pattern").count()
         6
     """
-    layout = Layout(model)
-    routes = [place.route for place in layout.values(site, block)]
+    block = reusable(block)
+    layout = Layout(model, request_for([site], block))
+    selection = SiteSelection.of(layout, keys_of(site, block, len(layout.blocks)))
     if site in OUTSIDE_BLOCKS:
         check_no_block(site, block)
-    selection = pz.select(layout.model).at(
-        lambda copy: tuple(follow(copy, route) for route in routes), multiple=True
-    )
-    items = dict(zip(sorted(routes), selection.selected_by_path.items(), strict=True))
-    in_order = collections.OrderedDict(items[route] for route in routes)
-    return pz.Selection(in_order, selection.remainder)
+    return selection
 
 
 @pickled
@@ -130,8 +129,9 @@ class SiteRecorder:
     def __init__(
         self, model: object, sites: str | Iterable[str], block: Blocks
     ) -> None:
-        layout = Layout(model)
         names = site_names(sites)
+        block = reusable(block)
+        layout = Layout(model, request_for(names, block))
         chosen = indices(block, len(layout.blocks))
         self.model = layout.model
         self.metadata = layout.transformer.metadata

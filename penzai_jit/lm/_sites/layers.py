@@ -4,15 +4,23 @@ from collections.abc import Iterable
 
 import jax.numpy as jnp
 from penzai import pz
-from penzai.core.named_axes import NamedArray
+from penzai.core.named_axes import NamedArray, NamedArrayBase
+from penzai.toolshed.save_intermediates import SaveIntermediate
 
+from ..._base.aliases import Args
 from ..._base.exports import pickled
-from ..._base.features import Feature, FeatureRole
+from ..._base.features import Feature, FeatureRole, has_role
 from ..._base.fields import static_field
-from ..._edits.positions import SideInputs
+from ..._edits.after import AfterLayer
+from ..._edits.positions import SEQ, SideInputs
+from ..._tree.named import length_of
 from .._model.layers import public
 from .heads import HEADS, HeadAxes, for_each_head
 from .roles import is_linear
+
+_LONGEST_CUT_ATTENTION = (
+    64  # It is one of `Bucketed`'s sizes, so a size has one answer.
+)
 
 
 def through(
@@ -29,7 +37,8 @@ def through(
 class Site(Feature, pz.nn.Layer):
     """Stands at a named activation, in the copy of a model that `at` selects in.
 
-    Until it is edited or recorded, it adds nothing to the compiled program.
+    Until it is edited or recorded, it adds nothing to the compiled program. Its edits
+    are a program of their own, so another kind of edit there compiles only itself.
 
     Attributes:
         sublayers: A `pz.nn.Identity`, and then the edits that have been made here.
@@ -39,7 +48,7 @@ class Site(Feature, pz.nn.Layer):
     Examples:
         >>> copy = pj.lm.at(gpt2, "z").deselect()
         >>> pz.select(copy).at_instances_of(pj.lm.Site).get_sequence()[0].name
-        'embed'
+        'z'
     """
 
     _feature_roles = FeatureRole.PLACEHOLDER | FeatureRole.GROUP
@@ -51,11 +60,42 @@ class Site(Feature, pz.nn.Layer):
     def _is_idle(self) -> bool:
         return all(type(x) is pz.nn.Identity for x in self.sublayers)
 
+    def _is_region(self) -> bool:
+        # A measure can narrow the head only while nothing follows that.
+        return self.name != "logits" and not all(map(_only_records, self.sublayers))
+
+    def _joins_parent(self, args: Args) -> bool:
+        """A long attention stays in one program, which need not hold all its scores."""
+        if self.name not in ("attn_scores", "pattern"):
+            return False
+        return (length_of(args[0], SEQ) or 0) > _LONGEST_CUT_ATTENTION
+
     def __call__(self, x: NamedArray, /, **side_inputs: object) -> NamedArray:
-        if self.heads is None or self._is_idle():
-            return through(self.sublayers, x, side_inputs)
-        y = through(self.sublayers, self.heads.merged(x), side_inputs)
-        return self.heads.split(y)
+        if self._is_idle():
+            return x
+        if self.heads is None:
+            y = through(self.sublayers, x, side_inputs)
+        else:
+            y = through(self.sublayers, self.heads.merged(x), side_inputs)
+            y = self.heads.split(y)
+        return _laid_out_like(y, x)
+
+
+def _only_records(layer: pz.nn.Layer) -> bool:
+    """Whether one of a site's layers passes its input on as it is."""
+    if type(layer) is AfterLayer:
+        return all(map(_only_records, [layer.after_node, *layer.after_layers]))
+    is_tap = has_role(type(layer), FeatureRole.WHOLE_RESULT)
+    return is_tap or type(layer) in (pz.nn.Identity, SaveIntermediate)
+
+
+def _laid_out_like(y: NamedArray, x: NamedArray) -> NamedArray:
+    """An edit's result in its input's layout, so what follows keeps its program."""
+    if y is x or not (isinstance(y, NamedArrayBase) and isinstance(x, NamedArrayBase)):
+        return y
+    is_alike = y.positional_shape == x.positional_shape
+    is_alike = is_alike and dict(y.named_shape) == dict(x.named_shape)
+    return y.order_like(x) if is_alike else y
 
 
 @pickled

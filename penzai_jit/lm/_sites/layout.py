@@ -1,7 +1,7 @@
 """Looks a model's sites and parts up by name and block."""
 
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,25 +12,24 @@ from ..._base.errors import expect
 from ..._tree.places import Place
 from .._model.wrappers import transformer_in
 from .layers import Site
-from .placing import with_sites
+from .placing import OUTSIDE_BLOCKS, Request, SiteKey, blocks_to_open, with_sites
 
 Blocks: TypeAlias = int | Iterable[int] | None
 
 BLOCK = "block"
-OUTSIDE_BLOCKS = "embed", "final_norm", "logits"
 
-_WITHOUT_SITES = (
+_WITHOUT_SITES = {
     pz.nn.Affine,
     pz.nn.LayerNorm,
     pz.nn.Linear,
     pz.nn.NamedEinsum,
     pz.nn.RMSLayerNorm,
     pz.nx.NamedArrayBase,
-)
+}
 
 
 class Layout:
-    """A copy of a model with its sites.
+    """A copy of a model with the sites of a request, or else with all its sites.
 
     Attributes:
         model: The copy, with the model's wrappers and its very variables.
@@ -38,25 +37,39 @@ class Layout:
         blocks: The places of its blocks.
     """
 
-    def __init__(self, model: object) -> None:
+    def __init__(self, model: object, request: Request | None = None) -> None:
         original = transformer_in(model)
-        self.transformer = with_sites(original.node)
+        self._original = model
+        self._opened: set[int] | None = None  # The blocks with sites, if not all.
+
+        def noting_blocks(count: int) -> Collection[SiteKey]:
+            assert request is not None
+            keys = request(count)
+            self._opened = blocks_to_open(keys)
+            return keys
+
+        self.transformer = with_sites(original.node, noting_blocks if request else None)
         self.model = original.root_with(self.transformer)
         self.blocks: list[Place] = []
-        self._sites: dict[tuple[str, int | None], Place] = {}
+        self._sites: dict[SiteKey, Place] = {}
         place = Place(self.model)
         for position in original.route:
             place = place.children()[position]
         self._visit(place)
 
     def _visit(self, place: Place) -> None:
-        cls = type(place.node)
-        if issubclass(cls, Site):
+        bases = type(place.node).__mro__  # `issubclass` is slow for abstract classes.
+        if Site in bases:
             name = place.node.name
             self._sites[name, self._block_of_next_site(name)] = place
-        elif not issubclass(cls, _WITHOUT_SITES):
-            if issubclass(cls, TransformerBlock):
+        elif _WITHOUT_SITES.isdisjoint(bases):
+            if TransformerBlock in bases:
                 self.blocks.append(place)
+                if (
+                    self._opened is not None
+                    and len(self.blocks) - 1 not in self._opened
+                ):
+                    return
             for child in place.children():
                 self._visit(child)
 
@@ -71,6 +84,8 @@ class Layout:
         """The place of a `Site`."""
         if place := self._sites.get((name, block)):
             return place
+        if self._opened is not None:  # The error lists all the sites.
+            return Layout(self._original).site(name, block)
         names = dict.fromkeys(x for x, _ in self._sites)
         owner = "The model"
         if name in names:
@@ -82,11 +97,25 @@ class Layout:
 
     def values(self, name: str, block: Blocks) -> list[Place]:
         """For each of the blocks, the layer that returns a site's value."""
-        expect(isinstance(name, str), "site", 'a name such as "resid_pre"', name)
-        blocks: Sequence[int | None] = [None]
-        if name not in OUTSIDE_BLOCKS:
-            blocks = indices(block, len(self.blocks))
-        return [last_layer(self.site(name, index)) for index in blocks]
+        keys = keys_of(name, block, len(self.blocks))
+        return [last_layer(self.site(*key)) for key in keys]
+
+
+def keys_of(name: str, block: Blocks, count: int) -> list[SiteKey]:
+    expect(isinstance(name, str), "site", 'a name such as "resid_pre"', name)
+    if name in OUTSIDE_BLOCKS:
+        return [(name, None)]
+    return [(name, index) for index in indices(block, count)]
+
+
+def request_for(names: Iterable[str], block: Blocks) -> Request:
+    """The request for some sites in some blocks."""
+    return lambda count: [key for x in names for key in keys_of(x, block, count)]
+
+
+def reusable(block: Blocks) -> Blocks:
+    """The same blocks in a form that can be read several times."""
+    return list(block) if isinstance(block, Iterator) else block
 
 
 def last_layer(site: Place) -> Place:

@@ -1,4 +1,6 @@
-"""Makes the copy of a transformer that has a `Site` at each activation.
+"""Makes a copy of a transformer that has a `Site` at some activations, or at all.
+
+The copy shares with the original each block in which no site is asked for.
 
 A site goes right before the next of the model's own parts, and not right after the
 last. So its value includes the layers that a user has inserted between the two. A site
@@ -7,7 +9,7 @@ whose part has been replaced, or that the family lacks, is left out.
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from penzai import pz
 from penzai.models.transformer.model_parts import (
@@ -23,7 +25,16 @@ from ..._wrappers.wrapper import Wrapper
 from .._model.wrappers import taking_padded
 from .heads import HeadAxes
 from .layers import ResultSite, Site
-from .roles import ATTENTION, HEAD, MLP, MLP_OUTPUT, Roles, is_linear, steps_of
+from .roles import (
+    ATTENTION,
+    HEAD,
+    MLP,
+    MLP_OUTPUT,
+    Roles,
+    block_count,
+    is_linear,
+    steps_of,
+)
 
 Steps = list[pz.nn.Layer]
 Change = Callable[[pz.nn.Layer], pz.nn.Layer]
@@ -35,9 +46,31 @@ The model's blocks are in a LayerStack or another group, so they cannot be numbe
 Take them out of it, or select a layer in them with `pz.select`."""
 
 
-def with_sites(transformer: TransformerLM) -> TransformerLM:
-    body = _Placer(transformer.metadata).body(transformer.body)
+OUTSIDE_BLOCKS = "embed", "final_norm", "logits"
+BETWEEN_BLOCKS = "resid_pre", "resid_post"
+_IN_MLP = "mlp_pre", "mlp_post", "mlp_out"
+
+SiteKey = tuple[str, int | None]
+"""A site's name and block. One that is outside the blocks has None."""
+Request = Callable[[int], Collection[SiteKey]]
+"""Gives the sites that are needed, from the number of blocks."""
+
+
+def with_sites(
+    transformer: TransformerLM, request: Request | None = None
+) -> TransformerLM:
+    """A copy with the sites of a request and some beside them, or else with all."""
+    body = _Placer(transformer.metadata).body(transformer.body, request)
     return dataclasses.replace(taking_padded(transformer), body=body)
+
+
+def blocks_to_open(keys: Collection[SiteKey]) -> set[int]:
+    """The blocks that have one of these sites inside them."""
+    return {
+        block
+        for name, block in keys
+        if block is not None and name not in BETWEEN_BLOCKS
+    }
 
 
 def _with_each_changed(node: pz.nn.Layer, cls: Types, change: Change) -> pz.nn.Layer:
@@ -57,11 +90,16 @@ class _Placer:
 
     def __init__(self, metadata: TransformerMetadata) -> None:
         self._roles = Roles()
+        self._names: set[str] | None = None  # Those of the request, if there is one.
         queries, keys = HeadAxes.of(metadata)
         self._heads = dict.fromkeys(["k", "rot_k", "v"], keys)
         self._heads |= dict.fromkeys(
             ["q", "rot_q", "attn_scores", "pattern", "z", "result"], queries
         )
+
+    def _wants(self, *names: str) -> bool:
+        """Whether to place some sites that stand in one list."""
+        return self._names is None or not self._names.isdisjoint(names)
 
     def _site(self, name: str) -> Site:
         return Site([pz.nn.Identity()], name=name, heads=self._heads.get(name))
@@ -93,9 +131,9 @@ class _Placer:
             for x in steps
         ]
 
-    def body(self, body: pz.nn.Layer) -> pz.nn.Layer:
+    def body(self, body: pz.nn.Layer, request: Request | None) -> pz.nn.Layer:
         if isinstance(body, Wrapper):
-            return with_body(body, self.body(body.body))
+            return with_body(body, self.body(body.body, request))
         roles = self._roles
         steps = steps_of(body)
         blocks = [i for i, step in enumerate(steps) if roles.has(step, "block")]
@@ -106,37 +144,46 @@ class _Placer:
         head = roles.find(steps, *HEAD, start=(norm or blocks[-1]) + 1)
         after_blocks = norm or head or len(steps)
 
-        anchors: list[Anchor] = [("embed", after_embedding)]
-        for start, end in itertools.pairwise([*blocks, after_blocks]):
-            anchors.append(("resid_pre", start))
-            anchors.append(("resid_post", end))
-            steps[start] = self._one_block(steps[start])
+        indices: dict[SiteKey, int | None] = {("embed", None): after_embedding}
+        spans = itertools.pairwise([*blocks, after_blocks])
+        for block, (start, end) in enumerate(spans):
+            self._check_is_one_block(steps[start])
+            indices["resid_pre", block] = start
+            indices["resid_post", block] = end
         if norm is not None:
-            anchors.append(("final_norm", head))
-        anchors.append(("logits", len(steps)))
+            indices["final_norm", None] = head
+        indices["logits", None] = len(steps)
+
+        keys = indices if request is None else request(len(blocks))
+        opened = range(len(blocks)) if request is None else blocks_to_open(keys)
+        self._names = None if request is None else {name for name, _ in keys}
+        for block in opened:
+            start = blocks[block]
+            steps[start] = _with_each_changed(
+                steps[start], TransformerBlock, self._block
+            )
+        # Sites at one index come together, so that later ones need not be sorted in.
+        needed = {indices.get(key) for key in keys}
+        anchors = [(name, i) for (name, _), i in indices.items() if i in needed]
         return pz.nn.Sequential(self._placed(steps, anchors))
 
-    def _one_block(self, step: pz.nn.Layer) -> pz.nn.Layer:
-        """Places the sites of a step that is one block, or that wraps one."""
-        blocks = []
-
-        def count_and_place(block: TransformerBlock) -> TransformerBlock:
-            blocks.append(block)
-            return self._block(block)
-
-        placed = _with_each_changed(step, TransformerBlock, count_and_place)
-        if len(blocks) != 1 or self._roles.has(step, "stack"):
-            raise ValueError(_STACKED)
-        return placed
+    def _check_is_one_block(self, step: pz.nn.Layer) -> None:
+        """Refuses a step that is neither a block nor a wrapper of one."""
+        if type(step) is not TransformerBlock:
+            if block_count(step) != 1 or self._roles.has(step, "stack"):
+                raise ValueError(_STACKED)
 
     def _block(self, block: TransformerBlock) -> TransformerBlock:
         steps = steps_of(*block.sublayers)
-        attention = self._roles.find(steps, *ATTENTION)
-        mlp = self._roles.find(steps, *MLP)
+        anchors: list[Anchor] = []
+        if self._wants("resid_mid"):
+            attention = self._roles.find(steps, *ATTENTION)
+            mlp = self._roles.find(steps, *MLP)
+            if attention != mlp:  # Side by side, they have no stream between them.
+                anchors.append(("resid_mid", mlp))
         forks = pz.nn.Residual, pz.nn.BranchAndAddTogether
         steps = self._change(steps, ATTENTION + MLP, forks, self._fork)
-        if attention != mlp:  # Side by side, they have no stream between them.
-            steps = self._placed(steps, [("resid_mid", mlp)])
+        steps = self._placed(steps, anchors)
         return dataclasses.replace(block, sublayers=steps)
 
     def _fork(self, fork: pz.nn.Residual | pz.nn.BranchAndAddTogether) -> pz.nn.Layer:
@@ -148,29 +195,37 @@ class _Placer:
     def _branch(self, layer: pz.nn.Layer) -> pz.nn.Layer:
         steps = steps_of(layer)
         if self._roles.has(layer, *ATTENTION):
+            if not self._wants(*self._heads, "attn_out"):
+                return layer
             steps = self._change(
                 steps, ("attention",), pz.nn.Attention, self._attention
             )
             return self._chain(steps, attn_out=len(steps))
-        if self._roles.has(layer, *MLP):
+        if self._roles.has(layer, *MLP) and self._wants(*_IN_MLP):
             steps = self._change(steps, ("mlp",), pz.nn.Sequential, self._mlp)
             return self._chain(steps, mlp_out=len(steps))
         return layer
 
     def _attention(self, node: pz.nn.Attention) -> pz.nn.Attention:
-        values = steps_of(node.input_to_value)
-        scores = steps_of(node.query_key_to_attn)
-        softmax = self._roles.find(scores, "softmax")
-        return dataclasses.replace(
-            node,
-            input_to_query=self._rotated(node.input_to_query, "query", site="q"),
-            input_to_key=self._rotated(node.input_to_key, "key", site="k"),
-            input_to_value=self._chain(values, v=len(values)),
-            query_key_to_attn=self._chain(
+        fields = {}
+        if self._wants("q", "rot_q"):
+            fields["input_to_query"] = self._rotated(
+                node.input_to_query, "query", site="q"
+            )
+        if self._wants("k", "rot_k"):
+            fields["input_to_key"] = self._rotated(node.input_to_key, "key", site="k")
+        if self._wants("v"):
+            values = steps_of(node.input_to_value)
+            fields["input_to_value"] = self._chain(values, v=len(values))
+        if self._wants("attn_scores", "pattern"):
+            scores = steps_of(node.query_key_to_attn)
+            softmax = self._roles.find(scores, "softmax")
+            fields["query_key_to_attn"] = self._chain(
                 scores, attn_scores=softmax, pattern=len(scores)
-            ),
-            attn_value_to_output=self._output(node.attn_value_to_output),
-        )
+            )
+        if self._wants("z", "result"):
+            fields["attn_value_to_output"] = self._output(node.attn_value_to_output)
+        return dataclasses.replace(node, **fields)
 
     def _rotated(self, layer: pz.nn.Layer, kind: str, *, site: str) -> pz.nn.Layer:
         """Places the sites of the queries or the keys, before RoPE and after it."""

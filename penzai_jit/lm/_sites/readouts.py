@@ -23,7 +23,7 @@ from .._model.wrappers import opened, taking_padded, transformer_in
 from .activations import joined
 from .heads import HeadAxes
 from .layers import Site
-from .layout import Blocks, Layout, check_no_block, indices
+from .layout import Blocks, Layout, check_no_block, indices, request_for
 from .norms import NORMS
 from .roles import HEAD, MLP_INPUT, MLP_OUTPUT, Roles, is_linear
 
@@ -36,6 +36,7 @@ _MATRICES = {
     "mlp_gate": ("mlp/gating_linear",),
     "mlp_out": MLP_OUTPUT,
 }
+_ENDS = request_for(["embed", "resid_post"], block=-1)
 _OF_EXPERTS = {"mlp_in": "up", "mlp_gate": "gate", "mlp_out": "down"}
 
 
@@ -57,7 +58,7 @@ def weights(model: object, name: str, block: Blocks = None) -> NamedArray:
         >>> sorted(pj.lm.weights(gpt2, "k", block=0).named_shape.items())
         [('embedding', 768), ('kv_heads', 12), ('projection', 64)]
     """
-    layout = Layout(model)
+    layout = Layout(model, _ENDS)
     expect(isinstance(name, str), "name", 'a name such as "q"', name)
     if name in ("embed", "unembed"):
         check_no_block(name, block)
@@ -169,7 +170,7 @@ def unembed(model: object, stream: NamedArrayBase) -> NamedArray:
         >>> pj.lm.unembed(gpt2, found["resid_post"]).named_shape
         {'block': 6, 'seq': 1, 'vocabulary': 50257}
     """
-    layout = Layout(model)
+    layout = Layout(model, _ENDS)
     shape = dict(getattr(stream, "named_shape", {}))
     width = layout.transformer.metadata.embedding_dim
     ok = shape.get("embedding") == width and not stream.positional_shape

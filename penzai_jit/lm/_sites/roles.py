@@ -4,6 +4,7 @@ Counting sublayers would go wrong after any edit. So a part with weights is know
 label that its family's file gave them, and any other part by its class.
 """
 
+import functools
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -51,6 +52,8 @@ class Roles:
         self._known: dict[int, tuple[object, frozenset[str]]] = {}
 
     def has(self, node: object, *roles: str) -> bool:
+        if _BY_CLASS.get(type(node)) in roles:  # This spares a walk of each block.
+            return True
         return not self._of(node).isdisjoint(roles)
 
     def find(self, steps: Sequence[object], *roles: str, start: int = 0) -> int | None:
@@ -67,19 +70,29 @@ class Roles:
         return self._known[id(node)][1]
 
     def _roles_in(self, node: Any) -> Iterable[str]:
-        cls = type(node)
-        if issubclass(cls, _PARAMETERS):
-            match = isinstance(node.label, str) and _LABEL.search(node.label)
-            return filter(None, match.groups()) if match else ()
-        if has_role(cls, FeatureRole.PLACEHOLDER):  # Its sublayers are the user's.
+        sort, by_class = _sort_and_roles(type(node))
+        if sort == "parameter":
+            return _roles_of_label(node.label) if isinstance(node.label, str) else ()
+        if sort == "site":  # Its sublayers are the user's.
             return self._of(getattr(node, "projection", None))
-        if issubclass(cls, NamedArrayBase):
-            return ()
-        parts = nodes.split(node)
-        if not parts:
-            return ()
-        by_class = {_BY_CLASS[base] for base in cls.__mro__ if base in _BY_CLASS}
-        return by_class.union(*map(self._of, parts.children))
+        parts = nodes.split(node) if sort == "other" else None
+        return by_class.union(*map(self._of, parts.children)) if parts else ()
+
+
+@functools.lru_cache(maxsize=256)
+def _sort_and_roles(cls: type) -> tuple[str, frozenset[str]]:
+    """How to look at an instance, and the roles that its class gives it."""
+    roles = frozenset(_BY_CLASS[base] for base in cls.__mro__ if base in _BY_CLASS)
+    if issubclass(cls, _PARAMETERS):
+        return "parameter", roles
+    if has_role(cls, FeatureRole.PLACEHOLDER):
+        return "site", roles
+    return "array" if issubclass(cls, NamedArrayBase) else "other", roles
+
+
+def _roles_of_label(label: str) -> Iterable[str]:
+    match = _LABEL.search(label)
+    return filter(None, match.groups()) if match else ()
 
 
 def steps_of(*layers: pz.nn.Layer) -> list[pz.nn.Layer]:

@@ -99,6 +99,8 @@ def unknown_layers(
                 return
         for child in place.children():
             yield from unknown_layers(child, attention)
+    elif has_role(type(node), FeatureRole.STAND_IN):  # Its block has no such layer.
+        return
     elif callable(node) and not is_variable(node):
         if attention:
             is_known = attention.knows(node)

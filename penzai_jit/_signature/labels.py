@@ -1,0 +1,42 @@
+"""Tells which of a region's labels the user's code in it could read.
+
+Penzai's own layers hand a sublayer activations, and never their other parts. So a hook
+in a block cannot see the labels of the weights around it, and it gives equal blocks one
+trace. Any other node may hand what it holds to any code.
+"""
+
+from collections.abc import Iterator
+
+from penzai import pz
+
+from .._base.caches import per_object
+from .._base.features import FeatureRole, has_role
+from .._tree.specs import LABEL, NodeSpec, Spec
+from . import code
+from .stamps import Interned
+
+_PRIVATE_MODULES = ("penzai.nn.", "penzai.models.transformer.", "penzai_jit.lm")
+_PRIVATE_CLASSES = (list, tuple, pz.Parameter, pz.ParameterValue)
+
+
+@per_object
+def readable_labels(specs: Interned[tuple[Spec, ...]]) -> tuple[bool, ...]:
+    """For each label in some trees, whether the user's code may be handed its node."""
+    return tuple(x for spec in specs.value for x in _readable(spec, is_exposed=False))
+
+
+def _readable(spec: Spec, *, is_exposed: bool) -> Iterator[bool]:
+    if type(spec) is not NodeSpec:
+        return
+    is_exposed = is_exposed or not _hands_on_nothing(spec.kind.cls)
+    if LABEL in spec.statics:
+        yield is_exposed
+    for child in spec.children:
+        yield from _readable(child, is_exposed=is_exposed)
+
+
+def _hands_on_nothing(cls: type) -> bool:
+    if cls in _PRIVATE_CLASSES or cls.__module__.startswith(_PRIVATE_MODULES):
+        return True
+    is_ours = code.package_of(cls.__module__) == "penzai_jit"
+    return is_ours and has_role(cls, FeatureRole.GROUP)

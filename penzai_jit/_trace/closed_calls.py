@@ -1,0 +1,125 @@
+"""What happens when a body that is being traced calls a closed block's stand-in.
+
+The first block of each kind is built, and called as any other region is. That shows
+which region call such a block makes with such arguments. Any later one, in this trace
+or in that of an edited model, only repeats that call on its own weights.
+"""
+
+import functools
+from collections.abc import Hashable
+from typing import cast
+
+from penzai import pz
+
+from .._base import settings
+from .._base.aliases import Args, Arrays, Kwargs
+from .._base.context import current_context
+from .._base.sequences import are_identical
+from .._graph.graph import Graph, avals_of
+from .._graph.passes.closed import RegionTemplate, closed_call
+from .._graph.region_calls import region_scope
+from .._signature.call import Call
+from .._signature.libraries import METHODS
+from .._signature.traced_code import NO_CODE
+from .._tree.build import array_of
+from .._tree.flatten import RegionFlattener
+from .._tree.specs import ArraySpec
+from . import blocks, cache, hooks
+from .stand_ins import StandIn
+from .trace import Trace
+
+
+def call_region_or_stand_in(layer: object, args: Args, kwargs: Kwargs) -> object:
+    """Runs in place of `layer(*args, **kwargs)`."""
+    if type(layer) is not StandIn:
+        return blocks.call_region(layer, args, kwargs)
+    with hooks.paused():
+        key = _key(layer, args, kwargs)
+        # Once it is built, the user's code may have written to its parameters.
+        if key and layer.copy is None:
+            result = _repeated_call(layer, key, args, kwargs)
+            if result is not None:
+                return result
+        copy = layer.opened()
+    remember = functools.partial(_remember, layer, key, args) if key else None
+    return blocks.call_region(copy, args, kwargs, step=layer.path, on_trace=remember)
+
+
+def _flattened(args: Args, kwargs: Kwargs) -> tuple[Hashable, RegionFlattener]:
+    flat = RegionFlattener()
+    specs = tuple(map(flat.tree, (*args, *kwargs.values())))
+    return (specs, *kwargs), flat
+
+
+def _key(stand_in: StandIn, args: Args, kwargs: Kwargs) -> Hashable:
+    """All that a block's region call depends on, or None if no short key can say."""
+    specs, flat = _flattened(args, kwargs)
+    if flat.statics or flat.labels or flat.variables or flat.effects:
+        return None
+    if settings.runs_eagerly() or not _is_as_captured(stand_in):
+        return None
+    methods = stand_in.call.body_snapshot.entries[METHODS]
+    extra_key = settings.current()["extra_key"]
+    return stand_in.block.kind, methods, specs, current_context(), extra_key
+
+
+def _is_as_captured(stand_in: StandIn) -> bool:
+    """Whether no code has changed the block's statics or methods during this trace."""
+    call = stand_in.call
+    if not call.runs_user_code():
+        return True
+    assert call.body.blocks is not None
+    if call.body.blocks.methods().stamp != call.body_snapshot.entries[METHODS]:
+        return False
+    return stand_in.block.snapshot.guard.is_intact()
+
+
+def _repeated_call(
+    stand_in: StandIn, key: Hashable, args: Args, kwargs: Kwargs
+) -> object:
+    """The block's result, or None if no equal block has had such arguments."""
+    link = cache.links.get(key)
+    trace = link and cache.traces.get(link.signature)
+    if not (link and trace):
+        return None
+    if link.axis_order:
+        args = (cast(pz.nx.NamedArray, args[0]).order_as(*link.axis_order),)
+    _, flat = _flattened(args, kwargs)
+    cache.counts["hits"] += 1
+    with region_scope(stand_in.path):
+        output = closed_call(
+            trace.products[RegionTemplate],
+            weights=stand_in.block.span.arrays,
+            others=[*flat.arrays, *trace.constants],
+        )
+    return array_of(cast(ArraySpec, trace.results.spec), output)
+
+
+def _remember(
+    stand_in: StandIn, key: Hashable, args: Args, call: Call, trace: Trace
+) -> None:
+    """Notes the region call that a block has made, if equal blocks can repeat it."""
+    is_plain = trace.traced is NO_CODE and not (trace.rules or trace.closure_arrays)
+    if not (is_plain and trace.results.is_one_array) or call.runs_user_code():
+        return
+    signature = call.signature(with_labels=False)
+    if cache.traces.get(signature) is not trace:
+        return
+    weights = call.arrays[: len(call.arrays) - len(call.flat.arrays)]
+    if not are_identical(weights, stand_in.weights):
+        return
+    template = trace.products.get(RegionTemplate) or _template_of(trace)
+    if template is None:
+        return
+    trace.products[RegionTemplate] = template
+    axis_order = None
+    if not are_identical(call.args, args):
+        axis_order = tuple(cast(pz.nx.NamedArray, call.args[0]).named_shape)
+    cache.links.put(key, cache.Link(signature, axis_order))
+
+
+def _template_of(trace: Trace) -> RegionTemplate | None:
+    def call(*inputs: object) -> Arrays:
+        return trace.region_plan().run(inputs)
+
+    return RegionTemplate.of(Graph.traced(call, avals_of(trace.graph.invars)))

@@ -1,0 +1,133 @@
+"""Chooses the closed blocks that a trace need not build, and stands in for them."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, cast
+
+import jax
+
+from .._base.aliases import Arrays
+from .._base.caches import per_object
+from .._base.features import Feature, FeatureRole, is_feature
+from .._signature.call import Call
+from .._signature.snapshot import ClosedBlock
+from .._signature.spans import Chain
+from .._signature.stamps import Interned
+from .._tree.specs import STAND_IN, NodeSpec, Spec
+from . import scope
+from .regions import RegionPlace
+
+
+class Unbuilt(NamedTuple):
+    """A closed block that is a region, with its path from the body."""
+
+    block: ClosedBlock
+    path: str
+
+
+@dataclasses.dataclass(eq=False)
+class StandIn(Feature):
+    """Takes a closed block's place in the copy of a body that is being traced.
+
+    Attributes:
+        build: Makes the block's copy, and returns that and the tracers in it.
+        copy: That copy, once it has been needed.
+        weights: Those tracers.
+    """
+
+    _feature_roles = FeatureRole.STAND_IN
+
+    block: ClosedBlock
+    path: str
+    call: Call
+    build: Callable[[ClosedBlock], tuple[object, Arrays]]
+    copy: object = None
+    weights: Arrays = ()
+
+    def opened(self) -> object:
+        if self.copy is None:
+            self.copy, self.weights = self.build(self.block)
+        return self.copy
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        outer = scope.active.value
+        assert outer is not None
+        return outer.handler(self, args, kwargs)
+
+
+def unbuilt_blocks(call: Call, places: Sequence[RegionPlace]) -> list[Unbuilt]:
+    """The closed blocks of a call that are regions, and that nothing else looks at."""
+    finder = call.body.blocks
+    closed = call.body_snapshot.closed
+    # A block that has to be built after all needs a tracer from the arguments.
+    if finder is None or not closed or not call.flat.arrays:
+        return []
+    if jax.Ref in map(type, call.arrays):
+        return []
+    chain = finder.chain
+    region_paths = {place.path for place in places if not place.is_glue}
+    prefix = "".join(_steps_to_list(chain))
+    aliased = {*call.body.aliases, *call.flat.aliases}
+    shared = _shared_objects(call, closed)
+    unbuilt = []
+    for block in closed:
+        span = block.span
+        path = f"{prefix}[{span.position}]"
+        if path not in region_paths or not aliased.isdisjoint(span.variables):
+            continue
+        if shared and not shared.isdisjoint(span.objects):
+            continue
+        if not _is_looked_into(block, chain):
+            unbuilt.append(Unbuilt(block, path))
+    return unbuilt
+
+
+def _steps_to_list(chain: Chain) -> list[str]:
+    return [".body"] * (len(chain.parents) - 1) + [".sublayers"]
+
+
+def _shared_objects(call: Call, closed: Sequence[ClosedBlock]) -> set[int]:
+    """The positions of the objects that are also somewhere outside closed blocks."""
+    sharing = call.sharing()
+    repeats = sharing.in_body.value + sharing.in_arguments if sharing else ()
+    if not repeats:
+        return set()
+    inside = {position for block in closed for position in block.span.objects}
+    exposed = {first for place, first in repeats if not inside >= {place, first}}
+    return exposed | {place for place, first in repeats if first in exposed}
+
+
+@per_object
+def _verdicts(_: Interned[Hashable]) -> dict[type, bool]:
+    """For one kind of block, whether each class of parent looks into it."""
+    return {}
+
+
+def _is_looked_into(block: ClosedBlock, chain: Chain) -> bool:
+    verdicts = _verdicts(block.kind)
+    for parent in filter(is_feature, chain.parents):
+        cls = type(parent)
+        if cls not in verdicts:
+            verdicts[cls] = parent._looks_into(block.span.block)
+        if verdicts[cls]:
+            return True
+    return False
+
+
+def spec_with_stand_ins(call: Call, unbuilt: Sequence[Unbuilt]) -> Spec:
+    """The body's spec, with a blank for each of these blocks."""
+    if not (unbuilt and call.body.blocks):
+        return call.body.spec
+
+    def replaced(spec: NodeSpec, steps: Sequence[str]) -> NodeSpec:
+        children = list(spec.children)
+        if steps:
+            index = (spec.kind.child_steps or ()).index(steps[0])
+            children[index] = replaced(cast(NodeSpec, children[index]), steps[1:])
+        else:
+            for block, _ in unbuilt:
+                children[block.span.position] = STAND_IN
+        return spec._replace(children=tuple(children))
+
+    steps = _steps_to_list(call.body.blocks.chain)
+    return replaced(cast(NodeSpec, call.body.spec), steps)
