@@ -41,6 +41,7 @@ from ._tools.record.record import Recording as Recording
 from ._tools.record.record import record as record
 from ._tools.refresh import refresh as refresh
 from ._tools.sweep.sweep import sweep as sweep
+from ._tools.to_numpy import to_numpy as to_numpy
 from ._tools.verify import Verification as Verification
 from ._tools.verify import verify as verify
 from ._trace.cache import CacheInfo as CacheInfo

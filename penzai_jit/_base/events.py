@@ -104,6 +104,9 @@ class Log(Tabular):
 
     Attributes:
         calls: How often a wrapper was called, not counting calls inside another.
+        other_compiles: How many programs XLA compiled meanwhile that are not ours: for
+            eager operations, and for other `jax.jit`s. `to_numpy` and `pad_to` spare
+            your own lines those that a new length causes.
         events: The slow work, in the order in which it ended.
         runs: For each call with `reuse=True` and each batch of a sweep, its pieces in
             order. Each has a `path`, and `runs`, which is False if it was skipped.
@@ -111,11 +114,12 @@ class Log(Tabular):
 
     def __init__(self) -> None:
         self.calls = 0
+        self.other_compiles = 0
         self.events: list[Event] = []
         self.runs: list[tuple[PieceRun, ...]] = []
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"runs": []} | state)  # An older pickle has none.
+        vars(self).update({"runs": [], "other_compiles": 0} | state)  # For old ones.
 
     @property
     def reused(self) -> int:
@@ -132,6 +136,8 @@ class Log(Tabular):
 
     def _totals(self) -> str:
         text = f"calls: {self.calls}, traces: {self.traces}, compiles: {self.compiles}"
+        if self.other_compiles:
+            text += f", other compiles: {self.other_compiles}"
         if self.runs:
             text += f", reused: {self.reused}"
         return text
@@ -205,6 +211,10 @@ def _on_jax_event(event: str, duration_secs: float, **details: str | int) -> Non
         if PROGRAM_PREFIX in str(details.get("fun_name")):
             path, reason = _subject.value
             record(kind, path, reason, duration_secs)
+        elif kind == "compile":
+            with _lock:
+                for log in logs:
+                    log.other_compiles += 1
 
 
 @public

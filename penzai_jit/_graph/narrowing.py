@@ -62,7 +62,7 @@ class _Lazy(NamedTuple):
 
     whole: jax.Array
     compute: _Compute | None = None
-    distance: int = 0  # How many equations lie between it and a product.
+    distance: int | None = None  # How many equations lie between it and a product.
 
     def part(self, window: _Window, memo: _Memo) -> jax.Array:
         """The entries in a window, which are computed alone if that is less work."""
@@ -148,8 +148,12 @@ def _apply(eqn: Eqn, operands: list[_Lazy]) -> list[_Lazy]:
     whole = results[0]
     if name == "dot_general":
         factors = [_Lazy(operand.whole) for operand in operands]
-        return [_Lazy(whole, functools.partial(_passed_on, eqn, factors, whole))]
-    distances = [operand.distance for operand in operands if operand.compute]
+        return [_Lazy(whole, functools.partial(_passed_on, eqn, factors, whole), 0)]
+    distances = [x.distance for x in operands if x.distance is not None]
+    if name == "broadcast_in_dim" and not distances:
+        # A slice of the whole would keep the whole's size in the program, and under
+        # `Bucketed` that size is the true length.
+        return [_Lazy(whole, functools.partial(_passed_on, eqn, operands, whole))]
     if not distances or max(distances) >= _MAX_DISTANCE:
         return list(map(_Lazy, results))
 

@@ -38,13 +38,21 @@ class Pieces:
 
     Registers are numbered as in a `Plan`: first the inputs, then the results of each
     piece in order. `outputs` lists the registers that the whole computation returns.
+
+    With `has_varying_glue`, other calls are expected to differ in the scalars of the
+    outermost glue, as other lengths do after padding.
     """
 
-    def __init__(self, in_avals: Avals) -> None:
+    def __init__(self, in_avals: Avals, *, has_varying_glue: bool = False) -> None:
+        self.has_varying_glue = has_varying_glue
         self.in_avals = in_avals
         self.avals = list(in_avals)  # One for each register.
         self.in_order: list[Piece] = []
         self.outputs: list[int] = []
+
+    def derived(self, in_avals: Avals) -> "Pieces":
+        """Empty pieces, for a transformed version of these."""
+        return Pieces(in_avals, has_varying_glue=self.has_varying_glue)
 
     def add(self, graph: Graph, inputs: list[int], path: str) -> range:
         """Appends a piece that reads `inputs`, and returns its results' registers."""
@@ -71,15 +79,18 @@ class Pieces:
         return Plan(len(args), code, self.outputs).run(args)
 
 
-def cut(graph: Graph, is_cut: bool, rewrites: Passes = ()) -> Pieces:
+def cut(
+    graph: Graph, is_cut: bool, rewrites: Passes = (), *, has_varying_glue: bool = False
+) -> Pieces:
     """Splits a graph into glue and regions, and splits nested regions likewise.
 
     Args:
         graph: The graph of a trace.
         is_cut: Whether to split at all. If false, the whole graph is one piece.
         rewrites: Passes to run on each graph just before it is split.
+        has_varying_glue: As for `Pieces`.
     """
-    pieces = Pieces(avals_of(graph.invars))
+    pieces = Pieces(avals_of(graph.invars), has_varying_glue=has_varying_glue)
     inputs = range(len(graph.invars))
     pieces.outputs = _add_graph(
         pieces, graph, inputs, path="", is_cut=is_cut, rewrites=rewrites

@@ -58,7 +58,9 @@ def _padded_trace(
     amount, *inputs = form.graph.invars
     invars = [amount, *inputs[array_count:], *inputs[:array_count]]
     reordered = Graph(invars, form.graph.eqns, form.graph.outvars)
-    return PaddedTrace(trace.with_graph(reordered), form)
+    wide_trace = trace.with_graph(reordered)
+    wide_trace.has_varying_glue |= not widening.masks_only
+    return PaddedTrace(wide_trace, form)
 
 
 def _axes_named(name: str, spec: ArraySpec) -> Axes:

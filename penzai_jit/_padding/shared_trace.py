@@ -46,7 +46,7 @@ def _is_known_to_share(
     verdicts = _verdicts(call.body)
     key = axes, has_keywords
     if key not in verdicts:
-        verdicts[key] = _can_share(
+        verdicts[key] = can_share(
             _without_repeats(call), axes, has_keywords=has_keywords
         )
     return verdicts[key]
@@ -65,7 +65,8 @@ def _without_repeats(call: Call) -> object:
     return [*one_of_each.values(), *others]
 
 
-def _can_share(tree: object, axes: tuple[str, ...], *, has_keywords: bool) -> bool:
+def can_share(tree: object, axes: tuple[str, ...], *, has_keywords: bool) -> bool:
+    """Whether a tree's code does the same with arguments that are padded."""
     if not ignores_length(tree, axes):
         return False
     layers = [place.node for place in innermost_layers(tree)]

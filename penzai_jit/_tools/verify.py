@@ -178,7 +178,7 @@ def _compare(
     sandbox = Sandbox(call, inputs, trace.pinned)
     with settings.config(enabled=False, post_hook=None):
         pairs = [("result", result, sandbox.run())]
-    for var, value in zip(call.variables(), sandbox.values, strict=True):
+    for var, value in zip(call.variables(), sandbox.values.values(), strict=True):
         ours = [x.value for x in writes if x.var is var and x.kind is not IN_PLACE]
         eager = [update.value for update in value.updates()]
         name = f"variable {variables.name_of(var)}"

@@ -27,7 +27,7 @@ from . import blame
 from .callbacks import HostCode
 from .derivative_rules import MOVED_ON
 from .observer import Observer
-from .restoring import on_exit, restoring
+from .restoring import on_exit, restoring, set_until_exit
 from .results import Results
 from .sandbox import Sandbox
 from .scope import Scope
@@ -99,11 +99,11 @@ class Attempt:
         # Ctrl-C inside JAX's own clean-up would leave this thread tracing for good.
         on_exit(jex_core.set_current_trace(jex_core.find_top_trace(())).__enter__)
 
-        def apply(tracers: Arrays) -> Arrays:
-            inputs: list[Any] = [None] * len(self._types)
-            for position, tracer in zip(self._traced_positions, tracers, strict=True):
-                inputs[position] = tracer
-            return restoring(functools.partial(self._apply, inputs))
+        def apply(inputs: Arrays) -> Arrays:
+            by_position: list[Any] = [None] * len(self._types)
+            for position, tracer in zip(self._traced_positions, inputs, strict=True):
+                by_position[position] = tracer
+            return restoring(functools.partial(self._apply, by_position))
 
         return jax.make_jaxpr(apply)([self._types[i] for i in self._traced_positions])
 
@@ -111,9 +111,10 @@ class Attempt:
         """Runs a copy of the body on tracers, and returns the graph's outputs."""
         observer = self.observer
         path = self.path
-        observer.inputs = inputs
+        set_until_exit(observer, "inputs", inputs)
         on_exit(self._drop_cached_tracers, id(jex_core.find_top_trace(())))
         sandbox = self._make_sandbox(inputs)
+        on_exit(sandbox.let_go)
         result = self._run_body(sandbox)
         if sandbox.hidden_writes:
             var, origin = sandbox.hidden_writes[0]
@@ -167,7 +168,8 @@ class Attempt:
                 places = paths.places_in_call(
                     self.path, sandbox.body, sandbox.args, sandbox.kwargs
                 )
-                blame.annotate(error, places, call.roots(self.path))
+                roots = call.roots(self.path)
+                blame.annotate(error, places, roots, traced=self._traced_positions)
             if call.flat.mode is not Mode.REGION:
                 raise
             self.error = error  # The parent may catch it, and then read a variable.

@@ -41,16 +41,24 @@ def _first_arguments(error: BaseException) -> Iterator[object]:
             yield frame.f_locals.get(frame.f_code.co_varnames[0])
 
 
-def annotate(error: Exception, call: Iterable[Place], inputs: paths.Roots) -> None:
+def annotate(
+    error: Exception,
+    call: Iterable[Place],
+    inputs: paths.Roots,
+    *,
+    traced: Sequence[int] = (),
+) -> None:
     """Changes an error in place, so that its type and its traceback stay.
 
     Args:
         error: What a body has raised.
         call: The places of the body, which comes first, and of its arguments.
         inputs: Describes the trace's arrays, which JAX's errors know only by number.
+        traced: The positions of the arrays that JAX has been given.
     """
     if inputs and isinstance(error, TRACER_ERRORS):
-        _name_inputs(error, [place.path for place in paths.array_places(inputs)])
+        arrays = paths.array_places(inputs)
+        _name_inputs(error, [arrays[position].path for position in traced])
     if has_path(error):
         return  # A region inside this layer has given a longer path.
     places = list(call)

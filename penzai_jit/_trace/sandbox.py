@@ -161,6 +161,11 @@ class Sandbox:
         self._originals: dict[int, Variable] = {}  # The hidden variables, by id.
         self._redirects = Redirects()
 
+    def let_go(self) -> None:
+        """Breaks the cycle through the stand-ins, which would keep the call alive."""
+        for stand_in in self._stand_ins:
+            vars(stand_in).clear()
+
     def _track(self, builder: SharingBuilder, *, first: int) -> None:
         """Adds a builder's variables to `values`, numbered from `first`."""
         numbered = enumerate(builder.variables, first)

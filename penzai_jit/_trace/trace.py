@@ -48,6 +48,8 @@ class Trace:
         has_outer_tracers: Whether its constants die with an outer trace.
         is_cut: Whether it is cut into programs at its regions.
         is_glue: Whether its equations join its parent's, with no program of their own.
+        has_varying_glue: Whether its graph was padded from a true length, which is then
+            among the scalars.
         record: Its entry in the history, which lives as long as this does or longer.
         keep_alive: The weak references that can evict it.
         products: What executors have made from it.
@@ -67,6 +69,7 @@ class Trace:
         self.has_outer_tracers = False
         self.is_cut = call.body.regions is not None
         self.is_glue = call.body.regions is GLUE
+        self.has_varying_glue = False
         self.record: Record | None = None
         self.keep_alive: list[object] = []
         self.products: dict[Hashable, Any] = {}

@@ -38,9 +38,12 @@ def data_axes(array: NamedArrayBase) -> dict[Hashable, int]:
 
 
 def to_numpy(array: NamedArrayBase, *names: str) -> np.ndarray:
-    """The data of an array, with its axes in the order of `names`."""
+    """The data of an array, with its positional axes first and then these."""
     axes = data_axes(array)
-    return np.asarray(array.data_array).transpose([axes[name] for name in names])
+    leading = range(len(array.positional_shape))
+    positional = getattr(array, "data_axis_for_logical_axis", leading)
+    order = [*positional, *(axes[name] for name in names)]
+    return np.asarray(array.data_array).transpose(order)
 
 
 def with_data(array: NamedArrayBase, data: Any) -> NamedArrayBase:

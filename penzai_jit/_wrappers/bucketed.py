@@ -15,9 +15,9 @@ from .._base.aliases import Args, Kwargs, Renderer
 from .._base.errors import expect
 from .._base.exports import public
 from .._base.fields import option, static_field
-from .._base.internals import transformations
 from .._base.tracebacks import hiding_frames
 from .._call.steps import CALLING, PreparedCall, Purpose
+from .._padding.arrays import is_only_differentiated
 from .._padding.executor import Padding
 from .._padding.shared_trace import with_padding
 from .._signature.call import ROOT
@@ -25,14 +25,13 @@ from .._trace import scope
 from .._trace.regions import with_body
 from .._tree import paths
 from .._tree.named import length_of, root_of
-from .access import is_plain_wrapper, prepare
+from .access import is_plain_wrapper, prepare, wrappers_around
 from .facade import with_edit_advice
 from .jitted import Jitted
 from .state import state_of
-from .wrapper import Wrapper, drive
+from .wrapper import BackendWrapper, Wrapper, drive
 
 _SMALLEST = 16
-_DERIVATIVES = frozenset({"JVPTrace", "LinearizeTrace"})
 
 
 def default_size(length: int) -> int:
@@ -47,7 +46,7 @@ def _can_pad() -> bool:
     Under `jit` or `vmap` the outer transformation decides what is compiled. And when
     wrappers run eagerly, there is no compile to save.
     """
-    return transformations() <= _DERIVATIVES and not settings.runs_eagerly()
+    return is_only_differentiated() and not settings.runs_eagerly()
 
 
 def _sorted_sizes(sizes: object) -> tuple[int, ...]:
@@ -194,3 +193,13 @@ class Bucketed(Wrapper, pz.nn.Layer):
             path=path,
             renderer=subtree_renderer,
         )
+
+
+def bucket_size(model: object, axis: str, length: int) -> int | None:
+    """The size to which a model would pad an axis, or None if it would not."""
+    for wrapper in wrappers_around(model):
+        if isinstance(wrapper, BackendWrapper):  # Any inside it runs in its trace.
+            break
+        if isinstance(wrapper, Bucketed) and wrapper.axis == axis:
+            return wrapper._size(length) if length and _can_pad() else None
+    return None

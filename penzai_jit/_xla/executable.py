@@ -55,13 +55,14 @@ class Executable:
 
 
 def executable_for(
-    graph: Graph, donated: tuple[int, ...] = ()
+    graph: Graph, donated: tuple[int, ...] = (), *, varies: bool = False
 ) -> tuple[Executable, list[np.ndarray]]:
     """The executable of a graph, and the packed scalars that it must be given.
 
     The first graph of a form keeps its scalars as constants, which XLA can fold. Later
     ones with other floats share an executable that takes floats as inputs, and those
-    with other integers share one that takes every scalar.
+    with other integers share one that takes every scalar. A graph whose scalars
+    are known to vary, by `varies`, gets that one at once.
     """
     form, scalars = fingerprint(graph)
 
@@ -72,8 +73,8 @@ def executable_for(
         return programs.keep(key, executable, graph)
 
     with _lock:
-        executable = find("none")
-        if executable.scalars != scalars:
+        executable = find("all" if varies and scalars else "none")
+        if executable.lifted == "none" and executable.scalars != scalars:
             first_integers = _fixed(executable.scalars, "floats")
             only_floats_differ = first_integers == _fixed(scalars, "floats")
             executable = find("floats" if only_floats_differ else "all")

@@ -80,7 +80,8 @@ class Linked:
         for piece in pieces.in_order:
             positions = _donated_positions(piece, donations, last_reader)
             self.donated += [piece.inputs[position] for position in positions]
-            program = program_for(piece.graph, positions)
+            varies = pieces.has_varying_glue and not piece.path
+            program = program_for(piece.graph, positions, varies=varies)
             self.launches.append(
                 _launch_of(piece, program, len(positions), input_count)
             )
@@ -117,8 +118,8 @@ class _Program(NamedTuple):
     recipe: bytes
 
 
-def _program_for(graph: Graph, donated: tuple[int, ...]) -> _Program:
-    executable, packed = executable_for(graph, donated)
+def _program_for(graph: Graph, donated: tuple[int, ...], *, varies: bool) -> _Program:
+    executable, packed = executable_for(graph, donated, varies=varies)
     with jax.core.eval_context():
         scalars = list(map(jax.device_put, packed))
     recipe = recipes.digest(executable.serial, *map(np.ndarray.tobytes, packed))
@@ -150,7 +151,9 @@ def _launch_of(
 
 def pieces_of(trace: Trace, reuses: bool) -> Pieces:
     rewrites = passes.BEFORE_CUT_FOR_REUSE if reuses else passes.BEFORE_CUT
-    return cut(trace.graph, trace.is_cut, rewrites)
+    return cut(
+        trace.graph, trace.is_cut, rewrites, has_varying_glue=trace.has_varying_glue
+    )
 
 
 def link(trace: Trace, policy: DonationPolicy | None, *, reuses: bool) -> Linked:

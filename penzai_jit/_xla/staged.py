@@ -15,9 +15,9 @@ from jax.interpreters import ad, batching, mlir
 from .._base.aliases import Arrays, Aval, Avals, Effects, Sparse
 from .._base.context import current_context, is_jit_disabled
 from .._base.sequences import chosen, spread
-from .._graph import nans, passes
+from .._graph import nans
 from .._graph.graph import STAGED_CALL, Graph, avals_of
-from .._graph.pieces import Pieces, cut
+from .._graph.pieces import Pieces
 from .._graph.region_calls import is_passable
 from .._graph.transforms import pieces as transforms
 from .._graph.transforms.graphs import Axis, Flags
@@ -25,7 +25,7 @@ from .._graph.transforms.masks import BatchAxes, Batched, BatchInfo, are_nonzero
 from .._trace import scope
 from .._trace.trace import Trace
 from .compile import prepare
-from .link import Linked
+from .link import Linked, pieces_of
 
 T = TypeVar("T")
 
@@ -74,7 +74,7 @@ class Staged:
 
     @staticmethod
     def of(trace: Trace) -> "Staged":
-        return Staged(cut(trace.graph, trace.is_cut, passes.BEFORE_CUT))
+        return Staged(pieces_of(trace, reuses=False))
 
     def __call__(self, *inputs: jax.Array) -> Arrays:
         if self.out_avals or self.effects:

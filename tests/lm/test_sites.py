@@ -16,6 +16,7 @@ from penzai.toolshed.gradient_checkpointing import Checkpointed
 from penzai.toolshed.save_intermediates import SaveIntermediate
 
 import penzai_jit as pj
+from penzai_jit.lm._sites.placing import with_sites
 
 from ..helpers import compiles, tokens, transformer
 from .edits import alone, assert_rows, batch_of, named
@@ -25,7 +26,7 @@ TOKENS = tokens()
 ROWS = [[3, 17, 5, 31, 8], [9, 4, 12]]
 SITES = [
     x.name
-    for x in pz.select(pj.lm.at(transformer(1), "z").deselect())
+    for x in pz.select(with_sites(transformer(1)))
     .at_instances_of(pj.lm.Site)
     .get_sequence()
 ]
@@ -70,7 +71,7 @@ def test_a_copy_costs_no_compile_and_is_made_once():
     assert len(SITES) == 19
     for site in SITES:
         edited = pj.lm.at(copy, site).insert_after(pj.Steer(1.0))
-        again = pj.lm.at(edited, "z").deselect()
+        again = pj.lm.at(edited, site).deselect()
         assert jax.tree.structure(again) == jax.tree.structure(edited)
     selections = [pj.lm.at(model, "z", [2, 0]), pj.lm.at(model, "embed")]
     values = pj.record(selections, args=(TOKENS,)).values

@@ -330,7 +330,10 @@ def _scatter(eqn: Eqn) -> Labels:
     labels = _plain(eqn.invars[0])
     indices, updates, roles = _indexing(eqn, eqn.invars[2], Role.INDEXED)
     # Padding among the indices would write its updates to real entries.
-    roles |= dict.fromkeys(set(indices).difference(labels), Role.RIGID)
+    # A sum can be given zeros there.
+    *rows, _ = indices
+    role = Role.MIXED if eqn.primitive.name == "scatter-add" else Role.RIGID
+    roles |= dict.fromkeys(set(rows).difference(labels), role)
     return Labels([labels, indices, updates], [labels], roles)
 
 

@@ -42,7 +42,7 @@ def _tangent_avals(pieces: Pieces, active: Flags) -> Avals:
 
 def pushed_forward(old: Pieces, active: Flags) -> Transformed:
     """Returns the JVP, `(*inputs, *tangents) -> (*outputs, *output tangents)`."""
-    new = Pieces([*old.in_avals, *_tangent_avals(old, active)])
+    new = old.derived([*old.in_avals, *_tangent_avals(old, active)])
     values = list(range(len(active)))
     tangents = spread(active, range(len(active), len(new.avals)))
     for graph, inputs, outputs, path in old.in_order:
@@ -70,7 +70,7 @@ def linearized(old: Pieces, active: Flags) -> tuple[Pieces, Transformed]:
         The forward pieces, `(*inputs) -> (*outputs, *residuals)`, and the linear ones,
         `(*residuals, *active tangents) -> (*nonzero tangents)`, with their mask.
     """
-    forward = Pieces(old.in_avals)
+    forward = old.derived(old.in_avals)
     values = list(range(len(active)))
     is_active = list(active)  # For each old register, whether it has a tangent.
     steps: list[_LinearStep] = []
@@ -94,7 +94,7 @@ def linearized(old: Pieces, active: Flags) -> tuple[Pieces, Transformed]:
     # Build the linear pieces, whose first inputs are those residuals.
     residual_index = {register: index for index, register in enumerate(residuals)}
     residual_avals = [forward.avals[i] for i in residuals]
-    linear = Pieces([*residual_avals, *_tangent_avals(old, active)])
+    linear = old.derived([*residual_avals, *_tangent_avals(old, active)])
     active_inputs = chosen(active, range(len(active)))
     tangent_inputs = range(len(residuals), len(linear.avals))
     tangents = dict(zip(active_inputs, tangent_inputs, strict=True))
@@ -118,7 +118,7 @@ def transposed(old: Pieces, linear: Flags, has_cotangent: Flags) -> Transformed:
     nonlinear = [not flag for flag in linear]
     seeded_outputs = chosen(has_cotangent, old.outputs)
     avals = [old.avals[i].to_ct_aval() for i in seeded_outputs]
-    new = Pieces([*chosen(nonlinear, old.in_avals), *avals])
+    new = old.derived([*chosen(nonlinear, old.in_avals), *avals])
     # Pieces that read no linear value run forward, as they are. In `known`, None marks
     # a register that depends on a linear input.
     known = spread(nonlinear, range(sum(nonlinear)))
@@ -170,7 +170,7 @@ def batched(
     `avals` are the inputs' types with their batch axes, which `in_axes` locates. A
     piece that has no batched input and uses no named axis is kept as it is.
     """
-    new = Pieces(avals)
+    new = old.derived(avals)
     values = list(range(len(avals)))
     axes = list(in_axes)
     for graph, inputs, outputs, path in old.in_order:

@@ -25,6 +25,7 @@ from ..._graph.dimensions.joining import STEPS, Groups, body_of, dimensions_of
 from ..._graph.dimensions.labels import Role
 from ..._graph.graph import HOST_CALL, Graph, avals_of, shape_of
 from ..._graph.passes.bodies import FlatFunction, alone, needs_its_rule, with_bodies
+from ..._graph.passes.order import drop_dead_code
 from ..._graph.plan import Plan
 from ..._graph.region_calls import (
     Region,
@@ -80,9 +81,11 @@ class PaddedGraph:
         self.output_axes = dimensions.axes_in(groups, graph.outvars)
         self.obstacles: list[Obstacle] = []
         avals = map(self._wide_aval, graph.invars, self.input_axes)
-        self.graph = Graph.traced(
+        wide = Graph.traced(
             functools.partial(self._evaluate, graph), [_PADDING, *avals]
         )
+        # An unused array is joined to no padded one, and so has the true length.
+        self.graph = drop_dead_code(wide)
         self._region_calls: dict[bool, Plan] = {}
 
     def _wide_shape(self, array: Operand, axes: Axes) -> Axes:

@@ -304,11 +304,19 @@ def _gather(op: PaddedEqn, operands: Arrays) -> Arrays:
 
 def _scatter(op: PaddedEqn, operands: Arrays) -> Arrays:
     x, indices, updates = operands
-    window_axes, dropped, indexed, batched, _ = op.eqn.params["dimension_numbers"]
+    numbers = op.eqn.params["dimension_numbers"]
+    window_axes, dropped, indexed, batched, index_batched = numbers
     window = (updates.shape[i] for i in window_axes)
     sizes = [1 if i in (*dropped, *batched) else next(window) for i in range(x.ndim)]
     indices = _bounded(op, x, indices, indexed, sizes)
-    (result,) = op.bind(x, indices, updates, indices_are_sorted=False)
+    params = {"indices_are_sorted": False}
+    rows = [i for i in range(updates.ndim) if i not in window_axes]
+    summed = [axis for i, axis in enumerate(rows) if i not in index_batched]
+    if not set(summed).isdisjoint(op.operand_axes[2]):
+        # Only a sum gets here. Adding -0.0 changes no number, not even its sign.
+        updates = op.masked(updates, summed, fill=-0.0, operand=2)
+        params["unique_indices"] = False
+    (result,) = op.bind(x, indices, updates, **params)
     partial = [i for i in range(x.ndim) if sizes[i] < x.shape[i] and i not in batched]
     return [op.refilled(result, partial)]
 

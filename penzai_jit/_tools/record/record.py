@@ -12,7 +12,7 @@ from ..._base.aliases import Args, Renderer
 from ..._base.errors import expect
 from ..._base.exports import pickled, public
 from ..._base.tracebacks import hiding_frames
-from ..._call.steps import REWRITING
+from ..._call.steps import CHECKING, REWRITING
 from ..._tree.places import Place, naming_cycles
 from ..._tree.selection import PathSelection
 from ..._wrappers.access import as_wrapper
@@ -113,7 +113,9 @@ def record_places(
     model = with_layers(model, {site.route: taps[site.path] for site in sites})
     model = with_checked_arguments(model, args, kwargs)
     wrapper = as_wrapper(model)
-    prepared = prepare_request("record", wrapper, args, kwargs, purpose=REWRITING)
+    # A measure sees the arrays' true shapes.
+    purpose = REWRITING if measure else CHECKING
+    prepared = prepare_request("record", wrapper, args, kwargs, purpose=purpose)
     recorder = TappedModel(prepared, taps, wants_result=result)
     events.count_call()
     if measure:

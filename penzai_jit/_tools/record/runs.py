@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ..._base import settings
-from ..._base.aliases import Arrays, Aval, Sparse
+from ..._base.aliases import Arrays, Aval, Axes, Sparse
 from ..._base.context import is_transformed
 from ..._base.internals import RAW_VALUE
 from ..._call.steps import Outcome, PreparedCall, TracedCall
@@ -137,7 +138,9 @@ class TappedModel:
 
     def _wanted(self, traced: TracedCall, outputs: Arrays) -> tuple[int, ...]:
         """The positions of the outputs that the recording holds."""
-        result, values = self._built(traced, outputs)
+        # Cropping the outcome of a padded trace would lose the outputs' identities.
+        result, writes = traced.trace.results.build(traced.call, outputs)
+        values = self._values({id(x.var): x.value for x in writes})
         held = Place((values, self._wants_result and result), split=split_with_values)
         ids = {id(place.node) for place in held.leaves()}
         return tuple(i for i, x in enumerate(outputs) if id(x) in ids)
@@ -158,7 +161,7 @@ class TappedModel:
         else:
             traced = self._traced()
             _, values = self._built(traced, avals_of(traced.trace.graph.outvars))
-        make = functools.cache(jnp.zeros)
+        make = functools.cache(_zeros)
 
         def zeros(x: Any) -> object:
             data = data_of(x)
@@ -190,6 +193,13 @@ class TappedModel:
         result, values = filled(templates[0], arrays)
         gradients = {path: _like(values[path], slopes[path]) for path in values}
         return TappedRun(result, values), gradients
+
+
+def _zeros(shape: Axes, dtype: np.dtype) -> jax.Array:
+    """`jnp.zeros` would compile for each new shape."""
+    if is_transformed() or not jax.sharding.get_abstract_mesh().empty:
+        return jnp.zeros(shape, dtype)
+    return jax.device_put(np.zeros(shape, dtype))
 
 
 def _stopping_early(trace: Trace, kept: tuple[int, ...]) -> Trace:

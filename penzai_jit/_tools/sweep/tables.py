@@ -9,7 +9,7 @@ from penzai import pz
 from penzai.core.named_axes import NamedArrayBase
 
 from ..._tree.flatten import BadLeafError, from_numpy
-from ..._tree.named import data_axes
+from ..._tree.named import data_axes, to_numpy
 from ..._tree.nodes import Parts
 from ..._tree.places import Place
 
@@ -55,9 +55,7 @@ def _ordered(array: NamedArrayBase, axes: dict[str, int]) -> np.ndarray:
     named = data_axes(array)
     if named.keys() != axes.keys():
         raise ValueError(f"one has the axes {[*axes]}, and one {[*named]}")
-    positional = range(len(array.positional_shape))
-    first = getattr(array, "data_axis_for_logical_axis", positional)
-    return np.asarray(array.data_array).transpose([*first, *(named[x] for x in axes)])
+    return to_numpy(array, *axes)
 
 
 def _is_like(a: Parts | None, b: Parts) -> bool:

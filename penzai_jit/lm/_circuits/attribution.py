@@ -40,9 +40,11 @@ from .._sites.norms import FixedNorm, is_plain_norm, widened
 from .blocks import BlockOutput, BlockParts, RunContext, weighted
 from .edges import along_edges, edges_of
 from .parts import parts_of
-from .runs import Opening, check_pair, other_sources
+from .runs import Opening, bucket_for, check_pair, other_sources
 
 T = TypeVar("T")
+
+_STREAM = "stream_before_final_norm"
 
 
 @public
@@ -84,17 +86,27 @@ def edge_attribution(
     expect(ok, "steps", "at least 1", steps, error=ValueError)
     transformer = taking_padded(_with_own_state(transformer))
     parts = parts_of(transformer)
-    others = wrapped_like(wrapper, other_sources)(transformer, other_tokens, tokens, {})
+    bucket = bucket_for(model, tokens)
+    wide = bucket.padded_tokens(tokens)
+    other_wide = bucket.padded_tokens(other_tokens)
+    others = wrapped_like(wrapper, other_sources)(transformer, other_wide, wide, {})
 
     def derivative(share: np.float32) -> list[list[jax.Array]]:
         forward = wrapped_like(wrapper, _forward)
-        forward_pass, last_stream = forward(transformer, tokens, share, others)
-        start = _FixedStream(last_stream)
+        forward_pass, last_stream = forward(transformer, wide, share, others)
+        start = _GivenStream()
         body = pz.nn.Sequential([start, *parts.ending])
         ending = wrapped_like(wrapper, dataclasses.replace(transformer, body=body))
-        slope = _slope_at(start, ending, tokens, measure)
+        slope = _slope_at(
+            start,
+            bucket.around(ending),
+            tokens,
+            stream=bucket.cropped(last_stream),
+            measure=measure,
+        )
+        slope = bucket.padded(slope, with_zeros=True)
         backward = wrapped_like(wrapper, _backward)
-        return backward(transformer, tokens, share, forward_pass, slope)
+        return backward(transformer, wide, share, forward_pass, slope)
 
     exists = np.asarray(edges_of(parts).exists.data_array)
     library = jnp if is_transformed() else np  # NumPy compiles nothing.
@@ -112,12 +124,22 @@ def edge_attribution(
 
 
 def _slope_at(
-    layer: pz.nn.Layer, model: pz.nn.Layer, tokens: object, measure: Measure
+    layer: pz.nn.Layer,
+    model: pz.nn.Layer,
+    tokens: object,
+    *,
+    stream: NamedArray,
+    measure: Measure,
 ) -> NamedArray:
-    """The measure's derivative by the result of one of a model's layers."""
+    """The measure's derivative by the stream, which `layer` gives to the model."""
     place = next(x for x in Place(model).walk() if x.node is layer)
     recording = record_places(
-        model, [place], args=(tokens,), kwargs=None, measure=measure, result=False
+        model,
+        [place],
+        args=(tokens,),
+        kwargs={_STREAM: stream},
+        measure=measure,
+        result=False,
     )
     assert recording.gradients
     return recording.gradients[0]
@@ -131,15 +153,16 @@ def _with_own_state(tree: T) -> T:
 
 
 @pz.pytree_dataclass
-class _FixedStream(Feature, pz.nn.Layer):
-    """Stands for all the layers before the final norm."""
+class _GivenStream(Feature, pz.nn.Layer):
+    """Stands for all the layers before the final norm.
+
+    Their result is a side input, because `Bucketed` pads only a call's arguments.
+    """
 
     _feature_roles = FeatureRole.PER_POSITION
 
-    stream: NamedArray
-
-    def __call__(self, _: object, /, **side_inputs: object) -> NamedArray:
-        return self.stream
+    def __call__(self, _: object, /, **side_inputs: NamedArray) -> NamedArray:
+        return side_inputs[_STREAM]
 
 
 class _Carried(NamedTuple):

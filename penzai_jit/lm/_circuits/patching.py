@@ -28,7 +28,7 @@ from .._sites.layers import through
 from .._sites.roles import block_count
 from .blocks import BlockParts, RunContext, weighted
 from .edges import DESTINATION, SOURCE
-from .runs import Opening, check_pair, misaligned, other_sources
+from .runs import Opening, bucket_for, check_pair, misaligned, other_sources
 
 
 @public
@@ -61,7 +61,12 @@ class PatchedEdges(pz.nn.Layer):
         wrapper, transformer = opened(self.model)
         check_pair(tokens, self.other_tokens, transformer.metadata.vocab_size)
         run = wrapped_like(wrapper, _patched_logits)
-        return run(transformer, tokens, self.other_tokens, self.masks, side_inputs)
+        if side_inputs:  # They may go with the tokens' own length.
+            return run(transformer, tokens, self.other_tokens, self.masks, side_inputs)
+        bucket = bucket_for(self.model, tokens)
+        wide = bucket.padded_tokens(tokens)
+        other_wide = bucket.padded_tokens(self.other_tokens)
+        return bucket.cropped(run(transformer, wide, other_wide, self.masks, {}))
 
 
 @public

@@ -9,14 +9,17 @@ from penzai import pz
 from penzai.core.named_axes import NamedArray
 from penzai.models.transformer.model_parts import TransformerLM
 
-from ..._edits.positions import SideInputs
+from ..._edits.positions import POSITION_AXES, SideInputs
+from ..._padding.shared_trace import can_share
 from ..._tools.record.taps import Tap
 from ..._tree.named import to_numpy
 from ..._tree.places import Place
 from ..._wrappers.jitted import Jitted
+from .._model.buckets import Bucket
 from .._model.tokens import Padded, checked_rows, ids_of
-from .._model.wrappers import taking_padded
+from .._model.wrappers import opened, taking_padded
 from .._sites.layers import through
+from .._user_layers.finding import unknown_layers
 from .blocks import BlockParts, RunContext
 from .parts import ModelParts, parts_of
 
@@ -48,6 +51,18 @@ class Opening(NamedTuple):
         axes = (*_shape(tokens if like is None else like), "embedding")
         stream = through(parts.embedding, ids, side_inputs).order_as(*axes)
         return Opening(parts, stream, RunContext(axes, side_inputs), is_bad)
+
+
+def bucket_for(model: object, tokens: object) -> Bucket:
+    """The model's bucket, if its layers treat padded tokens as they do the texts."""
+    bucket = Bucket.of(model, tokens)
+    if bucket.size is None:
+        return bucket
+    _, transformer = opened(model)
+    is_known = not any(unknown_layers(Place(transformer.body)))
+    if is_known and can_share(transformer, POSITION_AXES, has_keywords=False):
+        return bucket
+    return bucket._replace(size=None)
 
 
 def _shape(tokens: object) -> dict[str, int]:

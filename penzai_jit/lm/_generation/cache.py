@@ -23,6 +23,7 @@ from penzai.toolshed.model_rewiring import KnockOutAttentionHeads
 from ..._base.fields import static_field
 from ..._base.sequences import are_identical
 from ..._edits.positions import CACHED_POSITIONS, KV_SEQ, POSITIONS, SEQ
+from ..._padding.arrays import resized_by_name
 from ..._padding.known_layers import MASKS
 from ..._tree.places import Place
 from .._user_layers.cache_checks import (
@@ -33,8 +34,6 @@ from .._user_layers.cache_checks import (
 )
 from .._user_layers.finding import may_unmask, replaced_at, unknown_layers
 from .sampling import NextToken
-
-_SMALLEST_CACHE = 128
 
 Alarm: TypeAlias = pz.StateVariable[jax.Array]
 """Becomes true if the values of a call show that the cache gave another answer."""
@@ -57,7 +56,6 @@ class Feed(pz.nn.Layer):
 
     body: pz.nn.Layer
     noted_types: tuple[pz.StateVariable[StepTypes | None], ...]
-    size: int = static_field()
     rows: tuple[str, ...] = static_field()
 
     def __call__(
@@ -66,12 +64,13 @@ class Feed(pz.nn.Layer):
         positions: NamedArray,
         /,
         is_prompt: bool,
+        cache_size: int,
         **side_inputs: object,
     ) -> FeedResult:
         # A slot that is not yet filled is later than every query, and so is masked.
         side_inputs |= {
             POSITIONS: positions,
-            CACHED_POSITIONS: pz.nx.arange(SEQ, self.size),
+            CACHED_POSITIONS: pz.nx.arange(SEQ, cache_size),
             "cache_end_index": 0 if is_prompt else positions[{SEQ: 0}],
         }
         logits = self.body(tokens, **side_inputs)
@@ -92,8 +91,15 @@ class Feed(pz.nn.Layer):
         return dataclasses.replace(self, body=Place(self.body).rebuild(rebuild))
 
 
+class _Cache(NamedTuple):
+    """One attention's keys and values, and their axes apart from "seq"."""
+
+    variable: pz.StateVariable[tuple[NamedArray, NamedArray] | None]
+    axes: dict[str, int]
+
+
 class CachedModel(NamedTuple):
-    """A model with a cache.
+    """A model with a cache, which has no slots until `start` is called.
 
     Attributes:
         alarms: What to check after each call.
@@ -103,12 +109,34 @@ class CachedModel(NamedTuple):
     feed: Feed
     alarms: list[Alarm]
     user_layers: list[Place]
+    caches: list[_Cache]
+    dtype: DTypeLike
+
+    def start(self, size: int) -> None:
+        """Gives each row so many empty slots."""
+        for alarm in self.alarms:
+            alarm.value = jax.device_put(np.False_)
+        for variable, other_axes in self.caches:
+            axes = collections.OrderedDict({**other_axes, SEQ: size})
+            # `jnp.zeros` would compile for each shape.
+            zeros = np.zeros([*axes.values()], self.dtype)
+            keys, values = jax.device_put((zeros, zeros), may_alias=False)
+            variable.value = NamedArray(axes, keys), NamedArray(axes, values)
+
+    def grow(self, added: int) -> None:
+        for variable, _ in self.caches:
+            variable.value = resized_by_name(
+                variable.value, [SEQ], added, with_zeros=True
+            )
+
+    def release(self) -> None:
+        """Frees the keys and values."""
+        for variable, _ in self.caches:
+            variable.value = None
 
 
-def with_cache(
-    transformer: TransformerLM, axes: dict[str, int], length: int
-) -> CachedModel:
-    """The model with room for `length` tokens in each row."""
+def with_cache(transformer: TransformerLM, axes: dict[str, int]) -> CachedModel:
+    """The model with a cache for rows along these axes."""
     root = Place(transformer.body, ".body")
     user_layers = [
         place
@@ -117,12 +145,12 @@ def with_cache(
     ]
     body, noted_types = _with_step_guards(transformer.body, user_layers)
     body, alarms = _with_alarms(body)
-    size = max(_SMALLEST_CACHE, 1 << (length - 1).bit_length())
     metadata = transformer.metadata
     shape = {**axes, **metadata.common_head_axes, "projection": metadata.projection_dim}
-    cached = _caching(Place(body, ".body"), shape, size, metadata.activation_dtype)
-    feed = Feed(cached, tuple(noted_types), size=size, rows=tuple(axes))
-    return CachedModel(feed, alarms, user_layers)
+    caches: list[_Cache] = []
+    cached = _caching(Place(body, ".body"), shape, caches)
+    feed = Feed(cached, tuple(noted_types), rows=tuple(axes))
+    return CachedModel(feed, alarms, user_layers, caches, metadata.activation_dtype)
 
 
 def _with_step_guards(
@@ -175,10 +203,8 @@ def _in_stacks(
     return {"layerstack_axes": behaviors} if behaviors else {}
 
 
-def _caching(
-    place: Place, shape: dict[str, int], size: int, dtype: DTypeLike
-) -> pz.nn.Layer:
-    """A copy in which each attention has an empty cache.
+def _caching(place: Place, shape: dict[str, int], caches: list[_Cache]) -> pz.nn.Layer:
+    """A copy in which each attention has a cache, which is also added to `caches`.
 
     Penzai's `from_uncached` does the same, but is slower and compiles for its zeros.
     """
@@ -186,18 +212,15 @@ def _caching(
     if not issubclass(type(node), pz.nn.Attention):
         if place.parts is None:
             return node
-        children = [_caching(x, shape, size, dtype) for x in place.children()]
+        children = [_caching(x, shape, caches) for x in place.children()]
         is_same = are_identical(children, place.parts.children)
         return node if is_same else place.parts.join(children)
-    axes = collections.OrderedDict({**shape, **_stacks_around(place), SEQ: size})
-    zeros = np.zeros([*axes.values()], dtype)
-    keys = NamedArray(axes, jax.device_put(zeros, may_alias=False))
-    values = NamedArray(axes, jax.device_put(zeros, may_alias=False))
     cache = pz.StateVariable(
-        (keys, values),
+        None,
         label=f"cache{place.path}",
         metadata=_in_stacks(place, pz.nn.LayerStackVarBehavior.PER_LAYER),
     )
+    caches.append(_Cache(cache, {**shape, **_stacks_around(place)}))
     attention = place.rebuild(_masking_the_cache)
     return pz.nn.KVCachingAttention(
         input_to_query=attention.input_to_query,

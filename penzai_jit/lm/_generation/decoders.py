@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import jax
 import numpy as np
 from penzai import pz
 from penzai.core.named_axes import NamedArray
@@ -14,6 +15,7 @@ from penzai.models.transformer.model_parts import TransformerLM
 from ..._base import settings
 from ..._call.steps import CALLING
 from ..._edits.positions import POSITIONS, SEQ
+from ..._signature.call import Call, capture
 from ..._tools.measures import placeholders
 from ..._trace.regions import with_body
 from ..._tree.named import to_numpy
@@ -32,7 +34,7 @@ from .._user_layers.cache_checks import (
     uncacheable,
 )
 from .._user_layers.row_guard import RowGuard, for_padded_rows
-from . import cache
+from . import cache, reuse
 from .sampling import NextToken
 from .saved import SavedActivations
 
@@ -40,6 +42,22 @@ _OWN_CALL = """\
 The model's class {} has a `__call__` of its own, which we cannot give rows of unequal \
 length.
 Generate from each prompt alone, or move that code into a layer of the model's body."""
+
+_SMALLEST_CACHE = 128
+_FIRST_SPARE_SLOTS = 64
+
+
+def _padded_length(length: int) -> int:
+    """On a CPU, running a long prompt's padding soon costs more than a compile does."""
+    size = default_size(length)
+    if size <= 256 or jax.default_backend() != "cpu":
+        return size
+    step = max(128, (1 << (length - 1).bit_length()) // 16)
+    return min(size, math.ceil(length / step) * step)
+
+
+def _cache_size(slots: int) -> int:
+    return max(_SMALLEST_CACHE, default_size(slots))
 
 
 class StepObserver(Protocol):
@@ -95,7 +113,10 @@ class Decoder(abc.ABC):
             target[: len(row)] = row
 
     def _width(self) -> int:
-        return int(min(default_size(int(self._lengths.max())), self._limit))
+        return int(min(_padded_length(int(self._lengths.max())), self._limit))
+
+    def close(self) -> None:  # noqa: B027
+        """Is called once no more tokens will be asked for."""
 
     def texts(self) -> Texts:
         rows = [x[:n] for x, n in zip(self._tokens, self._lengths, strict=True)]
@@ -144,7 +165,11 @@ class CachedDecoder(Decoder):
 
     The prompts are padded to a few sizes, so that other lengths share the programs.
     If a hook or a variable could see that, its layer gets each row's own tokens.
+
+    Each step attends to the whole cache. So that starts small, and doubles when full.
     """
+
+    _size = 0  # How many slots each row has in the cache.
 
     # Each dynamic RoPE's stage for each row, when the cache was last filled.
     _stages: list[list[int]] | None = None
@@ -152,18 +177,55 @@ class CachedDecoder(Decoder):
     _by_rows: tuple[tuple[int, ...], BackendWrapper] | None = None
 
     @functools.cached_property
-    def _model(self) -> cache.CachedModel:
-        if self._has_own_call():
-            name = type(self._transformer).__name__
-            raise UncacheableError(f"The class {name} has a `__call__` of its own")
-        return cache.with_cache(self._transformer, self._axes, self._room)
+    def _captured(self) -> Call:
+        return capture(self._transformer, None, (), {})
 
     @functools.cached_property
-    def _feed(self) -> BackendWrapper:
-        return self._wrapped(self._model.feed, donate_state=True)
+    def _likeness(self) -> reuse.Likeness | None:
+        regions = self._wrapper.regions if self._wrapper else "auto"
+        if backend_name(self._wrapper) != "jax" or regions not in ("auto", None):
+            return None
+        return reuse.Likeness.of(self._captured, (regions, *self._axes.items()))
+
+    @functools.cached_property
+    def _runner(self) -> reuse.Runner:
+        transformer = self._transformer
+        if self._has_own_call():
+            name = type(transformer).__name__
+            raise UncacheableError(f"The class {name} has a `__call__` of its own")
+        if runner := self._likeness and reuse.take(transformer, self._likeness):
+            return runner
+        model = cache.with_cache(transformer, self._axes)
+        return reuse.Runner(model, self._wrapped(model.feed, donate_state=True))
+
+    @property
+    def _model(self) -> cache.CachedModel:
+        return self._runner.model
+
+    def close(self) -> None:
+        runner = vars(self).pop("_runner", None)
+        if runner and self._likeness:
+            reuse.keep(self._transformer, self._likeness, runner)
+
+    def _reserve(self, slots: int) -> None:
+        """Makes sure that each row has so many slots."""
+        if slots <= self._size:
+            return
+        wanted = (
+            max(slots, 2 * self._size) if self._size else slots + _FIRST_SPARE_SLOTS
+        )
+        size = _cache_size(max(slots, min(wanted, self._room)))
+        if self._size:
+            self._model.grow(size - self._size)
+        else:
+            self._model.start(size)
+        self._size = size
+        vars(self).pop("_user_layers", None)  # Their inputs may run along the cache.
 
     @functools.cached_property
     def _ropes(self) -> set[ApplyDynamicRoPE]:
+        if not any(issubclass(x, ApplyDynamicRoPE) for x in self._captured.classes()):
+            return set()
         layers = (x.node for x in Place(self._transformer).walk())
         return {x for x in layers if issubclass(type(x), ApplyDynamicRoPE)}
 
@@ -178,7 +240,7 @@ class CachedDecoder(Decoder):
         positions = self._step_positions()
         args = self._tokens_at(positions), self.named(positions)
         options = self._side_inputs(is_prompt=False)
-        traced = prepare(self._feed, args, options, CALLING).capture().trace()
+        traced = prepare(self._runner.feed, args, options, CALLING).capture().trace()
         result, writes = traced.outcome(placeholders(traced.trace))
         written = {id(write.var) for write in writes}
         return {
@@ -188,16 +250,19 @@ class CachedDecoder(Decoder):
         }
 
     def next_token(self, observer: StepObserver | None) -> NextToken:
-        if self._user_layers:
-            self._check_pieces(np.ones_like(self._lengths))
         # When a text's length changes its RoPE, the whole cache is out of date.
         stages = [rope.stage(self._lengths).tolist() for rope in self._ropes]
-        if stages != self._stages and self._lengths.max() > 1:
+        longest = int(self._lengths.max())
+        feeds_prompts = stages != self._stages and longest > 1
+        self._reserve(self._width() if feeds_prompts else longest)
+        if self._user_layers:
+            self._check_pieces(np.ones_like(self._lengths))
+        if feeds_prompts:
             self._feed_prompts(observer)
         self._stages = stages
         next_token = self._run(self._step_positions(), is_prompt=False)
         if observer:
-            observer.after_call(np.zeros_like(self._lengths), int(self._lengths.max()))
+            observer.after_call(np.zeros_like(self._lengths), longest)
         assert next_token is not None
         return next_token
 
@@ -230,14 +295,17 @@ class CachedDecoder(Decoder):
                 layer.check(length, piece=piece, is_ragged=self._is_ragged())
 
     def _side_inputs(self, *, is_prompt: bool) -> dict[str, object]:
-        side_inputs: dict[str, object] = {"is_prompt": is_prompt}
+        side_inputs: dict[str, object] = {
+            "is_prompt": is_prompt,
+            "cache_size": self._size,
+        }
         if self._ropes:
             lengths = self._lengths.reshape([*self._axes.values()])
             side_inputs[TEXT_LENGTHS] = named(lengths, *self._axes)
         return side_inputs
 
     def _run(self, positions: np.ndarray, *, is_prompt: bool) -> NextToken | None:
-        feed = self._feed
+        feed = self._runner.feed
         if self._has_observers() and (positions < 0).any():
             counts = set((positions >= 0).sum(axis=1).tolist()) - {0}
             feed = self._feed_by_rows(tuple(sorted(counts)))

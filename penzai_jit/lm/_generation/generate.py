@@ -143,6 +143,11 @@ class Generation:
                 self.step()
                 bar.done += 1
             self.saved.join()
+        self.close()
+
+    def close(self) -> None:
+        """Hands on what the next generation of this model can use."""
+        self._decoder.close()
 
     def start(self, transformer: model_parts.TransformerLM) -> None:
         """Begins at the prompts, with the transformer or a copy that has probes."""

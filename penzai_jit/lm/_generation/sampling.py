@@ -13,6 +13,8 @@ from ..._base.errors import expect
 from ..._tree.flatten import is_key
 from .._model.tokens import is_integer
 
+_TOP_BIT = 29  # The highest that is set in a float32 of at most 1.
+
 
 def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
@@ -117,8 +119,46 @@ def _sample(
     key = jax.random.fold_in(key, step)
     if top_k is None and top_p is None:
         return jax.random.categorical(key, scores)
-    scores, tokens = jax.lax.top_k(scores, min(top_k or count, count))
+    if top_k is None:
+        assert top_p is not None
+        return _draw(key, _nucleus(jax.nn.softmax(scores), top_p))
+    scores, tokens = jax.lax.top_k(scores, min(top_k, count))
     if top_p is not None:
         shares = jax.nn.softmax(scores)
         scores = jnp.where(shares.cumsum(axis=1) - shares < top_p, scores, -jnp.inf)
     return tokens[jnp.arange(len(tokens)), jax.random.categorical(key, scores)]
+
+
+def _nucleus(shares: jax.Array, top_p: jax.Array) -> jax.Array:
+    """The shares of each row's fewest likeliest tokens that reach `top_p`, and zeros.
+
+    Sorting a vocabulary takes longer than a model's step. Floats that are not negative
+    are in the order of their bits, so the smallest share to keep is found bit by bit.
+    """
+
+    def mass(is_counted: jax.Array) -> jax.Array:
+        return jnp.where(is_counted, shares, 0).sum(axis=1, keepdims=True)
+
+    def as_float(bits: jax.Array) -> jax.Array:
+        return jax.lax.bitcast_convert_type(bits, np.float32)
+
+    def try_bit(index: jax.Array, bits: jax.Array) -> jax.Array:
+        larger = bits | jnp.left_shift(np.int32(1), _TOP_BIT - index.astype(np.int32))
+        return jnp.where(mass(shares >= as_float(larger)) >= top_p, larger, bits)
+
+    no_bits = jnp.zeros((len(shares), 1), np.int32)
+    least = as_float(jax.lax.fori_loop(0, _TOP_BIT + 1, try_bit, no_bits))
+    # Of the tokens with just that share, as many of the first are kept as are needed.
+    is_tied = shares == least
+    earlier_ties = jnp.cumsum(is_tied, axis=1, dtype=np.int32) - 1
+    is_needed = mass(shares > least) + earlier_ties * least < top_p
+    return jnp.where((shares > least) | (is_tied & is_needed), shares, 0)
+
+
+def _draw(key: jax.Array, weights: jax.Array) -> jax.Array:
+    """A token for each row, in proportion to the weights, from one random number."""
+    totals = jnp.cumsum(weights, axis=1)
+    # Rounding can make the total rise at a weight of 0, so those are left out.
+    totals = jnp.where(weights > 0, totals, -1)
+    fraction = jax.random.uniform(key, (len(weights), 1), np.float32)
+    return jnp.argmax(totals >= fraction * totals.max(axis=1, keepdims=True), axis=1)

@@ -12,6 +12,7 @@ from penzai.core.named_axes import NamedArrayBase
 
 from ..._base.internals import RAW_VALUE, raw_value
 from ..._edits.positions import KV_SEQ, SEQ
+from ..._signature.call import capture
 from ..._tree.named import data_axes, length_of, root_of, with_data
 from ..._tree.places import Place
 from ..._xla.meshes import copy_of
@@ -29,9 +30,8 @@ class SavedActivations:
     """
 
     def __init__(self, model: object, rows: Sequence[str]) -> None:
-        leaves = (place.node for place in Place(model).leaves())
-        by_id = {id(x): x for x in leaves if isinstance(x, pz.StateVariable)}
-        self._variables = list(by_id.values())
+        variables = capture(model, None, (), {}).variables()
+        self._variables = [x for x in variables if isinstance(x, pz.StateVariable)]
         self._rows = rows
         # By the index of a variable, and the path of an array in its value.
         self._parts: dict[tuple[int, str], list[_Part]] = collections.defaultdict(list)

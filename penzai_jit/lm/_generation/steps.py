@@ -1,6 +1,7 @@
 """`lm.generate_steps`."""
 
 import collections
+import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -104,8 +105,9 @@ def _steps(
     run: Generation, probes: "_Probes", streams: list[TextStream]
 ) -> Iterator[Step]:
     run.start(probes.transformer)
-    while not run.is_over():
-        yield _step(run, probes, streams)
+    with contextlib.closing(run):  # The caller may stop at any step.
+        while not run.is_over():
+            yield _step(run, probes, streams)
     run.saved.join()
 
 
@@ -167,7 +169,7 @@ class _Probes:
             for var in variables:  # Or else the next call would have another signature.
                 var.value = None
             if last is not None:
-                whole = joined(name, values, self._block)
+                whole = joined(name, values, self._block, on_host=True)
                 self._values[name] = self._at(whole, last, longest)
 
     def _at(self, x: NamedArray, last: np.ndarray, longest: int) -> NamedArray:

@@ -4,16 +4,20 @@ import collections
 import numbers
 import weakref
 from collections.abc import Collection, Sequence, Sized
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import jax
 import numpy as np
 from penzai import pz
 from penzai.core.named_axes import NamedArray, NamedArrayBase
 
+from ..._base.errors import expect
 from ..._tree.flatten import is_array
 from ..._tree.named import to_numpy
+from ..._wrappers.bucketed import default_size
 from .layers import public
+
+PadTo: TypeAlias = int | Literal["bucket"] | None
 
 
 def named(data: np.ndarray, *names: str) -> NamedArray:
@@ -41,7 +45,7 @@ class Padded(_Batch):
     each text's prediction of its next token.
 
     Attributes:
-        tokens: Has the axes "batch" and "seq".
+        tokens: Has the axes "batch" and "seq". One text with `pad_to` has only "seq".
         lengths: The number of each text's own tokens, along "batch".
 
     Examples:
@@ -85,6 +89,23 @@ def padded(rows: Sequence[Sized], pad_id: int, size: int | None = None) -> Padde
     for target, row in zip(matrix, rows, strict=True):
         target[: len(row)] = row
     return Padded(named(matrix, "batch", "seq"), named(lengths, "batch"))
+
+
+def width_for(rows: Sequence[Sized], pad_to: PadTo) -> int | None:
+    """The width that the option `pad_to` gives some texts, if it is set."""
+    if pad_to is None:
+        return None
+    longest = max(map(len, rows), default=0)
+    if isinstance(pad_to, str) and pad_to == "bucket":
+        return default_size(max(longest, 1))
+    ok = is_integer(pad_to) and int(pad_to) > 0
+    expect(ok, "pad_to", 'a width, "bucket" or None', pad_to, error=ValueError)
+    if longest > int(pad_to):
+        raise ValueError(
+            f"A text has {longest} tokens, which is more than pad_to={pad_to}.\n"
+            'Pass `pad_to="bucket"`, or cut the texts with `max_length`.'
+        )
+    return int(pad_to)
 
 
 def _has_values(x: object) -> bool:

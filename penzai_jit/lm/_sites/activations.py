@@ -1,18 +1,23 @@
 """`lm.at` and `lm.activations`."""
 
+import collections
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import jax
+import numpy as np
 from penzai import pz
 from penzai.core.named_axes import NamedArray, NamedArrayBase
 
 from ..._base.errors import expect
 from ..._base.exports import pickled
 from ..._base.tracebacks import hiding_frames
+from ..._padding.arrays import is_on_one_device, placed_like
 from ..._tools.measures import Measure
 from ..._tools.record.record import record_places
+from ..._tree.named import to_numpy
 from ..._wrappers.jitted import Jitted
+from .._model.buckets import Bucket
 from .._model.layers import public
 from .._model.tokens import Padded, checked_rows
 from .layout import (
@@ -148,18 +153,22 @@ class SiteRecorder:
             measure=measure,
             result=False,
         )
-        result = Activations(self._by_name(recording.values))
+        on_host = Bucket.of(self.model, tokens).size is not None
+        result = Activations(self._by_name(recording.values, on_host=on_host))
         result.gradients = None
         if recording.gradients:
-            result.gradients = self._by_name(recording.gradients)
+            result.gradients = self._by_name(recording.gradients, on_host=on_host)
         return result
 
-    def _by_name(self, values: Sequence[NamedArray]) -> dict[str, NamedArray]:
+    def _by_name(
+        self, values: Sequence[NamedArray], *, on_host: bool
+    ) -> dict[str, NamedArray]:
         remaining = iter(values)
-        return {
-            name: joined(name, [next(remaining) for _ in places], self._block)
-            for name, places in self._places.items()
-        }
+        by_name = {}
+        for name, places in self._places.items():
+            of_blocks = [next(remaining) for _ in places]
+            by_name[name] = joined(name, of_blocks, self._block, on_host=on_host)
+        return by_name
 
 
 def site_names(sites: str | Iterable[str]) -> list[str]:
@@ -171,8 +180,13 @@ def site_names(sites: str | Iterable[str]) -> list[str]:
     return names
 
 
-def joined(name: str, values: list[NamedArray], block: Blocks) -> NamedArray:
-    """The one value of a site outside the blocks or of one block, or else a stack."""
+def joined(
+    name: str, values: list[NamedArray], block: Blocks, *, on_host: bool = False
+) -> NamedArray:
+    """The one value of a site outside the blocks or of one block, or else a stack.
+
+    A stack that is made `on_host` compiles nothing for a new length.
+    """
     if name in OUTSIDE_BLOCKS or is_index(block):
         return values[0]
     shapes = [dict(x.named_shape) for x in values]
@@ -182,7 +196,15 @@ def joined(name: str, values: list[NamedArray], block: Blocks) -> NamedArray:
                 f"{name!r} has the shape {shapes[0]} in one block and {shape} in "
                 "another, so it cannot be stacked.\nAsk for one block at a time."
             )
+    if on_host and all(map(_suits_numpy, values)):
+        axes = collections.OrderedDict({BLOCK: len(values), **shapes[0]})
+        data = np.stack([to_numpy(x, *shapes[0]) for x in values])
+        return NamedArray(axes, placed_like(data, values[0].data_array))
     return stacked(values)
+
+
+def _suits_numpy(value: NamedArray) -> bool:
+    return is_on_one_device(value.data_array) and not value.positional_shape
 
 
 @Jitted

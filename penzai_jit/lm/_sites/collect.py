@@ -25,7 +25,7 @@ from ..._trace.history import bucketing
 from ..._tree.named import to_numpy
 from ..._wrappers.bucketed import default_size
 from .._model.layers import public
-from .._model.tokens import Padded, is_integer, padded
+from .._model.tokens import Padded, PadTo, is_integer, padded, width_for
 from .._text.chats import Chat, TemplateOptions, check_options_have_a_chat, is_prompt
 from .._text.tokenizer import Tokenizer, check_tokenizer
 from .activations import Activations, SiteRecorder
@@ -50,6 +50,7 @@ def collect(
     block: Blocks = None,
     batch_size: int = 32,
     max_length: int | None = None,
+    pad_to: PadTo = None,
     **options: object,
 ) -> Iterator[tuple[Padded, Activations]]:
     """Yields each batch of some texts, in order, with its values at some sites.
@@ -66,6 +67,7 @@ def collect(
         batch_size: How many texts each batch has, apart from the last.
         max_length: Cuts each text to this many tokens. Without it, a text that is
             longer than the model's `max_positions` is an error.
+        pad_to: The width of each batch and its values, as for `Tokenizer.encode`.
         **options: For the chats' template, as for `Tokenizer.chat`.
 
     Examples:
@@ -85,7 +87,8 @@ def collect(
     ok = is_integer(batch_size) and batch_size > 0
     expect(ok, "batch_size", "a positive integer", batch_size, error=ValueError)
     tokenizer.encode("", max_length=max_length)  # That checks `max_length` now.
-    collector = _Collector(SiteRecorder(model, sites, block), int(batch_size))
+    width_for([], pad_to)  # And that checks `pad_to`.
+    collector = _Collector(SiteRecorder(model, sites, block), int(batch_size), pad_to)
     return collector.batches(tokenizer, texts, max_length, options)
 
 
@@ -100,7 +103,8 @@ class _RowGroup(NamedTuple):
 class _Collector:
     """Runs one batch of texts after another, each in groups of similar length."""
 
-    def __init__(self, recorder: SiteRecorder, batch_size: int) -> None:
+    def __init__(self, recorder: SiteRecorder, batch_size: int, pad_to: PadTo) -> None:
+        self._pad_to = pad_to
         self._recorder = recorder
         self._batch_size = batch_size
         self._limit = getattr(recorder.metadata, "max_positions", math.inf)
@@ -130,7 +134,11 @@ class _Collector:
                 )
                 for index, row in zip(chunk, ids, strict=True):
                     self._check_length(index, len(row))
-                yield padded(ids, tokenizer.pad_id), self._activations(ids)
+                width = width_for(ids, self._pad_to) or max(*map(len, ids), 1)
+                yield (
+                    padded(ids, tokenizer.pad_id, width),
+                    self._activations(ids, width),
+                )
                 bar.update(len(ids))
 
     def _check_length(self, index: int, length: int) -> None:
@@ -153,9 +161,8 @@ class _Collector:
             del order[:count]
 
     @hiding_frames
-    def _activations(self, rows: list[list[int]]) -> Activations:
+    def _activations(self, rows: list[list[int]], width: int) -> Activations:
         lengths = list(map(len, rows))
-        width = max(*lengths, 1)  # As `padded` has it.
         sites: dict[str, tuple[dict[str, int], np.ndarray]] = {}
         for group in self._groups(lengths):
             group_rows = [rows[i] for i in group.indices]

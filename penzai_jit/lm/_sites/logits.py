@@ -15,6 +15,7 @@ from ..._tools.record.record import record_places
 from ..._tree.named import data_of
 from ..._tree.places import Place
 from ..._wrappers.jitted import Jitted
+from .._model.buckets import Bucket
 from .._model.layers import public
 from .._model.tokens import Padded, check_ids, checked_rows, ids_of
 from .._model.wrappers import opened
@@ -79,13 +80,15 @@ def logit_attribution(
         normalized=last_layer(layout.site("final_norm")),
         logits=_edited_logits(layout, caps),
     )
-    ends, blocks = _recorded(layout, tokens, (ends, blocks))
-    ids = np.int32(target) if is_index(data_of(target)) else target
+    # The arithmetic from here on takes each position alone.
+    bucket = Bucket.of(model, tokens)
+    ends, blocks = _recorded(layout, tokens, (ends, blocks), bucket)
+    ids = np.int32(target) if is_index(data_of(target)) else bucket.padded(target)
     head = matrix_of(head_of(layout))
     direction, (logit, embed, shift) = _from_ends(ends, norm.node, head, ids)
     block_shares = [_from_block(block, direction) for block in blocks]
     heads, mlp, biases = zip(*block_shares, strict=True)
-    return _completed(
+    shares = _completed(
         logit=logit,
         embed=embed,
         shift=shift,
@@ -93,6 +96,7 @@ def logit_attribution(
         mlp=stacked(list(mlp)),
         biases=stacked(list(biases)),
     )
+    return bucket.cropped(shares)
 
 
 def _check_target(target: object, tokens: object, vocabulary: int) -> None:
@@ -197,8 +201,8 @@ def _sources(layout: Layout, index: int, roles: Roles) -> _Sources:
     )
 
 
-def _recorded(layout: Layout, tokens: object, tree: T) -> T:
-    """A copy of a tree with the value of each place, from one run of the model."""
+def _recorded(layout: Layout, tokens: object, tree: T, bucket: Bucket) -> T:
+    """A copy of a tree with the padded value of each place, from one run."""
     root = Place(tree)
     places = {x.node.path: x.node for x in root.leaves() if isinstance(x.node, Place)}
     recording = record_places(
@@ -209,7 +213,7 @@ def _recorded(layout: Layout, tokens: object, tree: T) -> T:
         measure=None,
         result=False,
     )
-    values = dict(zip(recording.paths, recording.values, strict=True))
+    values = dict(zip(recording.paths, bucket.padded(recording.values), strict=True))
     return root.rebuild(lambda _, x: values[x.path] if isinstance(x, Place) else x)
 
 

@@ -16,6 +16,7 @@ from ..._edits.positions import SEQ
 from ..._tree.places import Place
 from ..._wrappers.access import wrapped_like
 from ..._wrappers.jitted import Jitted
+from .._model.buckets import Bucket
 from .._model.experts import MixtureOfExperts
 from .._model.layers import public
 from .._model.tokens import Padded, checked_rows, ids_of
@@ -180,7 +181,7 @@ def unembed(model: object, stream: NamedArrayBase) -> NamedArray:
     caps = (place.node for place in soft_caps_of(layout))
     layers = pz.nn.Sequential([final_norm_of(layout).node, head_of(layout), *caps])
     wrapper, _ = opened(model)
-    return wrapped_like(wrapper, layers)(stream)
+    return Bucket.of(model, stream).around(wrapped_like(wrapper, layers))(stream)
 
 
 @public
@@ -205,13 +206,17 @@ def loss(model: object, tokens: NamedArrayBase | Padded) -> jax.Array:
             "No text has two tokens, so there is nothing to predict.\nPass a longer "
             "one, or begin it with a start token."
         )
-    return _mean_loss(taking_padded(model)(tokens), tokens)
+    logits = taking_padded(model)(tokens)
+    bucket = Bucket.of(model, tokens)
+    # As an array, the length is no constant of a program that `Bucketed` pads.
+    lengths = tokens.lengths if isinstance(tokens, Padded) else np.int32(bucket.length)
+    return _mean_loss(bucket.padded(logits), bucket.padded(ids_of(tokens)), lengths)
 
 
 @Jitted
-def _mean_loss(logits: NamedArray, tokens: NamedArrayBase | Padded) -> jax.Array:
-    ids = ids_of(tokens)
-    lengths = tokens.lengths if isinstance(tokens, Padded) else ids.named_shape[SEQ]
+def _mean_loss(
+    logits: NamedArray, ids: NamedArrayBase, lengths: NamedArray | jax.Array
+) -> jax.Array:
     is_scored = pz.nx.arange(SEQ, ids.named_shape[SEQ]) + 1 < lengths
 
     def at_one_position(

@@ -1,7 +1,7 @@
 """Text to named token arrays, and back."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 from penzai.core.named_axes import NamedArray, NamedArrayBase
@@ -11,7 +11,16 @@ from ..._base.features import Feature, FeatureRole
 from ..._base.tables import Table, Tabular
 from ..._tree.named import to_numpy
 from .._model.layers import public
-from .._model.tokens import Padded, is_integer, named, nested, padded, token_rows
+from .._model.tokens import (
+    Padded,
+    PadTo,
+    is_integer,
+    named,
+    nested,
+    padded,
+    token_rows,
+    width_for,
+)
 from .._pictures.attention import Labels, draw_attention
 from .._pictures.svg import Picture
 from .chats import (
@@ -78,8 +87,19 @@ class Tokenizer(Feature):
         *,
         special: bool = True,
         max_length: int | None = None,
+        pad_to: None = None,
         **options: object,
     ) -> NamedArray: ...
+    @overload
+    def encode(
+        self,
+        text: str | Chat,
+        *,
+        special: bool = True,
+        max_length: int | None = None,
+        pad_to: int | Literal["bucket"],
+        **options: object,
+    ) -> Padded: ...
     @overload
     def encode(
         self,
@@ -87,6 +107,7 @@ class Tokenizer(Feature):
         *,
         special: bool = True,
         max_length: int | None = None,
+        pad_to: PadTo = None,
         **options: object,
     ) -> Padded: ...
     def encode(
@@ -95,6 +116,7 @@ class Tokenizer(Feature):
         *,
         special: bool = True,
         max_length: int | None = None,
+        pad_to: PadTo = None,
         **options: object,
     ) -> object:
         """The tokens of a text or a chat along "seq", or a list as a `Padded` batch.
@@ -105,6 +127,9 @@ class Tokenizer(Feature):
                 such as a start, unless it has them. A chat gets its template's tokens.
             max_length: Cuts each text so that it has at most this many tokens, with
                 those that were added.
+            pad_to: A width, or "bucket" for the next of `Bucketed`'s default sizes. The
+                result is then a `Padded`, for one text too, which gets no "batch" axis.
+                Your own JAX code meets few shapes that way, and so compiles seldom.
             **options: For the chats' template, as for `chat`.
         """
         is_one = is_prompt(text)
@@ -114,7 +139,14 @@ class Tokenizer(Feature):
         expect(ok and prompts, "text", forms, text)
         check_options_have_a_chat(prompts, options)
         rows = self._rows(prompts, options, special=special, max_length=max_length)
-        return named(np.array(rows[0]), "seq") if is_one else padded(rows, self.pad_id)
+        width = width_for(rows, pad_to)
+        if not is_one:
+            return padded(rows, self.pad_id, width)
+        (row,) = rows
+        if width is None:
+            return named(np.array(row), "seq")
+        ids = np.array(row + [self.pad_id] * (width - len(row)))
+        return Padded(named(ids, "seq"), named(np.array(len(row))))
 
     __call__ = encode
 
