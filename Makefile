@@ -23,7 +23,7 @@ quick: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	$(UNOPTIMISED) PLAIN_JAX=1 SOAK_CALLS=$(CALLS) \
-		$(PYTEST) tests/trace/test_idioms.py -k soak $(ARGS)
+		$(PYTEST) tests/trace -k soak $(ARGS)
 
 # A bare environment, in which the notebooks' own first cell installs the package.
 colab:

@@ -25,6 +25,7 @@ from . import (
     long_prompts,
     memory,
     nnx_edits,
+    notebook,
     reuse,
     revisions,
     scale,
@@ -35,6 +36,9 @@ from . import (
 )
 
 SECTIONS: dict[str, harness.Call] = {
+    "notebook": notebook.notebook,
+    "first-answers": notebook.edits,
+    "lens": notebook.lens,
     "warm": warm.small,
     "decode": warm.decode,
     "linear": warm.linear,
@@ -64,6 +68,7 @@ SECTIONS: dict[str, harness.Call] = {
     "save": checkpoints.saving,
     "prompts": language.prompts,
     "generate": language.generation,
+    "generate-long": language.longer_generations,
     "generate-16": language.sixteen_bits,
     "generate-edits": user_layers.generation,
     "padded-edits": user_layers.padded_batches,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import statistics
 import tempfile
@@ -14,7 +15,6 @@ from penzai_jit.demo._models import knock_out_head
 
 from . import models
 from .harness import (
-    Call,
     Figures,
     at_least,
     duration,
@@ -29,19 +29,22 @@ FIRST = "first call"
 NEW_EDIT = "new kind of edit"
 MOVED_EDIT = "that edit at another block"
 TORCH = "torch.compile per block"
-_MOVES = (9, 14, 19)
+_MOVES = range(9, 21)
 
 
-def _series(edited_call: Callable[[int | None], Call], moves: Sequence[int]) -> Figures:
+def _series(answer: Callable[[int | None], object], moves: Sequence[int]) -> Figures:
     """Times the first call, an edit, and that edit at each block of `moves`.
 
-    `edited_call(block)` makes the edit there, untimed, and returns a call. For None it
-    makes no edit.
+    `answer(block)` makes the edit there and calls the model. For None it makes no edit.
     """
+
+    def timed(block: int | None) -> float:
+        return seconds(functools.partial(answer, block))
+
     return {
-        FIRST: seconds(edited_call(None)),
-        NEW_EDIT: seconds(edited_call(4)),
-        MOVED_EDIT: statistics.median(seconds(edited_call(block)) for block in moves),
+        FIRST: timed(None),
+        NEW_EDIT: timed(4),
+        MOVED_EDIT: statistics.mean(map(timed, moves)),
     }
 
 
@@ -50,11 +53,14 @@ def jax_series(name: str, way: str) -> Figures:
     jax.block_until_ready(pz.freeze_variables(model))
     wrapped = models.wrap(way, model)
 
-    def edited_call(block: int | None) -> Call:
-        layer = wrapped if block is None else knock_out_head(wrapped, block, head=0)
-        return lambda: layer(x)
+    def answer(block: int | None) -> object:
+        if block is None:
+            return wrapped(x)
+        if way in (OURS, FUSED):
+            return models.without_a_head(wrapped, block)(x)
+        return knock_out_head(wrapped, block, head=0)(x)
 
-    return _series(edited_call, _MOVES if way in (OURS, PER_BLOCK) else _MOVES[:1])
+    return _series(answer, _MOVES if way == OURS else _MOVES[:1])
 
 
 def torch_series() -> Figures:
@@ -77,15 +83,15 @@ def torch_series() -> Figures:
         ) -> tuple[torch.Tensor]:
             return (args[0] * mask,)
 
-        def edited_call(block: int | None) -> Call:
+        def answer(block: int | None) -> object:
             while handles:
                 handles.pop().remove()
             if block is not None:
                 projection = model.model.layers[block].self_attn.o_proj
                 handles.append(projection.register_forward_pre_hook(knock_out))
-            return call
+            return call()
 
-        return _series(edited_call, _MOVES)
+        return _series(answer, _MOVES)
 
 
 def compare(

@@ -55,19 +55,21 @@ def _gradient(way: str, model: pz.nn.Layer, x: NamedArray) -> Call:
 def _edited_gradient(
     way: str, model: pz.nn.Layer, x: NamedArray, *, block: int
 ) -> Call:
-    return _gradient(way, knock_out_head(model, block, head=0), x)
+    """A call that makes the edit too."""
+    return lambda: _gradient(way, knock_out_head(model, block, head=0), x)()
 
 
 def compare(name: str, title: str) -> tuple[Figures, Figures]:
     """Prints and returns the times after a moved edit, and the warm ones."""
     model, x = models.load(name)
+    model = pz.freeze_variables(model)
     seconds(_edited_gradient(OURS, model, x, block=4))
     samples: dict[str, list[float]] = {OURS: [], FILTER_JIT: []}
     for turn, block in enumerate(_BLOCKS):
         ways = [OURS, FILTER_JIT] if turn < _EQUINOX_MOVES else [OURS]
         for way in ways:
             samples[way].append(seconds(_edited_gradient(way, model, x, block=block)))
-    moved = {way: statistics.median(times) for way, times in samples.items()}
+    moved = {way: statistics.mean(times) for way, times in samples.items()}
     calls = {way: _gradient(way, model, x) for way in ("floor", OURS, FILTER_JIT)}
     warm = interleaved(calls, rounds=15, burst=3)
     rows = [
@@ -87,7 +89,7 @@ def small() -> None:
 
 
 def real() -> None:
-    model, _ = models.load("real")
+    model = pz.freeze_variables(models.load("real")[0])
     sentence = [*models.SENTENCE, 30, 198]
     ids = np.array([np.roll(sentence, shift) for shift in range(4)], np.int32)
     x = pz.nx.wrap(ids, "batch", "seq")
@@ -97,11 +99,12 @@ def real() -> None:
         for block in _BLOCKS:
             call = _edited_gradient(OURS, model, x, block=block)
             samples[OURS].append(seconds(call))
-            samples["warm"].append(seconds(call))
+            edited = knock_out_head(model, block, head=0)
+            samples["warm"].append(seconds(_gradient(OURS, edited, x)))
             if peer:
                 _, their_time = peer("gradient", ids.tolist(), block)
                 samples.setdefault(LENS, []).append(their_time)
-    times = {way: statistics.median(values) for way, values in samples.items()}
+    times = {way: statistics.mean(values) for way, values in samples.items()}
     duration_table(f"{models.REAL}, gradient after a moved edit", "per call", times)
     if LENS in times:
         share = times[OURS] / times[LENS]

@@ -52,6 +52,16 @@ def interleaved(calls: Mapping[str, Call], *, rounds: int, burst: int) -> Figure
     return {name: statistics.median(values) for name, values in samples.items()}
 
 
+def mean_times(calls: Mapping[str, Call], *, rounds: int) -> Figures:
+    """Mean seconds for calls that take long. They take turns, once each is warm."""
+    for call in calls.values():
+        seconds(call)
+    turns = [
+        {name: seconds(call) for name, call in calls.items()} for _ in range(rounds)
+    ]
+    return {name: statistics.mean(turn[name] for turn in turns) for name in calls}
+
+
 def in_fresh_process(
     function: Callable[..., Result], *args: object, **kwargs: object
 ) -> Result:

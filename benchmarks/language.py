@@ -3,6 +3,7 @@
 import collections
 import functools
 import importlib
+import itertools
 import time
 
 import jax
@@ -13,19 +14,20 @@ import penzai_jit as pj
 
 from . import lens, models
 from .harness import (
+    Call,
     Figures,
-    at_least,
     at_most,
     duration,
     in_fresh_process,
     interleaved,
+    mean_times,
     medians,
     seconds,
     table,
 )
 from .lens import LENS
 from .memory import time_and_peak
-from .models import GPT2, PYTHIA, REAL
+from .models import GPT2, PYTHIA, REAL, NamedArray
 
 _BUCKETED = "pj.Bucketed"
 _EAGER = "PyTorch eager"
@@ -129,11 +131,63 @@ def generation() -> None:
     calls = {"pj.lm.generate": ours, "transformers": theirs}
     first = {way: seconds(call) for way, call in calls.items()}
     np.testing.assert_array_equal(ours(), theirs())
-    warm = interleaved(calls, rounds=3, burst=1)
+    warm = mean_times(calls, rounds=5)
     rows = [(way, duration(first[way]), duration(warm[way])) for way in calls]
     table(f"{REAL}, 32 greedy tokens", ("", "first", "warm"), rows)
-    speedup = warm["transformers"] / warm["pj.lm.generate"]
-    at_least("Times faster", speedup, ceiling=0.75, goal=2)
+    share = warm["pj.lm.generate"] / warm["transformers"]
+    at_most("Share of transformers' time", share, ceiling=1.33, goal=0.4)
+
+
+def longer_generations() -> None:
+    import torch
+
+    model, _ = models.load("real")
+    reference, _ = models.torch_model()
+    reference.generation_config.eos_token_id = None
+    random = np.random.default_rng(0)
+    rows, short, long = (
+        random.integers(0, models.REAL_VOCABULARY, shape, np.int32)
+        for shape in [(16, 12), (1, 12), (1, 1030)]
+    )
+
+    def theirs(ids: np.ndarray, count: int, **options: object) -> None:
+        tokens = torch.tensor(ids)
+        mask = torch.ones_like(tokens)
+        reference.generate(tokens, attention_mask=mask, max_new_tokens=count, **options)
+
+    def ours(ids: np.ndarray, count: int, **options: object) -> NamedArray:
+        prompt = pz.nx.wrap(ids, "batch", "seq")
+        return pj.lm.generate(model, prompt, max_new_tokens=count, **options)
+
+    def first_steps() -> list[NamedArray]:
+        prompt = pz.nx.wrap(short, "batch", "seq")
+        steps = pj.lm.generate_steps(model, prompt, max_new_tokens=4000)
+        return [step.tokens for step in itertools.islice(steps, 16)]
+
+    key = jax.random.key(0)
+    works: dict[str, tuple[Call, Call]] = {
+        "16 rows of 24 tokens, with `top_p`": (
+            lambda: ours(rows, 24, temperature=1.0, top_p=0.9, key=key),
+            lambda: theirs(rows, 24, do_sample=True, top_p=0.9, top_k=0),
+        ),
+        "16 tokens of a budget of 4,000": (
+            first_steps,
+            lambda: theirs(short, 16, do_sample=False),
+        ),
+        "48 tokens after 1,030": (
+            lambda: ours(long, 48),
+            lambda: theirs(long, 48, do_sample=False),
+        ),
+    }
+    shares = {}
+    table_rows = []
+    for title, (our_call, their_call) in works.items():
+        times = mean_times({"ours": our_call, "theirs": their_call}, rounds=2)
+        shares[title] = times["ours"] / times["theirs"]
+        table_rows.append((title, *map(duration, times.values())))
+    table(f"{REAL}, warm", ("", "pj.lm", "transformers"), table_rows)
+    for title, share in shares.items():
+        at_most(f"Share of transformers' time, {title}", share, ceiling=1, goal=0.5)
 
 
 def sixteen_bits() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -92,6 +93,14 @@ def wrap(way: str, model: pz.nn.Layer) -> pz.nn.Layer:
     if way == PENZAI:
         return jit_wrapper.Jitted(model)
     return pj.Jitted(model, regions=None if way == FUSED else "auto")
+
+
+def without_a_head(model: pz.nn.Layer, block: int) -> pz.nn.Layer:
+    """A transformer with one block's first head knocked out, by a named site."""
+    metadata = model.metadata
+    axes = {**metadata.common_head_axes, **metadata.query_only_head_axes}
+    is_first = pz.nx.arange("heads", math.prod(axes.values())) == 0
+    return pj.lm.at(model, "z", block).insert_after(pj.Patch(0.0, where=is_first))
 
 
 def floor(model: pz.nn.Layer, x: NamedArray) -> Call:

@@ -11,7 +11,7 @@ import jax
 from penzai import pz
 
 import penzai_jit as pj
-from penzai_jit.demo._models import build_transformer, knock_out_head
+from penzai_jit.demo._models import build_transformer
 
 from . import memory, models
 from .harness import (
@@ -29,6 +29,7 @@ from .harness import (
 
 DEPTHS = (24, 240)
 MEMORY = "MiB kept by the first call"
+MOVED = "moved edit, less a warm call"
 PENZAI_IMPORT = "from penzai import pz"
 BOTH_IMPORTS = "and import penzai_jit"
 _TIMED_IMPORTS = """
@@ -49,10 +50,18 @@ def cold_at(blocks: int) -> Figures:
     resident_before = memory.resident()
     first = seconds(lambda: jitted(x))
     kept = memory.resident() - resident_before
-    edits = [knock_out_head(jitted, block, head=0) for block in range(4, 21)]
-    _, *moves = [seconds(functools.partial(edited, x)) for edited in edits]
-    # A mean, unlike a median, counts garbage collections.
-    return {"first call": first, "moved edit": statistics.mean(moves), MEMORY: kept}
+
+    def edit_and_call(block: int) -> object:
+        return models.without_a_head(jitted, block)(x)
+
+    moves = []
+    warm_calls = []
+    for block in range(24):
+        moves.append(seconds(functools.partial(edit_and_call, block)))
+        warm_calls.append(seconds(lambda: jitted(x)))
+    # The first few compile. A mean, unlike a median, counts garbage collections.
+    extra = statistics.mean(moves[4:]) - statistics.mean(warm_calls[4:])
+    return {"first call": first, MOVED: extra, MEMORY: kept}
 
 
 @pz.pytree_dataclass
@@ -111,7 +120,7 @@ def depth() -> None:
     table("Small model by depth", ("", "240 blocks", "growth from 24 blocks"), rows)
     for name in ("overhead", "first call", MEMORY):
         at_most(f"Growth of the {name}", growth[name], ceiling=10)
-    at_most("Growth of the moved edit", growth["moved edit"], ceiling=11, goal=4)
+    at_most("Growth of the moved edit", growth[MOVED], ceiling=11, goal=3)
     # Ten times the weights do not fit in the caches, which slows the floor too.
     ratio = deep["warm call"] / deep["floor"]
     at_most("Warm call at 240, times the floor", ratio, ceiling=1.6, goal=1.25)

@@ -61,6 +61,10 @@ schema_of = operator.attrgetter("_schema")
 # `nnx.tabulate` sets this on each module, and reads it when the module is called.
 NNX_TABLE_ID = "_nnx_tabulate_id"
 
+# The immutable mapping that decides, with their names, which attributes of an NNX
+# module are children. Asking NNX for each module would take a tenth of an edit's time.
+NNX_CHILD_FLAGS = "_pytree__nodes"
+
 # Both words of a threefry block. JAX 0.12 draws several streams at once from them.
 raw_bits_of = operator.attrgetter("raw_bits")
 

@@ -184,6 +184,8 @@ def _are_same(news: Sequence[object], olds: Sequence[object]) -> bool:
 
 def _uses_of_statics(specs: Specs, traced: TracedCode) -> list[Uses | None]:
     """What the code does with each static in some trees, going by its field's name."""
+    if not traced.functions:
+        return []
     known: dict[int, list[Uses | None]] = {}  # Equal blocks share a spec.
 
     @functools.cache
@@ -222,8 +224,6 @@ def _uses_of_statics(specs: Specs, traced: TracedCode) -> list[Uses | None]:
         known[id(spec)] = uses
         return uses
 
-    if not traced.functions:
-        return []
     return [uses for spec in specs for uses in below(spec)]
 
 

@@ -24,7 +24,7 @@ from .._tree.variables import Variable, VariableKind
 from . import code, libraries
 from .guard import Guard
 from .recorder import Checker, Recorder, nested_variable_error
-from .snapshot import ClosedBlock, Snapshot
+from .snapshot import BlockKind, ClosedBlock, Snapshot
 from .spans import BodyFlattener, Chain, Span
 from .stamps import Interned, intern
 from .stock import stock_snapshot
@@ -50,7 +50,7 @@ class _Recorded:
         self.parts = flat.objects[:-1]  # The last is the block.
         self.kinds = flat.kinds
         self.is_usable = not (flat.aliases or self.checker.is_transient)
-        self.closed: tuple[Snapshot, Interned[Hashable]] | None = None
+        self.closed: tuple[Snapshot, Interned[BlockKind]] | None = None
 
 
 @dataclasses.dataclass(slots=True)
@@ -137,13 +137,10 @@ class BlockFinder:
         self._recorded = flat.recorded if isinstance(flat, QuickFlattener) else {}
         self._shared_specs: dict[int, Interned[Spec]] = {}  # By the id of each spec.
 
-    def methods(self) -> libraries.Methods:
-        """The present methods of the libraries' layers in the body."""
-        return libraries.methods_of(self._library_classes, Guard())
-
     def closed_blocks(self) -> list[ClosedBlock]:
         """The blocks that are closed now. Their statics may have changed in place."""
-        if self.methods().replaced:  # A parent's method may be the user's code.
+        # With a replaced method, any layer may be running the user's code.
+        if libraries.methods_of(self._library_classes, Guard()).replaced:
             return []
         return list(filter(None, map(self._closed, self.chain.spans)))
 
@@ -176,7 +173,7 @@ class BlockFinder:
         if snapshot.has_opaque_state or snapshot.effects or snapshot.memos:
             return None
         labels = self._labels[span.labels.start : span.labels.stop]
-        kind = intern((spec, snapshot.key, _equal_ones(labels)))
+        kind = intern(BlockKind(spec, snapshot.key, _equal_ones(labels)))
         return ClosedBlock(span, snapshot, kind)
 
 

@@ -5,13 +5,13 @@ place. A snapshot gives each a stamp instead: a hashable copy of its content.
 """
 
 import types
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 
 from .._tree.flatten import Numbers
-from .._tree.specs import atom
+from .._tree.specs import Spec, atom
 from . import code, environment, libraries, stamps
 from .bytecode import Uses, nested_in
 from .guard import Guard
@@ -121,18 +121,26 @@ class Snapshot(Stamper):
         return included
 
 
+class BlockKind(NamedTuple):
+    """What closed blocks have in common if they differ only in arrays and labels."""
+
+    spec: stamps.Interned[Spec]
+    statics: SnapshotKey
+    equal_labels: tuple[int, ...]  # A number for each label, the same for equal ones.
+
+
 class ClosedBlock(NamedTuple):
     """A block of stock code and parameters, whose parents are stock layers too.
 
     Attributes:
         span: Its share of the flattened body.
         snapshot: A snapshot of its statics alone.
-        kind: One object for all the blocks that differ only in arrays and labels.
+        kind: One object for all the blocks of its kind.
     """
 
     span: Span
     snapshot: Snapshot
-    kind: stamps.Interned[Hashable]
+    kind: stamps.Interned[BlockKind]
 
 
 def tracers_in(values: Sequence[object]) -> list[jax.core.Tracer]:

@@ -51,13 +51,17 @@ def after(selection: pz.Selection[Any], layer: Layer, /) -> Any:
 def with_layers(tree: object, layers: Mapping[Route, Layer]) -> Any:
     """A copy with a layer after the node at each route. One may be inside another."""
     above = {route[:end] for route in layers for end in range(len(route))}
+    return _extended(tree, (), layers, above)
 
-    def visit(node: object, route: Route) -> object:
-        parts = nodes.split(node) if route in above else None
-        if parts:
-            node = parts.join(
-                [visit(x, (*route, i)) for i, x in enumerate(parts.children)]
-            )
-        return extended(node, layers[route]) if route in layers else node
 
-    return visit(tree, ())
+def _extended(
+    node: object, route: Route, layers: Mapping[Route, Layer], above: set[Route]
+) -> object:
+    """The copy of the node at a route. `above` has the routes that lead to others."""
+    parts = nodes.split(node) if route in above else None
+    if parts:
+        children = enumerate(parts.children)
+        node = parts.join(
+            [_extended(x, (*route, i), layers, above) for i, x in children]
+        )
+    return extended(node, layers[route]) if route in layers else node

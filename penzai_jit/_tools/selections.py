@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import types
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -65,11 +66,11 @@ def model_of(selection: pz.Selection[Any]) -> Any:
     Selecting has copied all NNX variables outside the selected nodes, and has made
     several of one that was shared. So here all are copied, and shared as they were.
     """
-    model = selection.deselect()
-    if () in selection.selected_by_path or not nodes.is_nnx_loaded():
-        return model
-    if isinstance(selection, PathSelection):  # It has copied no variable.
-        return model
+    has_copied = () not in selection.selected_by_path
+    if isinstance(selection, PathSelection) or not (
+        has_copied and nodes.is_nnx_loaded()
+    ):
+        return selection.deselect()
 
     def copied(_: Place, node: Any) -> object:
         if not nodes.is_nnx_variable_type(type(node)):
@@ -80,6 +81,13 @@ def model_of(selection: pz.Selection[Any]) -> Any:
     def restored(_: Place, node: object) -> object:
         return _tied_again(node) if nodes.is_nnx_module_type(type(node)) else node
 
+    model = selection.apply(lambda node: Place(node).rebuild(copied))
+    leaves = _leaves_for_jax(model)
+    arrays = _array_ids([x for x in leaves if nodes.is_nnx_variable_type(type(x))])
+    # Then no variable was shared, and a bound method has kept none from being copied.
+    if len(set(arrays)) == len(arrays) and types.MethodType not in map(type, leaves):
+        return model
+    model = selection.deselect()
     outermost = until(lambda node: nodes.is_nnx_module_type(type(node)))
     return Place(Place(model, split=outermost).rebuild(restored)).rebuild(copied)
 
@@ -110,6 +118,14 @@ def _are_copies(a: object, b: object) -> bool:
 
 def _content(statics: Sequence[object]) -> SnapshotKey:
     return Snapshot([tuple(statics)], (), {}, NO_CODE).key
+
+
+def _leaves_for_jax(tree: object) -> list[object]:
+    """A tree's leaves and bound methods, found without making a `Place` for each."""
+    parts = None if type(tree) is types.MethodType else nodes.split(tree)
+    if parts is None:
+        return [tree]
+    return [leaf for child in parts.children for leaf in _leaves_for_jax(child)]
 
 
 def _nnx_variables(module: object) -> list[Any]:

@@ -149,7 +149,11 @@ class Attempt:
             Sandbox, self.call, inputs, self.pinned, unbuilt=self._unbuilt, fetch=fetch
         )
         # Only a class that the user has registered runs their code as it is rebuilt.
-        classes = [cls for cls in self.call.classes() if not nodes.is_module_type(cls)]
+        classes = [
+            cls
+            for cls in self.call.classes()
+            if not (nodes.is_module_type(cls) or nodes.is_nnx_module_type(cls))
+        ]
         if any(map(is_user_class, classes)):
             return self.observer.run(build, lambda _: None)
         return build()

@@ -13,16 +13,22 @@ from penzai import pz
 
 from .._base import settings
 from .._base.aliases import Args, Arrays, Kwargs
+from .._base.caches import per_object
 from .._base.context import current_context
 from .._base.sequences import are_identical
 from .._graph.graph import Graph, avals_of
 from .._graph.passes.closed import RegionTemplate, closed_call
 from .._graph.region_calls import region_scope
 from .._signature.call import Call
-from .._signature.libraries import METHODS
+from .._signature.guard import Guard
+from .._signature.libraries import bases_of, methods_of
+from .._signature.snapshot import BlockKind
+from .._signature.stamps import Interned
 from .._signature.traced_code import NO_CODE
 from .._tree.build import array_of
 from .._tree.flatten import RegionFlattener
+from .._tree.paths import split_spec
+from .._tree.places import Place
 from .._tree.specs import ArraySpec
 from . import blocks, cache, hooks
 from .stand_ins import StandIn
@@ -56,22 +62,22 @@ def _key(stand_in: StandIn, args: Args, kwargs: Kwargs) -> Hashable:
     specs, flat = _flattened(args, kwargs)
     if flat.statics or flat.labels or flat.variables or flat.effects:
         return None
-    if settings.runs_eagerly() or not _is_as_captured(stand_in):
+    # The user's code may have changed the block's statics during this trace.
+    may_differ = (
+        stand_in.meets_user_code and not stand_in.block.snapshot.guard.is_intact()
+    )
+    if may_differ or settings.runs_eagerly():
         return None
-    methods = stand_in.call.body_snapshot.entries[METHODS]
+    methods = methods_of(_library_classes(stand_in.block.kind), Guard()).stamp
     extra_key = settings.current()["extra_key"]
     return stand_in.block.kind, methods, specs, current_context(), extra_key
 
 
-def _is_as_captured(stand_in: StandIn) -> bool:
-    """Whether no code has changed the block's statics or methods during this trace."""
-    call = stand_in.call
-    if not call.runs_user_code():
-        return True
-    assert call.body.blocks is not None
-    if call.body.blocks.methods().stamp != call.body_snapshot.entries[METHODS]:
-        return False
-    return stand_in.block.snapshot.guard.is_intact()
+@per_object
+def _library_classes(kind: Interned[BlockKind]) -> tuple[type, ...]:
+    """The classes whose methods may run in a block of this kind."""
+    places = Place(kind.value.spec.value, split=split_spec).walk()
+    return bases_of(dict.fromkeys(x.parts.kind.cls for x in places if x.parts))
 
 
 def _repeated_call(

@@ -126,7 +126,10 @@ class Sandbox:
         self._call = call
         self._fetch = fetch
         self._stand_ins = [
-            StandIn(block, path, call, build=self._build) for block, path in unbuilt
+            StandIn(
+                block, path, meets_user_code=call.runs_user_code(), build=self._build
+            )
+            for block, path in unbuilt
         ]
         spans = [block.span for block, _ in unbuilt]
         body = call.body

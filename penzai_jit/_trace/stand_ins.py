@@ -1,8 +1,8 @@
 """Chooses the closed blocks that a trace need not build, and stands in for them."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, cast
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 
@@ -10,7 +10,7 @@ from .._base.aliases import Arrays
 from .._base.caches import per_object
 from .._base.features import Feature, FeatureRole, is_feature
 from .._signature.call import Call
-from .._signature.snapshot import ClosedBlock
+from .._signature.snapshot import BlockKind, ClosedBlock
 from .._signature.spans import Chain
 from .._signature.stamps import Interned
 from .._tree.specs import STAND_IN, NodeSpec, Spec
@@ -30,6 +30,7 @@ class StandIn(Feature):
     """Takes a closed block's place in the copy of a body that is being traced.
 
     Attributes:
+        meets_user_code: Whether any code of the user's runs in the trace.
         build: Makes the block's copy, and returns that and the tracers in it.
         copy: That copy, once it has been needed.
         weights: Those tracers.
@@ -39,7 +40,7 @@ class StandIn(Feature):
 
     block: ClosedBlock
     path: str
-    call: Call
+    meets_user_code: bool
     build: Callable[[ClosedBlock], tuple[object, Arrays]]
     copy: object = None
     weights: Arrays = ()
@@ -98,7 +99,7 @@ def _shared_objects(call: Call, closed: Sequence[ClosedBlock]) -> set[int]:
 
 
 @per_object
-def _verdicts(_: Interned[Hashable]) -> dict[type, bool]:
+def _verdicts(_: Interned[BlockKind]) -> dict[type, bool]:
     """For one kind of block, whether each class of parent looks into it."""
     return {}
 
@@ -118,16 +119,17 @@ def spec_with_stand_ins(call: Call, unbuilt: Sequence[Unbuilt]) -> Spec:
     """The body's spec, with a blank for each of these blocks."""
     if not (unbuilt and call.body.blocks):
         return call.body.spec
-
-    def replaced(spec: NodeSpec, steps: Sequence[str]) -> NodeSpec:
-        children = list(spec.children)
-        if steps:
-            index = (spec.kind.child_steps or ()).index(steps[0])
-            children[index] = replaced(cast(NodeSpec, children[index]), steps[1:])
-        else:
-            for block, _ in unbuilt:
-                children[block.span.position] = STAND_IN
-        return spec._replace(children=tuple(children))
-
     steps = _steps_to_list(call.body.blocks.chain)
-    return replaced(cast(NodeSpec, call.body.spec), steps)
+    return _with_blanks(call.body.spec, steps, unbuilt)
+
+
+def _with_blanks(spec: Spec, steps: Sequence[str], unbuilt: Sequence[Unbuilt]) -> Spec:
+    assert type(spec) is NodeSpec
+    children = list(spec.children)
+    if steps:
+        index = (spec.kind.child_steps or ()).index(steps[0])
+        children[index] = _with_blanks(children[index], steps[1:], unbuilt)
+    else:
+        for block, _ in unbuilt:
+            children[block.span.position] = STAND_IN
+    return spec._replace(children=tuple(children))

@@ -18,6 +18,7 @@ from penzai.core import variables
 
 from .._base.caches import BoundedCache
 from .._base.features import FeatureRole, has_role
+from .._base.internals import NNX_CHILD_FLAGS
 from .._base.sequences import picker
 
 
@@ -297,11 +298,8 @@ def _split_nnx_module(node: object) -> Parts:
 
     NNX's own flattening sorts the attributes, and hides the static ones' names.
     """
-    keyed, _ = jax.tree_util.flatten_one_level_with_keys(node)
-    cls: type = type(node)
     state = vars(node)
-    steps = tuple([str(key) for key, _ in keyed])
-    kind, pick_statics, pick_children = _nnx_module_kind(cls, tuple(state), steps)
+    kind, pick_statics, pick_children = _nnx_layout(node, state)
     statics = [
         _interned(value) if _is_flax_mapping(type(value)) else value
         for value in pick_statics(state)
@@ -309,6 +307,28 @@ def _split_nnx_module(node: object) -> Parts:
     return Parts(kind, statics, pick_children(state))
 
 
+_NnxLayout = tuple[Kind, _Picker, _Picker]
+_nnx_layouts = BoundedCache[Hashable, tuple[object, _NnxLayout]](1024)
+"""Each layout, after the flags whose id is in its key."""
+
+
+def _nnx_layout(node: object, state: dict[str, object]) -> _NnxLayout:
+    cls: type = type(node)
+    flags = state.get(NNX_CHILD_FLAGS)
+    flags = _interned(flags) if _is_flax_mapping(type(flags)) else None
+    key = (cls, id(flags), *state)
+    if known := _nnx_layouts.get(key):
+        _, layout = known
+        return layout
+    keyed, _ = jax.tree_util.flatten_one_level_with_keys(node)
+    steps = tuple([str(step) for step, _ in keyed])
+    layout = _nnx_module_kind(cls, tuple(state), steps)
+    if flags is not None:
+        _nnx_layouts.put(key, (flags, layout))
+    return layout
+
+
+@functools.lru_cache(maxsize=1024)
 def _is_flax_mapping(cls: type) -> bool:
     is_immutable = cls.__name__ in ("HashableMapping", "FrozenDict")
     return is_immutable and str(cls.__module__).startswith("flax.")

@@ -402,3 +402,15 @@ def test_a_configs_attention_implementation():
 
     config = transformers.LlamaConfig(attn_implementation="sdpa")
     assert internals.attention_implementation(config) == "sdpa"
+
+
+def test_an_nnx_modules_flags_decide_its_children():
+    nnx = import_nnx()
+    module = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    before = vars(module)[internals.NNX_CHILD_FLAGS]
+    entries = dict(before)
+    module.in_features = nnx.data(2)
+    flags = vars(module)[internals.NNX_CHILD_FLAGS]
+    assert flags is not before and dict(before) == entries
+    keyed, _ = jax.tree_util.flatten_one_level_with_keys(module)
+    assert {key.name for key, _ in keyed} == {x for x in vars(module) if flags.get(x)}

@@ -158,3 +158,42 @@ def test_the_manuals_mean_on_a_model_in_sixteen_bits(pair, dtype):
     names = {"pj": pj, "model": model, "tokenizer": tokenizer}
     exec(recipe, names)
     np.testing.assert_allclose(np.float32(names["mean"].data_array), 30_080, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("pad_to", "width"), [(20, 20), ("bucket", 16)])
+def test_pad_to_fixes_the_width(pair, pad_to, width):
+    model, tokenizer = pair
+    ((batch, values),) = pj.lm.collect(
+        model, tokenizer, TEXTS[2:5], "embed", pad_to=pad_to
+    )
+    assert values["embed"].named_shape["seq"] == width
+    again = tokenizer.encode(TEXTS[2:5], pad_to=pad_to)
+    assert (
+        batch.tokens.named_shape
+        == again.tokens.named_shape
+        == {"batch": 3, "seq": width}
+    )
+
+    one = tokenizer.encode(TEXTS[4], pad_to=pad_to)
+    assert one.tokens.named_shape == {"seq": width}
+    assert tokenizer.decode(one) == tokenizer.decode(tokenizer.encode(TEXTS[4]))
+    alone = model(tokenizer.encode(TEXTS[4]))[{"seq": -1}]
+    padded = model(one)[{"seq": one.last}]
+    np.testing.assert_allclose(pj.to_numpy(padded), pj.to_numpy(alone), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("pad_to", "message"),
+    [
+        (2, "more than pad_to=2"),
+        (0, "pad_to must"),
+        (True, "pad_to must"),
+        ("max", "pad_to must"),
+    ],
+)
+def test_a_bad_pad_to_is_refused(pair, pad_to, message):
+    model, tokenizer = pair
+    with pytest.raises(ValueError, match=message):
+        tokenizer.encode(TEXTS[9], pad_to=pad_to)
+    with pytest.raises(ValueError, match=message):
+        list(pj.lm.collect(model, tokenizer, TEXTS[9:10], "embed", pad_to=pad_to))

@@ -2,11 +2,16 @@
 
 import collections
 import dataclasses
+import gc
+import itertools
+import weakref
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from penzai import pz
 from penzai.models.transformer import model_parts
 from penzai.toolshed.save_intermediates import SaveIntermediate
@@ -14,7 +19,8 @@ from penzai.toolshed.save_intermediates import SaveIntermediate
 import penzai_jit as pj
 from penzai_jit._base import progress
 from penzai_jit.demo._models import knock_out_head
-from penzai_jit.lm._generation.sampling import NextToken, Sampler
+from penzai_jit.lm._generation import cache, decoders
+from penzai_jit.lm._generation.sampling import NextToken, Sampler, _nucleus
 
 from ..helpers import Apply, compiles, tokens, transformer
 
@@ -221,3 +227,71 @@ def test_only_the_tokens_are_read_on_the_host(monkeypatch, temperature):
     assert sampler.choose(next_token, 0).tolist() == [0, 1]
     assert (2,) in read
     assert (2, 5) not in read
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize("edit", [None, Apply(lambda x, *_: x * 1.5)])
+def test_the_cache_grows_as_it_fills(edit, monkeypatch):
+    monkeypatch.setattr(decoders, "_SMALLEST_CACHE", 1)
+    monkeypatch.setattr(decoders, "_FIRST_SPARE_SLOTS", 0)
+    model = transformer(1)
+    if edit:
+        model = pj.lm.at(model, "k").insert_after(edit)
+    prompts = [[5, 1, 7] * 4, [9, 2]]
+    steps = pj.lm.generate_steps(
+        model, list(map(named, prompts)), max_new_tokens=4000, sites="pattern", block=0
+    )
+    new = [pj.to_numpy(x.tokens, "batch", "seq") for x in itertools.islice(steps, 9)]
+    for prompt, row in zip(prompts, np.concatenate(new, axis=1), strict=True):
+        assert_greedy(model, prompt, row.tolist())
+
+
+def test_a_large_budget_shares_the_programs_of_a_small_one():
+    expected = pj.lm.generate(MODEL, tokens(3), max_new_tokens=2)
+    with compiles() as seen:
+        step = next(pj.lm.generate_steps(MODEL, tokens(3), max_new_tokens=4000))
+    assert seen.count == 0
+    assert listed(step.tokens) == listed(expected)[:1]
+
+
+def test_a_second_generation_reuses_the_first_ones_work_unless_the_model_changed(
+    monkeypatch,
+):
+    made = []
+    with_cache = cache.with_cache
+    monkeypatch.setattr(
+        cache, "with_cache", lambda *args: made.append(0) or with_cache(*args)
+    )
+    model = transformer(2)
+
+    def check(model, prompt):
+        new = pj.lm.generate(model, named(prompt), max_new_tokens=3)
+        assert_greedy(model, prompt, listed(new))
+
+    check(model, [1, 2, 3, 4])
+    unfinished = pj.lm.generate_steps(model, tokens(3), max_new_tokens=3)
+    first = next(unfinished)
+    assert len(made) == 1
+    check(model, [7, 9])  # The unfinished one has the cache.
+    rest = [listed(step.tokens)[0] for step in [first, *unfinished]]
+    assert_greedy(model, [1, 2, 3], rest)
+    assert len(made) == 2
+    model.body.sublayers[1].sublayers.append(pz.nn.ConstantRescale(-3.0))
+    check(model, [7, 9])
+    assert len(made) == 3
+    alive = weakref.ref(model.body)
+    del model, unfinished
+    gc.collect()
+    assert alive() is None
+
+
+@given(
+    st.lists(st.sampled_from([-30.0, -1.0, 0.0, 0.5, 2.0]), min_size=6, max_size=6),
+    st.sampled_from([1e-30, 0.13, 0.51, 0.77, 0.93]),
+)
+def test_top_p_keeps_the_fewest_likeliest_tokens(logits, top_p):
+    shares = np.exp(logits) / np.exp(logits).sum()
+    order = np.argsort(-shares, kind="stable")
+    expected = order[np.cumsum(shares[order]) - shares[order] < top_p]
+    kept = jax.jit(_nucleus)(shares[None].astype(np.float32), np.float32(top_p))
+    assert np.flatnonzero(kept).tolist() == sorted(expected)

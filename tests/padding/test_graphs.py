@@ -45,12 +45,14 @@ STEPS = {
     "sorted rows": lambda x: jnp.sort(x, 1) + lax.top_k(x, 1)[0],
     "layers": lambda x: lax.scan(lambda y, w: (y * w + y.mean(0), y), x, x[0])[1][-1],
     "checkpoint": jax.checkpoint(lambda x: jnp.sin(x) * x.sum(0)),
+    "histogram": lambda x: x + jnp.zeros(3).at[x.argmax(1)].add(x[:, 0]),
+    "sum of rows": lambda x: x + jnp.ones((3, 3)).at[x.argmin(1)].add(x)[1],
 }
 UNPADDED = {
     "sort": lambda x: jnp.sort(x, 0),
     "flatten": lambda x: jnp.cumsum(x).reshape(-1, 3),
     "recurrence": lambda x: lax.scan(lambda c, y: (c * y + 1,) * 2, x[0], x)[1],
-    "histogram": lambda x: x + jnp.zeros(3).at[x.argmax(1)].add(1),
+    "marks": lambda x: x + jnp.zeros(3).at[x.argmax(1)].set(1),
     "cond": lambda x: lax.cond(x[0, 0] > 0, jnp.flip, jnp.sin, x),
     "empty": lambda x: jnp.pad(x[len(x) :], [(len(x), 0), (0, 0)]) + x,
     "fft": lambda x: jnp.fft.fft(x, axis=0).real,
