@@ -5,6 +5,7 @@ edit, any compile and any garbage collection. The two sides take turns, cell by 
 """
 
 import functools
+import gc
 import time
 from collections.abc import Callable, Iterable, Sequence
 from operator import methodcaller
@@ -69,6 +70,14 @@ def _bucketed(model: pz.nn.Layer) -> pz.nn.Layer:
     return pj.Bucketed(pj.Jitted(model))
 
 
+def _loaded(
+    name: str, wrap: Callable[[pz.nn.Layer], pz.nn.Layer]
+) -> tuple[Ours, Hooks]:
+    sides = Ours(name, wrap), Hooks(name)
+    gc.collect()  # Or the full collection that loading has made due falls on one side.
+    return sides
+
+
 def _in_turns(ours: Ours, hooks: Hooks, cells: Iterable[Cell]) -> Figures:
     """Each side's total seconds. Their answers must agree."""
     totals = {OURS: 0.0, HOOKS: 0.0}
@@ -88,8 +97,7 @@ def _in_turns(ours: Ours, hooks: Hooks, cells: Iterable[Cell]) -> Figures:
 
 def replay() -> dict[str, Figures]:
     """The seconds that each kind of cell takes in all, once both models are loaded."""
-    ours = Ours(REAL, _bucketed)
-    hooks = Hooks(REAL)
+    ours, hooks = _loaded(REAL, _bucketed)
     by_kind: dict[str, Figures] = {}
     for kind, cell in _cells():
         totals = by_kind.setdefault(kind, {OURS: 0.0, HOOKS: 0.0, "cells": 0})
@@ -163,8 +171,7 @@ def _edit_works() -> list[_Work]:
 
 
 def edit_means() -> dict[str, Figures]:
-    ours = Ours(REAL, pj.Jitted)
-    hooks = Hooks(REAL)
+    ours, hooks = _loaded(REAL, pj.Jitted)
     body = ours.model.body
     means = {}
     for work in _edit_works():
@@ -186,8 +193,7 @@ def edits() -> None:
 
 
 def lens_totals() -> dict[str, Figures]:
-    ours = Ours(DISTILGPT2, _bucketed)
-    hooks = Hooks(DISTILGPT2)
+    ours, hooks = _loaded(DISTILGPT2, _bucketed)
     counts = np.random.default_rng(0).permutation(range(4, 24))
     cells = [methodcaller("lens", " ".join(_WORDS[:count])) for count in counts]
     first = _in_turns(ours, hooks, cells)

@@ -21,7 +21,7 @@ from .._tree.specs import STATIC, NodeSpec, Spec, Specs
 from . import reach
 from .bytecode import Uses
 from .closed import BlockFinder, QuickFlattener
-from .labels import readable_labels
+from .exposure import readable_labels
 from .recorder import Checker, Recorder
 from .snapshot import Snapshot
 from .spans import BodyFlattener

@@ -10,6 +10,7 @@ from .._base.aliases import Arrays
 from .._base.caches import per_object
 from .._base.features import Feature, FeatureRole, is_feature
 from .._signature.call import Call
+from .._signature.exposure import exposed_ids
 from .._signature.snapshot import BlockKind, ClosedBlock
 from .._signature.spans import Chain
 from .._signature.stamps import Interned
@@ -69,14 +70,14 @@ def unbuilt_blocks(call: Call, places: Sequence[RegionPlace]) -> list[Unbuilt]:
     region_paths = {place.path for place in places if not place.is_glue}
     prefix = "".join(_steps_to_list(chain))
     aliased = {*call.body.aliases, *call.flat.aliases}
-    shared = _shared_objects(call, closed)
+    exposed = _exposed_objects(call, chain)
     unbuilt = []
     for block in closed:
         span = block.span
         path = f"{prefix}[{span.position}]"
         if path not in region_paths or not aliased.isdisjoint(span.variables):
             continue
-        if shared and not shared.isdisjoint(span.objects):
+        if exposed and not exposed.isdisjoint(span.objects):
             continue
         if not _is_looked_into(block, chain):
             unbuilt.append(Unbuilt(block, path))
@@ -87,15 +88,20 @@ def _steps_to_list(chain: Chain) -> list[str]:
     return [".body"] * (len(chain.parents) - 1) + [".sublayers"]
 
 
-def _shared_objects(call: Call, closed: Sequence[ClosedBlock]) -> set[int]:
-    """The positions of the objects that are also somewhere outside closed blocks."""
+def _exposed_objects(call: Call, chain: Chain) -> set[int]:
+    """The positions of the objects that the user's code may get by another place.
+
+    It could change one there, and a closed block that holds it must then see that.
+    """
     sharing = call.sharing()
     repeats = sharing.in_body.value + sharing.in_arguments if sharing else ()
     if not repeats:
         return set()
-    inside = {position for block in closed for position in block.span.objects}
-    exposed = {first for place, first in repeats if not inside >= {place, first}}
-    return exposed | {place for place, first in repeats if first in exposed}
+    closed = {block.span.position for block in call.body_snapshot.closed}
+    others = [layer for i, layer in enumerate(chain.layers) if i not in closed]
+    ids = exposed_ids(others) | set(map(id, call.flat.objects))
+    objects = call.objects()
+    return {i for pair in repeats for i in pair if id(objects[i]) in ids}
 
 
 @per_object

@@ -62,7 +62,7 @@ def executable_for(
     The first graph of a form keeps its scalars as constants, which XLA can fold. Later
     ones with other floats share an executable that takes floats as inputs, and those
     with other integers share one that takes every scalar. A graph whose scalars
-    are known to vary, by `varies`, gets that one at once.
+    are known to vary, by `varies`, gets that one at once, unless its own exists.
     """
     form, scalars = fingerprint(graph)
 
@@ -73,7 +73,9 @@ def executable_for(
         return programs.keep(key, executable, graph)
 
     with _lock:
-        executable = find("all" if varies and scalars else "none")
+        plain = programs.find((form, donated, "none", ()))
+        is_compiled = plain is not None and plain.scalars == scalars
+        executable = find("all" if varies and scalars and not is_compiled else "none")
         if executable.lifted == "none" and executable.scalars != scalars:
             first_integers = _fixed(executable.scalars, "floats")
             only_floats_differ = first_integers == _fixed(scalars, "floats")

@@ -1,8 +1,8 @@
-"""Tells which of a region's labels the user's code in it could read.
+"""Tells which parts of a tree are *exposed*: the user's code in it may be handed them.
 
 Penzai's own layers hand a sublayer activations, and never their other parts. So a hook
-in a block cannot see the labels of the weights around it, and it gives equal blocks one
-trace. Any other node may hand what it holds to any code.
+in a block can neither read the labels of the weights around it, nor change their
+layers. Any other node may hand what it holds to any code.
 """
 
 from collections.abc import Iterator
@@ -11,12 +11,14 @@ from penzai import pz
 
 from .._base.caches import per_object
 from .._base.features import FeatureRole, has_role
+from .._tree import nodes
+from .._tree.places import Place
 from .._tree.specs import LABEL, NodeSpec, Spec
 from . import code
 from .stamps import Interned
 
 _PRIVATE_MODULES = ("penzai.nn.", "penzai.models.transformer.", "penzai_jit.lm")
-_PRIVATE_CLASSES = (list, tuple, pz.Parameter, pz.ParameterValue)
+_PRIVATE_CLASSES = (list, tuple, pz.Parameter, pz.ParameterValue, pz.nx.NamedArray)
 
 
 @per_object
@@ -33,6 +35,16 @@ def _readable(spec: Spec, *, is_exposed: bool) -> Iterator[bool]:
         yield is_exposed
     for child in spec.children:
         yield from _readable(child, is_exposed=is_exposed)
+
+
+def exposed_ids(tree: object) -> set[int]:
+    """The ids of a tree's exposed nodes and leaves."""
+    parts = nodes.split(tree)
+    if parts is None:
+        return set()
+    if _hands_on_nothing(parts.kind.cls):
+        return set().union(*map(exposed_ids, parts.children))
+    return {id(place.node) for place in Place(tree).walk()}
 
 
 def _hands_on_nothing(cls: type) -> bool:
