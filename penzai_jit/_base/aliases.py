@@ -1,5 +1,6 @@
 """Short names for the types that every folder uses."""
 
+import enum
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -33,3 +34,25 @@ EffectMode = Literal["carry", "error"]
 DonateMode = Literal["none", "all", "all-except-first", "warn", "warn-except-first"]
 Renderer = Callable[..., object]
 """What treescope passes to a node, to render that node's children."""
+
+
+class OwnRegions(enum.Enum):
+    """What we put in place of a wrapper's `regions` option, for a trace of our own."""
+
+    NESTED = "nested"
+    """For a region's own trace, in which only wrappers and edits are regions."""
+
+    GLUE = "glue"
+    """For a basic layer in or beside a block, such as a norm or the embedding.
+
+    It gets no program of its own: its equations join its parent's. Its trace is cached
+    only so that an edit elsewhere need not trace it again.
+    """
+
+    FINDING_NANS = "none while JAX looks for NaNs"
+    """Under `jax.debug_nans`. Each equation then names its layer."""
+
+    __hash__ = object.__hash__  # An enum's own is written in Python.
+
+    def __repr__(self) -> str:
+        return repr(self.value)

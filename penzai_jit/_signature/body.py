@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 from types import FunctionType
 from typing import NamedTuple
 
-from .._base.aliases import Arrays, Regions
+from .._base.aliases import Arrays, OwnRegions, Regions
 from .._base.features import FeatureRole, has_role
 from .._tree import paths
 from .._tree.build import Repeats, numbered, repeats_in
@@ -26,7 +26,7 @@ from .recorder import Checker, Recorder
 from .snapshot import Snapshot
 from .spans import BodyFlattener
 from .stamps import Interned, intern
-from .stock import stock_snapshot
+from .stock import region_snapshot
 from .traced_code import NO_CODE, TracedCode
 
 _MAX_SNAPSHOTS = 8
@@ -50,7 +50,11 @@ class Body:
     """A body's spec, statics and variables. It holds no variable's value."""
 
     def __init__(
-        self, tree: object, regions: Regions, flat: Flattener, likely: Pattern | None
+        self,
+        tree: object,
+        regions: Regions | OwnRegions,
+        flat: Flattener,
+        likely: Pattern | None,
     ) -> None:
         self.tree = tree
         self.regions = regions
@@ -133,7 +137,7 @@ class Body:
     def new_snapshot(self, traced: TracedCode, indices: Numbers) -> Snapshot:
         make = functools.partial(self._snapshot, traced, indices)
         if self._is_region and traced is NO_CODE:
-            return stock_snapshot(self.key, self.statics, make)
+            return region_snapshot(self.key, self.statics, make)
         return make()
 
     def _snapshot(self, traced: TracedCode, indices: Numbers) -> Snapshot:
@@ -234,7 +238,7 @@ def outline_of(statics: Sequence[object]) -> tuple[object, ...]:
 
 def capture_body(
     tree: object,
-    regions: Regions,
+    regions: Regions | OwnRegions,
     mode: Mode,
     *,
     is_kept: bool = False,

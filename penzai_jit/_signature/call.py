@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from .._base import settings
-from .._base.aliases import Args, Arrays, EffectMode, Kwargs, Regions
+from .._base.aliases import Args, Arrays, EffectMode, Kwargs, OwnRegions, Regions
 from .._base.context import Context, current_context
 from .._tree import effects, paths
 from .._tree.build import Repeats, numbered, repeats_in
@@ -241,7 +241,7 @@ def check_callable(body: object, path: str) -> None:
 
 def capture(
     tree: object,
-    regions: Regions,
+    regions: Regions | OwnRegions,
     args: Args,
     kwargs: Kwargs,
     *,

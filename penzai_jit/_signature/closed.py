@@ -27,7 +27,7 @@ from .recorder import Checker, Recorder, nested_variable_error
 from .snapshot import BlockKind, ClosedBlock, Snapshot
 from .spans import BodyFlattener, Chain, Span
 from .stamps import Interned, intern
-from .stock import stock_snapshot
+from .stock import block_snapshot
 from .traced_code import NO_CODE
 
 
@@ -167,7 +167,7 @@ class BlockFinder:
             return None
         statics = self._statics[span.statics.start : span.statics.stop]
         make = functools.partial(Snapshot, statics, (), {}, NO_CODE)
-        snapshot = stock_snapshot(None, statics, make)
+        snapshot = block_snapshot(statics, make)
         if snapshot.runs_user_code or snapshot.has_data:
             return None
         if snapshot.has_opaque_state or snapshot.effects or snapshot.memos:

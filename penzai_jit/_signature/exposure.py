@@ -6,6 +6,7 @@ layers. Any other node may hand what it holds to any code.
 """
 
 from collections.abc import Iterator
+from typing import TypeVar
 
 from penzai import pz
 
@@ -13,16 +14,18 @@ from .._base.caches import per_object
 from .._base.features import FeatureRole, has_role
 from .._tree import nodes
 from .._tree.places import Place
-from .._tree.specs import LABEL, NodeSpec, Spec
+from .._tree.specs import LABEL, NodeSpec, Spec, Specs
 from . import code
 from .stamps import Interned
+
+AnySpecs = TypeVar("AnySpecs", bound=Specs)
 
 _PRIVATE_MODULES = ("penzai.nn.", "penzai.models.transformer.", "penzai_jit.lm")
 _PRIVATE_CLASSES = (list, tuple, pz.Parameter, pz.ParameterValue, pz.nx.NamedArray)
 
 
 @per_object
-def readable_labels(specs: Interned[tuple[Spec, ...]]) -> tuple[bool, ...]:
+def readable_labels(specs: Interned[AnySpecs]) -> tuple[bool, ...]:
     """For each label in some trees, whether the user's code may be handed its node."""
     return tuple(x for spec in specs.value for x in _readable(spec, is_exposed=False))
 

@@ -63,7 +63,10 @@ class Snapshot(Stamper):
         for index in positions_outside(spans, len(statics)):
             value = statics[index]
             use = uses[index] if uses else None
-            if use is not None or not self._enter_axes(index, value):
+            location = self.locations.get(id(value))
+            if location and callable(value) and id(value) not in self._partial:
+                self.entries[index] = location  # Every block has the same functions.
+            elif use is not None or not self._enter_axes(index, value):
                 self.enter(index, value, use)
         if log is None:  # A change that the code makes there is found by its own route.
             self._enter_blocks(closed)

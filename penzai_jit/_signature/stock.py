@@ -3,23 +3,37 @@
 A selection rebuilds every block but leaves their statics, so each need only be checked.
 """
 
+import collections
 from collections.abc import Callable, Hashable, Sequence
 
 from .._base.caches import BoundedCache
 from .snapshot import Snapshot
 
+_CONTAINERS = frozenset({dict, collections.OrderedDict})
+
 stock_snapshots = BoundedCache[Hashable, tuple[Sequence[object], Snapshot]](1024)
 """Snapshots by their statics' ids. An entry holds the statics, to keep those in use."""
 
 
-def stock_snapshot(
-    holder: Hashable, statics: Sequence[object], make: Callable[[], Snapshot]
-) -> Snapshot:
-    """A current snapshot of these very statics, which is made if none has been kept.
+def block_snapshot(statics: Sequence[object], make: Callable[[], Snapshot]) -> Snapshot:
+    """A current snapshot whose guard watches these very statics of a closed block."""
+    return _kept_or_made(tuple(map(id, statics)), statics, make)
 
-    `holder` stands for whatever else `make` reads, such as the classes in a spec.
+
+def region_snapshot(
+    spec: Hashable, statics: Sequence[object], make: Callable[[], Snapshot]
+) -> Snapshot:
+    """A snapshot of a region's statics, which serves only the call that is traced.
+
+    So any empty dict will do for another. Each trace builds those anew.
     """
-    key = (holder, *map(id, statics))
+    ids = [type(x) if type(x) in _CONTAINERS and not x else id(x) for x in statics]
+    return _kept_or_made((spec, *ids), statics, make)
+
+
+def _kept_or_made(
+    key: Hashable, statics: Sequence[object], make: Callable[[], Snapshot]
+) -> Snapshot:
     if entry := stock_snapshots.get(key):
         _, kept = entry
         if kept.guard.is_intact():

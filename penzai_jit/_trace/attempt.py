@@ -71,7 +71,9 @@ class Attempt:
     ) -> None:
         self._unbuilt = unbuilt
         # Given arrays, JAX would look up their layouts, which a trace does not use.
-        self._types = [x if type(x) is jax.Ref else jax.typeof(x) for x in call.arrays]
+        self._types: list[Any] = [
+            x if type(x) is jax.Ref else jax.typeof(x) for x in call.arrays
+        ]
         spans = (block.span.arrays for block, _ in unbuilt)
         self._traced_positions = positions_outside(spans, len(call.arrays))
         self.call = call

@@ -29,6 +29,7 @@ from .._tree.flatten import Mode
 from . import hooks
 from .callbacks import HostCode
 from .derivative_rules import RuleInputs
+from .listeners import Listener, listeners
 
 T = TypeVar("T")
 
@@ -36,7 +37,7 @@ Update = tuple[int, ...]
 """The positions of the inputs in a statement like `x += y`, the target's first."""
 
 
-class Observer(hooks.Listener):
+class Observer(Listener):
     """Watches one run of a call's body, which is at `path`.
 
     Its snapshot grows as functions start, so each object is read before the code that
@@ -282,7 +283,7 @@ def _is_equal_copy(mutation: Mutation, mutations: Sequence[Mutation]) -> bool:
 
 def observers() -> Sequence[Observer]:
     """The observers of the traces that this thread is making, the innermost last."""
-    return hooks.listeners()  # type: ignore[return-value]
+    return listeners()  # type: ignore[return-value]
 
 
 def _packages_of(statics: Iterable[object], classes: Iterable[type]) -> frozenset[str]:

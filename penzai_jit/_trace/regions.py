@@ -13,23 +13,18 @@ from typing import Any, NamedTuple, TypeVar
 
 from penzai import pz
 
-from .._base.aliases import EffectMode, Regions
+from .._base.aliases import EffectMode, OwnRegions, Regions
 from .._base.features import FeatureRole, has_role, is_feature
 from .._signature import code
 from .._tree import nodes
 from .._tree.places import Place, Route
+from .._tree.specs import keyed_by_equality
 from .._tree.variables import split_with_values
 
-NESTED: Any = "nested"
-"""The `regions` option for a region's own trace, where wrappers and edits are some."""
-GLUE: Any = "glue"
-"""The option for a basic layer in or beside a block, such as a norm or the embedding.
-
-It gets no program of its own: its equations join its parent's. Its trace is cached only
-so that an edit elsewhere need not trace it again.
-"""
-FINDING_NANS: Any = "none while JAX looks for NaNs"
-"""The option under `jax.debug_nans`. Each equation then names its layer."""
+NESTED = OwnRegions.NESTED
+GLUE = OwnRegions.GLUE
+FINDING_NANS = OwnRegions.FINDING_NANS
+keyed_by_equality(OwnRegions)
 
 _LIBRARIES = ("equinox", "flax", "penzai")
 # Library classes that only group other layers, so their type says nothing about them.
@@ -117,7 +112,7 @@ def choose(
     body: object, regions: Any, wrappers: bool = False, glue: bool = False
 ) -> list[RegionPlace]:
     """The outermost regions below `body`. `wrappers` and `glue` list those too."""
-    if regions is None or any(regions is x for x in (NESTED, GLUE, FINDING_NANS)):
+    if regions is None or isinstance(regions, OwnRegions):
         return []
     check(regions)
     is_auto = isinstance(regions, str)
@@ -164,12 +159,16 @@ def choose(
                 continue
             count_before = len(region_places)
             visit(child, owner, block_types)
-            has_regions = len(region_places) > count_before
-            if glue and types_here and not has_regions and _is_basic(node):
-                region_places.append(RegionPlace(child.route, child.path, is_glue=True))
+            if not (glue and all(x.is_glue for x in region_places[count_before:])):
+                continue
+            is_translated = has_role(type(node), FeatureRole.TRANSLATED)
+            if is_translated or (types_here and _is_basic(node)):
+                outermost = RegionPlace(child.route, child.path, is_glue=True)
+                region_places[count_before:] = [outermost]
 
     visit(Place(body), owner=None, block_types=frozenset())
-    return region_places
+    has_regions = not all(place.is_glue for place in region_places)
+    return region_places if has_regions else []
 
 
 def _is_edit(node: object) -> bool:

@@ -328,7 +328,6 @@ def _nnx_layout(node: object, state: dict[str, object]) -> _NnxLayout:
     return layout
 
 
-@functools.lru_cache(maxsize=1024)
 def _is_flax_mapping(cls: type) -> bool:
     is_immutable = cls.__name__ in ("HashableMapping", "FrozenDict")
     return is_immutable and str(cls.__module__).startswith("flax.")

@@ -155,9 +155,9 @@ def _replaced(
             children += replace(paths[0], child)
         else:
             children.append(_replaced(child, paths, replace, depth + 1))
-    if type(tree) in (list, tuple):
-        return type(tree)(children)
-    return treedef.unflatten(children)
+    if type(tree) is list:
+        return children
+    return tuple(children) if type(tree) is tuple else treedef.unflatten(children)
 
 
 def keypaths_of(places: Iterable[Place]) -> list[KeyPath]:

@@ -20,7 +20,7 @@ from penzai import pz
 import penzai_jit as pj
 from penzai_jit._base.context import is_transformed
 from penzai_jit._signature.call import capture
-from penzai_jit._trace import hooks, scope
+from penzai_jit._trace import listeners, scope
 from penzai_jit._trace.lookup import trace_for
 
 from ..helpers import (
@@ -199,7 +199,7 @@ def test_nothing_stays_changed_after_an_exception_at_any_moment_of_a_trace(error
         count += 1
         assert [vars(cls)["__call__"] for cls in (Block, Apply)] == methods
         assert (type(hidden), type(total)) == (pz.Parameter, pz.StateVariable)
-        assert (scope.active.value, hooks.listeners()) == (None, ())
+        assert (scope.active.value, listeners.listeners()) == (None, ())
         assert (sys.gettrace(), gc.isenabled(), is_transformed()) == (hook, True, False)
         if monitoring := getattr(sys, "monitoring", None):
             assert (monitoring.get_tool(3), monitoring.get_tool(4)) == (None, None)

@@ -56,10 +56,6 @@ def _padded_length(length: int) -> int:
     return min(size, math.ceil(length / step) * step)
 
 
-def _cache_size(slots: int) -> int:
-    return max(_SMALLEST_CACHE, default_size(slots))
-
-
 class StepObserver(Protocol):
     """What is told of each call that a decoder makes of the model."""
 
@@ -107,7 +103,7 @@ class Decoder(abc.ABC):
         self._saved = saved
         self._lengths = np.array(list(map(len, texts.rows)))
         self._limit = getattr(transformer.metadata, "max_positions", math.inf)
-        self._room = int(min(self._width() + count, self._limit))
+        self._room = int(min(self._lengths.max() + count, self._limit))
         self._tokens = np.zeros((len(texts.rows), self._room), np.int32)
         for target, row in zip(self._tokens, texts.rows, strict=True):
             target[: len(row)] = row
@@ -214,7 +210,7 @@ class CachedDecoder(Decoder):
         wanted = (
             max(slots, 2 * self._size) if self._size else slots + _FIRST_SPARE_SLOTS
         )
-        size = _cache_size(max(slots, min(wanted, self._room)))
+        size = _padded_length(max(slots, min(wanted, self._room), _SMALLEST_CACHE))
         if self._size:
             self._model.grow(size - self._size)
         else:

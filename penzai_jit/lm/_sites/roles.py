@@ -70,7 +70,8 @@ class Roles:
         return self._known[id(node)][1]
 
     def _roles_in(self, node: Any) -> Iterable[str]:
-        sort, by_class = _sort_and_roles(type(node))
+        cls: type = type(node)
+        sort, by_class = _sort_and_roles(cls)
         if sort == "parameter":
             return _roles_of_label(node.label) if isinstance(node.label, str) else ()
         if sort == "site":  # Its sublayers are the user's.
