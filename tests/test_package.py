@@ -85,7 +85,7 @@ SIGNATURES = {
     "lm.at": "(model, site, block=None)",
     "lm.collect": (
         "(model, tokenizer, texts, sites, *, block=None, batch_size=32, "
-        "max_length=None, **options)"
+        "max_length=None, pad_to=None, **options)"
     ),
     "lm.complete": (
         "(model, tokenizer, prompt, /, *, max_new_tokens=None, temperature=0.0, "
@@ -120,6 +120,7 @@ SIGNATURES = {
         "(selection, edit, /, *, measure, args=(), kwargs=None, values=None, "
         "batch_size=None, per_site=None)"
     ),
+    "to_numpy": "(x, /, *axes)",
     "translate_torch": "(module, /, *, args=(), kwargs=None, in_torch=())",
     "unwrap": "(tree)",
     "use_disk_cache": "(path)",

@@ -6,7 +6,7 @@ arguments. Its graph gets the same masks as any other.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, cast
 
 from penzai import pz
@@ -14,13 +14,15 @@ from penzai.toolshed.model_rewiring import KnockOutAttentionHeads
 from penzai.toolshed.save_intermediates import SaveIntermediate
 
 from .._base.aliases import Arrays
-from .._base.caches import per_object
+from .._base.caches import BoundedCache, per_object
 from .._base.context import is_transformed
 from .._base.features import FeatureRole, has_role
 from .._call.steps import CapturedCall, Outcome, PreparedCall, TracedCall
 from .._edits.positions import POSITION_AXES
-from .._signature.body import Body
+from .._signature.body import BodySpecs
 from .._signature.call import ROOT, Call
+from .._signature.stamps import Interned
+from .._signature.traced_code import NO_CODE
 from .._trace import cache, history
 from .._trace.executor import Executor
 from .._trace.lookup import trace_for
@@ -36,20 +38,21 @@ from .known_layers import arrays_along, ignores_length, innermost_layers
 
 
 @per_object
-def _verdicts(_: Body) -> dict[tuple[tuple[str, ...], bool], bool]:
-    return {}
+def _verdicts(_: Interned[BodySpecs]) -> BoundedCache[Hashable, bool]:
+    """What `can_share` has said of the bodies that have one spec."""
+    return BoundedCache(8)
 
 
 def _is_known_to_share(
     call: Call, axes: tuple[str, ...], *, has_keywords: bool
 ) -> bool:
-    verdicts = _verdicts(call.body)
-    key = axes, has_keywords
-    if key not in verdicts:
-        verdicts[key] = can_share(
-            _without_repeats(call), axes, has_keywords=has_keywords
-        )
-    return verdicts[key]
+    verdicts = _verdicts(call.body.key)
+    key = call.body.current_snapshot(NO_CODE).key, axes, has_keywords
+    verdict = verdicts.get(key)
+    if verdict is None:
+        layers = _without_repeats(call)
+        return verdicts.put(key, can_share(layers, axes, has_keywords=has_keywords))
+    return verdict
 
 
 def _without_repeats(call: Call) -> object:
@@ -57,7 +60,7 @@ def _without_repeats(call: Call) -> object:
     finder = call.body.blocks
     if finder is None:
         return call.body.tree
-    closed = finder.closed_blocks()
+    closed = call.body.current_snapshot(NO_CODE).closed
     one_of_each = {block.kind: block.span.block for block in closed}
     positions = {block.span.position for block in closed}
     layers = finder.chain.layers

@@ -35,22 +35,26 @@ class _Recorded:
     """A block that has been flattened. It does not keep that block alive.
 
     Attributes:
+        classes: The class of each of its objects, which a guard does not check.
         closed: The snapshot and the kind that go with these statics and labels.
     """
 
     def __init__(self, block: object) -> None:
         flat = Recorder(Mode.CALL, body=None)
         self.spec = intern(flat.tree(block))  # Equal specs compare by identity.
-        self.cls = type(block)
         self.checker = Checker(flat)
         self.statics = flat.statics
         self.labels = flat.labels
         self.variables = flat.variables
         self.variable_ids = list(flat.indices)
         self.parts = flat.objects[:-1]  # The last is the block.
+        self.classes = self.classes_in(block)
         self.kinds = flat.kinds
         self.is_usable = not (flat.aliases or self.checker.is_transient)
         self.closed: tuple[Snapshot, Interned[BlockKind]] | None = None
+
+    def classes_in(self, block: object) -> list[type]:
+        return [type(block), *map(type, self.parts), *map(type, self.variables)]
 
 
 @dataclasses.dataclass(slots=True)
@@ -110,7 +114,9 @@ class QuickFlattener(BodyFlattener):
     def _take_over(self, block: object, recorded: _Recorded) -> bool:
         """Collects a block's parts from its record, if that is still right."""
         checker = recorded.checker
-        is_current = type(block) is recorded.cls and checker.is_current()
+        is_current = (
+            recorded.classes_in(block) == recorded.classes and checker.is_current()
+        )
         arrays = checker.arrays() if recorded.is_usable and is_current else None
         if arrays is None or not self.indices.keys().isdisjoint(recorded.variable_ids):
             return False

@@ -51,7 +51,7 @@ def exposed_ids(tree: object) -> set[int]:
 
 
 def _hands_on_nothing(cls: type) -> bool:
-    if cls in _PRIVATE_CLASSES or cls.__module__.startswith(_PRIVATE_MODULES):
+    if cls in _PRIVATE_CLASSES or str(cls.__module__).startswith(_PRIVATE_MODULES):
         return True
     is_ours = code.package_of(cls.__module__) == "penzai_jit"
     return is_ours and has_role(cls, FeatureRole.GROUP)

@@ -27,7 +27,9 @@ def region_snapshot(
 
     So any empty dict will do for another. Each trace builds those anew.
     """
-    ids = [type(x) if type(x) in _CONTAINERS and not x else id(x) for x in statics]
+    ids: list[object] = [
+        type(x) if type(x) in _CONTAINERS and not x else id(x) for x in statics
+    ]
     return _kept_or_made((spec, *ids), statics, make)
 
 

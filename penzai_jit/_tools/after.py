@@ -11,7 +11,7 @@ from .._base.features import is_feature
 from .._edits.after import Layer, WithNamedKeywords, extended
 from .._tree import nodes
 from .._tree.places import Route, naming_cycles
-from .selections import check_selection, layers_of, model_of
+from .selections import check_selection, layers_of, model_with_own_state
 
 
 @public
@@ -40,7 +40,7 @@ def after(selection: pz.Selection[Any], layer: Layer, /) -> Any:
     check_selection("after", selection)
     expect(callable(layer), "layer", "a layer or a function", layer)
     layer = layer if isinstance(layer, pz.nn.Layer) else WithNamedKeywords.of(layer)
-    model = model_of(selection)
+    model = model_with_own_state(selection)
     sites = layers_of("after", model, selection.selected_by_path)
     for site in sites:
         if is_feature(site.node):

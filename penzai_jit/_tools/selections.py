@@ -64,7 +64,8 @@ def model_of(selection: pz.Selection[Any]) -> Any:
     """The tree that a selection was made in.
 
     Selecting has copied all NNX variables outside the selected nodes, and has made
-    several of one that was shared. So here all are copied, and shared as they were.
+    several of one that was shared. So here all are copied, and shared as they were. Our
+    own selections copy none.
     """
     has_copied = () not in selection.selected_by_path
     if isinstance(selection, PathSelection) or not (
@@ -72,16 +73,10 @@ def model_of(selection: pz.Selection[Any]) -> Any:
     ):
         return selection.deselect()
 
-    def copied(_: Place, node: Any) -> object:
-        if not nodes.is_nnx_variable_type(type(node)):
-            return node
-        parts = split_variable(node)
-        return parts.join(parts.children)
-
     def restored(_: Place, node: object) -> object:
         return _tied_again(node) if nodes.is_nnx_module_type(type(node)) else node
 
-    model = selection.apply(lambda node: Place(node).rebuild(copied))
+    model = selection.apply(lambda node: Place(node).rebuild(_copied))
     leaves = _leaves_for_jax(model)
     arrays = _array_ids([x for x in leaves if nodes.is_nnx_variable_type(type(x))])
     # Then no variable was shared, and a bound method has kept none from being copied.
@@ -89,7 +84,24 @@ def model_of(selection: pz.Selection[Any]) -> Any:
         return model
     model = selection.deselect()
     outermost = until(lambda node: nodes.is_nnx_module_type(type(node)))
-    return Place(Place(model, split=outermost).rebuild(restored)).rebuild(copied)
+    return Place(Place(model, split=outermost).rebuild(restored)).rebuild(_copied)
+
+
+def _copied(_: Place, node: Any) -> object:
+    if not nodes.is_nnx_variable_type(type(node)):
+        return node
+    parts = split_variable(node)
+    return parts.join(parts.children)
+
+
+def model_with_own_state(selection: pz.Selection[Any]) -> Any:
+    """As `model_of`, with copies of the NNX variables even if selecting made none."""
+    model = model_of(selection)
+    if isinstance(selection, PathSelection) and nodes.is_nnx_loaded():
+        classes = set(map(type, _leaves_for_jax(model)))
+        if types.MethodType in classes or any(map(nodes.is_nnx_variable_type, classes)):
+            return Place(model).rebuild(_copied)
+    return model
 
 
 def are_of_one_model(selections: Sequence[pz.Selection[Any]]) -> bool:

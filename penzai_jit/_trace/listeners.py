@@ -30,7 +30,7 @@ _ENVIRONMENT_TYPE = type(os.environ)
 
 
 class Listener(abc.ABC):
-    """The base class of objects that are told what their thread runs in `hooks.record`."""
+    """The base class of objects that hear what their thread runs in a recording."""
 
     def __init__(self) -> None:
         # By the ids of each code and its globals. The values keep those ids in use.

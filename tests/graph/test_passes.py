@@ -81,7 +81,7 @@ EARLY_PASSES = dict.fromkeys(
 
 def forms_from_passes(raw):
     """Each pass's form of a graph that is just traced, if the pass changes it."""
-    blocks = {programs.BLOCK_SCOPE: passes.InlinedBlock(".block", results=[])}
+    blocks = {programs.BLOCK_SCOPE: passes.InlinedBlock(".block", results=[], inner={})}
     with_regions = passes.cut_out_blocks(raw, blocks)
     if is_changed(raw, with_regions):
         yield Form("cut_out_blocks", runner(passes.pass_closed_values(with_regions)))

@@ -6,12 +6,13 @@ import jax
 import numpy as np
 import optax
 import pytest
+import treescope
 from penzai import pz
 
 import penzai_jit as pj
 from penzai_jit.lm._model.tokens import named
 
-from ..helpers import compiles, transformer
+from ..helpers import compiles, import_nnx, transformer
 
 _PLAIN = transformer(4, query_head_multiplier=2)
 MODEL = pj.lm.LanguageModel(_PLAIN.body, _PLAIN.metadata)
@@ -76,6 +77,21 @@ def test_a_selection_can_be_narrowed_and_searched():
     assert sites.at_instances_of(pz.nn.Identity).count() == 3
     removed = sites.insert_after(pj.Steer(1.0), and_select=True).remove_from_parent()
     assert jax.tree.structure(removed) == jax.tree.structure(sites.deselect())
+
+
+def test_a_selection_is_displayed():
+    html = treescope.render_to_html(pj.lm.at(MODEL, "z", 0), compressed=False)
+    assert "Identity" in html
+
+
+def test_after_gives_the_copy_its_own_nnx_variables():
+    nnx = import_nnx()
+    module = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    model = pj.lm.at(MODEL, "embed").insert_after(module)
+    edited = pj.after(pj.lm.at(model, "z", 0), pj.Steer(1.0))
+    copy = pz.select(edited).at_instances_of(nnx.Linear).get()
+    assert copy.kernel is not module.kernel
+    assert shared_blocks(edited) == [False, True, True, True]
 
 
 def test_selections_with_other_sites_are_recorded_together():
@@ -210,3 +226,13 @@ def test_a_new_length_compiles_nothing_in_a_training_step():
         result = bucketed(parameters, text(11))
     assert seen.count == 0
     assert_close(result, step(parameters, text(11)))
+
+
+def test_a_static_that_starts_to_name_the_padded_axis_is_noticed():
+    across = ["embedding"]
+    model = pj.Bucketed(pz.nn.Sequential([pz.nn.Standardize(across=across)]))
+    x = pz.nx.arange("seq", 5) * VECTOR
+    for _ in range(3):
+        model(x)
+    across[0] = "seq"
+    assert_close(model(x), pj.unwrap(model)(x))

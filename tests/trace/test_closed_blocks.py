@@ -97,6 +97,11 @@ def test_a_block_of_a_known_kind_is_not_built(built):
     assert built == [0]
 
 
+def test_no_tracer_outlives_the_trace():
+    with jax.checking_leaks():
+        check(inserted(chain(), 2, Hook(lambda x, _: x * x)), X)
+
+
 def test_each_block_keeps_its_path():
     paths = pj.lower(pj.Jitted(seen_chain()), (X,)).programs[0].paths
     assert list(paths) == [f".body.sublayers[{i}]" for i in range(DEPTH)]
@@ -135,6 +140,17 @@ def set_child(layer):
     object.__setattr__(layer, "delta", block(11).delta)
 
 
+def set_class(layer):
+    last = layer.delta.sublayers[1]
+    object.__setattr__(last, "__class__", Negated)
+
+
+@pz.pytree_dataclass(has_implicitly_inherited_fields=True)
+class Negated(pz.nn.Elementwise):
+    def __call__(self, x, /, **side_inputs):
+        return -x
+
+
 def append(layer):
     layer.delta.sublayers.append(pz.nn.ConstantRescale(3.0))
 
@@ -156,7 +172,7 @@ IN_PLACE = [
 ]
 
 
-@pytest.mark.parametrize("change", IN_PLACE)
+@pytest.mark.parametrize("change", [*IN_PLACE, set_class])
 def test_a_change_in_place_to_a_shared_block_is_noticed(change):
     model = seen_chain()
     before = inserted(model, 4, pj.Steer(0.5))(X)

@@ -84,14 +84,16 @@ class Layout:
         """The place of a `Site`."""
         if place := self._sites.get((name, block)):
             return place
-        if self._opened is not None:  # The error lists all the sites.
-            return Layout(self._original).site(name, block)
+        whole = self if self._opened is None else Layout(self._original)
+        raise whole._missing(name, block)
+
+    def _missing(self, name: str, block: int | None) -> ValueError:
         names = dict.fromkeys(x for x, _ in self._sites)
         owner = "The model"
         if name in names:
             owner = f"Block {block}"
             names = dict.fromkeys(x for x, index in self._sites if index == block)
-        raise ValueError(
+        return ValueError(
             f"{owner} has no site {name!r}.\nIts sites are: {', '.join(names)}."
         )
 
