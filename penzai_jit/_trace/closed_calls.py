@@ -63,10 +63,9 @@ def _key(stand_in: StandIn, args: Args, kwargs: Kwargs) -> Hashable:
     if flat.statics or flat.labels or flat.variables or flat.effects:
         return None
     # The user's code may have changed the block's statics during this trace.
-    may_differ = (
-        stand_in.meets_user_code and not stand_in.block.snapshot.guard.is_intact()
-    )
-    if may_differ or settings.runs_eagerly():
+    if stand_in.meets_user_code and not stand_in.block.snapshot.guard.is_intact():
+        return None
+    if settings.runs_eagerly():
         return None
     methods = methods_of(_library_classes(stand_in.block.kind), Guard()).stamp
     extra_key = settings.current()["extra_key"]
@@ -86,7 +85,8 @@ def _repeated_call(
     """The block's result, or None if no equal block has had such arguments."""
     link = cache.links.get(key)
     trace = link and cache.traces.get(link.signature)
-    if not (link and trace):
+    # The trace may have been evicted, and made again for a block that was built.
+    if not (link and trace and RegionTemplate in trace.products):
         return None
     if link.axis_order:
         args = (cast(pz.nx.NamedArray, args[0]).order_as(*link.axis_order),)

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from penzai import pz
 
 import penzai_jit as pj
+from penzai_jit._trace import cache
 from penzai_jit._trace.sandbox import Sandbox
 
 from ..helpers import (
@@ -95,6 +96,13 @@ def test_a_block_of_a_known_kind_is_not_built(built):
         check(inserted(model, position, pj.Steer(0.5)), X)
         check(inserted(model, position, Hook(lambda x, _: x * x)), X)
     assert built == [0]
+
+
+def test_a_blocks_trace_may_be_evicted_and_made_again_by_another_route():
+    model = seen_chain()
+    cache.traces.clear()
+    check(pj.Jitted(pz.nn.NamedGroup("no chain", list(model.sublayers))), X)
+    check(pj.Jitted(model), X)
 
 
 def test_no_tracer_outlives_the_trace():
