@@ -275,7 +275,7 @@ class Flattener:
 
     def takes(self, pattern: Pattern, tree: object) -> bool:
         """Flattens a tree if it has the pattern's spec, and otherwise does nothing."""
-        lists = (
+        lists: tuple[list[Any], ...] = (
             self.arrays,
             self.statics,
             self.labels,
