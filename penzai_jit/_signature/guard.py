@@ -1,5 +1,6 @@
 """Notices in-place changes to the objects that a capture or a snapshot has read."""
 
+import functools
 import operator
 import types
 from collections.abc import Callable, Collection, Hashable, Mapping
@@ -55,6 +56,7 @@ class Guard:
         self._iterables: list[Collection[object]] = []
         self._items: list[object] = []
 
+        self._states: list[dict[str, object]] = []
         self._field_views: list[Collection[object]] = []
         self._fields: list[object] = []
 
@@ -101,6 +103,7 @@ class Guard:
 
         A model has a thousand such layers, and `mapping` would take twice as long.
         """
+        self._states.append(state)
         self._field_views.append(state.values())
         self._fields += state.values()
 
@@ -155,7 +158,18 @@ class Guard:
             *self.other_reads,
         }
 
+    @functools.cached_property
+    def _objects(self) -> tuple[object, ...]:
+        """The objects that a check touches."""
+        columns = (self._sized, self._iterables, self._items, self._bound)
+        of_layers = (self._states, self._field_views, self._fields)
+        return tuple(chain(*columns, *of_layers))
+
     def is_intact(self) -> bool:
+        # A model's run has pushed these objects out of the processor's cache, and the
+        # loops below would wait for one after another. Making a list of them fetches
+        # many at once, which halves the time of the whole check.
+        list(self._objects)
         if self._sized:
             if list(map(len, self._sized)) != self._lengths:
                 return False
