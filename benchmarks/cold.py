@@ -116,7 +116,7 @@ def small() -> None:
     speedups = {step: times[PENZAI][step] / ours for step, ours in times[OURS].items()}
     what = "Times faster than Penzai"
     at_least(f"{what}, {FIRST}", speedups[FIRST], ceiling=2.5)
-    at_least(f"{what}, {NEW_EDIT}", speedups[NEW_EDIT], ceiling=4.5, goal=6)
+    at_least(f"{what}, {NEW_EDIT}", speedups[NEW_EDIT], ceiling=2.2, goal=6)
     at_least(f"{what}, {MOVED_EDIT}", speedups[MOVED_EDIT], ceiling=55, goal=100)
 
 

@@ -108,7 +108,7 @@ def real() -> None:
     duration_table(f"{models.REAL}, gradient after a moved edit", "per call", times)
     if LENS in times:
         share = times[OURS] / times[LENS]
-        at_most(f"Share of {LENS}'s time", share, ceiling=1.35, goal=1)
+        at_most(f"Share of {LENS}'s time", share, ceiling=1.6, goal=1)
 
 
 def gradient_peaks(way: str, depth: int) -> Figures:

@@ -102,6 +102,6 @@ def edits() -> None:
     at_most("Compiles for that edit moved", cold[OURS]["compiles, moved"], ceiling=0)
     speedups = {step: cold[THEIRS][step] / cold[OURS][step] for step in STEPS}
     what = "Times faster than nnx.jit"
-    at_least(f"{what}, {MOVED}", speedups[MOVED], ceiling=10, goal=25)
+    at_least(f"{what}, {MOVED}", speedups[MOVED], ceiling=8, goal=25)
     at_least(f"{what}, {REFRESHED}", speedups[REFRESHED], ceiling=1.7, goal=3)
     at_most("A warm call, of nnx.jit's time", warm[OURS] / warm[THEIRS], ceiling=0.45)

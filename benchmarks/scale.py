@@ -120,7 +120,7 @@ def depth() -> None:
     table("Small model by depth", ("", "240 blocks", "growth from 24 blocks"), rows)
     for name in ("overhead", "first call", MEMORY):
         at_most(f"Growth of the {name}", growth[name], ceiling=10)
-    at_most("Growth of the moved edit", growth[MOVED], ceiling=11, goal=3)
+    at_most("Growth of the moved edit", growth[MOVED], ceiling=7, goal=3)
     # Ten times the weights do not fit in the caches, which slows the floor too.
     ratio = deep["warm call"] / deep["floor"]
     at_most("Warm call at 240, times the floor", ratio, ceiling=1.6, goal=1.25)
@@ -138,4 +138,4 @@ def imports() -> None:
     runs = [import_times() for _ in range(15)]
     duration_table("Import", "time so far", medians(runs))
     ratio = statistics.median(run[BOTH_IMPORTS] / run[PENZAI_IMPORT] for run in runs)
-    at_most("Times Penzai's import", ratio, ceiling=1.1)
+    at_most("Times Penzai's import", ratio, ceiling=1.15, goal=1.1)

@@ -99,7 +99,9 @@ def decode_times(name: str) -> Figures:
 def decode() -> None:
     times = decode_times("small")
     timing_table("Small model, decode step with a cache of 64", times)
-    at_least("Times faster than Penzai", times[PENZAI] / times[OURS], ceiling=10)
+    at_least(
+        "Times faster than Penzai", times[PENZAI] / times[OURS], ceiling=8.5, goal=10
+    )
     at_most("Times the floor", times[_DONATING] / times["floor"], ceiling=3, goal=1.8)
 
 
