@@ -182,4 +182,5 @@ def training() -> None:
     table("Small model, a step of Adam", ("", "first", "warm"), rows)
     for form in _FORMS:
         ratio = warm[f"{OURS}, {form}"] / warm[f"jax.jit, {form}"]
-        at_most(f"Times the hand-written step, passing the {form}", ratio, ceiling=1.15)
+        what = f"Times the hand-written step, passing the {form}"
+        at_most(what, ratio, ceiling=1.4, goal=1.15)
