@@ -18,7 +18,8 @@ from typing import TextIO
 from .gpu import PARTS
 
 _TESTS = "tests"
-_PYTEST = ["-m", "pytest", "-q", "-m", "gpu", "-n", "auto", "--maxprocesses", "8"]
+_MARKS = "gpu or any_device"
+_PYTEST = ["-m", "pytest", "-q", "-m", _MARKS, "-n", "auto", "--maxprocesses", "8"]
 _FIND_GPU = ["-c", "import jax; print(jax.__version__, jax.devices('gpu'))"]
 _SHARE_FOR_TESTS = 0.5
 _SETTINGS = {

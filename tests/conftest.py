@@ -71,4 +71,7 @@ def backend(request):
 
 @pytest.fixture
 def adapter(backend):
-    return ADAPTERS[backend]
+    """On a GPU, JAX's own products would be too coarse to compare with."""
+    is_cpu = jax.default_backend() == "cpu"
+    with jax.default_matmul_precision(None if is_cpu else "highest"):
+        yield ADAPTERS[backend]

@@ -286,18 +286,44 @@ _token_tables = weakref.WeakKeyDictionary[threading.Thread, dict[str, _Tokens]](
 
 
 def watch_tokens() -> None:
-    """Lets `forget_tokens` reach this thread's tokens, from any other thread."""
+    """Lets `forget_failed_tokens` reach this thread's tokens, from any thread."""
     tokens = sys.modules["jax._src.dispatch"].runtime_tokens
     _token_tables[threading.current_thread()] = vars(tokens)
 
 
-def forget_tokens() -> None:
-    """After a failure, JAX 0.10 would fail each later program with the same effect."""
+def forget_failed_tokens() -> None:
+    """After a failure, JAX would fail each later program that has the same effect.
+
+    A host call may fail before JAX has stored its program's token, as it does on a GPU.
+    So the tokens are checked when they are read, until a barrier replaces the table.
+    """
     for table in list(_token_tables.values()):
-        tokens = table["current_tokens"]
-        for effect in list(tokens):
+        table["current_tokens"] = _CheckedTokens(table["current_tokens"])
+
+
+class _CheckedTokens(dict[jex_core.Effect, Any]):
+    """JAX's table of tokens, which drops the failed ones of our own effects."""
+
+    def get(self, effect: jex_core.Effect, default: object = None, /) -> Any:
+        self._drop_failed()
+        return super().get(effect, default)
+
+    def values(self) -> Any:
+        self._drop_failed()
+        return super().values()
+
+    def _drop_failed(self) -> None:
+        for effect, token in list(self.items()):
             if type(effect).__module__.startswith("penzai_jit"):
-                tokens.pop(effect, None)
+                try:
+                    token.block_until_ready()
+                except jax.errors.JaxRuntimeError:
+                    del self[effect]
+
+
+def mark_as_constant(function: Callable[..., object]) -> None:
+    """As `torch.compiler.assume_constant_result`, whose imports take a second."""
+    vars(function)["_dynamo_marked_constant"] = True
 
 
 def assert_in_graph(torch: types.ModuleType, condition: object, message: str) -> None:

@@ -186,9 +186,11 @@ def _gradients(
     gradients: Cotangents = [None] * len(inputs)
     if pairs:
         ys, grads = zip(*pairs, strict=True)
-        gradients = torch.autograd.grad(
-            ys, inputs, grads, retain_graph=True, allow_unused=True
-        )
+        # For a GPU, torch would use another thread, which lacks our locks and modes.
+        with torch.autograd.set_multithreading_enabled(False):
+            gradients = torch.autograd.grad(
+                ys, inputs, grads, retain_graph=True, allow_unused=True
+            )
     for name, gradient in zip(carried, gradients[len(leaves) :], strict=True):
         if gradient is not None:
             raise NotImplementedError(_CARRIED.format(name))

@@ -4,6 +4,7 @@ It only looks. Whatever the code does to the user's objects stays done, as it do
 `jax.jit`, and what was changed decides whether the trace may be used again.
 """
 
+import contextlib
 import functools
 import types
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -68,7 +69,10 @@ class Observer(Listener):
         self._settle: Callable[[Snapshot], object] | None = None
         snapshots = call.snapshots()
         if call.runs_user_code() or any(x.hidden or x.effects for x in snapshots):
-            jax.effects_barrier()  # Or an earlier call's callback would get the blame.
+            # This call must not get the blame for what an earlier call's callback
+            # writes, nor raise that callback's error.
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                jax.effects_barrier()
             statics = call.body.statics + call.flat.statics
             classes = call.classes()
             self._packages = _packages_of(statics, classes)

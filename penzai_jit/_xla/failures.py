@@ -9,7 +9,7 @@ import jax
 
 from .._base.aliases import Arrays
 from .._base.caches import BoundedCache
-from .._base.internals import forget_tokens
+from .._base.internals import forget_failed_tokens
 from . import tickets
 
 # XLA keeps only an exception's text, so the text holds the exception's number.
@@ -24,7 +24,7 @@ def numbered() -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        forget_tokens()
+        forget_failed_tokens()
         marker = f"[host call failure {next(_numbers)}]"
         _unclaimed.put(marker, error)
         text = "\n".join([str(error), *getattr(error, "__notes__", ())])

@@ -137,7 +137,8 @@ def test_weights_convert_once_and_are_not_kept_alive(adapter, monkeypatch):
     )
     wrapped(x)
     adapter(model)(x)
-    assert converted == [id(x)] * 2
+    if not lib.borrows(x):  # A view of a GPU's memory is made again for each call.
+        assert converted == [id(x)] * 2
 
     weight = weakref.ref(weights_of(model).value)
     del model, wrapped

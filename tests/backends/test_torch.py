@@ -258,6 +258,12 @@ def test_a_variable_that_changes_shape_is_refused():
         module(torch.ones(4))
 
 
+def test_torch_compile_takes_products_at_the_highest_precision():
+    module = pj.as_torch_module(lambda x: jnp.dot(x, x, precision="highest"))
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    assert module(torch.ones(4)) == compiled(torch.ones(4)) == 4
+
+
 def test_torch_compile_takes_the_module_whole():
     module = pj.as_torch_module(mlp(), **AXES)
     compiled = torch.compile(module, backend="aot_eager", fullgraph=True)

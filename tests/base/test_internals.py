@@ -315,13 +315,23 @@ def test_a_programs_outputs_are_known_while_it_is_lowered():
     assert seen == [9]
 
 
-def test_a_threads_tokens_can_be_forgotten():
+def test_a_failed_token_is_forgotten_even_if_it_is_stored_late():
+    class Failed:
+        def block_until_ready(self):
+            raise jax.errors.JaxRuntimeError("A host call failed.")
+
     internals.watch_tokens()
     tokens = vars(sys.modules["jax._src.dispatch"].runtime_tokens)
-    jax.jit(lambda x: pj.FromNumpy(lambda x: None)(x))(jnp.ones(1))
-    assert in_order() <= tokens["current_tokens"].keys()
-    internals.forget_tokens()
-    assert not in_order() & tokens["current_tokens"].keys()
+    function = jax.jit(lambda x: pj.FromNumpy(lambda x: None)(x))
+    (effect,) = in_order()
+    function(jnp.ones(1))
+    assert effect in tokens["current_tokens"]
+    internals.forget_failed_tokens()
+    tokens["current_tokens"][effect] = Failed()
+    assert function(jnp.ones(1)) == 1
+    tokens["current_tokens"][effect] = Failed()
+    jax.effects_barrier()
+    assert type(tokens["current_tokens"]) is dict
 
 
 @pytest.mark.torch

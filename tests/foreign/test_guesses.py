@@ -169,6 +169,7 @@ def test_an_outer_jit_keeps_its_hook():
     assert seen == [1, 1]
 
 
+@pytest.mark.any_device
 def test_a_plain_jit_works_again_after_a_hook_has_raised():
     def picky(x):
         assert x[0, 0] > 0

@@ -74,6 +74,7 @@ def test_it_is_lazy_and_uses_few_programs(pair):
     assert (seen.count, last.lengths.named_shape) == (0, {"batch": 3})
 
 
+@pytest.mark.any_device
 def test_a_hook_sees_each_token_once(pair):
     seen = []
     hook = pj.FromNumpy(seen.append, axes=("batch", "embedding"))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import penzai_jit as pj
+from penzai_jit._translate.ops import exact
 
 pytestmark = pytest.mark.torch
 torch = pytest.importorskip("torch")
@@ -33,6 +34,20 @@ def exact_results(_, x):
     }
 
 
+def test_an_accelerators_quotients_are_corrected():
+    rng = np.random.default_rng(0)
+    a, b = np.float32(rng.lognormal(sigma=10, size=(2, 1000)))
+    a[:4] = [-0.0, np.inf, np.nan, 1]
+    b[:4] = [3, 3, 3, 0]
+    with np.errstate(divide="ignore"):
+        expected = a / b
+    estimate = expected * np.float32(rng.choice([1 - 2**-23, 1, 1 + 2**-23], 1000))
+    corrected = jax.jit(exact._corrected)(estimate, a, b)
+    np.testing.assert_array_equal(corrected, expected)
+    assert np.signbit(corrected[0])
+
+
+@pytest.mark.any_device
 def test_exact_results_are_exact():
     x = torch.arange(1.0, 42)
     model = translated(Net(exact_results), x)
@@ -46,6 +61,7 @@ def test_exact_results_are_exact():
             np.testing.assert_array_equal(results[name], expected, err_msg=name)
 
 
+@pytest.mark.any_device
 def test_a_quotient_stays_exact_where_only_the_dividend_is_mapped():
     x = torch.arange(1.0, 42)
     model = translated(Net(lambda _, a, b: a / b), x.clone(), x)

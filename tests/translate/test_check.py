@@ -165,6 +165,7 @@ def test_a_module_that_the_adapter_cannot_run_is_checked_too(monkeypatch):
         translated(wrong(lambda x: x + 1), rows())
 
 
+@pytest.mark.any_device
 def test_a_fault_shows_beside_what_rounding_explains():
     module = net(
         lambda m, x: (remainder(m, x).argmax(-1), m.off(x)),

@@ -82,7 +82,7 @@ def _while(op: Op) -> Implementation:
     carry_start = body_start + op["body_nconsts"]
     # Under `vmap` each element has its own test, and stops when that fails.
     batch = op["cond_jaxpr"].out_avals[0].shape
-    where = op.lib.xp.where
+    where = op.lib.where
     shapes = [batch + (1,) * (aval.ndim - len(batch)) for aval in op.outs]
 
     def loop(*operands: Stored) -> StoredArrays:

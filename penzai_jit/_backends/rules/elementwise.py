@@ -182,7 +182,7 @@ def _select(op: Op) -> Implementation:
             result = lax.select(which <= index, cases[index], result)
         return result
 
-    where = op.lib.xp.where
+    where = op.lib.where
     if op.name == "select_if_vmap":  # Equinox's. Under `vmap` it becomes `select_n`.
         return lambda _, chosen, other: chosen
     if op.dtype == np.bool_ and len(op.ins) == 3:

@@ -163,6 +163,10 @@ class Library(abc.ABC):
     @abc.abstractmethod
     def cast(self, x: Stored, stored: StoredDtype) -> Stored: ...
 
+    def where(self, condition: Stored, yes: Stored, no: Stored) -> Stored:
+        """A choice between two arrays of one dtype, in that dtype."""
+        return self.xp.where(condition, yes, no)
+
     @abc.abstractmethod
     def copy(self, x: Stored) -> Stored:
         """A new, dense array in row-major order."""

@@ -101,6 +101,10 @@ class Cupy(Numpy):
     def rounds(self, kind: ProductKind) -> bool:
         return os.environ.get("CUPY_TF32", "0") != "0"
 
+    def where(self, condition: Stored, yes: Stored, no: Stored) -> Stored:
+        # CuPy 14 gives float32 for bfloat16.
+        return self.cast(super().where(condition, yes, no), yes.dtype)
+
     def combine_rows(
         self, x: Stored, rows: Stored, values: Stored, operation: str
     ) -> Stored:

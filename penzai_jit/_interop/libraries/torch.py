@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._base.aliases import Axes
-from ..._base.internals import is_under_torch_func
+from ..._base.internals import is_under_torch_func, mark_as_constant
 from ..._base.threads import PerThread
 from ..._tree.flatten import is_key
 from . import torch_linalg
@@ -52,6 +52,16 @@ _SHORTCUTS = {
     "conj": torch.conj_physical,
     "fmod": _fmod,
 }
+
+
+def _rounds(kind: ProductKind, *, is_gpu: bool) -> bool:
+    backends = torch.backends
+    on_gpu = backends.cuda if kind == "matmul" else backends.cudnn
+    setting = getattr(on_gpu if is_gpu else backends.mkldnn, kind)
+    return setting.fp32_precision not in ("ieee", "none")
+
+
+mark_as_constant(_rounds)  # `torch.compile` cannot trace the reads of these settings.
 
 
 def resolve_device(device: Any) -> torch.device:
@@ -138,12 +148,7 @@ class Torch(Library):
         return self.device.type == "cpu"
 
     def rounds(self, kind: ProductKind) -> bool:
-        backends = torch.backends
-        on_gpu = backends.cuda if kind == "matmul" else backends.cudnn
-        setting = getattr(backends.mkldnn if self.gpu is None else on_gpu, kind, None)
-        # Before 2.9 torch does not say.
-        unknown = "ieee" if self.gpu is None else "tf32"
-        return getattr(setting, "fp32_precision", unknown) not in ("ieee", "none")
+        return _rounds(kind, is_gpu=self.gpu is not None)
 
     def special(self, name: str) -> Callable[..., Tensor]:
         if not hasattr(torch.special, name):

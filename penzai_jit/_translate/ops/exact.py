@@ -44,7 +44,29 @@ def _divide(a: Array, b: Array) -> Array:
     for axis in range(a.ndim):
         infinity += lax.broadcasted_iota(a.dtype, a.shape, axis)
     never = jnp.maximum(a, b) > infinity
-    return jnp.where(never, 0, a) / jnp.where(never, 1, b)
+    result = jnp.where(never, 0, a) / jnp.where(never, 1, b)
+    if a.dtype == np.float32 and jax.default_backend() != "cpu":
+        return _corrected(result, a, b)
+    return result
+
+
+def _corrected(estimate: Array, a: Array, b: Array) -> Array:
+    """Mends the last two bits of `a / b`, which a GPU's division gets wrong."""
+    fixed = lax.stop_gradient(estimate)
+    remainder = lax.stop_gradient(a)
+    for factor in _halves(fixed):
+        for divisor in _halves(b):
+            remainder -= factor * divisor
+    correction = remainder / b
+    # After an overflow or an underflow it is no small number.
+    is_valid = abs(correction) < abs(fixed) * 2.0**-21
+    return estimate + jnp.where(is_valid, correction, -0.0)
+
+
+def _halves(x: Array) -> tuple[Array, Array]:
+    """Two terms of 12 bits that add up to a float32. Their products are exact."""
+    high = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=11)
+    return high, x - high
 
 
 def unmerged(term: Array) -> Array:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
+import jax
 from penzai import pz
 
 from ...._backends.adapter import OnTorch
@@ -91,7 +92,8 @@ def _call(
     args, kwargs = example.filled(convert(example.tensors(), "jax"))
     for _ in range(CALLS):
         transcript.next_call()
-        model(*args, **kwargs)
+        with jax.default_matmul_precision("highest"):
+            model(*args, **kwargs)
 
 
 class _Watched:

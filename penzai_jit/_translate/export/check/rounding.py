@@ -8,7 +8,6 @@ libraries would disagree on, and equal entries are sorted in another order.
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import torch
 from torch import Tensor
 
@@ -47,8 +46,8 @@ def absolute_error_of(x: Tensor) -> float:
 
 def precision_of(x: Tensor) -> float:
     """The relative size of the last bit that both libraries compute."""
-    is_on_cpu = x.device.type == "cpu" and jax.default_backend() == "cpu"
-    if x.dtype == torch.float32 and not is_on_cpu:  # Its products may be in 16 bits.
+    # JAX is asked for its full precision. torch's setting is global, and the user's.
+    if x.dtype == torch.float32 and x.device.type != "cpu":
         return torch.finfo(torch.bfloat16).eps
     return torch.finfo(x.dtype).eps
 
