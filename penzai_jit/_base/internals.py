@@ -13,7 +13,7 @@ import traceback
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax.extend import core as jex_core
@@ -281,6 +281,7 @@ def output_rows(ctx: mlir.LoweringRuleContext, row: Aval) -> int:
     return sum(math.prod(shape[:-1]) for shape in shapes if shape[-1] == row.shape[0])
 
 
+_Function = TypeVar("_Function", bound=Callable[..., object])
 _Tokens = dict[jex_core.Effect, object]
 _token_tables = weakref.WeakKeyDictionary[threading.Thread, dict[str, _Tokens]]()
 
@@ -321,9 +322,10 @@ class _CheckedTokens(dict[jex_core.Effect, Any]):
                     del self[effect]
 
 
-def mark_as_constant(function: Callable[..., object]) -> None:
+def constant_for_dynamo(function: _Function) -> _Function:
     """As `torch.compiler.assume_constant_result`, whose imports take a second."""
     vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def assert_in_graph(torch: types.ModuleType, condition: object, message: str) -> None:

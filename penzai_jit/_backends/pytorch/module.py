@@ -21,7 +21,7 @@ from ..._base.internals import is_under_torch_func
 from ..._base.tracebacks import hiding_frames
 from ..._interop import libraries
 from ..._interop.libraries.base import explaining_lack_of_memory
-from ..._interop.libraries.torch import TORCH_DTYPES
+from ..._interop.libraries.torch import TORCH_DTYPES, is_exporting
 from ..._signature.call import Call, capture
 from ..._trace import cache, guesses
 from ..._tree.flatten import Mode, from_numpy, is_key
@@ -146,7 +146,7 @@ class JaxModule(torch.nn.Module):
             return TENSOR_MARK, len(tensors) - 1, shape
 
         arguments = map_leaves(abstract, (args, kwargs))
-        wants_gradients = torch.is_grad_enabled() and not torch.compiler.is_exporting()
+        wants_gradients = torch.is_grad_enabled() and not is_exporting()
         dtypes = tuple([x.dtype for x in tensors])
         active = tuple([wants_gradients and x.requires_grad for x in tensors])
         device = tensors[0].device if tensors else torch.device("cpu")

@@ -46,8 +46,10 @@ def _overflow_check(op: Op) -> Implementation:
     if lib.name != "torch":
         return check
 
+    from ..._interop.libraries.torch import is_exporting
+
     def check_in_torch(flags: Stored) -> Stored:
-        if not lib.xp.compiler.is_exporting():
+        if not is_exporting():
             return check(flags)
         # An exported program runs no Python, but it fails on an index out of range.
         index = lib.cast(flags, lib.xp.int64).reshape(-1)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._base.aliases import Axes
-from ..._base.internals import is_under_torch_func, mark_as_constant
+from ..._base.internals import constant_for_dynamo, is_under_torch_func
 from ..._base.threads import PerThread
 from ..._tree.flatten import is_key
 from . import torch_linalg
@@ -54,14 +54,18 @@ _SHORTCUTS = {
 }
 
 
+@constant_for_dynamo
+def is_exporting() -> bool:
+    """In torch 2.10 and 2.11, Dynamo's own answer is True under `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
+@constant_for_dynamo  # It cannot trace the reads of these settings.
 def _rounds(kind: ProductKind, *, is_gpu: bool) -> bool:
     backends = torch.backends
     on_gpu = backends.cuda if kind == "matmul" else backends.cudnn
     setting = getattr(on_gpu if is_gpu else backends.mkldnn, kind)
     return setting.fp32_precision not in ("ieee", "none")
-
-
-mark_as_constant(_rounds)  # `torch.compile` cannot trace the reads of these settings.
 
 
 def resolve_device(device: Any) -> torch.device:
@@ -192,7 +196,7 @@ class Torch(Library):
 
     def opaque(self, function: Callable[..., T], title: str) -> Callable[..., T]:
         def run(*arrays: Tensor) -> T:
-            if torch.compiler.is_exporting():
+            if is_exporting():
                 raise NotImplementedError(
                     f"{title} cannot be exported with `torch.export`: it runs Python "
                     "on real values.\nExport a model without it."
