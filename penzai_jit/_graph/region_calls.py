@@ -11,7 +11,7 @@ from .._base.aliases import Arrays, Aval, Eqn
 from .._base.caches import per_object
 from .._base.events import PROGRAM_PREFIX
 from .._base.internals import scope_names
-from .graph import Graph, jit
+from .graph import Graph, avals_of, jit
 from .plan import Instruction, Plan
 
 Glue = list[list[Eqn]]
@@ -35,6 +35,12 @@ def as_region_call(graph: Graph, is_cut: bool) -> Plan:
     If it `is_cut`, the regions inside it get programs of their own.
     """
     return _as_call(graph, functools.partial(jit, _CUT if is_cut else _FUSED))
+
+
+def call_graph(graph: Graph, *, is_cut: bool) -> Graph:
+    """A graph with the same inputs and outputs, which calls this one as a region."""
+    plan = as_region_call(graph, is_cut)
+    return Graph.traced(lambda *inputs: plan.run(inputs), avals_of(graph.invars))
 
 
 def as_glue(graph: Graph) -> Plan:

@@ -131,7 +131,7 @@ class PaddingExecutor(Executor):
             warn_once(_UNPADDED.format(axis=axis, path=ROOT + path, what=what))
         excess = self._excess
         inputs = [
-            resized(array, axes, excess)
+            resized(array, axes, excess) if axes else array
             for array, axes in zip(trace.inputs(call), form.input_axes, strict=True)
         ]
         with jax.core.eval_context():

@@ -8,7 +8,7 @@ import collections
 import copy
 import types
 import typing
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from penzai import pz
@@ -178,20 +178,33 @@ def _is_edit(node: object) -> bool:
 def places_in(region: object) -> list[RegionPlace]:
     """The edits and outermost basic layers in a region, that Penzai's layers call.
 
-    An edit cuts its block in two, and those halves serve every later edit there.
+    An edit cuts its block in two, and those halves serve every later edit there. So
+    does a site that is only recorded, if it is the block's only one: an edit there
+    tends to follow. To cut at each of many would cost more compiles than it saves.
     """
+    edits: list[RegionPlace] = []
+    recorded: list[RegionPlace] = []
+    basic: list[RegionPlace] = []
 
-    def visit(place: Place) -> Iterator[RegionPlace]:
+    def visit(place: Place) -> None:
         if type(place.node) in (list, tuple) or _is_penzais(place.node):
             for child in place.children():
-                if _is_edit(child.node):
-                    yield RegionPlace(child.route, child.path)
-                elif _is_penzais(child.node) and _is_basic(child.node):
-                    yield RegionPlace(child.route, child.path, is_glue=True)
+                node = child.node
+                if _is_edit(node):
+                    edits.append(RegionPlace(child.route, child.path))
+                elif (
+                    has_role(type(node), FeatureRole.PLACEHOLDER)
+                    and not node._is_idle()
+                ):
+                    recorded.append(RegionPlace(child.route, child.path))
+                elif _is_penzais(node) and _is_basic(node):
+                    basic.append(RegionPlace(child.route, child.path, is_glue=True))
                 else:
-                    yield from visit(child)
+                    visit(child)
 
-    return list(visit(Place(region)))
+    visit(Place(region))
+    cuts = recorded if len(recorded) == 1 and not edits else edits
+    return cuts + basic
 
 
 def _library_of(cls: type) -> str:

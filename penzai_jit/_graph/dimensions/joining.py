@@ -31,31 +31,43 @@ class Dimensions:
     """
 
     def __init__(self, graph: Graph) -> None:
-        # A union-find forest. Its keys are `(id(array), axis)` for a dimension, and
-        # `("label", index of the equation, label)` for a label.
+        # A union-find forest. Its keys are `(index of the equation, label)`, and
+        # `("unlabelled", id(array), axis)` for a dimension that is first met with None.
         self._parents: dict[Hashable, Hashable] = {}
+        # For the id of each array, the first equation that has it, and its labels
+        # there. Most arrays are weights that are used once, and so cost no join.
+        self._first_uses: dict[int, tuple[int, Sequence[Label]]] = {}
         self.labels = list(map(_labels_through_calls, graph.eqns))
         for index, eqn in enumerate(graph.eqns):
             labels = self.labels[index]
             arrays = (*eqn.invars, *eqn.outvars)
             array_labels = (*labels.operands, *labels.results)
             for array, axis_labels in zip(arrays, array_labels, strict=True):
+                if id(array) not in self._first_uses:
+                    self._first_uses[id(array)] = index, axis_labels
+                    continue
                 for axis, label in enumerate(axis_labels):
                     if label is not None:
-                        self._join((id(array), axis), ("label", index, label))
+                        self._join(self._key(array, axis), (index, label))
             for first, second in labels.ties:
-                self._join(("label", index, first), ("label", index, second))
+                self._join((index, first), (index, second))
         self.roles = collections.defaultdict[Group, Role](lambda: Role.NONE)
         for index, labels in enumerate(self.labels):
             for label, role in labels.roles.items():
                 self.roles[self.of_label(index, label)] |= role
+
+    def _key(self, array: Operand, axis: int) -> Hashable:
+        index, labels = self._first_uses.get(id(array), (0, ()))
+        label = labels[axis] if labels else None
+        return ("unlabelled", id(array), axis) if label is None else (index, label)
 
     def _find(self, key: Hashable) -> Group:
         path = []
         while (parent := self._parents.get(key)) is not None:
             path.append(key)
             key = parent
-        self._parents.update(dict.fromkeys(path, key))
+        if len(path) > 1:
+            self._parents.update(dict.fromkeys(path, key))
         return key
 
     def _join(self, first: Hashable, second: Hashable) -> None:
@@ -66,26 +78,28 @@ class Dimensions:
 
     def of(self, array: Operand) -> list[Group]:
         """The group of each of an array's dimensions."""
-        return [self._find((id(array), i)) for i in range(len(shape_of(array)))]
+        return [self._find(self._key(array, i)) for i in range(len(shape_of(array)))]
 
     def of_label(self, index: int, label: Label) -> Group:
         """The group of a label of the equation at `index`."""
-        return self._find(("label", index, label))
+        return self._find((index, label))
 
     def of_axes(self, arrays: Iterable[Operand], axes: Iterable[Axes]) -> Groups:
-        """The groups of some dimensions of each array."""
+        """The groups of some dimensions of each array. An axis may be negative."""
         return frozenset(
-            self._find((id(array), axis))
+            self.of(array)[axis]
             for array, array_axes in zip(arrays, axes, strict=True)
             for axis in array_axes
         )
 
-    def axes_in(self, groups: Groups, arrays: Iterable[Operand]) -> list[Axes]:
-        """For each array, its dimensions that are in these groups."""
-        return [
-            tuple(i for i, group in enumerate(self.of(x)) if group in groups)
-            for x in arrays
-        ]
+    def axes_in(self, groups: Groups, array: Operand) -> Axes:
+        """An array's dimensions that are in these groups."""
+        return tuple([i for i, group in enumerate(self.of(array)) if group in groups])
+
+    def roles_in(self, groups: Groups, index: int) -> dict[Label, Role]:
+        """What the equation at `index` does along its labels in these groups."""
+        roles = self.labels[index].roles.items()
+        return {x: role for x, role in roles if self.of_label(index, x) in groups}
 
     def role_of(self, groups: Iterable[Group]) -> Role:
         role = Role.NONE
@@ -112,13 +126,18 @@ def _labels_through_calls(eqn: Eqn) -> Labels:
         if any(0 in shape_of(x) for x in (*eqn.invars, *eqn.outvars)):
             return labels._replace(roles=dict.fromkeys(labels.roles, Role.RIGID))
         return labels
+    labels = _labels_of_body(body)
+    return _of_scan(eqn, labels) if eqn.primitive.name == "scan" else labels
+
+
+@per_object
+def _labels_of_body(body: Graph) -> Labels:
     inner = dimensions_of(body)
     operands = list(map(inner.of, body.invars))
     results = list(map(inner.of, body.outvars))
     groups = {group for array_groups in operands + results for group in array_groups}
     roles = {group: inner.roles[group] for group in groups if group in inner.roles}
-    labels = Labels(operands, results, roles)
-    return _of_scan(eqn, labels) if eqn.primitive.name == "scan" else labels
+    return Labels(operands, results, roles)
 
 
 def _of_scan(eqn: Eqn, body: Labels) -> Labels:

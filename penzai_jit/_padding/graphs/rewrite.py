@@ -9,6 +9,7 @@ apart from scalars such as the 5, and so they share an executable.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,19 +23,18 @@ from ..._base.aliases import Arrays, Aval, Axes, Eqn, Operand
 from ..._base.caches import per_object
 from ..._base.internals import settings_of
 from ..._graph.dimensions.joining import STEPS, Groups, body_of, dimensions_of
-from ..._graph.dimensions.labels import Role
+from ..._graph.dimensions.labels import SHAPE_PARAMS, Role
 from ..._graph.graph import HOST_CALL, Graph, avals_of, shape_of
+from ..._graph.inlining import EqnList
 from ..._graph.passes.bodies import FlatFunction, alone, needs_its_rule, with_bodies
 from ..._graph.passes.order import drop_dead_code
-from ..._graph.plan import Plan
 from ..._graph.region_calls import (
     Region,
-    as_region_call,
+    call_graph,
     is_region,
     path_of,
-    region_scope,
 )
-from .rules import RULES, PaddedEqn, take
+from .rules import INDEXING, RULES, PaddedEqn, Rule, take
 
 _PADDING = Aval((), np.dtype(np.int32))
 _UNPADDED = Role.RIGID | Role.RANDOM
@@ -74,117 +74,162 @@ class PaddedGraph:
     """
 
     def __init__(self, graph: Graph, groups: Groups, widening: Widening) -> None:
-        dimensions = dimensions_of(graph)
+        rewriter = _Rewriter(graph, groups, widening)
+        self.input_axes = list(map(rewriter.axes_of, graph.invars))
+        self.output_axes = list(map(rewriter.axes_of, graph.outvars))
+        # An unused array is joined to no padded one, and so has the true length.
+        self.graph = drop_dead_code(rewriter.rewritten())
+        self.obstacles = rewriter.obstacles
+        self._region_calls: dict[bool, Graph] = {}
+
+    def region_call(self, *, is_cut: bool) -> Graph:
+        """Equal blocks must get the same call, or each would be a graph of its own."""
+        if is_cut not in self._region_calls:
+            self._region_calls[is_cut] = call_graph(self.graph, is_cut=is_cut)
+        return self._region_calls[is_cut]
+
+
+class _Rewriter:
+    """Pads one graph's equations in turn.
+
+    Each edited model is padded anew, so only the equations that need a rule are traced.
+    """
+
+    def __init__(self, graph: Graph, groups: Groups, widening: Widening) -> None:
+        self.obstacles: list[Obstacle] = []
+        self._graph = graph
+        self._dimensions = dimensions_of(graph)
         self._groups = groups
         self._widening = widening
-        self.input_axes = dimensions.axes_in(groups, graph.invars)
-        self.output_axes = dimensions.axes_in(groups, graph.outvars)
-        self.obstacles: list[Obstacle] = []
-        avals = map(self._wide_aval, graph.invars, self.input_axes)
-        wide = Graph.traced(
-            functools.partial(self._evaluate, graph), [_PADDING, *avals]
-        )
-        # An unused array is joined to no padded one, and so has the true length.
-        self.graph = drop_dead_code(wide)
-        self._region_calls: dict[bool, Plan] = {}
+        self._padding = jex_core.Var(_PADDING)
+        self._new = EqnList()
+        self._indices = itertools.count()
+        self._axes: dict[int, Axes] = {}  # By the id of each array.
 
-    def _wide_shape(self, array: Operand, axes: Axes) -> Axes:
+    def axes_of(self, array: Operand) -> Axes:
+        """An array's padded dimensions."""
+        if id(array) not in self._axes:
+            self._axes[id(array)] = self._dimensions.axes_in(self._groups, array)
+        return self._axes[id(array)]
+
+    def rewritten(self) -> Graph:
+        inputs = list(map(self._wide_var, self._graph.invars))
+        outputs = self._graph.interpret(inputs, self._wide_literal, self._add)
+        return Graph([self._padding, *inputs], self._new.eqns, outputs)
+
+    def _wide_var(self, var: Operand) -> jex_core.Var:
+        assert isinstance(var, jex_core.Var)
+        axes = self.axes_of(var)
         excess = self._widening.excess
-        return tuple(
-            size + excess if axis in axes else size
-            for axis, size in enumerate(shape_of(array))
+        if not (axes and excess):
+            return var
+        (aval,) = avals_of([var])
+        shape = [n + excess if i in axes else n for i, n in enumerate(aval.shape)]
+        return jex_core.Var(aval.update(shape=tuple(shape)))
+
+    def _wide_literal(self, literal: jex_core.Literal) -> Operand:
+        axes = self.axes_of(literal)
+        excess = self._widening.excess
+        if not (axes and excess):
+            return literal
+        return self._new.add_function(lambda x: [_widened(x, axes, excess)], [literal])[
+            0
+        ]
+
+    def _add(self, eqn: Eqn, operands: list[Operand]) -> Sequence[Operand]:
+        """Adds the padded form of the graph's next equation."""
+        roles = self._dimensions.roles_in(self._groups, next(self._indices))
+        has_role = any(roles.values())
+        is_padded = any(map(self.axes_of, [*eqn.outvars, *eqn.invars]))
+        if not (has_role or is_padded):
+            return self._add_unmasked(eqn, operands)
+        may_stay = self._widening.masks_only and not has_role
+        if body := body_of(eqn):
+            has_rule = self._widening.keeps_rules and needs_its_rule(eqn)
+            # A call is opened even if it may stay, so that both ways share programs.
+            if not (has_rule or STEPS in roles):
+                return self._add_call(eqn, body, operands)
+        elif not any(role & _UNPADDED for role in roles.values()):
+            name = eqn.primitive.name
+            if name in RULES and (has_role or name in INDEXING) and not may_stay:
+                return self._add_by_rule(RULES[name], eqn, operands)
+            return self._add_unmasked(eqn, operands)
+        if may_stay:
+            return self._add_unmasked(eqn, operands)
+        self.obstacles.append(Obstacle(path="", what=_described(eqn)))
+        return self._add_by_rule(self._at_true_length, eqn, operands)
+
+    def _add_unmasked(self, eqn: Eqn, operands: list[Operand]) -> Sequence[Operand]:
+        """Adds an equation that treats padding like any other entry."""
+        results = list(map(self._wide_var, eqn.outvars))
+        params = eqn.params
+        if shape_param := SHAPE_PARAMS.get(eqn.primitive.name):
+            params = params | {shape_param: shape_of(results[0])}
+        self._new.eqns.append(
+            eqn.replace(invars=operands, outvars=results, params=params)
         )
+        return results
 
-    def _wide_aval(self, array: Operand, axes: Axes) -> Aval:
-        (aval,) = avals_of([array])
-        return aval.update(shape=self._wide_shape(array, axes)) if axes else aval
-
-    def _evaluate(self, graph: Graph, padding: jax.Array, *inputs: jax.Array) -> Arrays:
-        dimensions = dimensions_of(graph)
-        indices = iter(range(len(graph.eqns)))
-
-        def literal(x: jex_core.Literal) -> jax.Array:
-            (axes,) = dimensions.axes_in(self._groups, [x])
-            return _widened(x.val, axes, self._widening.excess)
-
-        def apply(eqn: Eqn, operands: Arrays) -> Arrays:
-            index = next(indices)
-            operand_axes = dimensions.axes_in(self._groups, eqn.invars)
-            result_axes = dimensions.axes_in(self._groups, eqn.outvars)
-            roles = {
-                label: role
-                for label, role in dimensions.labels[index].roles.items()
-                if dimensions.of_label(index, label) in self._groups
-            }
-            is_padded = any([*operand_axes, *result_axes])
-            is_widened = is_padded and not self._widening.masks_only
-            if not (any(roles.values()) or is_widened):
-                return alone(eqn)(*operands)
-            shapes = list(map(self._wide_shape, eqn.outvars, result_axes))
+    def _add_by_rule(
+        self, rule: Rule, eqn: Eqn, operands: list[Operand]
+    ) -> Sequence[Operand]:
+        def apply(padding: jax.Array, *arrays: jax.Array) -> Arrays:
             op = PaddedEqn(
                 eqn,
-                operand_axes=operand_axes,
-                result_axes=result_axes,
-                result_shapes=shapes,
+                operand_axes=list(map(self.axes_of, eqn.invars)),
+                result_axes=list(map(self.axes_of, eqn.outvars)),
+                result_shapes=[shape_of(self._wide_var(x)) for x in eqn.outvars],
                 padding=padding,
             )
-            if body := body_of(eqn):
-                has_rule = self._widening.keeps_rules and needs_its_rule(eqn)
-                if not (has_rule or STEPS in roles):
-                    return self._call(op, body, operands)
-            elif not any(role & _UNPADDED for role in roles.values()):
-                rule = RULES.get(eqn.primitive.name)
-                with settings_of(eqn):
-                    return rule(op, operands) if rule else op.bind(*operands)
-            return self._at_true_length(op, operands)
+            with settings_of(eqn):
+                return rule(op, list(arrays))
 
-        return graph.interpret(inputs, literal, apply)
+        return self._new.add_function(apply, [self._padding, *operands])
 
-    def _call(self, op: PaddedEqn, body: Graph, operands: Arrays) -> Arrays:
-        """Runs a region, another call or a scan, with the padded form of its body."""
-        eqn = op.eqn
-        inner = padded(body, _groups_in(body, op), self._widening)
+    def _add_call(
+        self, eqn: Eqn, body: Graph, operands: list[Operand]
+    ) -> Sequence[Operand]:
+        """Adds a region, another call or a scan, with the padded form of its body."""
+        inner = padded(body, self._groups_in(body, eqn), self._widening)
         path = path_of(eqn) if is_region(eqn) else ""
         for obstacle in inner.obstacles:
             self.obstacles.append(obstacle._replace(path=path + obstacle.path))
         if is_region(eqn):
-            with region_scope(path):
-                plan = inner._as_region(is_cut=Region.of(eqn).is_cut)
-                return plan.run([op.padding, *operands])
-        function: FlatFunction = functools.partial(inner.graph.evaluate, op.padding)
-        if eqn.primitive.name == "remat2" and self._widening.keeps_rules:
-            function = jax.checkpoint(function, policy=eqn.params["policy"])
-        return with_bodies(eqn, [function], operands)
+            call = inner.region_call(is_cut=Region.of(eqn).is_cut)
+            # The source has the region's path.
+            placed = [x.replace(source_info=eqn.source_info) for x in call.eqns]
+            return self._new.add_graph(
+                call.with_eqns(placed), [self._padding, *operands]
+            )
 
-    def _as_region(self, *, is_cut: bool) -> Plan:
-        """Equal blocks must get the same call, or each would be a graph of its own."""
-        if is_cut not in self._region_calls:
-            self._region_calls[is_cut] = as_region_call(self.graph, is_cut=is_cut)
-        return self._region_calls[is_cut]
+        def with_padded_body(op: PaddedEqn, arrays: Arrays) -> Arrays:
+            function: FlatFunction = functools.partial(inner.graph.evaluate, op.padding)
+            if eqn.primitive.name == "remat2" and self._widening.keeps_rules:
+                function = jax.checkpoint(function, policy=eqn.params["policy"])
+            return with_bodies(eqn, [function], arrays)
+
+        return self._add_by_rule(with_padded_body, eqn, operands)
+
+    def _groups_in(self, body: Graph, call: Eqn) -> Groups:
+        """The dimensions of a call's body that are padded."""
+        inner_arrays = [*body.invars, *body.outvars]
+        outer_arrays = [*call.invars, *call.outvars]
+        # Counted from the end, as inside a scan a stacked array has lost its first.
+        axes = [
+            tuple([axis - len(shape_of(outer)) for axis in self.axes_of(outer)])
+            for outer in outer_arrays
+        ]
+        return dimensions_of(body).of_axes(inner_arrays, axes)
 
     def _at_true_length(self, op: PaddedEqn, operands: Arrays) -> Arrays:
         """Crops the operands, runs the equation as it is, and pads its results."""
         eqn = op.eqn
-        self.obstacles.append(Obstacle(path="", what=_described(eqn)))
         cropped = [
             lax.slice(x, (0,) * x.ndim, shape_of(var)) if axes else x
             for x, var, axes in zip(operands, eqn.invars, op.operand_axes, strict=True)
         ]
         pairs = zip(alone(eqn)(*cropped), op.result_axes, strict=True)
         return [_widened(x, axes, self._widening.excess) for x, axes in pairs]
-
-
-def _groups_in(body: Graph, call: PaddedEqn) -> Groups:
-    """The dimensions of a call's body that are padded."""
-    inner_arrays = [*body.invars, *body.outvars]
-    outer_arrays = [*call.eqn.invars, *call.eqn.outvars]
-    outer_axes = call.operand_axes + call.result_axes
-    inner_axes = []
-    for inner, outer, axes in zip(inner_arrays, outer_arrays, outer_axes, strict=True):
-        # Inside a scan, a stacked array has lost its first dimension.
-        lost = len(shape_of(outer)) - len(shape_of(inner))
-        inner_axes.append(tuple(axis - lost for axis in axes))
-    return dimensions_of(body).of_axes(inner_arrays, inner_axes)
 
 
 def _widened(x: jax.Array, axes: Sequence[int], excess: int) -> jax.Array:

@@ -16,7 +16,7 @@ from jax import lax
 
 from ..._base.aliases import Arrays, Axes, Eqn
 from ..._graph.cotangents import without_cotangent
-from ..._graph.dimensions.labels import CUMULATIVE, REDUCTIONS, SCATTERS, SHAPE_PARAMS
+from ..._graph.dimensions.labels import CUMULATIVE, REDUCTIONS, SCATTERS
 from ..._graph.graph import shape_of
 
 _PROMISED = lax.GatherScatterMode.PROMISE_IN_BOUNDS
@@ -321,27 +321,31 @@ def _scatter(op: PaddedEqn, operands: Arrays) -> Arrays:
     return [op.refilled(result, partial)]
 
 
-def _with_shape(op: PaddedEqn, operands: Arrays) -> Arrays:
-    shape_param = SHAPE_PARAMS[op.eqn.primitive.name]
-    return op.bind(*operands, **{shape_param: op.result_shapes[0]})
+Rule = Callable[[PaddedEqn, Arrays], Arrays]
 
-
-RULES: dict[str, Callable[[PaddedEqn, Arrays], Arrays]] = {
-    **dict.fromkeys(REDUCTIONS, _reduce),
-    **dict.fromkeys(CUMULATIVE, _accumulate),
+INDEXING: dict[str, Rule] = {
     **dict.fromkeys(SCATTERS, _scatter),
-    **dict.fromkeys(SHAPE_PARAMS, _with_shape),
-    "concatenate": _concatenate,
-    "dot_general": _dot,
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _dynamic_update,
     "gather": _gather,
     "iota": _iota,
     "pad": _pad,
-    "reduce_max": _extreme,
-    "reduce_min": _extreme,
     "rev": _reverse,
     "slice": _slice,
+}
+"""These need their rules wherever an array is padded, if only for their parameters."""
+
+RULES: dict[str, Rule] = {
+    **INDEXING,
+    **dict.fromkeys(REDUCTIONS, _reduce),
+    **dict.fromkeys(CUMULATIVE, _accumulate),
+    "concatenate": _concatenate,
+    "dot_general": _dot,
+    "reduce_max": _extreme,
+    "reduce_min": _extreme,
     "split": _split,
 }
-"""Any other primitive that has labels runs on padded arrays as it is."""
+"""For an equation that does something along a padded dimension.
+
+Any other primitive that has labels runs on padded arrays as it is.
+"""
