@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import jax
+from jax.extend import core as jex_core
 
 from .._base.aliases import Arrays, Eqn, Operand
 from .._base.caches import per_object
@@ -14,6 +15,7 @@ from .plan import Plan
 from .region_calls import (
     Region,
     as_region_call,
+    call_graph,
     is_region,
     region_scope,
     split_at_regions,
@@ -32,13 +34,34 @@ def cut_short(graph: Graph, outvars: Sequence[Operand]) -> Graph:
         for index, eqn in enumerate(graph.eqns)
         if not wanted.isdisjoint(eqn.outvars)
     )
-    eqns = graph.eqns[: max(makers, default=-1) + 1]
+    eqns = list(graph.eqns[: max(makers, default=-1) + 1])
     if eqns and is_region(eqns[-1]):
         region = Region.of(eqns[-1])
         if region.is_cut or not region.graph.traits.is_pure:
-            opened = Graph(graph.invars, [*eqns[:-1], *_opened(eqns[-1])], outvars)
-            return cut_short(opened, outvars)
+            eqns[-1:] = _call_cut_short(eqns[-1], region, wanted)
     return drop_dead_code(Graph(graph.invars, eqns, outvars))
+
+
+@per_object
+def _short_calls(_: Graph) -> dict[tuple[tuple[int, ...], bool], Graph]:
+    """Calls of a region that make only some outputs. Equal blocks share them."""
+    return {}
+
+
+def _call_cut_short(call: Eqn, region: Region, wanted: set[jex_core.Var]) -> list[Eqn]:
+    """A region's call that makes only the wanted results. Its pieces stay the same."""
+    kept = tuple(i for i, x in enumerate(call.outvars) if x in wanted)
+    calls = _short_calls(region.graph)
+    key = kept, region.is_cut
+    if key not in calls:
+        short = cut_short(region.graph, [region.graph.outvars[i] for i in kept])
+        calls[key] = call_graph(short, is_cut=region.is_cut)
+    narrowed_call = call.replace(
+        invars=[call.invars[i] for i in region.positions],
+        outvars=[call.outvars[i] for i in kept],
+    )
+    eqns = spliced(narrowed_call, calls[key])
+    return [x.replace(source_info=call.source_info) for x in eqns]  # It has the path.
 
 
 def followed_by(

@@ -230,6 +230,12 @@ class Call:
     def variables(self) -> list[Variable]:
         return self.body.variables + self.flat.variables
 
+    def variable(self, number: int) -> Variable:
+        own = self.body.variables
+        return (
+            own[number] if number < len(own) else self.flat.variables[number - len(own)]
+        )
+
 
 def check_callable(body: object, path: str) -> None:
     if not callable(body):

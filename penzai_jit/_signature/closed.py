@@ -1,6 +1,6 @@
 """Finds a body's closed blocks, and keeps what is known of each with that object.
 
-A block of a chain is *closed* if it has only stock code and parameters. No code of the
+A block of a chain is *closed* if it has only stock code and variables. No code of the
 user's is ever handed such a block, so its statics can be keyed on their own, and a
 trace need not build it. Whether a block is closed depends on its content alone.
 
@@ -191,7 +191,7 @@ def _equal_ones(labels: Sequence[Hashable]) -> tuple[int, ...]:
 
 @per_object
 def _is_stock_layer(spec: Interned[Spec]) -> bool:
-    """Whether it is a Penzai struct of stock classes, with no state or effect."""
+    """Whether it is a Penzai struct of stock classes, with no effect."""
     root = spec.value
     is_struct = type(root) is NodeSpec and issubclass(root.kind.cls, pz.Struct)
     return is_struct and _is_stock(root)
@@ -201,9 +201,8 @@ def _is_stock(spec: Spec) -> bool:
     if type(spec) is not NodeSpec:
         return True
     kind = spec.kind
-    if kind.is_effect or (
-        isinstance(kind, VariableKind) and kind.cls is not pz.Parameter
-    ):
+    is_usual = kind.cls in (pz.Parameter, pz.StateVariable)
+    if kind.is_effect or (isinstance(kind, VariableKind) and not is_usual):
         return False
     if code.is_user_class(kind.cls) or not code.is_stock(kind.cls.__module__):
         return False

@@ -133,7 +133,7 @@ class BlockKind(NamedTuple):
 
 
 class ClosedBlock(NamedTuple):
-    """A block of stock code and parameters, whose parents are stock layers too.
+    """A block of stock code and variables, whose parents are stock layers too.
 
     Attributes:
         span: Its share of the flattened body.

@@ -25,11 +25,9 @@ from .._signature.libraries import bases_of, methods_of
 from .._signature.snapshot import BlockKind
 from .._signature.stamps import Interned
 from .._signature.traced_code import NO_CODE
-from .._tree.build import array_of
 from .._tree.flatten import RegionFlattener
 from .._tree.paths import split_spec
 from .._tree.places import Place
-from .._tree.specs import ArraySpec
 from . import blocks, cache, hooks
 from .stand_ins import StandIn
 from .trace import Trace
@@ -41,8 +39,8 @@ def call_region_or_stand_in(layer: object, args: Args, kwargs: Kwargs) -> object
         return blocks.call_region(layer, args, kwargs)
     with hooks.paused():
         key = _key(layer, args, kwargs)
-        # Once it is built, the user's code may have written to its parameters.
-        if key and layer.copy is None:
+        # Once it is built, the user's code may have written to its variables.
+        if key and layer.copy is None and not layer.writes:
             result = _repeated_call(layer, key, args, kwargs)
             if result is not None:
                 return result
@@ -93,12 +91,13 @@ def _repeated_call(
     _, flat = _flattened(args, kwargs)
     cache.counts["hits"] += 1
     with region_scope(stand_in.path):
-        output = closed_call(
+        outputs = closed_call(
             trace.products[RegionTemplate],
             weights=stand_in.block.span.arrays,
             others=[*flat.arrays, *trace.constants],
         )
-    return array_of(cast(ArraySpec, trace.results.spec), output)
+    result, stand_in.writes = trace.results.of_block(stand_in.block.span, outputs)
+    return result
 
 
 def _remember(
@@ -106,7 +105,7 @@ def _remember(
 ) -> None:
     """Notes the region call that a block has made, if equal blocks can repeat it."""
     is_plain = trace.traced is NO_CODE and not (trace.rules or trace.closure_arrays)
-    if not (is_plain and trace.results.is_one_array) or call.runs_user_code():
+    if not (is_plain and trace.results.needs_no_call) or call.runs_user_code():
         return
     signature = call.signature(with_labels=False)
     if cache.traces.get(signature) is not trace:

@@ -13,6 +13,7 @@ import numpy as np
 from .._base.aliases import Arrays
 from .._signature.call import Call
 from .._signature.snapshot import Snapshot
+from .._signature.spans import Span
 from .._signature.stamps import Location, Origin
 from .._signature.traced_code import ALL_CLOSURES
 from .._tree import paths
@@ -32,6 +33,7 @@ from .._tree.patches import IN_PLACE, Changes
 from .._tree.specs import STATIC, ArraySpec, Spec
 from .._tree.variables import Variable, VariableKind
 from .sandbox import Sandbox
+from .stand_ins import PendingWrite
 
 _UNREACHABLE = """\
 The layer at {} changes {} in place, and Jitted cannot carry that change out of the \
@@ -163,6 +165,7 @@ class Results:
         self.donations: dict[int, int] = {}
         self.replaced: set[int] = set()
         self.state_outputs: list[int] = []
+        self._old_inputs: list[Sequence[int]] = []  # For each write to a variable.
         self._slots: Sequence[_ContainerSlot] = ()
         self._slot_specs: list[Spec] = []
         self._repeats: Repeats = ()  # Which objects must come back as one.
@@ -203,7 +206,8 @@ class Results:
         numbers = numbered(copies)
 
         flat = _result_flattener(call, sandbox, numbers)
-        self._flatten_updates(flat, sandbox, inputs, is_region=is_region)
+        for write in sandbox.pending_writes(inputs):
+            self._add_write(flat, call, write)
         for number, change in changes.items():
             self.writes.append(_Written(number, IN_PLACE, flat.tree(change)))
         self._slot_specs = [flat.tree(owner[key]) for owner, key in slots]
@@ -214,43 +218,30 @@ class Results:
         self._repeats = repeats_in(flat.objects, numbers, len(copies))
         return flat.arrays
 
-    def _flatten_updates(
-        self,
-        flat: Flattener,
-        sandbox: Sandbox,
-        inputs: Sequence[object],
-        *,
-        is_region: bool,
-    ) -> None:
-        """Records the writes to variables and effects, and what each could donate."""
-        positions = {id(array): position for position, array in enumerate(inputs)}
-        updates = [
-            (update.time, number, update.value)
-            for number, tracked in sandbox.values.items()
-            for update in tracked.updates()
-        ]
-        updates.sort(key=operator.itemgetter(0, 1))
-        for _, number, value in updates:
-            tracked = sandbox.values[number]
-            start = len(flat.arrays)
-            spec = flat.value(tracked.var, value)
-            self.writes.append(_Written(number, tracked.kind, spec))
-            if tracked.kind.is_effect or is_region:  # These are never donated.
+    def _add_write(self, flat: Flattener, call: Call, write: PendingWrite) -> None:
+        """Records a write to a variable or an effect, and what it could donate."""
+        number, kind, value, old_inputs, _ = write
+        start = len(flat.arrays)
+        spec = flat.value(call.variable(number), value)
+        self.writes.append(_Written(number, kind, spec))
+        self._old_inputs.append(old_inputs)
+        if kind.is_effect or call.flat.mode is Mode.REGION:  # These are never donated.
+            return
+        self.replaced.update(old_inputs)
+        if not kind.is_state:
+            return
+        outputs = list(range(start, len(flat.arrays)))
+        self.state_outputs += outputs
+        # Each old array is paired with the first free output of its type.
+        for position in old_inputs:
+            old = call.arrays[position]
+            if not _is_worth_donating(old):
                 continue
-            olds = tracked.first_arrays()
-            self.replaced.update(positions[id(old)] for old in olds)
-            if not tracked.kind.is_state:
-                continue
-            outputs = list(range(start, len(flat.arrays)))
-            self.state_outputs += outputs
-            # Each old array is paired with the first free output of its type.
-            for old in filter(_is_worth_donating, olds):
-                old_type = _shape_and_dtype(old)
-                for output in outputs:
-                    if _shape_and_dtype(flat.arrays[output]) == old_type:
-                        outputs.remove(output)
-                        self.donations[positions[id(old)]] = output
-                        break
+            for output in outputs:
+                if _shape_and_dtype(flat.arrays[output]) == _shape_and_dtype(old):
+                    outputs.remove(output)
+                    self.donations[position] = output
+                    break
 
     def detach(self, call: Call, path: str) -> None:
         """Lets go of the call's own objects, once its last snapshot has been taken.
@@ -348,6 +339,32 @@ class Results:
         return type(self.spec) is ArraySpec and not (
             self.writes or self._repeats or self._slots
         )
+
+    @property
+    def needs_no_call(self) -> bool:
+        """Whether the outputs alone give the result, one array, and all the writes."""
+        needs_objects = self._statics or self._repeats or self._slots or self.labels
+        has_only_variables = all(write.kind is not IN_PLACE for write in self.writes)
+        return type(self.spec) is ArraySpec and has_only_variables and not needs_objects
+
+    def of_block(
+        self, span: Span, outputs: Arrays
+    ) -> tuple[object, list[PendingWrite]]:
+        """An equal block's result and writes, if this region `needs_no_call`."""
+        builder = Builder(outputs)
+        make_result, write_makers = self._makers
+        writes = [
+            PendingWrite(
+                span.variables[number],
+                kind,
+                make(builder),
+                old_inputs=[span.arrays[position] for position in olds],
+            )
+            for (number, kind, make), olds in zip(
+                write_makers, self._old_inputs, strict=True
+            )
+        ]
+        return make_result(builder), writes
 
     def deliver(self, call: Call, outputs: Sequence[object]) -> object:
         """Writes the variables and returns the result."""

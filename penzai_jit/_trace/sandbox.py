@@ -22,7 +22,7 @@ from .._tree.redirects import Redirects, Target
 from .._tree.specs import Spec
 from .._tree.variables import Variable
 from .restoring import on_exit, restoring
-from .stand_ins import StandIn, Unbuilt, spec_with_stand_ins
+from .stand_ins import PendingWrite, StandIn, Unbuilt, spec_with_stand_ins
 
 T = TypeVar("T")
 
@@ -176,7 +176,9 @@ class Sandbox:
         for (number, var), kind in zip(built, builder.kinds, strict=True):
             self.values[number] = _Tracked(var, kind)
 
-    def _build(self, block: ClosedBlock) -> tuple[object, Arrays]:
+    def _build(
+        self, block: ClosedBlock, writes: Sequence[PendingWrite]
+    ) -> tuple[object, Arrays]:
         """A closed block's copy, and its arrays. None of the user's code gets it."""
         assert self._fetch is not None
         body = self._call.body
@@ -190,7 +192,22 @@ class Sandbox:
         builder.share((), earlier=(), fixed={})
         copy = maker_of(span.spec, block_makers())(builder)
         self._track(builder, first=span.variables.start)
+        for write in writes:
+            write.kind.write(self.values[write.number].var, write.value)
         return copy, arrays
+
+    def pending_writes(self, inputs: Sequence[object]) -> list[PendingWrite]:
+        """The run's writes in order. `inputs` are what it had for the call's arrays."""
+        writes = [write for stand_in in self._stand_ins for write in stand_in.writes]
+        positions = {id(x): i for i, x in enumerate(inputs) if x is not None}
+        for number, tracked in self.values.items():
+            for value, time in tracked.updates():
+                olds = [] if tracked.kind.is_effect else tracked.first_arrays()
+                old_inputs = [positions[id(x)] for x in olds if id(x) in positions]
+                writes.append(
+                    PendingWrite(number, tracked.kind, value, old_inputs, time)
+                )
+        return sorted(writes, key=lambda write: (write.time, write.number))
 
     def _built_variable(self, stand_in: StandIn, number: int) -> Variable:
         stand_in.opened()

@@ -15,6 +15,7 @@ from .._signature.snapshot import BlockKind, ClosedBlock
 from .._signature.spans import Chain
 from .._signature.stamps import Interned
 from .._tree.specs import STAND_IN, NodeSpec, Spec
+from .._tree.variables import VariableKind
 from . import scope
 from .regions import RegionPlace
 
@@ -26,15 +27,32 @@ class Unbuilt(NamedTuple):
     path: str
 
 
+class PendingWrite(NamedTuple):
+    """A variable's new value at the end of a trace.
+
+    Attributes:
+        number: The variable's, among the call's.
+        old_inputs: The positions of its first value's arrays, among the call's.
+        time: Orders the updates of effects.
+    """
+
+    number: int
+    kind: VariableKind
+    value: object
+    old_inputs: Sequence[int]
+    time: int = 0
+
+
 @dataclasses.dataclass(eq=False)
 class StandIn(Feature):
     """Takes a closed block's place in the copy of a body that is being traced.
 
     Attributes:
         meets_user_code: Whether any code of the user's runs in the trace.
-        build: Makes the block's copy, and returns that and the tracers in it.
+        build: Makes the block's copy, with some writes, and returns it and its tracers.
         copy: That copy, once it has been needed.
         weights: Those tracers.
+        writes: What its call has written, while there is no copy to hold that.
     """
 
     _feature_roles = FeatureRole.STAND_IN
@@ -42,13 +60,15 @@ class StandIn(Feature):
     block: ClosedBlock
     path: str
     meets_user_code: bool
-    build: Callable[[ClosedBlock], tuple[object, Arrays]]
+    build: Callable[[ClosedBlock, Sequence[PendingWrite]], tuple[object, Arrays]]
     copy: object = None
     weights: Arrays = ()
+    writes: Sequence[PendingWrite] = ()
 
     def opened(self) -> object:
         if self.copy is None:
-            self.copy, self.weights = self.build(self.block)
+            self.copy, self.weights = self.build(self.block, self.writes)
+            self.writes = ()
         return self.copy
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:

@@ -13,6 +13,7 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from penzai import pz
+from penzai.toolshed.save_intermediates import SaveIntermediate
 
 import penzai_jit as pj
 from penzai_jit._trace import cache
@@ -80,9 +81,9 @@ def built(monkeypatch):
     positions = []
     build = Sandbox._build
 
-    def noting(sandbox, closed):
+    def noting(sandbox, closed, writes):
         positions.append(closed.span.position)
-        return build(sandbox, closed)
+        return build(sandbox, closed, writes)
 
     monkeypatch.setattr(Sandbox, "_build", noting)
     return positions
@@ -234,6 +235,54 @@ def test_a_hook_reads_a_closed_blocks_weight_by_a_closure(inside):
     for position in 1, 1, 5:
         check(inserted(model, position, Hook(scaled)), X)
         weight.value = weight.value + 0.1
+
+
+def saving_chain():
+    """A model in which each block saves its result, and those variables."""
+    saved = [pz.StateVariable(X * 0, label=f"saved {i}") for i in range(DEPTH)]
+    model = chain()
+    for layer, variable in zip(model.sublayers, saved, strict=True):
+        layer.delta.sublayers.append(SaveIntermediate(variable))
+    return model, saved
+
+
+@pytest.mark.parametrize("donates", [False, True])
+def test_a_block_that_is_not_built_writes_its_state(built, donates):
+    def run(wrap):
+        model, saved = saving_chain()
+        outcomes = []
+        for position in 1, 4, 4:
+            edited = inserted(model, position, pj.Steer(0.5)).body
+            outcomes.append(wrap(edited)(X))
+            outcomes += [variable.value + 0 for variable in saved]
+        return outcomes
+
+    ours = run(lambda model: pj.Jitted(model, donate_state=donates))
+    assert_same(ours, run(lambda model: model))
+    assert built == [0]
+
+
+@pytest.mark.parametrize("position", [2, 5])
+def test_a_hook_reads_a_closed_blocks_state_before_or_after_its_call(position):
+    def run(wrap):
+        model, saved = saving_chain()
+        hook = Hook(lambda x, _: x + saved[3].value)
+        edited = wrap(inserted(model, position, hook))
+        return edited(X), edited(X), saved[3].value
+
+    assert_same(run(lambda model: model), run(pj.unwrap))
+
+
+def test_generating_from_an_edited_model_builds_no_other_block(built):
+    model = transformer(DEPTH)
+    for block_index in 1, 2, 4:
+        built.clear()
+        edited = pj.lm.at(model, "resid_post", block_index).insert_after(pj.Steer(0.5))
+        new = pj.to_numpy(pj.lm.generate(edited, tokens(), max_new_tokens=3))
+        text = np.concatenate([pj.to_numpy(tokens()), new[:-1]])
+        logits = pj.to_numpy(edited(pz.nx.wrap(text, "seq")), "seq", "vocabulary")
+        assert new.tolist() == logits[-3:].argmax(axis=1).tolist()
+    assert built == []
 
 
 def test_a_hook_writes_a_closed_blocks_weight():

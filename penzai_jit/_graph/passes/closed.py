@@ -11,21 +11,23 @@ from collections.abc import Sequence
 import jax
 from jax.extend import core as jex_core
 
-from ..._base.aliases import Arrays, Aval, Avals, Eqn
+from ..._base.aliases import Arrays, Aval, Avals, Eqn, Operand
 from ..graph import Graph, avals_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RegionTemplate:
-    """A region call that returns one array, to be repeated on other operands.
+    """A region call, to be repeated on other operands.
 
     Attributes:
         eqn: The call.
         sources: For each of its operands, the position among the region's inputs.
+        outputs: For each of the region's outputs, the position among its results.
     """
 
     eqn: Eqn
     sources: list[int]
+    outputs: list[int]
 
     @staticmethod
     def of(graph: Graph) -> "RegionTemplate | None":
@@ -33,22 +35,32 @@ class RegionTemplate:
         if len(graph.eqns) != 1:
             return None
         (eqn,) = graph.eqns
-        if eqn.effects or len(eqn.outvars) != 1 or eqn.outvars != graph.outvars:
+        sources = _positions_among(graph.invars, eqn.invars)
+        outputs = _positions_among(eqn.outvars, graph.outvars)
+        if eqn.effects or sources is None or outputs is None:
             return None
-        positions = {id(var): position for position, var in enumerate(graph.invars)}
-        if not all(id(operand) in positions for operand in eqn.invars):
-            return None
-        return RegionTemplate(eqn, [positions[id(x)] for x in eqn.invars])
+        return RegionTemplate(eqn, sources, outputs)
+
+
+def _positions_among(
+    candidates: Sequence[Operand], operands: Sequence[Operand]
+) -> list[int] | None:
+    """The position of each operand, or None if one is no candidate."""
+    positions = {id(var): position for position, var in enumerate(candidates)}
+    if all(id(operand) in positions for operand in operands):
+        return [positions[id(operand)] for operand in operands]
+    return None
 
 
 _call_p = jex_core.Primitive("penzai_jit_closed_call")
+_call_p.multiple_results = True
 _weights_p = jex_core.Primitive("penzai_jit_closed_weights")
 _weights_p.multiple_results = True
 
 
 @_call_p.def_abstract_eval
-def _call_type(*_: Aval, template: RegionTemplate, weights: range) -> Aval:
-    return avals_of(template.eqn.outvars)[0]
+def _call_types(*_: Aval, template: RegionTemplate, weights: range) -> Avals:
+    return avals_of(template.eqn.outvars)
 
 
 @_weights_p.def_abstract_eval
@@ -56,9 +68,10 @@ def _weight_types(_: Aval, *, weights: range, avals: tuple[Aval, ...]) -> Avals:
     return avals
 
 
-def closed_call(template: RegionTemplate, weights: range, others: Arrays) -> jax.Array:
+def closed_call(template: RegionTemplate, weights: range, others: Arrays) -> Arrays:
     """Stands for a region call on the inputs at these positions, and some others."""
-    return _call_p.bind(*others, template=template, weights=weights)
+    results = _call_p.bind(*others, template=template, weights=weights)
+    return [results[position] for position in template.outputs]
 
 
 def closed_weights(weights: range, avals: Avals, anchor: jax.Array) -> Arrays:

@@ -8,7 +8,7 @@ runs, and `_user_layers/cache_checks.py` the second before it does.
 
 import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -20,11 +20,15 @@ from penzai.core.named_axes import NamedArray
 from penzai.models.transformer.model_parts import TransformerLM
 from penzai.toolshed.model_rewiring import KnockOutAttentionHeads
 
+from ..._base.caches import per_object
+from ..._base.features import Feature, FeatureRole
 from ..._base.fields import static_field
 from ..._base.sequences import are_identical
 from ..._edits.positions import CACHED_POSITIONS, KV_SEQ, POSITIONS, SEQ
 from ..._padding.arrays import resized_by_name
 from ..._padding.known_layers import MASKS
+from ..._signature.snapshot import BlockKind, ClosedBlock
+from ..._signature.stamps import Interned
 from ..._tree.places import Place
 from .._user_layers.cache_checks import (
     StepGuard,
@@ -47,12 +51,14 @@ class FeedResult(NamedTuple):
 
 
 @pz.pytree_dataclass
-class Feed(pz.nn.Layer):
+class Feed(Feature, pz.nn.Layer):
     """Adds tokens to the cache. After the prompt, it says what may come next.
 
     Attributes:
         noted_types: The variables of the `StepGuard`s in the body.
     """
+
+    _feature_roles = FeatureRole.CALLS_BODY
 
     body: pz.nn.Layer
     noted_types: tuple[pz.StateVariable[StepTypes | None], ...]
@@ -135,16 +141,46 @@ class CachedModel(NamedTuple):
             variable.value = None
 
 
-def with_cache(transformer: TransformerLM, axes: dict[str, int]) -> CachedModel:
-    """The model with a cache for rows along these axes."""
-    root = Place(transformer.body, ".body")
+@per_object
+def _verdicts(_: Interned[BlockKind]) -> dict[str, bool]:
+    """What `_is_plain` has said of one kind of block."""
+    return {}
+
+
+def _is_plain(closed: ClosedBlock) -> bool:
+    """Whether a block needs neither a guard nor an alarm, as all of its kind."""
+    verdicts = _verdicts(closed.kind)
+    if not verdicts:
+        block = closed.span.block
+        _, alarms = _with_alarms(block)
+        verdicts["plain"] = not (alarms or any(unknown_layers(Place(block))))
+    return verdicts["plain"]
+
+
+def _with_layers_at(body: pz.nn.Layer, layers: Mapping[int, object]) -> pz.nn.Layer:
+    if not layers:
+        return body
+    return pz.nn.Sequential([layers.get(i, x) for i, x in enumerate(body.sublayers)])
+
+
+def with_cache(
+    transformer: TransformerLM, axes: dict[str, int], closed: Sequence[ClosedBlock]
+) -> CachedModel:
+    """The model with a cache for rows along these axes.
+
+    `closed` are the closed blocks of its body. Only one of each kind is searched.
+    """
+    plain = {x.span.position: x.span.block for x in closed if _is_plain(x)}
+    body = _with_layers_at(transformer.body, dict.fromkeys(plain, pz.nn.Identity()))
+    root = Place(body, ".body")
     user_layers = [
         place
         for place in unknown_layers(root)
         if type(place.node) is not KnockOutAttentionHeads
     ]
-    body, noted_types = _with_step_guards(transformer.body, user_layers)
+    body, noted_types = _with_step_guards(body, user_layers)
     body, alarms = _with_alarms(body)
+    body = _with_layers_at(body, plain)
     metadata = transformer.metadata
     shape = {**axes, **metadata.common_head_axes, "projection": metadata.projection_dim}
     caches: list[_Cache] = []

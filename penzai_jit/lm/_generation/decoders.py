@@ -16,6 +16,7 @@ from ..._base import settings
 from ..._call.steps import CALLING
 from ..._edits.positions import POSITIONS, SEQ
 from ..._signature.call import Call, capture
+from ..._signature.traced_code import NO_CODE
 from ..._tools.measures import placeholders
 from ..._trace.regions import with_body
 from ..._tree.named import to_numpy
@@ -174,7 +175,9 @@ class CachedDecoder(Decoder):
 
     @functools.cached_property
     def _captured(self) -> Call:
-        return capture(self._transformer, None, (), {})
+        call = capture(self._transformer, None, (), {})
+        call.snapshot(NO_CODE)
+        return call
 
     @functools.cached_property
     def _likeness(self) -> reuse.Likeness | None:
@@ -191,7 +194,9 @@ class CachedDecoder(Decoder):
             raise UncacheableError(f"The class {name} has a `__call__` of its own")
         if runner := self._likeness and reuse.take(transformer, self._likeness):
             return runner
-        model = cache.with_cache(transformer, self._axes)
+        has_own_chain = type(transformer.body) is pz.nn.Sequential
+        closed = self._captured.body_snapshot.closed if has_own_chain else ()
+        model = cache.with_cache(transformer, self._axes, closed)
         return reuse.Runner(model, self._wrapped(model.feed, donate_state=True))
 
     @property
@@ -207,10 +212,9 @@ class CachedDecoder(Decoder):
         """Makes sure that each row has so many slots."""
         if slots <= self._size:
             return
-        wanted = (
-            max(slots, 2 * self._size) if self._size else slots + _FIRST_SPARE_SLOTS
-        )
-        size = _padded_length(max(slots, min(wanted, self._room), _SMALLEST_CACHE))
+        wanted = 2 * self._size or slots + _FIRST_SPARE_SLOTS
+        useful = min(wanted, self._room)
+        size = _padded_length(max(slots, useful, _SMALLEST_CACHE))
         if self._size:
             self._model.grow(size - self._size)
         else:

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from ..._base.sequences import are_identical
 from ..._signature.call import Call
-from ..._signature.traced_code import NO_CODE
 from ..._wrappers.wrapper import BackendWrapper
 from .cache import CachedModel
 
@@ -35,7 +34,6 @@ class Likeness(NamedTuple):
 
         The user's code or data may lead back to the transformer, and so keep it alive.
         """
-        call.snapshot(NO_CODE)
         snapshot = call.body_snapshot
         if snapshot.runs_user_code or snapshot.has_data or snapshot.has_opaque_state:
             return None

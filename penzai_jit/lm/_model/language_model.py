@@ -113,12 +113,13 @@ class LanguageModel(model_parts.TransformerLM, Feature):
         return list({id(x): x for x in leaves if type(x) is pz.StateVariable}.values())
 
     def _looks_into(self, block: object) -> bool:
-        """`_prepared` guards unknown layers, checks splits and finds the embedding."""
+        """A call looks for unknown layers, splits, the embedding and state."""
         layers = (place.node for place in innermost_layers(block))
         return (
             any(isinstance(x, pz.nn.EmbeddingLookup) for x in layers)
             or any(unknown_layers(Place(block)))
             or is_on_an_explicit_mesh(block)
+            or bool(self._variables_to_mark(block))
         )
 
     def _with_checked_arguments(self, args: Args, kwargs: Kwargs) -> "LanguageModel":
