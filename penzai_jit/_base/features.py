@@ -106,6 +106,10 @@ class Feature:
         """Whether a `CALLS_BODY` layer must see this block, and any equal one."""
         return False
 
+    def _steps_to_chain(self) -> list[str] | None:
+        """The path to a chain of blocks in it, where its code expects stand-ins."""
+        return None
+
     def _check_edit(self) -> None:
         """Raises an error if an edit after this layer would never run."""
 

@@ -1,7 +1,7 @@
 """Picks items out of flat lists, and puts them back."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from .aliases import Ints, Mask
@@ -39,3 +39,9 @@ def spread(mask: Mask, items: Iterable[T], rest: Sequence[T] = ()) -> list[Any]:
 
 def are_identical(a: Sequence[object], b: Sequence[object]) -> bool:
     return len(a) == len(b) and all(map(operator.is_, a, b))
+
+
+def equal_ones(items: Iterable[Hashable]) -> tuple[int, ...]:
+    """A number for each item, the same for equal ones: "aba" gives (0, 1, 0)."""
+    numbers: dict[Hashable, int] = {}
+    return tuple([numbers.setdefault(item, len(numbers)) for item in items])

@@ -21,6 +21,7 @@ from .._call.steps import CapturedCall, Outcome, PreparedCall, TracedCall
 from .._edits.positions import POSITION_AXES
 from .._signature.body import BodySpecs
 from .._signature.call import ROOT, Call
+from .._signature.snapshot import ClosedBlock
 from .._signature.stamps import Interned
 from .._signature.traced_code import NO_CODE
 from .._trace import cache, history
@@ -47,24 +48,23 @@ def _is_known_to_share(
     call: Call, axes: tuple[str, ...], *, has_keywords: bool
 ) -> bool:
     verdicts = _verdicts(call.body.key)
-    key = call.body.current_snapshot(NO_CODE).key, axes, has_keywords
+    snapshot = call.body.current_snapshot(NO_CODE)
+    key = snapshot.key, axes, has_keywords
     verdict = verdicts.get(key)
     if verdict is None:
-        layers = _without_repeats(call)
+        layers = _without_repeats(call, snapshot.closed)
         return verdicts.put(key, can_share(layers, axes, has_keywords=has_keywords))
     return verdict
 
 
-def _without_repeats(call: Call) -> object:
+def _without_repeats(call: Call, closed: Sequence[ClosedBlock]) -> object:
     """The body's layers, with only one closed block of each kind."""
     finder = call.body.blocks
-    if finder is None:
+    if finder is None or call.body.is_translated:  # Its parents are no mere groups.
         return call.body.tree
-    closed = call.body.current_snapshot(NO_CODE).closed
     one_of_each = {block.kind: block.span.block for block in closed}
     positions = {block.span.position for block in closed}
-    layers = finder.chain.layers
-    others = [x for position, x in enumerate(layers) if position not in positions]
+    others = finder.chain.rest_of_body(without=positions)
     return [*one_of_each.values(), *others]
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from .._base.aliases import Arrays, OwnRegions, Regions
 from .._base.features import FeatureRole, has_role
+from .._base.sequences import equal_ones
 from .._tree import paths
 from .._tree.build import Repeats, numbered, repeats_in
 from .._tree.flatten import Flattener, Mode, Numbers, RegionFlattener
@@ -71,9 +72,8 @@ class Body:
             has_role(x, FeatureRole.TRANSLATED) for x in self.classes
         )
         self.label_list = flat.labels
-        self.label_numbers: dict[Hashable, int] = {}
-        numbers = self.label_numbers
-        pattern = [numbers.setdefault(label, len(numbers)) for label in flat.labels]
+        pattern = equal_ones(flat.labels)
+        self.label_numbers = dict(zip(flat.labels, pattern, strict=True))
         self.labels = intern(("labels", *flat.labels))
         self.label_pattern = intern(("pattern", *pattern))  # Which labels are equal.
         self.objects = flat.objects
@@ -82,7 +82,7 @@ class Body:
         self._last_arguments: dict[TracedCode, _ArgumentSnapshot] = {}
         self.aliases = flat.aliases
         self.blocks: BlockFinder | None = None
-        if isinstance(flat, BodyFlattener) and flat.chain and flat.chain.spans:
+        if isinstance(flat, BodyFlattener) and flat.chain and flat.has_spans():
             self.blocks = BlockFinder(flat.chain, flat)
         # It serves one call only if it is a region's, or holds tracers or V1 effects.
         self.is_transient = True

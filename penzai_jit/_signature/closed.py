@@ -12,11 +12,12 @@ import dataclasses
 import functools
 import itertools
 import weakref
-from collections.abc import Hashable, Sequence
 
 from penzai import pz
 
 from .._base.caches import per_object
+from .._base.sequences import equal_ones
+from .._tree.build import repeats_in
 from .._tree.flatten import BadLeafError, Mode
 from .._tree.redirects import is_redirecting
 from .._tree.specs import NodeSpec, Spec
@@ -139,6 +140,7 @@ class BlockFinder:
         self.chain = chain
         self._statics = flat.statics
         self._labels = flat.labels
+        self._objects = flat.objects
         self._library_classes = libraries.bases_of(kind.cls for kind in flat.kinds)
         self._recorded = flat.recorded if isinstance(flat, QuickFlattener) else {}
         self._shared_specs: dict[int, Interned[Spec]] = {}  # By the id of each spec.
@@ -179,14 +181,10 @@ class BlockFinder:
         if snapshot.has_opaque_state or snapshot.effects or snapshot.memos:
             return None
         labels = self._labels[span.labels.start : span.labels.stop]
-        kind = intern(BlockKind(spec, snapshot.key, _equal_ones(labels)))
+        objects = self._objects[span.objects.start : span.objects.stop]
+        repeats = repeats_in(objects, earlier={}, start=0)
+        kind = intern(BlockKind(spec, snapshot.key, equal_ones(labels), repeats))
         return ClosedBlock(span, snapshot, kind)
-
-
-def _equal_ones(labels: Sequence[Hashable]) -> tuple[int, ...]:
-    """Which labels are equal, as a number for each."""
-    numbers: dict[Hashable, int] = {}
-    return tuple([numbers.setdefault(label, len(numbers)) for label in labels])
 
 
 @per_object

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 
+from .._tree.build import Repeats
 from .._tree.flatten import Numbers
 from .._tree.specs import Spec, atom
 from . import code, environment, libraries, stamps
@@ -130,6 +131,7 @@ class BlockKind(NamedTuple):
     spec: stamps.Interned[Spec]
     statics: SnapshotKey
     equal_labels: tuple[int, ...]  # A number for each label, the same for equal ones.
+    repeats: Repeats  # Which of its own nodes and arrays are one object.
 
 
 class ClosedBlock(NamedTuple):

@@ -1,23 +1,27 @@
 """Notes which part of a flattened body belongs to each block of its chain.
 
-A *chain* is a list of layers that stock code calls one after another, and does nothing
-else with. A transformer's is `model.body.sublayers`.
+A *chain* is a list or dict of layers that only stock code is handed, to call them. A
+transformer's is `model.body.sublayers`, and a translated model's is its `ModuleList`.
 """
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Sequence
+import itertools
+import operator
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from penzai import pz
 
-from .._base.features import FeatureRole, has_role
+from .._base.features import FeatureRole, has_role, is_feature
 from .._tree.flatten import Flattener, Mode
+from .._tree.nodes import Parts
+from .._tree.places import Place
 from .._tree.specs import Spec, Specs
 from . import code
 
 _TRANSFORMER = ("penzai.models.transformer.model_parts", "TransformerLM")
-_MAX_PARENTS = 4  # This also ends the search in a body that contains itself.
+_MAX_BODIES = 3  # This also ends the search in a body that contains itself.
 
 
 class Span(NamedTuple):
@@ -38,26 +42,49 @@ class Chain:
     """A body's chain.
 
     Attributes:
-        parents: The layers from the body down to the `Sequential` that has the list.
+        place: Where its list or dict of layers is in the body.
         spans: One for each layer whose class repeats and whose variables are its own.
     """
 
-    parents: list[Any]
+    place: Place
     spans: list[Span]
 
     @property
-    def layers(self) -> list[object]:
-        return self.parents[-1].sublayers
+    def parts(self) -> Parts:
+        assert self.place.parts is not None
+        return self.place.parts
+
+    def parents(self) -> list[object]:
+        """The nodes from the body down to the list or dict."""
+        return [place.node for place in self.place.lineage()]
+
+    def rest_of_body(self, without: Container[int]) -> list[object]:
+        """All that the parents hold, but for the chain's layers at some positions."""
+        layers = enumerate(self.parts.children)
+        rest = [layer for position, layer in layers if position not in without]
+        for parent, child in itertools.pairwise(self.place.lineage()):
+            rest += [x.node for x in parent.children() if x.step != child.step]
+        return rest
 
     @staticmethod
-    def of(body: Any) -> "Chain | None":
-        parents = [body]
-        while _calls_body(type(parents[-1])) and len(parents) < _MAX_PARENTS:
-            parents.append(parents[-1].body)
-        last = parents[-1]
-        if type(last) is pz.nn.Sequential and type(last.sublayers) in (list, tuple):
-            return Chain(parents, spans=[])
-        return None
+    def of(body: object) -> "Chain | None":
+        steps = _steps_to_chain(body)
+        if steps is None:
+            return None
+        place = Place(body)
+        for step in steps:
+            (place,) = [child for child in place.children() if child.step == step]
+        return Chain(place, spans=[])
+
+
+def _steps_to_chain(node: Any) -> list[str] | None:
+    steps: list[str] = []
+    while _calls_body(type(node)) and len(steps) < _MAX_BODIES:
+        steps.append(".body")
+        node = node.body
+    if type(node) is pz.nn.Sequential and type(node.sublayers) in (list, tuple):
+        return [*steps, ".sublayers"]
+    return node._steps_to_chain() if is_feature(node) and not steps else None
 
 
 def _calls_body(cls: type) -> bool:
@@ -86,7 +113,7 @@ class BodyFlattener(Flattener):
 
     def many_children(self, node: object, children: Sequence[object]) -> Specs:
         chain = self.chain
-        if chain is None or node is not chain.layers:
+        if chain is None or node is not chain.place.node:
             return super().many_children(node, children)
         class_counts = collections.Counter(map(type, children))
         lists = (self.arrays, self.statics, self.labels, self.variables, self.objects)
@@ -99,6 +126,12 @@ class BodyFlattener(Flattener):
                 ranges = map(range, starts, map(len, lists))
                 chain.spans.append(Span(child, position, child_specs[-1], *ranges))
         return tuple(child_specs)
+
+    def has_spans(self) -> bool:
+        """A chain that stands in two places has none, as they might be of either."""
+        if self.chain is None or not self.chain.spans:
+            return False
+        return operator.countOf(map(id, self.objects), id(self.chain.place.node)) == 1
 
     def add_to_chain(self, child: object, child_specs: list[Spec]) -> None:
         self.add_sibling(child, child_specs)

@@ -25,6 +25,7 @@ from .._signature.libraries import bases_of, methods_of
 from .._signature.snapshot import BlockKind
 from .._signature.stamps import Interned
 from .._signature.traced_code import NO_CODE
+from .._tree.build import repeats_in
 from .._tree.flatten import RegionFlattener
 from .._tree.paths import split_spec
 from .._tree.places import Place
@@ -52,7 +53,8 @@ def call_region_or_stand_in(layer: object, args: Args, kwargs: Kwargs) -> object
 def _flattened(args: Args, kwargs: Kwargs) -> tuple[Hashable, RegionFlattener]:
     flat = RegionFlattener()
     specs = tuple(map(flat.tree, (*args, *kwargs.values())))
-    return (specs, *kwargs), flat
+    repeats = repeats_in(flat.objects, earlier={}, start=0)
+    return (specs, repeats, *kwargs), flat
 
 
 def _key(stand_in: StandIn, args: Args, kwargs: Kwargs) -> Hashable:

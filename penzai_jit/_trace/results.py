@@ -167,6 +167,9 @@ class Results:
         self.state_outputs: list[int] = []
         self._old_inputs: list[Sequence[int]] = []  # For each write to a variable.
         self._slots: Sequence[_ContainerSlot] = ()
+        self._has_aliases = (
+            False  # Whether the result holds one of the call's variables.
+        )
         self._slot_specs: list[Spec] = []
         self._repeats: Repeats = ()  # Which objects must come back as one.
         self._statics: list[object] = []
@@ -215,6 +218,7 @@ class Results:
         self.spec = flat.tree(result)
         self._statics = flat.statics
         self.labels = flat.labels
+        self._has_aliases = bool(flat.aliases)
         self._repeats = repeats_in(flat.objects, numbers, len(copies))
         return flat.arrays
 
@@ -342,10 +346,12 @@ class Results:
 
     @property
     def needs_no_call(self) -> bool:
-        """Whether the outputs alone give the result, one array, and all the writes."""
-        needs_objects = self._statics or self._repeats or self._slots or self.labels
+        """Whether the outputs alone give the result and all the writes."""
+        needs_objects = self._repeats or self._slots or self._has_aliases
         has_only_variables = all(write.kind is not IN_PLACE for write in self.writes)
-        return type(self.spec) is ArraySpec and has_only_variables and not needs_objects
+        return has_only_variables and not (
+            needs_objects or self._statics or self.labels
+        )
 
     def of_block(
         self, span: Span, outputs: Arrays

@@ -14,6 +14,7 @@ from .._signature.exposure import exposed_ids
 from .._signature.snapshot import BlockKind, ClosedBlock
 from .._signature.spans import Chain
 from .._signature.stamps import Interned
+from .._tree.places import Route
 from .._tree.specs import STAND_IN, NodeSpec, Spec
 from .._tree.variables import VariableKind
 from . import scope
@@ -88,24 +89,21 @@ def unbuilt_blocks(call: Call, places: Sequence[RegionPlace]) -> list[Unbuilt]:
         return []
     chain = finder.chain
     region_paths = {place.path for place in places if not place.is_glue}
-    prefix = "".join(_steps_to_list(chain))
+    steps = chain.parts.steps()
+    parents = list(filter(is_feature, chain.parents()))
     aliased = {*call.body.aliases, *call.flat.aliases}
     exposed = _exposed_objects(call, chain)
     unbuilt = []
     for block in closed:
         span = block.span
-        path = f"{prefix}[{span.position}]"
+        path = chain.place.path + steps[span.position]
         if path not in region_paths or not aliased.isdisjoint(span.variables):
             continue
         if exposed and not exposed.isdisjoint(span.objects):
             continue
-        if not _is_looked_into(block, chain):
+        if not _is_looked_into(block, parents):
             unbuilt.append(Unbuilt(block, path))
     return unbuilt
-
-
-def _steps_to_list(chain: Chain) -> list[str]:
-    return [".body"] * (len(chain.parents) - 1) + [".sublayers"]
 
 
 def _exposed_objects(call: Call, chain: Chain) -> set[int]:
@@ -118,8 +116,9 @@ def _exposed_objects(call: Call, chain: Chain) -> set[int]:
     if not repeats:
         return set()
     closed = {block.span.position for block in call.body_snapshot.closed}
-    others = [layer for i, layer in enumerate(chain.layers) if i not in closed]
-    ids = exposed_ids(others) | set(map(id, call.flat.objects))
+    ids = exposed_ids(chain.rest_of_body(without=closed)) | set(
+        map(id, call.flat.objects)
+    )
     objects = call.objects()
     return {i for pair in repeats for i in pair if id(objects[i]) in ids}
 
@@ -130,9 +129,9 @@ def _verdicts(_: Interned[BlockKind]) -> dict[type, bool]:
     return {}
 
 
-def _is_looked_into(block: ClosedBlock, chain: Chain) -> bool:
+def _is_looked_into(block: ClosedBlock, parents: Sequence[Feature]) -> bool:
     verdicts = _verdicts(block.kind)
-    for parent in filter(is_feature, chain.parents):
+    for parent in parents:
         cls = type(parent)
         if cls not in verdicts:
             verdicts[cls] = parent._looks_into(block.span.block)
@@ -145,16 +144,14 @@ def spec_with_stand_ins(call: Call, unbuilt: Sequence[Unbuilt]) -> Spec:
     """The body's spec, with a blank for each of these blocks."""
     if not (unbuilt and call.body.blocks):
         return call.body.spec
-    steps = _steps_to_list(call.body.blocks.chain)
-    return _with_blanks(call.body.spec, steps, unbuilt)
+    return _with_blanks(call.body.spec, call.body.blocks.chain.place.route, unbuilt)
 
 
-def _with_blanks(spec: Spec, steps: Sequence[str], unbuilt: Sequence[Unbuilt]) -> Spec:
+def _with_blanks(spec: Spec, route: Route, unbuilt: Sequence[Unbuilt]) -> Spec:
     assert type(spec) is NodeSpec
     children = list(spec.children)
-    if steps:
-        index = (spec.kind.child_steps or ()).index(steps[0])
-        children[index] = _with_blanks(children[index], steps[1:], unbuilt)
+    if route:
+        children[route[0]] = _with_blanks(children[route[0]], route[1:], unbuilt)
     else:
         for block, _ in unbuilt:
             children[block.span.position] = STAND_IN

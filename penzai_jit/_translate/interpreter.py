@@ -10,6 +10,7 @@ from penzai import pz
 
 from .._base.aliases import Arrays
 from .._foreign.base import LINK
+from .._trace.stand_ins import StandIn
 from .._tree.variables import is_variable
 from . import ops
 from .matching import MismatchError, Slots
@@ -62,6 +63,8 @@ def _access(step: Access, layer: Any, slots: Slots) -> None:
     try:
         for parent in parents:
             layer = layer.children[parent]
+            if type(layer) is StandIn:
+                layer = layer.opened()
         members = layer.children if step.kind == "module" else layer.weights
         member = members[last]
     except (AttributeError, KeyError, TypeError):
@@ -94,7 +97,8 @@ def _call(step: ModuleCall, slots: Slots) -> None:
     args = build(step.args, slots.value_of)
     kwargs = build(step.kwargs, slots.value_of)
     reply = pz.StateVariable(None, label=LINK) if step.received else None
-    forwards = getattr(child, "forwards", None)
+    original = child.block.span.block if type(child) is StandIn else child
+    forwards = getattr(original, "forwards", None)
     has_choice = len(getattr(forwards, "variants", ())) > 1
     if step.sent or step.received or has_choice:
         kwargs[LINK] = Link(step.forward, tuple(slots.value_of(step.sent)), reply)

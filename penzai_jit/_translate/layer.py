@@ -75,6 +75,11 @@ class TorchLayer(Feature, pz.nn.Layer):
                 "effect.\nSelect the module that holds it, or those inside it."
             )
 
+    def _steps_to_chain(self) -> list[str] | None:
+        chains = _chains_in(self, steps=[])
+        _, steps = max(chains, key=lambda chain: chain[0], default=(0, None))
+        return steps
+
     def __getattr__(self, name: str) -> Any:
         # The fields are not yet set during unpickling or copying.
         for field in ("children", "weights"):
@@ -129,6 +134,18 @@ class TorchBlock(TorchLayer):
     """One of several modules of one class in a container. It is a region."""
 
     _feature_roles = FeatureRole.BLOCK | FeatureRole.TRANSLATED
+
+
+def _chains_in(layer: TorchLayer, steps: list[str]) -> Iterator[tuple[int, list[str]]]:
+    """The size and path of each dict of blocks that has only our code above it."""
+    if type(layer) is not TorchLayer:
+        return
+    if type(layer.children) not in (dict, collections.OrderedDict):
+        return
+    if count := sum(type(child) is TorchBlock for child in layer.children.values()):
+        yield count, [*steps, ".children"]
+    for name, child in layer.children.items():
+        yield from _chains_in(child, [*steps, ".children", f"[{name!r}]"])
 
 
 def choose(

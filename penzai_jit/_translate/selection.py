@@ -15,6 +15,8 @@ from .._wrappers.wrapper import Wrapper
 from .layer import TorchLayer
 from .program import Names
 
+_CHILDREN = jax.tree_util.GetAttrKey("children")
+
 
 class _Submodule(NamedTuple):
     """A place in a translated model, by torch's names and by JAX's keys."""
@@ -120,8 +122,6 @@ def _submodules(node: object, keypath: KeyPath, names: Names) -> Iterator[_Submo
         yield _Submodule(names, keypath, None)
         return
     yield _Submodule(names, keypath, node)
-    for field_path, field in _children(node, inner_path):
-        if field is node.children:
-            children = _children(field, field_path)
-            for name, (path, child) in zip(node.children, children, strict=True):
-                yield from _submodules(child, path, (*names, name))
+    for name, child in node.children.items():
+        path = (*inner_path, _CHILDREN, jax.tree_util.DictKey(name))
+        yield from _submodules(child, path, (*names, name))

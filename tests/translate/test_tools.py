@@ -11,8 +11,9 @@ import treescope
 from penzai import pz
 
 import penzai_jit as pj
+from penzai_jit._trace.sandbox import Sandbox
 
-from ..helpers import compiles, run_python
+from ..helpers import assert_same, compiles, run_python
 
 pytestmark = pytest.mark.torch
 torch = pytest.importorskip("torch")
@@ -47,6 +48,46 @@ def test_the_tree_is_the_modules(model, module):
         labels == dict(module.named_parameters()).keys() <= module.state_dict().keys()
     )
     assert model.bert.encoder.layer[-1].output.dense.name.endswith("3.output.dense")
+
+
+def test_a_moved_edit_builds_no_other_block(model, module, monkeypatch):
+    built = []
+    build = Sandbox._build
+    monkeypatch.setattr(Sandbox, "_build", lambda *x: built.append(x) or build(*x))
+    for block in 0, 1, 2, 3, 1:
+        built.clear()
+        name = f"bert.encoder.layer.{block}.output"
+        edited = pj.after(pj.at_modules(model, name), pj.Steer(0.5))
+        assert_same(edited(**ARRAYS), pj.unwrap(edited)(**ARRAYS))
+    assert built == []
+
+
+def test_a_parent_may_reach_into_its_blocks_and_hold_them_twice():
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = torch.nn.Linear(4, 4)
+
+        def forward(self, x):
+            return self.linear(x).tanh(), x.sum()
+
+    class Parent(torch.nn.Module):
+        def __init__(self, *, is_held_twice):
+            super().__init__()
+            self.blocks = torch.nn.ModuleList(Block() for _ in range(7))
+            self.again = self.blocks if is_held_twice else None
+
+        def forward(self, x):
+            for block in self.blocks:
+                x, total = block(x)
+            return self.blocks[3].linear(x) + self.blocks[5].linear.bias * total
+
+    x = torch.ones(2, 4)
+    for is_held_twice in False, True:
+        parent = Parent(is_held_twice=is_held_twice)
+        model = translated(parent, x)
+        for body in model, pz.freeze_variables(model):
+            check_call(pj.Jitted(body), parent, x)
 
 
 def test_an_output_is_a_mapping_with_attributes(model, module):
