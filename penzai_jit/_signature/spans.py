@@ -131,6 +131,8 @@ class BodyFlattener(Flattener):
         """A chain that stands in two places has none, as they might be of either."""
         if self.chain is None or not self.chain.spans:
             return False
+        if self.chain.place.step == ".sublayers":  # Its parents hold no other layer.
+            return True
         return operator.countOf(map(id, self.objects), id(self.chain.place.node)) == 1
 
     def add_to_chain(self, child: object, child_specs: list[Spec]) -> None:
