@@ -7,7 +7,7 @@ arguments. Its graph gets the same masks as any other.
 
 import dataclasses
 from collections.abc import Hashable, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from penzai import pz
 from penzai.toolshed.model_rewiring import KnockOutAttentionHeads
@@ -30,31 +30,63 @@ from .._trace.lookup import trace_for
 from .._trace.regions import with_body
 from .._trace.results import Write, write_all
 from .._trace.trace import Trace
-from .._tree.named import root_of
-from .._tree.places import Place
+from .._tree.named import length_of, root_of
+from .._tree.places import Place, until
 from .._tree.variables import Variable, is_standard
 from .arrays import resized_by_name
 from .executor import Padding, PaddingExecutor
 from .known_layers import arrays_along, ignores_length, innermost_layers
 
 
+class _Verdict(NamedTuple):
+    """Whether a body can share a trace, and if its edits have arrays along the axis."""
+
+    can_share: bool
+    has_arrays: bool
+
+
 @per_object
-def _verdicts(_: Interned[BodySpecs]) -> BoundedCache[Hashable, bool]:
-    """What `can_share` has said of the bodies that have one spec."""
+def _verdicts(_: Interned[BodySpecs]) -> BoundedCache[Hashable, _Verdict]:
+    """The verdicts on the bodies that have one spec."""
     return BoundedCache(8)
 
 
-def _is_known_to_share(
-    call: Call, axes: tuple[str, ...], *, has_keywords: bool
-) -> bool:
+def _verdict_on(call: Call, axes: tuple[str, ...], *, has_keywords: bool) -> _Verdict:
     verdicts = _verdicts(call.body.key)
     snapshot = call.body.current_snapshot(NO_CODE)
     key = snapshot.key, axes, has_keywords
-    verdict = verdicts.get(key)
-    if verdict is None:
-        layers = _without_repeats(call, snapshot.closed)
-        return verdicts.put(key, can_share(layers, axes, has_keywords=has_keywords))
-    return verdict
+    if verdict := verdicts.get(key):
+        return verdict
+    layers = _without_repeats(call, snapshot.closed)
+    verdict = _Verdict(
+        can_share=can_share(layers, axes, has_keywords=has_keywords),
+        has_arrays=bool(arrays_along(_edits_in(layers), axes)),
+    )
+    return verdicts.put(key, verdict)
+
+
+def _is_edit(layer: object) -> bool:
+    return has_role(type(layer), FeatureRole.PER_POSITION)
+
+
+def _edits_in(tree: object) -> list[object]:
+    return [place.node for place in innermost_layers(tree) if _is_edit(place.node)]
+
+
+def _with_padded_edits(tree: object, axes: tuple[str, ...], padding: Padding) -> object:
+    """A copy in which each edit's arrays are padded, if they are as long as the text.
+
+    Otherwise, to patch in what was recorded on a text would compile for each length.
+    """
+
+    def pad(_: Place, array: object) -> object:
+        names = [name for name in axes if length_of(array, name) == padding.length]
+        return resized_by_name(array, names, padding.added) if names else array
+
+    def replace(_: Place, node: object) -> object:
+        return root_of(node).rebuild(pad) if _is_edit(node) else node
+
+    return Place(tree, split=until(_is_edit)).rebuild(replace)
 
 
 def _without_repeats(call: Call, closed: Sequence[ClosedBlock]) -> object:
@@ -72,22 +104,17 @@ def can_share(tree: object, axes: tuple[str, ...], *, has_keywords: bool) -> boo
     """Whether a tree's code does the same with arguments that are padded."""
     if not ignores_length(tree, axes):
         return False
-    layers = [place.node for place in innermost_layers(tree)]
     # An edit refuses a single entry for a longer text, which padding would make of it.
-    edits = [x for x in layers if has_role(type(x), FeatureRole.PER_POSITION)]
-    for array in arrays_along(edits, POSITION_AXES):
+    edit_arrays = arrays_along(_edits_in(tree), POSITION_AXES)
+    for array in edit_arrays:
         if any(array.named_shape.get(axis) == 1 for axis in POSITION_AXES):
             return False
+    if not has_keywords:
+        return True
     # A keyword may give other positions, or padding on the left. How these edits then
     # find their entries depends on the length.
-    return not has_keywords or not any(
-        type(x) is KnockOutAttentionHeads
-        or (
-            has_role(type(x), FeatureRole.PER_POSITION)
-            and arrays_along(x, POSITION_AXES)
-        )
-        for x in layers
-    )
+    classes = {type(place.node) for place in innermost_layers(tree)}
+    return not edit_arrays and KnockOutAttentionHeads not in classes
 
 
 def _is_in_a_saver(place: Place) -> bool:
@@ -151,11 +178,16 @@ class SharingCall(PreparedCall):
         )
         padded = dataclasses.replace(self, args=args, kwargs=kwargs)
         call = padded.capture_unpadded(path).call
-        if not _is_known_to_share(call, axes, has_keywords=bool(kwargs)):
+        verdict = _verdict_on(call, axes, has_keywords=bool(kwargs))
+        if not verdict.can_share:
             return None
+        body: object = self.wrapper.body
         originals: dict[int, Variable] = {}
         if SaveIntermediate in call.body.classes:
-            body, originals = _with_empty_savers(self.wrapper.body)
+            body, originals = _with_empty_savers(body)
+        if verdict.has_arrays:
+            body = _with_padded_edits(body, axes, self.padding)
+        if body is not self.wrapper.body:
             twin = with_body(self.wrapper, body)
             padded = dataclasses.replace(padded, wrapper=twin, capturer=None)
             call = padded.capture_unpadded(path).call

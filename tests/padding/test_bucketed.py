@@ -61,6 +61,43 @@ def test_new_lengths_compile_nothing():
         )
 
 
+@pytest.mark.parametrize("site", ["z", "pattern"])
+def test_patching_in_a_recording_compiles_nothing_for_a_new_length(site):
+    model = pj.Bucketed(MODEL)
+    counts = []
+    for length in 5, 9:
+        other = pz.nx.wrap(np.arange(length, dtype=np.int32)[::-1], "seq")
+        where = pz.nx.wrap(np.arange(length) % 2 == 1, "seq")
+        with compiles() as seen:
+            value = pj.lm.activations(model, other, site, block=0)[site]
+            edited = pj.lm.at(model, site, 0).insert_after(pj.Patch(value, where))
+            logits = edited(tokens(length))
+        counts.append(seen.count)
+        assert_same(logits, pj.unwrap(edited)(tokens(length)), tol=1e-4)
+    assert counts[1] == 0 < counts[0]
+
+
+@pytest.mark.parametrize(("values", "masks"), [(5, 5), (5, 3), (7, 5), (5, 16)])
+def test_an_edits_arrays_may_have_the_texts_length_or_another(values, masks):
+    batch = pj.lm.Padded(
+        pz.nx.stack([tokens(5), tokens(5) + 1], "batch"),
+        pz.nx.wrap(np.array([5, 3], np.int32), "batch"),
+    )
+    where = pz.nx.wrap(np.arange(masks) < 3, "seq")
+
+    def total(vector, wrap, prompt):
+        edit = pj.Steer(vector * ramp(16, "embedding"), where=where)
+        model = pj.lm.at(MODEL, "resid_post", 0).insert_after(edit)
+        return wrap(model)(prompt)[{"seq": 2}].data_array.sum()
+
+    for prompt in tokens(5), batch:
+        ours, eager = (
+            jax.value_and_grad(total)(ramp(values), wrap, prompt)
+            for wrap in (pj.Bucketed, lambda model: model)
+        )
+        assert_same(ours, eager, tol=1e-4)
+
+
 def test_it_is_an_ordinary_layer():
     model = pj.Bucketed(pj.Jitted(MODEL), sizes=[12, 8])
     assert (model.sizes, model.metadata, pj.unwrap(model)) == (

@@ -1,6 +1,7 @@
 """The few parts of a pretrained model that Penzai has no class for."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from penzai.models.transformer import model_parts
 from ..._base.exports import named_in
 from ..._base.features import Feature, FeatureRole
 from ..._base.fields import static_field
+from ..._graph.region_calls import inlined_jit
 
 public = named_in("penzai_jit.lm")
 
@@ -69,8 +71,16 @@ class AddPositionEmbedding(Feature, pz.nn.Layer):
                 f"The input has {length} tokens, but the model has only {limit} "
                 "positions. Shorten it."
             )
+        return _plus_rows(x, vectors, positions, axis=axis)
 
-        def row(table: jax.Array, position: jax.Array) -> jax.Array:
-            return table.at[jnp.maximum(position, 0)].get(mode="fill")
 
-        return x + pz.nx.nmap(row)(vectors.untag(axis), positions)
+@functools.partial(
+    inlined_jit, static_argnames="axis"
+)  # Each edit would trace it anew.
+def _plus_rows(
+    x: NamedArray, vectors: NamedArray, positions: NamedArray, *, axis: str
+) -> NamedArray:
+    def row(table: jax.Array, position: jax.Array) -> jax.Array:
+        return table.at[jnp.maximum(position, 0)].get(mode="fill")
+
+    return x + pz.nx.nmap(row)(vectors.untag(axis), positions)
