@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import jax
-from penzai import pz
 
 import penzai_jit as pj
 
@@ -61,7 +60,7 @@ def series(way: str) -> Figures:
 
     def time_and_compiles(block: int) -> tuple[float, int]:
         def edit_and_call() -> jax.Array:
-            site = pz.select(model).at(lambda root: root.blocks[block].attention)
+            site = pj.at_modules(model, f"blocks.{block}.attention")
             return wrap(pj.after(site, pj.Steer(0.5)))(x)
 
         events.clear()

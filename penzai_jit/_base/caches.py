@@ -1,6 +1,7 @@
-"""The two kinds of cache: one with a size limit, and one tied to its keys' lives."""
+"""Caches that have a size limit, or are tied to their keys' lives."""
 
 import dataclasses
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Hashable
@@ -60,6 +61,32 @@ class BoundedCache(Generic[K, V]):
     def clear(self) -> None:
         self._entries.clear()
         self.version = next(_clock)
+
+
+class ByIdentity(Generic[V]):
+    """Keeps a value for an object while that lives, so it must not refer to the object.
+
+    Unlike a `WeakKeyDictionary`, it never hashes or compares the object.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[object], V]] = {}
+
+    def get(self, owner: object) -> V | None:
+        entry = self._entries.get(id(owner))
+        return entry[1] if entry else None
+
+    def put(self, owner: object, value: V) -> None:
+        forget = functools.partial(self._entries.pop, id(owner))
+        self._entries[id(owner)] = weakref.ref(owner, forget), value
+
+    def take(self, owner: object) -> V | None:
+        """Removes a value, so that of two threads only one gets it."""
+        entry = self._entries.pop(id(owner), None)
+        return entry[1] if entry else None
+
+    def clear(self) -> None:
+        self._entries.clear()
 
 
 def per_object(function: Callable[[K], V]) -> Callable[[K], V]:

@@ -61,7 +61,14 @@ class Bridge:
             route = self._by_gathering
         elif not self.destination.is_cpu and self.lib.gpu is None:
             route = self._by_copies
-        results = route(*map(_as_plain, args))
+        operands = list(map(_as_plain, args))
+        if self.destination.is_cpu:
+            results = route(*operands)
+        else:
+            # XLA would fuse a copy of the call with a slice next to it. It keeps the
+            # original too if that has an effect, so a hook would run twice.
+            barrier = jax.lax.optimization_barrier
+            results = barrier(route(*barrier(operands)))
         return list(map(_as_typed, results, self.out_avals))
 
     def _by_buffers(self, *args: jax.Array) -> Arrays:

@@ -11,11 +11,10 @@ closed block that is met a second time is recorded, and from then on only checke
 import dataclasses
 import functools
 import itertools
-import weakref
 
 from penzai import pz
 
-from .._base.caches import per_object
+from .._base.caches import ByIdentity, per_object
 from .._base.sequences import equal_ones
 from .._tree.build import repeats_in
 from .._tree.flatten import BadLeafError, Mode
@@ -62,19 +61,10 @@ class _Recorded:
 class _Sighting:
     """Says that a live block was closed when it was last met."""
 
-    block: weakref.ref[object]
     recorded: _Recorded | None = None
 
 
-_sightings: dict[int, _Sighting] = {}
-"""By the id of the block. An entry goes when its block does."""
-
-
-def _note_sighting(block: object) -> None:
-    key = id(block)
-    if key not in _sightings:
-        forget = functools.partial(_sightings.pop, key)
-        _sightings[key] = _Sighting(weakref.ref(block, forget))
+_sightings = ByIdentity[_Sighting]()
 
 
 def forget_blocks() -> None:
@@ -101,7 +91,7 @@ class QuickFlattener(BodyFlattener):
         return spec
 
     def add_to_chain(self, child: object, child_specs: list[Spec]) -> None:
-        sighting = _sightings.get(id(child)) if self._may_take_over else None
+        sighting = _sightings.get(child) if self._may_take_over else None
         if sighting:
             recorded = sighting.recorded or _Recorded(child)
             if self._take_over(child, recorded):
@@ -109,7 +99,7 @@ class QuickFlattener(BodyFlattener):
                 self.recorded[len(child_specs)] = recorded
                 child_specs.append(recorded.spec.value)
                 return
-            _sightings.pop(id(child), None)
+            _sightings.take(child)
         self.add_sibling(child, child_specs)
 
     def _take_over(self, block: object, recorded: _Recorded) -> bool:
@@ -160,9 +150,10 @@ class BlockFinder:
                 return ClosedBlock(span, snapshot, kind)
         closed = self._examined(span)
         if closed is None:
-            _sightings.pop(id(span.block), None)
+            _sightings.take(span.block)
             return None
-        _note_sighting(span.block)
+        if _sightings.get(span.block) is None:
+            _sightings.put(span.block, _Sighting())
         if recorded:
             recorded.closed = (closed.snapshot, closed.kind)
         return closed

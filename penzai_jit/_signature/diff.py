@@ -197,15 +197,20 @@ def _entries_of(key: SnapshotKey | None, *, opens_blocks: bool) -> dict[Origin, 
     """A snapshot's entries, if asked with one for each static of its closed blocks."""
     entries: dict[Origin, Stamp] = {}
     for origin, stamp in key.value if key else ():
-        if not (
-            opens_blocks and isinstance(stamp, Interned) and isinstance(origin, int)
-        ):
+        if opens_blocks and isinstance(stamp, Interned) and isinstance(origin, int):
+            entries.update(_entries_of_block(stamp, start=origin))
+        else:
             entries[origin] = stamp
-            continue
-        for index, part in stamp.value:
-            if type(part) is Location and isinstance(part.origin, int):
-                part = part._replace(origin=origin + part.origin)
-            entries[origin + index if isinstance(index, int) else index] = part
+    return entries
+
+
+def _entries_of_block(key: SnapshotKey, *, start: int) -> dict[Origin, Stamp]:
+    """A closed block's entries, numbered as among the statics of its body."""
+    entries: dict[Origin, Stamp] = {}
+    for origin, stamp in key.value:
+        if type(stamp) is Location and isinstance(stamp.origin, int):
+            stamp = stamp._replace(origin=start + stamp.origin)
+        entries[start + origin if isinstance(origin, int) else origin] = stamp
     return entries
 
 

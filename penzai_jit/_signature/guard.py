@@ -161,9 +161,15 @@ class Guard:
     @functools.cached_property
     def _objects(self) -> tuple[object, ...]:
         """The objects that a check touches."""
-        columns = (self._sized, self._iterables, self._items, self._bound)
-        of_layers = (self._states, self._field_views, self._fields)
-        return tuple(chain(*columns, *of_layers))
+        return (
+            *self._sized,
+            *self._iterables,
+            *self._items,
+            *self._bound,
+            *self._states,
+            *self._field_views,
+            *self._fields,
+        )
 
     def is_intact(self) -> bool:
         # A model's run has pushed these objects out of the processor's cache, and the

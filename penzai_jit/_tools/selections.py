@@ -67,10 +67,9 @@ def model_of(selection: pz.Selection[Any]) -> Any:
     several of one that was shared. So here all are copied, and shared as they were. Our
     own selections copy none.
     """
-    has_copied = () not in selection.selected_by_path
-    if isinstance(selection, PathSelection) or not (
-        has_copied and nodes.is_nnx_loaded()
-    ):
+    is_whole_model = () in selection.selected_by_path
+    copied_nothing = is_whole_model or isinstance(selection, PathSelection)
+    if copied_nothing or not nodes.is_nnx_loaded():
         return selection.deselect()
 
     def restored(_: Place, node: object) -> object:

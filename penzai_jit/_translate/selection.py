@@ -1,7 +1,6 @@
 """`pj.at_modules`."""
 
-import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +9,9 @@ from penzai import pz
 from .._base.errors import expect
 from .._base.exports import public
 from .._edits.after import AfterLayer
-from .._tree.selection import KeyPath, PathSelection
+from .._tools.module_names import layers_named, named_like
+from .._tree import nodes
+from .._tree.selection import KeyPath, PathSelection, keypaths_of
 from .._wrappers.wrapper import Wrapper
 from .layer import TorchLayer
 from .program import Names
@@ -28,14 +29,16 @@ class _Submodule(NamedTuple):
 
 @public
 def at_modules(model: object, pattern: str, /) -> pz.Selection[Any]:
-    """Selects layers of a translated model by torch's dotted names.
+    """Selects layers by dotted names. An edit then copies only the paths to them.
 
-    A module that the model holds under several names is selected wherever it runs, as a
-    torch hook would fire.
+    A translated model has torch's names. A module that it holds under several names is
+    selected wherever it runs, as a torch hook would fire. In any other model, such as
+    one of Equinox or NNX, a name's parts are attributes, indices and keys.
 
     Args:
-        model: What `translate_torch` returned, wrapped or not, or any tree around it.
-        pattern: A name as in `named_modules()`, in which `*` stands for any one part.
+        model: A model, wrapped or not. In a tree that holds what `translate_torch`
+            returned, the names start there.
+        pattern: A name such as "blocks.3.mlp", in which `*` stands for any one part.
 
     Raises:
         ValueError: If nothing matches. It lists the nearest names.
@@ -51,36 +54,16 @@ def at_modules(model: object, pattern: str, /) -> pz.Selection[Any]:
         list(_submodules(root, keypath, ())) for keypath, root in _roots(model, ())
     ]
     if not trees:
-        raise TypeError(
-            f"pj.at_modules found no translated layer in this {type(model).__name__}.\n"
-            "Pass the result of `pj.translate_torch`."
-        )
+        if nodes.split(model) is None:
+            raise TypeError(
+                f"pj.at_modules cannot look into a {type(model).__name__}.\nPass a "
+                "Penzai, Equinox or NNX model, or the result of `pj.translate_torch`."
+            )
+        return PathSelection.at_paths(model, keypaths_of(layers_named(model, pattern)))
     paths = [module.names for tree in trees for module in tree]
     named = set(named_like(pattern, paths))
     keypaths = [module.keypath for tree in trees for module in _chosen(tree, named)]
     return PathSelection.at_paths(model, keypaths)
-
-
-def named_like(pattern: str, paths: Sequence[Names]) -> list[Names]:
-    """The paths that match. If there are none, the error lists the nearest."""
-    parts = pattern.split(".") if pattern else []
-    matches = [
-        path
-        for path in paths
-        if len(path) == len(parts)
-        and all(part in ("*", name) for part, name in zip(parts, path, strict=True))
-    ]
-    if not matches:
-        names = {
-            ".".join("*" if "*" in parts and x.isdigit() else x for x in path)
-            for path in paths
-        }
-        near = difflib.get_close_matches(pattern, sorted(names), n=5, cutoff=0)
-        raise ValueError(
-            f"No module is named {pattern!r}.\nThe nearest names are {near}. A `*` "
-            "stands for one whole part."
-        )
-    return matches
 
 
 def _chosen(modules: list[_Submodule], named: set[Names]) -> list[_Submodule]:
@@ -97,6 +80,13 @@ def _chosen(modules: list[_Submodule], named: set[Names]) -> list[_Submodule]:
     return list(filter(is_chosen, modules))
 
 
+def _holds_translated(node: object) -> bool:
+    if issubclass(type(node), TorchLayer):
+        return True
+    parts = nodes.split(node)
+    return parts is not None and any(map(_holds_translated, parts.children))
+
+
 def _children(node: object, keypath: KeyPath) -> list[tuple[KeyPath, object]]:
     if not jax.tree_util.is_tree_node(type(node)):
         return []
@@ -108,7 +98,7 @@ def _roots(node: object, keypath: KeyPath) -> Iterator[tuple[KeyPath, object]]:
     """The outermost translated layers."""
     if issubclass(type(node), TorchLayer):
         yield keypath, node
-    else:
+    elif _holds_translated(node):  # This is much quicker than making key paths.
         for child_path, child in _children(node, keypath):
             yield from _roots(child, child_path)
 

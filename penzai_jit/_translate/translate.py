@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from .._base.aliases import Args
 from .._base.errors import expect, require
 from .._base.exports import public
+from .._tools.module_names import named_like
 from .layer import TorchLayer
 from .program import Names
-from .selection import named_like
 
 if TYPE_CHECKING:
     import torch

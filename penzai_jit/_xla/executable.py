@@ -72,10 +72,12 @@ def executable_for(
         executable = programs.find(key) or Executable(graph, donated, lifted)
         return programs.keep(key, executable, graph)
 
-    with _lock:
+    def has_its_own() -> bool:
         plain = programs.find((form, donated, "none", ()))
-        is_compiled = plain is not None and plain.scalars == scalars
-        executable = find("all" if varies and scalars and not is_compiled else "none")
+        return plain is not None and plain.scalars == scalars
+
+    with _lock:
+        executable = find("all" if varies and scalars and not has_its_own() else "none")
         if executable.lifted == "none" and executable.scalars != scalars:
             first_integers = _fixed(executable.scalars, "floats")
             only_floats_differ = first_integers == _fixed(scalars, "floats")

@@ -97,6 +97,27 @@ def test_a_region_under_vmap_is_recorded_and_patched(own):
         pj.after(place, pj.Patch(jnp.ones((3, WIDTH))))(*ARGS)
 
 
+@pytest.mark.parametrize("wrap", [lambda x: x, pj.Jitted])
+def test_layers_are_selected_by_name(own, wrap):
+    model = wrap(own.model)
+    assert pj.at_modules(model, "blocks.*.mlp").count() == DEPTH
+    once = pj.after(pj.at_modules(model, "blocks.1"), pj.Steer(1.0))
+    twice = pj.after(pj.at_modules(once, "blocks.1.mlp"), jnp.negative)
+
+    def both(site, i, x):
+        return x if i != 1 else {"mlp": -x, "block": x + 1}[site]
+
+    assert_same(twice(*ARGS), reference(both), 1e-4)
+    assert_same(model(*ARGS), reference(), 1e-4)
+    kept = pj.at_modules(model, "blocks.0").set(own.model.blocks[1])
+    assert kept.blocks[2] is own.model.blocks[2]
+    last = pj.at_modules(model, "blocks.*").pick_nth_selected(-1)
+    (stream,) = pj.record(last, args=ARGS).values
+    assert_same(stream @ build("equinox").model.table.T, reference(), 1e-4)
+    with pytest.raises(ValueError, match=r"(?s)'blocks.1.mpl'.*'blocks.1.mlp'"):
+        pj.at_modules(model, "blocks.1.mpl")
+
+
 def test_a_sweep(own):
     place, scales = sites(own, pj.Jitted(own.model), "mlp"), [0.0, 0.5, 2.0]
     values = pj.record(place, args=ARGS).values

@@ -170,6 +170,15 @@ def test_an_outer_jit_keeps_its_hook():
 
 
 @pytest.mark.any_device
+@pytest.mark.parametrize("wrap", [jax.jit, pj.Jitted])
+def test_a_hook_on_a_slice_runs_once(wrap):
+    seen = []
+    hook = pj.FromNumpy(seen.append)
+    wrap(lambda x: x.at[:8].set(hook(x[8:])))(jnp.ones((16, 64))).block_until_ready()
+    assert len(seen) == 1
+
+
+@pytest.mark.any_device
 def test_a_plain_jit_works_again_after_a_hook_has_raised():
     def picky(x):
         assert x[0, 0] > 0

@@ -116,8 +116,8 @@ def test_blocks_are_selected_in_order():
 def test_no_match_lists_near_names(model):
     with pytest.raises(ValueError, match=r"\['bert.encoder.layer.\*.attention', "):
         pj.at_modules(model, "bert.encoder.layers.*.attn")
-    with pytest.raises(TypeError, match="no translated layer"):
-        pj.at_modules(pz.nn.Identity(), "a")
+    with pytest.raises(TypeError, match="cannot look into"):
+        pj.at_modules(abs, "a")
 
 
 def steered(model, block, by=1.0):

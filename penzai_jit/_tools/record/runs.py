@@ -154,7 +154,7 @@ class TappedModel:
         with written(writes):
             return TappedRun(result, values, measure(result))
 
-    def _zeros(self) -> ByPath:
+    def _zero_shifts(self) -> ByPath:
         """For each site, zeros for each inexact array, and None for any other."""
         if settings.runs_eagerly():
             values = self.run().values
@@ -189,7 +189,7 @@ class TappedModel:
             templates.append(template)
             return _as_number(measured), [x.node for x in places]
 
-        slopes, arrays = jax.grad(forward, has_aux=True)(self._zeros())
+        slopes, arrays = jax.grad(forward, has_aux=True)(self._zero_shifts())
         result, values = filled(templates[0], arrays)
         gradients = {path: _like(values[path], slopes[path]) for path in values}
         return TappedRun(result, values), gradients

@@ -4,11 +4,10 @@ Making that form walks and rebuilds every block, and a new wrapper has to record
 all. Together that takes as long as several tokens do.
 """
 
-import functools
-import weakref
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from ..._base.caches import ByIdentity
 from ..._base.sequences import are_identical
 from ..._signature.call import Call
 from ..._wrappers.wrapper import BackendWrapper
@@ -46,24 +45,21 @@ class Likeness(NamedTuple):
 
 
 class _Idle(NamedTuple):
-    transformer: weakref.ref[object]
     likeness: Likeness
     runner: Runner
 
 
-_idle: dict[int, _Idle] = {}
+_idle = ByIdentity[_Idle]()
 """The runner that each live transformer used last, unless a generation has it now."""
 
 
 def take(transformer: object, likeness: Likeness) -> Runner | None:
     """The transformer's last runner, if nothing has changed since that was made."""
-    idle = _idle.pop(id(transformer), None)
+    idle = _idle.take(transformer)
     return idle.runner if idle and idle.likeness.matches(likeness) else None
 
 
 def keep(transformer: object, likeness: Likeness, runner: Runner) -> None:
     """Keeps a runner, without its keys and values, while its transformer lives."""
     runner.model.release()
-    key = id(transformer)
-    forget = functools.partial(_idle.pop, key)
-    _idle[key] = _Idle(weakref.ref(transformer, forget), likeness, runner)
+    _idle.put(transformer, _Idle(likeness, runner))

@@ -123,7 +123,7 @@ def _sample(
         assert top_p is not None
         return _draw(key, _nucleus(jax.nn.softmax(scores), top_p))
     scores, tokens = jax.lax.top_k(scores, min(top_k, count))
-    if top_p is not None:
+    if top_p is not None:  # These are sorted already, so they need no search.
         shares = jax.nn.softmax(scores)
         scores = jnp.where(shares.cumsum(axis=1) - shares < top_p, scores, -jnp.inf)
     return tokens[jnp.arange(len(tokens)), jax.random.categorical(key, scores)]

@@ -13,7 +13,7 @@ from penzai.core.named_axes import NamedArrayBase
 from ..._base.internals import RAW_VALUE, raw_value
 from ..._edits.positions import KV_SEQ, SEQ
 from ..._signature.call import capture
-from ..._tree.named import data_axes, length_of, root_of, with_data
+from ..._tree.named import length_of, root_of, to_numpy, with_data
 from ..._tree.places import Place
 from ..._xla.meshes import copy_of
 
@@ -105,10 +105,8 @@ class SavedActivations:
 
 def _in_order(array: NamedArrayBase, names: Sequence[str]) -> np.ndarray:
     """The data with the named axes first. Each call may order them its own way."""
-    named = [data_axes(array)[name] for name in names]
-    rank = array.data_array.ndim
-    positional = getattr(array, "data_axis_for_logical_axis", range(rank - len(named)))
-    return np.transpose(array.data_array, [*named, *positional])
+    count = len(array.positional_shape)
+    return np.moveaxis(to_numpy(array, *names), range(count), range(-count, 0))
 
 
 def _copied(_: Place, node: object) -> object:
