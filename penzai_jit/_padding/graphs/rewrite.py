@@ -114,7 +114,8 @@ class _Rewriter:
 
     def rewritten(self) -> Graph:
         inputs = list(map(self._wide_var, self._graph.invars))
-        outputs = self._graph.interpret(inputs, self._wide_literal, self._add)
+        operands: list[Operand] = [*inputs]
+        outputs = self._graph.interpret(operands, self._wide_literal, self._add)
         return Graph([self._padding, *inputs], self._new.eqns, outputs)
 
     def _wide_var(self, var: Operand) -> jex_core.Var:
