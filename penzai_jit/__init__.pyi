@@ -26,6 +26,7 @@ from ._interop.convert import convert as convert
 from ._interop.mixing import converting as converting
 from ._interop.mixing import float_type as float_type
 from ._interop.mixing import int_type as int_type
+from ._linen.convert import from_linen as from_linen
 from ._tools.after import after as after
 from ._tools.effects.connect import connect_effects as connect_effects
 from ._tools.effects.enclose import enclose_handlers as enclose_handlers
