@@ -44,6 +44,9 @@ class FeatureRole(enum.Flag):
     it can tell whether two of its arguments are one array.
     """
 
+    RUNS_MODULE = enum.auto()
+    """The layer runs a Linen module of any class, and hands it values but no nodes."""
+
     SEES_BATCH = enum.auto()
     """The layer needs to know of a `jax.vmap` around its region."""
 

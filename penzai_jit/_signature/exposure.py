@@ -5,6 +5,7 @@ in a block can neither read the labels of the weights around it, nor change thei
 layers. Any other node may hand what it holds to any code.
 """
 
+import collections
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -20,8 +21,14 @@ from .stamps import Interned
 
 AnySpecs = TypeVar("AnySpecs", bound=Specs)
 
-_PRIVATE_MODULES = ("penzai.nn.", "penzai.models.transformer.", "penzai_jit.lm")
-_PRIVATE_CLASSES = (list, tuple, pz.Parameter, pz.ParameterValue, pz.nx.NamedArray)
+_PRIVATE_MODULES = (
+    "penzai.nn.",
+    "penzai.models.transformer.",
+    "penzai.toolshed.unflaxify",
+    "penzai_jit.lm",
+)
+_CONTAINERS = (list, tuple, dict, collections.OrderedDict)
+_PRIVATE_CLASSES = (*_CONTAINERS, pz.Parameter, pz.ParameterValue, pz.nx.NamedArray)
 
 
 @per_object
@@ -54,4 +61,5 @@ def _hands_on_nothing(cls: type) -> bool:
     if cls in _PRIVATE_CLASSES or str(cls.__module__).startswith(_PRIVATE_MODULES):
         return True
     is_ours = code.package_of(cls.__module__) == "penzai_jit"
-    return is_ours and has_role(cls, FeatureRole.GROUP)
+    roles = (FeatureRole.GROUP, FeatureRole.RUNS_MODULE)
+    return is_ours and any(has_role(cls, role) for role in roles)

@@ -1,10 +1,14 @@
 """Finds a model's layers by dotted names, such as "blocks.3.attention"."""
 
 import difflib
+import re
 from collections.abc import Iterator, Sequence
+
+import jax
 
 from .._edits.after import AfterLayer
 from .._tree.places import Place
+from .._tree.selection import KeyPath
 from .._wrappers.wrapper import Wrapper
 
 Names = tuple[str, ...]
@@ -16,7 +20,7 @@ def parts_of(pattern: str) -> list[str]:
     return pattern.split(".") if pattern else []
 
 
-def named_like(pattern: str, paths: Sequence[Names]) -> list[Names]:
+def named_like(pattern: str, paths: Sequence[Names], *, hint: str = "") -> list[Names]:
     """The paths that match. If there are none, the error lists the nearest."""
     parts = parts_of(pattern)
     matches = [
@@ -25,15 +29,18 @@ def named_like(pattern: str, paths: Sequence[Names]) -> list[Names]:
         if len(path) == len(parts) and all(map(_fits, parts, path))
     ]
     if not matches:
-        raise _no_match(pattern, paths)
+        raise _no_match(pattern, paths, hint=hint)
     return matches
 
 
 def _fits(part: str, name: str) -> bool:
-    return part in (_ANY, name)
+    if _ANY not in part:
+        return part == name
+    expression = ".*".join(map(re.escape, part.split(_ANY)))
+    return re.fullmatch(expression, name, flags=re.DOTALL) is not None
 
 
-def _no_match(pattern: str, paths: Sequence[Names]) -> ValueError:
+def _no_match(pattern: str, paths: Sequence[Names], *, hint: str = "") -> ValueError:
     has_wildcard = _ANY in parts_of(pattern)
     names = {
         ".".join(_ANY if has_wildcard and x.isdigit() else x for x in path)
@@ -42,8 +49,16 @@ def _no_match(pattern: str, paths: Sequence[Names]) -> ValueError:
     near = difflib.get_close_matches(pattern, sorted(names), n=5, cutoff=0)
     return ValueError(
         f"No module is named {pattern!r}.\nThe nearest names are {near}. A `*` "
-        "stands for one whole part."
+        f"stands for one part, or for some of it. {hint}".rstrip()
     )
+
+
+def keyed_children(node: object, keypath: KeyPath) -> list[tuple[KeyPath, object]]:
+    """A node's children as JAX sees them, each with its key path."""
+    if not jax.tree_util.is_tree_node(type(node)):
+        return []
+    keyed, _ = jax.tree_util.flatten_one_level_with_keys(node)
+    return [((*keypath, key), child) for key, child in keyed]
 
 
 def layers_named(model: object, pattern: str) -> list[Place]:

@@ -247,8 +247,8 @@ def _block_types(layers: Sequence[object]) -> frozenset[type]:
 
 def _are_blocks(cls: type, layers: Sequence[object]) -> bool:
     """Whether layers of one type and one container are a model's repeated blocks."""
-    if has_role(cls, FeatureRole.TRANSLATED):  # One class serves all torch modules.
-        return False
+    if has_role(cls, FeatureRole.TRANSLATED) or has_role(cls, FeatureRole.RUNS_MODULE):
+        return False  # One class serves all torch modules, and one all of Linen's.
     if _library_of(cls) not in _LIBRARIES:
         return len(layers) > 1
     if cls.__name__.endswith("TransformerBlock"):
@@ -296,6 +296,8 @@ def _is_hook(layer: object) -> bool:
 
     As a region it is the same program after the last block as after any other.
     """
+    if has_role(_class_of(layer), FeatureRole.RUNS_MODULE):
+        return False
     return isinstance(layer, pz.Struct) and not any(
         "Parameter" in type(part).__name__ for part in _contents(layer)
     )

@@ -9,7 +9,9 @@ from penzai import pz
 from .._base.errors import expect
 from .._base.exports import public
 from .._edits.after import AfterLayer
-from .._tools.module_names import layers_named, named_like
+from .._linen import names as linen_names
+from .._linen.tree import layers_in
+from .._tools.module_names import keyed_children, layers_named, named_like
 from .._tree import nodes
 from .._tree.selection import KeyPath, PathSelection, keypaths_of
 from .._wrappers.wrapper import Wrapper
@@ -32,13 +34,15 @@ def at_modules(model: object, pattern: str, /) -> pz.Selection[Any]:
     """Selects layers by dotted names. An edit then copies only the paths to them.
 
     A translated model has torch's names. A module that it holds under several names is
-    selected wherever it runs, as a torch hook would fire. In any other model, such as
+    selected wherever it runs, as a torch hook would fire. A model from `from_linen` has
+    Linen's names, and each call of a module is selected. In any other model, such as
     one of Equinox or NNX, a name's parts are attributes, indices and keys.
 
     Args:
-        model: A model, wrapped or not. In a tree that holds what `translate_torch`
-            returned, the names start there.
-        pattern: A name such as "blocks.3.mlp", in which `*` stands for any one part.
+        model: A model, wrapped or not. In a tree that holds what `translate_torch` or
+            `from_linen` returned, the names start there.
+        pattern: A name such as "blocks.3.mlp", in which `*` stands for any one part,
+            or for some of it, as in "Block_*".
 
     Raises:
         ValueError: If nothing matches. It lists the nearest names.
@@ -53,11 +57,14 @@ def at_modules(model: object, pattern: str, /) -> pz.Selection[Any]:
     trees = [
         list(_submodules(root, keypath, ())) for keypath, root in _roots(model, ())
     ]
+    if not trees and any(layers_in(model)):
+        return PathSelection.at_paths(model, linen_names.keypaths_named(model, pattern))
     if not trees:
         if nodes.split(model) is None:
             raise TypeError(
                 f"pj.at_modules cannot look into a {type(model).__name__}.\nPass a "
-                "Penzai, Equinox or NNX model, or the result of `pj.translate_torch`."
+                "Penzai, Equinox or NNX model, or the result of `pj.translate_torch` "
+                "or `pj.from_linen`."
             )
         return PathSelection.at_paths(model, keypaths_of(layers_named(model, pattern)))
     paths = [module.names for tree in trees for module in tree]
@@ -87,19 +94,12 @@ def _holds_translated(node: object) -> bool:
     return parts is not None and any(map(_holds_translated, parts.children))
 
 
-def _children(node: object, keypath: KeyPath) -> list[tuple[KeyPath, object]]:
-    if not jax.tree_util.is_tree_node(type(node)):
-        return []
-    keyed, _ = jax.tree_util.flatten_one_level_with_keys(node)
-    return [((*keypath, key), child) for key, child in keyed]
-
-
 def _roots(node: object, keypath: KeyPath) -> Iterator[tuple[KeyPath, object]]:
     """The outermost translated layers."""
     if issubclass(type(node), TorchLayer):
         yield keypath, node
     elif _holds_translated(node):  # This is much quicker than making key paths.
-        for child_path, child in _children(node, keypath):
+        for child_path, child in keyed_children(node, keypath):
             yield from _roots(child, child_path)
 
 
@@ -107,7 +107,7 @@ def _submodules(node: object, keypath: KeyPath, names: Names) -> Iterator[_Submo
     """A place is selected with its wrappers and edits, so that more can be added."""
     inner_path = keypath
     while issubclass(type(node), (AfterLayer, Wrapper)):
-        inner_path, node = _children(node, inner_path)[0]
+        inner_path, node = keyed_children(node, inner_path)[0]
     if not isinstance(node, TorchLayer):
         yield _Submodule(names, keypath, None)
         return

@@ -1,0 +1,156 @@
+"""The layer that stands for one call of a Linen module."""
+
+from collections.abc import Callable
+from typing import Any
+
+from penzai import pz
+
+from .._base.aliases import Args, Kwargs, Renderer
+from .._base.exports import pickled
+from .._base.features import FeatureRole
+from .running import LINK, Link, run_alone
+from .scopes import Module
+from .tree import LinenNode, variables_of
+from .variables import nested, values_of
+
+_OPTIONS_OF_APPLY = {
+    "mutable": "The collections that the example wrote are state variables. Read them "
+    "with `to_variables()`.",
+    "capture_intermediates": "Use `pj.record` on a selection from `pj.at_modules`.",
+}
+_NEEDS_PARENT = """\
+This layer's Linen {kind} can only run at its own place, where its parent's code makes it.
+Call the whole model, or pass that module to `pj.from_linen` by itself."""
+_OTHER_OPTIONS = """\
+A layer for a Linen {kind} was moved to the place of a {expected} with other options. \
+This call gives that {expected} new options, which the moved layer would miss.
+Give `pj.from_linen` an example with the same keywords and shapes as this call."""
+_NOT_WRITTEN = """\
+The example given to `pj.from_linen` wrote to {mutable}, so all other collections are \
+constant. Give it an example that writes this one, such as a call in training mode."""
+
+
+@pickled
+@pz.pytree_dataclass(has_implicitly_inherited_fields=True)
+class LinenLayer(LinenNode, pz.nn.Layer):
+    """One call of a module, in a model that `from_linen` has made.
+
+    It takes and returns what the module does, and takes `rngs=` as `apply` does. The
+    layers of its submodules and its parameters are also its attributes.
+
+    Attributes:
+        definition: The module's class and options.
+        method_name: The method that it calls.
+        mutable: The names of the collections that the model writes.
+        sites: The calls that it made on the example.
+        scope_data: The variables that no layer inside it holds, or None.
+        submodule_calls: A layer for each of those calls.
+    """
+
+    def __call__(self, /, *args: object, **kwargs: Any) -> Any:
+        import flax
+
+        link: Link | None = kwargs.pop(LINK, None)
+        if link is not None:
+            return self._call_linked(link, args, kwargs)
+        rngs = kwargs.pop("rngs", None)
+        method = self.method_name
+        if self.definition.is_root:
+            check_keywords(kwargs)
+            method = kwargs.pop("method", None) or method
+        call = calling(method, args, kwargs)
+        try:
+            return run_alone(self, self._module(), call, path=(), rngs=rngs)
+        except flax.errors.ModifyScopeVariableError as error:
+            if self.definition.is_root:
+                mutable = list(self.mutable) or "no collection"
+                error.add_note(_NOT_WRITTEN.format(mutable=mutable))
+            raise
+
+    def _call_linked(self, link: Link, args: Args, kwargs: Kwargs) -> object:
+        is_at_home = self.definition is link.expected
+        if is_at_home and link.attached:
+            return link.attached.__wrapped__(self, args, kwargs)
+        if link.module is None or self.definition.is_root:
+            module = self._module()
+        elif is_at_home:
+            module = link.module
+        else:
+            self._module()
+            kinds = {"kind": self.definition.kind, "expected": link.expected.kind}
+            raise ValueError(_OTHER_OPTIONS.format(**kinds))
+        call = calling(self.method_name, args, kwargs)
+        return run_alone(self, module, call, path=link.path, rngs=link.rngs)
+
+    def _module(self) -> Module:
+        if self.definition.module is None:
+            raise ValueError(_NEEDS_PARENT.format(kind=self.definition.kind))
+        return self.definition.module
+
+    def to_variables(self) -> dict[str, Any]:
+        """The current values of the variables, as the module's `apply` takes them."""
+        return nested(values_of(variables_of(self, path=())))
+
+    def _members(self) -> dict[str, Any]:
+        # The fields are not yet set during unpickling or copying.
+        data = vars(self).get("scope_data")
+        parameters = {} if data is None else data.parameters
+        return {**parameters, **vars(self).get("submodule_calls", {})}
+
+    def __getattr__(self, name: str) -> Any:
+        members = {} if name.startswith("__") else self._members()
+        return members[name] if name in members else object.__getattribute__(self, name)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *filter(str.isidentifier, self._members())]
+
+    def __treescope_repr__(
+        self, path: str | None, subtree_renderer: Renderer
+    ) -> object:
+        from treescope import formatting_util
+        from treescope import rendering_parts as parts
+
+        members = {f".submodule_calls[{key!r}]": key for key in self.submodule_calls}
+        shown = [
+            (step, key, self.submodule_calls[key]) for step, key in members.items()
+        ]
+        if self.scope_data is not None:
+            shown.insert(0, (".scope_data", "scope_data", self.scope_data))
+        lines = []
+        for step, key, member in shown:
+            rendered = subtree_renderer(member, None if path is None else path + step)
+            lines.append(parts.siblings_with_annotations(f"{key}=", rendered))
+        kind = self.definition.kind
+        return parts.build_foldable_tree_node_from_children(
+            prefix=parts.text(f"{kind}("),
+            children=lines,
+            comma_separated=True,
+            suffix=")",
+            path=path,
+            background_color=formatting_util.color_from_string(kind),
+        )
+
+
+@pickled
+@pz.pytree_dataclass(has_implicitly_inherited_fields=True)
+class LinenBlock(LinenLayer):
+    """One of several calls that a module makes to those of one class. It is a region."""
+
+    _feature_roles = FeatureRole.BLOCK | FeatureRole.RUNS_MODULE
+
+
+def check_keywords(kwargs: Kwargs) -> None:
+    """Refuses the options of `apply` that a tree has no use for."""
+    for name, fix in _OPTIONS_OF_APPLY.items():
+        if name in kwargs:
+            raise TypeError(f"A model from `pj.from_linen` takes no `{name}=`.\n{fix}")
+
+
+def calling(
+    method: str | Callable[..., object], args: Args, kwargs: Kwargs
+) -> Callable[[Module], object]:
+    """A function that calls a bound module's method, given as `apply` takes it."""
+    if isinstance(method, str):
+        return lambda module: getattr(module, method)(*args, **kwargs)
+    function = getattr(method, "__func__", method)
+    return lambda module: function(module, *args, **kwargs)
