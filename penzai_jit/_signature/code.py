@@ -6,6 +6,7 @@ their code has no side effects that matter to a trace, so it is never watched.
 
 import functools
 import os
+import pathlib
 import sys
 import sysconfig
 import types
@@ -56,8 +57,30 @@ def _is_user(name: object, file: str | None) -> bool:
         is_generated = package.startswith("namedtuple_")
         return not (is_generated or package in sys.stdlib_module_names)
     folders = file.replace("\\", "/").split("/")
-    installed = "site-packages" in folders or "dist-packages" in folders
-    return not installed and not os.path.realpath(file).startswith(_STDLIB)
+    if "site-packages" in folders or "dist-packages" in folders:
+        return False
+    return not (
+        os.path.realpath(file).startswith(_STDLIB) or _is_installed(package, file)
+    )
+
+
+def _is_installed(package: str, file: str) -> bool:
+    """Whether an installer has put it into another folder, as `pip --target` does."""
+    path = pathlib.Path(file)
+    tops = [x for x in (path, *path.parents) if x.name.partition(".")[0] == package]
+    return any(top.name in _installed_in(top.parent) for top in tops)
+
+
+@functools.lru_cache(maxsize=256)
+def _installed_in(folder: pathlib.Path) -> frozenset[str]:
+    """The files and folders here that a distribution beside them lists as its own."""
+    infos = list(folder.glob("*.dist-info"))
+    if not infos:
+        return frozenset()
+    from importlib.metadata import Distribution  # A slow import.
+
+    listings = (Distribution.at(info).files or () for info in infos)
+    return frozenset(file.parts[0] for files in listings for file in files)
 
 
 def is_stock(module_name: object) -> bool:

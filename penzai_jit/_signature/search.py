@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from .._tree.specs import atom
-from . import code, reach
+from . import code, frameworks, reach
 from .bytecode import Uses, names_in, nested_in
 from .code import Namespace
 from .guard import MISSING, Guard
@@ -259,6 +259,7 @@ class CodeSearch:
         for namespace, direct in self._modules.values():
             names: Collection[str] = direct or namespace.keys() & self._names
             is_stock = code.is_stock_namespace(namespace)
+            framework = frameworks.of_module(namespace.get("__name__"))
             is_users = code.is_user_namespace(namespace)
             prefix = "global " if is_users else f"{namespace.get('__name__')}."
             is_open = is_users and direct is None and self._reflects
@@ -271,7 +272,10 @@ class CodeSearch:
                 # Flax keeps the variables of its running transformations in these.
                 if prefix.startswith("flax.") and isinstance(value, threading.local):
                     continue
-                if not is_stock or callable(value) or type(value) is types.ModuleType:
+                is_code = callable(value) or type(value) is types.ModuleType
+                if framework and framework.has_module(type(value).__module__):
+                    is_code = isinstance(value, type)  # Flax's counter can be called.
+                if is_code or not (is_stock or framework):
                     findings = self._global(namespace, name, prefix, is_field=is_open)
                     for finding in findings:
                         yield finding._replace(is_stock=is_stock)

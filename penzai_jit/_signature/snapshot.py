@@ -13,9 +13,10 @@ import jax
 from .._tree.build import Repeats
 from .._tree.flatten import Numbers
 from .._tree.specs import Spec, atom
-from . import code, environment, libraries, stamps
+from . import code, environment, frameworks, libraries, stamps
 from .bytecode import Uses, nested_in
 from .guard import Guard
+from .readers import same
 from .spans import Span, positions_outside
 from .stamper import Stamper
 from .stamps import Identity, Location, Origin, Stamp
@@ -74,6 +75,9 @@ class Snapshot(Stamper):
         self._enter_classes(classes)
         if parent is None:
             self.entries.update(environment.stamps_of(traced.environment, self.guard))
+            # Before a trace, it is not known which libraries' code will run.
+            for framework in frameworks.loaded() if log else traced.frameworks:
+                self._enter_settings(framework)
         self.catch_up()
         if log is None:
             self.key = stamps.intern(tuple(self.entries.items()))
@@ -83,6 +87,11 @@ class Snapshot(Stamper):
             if block.span.statics:
                 self.entries[block.span.statics.start] = block.snapshot.key
                 self.guard.include(block.snapshot.guard)
+
+    def _enter_settings(self, framework: frameworks.Framework) -> None:
+        settings = framework.settings()
+        self.enter(f"{framework.title}'s interceptors and modes", settings)
+        self.guard.probe(framework, lambda: same(framework.settings(), settings))
 
     def _enter_classes(self, classes: Sequence[type]) -> None:
         """Enters the user's classes, and the methods that come from libraries' ones."""

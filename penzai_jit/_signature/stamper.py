@@ -27,7 +27,16 @@ from .._tree import nodes, redirects, variables
 from .._tree.flatten import JAX_ARRAYS, Numbers
 from .._tree.specs import Alias, Atom, atom
 from .._tree.variables import EffectImpl, Variable
-from . import code, foreign_state, libraries, reach, stamps, storage, traced_code
+from . import (
+    code,
+    foreign_state,
+    frameworks,
+    libraries,
+    reach,
+    stamps,
+    storage,
+    traced_code,
+)
 from .bytecode import STORE, Uses
 from .guard import DELETED, MISSING, Guard, Key
 from .inventory import Inventory
@@ -365,7 +374,7 @@ class Stamper(Inventory):
 
     def _instance(self, value: Any, depth: int, uses: Uses | None) -> Stamp:
         """The stamp of an object whose class has no rule of its own."""
-        cls = type(value)
+        cls: type = type(value)
         if foreign_state.is_generator_type(cls):
             self._note_generator(value, depth)
         if nodes.is_effect_type(cls) and not _is_read_only(cls):
@@ -378,7 +387,10 @@ class Stamper(Inventory):
         is_readable = is_record or is_users  # Whether its parts are all there is to it.
         if is_users:
             self.guard.attribute(value, "__class__")  # `%autoreload` replaces it.
-        if not is_readable:
+        if frameworks.bookkeeping_of(cls):  # What is left of it is the model.
+            is_readable = False
+            uses = None
+        elif not is_readable:
             uses = None
             if not foreign_state.is_torch_module_type(cls):  # Its parts are the model.
                 depth += _LIBRARY_OBJECT_DEPTH
@@ -422,6 +434,10 @@ class Stamper(Inventory):
     def _attributes(
         self, cls: type, state: dict[str, object], depth: int, uses: Uses | None
     ) -> dict[str, Stamp]:
+        if bookkeeping := frameworks.bookkeeping_of(cls):
+            self.guard.items(state.keys())
+            wanted = dict.fromkeys(name for name in state if name not in bookkeeping)
+            return self._entries(state, wanted, depth)
         names = self.traced.attributes_read(cls, state, uses)
         if names is None:
             keys, values = self.guard.mapping(state)

@@ -19,6 +19,7 @@ import numpy as np
 from .._tree.specs import atom
 from . import bytecode, code
 from .bytecode import CALL, SET_ATTRIBUTE, STORE, UPDATE, WHOLE, Use, Uses
+from .frameworks import Framework, loaded, of_module
 from .stamps import Identity
 
 PASSED_ON: Uses = frozenset({WHOLE})
@@ -103,6 +104,12 @@ class TracedCode:
     @functools.cached_property
     def code_objects(self) -> frozenset[types.CodeType]:
         return frozenset(body for body, _ in self.functions)
+
+    @functools.cached_property
+    def frameworks(self) -> list[Framework]:
+        """The libraries with interceptors or modes, some of whose code has run."""
+        owners = {of_module(home.module) for _, home in self.functions}
+        return [framework for framework in loaded() if framework in owners]
 
     @functools.cached_property
     def uses(self) -> Mapping[str, Uses]:

@@ -23,7 +23,7 @@ from .._tree import nodes, paths
 from .._tree.flatten import Mode, is_array
 from .._tree.places import Place
 from .._tree.variables import is_variable
-from . import blame
+from . import blame, isolation
 from .callbacks import HostCode
 from .derivative_rules import MOVED_ON
 from .observer import Observer
@@ -167,8 +167,11 @@ class Attempt:
         check = functools.partial(self._check, sandbox)
         observed = functools.partial(self.observer.run, body, check)
         isolated = functools.partial(sandbox.isolated, observed)
+        run = functools.partial(self._scope.run, sandbox.body, isolated)
         try:
-            return self._scope.run(sandbox.body, isolated)
+            if self.observer.snapshot and call.flat.mode is not Mode.REGION:
+                return isolation.isolated(run, self.path)
+            return run()
         except Exception as error:
             if not self._scope.is_path_uncertain:
                 places = paths.places_in_call(

@@ -16,7 +16,7 @@ import numpy as np
 from .._base import internals
 from .._graph.graph import Graph
 from .._graph.rules import functions_in
-from .._signature import code, environment, foreign_state
+from .._signature import code, environment, foreign_state, frameworks
 from .._signature.bytecode import names_in
 from .._signature.call import Call
 from .._signature.changes import ChangeLog, Mutation
@@ -27,7 +27,7 @@ from .._signature.stamps import Identity, Origin, Secret
 from .._signature.traced_code import NO_CODE, Home, TracedCode
 from .._tree import nodes
 from .._tree.flatten import Mode
-from . import hooks
+from . import hooks, isolation
 from .callbacks import HostCode
 from .derivative_rules import RuleInputs
 from .listeners import Listener, listeners
@@ -67,6 +67,9 @@ class Observer(Listener):
         self._outside_read: str | None = None  # Words for the first clock or file read.
         self._named_generators: set[int] = set()  # By id.
         self._settle: Callable[[Snapshot], object] | None = None
+        # A wrapper's body is isolated from these, but a region may be part of them.
+        is_region = call.flat.mode is Mode.REGION
+        self._models_around = isolation.running_models() if is_region else []
         snapshots = call.snapshots()
         if call.runs_user_code() or any(x.hidden or x.effects for x in snapshots):
             # This call must not get the blame for what an earlier call's callback
@@ -253,6 +256,9 @@ class Observer(Listener):
             return "makes a random generator without a seed"
         if self._outside_read:
             return f"reads {self._outside_read}"
+        for framework in self._models_around:
+            if framework in self._call.body_snapshot.traced.frameworks:
+                return f"may use the {framework.title} model that is running around it"
         for name, stamp in self._environment.items():
             if environment.stamp_of(name) != stamp:
                 return f"changes and reads {environment.origin_of(name)}"
@@ -299,4 +305,7 @@ def _packages_of(statics: Iterable[object], classes: Iterable[type]) -> frozense
             if not code.is_user_namespace(item.__globals__):
                 modules.add(item.__globals__.get("__name__", ""))
     packages = (code.package_of(x) for x in modules if not code.is_stock(x))
-    return frozenset(packages) - {"flax"}  # Its globals are its own bookkeeping.
+    # The globals of these libraries, and of NNX, are their own bookkeeping.
+    return frozenset(
+        x for x in packages if not (x == "flax" or frameworks.of_module(x))
+    )

@@ -16,11 +16,12 @@ from .._signature.spans import positions_outside
 from .._signature.stamps import Origin
 from .._tree import patches, variables
 from .._tree.build import Builder, SharingBuilder, block_makers, maker_of
-from .._tree.flatten import Flattener, Numbers
+from .._tree.flatten import Flattener, Mode, Numbers
 from .._tree.places import Place
 from .._tree.redirects import Redirects, Target
 from .._tree.specs import Spec
 from .._tree.variables import Variable
+from .isolation import with_private_modules
 from .restoring import on_exit, restoring
 from .stand_ins import PendingWrite, StandIn, Unbuilt, spec_with_stand_ins
 
@@ -136,6 +137,8 @@ class Sandbox:
         sharing = call.sharing()
         originals = call.objects()
         statics = body.tree_statics + call.flat.statics
+        if sharing and call.flat.mode is not Mode.REGION:
+            statics = with_private_modules(statics)
         labels = body.label_list + call.flat.labels
         if spans:
             arrays = _without(arrays, (span.arrays for span in spans))

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 from .._base.aliases import Args, Kwargs
 from .._base.features import Feature, FeatureRole
 from .._base.internals import NNX_TABLE_ID, is_nnx_capture
-from .._signature import askers
+from .._signature import askers, frameworks
 from .._trace.regions import with_body
 from .._tree import nodes
 from .._tree.flatten import is_array
@@ -85,6 +85,10 @@ class Facade(Feature):
                 while issubclass(type(body), Facade):
                     body = body.body
                 return getattr(body, name, self._lower)
+            if name == "bind" and frameworks.is_linen_module(body):
+                return lambda *args, **kwargs: with_body(
+                    self, body.bind(*args, **kwargs)
+                )
             if not name.startswith("_") and _is_own_method(body, name):
                 return types.MethodType(
                     _forwarding(name, getattr(body, name).__func__), self
@@ -190,6 +194,8 @@ def _is_own_method(body: object, name: str) -> bool:
     function = getattr(method, "__func__", None)
     if function is None or getattr(method, "__self__", None) is not body:
         return False
+    if framework := frameworks.of_module(function.__module__):
+        return name in framework.compiled_methods  # And not Keras's `predict`.
     return not str(function.__module__).startswith(_BASE_MODULES)
 
 
