@@ -93,8 +93,7 @@ class LinenLayer(LinenNode, pz.nn.Layer):
 
     def _members(self) -> dict[str, Any]:
         # The fields are not yet set during unpickling or copying.
-        data = vars(self).get("scope_data")
-        parameters = {} if data is None else data.parameters
+        parameters = getattr(vars(self).get("scope_data"), "parameters", {})
         return {**parameters, **vars(self).get("submodule_calls", {})}
 
     def __getattr__(self, name: str) -> Any:

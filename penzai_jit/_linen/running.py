@@ -9,7 +9,6 @@ A layer runs in one of two ways.
 """
 
 import collections
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -136,6 +135,7 @@ class _Frame:
 
 
 _frame: PerThread[_Frame | None] = PerThread(None)
+_is_intercepting = PerThread(False)
 
 
 def _title(path: Names) -> str:
@@ -192,8 +192,7 @@ def run_alone(
 
     values = values_of(variables)
     apply = flax.core.apply(in_scope, mutable=list(layer.mutable))
-    with _intercepting():
-        result, state = apply(nested(values), rngs=rngs)
+    result, state = _intercepted(lambda: apply(nested(values), rngs=rngs))
     written = flattened(state)
     for address in written.keys() - variables.keys():
         raise ValueError(
@@ -206,12 +205,14 @@ def run_alone(
     return result
 
 
-def _intercepting() -> contextlib.AbstractContextManager[None]:
+def _intercepted(function: Callable[[], Any]) -> Any:
+    """The outermost layer sets the one interceptor that serves all."""
     import flax
 
-    if _intercept in scopes.interceptors():
-        return contextlib.nullcontext()
-    return flax.linen.intercept_methods(_intercept)
+    if _is_intercepting.value:
+        return function()
+    with flax.linen.intercept_methods(_intercept), _is_intercepting.holding(True):
+        return function()
 
 
 def _intercept(
@@ -263,7 +264,7 @@ def _why_attached(
         return "shares a module, a variable or a traced value with its parent"
     if attributes.holds_bound(arguments):
         return "is given a bound module or a variable"
-    if scopes.interceptors() != [_intercept]:
+    if scopes.has_users_interceptors():
         return "runs under `intercept_methods`"
     if not run.has_history(placed.path):
         return None

@@ -3,9 +3,10 @@
 `tests/linen/test_scopes.py` fails when one of these attributes changes.
 """
 
-import sys
 from collections.abc import Mapping
 from typing import Any
+
+from .._signature import frameworks
 
 Module = Any
 """A `flax.linen.Module`."""
@@ -15,9 +16,10 @@ Names = tuple[str, ...]
 """The names that lead from one module to another, or to a variable."""
 
 
-def interceptors() -> list[object]:
-    """Those that `intercept_methods` has made active on this thread."""
-    return list(sys.modules["flax.linen.module"]._global_interceptor_stack)
+def has_users_interceptors() -> bool:
+    """Whether this thread is inside an `intercept_methods` that is not a tree's own."""
+    interceptors, *_ = frameworks.LINEN.settings()
+    return bool(interceptors)
 
 
 def path_in(root: Scope, module: Module) -> Names | None:

@@ -1,4 +1,4 @@
-"""One tiny transformer in Penzai, Equinox and NNX, called as `model(tokens, mask)`."""
+"""One tiny transformer in four libraries, called as `model(tokens, mask)`."""
 
 import types
 
@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from penzai import pz
 
 from ..helpers import import_nnx
@@ -88,16 +89,41 @@ class EquinoxModel(eqx.Module):
         return self.blocks[0](self.table[tokens], MASK)
 
 
+def penzai_gradient(loss, model):
+    return jax.grad(loss)(pz.freeze_params(model))
+
+
+def build_linen():
+    pytest.importorskip("flax.linen", exc_type=ImportError)
+    from .linen_models import LinenBlock, LinenDense, converted, is_of
+
+    return types.SimpleNamespace(
+        model=converted(),
+        Dense=is_of(LinenDense),
+        Block=is_of(LinenBlock),
+        gradient=penzai_gradient,
+        blocks=lambda model: pz.select(model).at_subtrees_where(is_of(LinenBlock)),
+        block=lambda model, i: getattr(model, f"blocks_{i}"),
+        name="blocks_{}".format,
+        step=".submodule_calls['blocks_{}']".format,
+    )
+
+
 def build(library):
-    """The model, its classes, and the gradient of a function of it by its weights."""
+    """The model, and what differs between libraries.
+
+    `Dense` and `Block` are values for `regions`. `gradient` differentiates a function
+    of the model by its weights. `blocks` selects all the blocks, and `block` reads one.
+    `name` gives a block's name for `at_modules`, and `step` its path.
+    """
+    if library == "linen":
+        return build_linen()
     if library == "penzai":
+        gradient = penzai_gradient
         classes = PenzaiDense, PenzaiBlock, PenzaiModel
 
         def hold(x, seed):
             return pz.Parameter(value=x, label=f"weight {seed}")
-
-        def gradient(loss, model):
-            return jax.grad(loss)(pz.freeze_params(model))
 
     elif library == "equinox":
         classes, hold = (EquinoxDense, EquinoxBlock, EquinoxModel), lambda x, _: x
@@ -121,5 +147,12 @@ def build(library):
     ]
     model = whole(hold(weight(99, 10), 99), blocks)
     return types.SimpleNamespace(
-        model=model, Dense=dense, Block=block, gradient=gradient
+        model=model,
+        Dense=dense,
+        Block=block,
+        gradient=gradient,
+        blocks=lambda model: pz.select(model).at_instances_of(block),
+        block=lambda model, i: model.blocks[i],
+        name="blocks.{}".format,
+        step=".blocks[{}]".format,
     )

@@ -1,9 +1,10 @@
-"""What works on a Penzai model works on an Equinox or NNX one."""
+"""What works on a Penzai model works on an Equinox, NNX or Linen one."""
 
 import copy
 import dataclasses
 import inspect
 import pickle
+import re
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ from .models import DEPTH, MASK, OTHER_TOKENS, TOKENS, WIDTH, build
 ARGS = TOKENS, MASK
 
 
-@pytest.fixture(params=["penzai", "equinox", "nnx"])
+@pytest.fixture(params=["penzai", "equinox", "nnx", "linen"])
 def own(request):
     return build(request.param)
 
@@ -41,7 +42,7 @@ def at(wanted, index, change):
 
 
 def sites(own, model, name, index=None):
-    found = pz.select(model).at_instances_of(own.Block)
+    found = own.blocks(model)
     found = found if index is None else found.pick_nth_selected(index)
     return found.at(lambda block: block.mlp) if name == "mlp" else found
 
@@ -52,7 +53,7 @@ def test_blocks_are_regions(own, by_class):
     assert_same(model(*ARGS), reference(), 1e-4)
     programs = pj.lower(model, ARGS).programs
     assert max(len(program.paths) for program in programs) == DEPTH
-    assert programs[1].paths[2] == ".body.blocks[2]"
+    assert programs[1].paths[2] == f".body{own.step(2)}"
 
 
 @pytest.mark.costly
@@ -100,22 +101,24 @@ def test_a_region_under_vmap_is_recorded_and_patched(own):
 @pytest.mark.parametrize("wrap", [lambda x: x, pj.Jitted])
 def test_layers_are_selected_by_name(own, wrap):
     model = wrap(own.model)
-    assert pj.at_modules(model, "blocks.*.mlp").count() == DEPTH
-    once = pj.after(pj.at_modules(model, "blocks.1"), pj.Steer(1.0))
-    twice = pj.after(pj.at_modules(once, "blocks.1.mlp"), jnp.negative)
+    assert pj.at_modules(model, f"{own.name('*')}.mlp").count() == DEPTH
+    once = pj.after(pj.at_modules(model, own.name(1)), pj.Steer(1.0))
+    twice = pj.after(pj.at_modules(once, f"{own.name(1)}.mlp"), jnp.negative)
 
     def both(site, i, x):
         return x if i != 1 else {"mlp": -x, "block": x + 1}[site]
 
     assert_same(twice(*ARGS), reference(both), 1e-4)
     assert_same(model(*ARGS), reference(), 1e-4)
-    kept = pj.at_modules(model, "blocks.0").set(own.model.blocks[1])
-    assert kept.blocks[2] is own.model.blocks[2]
-    last = pj.at_modules(model, "blocks.*").pick_nth_selected(-1)
+    kept = pj.at_modules(model, own.name(0)).set(own.block(own.model, 1))
+    assert own.block(kept, 2) is own.block(own.model, 2)
+    last = pj.at_modules(model, own.name("*")).pick_nth_selected(-1)
     (stream,) = pj.record(last, args=ARGS).values
     assert_same(stream @ build("equinox").model.table.T, reference(), 1e-4)
-    with pytest.raises(ValueError, match=r"(?s)'blocks.1.mpl'.*'blocks.1.mlp'"):
-        pj.at_modules(model, "blocks.1.mpl")
+    block = own.name(1)
+    with pytest.raises(ValueError, match=rf"(?s)'{block}.mpl'.*'{block}.mlp'"):
+        pj.at_modules(model, f"{block}.mpl")
+    assert pj.at_modules(model, f"{block}.*t*n").count() == 1
 
 
 def test_a_sweep(own):
@@ -162,14 +165,14 @@ def paths_of(model):
 
 
 def test_the_node_is_as_it_was_and_ordinary(own):
-    old = own.model.blocks[1]
+    old = own.block(own.model, 1)
     edited = pj.after(sites(own, own.model, "block", 1), pj.Steer(1.0))
-    node = edited.blocks[1]
+    node = own.block(edited, 1)
     assert inspect.signature(node) == inspect.signature(old)
-    assert type(node.mlp) is own.Dense
+    assert type(node.mlp) is type(old.mlp)
     assert paths_of(own.model) < paths_of(edited)
     assert "Steer" in treescope.render_to_text(edited)
-    assert "Steer" in repr(edited.blocks[1].after_layers)
+    assert "Steer" in repr(node.after_layers)
 
     twice = pj.after(pz.select(edited).at_instances_of(pj.After), lambda x: x * 2)
     assert_same(twice(*ARGS), reference(at("block", 1, lambda x: 2 * x + 2)), 1e-4)
@@ -185,7 +188,10 @@ def test_the_node_is_as_it_was_and_ordinary(own):
         assert_same(pj.Jitted(model)(*ARGS), reference(), 1e-4)
 
 
-def test_methods_run_as_the_wrapper_does(own):
+@pytest.mark.parametrize("library", ["penzai", "equinox", "nnx"])
+def test_methods_run_as_the_wrapper_does(library):
+    """A Linen tree takes `method=` instead."""
+    own = build(library)
     expected = own.model.first(TOKENS)
     for wrapper, count in (pj.Jitted(own.model), 1), (pj.OnNumpy(own.model), 0):
         pj.clear_cache()
@@ -227,9 +233,8 @@ def test_a_nan_is_traced_to_its_layer(own, how):
     }
     pj.Jitted(own.model)(*ARGS)
     when = "of the backward pass" if is_backward else "in a `log`"
-    message = (
-        rf"(body|Model)\.blocks\[2\]\.after_layers\[0\] made the first NaN.*{when}"
-    )
+    place = re.escape(f"{own.step(2)}.after_layers[0]")
+    message = rf"(body|Model|LinenLayer){place} made the first NaN.*{when}"
     with jax.debug_nans(True), pytest.raises(FloatingPointError, match=message):
         jax.block_until_ready(attempts[how]())
 
