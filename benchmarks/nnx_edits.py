@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import jax
+import numpy as np
 
 import penzai_jit as pj
 
@@ -72,13 +73,15 @@ def series(way: str) -> Figures:
     moves = [time_and_compiles(block) for block in range(9, 21 if way == OURS else 11)]
     figures[MOVED] = statistics.mean(time for time, _ in moves)
     figures["compiles, moved"] = max(count for _, count in moves)
-    rebuilt, _ = nnx_model.load(jax.nn.silu)
+    nnx_model.redefine_block()
+    rebuilt, _ = nnx_model.load()
 
     def call_with_the_new_class() -> jax.Array:
         current = pj.refresh(model) if way == OURS else rebuilt
         return wrap(current)(x)
 
     figures[REFRESHED] = seconds(call_with_the_new_class)
+    np.testing.assert_allclose(call_with_the_new_class(), rebuilt(x), atol=1e-3)
     return figures
 
 
