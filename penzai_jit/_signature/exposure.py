@@ -6,7 +6,8 @@ layers. Any other node may hand what it holds to any code.
 """
 
 import collections
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from penzai import pz
@@ -21,14 +22,12 @@ from .stamps import Interned
 
 AnySpecs = TypeVar("AnySpecs", bound=Specs)
 
-_PRIVATE_MODULES = (
-    "penzai.nn.",
-    "penzai.models.transformer.",
-    "penzai.toolshed.unflaxify",
-    "penzai_jit.lm",
-)
-_CONTAINERS = (list, tuple, dict, collections.OrderedDict)
-_PRIVATE_CLASSES = (*_CONTAINERS, pz.Parameter, pz.ParameterValue, pz.nx.NamedArray)
+_PRIVATE_MODULES = ("penzai.nn.", "penzai.models.transformer.", "penzai_jit.lm")
+# A Linen module gets only the values of the variables that this class holds.
+_SCOPE_DATA = ("penzai.toolshed.unflaxify", "InterceptedFlaxScopeData")
+_DICTS = (dict, collections.OrderedDict)
+_PARAMETERS = (pz.Parameter, pz.ParameterValue)
+_PRIVATE_CLASSES = (list, tuple, *_DICTS, *_PARAMETERS, pz.nx.NamedArray)
 
 
 @per_object
@@ -40,7 +39,11 @@ def readable_labels(specs: Interned[AnySpecs]) -> tuple[bool, ...]:
 def _readable(spec: Spec, *, is_exposed: bool) -> Iterator[bool]:
     if type(spec) is not NodeSpec:
         return
-    is_exposed = is_exposed or not _hands_on_nothing(spec.kind.cls)
+    cls = spec.kind.cls
+    if not is_exposed and _is_scope_data(cls):
+        yield from (False for _ in _readable(spec, is_exposed=True))
+        return
+    is_exposed = is_exposed or not _hands_on_nothing(cls)
     if LABEL in spec.statics:
         yield is_exposed
     for child in spec.children:
@@ -55,6 +58,27 @@ def exposed_ids(tree: object) -> set[int]:
     if _hands_on_nothing(parts.kind.cls):
         return set().union(*map(exposed_ids, parts.children))
     return {id(place.node) for place in Place(tree).walk()}
+
+
+def empty_dicts_of_linen_nodes(holders: Iterable[object]) -> set[int]:
+    """The ids of the empty dicts in some Linen layers' own fields, and in variables'."""
+    return {
+        id(value)
+        for holder in holders
+        if _is_part_of_linen_tree(type(holder))
+        for value in vars(holder).values()
+        if type(value) in _DICTS and not value
+    }
+
+
+@functools.lru_cache(maxsize=256)
+def _is_part_of_linen_tree(cls: type) -> bool:
+    is_variable = cls in _PARAMETERS or cls is pz.StateVariable
+    return is_variable or _is_scope_data(cls) or has_role(cls, FeatureRole.RUNS_MODULE)
+
+
+def _is_scope_data(cls: type) -> bool:
+    return (cls.__module__, cls.__name__) == _SCOPE_DATA
 
 
 def _hands_on_nothing(cls: type) -> bool:

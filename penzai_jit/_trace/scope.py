@@ -20,6 +20,7 @@ from .._base.internals import transformations
 from .._base.threads import PerThread
 from .._graph.passes import InlinedBlock
 from .._signature.body import Body
+from .._signature.exposure import empty_dicts_of_linen_nodes, readable_labels
 from .._signature.guard import Interceptor
 from .._tree.flatten import Mode
 from .._tree.patterns import block_pattern
@@ -132,6 +133,12 @@ class Scope:
         """Spares a region the work that has been done for another with its spec."""
         if sibling := self._bodies.get(region.key):
             region.adopt_snapshots(sibling)
+            if not region.snapshots and _differ_in_empty_dicts_alone(region, sibling):
+                region.snapshots = {
+                    traced: snapshot
+                    for traced, snapshot in sibling.snapshots.items()
+                    if not (snapshot.hidden or snapshot.reaches_nodes)
+                }
             spec = region.spec
             if type(spec) is NodeSpec:
                 block_pattern(spec, Mode.REGION)
@@ -189,6 +196,25 @@ class Scope:
             classes, leaves = _contents(layer)
             groups.setdefault(classes, {})[place.path] = leaves
         return groups
+
+
+def _differ_in_empty_dicts_alone(region: Body, sibling: Body) -> bool:
+    """Whether two Linen blocks have the very same statics, but for some empty dicts.
+
+    Each variable has one for its metadata, and each basic layer one for its submodules.
+    Code that is handed none of those nodes cannot tell two such dicts apart.
+    """
+    if not any(has_role(cls, FeatureRole.RUNS_MODULE) for cls in region.classes):
+        return False
+    if any(readable_labels(region.key)):
+        return False
+    holders = [*region.variables, *region.objects, *sibling.variables, *sibling.objects]
+    empty = empty_dicts_of_linen_nodes(holders)
+    pairs = zip(region.statics, sibling.statics, strict=True)
+    return all(
+        a is b or (type(a) is type(b) and id(a) in empty and id(b) in empty)
+        for a, b in pairs
+    )
 
 
 def _contents(layer: object) -> tuple[_Classes, set[int]]:
