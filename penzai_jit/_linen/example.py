@@ -68,7 +68,7 @@ class Example:
         self._scope: Scope = None
         self._in_setup: list[Names] = []
         self._busy_in_setup: set[Names] = set()  # Their `setup` calls a submodule.
-        self._transformed: set[Names] = set()
+        self._transformed: set[tuple[Names, str]] = set()  # Paths and methods.
         self._known: dict[type, list[tuple[Definition, Curiosity]]] = {}
         jax.eval_shape(lambda: self._trace(module, variables, call, rngs))
         self._settle(self.root)
@@ -105,7 +105,7 @@ class Example:
         path = scopes.path_in(self._scope, module)
         if path is None:
             if scopes.is_transformed(module):
-                self._transformed.add(module.path)
+                self._transformed.add((module.path, context.method_name))
             return proceed(*args, **kwargs)
         if context.method_name == "setup":
             self._in_setup.append(path)
@@ -150,7 +150,7 @@ class Example:
     def _settle(self, call: SeenCall) -> None:
         """Applies what is known only at the end.
 
-        A module that also runs inside a transformation gets no layer, since an edit
+        A method that also runs inside a transformation gets no layer, since an edit
         would reach only some of its calls.
         """
         call.is_attached |= call.path in self._busy_in_setup
@@ -158,6 +158,6 @@ class Example:
         for inner in call.calls:
             self._settle(inner)
             call.curiosity |= inner.curiosity
-            is_hidden = inner.path in self._transformed
+            is_hidden = (inner.path, inner.method) in self._transformed
             kept += inner.calls if is_hidden else [inner]
         call.calls = kept

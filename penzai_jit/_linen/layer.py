@@ -71,14 +71,13 @@ class LinenLayer(LinenNode, pz.nn.Layer):
         is_at_home = self.definition is link.expected
         if is_at_home and link.attached:
             return link.attached.__wrapped__(self, args, kwargs)
-        if link.module is None or self.definition.is_root:
-            module = self._module()
-        elif is_at_home:
+        if is_at_home and link.module is not None:
             module = link.module
         else:
-            self._module()
-            kinds = {"kind": self.definition.kind, "expected": link.expected.kind}
-            raise ValueError(_OTHER_OPTIONS.format(**kinds))
+            module = self._module()
+            if link.module is not None and not self.definition.is_root:
+                kinds = {"kind": self.definition.kind, "expected": link.expected.kind}
+                raise ValueError(_OTHER_OPTIONS.format(**kinds))
         call = calling(self.method_name, args, kwargs)
         return run_alone(self, module, call, path=link.path, rngs=link.rngs)
 
@@ -94,7 +93,10 @@ class LinenLayer(LinenNode, pz.nn.Layer):
     def _members(self) -> dict[str, Any]:
         # The fields are not yet set during unpickling or copying.
         parameters = getattr(vars(self).get("scope_data"), "parameters", {})
-        return {**parameters, **vars(self).get("submodule_calls", {})}
+        calls = vars(self).get("submodule_calls", {})
+        # While Penzai's `at` searches, an empty dict is replaced by a marker.
+        members = [x for x in (parameters, calls) if isinstance(x, dict)]
+        return {name: member for x in members for name, member in x.items()}
 
     def __getattr__(self, name: str) -> Any:
         members = {} if name.startswith("__") else self._members()
@@ -109,9 +111,9 @@ class LinenLayer(LinenNode, pz.nn.Layer):
         from treescope import formatting_util
         from treescope import rendering_parts as parts
 
-        members = {f".submodule_calls[{key!r}]": key for key in self.submodule_calls}
         shown = [
-            (step, key, self.submodule_calls[key]) for step, key in members.items()
+            (f".submodule_calls[{key!r}]", key, layer)
+            for key, layer in self.submodule_calls.items()
         ]
         if self.scope_data is not None:
             shown.insert(0, (".scope_data", "scope_data", self.scope_data))

@@ -14,8 +14,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import numpy as np
 from penzai import pz
 
 from .._base.aliases import Args, Kwargs
@@ -25,6 +23,7 @@ from .._signature.stamps import Sealed
 from .._tree.places import Place, until
 from .._wrappers.wrapper import Wrapper
 from . import attributes, scopes, tree
+from .copies import are_alike, are_one_variable
 from .scopes import Module, Names, Scope
 from .tree import Definition, LinenNode, Placed
 from .variables import Flat, flattened, held_in, nested, values_of
@@ -35,6 +34,9 @@ LINK = "linen_link"
 _NOT_IN_EXAMPLE = """\
 {call} runs {how}, which it did not on the example. So {problem}.
 Give `pj.from_linen` an example that makes the same calls as this one."""
+_NO_PLACE = """\
+The call creates the Linen variable {address}, for which the tree has no place.
+Give `pj.from_linen` an example that creates it too."""
 _WRAPPED = """\
 {call} cannot run inside a wrapper of its own, because it {reason}.
 Wrap a layer further out, or the whole model."""
@@ -81,7 +83,7 @@ class _Run:
     rngs: Any
     variables: Flat
     root: Scope
-    spent: list[Names] = dataclasses.field(default_factory=list)
+    spent: dict[Names, Module] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def calls(self) -> dict[tuple[Names, str], list[Placed]]:
@@ -123,7 +125,7 @@ class _Frame:
         others = self.run.calls.get((path, method))
         if not others:
             return None
-        if not all(_are_alike(others[0].node, other.node) for other in others[1:]):
+        if not all(are_alike(others[0].node, other.node) for other in others[1:]):
             problem = "no layer stands for that call, and the others differ"
             raise _not_in_example(path, how="once more", problem=problem)
         return others[0]
@@ -148,24 +150,9 @@ def _not_in_example(path: Names, *, how: str, problem: str) -> ValueError:
     )
 
 
-def _are_alike(a: object, b: object) -> bool:
-    """Whether two calls of a module have had the same edits."""
-    first, first_structure = jax.tree.flatten(a)
-    second, second_structure = jax.tree.flatten(b)
-    return first_structure == second_structure and all(map(_are_one, first, second))
-
-
-def _are_one(a: Any, b: Any) -> bool:
-    """Whether two leaves are one, or copies that freezing or tracing has made of one."""
-    if a is b:
-        return True
-    if isinstance(a, pz.ParameterValue) and isinstance(b, pz.ParameterValue):
-        values = jax.tree.leaves(a), jax.tree.leaves(b)
-        return a.label == b.label and all(map(_are_one, *values))
-    if isinstance(a, jax.core.Tracer) or isinstance(b, jax.core.Tracer):
-        return jax.typeof(a) == jax.typeof(b)
-    is_data = isinstance(a, (jax.Array, np.ndarray, int, float))
-    return is_data and np.array_equal(a, b)
+def _cannot_resume(path: Names) -> ValueError:
+    problem = "its random keys or its state would not be Linen's"
+    return _not_in_example(path, how="a second time", problem=problem)
 
 
 def run_alone(
@@ -188,17 +175,19 @@ def run_alone(
         bound = module.copy(parent=scope, name=path[-1] if path else module.name)
         run = _Run(layer=layer, path=path, rngs=rngs, variables=variables, root=root)
         with _frame.holding(_Frame(run, layer, path)):
-            return call(bound)
+            result = call(bound)
+        for spent_path, spent in run.spent.items():
+            if scopes.has_drawn(spent):
+                raise _cannot_resume(spent_path)
+        return result
 
     values = values_of(variables)
     apply = flax.core.apply(in_scope, mutable=list(layer.mutable))
     result, state = _intercepted(lambda: apply(nested(values), rngs=rngs))
     written = flattened(state)
-    for address in written.keys() - variables.keys():
-        raise ValueError(
-            f"The call creates the Linen variable {address}, for which the tree has no "
-            "place.\nGive `pj.from_linen` an example that creates it too."
-        )
+    created = written.keys() - variables.keys()
+    if created:
+        raise ValueError(_NO_PLACE.format(address=min(created)))
     for address, value in written.items():
         if value is not values.get(address):
             variables[address].value = value
@@ -232,11 +221,15 @@ def _intercept(
         return proceed(*args, **kwargs)
     if tree.is_within(frame.path, path):  # It is one of the caller's own methods.
         return proceed(*args, **kwargs)
-    if any(tree.is_within(path, spent) for spent in run.spent):
-        problem = "its random keys or its state would not be Linen's"
-        raise _not_in_example(path, how="a second time", problem=problem)
+    is_spent = any(tree.is_within(path, spent) for spent in run.spent)
     if method == "setup":
-        return None if frame.is_replaced(path) else proceed(*args, **kwargs)
+        if not frame.is_replaced(path):
+            proceed(*args, **kwargs)
+        if is_spent and _has_changed_state(run, path, module):
+            raise _cannot_resume(path)
+        return None
+    if is_spent:
+        raise _cannot_resume(path)
     placed = frame.next_call(path, method)
     if placed is None:
         return proceed(*args, **kwargs)
@@ -270,12 +263,20 @@ def _why_attached(
         return None
     if site.is_revisited:
         return "runs several times, with random keys or state"
-    state = values_of(run.state_under(placed.path))
-    current = _current_state(run, placed.path, module)
-    is_changed = any(value is not state.get(key) for key, value in current.items())
-    if is_changed or scopes.has_drawn(module):
+    if (
+        any(tree.is_within(spent, placed.path) for spent in run.spent)
+        or _has_changed_state(run, placed.path, module)
+        or scopes.has_drawn(module)
+    ):
         return "has drawn keys or changed its state before the call"
     return None
+
+
+def _has_changed_state(run: _Run, path: Names, module: Module) -> bool:
+    """Whether the `apply` holds values for a module that its variables do not."""
+    state = values_of(run.state_under(path))
+    current = _current_state(run, path, module)
+    return any(value is not state.get(key) for key, value in current.items())
 
 
 def _current_state(run: _Run, path: Names, module: Module) -> Flat:
@@ -289,7 +290,8 @@ def _link(run: _Run, placed: Placed, module: Module, kwargs: Kwargs) -> Link | N
     site = placed.site
     known = site.definition.module
     is_known = known is not None and attributes.are_same_modules(module, known)
-    is_named = site.reads_name or run.rngs is not None
+    may_read_name = site.reads_name or type(module) is not type(known)
+    is_named = may_read_name or run.rngs is not None
     if is_known and not is_named and "rngs" not in kwargs:
         return None
     return Link(
@@ -304,7 +306,7 @@ def _take_over_state(run: _Run, path: Names, module: Module) -> None:
     """Shows the caller's `apply` what a call that ran alone has written."""
     if not run.has_history(path):
         return
-    run.spent.append(path)
+    run.spent[path] = module
     current = _current_state(run, path, module)
     written = {
         address.relative_to(path): value
@@ -325,7 +327,7 @@ def _attached_link(
 
     def attached(layer: LinenNode, args: Args, kwargs: Kwargs) -> object:
         for address, held in held_in(layer.scope_data, placed.path).items():
-            if not _are_one(held, run.variables.get(address)):
+            if not are_one_variable(held, run.variables.get(address)):
                 details = {"call": title, "address": address, "reason": reason}
                 raise ValueError(_UNTIED.format(**details))
         with _frame.holding(_Frame(run, layer, placed.path)):

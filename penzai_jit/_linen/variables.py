@@ -61,15 +61,12 @@ def nested(flat: Flat) -> dict[str, Any]:
 
 
 def as_penzais(address: Address, value: object, *, is_written: bool) -> object:
-    """What a tree holds for a Linen variable, labelled as `unflaxify` labels it."""
-    from penzai.toolshed import unflaxify
-
+    """What a tree holds for a Linen variable. Blocks share traces across text labels."""
     name = ".".join(address.names)
     if address.collection == PARAMS:
         return pz.Parameter(value=value, label=name)
     if is_written:
-        label = unflaxify.FlaxVarLabel(collection=address.collection, name=name)
-        return pz.StateVariable(value=value, label=label)
+        return pz.StateVariable(value=value, label=f"{address.collection}:{name}")
     return value
 
 

@@ -89,6 +89,35 @@ class Tied(nn.Module):
         return self.reader(self.encode(x), train) @ self.embed.embedding
 
 
+class Peering(nn.Module):
+    """Reads a parameter deep inside a submodule, after that has run."""
+
+    def setup(self):
+        self.tied = Tied()
+
+    def __call__(self, x, train=False):
+        return self.tied(x, train) + self.tied.embed.embedding[0]
+
+
+class Borrowing(nn.Module):
+    """Draws a key from its submodule, after that has run."""
+
+    @nn.compact
+    def __call__(self, x, train=False):
+        block = Block()
+        return block(x, train) + jax.random.normal(block.make_rng("dropout"), x.shape)
+
+
+class HelperUnderRemat(nn.Module):
+    @functools.partial(nn.remat, static_argnums=2)
+    def helper(self, x, train):
+        return Block()(x, train)
+
+    @nn.compact
+    def __call__(self, x, train=False):
+        return nn.Dense(WIDTH)(self.helper(x, train))
+
+
 class Chained(nn.Module):
     """Hands its own submodules to others: as a field, a closure and an argument."""
 
@@ -225,6 +254,8 @@ MODULES = {
     "repeated": Repeated,
     "repeated state": functools.partial(Repeated, NormBlock),
     "tied": Tied,
+    "peering": Peering,
+    "helper under remat": functools.partial(Stack, HelperUnderRemat),
     "handed on": Chained,
     "adopted": lambda: Holder(Holder(Block())),
     "own name": functools.partial(Stack, Named),
