@@ -213,6 +213,8 @@ class Stamper(Inventory):
         if cls is jax.tree_util.PyTreeDef:
             parts = (value.node_data(), *value.children())
             return Composite(cls, None, self._stamps(parts, depth))
+        if nodes.is_nnx_state_type(cls):  # Its flags, and not the trace that made it.
+            return Atom(cls, jax.tree.structure(value))
         if isinstance(value, _VIEWS):
             viewed = self._mapping(storage.dict_behind(value), depth)
             return Composite(cls, ("",), (viewed,))

@@ -143,6 +143,11 @@ def is_nnx_module_type(cls: type) -> bool:
     return getattr(sys.modules.get("flax.nnx"), "Pytree", None) in cls.__mro__
 
 
+def is_nnx_state_type(cls: type) -> bool:
+    """Each NNX module has one, which refers to the trace in which it was made."""
+    return cls.__name__ == "PytreeState" and cls.__module__.startswith("flax.")
+
+
 def _as_leaf(_: object) -> None:
     return None
 

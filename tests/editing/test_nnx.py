@@ -136,3 +136,51 @@ def test_hijax_variables_are_refused_with_a_fix():
     with pytest.raises(TypeError, match="hijax=False"):
         pj.Jitted(model)(X)
     assert_same(pj.Jitted(nnx.with_vars(model, hijax=False))(X), model(X))
+
+
+class Memory(nnx.Module):
+    def __init__(self):
+        self.total = nnx.Cache(jnp.zeros_like(X))
+
+
+class Options(nnx.Module):
+    """It has no variable."""
+
+    def __init__(self):
+        self.gain = 0.5
+
+
+class Remembering(nnx.Module):
+    def __init__(self, rngs):
+        self.linear = nnx.Linear(4, 4, rngs=rngs)
+
+    def __call__(self, x, memory, options):
+        memory.total[...] += self.linear(x)
+        return x + options.gain * memory.total[...]
+
+
+class Stack(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.blocks = nnx.List(Remembering(rngs) for _ in range(4))
+
+    def __call__(self, x, memories, options):
+        for block, memory in zip(self.blocks, memories, strict=True):
+            x = block(x, memory, options)
+        return x
+
+
+def test_blocks_that_are_given_modules_share_their_traces():
+    model = Stack()
+    ours, eager = (nnx.List(Memory() for _ in range(4)) for _ in range(2))
+    options = Options()
+    for block in 1, 2:
+        edited = pj.after(pj.at_modules(model, f"blocks.{block}.linear"), pj.Steer(1.0))
+        with pj.watch() as log:
+            found = pj.Jitted(edited)(X, ours, options)
+        assert_same(found, edited(X, eager, options))
+        assert_same(state_of(ours), state_of(eager))
+        assert "fuse" not in str(log)
+    assert (log.traces, log.compiles) == (1, 0)
+    options.gain = 2.0
+    assert_same(pj.Jitted(edited)(X, ours, options), edited(X, eager, options))
