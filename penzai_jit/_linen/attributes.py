@@ -77,7 +77,7 @@ def _content(value: Any) -> list[object] | None:
 
 
 def _parts(value: Any) -> Iterable[object]:
-    """What a value holds. Classes and Python modules hold nothing of a running model."""
+    """What a value holds. No class or Python module holds a running model."""
     if isinstance(value, (*_PLAIN, float, type, types.ModuleType, jax.Array)):
         return ()
     if is_module(value):
@@ -184,9 +184,7 @@ def _code_in(value: Any) -> Iterator[object]:
     if names := reach.PARTS.get(type(value)):
         yield from (getattr(value, name) for name in names)
     elif code.package_of(type(value).__module__) == "flax" and not is_module(value):
-        yield getattr(
-            value, "__dict__", None
-        )  # Linen puts a wrapper around a property.
+        yield getattr(value, "__dict__", None)  # Linen wraps each property.
     if _is_outside_libraries(value):
         yield from _globals_of(value)
 

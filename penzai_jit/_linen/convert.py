@@ -75,8 +75,8 @@ def _method_name(module: Module, method: str | Callable[..., object] | None) -> 
     name = getattr(method, "__name__", "")
     if getattr(type(module), name, None) is not getattr(method, "__func__", method):
         raise TypeError(
-            f"The example's `method` is no method of {type(module).__name__}.\nPass the "
-            'name of one, as in `kwargs={"method": "encode"}`.'
+            f"The example's `method` is no method of {type(module).__name__}.\nPass "
+            'the name of one, as in `kwargs={"method": "encode"}`.'
         )
     return name
 

@@ -19,7 +19,7 @@ _OPTIONS_OF_APPLY = {
     "capture_intermediates": "Use `pj.record` on a selection from `pj.at_modules`.",
 }
 _NEEDS_PARENT = """\
-This layer's Linen {kind} can only run at its own place, where its parent's code makes it.
+This layer's Linen {kind} can only run at its own place, where its parent makes it.
 Call the whole model, or pass that module to `pj.from_linen` by itself."""
 _OTHER_OPTIONS = """\
 A layer for a Linen {kind} was moved to the place of a {expected} with other options. \
@@ -76,15 +76,20 @@ class LinenLayer(LinenNode, pz.nn.Layer):
         else:
             module = self._module()
             if link.module is not None and not self.definition.is_root:
-                kinds = {"kind": self.definition.kind, "expected": link.expected.kind}
+                kinds = {"kind": self.kind, "expected": link.expected.kind}
                 raise ValueError(_OTHER_OPTIONS.format(**kinds))
         call = calling(self.method_name, args, kwargs)
         return run_alone(self, module, call, path=link.path, rngs=link.rngs)
 
     def _module(self) -> Module:
         if self.definition.module is None:
-            raise ValueError(_NEEDS_PARENT.format(kind=self.definition.kind))
+            raise ValueError(_NEEDS_PARENT.format(kind=self.kind))
         return self.definition.module
+
+    @property
+    def kind(self) -> str:
+        """The name of the module's class."""
+        return self.definition.kind
 
     def to_variables(self) -> dict[str, Any]:
         """The current values of the variables, as the module's `apply` takes them."""
@@ -121,21 +126,20 @@ class LinenLayer(LinenNode, pz.nn.Layer):
         for step, key, member in shown:
             rendered = subtree_renderer(member, None if path is None else path + step)
             lines.append(parts.siblings_with_annotations(f"{key}=", rendered))
-        kind = self.definition.kind
         return parts.build_foldable_tree_node_from_children(
-            prefix=parts.text(f"{kind}("),
+            prefix=parts.text(f"{self.kind}("),
             children=lines,
             comma_separated=True,
             suffix=")",
             path=path,
-            background_color=formatting_util.color_from_string(kind),
+            background_color=formatting_util.color_from_string(self.kind),
         )
 
 
 @pickled
 @pz.pytree_dataclass(has_implicitly_inherited_fields=True)
 class LinenBlock(LinenLayer):
-    """One of several calls that a module makes to those of one class. It is a region."""
+    """One of a module's calls to several submodules of one class. It is a region."""
 
     _feature_roles = FeatureRole.BLOCK | FeatureRole.RUNS_MODULE
 

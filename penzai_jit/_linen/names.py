@@ -1,6 +1,6 @@
 """Lists a tree's Linen layers by Linen's names, for `pj.at_modules`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import jax
 
@@ -17,10 +17,12 @@ _NO_LAYER = (
 )
 
 
-def keypaths_named(model: object, pattern: str) -> list[KeyPath]:
+def keypaths_named(
+    roots: Iterable[tuple[KeyPath, LinenNode]], pattern: str
+) -> list[KeyPath]:
     """The place of each call of the modules that match, with its wrappers and edits."""
-    places = []
-    for keypath, root in _layers_in(model, ()):
+    places: list[tuple[Names, KeyPath]] = []
+    for keypath, root in roots:
         places += [((), keypath), *_calls_in(root, keypath, path=())]
     named = set(named_like(pattern, [names for names, _ in places], hint=_NO_LAYER))
     chosen = {keypath: names for names, keypath in places if names in named}

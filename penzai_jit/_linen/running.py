@@ -41,8 +41,8 @@ _WRAPPED = """\
 {call} cannot run inside a wrapper of its own, because it {reason}.
 Wrap a layer further out, or the whole model."""
 _UNTIED = """\
-The calls of {call} hold different variables for {address}. They must share one, because \
-the module {reason}.
+The calls of {call} hold different variables for {address}. They must share one, \
+because the module {reason}.
 Replace the variable in all of them."""
 
 

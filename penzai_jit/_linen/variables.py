@@ -61,8 +61,8 @@ def nested(flat: Flat) -> dict[str, Any]:
 
 
 def as_penzais(address: Address, value: object, *, is_written: bool) -> object:
-    """What a tree holds for a Linen variable. Blocks share traces across text labels."""
-    name = ".".join(address.names)
+    """What a tree holds for a Linen variable."""
+    name = ".".join(address.names)  # Blocks share a trace only if labels are text.
     if address.collection == PARAMS:
         return pz.Parameter(value=value, label=name)
     if is_written:
@@ -103,7 +103,7 @@ def as_scope_data(variables: Flat, mutable: Names) -> ScopeData | None:
         immutable_variables={
             name: x for name, x in collections.items() if name not in mutable
         },
-        rng_names=_NO_RNGS,  # Linen derives the keys itself, so that they are `apply`'s.
+        rng_names=_NO_RNGS,  # Linen derives the keys, so that they are `apply`'s.
     )
 
 

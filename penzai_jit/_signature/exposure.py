@@ -27,7 +27,7 @@ _PRIVATE_MODULES = ("penzai.nn.", "penzai.models.transformer.", "penzai_jit.lm")
 _SCOPE_DATA = ("penzai.toolshed.unflaxify", "InterceptedFlaxScopeData")
 _DICTS = (dict, collections.OrderedDict)
 _PARAMETERS = (pz.Parameter, pz.ParameterValue)
-_PRIVATE_CLASSES = (list, tuple, *_DICTS, *_PARAMETERS, pz.nx.NamedArray)
+_PRIVATE_CLASSES = (list, tuple, *_PARAMETERS, pz.nx.NamedArray)
 
 
 @per_object
@@ -36,18 +36,19 @@ def readable_labels(specs: Interned[AnySpecs]) -> tuple[bool, ...]:
     return tuple(x for spec in specs.value for x in _readable(spec, is_exposed=False))
 
 
-def _readable(spec: Spec, *, is_exposed: bool) -> Iterator[bool]:
+def _readable(spec: Spec, *, is_exposed: bool, parent: type = object) -> Iterator[bool]:
     if type(spec) is not NodeSpec:
         return
     cls = spec.kind.cls
     if not is_exposed and _is_scope_data(cls):
         yield from (False for _ in _readable(spec, is_exposed=True))
         return
-    is_exposed = is_exposed or not _hands_on_nothing(cls)
+    holds_submodules = cls in _DICTS and has_role(parent, FeatureRole.RUNS_MODULE)
+    is_exposed = is_exposed or not (holds_submodules or _hands_on_nothing(cls))
     if LABEL in spec.statics:
         yield is_exposed
     for child in spec.children:
-        yield from _readable(child, is_exposed=is_exposed)
+        yield from _readable(child, is_exposed=is_exposed, parent=cls)
 
 
 def exposed_ids(tree: object) -> set[int]:
@@ -61,7 +62,7 @@ def exposed_ids(tree: object) -> set[int]:
 
 
 def empty_dicts_of_linen_nodes(holders: Iterable[object]) -> set[int]:
-    """The ids of the empty dicts in some Linen layers' own fields, and in variables'."""
+    """The ids of the empty dicts that some Linen layers and variables have as fields."""
     return {
         id(value)
         for holder in holders

@@ -10,7 +10,7 @@ from .._base.errors import expect
 from .._base.exports import public
 from .._edits.after import AfterLayer
 from .._linen import names as linen_names
-from .._linen.tree import layers_in
+from .._linen.tree import LinenNode
 from .._tools.module_names import keyed_children, layers_named, named_like
 from .._tree import nodes
 from .._tree.selection import KeyPath, PathSelection, keypaths_of
@@ -18,6 +18,7 @@ from .._wrappers.wrapper import Wrapper
 from .layer import TorchLayer
 from .program import Names
 
+_CONVERTED = (TorchLayer, LinenNode)
 _CHILDREN = jax.tree_util.GetAttrKey("children")
 
 
@@ -54,11 +55,14 @@ def at_modules(model: object, pattern: str, /) -> pz.Selection[Any]:
         ['Linear', 'ReLU']
     """
     expect(isinstance(pattern, str), "pattern", "a dotted name", pattern)
+    roots = list(_roots(model, ()))
     trees = [
-        list(_submodules(root, keypath, ())) for keypath, root in _roots(model, ())
+        list(_submodules(root, keypath, ()))
+        for keypath, root in roots
+        if issubclass(type(root), TorchLayer)
     ]
-    if not trees and any(layers_in(model)):
-        return PathSelection.at_paths(model, linen_names.keypaths_named(model, pattern))
+    if roots and not trees:
+        return PathSelection.at_paths(model, linen_names.keypaths_named(roots, pattern))
     if not trees:
         if nodes.split(model) is None:
             raise TypeError(
@@ -87,18 +91,18 @@ def _chosen(modules: list[_Submodule], named: set[Names]) -> list[_Submodule]:
     return list(filter(is_chosen, modules))
 
 
-def _holds_translated(node: object) -> bool:
-    if issubclass(type(node), TorchLayer):
+def _holds_converted(node: object) -> bool:
+    if issubclass(type(node), _CONVERTED):
         return True
     parts = nodes.split(node)
-    return parts is not None and any(map(_holds_translated, parts.children))
+    return parts is not None and any(map(_holds_converted, parts.children))
 
 
-def _roots(node: object, keypath: KeyPath) -> Iterator[tuple[KeyPath, object]]:
-    """The outermost translated layers."""
-    if issubclass(type(node), TorchLayer):
+def _roots(node: object, keypath: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    """The outermost layers from `translate_torch` or `from_linen`."""
+    if issubclass(type(node), _CONVERTED):
         yield keypath, node
-    elif _holds_translated(node):  # This is much quicker than making key paths.
+    elif _holds_converted(node):  # This is much quicker than making key paths.
         for child_path, child in keyed_children(node, keypath):
             yield from _roots(child, child_path)
 

@@ -44,9 +44,4 @@ def converted():
 
 def is_of(cls):
     """A predicate for the layers of one Linen class, edited or not."""
-
-    def matches(node):
-        definition = getattr(node, "definition", None)
-        return definition is not None and definition.kind == cls.__name__
-
-    return matches
+    return lambda node: getattr(node, "kind", None) == cls.__name__

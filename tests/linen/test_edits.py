@@ -83,7 +83,7 @@ def test_an_edit_is_an_interceptor(name, path, wrap):
 
 
 def test_an_edit_of_one_call_of_a_shared_module():
-    module, variables, tree = converted("repeated")
+    _, _, tree = converted("repeated")
     first = pj.at_modules(tree, "cell").pick_nth_selected(0)
     edited = pj.after(first, jnp.negative)
     cell = tree.cell
