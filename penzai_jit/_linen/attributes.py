@@ -190,7 +190,7 @@ def _code_in(value: Any) -> Iterator[object]:
 
 
 def _globals_of(function: types.FunctionType) -> Iterator[object]:
-    """A function's globals, and the attributes that it names of Python modules there."""
+    """A function's globals, and what it names in the Python modules among them."""
     names: Names = tuple(reach.names_used_by(function))
 
     def members(value: object) -> list[object]:

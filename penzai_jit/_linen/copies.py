@@ -14,8 +14,8 @@ _FROZEN = (pz.ParameterValue, pz.StateVariableValue)
 
 def are_alike(a: object, b: object) -> bool:
     """Whether two calls of a module are known to have had the same edits."""
-    first, first_structure = jax.tree.flatten(a, is_leaf=_is_frozen)
-    second, second_structure = jax.tree.flatten(b, is_leaf=_is_frozen)
+    first, first_structure = _flattened(a)
+    second, second_structure = _flattened(b)
     return first_structure == second_structure and all(map(_are_equal, first, second))
 
 
@@ -24,6 +24,10 @@ def are_one_variable(a: object, b: object) -> bool:
     if isinstance(a, jax.core.Tracer) and isinstance(b, jax.core.Tracer):
         return jax.typeof(a) == jax.typeof(b)
     return _are_equal(a, b)
+
+
+def _flattened(tree: object) -> tuple[list[object], object]:
+    return jax.tree.flatten(tree, is_leaf=_is_frozen)
 
 
 def _is_frozen(node: object) -> bool:

@@ -6,8 +6,7 @@ layers. Any other node may hand what it holds to any code.
 """
 
 import collections
-import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from penzai import pz
@@ -61,18 +60,18 @@ def exposed_ids(tree: object) -> set[int]:
     return {id(place.node) for place in Place(tree).walk()}
 
 
-def empty_dicts_of_linen_nodes(holders: Iterable[object]) -> set[int]:
-    """The ids of the empty dicts that some Linen layers and variables have as fields."""
+def empty_dicts_of_linen_nodes(holders: Sequence[object]) -> set[int]:
+    """The ids of the empty dicts in the fields of some Linen layers and variables."""
+    classes = set(filter(_is_part_of_linen_tree, set(map(type, holders))))
     return {
         id(value)
         for holder in holders
-        if _is_part_of_linen_tree(type(holder))
+        if type(holder) in classes
         for value in vars(holder).values()
         if type(value) in _DICTS and not value
     }
 
 
-@functools.lru_cache(maxsize=256)
 def _is_part_of_linen_tree(cls: type) -> bool:
     is_variable = cls in _PARAMETERS or cls is pz.StateVariable
     return is_variable or _is_scope_data(cls) or has_role(cls, FeatureRole.RUNS_MODULE)

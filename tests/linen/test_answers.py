@@ -34,12 +34,13 @@ def assert_follows_apply(name, wrap):
         assert_same_variables(model.to_variables(), variables)
 
 
-@pytest.mark.parametrize("name", [x for x in modules.MODULES if x != "attention"])
+@pytest.mark.costly(*modules.MODULES.keys() - {"attention", "rnn"})
+@pytest.mark.parametrize("name", modules.MODULES)
 def test_unwrapped(name):
     assert_follows_apply(name, wrap=unwrapped)
 
 
-@pytest.mark.costly("batch norm", "own name")
+@pytest.mark.costly("batch norm")
 @pytest.mark.parametrize("name", modules.MODULES)
 def test_compiled(name):
     assert_follows_apply(name, wrap=pj.Jitted)
@@ -57,6 +58,7 @@ def test_compiled_without_keys_and_traced_once(name):
     assert log.traces == 0
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("wrap", [unwrapped, pj.Jitted])
 def test_the_example_need_not_have_the_calls_mode(wrap):
     module, variables, tree = converted("dropout", train=False)

@@ -68,8 +68,9 @@ def test_a_pattern_cannot_name_a_call_and_one_inside_it():
         ("scan", "Dense_0"),
     ],
 )
-@pytest.mark.parametrize(
-    "wrap", ["plain", pytest.param("Jitted", marks=pytest.mark.full)]
+@pytest.mark.parametrize("wrap", ["plain", "Jitted"])
+@pytest.mark.costly(
+    "plain-repeated-cell", "plain-handed on-Dense_0", "Jitted-tied-reader.Block_0"
 )
 def test_an_edit_is_an_interceptor(name, path, wrap):
     """The call has more rows than the example, so "repeated" makes more calls."""
