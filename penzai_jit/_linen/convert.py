@@ -38,6 +38,15 @@ def from_linen(
         variables: Its variables, as `apply` takes them.
         args: The positional arguments of an example call, which is only traced.
         kwargs: Its keyword arguments. It needs no `rngs`.
+
+    Examples:
+        >>> import flax.linen as nn
+        >>> net = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(3)])
+        >>> rows = jnp.ones((2, 4))
+        >>> variables = net.init(jax.random.key(0), rows)
+        >>> model = pj.Jitted(pj.from_linen(net, variables, args=(rows,)))
+        >>> pj.record(pj.at_modules(model, "layers_0"), args=(rows,)).values[0].shape
+        (2, 8)
     """
     importlib.import_module("flax.linen")
     if not attributes.is_module(module):
