@@ -8,7 +8,7 @@ from .._base.aliases import Args
 from .._base.context import is_debugging, is_jit_disabled, is_transformed
 from .._graph.region_calls import region_scope
 from .._signature.call import ROOT, check_callable
-from .._trace import guesses, hooks, scope
+from .._trace import guesses, hooks, keras_masks, scope
 from .._trace.executor import NO_CONTEXT
 from .._trace.regions import Boundary
 from .._tree.flatten import Mode
@@ -26,6 +26,7 @@ def take_steps(
     """The five steps of a call. Returns the call as it was traced, and its result."""
     captured = prepared.capture(path)  # 1. Capture.
     traced = captured.trace()  # 2. Trace.
+    keras_masks.refuse_masked_arguments(traced.call, path)
     with protect(traced) as traced:
         guesses.before_running(traced.trace)
         outputs = traced.run()  # 3. Link, and 4. run.

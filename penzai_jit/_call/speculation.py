@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from .._base.aliases import Arrays
 from .._base.context import is_debugging
 from .._signature.call import Call
-from .._trace import blame, cache
+from .._trace import blame, cache, keras_masks
 from .._trace.regions import FINDING_NANS
 from .._trace.trace import Trace
 from .._tree.flatten import BadLeafError
@@ -45,6 +45,8 @@ class Speculation:
         trace = traced.trace
         is_finding_nans = call.body.regions is FINDING_NANS
         if is_finding_nans or not traced.executor.can_speculate(trace):
+            return
+        if keras_masks.runs_keras(call):  # Each call's arguments have to be looked at.
             return
         if self._trace and self._trace() is trace:
             self._repeats += trace.is_harmless

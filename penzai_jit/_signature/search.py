@@ -209,6 +209,8 @@ class CodeSearch:
     def _is_setting(self, value: object) -> bool:
         if type(value) is types.FunctionType:
             return code.is_user_namespace(value.__globals__)
+        if isinstance(value, type):  # The user may replace its methods.
+            return frameworks.of_module(value.__module__) is not None
         items = list(value.values()) if type(value) is dict else [value]
         return bool(items) and all(map(atom, items))
 

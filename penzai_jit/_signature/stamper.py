@@ -488,7 +488,19 @@ class Stamper(Inventory):
         if is_followed:
             self.search.add_class(cls)
         self.runs_user_code |= is_followed or not code.is_stock(cls.__module__)
+        if frameworks.of_module(cls.__module__):
+            return Composite(self._identity(cls), None, self._call_methods(cls))
         return self._identity(cls)
+
+    def _call_methods(self, cls: type) -> tuple[Stamp, ...]:
+        """The methods that a user replaces to change all of a library's layers."""
+        found = []
+        for name in ("__call__", "call"):
+            if type(getattr(cls, name, None)) is types.FunctionType:
+                method: Any = self.guard.attribute(cls, name)
+                is_users = code.is_user_namespace(method.__globals__)
+                found.append(self._stamp(method, 0) if is_users else Identity(method))
+        return tuple(found)
 
     def _function(self, function: types.FunctionType, depth: int) -> Stamp:
         self.runs_user_code |= not code.is_stock_namespace(function.__globals__)

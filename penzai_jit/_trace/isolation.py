@@ -7,15 +7,14 @@ would leave tracers in the user's model.
 import contextlib
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
 from .._signature import frameworks
 from .._signature.frameworks import Framework
+from . import keras_masks
 from .restoring import on_exit, restoring, set_until_exit
-
-T = TypeVar("T")
 
 _INSIDE_A_MODEL = """\
 This wrapper was called inside a {} model. Its body cannot create or call that model's \
@@ -37,11 +36,11 @@ def running_models() -> list[Framework]:
     return [framework for framework, caller in callers if caller and caller.is_running]
 
 
-def isolated(function: Callable[[], T], path: str) -> T:
+def isolated(function: Callable[[], object], path: str) -> object:
     """Runs a wrapper's body as if no model were running, and lets it write nothing."""
     around = running_models()
 
-    def run() -> T:
+    def run() -> object:
         for caller in filter(None, (framework.caller() for framework in around)):
             set_until_exit(caller.owner, caller.attribute, caller.empty)
         if frameworks.KERAS in frameworks.loaded():
@@ -58,7 +57,7 @@ def isolated(function: Callable[[], T], path: str) -> T:
         raise
 
 
-def _without_keras_writes(function: Callable[[], T], path: str) -> T:
+def _without_keras_writes(function: Callable[[], object], path: str) -> object:
     outer = frameworks.keras_mode("stateless_scope")
     values = dict(outer.state_mapping) if outer else {}
     scope = sys.modules["keras"].StatelessScope(collect_losses=True)
@@ -77,7 +76,7 @@ def _without_keras_writes(function: Callable[[], T], path: str) -> T:
         raise TypeError(_KERAS_WRITES.format(path, what))
     if scope.losses:
         raise TypeError(_KERAS_WRITES.format(path, "add a loss"))
-    return result
+    return keras_masks.with_masks(result)
 
 
 def with_private_modules(statics: Iterable[object]) -> list[object]:

@@ -95,3 +95,19 @@ def test_a_scope_around_the_call_gives_the_weights(keras):
     with keras.StatelessScope([(layer.kernel, jnp.zeros((8, 2)))]):
         assert not jitted(X).any()
     assert jitted(X).any()
+
+
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
+def test_a_mask_is_never_lost(keras):
+    tokens = jnp.array([[1, 2, 0, 0]])
+    embed = keras.layers.Embedding(5, 4, mask_zero=True)
+    pool = keras.layers.GlobalAveragePooling1D()
+    expected = pool(embed(tokens))
+    jitted_embed = pj.Jitted(embed)
+    jitted_pool = pj.Jitted(pool)
+    for _ in range(5):
+        assert_same(pool(jitted_embed(tokens)), expected)
+        jitted_pool(jnp.ones((1, 4, 4)))
+    with pytest.raises(TypeError, match=r"keras\.Sequential"):
+        jitted_pool(embed(tokens))
+    assert_same(pj.Jitted(keras.Sequential([embed, pool]))(tokens), expected)

@@ -53,6 +53,7 @@ def model(request):
             apply=module.apply,
             args=(jax.jit(module.init)(KEY, X), X),
             intercept=import_linen().intercept_methods,
+            norm=import_linen().LayerNorm,
         )
     hk = import_haiku()
 
@@ -65,6 +66,7 @@ def model(request):
         apply=transformed.apply,
         args=(jax.jit(transformed.init)(KEY, X), KEY, X),
         intercept=hk.intercept_methods,
+        norm=hk.LayerNorm,
     )
 
 
@@ -208,3 +210,12 @@ def test_a_wrapper_inside_a_linen_method():
 
     with pytest.raises(Exception, match=r"`pj.Jitted\(module.apply\)`"):
         Model().init(KEY, X)
+
+
+def test_a_replaced_method_of_the_library_is_noticed(model, monkeypatch):
+    jitted = pj.Jitted(model.apply)
+    before = jitted(*model.args)
+    with monkeypatch.context() as patch:
+        patch.setattr(model.norm, "__call__", lambda self, x: x)
+        assert_same(jitted(*model.args), model.apply(*model.args), 1e-4)
+    assert_same(jitted(*model.args), before)
