@@ -20,6 +20,7 @@ from ._edits.layers import Patch as Patch
 from ._edits.layers import Project as Project
 from ._edits.layers import Steer as Steer
 from ._foreign.numpy_layer import FromNumpy as FromNumpy
+from ._foreign.peek import Peek as Peek
 from ._foreign.torch_layer import FromTorch as FromTorch
 from ._interop.convert import backend_of as backend_of
 from ._interop.convert import convert as convert
@@ -27,6 +28,7 @@ from ._interop.mixing import converting as converting
 from ._interop.mixing import float_type as float_type
 from ._interop.mixing import int_type as int_type
 from ._tools.after import after as after
+from ._tools.before import before as before
 from ._tools.effects.connect import connect_effects as connect_effects
 from ._tools.effects.enclose import enclose_handlers as enclose_handlers
 from ._tools.effects.report import EffectReport as EffectReport
