@@ -1,4 +1,4 @@
-"""The nodes that `pj.after` makes, which pass another layer's result through others.
+"""The nodes that `pj.after` and `pj.before` make, which call layers around another.
 
 Equinox and NNX know a weight by its path, and their layers test each other's classes.
 So there the node is an instance of a subclass, with one more field. Penzai's tools
@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, cast
 
 from penzai import pz
@@ -26,17 +26,34 @@ from .._tree import nodes
 from .._tree.places import Place
 
 Layer = Callable[..., object]
-Layers = tuple[Layer, ...]
 
 _FIELD = "after_layers"
+_NO_ARGUMENT = """\
+pj.before has put a layer before a {}, but that was called without any argument.
+Select a layer that has an input, or change this one's result with `pj.after`."""
+
+
+@pickled
+@pz.pytree_dataclass
+class Before(Feature, pz.Struct):
+    """Marks a layer that gets a node's argument, among those that get its result."""
+
+    _feature_roles = FeatureRole.GROUP
+
+    layer: Layer
+
+
+Edit = Layer | Before
+Edits = tuple[Edit, ...]
 
 
 @public
 class After(Feature):
-    """The base class of the nodes that `pj.after` has edited.
+    """The base class of the nodes that `pj.after` or `pj.before` has edited.
 
     Attributes:
-        after_layers: The layers that get the node's result, in turn.
+        after_layers: The layers that get the node's result, in turn. One from
+            `pj.before` is listed as `Before(layer)`, and gets the argument instead.
 
     Examples:
         >>> edited = pj.after(pz.select(mlp).at_instances_of(pz.nn.Affine), jnp.sin)
@@ -45,25 +62,48 @@ class After(Feature):
     """
 
     __slots__ = ()
-    after_layers: Layers
+    after_layers: Edits
 
     def without_after(self) -> Any:
-        """The node as it was, with its current weights."""
+        """The node without any of these edits, with its current weights."""
         raise NotImplementedError
 
 
-def _passed_on(node: After, result: Any, kwargs: Kwargs) -> object:
-    for layer in node.after_layers:
-        is_like_a_tuple = has_role(type(result), FeatureRole.FIRST_ENTRY)
-        has_entries = (is_like_a_tuple or isinstance(result, tuple)) and result
+def _layers_before(node: After) -> list[Layer]:
+    return [edit.layer for edit in node.after_layers if type(edit) is Before]
+
+
+def _layers_after(node: After) -> list[Layer]:
+    return [cast(Layer, edit) for edit in node.after_layers if type(edit) is not Before]
+
+
+def _call_with_edits(node: After, call: Layer, args: Args, kwargs: Kwargs) -> object:
+    """Calls an edited node, whose own code is `call`."""
+    layers = _layers_before(node)
+    if layers and args:
+        args = (_passed_on(layers, args[0], kwargs), *args[1:])
+    elif layers:
+        if not kwargs:
+            raise TypeError(_NO_ARGUMENT.format(node._node_class().__name__))
+        first, *others = kwargs
+        side_inputs = {name: kwargs[name] for name in others}
+        kwargs = {first: _passed_on(layers, kwargs[first], side_inputs), **side_inputs}
+    return _passed_on(_layers_after(node), call(*args, **kwargs), kwargs)
+
+
+def _passed_on(layers: Iterable[Layer], value: Any, kwargs: Kwargs) -> object:
+    """Passes a value through layers. Of a tuple, they get the first entry."""
+    for layer in layers:
+        is_like_a_tuple = has_role(type(value), FeatureRole.FIRST_ENTRY)
+        has_entries = (is_like_a_tuple or isinstance(value, tuple)) and value
         if has_role(type(layer), FeatureRole.WHOLE_RESULT) or not has_entries:
-            result = layer(result, **kwargs)
+            value = layer(value, **kwargs)
         elif is_like_a_tuple:
-            result = result._with_first(functools.partial(layer, **kwargs))
+            value = value._with_first(functools.partial(layer, **kwargs))
         else:
-            make = getattr(result, "_make", tuple)
-            result = make((layer(result[0], **kwargs), *result[1:]))
-    return result
+            make = getattr(value, "_make", tuple)
+            value = make((layer(value[0], **kwargs), *value[1:]))
+    return value
 
 
 @pickled
@@ -102,15 +142,19 @@ class HiddenKey(CustomGetAttrKey):
 @pickled
 @pz.pytree_dataclass
 class AfterLayer(After, pz.nn.Layer):
-    """Has the attributes, items and signature of `after_node`, and calls that first."""
+    """Has the attributes, items and signature of `after_node`, and edits its calls."""
 
     _feature_roles = FeatureRole.GROUP
 
     after_node: Any
-    after_layers: Layers
+    after_layers: Edits
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        return _passed_on(self, self.after_node(*args, **kwargs), kwargs)
+        return _call_with_edits(self, self.after_node, args, kwargs)
+
+    def _in_turn(self) -> list[Layer]:
+        """The node and its edits' layers, in the order in which they run."""
+        return [*_layers_before(self), self.after_node, *_layers_after(self)]
 
     def without_after(self) -> Any:
         return self.after_node
@@ -199,12 +243,12 @@ def subclass_of(base: Any) -> type:
 
     @functools.wraps(base.__call__)
     def call(self: Any, /, *args: object, **kwargs: object) -> object:
-        return _passed_on(self, super(cls, self).__call__(*args, **kwargs), kwargs)
+        return _call_with_edits(self, super(cls, self).__call__, args, kwargs)
 
     members = {"__module__": base.__module__, "__qualname__": base.__qualname__}
     members["__call__"] = call
     if nodes.is_module_type(base):
-        members["__annotations__"] = {_FIELD: Layers}
+        members["__annotations__"] = {_FIELD: Edits}
         members[_FIELD] = dataclasses.field(default=(), kw_only=True)
     cls: Any = type(base)(base.__name__, (_AfterModule, base), members)
     return cls
@@ -220,8 +264,8 @@ def recast(node: object, cls: type) -> Any:
 
 
 @pickled
-def extended(node: Any, *layers: Layer) -> After:
-    """A copy of a node whose result goes through these Penzai layers."""
+def extended(node: Any, *layers: Edit) -> After:
+    """A copy of a node with these edits, which follow any that it has."""
     cls = type(node)
     if issubclass(cls, After):
         layers = (*node.after_layers, *layers)

@@ -310,6 +310,23 @@ def _shape(x: Operand) -> str:
     return f"{x.positional_shape or ''}{dict(x.named_shape)}"
 
 
+def _how_to_fit(operand: Operand, x: Operand) -> str:
+    """The fix for an operand that does not fit. A plain array may only lack names."""
+    same_axes = "Give it only axes that the input has, with the same sizes."
+    if isinstance(operand, NamedArrayBase) or not isinstance(x, NamedArrayBase):
+        return same_axes
+    # Where sizes tie, a vector is more likely along features than along tokens or rows.
+    unused = sorted(x.named_shape, key=lambda name: name in (_ROWS, *POSITION_AXES))
+    names = []
+    for size in np.shape(operand):
+        name = next((name for name in unused if x.named_shape[name] == size), None)
+        if name is None:
+            return f"{same_axes} Name them with `pz.nx.wrap`."
+        unused.remove(name)
+        names.append(f'"{name}"')
+    return f"Name its axes, as in `pz.nx.wrap(v, {', '.join(names)})`."
+
+
 def _aligned(operand: Operand, x: Operand, name: str) -> jax.Array:
     """Returns the operand's data, arranged to broadcast against the data of `x`.
 
@@ -332,7 +349,7 @@ def _aligned(operand: Operand, x: Operand, name: str) -> jax.Array:
     if not fits or len(destinations) < data.ndim:
         raise ValueError(
             f"{name} has the shape {_shape(operand)}, which does not fit an input of "
-            f"{_shape(x)}.\nGive it only axes that the input has, with the same sizes."
+            f"{_shape(x)}.\n{_how_to_fit(operand, x)}"
         )
     data = data.reshape(data.shape + (1,) * (len(sizes) - data.ndim))
     return jnp.moveaxis(data, [*destinations], [*destinations.values()])

@@ -29,6 +29,14 @@ def _is_input(node: object) -> bool:
     return pz.nx.is_namedarray(node) or is_array(node)
 
 
+def template_key(template: object) -> Hashable:
+    """Equal for templates that give the same tree when they are filled."""
+    flat = Flattener()
+    spec = flat.tree(template)
+    objects = *flat.statics, *flat.variables
+    return spec, *(Identity(x) for x in objects if type(x) is not Slot)
+
+
 class Arguments:
     """A layer's arguments as plain arrays.
 
@@ -139,12 +147,8 @@ class Arguments:
     @property
     def key(self) -> Hashable:
         """All but the arrays' values and the size of the batch."""
-        flat = Flattener()
-        spec = flat.tree(self.template)
-        objects = *flat.statics, *flat.variables
-        others = [Identity(x) for x in objects if type(x) is not Slot]
         layout = *self.elements, *self.has_axis, self.is_looped
-        return spec, *others, layout, is_x64_enabled()
+        return template_key(self.template), layout, is_x64_enabled()
 
     def like_first(self) -> OutputSpec:
         """The result of code that returns its first argument."""
@@ -218,7 +222,7 @@ class Arguments:
             count = len(self._batch) + len(names)
             if count < x.ndim:
                 x = jnp.moveaxis(x, range(count), range(-count, 0))
-            named.append(_tagged(x, [*self._batch, *names]))
+            named.append(tagged(x, [*self._batch, *names]))
         return filled(spec.template, named)
 
     def _default_names(self, shape: Axes, index: int, count: int) -> AxisNames | None:
@@ -241,7 +245,7 @@ class Arguments:
         )
 
 
-def _tagged(x: jax.Array, names: Sequence[Hashable]) -> pz.nx.NamedArray:
+def tagged(x: jax.Array, names: Sequence[Hashable]) -> pz.nx.NamedArray:
     """Names the last axes."""
     sizes = zip(names, x.shape[x.ndim - len(names) :], strict=True)
     return pz.nx.NamedArray(collections.OrderedDict(sizes), x)

@@ -99,7 +99,7 @@ class _Keep(Task):
     def run(self, lib: Library, arrays: StoredArrays, avals: Avals, _: Mask) -> TaskRun:
         results, pullback = self.task.run(lib, arrays, avals[:-1], self.active)
         ticket = lib.from_numpy(tickets.issue(pullback))
-        return TaskRun([*results, ticket], _no_pullback)
+        return TaskRun([*results, ticket], no_pullback)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +110,7 @@ class _Pull(Task):
 
     def run(self, lib: Library, arrays: StoredArrays, avals: Avals, _: Mask) -> TaskRun:
         cotangents = spread(self.differentiable, arrays[1:])
-        return TaskRun(tickets.redeem(arrays[0])(cotangents), _no_pullback)
+        return TaskRun(tickets.redeem(arrays[0])(cotangents), no_pullback)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +134,7 @@ class _Repeat(Task):
             old = _comparable(lib, old, aval)
             if not are_close(new, old, tolerance):
                 raise RuntimeError(_NOT_REPEATABLE)
-        return TaskRun([ticket], _no_pullback)
+        return TaskRun([ticket], no_pullback)
 
 
 def _comparable(lib: Library, x: Stored, aval: Aval) -> np.ndarray:
@@ -145,7 +145,7 @@ def _comparable(lib: Library, x: Stored, aval: Aval) -> np.ndarray:
     return array
 
 
-def _no_pullback(_: Cotangents) -> NoReturn:
+def no_pullback(_: Cotangents) -> NoReturn:
     raise NotImplementedError
 
 

@@ -1,4 +1,4 @@
-"""`pj.after`."""
+"""`pj.after`, and the steps that `pj.before` shares with it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from penzai import pz
 from .._base.errors import expect
 from .._base.exports import public
 from .._base.features import is_feature
-from .._edits.after import Layer, WithNamedKeywords, extended
+from .._edits.after import Edit, Layer, WithNamedKeywords, extended
 from .._tree import nodes
 from .._tree.places import Route, naming_cycles
 from .selections import check_selection, layers_of, model_with_own_state
@@ -38,24 +38,33 @@ def after(selection: pz.Selection[Any], layer: Layer, /) -> Any:
         [0.0, 0.0]
     """
     check_selection("after", selection)
+    return with_edit("after", selection, as_layer(layer))
+
+
+def as_layer(layer: Layer) -> Layer:
+    """A Penzai layer, which takes any side input, for a layer or a function."""
     expect(callable(layer), "layer", "a layer or a function", layer)
-    layer = layer if isinstance(layer, pz.nn.Layer) else WithNamedKeywords.of(layer)
+    return layer if isinstance(layer, pz.nn.Layer) else WithNamedKeywords.of(layer)
+
+
+def with_edit(tool: str, selection: pz.Selection[Any], edit: Edit) -> Any:
+    """A copy of a selection's model, with an edit at each selected node."""
     model = model_with_own_state(selection)
-    sites = layers_of("after", model, selection.selected_by_path)
+    sites = layers_of(tool, model, selection.selected_by_path)
     for site in sites:
         if is_feature(site.node):
             site.node._check_edit()
-    return with_layers(model, {site.route: layer for site in sites})
+    return with_layers(model, {site.route: edit for site in sites})
 
 
-def with_layers(tree: object, layers: Mapping[Route, Layer]) -> Any:
-    """A copy with a layer after the node at each route. One may be inside another."""
+def with_layers(tree: object, layers: Mapping[Route, Edit]) -> Any:
+    """A copy with an edit of the node at each route. One may be inside another."""
     above = {route[:end] for route in layers for end in range(len(route))}
     return _extended(tree, (), layers, above)
 
 
 def _extended(
-    node: object, route: Route, layers: Mapping[Route, Layer], above: set[Route]
+    node: object, route: Route, layers: Mapping[Route, Edit], above: set[Route]
 ) -> object:
     """The copy of the node at a route. `above` has the routes that lead to others."""
     parts = nodes.split(node) if route in above else None

@@ -26,8 +26,8 @@ def check_selection(tool: str, selection: object) -> None:
         )
     if selection.is_empty():
         raise ValueError(
-            f"The selection is empty, so there is nothing to {tool}.\nDisplay the "
-            "model to see which types and paths it has."
+            f"The selection is empty, so pj.{tool} has nothing to work on.\nDisplay "
+            "the model to see which types and paths it has."
         )
 
 

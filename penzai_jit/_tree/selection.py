@@ -21,6 +21,11 @@ from .places import Place
 KeyPath = tuple[Any, ...]
 """The steps that `jax.tree_util` gives for a node."""
 
+_NOT_IN_A_SEQUENCE = """\
+{} is not in a list or a tuple, so nothing can be inserted beside it.
+Use `pj.after(selection, layer)` or `pj.before(selection, layer)`, which work on any \
+layer."""
+
 
 @pickled
 @pz.pytree_dataclass(has_implicitly_inherited_fields=True)
@@ -86,8 +91,11 @@ class PathSelection(pz.Selection[Any]):
         self, fn: Callable[..., Iterable[object]], *, with_keypath: bool = False
     ) -> Any:
         nodes = self.selected_by_path
-        if not all(map(_is_in_a_sequence, nodes)):
-            return super().apply_and_inline(fn, with_keypath=with_keypath)  # It raises.
+        for keypath in nodes:
+            if not _is_in_a_sequence(keypath):
+                path = jax.tree_util.keystr(keypath)
+                place = f"The layer at {path}" if path else "The whole model"
+                raise ValueError(_NOT_IN_A_SEQUENCE.format(place))
 
         def inlined(keypath: KeyPath, _: object) -> Iterable[object]:
             return fn(keypath, nodes[keypath]) if with_keypath else fn(nodes[keypath])

@@ -1,5 +1,6 @@
 """The selection that `lm.at` returns."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -7,6 +8,7 @@ from penzai import pz
 
 from ..._base.exports import pickled
 from ..._base.fields import static_field
+from ..._tools.after import as_layer
 from ..._tools.selections import are_of_one_model
 from ..._tree.selection import KeyPath, PathSelection, keypaths_of
 from .layout import Layout, last_layer
@@ -45,7 +47,27 @@ class SiteSelection(PathSelection):
         # They may be of copies that had other idle sites to begin with.
         return [selection._in_copy_with(None) for selection in ours]
 
+    def insert_after(self, value: object, and_select: bool = False) -> Any:
+        """As Penzai's. A function gets only the side inputs that it names."""
+        return super().insert_after(_taking_side_inputs(value), and_select=and_select)
+
+    def insert_before(self, value: object, and_select: bool = False) -> Any:
+        """As Penzai's. A function gets only the side inputs that it names."""
+        return super().insert_before(_taking_side_inputs(value), and_select=and_select)
+
     def _in_copy_with(self, request: Request | None) -> Self:
         keys = dict(self.sites)
         layout = Layout(self.deselect(), request)
         return self.of(layout, [keys[keypath] for keypath in self.selected_by_path])
+
+
+def _taking_side_inputs(layer: object) -> object:
+    """What to insert for a layer or a function. A site passes on every side input."""
+    if not callable(layer):
+        return layer
+    try:
+        parameters = inspect.signature(layer).parameters.values()
+    except (TypeError, ValueError):  # Many built-in functions have no signature.
+        return as_layer(layer)
+    takes_all = any(x.kind is x.VAR_KEYWORD for x in parameters)
+    return layer if takes_all else as_layer(layer)
