@@ -12,15 +12,15 @@ from penzai import pz
 from penzai.core.named_axes import NamedArrayBase
 
 from .._base.aliases import Avals, Mask
-from .._base.context import is_x64_enabled
+from .._base.context import is_transformed, is_x64_enabled
 from .._base.errors import expect
 from .._base.exports import public
 from .._base.fields import static_field
 from .._interop.effects import in_order
 from .._interop.libraries.base import Library, StoredArrays
 from .._trace import guesses
-from .._tree.flatten import is_array, is_key
-from .._tree.named import data_of
+from .._tree.flatten import is_array, is_key, is_numpy
+from .._tree.named import data_of, with_data
 from .._tree.places import Place, until
 from .._tree.templates import filled, take_leaves
 from .._tree.variables import split_with_values
@@ -74,7 +74,7 @@ class Peek(pz.nn.Layer):
         object.__setattr__(self, "function", HostFunction(self.function))
 
     def __call__(self, x: T, /, **side_inputs: object) -> T:
-        template, places = take_leaves(Place(x, split=_SPLIT), _is_value)
+        template, places = take_leaves(Place(x, split=_SPLIT), _goes_through_jax)
         leaves = [_with_names_last(place.node) for place in places]
         arrays = [_as_numbers(data_of(leaf)) for leaf in leaves]
         code = self.function
@@ -83,8 +83,9 @@ class Peek(pz.nn.Layer):
             keep_in_cell()
         assert isinstance(code, HostFunction)
         task = _PeekTask(
-            guess=code.guess_for((Peek, template_key(template)), _confirm),
+            guess=code.guess_for(Peek, _confirm),
             template=template,
+            structure=template_key(template) if is_transformed() else None,
             forms=tuple(map(_Form.of, leaves, arrays)),
             extra_args=(self.label,) if self.function is None else (),
             is_x64=is_x64_enabled(),
@@ -102,8 +103,17 @@ class Peek(pz.nn.Layer):
         return x
 
 
-def _is_value(node: object) -> bool:
-    return is_array(data_of(node))
+def _goes_through_jax(node: object) -> bool:
+    """An eager call keeps NumPy's arrays out of JAX, which would narrow their dtype."""
+    data = data_of(node)
+    return is_array(data) and (is_transformed() or not is_numpy(data))
+
+
+def _with_numpy_copied(_: Place, node: Any) -> object:
+    data = data_of(node)
+    if not is_numpy(data):
+        return node
+    return data.copy() if data is node else with_data(node, data.copy())
 
 
 def _with_names_last(leaf: object) -> object:
@@ -157,8 +167,9 @@ def _copy_on_cpu(array: np.ndarray) -> jax.Array:
 class _PeekTask(Task):
     """Puts the value together again on the host, and hands it to the function."""
 
-    guess: Guess  # There is one for each function and template.
+    guess: Guess
     template: object = dataclasses.field(compare=False)
+    structure: Hashable  # The template's key. An eager call is never compared.
     forms: tuple[_Form, ...]
     extra_args: tuple[object, ...]
     is_x64: bool
@@ -174,4 +185,5 @@ class _PeekTask(Task):
     def _hand_over(self, lib: Library, arrays: StoredArrays) -> None:
         pairs = zip(self.forms, arrays, strict=True)
         leaves = [form.restored(lib, stored) for form, stored in pairs]
-        self.guess.code()(filled(self.template, leaves), *self.extra_args)
+        template = Place(self.template, split=_SPLIT).rebuild(_with_numpy_copied)
+        self.guess.code()(filled(template, leaves), *self.extra_args)

@@ -19,7 +19,7 @@ from treescope.external.numpy_support import NumpyArrayAdapter
 
 from .._base.aliases import Renderer
 from .._tree.flatten import is_array, is_key
-from .._tree.named import data_of, root_of
+from .._tree.named import data_of, root_of, to_numpy
 from .._tree.places import Place
 
 _one_at_a_time = threading.Lock()  # Treescope's options are shared by all threads.
@@ -66,8 +66,10 @@ def _in_numpy(_: Place, node: Any) -> object:
         return node
     if is_key(data.dtype):
         return node  # Showing a key computes nothing.
-    numbers = np.asarray(data)
-    return numbers if data is node else _Named(numbers, tuple(node.named_shape))
+    if data is node:
+        return np.asarray(data)
+    names = tuple(node.named_shape)
+    return _Named(to_numpy(node, *names), names)
 
 
 class _Named:

@@ -51,6 +51,16 @@ def test_it_runs_inside_torch():
     assert_same(seen, [X + 1])
 
 
+def test_an_eager_call_hands_over_a_copy_with_all_64_bits():
+    seen = []
+    peek = pj.Peek(seen.append)
+    x = np.array([2**40])
+    for _ in range(2):
+        peek(x)
+        x += 1
+    assert [value.tolist() for value in seen] == [[2**40], [2**40 + 1]]
+
+
 def test_a_view_keeps_its_axes():
     seen = []
     pj.Jitted(pj.Peek(seen.append))(X.untag("features"))
