@@ -2,6 +2,10 @@ site_name: penzai_jit
 docs_dir: docs
 use_directory_urls: false  # The site then opens from disk.
 strict: true
+hooks: [docs/notebook_pages.py]
+exclude_docs: |
+  /notebook_pages.py
+  __pycache__/
 validation:
   omitted_files: warn
   anchors: warn
@@ -9,28 +13,45 @@ validation:
 theme:
   name: material
   font: false
-  features: [content.code.copy]
+  features: [content.code.copy, navigation.sections]
 
 nav:
   - Home: index.md
-  - guide.md
-  - language.md
-  - checkpoints.md
-  - activations.md
-  - training.md
-  - moving.md
-  - troubleshooting.md
-  - semantics.md
-  - effects.md
-  - backends.md
-  - primitives.md
-  - foreign.md
-  - translating.md
-  - api.md
-  - limits.md
-  - benchmarks.md
-  - architecture.md
-  - contributing.md
+  - Start:
+      - tutorial.md
+      - guide.md
+      - moving.md
+  - Notebooks:
+      - notebooks/1_wrap_inspect_edit.md
+      - notebooks/2_induction_heads.md
+      - notebooks/3_effect_handlers.md
+      - notebooks/4_backends_and_torch.md
+      - notebooks/5_indirect_objects.md
+      - notebooks/6_edit_while_training.md
+      - notebooks/7_steer_a_chat_model.md
+      - notebooks/8_translate_and_patch.md
+  - Language models:
+      - language.md
+      - checkpoints.md
+      - activations.md
+  - Any model:
+      - training.md
+      - linen.md
+      - effects.md
+  - PyTorch and NumPy:
+      - backends.md
+      - foreign.md
+      - translating.md
+  - Reference:
+      - api.md
+      - semantics.md
+      - primitives.md
+      - troubleshooting.md
+      - limits.md
+      - benchmarks.md
+  - Development:
+      - architecture.md
+      - contributing.md
 
 markdown_extensions:
   - pymdownx.superfences

@@ -33,7 +33,10 @@ def with_marks(page):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if examples(page)])
 def test_examples(page):
-    assert_runs([x for x in examples(page) if "nnx" not in x], page)
+    sources = [x for x in examples(page) if "nnx" not in x]
+    if any("flax" in source for source in sources):
+        import_nnx()  # It skips where Flax does not import.
+    assert_runs(sources, page)
 
 
 @pytest.mark.slow
@@ -46,7 +49,7 @@ def test_examples_with_flax():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for target in re.findall(r"\]\(([\w/.]+\.(?:png|ipynb))\)", page.read_text()):
+    for target in re.findall(r"\]\(([\w/.]+\.(?:png|svg|ipynb))\)", page.read_text()):
         assert (page.parent / target).is_file()
     for file, anchor in re.findall(r"\]\(([\w/.]+\.md)#?([\w-]*)\)", page.read_text()):
         headings = re.findall(
