@@ -157,12 +157,14 @@ def test_an_outer_jit_keeps_a_function_that_was_made_in_it():
 
 
 SETUP = """
+import time
 import jax, jax.numpy as jnp, penzai_jit as pj
 from penzai import pz
 
+pause = pj.FromNumpy(lambda x: time.sleep(0.2))
+
 def slow(x):
-    for _ in range(8):
-        x = x @ x / len(x)
+    x = pause(x @ x)
     return pj.Peek(label="<b>label</b>")(pz.nx.wrap(x, "rows", "columns"))
 
 x = jnp.ones((600, 600))
@@ -176,10 +178,15 @@ def test_a_notebook_shows_the_value_in_the_cell_that_made_the_call():
     import nbclient
     import nbformat
 
-    sources = [SETUP, "y = ours(x)", "y = theirs(x)", "y = theirs(x)", "y = y + 1"]
+    sources = [
+        SETUP,
+        "y = ours(x)",
+        "for _ in range(2): y = theirs(x @ x)",
+        "time.sleep(0.3)",
+    ]
     cells = list(map(nbformat.v4.new_code_cell, sources))
     nbclient.execute(nbformat.v4.new_notebook(cells=cells), timeout=120)
     displays = [[x.data for x in cell.outputs if "data" in x] for cell in cells]
-    assert list(map(len, displays)) == [0, 1, 1, 1, 0]
+    assert list(map(len, displays)) == [0, 1, 2, 0]
     assert "<b>label</b>" not in displays[1][0]["text/html"]
     assert "<b>label</b>" in displays[1][0]["text/plain"]
