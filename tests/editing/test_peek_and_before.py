@@ -30,6 +30,7 @@ def input_of(model, index):
     return x
 
 
+@pytest.mark.costly
 def test_before_a_block_is_after_the_one_in_front(own):
     edited = pj.before(pj.at_modules(own.model, "blocks.2"), double)
     expected = pj.after(pj.at_modules(own.model, "blocks.1"), double)
@@ -40,6 +41,7 @@ def test_before_a_block_is_after_the_one_in_front(own):
     assert_same(pickle.loads(pickle.dumps(edited))(*ARGS), expected(*ARGS))
 
 
+@pytest.mark.costly
 def test_a_moved_peek_sees_each_input_and_compiles_nothing(own):
     seen = []
     peek = pj.Peek(seen.append)
@@ -53,6 +55,7 @@ def test_a_moved_peek_sees_each_input_and_compiles_nothing(own):
     assert_same(seen, [input_of(own.model, index) for index in range(DEPTH)], 1e-4)
 
 
+@pytest.mark.costly
 def test_a_recording_keeps_the_edit_before_its_site(own):
     edited = pj.before(pj.at_modules(pj.Jitted(own.model), "blocks.1"), jnp.sin)
     (value,) = pj.record(pj.at_modules(edited, "blocks.1"), args=ARGS).values

@@ -75,6 +75,7 @@ def test_bucketed_shows_no_padding():
     assert_same(seen[0], seen[1])
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("transform", [jax.grad, jax.jacfwd, jax.hessian])
 def test_derivatives_pass_through(transform):
     seen = []
