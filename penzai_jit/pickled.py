@@ -11,6 +11,7 @@ _MODULES = {
     "Activations": ".lm._sites.activations",
     "AfterLayer": "._edits.after",
     "ArrayType": "._translate.program",
+    "Before": "._edits.after",
     "Blueprint": "._foreign.torch_layer",
     "CacheInfo": "._trace.cache",
     "Condition": "._translate.program",

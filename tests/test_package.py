@@ -51,6 +51,7 @@ SIGNATURES = {
         "(body, *, compile=False, device=None, regions='auto', effects='carry')"
     ),
     "Patch": "(value, where=True, positions=None)",
+    "Peek": "(function=None, label=None)",
     "Project": "(direction, where=True, positions=None)",
     "Steer": "(vector, where=True, positions=None)",
     "TorchLayer": "(name, kind, weights, children, constants, forwards)",
@@ -63,6 +64,7 @@ SIGNATURES = {
     "as_torch_module": "(layer, *, in_axes=None, out_axes=None)",
     "at_modules": "(model, pattern, /)",
     "backend_of": "(tree)",
+    "before": "(selection, layer, /)",
     "cache_info": "()",
     "clear_cache": "()",
     "config": "(**options)",

@@ -87,3 +87,17 @@ def test_a_plain_vector_on_a_named_input_names_the_fix():
         at_stream(0).insert_after(pj.Steer(vector[:7]))(TOKENS)
     fixed = at_stream(0).insert_after(pj.Steer(pz.nx.wrap(vector, "embedding")))
     assert_close(fixed(TOKENS), at_stream(0).insert_after(pj.Steer(1.0))(TOKENS))
+
+
+def test_a_function_from_penzais_selection_names_the_fix():
+    blocks = pz.select(MODEL).at_instances_of(TransformerBlock)
+    with pytest.raises(TypeError, match=r"pj\.after\(selection, function\)"):
+        blocks.insert_after(lambda x: x)(TOKENS)
+    assert_close(pj.after(blocks, lambda x: x)(TOKENS), MODEL(TOKENS))
+
+
+def test_a_circuit_keeps_an_edit_before_a_block():
+    blocks = pz.select(MODEL).at_instances_of(TransformerBlock)
+    edited = pj.before(blocks.pick_nth_selected(1), pj.Steer(stream(PLAIN)))
+    mask = pj.lm.edges(edited).between("m0", "logits")
+    assert_close(pj.lm.patch_edges(edited, TOKENS, mask)(TOKENS), edited(TOKENS))

@@ -77,8 +77,7 @@ def _flat(layers: Iterable[pz.nn.Layer], *, opens_blocks: bool = False) -> Steps
     for layer in layers:
         cls = type(layer)
         if cls is AfterLayer:
-            inner = [layer.after_node, *layer.after_layers]
-            steps += _flat(inner, opens_blocks=opens_blocks)
+            steps += _flat(layer._in_turn(), opens_blocks=opens_blocks)
         elif cls is pz.nn.Sequential or (opens_blocks and cls is TransformerBlock):
             steps += _flat(layer.sublayers, opens_blocks=opens_blocks)
         else:

@@ -1,6 +1,7 @@
 """The class of a loaded model, which takes padded batches and checks its input."""
 
 import functools
+import inspect
 from typing import Any, NamedTuple
 
 import jax
@@ -45,6 +46,23 @@ _REFUSED_KEYWORDS = {
         "The model has no such input. Leave this keyword out.",
     ),
 }
+
+_TAKES_NO_SIDE_INPUTS = """\
+The function at {} is called with the model's side inputs, such as `token_positions`.
+Add it with `pj.after(selection, function)`, or give it `**side_inputs`."""
+
+
+def _call_body(body: pz.nn.Layer, ids: NamedArray, side_inputs: SideInputs) -> Any:
+    """Calls the layers. If a user's function refuses their keywords, names the fix."""
+    try:
+        return body(ids, **side_inputs)
+    except TypeError as error:
+        for place in innermost_layers(body, ".body"):
+            if inspect.isfunction(place.node):
+                if inspect.getfullargspec(place.node).varkw is None:
+                    error.add_note(_TAKES_NO_SIDE_INPUTS.format(place.path))
+                    break
+        raise
 
 
 class PreparedInput(NamedTuple):
@@ -96,10 +114,10 @@ class LanguageModel(model_parts.TransformerLM, Feature):
             tokens, attention_mask, token_positions, **side_inputs
         )
         if is_bad is None:
-            return body(ids, **body_inputs)
+            return _call_body(body, ids, body_inputs)
         variables = self._variables_to_mark(body, side_inputs)
         values_before = list(map(raw_value, variables))
-        result = body(ids, **body_inputs)
+        result = _call_body(body, ids, body_inputs)
         for variable, before in zip(variables, values_before, strict=True):
             if raw_value(variable) is not before:
                 saved = root_of(raw_value(variable))
