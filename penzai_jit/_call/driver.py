@@ -50,6 +50,8 @@ class Driver:
             events.count_call()
         transformed = is_transformed()
         result = self._result(prepared, transformed=transformed)
+        if prepared.restore:
+            result = prepared.restore(result)
         hook = settings.current()["post_hook"]
         if hook is not None and not transformed:
             hook(prepared.wrapper, result)

@@ -11,7 +11,7 @@ may change the body or the graph between two of them.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .._base.aliases import Args, Arrays, Kwargs
@@ -35,7 +35,8 @@ class Purpose(NamedTuple):
     Attributes:
         is_real: Whether it is the user's own call, which the wrapper remembers.
         may_donate: Whether the wrapper's options for donation apply.
-        may_share_trace: Whether the trace may be one of padded arguments.
+        may_share_trace: Whether the trace may be one of other arguments, which are
+            padded, or have arrays in place of integers.
         mode: What counts as an array.
     """
 
@@ -80,6 +81,7 @@ class PreparedCall:
         kwargs: Its keyword arguments.
         mode: What counts as an array.
         capturer: The wrapper's own, for a real call. A tool has none.
+        restore: If `args` are not the caller's own, what makes the caller's result.
     """
 
     wrapper: Boundary
@@ -88,6 +90,9 @@ class PreparedCall:
     kwargs: Kwargs
     mode: Mode
     capturer: Capturer | None
+    restore: Callable[[Any], object] | None = dataclasses.field(
+        default=None, kw_only=True
+    )
 
     def capture(self, path: str = ROOT) -> "CapturedCall":
         """Takes the body and the arguments apart, for a body that runs at `path`."""

@@ -25,26 +25,26 @@ _clock = itertools.count(1)
 
 
 @dataclasses.dataclass(eq=False)
-class _TracedKeys(effect_base.EffectRuntimeImpl):
-    """A random stream inside a trace. Its position is a sum of arrays, plus `drawn`."""
+class _TracedStream:
+    """A random stream inside a trace. Its position is a sum of arrays, plus `drawn`.
+
+    Penzai's own implementation holds it, as `call_and_extract_submodel` expects.
+    """
 
     base_key: jax.Array
     offsets: Arrays
-    handler: str
     drawn: int = 0
 
+    @property
+    def next_offset(self) -> jax.Array:
+        parts = [jnp.reshape(part, ()).astype(np.uint32) for part in self.offsets]
+        return sum(parts[1:], start=parts[0]) + np.uint32(self.drawn)
+
     def next_key(self) -> jax.Array:
+        offset = self.next_offset
         # Counting in Python leaves no tracer here if the caller is inside a `scan`.
-        offset = sum(jnp.reshape(part, ()).astype(np.uint32) for part in self.offsets)
         self.drawn += 1
-        return jax.random.fold_in(self.base_key, offset + np.uint32(self.drawn - 1))
-
-    def handler_id(self) -> str:
-        return self.handler
-
-    @classmethod
-    def effect_protocol(cls) -> type:
-        return random.RandomEffect
+        return jax.random.fold_in(self.base_key, offset)
 
 
 @dataclasses.dataclass(eq=False)
@@ -74,17 +74,27 @@ def _as_input(offset: jax.Array | int) -> jax.Array:
 
 
 def _read_keys(impl: EffectImpl) -> Arrays:
-    if isinstance(impl, _TracedKeys):
-        return impl.base_key, *impl.offsets, _as_input(impl.drawn)
     stream = stream_of(impl)
+    if isinstance(stream, _TracedStream):
+        return stream.base_key, *stream.offsets, _as_input(stream.drawn)
     return stream.base_key, _as_input(stream.next_offset)
 
 
+def _traced_keys(state: Arrays, handler: str) -> EffectImpl:
+    stream = _TracedStream(base_key=state[0], offsets=state[1:])
+    return random.RandomEffectImpl(stream, handler)
+
+
+def _keys_drawn(impl: EffectImpl) -> list[Update]:
+    count = stream_of(impl).drawn
+    return [Update(count)] if count else []
+
+
 def _advance(impl: EffectImpl, count: int) -> None:
-    if isinstance(impl, _TracedKeys):
-        impl.drawn += count
-        return
     stream = stream_of(impl)
+    if isinstance(stream, _TracedStream):
+        stream.drawn += count
+        return
     if stream.state != "active":
         stream.next_key()  # Raises Penzai's own error.
     stream.next_offset = stream.next_offset + count
@@ -122,11 +132,11 @@ def _kind(
 
 _RANDOM = _kind(
     random.RandomEffectImpl,
-    make=lambda state, handler: _TracedKeys(state[0], state[1:], handler),
+    make=_traced_keys,
     read=_read_keys,
-    updates=lambda impl: [Update(impl.drawn)] if impl.drawn else [],
+    updates=_keys_drawn,
     write=_advance,
-    owner=lambda impl: impl if isinstance(impl, _TracedKeys) else stream_of(impl),
+    owner=stream_of,
 )
 _SIDE_OUTPUT = _kind(
     side_output.SideOutputEffectImpl,
@@ -138,7 +148,6 @@ _SIDE_OUTPUT = _kind(
 
 KINDS: dict[type, VariableKind] = {
     random.RandomEffectImpl: _RANDOM,
-    _TracedKeys: _RANDOM,
     side_output.SideOutputEffectImpl: _SIDE_OUTPUT,
     _TracedOutputs: _SIDE_OUTPUT,
     side_input.SideInputEffectImpl: _kind(

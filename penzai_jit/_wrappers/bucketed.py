@@ -70,7 +70,8 @@ def _padded_call(
     purpose: Purpose,
 ) -> PreparedCall:
     # Padding copies the arrays, so donating them would gain nothing.
-    prepared = prepare(inner, args, kwargs, purpose._replace(may_donate=False))
+    as_given = purpose._replace(may_donate=False, may_share_trace=False)
+    prepared = prepare(inner, args, kwargs, as_given)
     return with_padding(prepared, paddings, may_share_trace=purpose.may_share_trace)
 
 

@@ -35,12 +35,14 @@ class WrapperState:
         donor: Its executor if it donates, which remembers its last outputs.
         derived: The wrappers that it has made for its body's methods, by their names.
         compiled: What `lower(...).compile()` has compiled.
+        integers: In a V1 wrapper, which integers of the argument may be traced.
     """
 
     driver: Driver = dataclasses.field(default_factory=Driver)
     donor: DonatingXla | None = None
     derived: dict[str, Any] = dataclasses.field(default_factory=dict)
     compiled: CompiledCall | None = None
+    integers: Any = None
 
 
 class HasState:
