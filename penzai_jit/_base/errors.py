@@ -8,6 +8,8 @@ from .aliases import AxisNames
 
 TURN_ON_X64 = 'jax.config.update("jax_enable_x64", True)'
 
+_MAX_SHOWN_LENGTH = 160
+
 
 def expect(
     ok: object,
@@ -23,7 +25,26 @@ def expect(
 
 
 def _refusal(name: str, expected: str, value: object) -> str:
-    return f"{name} must be {expected}, not {value!r}."
+    return f"{name} must be {expected}, not {brief(value)}."
+
+
+def brief(value: object) -> str:
+    """A value's `repr` if that is a short line, and otherwise what sort it is."""
+    text = repr(value)
+    if len(text) <= _MAX_SHOWN_LENGTH and "\n" not in text:
+        return text
+    if isinstance(value, (str, bytes)):
+        return f"{text[:_MAX_SHOWN_LENGTH]}..."
+    sort = _a_value_of(type(value))
+    if isinstance(value, (list, tuple)) and value:
+        return f"{sort} of {len(value)} that starts with {brief(value[0])}"
+    shape = getattr(value, "shape", None)
+    return f"{sort} of shape {shape}" if isinstance(shape, tuple) else sort
+
+
+def _a_value_of(cls: type) -> str:
+    article = "an" if cls.__name__[0] in "AEIOUaeio" else "a"
+    return f"{article} {cls.__name__}"
 
 
 def expect_one_of(choices: Sequence[str], name: str, value: object) -> None:

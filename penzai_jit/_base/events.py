@@ -6,19 +6,21 @@ import itertools
 import operator
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import jax
 
 from .exports import pickled, public
-from .tables import Span, Table, Tabular, change_first
+from .tables import Span, Summary, Table, Tabular, change_first
 from .threads import PerThread
 
 PROGRAM_PREFIX = "penzai_jit_"
 """Starts the name of every function that we hand to `jax.jit`."""
 
 Work = Literal["trace", "compile", "load", "fuse", "lower", "eager"]
+Namer = Callable[[str], str]
+"""Gives the name of the place at a path, or "" if it has none."""
 
 _MAX_SHOWN_RUNS = 10
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
@@ -42,18 +44,40 @@ class Event:
         reason: Why the work was needed. A call is compared with the most similar of the
             last 8 traces of the same class or function.
         seconds: How long it took. A trace includes the traces inside it.
+        place: `path` as a user would say it, such as "block 9, resid_post" or
+            "encoder.layer.3". It is the path itself if the place has no such name.
+        summary: `reason`, with such names in place of paths.
     """
 
     kind: Work
     path: str
     reason: str
     seconds: float
+    _name: str = dataclasses.field(default="", repr=False, compare=False)
+    _summary: str = dataclasses.field(default="", repr=False, compare=False)
     _ended: float = dataclasses.field(
         default_factory=time.perf_counter, init=False, repr=False, compare=False
     )
 
+    @property
+    def place(self) -> str:
+        return self._name or self.path
+
+    @property
+    def summary(self) -> str:
+        return self._summary or self.reason
+
     def __str__(self) -> str:
-        return f"{self.kind:<7} {self.seconds:7.3f} s  {self.path}  {self.reason}"
+        return f"{self.kind:<7} {self.seconds:7.3f} s  {self.place}  {self.summary}"
+
+    def _cells(self) -> tuple[str, ...]:
+        reason = change_first(self.reason)
+        return (
+            self.kind,
+            f"{self.seconds:.3f}",
+            Summary(self.place, detail=self.path),
+            Summary(change_first(self.summary), detail=reason),
+        )
 
 
 @pickled
@@ -65,11 +89,12 @@ class PieceRun(NamedTuple):
 
 
 def stretches(
-    pieces: Sequence[PieceRun], verbs: tuple[str, str]
-) -> list[tuple[str, str]]:
+    pieces: Sequence[PieceRun], verbs: tuple[str, str], names: Mapping[str, str]
+) -> list[tuple[str, Summary]]:
     """Sums up neighbours that fare alike, as `("ran", "3 pieces, .a to .c")`.
 
     `verbs` has the word for a piece that is skipped, and then for one that runs.
+    `names` has the pieces' names by their paths.
     """
     summaries = []
     for runs, neighbours in itertools.groupby(pieces, operator.attrgetter("runs")):
@@ -77,9 +102,16 @@ def stretches(
         # The code between the body's regions has the body's path, which says little.
         named = [path for path in paths if path != ".body"] or paths
         noun = "pieces" if len(paths) > 1 else "piece"
-        ends = " to ".join(dict.fromkeys([named[0], named[-1]]))
-        summaries.append((verbs[runs], f"{len(paths)} {noun}, {ends}"))
+        ends = dict.fromkeys([named[0], named[-1]])
+        count = f"{len(paths)} {noun}, "
+        summary = count + " to ".join(names.get(path) or path for path in ends)
+        detail = count + " to ".join(ends)
+        summaries.append((verbs[runs], Summary(summary, detail=detail)))
     return summaries
+
+
+def names_of(pieces: Sequence[PieceRun], name_of: Namer) -> dict[str, str]:
+    return {piece.path: name_of(piece.path) for piece in pieces}
 
 
 def _timeline(events: Sequence[Event]) -> list[Span]:
@@ -117,9 +149,11 @@ class Log(Tabular):
         self.other_compiles = 0
         self.events: list[Event] = []
         self.runs: list[tuple[PieceRun, ...]] = []
+        self._piece_names: dict[int, dict[str, str]] = {}  # By the index of their run.
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"runs": [], "other_compiles": 0} | state)  # For old ones.
+        self.__init__()  # type: ignore[misc]  # An old one lacks some attributes.
+        vars(self).update(state)
 
     @property
     def reused(self) -> int:
@@ -145,9 +179,11 @@ class Log(Tabular):
     def _run_rows(self) -> list[tuple[str, str, str]]:
         first = max(len(self.runs) - _MAX_SHOWN_RUNS, 0)
         return [
-            (verb, f"run {number}", what)
-            for number, run in enumerate(self.runs[first:], first + 1)
-            for verb, what in stretches(run, ("skipped", "ran"))
+            (verb, f"run {index + 1}", what)
+            for index, run in enumerate(self.runs[first:], first)
+            for verb, what in stretches(
+                run, ("skipped", "ran"), self._piece_names.get(index, {})
+            )
         ]
 
     def __repr__(self) -> str:
@@ -156,14 +192,11 @@ class Log(Tabular):
 
     def _table(self) -> Table:
         events = sorted(self.events, key=_start_of)
-        rows = [
-            (event.kind, f"{event.seconds:.3f}", event.path, change_first(event.reason))
-            for event in events
-        ]
+        rows = [event._cells() for event in events]
         run_rows = [(verb, "", run, what) for verb, run, what in self._run_rows()]
         return Table(
             title=self._totals(),
-            header=("kind", "seconds", "path", "reason"),
+            header=("kind", "seconds", "place", "reason"),
             rows=[*rows, *run_rows],
             spans=_timeline(events) + [None] * len(run_rows),
         )
@@ -177,22 +210,36 @@ _subject = PerThread((".body", "new devices, shardings or outer transformation")
 _is_from_disk = PerThread(False)
 
 
+def no_name(path: str) -> str:
+    return ""
+
+
+namer = PerThread[Namer](no_name)
+"""Names the places in the model that this thread is working on."""
+
+
 def count_call() -> None:
     with _lock:
         for log in logs:
             log.calls += 1
 
 
-def record(kind: Work, path: str, reason: str, seconds: float) -> None:
-    event = Event(kind, path, reason, seconds)
+def record(
+    kind: Work, path: str, reason: str, seconds: float, *, summary: str = ""
+) -> None:
+    if not logs:
+        return
+    event = Event(kind, path, reason, seconds, namer.value(path), summary)
     with _lock:
         for log in logs:
             log.events.append(event)
 
 
 def record_run(pieces: tuple[PieceRun, ...]) -> None:
+    names = names_of(pieces, namer.value)
     with _lock:
         for log in logs:
+            log._piece_names[len(log.runs)] = names
             log.runs.append(pieces)
 
 

@@ -4,13 +4,31 @@ import abc
 import dataclasses
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from .aliases import Renderer
 
 Span = tuple[float, float] | None
 
 _BAR_WIDTH = 16
-_CELL_STYLE = "text-align:left;padding:1px 8px;font-family:monospace"
+_CELL_STYLE = "text-align:left;vertical-align:top;padding:1px 8px;font-family:monospace"
+_SUMMARY_STYLE = "display:list-item;cursor:pointer"
+_DETAIL_STYLE = "overflow-wrap:anywhere;opacity:0.7"
+
+
+class Summary(str):
+    """A cell's short text. In a notebook, a click on it shows its `detail`."""
+
+    detail: str
+
+    def __new__(cls, text: str, detail: str = "") -> "Summary":
+        summary = super().__new__(cls, text)
+        summary.detail = "" if detail == text else detail
+        return summary
+
+
+def _detail_of(cell: str) -> str:
+    return cell.detail if isinstance(cell, Summary) else ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,8 +62,18 @@ class Table:
     def html(self) -> str:
         import html  # It would add to the package's import time.
 
+        def content(cell: str) -> str:
+            text = html.escape(cell)
+            if not _detail_of(cell):
+                return text
+            summary = f'<summary style="{_SUMMARY_STYLE}">{text}</summary>'
+            detail = (
+                f'<div style="{_DETAIL_STYLE}">{html.escape(_detail_of(cell))}</div>'
+            )
+            return f"<details>{summary}{detail}</details>"
+
         def row(tag: str, cells: Sequence[str], bar: str) -> str:
-            contents = list(map(html.escape, cells))
+            contents = list(map(content, cells))
             if self.spans:
                 contents.insert(0, bar)
             elements = (f'<{tag} style="{_CELL_STYLE}">{x}</{tag}>' for x in contents)
@@ -108,9 +136,27 @@ class Tabular(abc.ABC):
         from treescope import rendering_parts as parts
 
         table = self._table()
-        rows = parts.indented_children(list(map(parts.text, table.lines(bars=True))))
+        # The header comes first, and has no details.
+        cells_by_line = zip(table.lines(bars=True), [(), *table.rows], strict=False)
+        rows = parts.indented_children([_foldable(*pair) for pair in cells_by_line])
         rows = parts.fold_condition(expanded=rows)
         node = parts.siblings(parts.text(table.title), rows)
         return parts.build_custom_foldable_tree_node(
             node, path=path, expand_state=parts.ExpandState.EXPANDED
         )
+
+
+def _foldable(line: str, cells: Sequence[str]) -> Any:
+    """A row in treescope, which unfolds to the details of its cells."""
+    from treescope import rendering_parts as parts
+
+    details = [parts.text(detail) for detail in map(_detail_of, cells) if detail]
+    if not details:
+        return parts.text(line)
+    below = parts.comment_color(parts.indented_children(details))
+    node = parts.build_custom_foldable_tree_node(
+        parts.fold_condition(expanded=below),
+        label=parts.text(line),
+        expand_state=parts.ExpandState.COLLAPSED,
+    )
+    return node.renderable

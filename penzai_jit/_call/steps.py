@@ -14,6 +14,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from .._base import events
 from .._base.aliases import Args, Arrays, Kwargs
 from .._base.context import is_transformed
 from .._signature.call import ROOT, Call, capture
@@ -172,15 +173,23 @@ class TracedCall:
 
         Under a JAX transformation it adds them to the outer trace.
         """
-        trace = self.trace
         try:
-            if is_transformed():
-                outputs = self.executor.stage(trace, self.call, self.path)
-                return trace.watching_rules(outputs)
-            return self.executor.run(trace, self.call)
+            if not events.logs:
+                return self._outputs()
+            with events.namer.holding(history.namer_of(self.call, self.path)):
+                return self._outputs()
         except BaseException as error:
             blame.note_lost_state(error, self.call.variables())
+            if isinstance(error, FloatingPointError):
+                blame.name_layer(error, self.call, self.path)
             raise
+
+    def _outputs(self) -> Arrays:
+        trace = self.trace
+        if is_transformed():
+            outputs = self.executor.stage(trace, self.call, self.path)
+            return trace.watching_rules(outputs)
+        return self.executor.run(trace, self.call)
 
     def outcome(self, outputs: Sequence[object]) -> Outcome:
         """Builds the result from the outputs, and writes nothing."""

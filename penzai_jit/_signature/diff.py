@@ -1,13 +1,17 @@
 """Says in words how two signatures differ."""
 
 import functools
-from collections.abc import Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from penzai import pz
 
 from .._base.context import Context
-from .._tree import paths
+from .._base.features import FeatureRole, has_role
+from .._tree import paths, place_names
+from .._tree.place_names import PlaceNames, class_of, is_block, is_landmark
 from .._tree.places import Place
 from .._tree.specs import Alias, ArraySpec, Atom, Blank, NodeSpec, Spec
 from .body import Body
@@ -30,15 +34,60 @@ _Topic = Literal["static", "float", "structure", "sharing", "length", "other"]
 
 
 class Change(NamedTuple):
-    """One difference. Its `size` lets the nearest of several signatures be chosen."""
+    """One difference.
+
+    Attributes:
+        path: Where it is. For a removal, that is where it was.
+        text: What happened, to follow the path.
+        about: Its sort.
+        size: Lets the nearest of several signatures be chosen. It is 0 for a change
+            that one of our tools has made on the way to the user's edit.
+        holder: For a removal, the path of what has lost it, if that gives its name.
+        name: Its name, if the new tree could not tell that.
+    """
 
     path: str
     text: str
     about: _Topic = "other"
     size: int = 1
+    holder: str = ""
+    name: str = ""
 
     def __str__(self) -> str:
         return f"{self.path}{self.text}"
+
+    def named(self, name_of: Callable[[str], str]) -> str:
+        """The change in words, with its place's name if that has one."""
+        return (self.name or name_of(self.holder or self.path) or self.path) + self.text
+
+
+class _Alignment(NamedTuple):
+    """How to line the parts of two trees up.
+
+    Attributes:
+        extra_path: What `_first_extra` has found.
+        skips_landmarks: Whether to compare the steps that are taken, however they are
+            grouped and whichever landmarks stand between them.
+    """
+
+    extra_path: str = ""
+    skips_landmarks: bool = False
+
+
+_AS_THEY_ARE = _Alignment()
+
+
+def model_class(cls: type) -> type:
+    """The library's class that one of ours takes the place of, or else the class."""
+    if has_role(cls, FeatureRole.CALLS_BODY) and _is_ours(cls):
+        base = next(base for base in cls.__mro__ if not _is_ours(base))
+        if not inspect.isabstract(base):
+            return base
+    return cls
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("penzai_jit")
 
 
 def changes(
@@ -152,13 +201,63 @@ def _part_changes(
     differences = [
         change
         for (_, old), (path, new) in zip(old_roots, new_roots, strict=True)
-        for change in _changes(old, new, path, extra_path)
+        for change in _changes(old, new, path, _Alignment(extra_path))
     ]
+    is_aligned = all(change.about != "structure" for change in differences)
+    if not is_aligned:
+        edits = _edits_at_landmarks(old_roots, new_roots, extra_path)
+        if any(change.size for change in edits):
+            differences = edits
     if old_statics is not new_statics:
-        is_aligned = all(change.about != "structure" for change in differences)
         roots = new_roots if is_aligned else None
         differences += static_changes(old_statics, new_statics, roots)
     return differences
+
+
+def _edits_at_landmarks(
+    old_roots: paths.Roots, new_roots: paths.Roots, extra_path: str
+) -> list[Change]:
+    """What the user has changed in trees that have landmarks, or else nothing.
+
+    Placing a landmark regroups the layers around it, which is no edit of theirs.
+    """
+    edits: list[Change] = []
+    has_landmarks = False
+    for (_, old), (path, new) in zip(old_roots, new_roots, strict=True):
+        if old == new:
+            continue
+        olds = PlaceNames(old, path).landmarks()
+        news = PlaceNames(new, path).landmarks()
+        for name in {**news, **olds}:
+            edits += _edits_at(name, olds.get(name), news.get(name))
+        is_marked = bool(olds or news) and not is_landmark(new)
+        has_landmarks |= is_marked
+        edits += _changes(old, new, path, _Alignment(extra_path, is_marked))
+    return edits if has_landmarks else []
+
+
+def _edits_at(name: str, old: Place | None, new: Place | None) -> Iterator[Change]:
+    """How the edits at a landmark differ. One tree may lack the landmark."""
+
+    def edits_in(landmark: Place | None) -> list[Place]:
+        layers = landmark.children()[0].children() if landmark else []
+        return [x for x in layers if class_of(x.node) is not pz.nn.Identity]
+
+    holder = new.path if new else ""
+    for change in _sequence_changes(edits_in(old), edits_in(new), holder, _AS_THEY_ARE):
+        yield change._replace(name=name) if change.text.endswith("removed") else change
+
+
+def _steps_in(place: Place) -> list[Place]:
+    """The layers that a node runs in turn, without their groups and the landmarks."""
+    if not _is_chain(place.node):
+        return [place]
+    children = place.children()[1:] if is_landmark(place.node) else place.children()
+    return [step for child in children for step in _steps_in(child)]
+
+
+def _is_chain(spec: Spec) -> bool:
+    return class_of(spec) in (list, pz.nn.Sequential, pz.nn.Affine) or is_landmark(spec)
 
 
 def static_changes(
@@ -249,7 +348,10 @@ def _describe(key: object) -> str:
 
 
 def _changes(
-    old: Spec | Stamp, new: Spec | Stamp, path: str, extra_path: str = ""
+    old: Spec | Stamp,
+    new: Spec | Stamp,
+    path: str,
+    alignment: _Alignment = _AS_THEY_ARE,
 ) -> Iterator[Change]:
     if old == new:
         return
@@ -258,14 +360,27 @@ def _changes(
             yield Change(path, ": shared with other places than before", "sharing")
         case ArraySpec() as a, ArraySpec() as b:
             yield from _array_changes(a, b, path)
+        case NodeSpec() as a, NodeSpec() as b if alignment.skips_landmarks and (
+            _is_chain(a) or _is_chain(b)
+        ):
+            olds = _steps_in(Place(a, path, paths.split_spec))
+            news = _steps_in(Place(b, path, paths.split_spec))
+            yield from _sequence_changes(olds, news, path, alignment)
         case NodeSpec() as a, NodeSpec() as b if a.kind.cls is b.kind.cls:
-            yield from _node_changes(a, b, path, extra_path)
+            yield from _node_changes(a, b, path, alignment)
+        case NodeSpec() as a, NodeSpec() as b if _are_one_model(a, b):
+            yield _replacement(a, b, path)._replace(size=0)
+            yield from _node_changes(a, b, path, alignment)
         case Composite() as a, Composite() as b if _are_comparable(a, b):
             yield from _changes_by_step(
                 _parts_of(a), _parts_of(b), path, about="static"
             )
         case _:
             yield _replacement(old, new, path)
+
+
+def _are_one_model(a: NodeSpec, b: NodeSpec) -> bool:
+    return model_class(a.kind.cls) is model_class(b.kind.cls)
 
 
 def _are_comparable(a: Composite, b: Composite) -> bool:
@@ -283,7 +398,7 @@ def _changes_by_step(
     path: str,
     *,
     about: _Topic,
-    extra_path: str = "",
+    alignment: _Alignment = _AS_THEY_ARE,
 ) -> Iterator[Change]:
     """What differs between the parts of two objects, each by its step or its key."""
     for key in {**old, **new}:
@@ -292,7 +407,7 @@ def _changes_by_step(
         if part_path.startswith(f"{path}._pytree"):  # NNX's own list of the attributes.
             continue
         if key in old and key in new:
-            yield from _changes(old[key], new[key], part_path, extra_path)
+            yield from _changes(old[key], new[key], part_path, alignment)
         elif path != METHODS:  # Which classes the tree has is reported with the tree.
             part = new[key] if key in new else old[key]
             verb = "inserted" if key in new else "removed"
@@ -328,7 +443,7 @@ def _replacement(old: Spec | Stamp, new: Spec | Stamp, path: str) -> Change:
 
 
 def _node_changes(
-    old: NodeSpec, new: NodeSpec, path: str, extra_path: str
+    old: NodeSpec, new: NodeSpec, path: str, alignment: _Alignment
 ) -> Iterator[Change]:
     if new.kind.keyed and old.statics != new.statics:
         old_keys = list(map(paths.key_value, old.statics))
@@ -338,33 +453,50 @@ def _node_changes(
     old_children = Place(old, path, paths.split_spec).children()
     new_children = Place(new, path, paths.split_spec).children()
     if new.kind.child_steps is None:
-        yield from _sequence_changes(old_children, new_children, extra_path)
+        yield from _sequence_changes(old_children, new_children, path, alignment)
         return
     # It has attributes, which may have changed.
     old_parts = dict(paths.statics_of(old)) | {x.step: x.node for x in old_children}
     new_parts = dict(paths.statics_of(new)) | {x.step: x.node for x in new_children}
     yield from _changes_by_step(
-        old_parts, new_parts, path, about="structure", extra_path=extra_path
+        old_parts, new_parts, path, about="structure", alignment=alignment
     )
 
 
 def _sequence_changes(
-    olds: list[Place], news: list[Place], extra_path: str
+    olds: list[Place], news: list[Place], path: str, alignment: _Alignment
 ) -> Iterator[Change]:
-    """Lines two lists of children up from both ends, and reports what is between."""
+    """Lines the children at `path` up from both ends, and reports what is between."""
+
+    def are_alike(old: Place, new: Place) -> bool:
+        if alignment.skips_landmarks:
+            return not any(_changes(old.node, new.node, new.path, alignment))
+        return bool(old.node == new.node)
+
+    has_lost_some = len(olds) > len(news)
+    blocks = [place for place in olds if has_lost_some and is_block(place.node)]
     if len(olds) != len(news):
-        while olds and news and olds[0].node == news[0].node:
-            if extra_path.startswith(olds[0].path):
+        while olds and news and are_alike(olds[0], news[0]):
+            if alignment.extra_path.startswith(olds[0].path):
                 break
             del olds[0], news[0]
-        while olds and news and olds[-1].node == news[-1].node:
+        while olds and news and are_alike(olds[-1], news[-1]):
             del olds[-1], news[-1]
     for old, new in zip(olds, news, strict=False):
-        yield from _changes(old.node, new.node, new.path, extra_path)
-    verb = "inserted" if len(news) > len(olds) else "removed"
-    for place in news[len(olds) :] + olds[len(news) :]:
-        text = f": {_describe(place.node)} {verb}"
+        yield from _changes(old.node, new.node, new.path, alignment)
+    for place in news[len(olds) :]:
+        text = f": {_describe(place.node)} inserted"
         yield Change(place.path, text, "structure", _size(place.node))
+    for place in olds[len(news) :]:
+        is_module = place_names.is_named_by_module(class_of(place.node))
+        yield Change(
+            place.path,
+            text=f": {_describe(place.node)} removed",
+            about="structure",
+            size=_size(place.node),
+            holder="" if is_module else path,
+            name=f"block {blocks.index(place)}" if place in blocks else "",
+        )
 
 
 def _array_changes(old: ArraySpec, new: ArraySpec, path: str) -> Iterator[Change]:

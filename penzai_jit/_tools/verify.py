@@ -17,7 +17,7 @@ from .._base.aliases import Args, Kwargs
 from .._base.context import is_transformed
 from .._base.errors import expect
 from .._base.exports import pickled, public
-from .._base.tables import Table, Tabular
+from .._base.tables import Summary, Table, Tabular
 from .._base.tracebacks import hiding_frames
 from .._call.steps import CHECKING, REWRITING, CapturedCall
 from .._graph import precision
@@ -26,7 +26,7 @@ from .._interop.libraries.base import default_device
 from .._signature.call import ROOT, Call, capture
 from .._signature.snapshot import Snapshot
 from .._signature.traced_code import NO_CODE
-from .._trace import regions, scope
+from .._trace import history, regions, scope
 from .._trace.sandbox import Sandbox
 from .._tree import paths, variables
 from .._tree.flatten import is_array, is_key, is_numpy
@@ -60,6 +60,7 @@ class Verification(Tabular):
     max_error: float
     path: str | None = None
     detail: str | None = None
+    _name: str = dataclasses.field(default="", compare=False)  # That of `path`.
 
     def __bool__(self) -> bool:
         return self.ok
@@ -68,14 +69,15 @@ class Verification(Tabular):
         if self.ok:
             return Table(repr(self))
         header = ("first region", "first value", "largest error")
-        row = (str(self.path), str(self.detail), f"{self.max_error:.3g}")
+        region = Summary(self._name or str(self.path), detail=str(self.path))
+        row = (region, str(self.detail), f"{self.max_error:.3g}")
         return Table("Differs from the unwrapped model:", header, [row])
 
     def __repr__(self) -> str:
         error = f"largest error {self.max_error:.3g}"
         if self.ok:
             return f"Matches the unwrapped model ({error})."
-        where = f"at {self.path}: {self.detail}"
+        where = f"at {self._name or self.path}: {self.detail}"
         return f"Differs from the unwrapped model {where} ({error})."
 
 
@@ -134,7 +136,9 @@ def verify(
         names = " and ".join(f"{path} ({x.dtype})" for path, x in wide.values())
         detail = f"{outcome.detail}, as JAX narrows {names} to 32 bits"
         return dataclasses.replace(outcome, path=ROOT, detail=detail)
-    return dataclasses.replace(outcome, path=_first_bad_region(unpadded, tolerance))
+    path = _first_bad_region(unpadded, tolerance)
+    name = history.namer_of(call, ROOT)(path)
+    return dataclasses.replace(outcome, path=path, _name=name)
 
 
 def _wide_inputs(call: Call) -> dict[int, tuple[str, np.ndarray]]:

@@ -8,12 +8,15 @@ import jax
 from penzai.core import variables as pz_variables
 
 from .._base.tracebacks import RAISED_IN, has_path
+from .._signature.call import ROOT, Call
 from .._tree import effects, paths
+from .._tree.place_names import PlaceNames
 from .._tree.places import Place
 from .._tree.variables import EffectImpl, Variable, is_variable, kind_of, name_of
 
 TRACER_ERRORS = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
+_LAYER_PATH = re.compile(r"layer at (\.body[^\s,]*)")
 _NEEDS_VALUE = """\
 The layer at {path} needs the value of an array, but Jitted traces it without values.
 Choose between values with `jnp.where` or `jax.lax.cond`, or pass a Python number or \
@@ -73,6 +76,21 @@ def annotate(
     else:
         return
     error.args = (f"{advice.format(path=path)}\n\n{error}",)
+
+
+def name_layer(error: BaseException, call: Call, path: str) -> None:
+    """Adds the name of the layer whose path an error gives, if the layer has one."""
+    if path != ROOT:  # Only the outermost model can number its blocks.
+        return
+    notes = getattr(error, "__notes__", [])
+    message = error.args[0] if error.args else ""
+    # The name comes right after the last text with a path, and so before JAX's notes.
+    for position, text in reversed(list(enumerate([message, *notes]))):
+        if match := isinstance(text, str) and _LAYER_PATH.search(text):
+            if layer := PlaceNames(call.body.spec, ROOT).describe_layer(match[1]):
+                note = f"That is {layer}."
+                error.__notes__ = [*notes[:position], note, *notes[position:]]
+            return
 
 
 def _path_of_layer(places: Sequence[Place], owners: Sequence[object]) -> str:

@@ -14,7 +14,8 @@ from .._base import events
 from .._base.caches import BoundedCache
 from .._base.threads import PerThread
 from .._signature import diff
-from .._signature.call import Call, Signature
+from .._signature.call import ROOT, Call, Signature
+from .._tree.place_names import Landmark, PlaceNames
 
 _MAX_PER_FAMILY = 8
 _MAX_SHOWN_REASONS = 3
@@ -41,13 +42,27 @@ class Cause(NamedTuple):
     is_first: bool = True  # Whether no body of this class or function is known.
     streak: Streak = Streak()
     why_not_kept: str | None = None  # The reason to give if nothing differs.
+    name_of: events.Namer = events.no_name
 
     def reasons(self) -> tuple[str, ...]:
         if self.is_first:
             return ("first call",)
         return tuple(map(str, self.changes)) or (self.why_not_kept or _EVICTED,)
 
+    def summaries(self, limit: int | None = None) -> list[tuple[str, str]]:
+        """The user's own changes, each with its place's name and then with its path."""
+        edits = [change for change in self.changes if change.size] or self.changes
+        if not edits:
+            return [(reason, reason) for reason in self.reasons()]
+        summaries = [(x.named(self.name_of), str(x)) for x in edits[:limit]]
+        if hidden := len(edits) - len(summaries):
+            summaries.append((f"and {hidden} more",) * 2)
+        return summaries
+
     def __str__(self) -> str:
+        return "; ".join(named for named, _ in self.summaries(_MAX_SHOWN_REASONS))
+
+    def with_paths(self) -> str:
         reasons = self.reasons()
         text = "; ".join(reasons[:_MAX_SHOWN_REASONS])
         if len(reasons) > _MAX_SHOWN_REASONS:
@@ -80,8 +95,17 @@ def _family(body: Any) -> Hashable:
         body = body.func
     if getattr(body, "__name__", None) == "<lambda>":  # That name says nothing.
         return getattr(inspect.unwrap(body), "__code__", None)
-    named = body if hasattr(body, "__qualname__") else type(body)
+    if issubclass(type(body), Landmark):  # Each has edits of its own.
+        return body._place_name(vars(body), block=None, blocks_before=0)
+    named = body if hasattr(body, "__qualname__") else diff.model_class(type(body))
     return getattr(named, "__module__", None), named.__qualname__
+
+
+def namer_of(call: Call, path: str) -> events.Namer:
+    """What names the places in the outermost model, of which a call may be a part."""
+    if path == ROOT:
+        return PlaceNames(call.body.spec, ROOT).name_of
+    return events.namer.value
 
 
 def brief_cause_of(call: Call, path: str) -> Cause:
@@ -123,6 +147,7 @@ def cause_of(call: Call, path: str, candidates: int = _MAX_PER_FAMILY) -> Cause:
         is_first=False,
         streak=_next_streak(nearest.streak, nearest_changes),
         why_not_kept=nearest.why_not_kept,
+        name_of=namer_of(call, path),
     )
 
 
@@ -151,7 +176,9 @@ def log_trace(
     """Logs a trace that began at `start`. The caller must keep the record alive."""
     cause = cause or Cause()
     counts["misses"] += 1
-    events.record("trace", path, str(cause), time.perf_counter() - start)
+    if events.logs:
+        seconds = time.perf_counter() - start
+        events.record("trace", path, cause.with_paths(), seconds, summary=str(cause))
     if is_tool:  # Its edits would be mistaken for the user's, and push those out.
         return None
     call.context.note_settings()

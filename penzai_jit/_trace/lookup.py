@@ -9,7 +9,7 @@ from .._signature.call import Call
 from .._signature.traced_code import NO_CODE
 from .._tree import paths
 from .._tree.flatten import BadLeafError
-from . import cache, history, regions, scope, slowness
+from . import blame, cache, history, regions, scope, slowness
 from .attempt import Attempt
 from .closed_calls import call_region_or_stand_in
 from .executor import Executor
@@ -43,7 +43,8 @@ def trace_for(
             if trace := cache.search(call):
                 cache.counts["hits"] += 1
             else:
-                trace = _new_trace(call, path, executor, is_tool=is_tool)
+                with events.namer.holding(history.namer_of(call, path)):
+                    trace = _new_trace(call, path, executor, is_tool=is_tool)
     if trace.traced is not NO_CODE:
         trace.report_use(call)
         for update in trace.updates:
@@ -82,7 +83,8 @@ def _new_trace(
         trace = _trace_body(call, path, is_tool=is_tool)
     except BadLeafError as bad:
         raise bad.explain(f"the result of {path}") from None
-    except Exception:
+    except Exception as error:
+        blame.name_layer(error, call, path)
         # A block's trace may hold the guess that caused this. If the next call found
         # that trace, it would not know that there is a guess to correct.
         cache.forget_guesses()

@@ -5,7 +5,9 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, cast
 
+from .._base import events
 from .._call.steps import PreparedCall
+from .._trace.history import namer_of
 from .._trace.trace import Trace
 from .._xla.compile import Job, compile_all, jobs_of
 from .._xla.executor import Xla
@@ -117,5 +119,6 @@ def lowering(wrapper: HasState, prepared: PreparedCall) -> Lowering:
     traced = captured.trace()
     on_xla = traced.on_backend()
     linked = cast(Xla, on_xla.executor).linked(on_xla.trace)
-    jobs = jobs_of(linked, on_xla.inputs)
+    with events.namer.holding(namer_of(traced.call, traced.path)):
+        jobs = jobs_of(linked, on_xla.inputs)
     return Lowering(wrapper, inner=inner, trace=traced.trace, jobs=jobs)

@@ -19,6 +19,7 @@ from .._signature.call import ROOT
 from .._trace import cache, regions
 from .._trace.trace import Trace
 from .._tree.flatten import BadLeafError, Mode
+from .._tree.specs import is_same
 
 _INDEXED = re.compile(r"(.*)\[(\d+)\]")
 
@@ -58,11 +59,15 @@ def render_with(
     """Renders a wrapper as Penzai renders any layer, with comments added.
 
     `summary` goes on the first line. `lines` go above the fields, and show only when
-    the node is expanded.
+    the node is expanded. An option that has its default is left out.
     """
     comments = [parts.comment_color(parts.text(line)) for line in lines]
     notes = [parts.fold_condition(expanded=comment) for comment in comments]
-    fields = dataclasses.fields(wrapper)
+    fields = [
+        field
+        for field in dataclasses.fields(wrapper)
+        if not is_same(getattr(wrapper, field.name), field.default)
+    ]
     children = parts.build_field_children(wrapper, path, renderer, fields)
     color, pattern = formatting_util.parse_simple_color_and_pattern_spec(
         wrapper.treescope_color(), type(wrapper).__name__
@@ -94,10 +99,10 @@ def _status(
     try:
         body, _ = capture_body(wrapper.body, wrapper.regions, Mode.CALL)
         statics = body.current_snapshot(signature.traced).key
-        is_same = (body.key, statics) == (signature.body, signature.body_statics)
+        is_current = (body.key, statics) == (signature.body, signature.body_statics)
     except (BadLeafError, RecursionError):
-        is_same = False
-    return ready_word if is_same else f"changed since it was {ready_word}"
+        is_current = False
+    return ready_word if is_current else f"changed since it was {ready_word}"
 
 
 def _as_slices(paths: Sequence[str]) -> Iterator[str]:

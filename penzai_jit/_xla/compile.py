@@ -35,12 +35,14 @@ class Job:
         key: JAX's settings and the placement, which key `executable.compiled`.
         operands: Its arguments: the call's own arrays, and the types of the others.
         paths: The path of each piece that runs it.
+        namer: Names those places, on whichever thread compiles it.
     """
 
     executable: Executable
     key: Hashable
     operands: Sequence[object]
     paths: list[str]
+    namer: events.Namer
 
     @property
     def is_compiled(self) -> bool:
@@ -57,7 +59,7 @@ class Job:
             reason = "a constant changed, so constants are now inputs of this program"
         if len(self.paths) > 1:
             reason += f", used in {len(self.paths)} places"
-        with events.compiling(self.paths[0], reason):
+        with events.namer.holding(self.namer), events.compiling(self.paths[0], reason):
             compiled = self.lowered.compile()
         self.executable.compiled[self.key] = compiled
         return compiled
@@ -104,7 +106,7 @@ def jobs_of(linked: Linked, inputs: Arrays) -> list[Job]:
             operands: Sequence[object] = [*map(operand, launch.inputs), *launch.scalars]
             if launch.replicated:
                 operands = with_copies(operands, launch.replicated)
-            job = Job(executable, key, operands, paths=[])
+            job = Job(executable, key, operands, paths=[], namer=events.namer.value)
             jobs[executable, key] = job
         job.paths.append(ROOT + launch.path)
 

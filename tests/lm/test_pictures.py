@@ -1,10 +1,12 @@
 """The pictures of attention and of circuits."""
 
 import types
+from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import treescope
 from penzai import pz
 
 import penzai_jit as pj
@@ -63,3 +65,14 @@ def test_a_key_head_leads_to_each_query_head_of_its_group():
     assert titles == ["embed → logits: -1", "m0 → a1.h1.k: 2", "m0 → a1.h1.k: 2"]
     assert {"a1.h2", "a1.h3", "block 0", "block 1", "head 3"} < set(texts_in(root))
     assert "a1.h1" not in texts_in(root)
+
+
+def test_treescope_embeds_a_picture():
+    picture = draw_attention(TEXTS, pattern(), {})
+    frames = []
+    parser = HTMLParser()
+    parser.handle_starttag = lambda _, names: frames.append(dict(names).get("srcdoc"))
+    parser.feed(treescope.render_to_html({"picture": picture}, compressed=False))
+    (frame,) = filter(None, frames)
+    assert picture.html in frame
+    assert treescope.render_to_text(picture) == picture.caption

@@ -51,6 +51,7 @@ def test_the_report(model):
     assert lines[0] == "Effects: 1 broken, 1 unhandled, 2 crossing, 2 contained"
     assert lines[5].endswith(f"crossing Jitted at {wrapper}")
     assert "connect_effects" in lines[-3]
+    assert "2 contained. If broken," in report._repr_mimebundle_()["text/html"]
     assert str(pj.effect_report(Jitted(abs))) == "Effects: none"
 
 

@@ -252,3 +252,9 @@ def test_autoreload_and_redefinitions_take_effect_on_the_next_call(tmp_path):
     )
     lines = [line for line in done.stdout.splitlines() if line.startswith("[")]
     assert lines == ["[10, 4, 2]", "[21, 6, 2]", "[-1, 0, 3]", "[-1, 0, -3]"]
+
+
+def test_a_wrapper_shows_only_the_options_that_were_set():
+    assert "=" not in shown(pj.Jitted(abs)).replace("body=", "")
+    text = shown(pj.Bucketed(pj.Jitted(abs, reuse=True, regions=None), sizes=(4,)))
+    assert re.findall(r"(\w+)=", text) == ["body", "body", "regions", "reuse", "sizes"]

@@ -101,7 +101,8 @@ class EffectReport(Sequence[Entry], Tabular):
 
     def _table(self) -> Table:
         rows = [entry._cells() for entry in self._by_urgency()]
-        return Table(" ".join([self._summary(), *self._fixes()]), _HEADER, rows)
+        sentences = [f"{self._summary()}.", *self._fixes()]
+        return Table(" ".join(sentences), _HEADER, rows)
 
     def __repr__(self) -> str:
         """Paths are too long for a table in a terminal, so each has its own lines."""

@@ -14,6 +14,7 @@ import numpy as np
 from penzai import pz
 from penzai.core.named_axes import NamedArrayBase
 
+from ..._base.errors import brief
 from ..._edits.after import AfterLayer
 from ..._tree.flatten import is_array
 from ..._tree.places import Place
@@ -74,7 +75,8 @@ def _pairs_in_parts(actual: Place, plain: Place) -> Iterator[Pair]:
     for step, value, expected in statics:
         if not _is_same_static(value, expected):
             refuse(
-                actual, f"has {step[1:]}={value!r}, where its config has {expected!r}"
+                actual,
+                f"has {step[1:]}={brief(value)}, where its config has {expected!r}",
             )
     for child, plain_child in zip(actual.children(), plain.children(), strict=True):
         expected = plain_child.node
@@ -87,7 +89,7 @@ def _pairs_in_parts(actual: Place, plain: Place) -> Iterator[Pair]:
                 refuse(child, f"is {_a_kind_of(child)}")
             yield from _pairs_in_parts(child, plain_child)
         elif not _is_same_number(child.node, expected):
-            refuse(child, f"is {child.node!r}, where its config has {expected!r}")
+            refuse(child, f"is {brief(child.node)}, where its config has {expected!r}")
 
 
 def _is_same_static(a: object, b: object) -> bool:

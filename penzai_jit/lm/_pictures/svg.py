@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Iterable
 from xml.etree.ElementTree import Element, SubElement, tostring
 
+from ..._base.aliases import Renderer
+
 BLUE = "#2f7ed8"
 RED = "#d9534f"
 FONT_SIZE = 11
@@ -12,7 +14,7 @@ LETTER_WIDTH = 6.7
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Picture:
-    """Shows in a notebook as the last value of a cell, or with IPython's `display`.
+    """Shows in a notebook as a cell's last value, with `display`, or in treescope.
 
     Attributes:
         caption: What it shows.
@@ -27,6 +29,21 @@ class Picture:
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         return {"text/plain": self.caption, "text/html": self.html}
+
+    def __treescope_repr__(
+        self, path: str | None, subtree_renderer: Renderer
+    ) -> object:
+        from treescope import rendering_parts as parts
+
+        caption = parts.text(self.caption)
+        # Treescope makes a frame as tall as its content is in a frame of no width.
+        html = f'<div style="width:max-content;max-width:60em">{self.html}</div>'
+        frame = parts.embedded_iframe(html, fallback_in_text_mode=caption)
+        return parts.build_custom_foldable_tree_node(
+            parts.fold_condition(collapsed=caption, expanded=frame),
+            path=path,
+            expand_state=parts.ExpandState.EXPANDED,
+        )
 
 
 def add(

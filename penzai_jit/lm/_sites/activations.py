@@ -176,7 +176,8 @@ def site_names(sites: str | Iterable[str]) -> list[str]:
         return [sites]
     names = list(sites) if isinstance(sites, Iterable) else []
     are_names = names and all(isinstance(name, str) for name in names)
-    expect(are_names, "sites", "a site's name, or one or more in a list", sites)
+    fix = 'Pass a name such as "z", with `block=`. For a selection, use `pj.record`.'
+    expect(are_names, "sites", "a site's name, or one or more in a list", sites, fix)
     return names
 
 

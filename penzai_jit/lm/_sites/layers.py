@@ -1,6 +1,6 @@
 """The layers that stand at a model's sites, in the copy that `lm.at` makes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import jax.numpy as jnp
 from penzai import pz
@@ -14,6 +14,7 @@ from ..._base.fields import static_field
 from ..._edits.after import AfterLayer
 from ..._edits.positions import SEQ, SideInputs
 from ..._tree.named import length_of
+from ..._tree.place_names import Landmark
 from .._model.layers import public
 from .heads import HEADS, HeadAxes, for_each_head
 from .roles import is_linear
@@ -34,7 +35,7 @@ def through(
 
 @public
 @pz.pytree_dataclass
-class Site(Feature, pz.nn.Layer):
+class Site(Feature, Landmark, pz.nn.Layer):
     """Stands at a named activation, in the copy of a model that `at` selects in.
 
     Until it is edited or recorded, it adds nothing to the compiled program. Its edits
@@ -56,6 +57,16 @@ class Site(Feature, pz.nn.Layer):
     sublayers: list[pz.nn.Layer]
     name: str = static_field()
     heads: HeadAxes | None = static_field()
+
+    @classmethod
+    def _place_name(
+        cls, statics: Mapping[str, object], *, block: int | None, blocks_before: int
+    ) -> str:
+        name = str(statics["name"])
+        if block is None:
+            between = {"resid_pre": blocks_before, "resid_post": blocks_before - 1}
+            block = between.get(name)
+        return name if block is None else f"block {block}, {name}"
 
     def _is_idle(self) -> bool:
         return all(type(x) is pz.nn.Identity for x in self.sublayers)

@@ -1,0 +1,251 @@
+"""Names a place in a model as its user would: by block and site, or by module.
+
+    .body.body.sublayers[11].sublayers[1]                block 9, resid_post
+    .body.children['h'].children['3'].children['mlp']    h.3.mlp
+
+Names are read from a spec, so they keep no weights alive, and only when asked for.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from penzai import pz
+
+from .._base.features import FeatureRole, has_role
+from . import nodes, paths
+from .places import Place
+from .specs import NodeSpec, Spec
+
+_STEP_ENDS = ("", ".", "[", "<")
+_PLAIN_KEY = re.compile(r"\['?([\w-]+)'?\]")
+_GROUPING_MODULES = (".grouping", ".combinators")
+# The fields through which our own nodes hold a user's. They add no part to a name.
+_UNNAMED_STEPS = (".body", ".after_node", ".children", ".weights")
+
+
+class Landmark:
+    """The base class of layers that stand at a place which has a name of its own.
+
+    Such a layer is one step of a `Sequential`. Its first child lists the edits that
+    were made there, and any other child is a part of the model that it has taken in.
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def _place_name(
+        cls, statics: Mapping[str, object], *, block: int | None, blocks_before: int
+    ) -> str:
+        """The name, from the static fields, and the block that holds it if one does."""
+        raise NotImplementedError
+
+
+def class_of(spec: Spec) -> type:
+    """The class of the node that a spec describes, or `object` for a leaf."""
+    return spec.kind.cls if type(spec) is NodeSpec else object
+
+
+def is_landmark(spec: Spec) -> bool:
+    return Landmark in class_of(spec).__mro__
+
+
+def is_named_by_module(cls: type) -> bool:
+    """Whether a class's instances have dotted names, such as `at_modules` takes."""
+    if has_role(cls, FeatureRole.TRANSLATED) or nodes.is_nnx_module_type(cls):
+        return True
+    return nodes.is_module_type(cls) and not issubclass(cls, pz.Struct)
+
+
+def _is_ours(cls: type) -> bool:
+    return any(base.__module__.startswith("penzai_jit") for base in cls.__mro__)
+
+
+def _held_by(spec: Spec) -> Spec | None:
+    """The layer that a wrapper, a bound method or an edit's holder stands for."""
+    if type(spec) is not NodeSpec or not spec.kind.child_steps:
+        return None
+    cls = spec.kind.cls
+    is_holder = _is_ours(cls) and spec.kind.child_steps[0] in _UNNAMED_STEPS
+    if spec.kind is nodes.METHOD or (is_holder and not is_named_by_module(cls)):
+        return spec.children[0]
+    return None
+
+
+def _innermost_class(spec: Spec) -> type:
+    while held := _held_by(spec):
+        spec = held
+    return class_of(spec)
+
+
+def is_block(spec: Spec) -> bool:
+    """Whether it is one of Penzai's numbered blocks, wrapped or not."""
+    return any(
+        base.__name__.endswith("TransformerBlock")
+        and base.__module__.startswith("penzai.")
+        for base in _innermost_class(spec).__mro__
+    )
+
+
+def _is_layer(spec: Spec) -> bool:
+    return any("__call__" in vars(base) for base in class_of(spec).__mro__)
+
+
+def _has_telling_class(spec: Spec) -> bool:
+    """Whether it is a layer that does more than group, hold or mark others."""
+    if not _is_layer(spec) or class_of(spec).__module__.endswith(_GROUPING_MODULES):
+        return False
+    return not (_held_by(spec) or is_block(spec) or is_landmark(spec))
+
+
+class PlaceNames:
+    """The names of the places in the tree with this spec, which is at `path`."""
+
+    def __init__(self, spec: Spec, path: str) -> None:
+        self._spec = spec
+        self._path = path
+        self._children: dict[str, list[Place]] = {}
+        self._block_counts: dict[int, int] = {}
+
+    def name_of(self, path: str) -> str:
+        """The name of a place, or "" if it has none that is better than its path."""
+        if not path.startswith(self._path):
+            return ""
+        place = self._nearest(path)
+        rest = path.removeprefix(place.path)
+        if self._is_by_module():
+            return _dotted_name(place, rest)
+        name, landmark = self._block_or_landmark(place)
+        if not name:
+            return ""
+        return ", ".join([name, *_layers_below(landmark, place, rest)])
+
+    def describe_layer(self, path: str) -> str:
+        """A layer's class and name, as in "the Softmax in block 2", or else ""."""
+        name = self.name_of(path)
+        if not name:
+            return ""
+        if self._is_by_module():
+            return f"the module {name!r}"
+        place = self._nearest(path)
+        if place.path != path or is_block(place.node) or is_landmark(place.node):
+            return name
+        return f"the {class_of(place.node).__name__} in {name}"
+
+    def landmarks(self) -> dict[str, Place]:
+        """Each landmark below the root, by its name."""
+        without_any: set[int] = set()  # Equal blocks share a spec.
+
+        def below(place: Place) -> Iterator[Place]:
+            for child in self._children_of(place):
+                if child.parts is None or id(child.node) in without_any:
+                    continue
+                inside = [child] if is_landmark(child.node) else list(below(child))
+                if not inside:
+                    without_any.add(id(child.node))
+                yield from inside
+
+        return {self._block_or_landmark(x)[0]: x for x in below(self._root())}
+
+    def _root(self) -> Place:
+        return Place(self._spec, self._path, paths.split_spec)
+
+    def _is_by_module(self) -> bool:
+        return is_named_by_module(_innermost_class(self._spec))
+
+    def _children_of(self, place: Place) -> list[Place]:
+        if place.path not in self._children:
+            self._children[place.path] = place.children()
+        return self._children[place.path]
+
+    def _nearest(self, path: str) -> Place:
+        """The last node on a path, which may go on to a static value."""
+        place = self._root()
+        while True:
+            for child in self._children_of(place):
+                if is_within(path, child.path):
+                    place = child
+                    break
+            else:
+                return place
+
+    def _block_or_landmark(self, place: Place) -> tuple[str, Place]:
+        """The name and the place of the innermost one that is or holds a place."""
+        name = ""
+        named_place = place
+        block = None
+        blocks_before = 0
+        for above in place.lineage()[1:]:
+            spec = above.node
+            if class_of(spec) is pz.nn.LayerStack and block is None:
+                break  # Its one block stands for many.
+            if block is None:
+                blocks_before += self._blocks_before(above)
+            if is_landmark(spec):
+                steps = (step.lstrip(".") for step in spec.kind.static_steps)
+                statics = dict(zip(steps, above.parts.statics, strict=True))
+                name = spec.kind.cls._place_name(
+                    statics, block=block, blocks_before=blocks_before
+                )
+                named_place = above
+            elif block is None and is_block(spec) and not is_block(self._spec):
+                block = blocks_before
+                name = f"block {block}"
+                named_place = above
+            elif block is None and self._is_whole_model(spec):
+                blocks_before = 0
+        return name, named_place
+
+    def _is_whole_model(self, spec: Spec) -> bool:
+        """Whether it numbers its own blocks, as each of two models in one tree does."""
+        is_group = class_of(spec).__module__.endswith(_GROUPING_MODULES)
+        return _is_layer(spec) and not is_group and self._count_blocks(spec) > 1
+
+    def _blocks_before(self, place: Place) -> int:
+        """The number of blocks in the siblings before a place."""
+        assert place.parent is not None
+        siblings = place.parent.node.children[: place.route[-1]]
+        return sum(map(self._count_blocks, siblings))
+
+    def _count_blocks(self, spec: Spec) -> int:
+        if type(spec) is not NodeSpec:
+            return 0
+        if id(spec) not in self._block_counts:
+            inside = map(self._count_blocks, spec.children)
+            self._block_counts[id(spec)] = 1 if is_block(spec) else sum(inside)
+        return self._block_counts[id(spec)]
+
+
+def is_within(path: str, outer: str) -> bool:
+    """Whether a path leads to the place `outer`, or on into it."""
+    return path.startswith(outer) and path[len(outer) : len(outer) + 1] in _STEP_ENDS
+
+
+def _dotted_name(place: Place, rest: str) -> str:
+    steps = []
+    for below in place.lineage()[1:]:
+        assert below.parent is not None
+        parent = below.parent.node
+        is_unnamed = _is_ours(class_of(parent)) and below.step in _UNNAMED_STEPS
+        if not (is_unnamed or parent.kind is nodes.METHOD):
+            steps.append(below.step)
+    return _PLAIN_KEY.sub(r".\1", "".join([*steps, rest])).removeprefix(".")
+
+
+def _layers_below(top: Place, place: Place, rest: str) -> list[str]:
+    """Words for the way from a block or a landmark down to a place.
+
+    Those are the part that holds it, such as "Attention", and for anything but a layer
+    its field, such as "Softmax.axes".
+    """
+    way = place.lineage()[len(top.lineage()) :]
+    layers = [x for x in way if _is_layer(x.node)]
+    field_path = place.path + rest
+    holders = [x for x in layers if _has_telling_class(x.node) and x.path != field_path]
+    if not holders:
+        return []
+    part = class_of(holders[0].node).__name__
+    owner = layers[-1]
+    if owner is not holders[-1]:
+        return [part]
+    field = class_of(owner.node).__name__ + field_path.removeprefix(owner.path)
+    return [field] if owner is holders[0] else [part, field]
