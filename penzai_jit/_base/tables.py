@@ -2,7 +2,9 @@
 
 import abc
 import dataclasses
+import itertools
 import re
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +13,7 @@ from .aliases import Renderer
 Span = tuple[float, float] | None
 
 _BAR_WIDTH = 16
+_TITLE_WIDTH = 96  # Treescope does not wrap a line.
 _CELL_STYLE = "text-align:left;vertical-align:top;padding:1px 8px;font-family:monospace"
 _SUMMARY_STYLE = "display:list-item;cursor:pointer"
 _DETAIL_STYLE = "overflow-wrap:anywhere;opacity:0.7"
@@ -138,9 +141,15 @@ class Tabular(abc.ABC):
         table = self._table()
         # The header comes first, and has no details.
         cells_by_line = zip(table.lines(bars=True), [(), *table.rows], strict=False)
-        rows = parts.indented_children([_foldable(*pair) for pair in cells_by_line])
+        title, *rest_of_title = textwrap.wrap(table.title, _TITLE_WIDTH) or [""]
+        rows = parts.indented_children(
+            [
+                *map(parts.text, rest_of_title),
+                *itertools.starmap(_foldable, cells_by_line),
+            ]
+        )
         rows = parts.fold_condition(expanded=rows)
-        node = parts.siblings(parts.text(table.title), rows)
+        node = parts.siblings(parts.text(title), rows)
         return parts.build_custom_foldable_tree_node(
             node, path=path, expand_state=parts.ExpandState.EXPANDED
         )
