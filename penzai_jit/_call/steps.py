@@ -36,24 +36,32 @@ class Purpose(NamedTuple):
     Attributes:
         is_real: Whether it is the user's own call, which the wrapper remembers.
         may_donate: Whether the wrapper's options for donation apply.
-        may_share_trace: Whether the trace may be one of other arguments, which are
-            padded, or have arrays in place of integers.
+        may_share_trace: Whether the trace may be one of padded arguments.
         mode: What counts as an array.
+        may_trace_integers: Whether a V1 wrapper may replace integers with arrays. Only
+            the driver turns those in the result back.
     """
 
     is_real: bool
     may_donate: bool
     may_share_trace: bool
     mode: Mode = Mode.CALL
+    may_trace_integers: bool = False
 
 
-CALLING = Purpose(is_real=True, may_donate=True, may_share_trace=True)
+CALLING = Purpose(
+    is_real=True,
+    may_donate=True,
+    may_share_trace=True,
+    may_trace_integers=True,
+)
 
 INSPECTING = Purpose(
     is_real=False,
     may_donate=True,
     may_share_trace=True,
     mode=Mode.ABSTRACT,
+    may_trace_integers=True,
 )
 """To look at the programs of a real call, which may be given shapes for arrays."""
 

@@ -1,7 +1,6 @@
 """Says in words how two signatures differ."""
 
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -9,9 +8,17 @@ import numpy as np
 from penzai import pz
 
 from .._base.context import Context
-from .._base.features import FeatureRole, has_role
-from .._tree import paths, place_names
-from .._tree.place_names import PlaceNames, class_of, is_block, is_landmark
+from .._tree import paths
+from .._tree.layer_roles import (
+    class_of,
+    is_block,
+    is_chain,
+    is_landmark,
+    is_named_by_module,
+    model_class,
+    steps_in,
+)
+from .._tree.place_names import PlaceNames
 from .._tree.places import Place
 from .._tree.specs import Alias, ArraySpec, Atom, Blank, NodeSpec, Spec
 from .body import Body
@@ -75,19 +82,6 @@ class _Alignment(NamedTuple):
 
 
 _AS_THEY_ARE = _Alignment()
-
-
-def model_class(cls: type) -> type:
-    """The library's class that one of ours takes the place of, or else the class."""
-    if has_role(cls, FeatureRole.CALLS_BODY) and _is_ours(cls):
-        base = next(base for base in cls.__mro__ if not _is_ours(base))
-        if not inspect.isabstract(base):
-            return base
-    return cls
-
-
-def _is_ours(cls: type) -> bool:
-    return cls.__module__.startswith("penzai_jit")
 
 
 def changes(
@@ -248,18 +242,6 @@ def _edits_at(name: str, old: Place | None, new: Place | None) -> Iterator[Chang
         yield change._replace(name=name) if change.text.endswith("removed") else change
 
 
-def _steps_in(place: Place) -> list[Place]:
-    """The layers that a node runs in turn, without their groups and the landmarks."""
-    if not _is_chain(place.node):
-        return [place]
-    children = place.children()[1:] if is_landmark(place.node) else place.children()
-    return [step for child in children for step in _steps_in(child)]
-
-
-def _is_chain(spec: Spec) -> bool:
-    return class_of(spec) in (list, pz.nn.Sequential, pz.nn.Affine) or is_landmark(spec)
-
-
 def static_changes(
     old: SnapshotKey | None, new: SnapshotKey | None, roots: paths.Roots | None
 ) -> Iterator[Change]:
@@ -361,10 +343,10 @@ def _changes(
         case ArraySpec() as a, ArraySpec() as b:
             yield from _array_changes(a, b, path)
         case NodeSpec() as a, NodeSpec() as b if alignment.skips_landmarks and (
-            _is_chain(a) or _is_chain(b)
+            is_chain(a) or is_chain(b)
         ):
-            olds = _steps_in(Place(a, path, paths.split_spec))
-            news = _steps_in(Place(b, path, paths.split_spec))
+            olds = steps_in(Place(a, path, paths.split_spec))
+            news = steps_in(Place(b, path, paths.split_spec))
             yield from _sequence_changes(olds, news, path, alignment)
         case NodeSpec() as a, NodeSpec() as b if a.kind.cls is b.kind.cls:
             yield from _node_changes(a, b, path, alignment)
@@ -488,7 +470,7 @@ def _sequence_changes(
         text = f": {_describe(place.node)} inserted"
         yield Change(place.path, text, "structure", _size(place.node))
     for place in olds[len(news) :]:
-        is_module = place_names.is_named_by_module(class_of(place.node))
+        is_module = is_named_by_module(class_of(place.node))
         yield Change(
             place.path,
             text=f": {_describe(place.node)} removed",

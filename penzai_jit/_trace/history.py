@@ -15,7 +15,8 @@ from .._base.caches import BoundedCache
 from .._base.threads import PerThread
 from .._signature import diff
 from .._signature.call import ROOT, Call, Signature
-from .._tree.place_names import Landmark, PlaceNames
+from .._tree.layer_roles import Landmark, model_class
+from .._tree.place_names import PlaceNames
 
 _MAX_PER_FAMILY = 8
 _MAX_SHOWN_REASONS = 3
@@ -97,7 +98,7 @@ def _family(body: Any) -> Hashable:
         return getattr(inspect.unwrap(body), "__code__", None)
     if issubclass(type(body), Landmark):  # Each has edits of its own.
         return body._place_name(vars(body), block=None, blocks_before=0)
-    named = body if hasattr(body, "__qualname__") else diff.model_class(type(body))
+    named = body if hasattr(body, "__qualname__") else model_class(type(body))
     return getattr(named, "__module__", None), named.__qualname__
 
 

@@ -7,94 +7,34 @@ Names are read from a spec, so they keep no weights alive, and only when asked f
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from penzai import pz
 
-from .._base.features import FeatureRole, has_role
 from . import nodes, paths
+from .layer_roles import (
+    class_of,
+    held_by,
+    innermost_class,
+    is_block,
+    is_group,
+    is_landmark,
+    is_layer,
+    is_named_by_module,
+    is_unnamed_step,
+)
 from .places import Place
 from .specs import NodeSpec, Spec
 
 _STEP_ENDS = ("", ".", "[", "<")
 _PLAIN_KEY = re.compile(r"\['?([\w-]+)'?\]")
-_GROUPING_MODULES = (".grouping", ".combinators")
-# The fields through which our own nodes hold a user's. They add no part to a name.
-_UNNAMED_STEPS = (".body", ".after_node", ".children", ".weights")
-
-
-class Landmark:
-    """The base class of layers that stand at a place which has a name of its own.
-
-    Such a layer is one step of a `Sequential`. Its first child lists the edits that
-    were made there, and any other child is a part of the model that it has taken in.
-    """
-
-    __slots__ = ()
-
-    @classmethod
-    def _place_name(
-        cls, statics: Mapping[str, object], *, block: int | None, blocks_before: int
-    ) -> str:
-        """The name, from the static fields, and the block that holds it if one does."""
-        raise NotImplementedError
-
-
-def class_of(spec: Spec) -> type:
-    """The class of the node that a spec describes, or `object` for a leaf."""
-    return spec.kind.cls if type(spec) is NodeSpec else object
-
-
-def is_landmark(spec: Spec) -> bool:
-    return Landmark in class_of(spec).__mro__
-
-
-def is_named_by_module(cls: type) -> bool:
-    """Whether a class's instances have dotted names, such as `at_modules` takes."""
-    if has_role(cls, FeatureRole.TRANSLATED) or nodes.is_nnx_module_type(cls):
-        return True
-    return nodes.is_module_type(cls) and not issubclass(cls, pz.Struct)
-
-
-def _is_ours(cls: type) -> bool:
-    return any(base.__module__.startswith("penzai_jit") for base in cls.__mro__)
-
-
-def _held_by(spec: Spec) -> Spec | None:
-    """The layer that a wrapper, a bound method or an edit's holder stands for."""
-    if type(spec) is not NodeSpec or not spec.kind.child_steps:
-        return None
-    cls = spec.kind.cls
-    is_holder = _is_ours(cls) and spec.kind.child_steps[0] in _UNNAMED_STEPS
-    if spec.kind is nodes.METHOD or (is_holder and not is_named_by_module(cls)):
-        return spec.children[0]
-    return None
-
-
-def _innermost_class(spec: Spec) -> type:
-    while held := _held_by(spec):
-        spec = held
-    return class_of(spec)
-
-
-def is_block(spec: Spec) -> bool:
-    """Whether it is one of Penzai's numbered blocks, wrapped or not."""
-    return any(
-        base.__name__.endswith("TransformerBlock")
-        and base.__module__.startswith("penzai.")
-        for base in _innermost_class(spec).__mro__
-    )
-
-
-def _is_layer(spec: Spec) -> bool:
-    return any("__call__" in vars(base) for base in class_of(spec).__mro__)
 
 
 def _has_telling_class(spec: Spec) -> bool:
     """Whether it is a layer that does more than group, hold or mark others."""
-    if not _is_layer(spec) or class_of(spec).__module__.endswith(_GROUPING_MODULES):
+    if not is_layer(spec) or is_group(spec):
         return False
-    return not (_held_by(spec) or is_block(spec) or is_landmark(spec))
+    return not (held_by(spec) or is_block(spec) or is_landmark(spec))
 
 
 class PlaceNames:
@@ -133,16 +73,21 @@ class PlaceNames:
 
     def landmarks(self) -> dict[str, Place]:
         """Each landmark below the root, by its name."""
-        without_any: set[int] = set()  # Equal blocks share a spec.
+        known: dict[int, bool] = {}  # Equal blocks share a spec.
+
+        def has_any(spec: Spec) -> bool:
+            if type(spec) is not NodeSpec:
+                return False
+            if id(spec) not in known:
+                known[id(spec)] = is_landmark(spec) or any(map(has_any, spec.children))
+            return known[id(spec)]
 
         def below(place: Place) -> Iterator[Place]:
             for child in self._children_of(place):
-                if child.parts is None or id(child.node) in without_any:
-                    continue
-                inside = [child] if is_landmark(child.node) else list(below(child))
-                if not inside:
-                    without_any.add(id(child.node))
-                yield from inside
+                if is_landmark(child.node):
+                    yield child
+                elif has_any(child.node):
+                    yield from below(child)
 
         return {self._block_or_landmark(x)[0]: x for x in below(self._root())}
 
@@ -150,7 +95,7 @@ class PlaceNames:
         return Place(self._spec, self._path, paths.split_spec)
 
     def _is_by_module(self) -> bool:
-        return is_named_by_module(_innermost_class(self._spec))
+        return is_named_by_module(innermost_class(self._spec))
 
     def _children_of(self, place: Place) -> list[Place]:
         if place.path not in self._children:
@@ -197,8 +142,7 @@ class PlaceNames:
 
     def _is_whole_model(self, spec: Spec) -> bool:
         """Whether it numbers its own blocks, as each of two models in one tree does."""
-        is_group = class_of(spec).__module__.endswith(_GROUPING_MODULES)
-        return _is_layer(spec) and not is_group and self._count_blocks(spec) > 1
+        return is_layer(spec) and not is_group(spec) and self._count_blocks(spec) > 1
 
     def _blocks_before(self, place: Place) -> int:
         """The number of blocks in the siblings before a place."""
@@ -225,7 +169,7 @@ def _dotted_name(place: Place, rest: str) -> str:
     for below in place.lineage()[1:]:
         assert below.parent is not None
         parent = below.parent.node
-        is_unnamed = _is_ours(class_of(parent)) and below.step in _UNNAMED_STEPS
+        is_unnamed = is_unnamed_step(class_of(parent), below.step)
         if not (is_unnamed or parent.kind is nodes.METHOD):
             steps.append(below.step)
     return _PLAIN_KEY.sub(r".\1", "".join([*steps, rest])).removeprefix(".")
@@ -238,7 +182,7 @@ def _layers_below(top: Place, place: Place, rest: str) -> list[str]:
     its field, such as "Softmax.axes".
     """
     way = place.lineage()[len(top.lineage()) :]
-    layers = [x for x in way if _is_layer(x.node)]
+    layers = [x for x in way if is_layer(x.node)]
     field_path = place.path + rest
     holders = [x for x in layers if _has_telling_class(x.node) and x.path != field_path]
     if not holders:

@@ -70,7 +70,7 @@ def _padded_call(
     purpose: Purpose,
 ) -> PreparedCall:
     # Padding copies the arrays, so donating them would gain nothing.
-    as_given = purpose._replace(may_donate=False, may_share_trace=False)
+    as_given = purpose._replace(may_donate=False, may_trace_integers=False)
     prepared = prepare(inner, args, kwargs, as_given)
     return with_padding(prepared, paddings, may_share_trace=purpose.may_share_trace)
 

@@ -57,7 +57,8 @@ class Program:
         others = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
         state = "compiled" if self.is_compiled else "not compiled"
         size = self._job.executable.traits.size
-        return f"{paths[0]}{others}: {size} operations, {state}"
+        place = self._job.namer(paths[0]) or paths[0]
+        return f"{place}{others}: {size} operations, {state}"
 
 
 class Lowering:

@@ -11,6 +11,7 @@ That layer gives it to `dynamic_update_slice`, which treats both forms alike.
 
 import dataclasses
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -141,6 +142,7 @@ class TraceableIntegers:
             reference.step == _INDEX_FIELD
             and isinstance(holders[-1], pz.nn.KVCachingAttention)
             and all(map(self._is_stock, holders))
+            and not any(map(inspect.ismethod, holders))  # Its function may be a user's.
         )
 
     def _watch(self, place: Place) -> bool:

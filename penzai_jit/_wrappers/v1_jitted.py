@@ -42,7 +42,11 @@ class Jitted(BackendWrapper, pz.Layer):
 
     def _prepare(self, args: Args, kwargs: Kwargs, purpose: Purpose) -> PreparedCall:
         prepared = super()._prepare(args, kwargs, purpose)
-        if purpose.may_share_trace and len(args) == 1 and not settings.runs_eagerly():
+        if (
+            purpose.may_trace_integers
+            and len(args) == 1
+            and not settings.runs_eagerly()
+        ):
             traced = self._traceable_integers().trace(args[0])
             prepared.args = (traced.argument,)
             prepared.restore = traced.restore

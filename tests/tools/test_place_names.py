@@ -94,6 +94,10 @@ def test_a_log_has_names_and_keeps_the_paths(plain):
     assert path in treescope.render_to_html(log, compressed=False)
 
 
+def test_a_lowering_names_its_programs(plain):
+    assert "\n  block 0 and 2 more: " in repr(pj.lower(pj.Jitted(plain), (tokens(),)))
+
+
 def test_an_error_names_its_layer(plain):
     edited = pj.lm.at(pj.Jitted(plain), "z", block=1).insert_after(pz.nn.Softmax("no"))
     with pytest.raises(ValueError, match="no") as caught:

@@ -58,6 +58,13 @@ def test_gemmas_steps_share_a_trace(uncached, wrap):
             assert (log.traces, seen.count) == (0, 0)
 
 
+def test_a_recording_returns_a_python_integer_too(uncached):
+    sampler, state = sampling.GemmaKVCachingTransformer.from_uncached(uncached, 4, {})
+    inputs = sampling.GemmaKVCachingInputs.from_basic_subsegments(TOKEN, state)
+    sites = pz.select(Jitted(sampler)).at_instances_of(pz.nn.Softmax)
+    assert_same(pj.record(sites, args=(inputs,)).result, sampler(inputs))
+
+
 @pz.pytree_dataclass
 class Repeat(pz.Layer):
     """Needs the integer's value, and would take a tracer for "no count"."""

@@ -13,8 +13,8 @@ from ..._base.features import Feature, FeatureRole, has_role
 from ..._base.fields import static_field
 from ..._edits.after import AfterLayer
 from ..._edits.positions import SEQ, SideInputs
+from ..._tree.layer_roles import Landmark
 from ..._tree.named import length_of
-from ..._tree.place_names import Landmark
 from .._model.layers import public
 from .heads import HEADS, HeadAxes, for_each_head
 from .roles import is_linear
