@@ -229,7 +229,9 @@ def record(
 ) -> None:
     if not logs:
         return
-    event = Event(kind, path, reason, seconds, namer.value(path), summary)
+    event = Event(
+        kind, path, reason, seconds, _name=namer.value(path), _summary=summary
+    )
     with _lock:
         for log in logs:
             log.events.append(event)

@@ -126,8 +126,10 @@ class PlaceNames:
             if block is None:
                 blocks_before += self._blocks_before(above)
             if is_landmark(spec):
-                steps = (step.lstrip(".") for step in spec.kind.static_steps)
-                statics = dict(zip(steps, above.parts.statics, strict=True))
+                statics = {
+                    step.removeprefix("."): paths.key_value(static)
+                    for step, static in paths.statics_of(spec)
+                }
                 name = spec.kind.cls._place_name(
                     statics, block=block, blocks_before=blocks_before
                 )

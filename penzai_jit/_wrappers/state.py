@@ -42,7 +42,7 @@ class WrapperState:
     donor: DonatingXla | None = None
     derived: dict[str, Any] = dataclasses.field(default_factory=dict)
     compiled: CompiledCall | None = None
-    integers: Any = None
+    integers: Any = None  # Importing its class would import Penzai's V1.
 
 
 class HasState:
