@@ -306,6 +306,8 @@ def _describe(key: object) -> str:
     match key:
         case Atom():
             return _short(key.value)
+        case NodeSpec() if ".after_node" in (key.kind.child_steps or ()):
+            return f"an edited {_describe(key.children[0])}"
         case NodeSpec():
             return key.kind.cls.__name__
         case ArraySpec():

@@ -142,6 +142,7 @@ def test_a_module_has_the_name_that_selects_it():
         pj.Jitted(Stack([Block(1), Block(None)]))(ones())
 
 
+@pytest.mark.full
 @pytest.mark.torch
 def test_a_translated_module_has_its_torch_name():
     torch = pytest.importorskip("torch")
@@ -150,7 +151,9 @@ def test_a_translated_module_has_its_torch_name():
     x = jnp.ones((2, 4))
     pj.lower(pj.Jitted(model), (x,))
     edited = pj.after(pj.at_modules(pj.Jitted(model), "0.1"), jnp.sin)
-    assert "\n  0.1: " in repr(pj.explain(edited, (x,)))
+    assert "\n  0.1: TorchLayer -> an edited TorchLayer" in repr(
+        pj.explain(edited, (x,))
+    )
 
 
 def test_nothing_is_named_while_nobody_watches(plain, monkeypatch):
