@@ -11,9 +11,10 @@ may change the body or the graph between two of them.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from .._base import events
 from .._base.aliases import Args, Arrays, Kwargs
 from .._base.context import is_transformed
 from .._signature.call import ROOT, Call, capture
@@ -37,21 +38,30 @@ class Purpose(NamedTuple):
         may_donate: Whether the wrapper's options for donation apply.
         may_share_trace: Whether the trace may be one of padded arguments.
         mode: What counts as an array.
+        may_trace_integers: Whether a V1 wrapper may replace integers with arrays. Only
+            the driver turns those in the result back.
     """
 
     is_real: bool
     may_donate: bool
     may_share_trace: bool
     mode: Mode = Mode.CALL
+    may_trace_integers: bool = False
 
 
-CALLING = Purpose(is_real=True, may_donate=True, may_share_trace=True)
+CALLING = Purpose(
+    is_real=True,
+    may_donate=True,
+    may_share_trace=True,
+    may_trace_integers=True,
+)
 
 INSPECTING = Purpose(
     is_real=False,
     may_donate=True,
     may_share_trace=True,
     mode=Mode.ABSTRACT,
+    may_trace_integers=True,
 )
 """To look at the programs of a real call, which may be given shapes for arrays."""
 
@@ -80,6 +90,7 @@ class PreparedCall:
         kwargs: Its keyword arguments.
         mode: What counts as an array.
         capturer: The wrapper's own, for a real call. A tool has none.
+        restore: If `args` are not the caller's own, what makes the caller's result.
     """
 
     wrapper: Boundary
@@ -88,6 +99,9 @@ class PreparedCall:
     kwargs: Kwargs
     mode: Mode
     capturer: Capturer | None
+    restore: Callable[[Any], object] | None = dataclasses.field(
+        default=None, kw_only=True
+    )
 
     def capture(self, path: str = ROOT) -> "CapturedCall":
         """Takes the body and the arguments apart, for a body that runs at `path`."""
@@ -167,15 +181,23 @@ class TracedCall:
 
         Under a JAX transformation it adds them to the outer trace.
         """
-        trace = self.trace
         try:
-            if is_transformed():
-                outputs = self.executor.stage(trace, self.call, self.path)
-                return trace.watching_rules(outputs)
-            return self.executor.run(trace, self.call)
+            if not events.logs:
+                return self._outputs()
+            with events.namer.holding(history.namer_of(self.call, self.path)):
+                return self._outputs()
         except BaseException as error:
             blame.note_lost_state(error, self.call.variables())
+            if isinstance(error, FloatingPointError):
+                blame.name_layer(error, self.call, self.path)
             raise
+
+    def _outputs(self) -> Arrays:
+        trace = self.trace
+        if is_transformed():
+            outputs = self.executor.stage(trace, self.call, self.path)
+            return trace.watching_rules(outputs)
+        return self.executor.run(trace, self.call)
 
     def outcome(self, outputs: Sequence[object]) -> Outcome:
         """Builds the result from the outputs, and writes nothing."""

@@ -5,7 +5,9 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, cast
 
+from .._base import events
 from .._call.steps import PreparedCall
+from .._trace.history import namer_of
 from .._trace.trace import Trace
 from .._xla.compile import Job, compile_all, jobs_of
 from .._xla.executor import Xla
@@ -55,7 +57,8 @@ class Program:
         others = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
         state = "compiled" if self.is_compiled else "not compiled"
         size = self._job.executable.traits.size
-        return f"{paths[0]}{others}: {size} operations, {state}"
+        place = self._job.namer(paths[0]) or paths[0]
+        return f"{place}{others}: {size} operations, {state}"
 
 
 class Lowering:
@@ -117,5 +120,6 @@ def lowering(wrapper: HasState, prepared: PreparedCall) -> Lowering:
     traced = captured.trace()
     on_xla = traced.on_backend()
     linked = cast(Xla, on_xla.executor).linked(on_xla.trace)
-    jobs = jobs_of(linked, on_xla.inputs)
+    with events.namer.holding(namer_of(traced.call, traced.path)):
+        jobs = jobs_of(linked, on_xla.inputs)
     return Lowering(wrapper, inner=inner, trace=traced.trace, jobs=jobs)
