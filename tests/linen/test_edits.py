@@ -83,6 +83,19 @@ def test_an_edit_is_an_interceptor(name, path, wrap):
     assert_same(edited(x, **TRAINING), expected, 1e-4)
 
 
+@pytest.mark.costly
+@pytest.mark.parametrize("name", ["dropout", "remat"])
+def test_an_input_is_edited_and_seen(name):
+    module, variables, tree = converted(name)
+    seen = []
+    doubled = pj.before(pj.at_modules(pj.Jitted(tree), "Dense_0"), lambda x: 2 * x)
+    peeked = pj.before(pj.at_modules(doubled, "Dense_0"), pj.Peek(seen.append))
+    result = peeked(X, **TRAINING)
+    # The last layer's bias is zero.
+    assert_same(result, 2 * module.apply(variables, X, **TRAINING), 1e-4)
+    assert_same(tree.Dense_0(*seen), result, 1e-4)
+
+
 def test_an_edit_of_one_call_of_a_shared_module():
     _, _, tree = converted("repeated")
     first = pj.at_modules(tree, "cell").pick_nth_selected(0)
