@@ -63,7 +63,7 @@ def test_no_private_module_of_another_library_is_imported():
 def test_each_folder_has_its_tests():
     folders = {x.parent.name[1:] for x in PACKAGE.glob("_*/__init__.py")}
     tested = {x.parent.name for x in pathlib.Path(__file__).parent.glob("*/test_*.py")}
-    assert folders | {"lm", "editing"} == tested
+    assert folders | {"lm", "editing", "frameworks"} == tested
 
 
 def test_the_files_that_the_architecture_names_exist():

@@ -75,6 +75,7 @@ SIGNATURES = {
     "enclose_handlers": "(tree)",
     "explain": "(layer, /, args=(), kwargs=None)",
     "float_type": "(tree)",
+    "from_linen": "(module, variables, /, *, args=(), kwargs=None)",
     "handlers_around": "(tree, *, effect=None)",
     "handlers_inside": "(tree, *, effect=None)",
     "int_type": "(tree)",

@@ -80,6 +80,8 @@ def test_the_example_runs(name, page_globals):
     )
     if any("torch" in example.source for example in test.examples):
         test.globs["torch"] = pytest.importorskip("torch")
+    if any("flax" in example.source for example in test.examples):
+        pytest.importorskip("flax.linen", exc_type=ImportError)
     if needs_a_download(name):
         test.globs |= pretrained()
     runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS)

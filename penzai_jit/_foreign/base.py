@@ -14,6 +14,9 @@ from .calls import Loop, Task
 LINK = "torch_link"
 """The keyword by which a translated layer tells its child what no argument holds."""
 
+LINEN_LINK = "linen_link"
+"""The same for a layer of `from_linen`."""
+
 PENZAIS_OWN = frozenset(
     {"cache_end_index", "kv_token_positions", "random_stream", "token_positions"}
 )
@@ -41,7 +44,7 @@ def meant_for(
     names = {p.name for p in parameters if p.kind in kinds}
     has_options = any(p.kind is p.VAR_KEYWORD for p in parameters)
     if has_options and (takes_any or _is_users(function)):
-        names |= side_inputs.keys() - PENZAIS_OWN - {LINK}
+        names |= side_inputs.keys() - PENZAIS_OWN - {LINK, LINEN_LINK}
     for name in names & side_inputs.keys():
         if any(is_variable(place.node) for place in Place(side_inputs[name]).walk()):
             raise TypeError(

@@ -8,7 +8,8 @@ from penzai import pz
 from .._base.aliases import Args, Kwargs, Renderer
 from .._base.exports import pickled
 from .._base.features import FeatureRole
-from .running import LINK, Link, run_alone
+from .._foreign.base import LINEN_LINK
+from .running import Link, run_alone
 from .scopes import Module
 from .tree import LinenNode, variables_of
 from .variables import nested, values_of
@@ -50,7 +51,7 @@ class LinenLayer(LinenNode, pz.nn.Layer):
     def __call__(self, /, *args: object, **kwargs: Any) -> Any:
         import flax
 
-        link: Link | None = kwargs.pop(LINK, None)
+        link: Link | None = kwargs.pop(LINEN_LINK, None)
         if link is not None:
             return self._call_linked(link, args, kwargs)
         rngs = kwargs.pop("rngs", None)

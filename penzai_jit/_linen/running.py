@@ -19,6 +19,7 @@ from penzai import pz
 from .._base.aliases import Args, Kwargs
 from .._base.fields import static_field
 from .._base.threads import PerThread
+from .._foreign.base import LINEN_LINK
 from .._signature.stamps import Sealed
 from .._tree.places import Place, until
 from .._wrappers.wrapper import Wrapper
@@ -27,9 +28,6 @@ from .copies import are_alike, are_one_variable
 from .scopes import Module, Names, Scope
 from .tree import Definition, LinenNode, Placed
 from .variables import Flat, flattened, held_in, nested, values_of
-
-LINK = "linen_link"
-"""The keyword by which a layer tells its child what no argument holds."""
 
 _NOT_IN_EXAMPLE = """\
 {call} runs {how}, which it did not on the example. So {problem}.
@@ -243,7 +241,7 @@ def _intercept(
 
 def _call_node(placed: Placed, link: Link | None, args: Args, kwargs: Kwargs) -> object:
     if link and any(tree.layers_in(placed.node)):
-        kwargs = {**kwargs, LINK: link}
+        kwargs = {**kwargs, LINEN_LINK: link}
     with _frame.holding(None):  # An edit may run Linen code of its own.
         return placed.node(*args, **kwargs)
 

@@ -57,6 +57,8 @@ class CodeSearch:
         self._modules: dict[int, tuple[Namespace, set[str] | None]] = {}
         self._unnamed: dict[type, dict[str, object]] = {}  # Members not yet read.
         self._seen: set[tuple[int, object]] = set()
+        # The members of a library's module that have been read, by its globals' id.
+        self._read_members = collections.defaultdict[int, set[str]](set)
         self._closures: list[types.FunctionType] = []
         if is_first:
             for body, home in traced.functions:
@@ -260,6 +262,9 @@ class CodeSearch:
         """What an expression like `config.SCALE` may refer to."""
         for namespace, direct in self._modules.values():
             names: Collection[str] = direct or namespace.keys() & self._names
+            read = self._read_members[id(namespace)]
+            if read and read.issuperset(names):
+                continue
             is_stock = code.is_stock_namespace(namespace)
             framework = frameworks.of_module(namespace.get("__name__"))
             is_users = code.is_user_namespace(namespace)
@@ -269,7 +274,10 @@ class CodeSearch:
                 names = {*names, *(x for x in list(namespace) if x[:1] != "_")}
             if is_users and not self._traced.functions:  # The code may add one of them.
                 names = {*names, *self._names}
-            for name in sorted(names):
+            unread = sorted(set(names) - read)
+            if not is_users:
+                read.update(name for name in unread if name in namespace)
+            for name in unread:
                 value = namespace.get(name)
                 # Flax keeps the variables of its running transformations in these.
                 if prefix.startswith("flax.") and isinstance(value, threading.local):

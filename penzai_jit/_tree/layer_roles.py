@@ -11,7 +11,7 @@ from .places import Place
 from .specs import NodeSpec, Spec
 
 _GROUPING_MODULES = (".grouping", ".combinators")
-_UNNAMED_STEPS = (".body", ".after_node", ".children", ".weights")
+_UNNAMED_STEPS = (".body", ".after_node", ".children", ".weights", ".submodule_calls")
 
 
 class Landmark:
@@ -43,6 +43,8 @@ def is_landmark(spec: Spec) -> bool:
 def is_named_by_module(cls: type) -> bool:
     """Whether a class's instances have dotted names, such as `at_modules` takes."""
     if has_role(cls, FeatureRole.TRANSLATED) or nodes.is_nnx_module_type(cls):
+        return True
+    if has_role(cls, FeatureRole.RUNS_MODULE):
         return True
     return nodes.is_module_type(cls) and not issubclass(cls, pz.Struct)
 
