@@ -13,6 +13,7 @@ from penzai import pz
 from .._base.caches import BoundedCache
 from .._base.internals import aval_of
 from . import nodes
+from .nested_dicts import NestedDicts
 from .nodes import attribute_of
 from .specs import LABEL, LABEL_TYPES, STATIC, ArraySpec, Atom, NodeSpec, Spec
 from .variables import Variable, VariableKind
@@ -55,15 +56,16 @@ class Pattern:
         if type(spec) is not NodeSpec or spec.kind.is_effect:
             return _general(spec)
         if id(spec) not in self._matches:
-            parts = [*map(_static, spec.statics), *map(self._match_for, spec.children)]
-            if type(spec.kind) is VariableKind:
-                match = _variable(spec, parts) if spec.kind.fields else _general(spec)
-            elif spec.kind.fields:
-                match = _record(spec, parts)
-            else:
-                match = _container(spec, parts)
-            self._matches[id(spec)] = match
+            self._matches[id(spec)] = self._match_for_node(spec)
         return self._matches[id(spec)]
+
+    def _match_for_node(self, spec: NodeSpec) -> _Match:
+        if spec.kind is nodes.DICT and (layout := NestedDicts.of(spec)):
+            return _nested_dicts(spec, layout)
+        parts = [*map(_static, spec.statics), *map(self._match_for, spec.children)]
+        if type(spec.kind) is VariableKind:
+            return _variable(spec, parts) if spec.kind.fields else _general(spec)
+        return _record(spec, parts) if spec.kind.fields else _container(spec, parts)
 
 
 recent = BoundedCache[tuple[Hashable, type], Pattern](16)
@@ -183,6 +185,21 @@ def _variable(spec: NodeSpec, parts: list[_Match]) -> _Match:
         is_same = match_value(state[value_name], flat)
         flat.forget_objects(start)
         return is_same
+
+    return match
+
+
+def _nested_dicts(spec: NodeSpec, layout: NestedDicts) -> _Match:
+    def match(tree: object, flat: _Collector) -> bool:
+        leaves = layout.leaves_of(tree)
+        if leaves is None:
+            return False
+        if not flat.array_types.issuperset(map(type, leaves.arrays)):
+            return flat.tree(tree) == spec
+        flat.kinds[nodes.DICT] = None
+        flat.arrays += leaves.arrays
+        flat.objects += leaves.objects
+        return list(map(aval_of, leaves.arrays)) == layout.avals
 
     return match
 

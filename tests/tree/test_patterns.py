@@ -35,6 +35,11 @@ NODES = [
     lambda a, _: holding(pz.StateVariable(None), a),
     lambda a, _: pz.nn.NamedGroup("name", [a]),
     Pair,
+    lambda a, b: {
+        "x": {"a": a, "e": {}},
+        **dict.fromkeys("abcdefghijklmnop", GRID),
+        "z": b,
+    },
 ]
 leaves = st.sampled_from(LEAVES)
 recipes = st.lists(st.tuples(st.sampled_from(NODES), leaves), min_size=1, max_size=4)
@@ -63,6 +68,25 @@ def test_against_the_flattener(first, second, recipe, other, kept):
     pattern = Pattern(Flattener().tree(known))
     changed = build(first, recipe[:kept] + other[:1] + recipe[kept + 1 :])
     for tree in (known, build(second, recipe), changed):
+        slow = Flattener()
+        quick = Flattener()
+        slow.matches = False
+        assert quick.expecting(pattern, tree) == slow.tree(tree)
+        assert collected(quick) == collected(slow)
+    assert Flattener().takes(pattern, known)
+
+
+def test_nested_dicts_of_weights():
+    def weights(first="w", bias=GRID):
+        layers = {name: {first: GRID + 1, "b": bias} for name in "abcdefgh"}
+        return {"params": layers, "last": GRID}
+
+    known = weights()
+    pattern = Pattern(Flattener().tree(known))
+    others = [weights(first=key) for key in ("v", 0)]
+    others += [weights(bias=leaf) for leaf in LEAVES]
+    others += [dict(reversed(known.items())), collections.OrderedDict(known), {}]
+    for tree in known, *others:
         slow = Flattener()
         quick = Flattener()
         slow.matches = False
