@@ -313,8 +313,12 @@ class _CheckedTokens(dict[jex_core.Effect, Any]):
         self._drop_failed()
         return super().values()
 
+    def items(self) -> Any:
+        self._drop_failed()
+        return super().items()
+
     def _drop_failed(self) -> None:
-        for effect, token in list(self.items()):
+        for effect, token in list(super().items()):
             if type(effect).__module__.startswith("penzai_jit"):
                 try:
                     token.block_until_ready()

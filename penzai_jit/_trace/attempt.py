@@ -36,7 +36,7 @@ from .stand_ins import Unbuilt
 _LEFT_TRACER = """\
 The layer at {} left a traced value in {}. Its Python code runs only while it is \
 traced, and a tracer has no numbers.
-To record a value on every call, insert `pj.FromNumpy(seen.append)` or Penzai's \
+To record a value on every call, insert `pj.Peek(seen.append)` or Penzai's \
 `SaveIntermediate`."""
 _CACHED_TRACER = """\
 The layer at {} left a traced value in the cache of {}. No later call could use that \

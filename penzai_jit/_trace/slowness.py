@@ -19,7 +19,7 @@ _NOT_KEPT = """\
 The layer at {} {}. It has done so for 2 traces in a row, so every call is traced \
 again, and may be compiled again. The answers are right, but slow.
 Keep state in a variable, draw random numbers from a JAX key or a `pz.RandomStream`, \
-and record values with `pj.FromNumpy(seen.append)`. Read files and the clock outside \
+and record values with `pj.Peek(seen.append)`. Read files and the clock outside \
 the layer, and pass it their values as arrays. If the state is only a library's own \
 bookkeeping, put `jax.jit` around the function that calls that library."""
 _LARGE = """\

@@ -412,7 +412,7 @@ def test_a_traced_value_left_behind_gets_one_warning(store, name, regions):
             assert_same(jitted(jnp.ones(size)), jnp.ones(size) * 8)
     (warning,) = seen
     assert name in str(warning.message)
-    assert "pj.FromNumpy" in str(warning.message)
+    assert "pj.Peek" in str(warning.message)
     assert warning.filename == __file__
 
 

@@ -197,7 +197,7 @@ def test_reuse_and_explain(model):
         ours = steered(reusing, 3, 2.0)(**ARRAYS)
     assert log.reused == 4
     assert_agree(ours, steered(model, 3, 2.0)(**ARRAYS))
-    assert "['layer']" in str(pj.explain(model, kwargs=ARRAYS))
+    assert "encoder.layer.3" in str(pj.explain(model, kwargs=ARRAYS))
 
 
 def test_sharded_weights_and_inputs(model, module):
