@@ -164,6 +164,7 @@ def equinox_layers():
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_every_equinox_layer_and_its_gradient():
     def both(layer, x, call):
         def loss(inputs):

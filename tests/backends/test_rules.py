@@ -53,6 +53,7 @@ def test_where_libraries_differ_from_jax(adapter, name):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_distributions_draw_what_jax_draws():
     def draw(key):
         r, x = jax.random, jnp.linspace(0.2, 3, 6)

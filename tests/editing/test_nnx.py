@@ -105,7 +105,7 @@ def test_a_wrapper_is_a_child():
     assert_same(fresh(X), eager(X), 1e-4)
 
 
-@pytest.mark.costly
+@pytest.mark.full
 @pytest.mark.parametrize("wrap", [pj.Jitted, pj.OnNumpy])
 def test_tabulate(wrap):
     for model in wrap(Model()), Model(wrap):

@@ -99,6 +99,7 @@ def test_it_is_traced_once(model, wrap):
 
 
 @pytest.mark.parametrize("is_first", [False, True])
+@pytest.mark.costly("linen-False", "haiku-True")
 def test_an_interceptor_applies_only_while_it_is_active(model, is_first):
     jitted = pj.Jitted(model.apply)
     settings = {"factor": 2.0}

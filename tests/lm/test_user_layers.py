@@ -198,6 +198,7 @@ def test_numpy_code_that_mixes_positions(wrap):
 
 
 @pytest.mark.torch
+@pytest.mark.full
 def test_a_torch_module_trains_on_a_padded_batch():
     import torch
 

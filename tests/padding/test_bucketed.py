@@ -78,6 +78,7 @@ def test_patching_in_a_recording_compiles_nothing_for_a_new_length(site):
 
 
 @pytest.mark.parametrize(("values", "masks"), [(5, 5), (5, 3), (7, 5), (5, 16)])
+@pytest.mark.costly("5-3")
 def test_an_edits_arrays_may_have_the_texts_length_or_another(values, masks):
     batch = pj.lm.Padded(
         pz.nx.stack([tokens(5), tokens(5) + 1], "batch"),
