@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from .._signature import code, reach
+from .._signature.frameworks import is_linen_module
 from .scopes import Module, Names
 
 _PLAIN = (type(None), bool, int, str, bytes)
@@ -18,10 +19,6 @@ _POSITION = ("parent", "name")
 _REFLECTION = frozenset({"getattr", "vars", "__dict__", "attrgetter"})
 _OWN_PLACE = frozenset({"name", "path"}) | _REFLECTION
 _SURROUNDINGS = frozenset({"parent", "scope"})
-
-
-def is_module(value: object) -> bool:
-    return issubclass(type(value), sys.modules["flax.linen"].Module)
 
 
 def options_of(module: Module) -> dict[str, object]:
@@ -64,7 +61,7 @@ def _content(value: Any) -> list[object] | None:
         return list(value)
     if type(value) in (dict, sys.modules["flax.core"].FrozenDict):
         return [*value.keys(), *value.values()]
-    if is_module(value):
+    if is_linen_module(value):
         return [value.name, *options_of(value).values()]
     if isinstance(value, types.FunctionType):
         cells = [reach.value_in(cell, cell) for _, cell in reach.closure_of(value)]
@@ -80,7 +77,7 @@ def _parts(value: Any) -> Iterable[object]:
     """What a value holds. No class or Python module holds a running model."""
     if isinstance(value, (*_PLAIN, float, type, types.ModuleType, jax.Array)):
         return ()
-    if is_module(value):
+    if is_linen_module(value):
         return options_of(value).values()
     if isinstance(value, _SEQUENCES):
         return value
@@ -101,7 +98,7 @@ def _is_library(module_name: object) -> bool:
 
 def _is_bound(value: Any) -> bool:
     """Whether it is a part of a running `apply`."""
-    if is_module(value):
+    if is_linen_module(value):
         return value.scope is not None
     scope = sys.modules["flax.core.scope"]
     return isinstance(value, (scope.Scope, scope.Variable))
@@ -125,9 +122,9 @@ def stands_alone(module: Module) -> bool:
 def _is_adopted(value: Any, *, by: Module) -> bool:
     """Whether it is in the fields of its own parent, and so on up to `by`."""
     while value is not by:
-        if not (is_module(value) and is_module(value.parent)):
+        if not (is_linen_module(value) and is_linen_module(value.parent)):
             return False
-        fields = jax.tree.leaves(options_of(value.parent), is_leaf=is_module)
+        fields = jax.tree.leaves(options_of(value.parent), is_leaf=is_linen_module)
         if not any(field is value for field in fields):
             return False
         value = value.parent
@@ -181,9 +178,10 @@ def _code_in(value: Any) -> Iterator[object]:
         return
     yield from _parts(value)
     yield type(value)
+    is_of_flax = code.package_of(type(value).__module__) == "flax"
     if names := reach.PARTS.get(type(value)):
         yield from (getattr(value, name) for name in names)
-    elif code.package_of(type(value).__module__) == "flax" and not is_module(value):
+    elif is_of_flax and not is_linen_module(value):
         yield getattr(value, "__dict__", None)  # Linen wraps each property.
     if _is_outside_libraries(value):
         yield from _globals_of(value)

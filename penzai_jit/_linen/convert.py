@@ -8,8 +8,7 @@ from typing import Any
 from .._base.aliases import Args
 from .._base.errors import expect
 from .._base.exports import public
-from .._signature import code
-from . import attributes
+from .._signature import code, frameworks
 from .example import Example, SeenCall
 from .layer import LinenBlock, LinenLayer, calling, check_keywords
 from .scopes import Module, Names
@@ -49,7 +48,7 @@ def from_linen(
         (2, 8)
     """
     importlib.import_module("flax.linen")
-    if not attributes.is_module(module):
+    if not frameworks.is_linen_module(module):
         raise TypeError(
             f"pj.from_linen needs a Linen module, not a {type(module).__name__}.\nPass "
             "an instance, as in `pj.from_linen(Model(), variables, args=(x,))`."

@@ -8,6 +8,7 @@ from penzai import pz
 from .._base.aliases import Args, Kwargs, Renderer
 from .._base.exports import pickled
 from .._base.features import FeatureRole
+from .._base.rendering import Member, render_module
 from .._foreign.base import LINEN_LINK
 from .running import Link, run_alone
 from .scopes import Module
@@ -114,26 +115,15 @@ class LinenLayer(LinenNode, pz.nn.Layer):
     def __treescope_repr__(
         self, path: str | None, subtree_renderer: Renderer
     ) -> object:
-        from treescope import formatting_util
-        from treescope import rendering_parts as parts
-
-        shown = [
-            (f".submodule_calls[{key!r}]", key, layer)
+        members = [
+            Member(key, step=f".submodule_calls[{key!r}]", value=layer)
             for key, layer in self.submodule_calls.items()
         ]
         if self.scope_data is not None:
-            shown.insert(0, (".scope_data", "scope_data", self.scope_data))
-        lines = []
-        for step, key, member in shown:
-            rendered = subtree_renderer(member, None if path is None else path + step)
-            lines.append(parts.siblings_with_annotations(f"{key}=", rendered))
-        return parts.build_foldable_tree_node_from_children(
-            prefix=parts.text(f"{self.kind}("),
-            children=lines,
-            comma_separated=True,
-            suffix=")",
-            path=path,
-            background_color=formatting_util.color_from_string(self.kind),
+            own = Member("scope_data", step=".scope_data", value=self.scope_data)
+            members.insert(0, own)
+        return render_module(
+            self.kind, members, path=path, subtree_renderer=subtree_renderer
         )
 
 

@@ -232,9 +232,9 @@ class Call:
 
     def variable(self, number: int) -> Variable:
         own = self.body.variables
-        return (
-            own[number] if number < len(own) else self.flat.variables[number - len(own)]
-        )
+        if number < len(own):
+            return own[number]
+        return self.flat.variables[number - len(own)]
 
 
 def check_callable(body: object, path: str) -> None:

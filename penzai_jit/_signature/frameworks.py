@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from . import code
@@ -27,7 +27,7 @@ class Caller(NamedTuple):
 
     @property
     def is_running(self) -> bool:
-        stack: Any = getattr(self.owner, self.attribute)
+        stack: Sequence[object] = getattr(self.owner, self.attribute)
         return bool(stack) and stack[-1] is not None
 
 

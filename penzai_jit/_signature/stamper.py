@@ -497,7 +497,8 @@ class Stamper(Inventory):
         found = []
         for name in ("__call__", "call"):
             if type(getattr(cls, name, None)) is types.FunctionType:
-                method: Any = self.guard.attribute(cls, name)
+                method = self.guard.attribute(cls, name)
+                assert isinstance(method, types.FunctionType)
                 is_users = code.is_user_namespace(method.__globals__)
                 found.append(self._stamp(method, 0) if is_users else Identity(method))
         return tuple(found)

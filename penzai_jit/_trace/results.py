@@ -167,9 +167,7 @@ class Results:
         self.state_outputs: list[int] = []
         self._old_inputs: list[Sequence[int]] = []  # For each write to a variable.
         self._slots: Sequence[_ContainerSlot] = ()
-        self._has_aliases = (
-            False  # Whether the result holds one of the call's variables.
-        )
+        self._has_aliases = False  # Whether the result holds a variable of the call.
         self._slot_specs: list[Spec] = []
         self._repeats: Repeats = ()  # Which objects must come back as one.
         self._statics: list[object] = []

@@ -116,9 +116,8 @@ def _exposed_objects(call: Call, chain: Chain) -> set[int]:
     if not repeats:
         return set()
     closed = {block.span.position for block in call.body_snapshot.closed}
-    ids = exposed_ids(chain.rest_of_body(without=closed)) | set(
-        map(id, call.flat.objects)
-    )
+    others = chain.rest_of_body(without=closed)
+    ids = exposed_ids(others) | set(map(id, call.flat.objects))
     objects = call.objects()
     return {i for pair in repeats for i in pair if id(objects[i]) in ids}
 

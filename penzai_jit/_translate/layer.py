@@ -11,6 +11,7 @@ from .._base.aliases import Args, Kwargs, Renderer
 from .._base.exports import pickled, public
 from .._base.features import Feature, FeatureRole
 from .._base.fields import static_field
+from .._base.rendering import Member, render_module
 from .._foreign.base import LINK, PENZAIS_OWN
 from .interpreter import Link, run
 from .limits import as_limit
@@ -107,24 +108,17 @@ class TorchLayer(Feature, pz.nn.Layer):
     def __treescope_repr__(
         self, path: str | None, subtree_renderer: Renderer
     ) -> object:
-        from treescope import formatting_util
-        from treescope import rendering_parts as parts
-
-        lines = []
-        for field in ("weights", "children"):
-            for key, member in getattr(self, field).items():
-                member_path = None if path is None else f"{path}.{field}[{key!r}]"
-                rendered = subtree_renderer(member, member_path)
-                lines.append(parts.siblings_with_annotations(f"{key}=", rendered))
-        note = parts.comment_color(parts.text(f" # {self.name}" if self.name else ""))
-        return parts.build_foldable_tree_node_from_children(
-            prefix=parts.text(f"{self.kind}("),
-            children=lines,
-            comma_separated=True,
-            suffix=")",
+        members = [
+            Member(key, step=f".{field}[{key!r}]", value=value)
+            for field in ("weights", "children")
+            for key, value in getattr(self, field).items()
+        ]
+        return render_module(
+            self.kind,
+            members,
             path=path,
-            background_color=formatting_util.color_from_string(self.kind),
-            first_line_annotation=note,
+            subtree_renderer=subtree_renderer,
+            note=self.name,
         )
 
 

@@ -61,6 +61,14 @@ def collected(flat):
     return len(flat.arrays), flat.indices, [list(map(id, x)) for x in lists]
 
 
+def assert_flattens_alike(pattern, tree):
+    slow = Flattener()
+    quick = Flattener()
+    slow.matches = False
+    assert quick.expecting(pattern, tree) == slow.tree(tree)
+    assert collected(quick) == collected(slow)
+
+
 @settings(max_examples=600)
 @given(leaves, leaves, recipes, recipes, st.integers(0, 4))
 def test_against_the_flattener(first, second, recipe, other, kept):
@@ -68,11 +76,7 @@ def test_against_the_flattener(first, second, recipe, other, kept):
     pattern = Pattern(Flattener().tree(known))
     changed = build(first, recipe[:kept] + other[:1] + recipe[kept + 1 :])
     for tree in (known, build(second, recipe), changed):
-        slow = Flattener()
-        quick = Flattener()
-        slow.matches = False
-        assert quick.expecting(pattern, tree) == slow.tree(tree)
-        assert collected(quick) == collected(slow)
+        assert_flattens_alike(pattern, tree)
     assert Flattener().takes(pattern, known)
 
 
@@ -87,9 +91,5 @@ def test_nested_dicts_of_weights():
     others += [weights(bias=leaf) for leaf in LEAVES]
     others += [dict(reversed(known.items())), collections.OrderedDict(known), {}]
     for tree in known, *others:
-        slow = Flattener()
-        quick = Flattener()
-        slow.matches = False
-        assert quick.expecting(pattern, tree) == slow.tree(tree)
-        assert collected(quick) == collected(slow)
+        assert_flattens_alike(pattern, tree)
     assert Flattener().takes(pattern, known)

@@ -133,9 +133,10 @@ class _Rewriter:
         excess = self._widening.excess
         if not (axes and excess):
             return literal
-        return self._new.add_function(lambda x: [_widened(x, axes, excess)], [literal])[
-            0
-        ]
+        (wide,) = self._new.add_function(
+            lambda x: [_widened(x, axes, excess)], [literal]
+        )
+        return wide
 
     def _add(self, eqn: Eqn, operands: list[Operand]) -> Sequence[Operand]:
         """Adds the padded form of the graph's next equation."""

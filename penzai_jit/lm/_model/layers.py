@@ -74,9 +74,8 @@ class AddPositionEmbedding(Feature, pz.nn.Layer):
         return _plus_rows(x, vectors, positions, axis=axis)
 
 
-@functools.partial(
-    inlined_jit, static_argnames="axis"
-)  # Each edit would trace it anew.
+# Without the jit, each edit would trace it anew.
+@functools.partial(inlined_jit, static_argnames="axis")
 def _plus_rows(
     x: NamedArray, vectors: NamedArray, positions: NamedArray, *, axis: str
 ) -> NamedArray:
