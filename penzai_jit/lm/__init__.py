@@ -20,7 +20,8 @@ from ._sites.activations import Activations, activations, at
 from ._sites.collect import collect
 from ._sites.layers import Site
 from ._sites.logits import logit_attribution
-from ._sites.readouts import loss, unembed, weights
+from ._sites.losses import loss
+from ._sites.readouts import unembed, weights
 from ._text.load_tokenizer import load_tokenizer
 from ._text.tokenizer import Tokenizer
 
