@@ -13,6 +13,7 @@ from penzai import pz
 
 from . import nodes, paths
 from .layer_roles import (
+    Landmark,
     class_of,
     held_by,
     innermost_class,
@@ -35,6 +36,15 @@ def _has_telling_class(spec: Spec) -> bool:
     if not is_layer(spec) or is_group(spec):
         return False
     return not (held_by(spec) or is_block(spec) or is_landmark(spec))
+
+
+def _landmark_name(spec: NodeSpec, *, block: int | None, blocks_before: int) -> str:
+    statics = {
+        step.removeprefix("."): paths.key_value(static)
+        for step, static in paths.statics_of(spec)
+    }
+    cls: type[Landmark] = spec.kind.cls
+    return cls._place_name(statics, block=block, blocks_before=blocks_before)
 
 
 class PlaceNames:
@@ -126,13 +136,12 @@ class PlaceNames:
             if block is None:
                 blocks_before += self._blocks_before(above)
             if is_landmark(spec):
-                statics = {
-                    step.removeprefix("."): paths.key_value(static)
-                    for step, static in paths.statics_of(spec)
-                }
-                name = spec.kind.cls._place_name(
-                    statics, block=block, blocks_before=blocks_before
-                )
+                if name and is_landmark(named_place.node):  # It is among the edits.
+                    name += ", " + _landmark_name(spec, block=None, blocks_before=0)
+                else:
+                    name = _landmark_name(
+                        spec, block=block, blocks_before=blocks_before
+                    )
                 named_place = above
             elif block is None and is_block(spec) and not is_block(self._spec):
                 block = blocks_before

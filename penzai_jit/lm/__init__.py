@@ -18,7 +18,8 @@ from ._model.tokens import Padded
 from ._pictures.svg import Picture
 from ._sites.activations import Activations, activations, at
 from ._sites.collect import collect
-from ._sites.layers import Site
+from ._sites.layers import Mark, Site
+from ._sites.linearize import linearize
 from ._sites.logits import logit_attribution
 from ._sites.losses import loss
 from ._sites.readouts import unembed, weights
@@ -34,6 +35,7 @@ __all__ = [
     "AttentionScores",
     "Edges",
     "LanguageModel",
+    "Mark",
     "Metadata",
     "MixValues",
     "MixtureOfExperts",
@@ -52,6 +54,7 @@ __all__ = [
     "edges",
     "generate",
     "generate_steps",
+    "linearize",
     "load",
     "load_tokenizer",
     "logit_attribution",

@@ -15,9 +15,9 @@ from ..._edits.after import AfterLayer
 from ..._edits.layers import Steer
 from ..._tools.record.taps import Tap
 from .._sites.heads import HeadAxes
-from .._sites.layers import ResultSite, Site
+from .._sites.layers import Mark, ResultSite, Site
 from .._sites.norms import is_plain_norm
-from .._sites.placing import Steps, with_sites
+from .._sites.placing import Steps, all_but_norms, with_sites
 from .._sites.roles import ATTENTION, MLP, Roles
 from .._user_layers.row_guard import RowGuard
 from .blocks import BlockParts
@@ -44,7 +44,7 @@ class ModelParts(NamedTuple):
 
 
 def parts_of(transformer: TransformerLM) -> ModelParts:
-    steps = _flat([with_sites(transformer).body], opens_blocks=True)
+    steps = _flat([with_sites(transformer, all_but_norms).body], opens_blocks=True)
     roles = Roles()
     heads = HeadAxes.of(transformer.metadata)
     ends = [
@@ -92,7 +92,7 @@ def _refuse(index: int) -> NoReturn:
 def _checked(steps: Steps, index: int) -> Steps:
     """Returns steps on the stream, if they add only fixed vectors to it."""
     for step in _flat(steps):
-        if type(step) is Site:
+        if type(step) in (Site, Mark):
             _checked(step.sublayers, index)
         elif type(step) not in _ADDITIVE:
             layer = step.layer if type(step) is RowGuard else step

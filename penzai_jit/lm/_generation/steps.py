@@ -147,12 +147,13 @@ class _Probes:
 
     def __init__(self, run: Generation, names: list[str], block: Blocks) -> None:
         self._rows = run.axes
-        self._block = block
+        self._stacked: set[str] = set()
         self._variables: dict[str, list[pz.StateVariable[object]]] = {}
         self._values: dict[str, NamedArray] = {}
         self.transformer = run.transformer
         if names:
             layout = Layout(run.transformer, request_for(names, block))
+            self._stacked = {x for x in names if layout.has_block_axis(x, block)}
             layers = {}
             for name in dict.fromkeys(names):
                 self._variables[name] = []
@@ -169,7 +170,7 @@ class _Probes:
             for var in variables:  # Or else the next call would have another signature.
                 var.value = None
             if last is not None:
-                whole = joined(name, values, self._block, on_host=True)
+                whole = joined(name, values, stacks=name in self._stacked, on_host=True)
                 self._values[name] = self._at(whole, last, longest)
 
     def _at(self, x: NamedArray, last: np.ndarray, longest: int) -> NamedArray:

@@ -19,13 +19,13 @@ from ..._edits.after import AfterLayer
 from ..._tree.flatten import is_array
 from ..._tree.places import Place
 from ..._wrappers.access import is_plain_wrapper
-from .._sites.layers import ResultSite, Site
+from .._sites.layers import Site
 
 _REFUSAL = """\
 The model cannot be saved, because {} {}.
 A checkpoint holds only a config and weights. Fold the edit into the weights or take \
 it out, or store the whole model with `pickle`."""
-_CHAINS = AfterLayer, Site, pz.nn.Affine, pz.nn.Identity, pz.nn.Sequential, list, tuple
+_CHAINS = AfterLayer, pz.nn.Affine, pz.nn.Identity, pz.nn.Sequential, list, tuple
 
 Pair = tuple[NamedArrayBase, NamedArrayBase]
 """A weight's value, and that of the plain model's parameter in its place."""
@@ -39,7 +39,7 @@ def _steps(place: Place) -> Iterator[Place]:
     """The layers that run in turn, without those that only hold others."""
     cls = type(place.node)
     children = place.children()
-    if cls is ResultSite:  # Its projection runs before its sublayers.
+    if issubclass(cls, Site):  # A part that it has taken in runs before its edits.
         children.reverse()
     elif not (cls in _CHAINS or is_plain_wrapper(place.node)):
         yield place

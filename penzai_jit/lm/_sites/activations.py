@@ -26,12 +26,9 @@ from .layout import (
     Layout,
     check_no_block,
     indices,
-    is_index,
-    keys_of,
     request_for,
     reusable,
 )
-from .placing import OUTSIDE_BLOCKS
 from .selection import SiteSelection
 
 
@@ -47,8 +44,9 @@ def at(model: object, site: str, block: Blocks = None) -> pz.Selection[Any]:
 
     Args:
         model: A transformer, which may be wrapped and edited.
-        site: A name from [the table of sites](activations.md#sites).
-        block: An index, which may be negative, a sequence of them, or None for all.
+        site: A name from [the table of sites](activations.md#sites), or a `Mark`'s.
+        block: An index, which may be negative, a sequence of them, or None for all
+            the blocks that have the site.
 
     Raises:
         ValueError: For a site or block that the model lacks. It lists what there is.
@@ -61,8 +59,8 @@ def at(model: object, site: str, block: Blocks = None) -> pz.Selection[Any]:
     """
     block = reusable(block)
     layout = Layout(model, request_for([site], block))
-    selection = SiteSelection.of(layout, keys_of(site, block, len(layout.blocks)))
-    if site in OUTSIDE_BLOCKS:
+    selection = SiteSelection.of(layout, layout.keys(site, block))
+    if layout.is_outside_blocks(site):
         check_no_block(site, block)
     return selection
 
@@ -137,11 +135,11 @@ class SiteRecorder:
         names = site_names(sites)
         block = reusable(block)
         layout = Layout(model, request_for(names, block))
-        chosen = indices(block, len(layout.blocks))
+        indices(block, len(layout.blocks))  # A bad one is refused with any sites.
         self.model = layout.model
         self.metadata = layout.transformer.metadata
-        self._block = block
-        self._places = {name: layout.values(name, chosen) for name in names}
+        self._places = {name: layout.values(name, block) for name in names}
+        self._stacked = {name for name in names if layout.has_block_axis(name, block)}
 
     def run(self, tokens: object, measure: Measure | None = None) -> Activations:
         checked_rows(tokens, "tokens", self.metadata.vocab_size)
@@ -167,7 +165,9 @@ class SiteRecorder:
         by_name = {}
         for name, places in self._places.items():
             of_blocks = [next(remaining) for _ in places]
-            by_name[name] = joined(name, of_blocks, self._block, on_host=on_host)
+            by_name[name] = joined(
+                name, of_blocks, stacks=name in self._stacked, on_host=on_host
+            )
         return by_name
 
 
@@ -182,13 +182,13 @@ def site_names(sites: str | Iterable[str]) -> list[str]:
 
 
 def joined(
-    name: str, values: list[NamedArray], block: Blocks, *, on_host: bool = False
+    name: str, values: list[NamedArray], *, stacks: bool, on_host: bool = False
 ) -> NamedArray:
-    """The one value of a site outside the blocks or of one block, or else a stack.
+    """The values of a site as a stack along "block", or else its one value.
 
     A stack that is made `on_host` compiles nothing for a new length.
     """
-    if name in OUTSIDE_BLOCKS or is_index(block):
+    if not stacks:
         return values[0]
     shapes = [dict(x.named_shape) for x in values]
     for shape in shapes:

@@ -1,5 +1,6 @@
 """The layers that stand at a model's sites, in the copy that `lm.at` makes."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from penzai.core.named_axes import NamedArray, NamedArrayBase
 from penzai.toolshed.save_intermediates import SaveIntermediate
 
 from ..._base.aliases import Args
+from ..._base.errors import expect
 from ..._base.exports import pickled
 from ..._base.features import Feature, FeatureRole, has_role
 from ..._base.fields import static_field
@@ -15,13 +17,15 @@ from ..._edits.after import AfterLayer
 from ..._edits.positions import SEQ, SideInputs
 from ..._tree.layer_roles import Landmark
 from ..._tree.named import length_of
+from ..._tree.places import Place
+from .._model.held import Standardizer, divided, divisor_of
 from .._model.layers import public
 from .heads import HEADS, HeadAxes, for_each_head
+from .names import BUILT_IN, short_name
 from .roles import is_linear
 
-_LONGEST_CUT_ATTENTION = (
-    64  # It is one of `Bucketed`'s sizes, so a size has one answer.
-)
+# It is one of `Bucketed`'s sizes, so a size has one answer.
+_LONGEST_CUT_ATTENTION = 64
 
 
 def through(
@@ -62,7 +66,7 @@ class Site(Feature, Landmark, pz.nn.Layer):
     def _place_name(
         cls, statics: Mapping[str, object], *, block: int | None, blocks_before: int
     ) -> str:
-        name = str(statics["name"])
+        name = short_name(str(statics["name"]))
         if block is None:
             between = {"resid_pre": blocks_before, "resid_post": blocks_before - 1}
             block = between.get(name)
@@ -107,6 +111,65 @@ def _laid_out_like(y: NamedArray, x: NamedArray) -> NamedArray:
     is_alike = y.positional_shape == x.positional_shape
     is_alike = is_alike and dict(y.named_shape) == dict(x.named_shape)
     return y.order_like(x) if is_alike else y
+
+
+@public
+@pz.pytree_dataclass
+class Mark(Site):
+    """A layer that makes its input a site, in the block that holds it.
+
+    Put it anywhere in a transformer, also inside a layer of your own. `at`,
+    `activations`, `collect` and `generate_steps` then take its name. Between two blocks
+    it belongs to the first, and among a site's edits to that site's block.
+
+    Attributes:
+        name: The new site's name. One with dots, such as "probe.hidden", can also be
+            asked for by its last part, in a block where no other ends like it.
+
+    Examples:
+        >>> marked = pj.lm.at(gpt2, "z", block=2).insert_after(pj.lm.Mark("mine"))
+        >>> found = pj.lm.activations(marked, tokenizer.encode("Hi"), "mine", block=2)
+        >>> sorted(found["mine"].named_shape)
+        ['heads', 'projection', 'seq']
+    """
+
+    sublayers: list[pz.nn.Layer] = dataclasses.field(
+        default_factory=lambda: [pz.nn.Identity()], kw_only=True
+    )
+    name: str = static_field()
+    heads: HeadAxes | None = static_field(default=None, kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        expect(isinstance(self.name, str), "name", "a string", self.name)
+        expect(
+            short_name(self.name) not in ("", *BUILT_IN),
+            "name",
+            "a name that is not that of a model's own site",
+            self.name,
+            fix='Choose another, such as "mine".',
+            error=ValueError,
+        )
+
+
+@pickled
+@pz.pytree_dataclass(has_implicitly_inherited_fields=True)
+class ScaleSite(Site):
+    """Holds a norm's division, and hands the divisor to its edits unless it is idle."""
+
+    standardizer: Standardizer
+
+    def __call__(self, x: NamedArray, /, **side_inputs: object) -> NamedArray:
+        if self._is_idle():
+            return self.standardizer(x, **side_inputs)
+        scale = through(self.sublayers, divisor_of(self.standardizer, x), side_inputs)
+        return divided(self.standardizer, x, scale)
+
+
+def without_scale_sites(norm: pz.nn.Layer) -> pz.nn.Layer:
+    """A norm as it is without its site, and without the edits there."""
+    return Place(norm).rebuild(
+        lambda _, x: x.standardizer if type(x) is ScaleSite else x
+    )
 
 
 @pickled

@@ -11,21 +11,20 @@ from penzai.models.transformer.model_parts import TransformerBlock
 from ..._base.errors import expect
 from ..._tree.places import Place
 from .._model.wrappers import transformer_in
-from .layers import Site
-from .placing import OUTSIDE_BLOCKS, Request, SiteKey, blocks_to_open, with_sites
+from .layers import Mark, Site
+from .names import BETWEEN_BLOCKS, BUILT_IN, OUTSIDE_BLOCKS, SiteKey, short_name
+from .placing import Request, with_sites
+from .roles import is_ending_weight
 
 Blocks: TypeAlias = int | Iterable[int] | None
 
 BLOCK = "block"
 
-_WITHOUT_SITES = {
-    pz.nn.Affine,
-    pz.nn.LayerNorm,
-    pz.nn.Linear,
-    pz.nn.NamedEinsum,
-    pz.nn.RMSLayerNorm,
-    pz.nx.NamedArrayBase,
-}
+_WITHOUT_SITES = {pz.nn.Linear, pz.nn.NamedEinsum, pz.nx.NamedArrayBase}
+
+_AMBIGUOUS = """\
+{owner} has {count} sites that are called {name!r}.
+{fix}"""
 
 
 class Layout:
@@ -40,18 +39,19 @@ class Layout:
     def __init__(self, model: object, request: Request | None = None) -> None:
         original = transformer_in(model)
         self._original = model
-        self._opened: set[int] | None = None  # The blocks with sites, if not all.
+        self._searched: set[int | None] | None = None  # The blocks to look in, or all.
 
         def noting_blocks(count: int) -> Collection[SiteKey]:
             assert request is not None
             keys = request(count)
-            self._opened = blocks_to_open(keys)
+            self._searched = {i for name, i in keys if name not in BETWEEN_BLOCKS}
             return keys
 
         self.transformer = with_sites(original.node, noting_blocks if request else None)
         self.model = original.root_with(self.transformer)
         self.blocks: list[Place] = []
-        self._sites: dict[SiteKey, Place] = {}
+        self._sites: dict[SiteKey, list[Place]] = {}
+        self._current_block: int | None = None  # During the search.
         place = Place(self.model)
         for position in original.route:
             place = place.children()[position]
@@ -60,32 +60,53 @@ class Layout:
     def _visit(self, place: Place) -> None:
         bases = type(place.node).__mro__  # `issubclass` is slow for abstract classes.
         if Site in bases:
-            name = place.node.name
-            self._sites[name, self._block_of_next_site(name)] = place
-        elif _WITHOUT_SITES.isdisjoint(bases):
-            if TransformerBlock in bases:
-                self.blocks.append(place)
-                if (
-                    self._opened is not None
-                    and len(self.blocks) - 1 not in self._opened
-                ):
-                    return
+            self._add(place)
+            return
+        if TransformerBlock in bases:
+            self._current_block = len(self.blocks)
+            self.blocks.append(place)
+            if self._searched is not None and self._current_block not in self._searched:
+                return
+        if _WITHOUT_SITES.isdisjoint(bases):
             for child in place.children():
                 self._visit(child)
+        elif is_ending_weight(place.node):
+            self._current_block = None
 
-    def _block_of_next_site(self, name: str) -> int | None:
+    def _add(self, site: Place) -> None:
+        """Notes a site, and the marks among its edits."""
+        name = site.node.name
+        block = self._current_block
         if name in OUTSIDE_BLOCKS:
-            return None
-        if name == "resid_pre":  # It stands before its block.
-            return len(self.blocks)
-        return len(self.blocks) - 1
+            block = None
+        elif name == "resid_pre":  # It stands before its block.
+            block = len(self.blocks)
+        if name in BUILT_IN:
+            self._sites[name, block] = [site]
+        if name not in BUILT_IN or not site.node._is_idle():
+            for mark in (x for x in site.walk() if issubclass(type(x.node), Mark)):
+                for alias in dict.fromkeys(
+                    [mark.node.name, short_name(mark.node.name)]
+                ):
+                    self._sites.setdefault((alias, block), []).append(mark)
+
+    def has(self, name: str, block: int | None = None) -> bool:
+        return (name, block) in self._sites
+
+    def is_outside_blocks(self, name: str) -> bool:
+        blocks = {block for x, block in self._sites if x == name}
+        return name in OUTSIDE_BLOCKS or blocks == {None}
 
     def site(self, name: str, block: int | None = None) -> Place:
         """The place of a `Site`."""
-        if place := self._sites.get((name, block)):
-            return place
-        whole = self if self._opened is None else Layout(self._original)
-        raise whole._missing(name, block)
+        places = self._sites.get((name, block))
+        if not places:
+            whole = self if self._searched is None else Layout(self._original)
+            raise whole._missing(name, block)
+        if len(places) > 1:
+            owner = "The model" if block is None else f"Block {block}"
+            raise _ambiguous(owner, name, places)
+        return places[0]
 
     def _missing(self, name: str, block: int | None) -> ValueError:
         names = dict.fromkeys(x for x, _ in self._sites)
@@ -97,13 +118,41 @@ class Layout:
             f"{owner} has no site {name!r}.\nIts sites are: {', '.join(names)}."
         )
 
+    def keys(self, name: str, block: Blocks) -> list[SiteKey]:
+        """The sites that are meant. "All blocks" are those that have the site."""
+        if self.is_outside_blocks(name):
+            return [(name, None)]
+        keys = _keys_of(name, block, len(self.blocks))
+        if block is not None:
+            return keys
+        present = [key for key in keys if key in self._sites]
+        if self.has(name):
+            raise ValueError(
+                f"The model has a site {name!r} outside its blocks, and also in them."
+                "\nGive the `Mark` outside a name of its own."
+            )
+        return present or keys
+
     def values(self, name: str, block: Blocks) -> list[Place]:
         """For each of the blocks, the layer that returns a site's value."""
-        keys = keys_of(name, block, len(self.blocks))
-        return [last_layer(self.site(*key)) for key in keys]
+        return [last_layer(self.site(*key)) for key in self.keys(name, block)]
+
+    def has_block_axis(self, name: str, block: Blocks) -> bool:
+        """Whether a site's values in these blocks are handed out as a stack."""
+        return not (self.is_outside_blocks(name) or is_index(block))
 
 
-def keys_of(name: str, block: Blocks, count: int) -> list[SiteKey]:
+def _ambiguous(owner: str, name: str, marks: list[Place]) -> ValueError:
+    full_names = dict.fromkeys(mark.node.name for mark in marks)
+    fix = "Give each `Mark` a name of its own."
+    if len(full_names) == len(marks) and name not in full_names:
+        fix = f"Ask for {' or '.join(map(repr, full_names))}."
+    return ValueError(
+        _AMBIGUOUS.format(owner=owner, count=len(marks), name=name, fix=fix)
+    )
+
+
+def _keys_of(name: str, block: Blocks, count: int) -> list[SiteKey]:
     expect(isinstance(name, str), "site", 'a name such as "resid_pre"', name)
     if name in OUTSIDE_BLOCKS:
         return [(name, None)]
@@ -112,7 +161,7 @@ def keys_of(name: str, block: Blocks, count: int) -> list[SiteKey]:
 
 def request_for(names: Iterable[str], block: Blocks) -> Request:
     """The request for some sites in some blocks."""
-    return lambda count: [key for x in names for key in keys_of(x, block, count)]
+    return lambda count: [key for x in names for key in _keys_of(x, block, count)]
 
 
 def reusable(block: Blocks) -> Blocks:

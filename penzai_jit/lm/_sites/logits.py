@@ -21,8 +21,10 @@ from .._model.tokens import Padded, check_ids, checked_rows, ids_of
 from .._model.wrappers import opened
 from .activations import stacked
 from .heads import HEADS, HeadAxes
+from .layers import without_scale_sites
 from .layout import BLOCK, Layout, is_index, last_layer
 from .norms import NORMS, FixedNorm, check_can_be_fixed, widened
+from .placing import all_but_norms
 from .readouts import final_norm_of, head_of, matrix_of, soft_caps_of
 from .roles import Roles
 
@@ -68,7 +70,7 @@ def logit_attribution(
     vocabulary = opened(model)[1].metadata.vocab_size
     checked_rows(tokens, "tokens", vocabulary)
     _check_target(target, tokens, vocabulary)
-    layout = Layout(model)
+    layout = Layout(model, all_but_norms)
     roles = Roles()
     norm = final_norm_of(layout)
     check_can_be_fixed(norm, "The final norm")
@@ -77,6 +79,7 @@ def logit_attribution(
     ends = _Ends(
         embedded=_before(layout.site("resid_pre", 0)),
         stream=_before(norm),
+        divisor=_edited_divisor(layout),
         normalized=last_layer(layout.site("final_norm")),
         logits=_edited_logits(layout, caps),
     )
@@ -85,7 +88,8 @@ def logit_attribution(
     ends, blocks = _recorded(layout, tokens, (ends, blocks), bucket)
     ids = np.int32(target) if is_index(data_of(target)) else bucket.padded(target)
     head = matrix_of(head_of(layout))
-    direction, (logit, embed, shift) = _from_ends(ends, norm.node, head, ids)
+    plain_norm = without_scale_sites(norm.node)
+    direction, (logit, embed, shift) = _from_ends(ends, plain_norm, head, ids)
     block_shares = [_from_block(block, direction) for block in blocks]
     heads, mlp, biases = zip(*block_shares, strict=True)
     shares = _completed(
@@ -127,6 +131,7 @@ class _Ends(NamedTuple):
 
     embedded: _Result
     stream: _Result  # The input of the final norm.
+    divisor: _Result | None  # None if the norm alone makes it.
     normalized: _Result
     logits: _Result | None  # None if the head alone makes them.
 
@@ -152,6 +157,12 @@ def _before(place: Place) -> Place:
     while place.parent and not (type(place.parent.node) is list and place.route[-1]):
         place = place.parent
     return _siblings(place)[place.route[-1] - 1]
+
+
+def _edited_divisor(layout: Layout) -> Place | None:
+    if not layout.has("final_scale") or layout.site("final_scale").node._is_idle():
+        return None
+    return last_layer(layout.site("final_scale"))
 
 
 def _edited_logits(layout: Layout, caps: list[Place]) -> Place | None:
@@ -230,7 +241,7 @@ def _from_ends(
     Those are the logit, the embedding's share, and the share of the final norm's shift.
     """
     row = widened(head[{_VOCABULARY: ids}])
-    fixed = FixedNorm.of(norm, ends.stream)
+    fixed = FixedNorm.of(norm, ends.stream, ends.divisor)
     direction = fixed.transposed(row)
     if ends.logits is None:
         logit = _dot(ends.normalized, row)

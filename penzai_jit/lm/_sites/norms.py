@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from penzai import pz
 from penzai.core.named_axes import NamedArray
@@ -10,6 +9,7 @@ from penzai.core.named_axes import NamedArray
 from ..._padding.known_layers import innermost_layers
 from ..._signature.code import is_user_class
 from ..._tree.places import Place
+from .._model.held import STANDARDIZERS, axes_of, divided, divisor_of, is_held
 
 NORMS = pz.nn.LayerNorm, pz.nn.RMSLayerNorm
 
@@ -17,8 +17,7 @@ _EMBEDDING = "embedding"
 _AFFINE = pz.nn.AddBias, pz.nn.CastToDType, pz.nn.ConstantRescale, pz.nn.Identity
 _UNKNOWN = """\
 {title} does not have exactly one `Standardize` or `RMSStandardize` across the \
-embedding. It has a {name} at {path}, whose divisor cannot be held fixed, so the logit \
-has no shares.
+embedding. It has a {name} at {path}, whose divisor cannot be held fixed.
 Leave the norm's own layer there, or replace it with a `pz.nn.Identity` or a \
 `pz.nn.ConstantRescale`."""
 
@@ -37,13 +36,17 @@ class FixedNorm(NamedTuple):
     gain: NamedArray | float = 1.0
     shift: NamedArray | float = 0.0
     is_centred: bool = False
-    unit: NamedArray | float = 0.0  # The input after the division, before any weights.
+    # The input after the division and before any weights, or 0 if the divisor is held.
+    unit: NamedArray | float = 0.0
 
     @staticmethod
-    def of(norm: object, x: NamedArray) -> "FixedNorm":
+    def of(
+        norm: object, x: NamedArray, divisor: NamedArray | None = None
+    ) -> "FixedNorm":
         """The map that a norm applies to `x`, without any edits inside it.
 
-        The norm must have passed `is_plain_norm` or `check_can_be_fixed`.
+        The norm must have passed `is_plain_norm` or `check_can_be_fixed`. `divisor`
+        replaces its own.
         """
         gain: NamedArray = 1.0
         shift: NamedArray = 0.0
@@ -54,10 +57,11 @@ class FixedNorm(NamedTuple):
         for layer in layers:
             if _is_standardizer(layer):
                 is_centred = isinstance(layer, pz.nn.Standardize)
-                y = _centred(widened(x)) if is_centred else widened(x)
-                square = (y * y).untag(_EMBEDDING).mean()
-                gain = pz.nx.nmap(jax.lax.rsqrt)(square + layer.epsilon)
-                unit = y * gain
+                if divisor is None:
+                    divisor = divisor_of(layer, widened(x))
+                gain = 1 / divisor
+                if not is_held(layer):
+                    unit = divided(layer, widened(x), divisor)
             elif _is_scale(layer):
                 gain *= layer.weights.value
                 shift *= layer.weights.value
@@ -85,10 +89,7 @@ class FixedNorm(NamedTuple):
 
 def _is_standardizer(layer: pz.nn.Layer) -> bool:
     """Whether it is Penzai's own division by the size of the embedding."""
-    if type(layer) not in (pz.nn.Standardize, pz.nn.RMSStandardize):
-        return False
-    across = [layer.across] if isinstance(layer.across, str) else list(layer.across)
-    return across == [_EMBEDDING]
+    return type(layer) in STANDARDIZERS and axes_of(layer) == (_EMBEDDING,)
 
 
 def _is_scale(layer: pz.nn.Layer) -> bool:

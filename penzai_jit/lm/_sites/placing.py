@@ -21,10 +21,23 @@ from penzai.models.transformer.model_parts import (
 from ..._base.aliases import Types
 from ..._trace.regions import with_body
 from ..._tree import nodes
+from ..._tree.places import Place, until
 from ..._wrappers.wrapper import Wrapper
+from .._model.held import STANDARDIZERS
 from .._model.wrappers import taking_padded
 from .heads import HeadAxes
-from .layers import ResultSite, Site
+from .layers import ResultSite, ScaleSite, Site
+from .names import (
+    BEFORE_ATTENTION,
+    BEFORE_MLP,
+    BETWEEN_BLOCKS,
+    IN_ATTENTION,
+    IN_BLOCKS,
+    IN_MLP,
+    OF_KEY_HEADS,
+    OF_QUERY_HEADS,
+    SiteKey,
+)
 from .roles import (
     ATTENTION,
     HEAD,
@@ -45,13 +58,6 @@ _STACKED = """\
 The model's blocks are in a LayerStack or another group, so they cannot be numbered.
 Take them out of it, or select a layer in them with `pz.select`."""
 
-
-OUTSIDE_BLOCKS = "embed", "final_norm", "logits"
-BETWEEN_BLOCKS = "resid_pre", "resid_post"
-_IN_MLP = "mlp_pre", "mlp_post", "mlp_out"
-
-SiteKey = tuple[str, int | None]
-"""A site's name and block. One that is outside the blocks has None."""
 Request = Callable[[int], Collection[SiteKey]]
 """Gives the sites that are needed, from the number of blocks."""
 
@@ -64,13 +70,23 @@ def with_sites(
     return dataclasses.replace(taking_padded(transformer), body=body)
 
 
-def blocks_to_open(keys: Collection[SiteKey]) -> set[int]:
-    """The blocks that have one of these sites inside them."""
-    return {
-        block
-        for name, block in keys
-        if block is not None and name not in BETWEEN_BLOCKS
-    }
+def all_but_norms(count: int) -> list[SiteKey]:
+    """The request of a tool that takes a model apart, and handles its norms whole."""
+    names = *BETWEEN_BLOCKS, *IN_ATTENTION, "resid_mid", *IN_MLP
+    outside = [(name, None) for name in ("embed", "final_norm", "logits")]
+    return [*outside, *itertools.product(names, range(count))]
+
+
+def _with_scale_site(norm: pz.nn.Layer, name: str) -> pz.nn.Layer:
+    """A copy with a site for its divisor, if it has exactly one and no such site."""
+    places = list(Place(norm, split=until(lambda x: issubclass(type(x), Site))).walk())
+    dividing = [x for x in places if type(x.node) in (*STANDARDIZERS, ScaleSite)]
+    if len(dividing) != 1 or type(dividing[0].node) is ScaleSite:
+        return norm
+    site = ScaleSite(
+        [pz.nn.Identity()], name=name, heads=None, standardizer=dividing[0].node
+    )
+    return dividing[0].root_with(site)
 
 
 def _with_each_changed(node: pz.nn.Layer, cls: Types, change: Change) -> pz.nn.Layer:
@@ -92,10 +108,8 @@ class _Placer:
         self._roles = Roles()
         self._names: set[str] | None = None  # Those of the request, if there is one.
         queries, keys = HeadAxes.of(metadata)
-        self._heads = dict.fromkeys(["k", "rot_k", "v"], keys)
-        self._heads |= dict.fromkeys(
-            ["q", "rot_q", "attn_scores", "pattern", "z", "result"], queries
-        )
+        self._heads = dict.fromkeys(OF_KEY_HEADS, keys)
+        self._heads |= dict.fromkeys(OF_QUERY_HEADS, queries)
 
     def _wants(self, *names: str) -> bool:
         """Whether to place some sites that stand in one list."""
@@ -155,13 +169,15 @@ class _Placer:
         indices["logits", None] = len(steps)
 
         keys = indices if request is None else request(len(blocks))
-        opened = range(len(blocks)) if request is None else blocks_to_open(keys)
         self._names = None if request is None else {name for name, _ in keys}
-        for block in opened:
-            start = blocks[block]
-            steps[start] = _with_each_changed(
-                steps[start], TransformerBlock, self._block
-            )
+        opened = {block for name, block in keys if name in IN_BLOCKS}
+        for block, start in enumerate(blocks):
+            if request is None or block in opened:
+                steps[start] = _with_each_changed(
+                    steps[start], TransformerBlock, self._block
+                )
+        if norm is not None and self._wants("final_scale"):
+            steps[norm] = _with_scale_site(steps[norm], "final_scale")
         # Sites at one index come together, so that later ones need not be sorted in.
         needed = {indices.get(key) for key in keys}
         anchors = [(name, i) for (name, _), i in indices.items() if i in needed]
@@ -194,17 +210,36 @@ class _Placer:
 
     def _branch(self, layer: pz.nn.Layer) -> pz.nn.Layer:
         steps = steps_of(layer)
+        if self._roles.has(layer, "mlp_stand_in"):  # It was made with all its sites.
+            return layer
         if self._roles.has(layer, *ATTENTION):
-            if not self._wants(*self._heads, "attn_out"):
+            if not self._wants(*BEFORE_ATTENTION, *IN_ATTENTION):
                 return layer
+            steps = self._reading(
+                steps, part="attention", norm="pre_attention_norm", prefix="attn"
+            )
             steps = self._change(
                 steps, ("attention",), pz.nn.Attention, self._attention
             )
             return self._chain(steps, attn_out=len(steps))
-        if self._roles.has(layer, *MLP) and self._wants(*_IN_MLP):
+        if self._roles.has(layer, *MLP) and self._wants(*BEFORE_MLP, *IN_MLP):
+            steps = self._reading(steps, part="mlp", norm="pre_ffw_norm", prefix="mlp")
             steps = self._change(steps, ("mlp",), pz.nn.Sequential, self._mlp)
             return self._chain(steps, mlp_out=len(steps))
         return layer
+
+    def _reading(self, steps: Steps, *, part: str, norm: str, prefix: str) -> Steps:
+        """Places the sites of the norm through which a branch's part reads."""
+        at_norm = self._roles.find(steps, norm)
+        at_part = self._roles.find(steps, part)
+        if at_norm is not None and at_norm == at_part:  # One layer has taken in both.
+            return steps
+        steps = list(steps)
+        if at_norm is not None and self._wants(f"{prefix}_scale"):
+            steps[at_norm] = _with_scale_site(steps[at_norm], f"{prefix}_scale")
+        if self._wants(f"{prefix}_norm"):
+            steps = self._placed(steps, [(f"{prefix}_norm", at_part)])
+        return steps
 
     def _attention(self, node: pz.nn.Attention) -> pz.nn.Attention:
         fields = {}

@@ -19,8 +19,8 @@ from .._model.layers import public
 from .._model.wrappers import opened
 from .activations import joined
 from .heads import HeadAxes
-from .layers import Site
-from .layout import Blocks, Layout, check_no_block, indices, request_for
+from .layers import Site, without_scale_sites
+from .layout import Blocks, Layout, check_no_block, indices, is_index, request_for
 from .norms import NORMS
 from .roles import HEAD, MLP_INPUT, MLP_OUTPUT, Roles, is_linear
 
@@ -70,7 +70,7 @@ def weights(model: object, name: str, block: Blocks = None) -> NamedArray:
         _matrix_in_block(layout, index, name, roles)
         for index in indices(block, len(layout.blocks))
     ]
-    matrix = joined(name, matrices, block)
+    matrix = joined(name, matrices, stacks=not is_index(block))
     queries, keys = HeadAxes.of(layout.transformer.metadata)
     heads = {"q": queries, "k": keys, "v": keys, "o": queries}.get(name)
     return heads.merged(matrix) if heads else matrix
@@ -175,6 +175,7 @@ def unembed(model: object, stream: NamedArrayBase) -> NamedArray:
     shown = shape or type(stream)
     expect(ok, "stream", expected, shown, fix="Name all its axes.", error=ValueError)
     caps = (place.node for place in soft_caps_of(layout))
-    layers = pz.nn.Sequential([final_norm_of(layout).node, head_of(layout), *caps])
+    norm = without_scale_sites(final_norm_of(layout).node)
+    layers = pz.nn.Sequential([norm, head_of(layout), *caps])
     wrapper, _ = opened(model)
     return Bucket.of(model, stream).around(wrapped_like(wrapper, layers))(stream)

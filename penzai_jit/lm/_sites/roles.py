@@ -21,14 +21,29 @@ from .._model.layers import AddPositionEmbedding
 from .._model.rope import ApplyScaledRoPE
 
 ATTENTION = "pre_attention_norm", "attention", "post_attention_norm"
-MLP = "pre_ffw_norm", "mlp", "post_ffw_norm"
+MLP = "pre_ffw_norm", "mlp", "mlp_stand_in", "post_ffw_norm"
+NORM_ROLES = (
+    "pre_attention_norm",
+    "post_attention_norm",
+    "pre_ffw_norm",
+    "post_ffw_norm",
+    "final_norm",
+)
 HEAD = "lm_head", "embedder"
 MLP_INPUT = "mlp/in", "mlp/value_linear"
 MLP_OUTPUT = "mlp/out", "mlp/out_linear"
 
+
+class MlpStandIn:
+    """The base class of a layer that runs in an MLP's place, and has its sites."""
+
+    __slots__ = ()
+
+
 _PARAMETERS = pz.Parameter, pz.ParameterValue, pz.ParameterSlot
 _LABEL = re.compile(r"/block_\d+/((\w+)(?:/\w+)?)|/(embedder|final_norm|lm_head)\b")
 _BY_CLASS: dict[type, str] = {
+    MlpStandIn: "mlp_stand_in",
     TransformerBlock: "block",
     AddPositionEmbedding: "positions",
     pz.nn.ConstantRescale: "rescale",
@@ -94,6 +109,13 @@ def _sort_and_roles(cls: type) -> tuple[str, frozenset[str]]:
 def _roles_of_label(label: str) -> Iterable[str]:
     match = _LABEL.search(label)
     return filter(None, match.groups()) if match else ()
+
+
+def is_ending_weight(layer: object) -> bool:
+    """Whether it is the gain of the final norm, or the output head's matrix."""
+    label = getattr(getattr(layer, "weights", None), "label", None)
+    roles = _roles_of_label(label) if isinstance(label, str) else ()
+    return any(role in ("final_norm", *HEAD) for role in roles)
 
 
 def steps_of(*layers: pz.nn.Layer) -> list[pz.nn.Layer]:

@@ -12,7 +12,8 @@ from ..._tools.after import as_layer
 from ..._tools.selections import are_of_one_model
 from ..._tree.selection import KeyPath, PathSelection, keypaths_of
 from .layout import Layout, last_layer
-from .placing import Request, SiteKey
+from .names import SiteKey
+from .placing import Request
 
 
 @pickled

@@ -18,9 +18,10 @@ from ..._padding.known_layers import MASKS, innermost_layers
 from ..._tree.named import root_of
 from ..._tree.places import Place
 from ..._tree.variables import is_variable
+from .._model.held import Held
 
 # After the mask, these keep a masked score masked and a zero weight zero.
-_KEEP_MASK = (*MASKS, pz.nn.CastToDType, pz.nn.Identity, SaveIntermediate)
+_KEEP_MASK = (*MASKS, Held, pz.nn.CastToDType, pz.nn.Identity, SaveIntermediate)
 
 
 class _AttentionParts:
