@@ -1,0 +1,1 @@
+"""Sparse autoencoders and transcoders: the layer, its files, and splicing it in."""
