@@ -57,6 +57,7 @@ _MODULES = {
     "Step": ".lm._generation.steps",
     "TorchBlock": "._translate.layer",
     "Transcoded": ".lm._dictionaries.spliced",
+    "Ungained": ".lm._dictionaries.spliced",
     "Verification": "._tools.verify",
     "WeightGroup": "._backends.pytorch.module",
     "WithInitialStates": "._tools.effects.built_in",

@@ -176,7 +176,7 @@ def _is_edit(node: object) -> bool:
 
 
 def places_in(region: object) -> list[RegionPlace]:
-    """The edits and outermost basic layers in a region, that Penzai's layers call.
+    """The edits and outermost basic layers in a region, that stock layers call.
 
     An edit cuts its block in two, and those halves serve every later edit there. So
     does a site that is only recorded, if it is the block's only one: an edit there
@@ -186,8 +186,10 @@ def places_in(region: object) -> list[RegionPlace]:
     recorded: list[RegionPlace] = []
     basic: list[RegionPlace] = []
 
-    def visit(place: Place) -> None:
-        if type(place.node) in (list, tuple) or _is_penzais(place.node):
+    def visit(place: Place, *, is_in_ours: bool) -> None:
+        is_ours = _is_our_group(place.node)
+        if type(place.node) in (list, tuple) or is_ours or _is_penzais(place.node):
+            is_in_ours = is_in_ours or is_ours
             for child in place.children():
                 node = child.node
                 if _is_edit(node):
@@ -197,14 +199,21 @@ def places_in(region: object) -> list[RegionPlace]:
                     and not node._is_idle()
                 ):
                     recorded.append(RegionPlace(child.route, child.path))
-                elif _is_penzais(node) and _is_basic(node):
+                elif not is_in_ours and _is_penzais(node) and _is_basic(node):
                     basic.append(RegionPlace(child.route, child.path, is_glue=True))
                 else:
-                    visit(child)
+                    visit(child, is_in_ours=is_in_ours)
 
-    visit(Place(region))
+    visit(Place(region), is_in_ours=False)
     cuts = recorded if len(recorded) == 1 and not edits else edits
     return cuts + basic
+
+
+def _is_our_group(node: object) -> bool:
+    """Whether it is a Penzai layer of ours that only calls the layers in it."""
+    cls = type(node)
+    is_group = has_role(cls, FeatureRole.GROUP) and not issubclass(cls, Boundary)
+    return is_group and _library_of(cls) == "penzai_jit" and issubclass(cls, pz.Struct)
 
 
 def _library_of(cls: type) -> str:

@@ -3,6 +3,8 @@
 from ._circuits.attribution import edge_attribution
 from ._circuits.edges import Edges, edges
 from ._circuits.patching import PatchedEdges, patch_edges
+from ._dictionaries.dictionary import Dictionary
+from ._dictionaries.splice import splice
 from ._generation.complete import complete
 from ._generation.generate import generate
 from ._generation.steps import Step, generate_steps
@@ -33,6 +35,7 @@ __all__ = [
     "ApplyDynamicRoPE",
     "ApplyScaledRoPE",
     "AttentionScores",
+    "Dictionary",
     "Edges",
     "LanguageModel",
     "Mark",
@@ -61,6 +64,7 @@ __all__ = [
     "loss",
     "patch_edges",
     "save",
+    "splice",
     "unembed",
     "weights",
 ]

@@ -11,6 +11,7 @@ AXES = {
     **dict.fromkeys(["k", "rot_k", "v"], ("kv_heads", "projection")),
     **dict.fromkeys(["attn_scores", "pattern"], ("heads", "kv_seq")),
     **dict.fromkeys(["mlp_pre", "mlp_post"], ("neurons",)),
+    **dict.fromkeys(["attn_scale", "mlp_scale", "final_scale"], ()),
     "result": ("heads", "embedding"),
     "logits": ("vocabulary",),
 }
@@ -23,6 +24,13 @@ def as_numpy(value, site):
 
 def child(module, *names):
     return next((getattr(module, x) for x in names if hasattr(module, x)), None)
+
+
+def divisor(norm, x):
+    """What one of transformers' norms divides its input by."""
+    if type(norm).__name__ == "LayerNorm":
+        x = x - x.mean(-1, keepdim=True)
+    return (x.square().mean(-1) + child(norm, "eps", "variance_epsilon")).sqrt()
 
 
 class Block:
@@ -100,7 +108,10 @@ class Hooked:
         def keep(name, view=lambda x: x[0]):
             return lambda x: found.setdefault(name, []).append(view(x).numpy().copy())
 
-        before = []
+        def keep_divisor(norm, name):
+            return norm, keep(name, lambda x: divisor(norm, x[0]))
+
+        before = [keep_divisor(self.final_norm, "final_scale")]
         after = [(self.reference.get_input_embeddings(), keep("embed"))]
         after.append((self.final_norm, keep("final_norm")))
         for own in self.blocks:
@@ -114,6 +125,11 @@ class Hooked:
                 (own.output, keep("z", split)),
                 *[(own.second_norm, keep("resid_mid"))] * (not own.is_parallel),
             ]
+            before.append((mlp, keep("mlp_norm")))
+            before.append((own.projection("q"), keep("attn_norm")))
+            if own.first_norm:
+                before.append(keep_divisor(own.first_norm, "attn_scale"))
+                before.append(keep_divisor(own.second_norm, "mlp_scale"))
             if last := child(mlp, "c_proj", "dense_4h_to_h", "down_proj"):
                 activation = child(mlp, "act", "act_fn", "activation_fn")
                 before += [(activation, keep("mlp_pre")), (last, keep("mlp_post"))]
@@ -147,7 +163,7 @@ class Hooked:
             found["logits"] = [self.run(ids, before, after)]
         matrices = np.stack([x.output_matrix() for x in self.blocks])
         found["result"] = np.einsum("bshp,bhpe->bshe", found["z"], matrices)
-        outside = "embed", "final_norm", "logits"
+        outside = "embed", "final_scale", "final_norm", "logits"
         return {k: v[0] if k in outside else np.array(v) for k, v in found.items()}
 
     def source(self, ids, name):

@@ -68,7 +68,7 @@ def test_a_copy_costs_no_compile_and_is_made_once():
     assert seen.count == 0
     close(found, expected, 0)
     assert jax.tree.structure(MODEL) == structure
-    assert len(SITES) == 19
+    assert len(SITES) == 24
     for site in SITES:
         edited = pj.lm.at(copy, site).insert_after(pj.Steer(1.0))
         again = pj.lm.at(edited, site).deselect()

@@ -18,6 +18,7 @@ OTHER_TOKENS = named(OTHER)
 ALL = """
     embed resid_pre q k v rot_q rot_k attn_scores pattern z result attn_out resid_mid
     mlp_pre mlp_post mlp_out resid_post final_norm logits
+    attn_scale attn_norm mlp_scale mlp_norm final_scale
 """.split()  # noqa: SIM905
 
 

@@ -137,7 +137,7 @@ class Mark(Site):
         default_factory=lambda: [pz.nn.Identity()], kw_only=True
     )
     name: str = static_field()
-    heads: HeadAxes | None = static_field(default=None, kw_only=True, repr=False)
+    heads: HeadAxes | None = static_field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         expect(isinstance(self.name, str), "name", "a string", self.name)

@@ -83,12 +83,9 @@ class Layout:
             block = len(self.blocks)
         if name in BUILT_IN:
             self._sites[name, block] = [site]
-        if name not in BUILT_IN or not site.node._is_idle():
-            for mark in (x for x in site.walk() if issubclass(type(x.node), Mark)):
-                for alias in dict.fromkeys(
-                    [mark.node.name, short_name(mark.node.name)]
-                ):
-                    self._sites.setdefault((alias, block), []).append(mark)
+        for mark in (x for x in site.walk() if issubclass(type(x.node), Mark)):
+            for alias in dict.fromkeys([mark.node.name, short_name(mark.node.name)]):
+                self._sites.setdefault((alias, block), []).append(mark)
 
     def has(self, name: str, block: int | None = None) -> bool:
         return (name, block) in self._sites
