@@ -136,6 +136,8 @@ class Dictionary(Feature, pz.nn.Layer):
                 "embedding" without it. A transcoder's site is "mlp_norm".
             block: The block that it is for.
         """
+        fix = "Make one with `jax.random.key(0)`."
+        expect(isinstance(key, jax.Array), "key", "a random key", key, fix)
         _check_sizes(width=width, features=features, kind=kind, k=k)
         _check_place(transcoder=transcoder, skip=skip, site=site, block=block)
         if transcoder and site is None:
@@ -198,9 +200,10 @@ class Dictionary(Feature, pz.nn.Layer):
             x: The input that was encoded. It is needed with a skip, centring or a
                 normalization, and at `z`, where it gives the number of heads.
         """
-        output = self._directions(features) + self.decoder_bias.value
         if x is None:
             self._check_needs_no_input()
+        output = self._directions(features) + self.decoder_bias.value
+        if x is None:
             return output
         normalized = self._normalized(x)
         if normalized.scale is not None:
@@ -275,10 +278,10 @@ class Dictionary(Feature, pz.nn.Layer):
             value = value - mean
             shift = None if self.is_transcoder else mean
         if self.normalization == "layer_norm":
-            scale = value.untag(axis).std(ddof=1)
+            scale = _root(_sum_of_squares(value, axis) / (self._width() - 1), at_zero=0)
             value = value / (scale + _LAYER_NORM_EPSILON)
         elif self.normalization == "constant_norm_rescale":
-            scale = (value * value).untag(axis).mean() ** 0.5
+            scale = _root(_sum_of_squares(value, axis) / self._width(), at_zero=1)
             value = value / scale
         return _Normalized(value, scale=scale, shift=shift)
 
@@ -331,6 +334,16 @@ def _product(x: NamedArray, matrix: NamedArray, axis: str) -> NamedArray:
         return pz.nx.nmap(jnp.dot)(x.untag(axis), matrix.untag(axis))
 
 
+def _sum_of_squares(x: NamedArray, axis: str) -> NamedArray:
+    return (x * x).untag(axis).sum()
+
+
+def _root(x: NamedArray, *, at_zero: float) -> NamedArray:
+    """A square root whose gradient is finite on a row of zeros, such as padding."""
+    where = pz.nx.nmap(jnp.where)
+    return where(x == 0, at_zero, pz.nx.nmap(jnp.sqrt)(where(x == 0, 1, x)))
+
+
 def _expect_named(value: object, name: str) -> None:
     is_named = isinstance(value, NamedArrayBase) and not value.positional_shape
     fix = 'Name its axes, as in `pz.nx.wrap(array, "seq", "embedding")`.'
@@ -361,7 +374,7 @@ def _check_place(
             "With a skip, an autoencoder would learn to copy its input.\n"
             "Pass transcoder=True, or leave `skip` out."
         )
-    if transcoder and site in _AXIS_BY_SITE:
+    if transcoder and site not in (None, "mlp_norm"):
         raise ValueError(
             f'A transcoder reads the input of an MLP, and not "{site}".\n'
             "Leave `site` out."
