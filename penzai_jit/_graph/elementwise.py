@@ -1,5 +1,7 @@
 """The primitives that compute each entry from the same entry of their operands."""
 
+from .following import FOLLOWING
+
 _NAMES = """
     abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh
     atanpi bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj convert_element_type
@@ -11,4 +13,4 @@ _NAMES = """
     shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square
     stop_gradient sub tan tanh tanpi xor zeta
 """
-ELEMENTWISE = frozenset(_NAMES.split())
+ELEMENTWISE = frozenset([*_NAMES.split(), FOLLOWING])

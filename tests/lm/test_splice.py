@@ -233,7 +233,7 @@ def bucketed(model):
     return pj.Bucketed(pj.Jitted(model), sizes=(8,))
 
 
-@pytest.mark.costly("Jitted")
+@pytest.mark.costly("OnNumpy")
 @pytest.mark.parametrize("wrap", [pj.Jitted, bucketed, pj.OnNumpy])
 def test_padded_batches_and_generation(wrap):
     transcoder = dictionary(transcoder=True, skip=True, kind="top_k", k=3, block=2)
@@ -332,3 +332,25 @@ def test_the_log_names_a_features_site():
     model(TOKENS)
     edited = pj.lm.at(model, "features").insert_after(pj.Steer(np.float32(2)))
     assert "block 1, resid_pre, features" in str(pj.explain(edited, (TOKENS,)))
+
+
+@pytest.mark.full  # `test_padded_batches_and_generation` stands for it.
+@pytest.mark.parametrize("kind", ["relu", "jump_relu", "top_k", "gated"])
+def test_a_new_length_compiles_nothing(kind):
+    ours = dictionary(kind=kind, k=3 if kind == "top_k" else None, transcoder=True)
+    model = pj.lm.splice(pj.lm.linearize(ABLATED), ours, block=2)
+    model = pj.Bucketed(pj.Jitted(model), sizes=(8,))
+    sites = ["features", "error", "mlp_scale"]
+
+    def use(tokens):
+        model(tokens)
+        pj.lm.activations(model, tokens, sites)
+        return pj.lm.activations(model, tokens, sites, measure=measure).gradients
+
+    use(named([3, 4, 5, 6, 7]))
+    tokens = named([3, 4, 5, 6, 7, 8])
+    with compiles() as seen:
+        found = use(tokens)
+    assert seen.count == 0
+    plain = pj.lm.activations(pj.unwrap(model), tokens, sites, measure=measure)
+    close(found["features"], plain.gradients["features"])

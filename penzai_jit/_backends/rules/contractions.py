@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from ..._base.aliases import Axes, Ints
 from ..._graph import precision
+from ..._graph.sparse_product import SPARSE_PRODUCT, dense_product
 from ..._interop.libraries.base import (
     ProductKind,
     Stored,
@@ -134,6 +135,11 @@ def _dot_general(op: Op, a: Array, b: Array) -> Array:
     product = lax.reshape(_matmul(op, left, right), shape)
     product = lax.transpose(product, inverse([wanted.index(axis) for axis in actual]))
     return lax.convert_element_type(product, op.out.dtype)
+
+
+@rewrite(SPARSE_PRODUCT)
+def _sparse_product(op: Op, x: Array, matrix: Array) -> Array:
+    return dense_product(x, matrix, precision=op["precision"])
 
 
 @rewrite("ragged_dot_general")

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ..._graph.following import FOLLOWING
 from ..._interop.libraries.base import Stored, plain_dtype
 from ..table import Implementation, Op, View, formula, native, rewrite, rule
 
@@ -17,6 +18,7 @@ formula(
     "nondifferentiable_backward",
     lambda *operands: operands,
 )
+formula(FOLLOWING, lambda value, source: value)
 rule("squeeze")(lambda op: View())
 rule("reshape")(lambda op: View(op["dimensions"]))
 rule("transpose")(lambda op: View(op["permutation"]))

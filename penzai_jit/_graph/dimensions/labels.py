@@ -17,6 +17,7 @@ from typing import NamedTuple, TypeVar
 from ..._base.aliases import Axes, Eqn, Operand
 from ..elementwise import ELEMENTWISE
 from ..graph import shape_of
+from ..sparse_product import SPARSE_PRODUCT
 
 T = TypeVar("T")
 
@@ -223,6 +224,12 @@ def _dot(eqn: Eqn) -> Labels:
     return Labels(operands, [result], dict.fromkeys(sum_labels, Role.MIXED))
 
 
+def _sparse_product(eqn: Eqn) -> Labels:
+    *rows, _ = _plain(eqn.invars[0])
+    operands = [[*rows, "sum"], ["sum", "column"]]
+    return Labels(operands, [[*rows, "column"]], {"sum": Role.RIGID})
+
+
 def _moving(eqn: Eqn, moved: Sequence[int], *, rigid: Sequence[int] = ()) -> Labels:
     """For an equation that cuts or joins arrays along the dimensions `moved`.
 
@@ -346,6 +353,7 @@ _RULES: dict[str, Callable[[Eqn], Labels]] = {
     **dict.fromkeys(REDUCTIONS, _reduction),
     **dict.fromkeys(CUMULATIVE, _cumulative),
     **dict.fromkeys(SCATTERS, _scatter),
+    SPARSE_PRODUCT: _sparse_product,
     "bitcast_convert_type": _bitcast,
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda eqn: _moving(eqn, [eqn.params["dimension"]]),

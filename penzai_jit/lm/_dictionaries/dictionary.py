@@ -17,6 +17,7 @@ from ..._base.errors import expect, expect_one_of
 from ..._base.features import Feature, FeatureRole
 from ..._base.fields import option
 from ..._graph.precision import full_precision
+from ..._graph.sparse_product import sparse_product
 from .._model.layers import public
 from .._model.tokens import is_integer
 from . import sparsity
@@ -190,7 +191,7 @@ class Dictionary(Feature, pz.nn.Layer):
             kept = pz.nx.nmap(sparsity.top_k)(values.untag(FEATURES), self.k)
             return kept.tag(FEATURES)
         expect_one_of(KINDS, "kind", self.kind)
-        return pz.nx.nmap(jax.nn.relu)(values)
+        return pz.nx.nmap(sparsity.relu)(values)
 
     def decode(self, features: NamedArray, x: NamedArray | None = None) -> NamedArray:
         """The output for these features, with the site's own axes.
@@ -244,7 +245,10 @@ class Dictionary(Feature, pz.nn.Layer):
                 f'This dictionary decodes {{"features": {count}}}, but got '
                 f"{dict(features.named_shape)}.\nPass what its `encode` returns."
             )
-        return _product(features, self.decoder.value, FEATURES)
+        matrix = self.decoder.value.untag(FEATURES, self._axis())
+        with full_precision(features, matrix):
+            output = pz.nx.nmap(sparse_product)(features.untag(FEATURES), matrix)
+        return output.tag(self._axis())
 
     def _flat(self, x: NamedArray) -> NamedArray:
         """The input in at least float32, along the weights' axis."""

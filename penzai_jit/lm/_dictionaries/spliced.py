@@ -7,6 +7,7 @@ from penzai.core.named_axes import NamedArray
 from ..._base.exports import pickled
 from ..._base.features import Feature, FeatureRole
 from ..._edits.positions import SideInputs
+from ..._graph.following import following
 from ..._tree.named import with_data
 from .._sites.layers import Mark, through
 from .._sites.norms import widened
@@ -52,6 +53,7 @@ class Spliced(Feature, pz.nn.Layer):
         value = widened(target)
         if edited is not features:
             value += dictionary._linear_part(edited - features, x)
+        value = jax.lax.stop_gradient(value)  # That spares deriving it.
         result = _with_derivatives_of(decoded, value=value)
         if self.error._is_idle():
             return result
@@ -95,18 +97,5 @@ class Ungained(Feature, pz.nn.Layer):
 
 def _with_derivatives_of(source: NamedArray, *, value: NamedArray) -> NamedArray:
     """`value`, with the derivatives of `source` in place of its own."""
-    constant = jax.lax.stop_gradient(value).order_like(source).astype(source.dtype)
-    return with_data(source, _following(constant.data_array, source.data_array))
-
-
-@jax.custom_jvp
-def _following(value: jax.Array, source: jax.Array) -> jax.Array:
-    return value
-
-
-@_following.defjvp
-def _following_jvp(
-    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    _, source_change = tangents
-    return _following(*primals), source_change
+    value = value.order_like(source).astype(source.dtype)
+    return with_data(source, following(source.data_array, value=value.data_array))
