@@ -11,6 +11,7 @@ from penzai import pz
 
 import penzai_jit as pj
 from penzai_jit._padding.known_layers import is_per_position
+from penzai_jit.lm._dictionaries.sparsity import jump_relu
 from penzai_jit.lm._sites.roles import Roles
 
 from ..helpers import assert_same, compiles
@@ -61,8 +62,6 @@ def test_optax_trains_every_weight(kind):
 
 
 def test_a_threshold_has_a_gradient_only_near_its_jump():
-    from penzai_jit.lm._dictionaries.sparsity import jump_relu
-
     values = np.float32([0.4, 0.49, 0.51, 0.6])
     gradient = jax.jit(jax.grad(lambda *args: jump_relu(*args).sum(), (0, 1)))
     by_value, by_threshold = gradient(values, np.full(4, 0.5, np.float32))
@@ -125,8 +124,9 @@ def test_a_new_length_in_a_bucket_compiles_nothing(kind):
     bucketed = pj.Bucketed(dictionary)
     expected = pj.to_numpy(bucketed(named(X)), "seq", "embedding")
     assert_close(pj.Jitted(dictionary)(named(X)), expected, "embedding")
+    x = named(X[:3])
     with compiles() as seen:
-        shorter = bucketed(named(X[:3]))
+        shorter = bucketed(x)
     assert seen.count == 0
     assert_close(shorter, expected[:3], "embedding")
 
@@ -137,6 +137,16 @@ def test_sixteen_bits_are_computed_in_float32(dtype):
     dictionary = pj.Jitted(dataclasses.replace(new(), normalization="layer_norm"))
     x = (300 * X).astype(dtype)  # Its squares overflow float16.
     assert_same(dictionary(named(x)), dictionary(named(x.astype(np.float32))))
+
+
+@pytest.mark.torch
+@pytest.mark.costly
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("adapter", ["OnTorch", "OnNumpy"])
+def test_it_runs_under_an_adapter(adapter, kind):
+    dictionary = new(kind)
+    expected = pj.to_numpy(pj.Jitted(dictionary)(named(X)), "seq", "embedding")
+    assert_close(getattr(pj, adapter)(dictionary)(named(X)), expected, "embedding")
 
 
 def test_the_order_of_axes_does_not_matter():

@@ -45,6 +45,14 @@ def assert_same_weights(ours, expected):
             np.testing.assert_allclose(*(x.value.data_array for x in weights), 1e-6)
 
 
+@pytest.mark.costly(
+    "6.61.5-gated",
+    "6.61.5-layer_norm",
+    "6.61.5-constant_norm",
+    "6.61.5-topk_skip",
+    "5.11.0-scaled",
+    "5.11.0-topk",
+)
 @pytest.mark.parametrize("folder", CASES, ids=lambda x: f"{x.parent.name}-{x.name}")
 def test_a_file_gives_what_saelens_gave(folder):
     dictionary = load(folder)
@@ -102,7 +110,8 @@ Z = {"hook_name": "blocks.1.attn.hook_z"}
         (EARLY | GEMMA | Z, "z", None),
         (EARLY | {KWARGS: {"center_writing_weights": False}}, "resid_pre", None),
         ({VERSION: "3.20.0"}, "resid_pre", None),
-        ({VERSION: None}, "resid_pre", None),
+        ({VERSION: None, "model_name": "pythia-70m"}, "resid_pre", None),
+        ({VERSION: None, KWARGS: {}}, "resid_pre", None),
         (NORM, "mlp_norm", None),
         (NORM | FOLDED, "mlp_norm", "reads_before_gain"),
         (NORM | GEMMA, "mlp_norm", "reads_before_gain"),
@@ -163,6 +172,7 @@ REFUSED = [
     ("standard", {"metadata": {"hook_name_out": "hook_embed"}}, "hook_name_out="),
     ("standard", {"metadata": EARLY | {"model_name": "mine"}}, "does not say"),
     ("standard", {"metadata": NORM | {"model_name": "mine"}}, "kind of norm"),
+    ("standard", {"metadata": {VERSION: None}}, "does not say"),
     ("z", {"metadata": EARLY}, "fold_value_biases"),
     ("z", {"metadata": {KWARGS: {"refactor_factored_attn_matrices": True}}}, "refac"),
     ("topk", {"k": 17}, "k=17"),

@@ -3,7 +3,7 @@
 import math
 import uuid
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,7 @@ _FIRST_THRESHOLD = 0.01
 _FIRST_DECODER_NORM = 0.1
 _LAYER_NORM_EPSILON = 1e-5
 
-Weight = ParameterLike[NamedArray]
+Weight: TypeAlias = ParameterLike[NamedArray]
 
 
 class _Normalized(NamedTuple):

@@ -35,10 +35,20 @@ def load_dictionary(
         revision: A branch, tag or commit on the hub.
 
     Examples:
-        >>> pj.lm.load_dictionary(  # doctest: +SKIP
-        ...     "jbloom/GPT2-Small-SAEs-Reformatted", "blocks.8.hook_resid_pre"
-        ... ).site
-        'resid_pre'
+        A tiny dictionary, in the layout of "google/gemma-scope-2b-pt-res" on the hub:
+
+        >>> import pathlib, tempfile
+        >>> import numpy as np
+        >>> path = "layer_20/width_16k/average_l0_71"
+        >>> matrices = dict.fromkeys(["W_enc", "W_dec"], np.eye(4))
+        >>> vectors = dict.fromkeys(["b_enc", "b_dec", "threshold"], np.zeros(4))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     source = pathlib.Path(folder, "gemma-scope-2b-pt-res")
+        ...     (source / path).mkdir(parents=True)
+        ...     np.savez(source / path / "params.npz", **matrices, **vectors)
+        ...     dictionary = pj.lm.load_dictionary(source, path)
+        >>> dictionary.kind, dictionary.site, dictionary.block
+        ('jump_relu', 'resid_post', 20)
     """
     if saelens.is_in_memory(source):
         if path is not None or revision is not None:

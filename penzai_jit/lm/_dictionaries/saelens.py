@@ -280,10 +280,14 @@ def _was_processed(stored: Settings, settings: Settings) -> bool | None:
         return tuple(map(int, numbers.groups())) < _FIRST_WITHOUT_PROCESSING
     if "hook_point" in stored.fields:  # SAELens 3 renamed this key.
         return True
-    # What is left was converted from another format. Later versions would have noted
-    # any processing, but earlier ones had no place for it.
-    is_late = "metadata" in stored.fields or PROCESSING in stored.fields
-    return False if is_late else None
+    if PROCESSING in settings.fields:
+        return False
+    # SAELens 6 converts other formats, which have no processing, to settings like
+    # these. It does the same to its own oldest files, which are of GPT-2 small.
+    is_converted = "metadata" in stored.fields
+    if is_converted and settings.get("model_name", str) != "gpt2-small":
+        return False
+    return None
 
 
 def _reading(
