@@ -30,10 +30,12 @@ nav:
       - notebooks/6_edit_while_training.md
       - notebooks/7_steer_a_chat_model.md
       - notebooks/8_translate_and_patch.md
+      - notebooks/9_sparse_features.md
   - Language models:
       - language.md
       - checkpoints.md
       - activations.md
+      - features.md
   - Any model:
       - training.md
       - linen.md

@@ -105,6 +105,7 @@ SIGNATURES = {
         "temperature=0.0, top_k=None, top_p=None, key=None, stop=())"
     ),
     "lm.load": "(name, *, dtype='float32', revision=None, mesh=None)",
+    "lm.load_dictionary": "(source, path=None, *, revision=None)",
     "lm.load_tokenizer": "(name, *, revision=None)",
     "lm.logit_attribution": "(model, tokens, target)",
     "lm.loss": "(model, tokens)",

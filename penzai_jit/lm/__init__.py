@@ -4,6 +4,7 @@ from ._circuits.attribution import edge_attribution
 from ._circuits.edges import Edges, edges
 from ._circuits.patching import PatchedEdges, patch_edges
 from ._dictionaries.dictionary import Dictionary
+from ._dictionaries.loading import load_dictionary
 from ._dictionaries.splice import splice
 from ._generation.complete import complete
 from ._generation.generate import generate
@@ -59,6 +60,7 @@ __all__ = [
     "generate_steps",
     "linearize",
     "load",
+    "load_dictionary",
     "load_tokenizer",
     "logit_attribution",
     "loss",
