@@ -8,6 +8,7 @@ runs, and `_user_layers/cache_checks.py` the second before it does.
 
 import collections
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -16,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 from penzai import pz
-from penzai.core.named_axes import NamedArray
+from penzai.core.named_axes import NamedArray, NamedArrayBase
 from penzai.models.transformer.model_parts import TransformerLM
 from penzai.toolshed.model_rewiring import KnockOutAttentionHeads
 
@@ -29,7 +30,10 @@ from ..._padding.arrays import resized_by_name
 from ..._padding.known_layers import MASKS
 from ..._signature.snapshot import BlockKind, ClosedBlock
 from ..._signature.stamps import Interned
+from ..._tree.named import data_axes, root_of, with_data
 from ..._tree.places import Place
+from ..._wrappers.jitted import Jitted
+from .._model.output_head import log_probs_of, split_at_head
 from .._user_layers.cache_checks import (
     StepGuard,
     StepTypes,
@@ -42,17 +46,23 @@ from .sampling import NextToken
 Alarm: TypeAlias = pz.StateVariable[jax.Array]
 """Becomes true if the values of a call show that the cache gave another answer."""
 
+Contents: TypeAlias = list[object]
+"""What each of a model's caches holds, as trees of named arrays along the rows."""
+
 
 class FeedResult(NamedTuple):
     """What one call of a `Feed` returns."""
 
-    next_token: NextToken | None  # None after a prompt.
-    input_types: tuple[StepTypes | None, ...]  # For each of the user's layers.
+    next_token: NextToken | None = None  # After one token of each row.
+    log_probs: NamedArray | None = None  # Those of the targets, if there are some.
+    input_types: tuple[StepTypes | None, ...] = ()  # For each of the user's layers.
 
 
 @pz.pytree_dataclass
 class Feed(Feature, pz.nn.Layer):
     """Adds tokens to the cache. After the prompt, it says what may come next.
+
+    Given `targets`, it returns their log-probabilities and not the logits.
 
     Attributes:
         noted_types: The variables of the `StepGuard`s in the body.
@@ -63,6 +73,7 @@ class Feed(Feature, pz.nn.Layer):
     body: pz.nn.Layer
     noted_types: tuple[pz.StateVariable[StepTypes | None], ...]
     rows: tuple[str, ...] = static_field()
+    vocabulary: int = static_field()
 
     def __call__(
         self,
@@ -71,6 +82,7 @@ class Feed(Feature, pz.nn.Layer):
         /,
         is_prompt: bool,
         cache_size: int,
+        targets: NamedArray | None = None,
         **side_inputs: object,
     ) -> FeedResult:
         # A slot that is not yet filled is later than every query, and so is masked.
@@ -79,12 +91,23 @@ class Feed(Feature, pz.nn.Layer):
             CACHED_POSITIONS: pz.nx.arange(SEQ, cache_size),
             "cache_end_index": 0 if is_prompt else positions[{SEQ: 0}],
         }
-        logits = self.body(tokens, **side_inputs)
+        body = self.body
+        head = None
+        if targets is not None:
+            count = math.prod(tokens.named_shape.values())
+            body, head = split_at_head(body, token_count=count, size=self.vocabulary)
+        result = body(tokens, **side_inputs)
         input_types = tuple(map(StepGuard.take_types, self.noted_types))
         if is_prompt:
-            return FeedResult(None, ())
-        rows = logits.unwrap(*self.rows, SEQ, "vocabulary")
-        return FeedResult(NextToken.of(rows.reshape(-1, rows.shape[-1])), input_types)
+            return FeedResult()
+        if targets is not None:
+            log_probs = log_probs_of(
+                targets, positions >= 0, head=head, x=result, side_inputs=side_inputs
+            )
+            return FeedResult(log_probs=log_probs)
+        rows = result.unwrap(*self.rows, SEQ, "vocabulary")
+        next_token = NextToken.of(rows.reshape(-1, rows.shape[-1]))
+        return FeedResult(next_token=next_token, input_types=input_types)
 
     def with_layers(self, replace: Callable[[StepGuard], object]) -> "Feed":
         """A copy with the same cache, and `replace(guard)` in each `StepGuard`."""
@@ -98,7 +121,7 @@ class Feed(Feature, pz.nn.Layer):
 
 
 class _Cache(NamedTuple):
-    """One attention's keys and values, and their axes apart from "seq"."""
+    """One attention's keys and values, and their axes apart from rows and "seq"."""
 
     variable: pz.StateVariable[tuple[NamedArray, NamedArray] | None]
     axes: dict[str, int]
@@ -118,12 +141,12 @@ class CachedModel(NamedTuple):
     caches: list[_Cache]
     dtype: DTypeLike
 
-    def start(self, size: int) -> None:
-        """Gives each row so many empty slots."""
+    def start(self, rows: Mapping[str, int], size: int) -> None:
+        """Gives each row along these axes so many empty slots."""
         for alarm in self.alarms:
             alarm.value = jax.device_put(np.False_)
         for variable, other_axes in self.caches:
-            axes = collections.OrderedDict({**other_axes, SEQ: size})
+            axes = collections.OrderedDict({**rows, **other_axes, SEQ: size})
             # `jnp.zeros` would compile for each shape.
             zeros = np.zeros([*axes.values()], self.dtype)
             keys, values = jax.device_put((zeros, zeros), may_alias=False)
@@ -135,10 +158,33 @@ class CachedModel(NamedTuple):
                 variable.value, [SEQ], added, with_zeros=True
             )
 
+    def contents(self) -> Contents:
+        return [cache.variable.value for cache in self.caches]
+
+    def branch(self, contents: Contents, sources: NamedArray) -> None:
+        """Fills the cache with copies of the rows of `contents` at some indices."""
+        self.release()  # The old copies go before the new are made.
+        for cache, value in zip(self.caches, contents, strict=True):
+            cache.variable.value = _rows_of(value, sources)
+
     def release(self) -> None:
         """Frees the keys and values."""
         for variable, _ in self.caches:
             variable.value = None
+
+
+@Jitted
+def _rows_of(tree: object, sources: NamedArray) -> object:
+    (axis,) = sources.named_shape
+
+    def take(_: Place, x: object) -> object:
+        if not isinstance(x, NamedArrayBase):
+            return x
+        dimension = data_axes(x)[axis]
+        data = jnp.take(x.data_array, sources.data_array, dimension, mode="clip")
+        return with_data(x, data)
+
+    return root_of(tree).rebuild(take)
 
 
 @per_object
@@ -164,7 +210,7 @@ def _with_layers_at(body: pz.nn.Layer, layers: Mapping[int, object]) -> pz.nn.La
 
 
 def with_cache(
-    transformer: TransformerLM, axes: dict[str, int], closed: Sequence[ClosedBlock]
+    transformer: TransformerLM, rows: tuple[str, ...], closed: Sequence[ClosedBlock]
 ) -> CachedModel:
     """The model with a cache for rows along these axes.
 
@@ -182,10 +228,10 @@ def with_cache(
     body, alarms = _with_alarms(body)
     body = _with_layers_at(body, plain)
     metadata = transformer.metadata
-    shape = {**axes, **metadata.common_head_axes, "projection": metadata.projection_dim}
+    shape = {**metadata.common_head_axes, "projection": metadata.projection_dim}
     caches: list[_Cache] = []
     cached = _caching(Place(body, ".body"), shape, caches)
-    feed = Feed(cached, tuple(noted_types), rows=tuple(axes))
+    feed = Feed(cached, tuple(noted_types), rows=rows, vocabulary=metadata.vocab_size)
     return CachedModel(feed, alarms, user_layers, caches, metadata.activation_dtype)
 
 

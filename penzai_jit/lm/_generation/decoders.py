@@ -6,36 +6,19 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-import jax
 import numpy as np
 from penzai import pz
 from penzai.core.named_axes import NamedArray
 from penzai.models.transformer.model_parts import TransformerLM
 
-from ..._base import settings
-from ..._call.steps import CALLING
 from ..._edits.positions import POSITIONS, SEQ
-from ..._signature.call import Call, capture
-from ..._signature.traced_code import NO_CODE
-from ..._tools.measures import placeholders
-from ..._trace.regions import with_body
 from ..._tree.named import to_numpy
-from ..._tree.places import Place
-from ..._wrappers.access import backend_name, prepare
-from ..._wrappers.bucketed import Bucketed, default_size
-from ..._wrappers.jitted import Jitted
+from ..._wrappers.bucketed import Bucketed
 from ..._wrappers.wrapper import BackendWrapper
-from .._model.language_model import LanguageModel
-from .._model.rope import TEXT_LENGTHS, ApplyDynamicRoPE
 from .._model.tokens import named
-from .._user_layers.cache_checks import (
-    CachedLayer,
-    StepGuard,
-    UncacheableError,
-    uncacheable,
-)
-from .._user_layers.row_guard import RowGuard, for_padded_rows
-from . import cache, reuse
+from .._user_layers.cache_checks import RowKind
+from .._user_layers.row_guard import for_padded_rows
+from .feeder import Feeder, Piece, has_own_call, padded_length, wrapped
 from .sampling import NextToken
 from .saved import SavedActivations
 
@@ -46,15 +29,6 @@ Generate from each prompt alone, or move that code into a layer of the model's b
 
 _SMALLEST_CACHE = 128
 _FIRST_SPARE_SLOTS = 64
-
-
-def _padded_length(length: int) -> int:
-    """On a CPU, running a long prompt's padding soon costs more than a compile does."""
-    size = default_size(length)
-    if size <= 256 or jax.default_backend() != "cpu":
-        return size
-    step = max(128, (1 << (length - 1).bit_length()) // 16)
-    return min(size, math.ceil(length / step) * step)
 
 
 class StepObserver(Protocol):
@@ -110,7 +84,7 @@ class Decoder(abc.ABC):
             target[: len(row)] = row
 
     def _width(self) -> int:
-        return int(min(_padded_length(int(self._lengths.max())), self._limit))
+        return int(min(padded_length(int(self._lengths.max())), self._limit))
 
     def close(self) -> None:  # noqa: B027
         """Is called once no more tokens will be asked for."""
@@ -135,26 +109,14 @@ class Decoder(abc.ABC):
         index = np.arange(width)
         return np.where(index < lengths[:, None], index, -1)
 
-    def _tokens_at(self, positions: np.ndarray) -> NamedArray:
-        index = np.maximum(positions, 0)
-        return self.named(np.take_along_axis(self._tokens, index, axis=1))
+    def _tokens_at(self, positions: np.ndarray) -> np.ndarray:
+        return np.take_along_axis(self._tokens, np.maximum(positions, 0), axis=1)
 
     def _grid(self, matrix: np.ndarray) -> np.ndarray:
         return matrix.reshape(*self._axes.values(), matrix.shape[1])
 
     def named(self, matrix: np.ndarray) -> NamedArray:
         return named(self._grid(matrix), *self._axes, SEQ)
-
-    def _wrapped(self, body: pz.nn.Layer, *, donate_state: bool) -> BackendWrapper:
-        wrapper = self._wrapper
-        if wrapper is None or backend_name(wrapper) == "jax":
-            regions = "auto" if wrapper is None else wrapper.regions
-            return Jitted(body, regions=regions, donate_state=donate_state)
-        return with_body(wrapper, body)
-
-    def _has_own_call(self) -> bool:
-        usual = TransformerLM.__call__, LanguageModel.__call__
-        return type(self._transformer).__call__ not in usual
 
 
 class CachedDecoder(Decoder):
@@ -166,115 +128,51 @@ class CachedDecoder(Decoder):
     Each step attends to the whole cache. So that starts small, and doubles when full.
     """
 
-    _size = 0  # How many slots each row has in the cache.
-
-    # Each dynamic RoPE's stage for each row, when the cache was last filled.
-    _stages: list[list[int]] | None = None
-    # The last model that `_feed_by_rows` made, after the lengths that it is for.
-    _by_rows: tuple[tuple[int, ...], BackendWrapper] | None = None
+    # Each row's stage, when the cache was last filled.
+    _stages: list[tuple[int, ...]] | None = None
 
     @functools.cached_property
-    def _captured(self) -> Call:
-        call = capture(self._transformer, None, (), {})
-        call.snapshot(NO_CODE)
-        return call
-
-    @functools.cached_property
-    def _likeness(self) -> reuse.Likeness | None:
-        regions = self._wrapper.regions if self._wrapper else "auto"
-        if backend_name(self._wrapper) != "jax" or regions not in ("auto", None):
-            return None
-        return reuse.Likeness.of(self._captured, (regions, *self._axes.items()))
-
-    @functools.cached_property
-    def _runner(self) -> reuse.Runner:
-        transformer = self._transformer
-        if self._has_own_call():
-            name = type(transformer).__name__
-            raise UncacheableError(f"The class {name} has a `__call__` of its own")
-        if runner := self._likeness and reuse.take(transformer, self._likeness):
-            return runner
-        has_own_chain = type(transformer.body) is pz.nn.Sequential
-        closed = self._captured.body_snapshot.closed if has_own_chain else ()
-        model = cache.with_cache(transformer, self._axes, closed)
-        return reuse.Runner(model, self._wrapped(model.feed, donate_state=True))
-
-    @property
-    def _model(self) -> cache.CachedModel:
-        return self._runner.model
+    def _feeder(self) -> Feeder:
+        return Feeder(self._wrapper, self._transformer, self._axes)
 
     def close(self) -> None:
-        runner = vars(self).pop("_runner", None)
-        if runner and self._likeness:
-            reuse.keep(self._transformer, self._likeness, runner)
+        self._feeder.close()
 
     def _reserve(self, slots: int) -> None:
         """Makes sure that each row has so many slots."""
-        if slots <= self._size:
+        feeder = self._feeder
+        if slots <= feeder.size:
             return
-        wanted = 2 * self._size or slots + _FIRST_SPARE_SLOTS
+        wanted = 2 * feeder.size or slots + _FIRST_SPARE_SLOTS
         useful = min(wanted, self._room)
-        size = _padded_length(max(slots, useful, _SMALLEST_CACHE))
-        if self._size:
-            self._model.grow(size - self._size)
+        size = padded_length(max(slots, useful, _SMALLEST_CACHE))
+        if feeder.size:
+            feeder.grow(size)
         else:
-            self._model.start(size)
-        self._size = size
-        vars(self).pop("_user_layers", None)  # Their inputs may run along the cache.
-
-    @functools.cached_property
-    def _ropes(self) -> set[ApplyDynamicRoPE]:
-        if not any(issubclass(x, ApplyDynamicRoPE) for x in self._captured.classes()):
-            return set()
-        layers = (x.node for x in Place(self._transformer).walk())
-        return {x for x in layers if issubclass(type(x), ApplyDynamicRoPE)}
-
-    @functools.cached_property
-    def _user_layers(self) -> dict[str, CachedLayer]:
-        """The user's layers by path. One step is traced for their types, not run."""
-        places = self._model.user_layers
-        if not places:
-            return {}
-        if settings.runs_eagerly():  # A layer must then see no tracer.
-            raise uncacheable(places[0].path, "cannot be checked in eager mode")
-        positions = self._step_positions()
-        args = self._tokens_at(positions), self.named(positions)
-        options = self._side_inputs(is_prompt=False)
-        traced = prepare(self._runner.feed, args, options, CALLING).capture().trace()
-        result, writes = traced.outcome(placeholders(traced.trace))
-        written = {id(write.var) for write in writes}
-        return {
-            place.path: CachedLayer(place, types, written)
-            for place, types in zip(places, result.input_types, strict=True)
-            if types is not None
-        }
+            feeder.start(self._axes, size)
 
     def next_token(self, observer: StepObserver | None) -> NextToken:
-        # When a text's length changes its RoPE, the whole cache is out of date.
-        stages = [rope.stage(self._lengths).tolist() for rope in self._ropes]
+        stages = self._feeder.stages(self._lengths)
         longest = int(self._lengths.max())
         feeds_prompts = stages != self._stages and longest > 1
         self._reserve(self._width() if feeds_prompts else longest)
-        if self._user_layers:
-            self._check_pieces(np.ones_like(self._lengths))
+        self._check_pieces(np.ones_like(self._lengths))
         if feeds_prompts:
             self._feed_prompts(observer)
         self._stages = stages
-        next_token = self._run(self._step_positions(), is_prompt=False)
+        positions = np.where(self._is_open, self._lengths - 1, -1)[:, None]
+        next_token = self._run(positions, is_prompt=False)
         if observer:
             observer.after_call(np.zeros_like(self._lengths), longest)
         assert next_token is not None
         return next_token
 
-    def _step_positions(self) -> np.ndarray:
-        return np.where(self._is_open, self._lengths - 1, -1)[:, None]
-
     def _feed_prompts(self, observer: StepObserver | None) -> None:
         counts = self._lengths - self._is_open
         width = self._width()
-        if not self._has_observers():
+        if not self._feeder.has_observers():
             self._check_pieces(np.full_like(counts, width))
-        if self._has_observers():  # That check may have found one.
+        if self._feeder.has_observers():  # That check may have found one.
             width = int(counts.max())
             self._check_pieces(counts)
             self._check_pieces(np.full_like(counts, width))
@@ -283,54 +181,17 @@ class CachedDecoder(Decoder):
         if observer:
             observer.after_call(None, int(self._lengths.max()))
 
-    def _has_observers(self) -> bool:
-        return any(layer.is_observer for layer in self._user_layers.values())
-
-    def _check_pieces(self, pieces: np.ndarray) -> None:
+    def _check_pieces(self, counts: np.ndarray) -> None:
         """Checks that the user's layers can get this many tokens of each open row."""
-        rows = self._is_open & (pieces > 0)
-        pairs = zip(self._lengths[rows].tolist(), pieces[rows].tolist(), strict=True)
-        for length, piece in set(pairs):
-            for layer in self._user_layers.values():
-                layer.check(length, piece=piece, is_ragged=self._is_ragged())
-
-    def _side_inputs(self, *, is_prompt: bool) -> dict[str, object]:
-        side_inputs: dict[str, object] = {
-            "is_prompt": is_prompt,
-            "cache_size": self._size,
-        }
-        if self._ropes:
-            lengths = self._lengths.reshape([*self._axes.values()])
-            side_inputs[TEXT_LENGTHS] = named(lengths, *self._axes)
-        return side_inputs
+        rows = RowKind.RAGGED if self._is_ragged() else RowKind.EVEN
+        self._feeder.check(self._lengths, counts * self._is_open, rows)
 
     def _run(self, positions: np.ndarray, *, is_prompt: bool) -> NextToken | None:
-        feed = self._runner.feed
-        if self._has_observers() and (positions < 0).any():
-            counts = set((positions >= 0).sum(axis=1).tolist()) - {0}
-            feed = self._feed_by_rows(tuple(sorted(counts)))
-        tokens = self._tokens_at(positions)
-        side_inputs = self._side_inputs(is_prompt=is_prompt)
-        result = feed(tokens, self.named(positions), **side_inputs)
-        cache.check(self._model.alarms)
+        piece = Piece(self._tokens_at(positions), positions, self._lengths)
+        has_padding = bool((positions < 0).any())
+        result = self._feeder.run(piece, is_prompt=is_prompt, by_rows=has_padding)
         self._saved.collect(self._grid(positions))
         return result.next_token
-
-    def _feed_by_rows(self, lengths: tuple[int, ...]) -> BackendWrapper:
-        """The model in which each hook and variable gets one row's tokens at a time."""
-
-        def guarded(guard: StepGuard) -> object:
-            layer = self._user_layers.get(guard.path)
-            if layer is None or not layer.is_observer:
-                return guard.layer
-            return RowGuard(
-                guard.layer, guard.path, is_padding_last=True, lengths=lengths
-            )
-
-        if self._by_rows is None or self._by_rows[0] != lengths:
-            feed = self._model.feed.with_layers(guarded)
-            self._by_rows = lengths, self._wrapped(feed, donate_state=True)
-        return self._by_rows[1]
 
 
 @pz.pytree_dataclass
@@ -352,21 +213,21 @@ class PlainDecoder(Decoder):
 
     @functools.cached_property
     def _for_equal_rows(self) -> Bucketed:
-        return Bucketed(self._wrapped(self._transformer, donate_state=False))
+        return Bucketed(wrapped(self._wrapper, self._transformer, donate_state=False))
 
     @functools.cached_property
     def _for_padded_rows(self) -> BackendWrapper:
-        if self._has_own_call():
+        if has_own_call(self._transformer):
             raise TypeError(_OWN_CALL.format(type(self._transformer).__name__))
         body = for_padded_rows(self._transformer.body, is_padding_last=True)
-        return self._wrapped(_AfterLastTokens(body), donate_state=False)
+        return wrapped(self._wrapper, _AfterLastTokens(body), donate_state=False)
 
     def next_token(self, observer: StepObserver | None) -> NextToken:
         longest = int(self._lengths.max())
         is_ragged = self._is_ragged()
         width = self._width() if is_ragged else longest
         positions = self._positions(self._lengths, width)
-        tokens = self._tokens_at(positions)
+        tokens = self.named(self._tokens_at(positions))
         if is_ragged:
             next_token = self._for_padded_rows(tokens, self.named(positions))
         else:

@@ -7,6 +7,7 @@ at another length. We check that for every length that a text reaches.
 
 import collections
 import dataclasses
+import enum
 import functools
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
@@ -117,6 +118,19 @@ class StepGuard(Feature, pz.nn.Layer):
         return types
 
 
+class RowKind(enum.Enum):
+    """How the rows of a cache relate to the user's texts."""
+
+    EVEN = enum.auto()
+    """Each text has its row, and all have one length."""
+
+    RAGGED = enum.auto()
+    """Each text has its row, and their lengths may differ."""
+
+    REGROUPED = enum.auto()
+    """A text may be in any row of any call."""
+
+
 class Verdict(NamedTuple):
     """What the traces of a layer show.
 
@@ -124,12 +138,14 @@ class Verdict(NamedTuple):
         objections: For each length, why a cache would change its result, or None.
         is_observer: Whether a hook or a variable gets to see its input.
         mixes_rows: Whether a row's result depends on the other rows.
+        tells_rows_apart: Whether it depends on which row that is, too.
         variables_read: The positions of the state variables that its result reads.
     """
 
     objections: tuple[str | None, ...]
     is_observer: bool
     mixes_rows: bool = False
+    tells_rows_apart: bool = False
     variables_read: tuple[int, ...] = ()
 
 
@@ -163,6 +179,7 @@ def _verdict(
     plain = functools.cache(lambda length: trace(length, length))
     objections: list[str | None] = []
     mixes_rows = False
+    tells_rows_apart = False
     for length in lengths:
         # One token's trace cannot be resized, so it is compared with that of two.
         whole = plain(length)
@@ -174,10 +191,12 @@ def _verdict(
         objections.append(_objection(longer.result, others, step_arrays))
         rows = longer.result.groups_along(row_axes, len(step_arrays))
         mixes_rows |= bool(longer.result.role_of(rows))
+        tells_rows_apart |= not longer.result.treats_entries_alike(rows)
     return Verdict(
         tuple(objections),
         is_observer=cached.is_observer,
         mixes_rows=mixes_rows,
+        tells_rows_apart=tells_rows_apart,
         variables_read=tuple(sorted(cached.result.variables_read)),
     )
 
@@ -266,7 +285,7 @@ class CachedLayer:
 
     def __init__(self, place: Place, types: StepTypes, written: set[int]) -> None:
         self._layer = place.node
-        self._path = place.path
+        self.path = place.path
         self._types = types
         self._written = written
         stacks = (x.node for x in place.lineage())
@@ -277,7 +296,7 @@ class CachedLayer:
         self._verdicts: dict[tuple[int, range], Verdict] = {}
         self.is_observer = False
 
-    def check(self, length: int, *, piece: int, is_ragged: bool) -> None:
+    def check(self, length: int, *, piece: int, rows: RowKind) -> None:
         """Raises unless a call on `piece` tokens is right for a text of this length."""
         if self._variables:  # A variable's new type can change what the layer does.
             self._verdicts.clear()
@@ -288,9 +307,9 @@ class CachedLayer:
         verdict = self._verdict(piece, span)
         self.is_observer |= verdict.is_observer
         why = verdict.objections[span.index(length)]
-        why = why or self._objection(verdict, is_ragged)
+        why = why or self._objection(verdict, rows)
         if why:
-            raise uncacheable(self._path, why)
+            raise uncacheable(self.path, why)
 
     def _verdict(self, piece: int, span: range) -> Verdict:
         if isinstance(self._layer, ForeignLayer):
@@ -303,7 +322,7 @@ class CachedLayer:
                 piece,
                 span,
                 self._stack_axes,
-                path=self._path,
+                path=self.path,
             )
         return self._verdicts[piece, span]
 
@@ -315,12 +334,14 @@ class CachedLayer:
         every_variable = tuple(range(len(self._variables)))
         return Verdict((why,) * count, is_observer=True, variables_read=every_variable)
 
-    def _objection(self, verdict: Verdict, is_ragged: bool) -> str | None:
+    def _objection(self, verdict: Verdict, rows: RowKind) -> str | None:
         read = {id(self._variables[index]) for index in verdict.variables_read}
         if not read.isdisjoint(self._written):
             return "reads a variable that each call of the model writes"
         if verdict.is_observer and self._types.has_keys():
             return "would show the cache's empty slots to a hook or a variable"
-        if verdict.mixes_rows and is_ragged:
+        if verdict.tells_rows_apart and rows is RowKind.REGROUPED:
+            return "mixes the rows, or tells them apart"
+        if verdict.mixes_rows and rows is not RowKind.EVEN:
             return "mixes rows of unequal length"
         return None

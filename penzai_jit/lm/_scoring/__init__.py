@@ -1,0 +1,1 @@
+"""Scores continuations: which of them run together, and how they are run."""
