@@ -91,7 +91,11 @@ def open_jaxprs(eqn: Eqn) -> Sequence[Jaxpr]:
         shardings = (*params["in_shardings"], *params["out_shardings"])
         is_sharded = any(isinstance(s, jax.sharding.Sharding) for s in shardings)
         return [] if is_sharded else [params["jaxpr"]]
-    if name == "scan" or (name == "remat2" and not params["differentiated"]):
+    # Once differentiated, a checkpoint is only a barrier, if it has asked for one.
+    is_open = name == "remat2" and not (
+        params["differentiated"] and params["prevent_cse"]
+    )
+    if name == "scan" or is_open:
         return [params["jaxpr"]]
     if name == "while":
         return [params["cond_jaxpr"], params["body_jaxpr"]]

@@ -1,11 +1,12 @@
 """`log_probs` and `loss` equal the arithmetic on a plain call's logits."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from penzai import pz
-from penzai.toolshed import lora
 from penzai.toolshed.save_intermediates import SaveIntermediate
 
 import penzai_jit as pj
@@ -14,7 +15,7 @@ from penzai_jit.lm._model import output_head
 from ..helpers import compiles, transformer
 from ..xla.test_sharding import mesh_of
 from .checkpoints import IDS, logits_of, reference_of
-from .edits import Edit, batch_of, centre, named, stream
+from .edits import Edit, batch_of, by_position, named, stream
 
 _PLAIN = transformer(2)
 MODEL = pj.lm.LanguageModel(_PLAIN.body, _PLAIN.metadata)
@@ -86,13 +87,10 @@ def test_short_texts_and_other_axes(either):
 
 def _with_adapter():
     head = pz.select(MODEL).at(lambda x: x.body.sublayers[-1])
-    linear = pz.nn.Linear(
-        pz.Parameter(noise(embedding=16), "w"), ("embedding",), ("vocabulary",)
-    )
-    adapter = lora.LowRankAdapter.from_linear(
-        linear, "lora", jax.random.key(0), rank=2, lowrank_axis="rank"
-    )
-    adapter.sublayers[1].weights.value += noise(rank=2)
+    key = jax.random.key(0)
+    down = pz.nn.Linear.from_config("down", key, {"embedding": 16}, {"rank": 2})
+    up = pz.nn.Linear.from_config("up", key, {"rank": 2}, {"vocabulary": 32})
+    adapter = pz.nn.Sequential([down, up])
     return head.set(pz.nn.BranchAndAddTogether([head.get(), adapter]))
 
 
@@ -108,11 +106,11 @@ IN_TILES = {
     "a tile ruled out": lambda: at_logits(pj.Patch(-np.inf, where=_LOW_IDS)),
     "soft cap": lambda: at_logits(pz.nn.TanhSoftCap(0.5)),
     "adapter": _with_adapter,
-    "final norm": lambda: pj.lm.at(MODEL, "final_norm").insert_after(Edit(centre)),
+    "final norm": lambda: pj.lm.at(MODEL, "final_norm").insert_after(Edit(by_position)),
 }
 ON_ALL_LOGITS = {
     "project": lambda: at_logits(pj.Project(noise(), positions=1)),
-    "own layer": lambda: at_logits(Edit(centre)),
+    "own layer": lambda: at_logits(Edit(by_position)),
     "softmax": lambda: at_logits(pz.nn.Softmax("vocabulary")),
 }
 
@@ -272,7 +270,7 @@ def test_against_transformers(family, kind, tiled):
     assert each.dtype == np.float32
     close(pj.to_numpy(each), [0, *expected], 0.05 if kind == "bfloat16" else 1e-3)
     unbound, weights = pz.unbind_params(model, freeze=True)
-    slopes = jax.grad(lambda x: pj.lm.loss(pz.bind_variables(unbound, x), named(IDS)))(
-        weights
-    )
+    gradient = jax.grad(lambda x: pj.lm.loss(pz.bind_variables(unbound, x), named(IDS)))
+    with jax.set_mesh(mesh) if kind == "Explicit" else contextlib.nullcontext():
+        slopes = gradient(weights)
     assert all(np.isfinite(np.float32(x)).all() for x in jax.tree.leaves(slopes))

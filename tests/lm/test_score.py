@@ -12,12 +12,13 @@ from penzai import pz
 from penzai.toolshed.save_intermediates import SaveIntermediate
 
 import penzai_jit as pj
+from penzai_jit._trace.history import bucketing
 from penzai_jit.lm._generation import cache
 from penzai_jit.lm._model import output_head
 from penzai_jit.lm._scoring import batches
 from penzai_jit.lm._text.continuations import PairEncoder
 
-from ..helpers import Accumulate, compiles, transformer
+from ..helpers import Apply, compiles, transformer
 from ..xla.test_sharding import mesh_of
 from . import edits
 from .checkpoints import DYNAMIC, logits_of, reference_of
@@ -58,9 +59,13 @@ def by_hand(logits_for, prompts=PROMPTS, answers=ANSWERS):
 
 
 def plain_calls(model):
-    return lambda _, ids: pj.to_numpy(
-        pj.OnNumpy(pj.unwrap(model))(edits.named(ids)), "seq", "vocabulary"
-    )
+    on_numpy = pj.OnNumpy(pj.unwrap(model))  # That compiles nothing.
+
+    def logits_for(_, ids):
+        with bucketing.holding(True):  # No advice about the many lengths.
+            return pj.to_numpy(on_numpy(edits.named(ids)), "seq", "vocabulary")
+
+    return logits_for
 
 
 def close(ours, expected):
@@ -148,14 +153,13 @@ def test_a_prompt_runs_once(wrap):
 @pytest.mark.full  # `test_a_prompt_runs_once` stands for it.
 def test_state():
     count = pz.StateVariable(jax.numpy.zeros((), np.int32), label="count")
-    counter = Accumulate(count)
     saver = SaveIntermediate(pz.StateVariable(None, label="saved"))
 
-    def counting(x, _):
-        counter(x.named_shape["seq"] * x.named_shape["batch"])
+    def counting(x, total, _):
+        total.value += x.named_shape["seq"] * x.named_shape["batch"]
         return x
 
-    model = pj.Jitted(after_block(after_block(MODEL, Edit(counting)), saver))
+    model = pj.Jitted(after_block(after_block(MODEL, Apply(counting, count)), saver))
     before = count.value
     for total in 17, 34:
         close(score(model), by_hand(plain_calls(MODEL)))
@@ -316,4 +320,4 @@ def test_tokens_that_cannot_be_scored():
     with pytest.raises(ValueError, match=r"Prompt 0 has the token \d+"):
         pj.lm.score(MODEL, pj.lm.Tokenizer(built("bytes")), "in", [" big"])
     with pytest.raises(ValueError, match="Split the text between two words"):
-        pj.lm.score(MODEL, pj.lm.Tokenizer(built("unigram")), "in ", ["Paris"])
+        pj.lm.score(MODEL, pj.lm.Tokenizer(built("words")), "in", ["Paris"])

@@ -117,7 +117,8 @@ def log_probs_of(
         return pz.nx.nmap(_from_logits)(x.untag(VOCABULARY), targets, is_scored)
     layers = _with_each_array(pz.freeze_variables(head.layers), _on_every_device)
 
-    @jax.checkpoint  # A backward pass would otherwise keep every tile.
+    # A backward pass would otherwise keep every tile.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
     def of_tile(first_new: jax.Array) -> _TileSums:
         # The last tile overlaps the one before it, so that all have one shape.
         start = jnp.minimum(first_new, head.size - head.tile)

@@ -207,24 +207,25 @@ def _compiled(function: Jitted, model: object, run: _Run) -> Callable[..., Any]:
     return wrapped_like(wrapper, function.body)
 
 
-def _rolled(x: NamedArrayBase, shift: int) -> NamedArray:
-    return pz.nx.nmap(jnp.roll)(x.untag(SEQ), shift).tag(SEQ)
+def _one_later(row: jax.Array) -> jax.Array:
+    """A roll would make the length a constant, which costs `Bucketed` a compile."""
+    return jnp.concatenate([jnp.zeros(1, row.dtype), row[:-1]])
 
 
 def _token_log_probs(run: _Run) -> NamedArray:
     index = run.index()
     positions = pz.nx.nmap(jnp.where)(index < run.lengths, index, -1)
     of_next = log_probs_of(
-        _rolled(run.ids, -1),
+        pz.nx.nmap(jnp.roll)(run.ids.untag(SEQ), -1).tag(SEQ),
         is_scored=index + 1 < run.lengths,
         head=run.head,
         x=run.result,
         side_inputs={POSITIONS: positions},
     )
+    each = pz.nx.nmap(_one_later)(of_next.untag(SEQ)).tag(SEQ)
     # Traced ids have not been checked.
     is_bad = (run.ids.astype(np.int32) < 0) | (run.ids.astype(np.int32) >= run.size)
-    marked = with_nans(_rolled(of_next, 1), is_bad)
-    return pz.nx.nmap(jnp.where)(run.is_predicted(), marked, 0)
+    return pz.nx.nmap(jnp.where)(run.is_predicted(), with_nans(each, is_bad), 0)
 
 
 @Jitted
