@@ -140,7 +140,7 @@ def test_an_array_along_the_batch_in_a_closure_is_refused():
         score(model, PROMPTS[:2], [[" in"], [" big"]])
 
 
-@pytest.mark.costly
+@pytest.mark.costly("OnNumpy")
 @pytest.mark.parametrize("wrap", [pj.Jitted, pj.OnNumpy])
 def test_a_prompt_runs_once(wrap):
     seen = []

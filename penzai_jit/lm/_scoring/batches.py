@@ -199,11 +199,9 @@ def columns(pairs: Sequence[Pair]) -> list[list[Pair | None]]:
 def in_order(pairs: Sequence[Pair], limit: float) -> Iterator[Batch]:
     """Batches of all the prompts, in which each one's row is its index."""
     by_stages = collections.defaultdict(list)
-    table = columns(pairs)
-    for column in table:
-        stand_ins = [
-            pair or first for pair, first in zip(column, table[0], strict=True)
-        ]
+    firsts = [pair for pair in pairs if pair.place[1] == 0]
+    for column in columns(pairs):
+        stand_ins = [pair or first for pair, first in zip(column, firsts, strict=True)]
         by_stages[tuple(pair.stage for pair in stand_ins)].append((column, stand_ins))
     width = int(min(padded_length(max(x.fed_length for x in pairs)), limit))
     turn_width = int(min(_short_width(max(len(x.continuation) for x in pairs)), limit))

@@ -91,8 +91,8 @@ def score(
     check_tokenizer(tokenizer)
     _, transformer = opened(model)
     is_one = is_prompt(prompt)
-    prompts: Any = [prompt] if is_one else prompt
-    lists: Any = [continuations] if is_one else continuations
+    prompts: Sequence[Any] = [prompt] if is_one else prompt
+    lists: Sequence[Any] = [continuations] if is_one else continuations
     _check_forms(prompts, lists, is_one=is_one)
     check_options_have_a_chat(prompts, options)
     pairs = list(_pairs(tokenizer, prompts, lists, options))
@@ -111,7 +111,9 @@ def _is_list(x: object) -> bool:
     return isinstance(x, (list, tuple)) and bool(x)
 
 
-def _check_forms(prompts: Any, lists: Any, *, is_one: bool) -> None:
+def _check_forms(
+    prompts: Sequence[object], lists: Sequence[Any], *, is_one: bool
+) -> None:
     ok = _is_list(prompts) and all(map(is_prompt, prompts))
     forms = "a text, a list of messages, or a list of one or more of those"
     expect(ok, "prompt", forms, prompts)
