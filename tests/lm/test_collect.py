@@ -35,7 +35,7 @@ def centred(x, *_):
 @pytest.mark.costly
 @pytest.mark.parametrize("edit", [pj.Steer(0.5, positions=1), Apply(centred)])
 def test_texts_of_mixed_length(pair, edit, monkeypatch):
-    monkeypatch.setattr("penzai_jit.lm._sites.collect._GROUP_TOKENS", 64)
+    monkeypatch.setattr("penzai_jit.lm._sites.many_texts._GROUP_TOKENS", 64)
     model = pj.lm.at(pair[0], "embed").insert_after(edit)
     tokenizer = pair[1]
     texts = [TEXTS[n] for n in (2, 38, 0, 20, 1, 2, 0)]

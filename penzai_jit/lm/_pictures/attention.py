@@ -11,7 +11,7 @@ from penzai.core.named_axes import NamedArrayBase
 from ..._base.errors import expect
 from ..._edits.positions import KV_SEQ, SEQ
 from ..._tree.named import to_numpy
-from .svg import BLUE, LETTER_WIDTH, RED, Picture, add, canvas, picture
+from .svg import BLUE, LETTER_WIDTH, RED, Picture, add, canvas, escaped, picture
 
 Labels = Mapping[str, Sequence[object]]
 
@@ -74,8 +74,7 @@ def _titles(panel_axes: dict[str, int], labels: Labels) -> list[str]:
 
 def _visible(text: str) -> str:
     """A token's text on one line, with a dot for each space."""
-    shown = "".join(x if x.isprintable() else repr(x)[1:-1] for x in text)
-    shown = shown.replace(" ", "·")
+    shown = escaped(text).replace(" ", "·")
     return shown if len(shown) <= _MAX_LETTERS else shown[: _MAX_LETTERS - 1] + "…"
 
 

@@ -59,6 +59,11 @@ def add(
     return child
 
 
+def escaped(text: str) -> str:
+    """A text on one line, with an escape for each character that would not show."""
+    return "".join(x if x.isprintable() else repr(x)[1:-1] for x in text)
+
+
 def canvas(width: float, height: float) -> Element:
     """An empty panel. Its text has the notebook's colour, which suits a dark theme."""
     sizes = {"width": str(round(width)), "height": str(round(height))}

@@ -1,42 +1,22 @@
-"""`lm.collect`.
-
-Padding a batch to its longest text wastes most of the work on texts of mixed length. So
-on a CPU a batch runs in groups of similar length, each padded to one of a few shapes.
-"""
+"""`lm.collect`."""
 
 import collections
-import itertools
-import math
-import operator
-import reprlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
 from penzai.core.named_axes import NamedArray
 
-from ..._base.errors import expect
-from ..._base.progress import counter
 from ..._base.tracebacks import hiding_frames
 from ..._edits.positions import POSITION_AXES
-from ..._padding.known_layers import ignores_length
-from ..._trace.history import bucketing
 from ..._tree.named import to_numpy
-from ..._wrappers.bucketed import default_size
 from .._model.layers import public
-from .._model.tokens import Padded, PadTo, is_integer, padded, width_for
-from .._text.chats import Chat, TemplateOptions, check_options_have_a_chat, is_prompt
-from .._text.tokenizer import Tokenizer, check_tokenizer
-from .activations import Activations, SiteRecorder
+from .._model.tokens import Padded, PadTo, padded, width_for
+from .._text.chats import Chat
+from .._text.tokenizer import Tokenizer
+from .activations import Activations
 from .layout import Blocks
-
-_BATCH = "batch"
-_GROUP_TOKENS = 256  # With fewer, a CPU's matrix products slow down.
-
-_NOT_A_TEXT = """\
-Text {index} must be a string or a list of messages, not {text}.
-For a dataset, pass a column: `dataset["text"]`. For one chat, pass `[chat]`."""
+from .many_texts import BATCH, Group, Rows, TextRunner
 
 
 @public
@@ -76,118 +56,54 @@ def collect(
         ...     print(found["z"][{"seq": batch.last}].named_shape["batch"])
         3
     """
-    check_tokenizer(tokenizer)
-    is_many = isinstance(texts, Iterable) or hasattr(texts, "__getitem__")
-    if not is_many or isinstance(texts, (str, bytes, Mapping)):
-        raise TypeError(
-            f"texts must be an iterable of strings or chats, not a "
-            f"{type(texts).__name__}.\n"
-            'Pass `[text]` for one text, and `dataset["text"]` for a dataset.'
-        )
-    ok = is_integer(batch_size) and batch_size > 0
-    expect(ok, "batch_size", "a positive integer", batch_size, error=ValueError)
-    tokenizer.encode("", max_length=max_length)  # That checks `max_length` now.
-    width_for([], pad_to)  # And that checks `pad_to`.
-    collector = _Collector(SiteRecorder(model, sites, block), int(batch_size), pad_to)
-    return collector.batches(tokenizer, texts, max_length, options)
+    runner = TextRunner(
+        model,
+        tokenizer,
+        texts,
+        sites,
+        block=block,
+        batch_size=batch_size,
+        max_length=max_length,
+        options=options,
+    )
+    width_for([], pad_to)  # That checks `pad_to` now.
+    return _batches(runner, tokenizer.pad_id, pad_to)
 
 
-class _RowGroup(NamedTuple):
-    """Rows of a batch that run together, and the shape to which they are padded."""
+def _batches(
+    runner: TextRunner, pad_id: int, pad_to: PadTo
+) -> Iterator[tuple[Padded, Activations]]:
+    for rows, groups in runner.batches("Collecting"):
+        ids = list(rows.values())
+        width = width_for(ids, pad_to) or max(*map(len, ids), 1)
+        yield padded(ids, pad_id, width), _activations(rows, groups, width)
 
-    indices: list[int]
-    row_count: int
-    token_count: int
 
-
-class _Collector:
-    """Runs one batch of texts after another, each in groups of similar length."""
-
-    def __init__(self, recorder: SiteRecorder, batch_size: int, pad_to: PadTo) -> None:
-        self._pad_to = pad_to
-        self._recorder = recorder
-        self._batch_size = batch_size
-        self._limit = getattr(recorder.metadata, "max_positions", math.inf)
-        # A layer of the user's must see each batch as it is, and no made-up rows.
-        self._may_regroup = ignores_length(recorder.model, [_BATCH])
-
-    def batches(
-        self,
-        tokenizer: Tokenizer,
-        texts: Iterable[str | Chat],
-        max_length: int | None,
-        options: TemplateOptions,
-    ) -> Iterator[tuple[Padded, Activations]]:
-        total = operator.length_hint(texts) or None
-        numbered = enumerate(texts)
-        with counter("Collecting", total, "text") as bar:
-            while chunk := dict(itertools.islice(numbered, self._batch_size)):
-                for index, text in chunk.items():
-                    if not is_prompt(text):
-                        shown = reprlib.repr(text)
-                        raise TypeError(_NOT_A_TEXT.format(index=index, text=shown))
-                prompts = list(chunk.values())
-                if 0 in chunk:  # A later batch may happen to have only texts.
-                    check_options_have_a_chat(prompts, options)
-                ids = tokenizer._rows(
-                    prompts, options, special=True, max_length=max_length
-                )
-                for index, row in zip(chunk, ids, strict=True):
-                    self._check_length(index, len(row))
-                width = width_for(ids, self._pad_to) or max(*map(len, ids), 1)
-                yield (
-                    padded(ids, tokenizer.pad_id, width),
-                    self._activations(ids, width),
-                )
-                bar.update(len(ids))
-
-    def _check_length(self, index: int, length: int) -> None:
-        if length > self._limit:
-            raise ValueError(
-                f"Text {index} has {length} tokens, but the model has only "
-                f"{self._limit} positions.\nPass `max_length`, or split the text."
-            )
-
-    def _groups(self, lengths: Sequence[int]) -> Iterator[_RowGroup]:
-        order = list(range(len(lengths)))
-        if self._may_regroup:
-            order.sort(key=lengths.__getitem__, reverse=True)
-        while order:
-            size = int(min(default_size(max(lengths[i] for i in order)), self._limit))
-            count = self._batch_size if self._may_regroup else len(order)
-            if self._may_regroup and jax.default_backend() == "cpu":
-                count = min(count, max(_GROUP_TOKENS // size, 1))
-            yield _RowGroup(order[:count], row_count=count, token_count=size)
-            del order[:count]
-
-    @hiding_frames
-    def _activations(self, rows: list[list[int]], width: int) -> Activations:
-        lengths = list(map(len, rows))
-        sites: dict[str, tuple[dict[str, int], np.ndarray]] = {}
-        for group in self._groups(lengths):
-            group_rows = [rows[i] for i in group.indices]
-            group_rows += [[]] * (group.row_count - len(group_rows))
-            batch = padded(group_rows, pad_id=0, size=group.token_count)
-            with bucketing.holding(True):
-                values = self._recorder.run(batch)
-            for name, value in values.items():
-                if name not in sites:
-                    axes = {**value.named_shape, _BATCH: len(rows)}
-                    axes |= {x: width for x in POSITION_AXES if x in axes}
-                    sites[name] = axes, np.zeros([*axes.values()], value.dtype)
-                axes, whole = sites[name]
-                data = to_numpy(value, *axes)
-                for source, target in enumerate(group.indices):
-                    entries = _of_row(axes, source, lengths[target])
-                    whole[_of_row(axes, target, lengths[target])] = data[entries]
-        return Activations(
-            (name, NamedArray(collections.OrderedDict(axes), jax.device_put(whole)))
-            for name, (axes, whole) in sites.items()
-        )
+@hiding_frames
+def _activations(rows: Rows, groups: Iterable[Group], width: int) -> Activations:
+    """The values of a batch's groups, put back in the order of its texts."""
+    first_index = min(rows)
+    sites: dict[str, tuple[dict[str, int], np.ndarray]] = {}
+    for group in groups:
+        for name, value in group.values.items():
+            if name not in sites:
+                axes = {**value.named_shape, BATCH: len(rows)}
+                axes |= {x: width for x in POSITION_AXES if x in axes}
+                sites[name] = axes, np.zeros([*axes.values()], value.dtype)
+            axes, whole = sites[name]
+            data = to_numpy(value, *axes)
+            for row_in_group, (index, ids) in enumerate(group.rows.items()):
+                source = _of_row(axes, row_in_group, len(ids))
+                target = _of_row(axes, index - first_index, len(ids))
+                whole[target] = data[source]
+    return Activations(
+        (name, NamedArray(collections.OrderedDict(axes), jax.device_put(whole)))
+        for name, (axes, whole) in sites.items()
+    )
 
 
 def _of_row(axes: Iterable[str], row: int, length: int) -> tuple[int | slice, ...]:
     """The index of one row's own tokens, in an array along these axes."""
     indices: dict[str, int | slice] = {axis: slice(length) for axis in POSITION_AXES}
-    indices[_BATCH] = row
+    indices[BATCH] = row
     return tuple(indices.get(x, slice(None)) for x in axes)

@@ -80,6 +80,12 @@ class Spelling:
         last = self._after if text.endswith(self._after) else self._before
         return text.removesuffix(last)
 
+    def pieces(self, ids: list[int]) -> list[str]:
+        """Each token's text. A character that spans tokens comes with the last one."""
+        stream = TextStream(self, [])
+        last = len(ids) - 1
+        return [stream.gain([x], is_last=i == last) for i, x in enumerate(ids)]
+
     def token(self, text: str) -> int | None:
         """The token with exactly this text, if there is one."""
         # Where two tokens have one text, the model knows the one that the encoder uses.

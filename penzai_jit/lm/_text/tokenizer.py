@@ -22,6 +22,7 @@ from .._model.tokens import (
     width_for,
 )
 from .._pictures.attention import Labels, draw_attention
+from .._pictures.shaded_texts import TokenValues, draw_texts
 from .._pictures.svg import Picture
 from .chats import (
     Chat,
@@ -251,20 +252,42 @@ class Tokenizer(Feature):
         text = Spelling(self.inner).text
         return nested([[text([x]) for x in row.tolist()] for row in rows], axes)
 
+    @overload
     def show(
         self,
-        tokens: NamedArrayBase,
+        tokens: NamedArrayBase | Padded,
         logits: NamedArrayBase | None = None,
         *,
         top: int = 5,
-    ) -> TokenTable:
-        """A table of one text's tokens for a notebook, each with what may follow it.
+        values: None = None,
+    ) -> TokenTable: ...
+    @overload
+    def show(
+        self, tokens: NamedArrayBase | Padded, *, values: TokenValues
+    ) -> Picture: ...
+    def show(
+        self,
+        tokens: NamedArrayBase | Padded,
+        logits: NamedArrayBase | None = None,
+        *,
+        top: int = 5,
+        values: TokenValues | None = None,
+    ) -> TokenTable | Picture:
+        """Shows tokens in a notebook: as a table with what may follow each, or shaded.
 
         Args:
-            tokens: Along "seq" alone.
+            tokens: Along "seq" alone. With `values` they may be a batch.
             logits: The model's output for them.
             top: How many predictions to list, with their probabilities.
+            values: One number for each token, with the tokens' axes, or in a list for
+                one text. The result is then the text, blue where they are positive and
+                red where they are negative.
         """
+        if values is not None:
+            fix = "Show the logits in a call of their own."
+            ok = logits is None
+            expect(ok, "logits", "None if there are values", type(logits), fix)
+            return draw_texts(Spelling(self.inner).pieces, tokens, values)
         expect(isinstance(top, int) and top > 0, "top", "a positive integer", top)
         ids = _one_text(tokens)
         header = ["position", "id", "token"]
