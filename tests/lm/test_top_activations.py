@@ -9,8 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import treescope
-from hypothesis import given
-from hypothesis import strategies as st
 from penzai import pz
 
 import penzai_jit as pj
@@ -18,7 +16,9 @@ from penzai_jit._base import progress
 from penzai_jit.lm._sites import leaders
 
 from ..helpers import Apply, compiles
+from ..xla.test_sharding import mesh_of
 from .checkpoints import reference_of
+from .test_leaders import by_sorting
 from .vocabularies import WORDS, built
 
 pytestmark = pytest.mark.torch
@@ -59,16 +59,6 @@ def top(model, tokenizer):
     return pj.lm.top_activations(model, tokenizer, SHORT, "embed", count=7)
 
 
-def by_sorting(values_of_texts, count):
-    """Values, texts and positions, from an array for each text with "seq" last."""
-    values = np.concatenate(values_of_texts, axis=-1).astype(np.float32)
-    lengths = [x.shape[-1] for x in values_of_texts]
-    texts = np.repeat(np.arange(len(lengths)), lengths)
-    positions = np.concatenate([np.arange(n) for n in lengths])
-    order = np.argsort(-values, axis=-1, kind="stable")[..., :count]
-    return np.take_along_axis(values, order, -1), texts[order], positions[order]
-
-
 def assert_ranked(top, model, tokenizer, texts, *, block=None, count=10):
     axes = [axis for axis in top.values.named_shape if axis != "rank"]
     batch = tokenizer.encode(texts)
@@ -105,45 +95,39 @@ def test_texts_of_mixed_length(model, tokenizer, site, block, wrap, axes, monkey
 
 
 @pytest.mark.costly
+@pytest.mark.parametrize("wrap", [pj.OnNumpy, pj.Jitted])
+def test_features_which_are_often_zero(model, tokenizer, wrap):
+    key = jax.random.key(0)
+    dictionary = pj.lm.Dictionary.new(key, width=32, features=12, kind="top_k", k=2)
+    spliced = pj.lm.splice(model, dictionary, site="resid_pre", block=1)
+    top = pj.lm.top_activations(wrap(spliced), tokenizer, SHORT, "features", block=1)
+    assert 0 < np.mean(pj.to_numpy(top.values, "features", "rank") == 0) < 1
+    assert_ranked(top, spliced, tokenizer, SHORT, block=1)
+
+
+@pytest.mark.full  # `test_choosing_along_several_axes` also ends with no axes.
+def test_a_site_with_one_number_for_each_token(model, tokenizer):
+    top = pj.lm.top_activations(model, tokenizer, SHORT, "mlp_scale", block=1)
+    assert top.values.named_shape == {"rank": 10}
+    assert_ranked(top, model, tokenizer, SHORT, block=1)
+    assert top._repr_mimebundle_()["text/html"].count("position ") == 10
+
+
+@pytest.mark.full  # `test_texts_of_mixed_length` does this on one device.
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("site", ["mlp_post", "z"])
+def test_a_model_on_a_mesh(model, tokenizer, kind, site):
+    sharded = loaded(tokenizer, mesh=mesh_of(kind))
+    top = pj.lm.top_activations(sharded, tokenizer, SHORT, site)
+    assert_ranked(top, model, tokenizer, SHORT)
+
+
+@pytest.mark.costly
 @pytest.mark.parametrize("batch_size", [32, 1, 2])
 def test_ties_go_to_the_earliest_token(model, tokenizer, batch_size):
     texts = SHORT * 5  # An embedding is the same wherever its token is.
     top = pj.lm.top_activations(model, tokenizer, texts, "embed", batch_size=batch_size)
     assert_ranked(top, model, tokenizer, texts)
-
-
-NUMBERS = [-np.inf, -2.0, -0.0, 0.0, 1.0, np.inf]
-
-
-@given(
-    lengths=st.lists(st.integers(1, 20), min_size=1, max_size=7),
-    numbers=st.lists(st.sampled_from(NUMBERS), min_size=1, max_size=4),
-    count=st.sampled_from([3, 50]),
-    seed=st.integers(0, 99),
-)
-def test_groups_in_any_order_give_the_same_leaders(lengths, numbers, count, seed):
-    random = np.random.default_rng(seed)
-    values = [random.choice(numbers, (5, n)).astype(np.float32) for n in lengths]
-    ids = [random.integers(0, 99, n).tolist() for n in lengths]
-    ranking = leaders.Leaders("site", {"neurons": 5}, count, np.dtype(np.float32))
-    order = random.permutation(len(lengths)).tolist()
-    for start in range(0, len(order), 2):
-        rows = {index: ids[index] for index in order[start : start + 2]}
-        data = random.choice([np.inf, np.nan], (2, 5, 20)).astype(np.float32)
-        for row, index in enumerate(rows):
-            data[row, :, : lengths[index]] = values[index]
-        ranking.add(rows, pz.nx.wrap(data, "batch", "neurons", "seq"))
-    ranked = ranking.ranked()
-    for ours, expected in zip(ranked[:3], by_sorting(values, count), strict=True):
-        np.testing.assert_array_equal(ours, expected)
-    for place in np.ndindex(ranked.values.shape):
-        text = ranked.text_indices[place]
-        position = ranked.positions[place]
-        window = slice(max(position - leaders.WINNER, 0), position + 5)
-        is_token = ranked.window_ids[place] != leaders.NO_TOKEN
-        assert ranked.window_ids[place][is_token].tolist() == ids[text][window]
-        window_values = ranked.window_values[place][is_token]
-        assert window_values.tolist() == values[text][place[0], window].tolist()
 
 
 def test_fewer_tokens_than_count(model, tokenizer):
@@ -238,6 +222,20 @@ def test_bad_input(model, tokenizer, texts, site, options, message):
 def test_keys_are_refused(model, tokenizer):
     with pytest.raises(ValueError, match=r'"kv_seq".*\n.*collect'):
         pj.lm.top_activations(pj.OnNumpy(model), tokenizer, SHORT, "pattern", block=0)
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize(
+    "change",
+    [lambda x: x > 0, lambda x: x.untag("embedding").tag("rank")],
+    ids=["booleans", "an axis named rank"],
+)
+def test_a_mark_that_cannot_be_ranked(model, tokenizer, change):
+    aside = pz.nn.Sequential([Apply(lambda x, *_: change(x)), pj.lm.Mark("mine")])
+    layer = pz.nn.BranchAndAddTogether([pz.nn.Identity(), aside])
+    marked = pj.lm.at(model, "resid_post", 1).insert_after(layer)
+    with pytest.raises(ValueError, match=r"'mine' has .*\n.*needs floats"):
+        pj.lm.top_activations(marked, tokenizer, ["big"], "mine", block=1)
 
 
 def panels_of(top):

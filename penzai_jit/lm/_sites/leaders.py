@@ -68,24 +68,28 @@ class _Tokens(NamedTuple):
         positions: Where each is along "seq".
         text_indices: Which text each is in, or `_NO_TEXT`.
         ids: The tokens themselves.
+        text_grid: `text_indices` as the group is laid out, along "batch" and "seq".
     """
 
     rows: np.ndarray
     positions: np.ndarray
     text_indices: np.ndarray
     ids: np.ndarray
+    text_grid: np.ndarray
 
     @staticmethod
     def of(texts: Rows, row_count: int, token_count: int) -> "_Tokens":
         shape = (row_count, token_count)
-        text_indices = np.full(shape, _NO_TEXT, np.int32)
+        text_grid = np.full(shape, _NO_TEXT, np.int32)
         ids = np.zeros(shape, np.int32)
         for row, (index, text) in enumerate(texts.items()):
-            text_indices[row, : len(text)] = index
+            text_grid[row, : len(text)] = index
             ids[row, : len(text)] = text
-        order = np.argsort(text_indices, axis=None, kind="stable").astype(np.int32)
+        order = np.argsort(text_grid, axis=None, kind="stable").astype(np.int32)
         rows, positions = np.divmod(order, token_count)
-        return _Tokens(rows, positions, text_indices.flat[order], ids.flat[order])
+        return _Tokens(
+            rows, positions, text_grid.flat[order], ids.flat[order], text_grid
+        )
 
 
 class _Challengers(NamedTuple):
@@ -165,7 +169,7 @@ class Leaders:
         worst = (np.arange(len(self._ranking)), self._ranking[:, -1])
         is_contested = _is_contested(
             value,
-            tokens,
+            tokens.text_grid,
             worst_values=self._places.values[worst],
             worst_texts=self._places.text_indices[worst],
             axes=tuple(self.axes),
@@ -250,18 +254,17 @@ def _as_table(value: NamedArray, axes: tuple[Hashable, ...]) -> jax.Array:
 @functools.partial(jax.jit, static_argnames="axes")
 def _is_contested(
     value: NamedArray,
-    tokens: _Tokens,
+    text_grid: np.ndarray,
     *,
     worst_values: np.ndarray,
     worst_texts: np.ndarray,
     axes: tuple[Hashable, ...],
 ) -> jax.Array:
+    """For each entry, whether any token beats its worst leader."""
     table = _as_table(value, axes)
-    texts = jnp.zeros(table.shape[:2], jnp.int32)
-    texts = texts.at[tokens.rows, tokens.positions].set(tokens.text_indices)
     wins = _beats(
-        table.reshape(texts.size, -1),
-        texts.reshape(-1, 1),
+        table.reshape(text_grid.size, -1),
+        text_grid.reshape(-1, 1),
         other_values=worst_values,
         other_texts=worst_texts,
     )
