@@ -78,10 +78,10 @@ def assert_ranked(top, model, tokenizer, texts, *, block=None, count=10):
 @pytest.mark.parametrize(
     ("site", "block", "wrap", "axes"),
     [
-        pytest.param("z", None, pj.Jitted, {"block", "heads", "projection"}, id="z"),
+        pytest.param("z", None, pj.OnNumpy, {"block", "heads", "projection"}, id="z"),
         pytest.param("mlp_post", 1, pj.unwrap, {"neurons"}, id="unwrapped"),
         pytest.param("mlp_post", [1], pj.Bucketed, {"block", "neurons"}, id="bucketed"),
-        pytest.param("resid_post", 0, pj.OnNumpy, {"embedding"}, id="adapter"),
+        pytest.param("resid_post", 0, pj.Jitted, {"embedding"}, id="stream"),
         pytest.param("logits", None, pj.Jitted, {"vocabulary"}, id="logits"),
     ],
 )
@@ -224,7 +224,7 @@ def test_keys_are_refused(model, tokenizer):
         pj.lm.top_activations(pj.OnNumpy(model), tokenizer, SHORT, "pattern", block=0)
 
 
-@pytest.mark.costly
+@pytest.mark.full  # `test_keys_are_refused` stands for it.
 @pytest.mark.parametrize(
     "change",
     [lambda x: x > 0, lambda x: x.untag("embedding").tag("rank")],

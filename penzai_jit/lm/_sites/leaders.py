@@ -122,7 +122,7 @@ class Leaders:
         # A leader stays in its place, as moving its windows would cost more than all
         # else. `_ranking` lists each entry's places, from the best to the worst.
         self._places = self._empty_places(0)
-        self._ranking = np.zeros(self._places.values.shape, np.int32)
+        self._ranking: np.ndarray = np.zeros(self._places.values.shape, np.int32)
 
     def add(self, texts: Rows, value: NamedArray) -> None:
         """Takes in the site's value for a group of texts, which has some tokens."""
@@ -145,8 +145,9 @@ class Leaders:
         return Ranked(*(x.reshape(*sizes, *x.shape[1:]) for x in fields))
 
     def _empty_places(self, count: int) -> Ranked:
-        shape = (math.prod(self.axes.values()), count)
-        window_shape = (*shape, len(_OFFSETS))
+        entry_count = math.prod(self.axes.values())
+        shape = (entry_count, count)
+        window_shape = (entry_count, count, len(_OFFSETS))
         return Ranked(
             values=np.full(shape, -np.inf, self._dtype),
             text_indices=np.full(shape, _NO_TEXT, np.int32),
@@ -268,7 +269,7 @@ def _is_contested(
         other_values=worst_values,
         other_texts=worst_texts,
     )
-    return wins.any(axis=0)
+    return jnp.any(wins, axis=0)
 
 
 @functools.partial(jax.jit, static_argnames=("axes", "count"))

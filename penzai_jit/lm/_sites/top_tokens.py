@@ -14,6 +14,7 @@ from penzai.core.named_axes import NamedArray, NamedArrayBase
 from ..._base.aliases import Renderer
 from ..._base.errors import expect
 from ..._base.exports import pickled
+from ..._tree.named import data_of
 from .._pictures.shading import LEGEND, Line, shaded_panel
 from .._pictures.svg import Picture, picture
 from .._text.spelling import Spelling
@@ -150,8 +151,7 @@ def _checked_indices(choice: Choice, axis: Hashable, size: int) -> np.ndarray:
     """The one index, or the list of them, that a choice along an axis means."""
     if isinstance(choice, slice):
         return np.arange(size)[choice]
-    is_named = isinstance(choice, NamedArrayBase)
-    indices = np.asarray(choice.data_array if is_named else choice)
+    indices = np.asarray(data_of(choice))
     are_integers = np.issubdtype(indices.dtype, np.integer) or not indices.size
     forms = "an integer, a slice or a list of integers"
     expect(are_integers and indices.ndim <= 1, f"The index of {axis!r}", forms, choice)
