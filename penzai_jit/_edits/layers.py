@@ -2,8 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,10 @@ from penzai.core.named_axes import NamedArrayBase
 from .._base.errors import expect
 from .._base.exports import public
 from .._base.features import Feature, FeatureRole
-from .._tree.flatten import is_array
-from .._tree.named import data_axes, data_of, with_data
-from .mapped import is_mapped, own_part
+from .._tree.named import data_of, with_data
+from .alignment import Operand, aligned, is_operand, shape_text, unmapped
 from .positions import (
     KV_SEQ,
-    POSITION_AXES,
     SEQ,
     Positions,
     SideInputs,
@@ -27,11 +25,8 @@ from .positions import (
     positions_along,
 )
 from .reach import Reach
+from .subspaces import Subspace, check_vectors
 
-_ROWS = "batch"
-
-Operand: TypeAlias = NamedArrayBase | jax.Array | np.ndarray | complex
-"""A named array, a plain one or a number."""
 ChosenPositions: TypeAlias = (
     int | Sequence[int] | slice | NamedArrayBase | Positions | None
 )
@@ -45,56 +40,65 @@ class _Edit(Feature):
     where: Operand
     positions: ChosenPositions
 
-    def _check(self, name: str) -> None:
-        for field in (name, "where"):
-            value = getattr(self, field)
-            expect(
-                _is_operand(value), field, "an array, named or not, or a number", value
-            )
+    def _operands(self) -> dict[str, Operand]:
+        """The edit's arrays apart from `where`, by the names of their fields."""
+        raise NotImplementedError
+
+    def _edited(
+        self, x: Operand, operands: Mapping[str, Operand], is_edited: jax.Array
+    ) -> jax.Array:
+        """The new data for the input `x`, which is used where `is_edited` is true.
+
+        The `operands` have the entries for the input's token positions.
+        """
+        raise NotImplementedError
+
+    def _arrays(self) -> dict[str, Operand]:
+        return {**self._operands(), "where": self.where}
+
+    def _title(self, field: str) -> str:
+        return f"{type(self).__name__}'s {field}"
+
+    def _check(self) -> None:
+        for field, array in self._arrays().items():
+            expected = "an array, named or not, or a number"
+            expect(is_operand(array), field, expected, array)
         _check_mask(self.where)
         if self.positions is not None:
             object.__setattr__(self, "positions", Positions.of(self.positions))
-        self._reach(name).check()
+        self._reach().check()
 
-    def _reach(self, name: str) -> Reach:
+    def _reach(self) -> Reach:
         positions = None if self.positions is None else Positions.of(self.positions)
-        operand = getattr(self, name)
-        return Reach(type(self).__name__, name, operand, self.where, positions)
+        return Reach(type(self).__name__, self._operands(), self.where, positions)
 
-    def _edited(self, old: jax.Array, operand: jax.Array, x: Operand) -> jax.Array:
-        """The new data, given the input `x`, its data, and the edit's own, aligned."""
-        raise NotImplementedError
-
-    def _apply(self, name: str, x: Operand, side_inputs: SideInputs) -> Operand:
-        title = f"{type(self).__name__}'s"
-        if not _is_operand(x):
+    def _apply(self, x: Operand, side_inputs: SideInputs) -> Operand:
+        if not is_operand(x):
+            title = self._title(next(iter(self._operands())))
             raise TypeError(
-                f"{title} {name} needs an array as its input, not a {type(x).__name__}."
+                f"{title} needs an array as its input, not a {type(x).__name__}."
                 "\nPut the layer after one that returns a single array."
             )
         _check_mask(self.where)  # A selection can set it without the constructor.
-        arrays = []
+        arrays = {}
         limits = self._limits(x, side_inputs)
-        for field in (name, "where"):
-            array, covered = at_positions(
-                _unmapped(getattr(self, field), x), x, side_inputs
-            )
-            arrays.append(_aligned(array, x, f"{title} {field}"))
+        for field, array in self._arrays().items():
+            arrays[field], covered = at_positions(unmapped(array, x), x, side_inputs)
             limits += covered
-        old = jnp.asarray(data_of(x))
-        operand, where = arrays
-        new = self._edited(old, operand, x)
+        where = aligned(arrays.pop("where"), x, self._title("where"))
         is_blend = jnp.issubdtype(where.dtype, np.floating)
-        if is_blend:
-            new = _blended(where, new, old)
-        masks = [_aligned(limit, x, f"{title} positions") for limit in limits]
+        masks = [aligned(limit, x, self._title("positions")) for limit in limits]
         if not is_blend:
             masks.append(where != 0)
-        mask = functools.reduce(operator.and_, masks, True)
-        data = jnp.where(mask, new.astype(old.dtype), old)
-        unreached = self._reach(name).unreached(x, side_inputs)
+        is_edited = jnp.asarray(functools.reduce(operator.and_, masks, True))
+        old = _data(x)
+        new = self._edited(x, arrays, is_edited)
+        if is_blend:
+            new = _blended(where, new, old)
+        data = jnp.where(is_edited, new.astype(old.dtype), old)
+        unreached = self._reach().unreached(x, side_inputs)
         if unreached is not None:
-            is_unreached = _aligned(unreached, x, f"{title} positions")
+            is_unreached = aligned(unreached, x, self._title("positions"))
             data = jnp.where(is_unreached, _not_a_value(old.dtype), data)
         return with_data(x, data) if isinstance(x, NamedArrayBase) else data
 
@@ -108,10 +112,10 @@ class _Edit(Feature):
             if SEQ not in axes:
                 raise ValueError(
                     f"{type(self).__name__} has positions, but its input of "
-                    f'{_shape(x)} has no axis "seq".\nName that axis, or choose '
+                    f'{shape_text(x)} has no axis "seq".\nName that axis, or choose '
                     "entries with `where`."
                 )
-            chosen = Positions.of(self.positions)
+            chosen = Positions.of(self.positions).for_input(axes)
             limits.append(chosen.contain(positions_along(SEQ, x, side_inputs)))
         return limits
 
@@ -135,9 +139,13 @@ class Patch(_Edit, pz.nn.Layer):
         where: A mask in the same forms. Booleans choose entries. Floats blend, from the
             input at 0 to the value at 1, and have a gradient.
         positions: The token positions to edit, counted from 0: an integer, a sequence,
-            a slice, or a named array with one for each row, such as `batch.last`. A
-            slice's ends may be such arrays. They are compared with the side input
-            `token_positions`, or else with the index along "seq". None means all.
+            a slice, or a named array with one for each row, such as `batch.last`. With
+            one more axis, which the input lacks, it has several for each row. A row
+            that needs fewer repeats one. A slice's ends may be such arrays. They are
+            compared with the side input `token_positions`, or else with the index
+            along "seq". None means all.
+        basis: Vectors along an axis "basis", or a single one, as for `Project`. Only
+            the input's part in their span is replaced, by the value's part in it.
 
     Examples:
         >>> first = pz.nx.arange("features", 8) == 0
@@ -145,20 +153,43 @@ class Patch(_Edit, pz.nn.Layer):
         [5.0, 1.0]
         >>> pj.Patch(5, positions=1)(pz.nx.ones({"seq": 3})).unwrap("seq").tolist()
         [1.0, 5.0, 1.0]
+        >>> plane = pz.nx.wrap([[1.0, 0.0, 0.0], [1.0, 1.0, 0.0]], "basis", "features")
+        >>> patched = pj.Patch(5, basis=plane)(pz.nx.ones({"features": 3}))
+        >>> patched.unwrap("features").round().tolist()
+        [5.0, 5.0, 1.0]
     """
 
     value: Operand
     where: Operand = True
     positions: ChosenPositions = None
+    basis: Operand | None = None
 
     def __post_init__(self) -> None:
-        self._check("value")
+        self._check()
+        if self.basis is not None:
+            check_vectors(self.basis, "basis", may_be_plain_matrix=False)
 
     def __call__(self, x: Operand, /, **side_inputs: object) -> Operand:
-        return self._apply("value", x, side_inputs)
+        return self._apply(x, side_inputs)
 
-    def _edited(self, old: jax.Array, operand: jax.Array, x: Operand) -> jax.Array:
-        return operand
+    def _operands(self) -> dict[str, Operand]:
+        if self.basis is None:
+            return {"value": self.value}
+        return {"value": self.value, "basis": self.basis}
+
+    def _edited(
+        self, x: Operand, operands: Mapping[str, Operand], is_edited: jax.Array
+    ) -> jax.Array:
+        value = aligned(operands["value"], x, self._title("value"))
+        if self.basis is None:
+            return value
+        subspace = Subspace.of(operands["basis"], x, self._title("basis"))
+        old = subspace.promoted(_data(x))
+        # A NaN in a vector that is left alone must stay out of the basis's gradient.
+        is_used = jnp.broadcast_to(is_edited, old.shape).any(
+            subspace.axes, keepdims=True
+        )
+        return old + subspace.part_of(jnp.where(is_used, value - old, 0))
 
 
 @public
@@ -181,24 +212,31 @@ class Steer(_Edit, pz.nn.Layer):
     positions: ChosenPositions = None
 
     def __post_init__(self) -> None:
-        self._check("vector")
+        self._check()
 
     def __call__(self, x: Operand, /, **side_inputs: object) -> Operand:
-        return self._apply("vector", x, side_inputs)
+        return self._apply(x, side_inputs)
 
-    def _edited(self, old: jax.Array, operand: jax.Array, x: Operand) -> jax.Array:
-        return old + operand
+    def _operands(self) -> dict[str, Operand]:
+        return {"vector": self.vector}
+
+    def _edited(
+        self, x: Operand, operands: Mapping[str, Operand], is_edited: jax.Array
+    ) -> jax.Array:
+        return _data(x) + aligned(operands["vector"], x, self._title("vector"))
 
 
 @public
 @pz.pytree_dataclass
 class Project(_Edit, pz.nn.Layer):
-    """Removes its input's component along `direction`.
+    """Removes its input's component along `direction`, or its part in a subspace.
 
     Attributes:
         direction: An array of any length. One of length 0 removes nothing. It is one
             vector over all its axes, except that along "batch", "seq" and "kv_seq" it
-            gives each row or position a direction of its own.
+            gives each row or position a direction of its own. Along an axis "basis" it
+            holds several vectors, and all of their span is removed. They need not be
+            orthonormal or independent, and have a gradient.
         where: A mask, as for `Patch`. Floats give the share to remove.
         positions: As for `Patch`.
 
@@ -212,37 +250,25 @@ class Project(_Edit, pz.nn.Layer):
     positions: ChosenPositions = None
 
     def __post_init__(self) -> None:
-        self._check("direction")
-        self._vector_axes(self.direction)
+        self._check()
+        check_vectors(self.direction, "direction", may_be_plain_matrix=True)
 
     def __call__(self, x: Operand, /, **side_inputs: object) -> Operand:
-        return self._apply("direction", x, side_inputs)
+        return self._apply(x, side_inputs)
 
-    def _vector_axes(self, x: Operand) -> list[int]:
-        """The axes of `x`'s data that the direction is a vector over."""
-        direction = _layout(self.direction)
-        target = _layout(x)
-        axes = target.positional[len(target.positional) - len(direction.positional) :]
-        axes += [
-            target.named[name]
-            for name in direction.named
-            if name not in (_ROWS, *POSITION_AXES)
-        ]
-        expected = 'an array along an axis such as "embedding"'
-        expect(axes, "direction", expected, self.direction, error=ValueError)
-        return axes
+    def _operands(self) -> dict[str, Operand]:
+        return {"direction": self.direction}
 
-    def _edited(self, old: jax.Array, operand: jax.Array, x: Operand) -> jax.Array:
-        axes = tuple(self._vector_axes(x))
-        dtype = jnp.result_type(old, operand, np.float32)
-        shape = [(old if i in axes else operand).shape[i] for i in range(old.ndim)]
-        vector = jnp.broadcast_to(operand.astype(dtype), shape)
-        # Scaled first, so that its square neither overflows nor vanishes.
-        largest = jax.lax.stop_gradient(jnp.abs(vector).max(axes, keepdims=True))
-        vector /= jnp.where(largest == 0, 1, largest)
-        square = (vector * vector.conj()).sum(axes, keepdims=True)
-        overlap = (old * vector.conj()).sum(axes, keepdims=True)
-        return old - vector * (overlap / jnp.where(largest == 0, 1, square))
+    def _edited(
+        self, x: Operand, operands: Mapping[str, Operand], is_edited: jax.Array
+    ) -> jax.Array:
+        subspace = Subspace.of(operands["direction"], x, self._title("direction"))
+        old = subspace.promoted(_data(x))
+        return old - subspace.part_of(old)
+
+
+def _data(x: Operand) -> jax.Array:
+    return jnp.asarray(data_of(x))
 
 
 def _not_a_value(dtype: np.dtype) -> np.ndarray:
@@ -250,10 +276,6 @@ def _not_a_value(dtype: np.dtype) -> np.ndarray:
     if jnp.issubdtype(dtype, np.integer):
         return np.array(jnp.iinfo(dtype).min, dtype)
     return np.array(np.nan).astype(dtype)
-
-
-def _is_operand(value: object) -> bool:
-    return is_array(value) or isinstance(value, (NamedArrayBase, int, float, complex))
 
 
 def _check_mask(where: Operand) -> None:
@@ -266,90 +288,8 @@ def _check_mask(where: Operand) -> None:
         expect(is_mask, "where", "a mask of booleans or floats", where, fix)
 
 
-def _unmapped(operand: Operand, x: Operand) -> Operand:
-    """Under `jax.vmap`, positional axes that the input lacks are the mapped ones."""
-    count = len(_layout(operand).positional) - len(_layout(x).positional)
-    if count <= 0 or not is_mapped():
-        return operand
-    whole = operand
-    if isinstance(operand, NamedArrayBase):
-        whole = operand.with_positional_prefix()
-    part = own_part(jnp.asarray(data_of(whole)), count)
-    if part is None:
-        return operand
-    return with_data(whole, part) if isinstance(whole, NamedArrayBase) else part
-
-
 def _blended(share: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
     """A side whose share is 0 is left out if it is not finite, or it would give NaN."""
     new = jnp.where((share == 0) & ~jnp.isfinite(new), 0, new)
     old = jnp.where((share == 1) & ~jnp.isfinite(old), 0, old)
     return share * new + (1 - share) * old
-
-
-class _Layout(NamedTuple):
-    """An array's data, and where its positional and named axes are in that."""
-
-    data: jax.Array
-    positional: list[int]
-    named: dict[Hashable, int]
-
-
-def _layout(x: Operand) -> _Layout:
-    if not isinstance(x, NamedArrayBase):
-        return _Layout(jnp.asarray(x), list(range(np.ndim(x))), {})
-    leading = range(len(x.positional_shape))
-    positional = getattr(x, "data_axis_for_logical_axis", leading)
-    return _Layout(jnp.asarray(x.data_array), list(positional), data_axes(x))
-
-
-def _shape(x: Operand) -> str:
-    """Formats an array's positional and named shape for an error message."""
-    if not isinstance(x, NamedArrayBase):
-        return str(np.shape(x))
-    return f"{x.positional_shape or ''}{dict(x.named_shape)}"
-
-
-def _how_to_fit(operand: Operand, x: Operand) -> str:
-    """The fix for an operand that does not fit. A plain array may only lack names."""
-    same_axes = "Give it only axes that the input has, with the same sizes."
-    if isinstance(operand, NamedArrayBase) or not isinstance(x, NamedArrayBase):
-        return same_axes
-    # Where sizes tie, a vector is more likely along features than along tokens or rows.
-    unused = sorted(x.named_shape, key=lambda name: name in (_ROWS, *POSITION_AXES))
-    names = []
-    for size in np.shape(operand):
-        name = next((name for name in unused if x.named_shape[name] == size), None)
-        if name is None:
-            return f"{same_axes} Name them with `pz.nx.wrap`."
-        unused.remove(name)
-        names.append(f'"{name}"')
-    return f"Name its axes, as in `pz.nx.wrap(v, {', '.join(names)})`."
-
-
-def _aligned(operand: Operand, x: Operand, name: str) -> jax.Array:
-    """Returns the operand's data, arranged to broadcast against the data of `x`.
-
-    For example, if `x` stores the axes `(batch, features, seq)`, an operand with only
-    `features` gets the shape `(1, features, 1)`. `name` is for error messages.
-    """
-    source = _layout(operand)
-    data = source.data
-    target = _layout(x)
-    sizes = target.data.shape
-    # Maps each axis of the operand's data to an axis of the input's. Positional axes
-    # are paired from the right, as in NumPy, and named axes by name.
-    destinations = dict(
-        zip(reversed(source.positional), reversed(target.positional), strict=False)
-    )
-    fits = all(data.shape[i] in (1, sizes[k]) for i, k in destinations.items())
-    for axis in source.named.keys() & target.named.keys():
-        destinations[source.named[axis]] = target.named[axis]
-        fits &= data.shape[source.named[axis]] == sizes[target.named[axis]]
-    if not fits or len(destinations) < data.ndim:
-        raise ValueError(
-            f"{name} has the shape {_shape(operand)}, which does not fit an input of "
-            f"{_shape(x)}.\n{_how_to_fit(operand, x)}"
-        )
-    data = data.reshape(data.shape + (1,) * (len(sizes) - data.ndim))
-    return jnp.moveaxis(data, [*destinations], [*destinations.values()])

@@ -5,7 +5,7 @@ the position only in a plain call, so layers get positions as a side input.
 """
 
 import collections
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, TypeAlias
 
 import jax
@@ -16,12 +16,15 @@ from penzai.core.named_axes import NamedArray, NamedArrayBase
 
 from .._base.errors import expect
 from .._base.exports import pickled
+from .._base.fields import static_field
 from .._tree.flatten import is_array
 from .._tree.named import data_axes, data_of, with_data
 
 SEQ = "seq"
 KV_SEQ = "kv_seq"
 POSITION_AXES = (SEQ, KV_SEQ)
+ROWS = "batch"
+TOKEN_AXES = (ROWS, *POSITION_AXES)
 POSITIONS = "token_positions"
 CACHED_POSITIONS = "kv_token_positions"
 
@@ -32,6 +35,13 @@ SideInputs = Mapping[str, Any]
 _END = np.iinfo(np.int32).max - 1
 _SPANS = 8  # Lists are padded to a multiple of this, so that most share one program.
 _FORMS = "an integer, a sequence of them, a slice, or a named array of integers"
+_NOT_NEGATIVE = """\
+For each text's last token, pass `batch.last`, or its length less 1. In a row that has \
+fewer positions than others, repeat one."""
+_AXES_DO_NOT_FIT = """\
+The positions have the axes {axes}, but the edit's input has {input_axes}.
+Give them the input's axis for rows, such as "batch", and at most one axis that it \
+lacks. For the same positions in every row, pass a list, or `untag` their axis."""
 
 
 def positions_along(
@@ -92,12 +102,18 @@ def take_along(x: NamedArrayBase, axis: str, indices: NamedArrayBase) -> NamedAr
 class Positions(pz.Struct):
     """Some ranges of positions. They are arrays, so that others cost no compile.
 
-    Each field has one positional axis, for the ranges, and may have named ones.
+    Each array has one positional axis, for the ranges, and may have named ones.
+
+    Attributes:
+        is_table: Whether they were given along several named axes. One that the input
+            lacks then lists a row's positions. A lone axis is never taken so, because
+            it may be meant for rows that the input calls something else.
     """
 
     start: NamedArray
     stop: NamedArray
     step: NamedArray
+    is_table: bool = static_field(default=False)
 
     @staticmethod
     def of(given: object) -> "Positions":
@@ -117,11 +133,26 @@ class Positions(pz.Struct):
                 given.step,
                 error=ValueError,
             )
-            return Positions(*map(_as_ranges, (start, stop, step)))
+            return _from_ends(start, stop, step)
         first = _checked(given, given, max_rank=1)
         after = with_data(first, first.data_array + 1)
         step = _checked(np.ones(first.positional_shape, np.int32), given, max_rank=1)
-        return Positions(*map(_as_ranges, (first, after, step)))
+        return _from_ends(first, after, step)
+
+    def for_input(self, input_axes: Collection[Hashable]) -> "Positions":
+        """The same positions, with the axis that the input lacks as more ranges."""
+        fields = self.start, self.stop, self.step
+        sizes = {name: size for x in fields for name, size in x.named_shape.items()}
+        own_axes = [name for name in sizes if name not in input_axes]
+        if not own_axes:
+            return self
+        if not self.is_table or len(own_axes) > 1 or ROWS in own_axes:
+            message = _AXES_DO_NOT_FIT.format(axes=[*sizes], input_axes=[*input_axes])
+            raise ValueError(message)
+        (axis,) = own_axes
+        shape = self.start.positional_shape
+        tables = (x.broadcast_to(shape, {axis: sizes[axis]}) for x in fields)
+        return Positions(*(x.untag_prefix(axis).ravel() for x in tables))
 
     def contain(self, positions: NamedArray) -> NamedArray:
         return pz.nx.nmap(_is_among)(positions, self.start, self.stop, self.step)
@@ -143,6 +174,12 @@ class Positions(pz.Struct):
         first = start - np.minimum(start - size, 0) // step * step
         is_demanded = (first < stop) & ~_ends_with_array(start, stop, size)
         return int(first[is_demanded].min()) if is_demanded.any() else None
+
+
+def _from_ends(*ends: NamedArrayBase) -> Positions:
+    start, stop, step = map(_as_ranges, ends)
+    names = {name for x in ends for name in x.named_shape}
+    return Positions(start, stop, step, is_table=len(names) > 1)
 
 
 def _is_among(
@@ -197,13 +234,12 @@ def _checked(item: Any, given: object, *, max_rank: int) -> NamedArrayBase:
         fix=fix,
     )
     if isinstance(data, np.ndarray):
-        fix = "For each text's last token, pass `batch.last`, or its length less 1."
         expect(
             (data >= 0).all(),
             "positions",
             "0 or more",
             given,
-            fix=fix,
+            fix=_NOT_NEGATIVE,
             error=ValueError,
         )
         data = np.asarray(np.minimum(data.astype(np.uint64), _END))

@@ -7,7 +7,7 @@ has no entry for would be left alone in silence.
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -47,17 +47,16 @@ class Reach(NamedTuple):
 
     Attributes:
         edit: The name of its class.
-        field: The name of its `operand`, such as "value".
+        operands: Its arrays apart from `where`, by their fields, such as "value".
     """
 
     edit: str
-    field: str
-    operand: object
+    operands: Mapping[str, object]
     where: Any
     positions: Positions | None
 
     def _extents(self) -> Iterator[_ArrayLength]:
-        for field, array in (self.field, self.operand), ("where", self.where):
+        for field, array in (*self.operands.items(), ("where", self.where)):
             for axis in POSITION_AXES:
                 size = length_of(array, axis)
                 if size is not None:
@@ -107,7 +106,8 @@ class Reach(NamedTuple):
             return None
         is_named = None
         if self.positions is not None and self._is_chosen_by_positions(extent):
-            is_named = self.positions.demanded(index, extent.size)
+            chosen = self.positions.for_input(x.named_shape)
+            is_named = chosen.demanded(index, extent.size)
         elif self._is_chosen_by_mask(extent):
             where, covered = at_positions(self.where, x, side_inputs)
             is_named = functools.reduce(operator.and_, covered, where != 0)

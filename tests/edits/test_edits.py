@@ -93,6 +93,7 @@ def test_shapes_that_do_not_fit():
 
 
 ROWS = pz.nx.wrap(np.array([1, 3]), "batch")
+SEVERAL = pz.nx.wrap(np.array([[0, 4, 2], [3, 1, 1]]), "batch", "chosen")
 ZEROS = pz.nx.zeros({"batch": 2, "seq": 5})
 
 
@@ -117,6 +118,10 @@ def edited_positions(layer, **side_inputs):
         (ROWS, [[1], [3]]),
         (slice(ROWS, None), [[1, 2, 3, 4], [3, 4]]),
         (slice(1, ROWS), [[], [1, 2]]),
+        (SEVERAL, [[0, 2, 4], [1, 3]]),
+        (SEVERAL.order_as("chosen", "batch"), [[0, 2, 4], [1, 3]]),
+        (SEVERAL[{"chosen": pz.slice[:0]}], [[], []]),
+        (slice(SEVERAL, ROWS), [[0], [1, 2]]),
     ],
 )
 def test_positions(cls, positions, expected):
@@ -147,6 +152,7 @@ def test_another_position_costs_no_compile():
         ({"positions": [1, -2]}, "0 or more"),
         ({"positions": slice(None, -1)}, "0 or more"),
         ({"positions": ROWS - 2}, "0 or more"),
+        ({"positions": SEVERAL - 1}, "repeat one"),
         ({"positions": slice(0, 4, 0)}, "step of positions"),
         *(({"positions": x}, "positions must be an") for x in (1.0, "a", [[1]])),
         ({"positions": True}, "use `where`"),
@@ -156,6 +162,44 @@ def test_another_position_costs_no_compile():
 def test_bad_masks_and_positions(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         pj.Patch(1.0, **options)
+
+
+def test_several_other_positions_cost_no_compile():
+    first, second = (pj.Patch(1.0, positions=x) for x in (SEVERAL, SEVERAL // 2))
+    pj.Jitted(first)(ZEROS)
+    with compiles() as seen, pj.config(on_retrace="raise"):
+        pj.Jitted(second)(ZEROS)
+    assert seen.count == 0
+    traced = jax.jit(lambda x: pj.Patch(1.0, positions=x)(ZEROS))(SEVERAL)
+    assert_same(traced, first(ZEROS))
+
+
+def test_an_axis_that_the_input_has_gives_each_entry_its_own_positions():
+    x = pz.nx.zeros({"batch": 2, "chosen": 3, "seq": 5})
+    found = pj.Patch(1.0, positions=SEVERAL)(x)
+    assert_same(found.untag("seq").argmax().order_like(SEVERAL), SEVERAL)
+
+
+@pytest.mark.parametrize(
+    ("axes", "input_axes"),
+    [
+        (["rows"], ["batch"]),
+        (["batch"], []),
+        (["batch", "chosen"], []),
+        (["batch", "heads"], ["heads"]),
+        (["rows", "chosen"], ["batch"]),
+    ],
+)
+def test_positions_whose_rows_the_input_lacks(axes, input_axes):
+    positions = pz.nx.zeros(dict.fromkeys(axes, 2), np.int32)
+    x = pz.nx.zeros(dict.fromkeys([*input_axes, "seq"], 2))
+    with pytest.raises(ValueError, match=r"positions have the axes .*\nGive them"):
+        pj.Patch(1.0, positions=positions)(x)
+
+
+def test_one_rows_positions_without_their_name():
+    layer = pj.Patch(1.0, positions=SEVERAL[{"batch": 1}].untag("chosen"))
+    assert edited_positions(layer) == [[1, 3]] * 2
 
 
 def test_positions_need_their_axis():
@@ -254,6 +298,7 @@ AT_SIX = pz.nx.arange("seq", 8) == 6
         (4, {"positions": slice(5, None)}, 5),
         (1, {"positions": slice(None)}, 1),
         (4, {"positions": pz.nx.wrap(np.array([3, 7]), "batch")}, 7),
+        (4, {"positions": SEVERAL}, 4),
         (4, {"where": AT_SIX}, 6),
         (1, {"where": 0.5 * AT_SIX}, 6),
         (8, {"where": along_seq(4) > 0, "positions": 6}, 6),
@@ -307,3 +352,9 @@ def test_a_position_that_the_constructor_did_not_see():
         assert_same(pz.nx.nmap(jnp.isnan)(result), AT_SIX)
     with pytest.raises(ValueError, match="cannot reach position 6"):
         by_argument(EIGHT, 6)
+
+
+def test_several_traced_positions_of_which_one_is_not_reached():
+    edited = jax.jit(lambda x: pj.Patch(along_seq(4), positions=x)(ZEROS))(SEVERAL)
+    expected = [[1, 0, 3, 0, np.nan], [0, 2, 0, 4, 0]]
+    np.testing.assert_array_equal(edited.unwrap("batch", "seq"), expected)

@@ -161,6 +161,16 @@ def _last_axes(eqn: Eqn, count: int) -> Labels:
     return _along(eqn, range(rank - count, rank), Role.RIGID)
 
 
+def _on_matrices(eqn: Eqn) -> Labels:
+    """The first operand is a stack of matrices, and each is worked on alone."""
+    stacked = len(shape_of(eqn.invars[0])) - 2
+    opaque = _opaque(eqn)
+    operands = [[*range(stacked), *labels[stacked:]] for labels in opaque.operands]
+    results = [[*range(stacked), *labels[stacked:]] for labels in opaque.results]
+    rigid = [label for labels in (*operands, *results) for label in labels[stacked:]]
+    return Labels(operands, results, dict.fromkeys(rigid, Role.RIGID))
+
+
 def _top_k(eqn: Eqn) -> Labels:
     return _along(eqn, [eqn.params["axis"]], Role.RIGID)
 
@@ -346,6 +356,7 @@ _RULES: dict[str, Callable[[Eqn], Labels]] = {
     **dict.fromkeys(REDUCTIONS, _reduction),
     **dict.fromkeys(CUMULATIVE, _cumulative),
     **dict.fromkeys(SCATTERS, _scatter),
+    **dict.fromkeys(("cholesky", "svd", "triangular_solve"), _on_matrices),
     "bitcast_convert_type": _bitcast,
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda eqn: _moving(eqn, [eqn.params["dimension"]]),
