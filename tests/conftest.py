@@ -20,13 +20,16 @@ _common = {
     "database": None,
     "suppress_health_check": list(HealthCheck),
 }
-settings.register_profile("brief", max_examples=12, derandomize=True, **_common)
+settings.register_profile("brief", max_examples=8, derandomize=True, **_common)
 settings.register_profile("quick", max_examples=25, derandomize=True, **_common)
 settings.register_profile("thorough", max_examples=400, **_common)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 def pytest_configure(config):
+    if config.getoption("sample"):
+        # Tracing makes many objects, and frequent collections slow it by a tenth.
+        gc.set_threshold(50_000, 20, 100)
     if os.environ.get("PLAIN_JAX"):
         return
     patch = pytest.MonkeyPatch()

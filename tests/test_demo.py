@@ -105,6 +105,7 @@ def test_models_that_would_be_wrong_are_refused(tmp_path, kind, options, message
 @pytest.mark.torch
 @pytest.mark.hub
 @pytest.mark.parametrize("name", [REAL, "EleutherAI/pythia-14m"])
+@pytest.mark.full  # `test_real_weights` of tests/lm/test_families.py stands for it.
 def test_real_weights(name):
     assert_hugging_faces_logits(name, 2e-3)
 

@@ -72,6 +72,14 @@ def test_an_edit_compiles_one_block_and_moves_for_free(own, name):
 
 @pytest.mark.parametrize("wrap", [lambda x: x, pj.Jitted, pj.OnNumpy])
 @pytest.mark.parametrize("name", ["block", "mlp"])
+@pytest.mark.costly(
+    "penzai-block-<lambda>",
+    "equinox-mlp-Jitted",
+    "nnx-block-OnNumpy",
+    "nnx-mlp-<lambda>",
+    "linen-block-Jitted",
+    "linen-mlp-OnNumpy",
+)
 def test_a_recorded_value_patches_back(own, name, wrap):
     """The MLPs run under `jax.vmap`."""
     model, seen = wrap(own.model), {}

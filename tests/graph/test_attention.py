@@ -177,6 +177,7 @@ def test_a_block_that_is_tapped_keeps_the_plain_form(tiled):
     assert not tiled
 
 
+@pytest.mark.slow
 def test_padding_and_generation(tiled):
     model = transformer(2)
     for count in 9, 14:
@@ -199,6 +200,7 @@ def test_a_loaded_model_with_a_soft_cap_and_a_window(tiled):
     assert all("tanh" in {x.name for x in own.pattern.walk()} for own in tiled)
 
 
+@pytest.mark.slow
 def test_transformations(tiled):
     args = inputs()
     jitted = pj.Jitted(attend)

@@ -302,6 +302,7 @@ def test_the_texts_of_steps_add_up(reference, kind):
 
 
 @pytest.mark.hub
+@pytest.mark.full  # The example of a chat in docs/language.md stands for it.
 def test_a_real_chat_model():
     import transformers
 

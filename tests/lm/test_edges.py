@@ -70,6 +70,7 @@ def test_an_edited_model_on_a_padded_batch(wrap):
     "model", [pj.Jitted(edited(MODEL)), pj.OnNumpy(transformer(2, num_kv_heads=1))]
 )
 @pytest.mark.slow
+@pytest.mark.full  # The next test stands for it.
 def test_attribution_is_the_gradient_by_the_mask(model):
     slope = jax.grad(lambda x: measure(pj.lm.patch_edges(model, OTHERS, x)(BATCH)))
     ones = 1.0 + 0 * pj.lm.edges(model).exists

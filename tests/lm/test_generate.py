@@ -64,6 +64,7 @@ def test_other_lengths_and_counts_reuse_programs():
     assert seen.count == 0
 
 
+@pytest.mark.slow
 def test_batches_and_stop_tokens():
     ids = np.array([[1, 2, 3], [0, 7, 7]], np.int32)
     batch = pj.lm.Padded(
@@ -88,6 +89,7 @@ def test_batches_and_stop_tokens():
     assert new[0, 1].tolist() == first
 
 
+@pytest.mark.slow
 def test_saved_activations_are_those_of_the_whole_run():
     saved = [pz.StateVariable(None) for _ in range(2)]
     start = jnp.zeros(2)

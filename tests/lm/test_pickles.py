@@ -36,6 +36,7 @@ def test_each_activation_and_dtype(tmp_path, name, dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.full  # The test above and those of tests/test_stored.py stand for it.
 def test_another_process_gets_the_same_logits(tmp_path):
     cases = [
         ("gpt2 untied", "float16", pj.OnNumpy),

@@ -70,7 +70,8 @@ def test_a_new_length_compiles_nothing(has_own_bases):
         basis = stream(MODEL, seq=length, basis=3) if has_own_bases else BASIS
         return after_block(MODEL, pj.Patch(stream(MODEL, seq=length), basis=basis))
 
-    first, second = edited(5), edited(3)
+    first = edited(5)
+    second = edited(3)
     ids = named(ROWS[1])
     pj.Bucketed(first)(named(ROWS[0]))
     with compiles() as seen:

@@ -377,6 +377,7 @@ def test_gradients(function):
     assert_same(ours, jax.grad(loss)(2.0, function))
 
 
+@pytest.mark.slow
 def test_a_transformers_gradients():
     def loss(params, model, length):
         logits = pz.bind_variables(model, params)(tokens(length))

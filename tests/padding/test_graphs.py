@@ -14,6 +14,14 @@ from penzai_jit._graph.dimensions.joining import dimensions_of
 from penzai_jit._graph.graph import Graph
 from penzai_jit._padding.graphs.rewrite import PaddedGraph, Widening
 
+
+def solved_by_row(x):
+    matrices = x[:, None] * x[..., None] + np.diag(np.float32([1, 2, 4]))
+    factors = jnp.linalg.cholesky(matrices)
+    solved = lax.linalg.triangular_solve(factors, x[:, None], lower=True)
+    return solved[:, 0] * jnp.linalg.svd(matrices, compute_uv=False)
+
+
 # Each takes and gives a matrix with 3 columns, whose rows are the padded dimension.
 STEPS = {
     "mean": lambda x: x - x.mean(0),
@@ -46,6 +54,7 @@ STEPS = {
     "layers": lambda x: lax.scan(lambda y, w: (y * w + y.mean(0), y), x, x[0])[1][-1],
     "checkpoint": jax.checkpoint(lambda x: jnp.sin(x) * x.sum(0)),
     "histogram": lambda x: x + jnp.zeros(3).at[x.argmax(1)].add(x[:, 0]),
+    "matrices": lambda x: x + solved_by_row(x),
     "sum of rows": lambda x: x + jnp.ones((3, 3)).at[x.argmin(1)].add(x)[1],
 }
 UNPADDED = {
