@@ -19,13 +19,16 @@ from ._model.products import AttentionScores, MixValues, PreciseLinear
 from ._model.rope import ApplyDynamicRoPE, ApplyScaledRoPE
 from ._model.tokens import Padded
 from ._pictures.svg import Picture
+from ._scoring.score import score
 from ._sites.activations import Activations, activations, at
 from ._sites.collect import collect
 from ._sites.layers import Mark, Site
 from ._sites.linearize import linearize
 from ._sites.logits import logit_attribution
-from ._sites.losses import loss
+from ._sites.losses import log_probs, loss
 from ._sites.readouts import unembed, weights
+from ._sites.top_activations import top_activations
+from ._sites.top_tokens import TopActivations
 from ._text.load_tokenizer import load_tokenizer
 from ._text.tokenizer import Tokenizer
 
@@ -50,6 +53,7 @@ __all__ = [
     "Site",
     "Step",
     "Tokenizer",
+    "TopActivations",
     "activations",
     "at",
     "collect",
@@ -62,11 +66,14 @@ __all__ = [
     "load",
     "load_dictionary",
     "load_tokenizer",
+    "log_probs",
     "logit_attribution",
     "loss",
     "patch_edges",
     "save",
+    "score",
     "splice",
+    "top_activations",
     "unembed",
     "weights",
 ]
