@@ -122,6 +122,7 @@ LINALG = {name for name, topic in table.TOPICS.items() if topic.endswith("linalg
 OWN = {"penzai_jit_call", "penzai_jit_host_call", "penzai_jit_native"}
 OWN.add("penzai_jit_overflow_check")  # Tested in translate/test_integers.py.
 OWN.add("penzai_jit_sparse_product")  # Tested in graph/test_sparse_product.py.
+OWN.add("penzai_jit_expert_product")  # Tested in graph/test_experts.py.
 OWN.add("penzai_jit_following")  # Tested in lm/test_splice.py.
 SOLVERS = {"linear_solve", "maybe_set", "vprim"}  # Tested in test_solvers.py.
 

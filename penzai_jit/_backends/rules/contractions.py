@@ -10,6 +10,8 @@ from jax import Array, lax
 
 from ..._base.aliases import Axes, Ints
 from ..._graph import precision
+from ..._graph.experts.product import EXPERT_PRODUCT
+from ..._graph.experts.tiles import in_fixed_steps
 from ..._graph.sparse_product import SPARSE_PRODUCT, dense_product
 from ..._interop.libraries.base import (
     ProductKind,
@@ -140,6 +142,11 @@ def _dot_general(op: Op, a: Array, b: Array) -> Array:
 @rewrite(SPARSE_PRODUCT)
 def _sparse_product(op: Op, x: Array, matrix: Array) -> Array:
     return dense_product(x, matrix, precision=op["precision"])
+
+
+@rewrite(EXPERT_PRODUCT)
+def _expert_product(op: Op, chosen: Array, *operands: Array) -> Array:
+    return in_fixed_steps(chosen, *operands, product=op["product"])
 
 
 @rewrite("ragged_dot_general")

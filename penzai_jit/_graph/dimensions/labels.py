@@ -16,6 +16,8 @@ from typing import NamedTuple, TypeVar
 
 from ..._base.aliases import Axes, Eqn, Operand
 from ..elementwise import ELEMENTWISE
+from ..experts.product import EXPERT_PRODUCT
+from ..experts.sides import Side
 from ..graph import shape_of
 from ..sparse_product import SPARSE_PRODUCT
 
@@ -240,6 +242,20 @@ def _sparse_product(eqn: Eqn) -> Labels:
     return Labels(operands, [[*rows, "column"]], {"sum": Role.RIGID})
 
 
+def _expert_product(eqn: Eqn) -> Labels:
+    product = eqn.params["product"]
+    chosen = _plain(eqn.invars[0])
+    matrices = "expert", "neuron", "width"
+    *operands, result = (
+        product.dimensions(side, chosen=chosen, matrices=matrices)
+        for side in (*product.operands, product.result)
+    )
+    roles: dict[Label, Role] = dict.fromkeys([chosen[-1], *matrices], Role.RIGID)
+    if product.result is Side.MATRICES:
+        roles |= dict.fromkeys(chosen[product.stack_rank : -1], Role.MIXED)
+    return Labels([chosen, *operands], [result], roles)
+
+
 def _moving(eqn: Eqn, moved: Sequence[int], *, rigid: Sequence[int] = ()) -> Labels:
     """For an equation that cuts or joins arrays along the dimensions `moved`.
 
@@ -363,6 +379,7 @@ _RULES: dict[str, Callable[[Eqn], Labels]] = {
     **dict.fromkeys(REDUCTIONS, _reduction),
     **dict.fromkeys(CUMULATIVE, _cumulative),
     **dict.fromkeys(SCATTERS, _scatter),
+    EXPERT_PRODUCT: _expert_product,
     SPARSE_PRODUCT: _sparse_product,
     **dict.fromkeys(("cholesky", "svd", "triangular_solve"), _on_matrices),
     "bitcast_convert_type": _bitcast,

@@ -17,6 +17,7 @@ from jax import lax
 from ..._base.aliases import Arrays, Axes, Eqn
 from ..._graph.cotangents import without_cotangent
 from ..._graph.dimensions.labels import CUMULATIVE, REDUCTIONS, SCATTERS
+from ..._graph.experts.product import EXPERT_PRODUCT
 from ..._graph.graph import shape_of
 
 _PROMISED = lax.GatherScatterMode.PROMISE_IN_BOUNDS
@@ -137,6 +138,13 @@ def _dot(op: PaddedEqn, operands: Arrays) -> Arrays:
     left = op.masked(operands[0], left_axes, fill=0, operand=0)
     right = op.masked(operands[1], right_axes, fill=0, operand=1)
     return op.bind(left, right)
+
+
+def _expert_product(op: PaddedEqn, operands: Arrays) -> Arrays:
+    """A sum over the tokens, in which padding chooses no expert."""
+    chosen, *factors = operands
+    tokens = range(op.eqn.params["product"].stack_rank, chosen.ndim - 1)
+    return op.bind(op.masked(chosen, tokens, fill=-1), *factors)
 
 
 def _iota(op: PaddedEqn, operands: Arrays) -> Arrays:
@@ -339,6 +347,7 @@ RULES: dict[str, Rule] = {
     **INDEXING,
     **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(CUMULATIVE, _accumulate),
+    EXPERT_PRODUCT: _expert_product,
     "concatenate": _concatenate,
     "dot_general": _dot,
     "reduce_max": _extreme,

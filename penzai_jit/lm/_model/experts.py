@@ -1,7 +1,7 @@
 """An MLP that sends each token to a few of many experts."""
 
 import dataclasses
-import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from penzai.nn.parameters import ParameterLike
 
 from ..._base.features import Feature, FeatureRole
 from ..._base.fields import option, static_field
+from ..._graph.experts.product import into_experts, out_of_experts
 from ..._graph.precision import full_precision
 from .activation_functions import Activation
 from .layers import public
@@ -19,13 +20,41 @@ EXPERTS = "experts"
 _AXES = EXPERTS, "neurons", "embedding"
 
 
+class _Weights(NamedTuple):
+    """The experts' weights, with positional axes in the order of `_AXES`."""
+
+    gate: jax.Array
+    up: jax.Array
+    down: jax.Array
+    gate_bias: jax.Array | None
+    up_bias: jax.Array | None
+    down_bias: jax.Array | None
+    scales: jax.Array | None
+
+
+def _positional(
+    weight: ParameterLike[NamedArray] | None, *axes: str
+) -> NamedArray | None:
+    return None if weight is None else weight.value.untag(*axes)
+
+
+def _widened(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def _chosen_rows(x: jax.Array, chosen: jax.Array) -> jax.Array:
+    """Zeros where no expert is chosen. A gradient is summed in at least float32."""
+    rows = jnp.take(_widened(x), chosen, axis=0, mode="fill", fill_value=0)
+    return rows.astype(x.dtype)
+
+
 @public
 @pz.pytree_dataclass
 class MixtureOfExperts(Feature, pz.nn.Layer):
     """Gated MLPs, of which a router chooses a few for each token.
 
-    For a few tokens it reads only the chosen experts' weights. For more it runs every
-    expert on every token, and keeps the chosen results.
+    Only the chosen experts run, in derivatives too, and no token is dropped. An expert
+    whose logit is `-inf` never runs.
 
     Attributes:
         router: Gives logits along "experts". Edit them with a layer after its matrix.
@@ -70,110 +99,80 @@ class MixtureOfExperts(Feature, pz.nn.Layer):
 
     def __call__(self, x: NamedArray, /, **side_inputs: object) -> NamedArray:
         logits = self.router(x, **side_inputs)
-        tokens = math.prod(logits.named_shape.values()) // logits.named_shape[EXPERTS]
-        is_few = 2 * tokens * self.count <= logits.named_shape[EXPERTS]
-        weights = [w.value.untag(*_AXES) for w in (self.gate, self.up, self.down)]
-        extras = [
-            None if weight is None else weight.value.untag(EXPERTS, *axes)
-            for weight, axes in [
-                (self.gate_bias, ["neurons"]),
-                (self.up_bias, ["neurons"]),
-                (self.down_bias, ["embedding"]),
-                (self.scales, []),
-            ]
-        ]
         if self.before is not None:
             x = self.before(x, **side_inputs)
-        run = pz.nx.nmap(self._chosen_only if is_few else self._all_experts)
+        self._check_router(logits)
+        weights = {
+            "gate": _positional(self.gate, *_AXES),
+            "up": _positional(self.up, *_AXES),
+            "down": _positional(self.down, *_AXES),
+            "gate_bias": _positional(self.gate_bias, EXPERTS, "neurons"),
+            "up_bias": _positional(self.up_bias, EXPERTS, "neurons"),
+            "down_bias": _positional(self.down_bias, EXPERTS, "embedding"),
+            "scales": _positional(self.scales, EXPERTS),
+        }
+        run = pz.nx.nmap(self._on_one_token)
         with full_precision(x):
-            y = run(x.untag("embedding"), logits.untag(EXPERTS), *weights, *extras)
+            y = run(x.untag("embedding"), logits.untag(EXPERTS), **weights)
         return y.tag("embedding")
 
-    def _choice(
-        self, logits: jax.Array, scales: jax.Array | None
-    ) -> tuple[jax.Array, jax.Array]:
-        """The chosen experts' shares, and their numbers."""
-        wide = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
-        shares, chosen = jax.lax.top_k(jax.nn.softmax(wide), self.count)
-        if self.normalizes:
-            shares = shares / shares.sum()
-        if scales is not None:
-            shares = shares * scales[chosen]
-        return shares, chosen
+    def _check_router(self, logits: NamedArray) -> None:
+        """A choice beyond a weight's last expert would silently add nothing."""
+        routed = logits.named_shape.get(EXPERTS)
+        for name in _Weights._fields:
+            weight = getattr(self, name)
+            if weight is None:
+                continue
+            held = weight.value.named_shape.get(EXPERTS)
+            if held != routed:
+                raise ValueError(
+                    "The router of a MixtureOfExperts gives logits of shape "
+                    f"{dict(logits.named_shape)}, but its `{name}` has {held} "
+                    "experts.\n"
+                    f'Give both the same size along "{EXPERTS}". To take an expert '
+                    "out, set its logit to -inf."
+                )
 
-    def _chosen_only(
-        self,
-        x: jax.Array,
-        logits: jax.Array,
-        gate: jax.Array,
-        up: jax.Array,
-        down: jax.Array,
-        gate_bias: jax.Array | None,
-        up_bias: jax.Array | None,
-        down_bias: jax.Array | None,
-        scales: jax.Array | None,
+    def _on_one_token(
+        self, x: jax.Array, logits: jax.Array, **arrays: jax.Array
     ) -> jax.Array:
-        shares, chosen = self._choice(logits, scales)
-        gates = gate[chosen] @ x
-        gated = up[chosen] @ x
-        if gate_bias is not None:
-            gates = gates + gate_bias[chosen]
-        if up_bias is not None:
-            gated = gated + up_bias[chosen]
-        neurons = self._neurons(gates, gated, shares)
-        y = jnp.tensordot(neurons, down[chosen], axes=2)
-        if down_bias is not None:
-            y = y + (shares @ down_bias[chosen]).astype(y.dtype)
+        weights = _Weights(**arrays)
+        shares, chosen = self._choice(logits)
+        if weights.scales is not None:
+            shares = shares * _chosen_rows(weights.scales, chosen)
+        gates = into_experts(x, weights.gate, chosen)
+        if weights.gate_bias is not None:
+            gates = gates + _chosen_rows(weights.gate_bias, chosen)
+        gated = into_experts(x, weights.up, chosen)
+        if weights.up_bias is not None:
+            gated = gated + _chosen_rows(weights.up_bias, chosen)
+        neurons = self._neurons(gates, gated)
+        neurons = (neurons * shares[:, None]).astype(neurons.dtype)
+        y = out_of_experts(neurons, weights.down, chosen)
+        if weights.down_bias is not None:
+            biases = _chosen_rows(weights.down_bias, chosen)
+            y = (y + (biases * shares[:, None]).sum(0)).astype(y.dtype)
         return y
 
-    def _all_experts(
-        self,
-        x: jax.Array,
-        logits: jax.Array,
-        gate: jax.Array,
-        up: jax.Array,
-        down: jax.Array,
-        gate_bias: jax.Array | None,
-        up_bias: jax.Array | None,
-        down_bias: jax.Array | None,
-        scales: jax.Array | None,
-    ) -> jax.Array:
-        """As `_chosen_only`, even if another expert overflows or has NaN weights.
+    def _choice(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The chosen experts' shares, and their numbers.
 
-        A share of 0 would not hide those, as 0 times inf is NaN. So each expert has
-        products of its own, whose operands and results are masked.
+        If too few logits are above `-inf`, the other numbers are beyond the last.
         """
-        shares, chosen = self._choice(logits, scales)
-        is_choice = chosen[:, None] == jnp.arange(len(logits))
-        is_chosen = is_choice.any(0)[:, None]
-        all_shares = jnp.where(is_choice, shares[:, None], 0).sum(0)
+        logits = _widened(logits)
+        # The shares would not do for the choice, as small ones all round to 0.
+        _, chosen = jax.lax.top_k(jax.lax.stop_gradient(logits), self.count)
+        shares = _chosen_rows(jax.nn.softmax(logits), chosen)
+        if self.normalizes:
+            shares = shares / shares.sum()
+        is_ruled_out = jnp.isneginf(_chosen_rows(logits, chosen)) & (shares == 0)
+        return shares, jnp.where(is_ruled_out, len(logits), chosen)
 
-        def product(formula: str, matrices: jax.Array, vectors: jax.Array) -> jax.Array:
-            wide = jnp.result_type(matrices, vectors, jnp.float32)
-            vectors = jnp.where(is_chosen, vectors, 0)
-            results = jnp.einsum(
-                formula, vectors, matrices, preferred_element_type=wide
-            )
-            return jnp.where(is_chosen, results, 0)
-
-        gates = product("ed,end->en", gate, x).astype(jnp.result_type(gate, x))
-        gated = product("ed,end->en", up, x).astype(jnp.result_type(up, x))
-        if gate_bias is not None:
-            gates = gates + jnp.where(is_chosen, gate_bias, 0)
-        if up_bias is not None:
-            gated = gated + jnp.where(is_chosen, up_bias, 0)
-        neurons = self._neurons(gates, gated, all_shares)
-        outputs = product("en,end->ed", down, neurons)
-        if down_bias is not None:
-            outputs = outputs + all_shares[:, None] * jnp.where(is_chosen, down_bias, 0)
-        return outputs.sum(0).astype(jnp.result_type(down, neurons))
-
-    def _neurons(
-        self, gates: jax.Array, gated: jax.Array, shares: jax.Array
-    ) -> jax.Array:
-        """Each expert's neurons, scaled by its share."""
+    def _neurons(self, gates: jax.Array, gated: jax.Array) -> jax.Array:
         if self.limit is not None:
             gates = jnp.minimum(gates, self.limit)
             gated = jnp.clip(gated, -self.limit, self.limit) + 1
-        neurons = self.activation(self.alpha * gates) / self.alpha * gated
-        return (neurons * shares[:, None]).astype(neurons.dtype)
+        if self.alpha == 1:
+            return self.activation(gates) * gated
+        activated = self.activation(self.alpha * _widened(gates)) / self.alpha
+        return activated.astype(gates.dtype) * gated
