@@ -86,7 +86,12 @@ def with_gradients(function, arrays):
     return result, *pullback(jnp.cos(result / 16))
 
 
-outcome = jax.jit(with_gradients, static_argnums=0)
+_compiled = jax.jit(with_gradients, static_argnums=0)
+
+
+def outcome(function, arrays):
+    """It waits for the result, so that a test may then write to the arrays."""
+    return jax.block_until_ready(_compiled(function, arrays))
 
 
 def assert_close(ours, expected):
@@ -312,7 +317,6 @@ def test_gradients_on_a_mesh(kind):
     assert_close(outcome(mixture, placed), outcome(plain, arrays))
 
 
-@pytest.mark.costly
 def test_each_device_routes_its_own_tokens_under_shard_map():
     mesh = mesh_of("Auto")
     rows = jax.P(mesh.axis_names[0])

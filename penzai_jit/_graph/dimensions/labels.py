@@ -246,10 +246,11 @@ def _expert_product(eqn: Eqn) -> Labels:
     product = eqn.params["product"]
     chosen = _plain(eqn.invars[0])
     matrices = "expert", "neuron", "width"
-    *operands, result = (
+    sides: list[Sequence[Label]] = [
         product.dimensions(side, chosen=chosen, matrices=matrices)
         for side in (*product.operands, product.result)
-    )
+    ]
+    *operands, result = sides
     roles: dict[Label, Role] = dict.fromkeys([chosen[-1], *matrices], Role.RIGID)
     if product.result is Side.MATRICES:
         roles |= dict.fromkeys(chosen[product.stack_rank : -1], Role.MIXED)
