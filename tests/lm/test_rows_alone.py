@@ -85,7 +85,7 @@ def test_a_batch_a_bucket_and_generation(load, family, rows, side, edit):
     check_rows(model, rows, side, new_tokens=2, keeps_cache=edit in CACHEABLE)
 
 
-@pytest.mark.costly
+@pytest.mark.full  # test_user_layers.py has fixed cases of this.
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", BY_LENGTH)
 @hypothesis.settings(FEW_EXAMPLES, max_examples=FEW_EXAMPLES.max_examples // 2)

@@ -387,6 +387,7 @@ def test_a_second_softmax_gives_padding_no_weight():
         check_steps(model, ROWS[1:2], 2)
 
 
+@pytest.mark.full  # The next test stands for it.
 def test_generation_from_the_length_at_which_a_layer_starts():
     model = after_block(MODEL, from_index(16))
     prompt = list(range(16))
