@@ -50,7 +50,7 @@ SIGNATURES = {
     "OnTorch": (
         "(body, *, compile=False, device=None, regions='auto', effects='carry')"
     ),
-    "Patch": "(value, where=True, positions=None)",
+    "Patch": "(value, where=True, positions=None, basis=None)",
     "Peek": "(function=None, label=None)",
     "Project": "(direction, where=True, positions=None)",
     "Steer": "(vector, where=True, positions=None)",
@@ -111,6 +111,10 @@ SIGNATURES = {
     "lm.loss": "(model, tokens)",
     "lm.patch_edges": "(model, other_tokens, mask)",
     "lm.save": "(model, folder)",
+    "lm.top_activations": (
+        "(model, tokenizer, texts, site, *, block=None, count=10, batch_size=32, "
+        "max_length=None, **options)"
+    ),
     "lm.unembed": "(model, stream)",
     "lm.weights": "(model, name, block=None)",
     "lower": "(layer, /, args=(), kwargs=None)",
@@ -191,7 +195,7 @@ def test_results_are_of_the_exported_types():
     assert type(pj.cache_info()) is pj.CacheInfo
 
 
-@pytest.mark.parametrize("name", ["Activations", "Edges", "Step"])
+@pytest.mark.parametrize("name", ["Activations", "Edges", "Step", "TopActivations"])
 def test_the_result_types_of_lm_are_those_that_pickles_name(name):
     assert getattr(pj.lm, name) is getattr(pj.pickled, name)
 

@@ -13,8 +13,8 @@ from ..._base.errors import expect
 from ..._base.tracebacks import hiding_frames
 from ..._padding.known_layers import innermost_layers
 from ..._tree.places import Place
-from .._model.held import STANDARDIZERS
 from .._model.layers import public
+from .._model.standardizers import STANDARDIZERS
 from .._sites.heads import HeadAxes
 from .._sites.layers import Mark, without_scale_sites
 from .._sites.layout import Layout, check_no_block, is_index, request_for

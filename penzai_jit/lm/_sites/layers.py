@@ -18,8 +18,8 @@ from ..._edits.positions import SEQ, SideInputs
 from ..._tree.layer_roles import Landmark
 from ..._tree.named import length_of
 from ..._tree.places import Place
-from .._model.held import Standardizer, divided, divisor_of
 from .._model.layers import public
+from .._model.standardizers import Standardizer, divided, divisor_of
 from .heads import HEADS, HeadAxes, for_each_head
 from .names import BUILT_IN, short_name
 from .roles import is_linear

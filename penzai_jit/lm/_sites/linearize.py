@@ -7,9 +7,10 @@ from penzai import pz
 from penzai.models.transformer.model_parts import TransformerBlock
 
 from ..._base.tracebacks import hiding_frames
+from ..._edits.held import Held
 from ..._tree.places import Place, until
-from .._model.held import HELD_CLASSES, Held
 from .._model.layers import public
+from .._model.standardizers import HELD_CLASSES
 from .._model.wrappers import transformer_in
 from .layers import Site
 from .norms import NORMS, check_can_be_fixed

@@ -9,7 +9,7 @@ from penzai.core.named_axes import NamedArray
 from ..._padding.known_layers import innermost_layers
 from ..._signature.code import is_user_class
 from ..._tree.places import Place
-from .._model.held import STANDARDIZERS, axes_of, divided, divisor_of, is_held
+from .._model.standardizers import STANDARDIZERS, axes_of, divided, divisor_of, is_held
 
 NORMS = pz.nn.LayerNorm, pz.nn.RMSLayerNorm
 

@@ -23,7 +23,7 @@ from ..._trace.regions import with_body
 from ..._tree import nodes
 from ..._tree.places import Place, until
 from ..._wrappers.wrapper import Wrapper
-from .._model.held import STANDARDIZERS
+from .._model.standardizers import STANDARDIZERS
 from .._model.wrappers import taking_padded
 from .heads import HeadAxes
 from .layers import ResultSite, ScaleSite, Site

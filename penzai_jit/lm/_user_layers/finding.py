@@ -12,13 +12,13 @@ from penzai.core.named_axes import NamedArrayBase
 from penzai.toolshed.save_intermediates import SaveIntermediate
 
 from ..._base.features import FeatureRole, has_role
+from ..._edits.held import Held
 from ..._edits.positions import KV_SEQ, POSITION_AXES, SideInputs, positions_along
 from ..._padding import known_layers
 from ..._padding.known_layers import MASKS, innermost_layers
 from ..._tree.named import root_of
 from ..._tree.places import Place
 from ..._tree.variables import is_variable
-from .._model.held import Held
 
 # After the mask, these keep a masked score masked and a zero weight zero.
 _KEEP_MASK = (*MASKS, Held, pz.nn.CastToDType, pz.nn.Identity, SaveIntermediate)

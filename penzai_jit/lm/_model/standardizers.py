@@ -1,4 +1,6 @@
-"""Layers with the values of Penzai's, whose derivatives hold something fixed."""
+"""The division in a norm, taken apart so that its divisor can be edited or held."""
+
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -6,20 +8,8 @@ from penzai import pz
 from penzai.core.named_axes import NamedArray
 
 from ..._base.exports import pickled
-from ..._base.features import Feature, FeatureRole
 
-Standardizer = pz.nn.Standardize | pz.nn.RMSStandardize
-
-
-@pickled
-@pz.pytree_dataclass
-class Held(Feature, pz.nn.Layer):
-    """Passes its input on, as a constant for derivatives."""
-
-    _feature_roles = FeatureRole.PER_POSITION
-
-    def __call__(self, x: NamedArray, /, **side_inputs: object) -> NamedArray:
-        return jax.lax.stop_gradient(x)
+Standardizer: TypeAlias = pz.nn.Standardize | pz.nn.RMSStandardize
 
 
 @pickled
