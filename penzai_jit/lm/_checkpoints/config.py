@@ -3,7 +3,8 @@
 import contextlib
 import copy
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from ..._base.errors import require
@@ -21,6 +22,10 @@ _MUST_BE_OFF = (
     "quantization_config",
     "use_bidirectional_attention",
 )
+# The families of checkpoints that also have a vision or audio tower. The family of
+# each one's text model has "_text" after this name.
+_WITH_TOWERS = "gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe"
+_PER_BLOCK = "head_dim", "num_key_value_heads"
 # These point at the source's files and classes, which a saved model does not have.
 _OF_THE_SOURCE = "_name_or_path", "architectures", "auto_map", "transformers_weights"
 DTYPE_FIELDS = "dtype", "torch_dtype"
@@ -37,20 +42,45 @@ _SIZES = {
     "num_attention_heads": 10_000,
     "n_head": 10_000,
     "num_key_value_heads": 10_000,
+    "num_layers": 10_000,
+    "num_heads": 10_000,
+    "global_head_dim": 1_000_000,
+    "num_global_key_value_heads": 10_000,
+    "linear_conv_kernel_dim": 10_000,
+    "linear_key_head_dim": 1_000_000,
+    "linear_value_head_dim": 1_000_000,
+    "linear_num_key_heads": 10_000,
+    "linear_num_value_heads": 10_000,
     "num_experts": 100_000,
     "num_local_experts": 100_000,
     "decoder_sparse_step": _INT32_MAX,
+    "full_attention_interval": _INT32_MAX,
     "intermediate_size": _INT32_MAX,
     "max_position_embeddings": _INT32_MAX,
     "moe_intermediate_size": _INT32_MAX,
     "n_inner": _INT32_MAX,
     "n_positions": _INT32_MAX,
+    "no_rope_layer_interval": _INT32_MAX,
     "num_experts_per_tok": _INT32_MAX,
+    "shared_expert_intermediate_size": _INT32_MAX,
     "sliding_window_pattern": _INT32_MAX,
+    "top_k_experts": _INT32_MAX,
     "vocab_size": _INT32_MAX,
+    "window_size": _INT32_MAX,
 }
-_NEEDED = "num_experts", "num_local_experts"  # transformers checks the rest for null.
-_POSITIVE = "attn_logit_softcapping", "final_logit_softcapping", "query_pre_attn_scalar"
+# For these, 0 turns a part of the model off.
+_OPTIONAL_SIZES = {
+    "hidden_size_per_layer_input": 1_000_000,
+    "num_kv_shared_layers": 10_000,
+    "vocab_size_per_layer_input": _INT32_MAX,
+}
+_POSITIVE = (
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "query_pre_attn_scalar",
+    "swiglu_alpha",
+    "swiglu_limit",
+)
 _EPSILONS = "layer_norm_eps", "layer_norm_epsilon", "rms_norm_eps"
 
 
@@ -100,7 +130,7 @@ def text_fields(fields: Fields) -> Fields:
     return {key: value for key, value in text.items() if key not in _OF_THE_SOURCE}
 
 
-def checked_config(fields: Fields, families: Collection[str]) -> Config:
+def checked_config(fields: Fields, families: Mapping[str, ModuleType]) -> Config:
     """Makes the config of a text model from its `text_fields`."""
     transformers = require("transformers", "lm")
     # transformers writes its own spelling into the dicts that it is given.
@@ -113,7 +143,7 @@ def checked_config(fields: Fields, families: Collection[str]) -> Config:
             "Or load it with transformers, and pass that module to "
             "`pj.translate_torch`, which takes other families too."
         )
-    _check(fields)
+    _check(fields, accepted=getattr(families[family], "ACCEPTS", ()))
     try:
         return transformers.AutoConfig.for_model(family, **fields)
     except Exception as error:  # Its checks raise classes of their own.
@@ -121,7 +151,8 @@ def checked_config(fields: Fields, families: Collection[str]) -> Config:
 
 
 def _of_text_model(fields: Fields) -> Fields:
-    if fields.get("model_type") != "gemma3":
+    family = fields.get("model_type")
+    if family not in _WITH_TOWERS:
         return fields
     text = fields.get("text_config")
     if not isinstance(text, dict):
@@ -134,27 +165,51 @@ def _of_text_model(fields: Fields) -> Fields:
         "transformers_version",
         *DTYPE_FIELDS,
     )
-    return {
-        **text,
-        **{key: fields[key] for key in outer if fields.get(key) is not None},
-        "model_type": "gemma3_text",
-        "tie_word_embeddings": bool(fields.get("tie_word_embeddings", True)),
-        "final_logit_softcapping": None,  # The model with a vision tower ignores it.
-    }
+    text = text | {key: fields[key] for key in outer if fields.get(key) is not None}
+    text["model_type"] = f"{family}_text"
+    if family.startswith("gemma"):
+        text["tie_word_embeddings"] = bool(fields.get("tie_word_embeddings", True))
+    elif fields.get("tie_word_embeddings"):
+        # Which of Qwen's two settings transformers reads depends on the class.
+        text["tie_word_embeddings"] = True
+    if family == "gemma3":
+        text["final_logit_softcapping"] = None  # The model with a tower ignores it.
+    return text
 
 
-def _check(fields: Fields) -> None:
+def _check(fields: Fields, accepted: Collection[str]) -> None:
     if fields.get("is_causal") is False:
         refuse("is_causal", False, "causal attention")
     for field in _MUST_BE_OFF:
-        if fields.get(field):
+        if fields.get(field) and field not in accepted:
             refuse(field, fields[field], f"no {field}")
+    both_ways = fields.get("use_bidirectional_attention")
+    if both_ways and both_ways != "vision":  # That is only among an image's tokens.
+        refuse("use_bidirectional_attention", both_ways, "causal attention for text")
+    _check_numbers(fields)
+    _check_blocks(fields.get("per_layer_config") or {})
+
+
+def _check_numbers(fields: Fields) -> None:
     for field, value in fields.items():
-        if value is None and field not in _NEEDED:
+        if value is None:
             continue
-        if field in _SIZES and not (type(value) is int and 0 < value <= _SIZES[field]):
-            reject(field, value, f"a whole number from 1 to {_SIZES[field]:,}")
+        largest = _SIZES.get(field) or _OPTIONAL_SIZES.get(field)
+        least = 1 if field in _SIZES else 0
+        if largest and not (type(value) is int and least <= value <= largest):
+            reject(field, value, f"a whole number from {least} to {largest:,}")
         if field in _EPSILONS and not (is_number(value) and 0 <= value < 1e38):
             reject(field, value, "a number of 0 or more")
         if field in _POSITIVE:
             positive(field, value)
+
+
+def _check_blocks(blocks: Any) -> None:
+    """Checks the settings that some blocks have of their own."""
+    is_object = isinstance(blocks, dict)
+    if not (is_object and all(isinstance(x, dict) for x in blocks.values())):
+        reject("per_layer_config", blocks, "an object for each of some blocks")
+    for fields in blocks.values():
+        if not fields.keys() <= set(_PER_BLOCK):
+            refuse("per_layer_config", fields, f"only {' and '.join(_PER_BLOCK)} there")
+        _check_numbers(fields)

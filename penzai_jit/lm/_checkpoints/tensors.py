@@ -33,7 +33,17 @@ _PREFIXES = re.compile(
 )
 _STACKED = re.compile(r"(.+\.experts)\.(gate_up_proj|down_proj)")
 _ENDINGS = ".safetensors", ".safetensors.index.json"
-_VISION = "vision_tower.", "multi_modal_projector."
+# The towers for images and sound, and Qwen's blocks that guess further tokens.
+_NOT_OF_THE_TEXT_MODEL = (
+    "audio_tower.",
+    "embed_audio.",
+    "embed_vision.",
+    "mtp.",
+    "multi_modal_projector.",
+    "vision_embedder.",
+    "vision_tower.",
+    "visual.",
+)
 # What has been read of a file stays in memory until the file is closed, and opening it
 # takes time for each tensor in it. So it is opened anew after this many bytes for each.
 _BYTES_FOR_EACH_TENSOR = 8 << 10
@@ -92,7 +102,7 @@ def by_bare_key(tensors: Iterable[Tensor], owner: object) -> dict[str, Tensor]:
                 f"{owner} has one weight twice, as {first.key} and {tensor.key}.\n"
                 "Save it again, to an empty folder."
             )
-    return {key: x for key, x in keyed.items() if not key.startswith(_VISION)}
+    return {k: x for k, x in keyed.items() if not k.startswith(_NOT_OF_THE_TEXT_MODEL)}
 
 
 def expert_matrices(stack: str, expert: int, row_count: int) -> dict[str, range]:

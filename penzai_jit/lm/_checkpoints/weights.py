@@ -46,6 +46,8 @@ class Stored(NamedTuple):
     share: Share = WHOLE
     is_input_first: bool = False
     offset: float = 0  # What the model adds to the stored numbers.
+    # For one expert's matrix: where all the experts' go, if they are saved as one.
+    stack: "Stored | None" = None
 
     def part_of(self, tensor: np.ndarray) -> np.ndarray:
         """A view of this weight's entries, in their order."""
@@ -166,6 +168,11 @@ class Checkpoint:
                 "them."
             )
         return False
+
+    def ignore(self, key: str) -> None:
+        """Lets a module's tensors be there, though the model has no use for them."""
+        keys = self._tensors.keys() | self._adapter.changed_keys()
+        self._read.update(x for x in keys if x.startswith(f"{key}."))
 
     def check_all_read(self) -> None:
         unused = sorted(self._adapter.changed_keys() - self._read)

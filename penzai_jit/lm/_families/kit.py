@@ -3,6 +3,7 @@
 Labels, axes and the order of leaves are those of Penzai's own transformers.
 """
 
+import copy
 import dataclasses
 import functools
 import math
@@ -43,6 +44,7 @@ class Weights(Protocol):
         put: Callable[[np.ndarray], jax.Array],
     ) -> ParameterLike[NamedArray]: ...
     def tie(self, table: Stored, head: Stored) -> bool: ...
+    def ignore(self, key: str) -> None: ...
 
 
 @dataclasses.dataclass
@@ -50,10 +52,10 @@ class Kit:
     """The builder of one model's layers, which a family's file puts together.
 
     Its methods take a label for some parameters, and their key in the checkpoint.
+    Where the blocks' heads differ it has those of the first, and `of_block` the others.
 
     Attributes:
         head_size: The size of one head's query, key or value.
-        max_positions: The most positions that the model is made for.
         common: The head axes that queries share with keys and values.
         query_only: The head axes that only queries have.
         width: The axis of the stream.
@@ -67,7 +69,25 @@ class Kit:
     mesh: jax.sharding.Mesh | None = None
 
     def __post_init__(self) -> None:
-        config = self.config
+        self.width = {"embedding": self.config.hidden_size}
+        # The model is made for the most positions among these. Its blocks' kits add to
+        # the same list.
+        self._position_limits: list[int] = [self.config.max_position_embeddings]
+        self._set_heads(self._block_config(0))
+
+    def of_block(self, index: int) -> "Kit":
+        """A kit with one block's config, and so with the sizes of its heads."""
+        kit = copy.copy(self)
+        kit.config = self._block_config(index)
+        kit._set_heads(kit.config)
+        return kit
+
+    def _block_config(self, index: int) -> Config:
+        if getattr(self.config, "is_heterogeneous", False):
+            return self.config.per_layer_config[index]
+        return self.config
+
+    def _set_heads(self, config: Config) -> None:
         heads = config.num_attention_heads
         groups = heads
         self.head_size: int = config.hidden_size // heads
@@ -77,13 +97,11 @@ class Kit:
             self.head_size = getattr(config, "head_dim", None) or self.head_size
         if heads % groups:
             refuse("num_key_value_heads", groups, f"a divisor of its {heads} heads")
-        self.max_positions: int = config.max_position_embeddings
         self.common: Sizes = {"heads": heads}
         self.query_only: Sizes = {}
         if groups != heads:
             self.common = {"head_groups": groups} if groups > 1 else {}
             self.query_only = {"query_heads": heads // groups}
-        self.width = {"embedding": config.hidden_size}
         self.keys = {**self.common, "projection": self.head_size}
         self.queries = {**self.common, **self.query_only, "projection": self.head_size}
 
@@ -169,13 +187,16 @@ class Kit:
         return pz.nn.LayerNorm(self._in_float32([standardize, scale, shift]))
 
     def rms_norm(
-        self, label: str, key: str, axes: Sizes, *, offset: float = 0
+        self, label: str, key: str | None, axes: Sizes, *, offset: float = 0
     ) -> Layer:
-        """An RMS norm across some axes. `offset` is added to the stored scales."""
+        """An RMS norm across some axes.
+
+        `offset` is added to the stored scales. Without a key, it has no scales.
+        """
         epsilon = self.scalar(self.config.rms_norm_eps, _FLOAT32)
         standardize = pz.nn.RMSStandardize(tuple(axes), epsilon)
-        scale = self._scale(label, key, axes, offset)
-        return pz.nn.RMSLayerNorm(self._in_float32([standardize, scale]))
+        scale = [] if key is None else [self._scale(label, key, axes, offset)]
+        return pz.nn.RMSLayerNorm(self._in_float32([standardize, *scale]))
 
     def rope(
         self, settings: Fields | None = None, *, is_partial: bool = False
@@ -185,8 +206,7 @@ class Kit:
         layer = rope_settings.rope(
             self.config, settings, self.head_size, is_partial=is_partial
         )
-        limit = rope_settings.max_positions(self.config, settings)
-        self.max_positions = max(self.max_positions, limit)
+        self._position_limits.append(rope_settings.max_positions(self.config, settings))
         return layer
 
     def soft_cap(self, cap: float | None, dtype: np.dtype | None = None) -> list[Layer]:
@@ -197,13 +217,17 @@ class Kit:
         *,
         query: Sequence[Layer],
         key: Sequence[Layer],
-        value: Layer,
-        output: Layer,
+        value: Layer | Sequence[Layer],
+        output: Layer | None,
         scale: float,
         window: int | None = None,
         cap: float | None = None,
+        softmax: Layer | None = None,
     ) -> Layer:
-        """Causal attention, in float32 from the scaled queries to the pattern."""
+        """Causal attention, in float32 from the scaled queries to the pattern.
+
+        Without an `output` it gives each head's mixed values.
+        """
         # A 16-bit scale would round each query a second time.
         rescale = pz.nn.ConstantRescale(self.scalar(scale, _FLOAT32))
         masked = self.scalar(_MASKED, _FLOAT32)
@@ -211,13 +235,16 @@ class Kit:
         if window is not None:
             mask = pz.nn.ApplyCausalSlidingWindowAttentionMask(masked, window)
         scores, mixing = self._attention_products()
-        scoring = [scores, *self.soft_cap(cap, _FLOAT32), mask, pz.nn.Softmax("kv_seq")]
+        softmax = softmax or pz.nn.Softmax("kv_seq")
+        scoring = [scores, *self.soft_cap(cap, _FLOAT32), mask, softmax]
+        to_value = [value] if isinstance(value, Layer) else list(value)
+        to_output = [mixing] if output is None else [mixing, output]
         return pz.nn.Attention(
             input_to_query=pz.nn.Sequential([*query, rescale]),
             input_to_key=pz.nn.Sequential(list(key)),
-            input_to_value=pz.nn.Sequential([value]),
+            input_to_value=pz.nn.Sequential(to_value),
             query_key_to_attn=pz.nn.Sequential(scoring),
-            attn_value_to_output=pz.nn.Sequential([mixing, output]),
+            attn_value_to_output=pz.nn.Sequential(to_output),
         )
 
     def _attention_products(self) -> tuple[AttentionScores, MixValues]:
@@ -268,7 +295,7 @@ class Kit:
             mlp_hidden_dim=neurons,
             vocab_size=config.vocab_size,
             activation_dtype=getattr(jnp, self.dtype.name),
-            max_positions=self.max_positions,
+            max_positions=max(self._position_limits),
             padding_ids=_padding_ids(config),
         )
         return LanguageModel(pz.nn.Sequential(layers), metadata)

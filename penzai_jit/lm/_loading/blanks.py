@@ -41,3 +41,6 @@ class Blanks:
     def tie(self, table: Stored, head: Stored) -> bool:
         self.tied = table.key, head.key
         return False
+
+    def ignore(self, key: str) -> None:
+        pass

@@ -23,6 +23,7 @@ from .._checkpoints.modules import Module
 from .._checkpoints.tensors import HEAD_KEYS
 from .._checkpoints.weights import Checkpoint
 from .._families import FAMILIES
+from .._families.experts import chosen_count
 from .._families.kit import Kit
 from .blanks import Blanks
 from .module_copies import as_its_config_says
@@ -94,7 +95,7 @@ def check_module(
         is_settled = np.ones(count, bool)
         if stage.path in run.router_logits:
             logits = run.router_logits[stage.path]
-            is_settled = _is_routing_clear(logits, config.num_experts_per_tok)
+            is_settled = _is_routing_clear(logits, chosen_count(config))
         if not _agrees(layer, stage, is_settled):
             culprit = _first_changed(module, plain, fresh, ids)
             raise ValueError(_DIFFERS.format(culprit or stage.path))

@@ -1,5 +1,6 @@
 """Runs a copy of a transformers model in float32, and records what its modules give."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,6 +13,10 @@ from .module_copies import light_copy
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_ROUTER = re.compile(
+    r"\.(mlp\.gate|mlp\.router|router\.proj)$"
+)  # After a block's path.
 
 
 class Run(NamedTuple):
@@ -63,8 +68,10 @@ def run_copy(
         outputs.setdefault(paths[module], [*map(_as_array, _tensors_in(output))])
 
     def keep_routing(router: Module, args: Sequence["Tensor"]) -> None:
-        block = paths[router].removesuffix(".mlp.gate")
-        router_logits[block] = _as_array(args[0] @ router.weight.T)
+        block = _ROUTER.sub("", paths[router])
+        bias = getattr(router, "bias", None)
+        logits = torch.nn.functional.linear(args[0], router.weight, bias)
+        router_logits[block] = _as_array(logits)
 
     def keep_input(_: Module, args: Sequence["Tensor"]) -> None:
         inputs.append(_as_array(args[0]))
@@ -76,7 +83,7 @@ def run_copy(
         block.register_forward_pre_hook(keep_input)
         block.register_forward_hook(keep_block_output)
     for module, path in paths.items():
-        if path.endswith(".mlp.gate"):
+        if _ROUTER.search(path):
             module.register_forward_pre_hook(keep_routing)
         if keep_outputs:
             module.register_forward_hook(keep_output)

@@ -113,7 +113,7 @@ def _tensors(place: Place, config: Config, dtype: np.dtype) -> _Tensors:
     plain_body = plain.children()[0]
     tensors: _Tensors = collections.defaultdict(list)
     for value, blank in matching.pairs_in_layer(body, plain_body):
-        wanted = blanks.wanted[id(blank)]
+        wanted = _as_saved(blanks.wanted[id(blank)])
         for number, stored in enumerate(wanted.pieces):
             tensors[stored.key].append(_Portion(value, wanted, number))
     if config.tie_word_embeddings:
@@ -127,6 +127,16 @@ def _tensors(place: Place, config: Config, dtype: np.dtype) -> _Tensors:
         key if key in HEAD_KEYS else f"{prefix}.{key}": portions
         for key, portions in tensors.items()
     }
+
+
+def _as_saved(wanted: Wanted) -> Wanted:
+    """Makes one piece of the experts' matrices, if their family stacks them."""
+    stack = wanted.pieces[0].stack
+    if stack is None:
+        return wanted
+    experts, outputs, inputs = wanted.axes.items()
+    matrix = [inputs, outputs] if stack.is_input_first else [outputs, inputs]
+    return Wanted([stack], dict([experts, *matrix]))
 
 
 def _config_text(fields: Fields, config: Config, dtype: np.dtype) -> str:
