@@ -33,11 +33,11 @@ from ..._wrappers.jitted import Jitted
 from .._model.layers import public
 from .._model.tokens import Padded
 from .._model.wrappers import opened, taking_padded
-from .._sites.heads import for_each_head
+from .._sites.heads import HeadAxes, for_each_head
 from .._sites.layers import through
 from .._sites.layout import is_index
 from .._sites.norms import FixedNorm, is_plain_norm, widened
-from .blocks import BlockOutput, BlockParts, RunContext, weighted
+from .blocks import BlockOutput, BlockParts, Projected, RunContext, weighted
 from .edges import along_edges, edges_of
 from .parts import parts_of
 from .runs import Opening, bucket_for, check_pair, other_sources
@@ -176,7 +176,7 @@ class _Saved(NamedTuple):
     """What the backward pass needs of one block."""
 
     state: _Carried
-    projected: list[NamedArray]
+    projected: Projected
     other_heads: jax.Array  # Their sum in the other run.
 
 
@@ -265,14 +265,15 @@ def _pulled_back(
 
 
 def _attention_slopes(
-    block: BlockParts, x: NamedArray, slopes: list[NamedArray], context: RunContext
+    block: BlockParts, x: NamedArray, slopes: Projected, context: RunContext
 ) -> Iterator[jax.Array]:
     """The derivatives by the inputs of the query, key and value heads."""
     side_inputs = context.side_inputs
     inputs = [x]
     for layer in block.reading:
         inputs.append(layer(inputs[-1], **side_inputs))
-    for (last, heads), slope in zip(block.projections(), slopes, strict=True):
+
+    def through_one(last: pz.nn.Layer, slope: NamedArray, heads: HeadAxes) -> jax.Array:
         layers = [*block.reading, for_each_head(last, heads.names)]
         sizes = dict(zip(heads.names, heads.sizes, strict=True))
         for layer, layer_input in reversed([*zip(layers, inputs, strict=True)]):
@@ -280,7 +281,13 @@ def _attention_slopes(
                 layer_input = layer_input.broadcast_to((), sizes)
                 layer_input = layer_input.order_as(*sizes, *context.axes)
             slope = _pulled_back(layer, layer_input, slope, side_inputs)
-        yield context.plain(heads.merged(slope), heads.axis)
+        return context.plain(heads.merged(slope), heads.axis)
+
+    destinations = zip(block.projections(), slopes, block.heads.reading, strict=True)
+    for projections, their_slopes, heads in destinations:
+        pairs = zip(projections, their_slopes, strict=True)
+        first, *others = (through_one(*pair, heads) for pair in pairs)
+        yield sum(others, first)
 
 
 @Jitted
@@ -332,8 +339,8 @@ def _backward(
     group_starts = np.cumsum([0, *map(len, groups[:-1])])
 
     def scores(by_input: jax.Array, block_count: int) -> list[jax.Array]:
-        query_heads, _ = parts.blocks[0].heads
-        source_count = 1 + block_count * (len(query_heads) + 1)
+        earlier = parts.blocks[:block_count]
+        source_count = 1 + sum(len(block.heads.written) + 1 for block in earlier)
         group_count = sum(group_starts < source_count)
         return [_scored(group, by_input) for group in groups[:group_count]]
 

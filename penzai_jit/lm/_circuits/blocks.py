@@ -15,7 +15,8 @@ from penzai.core.named_axes import NamedArray
 
 from ..._edits.positions import SideInputs
 from ..._graph.precision import full_precision
-from .._sites.heads import HEADS, HeadAxes
+from .._model.delta_net import GatedDeltaNet
+from .._sites.heads import HEADS, BlockHeads
 from .._sites.layers import ResultSite, summed, through
 from .._sites.norms import NORMS, FixedNorm, widened
 from .._sites.placing import Steps
@@ -48,6 +49,8 @@ class BlockOutput(NamedTuple):
         return jnp.concatenate([self.heads, self.mlp[None]])
 
 
+Projected = list[list[NamedArray]]
+"""The results of a block's `projections`."""
 MlpOffset = Callable[[jax.Array, jax.Array], jax.Array]
 """From a block's `heads` and `all_heads`, what to add to the input of its MLP."""
 
@@ -56,33 +59,43 @@ class BlockParts(NamedTuple):
     """A block, taken apart. Each list holds layers that run in turn."""
 
     reading: Steps  # From the stream to attention.
-    attention: pz.nn.Attention
-    mixing: Steps  # From the pattern and the values to the site "z".
+    attention: pz.nn.Attention | GatedDeltaNet
+    mixing: Steps  # From an attention's pattern and values to its heads.
+    gate: pz.nn.Layer | None  # What Qwen3.5 multiplies those by.
+    gated: Steps  # From there to the site "z".
     result: ResultSite
     writing: Steps  # From the sum of the heads to the site "attn_out".
     between: Steps  # On the stream, before the MLP.
     mlp: Steps
     is_parallel: bool
-    heads: tuple[HeadAxes, HeadAxes]
+    heads: BlockHeads
 
-    def projections(self) -> list[tuple[pz.nn.Layer, HeadAxes]]:
-        """The layers that make the queries, keys and values, each with its heads."""
-        query_heads, key_heads = self.heads
-        return [
-            (self.attention.input_to_query, query_heads),
-            (self.attention.input_to_key, key_heads),
-            (self.attention.input_to_value, key_heads),
-        ]
+    def projections(self) -> list[list[pz.nn.Layer]]:
+        """The layers that read through the query, the key and the value destinations.
 
-    def projected(self, x: NamedArray, context: RunContext) -> list[NamedArray]:
-        """The queries, keys and values, if all read the same stream."""
+        A gate belongs to the destination whose heads it has.
+        """
+        node = self.attention
+        queries = [node.input_to_query]
+        values = [node.input_to_value]
+        if isinstance(node, GatedDeltaNet):
+            values += [node.input_to_gate, node.input_to_decay, node.input_to_strength]
+        elif self.gate is not None:
+            queries.append(self.gate)
+        return [queries, [node.input_to_key], values]
+
+    def projected(self, x: NamedArray, context: RunContext) -> Projected:
+        """The results of the projections, if all read the same stream."""
         x = through(self.reading, x, context.side_inputs)
-        return [layer(x, **context.side_inputs) for layer, _ in self.projections()]
+        return [
+            [layer(x, **context.side_inputs) for layer in layers]
+            for layers in self.projections()
+        ]
 
     def finished(
         self,
         stream: NamedArray,
-        projected: list[NamedArray],
+        projected: Projected,
         context: RunContext,
         mlp_offset: MlpOffset | None = None,
     ) -> BlockOutput:
@@ -96,14 +109,27 @@ class BlockParts(NamedTuple):
         stream = (middle + added).order_as(*context.axes)
         return BlockOutput(stream, heads, all_heads, context.plain(added))
 
+    def _mixed(self, projected: Projected, side_inputs: SideInputs) -> NamedArray:
+        """The site "z"."""
+        (queries, *gates), (keys,), (values, *controls) = projected
+        if isinstance(self.attention, GatedDeltaNet):
+            gate, decay, strength = controls
+            z = self.attention._mixed(
+                queries, keys, values, gate, decay, strength, side_inputs
+            )
+        else:
+            pattern = self.attention.query_key_to_attn((queries, keys), **side_inputs)
+            z = through(self.mixing, (pattern, values), side_inputs)
+        for gate in gates:
+            z = z * gate
+        return through(self.gated, z, side_inputs)
+
     def _attended(
-        self, projected: list[NamedArray], context: RunContext
+        self, projected: Projected, context: RunContext
     ) -> tuple[NamedArray, jax.Array, jax.Array]:
         """What attention adds to the stream, each head's part in it, and their sum."""
-        queries, keys, values = projected
         side_inputs = context.side_inputs
-        pattern = self.attention.query_key_to_attn((queries, keys), **side_inputs)
-        z = through(self.mixing, (pattern, values), side_inputs)
+        z = self._mixed(projected, side_inputs)
         results = self.result.each_head(z, side_inputs)
         is_idle = self.result._is_idle()
         added = self.result(z, **side_inputs) if is_idle else summed(results)

@@ -44,7 +44,8 @@ class Edges:
             as "m3".
         destinations: What reads from it: each head's three inputs as "a3.h7.q", ".k"
             and ".v", each MLP, and "logits". With grouped queries, a ".k" or ".v" has
-            the number of a key-value head.
+            the number of a key-value head. In Qwen3.5, an attention's ".q" also feeds
+            its gate, and a DeltaNet's ".v" its gate, decay and strength.
         exists: Along "source" and "destination", whether the source comes first.
     """
 
@@ -87,9 +88,8 @@ class Edges:
 
     def show(self, scores: NamedArrayBase, count: int = 30) -> Picture:
         """Draws the strongest edges of some scores or a mask, for a notebook."""
-        heads = len(fnmatch.filter(self.destinations, "a0.*.q"))
-        kv_heads = len(fnmatch.filter(self.destinations, "a0.*.k"))
-        return draw_circuit(self.strongest(scores, count), heads, kv_heads)
+        names = [*self.sources, *self.destinations]
+        return draw_circuit(self.strongest(scores, count), names)
 
     def __repr__(self) -> str:
         count = np.count_nonzero(self.exists.data_array)
@@ -137,11 +137,10 @@ def edges_of(parts: ModelParts) -> Edges:
     sources = ["embed"]
     reach: dict[str, int] = {}  # How many of the sources each destination reads.
     for index, block in enumerate(parts.blocks):
-        queries, keys = map(len, block.heads)
         earlier = len(sources)
-        for kind, count in ("q", queries), ("k", keys), ("v", keys):
+        for kind, count in zip("qkv", map(len, block.heads.reading), strict=True):
             reach |= {f"a{index}.h{head}.{kind}": earlier for head in range(count)}
-        sources += [f"a{index}.h{head}" for head in range(queries)]
+        sources += [f"a{index}.h{head}" for head in range(len(block.heads.written))]
         reach[f"m{index}"] = earlier if block.is_parallel else len(sources)
         sources.append(f"m{index}")
     reach["logits"] = len(sources)

@@ -8,13 +8,18 @@ from collections.abc import Iterable
 from typing import NamedTuple, NoReturn
 
 from penzai import pz
-from penzai.models.transformer.model_parts import TransformerBlock, TransformerLM
+from penzai.models.transformer.model_parts import (
+    TransformerBlock,
+    TransformerLM,
+    TransformerMetadata,
+)
 from penzai.toolshed.save_intermediates import SaveIntermediate
 
 from ..._edits.after import AfterLayer
 from ..._edits.layers import Steer
 from ..._tools.record.taps import Tap
-from .._sites.heads import HeadAxes
+from .._model.delta_net import GatedDeltaNet
+from .._sites.heads import BlockHeads
 from .._sites.layers import Mark, ResultSite, Site
 from .._sites.norms import is_plain_norm
 from .._sites.placing import Steps, all_but_norms, with_sites
@@ -33,6 +38,11 @@ Block {} or its attention has been wrapped or replaced, so its heads cannot be g
 inputs of their own.
 Wrap the model as a whole, and edit it with `pj.lm.at`."""
 
+_GEMMA_4 = """\
+Gemma 4's blocks scale the whole stream, and can share keys and values and add \
+per-layer embeddings. So its stream is no sum of heads and MLPs, and it has no edges.
+Use `pj.lm.logit_attribution`, or patch its sites with `pj.sweep`."""
+
 
 class ModelParts(NamedTuple):
     """A transformer's layers, each list in turn."""
@@ -46,7 +56,8 @@ class ModelParts(NamedTuple):
 def parts_of(transformer: TransformerLM) -> ModelParts:
     steps = _flat([with_sites(transformer, all_but_norms).body], opens_blocks=True)
     roles = Roles()
-    heads = HeadAxes.of(transformer.metadata)
+    if roles.find(steps, "stream_scale") is not None:
+        raise ValueError(_GEMMA_4)
     ends = [
         i for i, x in enumerate(steps) if type(x) is Site and x.name == "resid_post"
     ]
@@ -65,7 +76,8 @@ def parts_of(transformer: TransformerLM) -> ModelParts:
         last = roles.find(steps, *MLP, start=position)
         if last is None:
             _refuse(index)
-        parts.blocks.append(_block(steps[position : last + 1], index, roles, heads))
+        block_steps = steps[position : last + 1]
+        parts.blocks.append(_block(block_steps, index, roles, transformer.metadata))
         position = roles.find(steps, *ATTENTION, *MLP, start=last + 1) or len(steps)
         parts.after_blocks.append(_checked(steps[last + 1 : position], index))
     return parts
@@ -101,7 +113,7 @@ def _checked(steps: Steps, index: int) -> Steps:
 
 
 def _block(
-    steps: Steps, index: int, roles: Roles, heads: tuple[HeadAxes, HeadAxes]
+    steps: Steps, index: int, roles: Roles, metadata: TransformerMetadata
 ) -> BlockParts:
     kinds = {type(steps[0]), type(steps[-1])}
     is_parallel = len(steps) == 1 and kinds == {pz.nn.BranchAndAddTogether}
@@ -120,26 +132,43 @@ def _block(
     if at_attention is None:
         _refuse(index)
     attention = attention_steps[at_attention]
-    if type(attention) is not pz.nn.Attention:
+    gate = None
+    if type(attention) is pz.nn.BranchAndMultiplyTogether:
+        attention, gate = _gated_attention(attention, index)
+    if type(attention) not in (pz.nn.Attention, GatedDeltaNet):
         _refuse(index)
 
-    output = _flat([attention.attn_value_to_output])
+    # The output projection is inside a plain attention, and after any other.
+    mixing = _flat([getattr(attention, "attn_value_to_output", pz.nn.Sequential([]))])
+    output = [*mixing, *attention_steps[at_attention + 1 :]]
     at_result = next((i for i, x in enumerate(output) if type(x) is ResultSite), None)
     if at_result is None:
         _refuse(index)
 
-    writing = output[at_result + 1 :] + attention_steps[at_attention + 1 :]
+    writing = output[at_result + 1 :]
     for step in writing:
         if not (is_plain_norm(step) and roles.has(step, "post_attention_norm")):
             _checked([step], index)
     return BlockParts(
         reading=attention_steps[:at_attention],
         attention=attention,
-        mixing=output[:at_result],
+        mixing=mixing[:at_result],
+        gate=gate,
+        gated=output[len(mixing) : at_result],
         result=output[at_result],
         writing=writing,
         between=_checked(steps[1:-1], index),
         mlp=mlp_steps,
         is_parallel=is_parallel,
-        heads=heads,
+        heads=BlockHeads.of(attention, metadata),
     )
+
+
+def _gated_attention(
+    product: pz.nn.BranchAndMultiplyTogether, index: int
+) -> tuple[pz.nn.Layer, pz.nn.Layer]:
+    """An attention and the gate on its heads, unless the output projection is in it."""
+    if len(product.branches) != 2 or Roles().has(product, "attention/output"):
+        _refuse(index)
+    attention, gate = product.branches
+    return attention, gate

@@ -5,6 +5,7 @@ destination adds them up in one small program for each earlier block. So all blo
 share their programs, and a backward pass keeps each difference once.
 """
 
+import itertools
 import numbers
 
 import jax
@@ -23,9 +24,9 @@ from .._model.language_model import with_nans
 from .._model.layers import public
 from .._model.tokens import Padded, checked_rows
 from .._model.wrappers import opened
-from .._sites.heads import HeadAxes, for_each_head
+from .._sites.heads import BlockHeads, for_each_head
 from .._sites.layers import through
-from .._sites.roles import block_count
+from .._sites.roles import blocks_in
 from .blocks import BlockParts, RunContext, weighted
 from .edges import DESTINATION, SOURCE
 from .runs import Opening, bucket_for, check_pair, misaligned, other_sources
@@ -99,19 +100,15 @@ def patch_edges(
     """
     _, transformer = opened(model)
     checked_rows(other_tokens, "other_tokens", transformer.metadata.vocab_size)
-    queries, keys = HeadAxes.of(transformer.metadata)
-    count = block_count(transformer)
+    blocks = [BlockHeads.of(x, transformer.metadata) for x in blocks_in(transformer)]
     # Each block has an MLP besides its heads. The logits and the embedding add one.
-    block_destinations = len(queries) + 2 * len(keys) + 1
-    block_sources = len(queries) + 1
-    shape = {
-        DESTINATION: count * block_destinations + 1,
-        SOURCE: count * block_sources + 1,
-    }
-    matrix = _matrix(mask, shape)
+    destinations = [sum(map(len, heads.reading)) + 1 for heads in blocks] + [1]
+    sources = [len(heads.written) + 1 for heads in blocks] + [1]
+    matrix = _matrix(mask, {DESTINATION: sum(destinations), SOURCE: sum(sources)})
     # As separate NumPy arrays, the rows that two masks have in common count as equal.
-    block_masks = matrix[:-1].reshape(count, block_destinations, -1)
-    return PatchedEdges(model, other_tokens, masks=(*block_masks, matrix[-1:]))
+    bounds = itertools.pairwise(itertools.accumulate(destinations, initial=0))
+    masks = tuple(matrix[start:end] for start, end in bounds)
+    return PatchedEdges(model, other_tokens, masks=masks)
 
 
 def _matrix(mask: NamedArrayBase, shape: dict[str, int]) -> np.ndarray | jax.Array:
@@ -193,10 +190,11 @@ def _patched_block(
     side_inputs = context.side_inputs
     projected = []
     start = 0
-    for layer, heads in block.projections():
+    for layers, heads in zip(block.projections(), block.heads.reading, strict=True):
         x = context.shifted(stream, offsets[start : start + len(heads)], heads.axis)
         x = through(block.reading, heads.split(x), side_inputs)
-        projected.append(for_each_head(layer, heads.names)(x, **side_inputs))
+        by_head = [for_each_head(layer, heads.names) for layer in layers]
+        projected.append([layer(x, **side_inputs) for layer in by_head])
         start += len(heads)
 
     def mlp_offset(heads: jax.Array, _: jax.Array) -> jax.Array:

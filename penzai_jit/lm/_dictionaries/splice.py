@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 from penzai import pz
-from penzai.models.transformer.model_parts import TransformerMetadata
 
 from ..._base.errors import expect
 from ..._base.tracebacks import hiding_frames
@@ -15,13 +14,13 @@ from ..._padding.known_layers import innermost_layers
 from ..._tree.places import Place
 from .._model.layers import public
 from .._model.standardizers import STANDARDIZERS
-from .._sites.heads import HeadAxes
+from .._sites.heads import BlockHeads
 from .._sites.layers import Mark, without_scale_sites
 from .._sites.layout import Layout, check_no_block, is_index, request_for
 from .._sites.names import BEFORE_MLP, BUILT_IN, IN_MLP, OUTSIDE_BLOCKS
 from .._sites.norms import is_plain_norm
 from .._sites.readouts import final_norm_of
-from .._sites.roles import Roles
+from .._sites.roles import MLP_OUTPUT, Roles, matrices_in
 from .dictionary import Dictionary
 from .spliced import Spliced, Transcoded, Ungained
 
@@ -95,9 +94,10 @@ def splice(
         check_no_block(site, block)
     elif block is None:
         raise ValueError(f"The dictionary names no block for {site!r}.\nPass `block=`.")
-    _check_fits(dictionary, site, layout.transformer.metadata)
-
     _, index = key
+    if site in BUILT_IN:  # At a `Mark`, only a call can tell.
+        _check_fits(dictionary, site, _shapes_of_sites(layout, index or 0))
+
     prefix = _unused_prefix(layout, site, index)
     spliced = Spliced(
         dictionary=_for_model(dictionary, layout),
@@ -131,19 +131,25 @@ def _site_for(dictionary: Dictionary, site: str | None) -> str:
     return site
 
 
-def _check_fits(
-    dictionary: Dictionary, site: str, metadata: TransformerMetadata
-) -> None:
-    """Refuses a dictionary of other sizes. At a `Mark`, only a call can tell."""
-    if site not in BUILT_IN:
-        return
-    heads, _ = HeadAxes.of(metadata)
-    shapes = {
+def _shapes_of_sites(layout: Layout, index: int) -> dict[str, dict[str, int]]:
+    """One token's axes in a block, at each site that a dictionary can read."""
+    metadata = layout.transformer.metadata
+    block = layout.blocks[index].node
+    heads = BlockHeads.of(block, metadata)
+    inputs = (x.input_axes for x in matrices_in(block, *MLP_OUTPUT))
+    usual = {"neurons": metadata.mlp_hidden_dim}
+    neurons = next((x for x in inputs if "neurons" in x), usual)
+    return {
         **{name: {"embedding": metadata.embedding_dim} for name in _ALONG_EMBEDDING},
-        "mlp_pre": {"neurons": metadata.mlp_hidden_dim},
-        "mlp_post": {"neurons": metadata.mlp_hidden_dim},
-        "z": {"heads": len(heads), "projection": metadata.projection_dim},
+        "mlp_pre": neurons,
+        "mlp_post": neurons,
+        "z": {"heads": len(heads.written), "projection": heads.size},
     }
+
+
+def _check_fits(
+    dictionary: Dictionary, site: str, shapes: dict[str, dict[str, int]]
+) -> None:
     if site not in shapes:
         raise ValueError(
             f"No dictionary can read the site {site!r}.\n"

@@ -1,8 +1,9 @@
 """Draws some edges as a graph, with a row for each block and a column for each head."""
 
+import collections
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
@@ -19,6 +20,9 @@ _HEIGHT = 18
 _PORT_OFFSETS = {"q": -17, "k": 0, "v": 17}
 _PORT_HEIGHT = 11
 _NAME = re.compile(r"[am](\d+)(?:\.h(\d+))?(?:\.([qkv]))?")
+
+_HeadCounts = collections.Counter[tuple[str, str]]
+"""By block and port, how many heads there are. The sources have the port ""."""
 
 
 class _Node(NamedTuple):
@@ -54,10 +58,15 @@ def _middle_of(column: int) -> int:
     return _LEFT + _COLUMN * column + _COLUMN // 2
 
 
-def _ends(name: str, group: int) -> list[tuple[_Node, str]]:
+def _head_counts(names: Iterable[str]) -> _HeadCounts:
+    parts = (match.groups("") for match in map(_NAME.fullmatch, names) if match)
+    return collections.Counter((block, port) for block, head, port in parts if head)
+
+
+def _ends(name: str, counts: _HeadCounts) -> list[tuple[_Node, str]]:
     """The nodes that a name stands for, each with "q", "k", "v" or nothing.
 
-    A key-value head stands for the `group` of query heads that read it.
+    A key-value head stands for the group of heads that read it.
     """
     match = _NAME.fullmatch(name)
     if not match:
@@ -66,19 +75,24 @@ def _ends(name: str, group: int) -> list[tuple[_Node, str]]:
     block, head, port = match.groups("")
     if not head:
         return [(_Node(int(block) + 0.5, None, name), "")]
-    size = group if port in ("k", "v") else 1
+    size = counts[block, ""] // counts[block, port]
     heads = range(int(head) * size, (int(head) + 1) * size)
     return [(_Node(int(block), x, f"a{block}.h{x}"), port) for x in heads]
 
 
 def draw_circuit(
-    edges: Sequence[tuple[str, str, float]], heads: int, kv_heads: int
+    edges: Sequence[tuple[str, str, float]], names: Iterable[str]
 ) -> Picture:
-    """Draws edges, each a source, a destination and a score. The first is on top."""
+    """Draws edges, each a source, a destination and a score. The first is on top.
+
+    `names` are those of all the model's sources and destinations.
+    """
+    counts = _head_counts(names)
+    heads = max(counts.values())
     lines = []
     for source, destination, score in edges:
-        start, _ = _ends(source, group=1)[0]
-        for end, port in _ends(destination, group=heads // kv_heads):
+        start, _ = _ends(source, counts)[0]
+        for end, port in _ends(destination, counts):
             lines.append(_Line(start, end, port, score, f"{source} → {destination}"))
     nodes = sorted({node for line in lines for node in (line.start, line.end)})
     grid = _Grid(heads, levels=sorted({node.level for node in nodes}, reverse=True))

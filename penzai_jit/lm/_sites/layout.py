@@ -12,6 +12,7 @@ from ..._base.errors import expect
 from ..._tree.places import Place
 from .._model.wrappers import transformer_in
 from .layers import Mark, Site
+from .missing import why_missing
 from .names import BETWEEN_BLOCKS, BUILT_IN, OUTSIDE_BLOCKS, SiteKey, short_name
 from .placing import Request, with_sites
 from .roles import is_ending_weight
@@ -108,11 +109,12 @@ class Layout:
     def _missing(self, name: str, block: int | None) -> ValueError:
         names = dict.fromkeys(x for x, _ in self._sites)
         owner = "The model"
+        why = "" if block is None else why_missing(name, self.blocks[block].node)
         if name in names:
             owner = f"Block {block}"
             names = dict.fromkeys(x for x, index in self._sites if index == block)
         return ValueError(
-            f"{owner} has no site {name!r}.\nIts sites are: {', '.join(names)}."
+            f"{owner} has no site {name!r}.\n{why}Its sites are: {', '.join(names)}."
         )
 
     def keys(self, name: str, block: Blocks) -> list[SiteKey]:

@@ -14,7 +14,7 @@ from .._model.standardizers import HELD_CLASSES
 from .._model.wrappers import transformer_in
 from .layers import Site
 from .norms import NORMS, check_can_be_fixed
-from .roles import NORM_ROLES, Roles, steps_of
+from .roles import DELTA_NET, NORM_ROLES, Roles, steps_of
 
 _REPLACED = """\
 The {part} at {path} has been replaced by a layer that we do not know, so its {held} \
@@ -50,6 +50,11 @@ def linearize(model: object) -> Any:
 def _check_parts(transformer: Place) -> None:
     """Refuses a model with a norm or an attention that `_holding` would miss."""
     roles = Roles()
+    if roles.has(transformer.node, DELTA_NET):
+        raise ValueError(
+            "The model has gated DeltaNet blocks, which have no pattern to hold fixed "
+            "and are not linear in their values.\nUse the model's own gradients."
+        )
 
     def is_known(node: object) -> bool:
         return type(node) in NORMS or type(node) is pz.nn.Attention

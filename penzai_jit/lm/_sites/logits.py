@@ -1,5 +1,6 @@
 """`lm.logit_attribution`."""
 
+import operator
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
@@ -26,7 +27,7 @@ from .layout import BLOCK, Layout, is_index, last_layer
 from .norms import NORMS, FixedNorm, check_can_be_fixed, widened
 from .placing import all_but_norms
 from .readouts import final_norm_of, head_of, matrix_of, soft_caps_of
-from .roles import Roles
+from .roles import Roles, matrices_in
 
 T = TypeVar("T")
 
@@ -59,7 +60,8 @@ def logit_attribution(
         "result", with the further axes "block" and "heads". "mlp" is that of "mlp_out",
         along "block". "bias" is that of the norms' shifts and of attention's output
         biases. "edits" is the rest: what inserted layers have added elsewhere, and
-        rounding.
+        rounding. Gemma 4 also has "per_layer", the share of each block's branch for its
+        per-layer embedding. A block with fewer heads than others is filled with zeros.
 
     Examples:
         >>> tokens, four = tokenizer.encode("One, two, three,"), 1440
@@ -89,16 +91,19 @@ def logit_attribution(
     ids = np.int32(target) if is_index(data_of(target)) else bucket.padded(target)
     head = matrix_of(head_of(layout))
     plain_norm = without_scale_sites(norm.node)
-    direction, (logit, embed, shift) = _from_ends(ends, plain_norm, head, ids)
-    block_shares = [_from_block(block, direction) for block in blocks]
-    heads, mlp, biases = zip(*block_shares, strict=True)
+    direction, logit, shift = _from_ends(ends, plain_norm, head, ids)
+    head_count = max(len(block.axes) for block in blocks)
+    block_shares: list[dict[str, NamedArray]] = []
+    for block in reversed(blocks):
+        if block.scale is not None:
+            direction = _scaled(direction, block.scale)
+        block_shares.insert(0, _from_block(block, direction, head_count))
     shares = _completed(
+        {name: stacked([x[name] for x in block_shares]) for name in block_shares[0]},
         logit=logit,
-        embed=embed,
+        embedded=ends.embedded,
+        direction=direction,
         shift=shift,
-        heads=stacked(list(heads)),
-        mlp=stacked(list(mlp)),
-        biases=stacked(list(biases)),
     )
     return bucket.cropped(shares)
 
@@ -146,6 +151,8 @@ class _Sources(NamedTuple):
     norm: object  # The one after attention, as in Gemma 2, or None.
     norm_input: _Result | None
     mlp: _Result
+    per_layer: _Result | None  # What Gemma 4's third branch adds.
+    scale: NamedArray | None  # What the block then multiplies the whole stream by.
 
 
 def _siblings(place: Place) -> list[Place]:
@@ -209,7 +216,20 @@ def _sources(layout: Layout, index: int, roles: Roles) -> _Sources:
         norm=norm.node if norm else None,
         norm_input=_before(norm) if norm else None,
         mlp=last_layer(layout.site("mlp_out", index)),
+        per_layer=_per_layer_branch(layout.blocks[index], roles),
+        scale=_stream_scale(layout.blocks[index].node),
     )
+
+
+def _per_layer_branch(block: Place, roles: Roles) -> Place | None:
+    if not roles.has(block.node, "per_layer"):
+        return None
+    residuals = (x for x in block.walk() if type(x.node) is pz.nn.Residual)
+    return next(x.children()[0] for x in residuals if roles.has(x.node, "per_layer"))
+
+
+def _stream_scale(block: object) -> NamedArray | None:
+    return next((x.weights.value for x in matrices_in(block, "stream_scale")), None)
 
 
 def _recorded(layout: Layout, tokens: object, tree: T, bucket: Bucket) -> T:
@@ -235,10 +255,10 @@ def _dot(a: NamedArray | float, b: NamedArray, axis: str = "embedding") -> Named
 @Jitted
 def _from_ends(
     ends: _Ends, norm: object, head: NamedArray, ids: NamedArrayBase | jax.Array
-) -> tuple[NamedArray, tuple[NamedArray, ...]]:
-    """The direction that reads the logit from the stream, and three numbers.
+) -> tuple[NamedArray, NamedArray, NamedArray]:
+    """The direction that reads the logit from the stream, and two numbers.
 
-    Those are the logit, the embedding's share, and the share of the final norm's shift.
+    Those are the logit, and the share of the final norm's shift.
     """
     row = widened(head[{_VOCABULARY: ids}])
     fixed = FixedNorm.of(norm, ends.stream, ends.divisor)
@@ -248,14 +268,17 @@ def _from_ends(
     else:
         logits: NamedArray = ends.logits
         logit = logits[{_VOCABULARY: ids}]
-    embed = _dot(ends.embedded, direction)
-    shift = _dot(fixed.shift, row)
-    return direction, (logit, embed, shift)
+    return direction, logit, _dot(fixed.shift, row)
+
+
+_scaled = Jitted(operator.mul)
 
 
 @Jitted
-def _from_block(block: _Sources, direction: NamedArray) -> tuple[NamedArray, ...]:
-    """The shares of the heads, of the MLP and of the biases."""
+def _from_block(
+    block: _Sources, direction: NamedArray, head_count: int
+) -> dict[str, NamedArray]:
+    """The shares of a block's parts, with zeros for the heads that it lacks."""
     fixed = FixedNorm.of(block.norm, block.norm_input) if block.norm else FixedNorm()
     inner = fixed.transposed(direction)
     bias = _dot(sum(block.biases), inner) + _dot(fixed.shift, direction)
@@ -266,27 +289,31 @@ def _from_block(block: _Sources, direction: NamedArray) -> tuple[NamedArray, ...
         with full_precision(inner):
             read = pz.nx.nmap(jnp.dot)(inner.untag("embedding"), matrix)
         heads = _dot(block.heads, read, "projection")
-    return heads, _dot(block.mlp, direction), bias
+    absent = head_count - len(block.axes)
+    heads = pz.nx.nmap(jnp.pad)(heads.untag(HEADS), (0, absent)).tag(HEADS)
+    shares = {"heads": heads, "mlp": _dot(block.mlp, direction), "bias": bias}
+    if block.per_layer is not None:
+        shares["per_layer"] = _dot(block.per_layer, direction)
+    return shares
 
 
 @Jitted
 def _completed(
+    of_blocks: dict[str, NamedArray],
     *,
     logit: NamedArray,
-    embed: NamedArray,
+    embedded: NamedArray,
+    direction: NamedArray,
     shift: NamedArray,
-    heads: NamedArray,
-    mlp: NamedArray,
-    biases: NamedArray,
 ) -> dict[str, NamedArray]:
     """The result, in which "edits" is what the other shares leave of the logit."""
-    bias = shift + biases.untag(BLOCK).sum()
-    total = embed + heads.untag(BLOCK, HEADS).sum() + mlp.untag(BLOCK).sum() + bias
-    axes = tuple(embed.named_shape)
-    return {
-        "embed": embed,
-        "heads": heads.order_as(BLOCK, HEADS, *axes),
-        "mlp": mlp.order_as(BLOCK, *axes),
-        "bias": bias.broadcast_like(embed).order_as(*axes),
-        "edits": (logit - total).order_as(*axes),
-    }
+    embed = _dot(embedded, direction)
+    bias = shift + of_blocks["bias"].untag(BLOCK).sum()
+    shares = {"embed": embed, **of_blocks, "bias": bias.broadcast_like(embed)}
+    rest = logit
+    ordered = {}
+    for name, share in shares.items():
+        parts = [axis for axis in (BLOCK, HEADS) if axis in share.named_shape]
+        rest -= share.untag(*parts).sum()
+        ordered[name] = share.order_as(*parts, *embed.named_shape)
+    return {**ordered, "edits": rest.order_as(*embed.named_shape)}

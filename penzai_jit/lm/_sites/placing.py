@@ -23,9 +23,11 @@ from ..._trace.regions import with_body
 from ..._tree import nodes
 from ..._tree.places import Place, until
 from ..._wrappers.wrapper import Wrapper
+from .._model.experts import MixtureOfExperts
+from .._model.sharing import SharingSequential
 from .._model.standardizers import STANDARDIZERS
 from .._model.wrappers import taking_padded
-from .heads import HeadAxes
+from .heads import BlockHeads, HeadAxes
 from .layers import ResultSite, ScaleSite, Site
 from .names import (
     BEFORE_ATTENTION,
@@ -44,7 +46,7 @@ from .roles import (
     MLP,
     MLP_OUTPUT,
     Roles,
-    block_count,
+    blocks_in,
     is_linear,
     steps_of,
 )
@@ -107,9 +109,8 @@ class _Placer:
     def __init__(self, metadata: TransformerMetadata) -> None:
         self._roles = Roles()
         self._names: set[str] | None = None  # Those of the request, if there is one.
-        queries, keys = HeadAxes.of(metadata)
-        self._heads = dict.fromkeys(OF_KEY_HEADS, keys)
-        self._heads |= dict.fromkeys(OF_QUERY_HEADS, queries)
+        self._metadata = metadata
+        self._heads: dict[str, HeadAxes] = {}  # By site, in the current block.
 
     def _wants(self, *names: str) -> bool:
         """Whether to place some sites that stand in one list."""
@@ -149,11 +150,14 @@ class _Placer:
         if isinstance(body, Wrapper):
             return with_body(body, self.body(body.body, request))
         roles = self._roles
-        steps = steps_of(body)
+        shares_values = type(body) is SharingSequential
+        steps = steps_of(*body.sublayers) if shares_values else steps_of(body)
         blocks = [i for i, step in enumerate(steps) if roles.has(step, "block")]
         if not blocks:
             raise ValueError("The model has no TransformerBlock, and so no sites.")
-        after_embedding = roles.find(steps[: blocks[0] + 1], "positions", "block")
+        after_embedding = roles.find(
+            steps[: blocks[0] + 1], "positions", "per_layer_inputs", "block"
+        )
         norm = roles.find(steps, "final_norm", start=blocks[-1] + 1)
         head = roles.find(steps, *HEAD, start=(norm or blocks[-1]) + 1)
         after_blocks = norm or head or len(steps)
@@ -181,16 +185,23 @@ class _Placer:
         # Sites at one index come together, so that later ones need not be sorted in.
         needed = {indices.get(key) for key in keys}
         anchors = [(name, i) for (name, _), i in indices.items() if i in needed]
-        return pz.nn.Sequential(self._placed(steps, anchors))
+        steps = self._placed(steps, anchors)
+        if shares_values:
+            return dataclasses.replace(body, sublayers=steps)
+        return pz.nn.Sequential(steps)
 
     def _check_is_one_block(self, step: pz.nn.Layer) -> None:
         """Refuses a step that is neither a block nor a wrapper of one."""
         if type(step) is not TransformerBlock:
-            if block_count(step) != 1 or self._roles.has(step, "stack"):
+            if len(blocks_in(step)) != 1 or self._roles.has(step, "stack"):
                 raise ValueError(_STACKED)
 
     def _block(self, block: TransformerBlock) -> TransformerBlock:
         steps = steps_of(*block.sublayers)
+        if self._wants(*IN_ATTENTION):
+            heads = BlockHeads.of(block, self._metadata)
+            self._heads = dict.fromkeys(OF_KEY_HEADS, heads.keys)
+            self._heads |= dict.fromkeys(OF_QUERY_HEADS, heads.written)
         anchors: list[Anchor] = []
         if self._wants("resid_mid"):
             attention = self._roles.find(steps, *ATTENTION)
@@ -221,12 +232,22 @@ class _Placer:
             steps = self._change(
                 steps, ("attention",), pz.nn.Attention, self._attention
             )
+            if self._wants("z", "result") and self._has_own_output_step(steps):
+                steps = self._output(steps).sublayers
             return self._chain(steps, attn_out=len(steps))
         if self._roles.has(layer, *MLP) and self._wants(*BEFORE_MLP, *IN_MLP):
             steps = self._reading(steps, part="mlp", norm="pre_ffw_norm", prefix="mlp")
-            steps = self._change(steps, ("mlp",), pz.nn.Sequential, self._mlp)
+            if self._roles.has(layer, "experts"):
+                steps = self._change(steps, ("mlp",), MixtureOfExperts, self._experts)
+            else:
+                steps = self._change(steps, ("mlp",), pz.nn.Sequential, self._mlp)
             return self._chain(steps, mlp_out=len(steps))
         return layer
+
+    def _has_own_output_step(self, steps: Steps) -> bool:
+        """Whether the output projection follows the attention, and is not inside it."""
+        output = self._roles.find(steps, "attention/output")
+        return output is not None and output != self._roles.find(steps, "attention")
 
     def _reading(self, steps: Steps, *, part: str, norm: str, prefix: str) -> Steps:
         """Places the sites of the norm through which a branch's part reads."""
@@ -247,11 +268,13 @@ class _Placer:
             fields["input_to_query"] = self._rotated(
                 node.input_to_query, "query", site="q"
             )
-        if self._wants("k", "rot_k"):
+        has_own_keys = not self._roles.has(node.input_to_key, "recall")
+        if has_own_keys and self._wants("k", "rot_k"):
             fields["input_to_key"] = self._rotated(node.input_to_key, "key", site="k")
-        if self._wants("v"):
+        if has_own_keys and self._wants("v"):
             values = steps_of(node.input_to_value)
-            fields["input_to_value"] = self._chain(values, v=len(values))
+            end = self._roles.find(values, "store") or len(values)
+            fields["input_to_value"] = self._chain(values, v=end)
         if self._wants("attn_scores", "pattern"):
             scores = steps_of(node.query_key_to_attn)
             softmax = self._roles.find(scores, "softmax")
@@ -259,7 +282,7 @@ class _Placer:
                 scores, attn_scores=softmax, pattern=len(scores)
             )
         if self._wants("z", "result"):
-            fields["attn_value_to_output"] = self._output(node.attn_value_to_output)
+            fields["attn_value_to_output"] = self._output([node.attn_value_to_output])
         return dataclasses.replace(node, **fields)
 
     def _rotated(self, layer: pz.nn.Layer, kind: str, *, site: str) -> pz.nn.Layer:
@@ -269,7 +292,7 @@ class _Placer:
         start = (roles.find(steps, f"attention/{kind}") or 0) + 1
         norm = roles.find(steps, f"attention/{kind}_norm", start=start)
         rope = roles.find(steps, "rope", start=start)
-        end = len(steps)
+        end = roles.find(steps, "store") or len(steps)
         if kind == "query":  # Only queries are scaled, and no site includes that.
             end = roles.find(steps, "rescale", start=rope or start) or end
         anchors: list[Anchor] = [(site, norm or rope or end)]
@@ -277,9 +300,9 @@ class _Placer:
             anchors.append((f"rot_{site}", end))
         return pz.nn.Sequential(self._placed(steps, anchors))
 
-    def _output(self, layer: pz.nn.Layer) -> pz.nn.Layer:
+    def _output(self, layers: Steps) -> pz.nn.Sequential:
         """Places "z" before the output projection, and "result" around it."""
-        steps = steps_of(*map(_opened_affine, steps_of(layer)))
+        steps = steps_of(*map(_opened_affine, steps_of(*layers)))
         index = self._roles.find(steps, "attention/output")
         if index and not isinstance(steps[index], Site) and is_linear(steps[index]):
             steps[index] = ResultSite(
@@ -289,6 +312,10 @@ class _Placer:
                 projection=pz.nn.Sequential([steps[index]]),
             )
         return self._chain(steps, z=index)
+
+    def _experts(self, node: MixtureOfExperts) -> MixtureOfExperts:
+        steps = steps_of(node.router)
+        return dataclasses.replace(node, router=self._chain(steps, router=len(steps)))
 
     def _mlp(self, node: pz.nn.Sequential) -> pz.nn.Sequential:
         steps = steps_of(*node.sublayers)

@@ -18,7 +18,7 @@ from .._model.experts import MixtureOfExperts
 from .._model.layers import public
 from .._model.wrappers import opened
 from .activations import joined
-from .heads import HeadAxes
+from .heads import BlockHeads
 from .layers import Site, without_scale_sites
 from .layout import Blocks, Layout, check_no_block, indices, is_index, request_for
 from .norms import NORMS
@@ -67,13 +67,20 @@ def weights(model: object, name: str, block: Blocks = None) -> NamedArray:
         return _first(lookups, "embedding table").node.table.embeddings.value
     roles = Roles()
     matrices = [
-        _matrix_in_block(layout, index, name, roles)
+        _with_one_head_axis(
+            _matrix_in_block(layout, index, name, roles), name, layout, index
+        )
         for index in indices(block, len(layout.blocks))
     ]
-    matrix = joined(name, matrices, stacks=not is_index(block))
-    queries, keys = HeadAxes.of(layout.transformer.metadata)
-    heads = {"q": queries, "k": keys, "v": keys, "o": queries}.get(name)
-    return heads.merged(matrix) if heads else matrix
+    return joined(name, matrices, stacks=not is_index(block))
+
+
+def _with_one_head_axis(
+    matrix: NamedArray, name: str, layout: Layout, index: int
+) -> NamedArray:
+    heads = BlockHeads.of(layout.blocks[index].node, layout.transformer.metadata)
+    by_name = dict(zip("qkvo", [*heads.reading, heads.written], strict=True))
+    return by_name[name].merged(matrix) if name in by_name else matrix
 
 
 def _matrix_in_block(layout: Layout, index: int, name: str, roles: Roles) -> NamedArray:

@@ -6,7 +6,7 @@ label that its family's file gave them, and any other part by its class.
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from penzai import pz
@@ -17,8 +17,10 @@ from ..._base.features import FeatureRole, has_role
 from ..._padding.known_layers import innermost_layers
 from ..._tree import nodes
 from ..._tree.places import Place, until
+from .._model.experts import MixtureOfExperts
 from .._model.layers import AddPositionEmbedding
 from .._model.rope import ApplyScaledRoPE
+from .._model.sharing import Recall, Store
 
 ATTENTION = "pre_attention_norm", "attention", "post_attention_norm"
 MLP = "pre_ffw_norm", "mlp", "mlp_stand_in", "post_ffw_norm"
@@ -32,6 +34,7 @@ NORM_ROLES = (
 HEAD = "lm_head", "embedder"
 MLP_INPUT = "mlp/in", "mlp/value_linear"
 MLP_OUTPUT = "mlp/out", "mlp/out_linear"
+DELTA_NET = "attention/decay"  # No other kind of block has these weights.
 
 
 class MlpStandIn:
@@ -41,11 +44,16 @@ class MlpStandIn:
 
 
 _PARAMETERS = pz.Parameter, pz.ParameterValue, pz.ParameterSlot
-_LABEL = re.compile(r"/block_\d+/((\w+)(?:/\w+)?)|/(embedder|final_norm|lm_head)\b")
+_LABEL = re.compile(
+    r"/block_\d+/((\w+)(?:/\w+)?)|/(embedder|per_layer_inputs|final_norm|lm_head)\b"
+)
 _BY_CLASS: dict[type, str] = {
     MlpStandIn: "mlp_stand_in",
     TransformerBlock: "block",
     AddPositionEmbedding: "positions",
+    MixtureOfExperts: "experts",
+    Recall: "recall",
+    Store: "store",
     pz.nn.ConstantRescale: "rescale",
     pz.nn.Elementwise: "activation",
     pz.nn.LayerStack: "stack",
@@ -113,9 +121,12 @@ def _roles_of_label(label: str) -> Iterable[str]:
 
 def is_ending_weight(layer: object) -> bool:
     """Whether it is the gain of the final norm, or the output head's matrix."""
+    return _has_weights_of(layer, ("final_norm", *HEAD))
+
+
+def _has_weights_of(layer: object, roles: Collection[str]) -> bool:
     label = getattr(getattr(layer, "weights", None), "label", None)
-    roles = _roles_of_label(label) if isinstance(label, str) else ()
-    return any(role in ("final_norm", *HEAD) for role in roles)
+    return isinstance(label, str) and any(x in roles for x in _roles_of_label(label))
 
 
 def steps_of(*layers: pz.nn.Layer) -> list[pz.nn.Layer]:
@@ -129,12 +140,23 @@ def steps_of(*layers: pz.nn.Layer) -> list[pz.nn.Layer]:
     return steps
 
 
-def block_count(transformer: object) -> int:
+def blocks_in(transformer: object) -> list[TransformerBlock]:
     def is_block(node: object) -> bool:
         return issubclass(type(node), TransformerBlock)
 
     places = Place(transformer, split=until(is_block)).walk()
-    return sum(is_block(place.node) for place in places)
+    return [place.node for place in places if is_block(place.node)]
+
+
+def matrices_in(node: object, *roles: str) -> Iterator[pz.nn.Linear]:
+    """The linear layers in a node whose weights have one of these roles."""
+
+    def is_matrix(x: object) -> bool:
+        return pz.nn.Linear in type(x).__mro__
+
+    for place in Place(node, split=until(is_matrix)).walk():
+        if is_matrix(place.node) and _has_weights_of(place.node, roles):
+            yield place.node
 
 
 def is_linear(layer: object) -> bool:
