@@ -53,6 +53,12 @@ class FeatureRole(enum.Flag):
     PER_POSITION = enum.auto()
     """The layer works on each token position alone, and alike at any length."""
 
+    RECURRENT = enum.auto()
+    """The layer carries a state from token to token, alike at any length.
+
+    It skips padding, which it finds in the token positions.
+    """
+
     GROUP = enum.auto()
     """The layer calls those that it holds, and combines their results by position."""
 

@@ -111,6 +111,16 @@ def is_attention_part(layer: object, axes: Collection[str]) -> bool:
     return all(name in axes for name, letter in pairs if letter in letters)
 
 
+def is_recurrent(layer: object, axes: Collection[str]) -> bool:
+    """Whether it is one of ours that carries a state along "seq" and skips padding."""
+    if not (
+        _is_ours_or_penzais(layer) and has_role(type(layer), FeatureRole.RECURRENT)
+    ):
+        return False
+    # It reads its other axes by name, and may divide by their sizes.
+    return set(axes) <= set(POSITION_AXES) and not arrays_along(layer, axes)
+
+
 def has_layers(node: object) -> bool:
     """Whether the layers in it are called as they are, so that a walk can go on."""
     is_attention = issubclass(type(node), _nn.Attention) and _is_ours_or_penzais(node)
@@ -134,6 +144,7 @@ def ignores_length(tree: object, axes: Collection[str]) -> bool:
     return all(
         is_per_position(layer, axes)
         or is_attention_part(layer, axes)
+        or is_recurrent(layer, axes)
         or (type(layer) is KnockOutAttentionHeads and not arrays_along(layer, axes))
         for layer in (place.node for place in innermost_layers(tree))
     )

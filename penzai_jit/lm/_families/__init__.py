@@ -17,6 +17,8 @@ _MODEL_TYPES = (
     "qwen2",
     "qwen3",
     "qwen3_moe",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
     "gemma2",
     "gemma3_text",
     "olmo2",

@@ -4,6 +4,8 @@ So an edit that counts along "kv_seq" finds the same keys as in a plain call, in
 row of a batch. A cache gives the answers of plain calls only if no layer looks at later
 tokens, or at several of the new ones together. Alarms check the first as the model
 runs, and `_user_layers/cache_checks.py` the second before it does.
+
+A recurrent layer has no slots, but a state: see `recurrent.py`.
 """
 
 import collections
@@ -22,7 +24,7 @@ from penzai.models.transformer.model_parts import TransformerLM
 from penzai.toolshed.model_rewiring import KnockOutAttentionHeads
 
 from ..._base.caches import per_object
-from ..._base.features import Feature, FeatureRole
+from ..._base.features import Feature, FeatureRole, has_role
 from ..._base.fields import static_field
 from ..._base.sequences import are_identical
 from ..._edits.positions import CACHED_POSITIONS, KV_SEQ, POSITIONS, SEQ
@@ -41,6 +43,7 @@ from .._user_layers.cache_checks import (
     uncacheable,
 )
 from .._user_layers.finding import may_unmask, replaced_at, unknown_layers
+from . import recurrent
 from .sampling import NextToken
 
 Alarm: TypeAlias = pz.StateVariable[jax.Array]
@@ -127,6 +130,13 @@ class _Cache(NamedTuple):
     axes: dict[str, int]
 
 
+class _State(NamedTuple):
+    """One recurrent layer's state, and its axes apart from the rows."""
+
+    variable: pz.StateVariable[NamedArray | None]
+    axes: dict[str, int]
+
+
 class CachedModel(NamedTuple):
     """A model with a cache, which has no slots until `start` is called.
 
@@ -139,6 +149,7 @@ class CachedModel(NamedTuple):
     alarms: list[Alarm]
     user_layers: list[Place]
     caches: list[_Cache]
+    states: list[_State]
     dtype: DTypeLike
 
     def start(self, rows: Mapping[str, int], size: int) -> None:
@@ -151,6 +162,12 @@ class CachedModel(NamedTuple):
             zeros = np.zeros([*axes.values()], self.dtype)
             keys, values = jax.device_put((zeros, zeros), may_alias=False)
             variable.value = NamedArray(axes, keys), NamedArray(axes, values)
+        for state, other_axes in self.states:
+            axes = collections.OrderedDict({**rows, **other_axes})
+            zeros = np.zeros(
+                [*axes.values()], jnp.promote_types(self.dtype, np.float32)
+            )
+            state.value = NamedArray(axes, jax.device_put(zeros, may_alias=False))
 
     def grow(self, added: int) -> None:
         for variable, _ in self.caches:
@@ -158,18 +175,21 @@ class CachedModel(NamedTuple):
                 variable.value, [SEQ], added, with_zeros=True
             )
 
+    def _variables(self) -> list[pz.StateVariable[object]]:
+        return [variable for variable, _ in (*self.caches, *self.states)]
+
     def contents(self) -> Contents:
-        return [cache.variable.value for cache in self.caches]
+        return [variable.value for variable in self._variables()]
 
     def branch(self, contents: Contents, sources: NamedArray) -> None:
         """Fills the cache with copies of the rows of `contents` at some indices."""
         self.release()  # The old copies go before the new are made.
-        for cache, value in zip(self.caches, contents, strict=True):
-            cache.variable.value = _rows_of(value, sources)
+        for variable, value in zip(self._variables(), contents, strict=True):
+            variable.value = _rows_of(value, sources)
 
     def release(self) -> None:
-        """Frees the keys and values."""
-        for variable, _ in self.caches:
+        """Frees the keys, values and states."""
+        for variable in self._variables():
             variable.value = None
 
 
@@ -230,9 +250,12 @@ def with_cache(
     metadata = transformer.metadata
     shape = {**metadata.common_head_axes, "projection": metadata.projection_dim}
     caches: list[_Cache] = []
-    cached = _caching(Place(body, ".body"), shape, caches)
+    states: list[_State] = []
+    cached = _caching(Place(body, ".body"), shape, caches, states)
     feed = Feed(cached, tuple(noted_types), rows=rows, vocabulary=metadata.vocab_size)
-    return CachedModel(feed, alarms, user_layers, caches, metadata.activation_dtype)
+    return CachedModel(
+        feed, alarms, user_layers, caches, states, metadata.activation_dtype
+    )
 
 
 def _with_step_guards(
@@ -244,6 +267,10 @@ def _with_step_guards(
         if any(issubclass(type(x.node), pz.nn.Attention) for x in place.walk()):
             why = "is or holds an attention that we do not know"
             raise uncacheable(place.path, why)
+        if any(_is_recurrent(x.node) for x in place.walk()):
+            raise uncacheable(
+                place.path, "is or holds a recurrence that we do not know"
+            )
         metadata = _in_stacks(place, pz.nn.LayerStackVarBehavior.PER_LAYER)
         types = pz.StateVariable(None, label=f"types{place.path}", metadata=metadata)
         noted_types.append(types)
@@ -285,16 +312,21 @@ def _in_stacks(
     return {"layerstack_axes": behaviors} if behaviors else {}
 
 
-def _caching(place: Place, shape: dict[str, int], caches: list[_Cache]) -> pz.nn.Layer:
+def _caching(
+    place: Place, shape: dict[str, int], caches: list[_Cache], states: list[_State]
+) -> pz.nn.Layer:
     """A copy in which each attention has a cache, which is also added to `caches`.
 
     Penzai's `from_uncached` does the same, but is slower and compiles for its zeros.
+    Each recurrent layer gets a state, which is added to `states`.
     """
     node = place.node
+    if _is_recurrent(node):
+        return _with_state(place, states)
     if not issubclass(type(node), pz.nn.Attention):
         if place.parts is None:
             return node
-        children = [_caching(x, shape, caches) for x in place.children()]
+        children = [_caching(x, shape, caches, states) for x in place.children()]
         is_same = are_identical(children, place.parts.children)
         return node if is_same else place.parts.join(children)
     cache = pz.StateVariable(
@@ -314,6 +346,21 @@ def _caching(place: Place, shape: dict[str, int], caches: list[_Cache]) -> pz.nn
         kv_cache_end_index_key="cache_end_index",
         kv_cache=cache,
     )
+
+
+def _is_recurrent(node: object) -> bool:
+    return has_role(type(node), FeatureRole.RECURRENT)
+
+
+def _with_state(place: Place, states: list[_State]) -> pz.nn.Layer:
+    variable = pz.StateVariable(
+        None,
+        label=f"state{place.path}",
+        metadata=_in_stacks(place, pz.nn.LayerStackVarBehavior.PER_LAYER),
+    )
+    layer, axes = recurrent.with_state(place, variable)
+    states.append(_State(variable, {**axes, **_stacks_around(place)}))
+    return layer
 
 
 def _masking_the_cache(place: Place, node: pz.nn.Layer) -> object:

@@ -107,6 +107,7 @@ def unknown_layers(
             is_known = attention.knows(node)
         else:
             is_known = known_layers.is_per_position(node, POSITION_AXES)
+            is_known = is_known or known_layers.is_recurrent(node, POSITION_AXES)
         if not is_known:
             yield place
 
