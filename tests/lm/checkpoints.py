@@ -7,6 +7,8 @@ from penzai import pz
 
 import penzai_jit as pj
 
+from . import gemma4, qwen3_5
+
 SIZES = {
     "vocab_size": 40,
     "hidden_size": 32,
@@ -102,6 +104,8 @@ SETTINGS = {
         "norm_topk_prob": True,
     },
 }
+# The blocks of these differ from Penzai's, so its own cache cannot take them.
+ALL_SETTINGS = SETTINGS | gemma4.SETTINGS | qwen3_5.SETTINGS
 IDS = [3, 17, 5, 31, 8, 22, 9, 0, 12]
 
 
@@ -109,7 +113,7 @@ def reference_of(name, **changes):
     import torch
     import transformers
 
-    settings = copy.deepcopy(SIZES | SETTINGS[name] | changes)
+    settings = copy.deepcopy(SIZES | ALL_SETTINGS[name] | changes)
     config = transformers.AutoConfig.for_model(name.split()[0], **settings)
     model = transformers.AutoModelForCausalLM.from_config(
         config,
@@ -119,6 +123,9 @@ def reference_of(name, **changes):
     for weight in model.parameters():
         noise = torch.randn(weight.shape, generator=generator)
         weight.data = noise * 0.2 + (weight.data if weight.ndim == 1 else 0)
+    for key, buffer in model.named_buffers():
+        if key.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5, generator=generator)
     return model.eval()
 
 

@@ -1,6 +1,7 @@
 """What hooks on transformers' model see at each site, and edges made by hooks."""
 
 import contextlib
+import functools
 import sys
 from unittest import mock
 
@@ -12,6 +13,7 @@ AXES = {
     **dict.fromkeys(["attn_scores", "pattern"], ("heads", "kv_seq")),
     **dict.fromkeys(["mlp_pre", "mlp_post"], ("neurons",)),
     **dict.fromkeys(["attn_scale", "mlp_scale", "final_scale"], ()),
+    "router": ("experts",),
     "result": ("heads", "embedding"),
     "logits": ("vocabulary",),
 }
@@ -36,10 +38,17 @@ def divisor(norm, x):
 class Block:
     def __init__(self, module, config):
         self.module = module
-        self.heads = config.num_attention_heads
+        attention = child(module, "attn", "attention", "self_attn", "linear_attn")
+        self.attention = getattr(attention, "attention", attention)  # As in GPT-Neo.
+        self.is_delta_net = hasattr(module, "linear_attn")
+        self.heads = getattr(attention, "num_v_heads", config.num_attention_heads)
         self.kv_heads = getattr(config, "num_key_value_heads", self.heads)
-        self.attention = child(module, "attn", "attention", "self_attn")
-        self.output = child(self.attention, "c_proj", "dense", "o_proj")
+        self.output = child(self.attention, "c_proj", "dense", "o_proj", "out_proj")
+        self.has_keys = not getattr(attention, "is_kv_shared_layer", self.is_delta_net)
+        self.has_gate = type(attention).__name__.startswith("Qwen3_5")
+        router = child(module, "router") or child(module.mlp, "router", "gate")
+        self.router = getattr(router, "proj", router)
+        self.is_beside_experts = hasattr(module, "router")
         self.first_norm = child(module, "ln_1", "input_layernorm")
         self.last_norm = child(module, "post_feedforward_layernorm")
         self.post_norm = self.last_norm and module.post_attention_layernorm
@@ -52,9 +61,25 @@ class Block:
         self.is_parallel = getattr(config, "use_parallel_residual", False)
 
     def projection(self, kind):
-        return child(
-            self.attention, "c_attn", "query_key_value", "qkv_proj", f"{kind}_proj"
-        )
+        names = "c_attn", "query_key_value", "qkv_proj", "in_proj_qkv", f"{kind}_proj"
+        return child(self.attention, *names) or self.attention.k_proj
+
+    def destination(self, kind):
+        """The modules that read through a destination, each with a view by head."""
+        if self.has_gate and not self.is_delta_net and kind == "q":
+            return [(self.attention.q_proj, self.by_head)]
+        readers = [(self.projection(kind), lambda y: self.part(y, kind))]
+        if self.is_delta_net and kind == "v":
+            others = (getattr(self.attention, f"in_proj_{x}") for x in "zab")
+            readers += [(module, self.by_head) for module in others]
+        return readers
+
+    def router_logits(self, x):
+        bias = getattr(self.router, "bias", None)
+        return x.flatten(0, -2) @ self.router.weight.T + (0 if bias is None else bias)
+
+    def by_head(self, output):
+        return output[0].unflatten(-1, (self.heads, -1))
 
     def part(self, output, kind):
         """A view of a projection's output, along tokens, heads and their entries."""
@@ -64,6 +89,14 @@ class Block:
             return rows.unflatten(-1, (3, self.heads, -1))[:, position]
         if hasattr(self.attention, "query_key_value"):
             return rows.unflatten(-1, (self.heads, 3, -1))[:, :, position]
+        if self.is_delta_net:
+            net = self.attention
+            part = rows.split([net.key_dim, net.key_dim, net.value_dim], -1)[position]
+            return part.unflatten(
+                -1, (self.heads if kind == "v" else net.num_k_heads, -1)
+            )
+        if self.has_gate and kind == "q":
+            return self.by_head(output).chunk(2, -1)[0]
         if hasattr(self.attention, "qkv_proj"):
             sizes = [self.heads, self.kv_heads, self.kv_heads]
             return rows.unflatten(-1, (sum(sizes), -1)).split(sizes, 1)[position]
@@ -79,7 +112,12 @@ class Hooked:
     def __init__(self, reference):
         self.reference = reference
         base = reference.base_model
-        self.blocks = [Block(x, reference.config) for x in child(base, "h", "layers")]
+        config = reference.config
+        modules = child(base, "h", "layers")
+        configs = [config] * len(modules)
+        if getattr(config, "is_heterogeneous", False):
+            configs = [config.per_layer_config[i] for i in range(len(modules))]
+        self.blocks = list(map(Block, modules, configs))
         self.final_norm = child(base, "ln_f", "final_layer_norm", "norm")
 
     def run(self, ids, before=(), after=()):
@@ -101,6 +139,7 @@ class Hooked:
             )
 
     def sites(self, ids):
+        """By name, each site's value, or a list of it in the blocks that have it."""
         import torch
 
         found = {}
@@ -125,12 +164,15 @@ class Hooked:
                 (own.output, keep("z", split)),
                 *[(own.second_norm, keep("resid_mid"))] * (not own.is_parallel),
             ]
-            before.append((mlp, keep("mlp_norm")))
+            has_one_input = not own.is_beside_experts
+            before += [(mlp, keep("mlp_norm"))] * has_one_input
             before.append((own.projection("q"), keep("attn_norm")))
             if own.first_norm:
                 before.append(keep_divisor(own.first_norm, "attn_scale"))
-                before.append(keep_divisor(own.second_norm, "mlp_scale"))
-            if last := child(mlp, "c_proj", "dense_4h_to_h", "down_proj"):
+                before += [keep_divisor(own.second_norm, "mlp_scale")] * has_one_input
+            if own.router:
+                before.append((own.router, keep("router", own.router_logits)))
+            elif last := child(mlp, "c_proj", "dense_4h_to_h", "down_proj"):
                 activation = child(mlp, "act", "act_fn", "activation_fn")
                 before += [(activation, keep("mlp_pre")), (last, keep("mlp_post"))]
             after += [
@@ -138,33 +180,45 @@ class Hooked:
                 (own.post_norm or own.attention, keep("attn_out")),
                 (own.last_norm or mlp, keep("mlp_out")),
             ]
-            for x in "qkv":
+            for x in "qkv" if own.has_keys else "q" * (not own.is_delta_net):
                 view = keep(x, lambda y, own=own, x=x: own.part(y, x))
-                after.append((own.projection(x), view))
+                if x == "v" and hasattr(own.attention, "v_norm"):
+                    after.append((own.attention.v_norm, keep("v")))
+                else:
+                    after.append((own.projection(x), view))
         code = sys.modules[type(self.blocks[0].attention).__module__]
-        attend = code.eager_attention_forward
+        # GPT-Neo has a method in the place of the others' function.
+        owner = getattr(code, "GPTNeoSelfAttention", code)
+        function = "eager_attention_forward" if owner is code else "_attn"
+        attend = getattr(owner, function)
         softmax = torch.nn.functional.softmax
 
         def swapped(x):
             return x[0].transpose(0, 1)
 
         def attention(module, queries, keys, *args, **kwargs):
-            if hasattr(code, "apply_rotary_pos_emb"):
-                keep("rot_q", swapped)(queries), keep("rot_k", swapped)(keys)
+            if getattr(module, "use_rope", hasattr(code, "apply_rotary_pos_emb")):
+                keep("rot_q", swapped)(queries)
+                if not getattr(module, "is_kv_shared_layer", False):
+                    keep("rot_k", swapped)(keys)
             with mock.patch.object(torch.nn.functional, "softmax", watched):
                 return attend(module, queries, keys, *args, **kwargs)
 
         def watched(scores, *args, **kwargs):
             pattern = softmax(scores, *args, **kwargs)
-            keep("attn_scores", swapped)(scores), keep("pattern", swapped)(pattern)
+            if scores.shape[-1] == len(ids):
+                keep("attn_scores", swapped)(scores)
+            keep("pattern", swapped)(pattern[..., : len(ids)])  # Without any sink.
             return pattern
 
-        with mock.patch.object(code, "eager_attention_forward", attention):
+        with mock.patch.object(owner, function, attention):
             found["logits"] = [self.run(ids, before, after)]
-        matrices = np.stack([x.output_matrix() for x in self.blocks])
-        found["result"] = np.einsum("bshp,bhpe->bshe", found["z"], matrices)
+        found["result"] = [
+            np.einsum("shp,hpe->she", z, own.output_matrix())
+            for z, own in zip(found["z"], self.blocks, strict=True)
+        ]
         outside = "embed", "final_scale", "final_norm", "logits"
-        return {k: v[0] if k in outside else np.array(v) for k, v in found.items()}
+        return {k: v[0] if k in outside else v for k, v in found.items()}
 
     def source(self, ids, name):
         sites = self.sites(ids)
@@ -192,12 +246,14 @@ class Hooked:
             return self.run(ids, [(own.second_norm, lambda x: x + change)])
         head = int(rest[0][1:])
         kind = rest[1]
-        seen = []
-        module = own.projection(kind)
-        shift = own.first_norm or module, lambda x: x + change
-        self.run(ids, [shift], [(module, seen.append)])
+        readers = own.destination(kind)
+        seen = {}
+        shift = own.first_norm or own.projection(kind), lambda x: x + change
+        keeping = [(x, functools.partial(seen.__setitem__, x)) for x, _ in readers]
+        self.run(ids, [shift], keeping)
 
-        def replace(y):
-            own.part(y, kind)[:, head] = own.part(seen[0], kind)[:, head]
+        def replace(module, view, y):
+            view(y)[:, head] = view(seen[module])[:, head]
 
-        return self.run(ids, after=[(module, replace)])
+        replacing = [(x, functools.partial(replace, x, view)) for x, view in readers]
+        return self.run(ids, after=replacing)

@@ -58,6 +58,10 @@ def detached_gradient(reference):
 @pytest.mark.costly
 def test_values_and_derivatives(pair):  # noqa: F811
     model, hooked = pair
+    if hooked.blocks[0].is_delta_net:
+        with pytest.raises(ValueError, match="gated DeltaNet blocks, which have no"):
+            pj.lm.linearize(model)
+        return
     linear = pj.lm.linearize(model)
     tokens = named(IDS)
     np.testing.assert_allclose(as_matrix(linear(tokens)), hooked.run(IDS), atol=1e-3)

@@ -64,10 +64,14 @@ def assert_logits(model, expected):
 def test_autoencoders_and_transcoders_are_hooks(pair):  # noqa: F811
     model, hooked = pair
     own = hooked.blocks[2]
-    z_width = own.output_matrix()[..., 0].numel()
+    z_width = hooked.blocks[1].output_matrix()[..., 0].numel()
     at_z = dictionary(z_width, site="z", block=1)
     at_stream = dictionary(32, seed=1, site="resid_pre", block=2)
     transcoder = dictionary(32, seed=2, transcoder=True, block=2)
+    reader = own.module.mlp
+    if own.is_beside_experts:
+        transcoder = dataclasses.replace(transcoder, site="resid_mid")
+        reader = own.second_norm
     read = []
 
     def hook(ours, error):
@@ -86,11 +90,11 @@ def test_autoencoders_and_transcoders_are_hooks(pair):  # noqa: F811
             spliced = pj.lm.splice(spliced, ours, error=error)
         if error:
             assert_logits(spliced, hooked.run(IDS))
-        for name in "z", "resid_pre", "mlp_norm":
+        for name in "z", "resid_pre", transcoder.site:
             spliced = pj.lm.at(spliced, f"{name}.features").insert_after(HALF_OFF)
         before = [
             (hooked.blocks[1].output, hook(at_z, error)),
-            (own.module.mlp, read.append),
+            (reader, read.append),
         ]
         after = [
             (hooked.blocks[1].module, hook(at_stream, error)),
@@ -151,6 +155,8 @@ def test_transcoders_that_read_earlier_values(gpt2_pair, reads):
 @pytest.mark.costly("gpt2")
 def test_attributions_add_up_to_the_logit(pair):  # noqa: F811
     model, hooked = pair
+    if hooked.reference.config.model_type.startswith(("gemma4_text", "qwen3_5")):
+        pytest.skip("More than its MLPs is nonlinear.")
     cap = getattr(hooked.reference.config, "final_logit_softcapping", None)
     for block in range(4):
         transcoder = dictionary(32, seed=block, transcoder=True, block=block)

@@ -21,6 +21,8 @@ _MODEL_TYPES = (
     "qwen3_5_moe_text",
     "gemma2",
     "gemma3_text",
+    "gemma4_text",
+    "gemma4_unified_text",
     "olmo2",
     "phi3",
 )

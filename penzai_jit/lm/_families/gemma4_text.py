@@ -10,6 +10,7 @@ heads of those with full attention are larger. A config may add three things:
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 from penzai import pz
@@ -64,7 +65,12 @@ def build(kit: Kit) -> TransformerLM:
 
 
 def _per_layer_size(config: Config) -> int:
-    return getattr(config, "hidden_size_per_layer_input", 0) or 0
+    return _option(config, "hidden_size_per_layer_input") or 0
+
+
+def _option(config: Config, field: str) -> Any:
+    """A setting, or None in the unified family, which ignores it even in a file."""
+    return getattr(config, field) if hasattr(type(config), field) else None
 
 
 def _shared_names(kind: str) -> tuple[str, str]:
@@ -141,7 +147,7 @@ class _BlockBuilder:
         attention = self._attention()
         mlp = self._parts.mlp(f"{self._label}/mlp", f"{self._key}.mlp", size)
         first, second = self._parts.branches(self._index, attention, mlp)
-        if getattr(config, "enable_moe_block", False):
+        if _option(config, "enable_moe_block"):
             *dense, last_norm = second
             second = [self._beside_experts(dense), last_norm]
         branches = [first, second]
@@ -193,7 +199,7 @@ class _BlockBuilder:
         return keys, values
 
     def _beside_experts(self, dense: list[Layer]) -> Layer:
-        """The sum of the dense MLP and of the experts, each between norms of its own."""
+        """The sum of the dense MLP and the experts, each between its own norms."""
         kit = self._kit
         config = kit.config
         label = f"{self._label}/mlp"

@@ -9,7 +9,7 @@ from .._checkpoints.config import Config, positive, refuse, reject
 from .._checkpoints.files import Fields
 from .._model.rope import ApplyDynamicRoPE, ApplyScaledRoPE
 
-_KINDS = "default", "linear", "llama3", "yarn", "longrope", "dynamic"
+_KINDS = "default", "linear", "llama3", "yarn", "longrope", "dynamic", "proportional"
 _ORIGINAL = "original_max_position_embeddings"
 
 
@@ -51,6 +51,8 @@ def rope(
         refuse("rope_type", kind, f"one of {', '.join(_KINDS)}")
     base = _number(settings, "rope_theta")
     share = _number(settings, "partial_rotary_factor", 1.0)
+    if kind == "proportional" and share <= 1 and head_size % 2 == 0:
+        return _proportional(settings, head_size, base=base, share=share)
     size = int(head_size * share)
     if share > 1 or not size or size % 2 or (share != 1 and not is_partial):
         refuse("partial_rotary_factor", share, "1.0 there, and heads of an even size")
@@ -74,6 +76,15 @@ def rope(
         high = _number(settings, "high_freq_factor")
         kept = np.interp(turns, [low, high], [0, 1])
     return ApplyScaledRoPE(_slowed(plain, kept, factor))
+
+
+def _proportional(
+    settings: Fields, head_size: int, *, base: float, share: float
+) -> pz.nn.Layer:
+    """The frequencies of the whole head, of which only the highest few are kept."""
+    frequencies = float(base) ** -(np.arange(0, head_size, 2) / head_size)
+    frequencies[int(share * head_size // 2) :] = 0
+    return ApplyScaledRoPE(_floats(frequencies / _number(settings, "factor", 1.0)))
 
 
 def _floats(array: np.ndarray) -> tuple[float, ...]:

@@ -20,7 +20,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from penzai import pz
 from penzai.core.named_axes import NamedArray, NamedArrayBase
-from penzai.models.transformer.model_parts import TransformerLM
+from penzai.models.transformer.model_parts import TransformerLM, TransformerMetadata
 from penzai.toolshed.model_rewiring import KnockOutAttentionHeads
 
 from ..._base.caches import per_object
@@ -36,6 +36,7 @@ from ..._tree.named import data_axes, root_of, with_data
 from ..._tree.places import Place
 from ..._wrappers.jitted import Jitted
 from .._model.output_head import log_probs_of, split_at_head
+from .._sites.heads import BlockHeads
 from .._user_layers.cache_checks import (
     StepGuard,
     StepTypes,
@@ -248,10 +249,9 @@ def with_cache(
     body, alarms = _with_alarms(body)
     body = _with_layers_at(body, plain)
     metadata = transformer.metadata
-    shape = {**metadata.common_head_axes, "projection": metadata.projection_dim}
     caches: list[_Cache] = []
     states: list[_State] = []
-    cached = _caching(Place(body, ".body"), shape, caches, states)
+    cached = _caching(Place(body, ".body"), metadata, caches, states)
     feed = Feed(cached, tuple(noted_types), rows=rows, vocabulary=metadata.vocab_size)
     return CachedModel(
         feed, alarms, user_layers, caches, states, metadata.activation_dtype
@@ -313,7 +313,10 @@ def _in_stacks(
 
 
 def _caching(
-    place: Place, shape: dict[str, int], caches: list[_Cache], states: list[_State]
+    place: Place,
+    metadata: TransformerMetadata,
+    caches: list[_Cache],
+    states: list[_State],
 ) -> pz.nn.Layer:
     """A copy in which each attention has a cache, which is also added to `caches`.
 
@@ -326,7 +329,7 @@ def _caching(
     if not issubclass(type(node), pz.nn.Attention):
         if place.parts is None:
             return node
-        children = [_caching(x, shape, caches, states) for x in place.children()]
+        children = [_caching(x, metadata, caches, states) for x in place.children()]
         is_same = are_identical(children, place.parts.children)
         return node if is_same else place.parts.join(children)
     cache = pz.StateVariable(
@@ -334,6 +337,9 @@ def _caching(
         label=f"cache{place.path}",
         metadata=_in_stacks(place, pz.nn.LayerStackVarBehavior.PER_LAYER),
     )
+    heads = BlockHeads.of(node, metadata)
+    shape = dict(zip(heads.keys.names, heads.keys.sizes, strict=True))
+    shape["projection"] = heads.size
     caches.append(_Cache(cache, {**shape, **_stacks_around(place)}))
     attention = place.rebuild(_masking_the_cache)
     return pz.nn.KVCachingAttention(

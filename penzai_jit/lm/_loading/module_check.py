@@ -25,6 +25,7 @@ from .._checkpoints.weights import Checkpoint
 from .._families import FAMILIES
 from .._families.experts import chosen_count
 from .._families.kit import Kit
+from .._model.sharing import SHARED, new_shared_values
 from .blanks import Blanks
 from .module_copies import as_its_config_says
 from .module_runs import Run, run_copy
@@ -45,6 +46,9 @@ The model does not compute what its config and weights describe, which are all t
 `load` reads. The first submodule to differ is {}.
 If you changed it, undo that and make the edit with `pj.lm.at`, or change the config \
 to match. To keep the module as it is, use `pj.translate_torch` or `pj.FromTorch`."""
+
+_Shared = dict[str, NamedArray | None]
+"""The values that pass between blocks beside the stream, or None until they exist."""
 
 
 class _Stage(NamedTuple):
@@ -77,13 +81,17 @@ def check_module(
     count = min(_TOKEN_COUNT, max(config.max_position_embeddings - 1, 1))
     ids = np.random.default_rng(0).integers(config.vocab_size, size=count)
     layers = model.body.sublayers
+    shared: _Shared = dict.fromkeys(getattr(model.body, "names", ()))
     with ThreadPoolExecutor(1) as pool:
         # XLA compiles a block while torch runs, and JAX keeps the program for later.
-        lowered = _lowered_block(layers, count, config.hidden_size)
-        compiled = pool.submit(lowered.compile)
+        compiled = None
+        if not shared:  # Otherwise a block cannot run before the layers ahead of it.
+            lowered = _lowered_block(layers, count, config.hidden_size)
+            compiled = pool.submit(lowered.compile)
         fresh = as_its_config_says(plain)
         run = run_copy(module, fresh, ids)
-        compiled.result()
+        if compiled:
+            compiled.result()
 
     def read(blank: NamedArray) -> NamedArray:
         pieces, axes = blanks.wanted[id(blank)]
@@ -96,7 +104,9 @@ def check_module(
         if stage.path in run.router_logits:
             logits = run.router_logits[stage.path]
             is_settled = _is_routing_clear(logits, chosen_count(config))
-        if not _agrees(layer, stage, is_settled):
+        with _exact_products(), jax.debug_nans(False):
+            outputs, shared = _outputs(layer, _nudged_inputs(stage), shared)
+        if not _agrees(np.asarray(outputs)[:, is_settled], stage.expected[is_settled]):
             culprit = _first_changed(module, plain, fresh, ids)
             raise ValueError(_DIFFERS.format(culprit or stage.path))
 
@@ -136,29 +146,45 @@ def _lowered_block(
     block = next(x for x in layers if isinstance(x, TransformerBlock))
     inputs = np.empty((1 + _NUDGE_COUNT, token_count, width), np.float32)
     with _exact_products():
-        return _outputs.lower(_with_values([block], lambda blank: blank), inputs)
+        return _outputs.lower(_with_values([block], lambda blank: blank), inputs, {})
 
 
 @jax.jit
-def _outputs(layer: pz.nn.Layer, inputs: jax.Array) -> jax.Array:
-    """Runs a stage on several inputs, which are tokens or streams."""
+def _outputs(
+    layer: pz.nn.Layer, inputs: jax.Array, shared: _Shared
+) -> tuple[jax.Array, _Shared]:
+    """Runs a stage on several inputs, which are tokens or streams.
+
+    It also returns what later stages share, as made from the first input.
+    """
+    variables = new_shared_values(tuple(shared))
+    for name, value in shared.items():
+        variables[name].value = value
     axes = ("batch", SEQ) if inputs.ndim == 2 else ("batch", SEQ, "embedding")
     x = pz.nx.wrap(inputs, *axes)
-    y = layer(x, **{POSITIONS: pz.nx.arange(SEQ, inputs.shape[1])})
+    y = layer(x, **{POSITIONS: pz.nx.arange(SEQ, inputs.shape[1]), SHARED: variables})
+    stored = {
+        name: variable.value[{"batch": 0}]
+        for name, variable in variables.items()
+        if shared[name] is None and variable.value is not None
+    }
     (last,) = y.named_shape.keys() - {"batch", SEQ}
-    return y.unwrap("batch", SEQ, last)
+    return y.unwrap("batch", SEQ, last), shared | stored
 
 
-def _agrees(layer: pz.nn.Layer, stage: _Stage, is_settled: np.ndarray) -> bool:
-    """Whether rounding can explain a stage's difference at the settled tokens."""
+def _nudged_inputs(stage: _Stage) -> np.ndarray:
+    """A stage's input and, unless that is the tokens, some nudged copies."""
     inputs = stage.start[None]
     if stage.start.ndim > 1:
         shape = _NUDGE_COUNT, *stage.start.shape
         nudges = np.random.default_rng(0).normal(1, _NUDGE, shape).astype(np.float32)
         inputs = np.concatenate([inputs, inputs * nudges])
-    with _exact_products(), jax.debug_nans(False):
-        ours, *nudged = np.asarray(_outputs(layer, inputs))[:, is_settled]
-    expected = stage.expected[is_settled]
+    return inputs
+
+
+def _agrees(outputs: np.ndarray, expected: np.ndarray) -> bool:
+    """Whether rounding can explain the difference, as the nudged outputs show it."""
+    ours, *nudged = outputs
     if not np.isfinite(expected).all():
         return not np.isfinite(ours).all()
     noise = max((_difference(x, ours) for x in nudged), default=0)

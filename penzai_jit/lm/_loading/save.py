@@ -115,7 +115,7 @@ def _tensors(place: Place, config: Config, dtype: np.dtype) -> _Tensors:
     for value, blank in matching.pairs_in_layer(body, plain_body):
         wanted = _as_saved(blanks.wanted[id(blank)])
         for number, stored in enumerate(wanted.pieces):
-            tensors[stored.key].append(_Portion(value, wanted, number))
+            _add_once(tensors[stored.key], _Portion(value, wanted, number))
     if config.tie_word_embeddings:
         table, head = (tensors[key][0] for key in blanks.tied)
         if table.value is head.value or np.array_equal(table.entries(), head.entries()):
@@ -127,6 +127,19 @@ def _tensors(place: Place, config: Config, dtype: np.dtype) -> _Tensors:
         key if key in HEAD_KEYS else f"{prefix}.{key}": portions
         for key, portions in tensors.items()
     }
+
+
+def _add_once(portions: list[_Portion], new: _Portion) -> None:
+    """Adds a portion, unless it is there: Gemma 4 can read one weight in two places."""
+    same = next((x for x in portions if x.stored == new.stored), None)
+    if same is None:
+        portions.append(new)
+    elif not np.array_equal(same.entries(), new.entries()):
+        raise ValueError(
+            "The model cannot be saved, because two layers that share "
+            f"{new.stored.key} in a checkpoint have different weights.\n"
+            "Give them one parameter again, or store the whole model with `pickle`."
+        )
 
 
 def _as_saved(wanted: Wanted) -> Wanted:

@@ -5,6 +5,7 @@ tokens would do too, but then "seq" and "batch" would be cut up, and neither an 
 arrays along them nor the padding of `Bucketed` would mean what it does in a plain call.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from ..._padding.known_layers import arrays_along, innermost_layers, is_per_posi
 from ..._tree.named import data_axes, length_of, root_of, with_data
 from ..._tree.places import Place
 from .products import is_explicitly_split
+from .sharing import SharingSequential
 
 VOCABULARY = "vocabulary"
 
@@ -63,7 +65,7 @@ def split_at_head(
     The body stays whole if a layer after the head needs all the logits, or might.
     """
     tile = max(_TILE_LOGITS // max(token_count, 1), _NARROWEST_TILE)
-    if tile >= size or type(body) is not pz.nn.Sequential:
+    if tile >= size or type(body) not in (pz.nn.Sequential, SharingSequential):
         return body, None
     steps = body.sublayers
     for start in reversed(range(len(steps))):
@@ -75,7 +77,7 @@ def split_at_head(
         if any(map(_makes_logits, layers)):
             even_tile = math.ceil(size / math.ceil(size / tile))
             head = OutputHead(pz.nn.Sequential(steps[start:]), size, even_tile)
-            return pz.nn.Sequential(steps[:start]), head
+            return dataclasses.replace(body, sublayers=steps[:start]), head
     return body, None
 
 

@@ -60,7 +60,7 @@ def _check_parts(transformer: Place) -> None:
         return type(node) in NORMS or type(node) is pz.nn.Attention
 
     for place in Place(transformer.node, transformer.path, until(is_known)).walk():
-        if type(place.node) in NORMS:
+        if type(place.node) in NORMS and roles.has(place.node, *NORM_ROLES):
             check_can_be_fixed(place, "A norm")
         elif place.parts is None and not is_known(place.node):
             if roles.has(place.node, *NORM_ROLES):
