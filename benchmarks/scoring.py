@@ -23,7 +23,6 @@ Questions = tuple[list[str], list[list[str]]]
 Scorer = Callable[[list[str], list[list[str]]], np.ndarray]
 
 _PEER_BATCH = 16
-_ROUNDS = 2
 
 
 def questions(count: int) -> Questions:
@@ -97,16 +96,14 @@ def speed() -> None:
         BY_HAND: _whole_sequences(has_all_logits=False),
     }
     prompts, answers = questions(100)
-    times = dict.fromkeys(scorers, 0.0)
+    times = {}
     scores = {}
-    for _ in range(_ROUNDS):
-        pj.clear_cache()
-        jax.clear_caches()
-        with pj.watch() as log:
-            for name, score in scorers.items():
-                start = time.perf_counter()
-                scores[name] = score(prompts, answers)
-                times[name] += (time.perf_counter() - start) / _ROUNDS
+    pj.clear_cache()
+    with pj.watch() as log:
+        for name, score in scorers.items():
+            start = time.perf_counter()
+            scores[name] = score(prompts, answers)
+            times[name] = time.perf_counter() - start
     for peer in WHOLE, BY_HAND:
         np.testing.assert_allclose(scores[OURS], scores[peer], atol=2e-3)
     title = f"{GPT2}, 4 continuations of 100 prompts, {log.compiles} compiles"

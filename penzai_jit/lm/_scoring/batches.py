@@ -83,7 +83,7 @@ class _Limits(NamedTuple):
 
 def _limits() -> _Limits:
     if jax.default_backend() == "cpu":
-        return _Limits(tokens=768, slots=4096, wasted_tokens=512)
+        return _Limits(tokens=768, slots=4096, wasted_tokens=1024)
     return _Limits(tokens=4096, slots=16384, wasted_tokens=1 << 18)
 
 
@@ -156,12 +156,16 @@ class _Turns:
         self._waiting = pair_count
         self._limit = limit
         self._widths: set[int] = set()
+        self._slots = 0
         self._row_counts: dict[tuple[int, int], int] = {}  # By width and slots.
 
     def batch(self, groups: list[list[Pair]], *, count: int, width: int) -> Batch:
         rows = [(pair, row) for row, group in enumerate(groups) for pair in group]
         rows.sort(key=lambda x: len(x[0].continuation), reverse=True)
-        slots = _slots(width, self._width(rows[0][0]))
+        needed = _slots(width, self._width(rows[0][0]))
+        if not needed <= self._slots <= 2 * needed:  # A new size compiles every turn.
+            self._slots = needed
+        slots = self._slots
         turns = []
         start = 0
         while start < len(rows):
