@@ -107,14 +107,16 @@ SIGNATURES = {
     "lm.load": "(name, *, dtype='float32', revision=None, mesh=None)",
     "lm.load_dictionary": "(source, path=None, *, revision=None)",
     "lm.load_tokenizer": "(name, *, revision=None)",
+    "lm.log_probs": "(model, tokens)",
     "lm.logit_attribution": "(model, tokens, target)",
-    "lm.loss": "(model, tokens)",
+    "lm.loss": "(model, tokens, where=None)",
     "lm.patch_edges": "(model, other_tokens, mask)",
     "lm.save": "(model, folder)",
     "lm.top_activations": (
         "(model, tokenizer, texts, site, *, block=None, count=10, batch_size=32, "
         "max_length=None, **options)"
     ),
+    "lm.score": "(model, tokenizer, prompt, continuations, **options)",
     "lm.unembed": "(model, stream)",
     "lm.weights": "(model, name, block=None)",
     "lower": "(layer, /, args=(), kwargs=None)",

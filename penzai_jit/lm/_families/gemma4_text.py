@@ -20,7 +20,7 @@ from penzai.nn.layer import Layer
 from .._checkpoints.config import Config, refuse, reject
 from .._checkpoints.weights import Sizes, Stored
 from .._model.products import PreciseLinear
-from .._model.sharing import Pick, Recall, SharingSequential, Store
+from .._sharing import Pick, Recall, SharingSequential, Store
 from . import experts, settings
 from .kit import Kit, block
 from .llama import Parts, Variant

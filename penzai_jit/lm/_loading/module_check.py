@@ -25,7 +25,7 @@ from .._checkpoints.weights import Checkpoint
 from .._families import FAMILIES
 from .._families.experts import chosen_count
 from .._families.kit import Kit
-from .._model.sharing import SHARED, new_shared_values
+from .._sharing import SHARED, new_shared_values
 from .blanks import Blanks
 from .module_copies import as_its_config_says
 from .module_runs import Run, run_copy
@@ -159,7 +159,8 @@ def _outputs(
     """
     variables = new_shared_values(tuple(shared))
     for name, value in shared.items():
-        variables[name].value = value
+        if value is not None:
+            variables[name].value = value.broadcast_to((), {"batch": len(inputs)})
     axes = ("batch", SEQ) if inputs.ndim == 2 else ("batch", SEQ, "embedding")
     x = pz.nx.wrap(inputs, *axes)
     y = layer(x, **{POSITIONS: pz.nx.arange(SEQ, inputs.shape[1]), SHARED: variables})

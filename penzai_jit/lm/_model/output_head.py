@@ -23,8 +23,8 @@ from ..._edits.positions import POSITION_AXES, SideInputs
 from ..._padding.known_layers import arrays_along, innermost_layers, is_per_position
 from ..._tree.named import data_axes, length_of, root_of, with_data
 from ..._tree.places import Place
+from .._sharing import SharingSequential
 from .products import is_explicitly_split
-from .sharing import SharingSequential
 
 VOCABULARY = "vocabulary"
 
@@ -88,7 +88,7 @@ def _works_on_a_tile(layer: object) -> bool:
     if isinstance(layer, pz.nn.Linear):
         return VOCABULARY not in layer.in_axis_names
     if isinstance(layer, Patch):  # A subspace spans the whole vocabulary.
-        return getattr(layer, "basis", None) is None
+        return layer.basis is None
     return isinstance(layer, _ENTRY_BY_ENTRY)
 
 

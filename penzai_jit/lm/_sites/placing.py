@@ -24,9 +24,9 @@ from ..._tree import nodes
 from ..._tree.places import Place, until
 from ..._wrappers.wrapper import Wrapper
 from .._model.experts import MixtureOfExperts
-from .._model.sharing import SharingSequential
 from .._model.standardizers import STANDARDIZERS
 from .._model.wrappers import taking_padded
+from .._sharing import SharingSequential
 from .heads import BlockHeads, HeadAxes
 from .layers import ResultSite, ScaleSite, Site
 from .names import (

@@ -20,7 +20,7 @@ from ..._tree.places import Place, until
 from .._model.experts import MixtureOfExperts
 from .._model.layers import AddPositionEmbedding
 from .._model.rope import ApplyScaledRoPE
-from .._model.sharing import Recall, Store
+from .._sharing import Recall, Store
 
 ATTENTION = "pre_attention_norm", "attention", "post_attention_norm"
 MLP = "pre_ffw_norm", "mlp", "mlp_stand_in", "post_ffw_norm"

@@ -30,6 +30,7 @@ from ..._tree.named import data_axes, root_of, with_data
 from ..._tree.nodes import Parts
 from ..._tree.places import Place
 from ..._tree.variables import Variable, split_with_values
+from .._sharing import side_inputs_for, uses_shared_values
 from .finding import without_padding
 
 _LENGTHS_AT_ONCE = 8
@@ -103,9 +104,14 @@ class StepGuard(Feature, pz.nn.Layer):
     path: str = static_field()
 
     def __call__(self, x: object, /, **side_inputs: object) -> object:
-        setattr(self.types, RAW_VALUE, StepTypes.of(x, side_inputs))
+        if uses_shared_values(self.layer):
+            raise uncacheable(
+                self.path, "holds layers that share values between blocks"
+            )
+        own_inputs = side_inputs_for(self.layer, side_inputs)
+        setattr(self.types, RAW_VALUE, StepTypes.of(x, own_inputs))
         try:
-            result = self.layer(x, **side_inputs)
+            result = self.layer(x, **own_inputs)
         except LAYER_ERRORS as error:  # Plain calls will show whether it always fails.
             raise uncacheable(self.path, "needs the whole text") from error
         return without_padding(result, x, side_inputs)

@@ -29,6 +29,7 @@ from ..._padding.rows.splitting import (
 )
 from ..._padding.rows.surveys import surveyed
 from ..._padding.rows.traces import LayerTrace, types_of
+from .._sharing import side_inputs_for
 from .finding import with_guards, without_padding
 
 _ON_ONE_ROW = """\
@@ -96,7 +97,8 @@ class RowGuard(Feature, pz.nn.Layer):
     is_padding_last: bool = static_field()
     lengths: tuple[int, ...] | None = static_field()
 
-    def __call__(self, x: object, /, **side_inputs: NamedArray) -> object:
+    def __call__(self, x: object, /, **all_inputs: NamedArray) -> object:
+        side_inputs = side_inputs_for(self.layer, all_inputs)
         positions = side_inputs[POSITIONS]
         if not positions.data_array.size:
             return self.layer(x, **side_inputs)

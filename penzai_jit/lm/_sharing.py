@@ -12,9 +12,11 @@ import jax
 from penzai import pz
 from penzai.core.named_axes import NamedArray
 
-from ..._base.exports import pickled
-from ..._base.features import Feature, FeatureRole
-from ..._base.fields import static_field
+from .._base.exports import pickled
+from .._base.features import Feature, FeatureRole
+from .._base.fields import static_field
+from .._edits.positions import SideInputs
+from .._tree.places import Place
 
 SHARED = "shared_values"
 """The name of the side input."""
@@ -99,3 +101,14 @@ class Pick(Feature, pz.nn.Layer):
         return pz.nx.nmap(jax.lax.dynamic_index_in_dim)(
             x.untag(self.axis), self.index, keepdims=False
         )
+
+
+def uses_shared_values(layer: object) -> bool:
+    return any(type(place.node) in (Store, Recall) for place in Place(layer).walk())
+
+
+def side_inputs_for(layer: object, side_inputs: SideInputs) -> SideInputs:
+    """The side inputs, without any shared values that this layer has no use for."""
+    if SHARED not in side_inputs or uses_shared_values(layer):
+        return side_inputs
+    return {name: value for name, value in side_inputs.items() if name != SHARED}
