@@ -104,6 +104,7 @@ SIGNATURES = {
         "(model, prompt, /, *, max_new_tokens, sites=(), block=None, tokenizer=None, "
         "temperature=0.0, top_k=None, top_p=None, key=None, stop=())"
     ),
+    "lm.linearize": "(model)",
     "lm.load": "(name, *, dtype='float32', revision=None, mesh=None)",
     "lm.load_dictionary": "(source, path=None, *, revision=None)",
     "lm.load_tokenizer": "(name, *, revision=None)",
@@ -117,6 +118,7 @@ SIGNATURES = {
         "max_length=None, **options)"
     ),
     "lm.score": "(model, tokenizer, prompt, continuations, **options)",
+    "lm.splice": "(model, dictionary, *, site=None, block=None, error=True)",
     "lm.unembed": "(model, stream)",
     "lm.weights": "(model, name, block=None)",
     "lower": "(layer, /, args=(), kwargs=None)",

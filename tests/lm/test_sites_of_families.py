@@ -132,7 +132,7 @@ def test_edges(pair):
     last = getattr(own.attention, "num_k_heads", own.kv_heads) - 1
     cases = [("embed", "a3.h2.q"), ("a0.h1", f"a2.h{last}.k"), ("m1", "a3.h0.v")]
     cases += [("embed", "a1.h1.q"), ("m0", "a1.h0.v")]
-    cases += [("a1.h3", "m2"), ("a2.h1", "logits")]
+    cases += [("a1.h0", "m2"), ("a2.h1", "logits")]
     cases += [("a1.h2", "m1")] * (not hooked.blocks[0].is_parallel)
     for edge in cases:
         expected = hooked.with_edge(IDS, OTHER, *edge)
