@@ -16,6 +16,7 @@ from penzai.toolshed.gradient_checkpointing import Checkpointed
 from penzai.toolshed.save_intermediates import SaveIntermediate
 
 import penzai_jit as pj
+from penzai_jit.lm._sites.names import OUTSIDE_BLOCKS
 from penzai_jit.lm._sites.placing import with_sites
 
 from ..helpers import compiles, tokens, transformer
@@ -94,7 +95,7 @@ def test_each_value_patches_back_and_includes_its_edits():
     model = pj.OnNumpy(MODEL)
     found = pj.lm.activations(model, TOKENS, SITES, block=1)
     for site, own in found.items():
-        block = None if site in ("embed", "final_norm", "logits") else 1
+        block = None if site in OUTSIDE_BLOCKS else 1
         edited = pj.lm.at(model, site, block).insert_after(pj.Patch(0.5 * own))
         edited = pj.after(pj.lm.at(edited, site, block), pj.Steer(0.5 * own))
         again = pj.lm.activations(edited, TOKENS, {site, "logits"}, block=1)
@@ -346,7 +347,7 @@ NO_MLP = select(TransformerFeedForward).set(pz.nn.Identity())
             lambda: pj.lm.at(MODEL, "hook_z"),
             "no site 'hook_z'.\nIts sites are: embed, ",
         ),
-        (lambda: pj.lm.at(NO_MLP, "mlp_post"), "Block 1 has no site.*\n.*mlp_out"),
+        (lambda: pj.lm.at(NO_MLP, "mlp_post", 1), "Block 1 has no site.*\n.*mlp_out"),
         (lambda: pj.lm.at(MODEL, "z", 3), "no block 3.\nIts blocks are 0 to 2"),
         (lambda: pj.lm.at(MODEL, "z", [0, -3]), "without repeats"),
         (lambda: pj.lm.at(MODEL, "z", True), "block must be"),

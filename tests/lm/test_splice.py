@@ -360,3 +360,32 @@ def test_a_new_length_compiles_nothing(kind):
     assert seen.count == 0
     plain = pj.lm.activations(pj.unwrap(model), tokens, sites, measure=measure)
     close(found["features"], plain.gradients["features"])
+
+
+@pytest.mark.full  # Other tests have each of these tools with other edits.
+def test_logit_attribution_and_edges_with_a_transcoder():
+    model = pj.lm.splice(pj.Jitted(MODEL), dictionary(transcoder=True, block=1))
+    model = pj.lm.at(model, "features").insert_after(HALF_OFF)
+    shares = pj.lm.logit_attribution(model, TOKENS, 7)
+    np.testing.assert_allclose(shares["edits"].data_array, 0, atol=1e-4)
+    other = TOKENS[{"seq": pz.slice[::-1]}]
+    close(pj.lm.patch_edges(model, other, 1.0)(TOKENS), model(other))
+    with pytest.raises(ValueError, match="A Spliced changes the stream"):
+        pj.lm.edges(SPLICED)
+
+
+@pytest.mark.torch
+@pytest.mark.full  # `test_autoencoders_and_transcoders_are_hooks` stands for it.
+def test_sixteen_bits(gpt2_pair):
+    _, hooked = gpt2_pair
+    model = pj.Jitted(pj.lm.load(hooked.reference, dtype="bfloat16"))
+    ours = dictionary(32, site="resid_post", block=1)
+    spliced = pj.lm.splice(model, ours)
+    tokens = named(IDS)
+    close(spliced(tokens).astype("float32"), model(tokens).astype("float32"), 0)
+    ablated = pj.lm.at(spliced, "features").insert_after(HALF_OFF)
+    assert ablated(tokens).dtype == "bfloat16"
+    stream = pj.lm.activations(model, tokens, "resid_post", block=1)["resid_post"]
+    found = pj.lm.activations(spliced, tokens, "features", block=1)["features"]
+    assert found.dtype == "float32"
+    close(found, ours.encode(stream))

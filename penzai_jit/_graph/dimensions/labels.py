@@ -236,7 +236,7 @@ def _dot(eqn: Eqn) -> Labels:
 
 def _sparse_product(eqn: Eqn) -> Labels:
     *rows, _ = _plain(eqn.invars[0])
-    operands = [[*rows, "sum"], ["sum", "column"]]
+    operands: list[list[Label]] = [[*rows, "sum"], ["sum", "column"]]
     return Labels(operands, [[*rows, "column"]], {"sum": Role.RIGID})
 
 
