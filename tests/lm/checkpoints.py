@@ -101,6 +101,34 @@ SETTINGS = {
         "moe_intermediate_size": 12,
         "norm_topk_prob": True,
     },
+    "gemma": {**GROUPS, "attention_bias": True, "hidden_act": "gelu"},
+    "gpt_neo": {"window_size": 3, "layer_norm_epsilon": 0.1},
+    "gpt_oss": {
+        **GROUPS,
+        "intermediate_size": 32,
+        "sliding_window": 3,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "swiglu_alpha": 1.3,
+        "swiglu_limit": 1.5,
+        "rope_parameters": YARN | {"truncate": False},
+    },
+    "olmo3": {
+        **GROUPS,
+        "sliding_window": 3,
+        "rope_parameters": {
+            "full_attention": YARN,
+            "sliding_attention": {"rope_type": "default", "rope_theta": 9.0},
+        },
+    },
+    "smollm3": {
+        **GROUPS,
+        "use_sliding_window": True,
+        "sliding_window": 3,
+        "no_rope_layer_interval": 2,
+        "mlp_bias": True,
+        "pad_token_id": None,
+    },
 }
 IDS = [3, 17, 5, 31, 8, 22, 9, 0, 12]
 
@@ -110,7 +138,12 @@ def reference_of(name, **changes):
     import transformers
 
     settings = copy.deepcopy(SIZES | SETTINGS[name] | changes)
+    if name == "gpt_neo":  # Its config lists the blocks, under names of its own.
+        count = settings.pop("num_hidden_layers")
+        kinds = (["global", "local"] * count)[:count]
+        settings |= {"num_layers": count, "attention_types": [[kinds, 1]]}
     config = transformers.AutoConfig.for_model(name.split()[0], **settings)
+    torch.manual_seed(0)  # Some vectors start at random, such as gpt-oss's sinks.
     model = transformers.AutoModelForCausalLM.from_config(
         config,
         attn_implementation="eager",  # The others ignore a soft cap.

@@ -107,6 +107,13 @@ def edit_adapter(folder, **changes):
         ("llama", {"target_modules": [], "target_parameters": ["embed_tokens.weight"]}),
         ("gpt2", {"target_modules": [], "target_parameters": ["attn.c_proj.weight"]}),
         *(("qwen3_moe", options) for options in EXPERTS),
+        *(("gpt_oss", options) for options in [{}, *EXPERTS[3:]]),
+        ("gpt_oss", {"target_parameters": ["router.weight", "experts.gate_up_proj"]}),
+        ("gpt_oss", {"bias": "all", "target_parameters": ["experts.down_proj"]}),
+        ("gpt_neo", {"bias": "all"}),
+        ("gemma", {"target_modules": ["embed_tokens", "q_proj"]}),
+        ("olmo3", {}),
+        ("smollm3", {}),
     ],
 )
 def test_an_adapter_has_pefts_logits(tmp_path, name, options):

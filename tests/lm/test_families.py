@@ -2,6 +2,7 @@
 
 import pickle
 
+import jax
 import numpy as np
 import pytest
 from penzai import pz
@@ -19,6 +20,7 @@ from .checkpoints import (
     logits_of,
     reference_of,
 )
+from .edits import named
 
 pytestmark = pytest.mark.torch
 
@@ -36,12 +38,13 @@ def pair(request, tmp_path_factory):
 def test_logits_and_regions(pair):
     model, reference = pair
     assert isinstance(model, model_parts.TransformerLM)
-    kinds = len(set(getattr(reference.config, "layer_types", None) or [0]))
+    fields = reference.config.to_dict()
+    kinds = fields.get("layer_types") or fields.get("attention_layers") or [0] * 4
     with pj.watch() as log:
         logits = pj.Jitted(pickle.loads(pickle.dumps(model)))(TOKENS)
     np.testing.assert_allclose(as_matrix(logits), logits_of(reference), atol=1e-3)
-    assert log.compiles == 2 + kinds
-    for block in range(3 if kinds > 1 else 1):
+    assert log.compiles == 2 + len(set(kinds))
+    for block in {kinds.index(kind) for kind in kinds}:
         knock_out_head(pj.Jitted(model), block, 0)(TOKENS)
     with pj.watch() as log:
         moved = knock_out_head(pj.Jitted(model), 3, 1)(TOKENS)
@@ -75,6 +78,44 @@ def test_greedy_tokens(pair):
         mask = torch.ones_like(ids)
         theirs = reference.generate(ids, attention_mask=mask, max_new_tokens=12)
         assert row.tolist() == theirs[0, len(prompt) :].tolist()
+
+
+@pytest.mark.costly
+def test_gradients(pair):
+    """The entries are sorted, as the two sides lay their weights out differently."""
+    import torch
+
+    model, reference = pair
+    reference.get_input_embeddings().padding_idx = None  # Its row has no gradient.
+    ids = torch.tensor([IDS])
+    loss = torch.nn.functional.cross_entropy(reference(ids).logits[0, :-1], ids[0, 1:])
+    theirs = torch.autograd.grad(loss, list(reference.parameters()), allow_unused=True)
+    unbound, weights = pz.unbind_params(pj.Jitted(model), freeze=True)
+    ours = jax.grad(lambda x: pj.lm.loss(pz.bind_variables(unbound, x), TOKENS))(
+        weights
+    )
+    entries = np.concatenate([np.ravel(x) for x in jax.tree.leaves(ours)])
+    expected = np.concatenate([x.numpy().ravel() for x in theirs if x is not None])
+    np.testing.assert_allclose(np.sort(entries), np.sort(expected), 2e-3, 2e-5)
+
+
+@pytest.mark.costly("gpt_oss")
+def test_another_length_in_a_bucket_compiles_nothing(pair):
+    model, reference = pair
+    bucketed = pj.Bucketed(pj.Jitted(model))
+    bucketed(named(IDS[:6]))
+    tokens = named(IDS[:7])
+    with pj.watch() as log:
+        logits = as_matrix(bucketed(tokens))
+    assert log.compiles == 0
+    np.testing.assert_allclose(logits, logits_of(reference, IDS[:7]), atol=1e-3)
+
+
+@pytest.mark.costly
+def test_on_torch(pair):
+    model, reference = pair
+    logits = as_matrix(pj.OnTorch(model)(TOKENS))
+    np.testing.assert_allclose(logits, logits_of(reference), atol=1e-3)
 
 
 def test_tied_embeddings_are_one_parameter(pair):
@@ -127,7 +168,12 @@ def test_linear_rope_generates_past_the_unscaled_limit(tmp_path):
 @pytest.mark.hub
 @pytest.mark.parametrize(
     "name",
-    ["openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"],
+    [
+        "openai-community/gpt2",
+        "distilbert/distilgpt2",
+        "HuggingFaceTB/SmolLM2-135M",
+        "EleutherAI/gpt-neo-125m",
+    ],
 )
 def test_real_weights(name):
     import transformers

@@ -96,7 +96,9 @@ def test_a_file_is_not_opened_for_each_tensor(tmp_path, monkeypatch):
 
 @pytest.mark.costly
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("name", ["gpt2", "gemma2"])
+@pytest.mark.parametrize(
+    "name", ["gpt2", "gemma2", "gemma", "gpt_neo", "gpt_oss", "olmo3", "smollm3"]
+)
 def test_half_precision(tmp_path, name, dtype):
     import torch
 
@@ -167,7 +169,7 @@ def test_a_mistral_with_layer_types(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "bert"}, "='bert'.*\n.*gpt2, gpt_neox.*\n.*translate_torch"),
+        ({"model_type": "bert"}, "='bert'.*\n.*gpt2, gpt_neo.*\n.*translate_torch"),
         ({"is_causal": False}, "is_causal=False"),
         ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),

@@ -71,7 +71,9 @@ def parts_of(model, name):
 
 @pytest.mark.costly
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-@pytest.mark.parametrize("family", ["gpt2", "llama biased", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "family", ["gpt2", "llama biased", "qwen3_moe", "gpt_oss", "gpt_neo"]
+)
 def test_the_logits_are_those_of_transformers(family, kind):
     reference = reference_of(family, num_hidden_layers=2)
     mesh = mesh_of(kind)

@@ -11,14 +11,13 @@ from .changes import Changes, LowRankUpdate, TrainedTokens
 from .config import Config, SettingError, reject
 from .files import ADAPTER_CONFIG, CONFIG, Fields
 from .sources import Snapshot, Source
+from .stacks import expert_matrices, unstacked
 from .tensors import (
     FLOATS,
     HEAD,
     FileReader,
     Tensor,
     bare,
-    by_bare_key,
-    expert_matrices,
 )
 
 _FILE = "adapter_model.safetensors"
@@ -106,7 +105,7 @@ def read_adapter(
         )
     changes = Changes()
     pairs: dict[tuple[str, bool], _Pair] = {}
-    for tensor in by_bare_key(reader.tensors(adapter.folder / _FILE), adapter).values():
+    for tensor in unstacked(reader.tensors(adapter.folder / _FILE), adapter).values():
         factor = _FACTOR.fullmatch(tensor.key.removeprefix(_PREFIX))
         if factor:
             wrapped, embedding, letter, _ = factor.groups()
@@ -215,7 +214,7 @@ def _of_experts(
     if depth >= len(outermost_first):
         raise _not_a_target(module)
     stack = outermost_first[depth]
-    count = getattr(base_config, "num_experts", 1)
+    count = getattr(base_config, "num_experts", None) or 1
     scale = _checked_scale(stack, pair, options, count)
     down = pair["A"]
     up = pair["B"]
@@ -225,9 +224,13 @@ def _of_experts(
     def factors(expert: int, span: range) -> tuple[np.ndarray, np.ndarray]:
         """An expert's rows of A lie together, and its columns of B are spread out."""
         rows = down.rows(expert * rank, (expert + 1) * rank).astype(np.float32)
-        return whole_up()[span.start : span.stop, expert::count], rows
+        return whole_up()[span.start : span.stop : span.step, expert::count], rows
 
+    is_interleaved = base_config.model_type == "gpt_oss"
     for expert in range(count):
-        for key, span in expert_matrices(stack, expert, up.shape[0]).items():
+        matrices = expert_matrices(
+            stack, expert, up.shape[0], is_interleaved=is_interleaved
+        )
+        for key, span in matrices.items():
             read = functools.partial(factors, expert, span)
             yield bare(key), LowRankUpdate(down.key, read, scale, product_rows="rows")

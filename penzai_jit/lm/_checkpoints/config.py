@@ -127,7 +127,18 @@ def positive(field: str, value: Any) -> float:
 def text_fields(fields: Fields) -> Fields:
     """Picks the settings of the text model, spelled as the source spells them."""
     text = _of_text_model(fields)
-    return {key: value for key, value in text.items() if key not in _OF_THE_SOURCE}
+    text = {key: value for key, value in text.items() if key not in _OF_THE_SOURCE}
+    if text.get("model_type") == "gpt_oss" and _is_mxfp4(
+        text.get("quantization_config")
+    ):
+        del text["quantization_config"]  # Those weights are widened as they are read.
+    return text
+
+
+def _is_mxfp4(quantization: object) -> bool:
+    return (
+        isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"
+    )
 
 
 def checked_config(fields: Fields, families: Mapping[str, ModuleType]) -> Config:
@@ -144,6 +155,8 @@ def checked_config(fields: Fields, families: Mapping[str, ModuleType]) -> Config
             "`pj.translate_torch`, which takes other families too."
         )
     _check(fields, accepted=getattr(families[family], "ACCEPTS", ()))
+    if prepare := getattr(families[family], "prepare", None):
+        prepare(fields)
     try:
         return transformers.AutoConfig.for_model(family, **fields)
     except Exception as error:  # Its checks raise classes of their own.

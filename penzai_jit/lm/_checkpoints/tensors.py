@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import math
 import pathlib
 import re
@@ -31,7 +30,6 @@ FLOATS = ("F64", "F32", "F16", "BF16")
 _PREFIXES = re.compile(
     r"^((transformer|gpt_neox|(language_|base_)?model|_orig_mod|module)\.)+"
 )
-_STACKED = re.compile(r"(.+\.experts)\.(gate_up_proj|down_proj)")
 _ENDINGS = ".safetensors", ".safetensors.index.json"
 # The towers for images and sound, and Qwen's blocks that guess further tokens.
 _NOT_OF_THE_TEXT_MODEL = (
@@ -93,9 +91,9 @@ def row_spans(shape: Axes) -> Iterator[tuple[int, int]]:
 
 
 def by_bare_key(tensors: Iterable[Tensor], owner: object) -> dict[str, Tensor]:
-    """Keys the tensors of the text model, with one for each matrix of each expert."""
+    """Keys the tensors of the text model."""
     keyed: dict[str, Tensor] = {}
-    for tensor in itertools.chain.from_iterable(map(_unstacked, tensors)):
+    for tensor in tensors:
         first = keyed.setdefault(bare(tensor.key), tensor)
         if first is not tensor:
             raise ValueError(
@@ -103,37 +101,6 @@ def by_bare_key(tensors: Iterable[Tensor], owner: object) -> dict[str, Tensor]:
                 "Save it again, to an empty folder."
             )
     return {k: x for k, x in keyed.items() if not k.startswith(_NOT_OF_THE_TEXT_MODEL)}
-
-
-def expert_matrices(stack: str, expert: int, row_count: int) -> dict[str, range]:
-    """Maps the keys of an expert's matrices to their rows in its layer of a stack.
-
-    Most files have a tensor for each matrix. transformers stacks them in memory, as
-    "experts.down_proj" and as "experts.gate_up_proj", where the gate's rows come first.
-    """
-    owner, _, stack_name = stack.rpartition(".")
-    names = stack_name.removesuffix("_proj").split("_")
-    size = row_count // len(names)
-    return {
-        f"{owner}.{expert}.{name}_proj.weight": range(i * size, (i + 1) * size)
-        for i, name in enumerate(names)
-    }
-
-
-def _unstacked(tensor: Tensor) -> Iterator[Tensor]:
-    if not (_STACKED.fullmatch(tensor.key) and len(tensor.shape) == 3):
-        yield tensor
-        return
-
-    def rows(expert: int, span: range, start: int, stop: int) -> np.ndarray:
-        index = slice(expert, expert + 1), slice(span.start + start, span.start + stop)
-        return tensor.read(index)[0]
-
-    experts, row_count, width = tensor.shape
-    for expert in range(experts):
-        for key, span in expert_matrices(tensor.key, expert, row_count).items():
-            expert_rows = functools.partial(rows, expert, span)
-            yield tensor.with_rows((len(span), width), expert_rows)._replace(key=key)
 
 
 class FileReader(contextlib.ExitStack):

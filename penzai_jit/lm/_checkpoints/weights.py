@@ -15,7 +15,8 @@ from penzai.core.named_axes import NamedArray
 from ..._base.aliases import Axes
 from ..._base.tracebacks import warn
 from .changes import Changes
-from .tensors import FLOATS, Tensor, bare, by_bare_key, row_spans
+from .stacks import unstacked
+from .tensors import FLOATS, Tensor, bare, row_spans
 
 Sizes = dict[str, int]
 
@@ -79,7 +80,7 @@ class Checkpoint:
 
     @functools.cached_property
     def _tensors(self) -> dict[str, Tensor]:
-        return by_bare_key(self._listed(), self._name)
+        return unstacked(self._listed(), self._name)
 
     def parameter(
         self,

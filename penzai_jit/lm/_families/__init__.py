@@ -4,6 +4,7 @@ A module may also set:
 
 - `PREFIX`, the attribute that holds transformers' base model, unless that is "model".
 - `ACCEPTS`, the config fields that it builds and that other families refuse.
+- `prepare`, which checks or respells a config's fields before transformers reads them.
 - `OVERFLOWS_FLOAT16`, if its published models pass that type's range.
 """
 
@@ -11,7 +12,9 @@ import importlib
 
 _MODEL_TYPES = (
     "gpt2",
+    "gpt_neo",
     "gpt_neox",
+    "gpt_oss",
     "llama",
     "mistral",
     "qwen2",
@@ -19,9 +22,12 @@ _MODEL_TYPES = (
     "qwen3_moe",
     "qwen3_5_text",
     "qwen3_5_moe_text",
+    "gemma",
     "gemma2",
     "gemma3_text",
     "olmo2",
+    "olmo3",
     "phi3",
+    "smollm3",
 )
 FAMILIES = {x: importlib.import_module(f".{x}", __name__) for x in _MODEL_TYPES}

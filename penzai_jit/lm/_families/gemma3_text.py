@@ -12,12 +12,9 @@ OVERFLOWS_FLOAT16 = True
 
 
 def build(kit: Kit) -> TransformerLM:
-    common = variant_of(kit.config)
-    kinds = kit.config.layer_types
-    ropes = {x: kit.rope(kit.config.rope_parameters[x]) for x in sorted(set(kinds))}
     variant = dataclasses.replace(
-        common,
-        ropes=[ropes[kind] for kind in kinds],
+        variant_of(kit.config),
+        ropes=kit.ropes_by_kind(),
         head_norms="each",
         attention_cap=None,  # transformers reads this setting, and does not apply it.
     )

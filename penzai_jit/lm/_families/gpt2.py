@@ -1,6 +1,7 @@
 """GPT-2: learned positions, and one transposed matrix for query, key and value."""
 
 import functools
+from collections.abc import Callable
 
 from penzai import pz
 from penzai.models.transformer.model_parts import (
@@ -20,9 +21,6 @@ def build(kit: Kit) -> TransformerLM:
     config = kit.config
     width = kit.width
     heads = kit.queries
-    neurons = {"neurons": config.n_inner or 4 * config.n_embd}
-    activation = pz.nn.Elementwise(settings.activation(config, "activation_function"))
-    norm = functools.partial(kit.layer_norm, epsilon=config.layer_norm_epsilon)
     linear = functools.partial(kit.linear, has_bias=True, is_input_first=True)
 
     def attention(index: int, label: str, key: str) -> Layer:
@@ -41,6 +39,31 @@ def build(kit: Kit) -> TransformerLM:
             scale=scale,
         )
 
+    return build_around(kit, attention, mlp_size=config.n_inner, is_input_first=True)
+
+
+def build_around(
+    kit: Kit,
+    attention: Callable[[int, str, str], Layer],
+    *,
+    mlp_size: int | None,
+    is_input_first: bool,
+) -> TransformerLM:
+    """All of a GPT-2 but its attention layers.
+
+    Args:
+        kit: The model's kit.
+        attention: Builds one, from its block's index, its label and its key.
+        mlp_size: The number of neurons, or None for four times the stream's width.
+        is_input_first: Whether the MLPs' matrices are stored transposed.
+    """
+    config = kit.config
+    width = kit.width
+    neurons = {"neurons": mlp_size or 4 * config.hidden_size}
+    activation = pz.nn.Elementwise(settings.activation(config, "activation_function"))
+    norm = functools.partial(kit.layer_norm, epsilon=config.layer_norm_epsilon)
+    linear = functools.partial(kit.linear, has_bias=True, is_input_first=is_input_first)
+
     def mlp(label: str, key: str) -> Layer:
         up = linear(f"{label}/in", f"{key}.c_fc", width, neurons)
         down = linear(f"{label}/out", f"{key}.c_proj", neurons, width)
@@ -58,6 +81,6 @@ def build(kit: Kit) -> TransformerLM:
 
     lookup, head = kit.ends("wte.weight")
     layers = [lookup, kit.positions("wpe.weight")]
-    layers += map(one_block, range(config.n_layer))
+    layers += map(one_block, range(config.num_hidden_layers))
     layers += [norm("final_norm", "ln_f"), head]
     return kit.model(layers, neurons["neurons"])

@@ -209,6 +209,14 @@ class Kit:
         self._position_limits.append(rope_settings.max_positions(self.config, settings))
         return layer
 
+    def ropes_by_kind(self) -> list[Layer]:
+        """Each block's RoPE, if the config has one for each of its `layer_types`."""
+        kinds = self.config.layer_types
+        ropes = {
+            x: self.rope(self.config.rope_parameters[x]) for x in sorted(set(kinds))
+        }
+        return [ropes[kind] for kind in kinds]
+
     def soft_cap(self, cap: float | None, dtype: np.dtype | None = None) -> list[Layer]:
         return [] if cap is None else [pz.nn.TanhSoftCap(self.scalar(cap, dtype))]
 

@@ -2,16 +2,20 @@
 
 from penzai.models.transformer.model_parts import TransformerLM
 
+from .._checkpoints.config import Config
 from .kit import Kit
 from .llama import Variant, build_variant
 
 
 def build(kit: Kit) -> TransformerLM:
-    variant = Variant(
-        input_bias=kit.config.attention_bias,
-        output_bias=kit.config.attention_bias,
+    return build_variant(kit, variant_of(kit.config))
+
+
+def variant_of(config: Config) -> Variant:
+    return Variant(
+        input_bias=config.attention_bias,
+        output_bias=config.attention_bias,
         head_norms="all",
         has_pre_norms=False,
         has_post_norms=True,
     )
-    return build_variant(kit, variant)

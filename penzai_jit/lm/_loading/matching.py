@@ -84,6 +84,9 @@ def _pairs_in_parts(actual: Place, plain: Place) -> Iterator[Pair]:
             yield _weight(child, dict(expected.value.named_shape)), expected.value
         elif plain_child.step == ".sublayers" or isinstance(expected, pz.nn.Layer):
             yield from pairs_in_layer(child, plain_child)
+        elif expected is None:  # An optional part that the family does without.
+            if child.node is not None:
+                refuse(child, f"is {_a_kind_of(child)}, where its config has nothing")
         elif plain_child.parts:
             if type(child.node) is not type(expected):
                 refuse(child, f"is {_a_kind_of(child)}")
