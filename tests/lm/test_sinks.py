@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 from penzai import pz
+from penzai.toolshed import jit_wrapper
 
 import penzai_jit as pj
 
@@ -69,12 +70,12 @@ def test_in_tiles(model, reference, tiled, is_bucketed):  # noqa: F811
             logits = wrap(pz.bind_variables(unbound, weights))(named(IDS))
             return (logits.data_array**2).mean()
 
-        return jax.jit(jax.grad(loss))(weights)
+        return jax.grad(loss)(weights)
 
     pj.clear_cache()
     logits = as_matrix(wrapped(model)(named(IDS)))
     np.testing.assert_allclose(logits, logits_of(reference), atol=1e-4)
     assert len(tiled) == 2
-    assert_same(gradient(wrapped), gradient(lambda x: x), 1e-4)
+    assert_same(gradient(wrapped), gradient(jit_wrapper.Jitted), 1e-4)
     assert len(tiled) > 2
     pj.clear_cache()
