@@ -7,6 +7,8 @@ from penzai import pz
 
 import penzai_jit as pj
 
+from . import gemma4, qwen3_5
+
 SIZES = {
     "vocab_size": 40,
     "hidden_size": 32,
@@ -130,6 +132,8 @@ SETTINGS = {
         "pad_token_id": None,
     },
 }
+# The blocks of these differ from Penzai's, so its own cache cannot take them.
+ALL_SETTINGS = SETTINGS | gemma4.SETTINGS | qwen3_5.SETTINGS
 IDS = [3, 17, 5, 31, 8, 22, 9, 0, 12]
 
 
@@ -137,7 +141,7 @@ def reference_of(name, **changes):
     import torch
     import transformers
 
-    settings = copy.deepcopy(SIZES | SETTINGS[name] | changes)
+    settings = copy.deepcopy(SIZES | ALL_SETTINGS[name] | changes)
     if name == "gpt_neo":  # Its config lists the blocks, under names of its own.
         count = settings.pop("num_hidden_layers")
         kinds = (["global", "local"] * count)[:count]
@@ -152,6 +156,9 @@ def reference_of(name, **changes):
     for weight in model.parameters():
         noise = torch.randn(weight.shape, generator=generator)
         weight.data = noise * 0.2 + (weight.data if weight.ndim == 1 else 0)
+    for key, buffer in model.named_buffers():
+        if key.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5, generator=generator)
     return model.eval()
 
 

@@ -25,6 +25,8 @@ _MODEL_TYPES = (
     "gemma",
     "gemma2",
     "gemma3_text",
+    "gemma4_text",
+    "gemma4_unified_text",
     "olmo2",
     "olmo3",
     "phi3",
