@@ -80,7 +80,7 @@ def test_greedy_tokens(pair):
         assert row.tolist() == theirs[0, len(prompt) :].tolist()
 
 
-@pytest.mark.costly
+@pytest.mark.full  # `test_logits_and_regions` stands for it.
 def test_gradients(pair):
     """The entries are sorted, as the two sides lay their weights out differently."""
     import torch
@@ -99,7 +99,7 @@ def test_gradients(pair):
     np.testing.assert_allclose(np.sort(entries), np.sort(expected), 2e-3, 2e-5)
 
 
-@pytest.mark.costly("gpt_oss")
+@pytest.mark.full  # `test_logits_and_regions` stands for it.
 def test_another_length_in_a_bucket_compiles_nothing(pair):
     model, reference = pair
     bucketed = pj.Bucketed(pj.Jitted(model))
@@ -111,7 +111,7 @@ def test_another_length_in_a_bucket_compiles_nothing(pair):
     np.testing.assert_allclose(logits, logits_of(reference, IDS[:7]), atol=1e-3)
 
 
-@pytest.mark.costly
+@pytest.mark.full  # `test_logits_and_regions` stands for it.
 def test_on_torch(pair):
     model, reference = pair
     logits = as_matrix(pj.OnTorch(model)(TOKENS))

@@ -174,7 +174,7 @@ def test_a_mistral_with_layer_types(tmp_path):
         ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
-        ({"rope_parameters": {"rope_type": "proportional"}}, "'proportional'"),
+        ({"rope_parameters": {"rope_type": "spiral"}}, "'spiral'"),
         ({"rope_parameters": {"rope_theta": None}}, "rope_theta=None"),
         ({"rope_parameters": {"rope_theta": 0}}, "rope_theta=0"),
         ({"rope_parameters": LINEAR | {"factor": -1.0}}, "factor=-1.0"),

@@ -101,6 +101,32 @@ CONFIGS = {
         "use_sliding_window": False,
     },
 }
+GEMMA4 = LLAMA | {
+    "global_head_dim": 16,
+    "head_dim": 8,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_experts": None,
+    "num_global_key_value_heads": None,
+    "num_key_value_heads": 1,
+    "num_kv_shared_layers": 2,
+    "final_logit_softcapping": 30.0,
+    "sliding_window": 4,
+    "top_k_experts": None,
+}
+WITH_TOWERS = {
+    "gemma4": GEMMA4
+    | {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 40},
+    "gemma4_unified": GEMMA4 | {"use_bidirectional_attention": "vision"},
+}
+
+
+def with_towers(family, **changes):
+    return {
+        "model_type": family,
+        "text_config": WITH_TOWERS[family] | changes,
+        "audio_config": None,
+        "vision_config": None,
+    }
 
 
 def write_config(folder, fields):
@@ -157,6 +183,65 @@ def test_one_rope_for_all_of_olmo3(tmp_path, spelling):
     reference = published(tmp_path, common | {"rope_parameters": by_kind})
     write_config(tmp_path, common | spelling)
     assert_logits(pj.lm.load(tmp_path), reference)
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize("family", WITH_TOWERS)
+def test_tensors_that_the_text_model_has_no_use_for(tmp_path, family):
+    reference = published(tmp_path, with_towers(family))
+    unused = [
+        "audio_tower.output_proj.weight",
+        "embed_audio.embedding_projection.weight",
+        "embed_vision.embedding_projection.weight",
+        "vision_embedder.pos_embedding",
+        "language_model.layers.2.self_attn.k_proj.weight",
+        "language_model.layers.3.self_attn.v_proj.weight",
+        "language_model.layers.3.self_attn.k_norm.weight",
+    ]
+    extra = {f"model.{key}": np.ones(2, np.float32) for key in unused}
+    edit_weights(tmp_path, lambda x: x | extra)
+    model = pj.lm.load(tmp_path)
+    assert_logits(model, reference)
+    pj.lm.save(model, tmp_path / "text")
+    assert_logits(model, opened(tmp_path / "text"))
+
+
+@pytest.mark.full  # `test_tensors_that_the_text_model_has_no_use_for` stands for it.
+@pytest.mark.filterwarnings("ignore:::peft")
+def test_an_adapter_for_a_model_with_towers(tmp_path):
+    import peft
+
+    experts = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 8}
+    published(
+        tmp_path / "base", with_towers("gemma4", enable_moe_block=True, **experts)
+    )
+    options = peft.LoraConfig(
+        r=2,
+        init_lora_weights=False,
+        target_modules="all-linear",
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+    )
+    base = opened(tmp_path / "base", dtype="float32", experts_implementation="eager")
+    tuned = peft.get_peft_model(base, options).eval()
+    tuned.save_pretrained(tmp_path / "adapter")
+    assert_logits(pj.lm.load(tmp_path / "adapter"), tuned)
+    assert_logits(pj.lm.load(tuned), tuned)
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "blamed"),
+    [
+        ("use_bidirectional_attention", "all", "use_bidirectional_attention"),
+        ("per_layer_config", {"1": {"rms_norm_eps": 0.5}}, "per_layer_config"),
+        ("per_layer_config", [16], "per_layer_config"),
+        ("per_layer_config", {"1": {"head_dim": 0}}, "head_dim"),
+        ("hidden_size_per_layer_input", -1, "hidden_size_per_layer_input"),
+    ],
+)
+def test_a_text_config_that_is_refused(tmp_path, field, value, blamed):
+    write_config(tmp_path, with_towers("gemma4", **{field: value}))
+    with pytest.raises(ValueError, match=f"has {blamed}="):
+        pj.lm.load(tmp_path)
 
 
 def test_the_buffers_in_old_files_of_gpt_neo(tmp_path):
@@ -243,7 +328,7 @@ def test_mxfp4_at_every_scale_and_a_few_rows_at_a_time(tmp_path, monkeypatch, dt
         pj.lm.load(tmp_path / "packed", dtype="float16")
 
 
-@pytest.mark.costly
+@pytest.mark.full  # `test_mxfp4_is_widened_and_saved_plain` stands for it.
 def test_mxfp4_that_transformers_has_widened_in_memory(tmp_path):
     import transformers
 

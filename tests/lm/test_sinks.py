@@ -51,31 +51,36 @@ def test_the_pattern_leaves_the_sink_out(model, reference):
     assert patterns.sum(-1).min() < 0.9
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(("logit", "total"), [(-np.inf, 1), (-1e4, 1), (1e4, 0)])
 def test_extreme_sinks(model, logit, total):
     totals = patterns_of(with_sinks(model, logit)).sum(-1)
     np.testing.assert_allclose(totals, total, atol=1e-6)
 
 
+def bucketed(model):
+    return pj.Bucketed(pj.Jitted(model))
+
+
 @pytest.mark.costly
-@pytest.mark.parametrize("is_bucketed", [False, True])
-def test_in_tiles(model, reference, tiled, is_bucketed):  # noqa: F811
-    def wrapped(model):
-        return pj.Bucketed(pj.Jitted(model)) if is_bucketed else pj.Jitted(model)
-
-    def gradient(wrap):
-        unbound, weights = pz.unbind_params(model, freeze=True)
-
-        def loss(weights):
-            logits = wrap(pz.bind_variables(unbound, weights))(named(IDS))
-            return (logits.data_array**2).mean()
-
-        return jax.grad(loss)(weights)
-
+@pytest.mark.parametrize("wrap", [pj.Jitted, bucketed])
+def test_in_tiles(model, reference, tiled, wrap):  # noqa: F811
     pj.clear_cache()
-    logits = as_matrix(wrapped(model)(named(IDS)))
+    logits = as_matrix(wrap(model)(named(IDS)))
     np.testing.assert_allclose(logits, logits_of(reference), atol=1e-4)
     assert len(tiled) == 2
-    assert_same(gradient(wrapped), gradient(jit_wrapper.Jitted), 1e-4)
-    assert len(tiled) > 2
+
+
+@pytest.mark.full  # `test_in_tiles` stands for it.
+@pytest.mark.parametrize("wrap", [pj.Jitted, bucketed])
+def test_the_gradient_in_tiles(model, tiled, wrap):  # noqa: F811
+    unbound, weights = pz.unbind_params(model, freeze=True)
+
+    def loss(weights, wrap):
+        logits = wrap(pz.bind_variables(unbound, weights))(named(IDS))
+        return (logits.data_array**2).mean()
+
     pj.clear_cache()
+    gradient = jax.grad(loss)
+    assert_same(gradient(weights, wrap), gradient(weights, jit_wrapper.Jitted), 1e-4)
+    assert tiled
