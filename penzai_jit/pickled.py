@@ -57,6 +57,7 @@ _MODULES = {
     "Size": "._translate.sizes",
     "Skeleton": "._foreign.torch_skeleton",
     "Slot": "._tree.templates",
+    "SoftmaxWithSinks": ".lm._model.sinks",
     "Spliced": ".lm._dictionaries.spliced",
     "Step": ".lm._generation.steps",
     "TopActivations": ".lm._sites.top_tokens",

@@ -112,6 +112,8 @@ def edit_adapter(folder, **changes):
         ("gpt_oss", {"bias": "all", "target_parameters": ["experts.down_proj"]}),
         ("gpt_neo", {"bias": "all"}),
         ("gemma", {"target_modules": ["embed_tokens", "q_proj"]}),
+        ("gemma4_text", {}),
+        ("gemma4_text experts", {"target_modules": ["k_proj", "proj"]}),
         ("olmo3", {}),
         ("smollm3", {}),
     ],

@@ -12,6 +12,7 @@ from penzai.toolshed.gradient_checkpointing import Checkpointed
 import penzai_jit as pj
 
 from ..helpers import compiles
+from ..xla.test_sharding import mesh_of
 from .checkpoints import IDS, SIZES, as_matrix, assert_logits, logits_of, reference_of
 from .edits import Edit, alone, assert_rows, batch_of, by_position, centre, named
 from .gemma4 import SETTINGS
@@ -230,3 +231,15 @@ def test_the_share_of_a_per_layer_branch(sharing):
     expected = (added[0][0] @ read.detach()).numpy() / hooked.sites(IDS)["final_scale"]
     shares = pj.lm.logit_attribution(pj.Jitted(model), TOKENS, 7)
     close(as_numpy(shares["per_layer"], "final_scale")[-1], expected)
+
+
+@pytest.mark.full  # tests/lm/test_meshes.py has other families.
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_on_a_mesh(pair, kind):
+    _, reference = pair
+    model = pj.lm.load(reference, mesh=mesh_of(kind))
+    close(as_matrix(pj.Jitted(model)(TOKENS)), logits_of(reference))
+    ours, expected = (
+        pj.lm.generate(x, TOKENS, max_new_tokens=2) for x in (model, pair[0])
+    )
+    assert ours.data_array.tolist() == expected.data_array.tolist()

@@ -121,13 +121,12 @@ def test_experts_among_plain_mlps_can_be_edited():
     reference = reference_of("qwen3_moe", **changes)
     model = pj.lm.load(reference)
     assert_logits(model, reference)
-    assert pj.lm.at(model, "mlp_post", block=[0, 2, 3]).count() == 3
-    with pytest.raises(ValueError, match="Block 1 has no site 'mlp_post'"):
-        pj.lm.at(model, "mlp_post")
+    assert pj.lm.at(model, "mlp_post").count() == 3
+    with pytest.raises(ValueError, match=r"Block 1 has no .*\nThe MLP is a mixture"):
+        pj.lm.at(model, "mlp_post", block=1)
 
-    routers = pz.select(model).at_instances_of(pj.lm.MixtureOfExperts)
     edit = pj.Patch(0.0, where=pz.nx.arange("experts", 8) == 3)
-    edited = routers.at_instances_of(pz.nn.Linear).insert_after(edit)
+    edited = pj.lm.at(model, "router").insert_after(edit)
     with torch.no_grad():
         reference.model.layers[1].mlp.gate.weight[3] = 0
     assert_logits(edited, reference)
