@@ -124,15 +124,18 @@ class Hooked:
         """The logits, with hooks that get a module's input or its output."""
         import torch
 
-        def first(x):
-            return x[0] if isinstance(x, tuple) else x
+        def on_first(f, result):
+            if not isinstance(result, tuple):
+                return f(result)
+            new = f(result[0])
+            return None if new is None else (new, *result[1:])
 
         with torch.no_grad(), contextlib.ExitStack() as stack:
             for module, f in before:
                 hook = module.register_forward_pre_hook(lambda _, x, f=f: f(x[0]))
                 stack.enter_context(hook)
             for module, f in after:
-                hook = module.register_forward_hook(lambda _, x, y, f=f: f(first(y)))
+                hook = module.register_forward_hook(lambda _, x, y, f=f: on_first(f, y))
                 stack.enter_context(hook)
             return (
                 self.reference(torch.tensor([ids]), use_cache=False).logits[0].numpy()

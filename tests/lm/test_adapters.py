@@ -47,7 +47,8 @@ EXPERTS = [
 
 
 def small(name, **changes):
-    return reference_of(name, num_hidden_layers=2, **changes)
+    count = 4 if name.startswith("gemma4") else 2  # Its config lists four blocks.
+    return reference_of(name, num_hidden_layers=count, **changes)
 
 
 def with_adapter(folder, name="llama", vocab_size=None, **options):

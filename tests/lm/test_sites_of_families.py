@@ -86,7 +86,11 @@ def test_weights_and_loss(pair):
         close(pj.lm.loss(model, TOKENS), reference(ids, labels=ids).loss)
     mlp = child(own.module.mlp, "experts") or child(own.module, "experts", "mlp")
     found = {k.removesuffix(".weight"): x for k, x in mlp.state_dict().items()}
-    if "gate_up_proj" in found:
+    if "gate_up_proj_bias" in found:  # gpt-oss's are transposed and interleaved.
+        found["gate_proj"] = found["gate_up_proj"][..., 0::2].mT
+        found["up_proj"] = found["gate_up_proj"][..., 1::2].mT
+        found["down_proj"] = found["down_proj"].mT
+    elif "gate_up_proj" in found:
         found["gate_proj"], found["up_proj"] = found["gate_up_proj"].chunk(2, -2)
     for name, key in ("mlp_in", "up"), ("mlp_gate", "gate"), ("mlp_out", "down"):
         weight = found.get(f"{key}_proj")
