@@ -8,7 +8,6 @@ import functools
 import math
 from collections.abc import Callable
 
-import jax
 import numpy as np
 from penzai import pz
 from penzai.models.transformer.model_parts import TransformerLM
@@ -16,12 +15,13 @@ from penzai.nn.layer import Layer
 
 from .._checkpoints.config import refuse
 from .._checkpoints.weights import Share, Sizes, Stored
+from .._model.activation_functions import Activation
 from .._model.convolution import TAPS, CausalConvolution
 from .._model.delta_net import PROJECTION, Decay, DeltaRule, GatedDeltaNet
 from .kit import Kit, block
 from .llama import Parts, Variant
 
-SIGMOID = pz.nn.Elementwise(jax.nn.sigmoid)
+SIGMOID = pz.nn.Elementwise(Activation("sigmoid"))
 
 _KINDS = "linear_attention", "full_attention"
 _FLOAT32 = np.dtype(np.float32)

@@ -165,10 +165,16 @@ class CachedModel(NamedTuple):
             variable.value = NamedArray(axes, keys), NamedArray(axes, values)
         for state, other_axes in self.states:
             axes = collections.OrderedDict({**rows, **other_axes})
-            zeros = np.zeros(
-                [*axes.values()], jnp.promote_types(self.dtype, np.float32)
-            )
+            zeros = np.zeros([*axes.values()], self._state_dtype())
             state.value = NamedArray(axes, jax.device_put(zeros, may_alias=False))
+
+    def _state_dtype(self) -> np.dtype:
+        return jnp.promote_types(self.dtype, np.float32)
+
+    def state_bytes(self) -> int:
+        """The size of one row's recurrent states."""
+        count = sum(math.prod(axes.values()) for _, axes in self.states)
+        return count * self._state_dtype().itemsize
 
     def grow(self, added: int) -> None:
         for variable, _ in self.caches:

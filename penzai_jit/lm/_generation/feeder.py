@@ -155,6 +155,10 @@ class Feeder:
         self._model.grow(size - self.size)
         self.size = size
 
+    def state_bytes(self) -> int:
+        """How much memory each row takes apart from its slots."""
+        return self._model.state_bytes()
+
     def contents(self) -> cache.Contents:
         """What the cache holds. Only `branch` keeps that from the next call."""
         return self._model.contents()

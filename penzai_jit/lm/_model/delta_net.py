@@ -8,8 +8,9 @@ from penzai.nn.parameters import ParameterLike
 
 from ..._base.exports import pickled
 from ..._base.features import Feature, FeatureRole
-from ..._edits.positions import SEQ, SideInputs, positions_along
-from ..._graph.delta_rule import Tokens, delta_rule
+from ..._edits.positions import CACHED_POSITIONS, SEQ, SideInputs, positions_along
+from ..._graph.delta_rule.chunks import Tokens
+from ..._graph.delta_rule.primitive import delta_rule
 from .activation_functions import Activation
 from .convolution import widened
 from .layers import public
@@ -23,6 +24,10 @@ RuleInputs = tuple[NamedArray, NamedArray, NamedArray, NamedArray, NamedArray]
 
 _SILU = Activation("silu")
 _EPSILON = 1e-6  # Added to the squared length of a query or key.
+_NO_STATE = """\
+A `GatedDeltaNet` is called with a key-value cache that does not keep its state, such \
+as Penzai's `KVCachingTransformerLM`. It would forget the earlier tokens.
+Use `pj.lm.generate` or `pj.lm.generate_steps`."""
 
 
 @public
@@ -126,6 +131,8 @@ class DeltaRule(Feature, pz.nn.Layer):
     _feature_roles = FeatureRole.RECURRENT
 
     def __call__(self, inputs: RuleInputs, /, **side_inputs: object) -> NamedArray:
+        if CACHED_POSITIONS in side_inputs:
+            raise ValueError(_NO_STATE)
         _, outputs = continued(None, inputs, side_inputs)
         return outputs
 

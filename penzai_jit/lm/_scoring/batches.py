@@ -7,12 +7,15 @@ A *batch* of prompts fills the cache. Their continuations then run in one or mor
 import collections
 import itertools
 import math
+import sys
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 
 from .._generation.feeder import padded_length
+
+_STATE_BYTES = 1 << 30  # The most that the recurrent states of one call's rows take.
 
 
 class Pair(NamedTuple):
@@ -118,7 +121,9 @@ def _width(usual: int, tight: int, *, rows: int, last: int | None) -> int:
     return tight
 
 
-def by_length(lengths: Sequence[int], limit: float) -> Iterator[Rows]:
+def by_length(
+    lengths: Sequence[int], limit: float, *, most_rows: int = sys.maxsize
+) -> Iterator[Rows]:
     """Groups texts of similar length, in few shapes of bounded size."""
     order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
     width = None
@@ -132,19 +137,23 @@ def by_length(lengths: Sequence[int], limit: float) -> Iterator[Rows]:
         last = width
         width = _width(usual, tight, rows=waiting, last=last)
         if width != last:
-            count = _row_count(waiting, most=_limits().tokens // width)
+            count = _row_count(waiting, most=min(_limits().tokens // width, most_rows))
         yield Rows(order[start : start + count], count, width)
         start += count
 
 
-def regrouped(pairs: Sequence[Pair], limit: float) -> Iterator[Batch]:
-    """Batches of prompts of similar length."""
+def regrouped(
+    pairs: Sequence[Pair], limit: float, *, state_bytes: int = 0
+) -> Iterator[Batch]:
+    """Batches of prompts of similar length. Each row has states of `state_bytes`."""
+    most_rows = _STATE_BYTES // max(state_bytes, 1)
     by_prompt = collections.defaultdict(list)
     for pair in pairs:
         by_prompt[pair.place[0], pair.stage].append(pair)
     groups = list(by_prompt.values())
-    turns = _Turns(len(pairs), limit)
-    for rows in by_length([group[0].fed_length for group in groups], limit):
+    turns = _Turns(len(pairs), limit, most_rows=most_rows)
+    lengths = [group[0].fed_length for group in groups]
+    for rows in by_length(lengths, limit, most_rows=most_rows):
         chosen = [groups[index] for index in rows.indices]
         yield turns.batch(chosen, count=rows.row_count, width=rows.width)
 
@@ -152,7 +161,8 @@ def regrouped(pairs: Sequence[Pair], limit: float) -> Iterator[Batch]:
 class _Turns:
     """Divides continuations into turns. It keeps to the shapes that it has used."""
 
-    def __init__(self, pair_count: int, limit: float) -> None:
+    def __init__(self, pair_count: int, limit: float, *, most_rows: int) -> None:
+        self._most_rows = most_rows
         self._waiting = pair_count
         self._limit = limit
         self._widths: set[int] = set()
@@ -170,7 +180,11 @@ class _Turns:
         start = 0
         while start < len(rows):
             turn_width = self._width(rows[start][0])
-            most = min(_limits().tokens // turn_width, _limits().slots // slots)
+            most = min(
+                _limits().tokens // turn_width,
+                _limits().slots // slots,
+                self._most_rows,
+            )
             row_count = self._row_counts.setdefault(
                 (turn_width, slots), _row_count(len(rows) - start, most)
             )

@@ -208,9 +208,15 @@ class _Scorer:
             pair._replace(stage=stage)
             for pair, stage in zip(self._pairs, stages, strict=True)
         ]
-        plan = batches.regrouped if self._may_regroup else batches.in_order
-        rows = RowKind.REGROUPED if self._may_regroup else RowKind.RAGGED
-        yield from runs.with_cache(feeder, plan(pairs, self._limit), rows)
+        if self._may_regroup:
+            plan = batches.regrouped(
+                pairs, self._limit, state_bytes=feeder.state_bytes()
+            )
+            rows = RowKind.REGROUPED
+        else:
+            plan = batches.in_order(pairs, self._limit)
+            rows = RowKind.RAGGED
+        yield from runs.with_cache(feeder, plan, rows)
         feeder.close()
 
     def _on_whole_texts(self) -> Iterator[Scored]:

@@ -1,14 +1,4 @@
-"""The gated delta rule, computed a chunk of tokens at a time.
-
-Its state is a matrix that maps keys to values. For each token in turn,
-
-    state = exp(decay) * state
-    write = strength * (value - key @ state)
-    state = state + outer(key, write)
-    output = query @ state
-
-A token whose decay and strength are 0 leaves the state as it is.
-"""
+"""Computes the delta rule a chunk of tokens at a time, in matrix products."""
 
 import functools
 from typing import NamedTuple
@@ -37,14 +27,8 @@ class Tokens(NamedTuple):
     strength: jax.Array
 
 
-def delta_rule(state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
-    """The state after some tokens, and their outputs. All arrays have one dtype."""
-    return in_chunks(state, *tokens)
-
-
-def in_chunks(state: jax.Array, *arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`delta_rule` in JAX's own operations, given the arrays of a `Tokens`."""
-    tokens = Tokens(*arrays)
+def in_chunks(state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
+    """The state after some tokens, and their outputs."""
     axis = state.ndim - 2
     length = tokens.decay.shape[axis]
     if length <= _CHUNK_SIZE:
@@ -56,9 +40,7 @@ def in_chunks(state: jax.Array, *arrays: jax.Array) -> tuple[jax.Array, jax.Arra
         x = x.reshape(*x.shape[:axis], -1, _CHUNK_SIZE, *x.shape[axis + 1 :])
         return jnp.moveaxis(x, axis, 0)
 
-    # A backward pass keeps only each chunk's first state.
-    step = jax.checkpoint(_after_chunk, prevent_cse=False)
-    state, chunks = lax.scan(step, state, jax.tree.map(chunked, tokens))
+    state, chunks = lax.scan(_after_chunk, state, jax.tree.map(chunked, tokens))
     shape = *state.shape[:axis], length + added, state.shape[-1]
     outputs = jnp.moveaxis(chunks, 0, axis).reshape(shape)
     return state, outputs[..., :length, :]
