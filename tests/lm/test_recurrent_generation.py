@@ -90,6 +90,29 @@ def test_prompts_that_are_fed_again_start_afresh():
     assert_steps(pj.OnNumpy(model), plain_calls(model), [text(5), text(1)])
 
 
+@pytest.mark.full  # The first test stands for it.
+def test_delta_nets_in_a_layer_stack():
+    kinds = "linear_attention", "linear_attention", "full_attention"
+    source = reference(DENSE, layer_types=kinds)
+    model = pj.lm.load(source)
+    embedding, first, second, *rest = model.body.sublayers
+    unbound, _ = pz.unbind_params(first)
+
+    def stacked(one, other):
+        value = pz.nx.stack([one.value, other.value], "blocks")
+        return pz.ParameterValue(value=value, label=one.label)
+
+    pairs = (pz.unbind_params(block, freeze=True)[1] for block in (first, second))
+    stack = pz.nn.LayerStack(
+        stacked_sublayers=pz.bind_variables(unbound, list(map(stacked, *pairs))),
+        stack_axis="blocks",
+        stack_axis_size=2,
+    )
+    body = pz.nn.Sequential([embedding, stack, *rest])
+    model = pj.lm.LanguageModel(body, model.metadata)
+    assert_steps(model, lambda ids: logits_of(source, ids))
+
+
 def _inside(cls, layer, index=0):
     def edit(model):
         selection = pz.select(model).at_instances_of(cls).pick_nth_selected(index)
@@ -158,7 +181,7 @@ def test_edits_inside_a_delta_net(name):
         assert_steps(pj.OnNumpy(model), plain_calls(model), [text(4), text(2)], count=2)
 
 
-@pytest.mark.costly("by index")
+@pytest.mark.full  # tests/lm/test_user_layers.py stands for it.
 @pytest.mark.parametrize("name", EDITS)
 def test_those_edits_in_a_padded_batch(name):
     model = EDITS[name](loaded(DENSE))
