@@ -12,6 +12,7 @@ from ._generation.steps import Step, generate_steps
 from ._loading.load import load
 from ._loading.save import save
 from ._model.activation_functions import Activation
+from ._model.delta_net import GatedDeltaNet
 from ._model.experts import MixtureOfExperts
 from ._model.language_model import LanguageModel
 from ._model.layers import AddPositionEmbedding, Metadata
@@ -41,6 +42,7 @@ __all__ = [
     "AttentionScores",
     "Dictionary",
     "Edges",
+    "GatedDeltaNet",
     "LanguageModel",
     "Mark",
     "Metadata",

@@ -121,6 +121,7 @@ LINALG = {name for name, topic in table.TOPICS.items() if topic.endswith("linalg
 # Ours: the host call has tests of its own, and other rules are written with the second.
 OWN = {"penzai_jit_call", "penzai_jit_host_call", "penzai_jit_native"}
 OWN.add("penzai_jit_overflow_check")  # Tested in translate/test_integers.py.
+OWN.add("penzai_jit_delta_rule")  # Tested in graph/test_delta_rule.py.
 OWN.add("penzai_jit_sparse_product")  # Tested in graph/test_sparse_product.py.
 OWN.add("penzai_jit_following")  # Tested in lm/test_splice.py.
 SOLVERS = {"linear_solve", "maybe_set", "vprim"}  # Tested in test_solvers.py.

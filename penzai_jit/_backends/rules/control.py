@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..._base.internals import expansion_of, scan_counts
+from ..._graph.delta_rule.primitive import DELTA_RULE, computed
 from ..._graph.graph import STAGED_CALL
 from ..._interop.libraries.base import Stored, StoredArrays, UnsupportedError
 from ..table import Implementation, Inline, Op, Rewrite, rewrite, rule
@@ -44,6 +45,7 @@ def _linear_solve(op: Op) -> Implementation:
 
 rule("call_hi_primitive")(lambda op: Rewrite(expansion_of(op.eqn), keeps_keys=True))
 rule(STAGED_CALL)(lambda op: Rewrite(op["call"].pieces.evaluate, keeps_keys=True))
+rule(DELTA_RULE)(lambda op: Rewrite(functools.partial(computed, **op.eqn.params)))
 
 
 def _generic_branch(platforms: Sequence[Sequence[str] | None]) -> int:

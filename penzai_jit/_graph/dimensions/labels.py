@@ -15,6 +15,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from ..._base.aliases import Axes, Eqn, Operand
+from ..delta_rule.primitive import DELTA_RULE, Kinds
 from ..elementwise import ELEMENTWISE
 from ..graph import shape_of
 from ..sparse_product import SPARSE_PRODUCT
@@ -240,6 +241,22 @@ def _sparse_product(eqn: Eqn) -> Labels:
     return Labels(operands, [[*rows, "column"]], {"sum": Role.RIGID})
 
 
+def _delta_rule(eqn: Eqn) -> Labels:
+    *rows, _, _ = _plain(eqn.invars[0])
+    last_labels = {
+        "state": ["key", "value"],
+        **dict.fromkeys(["query", "key"], ("tokens", "key")),
+        "value": ["tokens", "value"],
+        **dict.fromkeys(["decay", "strength"], ("tokens",)),
+    }
+    kinds = Kinds.of(eqn.params["derivatives"])
+    return Labels(
+        operands=[[*rows, *last_labels[kind]] for kind in kinds.operands],
+        results=[[*rows, *last_labels[kind]] for kind in kinds.results],
+        roles={"tokens": Role.MIXED, "key": Role.RIGID, "value": Role.RIGID},
+    )
+
+
 def _moving(eqn: Eqn, moved: Sequence[int], *, rigid: Sequence[int] = ()) -> Labels:
     """For an equation that cuts or joins arrays along the dimensions `moved`.
 
@@ -365,6 +382,7 @@ _RULES: dict[str, Callable[[Eqn], Labels]] = {
     **dict.fromkeys(SCATTERS, _scatter),
     SPARSE_PRODUCT: _sparse_product,
     **dict.fromkeys(("cholesky", "svd", "triangular_solve"), _on_matrices),
+    DELTA_RULE: _delta_rule,
     "bitcast_convert_type": _bitcast,
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda eqn: _moving(eqn, [eqn.params["dimension"]]),

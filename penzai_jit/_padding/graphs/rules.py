@@ -16,6 +16,7 @@ from jax import lax
 
 from ..._base.aliases import Arrays, Axes, Eqn
 from ..._graph.cotangents import without_cotangent
+from ..._graph.delta_rule.primitive import DELTA_RULE
 from ..._graph.dimensions.labels import CUMULATIVE, REDUCTIONS, SCATTERS
 from ..._graph.graph import shape_of
 
@@ -137,6 +138,16 @@ def _dot(op: PaddedEqn, operands: Arrays) -> Arrays:
     left = op.masked(operands[0], left_axes, fill=0, operand=0)
     right = op.masked(operands[1], right_axes, fill=0, operand=1)
     return op.bind(left, right)
+
+
+def _delta_rule(op: PaddedEqn, operands: Arrays) -> Arrays:
+    """Tokens that are all zeros change neither the state nor any derivative."""
+    axis = operands[0].ndim - 2
+    masked = [op.masked(x, [axis], fill=0, operand=i) for i, x in enumerate(operands)]
+    return [
+        take(y, op.indices(axis, result=i), axis) if axis in op.result_axes[i] else y
+        for i, y in enumerate(op.bind(*masked))
+    ]
 
 
 def _iota(op: PaddedEqn, operands: Arrays) -> Arrays:
@@ -339,6 +350,7 @@ RULES: dict[str, Rule] = {
     **INDEXING,
     **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(CUMULATIVE, _accumulate),
+    DELTA_RULE: _delta_rule,
     "concatenate": _concatenate,
     "dot_general": _dot,
     "reduce_max": _extreme,

@@ -115,7 +115,13 @@ class BlockParts(NamedTuple):
         if isinstance(self.attention, GatedDeltaNet):
             gate, decay, strength = controls
             z = self.attention._mixed(
-                queries, keys, values, gate, decay, strength, side_inputs
+                query=queries,
+                key=keys,
+                value=values,
+                gate=gate,
+                decay=decay,
+                strength=strength,
+                side_inputs=side_inputs,
             )
         else:
             pattern = self.attention.query_key_to_attn((queries, keys), **side_inputs)

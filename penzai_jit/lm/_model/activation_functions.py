@@ -15,6 +15,7 @@ _FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "relu": jax.nn.relu,
+    "sigmoid": jax.nn.sigmoid,
     "silu": jax.nn.silu,
 }
 
@@ -28,7 +29,7 @@ class Activation:
     name, whereas some of JAX's own functions cannot be pickled.
 
     Attributes:
-        name: "gelu", "gelu_tanh", "relu" or "silu".
+        name: "gelu", "gelu_tanh", "relu", "sigmoid" or "silu".
 
     Examples:
         >>> pj.lm.Activation("relu")(jnp.array([-1.0, 2.0])).tolist()
