@@ -50,7 +50,7 @@ SIGNATURES = {
     "OnTorch": (
         "(body, *, compile=False, device=None, regions='auto', effects='carry')"
     ),
-    "Patch": "(value, where=True, positions=None)",
+    "Patch": "(value, where=True, positions=None, basis=None)",
     "Peek": "(function=None, label=None)",
     "Project": "(direction, where=True, positions=None)",
     "Steer": "(vector, where=True, positions=None)",
@@ -104,13 +104,21 @@ SIGNATURES = {
         "(model, prompt, /, *, max_new_tokens, sites=(), block=None, tokenizer=None, "
         "temperature=0.0, top_k=None, top_p=None, key=None, stop=())"
     ),
+    "lm.linearize": "(model)",
     "lm.load": "(name, *, dtype='float32', revision=None, mesh=None)",
     "lm.load_dictionary": "(source, path=None, *, revision=None)",
     "lm.load_tokenizer": "(name, *, revision=None)",
+    "lm.log_probs": "(model, tokens)",
     "lm.logit_attribution": "(model, tokens, target)",
-    "lm.loss": "(model, tokens)",
+    "lm.loss": "(model, tokens, where=None)",
     "lm.patch_edges": "(model, other_tokens, mask)",
     "lm.save": "(model, folder)",
+    "lm.top_activations": (
+        "(model, tokenizer, texts, site, *, block=None, count=10, batch_size=32, "
+        "max_length=None, **options)"
+    ),
+    "lm.score": "(model, tokenizer, prompt, continuations, **options)",
+    "lm.splice": "(model, dictionary, *, site=None, block=None, error=True)",
     "lm.unembed": "(model, stream)",
     "lm.weights": "(model, name, block=None)",
     "lower": "(layer, /, args=(), kwargs=None)",
@@ -191,7 +199,7 @@ def test_results_are_of_the_exported_types():
     assert type(pj.cache_info()) is pj.CacheInfo
 
 
-@pytest.mark.parametrize("name", ["Activations", "Edges", "Step"])
+@pytest.mark.parametrize("name", ["Activations", "Edges", "Step", "TopActivations"])
 def test_the_result_types_of_lm_are_those_that_pickles_name(name):
     assert getattr(pj.lm, name) is getattr(pj.pickled, name)
 

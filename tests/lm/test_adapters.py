@@ -47,7 +47,8 @@ EXPERTS = [
 
 
 def small(name, **changes):
-    return reference_of(name, num_hidden_layers=2, **changes)
+    count = 4 if name.startswith("gemma4") else 2  # Its config lists four blocks.
+    return reference_of(name, num_hidden_layers=count, **changes)
 
 
 def with_adapter(folder, name="llama", vocab_size=None, **options):
@@ -107,6 +108,15 @@ def edit_adapter(folder, **changes):
         ("llama", {"target_modules": [], "target_parameters": ["embed_tokens.weight"]}),
         ("gpt2", {"target_modules": [], "target_parameters": ["attn.c_proj.weight"]}),
         *(("qwen3_moe", options) for options in EXPERTS),
+        *(("gpt_oss", options) for options in [{}, *EXPERTS[3:]]),
+        ("gpt_oss", {"target_parameters": ["router.weight", "experts.gate_up_proj"]}),
+        ("gpt_oss", {"bias": "all", "target_parameters": ["experts.down_proj"]}),
+        ("gpt_neo", {"bias": "all"}),
+        ("gemma", {"target_modules": ["embed_tokens", "q_proj"]}),
+        ("gemma4_text", {}),
+        ("gemma4_text experts", {"target_modules": ["k_proj", "proj"]}),
+        ("olmo3", {}),
+        ("smollm3", {}),
     ],
 )
 def test_an_adapter_has_pefts_logits(tmp_path, name, options):

@@ -64,10 +64,14 @@ def assert_logits(model, expected):
 def test_autoencoders_and_transcoders_are_hooks(pair):  # noqa: F811
     model, hooked = pair
     own = hooked.blocks[2]
-    z_width = own.output_matrix()[..., 0].numel()
+    z_width = hooked.blocks[1].output_matrix()[..., 0].numel()
     at_z = dictionary(z_width, site="z", block=1)
     at_stream = dictionary(32, seed=1, site="resid_pre", block=2)
     transcoder = dictionary(32, seed=2, transcoder=True, block=2)
+    reader = own.module.mlp
+    if own.is_beside_experts:
+        transcoder = dataclasses.replace(transcoder, site="resid_mid")
+        reader = own.second_norm
     read = []
 
     def hook(ours, error):
@@ -86,11 +90,11 @@ def test_autoencoders_and_transcoders_are_hooks(pair):  # noqa: F811
             spliced = pj.lm.splice(spliced, ours, error=error)
         if error:
             assert_logits(spliced, hooked.run(IDS))
-        for name in "z", "resid_pre", "mlp_norm":
+        for name in "z", "resid_pre", transcoder.site:
             spliced = pj.lm.at(spliced, f"{name}.features").insert_after(HALF_OFF)
         before = [
             (hooked.blocks[1].output, hook(at_z, error)),
-            (own.module.mlp, read.append),
+            (reader, read.append),
         ]
         after = [
             (hooked.blocks[1].module, hook(at_stream, error)),
@@ -151,6 +155,8 @@ def test_transcoders_that_read_earlier_values(gpt2_pair, reads):
 @pytest.mark.costly("gpt2")
 def test_attributions_add_up_to_the_logit(pair):  # noqa: F811
     model, hooked = pair
+    if hooked.reference.config.model_type.startswith(("gemma4_text", "qwen3_5")):
+        pytest.skip("More than its MLPs is nonlinear.")
     cap = getattr(hooked.reference.config, "final_logit_softcapping", None)
     for block in range(4):
         transcoder = dictionary(32, seed=block, transcoder=True, block=block)
@@ -354,3 +360,32 @@ def test_a_new_length_compiles_nothing(kind):
     assert seen.count == 0
     plain = pj.lm.activations(pj.unwrap(model), tokens, sites, measure=measure)
     close(found["features"], plain.gradients["features"])
+
+
+@pytest.mark.full  # Other tests have each of these tools with other edits.
+def test_logit_attribution_and_edges_with_a_transcoder():
+    model = pj.lm.splice(pj.Jitted(MODEL), dictionary(transcoder=True, block=1))
+    model = pj.lm.at(model, "features").insert_after(HALF_OFF)
+    shares = pj.lm.logit_attribution(model, TOKENS, 7)
+    np.testing.assert_allclose(shares["edits"].data_array, 0, atol=1e-4)
+    other = TOKENS[{"seq": pz.slice[::-1]}]
+    close(pj.lm.patch_edges(model, other, 1.0)(TOKENS), model(other))
+    with pytest.raises(ValueError, match="A Spliced changes the stream"):
+        pj.lm.edges(SPLICED)
+
+
+@pytest.mark.torch
+@pytest.mark.full  # `test_autoencoders_and_transcoders_are_hooks` stands for it.
+def test_sixteen_bits(gpt2_pair):
+    _, hooked = gpt2_pair
+    model = pj.Jitted(pj.lm.load(hooked.reference, dtype="bfloat16"))
+    ours = dictionary(32, site="resid_post", block=1)
+    spliced = pj.lm.splice(model, ours)
+    tokens = named(IDS)
+    close(spliced(tokens).astype("float32"), model(tokens).astype("float32"), 0)
+    ablated = pj.lm.at(spliced, "features").insert_after(HALF_OFF)
+    assert ablated(tokens).dtype == "bfloat16"
+    stream = pj.lm.activations(model, tokens, "resid_post", block=1)["resid_post"]
+    found = pj.lm.activations(spliced, tokens, "features", block=1)["features"]
+    assert found.dtype == "float32"
+    close(found, ours.encode(stream))

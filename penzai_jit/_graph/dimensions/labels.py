@@ -15,6 +15,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from ..._base.aliases import Axes, Eqn, Operand
+from ..delta_rule.primitive import DELTA_RULE, Kinds
 from ..elementwise import ELEMENTWISE
 from ..experts.product import EXPERT_PRODUCT
 from ..experts.sides import Side
@@ -238,7 +239,7 @@ def _dot(eqn: Eqn) -> Labels:
 
 def _sparse_product(eqn: Eqn) -> Labels:
     *rows, _ = _plain(eqn.invars[0])
-    operands = [[*rows, "sum"], ["sum", "column"]]
+    operands: list[list[Label]] = [[*rows, "sum"], ["sum", "column"]]
     return Labels(operands, [[*rows, "column"]], {"sum": Role.RIGID})
 
 
@@ -255,6 +256,22 @@ def _expert_product(eqn: Eqn) -> Labels:
     if product.result is Side.MATRICES:
         roles |= dict.fromkeys(chosen[product.stack_rank : -1], Role.MIXED)
     return Labels([chosen, *operands], [result], roles)
+
+
+def _delta_rule(eqn: Eqn) -> Labels:
+    *rows, _, _ = _plain(eqn.invars[0])
+    last_labels = {
+        "state": ["key", "value"],
+        **dict.fromkeys(["query", "key"], ("tokens", "key")),
+        "value": ["tokens", "value"],
+        **dict.fromkeys(["decay", "strength"], ("tokens",)),
+    }
+    kinds = Kinds.of(eqn.params["derivatives"])
+    return Labels(
+        operands=[[*rows, *last_labels[kind]] for kind in kinds.operands],
+        results=[[*rows, *last_labels[kind]] for kind in kinds.results],
+        roles={"tokens": Role.MIXED, "key": Role.RIGID, "value": Role.RIGID},
+    )
 
 
 def _moving(eqn: Eqn, moved: Sequence[int], *, rigid: Sequence[int] = ()) -> Labels:
@@ -383,6 +400,7 @@ _RULES: dict[str, Callable[[Eqn], Labels]] = {
     EXPERT_PRODUCT: _expert_product,
     SPARSE_PRODUCT: _sparse_product,
     **dict.fromkeys(("cholesky", "svd", "triangular_solve"), _on_matrices),
+    DELTA_RULE: _delta_rule,
     "bitcast_convert_type": _bitcast,
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda eqn: _moving(eqn, [eqn.params["dimension"]]),

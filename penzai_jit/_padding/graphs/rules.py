@@ -16,6 +16,7 @@ from jax import lax
 
 from ..._base.aliases import Arrays, Axes, Eqn
 from ..._graph.cotangents import without_cotangent
+from ..._graph.delta_rule.primitive import DELTA_RULE
 from ..._graph.dimensions.labels import CUMULATIVE, REDUCTIONS, SCATTERS
 from ..._graph.experts.product import EXPERT_PRODUCT
 from ..._graph.graph import shape_of
@@ -145,6 +146,16 @@ def _expert_product(op: PaddedEqn, operands: Arrays) -> Arrays:
     chosen, *factors = operands
     tokens = range(op.eqn.params["product"].stack_rank, chosen.ndim - 1)
     return op.bind(op.masked(chosen, tokens, fill=-1), *factors)
+
+
+def _delta_rule(op: PaddedEqn, operands: Arrays) -> Arrays:
+    """Tokens that are all zeros change neither the state nor any derivative."""
+    axis = operands[0].ndim - 2
+    masked = [op.masked(x, [axis], fill=0, operand=i) for i, x in enumerate(operands)]
+    return [
+        take(y, op.indices(axis, result=i), axis) if axis in op.result_axes[i] else y
+        for i, y in enumerate(op.bind(*masked))
+    ]
 
 
 def _iota(op: PaddedEqn, operands: Arrays) -> Arrays:
@@ -348,6 +359,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(CUMULATIVE, _accumulate),
     EXPERT_PRODUCT: _expert_product,
+    DELTA_RULE: _delta_rule,
     "concatenate": _concatenate,
     "dot_general": _dot,
     "reduce_max": _extreme,

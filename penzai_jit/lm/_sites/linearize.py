@@ -7,13 +7,14 @@ from penzai import pz
 from penzai.models.transformer.model_parts import TransformerBlock
 
 from ..._base.tracebacks import hiding_frames
+from ..._edits.held import Held
 from ..._tree.places import Place, until
-from .._model.held import HELD_CLASSES, Held
 from .._model.layers import public
+from .._model.standardizers import HELD_CLASSES
 from .._model.wrappers import transformer_in
 from .layers import Site
 from .norms import NORMS, check_can_be_fixed
-from .roles import NORM_ROLES, Roles, steps_of
+from .roles import DELTA_NET, NORM_ROLES, Roles, steps_of
 
 _REPLACED = """\
 The {part} at {path} has been replaced by a layer that we do not know, so its {held} \
@@ -49,12 +50,17 @@ def linearize(model: object) -> Any:
 def _check_parts(transformer: Place) -> None:
     """Refuses a model with a norm or an attention that `_holding` would miss."""
     roles = Roles()
+    if roles.has(transformer.node, DELTA_NET):
+        raise ValueError(
+            "The model has gated DeltaNet blocks, which have no pattern to hold fixed "
+            "and are not linear in their values.\nUse the model's own gradients."
+        )
 
     def is_known(node: object) -> bool:
         return type(node) in NORMS or type(node) is pz.nn.Attention
 
     for place in Place(transformer.node, transformer.path, until(is_known)).walk():
-        if type(place.node) in NORMS:
+        if type(place.node) in NORMS and roles.has(place.node, *NORM_ROLES):
             check_can_be_fixed(place, "A norm")
         elif place.parts is None and not is_known(place.node):
             if roles.has(place.node, *NORM_ROLES):
