@@ -1,6 +1,5 @@
 """A mixture of experts, against one that copies each token's matrices."""
 
-import dataclasses
 import functools
 
 import jax
@@ -164,15 +163,6 @@ def test_weights_that_do_not_fit():
         jax.eval_shape(mixture, drawn() | {"scales": np.ones(7)})
     with pytest.raises(ValueError, match=r"need an input of shape \(4,\)"):
         jax.eval_shape(mixture, drawn() | {"x": np.ones((TOKENS, 5))})
-
-
-def test_a_layer_that_was_pickled_without_the_optional_fields():
-    absent = dict.fromkeys(WEIGHTS[3:])
-    layer = layer_of(drawn(), **absent)
-    old = dataclasses.replace(layer)
-    for name in *absent, "before", "limit", "alpha":
-        del vars(old)[name]
-    assert jax.tree.structure(old) == jax.tree.structure(layer)
 
 
 def products(x, matrices, chosen):

@@ -97,6 +97,11 @@ class MixtureOfExperts(Feature, pz.nn.Layer):
     limit: float | None = option(None)
     alpha: float = option(1.0)
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        # A pickle from an older release lacks the optional fields.
+        for field in dataclasses.fields(self):
+            vars(self)[field.name] = state.get(field.name, field.default)
+
     def __call__(self, x: NamedArray, /, **side_inputs: object) -> NamedArray:
         logits = self.router(x, **side_inputs)
         if self.before is not None:
