@@ -100,7 +100,7 @@ class MixtureOfExperts(Feature, pz.nn.Layer):
     def __setstate__(self, state: dict[str, object]) -> None:
         # A pickle from an older release lacks the optional fields.
         for field in dataclasses.fields(self):
-            vars(self)[field.name] = state.get(field.name, field.default)
+            self.__dict__[field.name] = state.get(field.name, field.default)
 
     def __call__(self, x: NamedArray, /, **side_inputs: object) -> NamedArray:
         logits = self.router(x, **side_inputs)
