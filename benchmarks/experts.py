@@ -101,7 +101,7 @@ def wide() -> None:
     reference = _reference(blocks=1, width=2048, neurons=768)
     model = pj.Jitted(pj.lm.load(reference))
     times = {
-        f"{count} tokens": mean_times(
+        f"1 x {count} tokens": mean_times(
             _logits(model, reference, _ids(1, count)), rounds=5
         )
         for count in (1, 16, 512)

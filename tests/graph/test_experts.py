@@ -25,7 +25,8 @@ SIZES = {"seq": TOKENS, "experts": EXPERTS, "neurons": 3, "embedding": 4}
 AXES = {
     "x": ("seq", "embedding"),
     "logits": ("seq", "experts"),
-    **dict.fromkeys(["gate", "up", "down"], ("experts", "neurons", "embedding")),
+    **dict.fromkeys(["gate", "up"], ("experts", "neurons", "embedding")),
+    "down": ("experts", "embedding", "neurons"),
     **dict.fromkeys(["gate_bias", "up_bias"], ("experts", "neurons")),
     "down_bias": ("experts", "embedding"),
     "scales": ("experts",),
@@ -74,7 +75,7 @@ def plain(arrays, *, normalizes=True, limit=None, alpha=1.0, before=lambda x: x)
             gates = gates.clip(max=limit)
             gated = gated.clip(-limit, limit) + 1
         neurons = gates * jax.nn.sigmoid(alpha * gates) * gated
-        outputs = jnp.einsum("kn,knd->kd", neurons, own["down"]) + own["down_bias"]
+        outputs = jnp.einsum("kn,kdn->kd", neurons, own["down"]) + own["down_bias"]
         return (shares / (shares.sum() if normalizes else 1) * own["scales"]) @ outputs
 
     return jax.vmap(of_token)(before(arrays["x"]), arrays["logits"])
@@ -271,11 +272,13 @@ def test_gradients_are_padded_without_a_compile(is_inside):
 @pytest.mark.parametrize("tokens", [1, TOKENS])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_one_matrix_is_copied_at_a_time(dtype, tokens):
-    matrices = jax.ShapeDtypeStruct((64, 256, 512), dtype)
-    x = jax.ShapeDtypeStruct((tokens, 512), dtype)
-    chosen = jax.ShapeDtypeStruct((tokens, 2), np.int32)
-    program = jax.jit(over_tokens(products)).lower(x, matrices, chosen).compile()
-    assert program.memory_analysis().temp_size_in_bytes < 4 * (256 * 512 * 4)
+    sizes = {"seq": tokens, "experts": 64, "neurons": 256, "embedding": 512}
+    arrays = {
+        name: jax.ShapeDtypeStruct([sizes[x] for x in axes], dtype)
+        for name, axes in AXES.items()
+    }
+    program = jax.jit(mixture).lower(arrays).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 8 * (256 * 512 * 4)
 
 
 @pytest.mark.full  # `test_one_matrix_is_copied_at_a_time` stands for it.
@@ -302,8 +305,10 @@ def test_gradients_on_a_mesh(kind):
     arrays = drawn(neurons=4)
     placed = jax.device_put(arrays, jax.NamedSharding(mesh, jax.P()))
     if kind == "Auto":
-        split = jax.NamedSharding(mesh, jax.P(None, mesh.axis_names[-1]))
-        placed |= {x: jax.device_put(arrays[x], split) for x in WEIGHTS[:3]}
+        for name in WEIGHTS[:3]:
+            spec = [mesh.axis_names[-1] if x == "neurons" else None for x in AXES[name]]
+            split = jax.NamedSharding(mesh, jax.P(*spec))
+            placed[name] = jax.device_put(arrays[name], split)
     assert_close(outcome(mixture, placed), outcome(plain, arrays))
 
 

@@ -22,30 +22,46 @@ from .tiles import in_used_tiles
 EXPERT_PRODUCT = "penzai_jit_expert_product"
 
 
-def into_experts(x: jax.Array, matrices: jax.Array, chosen: jax.Array) -> jax.Array:
-    """`matrices[chosen] @ x` for one token, which has a row for each choice."""
-    return _of_one_token(Side.NEURONS, chosen, x, matrices)
+def into_experts(
+    x: jax.Array, matrices: jax.Array, chosen: jax.Array, *, width_first: bool = False
+) -> jax.Array:
+    """`matrices[chosen] @ x` for one token, which has a row for each choice.
+
+    With `width_first`, each matrix is given transposed.
+    """
+    return _of_one_token(Side.NEURONS, chosen, x, matrices, width_first=width_first)
 
 
 def out_of_experts(
-    neurons: jax.Array, matrices: jax.Array, chosen: jax.Array
+    x: jax.Array, matrices: jax.Array, chosen: jax.Array, *, width_first: bool = False
 ) -> jax.Array:
-    """The sum of `neurons[k] @ matrices[chosen[k]]` over one token's choices."""
-    return _of_one_token(Side.EMBEDDINGS, chosen, neurons, matrices)
+    """The sum of `x[k] @ matrices[chosen[k]]` over one token's choices.
+
+    With `width_first`, each matrix is given transposed.
+    """
+    return _of_one_token(Side.EMBEDDINGS, chosen, x, matrices, width_first=width_first)
 
 
 def _of_one_token(
-    result: Side, chosen: jax.Array, x: jax.Array, matrices: jax.Array
+    result: Side,
+    chosen: jax.Array,
+    x: jax.Array,
+    matrices: jax.Array,
+    *,
+    width_first: bool,
 ) -> jax.Array:
+    experts, *matrix = matrices.shape
+    sizes = (experts, *(reversed(matrix) if width_first else matrix))
     product = Product(
         result,
         dtype=jnp.result_type(x, matrices),
-        matrices=matrices.shape,
+        matrices=sizes,
+        width_first=width_first,
         stack_rank=0,
         precision=jax.config.jax_default_matmul_precision,  # type: ignore[attr-defined]
     )
     side, _ = product.operands
-    expected = product.dimensions(side, chosen=chosen.shape, matrices=matrices.shape)
+    expected = product.dimensions(side, chosen=chosen.shape, matrices=sizes)
     if x.shape != expected:
         raise ValueError(
             f"Experts with matrices of shape {matrices.shape} need an input of shape "

@@ -27,7 +27,7 @@ class Side(enum.Enum):
 
     EMBEDDINGS = enum.auto()  # [*stack, *tokens, width]
     NEURONS = enum.auto()  # [*stack, *tokens, choices, neurons]
-    MATRICES = enum.auto()  # [*stack, experts, neurons, width]
+    MATRICES = enum.auto()  # [*stack, experts, neurons, width], or width first
 
 
 class Product(NamedTuple):
@@ -37,6 +37,7 @@ class Product(NamedTuple):
         result: The side that is computed.
         dtype: The result's. Sums are in at least float32, and are rounded once.
         matrices: The sizes `(experts, neurons, width)`.
+        width_first: Whether each matrix is stored as `[width, neurons]`.
         stack_rank: How many dimensions the stack has.
         precision: As for `jax.default_matmul_precision`.
     """
@@ -44,6 +45,7 @@ class Product(NamedTuple):
     result: Side
     dtype: np.dtype
     matrices: Axes
+    width_first: bool
     stack_rank: int
     precision: str | None
 
@@ -56,12 +58,13 @@ class Product(NamedTuple):
         self, side: Side, *, chosen: Sequence[T], matrices: Sequence[T]
     ) -> tuple[T, ...]:
         """A side's sizes or labels, from those of `chosen` and of a set of matrices."""
-        _, neurons, width = matrices
+        experts, neurons, width = matrices
         if side is Side.EMBEDDINGS:
             return *chosen[:-1], width
         if side is Side.NEURONS:
             return *chosen, neurons
-        return *chosen[: self.stack_rank], *matrices
+        matrix = (width, neurons) if self.width_first else (neurons, width)
+        return *chosen[: self.stack_rank], experts, *matrix
 
     def result_shape(self, chosen: Axes) -> Axes:
         return self.dimensions(self.result, chosen=chosen, matrices=self.matrices)

@@ -68,10 +68,11 @@ class _TiledProduct:
         self._choices = chosen.shape[-1]
         self._result_shape = product.result_shape(chosen.shape)
         tokens = chosen.size // self._choices
+        matrix = (width, neurons) if product.width_first else (neurons, width)
         self._shapes = {
             Side.EMBEDDINGS: (tokens, width),
             Side.NEURONS: (chosen.size, neurons),
-            Side.MATRICES: (stack * experts, neurons, width),
+            Side.MATRICES: (stack * experts, *matrix),
         }
         self._operands = {
             side: x.reshape(self._shapes[side])
@@ -108,15 +109,19 @@ class _TiledProduct:
             Side.MATRICES: expert,
         }
         result = self._product.result
-        first, second = (self._part(x, rows[x]) for x in self._product.operands)
-        if result is Side.NEURONS:
-            # A CPU would repack the matrix if it came second. Without the barrier, XLA
-            # would put it there to save the transpose.
-            values = lax.optimization_barrier(self._dot(second, first, axes=(1, 1))).T
-        elif result is Side.EMBEDDINGS:
-            values = self._dot(first, second, axes=(1, 0))
+        parts = {side: self._part(side, rows[side]) for side in self._product.operands}
+        along = [Side.NEURONS, Side.EMBEDDINGS]  # The sides along a matrix's two axes.
+        if self._product.width_first:
+            along.reverse()
+        if result is Side.MATRICES:
+            values = self._dot(parts[along[0]], parts[along[1]], axes=(0, 0))
+        elif result is along[1]:
+            values = self._dot(parts[along[0]], parts[Side.MATRICES], axes=(1, 0))
         else:
-            values = self._dot(second, first, axes=(0, 0))
+            # A CPU would repack this matrix if it came second. Without the barrier, XLA
+            # would put it there to save the transpose.
+            columns = self._dot(parts[Side.MATRICES], parts[along[1]], axes=(1, 1))
+            values = lax.optimization_barrier(columns).T
         return rows[result], values
 
     def _part(self, side: Side, rows: jax.Array) -> jax.Array:

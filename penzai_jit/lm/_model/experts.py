@@ -17,11 +17,10 @@ from .activation_functions import Activation
 from .layers import public
 
 EXPERTS = "experts"
-_AXES = EXPERTS, "neurons", "embedding"
 
 
 class _Weights(NamedTuple):
-    """The experts' weights, with positional axes in the order of `_AXES`."""
+    """The experts' weights, with positional axes. That of the experts is first."""
 
     gate: jax.Array
     up: jax.Array
@@ -36,6 +35,18 @@ def _positional(
     weight: ParameterLike[NamedArray] | None, *axes: str
 ) -> NamedArray | None:
     return None if weight is None else weight.value.untag(*axes)
+
+
+def _is_width_first(matrices: ParameterLike[NamedArray]) -> bool:
+    places = matrices.value.as_namedarrayview().data_axis_for_name
+    return places["embedding"] < places["neurons"]
+
+
+def _as_stored(matrices: ParameterLike[NamedArray]) -> NamedArray:
+    """Any other order of the axes would copy all the experts on each call."""
+    if _is_width_first(matrices):
+        return matrices.value.untag(EXPERTS, "embedding", "neurons")
+    return matrices.value.untag(EXPERTS, "neurons", "embedding")
 
 
 def _widened(x: jax.Array) -> jax.Array:
@@ -108,9 +119,9 @@ class MixtureOfExperts(Feature, pz.nn.Layer):
             x = self.before(x, **side_inputs)
         self._check_router(logits)
         weights = {
-            "gate": _positional(self.gate, *_AXES),
-            "up": _positional(self.up, *_AXES),
-            "down": _positional(self.down, *_AXES),
+            "gate": _as_stored(self.gate),
+            "up": _as_stored(self.up),
+            "down": _as_stored(self.down),
             "gate_bias": _positional(self.gate_bias, EXPERTS, "neurons"),
             "up_bias": _positional(self.up_bias, EXPERTS, "neurons"),
             "down_bias": _positional(self.down_bias, EXPERTS, "embedding"),
@@ -145,15 +156,21 @@ class MixtureOfExperts(Feature, pz.nn.Layer):
         shares, chosen = self._choice(logits)
         if weights.scales is not None:
             shares = shares * _chosen_rows(weights.scales, chosen)
-        gates = into_experts(x, weights.gate, chosen)
+        gates = into_experts(
+            x, weights.gate, chosen, width_first=_is_width_first(self.gate)
+        )
         if weights.gate_bias is not None:
             gates = gates + _chosen_rows(weights.gate_bias, chosen)
-        gated = into_experts(x, weights.up, chosen)
+        gated = into_experts(
+            x, weights.up, chosen, width_first=_is_width_first(self.up)
+        )
         if weights.up_bias is not None:
             gated = gated + _chosen_rows(weights.up_bias, chosen)
         neurons = self._neurons(gates, gated)
         neurons = (neurons * shares[:, None]).astype(neurons.dtype)
-        y = out_of_experts(neurons, weights.down, chosen)
+        y = out_of_experts(
+            neurons, weights.down, chosen, width_first=_is_width_first(self.down)
+        )
         if weights.down_bias is not None:
             biases = _chosen_rows(weights.down_bias, chosen)
             y = (y + (biases * shares[:, None]).sum(0)).astype(y.dtype)
