@@ -195,7 +195,8 @@ def joined(
         if shape != shapes[0]:
             raise ValueError(
                 f"{name!r} has the shape {shapes[0]} in one block and {shape} in "
-                "another, so it cannot be stacked.\nPass one `block=`, or several of one kind."
+                "another, so it cannot be stacked.\n"
+                "Pass one `block=`, or several of one kind."
             )
     if on_host and all(map(_suits_numpy, values)):
         axes = collections.OrderedDict({BLOCK: len(values), **shapes[0]})
