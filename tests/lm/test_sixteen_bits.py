@@ -141,7 +141,7 @@ def test_an_activation_rounds_once(name, theirs):
 
 
 def test_an_unknown_activation():
-    with pytest.raises(ValueError, match="one of gelu, gelu_tanh, relu, silu"):
+    with pytest.raises(ValueError, match="one of gelu, gelu_tanh, relu, sigmoid, silu"):
         pj.lm.Activation("mish")
 
 

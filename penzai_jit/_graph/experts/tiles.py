@@ -17,6 +17,7 @@ from .sides import Product, Side
 
 _SIZE_STEP = 8  # Fewer rows take as long, since reading the matrix is the cost.
 _LARGEST_TILE = 256
+_CACHED_ENTRIES = 1 << 17  # Up to this size, a matrix stays in cache between tiles.
 _ENTRIES_AT_ONCE = 1 << 21  # Of the matrices that a step of `in_fixed_steps` copies.
 
 
@@ -28,10 +29,14 @@ class _Tiles(NamedTuple):
     used: jax.Array
 
 
-def _tile_size(*, slots: int, experts: int, tokens: int) -> int:
-    """A size at which, if the choices are even, nearly every expert needs one tile."""
+def _tile_size(*, slots: int, experts: int, tokens: int, entries: int) -> int:
+    """A size at which, if the choices are even, nearly every expert needs one tile.
+
+    With a matrix of few `entries`, a second tile costs less than those spare rows.
+    """
     mean = slots / experts
-    steps = math.ceil((mean + 2 * math.sqrt(mean)) / _SIZE_STEP)
+    spare = 2 * math.sqrt(mean) if entries > _CACHED_ENTRIES else 0
+    steps = math.ceil((mean + spare) / _SIZE_STEP)
     return min(steps * _SIZE_STEP, _LARGEST_TILE, tokens)
 
 
@@ -85,7 +90,10 @@ class _TiledProduct:
         numbers = chosen + experts * jnp.arange(stack)[:, None]
         numbers = jnp.where(is_expert, numbers, stack * experts)
         size = _tile_size(
-            slots=chosen.shape[1], experts=experts, tokens=tokens // stack
+            slots=chosen.shape[1],
+            experts=experts,
+            tokens=tokens // stack,
+            entries=neurons * width,
         )
         self.tiles = _sorted_into_tiles(
             numbers.ravel(), experts=stack * experts, size=size
@@ -127,7 +135,10 @@ class _TiledProduct:
     def _part(self, side: Side, rows: jax.Array) -> jax.Array:
         operand = self._operands[side]
         if side is not Side.MATRICES:
-            return operand.at[rows].get(mode="fill", fill_value=0)
+            # An empty row's result is dropped, unless it is summed into a matrix.
+            if self._product.result is Side.MATRICES:
+                return operand.at[rows].get(mode="fill", fill_value=0)
+            return operand.at[rows].get(mode="clip")
         # A CPU slices 16 bits as float32. Without the barrier, XLA would widen all the
         # matrices ahead of the loop.
         operand, rows = lax.optimization_barrier((operand, rows))
