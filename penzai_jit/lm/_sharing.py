@@ -46,7 +46,7 @@ class SharingSequential(pz.nn.Sequential):
 
     def __call__(self, x: object, /, **side_inputs: object) -> Any:
         shared = {SHARED: new_shared_values(self.names)}
-        return super().__call__(x, **side_inputs, **shared)
+        return super().__call__(x, **side_inputs | shared)
 
 
 @pickled

@@ -116,7 +116,7 @@ def test_a_pickle(gpt2_pair):
     model, _ = gpt2_pair
     transcoder = dictionary(32, transcoder=True, block=1)
     transcoder = dataclasses.replace(transcoder, reads_before_gain=True)
-    model = pj.lm.splice(pj.lm.linearize(model), transcoder)
+    model = pj.lm.linearize(pj.lm.splice(model, transcoder))
     model = pj.lm.splice(model, dictionary(32, site="embed"), error=False)
     opened = pickle.loads(pickle.dumps(model))
     close(opened(named(IDS)), model(named(IDS)), 0)

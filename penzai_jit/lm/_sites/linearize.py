@@ -6,6 +6,7 @@ from typing import Any
 from penzai import pz
 from penzai.models.transformer.model_parts import TransformerBlock
 
+from ..._base.features import FeatureRole, has_role
 from ..._base.tracebacks import hiding_frames
 from ..._edits.held import Held
 from ..._tree.places import Place, until
@@ -57,7 +58,9 @@ def _check_parts(transformer: Place) -> None:
         )
 
     def is_known(node: object) -> bool:
-        return type(node) in NORMS or type(node) is pz.nn.Attention
+        # A layer of ours may share a norm's weights, as a spliced transcoder's does.
+        is_ours = has_role(type(node), FeatureRole.PER_POSITION)
+        return is_ours or type(node) in (*NORMS, pz.nn.Attention)
 
     for place in Place(transformer.node, transformer.path, until(is_known)).walk():
         if type(place.node) in NORMS and roles.has(place.node, *NORM_ROLES):
