@@ -74,6 +74,7 @@ def test_values_and_derivatives(pair):  # noqa: F811
     )
 
 
+@pytest.mark.full  # `test_values_and_derivatives` stands for it.
 def test_sites_and_edits_that_are_older_or_newer():
     def edited(model):
         return pj.lm.at(model, "pattern", 1).insert_after(pj.Steer(0.0))

@@ -12,7 +12,7 @@ import penzai_jit as pj
 
 from ..helpers import compiles
 from .checkpoints import IDS, as_matrix, reference_of
-from .edits import alone, assert_rows, batch_of, named
+from .edits import assert_rows, batch_of, named
 from .hooks import Hooked, as_numpy, divisor
 from .test_linearize import measure
 from .test_sites import MODEL, ROWS, TOKENS, close, value
@@ -214,6 +214,7 @@ def test_without_edits_the_values_are_exactly_the_models():
     close(no_error(TOKENS), pj.lm.splice(MODEL, SAE, error=False)(TOKENS))
 
 
+@pytest.mark.full  # `test_attributions_add_up_to_the_logit` rests on it too.
 def test_the_error_is_a_constant_for_derivatives():
     x = value(MODEL, "resid_pre")
     error = x - SAE(x)
@@ -246,14 +247,16 @@ def test_padded_batches_and_generation(wrap):
     model = pj.lm.splice(ABLATED, transcoder)
     steer = pj.Steer(1.0, positions=slice(2, None))
     model = pj.lm.at(model, "features", block=2).insert_after(steer)
+    plain = pj.OnNumpy(model)  # It compiles nothing for each new length.
     batch = batch_of(ROWS)
-    assert_rows(wrap(model)(batch), batch.mask, [alone(model, row) for row in ROWS])
+    expected = [as_matrix(plain(named(row))) for row in ROWS]
+    assert_rows(wrap(model)(batch), batch.mask, expected)
     row = list(ROWS[1])
     steps = pj.lm.generate_steps(
         wrap(model), named(row), max_new_tokens=3, sites="features"
     )
     for step in steps:
-        whole = pj.lm.activations(model, named(row), ["features", "logits"])
+        whole = pj.lm.activations(plain, named(row), ["features", "logits"])
         close(step.activations["features"][{"seq": 0}], whole["features"][{"seq": -1}])
         close(step.logits[{"seq": 0}], whole["logits"][{"seq": -1}])
         row.append(int(step.tokens.data_array[0]))
