@@ -10,6 +10,7 @@ from penzai.models.transformer.model_parts import TransformerBlock
 from penzai.toolshed.gradient_checkpointing import Checkpointed
 
 import penzai_jit as pj
+from penzai_jit.lm._model import output_head
 
 from ..helpers import compiles
 from ..xla.test_sharding import mesh_of
@@ -243,3 +244,26 @@ def test_on_a_mesh(pair, kind):
         pj.lm.generate(x, TOKENS, max_new_tokens=2) for x in (model, pair[0])
     )
     assert ours.data_array.tolist() == expected.data_array.tolist()
+
+
+@pytest.mark.full  # tests/lm/test_log_probs.py has other models.
+def test_log_probs_in_tiles_and_a_sweep(sharing, monkeypatch):
+    model, reference = sharing
+    model = pj.Jitted(model)
+    monkeypatch.setattr(output_head, "_TILE_LOGITS", 1)
+    monkeypatch.setattr(output_head, "_NARROWEST_TILE", 16)
+    _, head = output_head.split_at_head(model.body.body, token_count=9, size=40)
+    assert head is not None
+    expected = jax.nn.log_softmax(logits_of(reference))[np.arange(8), np.array(IDS[1:])]
+    close(pj.lm.log_probs(model, TOKENS).unwrap("seq")[1:], expected)
+
+    def steer(site, strength):
+        return pz.nn.Sequential([site, pj.Steer(strength)])
+
+    def measure(logits):
+        return logits[{"seq": -1, "vocabulary": 3}]
+
+    sites = pj.lm.at(model, "v", block=0)
+    table = pj.sweep(sites, steer, values=[0.0, 1.0], args=(TOKENS,), measure=measure)
+    steered = measure(sites.insert_after(pj.Steer(1.0))(TOKENS)).unwrap()
+    close(table.unwrap("site", "value")[0], [logits_of(reference)[-1, 3], steered])
