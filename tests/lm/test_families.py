@@ -17,6 +17,7 @@ from .checkpoints import (
     LLAMA3,
     SETTINGS,
     as_matrix,
+    assert_logits,
     logits_of,
     reference_of,
 )
@@ -35,6 +36,7 @@ def pair(request, tmp_path_factory):
     return pj.lm.load(folder), reference
 
 
+@pytest.mark.costly("gpt2", "gpt_neox", "llama", "gemma3_text", "gpt_oss", "gpt_neo")
 def test_logits_and_regions(pair):
     model, reference = pair
     assert isinstance(model, model_parts.TransformerLM)
@@ -50,6 +52,10 @@ def test_logits_and_regions(pair):
         moved = knock_out_head(pj.Jitted(model), 3, 1)(TOKENS)
     assert log.compiles == 0
     assert not np.allclose(as_matrix(moved), as_matrix(logits), atol=1e-3)
+
+
+def test_logits_without_compiling(pair):
+    assert_logits(*pair)
 
 
 @pytest.mark.costly

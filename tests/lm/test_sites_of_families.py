@@ -163,7 +163,7 @@ def test_edge_attribution_is_the_derivative_by_the_mask(pair):
     assert "<svg" in edges.show(scores, count=200).html
 
 
-@pytest.mark.costly
+@pytest.mark.full  # test_sixteen_bits.py has the model itself in these types.
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_sixteen_bits(tmp_path, dtype):
     reference_of("gemma2", num_hidden_layers=2).save_pretrained(tmp_path)
