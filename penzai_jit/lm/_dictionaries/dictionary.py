@@ -20,6 +20,7 @@ from ..._graph.precision import full_precision
 from ..._graph.sparse_product import sparse_product
 from .._model.layers import public
 from .._model.tokens import is_integer
+from .._sites.norms import widened
 from . import sparsity
 
 FEATURES = "features"
@@ -262,7 +263,7 @@ class Dictionary(Feature, pz.nn.Layer):
                 "Use it on the model and site that it is for. `Dictionary.new` takes "
                 "those as `width` and `site`."
             )
-        x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        x = widened(x)
         return x.untag(*axes).ravel().tag(_ALL_HEADS) if len(axes) > 1 else x
 
     def _with_site_axes(self, output: NamedArray, x: NamedArray) -> NamedArray:

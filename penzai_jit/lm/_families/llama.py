@@ -25,9 +25,8 @@ class Variant:
     output_bias: bool = False
     mlp_bias: bool = False
     windows: Sequence[int | None] | None = None
-    ropes: Sequence[Layer | None] | None = (
-        None  # For each block, its RoPE if it has one.
-    )
+    # For each block, its RoPE if it has one.
+    ropes: Sequence[Layer | None] | None = None
     head_norms: Literal["each", "all"] | None = None  # On the heads' queries and keys.
     has_pre_norms: bool = True  # On what each branch reads from the stream.
     has_post_norms: bool = False  # On what each branch adds to the stream.

@@ -4,7 +4,7 @@ from penzai import pz
 from penzai.models.transformer.model_parts import TransformerLM
 from penzai.nn.layer import Layer
 
-from . import experts, settings
+from . import experts, qwen3_moe
 from .kit import Kit
 from .llama import Parts
 from .qwen3_5_text import SIGMOID, build_with
@@ -16,16 +16,7 @@ def build(kit: Kit) -> TransformerLM:
     experts.chosen_count(config)  # Before any weight is fetched.
 
     def mlp(parts: Parts, label: str, key: str) -> Layer:
-        mixture = experts.mixture(
-            kit,
-            label,
-            f"{key}.experts",
-            router=[experts.router_matrix(kit, label, f"{key}.gate")],
-            size=config.moe_intermediate_size,
-            activation=settings.activation(config, "hidden_act"),
-            normalizes=True,
-            layout="apart",
-        )
+        mixture = qwen3_moe.mixture(kit, label, key, normalizes=True)
         shared = parts.mlp(
             f"{label}/shared_expert", f"{key}.shared_expert", shared_size
         )

@@ -12,25 +12,30 @@ def build(kit: Kit) -> TransformerLM:
     config = kit.config
     experts.chosen_count(config)  # Before any weight is fetched.
 
-    def mixture(index: int, label: str, key: str) -> Layer | None:
+    def sparse_mlp(index: int, label: str, key: str) -> Layer | None:
         if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
             return None
-        return experts.mixture(
-            kit,
-            label,
-            f"{key}.experts",
-            router=[experts.router_matrix(kit, label, f"{key}.gate")],
-            size=config.moe_intermediate_size,
-            activation=settings.activation(config, "hidden_act"),
-            normalizes=config.norm_topk_prob,
-            layout="apart",
-        )
+        return mixture(kit, label, key, normalizes=config.norm_topk_prob)
 
     variant = Variant(
         input_bias=config.attention_bias,
         output_bias=config.attention_bias,
         windows=[settings.window(config)] * config.num_hidden_layers,
         head_norms="each",
-        other_mlp=mixture,
+        other_mlp=sparse_mlp,
     )
     return build_variant(kit, variant)
+
+
+def mixture(kit: Kit, label: str, key: str, *, normalizes: bool) -> Layer:
+    """The experts of one MLP and their router, which Qwen3.5 stores alike."""
+    return experts.mixture(
+        kit,
+        label,
+        f"{key}.experts",
+        router=[experts.router_matrix(kit, label, f"{key}.gate")],
+        size=kit.config.moe_intermediate_size,
+        activation=settings.activation(kit.config, "hidden_act"),
+        normalizes=normalizes,
+        layout="apart",
+    )

@@ -260,7 +260,12 @@ def with_cache(
     cached = _caching(Place(body, ".body"), metadata, caches, states)
     feed = Feed(cached, tuple(noted_types), rows=rows, vocabulary=metadata.vocab_size)
     return CachedModel(
-        feed, alarms, user_layers, caches, states, metadata.activation_dtype
+        feed=feed,
+        alarms=alarms,
+        user_layers=user_layers,
+        caches=caches,
+        states=states,
+        dtype=metadata.activation_dtype,
     )
 
 

@@ -78,9 +78,11 @@ def weights(model: object, name: str, block: Blocks = None) -> NamedArray:
 def _with_one_head_axis(
     matrix: NamedArray, name: str, layout: Layout, index: int
 ) -> NamedArray:
+    if name not in ("q", "k", "v", "o"):
+        return matrix
     heads = BlockHeads.of(layout.blocks[index].node, layout.transformer.metadata)
     by_name = dict(zip("qkvo", [*heads.reading, heads.written], strict=True))
-    return by_name[name].merged(matrix) if name in by_name else matrix
+    return by_name[name].merged(matrix)
 
 
 def _matrix_in_block(layout: Layout, index: int, name: str, roles: Roles) -> NamedArray:
